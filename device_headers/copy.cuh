@@ -1,0 +1,25 @@
+// Vector accesses at a tile's or a tensor's edge, clamped to the elements that exist.
+#pragma once
+#include <scalar.cuh>
+
+namespace pt {
+
+// Load the first `valid` of N elements, and zero the rest. `valid` may be any number.
+template <int N, class T, class Source> PT_DEVICE void load_first(ptr<T> to, ptr<Source> from, int valid) {
+  if (valid >= N) return load<N>(to, from);
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    to[i] = T();
+    if (i < N - 1 && i < valid) to[i] = from[i];
+  }
+}
+
+// Store the first `valid` of N elements.
+template <int N, class T> PT_DEVICE void store_first(ptr<T> to, ptr<T> from, int valid) {
+  if (valid >= N) return store<N>(to, from);
+#pragma unroll
+  for (int i = 0; i < N - 1; ++i)
+    if (i < valid) to[i] = from[i];
+}
+
+}  // namespace pt

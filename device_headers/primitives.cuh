@@ -1,0 +1,251 @@
+// Everything that touches the hardware: one thin wrapper for each instruction or built-in.
+// host/primitives.cuh is this file's CPU twin; every other header is shared by both.
+#pragma once
+#include <types.cuh>
+
+#define PT_DEVICE __device__ __forceinline__
+
+namespace pt {
+
+// ------------------------------------------------------------------ threads and storage
+
+// A pointer to global memory, shared memory or registers, and an array of registers.
+template <class T> using ptr = T*;
+template <class T, int N> using regs = T[N];
+
+PT_DEVICE int thread_index() { return threadIdx.x; }
+PT_DEVICE int block_x() { return blockIdx.x; }
+PT_DEVICE int block_y() { return blockIdx.y; }
+PT_DEVICE int block_z() { return blockIdx.z; }
+
+extern __shared__ __align__(1024) unsigned char shared_pool[];
+
+// A fresh tile of `count` elements, `offset` bytes into the block's shared memory.
+template <class T> PT_DEVICE ptr<T> shared(int offset, int /*count*/) { return (T*)(shared_pool + offset); }
+
+PT_DEVICE void sync() { __syncthreads(); }
+
+template <class... Values> PT_DEVICE void print(const char* format, Values... values) { printf(format, values...); }
+
+PT_DEVICE void fail(const char* message) {
+  printf("%s\n", message);
+  __trap();
+}
+
+// ------------------------------------------------------------------ scalars
+
+template <class To, class From> PT_DEVICE To bit_cast(From value) {
+  To result;
+  memcpy(&result, &value, sizeof(To));
+  return result;
+}
+
+PT_DEVICE u16 float_to_half(float x) { u16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
+PT_DEVICE u16 float_to_bfloat16(float x) { u16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
+PT_DEVICE float half_to_float(u16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
+
+// Truncates and saturates; NaN gives 0.
+PT_DEVICE int float_to_int(float x) { return __float2int_rz(x); }
+
+// The maximum and minimum, or NaN if either operand is.
+PT_DEVICE float max_or_nan(float a, float b) { float r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
+PT_DEVICE float min_or_nan(float a, float b) { float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
+
+PT_DEVICE int count_ones(u64 x) { return __popcll(x); }
+PT_DEVICE int count_leading_zeros(u64 x) { return __clzll(x); }
+
+// ------------------------------------------------------------------ vector accesses
+
+namespace detail {
+template <int Bytes> struct Word;
+template <> struct Word<1> { using type = u8; };
+template <> struct Word<2> { using type = u16; };
+template <> struct Word<4> { using type = unsigned; };
+template <> struct Word<8> { using type = uint2; };
+template <> struct Word<16> { using type = uint4; };
+template <class T, int N> struct Pack { T at[N]; };
+PT_DEVICE unsigned shared_address(const void* p) { return (unsigned)__cvta_generic_to_shared(p); }
+}  // namespace detail
+
+// N elements between memory and registers in one access of at most 16 bytes, aligned to its size.
+template <int N, class T, class Source> PT_DEVICE void load(ptr<T> to, ptr<Source> from) {
+  auto pack = bit_cast<detail::Pack<T, N>>(*(const typename detail::Word<N * sizeof(T)>::type*)from);
+#pragma unroll
+  for (int i = 0; i < N; ++i) to[i] = pack.at[i];
+}
+
+template <int N, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) {
+  using Word = typename detail::Word<N * sizeof(T)>::type;
+  detail::Pack<T, N> pack;
+#pragma unroll
+  for (int i = 0; i < N; ++i) pack.at[i] = from[i];
+  *(Word*)to = bit_cast<Word>(pack);
+}
+
+// Start copying N elements (4, 8 or 16 bytes, aligned) from global to shared memory. Only the first
+// `valid` are read; the rest are written as zeros.
+template <int N, class T, class Source> PT_DEVICE void copy_async(ptr<T> to, ptr<Source> from, int valid = N) {
+  constexpr int bytes = N * sizeof(T);
+  unsigned address = detail::shared_address(to);
+  int size = valid * (int)sizeof(T);
+  if constexpr (bytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(size), "n"(bytes) : "memory");
+}
+
+// Close this thread's group of copies; wait until at most `Pending` of its groups are in flight.
+PT_DEVICE void commit_async() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending> PT_DEVICE void wait_async() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+
+// ------------------------------------------------------------------ warps
+
+namespace detail {
+template <class T, class Move> PT_DEVICE T by_words(T value, Move move) {
+  if constexpr (sizeof(T) == 8) {
+    uint2 words = bit_cast<uint2>(value);
+    return bit_cast<T>(uint2{move(words.x), move(words.y)});
+  } else {
+    using Bits = typename Word<sizeof(T)>::type;
+    return bit_cast<T>((Bits)move((unsigned)bit_cast<Bits>(value)));
+  }
+}
+}  // namespace detail
+
+template <class T> PT_DEVICE T shuffle(unsigned mask, T value, int lane, int width) {
+  return detail::by_words(value, [=](unsigned word) { return __shfl_sync(mask, word, lane, width); });
+}
+template <class T> PT_DEVICE T shuffle_xor(unsigned mask, T value, int bits, int width) {
+  return detail::by_words(value, [=](unsigned word) { return __shfl_xor_sync(mask, word, bits, width); });
+}
+template <class T> PT_DEVICE T shuffle_up(unsigned mask, T value, int distance, int width) {
+  return detail::by_words(value, [=](unsigned word) { return __shfl_up_sync(mask, word, distance, width); });
+}
+template <class T> PT_DEVICE T shuffle_down(unsigned mask, T value, int distance, int width) {
+  return detail::by_words(value, [=](unsigned word) { return __shfl_down_sync(mask, word, distance, width); });
+}
+PT_DEVICE unsigned ballot(unsigned mask, bool predicate) { return __ballot_sync(mask, predicate); }
+
+// ------------------------------------------------------------------ atomics (16 bits and up, device scope)
+
+namespace detail {
+template <Order order> PT_DEVICE void fence_before() {
+  if constexpr (order == seq_cst) asm volatile("fence.sc.gpu;" ::: "memory");
+  if constexpr (order == release || order == acq_rel) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+template <Order order> PT_DEVICE void fence_after() {
+  if constexpr (order == acquire || order == acq_rel || order == seq_cst) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+}
+template <Order order, class Access> PT_DEVICE auto ordered(Access access) {
+  fence_before<order>();
+  auto old = access();
+  fence_after<order>();
+  return old;
+}
+
+template <class T, class Update> PT_DEVICE T by_compare_and_swap(T* p, Update update) {
+  using Bits = Unsigned<T>;
+  Bits seen = *(volatile Bits*)p, expected;
+  do {
+    expected = seen;
+    seen = atomicCAS((Bits*)p, expected, bit_cast<Bits>(T(update(bit_cast<T>(expected)))));
+  } while (seen != expected);
+  return bit_cast<T>(seen);
+}
+
+template <class T> PT_DEVICE T add_to(T* p, T value) {
+  if constexpr (same<T, half>) {
+    u16 old;
+    asm volatile("atom.add.noftz.f16 %0, [%1], %2;" : "=h"(old) : "l"(p), "h"(bit_cast<u16>(value)) : "memory");
+    return bit_cast<T>(old);
+  } else if constexpr (sizeof(T) == 2) {
+    return by_compare_and_swap(p, [=](T old) { return old + value; });
+  } else if constexpr (is_integer<T>) {
+    return (T)atomicAdd((Unsigned<T>*)p, (Unsigned<T>)value);
+  } else {
+    return atomicAdd(p, value);
+  }
+}
+}  // namespace detail
+
+template <Order order, class T> PT_DEVICE T atomic_add(ptr<T> p, T value) {
+  return detail::ordered<order>([=] { return detail::add_to(p, value); });
+}
+
+// Like pt::max and pt::min, these skip NaN.
+template <Order order, class T> PT_DEVICE T atomic_max(ptr<T> p, T value) {
+  return detail::ordered<order>([=] {
+    if constexpr (is_integer<T> && sizeof(T) >= 4) return atomicMax(p, value);
+    else return detail::by_compare_and_swap(p, [=](T old) { return value > old || old != old ? value : old; });
+  });
+}
+
+template <Order order, class T> PT_DEVICE T atomic_min(ptr<T> p, T value) {
+  return detail::ordered<order>([=] {
+    if constexpr (is_integer<T> && sizeof(T) >= 4) return atomicMin(p, value);
+    else return detail::by_compare_and_swap(p, [=](T old) { return value < old || old != old ? value : old; });
+  });
+}
+
+template <Order order, class T> PT_DEVICE T atomic_load(ptr<T> p) {
+  return detail::ordered<order>([=] { return bit_cast<T, Unsigned<T>>(*(volatile Unsigned<T>*)p); });
+}
+
+template <Order order, class T> PT_DEVICE void atomic_store(ptr<T> p, T value) {
+  detail::fence_before<order>();
+  *(volatile Unsigned<T>*)p = bit_cast<Unsigned<T>>(value);
+}
+
+// ------------------------------------------------------------------ tensor cores
+
+// ldmatrix: `Count` (1, 2 or 4) matrices of 8 rows by 16 bytes, one word of each to every lane.
+// Lane 8q + r points at row r of matrix q.
+template <int Count, bool Transposed, class T> PT_DEVICE void load_matrix(ptr<unsigned> to, ptr<T> row) {
+  unsigned address = detail::shared_address(row);
+#define PT_LDMATRIX(shape, words, ...) \
+  if constexpr (Transposed) asm volatile("ldmatrix.sync.aligned.m8n8." shape ".trans.shared.b16 " words : __VA_ARGS__ : "r"(address) : "memory"); \
+  else asm volatile("ldmatrix.sync.aligned.m8n8." shape ".shared.b16 " words : __VA_ARGS__ : "r"(address) : "memory")
+  if constexpr (Count == 1) { PT_LDMATRIX("x1", "{%0}, [%1];", "=r"(to[0])); }
+  if constexpr (Count == 2) { PT_LDMATRIX("x2", "{%0, %1}, [%2];", "=r"(to[0]), "=r"(to[1])); }
+  if constexpr (Count == 4) { PT_LDMATRIX("x4", "{%0, %1, %2, %3}, [%4];", "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])); }
+#undef PT_LDMATRIX
+}
+
+// Four bytes of registers as one operand word, low element first.
+template <class T> PT_DEVICE unsigned pack_word(ptr<T> from) {
+  detail::Pack<T, 4 / sizeof(T)> pack;
+#pragma unroll
+  for (int i = 0; i < 4 / sizeof(T); ++i) pack.at[i] = from[i];
+  return bit_cast<unsigned>(pack);
+}
+
+// The bits of a float, rounded to 10 mantissa bits with ties away from zero.
+PT_DEVICE unsigned round_tf32(unsigned bits) {
+  unsigned r;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r) : "f"(bit_cast<float>(bits)));
+  return r;
+}
+
+// c[0..3] += a[0..3] x b[0..1]: a 16 x 8 tile over 32 bytes of K. Operands of type float are tf32;
+// 8-bit integers accumulate in int, and everything else in float.
+template <class A, class B, class C> PT_DEVICE void mma(ptr<C> c, ptr<unsigned> a, ptr<unsigned> b) {
+#define PT_MMA(TypeA, TypeB, shape, types, constraint) \
+  if constexpr (same<A, TypeA> && same<B, TypeB>) \
+    asm volatile("mma.sync.aligned." shape ".row.col." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : constraint(c[0]), constraint(c[1]), constraint(c[2]), constraint(c[3]) \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  PT_MMA(half, half, "m16n8k16", "f32.f16.f16.f32", "+f");
+  PT_MMA(bfloat16, bfloat16, "m16n8k16", "f32.bf16.bf16.f32", "+f");
+  PT_MMA(float, float, "m16n8k8", "f32.tf32.tf32.f32", "+f");
+  PT_MMA(i8, i8, "m16n8k32", "s32.s8.s8.s32", "+r");
+  PT_MMA(i8, u8, "m16n8k32", "s32.s8.u8.s32", "+r");
+  PT_MMA(u8, i8, "m16n8k32", "s32.u8.s8.s32", "+r");
+  PT_MMA(u8, u8, "m16n8k32", "s32.u8.u8.s32", "+r");
+  PT_MMA(e4m3, e4m3, "m16n8k32", "f32.e4m3.e4m3.f32", "+f");
+  PT_MMA(e4m3, e5m2, "m16n8k32", "f32.e4m3.e5m2.f32", "+f");
+  PT_MMA(e5m2, e4m3, "m16n8k32", "f32.e5m2.e4m3.f32", "+f");
+  PT_MMA(e5m2, e5m2, "m16n8k32", "f32.e5m2.e5m2.f32", "+f");
+#undef PT_MMA
+}
+
+}  // namespace pt

@@ -1,0 +1,168 @@
+// The language's scalar semantics where C's differ: narrow floats, casts, and total integer operators.
+#pragma once
+#include <primitives.cuh>
+
+namespace pt {
+
+// ------------------------------------------------------------------ narrow floats
+// Each converts to float by itself, so arithmetic happens in float and the constructor rounds once.
+
+struct half {
+  u16 bits;
+  half() = default;
+  PT_DEVICE explicit half(float x) : bits(float_to_half(x)) {}
+  PT_DEVICE operator float() const { return half_to_float(bits); }
+};
+
+struct bfloat16 {
+  u16 bits;
+  bfloat16() = default;
+  PT_DEVICE explicit bfloat16(float x) : bits(float_to_bfloat16(x)) {}
+  PT_DEVICE operator float() const { return bit_cast<float>((unsigned)bits << 16); }
+};
+
+// Rounds to nearest even. The hardware's conversion is not used, because it saturates infinities.
+template <int Mantissa, int Bias, unsigned Overflow> PT_DEVICE u8 float_to_fp8(float x) {
+  constexpr int dropped = 23 - Mantissa;
+  constexpr unsigned least_normal = (128u - Bias) << 23, subnormal_grid = least_normal + (dropped << 23);
+  unsigned bits = bit_cast<unsigned>(x), size = bits & 0x7fffffff, code;
+  if (size < least_normal) {
+    code = bit_cast<unsigned>(bit_cast<float>(size) + bit_cast<float>(subnormal_grid)) - subnormal_grid;
+  } else {
+    code = (size - ((127u - Bias) << 23) + (1u << (dropped - 1)) - 1 + (size >> dropped & 1)) >> dropped;
+    code = size > 0x7f800000 ? 0x7f : code < Overflow ? code : Overflow;
+  }
+  return (u8)(code | (bits >> 24 & 0x80));
+}
+
+struct e4m3 {
+  u8 bits;
+  e4m3() = default;
+  PT_DEVICE explicit e4m3(float x) : bits(float_to_fp8<3, 7, 0x7f>(x)) {}
+  PT_DEVICE operator float() const {
+    unsigned size = bits & 0x7f;
+    return half_to_float((u16)((bits & 0x80) << 8 | (size == 0x7f ? 0x7e00 : size << 7))) * 256.0f;
+  }
+};
+
+struct e5m2 {
+  u8 bits;
+  e5m2() = default;
+  PT_DEVICE explicit e5m2(float x) : bits(float_to_fp8<2, 15, 0x7c>(x)) {}
+  PT_DEVICE operator float() const { return half_to_float((u16)(bits << 8)); }
+};
+
+template <class T> PT_DEVICE T infinity() { return T(bit_cast<float>(0x7f800000u)); }
+template <class T> PT_DEVICE T nan() { return T(bit_cast<float>(0x7fc00000u)); }
+template <class T> PT_DEVICE bool is_nan(T x) { return x != x; }
+template <class T> PT_DEVICE bool is_inf(T x) { return x == infinity<T>() || x == -infinity<T>(); }
+
+// ------------------------------------------------------------------ casts
+
+// Round to float with inexact results made odd, so that a second rounding equals a single one.
+template <class From> PT_DEVICE float to_odd_float(From x) {
+  if constexpr (is_integer<From> && sizeof(From) == 8) {
+    bool long_enough = (double)x >= 0x1p53 || (double)x <= -0x1p53;
+    if (long_enough && (x & 0xfff)) x = (x & ~(From)0xfff) | 0x800;
+  }
+  double exact = (double)x;
+  float near = (float)exact;
+  if (near == exact || exact != exact) return near;
+  return bit_cast<float>((bit_cast<unsigned>(near) - (fabs((double)near) > fabs(exact))) | 1);
+}
+
+// Floats become integers by truncation, saturating, with NaN as 0.
+template <class To, class From> PT_DEVICE To cast(From x) {
+  if constexpr (is_narrow_float<From>) {
+    return cast<To, float>(x);
+  } else if constexpr (is_narrow_float<To>) {
+    if constexpr (same<From, float> || sizeof(From) < 4) return To((float)x);
+    else return To(to_odd_float(x));
+  } else if constexpr (same<To, int> && same<From, float>) {
+    return float_to_int(x);
+  } else if constexpr (is_integer<To> && (same<From, float> || same<From, double>)) {
+    constexpr To most = (To)((Unsigned<To>)-1 >> is_signed<To>), least = is_signed<To> ? (To)(-most - 1) : (To)0;
+    return x != x ? (To)0 : x >= (From)most ? most : x <= (From)least ? least : (To)x;
+  } else {
+    return (To)x;
+  }
+}
+
+// ------------------------------------------------------------------ operators
+
+// Signed overflow is undefined in C, so wrapping arithmetic goes through an unsigned type of 32 bits or more.
+template <class T> using Ring = decltype(Unsigned<T>() + 0u);
+template <class T> PT_DEVICE T add(T a, T b) { return (T)((Ring<T>)a + (Ring<T>)b); }
+template <class T> PT_DEVICE T sub(T a, T b) { return (T)((Ring<T>)a - (Ring<T>)b); }
+template <class T> PT_DEVICE T mul(T a, T b) { return (T)((Ring<T>)a * (Ring<T>)b); }
+template <class T> PT_DEVICE T neg(T a) { return sub<T>(0, a); }
+
+template <class T> PT_DEVICE bool is_negative(T a) {
+  if constexpr (is_integer<T> && !is_signed<T>) return false;
+  else return a < 0;
+}
+template <class T> PT_DEVICE T abs(T a) { return is_negative(a) ? neg(a) : a; }
+
+template <class T> PT_DEVICE T shl(T a, T n) { return (Unsigned<T>)n < 8 * sizeof(T) ? (T)((Ring<T>)a << n) : (T)0; }
+template <class T> PT_DEVICE T shr(T a, T n) { return (Unsigned<T>)n < 8 * sizeof(T) ? (T)(a >> n) : (T)-is_negative(a); }
+template <class T> PT_DEVICE T popcount(T a) { return (T)count_ones((Unsigned<T>)a); }
+template <class T> PT_DEVICE T clz(T a) { return (T)(count_leading_zeros((Unsigned<T>)a) - (64 - 8 * sizeof(T))); }
+
+// Python's % and //. For integers, dividing by zero gives 0.
+template <class T> PT_DEVICE T mod(T a, T b) {
+  T rest;
+  if constexpr (is_integer<T>) {
+    rest = b == 0 || (is_signed<T> && b == (T)-1) ? (T)0 : (T)(a % b);
+  } else {
+    if constexpr (same<T, float>) rest = fmodf(a, b);
+    else rest = fmod(a, b);
+    if (rest == 0) return b < 0 ? -(T)0 : (T)0;
+  }
+  return rest != 0 && is_negative(rest) != is_negative(b) ? (T)(rest + b) : rest;
+}
+
+template <class T> PT_DEVICE T floordiv(T a, T b) {
+  if constexpr (is_integer<T>) {
+    if (b == 0) return 0;
+    if (is_signed<T> && b == (T)-1) return neg(a);
+    return (T)(a / b - (a % b != 0 && is_negative(a) != is_negative(b)));
+  } else {
+    if (b == 0) return a / b;
+    T rest = (T)fmod((double)a, (double)b), quotient = (a - rest) / b;
+    if (rest != 0 && (rest < 0) != (b < 0)) quotient -= 1;
+    if (quotient == 0) return (T)copysign(0.0, (double)(a / b));
+    T whole = (T)floor((double)quotient);
+    return quotient - whole > (T)0.5 ? whole + 1 : whole;
+  }
+}
+
+// A negative exponent gives the truncated reciprocal.
+template <class T> PT_DEVICE T power(T base, T exponent) {
+  if (is_negative(exponent)) return abs(base) != 1 ? (T)0 : exponent & 1 ? base : (T)1;
+  T result = 1;
+  for (; exponent; exponent >>= 1, base = mul(base, base))
+    if (exponent & 1) result = mul(result, base);
+  return result;
+}
+
+// max and min skip NaN; max_nan and min_nan keep it.
+template <class T> PT_DEVICE T max(T a, T b) {
+  if constexpr (same<T, float>) return fmaxf(a, b);
+  else if constexpr (same<T, double>) return fmax(a, b);
+  else return a > b ? a : b;
+}
+template <class T> PT_DEVICE T min(T a, T b) {
+  if constexpr (same<T, float>) return fminf(a, b);
+  else if constexpr (same<T, double>) return fmin(a, b);
+  else return a < b ? a : b;
+}
+template <class T> PT_DEVICE T max_nan(T a, T b) {
+  if constexpr (same<T, float>) return max_or_nan(a, b);
+  else return a > b || a != a ? a : b;
+}
+template <class T> PT_DEVICE T min_nan(T a, T b) {
+  if constexpr (same<T, float>) return min_or_nan(a, b);
+  else return a < b || a != a ? a : b;
+}
+
+}  // namespace pt

@@ -1,0 +1,72 @@
+"""Source locations, and the errors that point at them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Loc:
+    """A place in the user's source. Columns count characters of `text`; both 0 means the whole line."""
+
+    file: str
+    line: int
+    text: str = ""
+    column: int = 0
+    end_column: int = 0
+
+    def render(self) -> str:
+        """The location as a traceback shows it: file, line, source text and carets."""
+        lines = [f'  File "{self.file}", line {self.line}']
+        code = self.text.strip()
+        if code:
+            lines.append(f"    {code}")
+            start = max(self.column - (len(self.text) - len(self.text.lstrip())), 0)
+            width = min(self.end_column - self.column, len(code) - start)
+            if width > 0:
+                lines.append("    " + " " * start + "^" * width)
+        return "\n".join(lines)
+
+
+class Error(Exception):
+    """Base of everything that pytile raises. `loc` is the user's line, where there is one."""
+
+    __module__ = "pytile"
+
+    def __init__(self, message: str, loc: Loc | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.loc = loc
+
+    def __str__(self) -> str:
+        return self.message if self.loc is None else f"{self.message}\n{self.loc.render()}"
+
+
+class CompileError(Error):
+    """The program is not valid, or is past a limit of the target."""
+
+    __module__ = "pytile"
+
+
+class ArgumentError(Error):
+    """A call does not match the kernel's signature. Nothing has been written."""
+
+    __module__ = "pytile"
+
+
+class KernelFault(Error):
+    """A running kernel did something undefined, or failed an assertion."""
+
+    __module__ = "pytile"
+
+
+class BackendError(Error):
+    """The driver, NVRTC or the host's C++ compiler is missing or has failed."""
+
+    __module__ = "pytile"
+
+
+class InternalError(Error):
+    """A bug in pytile itself."""
+
+    __module__ = "pytile"

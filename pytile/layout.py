@@ -1,0 +1,206 @@
+"""Register and shared-memory layouts as plain values.
+
+The address functions use only +, *, // and %, so they serve ints, NumPy arrays and IR expressions alike.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from pytile.target import WARP
+
+
+class Digit(NamedTuple):
+    """A digit of a thread id or a register slot: each step moves `stride` along `axis`. No axis: a replica."""
+
+    extent: int
+    axis: int | None
+    stride: int = 0
+
+
+def split(number: Any, extents: Sequence[int]) -> list[Any]:
+    """The mixed-radix digits of `number`, minor first. The last digit takes all that is left."""
+    digits, place = [], 1
+    for position, extent in enumerate(extents):
+        digits.append(number // place if position == len(extents) - 1 else number // place % extent)
+        place *= extent
+    return digits
+
+
+def _tidy(digits: Sequence[Digit]) -> tuple[Digit, ...]:
+    """Drop digits of extent 1 and join neighbours, so that equal layouts compare equal."""
+    result: list[Digit] = []
+    for digit in digits:
+        if result and result[-1].axis == digit.axis and result[-1].extent * result[-1].stride == digit.stride:
+            result[-1] = result[-1]._replace(extent=result[-1].extent * digit.extent)
+        elif digit.extent > 1:
+            result.append(digit)
+    return tuple(result)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Which thread holds which element of a tile, and in which register slot.
+
+    `threads` splits the thread id and `slots` the slot, minor digit first. The digits may cover
+    more than `shape`: a slot is valid when its coordinates are in range.
+    """
+
+    shape: tuple[int, ...]
+    threads: tuple[Digit, ...]
+    slots: tuple[Digit, ...]
+
+    @staticmethod
+    def of(shape: Sequence[int], threads: Sequence[Digit], slots: Sequence[Digit]) -> Layout:
+        # A thread's first slot digit is its vector, so slot digits are not joined.
+        return Layout(tuple(shape), _tidy(threads), tuple(digit for digit in slots if digit.extent > 1))
+
+    @staticmethod
+    def replicated(shape: Sequence[int], threads: int) -> Layout:
+        slots = [Digit(extent, axis, 1) for axis, extent in enumerate(shape)]
+        return Layout.of(shape, [Digit(threads, None)], slots[::-1])
+
+    @property
+    def slot_count(self) -> int:
+        return math.prod(digit.extent for digit in self.slots)
+
+    @property
+    def thread_count(self) -> int:
+        return math.prod(digit.extent for digit in self.threads)
+
+    @property
+    def replicas(self) -> int:
+        return math.prod(digit.extent for digit in self.threads if digit.axis is None)
+
+    @property
+    def width(self) -> int:
+        """How many neighbouring elements lie in neighbouring slots."""
+        return self.slots[0].extent if self.slots and self.slots[0].stride == 1 else 1
+
+    def coverage(self, axis: int) -> int:
+        return math.prod(digit.extent for digit in self.threads + self.slots if digit.axis == axis)
+
+    @property
+    def is_padded(self) -> bool:
+        return any(self.coverage(axis) > extent for axis, extent in enumerate(self.shape))
+
+    def thread_digits(self, thread: Any) -> list[Any]:
+        return split(thread, [digit.extent for digit in self.threads])
+
+    def coordinates(self, thread: Any, slot_digits: Sequence[Any]) -> list[Any]:
+        """The element that `thread` holds in the slot with these digits."""
+        result: list[Any] = [0] * len(self.shape)
+        values = [*self.thread_digits(thread), *slot_digits]
+        for digit, value in zip(self.threads + self.slots, values, strict=True):
+            if digit.axis is not None:
+                result[digit.axis] = value * digit.stride + result[digit.axis]
+        return result
+
+    def slot(self, coordinates: Sequence[Any]) -> Any:
+        """The slot that holds an element, in the threads that hold it."""
+        result, place = 0, 1
+        for extent, axis, stride in self.slots:
+            assert axis is not None
+            result = coordinates[axis] // stride % extent * place + result
+            place *= extent
+        return result
+
+    def holds(self, thread: Any, coordinates: Sequence[Any]) -> Any:
+        """Whether a thread holds an element. For ints and arrays."""
+        result = True
+        for digit, value in zip(self.threads, self.thread_digits(thread), strict=True):
+            if digit.axis is not None:
+                result = result & (coordinates[digit.axis] // digit.stride % digit.extent == value)
+        return result
+
+    def project(self, shape: Sequence[int], axes: Mapping[int, int]) -> Layout:
+        """The layout of a tile whose axis `axes[a]` follows this one's axis `a`. Other axes become replicas."""
+        threads = [d._replace(axis=axes[d.axis]) if d.axis in axes else Digit(d.extent, None) for d in self.threads]
+        return Layout.of(shape, threads, [d._replace(axis=axes[d.axis]) for d in self.slots if d.axis in axes])
+
+    def __str__(self) -> str:
+        def show(digits: Sequence[Digit]) -> str:
+            words = [f"{e} replicas" if a is None else f"{e} on axis {a} by {s}" for e, a, s in digits]
+            return ", ".join(words) or "1"
+
+        return f"threads ({show(self.threads)}), slots ({show(self.slots)})"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """How a loop that touches no fragment is shared out.
+
+    Its points, in vectors of `width` along `axis`, are numbered with `order[0]` as the fastest
+    axis, and dealt to `threads` threads in turn. The extents need not be known.
+    """
+
+    order: tuple[int, ...]
+    axis: int
+    width: int
+    threads: int
+
+    def __str__(self) -> str:
+        return f"{self.threads} threads along axis {self.order[0]}, {self.width} at a time along axis {self.axis}"
+
+
+def coalesced(shape: Sequence[int], threads: int, order: Sequence[int], width: int, replicate: bool = True) -> Layout:
+    """A layout for any tile: vectors of `width` along `order[0]`, and lanes along the same axis first.
+
+    Of all splits of the lanes and the warps over the axes it takes the one with the fewest slots,
+    counting a warp that strays over many short runs as somewhat more. `replicate` lets threads
+    that would hold only padding hold copies instead.
+    """
+    if not shape:
+        return Layout.replicated(shape, threads)
+    counts = [-(-shape[axis] // (width if axis == order[0] else 1)) for axis in order]
+
+    def cost(choice: tuple[tuple[int, ...], tuple[int, ...]]) -> tuple[float, ...]:
+        lanes, warps = choice
+        slots = math.prod(-(-count // (a * b)) for count, a, b in zip(counts, lanes, warps, strict=True))
+        scattered = min(8, counts[0]) / min(8, counts[0], lanes[0])
+        # Ties go to long runs of lanes, then to whole rows per warp, which reduce without shared memory.
+        return (slots * scattered**0.5, *(-min(a, 2 * c - 1) for a, c in zip(lanes, counts, strict=True)), *warps)
+
+    choices = [(a, b) for a in _factorings(WARP, counts) for b in _factorings(threads // WARP, counts)]
+    lanes, warps = min(choices, key=cost)
+    strides = [width if axis == order[0] else 1 for axis in order]
+    digits = []
+    for factors in (lanes, warps):
+        for position, axis in enumerate(order):
+            spare = replicate and strides[position] >= shape[axis]
+            digits.append(Digit(factors[position], None) if spare else Digit(factors[position], axis, strides[position]))
+            strides[position] *= 1 if spare else factors[position]
+    repeats = [Digit(-(-shape[axis] // stride), axis, stride) for axis, stride in zip(order, strides, strict=True)]
+    return Layout.of(shape, digits, [Digit(width, order[0], 1), *repeats])
+
+
+def _factorings(number: int, counts: Sequence[int]) -> list[tuple[int, ...]]:
+    """The ways to write `number` as one factor per axis; an axis of one element takes none, if another can."""
+    if not any(count > 1 for count in counts[1:]):
+        return [(number, *[1] * (len(counts) - 1))]
+    factors = [f for f in range(1, number + 1) if number % f == 0] if counts[0] > 1 else [1]
+    return [(f, *rest) for f in factors for rest in _factorings(number // f, counts[1:])]
+
+
+@dataclass(frozen=True)
+class Swizzle:
+    """A permutation of a dense shared tile that spreads its rows over the banks.
+
+    Each line of `unit * count` elements has its units reordered by XOR with the number of the
+    `period`-element stretch that it lies in. All three are powers of two.
+    """
+
+    unit: int
+    count: int
+    period: int
+
+    def apply(self, offset: Any, xor: Any) -> Any:
+        line = self.unit * self.count
+        moved = xor(offset // self.unit % self.count, offset // self.period % self.count)
+        return offset // line * line + moved * self.unit + offset % self.unit
+
+    def __str__(self) -> str:
+        return f"swizzled in {self.count} units of {self.unit} elements, changing every {self.period}"

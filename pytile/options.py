@@ -1,0 +1,31 @@
+"""What a compilation depends on besides the program and the target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Options:
+    """The user's switches. Only the first two can change a result."""
+
+    fast_math: bool = False
+    barriers: bool = True
+    vectorize: bool = True
+    swizzle: bool = True
+    async_copy: bool = True
+    tensor_cores: bool = True
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What the arguments of a call have in common with every call that shares its code.
+
+    `unaligned` holds the positions, in `Program.tensors`, of the tensors whose pointer, or one of
+    whose run-time strides other than the last, is not a multiple of 16 bytes. `aliased`: a tensor
+    argument that is written overlaps another. `wide`: some tensor reaches `target.WIDE_ELEMENTS`.
+    """
+
+    unaligned: frozenset[int] = frozenset()
+    aliased: bool = False
+    wide: bool = False

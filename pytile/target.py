@@ -1,0 +1,53 @@
+"""Each architecture's limits, as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from pytile.errors import CompileError
+
+WARP = 32
+MAX_THREADS = 1024
+MAX_GRID_X = 2**31 - 1
+MAX_GRID_YZ = 65535
+MAX_PARAMETER_BYTES = 4096  # what every CUDA 12 driver accepts
+VECTOR_BYTES = 16  # the widest access by one thread
+BANK_ROW_BYTES = 128  # 32 banks of 4 bytes
+
+# A tensor with an extent, a stride or a span of this many elements needs 64-bit indices. The
+# distance from 2^31 leaves room for tiles that overhang the tensor's edge.
+WIDE_ELEMENTS = 2**31 - 2**24
+
+
+@dataclass(frozen=True)
+class Target:
+    """One GPU architecture. `capability` is 10 x major + minor."""
+
+    arch: str
+    capability: int
+    shared_bytes: int  # the most that one block can have
+
+    @property
+    def has_fp8_mma(self) -> bool:
+        return self.capability >= 89
+
+
+_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+TARGETS = {
+    f"sm_{capability}{suffix}": Target(f"sm_{capability}{suffix}", capability, kib * 1024)
+    for capability, kib in _SHARED_KIB.items()
+    for suffix in (("", "a") if capability >= 90 else ("",))
+}
+DEFAULT = TARGETS["sm_90a"]  # where neither the user nor a GPU names one
+
+
+def named(arch: object) -> Target:
+    """The target called `arch`."""
+    if not isinstance(arch, str) or arch not in TARGETS:
+        raise CompileError(f"unknown architecture {arch!r}; choose one of {', '.join(TARGETS)}")
+    return TARGETS[arch]
+
+
+def of_device(major: int, minor: int) -> Target:
+    """The target that makes the most of a GPU of this compute capability."""
+    return named("sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}")
