@@ -1,0 +1,52 @@
+"""What every test runs under: a private cache, a verified IR, and the choice of back end."""
+
+import os
+import shutil
+
+import pytest
+import support
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _environment(tmp_path_factory):
+    """Keep the user's settings and cache out of the suite. Subprocesses inherit all of this."""
+    base = tmp_path_factory.getbasetemp()
+    shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("PYTILE_BACKEND", "PYTILE_ARCH", "PYTILE_CACHE_MAX_BYTES"):
+            patch.delenv(name, raising=False)
+        patch.setenv("PYTILE_CACHE_DIR", str(shared_by_workers / "pytile-cache"))
+        patch.setenv("PYTILE_VERIFY", "1")
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (reason := support.why_no_gpu()):
+        pytest.skip(reason)
+
+
+@pytest.fixture(params=["interpret", "emulate", pytest.param("cuda", marks=pytest.mark.gpu)])
+def backend(request, monkeypatch):
+    """Run the test on each back end in turn."""
+    if request.param == "emulate" and not any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++"))):
+        pytest.skip("the emulator needs a C++ compiler")
+    monkeypatch.setenv("PYTILE_BACKEND", request.param)
+    return request.param
+
+
+@pytest.fixture
+def interpret(monkeypatch):
+    """Run the test on the interpreter alone."""
+    monkeypatch.setenv("PYTILE_BACKEND", "interpret")
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch", reason="torch is optional, and is not installed")
+
+
+@pytest.fixture
+def cold_cache(monkeypatch, tmp_path):
+    """An empty disk cache of the test's own."""
+    monkeypatch.setenv("PYTILE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
