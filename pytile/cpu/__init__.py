@@ -1,0 +1,1 @@
+"""Running kernels without a GPU: the interpreter of tile IR, and the emulator of generated CUDA."""

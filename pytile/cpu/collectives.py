@@ -1,0 +1,87 @@
+"""What the interpreter computes across a tile or a warp: reductions, scans, products and shuffles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pytile import dtypes, ir
+from pytile.conversions import convert, scalar
+from pytile.cpu.lanes import Lanes
+from pytile.cpu.memory import Window, poison
+from pytile.dtypes import DType
+from pytile.errors import KernelFault
+from pytile.operators import IDENTITIES, OPERATORS, evaluate
+from pytile.target import WARP
+
+
+def _carrier(op: str, total: DType) -> Any:
+    """The order of a sum is free, so the reference takes the result that any order approximates."""
+    return np.float64 if op == "add" and total.is_float else total.numpy
+
+
+def reduce(stmt: ir.Reduce, src: Window, dst: Window) -> None:
+    total = dtypes.accumulator(src.dtype, dst.dtype)
+    values = convert(src.read(), total)
+    if stmt.absolute:
+        values = evaluate("abs", (values,), total)
+    fold: Any = OPERATORS[stmt.op].numpy
+    identity = scalar(IDENTITIES[stmt.op](total), total)
+    result = convert(fold.reduce(values, stmt.axis, _carrier(stmt.op, total), initial=identity), total)
+    if not stmt.clear:
+        result = evaluate(stmt.op, (convert(dst.read(), total), result), total)
+    dst.write(convert(result, dst.dtype))
+
+
+def scan(stmt: ir.Scan, src: Window, dst: Window) -> None:
+    total = dtypes.accumulator(src.dtype, dst.dtype)
+    flipped = (stmt.axis,) if stmt.reverse else ()
+    fold: Any = OPERATORS[stmt.op].numpy
+    result = fold.accumulate(np.flip(convert(src.read(), total), flipped), stmt.axis, _carrier(stmt.op, total))
+    dst.write(convert(convert(np.flip(result, flipped), total), dst.dtype))
+
+
+def gemm(a: Window, b: Window, c: Window, clear: bool) -> None:
+    total = dtypes.accumulator(a.dtype, b.dtype, c.dtype)
+    left, right = a.read(), b.read()
+    if a.dtype is b.dtype is dtypes.tfloat32:
+        left, right = _round_tf32(left), _round_tf32(right)
+    result = convert(left, total) @ convert(right, total)
+    if not clear:
+        result = evaluate("add", (convert(c.read(), total), result), total)
+    c.write(convert(result, c.dtype))
+
+
+def _round_tf32(values: Any) -> Any:
+    rounded = (values.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)
+    return np.where(np.isnan(values), values, rounded.view(np.float32))
+
+
+def warp_call(name: str, operands: Sequence[Any], result: DType, lanes: Lanes) -> Any:
+    """A shuffle or a ballot. Lanes that do not take part give poison to one and no vote to the other."""
+    mask, value, *rest = (lanes.flat(operand) for operand in operands)
+    mask, thread = mask.astype(np.int64), lanes.threads.reshape(-1)
+    lane, first = thread % WARP, thread // WARP * WARP
+    if not (named := mask >> lane & 1).all():
+        raise KernelFault(f"thread {thread[named.argmin()]} is not in the lane mask of its own {name}")
+    padded = -(-lanes.space.threads // WARP) * WARP
+    if name == "ballot":
+        votes = np.zeros(padded, np.int64)
+        votes[thread] = value.astype(np.int64) << lane
+        return (votes.reshape(-1, WARP).sum(1)[thread // WARP] & mask).astype(result.numpy).reshape(lanes.shape)
+    operand, width = rest[0].astype(np.int64) % WARP, rest[1].astype(np.int64)
+    if not np.isin(width, (1, 2, 4, 8, 16, 32)).all():
+        raise KernelFault("the width of a shuffle must be 1, 2, 4, 8, 16 or 32")
+    start = lane // width * width
+    if name == "shuffle":
+        source = start + operand % width
+    elif name == "shuffle_up":
+        source = np.where(lane - operand >= start, lane - operand, lane)
+    else:
+        source = lane ^ operand if name == "shuffle_xor" else lane + operand
+        source = np.where(source < start + width, source, lane)
+    offered = np.full(padded, poison(result))
+    offered[thread] = value
+    return np.where(mask >> source & 1, offered[first + source], poison(result)).reshape(lanes.shape)
