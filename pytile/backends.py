@@ -1,0 +1,90 @@
+"""Choose the back end and the architecture, and run a checked call on each back end."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from ctypes import c_void_p
+from typing import Any, NamedTuple
+
+from pytile import ir
+from pytile.conversions import python_value
+from pytile.cpu import emulator, interpreter
+from pytile.errors import BackendError
+from pytile.runtime import driver, environment, hostcode, staging
+from pytile.runtime.binding import Call, Signature
+from pytile.runtime.driver import Device
+from pytile.specialisation import Specialisation
+from pytile.target import Target
+
+
+class Backend(NamedTuple):
+    """Where a call runs. `excuse` says why it is not the GPU, if nobody asked for that."""
+
+    name: str
+    device: Device | None = None
+    excuse: str = ""
+
+    @property
+    def target(self) -> Target:
+        """The architecture to compile for, unless the user has named one."""
+        return environment.target_without_gpu() if self.device is None else self.device.target
+
+
+def choose(ordinal: int | None = None) -> Backend:
+    """The back end for arrays on that GPU, or on the host."""
+    forced = environment.forced_backend()
+    if forced in ("interpret", "emulate"):
+        return Backend(forced)
+    try:
+        return Backend("cuda", driver.get().device(ordinal))
+    except BackendError as error:
+        if forced or ordinal is not None or isinstance(error, driver.ForkError):
+            raise
+        return Backend("interpret", excuse=error.message)
+
+
+def interpret(signature: Signature, call: Call, excuse: str) -> None:
+    if excuse:
+        _announce_interpreter(excuse)
+    values: dict[ir.Var | ir.Buffer, Any] = dict.fromkeys(signature.program.tensors)
+    values.update((var, python_value(value, var.dtype)) for var, value in call.scalars.items())
+    with staging.on_host(signature, call) as arrays:
+        values.update((buffer, array.as_numpy()) for buffer, array in arrays.items())
+        interpreter.run(signature.program, values)
+
+
+@functools.cache
+def _announce_interpreter(excuse: str) -> None:
+    logging.getLogger("pytile").warning(
+        "pytile: running kernels on the NumPy interpreter, because %s. PYTILE_BACKEND=interpret hides this note.",
+        excuse,
+    )
+
+
+def emulate(signature: Signature, call: Call, code: Specialisation) -> None:
+    unset = {stmt.buffer for stmt in signature.allocations if not stmt.zeroed}
+    with staging.on_host(signature, call) as arrays:
+        allocations = [
+            emulator.Allocation(buffer.name, array.bounds[0], array.bounds[1] - array.bounds[0], buffer not in unset)
+            for buffer, array in arrays.items()
+        ]
+        with code.emulated().run(allocations) as run:
+
+            def launch(config: c_void_p, function: ir.Function, params: c_void_p, extra: None) -> int:
+                run.launch(function, hostcode.grid_of(config), params.value or 0)
+                return 0
+
+            addresses = {buffer: array.address for buffer, array in arrays.items()}
+            code.run(call.scalars, addresses, 0, hostcode.Launcher(code.functions, launch))
+
+
+def run_on_gpu(signature: Signature, call: Call, code: Specialisation, device: Device) -> None:
+    launcher = code.launcher(device)
+    if call.device is None:
+        with staging.on_device(signature, call, device) as addresses:
+            code.run(call.scalars, addresses, 0, launcher)
+    else:
+        addresses = {buffer: array.address for buffer, array in call.arrays.items()}
+        with device.current():
+            code.run(call.scalars, addresses, call.library.stream(call.device), launcher)

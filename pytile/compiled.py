@@ -1,0 +1,148 @@
+"""A compiled kernel: calling it, and looking at what it compiled to."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from pytile import backends, explain, ir, lower
+from pytile.errors import ArgumentError
+from pytile.options import Options, Variant
+from pytile.runtime import binding, fastpath
+from pytile.runtime.binding import Call, NeedsWide, Signature
+from pytile.runtime.driver import Device
+from pytile.runtime.fastpath import MISS
+from pytile.runtime.nvrtc import Resources
+from pytile.specialisation import Specialisation
+from pytile.target import Target
+
+# How the list of a program's results is returned.
+_RESULT_FORMS: dict[str, Callable[[list[Any]], Any]] = {
+    "none": lambda results: None,
+    "one": operator.itemgetter(0),
+    "tuple": tuple,
+    "list": list,
+}
+
+
+class JITKernel:
+    """A kernel ready to call. `pytile.compile` and the decorators make these.
+
+    Unaligned, overlapping and very large arguments each get code of their own, compiled when first
+    needed. The methods that show code show it for aligned arguments that do not overlap.
+    """
+
+    __module__ = "pytile"
+
+    def __init__(self, program: ir.Program, returns: str, target: Target | None, options: Options) -> None:
+        self._program, self._target, self._options = program, target, options
+        self._pack_results = _RESULT_FORMS[returns]
+        self._arity = len(program.params)
+        self._always_wide = binding.is_always_wide(program)
+        self._lock = threading.RLock()
+        self._signatures: dict[bool, Signature] = {}
+        self._specialisations: dict[tuple[Target, Variant], Specialisation] = {}
+        self._entries: list[Callable[..., Any]] = []
+        self._entry_keys: set[Hashable] = set()
+        usual = self._usual()
+        if target is not None:
+            usual.binary()
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        if kwargs or len(args) != self._arity:
+            args = tuple(self._signature(self._always_wide).arrange(args, kwargs))
+        for entry in self._entries:
+            result = entry(*args)
+            if result is not MISS:
+                return result
+        try:
+            return self._call(self._signature(self._always_wide), args)
+        except NeedsWide:
+            pass
+        return self._call(self._signature(wide=True), args)
+
+    def __repr__(self) -> str:
+        return f"<pytile.JITKernel {self._program.name}({', '.join(param.name for param in self._program.params)})>"
+
+    def get_kernel_source(self) -> str:
+        """The generated CUDA."""
+        return self._usual().source
+
+    def get_ptx(self) -> str:
+        """What NVRTC makes of the generated CUDA."""
+        return self._usual().binary().ptx
+
+    def explain(self) -> str:
+        """Print and return each launch's size and cost, and the compiler's choices line by line."""
+        text = explain.explain(self._usual())
+        print(text)
+        return text
+
+    @property
+    def remarks(self) -> tuple[ir.Remark, ...]:
+        """The choices that `explain` prints, each with a `loc`, a `text`, and whether it is a `fallback`."""
+        return self._usual().remarks
+
+    def resources(self) -> dict[str, Resources]:
+        """The registers, stack and spills of each launch, by the name of its function."""
+        return self._usual().binary().resources()
+
+    def _accepts(self, args: Sequence[object]) -> bool:
+        """Whether the arguments have the declared types, shapes and strides."""
+        try:
+            try:
+                self._signature(self._always_wide).bind(args)
+            except NeedsWide:
+                self._signature(wide=True).bind(args)
+        except ArgumentError:
+            return False
+        return True
+
+    def _call(self, signature: Signature, args: Sequence[object]) -> Any:
+        """The thorough path. NeedsWide comes before anything is allocated."""
+        call = signature.bind(args)
+        signature.check_memory(call)
+        backend = backends.choose(call.device)
+        target = self._target or backend.target
+        signature.allocate(call, self._specialise(target, Variant(wide=signature.wide)).plan(call.scalars))
+        if backend.name == "interpret":
+            backends.interpret(signature, call, backend.excuse)
+        else:
+            code = self._specialise(target, signature.variant(call))
+            if backend.device is None:
+                backends.emulate(signature, call, code)
+            else:
+                backends.run_on_gpu(signature, call, code, backend.device)
+                self._add_entry(signature, call, code, backend.device)
+        results = [call.arrays.get(buffer) for buffer in signature.program.results]
+        return self._pack_results([None if array is None else array.value for array in results])
+
+    def _add_entry(self, signature: Signature, call: Call, code: Specialisation, device: Device) -> None:
+        """Let later calls like this one skip the thorough path."""
+        kinds = tuple((buffer, type(array.value)) for buffer, array in call.arrays.items())
+        key = code, device, kinds
+        with self._lock:
+            if key not in self._entry_keys and fastpath.applies(signature, call):
+                self._entry_keys.add(key)
+                launcher = code.launcher(device)
+                self._entries.append(
+                    fastpath.entry(signature, code.program, code.variant, call, launcher, self._pack_results)
+                )
+
+    def _usual(self) -> Specialisation:
+        return self._specialise(self._target or backends.choose().target, Variant(wide=self._always_wide))
+
+    def _signature(self, wide: bool) -> Signature:
+        with self._lock:
+            if wide not in self._signatures:
+                self._signatures[wide] = Signature(lower.widen(self._program) if wide else self._program, wide)
+            return self._signatures[wide]
+
+    def _specialise(self, target: Target, variant: Variant) -> Specialisation:
+        with self._lock:
+            if (target, variant) not in self._specialisations:
+                program = self._signature(variant.wide).program
+                self._specialisations[target, variant] = Specialisation(program, target, variant, self._options)
+            return self._specialisations[target, variant]

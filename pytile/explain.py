@@ -1,0 +1,78 @@
+"""The text of `kernel.explain()`: what each launch costs, and what the compiler chose for each line."""
+
+from __future__ import annotations
+
+from pathlib import PurePath
+
+from pytile import ir
+from pytile.errors import BackendError, Loc
+from pytile.runtime import hostcode
+from pytile.runtime.nvrtc import Resources
+from pytile.specialisation import Specialisation
+
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
+
+
+class Explanation(str):
+    """Text that has just been printed, and that a prompt or a notebook therefore does not show again."""
+
+    def __repr__(self) -> str:
+        return f"<explanation of {self.splitlines()[0]}>"
+
+    def _ipython_display_(self) -> None:
+        """Show nothing."""
+
+
+def explain(code: Specialisation) -> Explanation:
+    lines = [f"{code.program.name} for {code.target.arch}{', with 64-bit indices' if code.variant.wide else ''}"]
+    try:
+        resources, missing = code.binary().resources(), ""
+    except BackendError as error:
+        resources, missing = {}, error.message
+    for launch in hostcode.launches(code.program):
+        function = launch.function
+        lines += [
+            "",
+            f"launch {function.name} ({_place(launch.loc)})",
+            f"  threads        {function.threads}",
+            f"  grid           {', '.join(_expression(extent) for extent in launch.grid)}",
+            f"  shared memory  {function.shared_bytes} bytes",
+            *(_costs(resources[function.name]) if resources else [f"  registers      unknown: {missing}"]),
+        ]
+    by_line: dict[tuple[str, int], list[ir.Remark]] = {}
+    for remark in code.remarks:
+        by_line.setdefault((remark.loc.file, remark.loc.line) if remark.loc else ("", 0), []).append(remark)
+    for _, remarks in sorted(by_line.items()):
+        loc = remarks[0].loc
+        lines += ["", f"{_place(loc)}: {loc.text.strip()}" if loc else "in general:"]
+        lines += dict.fromkeys(f"  {'fallback: ' if remark.fallback else ''}{remark.text}" for remark in remarks)
+    return Explanation("\n".join(lines))
+
+
+def _costs(used: Resources) -> list[str]:
+    spills = f"{used.spill_store_bytes} bytes stored, {used.spill_load_bytes} loaded"
+    return [
+        f"  registers      {used.registers} per thread",
+        f"  spills         {spills if used.spill_store_bytes or used.spill_load_bytes else 'none'}",
+        *([f"  stack          {used.stack_bytes} bytes per thread"] if used.stack_bytes else []),
+    ]
+
+
+def _place(loc: Loc | None) -> str:
+    return f"{PurePath(loc.file).name}:{loc.line}" if loc else "no line"
+
+
+def _expression(expr: ir.Expr, nested: bool = False) -> str:
+    if isinstance(expr, ir.Const):
+        return str(expr.value)
+    if isinstance(expr, ir.Var):
+        return expr.name
+    if isinstance(expr, ir.Load):
+        return expr.buffer.name
+    assert isinstance(expr, ir.Op)
+    if expr.name == "cast":
+        return _expression(expr.args[0], nested)
+    if expr.name not in _INFIX:
+        return f"{expr.name}({', '.join(_expression(arg) for arg in expr.args)})"
+    text = f" {_INFIX[expr.name]} ".join(_expression(arg, nested=True) for arg in expr.args)
+    return f"({text})" if nested else text

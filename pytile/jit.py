@@ -1,0 +1,307 @@
+"""`pytile.compile` and the decorators: from a Python function and a call's arguments to a compiled kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import numbers
+import operator
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, overload
+
+from pytile import ir
+from pytile import target as targets
+from pytile.compiled import JITKernel
+from pytile.errors import ArgumentError, CompileError
+from pytile.frontend import KernelFunction, PrimFunc, TensorSpec
+from pytile.options import Options
+from pytile.pass_configs import options_from
+from pytile.runtime import arrays, binding, statics
+from pytile.runtime.fastpath import MISS
+from pytile.runtime.pysource import PySource
+from pytile.target import Target
+
+MANY_COMPILATIONS = 64  # of one function, at which it warns
+_REMEMBERED_CALLS = 4096  # distinct shapes per function; T.dynamic kernels may meet any number
+_ARRAY = object()  # stands for any array among the static arguments
+
+OutIdx = int | Sequence[int] | None
+PassConfigs = Mapping[str, object] | None
+
+
+def compile(
+    program: PrimFunc,
+    out_idx: OutIdx = None,
+    target: str | None = None,
+    arch: str | None = None,
+    pass_configs: PassConfigs = None,
+) -> JITKernel:
+    """Compile a `@T.prim_func`.
+
+    `out_idx` lists the parameters that the kernel allocates and returns instead of taking them.
+    `arch`, such as "sm_90a", compiles for that architecture at once, with or without a GPU.
+    `target` may be "cuda" or "cuda -arch=sm_90a". The keys of `pass_configs` are in `PassConfigKey`.
+    """
+    if not isinstance(program, PrimFunc):
+        hint = "; call its own compile method" if isinstance(program, JITFunction) else ""
+        raise CompileError(f"pytile.compile takes a function decorated with @T.prim_func, not {program!r}{hint}")
+    return _compile(program.program, out_idx, _target(target, arch), options_from(pass_configs))
+
+
+@overload
+def kernel(function: Callable[..., Any], /) -> JITFunction: ...
+@overload
+def kernel(
+    *, out_idx: OutIdx = None, target: str | None = None, arch: str | None = None, pass_configs: PassConfigs = None
+) -> Callable[[Callable[..., Any]], JITFunction]: ...
+def kernel(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    out_idx: OutIdx = None,
+    target: str | None = None,
+    arch: str | None = None,
+    pass_configs: PassConfigs = None,
+) -> Any:
+    """Make a function a kernel. The keywords are those of `pytile.compile`.
+
+    If the function holds `T.Kernel`, a call compiles it once for those static arguments and shapes,
+    and runs it. If it returns a `@T.prim_func`, a call returns that program compiled.
+    """
+    named, options = _target(target, arch), options_from(pass_configs)
+
+    def decorate(function: Callable[..., Any]) -> JITFunction | JITKernel:
+        if isinstance(function, PrimFunc):
+            return _compile(function.program, out_idx, named, options)
+        if not callable(function):
+            raise CompileError(f"pytile.kernel decorates a function, not {function!r}; give its options by keyword")
+        return JITFunction(function, out_idx, named, options)
+
+    return decorate if function is None else decorate(function)
+
+
+jit = kernel
+
+
+class _Match(NamedTuple):
+    """A kernel, the positions of its arguments among the function's, and a quick way to serve like calls."""
+
+    kernel: JITKernel
+    positions: tuple[int, ...]
+    shortcut: Callable[..., Any]
+
+
+class JITFunction:
+    """A decorated function, with the kernels that it has been compiled to."""
+
+    # Calls go straight to a generated function that has the decorated one's signature.
+    __call__: Callable[..., Any] = property(operator.attrgetter("_dispatch"))  # type: ignore[assignment]
+
+    def __init__(self, function: Callable[..., Any], out_idx: OutIdx, target: Target | None, options: Options) -> None:
+        self._function, self._out_idx, self._target, self._options = function, out_idx, target, options
+        self._front = KernelFunction(function)
+        if out_idx is not None and not self._front.is_factory:
+            raise CompileError(
+                f"out_idx is for a function that returns a @T.prim_func; in {self._front.name}, "
+                "make outputs with T.empty and return them"
+            )
+        self._names = tuple(self._front.signature.parameters)
+        self._lock = threading.RLock()
+        self._by_statics: dict[Hashable, list[_Match]] = {}
+        self._by_call: dict[Hashable, _Match] = {}
+        self._compilations = 0
+        self._shortcut: Callable[..., Any] = lambda *values: MISS
+        self._dispatch = self._dispatcher()
+        functools.update_wrapper(self, function, updated=())
+
+    def __repr__(self) -> str:
+        return f"<pytile kernel {self._front.name}>"
+
+    def compile(self, /, *args: object, **kwargs: object) -> JITKernel:
+        """The kernel that a call would use, without running it.
+
+        Annotated tensors and run-time scalars may be left out. Keywords that name no parameter give `T.const` sizes.
+        """
+        if self._front.is_factory:
+            return self._dispatch(*args, **kwargs)
+        sizes: dict[str, Any] = {name: kwargs.pop(name) for name in list(kwargs) if name not in self._names}
+        try:
+            bound = self._front.signature.bind_partial(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self._front.name}.compile: {error}") from None
+        bound.apply_defaults()
+        for name in self._names:
+            if name not in {*bound.arguments, *self._front.scalar_parameters, *self._front.tensor_parameters}:
+                raise ArgumentError(f"{self._front.name}.compile is missing `{name}`")
+        return self._match(dict(bound.arguments), sizes).kernel
+
+    def _dispatcher(self) -> Callable[..., Any]:
+        """A function that leaves the binding of arguments to Python, and tries the last kernel first."""
+        parameters = self._front.signature.parameters.values()
+        bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters])
+        values = ", ".join(self._names)
+        namespace: dict[str, Any] = {"_pytile_self": self, "_pytile_miss": MISS}
+        exec(
+            f"def dispatch{bare}:\n"
+            f"    _pytile_result = _pytile_self._shortcut({values})\n"
+            f"    return _pytile_self._resolve({values}) if _pytile_result is _pytile_miss else _pytile_result",
+            namespace,
+        )
+        dispatch = namespace["dispatch"]
+        optional = [p for p in parameters if p.default is not p.empty]
+        dispatch.__defaults__ = tuple(p.default for p in optional if p.kind is not p.KEYWORD_ONLY)
+        dispatch.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is p.KEYWORD_ONLY}
+        dispatch.__qualname__ = self._front.name
+        return dispatch
+
+    def _resolve(self, *values: object) -> Any:
+        match = self._match(dict(zip(self._names, values)), {})
+        self._shortcut = match.shortcut
+        return match.kernel if self._front.is_factory else match.kernel(*[values[at] for at in match.positions])
+
+    def _match(self, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
+        """Find or make the kernel for these arguments."""
+        front = self._front
+        static: dict[str, Hashable] = {}
+        geometry: list[Hashable] = [statics.freeze(sizes, "a size")] if sizes else []
+        for name in self._names:
+            value = arguments.get(name, _ARRAY)
+            if front.is_factory:
+                static[name] = statics.freeze(value, name)
+            elif name not in front.scalar_parameters:
+                library = arrays.library_of(value.__class__)
+                if library or (name in front.tensor_parameters and value is not None):
+                    static[name] = _ARRAY
+                    geometry.append(library.fingerprint(value) if library else type(value))
+                else:
+                    static[name] = statics.freeze(value, name)
+        key = (*static.values(), *geometry)
+        match = self._by_call.get(key)
+        if match is None:
+            with self._lock:
+                match = self._by_call.get(key) or self._find_or_compile(arguments, sizes, static)
+                if len(self._by_call) >= _REMEMBERED_CALLS:
+                    self._by_call.clear()
+                self._by_call[key] = match
+        return match
+
+    def _find_or_compile(self, arguments: dict[str, object], sizes: dict[str, int], static: dict[str, Any]) -> _Match:
+        known = self._by_statics.get(tuple(static.values()), [])
+        if not sizes and len(arguments) == len(self._names):
+            for match in known:
+                if match.kernel._accepts([arguments[self._names[at]] for at in match.positions]):
+                    return match
+        if self._front.is_factory:
+            kernel, positions = known[0].kernel if known else self._call_factory(arguments), ()
+        else:
+            kernel, positions = self._trace(arguments, sizes, static)
+        match = _Match(kernel, positions, self._make_shortcut(kernel, positions, arguments, static))
+        self._by_statics[tuple(static.values())] = [*known, match]
+        self._compilations += 1
+        if self._compilations == MANY_COMPILATIONS:
+            warnings.warn(
+                f"{self._front.name} has been compiled {MANY_COMPILATIONS} times. Each new shape or static argument "
+                "compiles it again: declare sizes with T.dynamic, and annotate scalars with a dtype such as T.int32",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        return match
+
+    def _call_factory(self, arguments: dict[str, Any]) -> JITKernel:
+        bound = self._front.signature.bind_partial()
+        bound.arguments.update(arguments)
+        program = self._function(*bound.args, **bound.kwargs)
+        if not isinstance(program, PrimFunc):
+            raise CompileError(f"{self._front.name} must return a @T.prim_func, not {type(program).__name__}")
+        return _compile(program.program, self._out_idx, self._target, self._options)
+
+    def _trace(
+        self, arguments: dict[str, object], sizes: dict[str, int], static: dict[str, Any]
+    ) -> tuple[JITKernel, tuple[int, ...]]:
+        traced = dict(arguments)
+        for name, value in arguments.items():
+            if static.get(name) is _ARRAY:
+                array = arrays.describe(value, name)
+                traced[name] = TensorSpec(array.shape, array.dtype, array.strides)
+        program, returns = self._front.trace(traced, sizes)
+        positions = tuple(self._names.index(param.name) for param in program.params)
+        return JITKernel(program, returns, self._target, self._options), positions
+
+    def _make_shortcut(
+        self, kernel: JITKernel, positions: tuple[int, ...], arguments: dict[str, object], static: dict[str, Any]
+    ) -> Callable[..., Any]:
+        """A function of all the arguments that serves a call with this kernel if it can, and else returns MISS."""
+        source = PySource()
+        constant, values = source.constant, [source.fresh("a") for _ in self._names]
+        miss = f"return {constant(MISS)}"
+        for name, value in zip(self._names, values):
+            if name not in static:
+                continue
+            example, key = arguments.get(name), static[name]
+            if key is _ARRAY:
+                differs = f"{value} is None"  # the kernel's entries check the rest
+            elif type(example) in statics.PLAIN or (type(example) is float and example):
+                differs = f"type({value}) is not {constant(type(example))} or {value} != {constant(example)}"
+            else:
+                frozen = f"{constant(statics.freeze)}({value}, {constant(name)})"
+                differs = f"type({value}) is not {constant(type(example))} or {{{frozen}}} != {constant({key})}"
+            source.line(f"if {differs}: {miss}")
+        if self._front.is_factory:
+            source.line(f"return {constant(kernel)}")
+        else:
+            with source.block(f"for entry in {constant(kernel._entries)}"):
+                source.line(f"result = entry({', '.join(values[at] for at in positions)})")
+                source.line(f"if result is not {constant(MISS)}: return result")
+            source.line(miss)
+        return source.define("shortcut", *values)
+
+
+def _target(target: object, arch: object) -> Target | None:
+    if target is not None and target not in ("auto", "cuda"):
+        if not isinstance(target, str) or not target.startswith("cuda -arch="):
+            raise CompileError(f'target must be "cuda" or like "cuda -arch=sm_90a", not {target!r}')
+        in_target = target.removeprefix("cuda -arch=")
+        if arch not in (None, in_target):
+            raise CompileError(f"target={target!r} and arch={arch!r} name different architectures")
+        arch = in_target
+    return None if arch is None else targets.named(arch)
+
+
+def _compile(program: ir.Program, out_idx: OutIdx, target: Target | None, options: Options) -> JITKernel:
+    program = _with_outputs(program, out_idx)
+    return JITKernel(program, {0: "none", 1: "one"}.get(len(program.results), "list"), target, options)
+
+
+def _with_outputs(program: ir.Program, out_idx: Any) -> ir.Program:
+    """The program that allocates and returns the parameters at `out_idx`."""
+    indices = [] if out_idx is None else out_idx if isinstance(out_idx, (list, tuple, range)) else [out_idx]
+    if not indices:
+        return program
+
+    def refuse(problem: str) -> CompileError:
+        return CompileError(f"out_idx={out_idx!r}: {problem}", program.loc)
+
+    if program.results:
+        raise refuse(f"{program.name} returns results of its own")
+    outputs: list[ir.Buffer] = []
+    for index in indices:
+        if isinstance(index, bool) or not isinstance(index, numbers.Integral):
+            raise refuse("give an int or a list of ints")
+        if not -len(program.params) <= int(index) < len(program.params):
+            raise refuse(f"{program.name} has {len(program.params)} parameters")
+        param = program.params[int(index)]
+        if not isinstance(param, ir.Buffer) or not binding.is_dense(param):
+            raise refuse(f"`{param.name}` is not a contiguous tensor, so it cannot be allocated")
+        if param in outputs:
+            raise refuse(f"`{param.name}` is listed twice")
+        outputs.append(param)
+    params = tuple(param for param in program.params if param not in outputs)
+    supplied = {size for p in params for size in (p.shape + p.strides if isinstance(p, ir.Buffer) else (p,))}
+    for size in program.sizes:
+        if size not in supplied:
+            raise refuse(f"no remaining parameter gives the size {size.name}")
+    allocations = tuple(ir.Allocate(buffer, loc=program.loc) for buffer in outputs)
+    return dataclasses.replace(program, params=params, body=allocations + program.body, results=tuple(outputs))

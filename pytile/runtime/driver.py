@@ -1,0 +1,219 @@
+"""The CUDA driver: devices, their primary contexts, modules, memory and launches.
+
+It is called through ctypes. Its C interface is stable, and a launch with four prebuilt pointers
+costs less than one whose eleven arguments are converted by the bindings.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+from pytile import ir, target
+from pytile.errors import BackendError, KernelFault
+from pytile.runtime import nvrtc
+from pytile.target import Target
+
+_OLDEST_DRIVER = {12: 525, 13: 580}  # for the cubins of each major version of NVRTC
+_DEFAULT_SHARED_BYTES = 48 * 1024  # a function must opt in to more
+
+# From cuda.h.
+_NOT_INITIALIZED = 3
+_WRONG_CONTEXT = (201, 400)  # invalid context, invalid handle
+_FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719)
+_CAPTURE_ERRORS = range(900, 909)
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_MAX_DYNAMIC_SHARED_BYTES = 8
+
+_FORKED = (
+    "CUDA cannot be used in a process that was forked after CUDA had started. "
+    'Use multiprocessing\'s "spawn" start method, or fork before the first kernel is compiled'
+)
+
+
+class Driver:
+    """The loaded and initialised driver library."""
+
+    def __init__(self, library: Any) -> None:
+        self.library = library
+        self.process = os.getpid()
+        self._devices: dict[int, Device] = {}
+        self.call("cuInit", 0)
+
+    def call(self, name: str, *args: object) -> None:
+        """Call a function of the driver. A Python int passes as a C int: wrap anything wider."""
+        self.check(getattr(self.library, name)(*args), name)
+
+    def query(self, name: str, kind: Any, *args: object) -> Any:
+        """Call a function whose first parameter receives its result."""
+        result = kind()
+        self.call(name, byref(result), *args)
+        return result
+
+    def check(self, status: int, action: str) -> None:
+        if not status:
+            return
+        if status == _NOT_INITIALIZED or os.getpid() != self.process:
+            raise ForkError(_FORKED)
+        name = c_char_p()
+        self.library.cuGetErrorName(status, byref(name))
+        error = name.value.decode() if name.value else f"error {status}"
+        if status in _FAULTS:
+            raise KernelFault(
+                f"a kernel has failed on the GPU with {error}, and CUDA is unusable until this process restarts. "
+                "To find the line, run with PYTILE_BACKEND=emulate"
+            )
+        hint = "; call the kernel once, on CUDA tensors, before capturing it" if status in _CAPTURE_ERRORS else ""
+        raise BackendError(f"{action} failed with {error}{hint}")
+
+    def device(self, ordinal: int | None = None) -> Device:
+        """A device by number; by default the one whose context is current in this thread, or else the first."""
+        if ordinal is None:
+            ordinal = self.query("cuCtxGetDevice", c_int).value if self.current_context() else 0
+        return self._devices.get(ordinal) or self._devices.setdefault(ordinal, Device(self, ordinal))
+
+    def current_context(self) -> int | None:
+        return self.query("cuCtxGetCurrent", c_void_p).value
+
+
+class ForkError(BackendError):
+    """There is a GPU, but this process has lost the use of it."""
+
+
+class Device:
+    """One GPU, used through its primary context, which torch and other libraries share."""
+
+    def __init__(self, driver: Driver, ordinal: int) -> None:
+        self.driver, self.ordinal = driver, ordinal
+        self.launch = driver.library.cuLaunchKernelEx
+        self._handle = driver.query("cuDeviceGet", c_int, ordinal)
+        major, minor = (
+            driver.query("cuDeviceGetAttribute", c_int, attribute, self._handle).value
+            for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+        )
+        if f"sm_{major}{minor}" not in target.TARGETS:
+            raise BackendError(f"GPU {ordinal} is an sm_{major}{minor}, and pytile supports sm_80 to sm_121")
+        self.target = target.of_device(major, minor)
+        # Modules are never unloaded: a launch in flight or a captured graph may outlive its Python object.
+        self._functions: dict[bytes, tuple[c_void_p, ...]] = {}
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def _context(self) -> c_void_p:
+        return self.driver.query("cuDevicePrimaryCtxRetain", c_void_p, self._handle)
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Make this device current for a while, so that the caller's choice of device survives."""
+        before = self.driver.current_context()
+        if before is None and self.ordinal == 0:
+            # A new thread. CUDA's runtime would choose the same, and later launches need not come this way.
+            self.driver.call("cuCtxSetCurrent", self._context)
+            before = self._context.value
+        if before == self._context.value:
+            yield
+            return
+        self.driver.call("cuCtxPushCurrent_v2", self._context)
+        try:
+            yield
+        finally:
+            self.driver.library.cuCtxPopCurrent_v2(byref(c_void_p()))
+
+    def require(self, compiled: Target, functions: Sequence[ir.Function]) -> None:
+        """Refuse code for an architecture that this device cannot run."""
+        have, want = self.target.capability, compiled.capability
+        runs = have == want or (not compiled.arch.endswith("a") and have // 10 == want // 10 and have > want)
+        if not runs or any(function.shared_bytes > self.target.shared_bytes for function in functions):
+            raise BackendError(
+                f"this kernel was compiled for {compiled.arch}, which GPU {self.ordinal} ({self.target.arch}) "
+                "cannot run; leave `arch` out to compile for the GPU at hand"
+            )
+
+    def load(self, cubin: bytes, functions: Sequence[ir.Function]) -> tuple[c_void_p, ...]:
+        """The handles of a cubin's functions, ready to launch."""
+        with self._lock:
+            if cubin not in self._functions:
+                with self.current():
+                    module = self.driver.query("cuModuleLoadData", c_void_p, cubin)
+                    self._functions[cubin] = tuple(self._function(module, function) for function in functions)
+            return self._functions[cubin]
+
+    def _function(self, module: c_void_p, function: ir.Function) -> c_void_p:
+        handle = self.driver.query("cuModuleGetFunction", c_void_p, module, function.name.encode())
+        if function.shared_bytes > _DEFAULT_SHARED_BYTES:
+            self.driver.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_BYTES, function.shared_bytes)
+        return handle
+
+    def recover(self, status: int, config: c_void_p, function: c_void_p, params: c_void_p) -> None:
+        """Deal with a failed `launch`. Launches do not ask which context is current: the wrong one fails them."""
+        if status in _WRONG_CONTEXT:
+            with self.current():
+                status = self.launch(config, function, params, None)
+        self.driver.check(status, "the launch")
+
+    # The device must be current for the rest. Copies wait for the default stream, and it for them.
+
+    @contextmanager
+    def memory(self, nbytes: int) -> Iterator[int]:
+        address = self.driver.query("cuMemAlloc_v2", c_uint64, c_size_t(nbytes))
+        try:
+            yield address.value
+        finally:
+            self.driver.library.cuMemFree_v2(address)  # its failure would only hide the fault that caused it
+
+    def upload(self, address: int, host_address: int, nbytes: int) -> None:
+        self.driver.call("cuMemcpyHtoD_v2", c_uint64(address), c_void_p(host_address), c_size_t(nbytes))
+
+    def download(self, host_address: int, address: int, nbytes: int) -> None:
+        self.driver.call("cuMemcpyDtoH_v2", c_void_p(host_address), c_uint64(address), c_size_t(nbytes))
+
+    def synchronize(self) -> None:
+        self.driver.call("cuStreamSynchronize", None)
+
+
+def get() -> Driver:
+    """The driver, if kernels can run on a GPU. Otherwise a BackendError says what is missing."""
+    driver = _start()
+    if isinstance(driver, str):
+        raise BackendError(driver)
+    if driver.process != os.getpid():
+        raise ForkError(_FORKED)
+    return driver
+
+
+def _open_library() -> Any:
+    return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+
+
+@functools.cache
+def _start() -> Driver | str:
+    """The driver, or the reason why there is none to use."""
+    try:
+        library = _open_library()
+    except OSError:
+        return f"no NVIDIA driver was found; a GPU needs driver {_OLDEST_DRIVER[13]} or later"
+    try:
+        driver = Driver(library)
+        _check_version(driver.query("cuDriverGetVersion", c_int).value // 1000)
+        driver.device()
+    except ForkError:
+        raise
+    except BackendError as error:
+        return f"the GPU cannot be used: {error}"
+    return driver
+
+
+def _check_version(supported: int) -> None:
+    needed = nvrtc.version()[0]
+    if supported < needed:
+        other_way = ', or NVRTC 12 with `pip install ".[cu12]"` in pytile\'s source folder' if supported == 12 else ""
+        raise BackendError(
+            f"the NVIDIA driver supports CUDA {supported}, which is too old for NVRTC {needed}. "
+            f"Install driver {_OLDEST_DRIVER[needed]} or later{other_way}"
+        )

@@ -1,0 +1,321 @@
+"""Print a lowered program's host code as Python: its scalar code, and the packing of each launch.
+
+    p = n * 3                   v1 = v0 * 3
+    Launch(main, (p, 1, 1),     if not -2147483648 <= v1 <= 2147483647: v1 = wrap(v1)
+           x, p)                if v1 > 0:
+                                    buffer, config, params = frame.parts
+                                    pack(buffer, 0, v1, 1, 1, 128, 1, 1, 0, stream, address, v1)
+                                    if status := launch(config, function, params, None): ...
+
+The code is printed twice. The *plan* has no effects: it finds the shapes to allocate and checks the
+grids, so that a call is refused before its first launch or not at all. The *run* does the work.
+Integers and bools are Python's; floats are NumPy scalars, which round as the interpreter's do.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from pytile import dtypes, ir, visit
+from pytile.conversions import python_value, scalar
+from pytile.dtypes import DType
+from pytile.errors import ArgumentError, CompileError, InternalError, KernelFault
+from pytile.ir import Body, Buffer, Expr, Var
+from pytile.operators import OPERATORS, evaluate
+from pytile.runtime.binding import NeedsWide
+from pytile.runtime.pysource import PySource, tuple_text
+from pytile.target import MAX_GRID_X
+
+MAX_NESTING = 16  # of host loops and branches; Python's compiler stops at 20 loops
+
+# CUlaunchConfig: grid, block, shared bytes, stream, and no attributes. Each argument has a slot after it.
+_CONFIG = "<7I4xQ16x"
+_SLOT_BYTES = 8
+_MAY_OVERFLOW = {"add", "sub", "mul", "floordiv", "neg", "abs", "invert", "cast"}
+
+
+class Launcher(NamedTuple):
+    """Where launches go. `launch` is called as cuLaunchKernelEx is, and `recover` if it returns a failure.
+
+    `handles` stand for the program's `functions`, in order.
+    """
+
+    handles: Sequence[Any]
+    launch: Callable[[ctypes.c_void_p, Any, ctypes.c_void_p, None], int]
+    recover: Callable[[int, ctypes.c_void_p, Any, ctypes.c_void_p], None] | None = None
+
+
+def launches(program: ir.Program) -> list[ir.Launch]:
+    return [stmt for stmt in visit.walk(program.body) if isinstance(stmt, ir.Launch)]
+
+
+def functions(program: ir.Program) -> list[ir.Function]:
+    return list(dict.fromkeys(launch.function for launch in launches(program)))
+
+
+def grid_of(config: ctypes.c_void_p) -> tuple[int, int, int]:
+    """The grid in a packed launch configuration."""
+    return struct.unpack("<3I", ctypes.string_at(config, 12))
+
+
+def planner(program: ir.Program, wide: bool) -> Callable[[dict[Var, Any]], tuple[tuple[int, ...], ...]]:
+    """A function from a call's scalars to the shapes of the buffers that the program allocates."""
+    printer = HostPrinter(program)
+    _load_scalars(printer)
+    shapes = printer.plan(wide)
+    printer.source.line(f"return {tuple_text([tuple_text(shape) for shape in shapes.values()])}")
+    return printer.source.define("plan", "scalars")
+
+
+def runner(program: ir.Program) -> Callable[[dict[Var, Any], dict[Buffer, int], int, Launcher], None]:
+    """A function that runs the host code, given the scalars, the tensors' addresses, a stream and a launcher."""
+    printer = HostPrinter(program)
+    source = printer.source
+    _load_scalars(printer)
+    for buffer in program.tensors:
+        source.line(f"{printer.name(buffer)} = addresses.get({source.constant(buffer)}, 0)")
+    handles = [source.fresh() for _ in functions(program)]
+    source.line(f"{tuple_text(handles)}, launch, recover = launcher")
+    printer.run(handles, "launch", "recover")
+    return source.define("run", "scalars", "addresses", "stream", "launcher")
+
+
+def _load_scalars(printer: HostPrinter) -> None:
+    for var in dict.fromkeys((*printer.program.params, *printer.program.sizes)):
+        if isinstance(var, Var):
+            printer.source.line(f"{printer.name(var)} = scalars[{printer.source.constant(var)}]")
+
+
+class HostPrinter:
+    """Prints host code into `source`. The caller defines `stream`, and the `name` of each scalar and tensor."""
+
+    def __init__(self, program: ir.Program) -> None:
+        self.program = program
+        self.source = PySource()
+        self._names: dict[Var | Buffer, str] = {}
+        self._on_launch: Callable[[ir.Launch], None] = self._check_grid
+        self._overflow_needs_wide = False
+        self._shapes: dict[Buffer, list[str]] | None = None  # only while planning
+
+    def name(self, node: Var | Buffer) -> str:
+        """The variable that holds a scalar's value or a tensor's address."""
+        if node not in self._names:
+            self._names[node] = self.source.fresh()
+        return self._names[node]
+
+    def plan(self, wide: bool) -> dict[Buffer, list[str]]:
+        """Print the plan, and give each allocated buffer's extents. Unless `wide`, an overflow raises NeedsWide."""
+        shapes: dict[Buffer, list[str]] = {}
+        self._shapes, self._overflow_needs_wide, self._on_launch = shapes, not wide, self._check_grid
+        self._body(_needed_to_plan(self.program.body))
+        self._shapes, self._overflow_needs_wide = None, False
+        return shapes
+
+    def run(self, handles: Sequence[str], launch: str, recover: str) -> None:
+        """Print the run, given names for the fields of a `Launcher`."""
+        handle = dict(zip(functions(self.program), handles, strict=True))
+        self._on_launch = lambda stmt: self._launch(stmt, handle[stmt.function], launch, recover)
+        self._body(self.program.body)
+
+    def values(self, exprs: Sequence[Expr]) -> list[str]:
+        """Print what computes the expressions, and give a name or a literal for each.
+
+        Every operator is total, so even the side of a `select` that is not taken may be computed.
+        """
+        done: dict[Expr, str] = {}
+
+        def value(expr: Expr) -> str:
+            if isinstance(expr, Var):
+                return self.name(expr)
+            if isinstance(expr, ir.Load):
+                return self.name(expr.buffer)  # host code loads only mutable scalars
+            if isinstance(expr, ir.Const):
+                return self._literal(expr.value, expr.dtype)
+            assert isinstance(expr, ir.Op)
+            if expr not in done:
+                done[expr] = self._operation(expr, [value(arg) for arg in expr.args])
+            return done[expr]
+
+        return [value(expr) for expr in exprs]
+
+    def _literal(self, value: int | float, dtype: DType) -> str:
+        return self.source.constant(scalar(value, dtype)) if dtype.is_float else repr(value)
+
+    def _operation(self, op: ir.Op, args: list[str]) -> str:
+        source, operand = self.source, op.args[0].dtype
+        if op.name == "select":
+            return source.assign(f"{args[1]} if {args[0]} else {args[2]}")
+        if op.name == "cast" and operand.is_integer and op.dtype.is_integer:
+            if op.dtype.min <= operand.min and operand.max <= op.dtype.max:
+                return source.assign(args[0])
+            template = "{0}"
+        elif op.name in ("shl", "shr") and op.exact:
+            template = OPERATORS[op.name].c_exact
+        elif op.name in ("and", "or", "not") or (op.name in OPERATORS and operand.is_integer):
+            template = OPERATORS[op.name].python
+        else:
+            template = ""
+        if not template:
+            function = functools.partial(_evaluate, op.name, operand, op.dtype)
+            return source.assign(f"{source.constant(function)}({', '.join(args)})")
+        result = source.assign(template.format(*args))
+        if op.name in _MAY_OVERFLOW:
+            wrap = source.constant(_needs_wide if self._overflow_needs_wide else op.dtype.wrap)
+            source.line(f"if not {op.dtype.min} <= {result} <= {op.dtype.max}: {result} = {wrap}({result})")
+        return result
+
+    def _body(self, body: Body, depth: int = 0) -> None:
+        for stmt in body:
+            if depth > MAX_NESTING:
+                raise CompileError(f"host code may be nested {MAX_NESTING} deep at most", stmt.loc)
+            self._statement(stmt, depth + 1)
+
+    def _statement(self, stmt: ir.Stmt, depth: int) -> None:
+        source = self.source
+        if isinstance(stmt, ir.Launch):
+            return self._on_launch(stmt)
+        operands = self.values(visit.operands(stmt))
+        match stmt:
+            case ir.Let():
+                source.line(f"{self.name(stmt.var)} = {operands[0]}")
+            case ir.Store():
+                source.line(f"{self.name(stmt.buffer)} = {operands[-1]}")
+            case ir.Allocate() if stmt.buffer.scope == "local":
+                source.line(f"{self.name(stmt.buffer)} = {self._literal(0, stmt.buffer.dtype)}")
+            case ir.Allocate() if stmt.buffer in self.program.tensors:
+                if self._shapes is not None:
+                    self._shapes[stmt.buffer] = self.values(stmt.buffer.shape)
+            case ir.If():
+                with source.block(f"if {operands[0]}"):
+                    self._body(stmt.then, depth)
+                if stmt.otherwise:
+                    with source.block("else"):
+                        self._body(stmt.otherwise, depth)
+            case ir.For():
+                steps = f"range({', '.join(operands)}) if {operands[2]} else ()"
+                with source.block(f"for {self.name(stmt.var)} in {steps}"):
+                    self._body(stmt.body, depth)
+            case ir.Loop():
+                with source.block("while True"):
+                    self._body(stmt.body, depth)
+            case ir.Break():
+                source.line("break")
+            case ir.Continue():
+                source.line("continue")
+            case ir.Assert():
+                source.line(f"if not {operands[0]}: {source.constant(_fail)}({source.constant(stmt)})")
+            case ir.Print():
+                source.line(f"{source.constant(_print)}({source.constant(stmt)}, {', '.join(operands)})")
+            case _:
+                raise InternalError(f"{type(stmt).__name__} cannot be host code", stmt.loc)
+
+    def _check_grid(self, stmt: ir.Launch) -> None:
+        x, y, z = self.values(stmt.grid)
+        if stmt.grid[0].dtype.max > MAX_GRID_X:
+            refuse = f"{self.source.constant(_refuse_grid)}({self.source.constant(stmt)}, {x})"
+            self.source.line(f"if {x} > {MAX_GRID_X} and {y} > 0 and {z} > 0: {refuse}")
+
+    def _launch(self, stmt: ir.Launch, handle: str, launch: str, recover: str) -> None:
+        source, function = self.source, stmt.function
+        grid = self.values(stmt.grid)
+        may_be_empty = [f"{text} > 0" for text, extent in zip(grid, stmt.grid) if (ir.static(extent) or 0) < 1]
+        with source.block(f"if {' and '.join(may_be_empty) or True}"):
+            fields = [*grid, str(function.threads), "1", "1", str(function.shared_bytes), "stream"]
+            for _, value in stmt.arguments:
+                if isinstance(value, Buffer):
+                    fields.append(self.name(value.storage))
+                else:
+                    fields.append(self.values([value])[0] + (".tobytes()" if value.dtype.is_float else ""))
+            layout = struct.Struct(_CONFIG + "".join(_slot(parameter) for parameter, _ in stmt.arguments))
+            source.line(f"buffer, config, params = {source.constant(_Frame(len(stmt.arguments)))}.parts")
+            source.line(f"{source.constant(layout.pack_into)}(buffer, 0, {', '.join(fields)})")
+            with source.block(f"if status := {launch}(config, {handle}, params, None)"):
+                source.line(f"{recover}(status, config, {handle}, params)")
+
+
+class _Frame(threading.local):
+    """Each thread's memory for one launch: the configuration, the arguments, then kernelParams, pointing at them."""
+
+    def __init__(self, arguments: int) -> None:
+        first = struct.calcsize(_CONFIG) // _SLOT_BYTES
+        buffer = (ctypes.c_uint64 * (first + 2 * arguments))()
+        slots = [ctypes.addressof(buffer) + _SLOT_BYTES * index for index in range(first + arguments + 1)]
+        buffer[first + arguments :] = slots[first:-1]
+        self.parts = memoryview(buffer), ctypes.c_void_p(slots[0]), ctypes.c_void_p(slots[-1])
+
+
+def _slot(parameter: Var | Buffer) -> str:
+    """The struct format of an argument. Memory is little-endian, so a narrow integer may be written in full width."""
+    if isinstance(parameter, Buffer) or parameter.dtype is dtypes.uint64:
+        return "Q"
+    return f"{_SLOT_BYTES}s" if parameter.dtype.is_float else "q"
+
+
+def _needed_to_plan(body: Body) -> Body:
+    """The host code on which shapes and grids depend."""
+    needed: set[Var | Buffer] = set()
+
+    def prune(body: Body, keep_jumps: bool) -> Body:
+        kept = []
+        for stmt in reversed(body):
+            exprs = visit.operands(stmt)
+            if isinstance(stmt, ir.Launch):
+                exprs = list(stmt.grid)
+                keep = any(ir.static(extent) is None for extent in exprs) or exprs[0].dtype.max > MAX_GRID_X
+            elif isinstance(stmt, ir.Allocate):
+                exprs = list(stmt.buffer.shape)
+                keep = stmt.buffer.scope == "global" or stmt.buffer in needed
+            elif isinstance(stmt, (ir.Let, ir.Store)):
+                keep = (stmt.var if isinstance(stmt, ir.Let) else stmt.buffer) in needed
+            elif isinstance(stmt, (ir.For, ir.Loop)):
+                keep = bool(prune(stmt.body, False))
+                stmt = visit.map_bodies(stmt, lambda inner: prune(inner, True)) if keep else stmt
+            elif isinstance(stmt, ir.If):
+                stmt = visit.map_bodies(stmt, lambda inner: prune(inner, keep_jumps))
+                keep = any(visit.bodies(stmt))
+            elif isinstance(stmt, ir.Assert):
+                keep = keep_jumps  # it may be what ends the loop
+            else:
+                keep = keep_jumps and isinstance(stmt, (ir.Break, ir.Continue))
+            if keep:
+                kept.append(stmt)
+                needed.update(visit.variables(*exprs))
+                needed.update(node.buffer for node in visit.nodes(*exprs) if isinstance(node, ir.Load))
+        return tuple(reversed(kept))
+
+    while True:  # a loop's later statements feed its earlier ones
+        known = len(needed)
+        pruned = prune(body, False)
+        if len(needed) == known:
+            return pruned
+
+
+def _evaluate(name: str, operand: DType, result: DType, *values: Any) -> Any:
+    answer = evaluate(name, [value if operand.is_float else scalar(value, operand) for value in values], result)
+    return answer if result.is_float else python_value(answer, result)
+
+
+def _needs_wide(value: int) -> NoReturn:
+    raise NeedsWide
+
+
+def _refuse_grid(stmt: ir.Launch, blocks: int) -> NoReturn:
+    raise ArgumentError(f"these arguments make a grid of {blocks} blocks, and the limit is {MAX_GRID_X}", stmt.loc)
+
+
+def _fail(stmt: ir.Assert) -> NoReturn:
+    raise KernelFault(f"assertion failed: {stmt.message}", stmt.loc)
+
+
+def _print(stmt: ir.Print, *values: Any) -> None:
+    rest = iter(values)
+    texts = [
+        part if isinstance(part, str) else f"{float(next(rest)):g}" if part.dtype.is_float else str(int(next(rest)))
+        for part in stmt.parts
+    ]
+    print("".join(texts))

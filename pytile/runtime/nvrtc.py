@@ -1,0 +1,143 @@
+"""CUDA source becomes a cubin, through NVRTC and behind a memory and a disk cache. No GPU is needed."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+import sys
+import threading
+import weakref
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pytile import cache, headers
+from pytile.errors import BackendError, InternalError
+from pytile.options import Options
+from pytile.target import Target
+from pytile.version import VERSION
+
+_REMEMBERED = 256  # binaries kept in memory
+_OLDEST = (12, 4)  # the first NVRTC with -minimal
+_compiling: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # a lock for each source in hand
+
+
+class Resources(NamedTuple):
+    """What ptxas gave each thread of one function."""
+
+    registers: int
+    stack_bytes: int
+    spill_store_bytes: int
+    spill_load_bytes: int
+
+
+class Binary(NamedTuple):
+    """What NVRTC made of one source."""
+
+    cubin: bytes
+    ptx: str
+    log: str
+
+    def resources(self) -> dict[str, Resources]:
+        """ptxas's figures for each `__global__` function, by name."""
+        figures = re.findall(
+            r"Compiling entry function '(\w+)'.*?Function properties for \1\n"
+            r"\D*(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads.*?Used (\d+) registers",
+            self.log,
+            re.DOTALL,
+        )
+        return {name: Resources(int(registers), *map(int, memory)) for name, *memory, registers in figures}
+
+
+def version() -> tuple[int, int]:
+    _, major, minor = _bindings().nvrtcVersion()
+    return major, minor
+
+
+def compile(source: str, target: Target, options: Options) -> Binary:
+    """Compile against the bundled headers. Threads share the work on one source, and compile others in parallel."""
+    flags = [f"--gpu-architecture={target.arch}", "--std=c++17", "--minimal", "--ptxas-options=-v"]
+    if options.fast_math:
+        flags.append("--use_fast_math")
+    if version() >= (12, 9):
+        flags.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit in it has no ptxas log
+    if target.capability not in _bindings().nvrtcGetSupportedArchs()[1]:
+        raise BackendError(f"NVRTC {_version_text()} cannot compile for {target.arch}; install a newer NVRTC")
+    with _compiling.setdefault(source, threading.RLock()):
+        return _cached(source, tuple(flags))
+
+
+@functools.lru_cache(_REMEMBERED)
+def _cached(source: str, flags: tuple[str, ...]) -> Binary:
+    included = [text for header in headers.sources().items() for text in header]
+    key = cache.key("nvrtc", VERSION, _version_text(), " ".join(flags), source, *included)
+    parts = cache.load(key)
+    if parts is None:
+        parts = _run(source, flags)
+        cache.store(key, parts)
+    return Binary(parts["cubin"], _text(parts["ptx"]), _text(parts["log"]))
+
+
+def _run(source: str, flags: tuple[str, ...]) -> dict[str, bytes]:
+    api = _bindings()
+    names = [name.encode() for name in headers.sources()]
+    texts = [text.encode() for text in headers.sources().values()]
+    (program,) = _checked(api.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names))
+
+    def fetch(what: str) -> bytes:
+        (size,) = _checked(getattr(api, f"nvrtcGet{what}Size")(program))
+        data = bytearray(size)
+        _checked(getattr(api, f"nvrtcGet{what}")(program, data))
+        return bytes(data)
+
+    try:
+        (status,) = api.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        log = fetch("ProgramLog")
+        if status == api.nvrtcResult.NVRTC_ERROR_BUILTIN_OPERATION_FAILURE:
+            raise BackendError(f"NVRTC's installation is incomplete; reinstall it:\n{_text(log)}")
+        if int(status):
+            raise InternalError(f"NVRTC refused the generated code, which is a bug in pytile:\n{_text(log)}")
+        return {"cubin": fetch("CUBIN"), "ptx": fetch("PTX"), "log": log}
+    finally:
+        api.nvrtcDestroyProgram(program)
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if int(result[0]):
+        raise BackendError(f"NVRTC failed with {result[0].name}")
+    return result[1:]
+
+
+def _text(data: bytes) -> str:
+    return data.rstrip(b"\0").decode(errors="replace")
+
+
+def _version_text() -> str:
+    return ".".join(map(str, version()))
+
+
+@functools.cache
+def _bindings() -> Any:
+    try:
+        import cuda.bindings
+        from cuda.bindings import nvrtc
+
+        if cuda.bindings.__version__.startswith("12."):
+            _preload_nvrtc_12()
+        found = nvrtc.nvrtcVersion()[1:]
+    except (ImportError, OSError, RuntimeError) as error:
+        raise BackendError(
+            f'NVRTC cannot be loaded ({error}). Install it with: pip install cuda-bindings "nvidia-cuda-nvrtc==13.*"'
+        ) from error
+    if found < _OLDEST:
+        raise BackendError(f"NVRTC {found[0]}.{found[1]} is too old: install NVRTC {_OLDEST[0]}.{_OLDEST[1]} or later")
+    return nvrtc
+
+
+def _preload_nvrtc_12() -> None:
+    """The bindings take the newest NVRTC installed unless one is loaded already, and a CUDA 12 driver needs 12."""
+    for folder in sys.path:
+        for pattern in ("lib/libnvrtc.so.12", "bin/nvrtc64_120_0.dll"):
+            if (library := Path(folder, "nvidia/cuda_nvrtc", pattern)).is_file():
+                ctypes.CDLL(str(library))
+                return

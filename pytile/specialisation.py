@@ -1,0 +1,48 @@
+"""One program, for one target and one variant: each stage of its compilation, made when first needed."""
+
+from __future__ import annotations
+
+import functools
+
+from pytile import codegen, ir, lower
+from pytile.cpu import emulator
+from pytile.options import Options, Variant
+from pytile.runtime import hostcode, nvrtc
+from pytile.runtime.driver import Device
+from pytile.runtime.hostcode import Launcher
+from pytile.target import Target
+
+
+class Specialisation:
+    """Making one lowers the program, which raises whatever CompileError there is to raise."""
+
+    def __init__(self, program: ir.Program, target: Target, variant: Variant, options: Options) -> None:
+        self.target, self.variant, self.options = target, variant, options
+        lowered = lower.lower(program, target, variant, options)
+        self.program, self.remarks = lowered.program, lowered.remarks
+        self.functions = hostcode.functions(self.program)
+        self.plan = hostcode.planner(self.program, variant.wide)
+        self.run = hostcode.runner(self.program)
+        self._binary: nvrtc.Binary | None = None
+        self._emulated: emulator.Module | None = None
+
+    @functools.cached_property
+    def source(self) -> str:
+        return codegen.emit(self.program)
+
+    # Before Python 3.12 a cached_property has one lock for all instances, and would make threads compile in turn.
+
+    def binary(self) -> nvrtc.Binary:
+        if self._binary is None:
+            self._binary = nvrtc.compile(self.source, self.target, self.options)
+        return self._binary
+
+    def emulated(self) -> emulator.Module:
+        if self._emulated is None:
+            self._emulated = emulator.load(self.source, self.functions, self.target)
+        return self._emulated
+
+    def launcher(self, device: Device) -> Launcher:
+        device.require(self.target, self.functions)
+        handles = device.load(self.binary().cubin, self.functions) if self.functions else ()
+        return Launcher(handles, device.launch, device.recover)
