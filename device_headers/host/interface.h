@@ -1,0 +1,67 @@
+// What an emulated kernel calls. The machine behind it (machine.cpp) is compiled once, with optimisation.
+// Kernels are compiled by the thousand, so nothing that they include may include a standard header.
+#pragma once
+#include <types.cuh>
+
+#pragma GCC visibility push(default)
+namespace pt::host {
+
+// The caller's place in the source, which #line directives make a Python line.
+#define PT_CALLER const char* file = __builtin_FILE(), int line = __builtin_LINE()
+
+// Faults are reported at the last line outside the headers that the thread has marked.
+void mark(const char* file, int line);
+
+// An array index that marks its line, since operator[] can have no default arguments.
+struct Index {
+  i64 value;
+  Index(i64 index, PT_CALLER);
+  template <class Element, class T = typename Element::Value>
+  Index(Element element, PT_CALLER) : Index((mark(file, line), (i64)(T)element), file, line) {}
+};
+
+// What a pointer may reach: one global allocation, one shared tile or one array of registers.
+enum class Scope { global, shared, registers };
+struct Area {
+  char* begin;
+  i64 bytes;
+  Scope scope;
+  int element_shift;  // registers only: log2 of the size of an element
+  bool* written;      // a flag for each register, or for each byte of a tensor that starts uninitialised
+};
+
+Area* parameter_area(const void* address, bool writable);
+Area* shared_area(int offset, i64 bytes, const char* file, int line);
+Area register_area(void* values, bool* written, int count, int element_bytes, const char* initialised_in);
+
+// One checked access of 1 to 16 bytes.
+const void* read(Area* area, const char* at, int bytes);
+void write(Area* area, char* at, int bytes, const void* value);
+void move(Area* to_area, char* to, Area* from_area, const char* from, int bytes);
+
+void copy_async(Area* to_area, char* to, Area* from_area, const char* from, int bytes, i64 valid_bytes);
+void commit_async();
+void wait_async(int pending);
+
+// The caller makes an atomic access itself, between these two. The second may let other threads run.
+void begin_atomic(Area* area, char* at, int bytes, bool reads, bool writes, Order order);
+void end_atomic(Area* area, char* at, bool changed);
+
+struct Position { int thread, x, y, z; };
+Position position();
+void barrier(int id, const char* file, int line);
+void print(const char* format, ...);
+[[noreturn]] void fail(const char* message);
+
+enum class WarpOp { shuffle, shuffle_xor, shuffle_up, shuffle_down, ballot, load_matrix, mma };
+enum class Format { f16, bf16, tf32, s8, u8, e4m3, e5m2 };
+u64 exchange(WarpOp op, unsigned mask, u64 value, int operand, int width, const char* file, int line);
+void load_matrix(Area* to_area, char* to, Area* row_area, const char* row, int count, bool transposed);
+void mma(Format a_format, Format b_format, Area* c_area, char* c, Area* a_area, const char* a, Area* b_area, const char* b);
+
+u16 float_to_half(float x);
+u16 float_to_bfloat16(float x);
+float half_to_float(u16 bits);
+
+}  // namespace pt::host
+#pragma GCC visibility pop

@@ -1,0 +1,236 @@
+// Checked memory: range, alignment and initialisation, for plain, atomic and asynchronous accesses.
+#pragma once
+#include "races.h"
+
+namespace pt::host {
+
+// ------------------------------------------------------------------ areas
+
+const char* describe(const Area* area, const char* at) {
+  const i64 offset = at - area->begin;
+  if (area->scope == Scope::registers) return text("element %lld of a register array", offset >> area->element_shift);
+  return text("byte %lld of %s", offset, ((const Buffer*)area)->name.c_str());
+}
+
+inline void add_tensors(const Request& request) {
+  launch->tensors.resize(request.allocation_count + 1);
+  for (int i = 0; i < request.allocation_count; ++i) {
+    const Allocation& allocation = request.allocations[i];
+    (Area&)launch->tensors[i] = {allocation.address, allocation.bytes, Scope::global, 0, allocation.written};
+    launch->tensors[i].name = text("global tensor %s", allocation.name);
+  }
+  launch->tensors.back().name = "an empty tensor, or memory that was not passed to the kernel";
+}
+
+Area* parameter_area(const void* address, bool writable) {
+  MachineCall call;
+  Tensor* tensor = launch->tensors.data();
+  while (tensor != &launch->tensors.back() && (size_t)address - (size_t)tensor->begin >= (size_t)tensor->bytes) ++tensor;
+  if (writable && !tensor->pages) {
+    tensor->history.resize(tensor->bytes / page_bytes + 2);
+    tensor->pages = tensor->history.data();
+    tensor->first_page = (size_t)tensor->begin / page_bytes;
+  }
+  return tensor;
+}
+
+inline Tile* new_tile(int offset, i64 bytes) {
+  const Request& request = launch->request;
+  if (offset < 0 || offset + bytes > request.shared_bytes)
+    fault(0, "out-of-range access: a shared tile takes bytes %d to %lld, but the block has %d", offset, offset + bytes, request.shared_bytes);
+  Tile* tile = launch->tiles.emplace_back(std::make_unique<Tile>()).get();
+  *(Area*)tile = {shared_pool + offset, bytes, Scope::shared, 0, nullptr};
+  tile->name = text("the shared tile at offset %d", offset);
+  for (int i = 0; i < request.tile_count; ++i)
+    if (request.tiles[i].offset == offset && request.tiles[i].line == launch->sites[self->site].line)
+      tile->name = text("shared tile %s", request.tiles[i].name);
+  tile->pages = launch->shared_history.data();
+  tile->first_page = (size_t)shared_pool / page_bytes;
+  tile->number = launch->tiles.size();
+  tile->site = self->site;
+  return tile;
+}
+
+Area* shared_area(int offset, i64 bytes, const char* file, int line) {
+  mark(file, line);
+  MachineCall call;
+  Tile* tile = nullptr;
+  for (auto& known : launch->tiles)
+    if (known->begin == shared_pool + offset && known->bytes == bytes && known->site == self->site) tile = known.get();
+  if (!tile) tile = new_tile(offset, bytes);
+  ++tile->life[self->id];
+  return tile;
+}
+
+Area register_area(void* values, bool* written, int count, int element_bytes, const char* initialised_in) {
+  memset(written, !is_header(initialised_in), count);
+  return {(char*)values, (i64)count * element_bytes, Scope::registers, __builtin_ctz(element_bytes), written};
+}
+
+// ------------------------------------------------------------------ checks
+
+[[noreturn]] __attribute__((noinline)) inline void fault_range(const Area* area, const char* at, int bytes, const char* verb) {
+  if (area->scope == Scope::registers)
+    fault(0, "out-of-range access: %s %s %s, which has %lld", me(), verb, describe(area, at), area->bytes >> area->element_shift);
+  fault(0, "out-of-range access: %s %s %d bytes at %s, which has %lld", me(), verb, bytes, describe(area, at), area->bytes);
+}
+
+[[noreturn]] __attribute__((noinline)) inline void fault_uninitialised(const Area* area, const char* at) {
+  fault(0, "uninitialised read: %s reads %s, which nothing has written%s", me(), describe(area, at),
+        area->scope == Scope::registers ? "" : " yet (if another thread should have, there is a data race)");
+}
+
+inline void check_range(const Area* area, const char* at, int bytes, const char* verb) {
+  if ((size_t)at - (size_t)area->begin >= (size_t)area->bytes || at + bytes > area->begin + area->bytes) fault_range(area, at, bytes, verb);
+}
+
+inline void check_alignment(const Area* area, const char* at, int bytes, const char* verb) {
+  if ((size_t)at & (bytes - 1))
+    fault(0, "misaligned access: %s %s %d bytes at %s, whose address is no multiple of %d", me(), verb, bytes, describe(area, at), bytes);
+}
+
+inline void check_address(const Area* area, const char* at, int bytes, const char* verb) {
+  check_range(area, at, bytes, verb);
+  check_alignment(area, at, bytes, verb);
+}
+
+inline void check_scope(const Area* area, Scope scope, const char* what) {
+  const char* const names[] = {"global memory", "shared memory", "registers"};
+  if (area->scope != scope) fault(0, "%s must be in %s, not in %s", what, names[(int)scope], names[(int)area->scope]);
+}
+
+inline void check_read(Area* area, const char* at, int bytes, Kind kind) {
+  check_address(area, at, bytes, "reads");
+  if (area->written && memchr(area->written + (at - area->begin), false, bytes)) fault_uninitialised(area, at);
+  if (((Buffer*)area)->pages) {
+    Access access(area, at, bytes, kind);
+    access.read();
+    if (area->scope == Scope::shared && !access.is_initialised()) fault_uninitialised(area, at);
+  }
+  if (area->scope == Scope::global) note_read(at);
+}
+
+inline void set_written(Area* area, const char* at, int bytes) {
+  if (area->written) memset(area->written + (at - area->begin), true, bytes);
+}
+
+// Faster than a call of memcpy.
+inline void copy_word(void* to, const void* from, int bytes) {
+  switch (bytes) {
+    case 2: memcpy(to, from, 2); break;
+    case 4: memcpy(to, from, 4); break;
+    case 16: memcpy(to, from, 16); break;
+    default: memcpy(to, from, bytes);
+  }
+}
+
+// ------------------------------------------------------------------ plain accesses
+
+inline void read_registers(const Area* area, const char* at, int bytes) {
+  check_range(area, at, bytes, "reads");
+  for (const char* element = at; element < at + bytes; element += 1 << area->element_shift)
+    if (!area->written[(element - area->begin) >> area->element_shift]) fault_uninitialised(area, element);
+}
+
+inline void write_registers(Area* area, char* at, int bytes, const void* value) {
+  check_range(area, at, bytes, "writes");
+  for (const char* element = at; element < at + bytes; element += 1 << area->element_shift)
+    area->written[(element - area->begin) >> area->element_shift] = true;
+  copy_word(at, value, bytes);
+}
+
+__attribute__((noinline)) inline void read_memory(Area* area, const char* at, int bytes) {
+  MachineCall call;
+  // A thread that spins without atomics must give way too, or the write that it races with would never come.
+  if (at != self->last_read) self->rereads = 0;
+  else if (++self->rereads % 1024 == 0) poll(area, at, plain);
+  self->last_read = at;
+  check_read(area, at, bytes, plain);
+}
+
+__attribute__((noinline)) inline void write_memory(Area* area, char* at, int bytes, const void* value) {
+  MachineCall call;
+  check_address(area, at, bytes, "writes");
+  Access(area, at, bytes, plain).write((const char*)value);
+  if (area->scope == Scope::global && launch->idle_polls && memcmp(at, value, bytes)) note_progress();
+  set_written(area, at, bytes);
+  copy_word(at, value, bytes);
+}
+
+const void* read(Area* area, const char* at, int bytes) {
+  area->scope == Scope::registers ? read_registers(area, at, bytes) : read_memory(area, at, bytes);
+  return at;
+}
+
+void write(Area* area, char* at, int bytes, const void* value) {
+  area->scope == Scope::registers ? write_registers(area, at, bytes, value) : write_memory(area, at, bytes, value);
+}
+
+void move(Area* to_area, char* to, Area* from_area, const char* from, int bytes) {
+  char value[16];
+  copy_word(value, read(from_area, from, bytes), bytes);
+  write(to_area, to, bytes, value);
+}
+
+// ------------------------------------------------------------------ atomics
+
+void begin_atomic(Area* area, char* at, int bytes, bool reads, bool writes, Order order) {
+  MachineCall call;
+  if (area->scope == Scope::registers) fault(0, "an atomic must be in global or shared memory, not in registers");
+  if (reads && order != relaxed && order != release) acquire_from(at);
+  if (reads) check_read(area, at, bytes, atomic);
+  if (!writes) return;
+  check_address(area, at, bytes, "writes");
+  Access(area, at, bytes, atomic).update();
+  set_written(area, at, bytes);
+  if (!reads) launch->released.erase(at);  // an update passes on what was released before it; a store does not
+  if (order != relaxed && order != acquire) release_to(at);
+}
+
+void end_atomic(Area* area, char* at, bool changed) {
+  MachineCall call;
+  changed ? note_progress() : poll(area, at, atomic);
+}
+
+// ------------------------------------------------------------------ asynchronous copies
+
+inline void check_source(const AsyncCopy& copy) {
+  for (int done = 0, piece = copy.bytes; done < copy.valid_bytes; piece /= 2)
+    if (done + piece <= copy.valid_bytes) {
+      check_read(copy.from_area, copy.from + done, piece, plain);
+      done += piece;
+    }
+}
+
+void copy_async(Area* to_area, char* to, Area* from_area, const char* from, int bytes, i64 valid_bytes) {
+  MachineCall call;
+  check_scope(to_area, Scope::shared, "the destination of an asynchronous copy");
+  check_scope(from_area, Scope::global, "the source of an asynchronous copy");
+  if (valid_bytes < 0 || valid_bytes > bytes)
+    fault(0, "out-of-range access: %s asks an asynchronous copy of %d bytes to read %lld", me(), bytes, valid_bytes);
+  check_address(to_area, to, bytes, "writes");
+  check_alignment(from_area, from, bytes, "reads");
+  self->copies.push_back({to_area, from_area, to, from, bytes, (int)valid_bytes, self->open_group, self->site});
+  check_source(self->copies.back());
+  Access(to_area, to, bytes, in_flight).write(nullptr);
+}
+
+void commit_async() { ++self->open_group; }
+
+// Copies happen as late as the hardware allows: now, and only if this wait covers them.
+void wait_async(int pending) {
+  MachineCall call;
+  const SiteId here = self->site;
+  auto copy = self->copies.begin();
+  for (; copy != self->copies.end() && self->open_group - copy->group > (unsigned)pending; ++copy) {
+    self->site = copy->site;
+    check_source(*copy);
+    Access(copy->to_area, copy->to, copy->bytes, plain).land();
+    memset(copy->to, 0, copy->bytes);
+    if (copy->valid_bytes) memcpy(copy->to, copy->from, copy->valid_bytes);
+  }
+  self->copies.erase(self->copies.begin(), copy);
+  self->site = here;
+}
+
+}  // namespace pt::host

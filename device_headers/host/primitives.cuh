@@ -1,0 +1,221 @@
+// The CPU twin of ../primitives.cuh: the same functions, on a machine that checks every access.
+#pragma once
+#include "builtins.h"
+#include "interface.h"
+
+#define PT_DEVICE inline
+
+namespace pt {
+
+// ------------------------------------------------------------------ threads and storage
+
+namespace host {
+
+// An element that has been named, but not yet read or written. A narrow float also converts to float.
+template <class T, bool = is_narrow_float<T>> struct Element {
+  using Value = T;
+  Area* area;
+  char* at;
+  operator T() const { return *(const T*)read(area, at, sizeof(T)); }
+  void operator=(T value) const { write(area, at, sizeof(T), &value); }
+  void operator=(const Element& other) const { *this = other.operator T(); }
+};
+
+template <class T> struct Element<T, true> {
+  Area* area;
+  char* at;
+  operator T() const { return *(const T*)read(area, at, sizeof(T)); }
+  operator float() const { return operator T(); }
+  void operator=(T value) const { write(area, at, sizeof(T), &value); }
+  void operator=(const Element& other) const { *this = other.operator T(); }
+};
+
+}  // namespace host
+
+template <class T> struct ptr {
+  host::Area* area;
+  char* at;
+  ptr operator+(host::Index i) const { return {area, at + i.value * (i64)sizeof(T)}; }
+  host::Element<T> operator[](host::Index i) const { return {area, at + i.value * (i64)sizeof(T)}; }
+};
+
+template <class T> struct ptr<const T> {
+  host::Area* area;
+  char* at;
+  ptr operator+(host::Index i) const { return {area, at + i.value * (i64)sizeof(T)}; }
+  T operator[](host::Index i) const { return *(const T*)host::read(area, at + i.value * (i64)sizeof(T), sizeof(T)); }
+};
+
+// In a member's initialiser, __builtin_FILE() is the user's file after `= {}`, and this one otherwise.
+template <class T, int N> struct regs {
+  T values[N];
+  bool written[N];
+  host::Area area = host::register_area(values, written, N, sizeof(T), __builtin_FILE());
+  ptr<T> operator+(host::Index i) { return {&area, area.begin + i.value * (i64)sizeof(T)}; }
+  host::Element<T> operator[](host::Index i) { return {&area, area.begin + i.value * (i64)sizeof(T)}; }
+};
+
+PT_DEVICE int thread_index() { return host::position().thread; }
+PT_DEVICE int block_x() { return host::position().x; }
+PT_DEVICE int block_y() { return host::position().y; }
+PT_DEVICE int block_z() { return host::position().z; }
+
+template <class T> PT_DEVICE ptr<T> shared(int offset, int count, PT_CALLER) {
+  host::Area* area = host::shared_area(offset, count * (i64)sizeof(T), file, line);
+  return {area, area->begin};
+}
+
+// The macro tells apart barriers that come from one Python line.
+PT_DEVICE void numbered_sync(int id, PT_CALLER) { host::barrier(id, file, line); }
+#define sync() numbered_sync(__COUNTER__)
+
+using host::print;
+
+PT_DEVICE void fail(const char* message, PT_CALLER) {
+  host::mark(file, line);
+  host::fail(message);
+}
+
+// ------------------------------------------------------------------ scalars
+
+template <class To, class From> PT_DEVICE To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  __builtin_memcpy(&result, &value, sizeof(To));
+  return result;
+}
+
+using host::float_to_bfloat16;
+using host::float_to_half;
+using host::half_to_float;
+
+PT_DEVICE int float_to_int(float x) { return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? -0x7fffffff - 1 : (int)x; }
+
+PT_DEVICE float max_or_nan(float a, float b) { return a > b || a != a || (a == b && __builtin_signbit(b)) ? a : b; }
+PT_DEVICE float min_or_nan(float a, float b) { return a < b || a != a || (a == b && __builtin_signbit(a)) ? a : b; }
+
+PT_DEVICE int count_ones(u64 x) { return x ? (int)(x & 1) + count_ones(x >> 1) : 0; }  // the built-in needs libgcc
+PT_DEVICE int count_leading_zeros(u64 x) { return x ? __builtin_clzll(x) : 64; }
+
+// ------------------------------------------------------------------ vector accesses
+
+template <int N, class T, class Source> PT_DEVICE void load(ptr<T> to, ptr<Source> from) {
+  static_assert(N * sizeof(T) <= 16 && (N & (N - 1)) == 0 && sizeof(T) == sizeof(Source));
+  host::move(to.area, to.at, from.area, from.at, N * sizeof(T));
+}
+
+template <int N, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) { load<N>(to, from); }
+
+template <int N, class T, class Source> PT_DEVICE void copy_async(ptr<T> to, ptr<Source> from, int valid = N) {
+  static_assert(N * sizeof(T) == 4 || N * sizeof(T) == 8 || N * sizeof(T) == 16);
+  host::copy_async(to.area, to.at, from.area, from.at, N * sizeof(T), valid * (i64)sizeof(T));
+}
+
+using host::commit_async;
+
+template <int Pending> PT_DEVICE void wait_async(PT_CALLER) {
+  host::mark(file, line);
+  host::wait_async(Pending);
+}
+
+// ------------------------------------------------------------------ warps
+
+#define PT_SHUFFLE(name) \
+  template <class T> PT_DEVICE T name(unsigned mask, T value, int operand, int width, PT_CALLER) { \
+    u64 bits = host::exchange(host::WarpOp::name, mask, bit_cast<Unsigned<T>>(value), operand, width, file, line); \
+    return bit_cast<T>((Unsigned<T>)(same<T, bool> ? bits & 1 : bits)); \
+  }
+PT_SHUFFLE(shuffle)
+PT_SHUFFLE(shuffle_xor)
+PT_SHUFFLE(shuffle_up)
+PT_SHUFFLE(shuffle_down)
+#undef PT_SHUFFLE
+
+PT_DEVICE unsigned ballot(unsigned mask, bool predicate, PT_CALLER) {
+  return (unsigned)host::exchange(host::WarpOp::ballot, mask, predicate, 0, 32, file, line);
+}
+
+// ------------------------------------------------------------------ atomics
+
+namespace host {
+template <class T, class Update> T atomic(ptr<T> p, bool reads, bool writes, Order order, Update update) {
+  static_assert(sizeof(T) >= 2);
+  begin_atomic(p.area, p.at, sizeof(T), reads, writes, order);
+  const T old = *(T*)p.at, next = update(old);
+  if (writes) *(T*)p.at = next;
+  end_atomic(p.area, p.at, bit_cast<Unsigned<T>>(old) != bit_cast<Unsigned<T>>(next));
+  return old;
+}
+}  // namespace host
+
+template <Order order, class T> PT_DEVICE T atomic_add(ptr<T> p, T value) {
+  return host::atomic(p, true, true, order, [=](T old) { return T(old + value); });
+}
+template <Order order, class T> PT_DEVICE T atomic_max(ptr<T> p, T value) {
+  return host::atomic(p, true, true, order, [=](T old) { return value > old || old != old ? value : old; });
+}
+template <Order order, class T> PT_DEVICE T atomic_min(ptr<T> p, T value) {
+  return host::atomic(p, true, true, order, [=](T old) { return value < old || old != old ? value : old; });
+}
+template <Order order, class T> PT_DEVICE T atomic_load(ptr<T> p) {
+  return host::atomic(p, true, false, order, [](T old) { return old; });
+}
+template <Order order, class T> PT_DEVICE void atomic_store(ptr<T> p, T value) {
+  host::atomic(p, false, true, order, [=](T) { return value; });
+}
+
+// ------------------------------------------------------------------ tensor cores
+
+template <int Count, bool Transposed, class T> PT_DEVICE void load_matrix(ptr<unsigned> to, ptr<T> row) {
+  static_assert(Count == 1 || Count == 2 || Count == 4);
+  host::load_matrix(to.area, to.at, row.area, row.at, Count, Transposed);
+}
+
+template <class T> PT_DEVICE unsigned pack_word(ptr<T> from) {
+  unsigned word;
+  for (unsigned i = 0; i < 4; i += sizeof(T))
+    __builtin_memcpy((char*)&word + i, host::read(from.area, from.at + i, sizeof(T)), sizeof(T));
+  return word;
+}
+
+PT_DEVICE unsigned round_tf32(unsigned bits) { return ((bits & 0x7fffffff) < 0x7f800000 ? bits + 0x1000 : bits) & 0xffffe000; }
+
+namespace host {
+template <class T>
+constexpr Format format = same<T, half> ? Format::f16 : same<T, bfloat16> ? Format::bf16 : same<T, float> ? Format::tf32
+    : same<T, i8> ? Format::s8 : same<T, u8> ? Format::u8 : same<T, e4m3> ? Format::e4m3 : Format::e5m2;
+}  // namespace host
+
+template <class A, class B, class C> PT_DEVICE void mma(ptr<C> c, ptr<unsigned> a, ptr<unsigned> b) {
+  constexpr bool integers = is_integer<A> && is_integer<B> && sizeof(A) == 1 && sizeof(B) == 1;
+  constexpr bool fp8 = is_narrow_float<A> && is_narrow_float<B> && sizeof(A) == 1 && sizeof(B) == 1;
+  static_assert(integers ? same<C, int> : same<C, float> && (fp8 || (same<A, B> && (is_narrow_float<A> || same<A, float>))));
+  static_assert(!fp8 || __CUDA_ARCH__ >= 890, "8-bit float operands need sm_89");
+  host::mma(host::format<A>, host::format<B>, c.area, c.at, a.area, a.at, b.area, b.at);
+}
+
+// ------------------------------------------------------------------ launching
+
+namespace host {
+
+template <class T> struct Parameter {
+  static T from(void* slot) { return *(T*)slot; }
+};
+template <class T> struct Parameter<ptr<T>> {
+  static ptr<T> from(void* slot) { return {parameter_area(*(char**)slot, !same<T, const T>), *(char**)slot}; }
+};
+
+template <class... Ts> struct Signature {
+  template <class... Done> static void call(void (*kernel)(Done...), void**, Done... done) { kernel(done...); }
+};
+template <class T, class... Ts> struct Signature<T, Ts...> {
+  template <class Kernel, class... Done> static void call(Kernel kernel, void** slots, Done... done) {
+    Signature<Ts...>::call(kernel, slots + 1, done..., Parameter<T>::from(*slots));
+  }
+};
+
+// Call a kernel as the driver would: its own signature says what each slot of `kernelParams` points at.
+template <class... Ts> void enter(void (*kernel)(Ts...), void** slots) { Signature<Ts...>::call(kernel, slots); }
+
+}  // namespace host
+}  // namespace pt
