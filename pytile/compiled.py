@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytile import backends, explain, ir, lower
@@ -45,7 +45,7 @@ class JITKernel:
         self._signatures: dict[bool, Signature] = {}
         self._specialisations: dict[tuple[Target, Variant], Specialisation] = {}
         self._entries: list[Callable[..., Any]] = []
-        self._entry_keys: set[Hashable] = set()
+        self._entry_keys: set[object] = set()
         usual = self._usual()
         if target is not None:
             usual.binary()

@@ -166,13 +166,13 @@ class JITFunction:
         """Find or make the kernel for these arguments."""
         front = self._front
         static: dict[str, Hashable] = {}
-        geometry: list[Hashable] = [statics.freeze(sizes, "a size")] if sizes else []
+        geometry: list[object] = [statics.freeze(sizes, "a size")] if sizes else []
         for name in self._names:
             value = arguments.get(name, _ARRAY)
             if front.is_factory:
                 static[name] = statics.freeze(value, name)
             elif name not in front.scalar_parameters:
-                library = arrays.library_of(value.__class__)
+                library = arrays.library_of(value)
                 if library or (name in front.tensor_parameters and value is not None):
                     static[name] = _ARRAY
                     geometry.append(library.fingerprint(value) if library else type(value))
@@ -194,8 +194,9 @@ class JITFunction:
             for match in known:
                 if match.kernel._accepts([arguments[self._names[at]] for at in match.positions]):
                     return match
+        positions: tuple[int, ...] = ()
         if self._front.is_factory:
-            kernel, positions = known[0].kernel if known else self._call_factory(arguments), ()
+            kernel = self._call_factory(arguments)
         else:
             kernel, positions = self._trace(arguments, sizes, static)
         match = _Match(kernel, positions, self._make_shortcut(kernel, positions, arguments, static))

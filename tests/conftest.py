@@ -25,11 +25,16 @@ def pytest_runtest_setup(item):
         pytest.skip(reason)
 
 
+def _require_emulator():
+    if not any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++"))):
+        pytest.skip("the emulator needs a C++ compiler")
+
+
 @pytest.fixture(params=["interpret", "emulate", pytest.param("cuda", marks=pytest.mark.gpu)])
 def backend(request, monkeypatch):
     """Run the test on each back end in turn."""
-    if request.param == "emulate" and not any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++"))):
-        pytest.skip("the emulator needs a C++ compiler")
+    if request.param == "emulate":
+        _require_emulator()
     monkeypatch.setenv("PYTILE_BACKEND", request.param)
     return request.param
 
@@ -50,3 +55,20 @@ def cold_cache(monkeypatch, tmp_path):
     """An empty disk cache of the test's own."""
     monkeypatch.setenv("PYTILE_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def fake_gpu(monkeypatch):
+    """A mock of the driver, in place of any real one."""
+    from fake_gpu import FakeGpu
+
+    _require_emulator()
+    return FakeGpu(monkeypatch)
+
+
+@pytest.fixture
+def cuda_torch(torch):
+    """torch, where it can use a real GPU."""
+    if not torch.cuda.is_available():
+        pytest.skip("this build of torch cannot use the GPU")
+    return torch

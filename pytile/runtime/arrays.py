@@ -61,8 +61,8 @@ class Library(ABC):
     """What pytile needs of an array library."""
 
     @abstractmethod
-    def owns(self, kind: type) -> bool:
-        """Whether objects of this type are its arrays. The library itself is never imported to find out."""
+    def owns(self, value: object) -> bool:
+        """Whether this is one of its arrays. The library itself is never imported to find out."""
 
     @abstractmethod
     def fingerprint(self, value: Any) -> Hashable:
@@ -86,8 +86,8 @@ class Library(ABC):
 
 
 class NumPy(Library):
-    def owns(self, kind: type) -> bool:
-        return issubclass(kind, np.ndarray)
+    def owns(self, value: object) -> bool:
+        return isinstance(value, np.ndarray)
 
     def fingerprint(self, value: Any) -> Hashable:
         return value.dtype, value.shape, value.strides
@@ -116,8 +116,8 @@ class Torch(Library):
     def module(self) -> Any:
         return sys.modules["torch"]
 
-    def owns(self, kind: type) -> bool:
-        return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
+    def owns(self, value: object) -> bool:
+        return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
     def fingerprint(self, value: Any) -> Hashable:
         try:
@@ -167,15 +167,17 @@ NUMPY, TORCH = NumPy(), Torch()
 _LIBRARIES = (NUMPY, TORCH)
 
 
-@functools.lru_cache(256)
-def library_of(kind: type) -> Library | None:
-    """The library whose arrays have this type, if there is one."""
-    return next((library for library in _LIBRARIES if library.owns(kind)), None)
+def library_of(value: object) -> Library | None:
+    """The library of an array; None for anything else."""
+    for library in _LIBRARIES:
+        if library.owns(value):
+            return library
+    return None
 
 
 def describe(value: object, name: str) -> Array:
     """The argument of a tensor parameter."""
-    library = library_of(value.__class__)
+    library = library_of(value)
     if library is None:
         raise ArgumentError(f"`{name}` must be a NumPy array or a torch tensor, not {type(value).__name__}")
     array = library.describe(value, name)

@@ -243,7 +243,7 @@ class _Frame(threading.local):
 
     def __init__(self, arguments: int) -> None:
         first = struct.calcsize(_CONFIG) // _SLOT_BYTES
-        buffer = (ctypes.c_uint64 * (first + 2 * arguments))()
+        buffer: Any = (ctypes.c_uint64 * (first + 2 * arguments))()
         slots = [ctypes.addressof(buffer) + _SLOT_BYTES * index for index in range(first + arguments + 1)]
         buffer[first + arguments :] = slots[first:-1]
         self.parts = memoryview(buffer), ctypes.c_void_p(slots[0]), ctypes.c_void_p(slots[-1])
@@ -309,7 +309,7 @@ def _refuse_grid(stmt: ir.Launch, blocks: int) -> NoReturn:
 
 
 def _fail(stmt: ir.Assert) -> NoReturn:
-    raise KernelFault(f"assertion failed: {stmt.message}", stmt.loc)
+    raise KernelFault(f"assertion failed: {stmt.message}" if stmt.message else "assertion failed", stmt.loc)
 
 
 def _print(stmt: ir.Print, *values: Any) -> None:

@@ -33,7 +33,7 @@ def freeze(value: Any, name: str) -> Hashable:
         return kind, tuple(freeze(item, name) for item in value.items())
     if isinstance(value, slice):
         return kind, freeze((value.start, value.stop, value.step), name)
-    if arrays.library_of(kind):
+    if arrays.library_of(value):
         raise ArgumentError(
             f"`{name}` is a static argument, and cannot hold an array. Give each array a parameter of its own "
             "in the function that holds T.Kernel"

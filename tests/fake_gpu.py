@@ -1,0 +1,188 @@
+"""A stand-in for libcuda and for torch's CUDA tensors, so that the GPU path runs where there is no GPU.
+
+Device memory is host memory, and launches go to the emulator. Like the real driver, it fails a call
+that is made in the wrong context, and a launch that has not asked for the shared memory that it uses.
+"""
+
+import ctypes
+import functools
+import struct
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from pytile.cpu import emulator
+from pytile.runtime import driver
+from pytile.specialisation import Specialisation
+
+INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE = 1, 201, 400
+_CONTEXT_BASE = 0x7F00_0000_1000  # handles need all 64 bits
+
+
+class Launch(NamedTuple):
+    name: str
+    code: Specialisation
+    device: int
+    stream: int
+    grid: tuple
+    block: tuple
+    shared_bytes: int
+
+
+class _Thread(threading.local):
+    stream = 0
+
+    def __init__(self):
+        self.contexts = [None]
+
+
+def _give(reference, value):
+    reference._obj.value = value
+    return 0
+
+
+class FakeGpu:
+    """Two GPUs of one compute capability. With `execute` off, launches are only recorded."""
+
+    def __init__(self, monkeypatch, capability=(9, 0), version=13000):
+        self.capability, self.version = capability, version
+        self.execute, self.init_status, self.sync_status = True, 0, 0
+        self.launches, self.modules, self.functions, self.memory = [], [], [], {}
+        self.thread = _Thread()
+        self._monkeypatch, self._code, self._storages = monkeypatch, {}, {}
+        binary = Specialisation.binary
+
+        def remember(code):
+            self._code[binary(code).cubin] = code
+            return binary(code)
+
+        monkeypatch.setattr(Specialisation, "binary", remember)
+        monkeypatch.setattr(driver, "_open_library", lambda: self)
+        monkeypatch.setattr(driver, "_start", functools.cache(driver._start.__wrapped__))
+
+    @property
+    def current(self):
+        """The device whose context is current in this thread, or None."""
+        context = self.thread.contexts[-1]
+        return context and context - _CONTEXT_BASE
+
+    def pretend_torch_has_cuda(self, torch):
+        """Make `torch.empty` and `torch.zeros` give tensors that claim to be on the CUDA device that they name."""
+        storages = self._storages
+
+        class CudaTensor(torch.Tensor):
+            is_cuda, is_cpu = True, False
+
+            def get_device(self):
+                return storages.get(self.untyped_storage().data_ptr(), (0, None))[0]
+
+        def placing(make):
+            def place(*args, device=None, **kwargs):
+                tensor = make(*args, **kwargs)
+                if device is None or torch.device(device).type == "cpu":
+                    return tensor
+                storages[tensor.untyped_storage().data_ptr()] = torch.device(device).index, tensor.untyped_storage()
+                return tensor.as_subclass(CudaTensor)
+
+            return place
+
+        for name in ("empty", "zeros"):
+            self._monkeypatch.setattr(torch, name, placing(getattr(torch, name)))
+        self._monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: self.thread.stream, raising=False)
+
+    # The driver's functions.
+
+    def cuInit(self, flags):
+        return self.init_status
+
+    def cuGetErrorName(self, status, name):
+        return _give(name, b"CUDA_ERROR_%d" % status)
+
+    def cuDriverGetVersion(self, version):
+        return _give(version, self.version)
+
+    def cuDeviceGet(self, device, ordinal):
+        return _give(device, ordinal) if ordinal < 2 else INVALID_VALUE
+
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        return _give(value, dict(zip((75, 76), self.capability))[attribute])
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        return _give(context, _CONTEXT_BASE + device.value)
+
+    def cuCtxGetCurrent(self, context):
+        return _give(context, self.thread.contexts[-1])
+
+    def cuCtxGetDevice(self, device):
+        return INVALID_CONTEXT if self.current is None else _give(device, self.current)
+
+    def cuCtxSetCurrent(self, context):
+        self.thread.contexts[-1] = context.value
+        return 0
+
+    def cuCtxPushCurrent_v2(self, context):
+        self.thread.contexts.append(context.value)
+        return 0
+
+    def cuCtxPopCurrent_v2(self, context):
+        return _give(context, self.thread.contexts.pop())
+
+    def cuModuleLoadData(self, module, cubin):
+        if self.current is None:
+            return INVALID_CONTEXT
+        self.modules.append((self._code[cubin], self.current))
+        return _give(module, len(self.modules))
+
+    def cuModuleGetFunction(self, handle, module, name):
+        code, device = self.modules[module.value - 1]
+        (function,) = (function for function in code.functions if function.name == name.decode())
+        self.functions.append([code, function, device, 48 * 1024])
+        return _give(handle, len(self.functions))
+
+    def cuFuncSetAttribute(self, handle, attribute, value):
+        assert attribute == 8
+        self.functions[handle.value - 1][3] = value
+        return 0
+
+    def cuMemAlloc_v2(self, address, nbytes):
+        if self.current is None or not nbytes.value:
+            return INVALID_VALUE
+        block = np.full(nbytes.value + 256, 0xCD, np.uint8)
+        block = block[-block.ctypes.data % 256 :][: nbytes.value]
+        self.memory[block.ctypes.data] = block
+        return _give(address, block.ctypes.data)
+
+    def cuMemFree_v2(self, address):
+        del self.memory[address.value]
+        return 0
+
+    def cuMemcpyHtoD_v2(self, address, host, nbytes):
+        return self._copy(address.value, host.value, nbytes.value, on_device=address.value)
+
+    def cuMemcpyDtoH_v2(self, host, address, nbytes):
+        return self._copy(host.value, address.value, nbytes.value, on_device=address.value)
+
+    def _copy(self, destination, source, nbytes, on_device):
+        assert any(start <= on_device <= start + block.size - nbytes for start, block in list(self.memory.items()))
+        ctypes.memmove(destination, source, nbytes)
+        return 0
+
+    def cuStreamSynchronize(self, stream):
+        return self.sync_status
+
+    def cuLaunchKernelEx(self, config, handle, params, extra):
+        *sizes, stream, attributes, attribute_count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
+        code, function, device, shared_limit = self.functions[handle.value - 1]
+        launch = Launch(function.name, code, device, stream, tuple(sizes[:3]), tuple(sizes[3:6]), sizes[6])
+        if self.current != device:
+            return INVALID_CONTEXT if self.current is None else INVALID_HANDLE
+        if 0 in sizes[:6] or launch.shared_bytes > shared_limit or attributes or attribute_count or extra:
+            return INVALID_VALUE
+        self.launches.append(launch)
+        if self.execute:
+            blocks = [(start, block.size) for start, block in self.memory.items()]
+            blocks += [(start, storage.nbytes()) for start, (_, storage) in self._storages.items() if start]
+            with code.emulated().run([emulator.Allocation("memory", *block, True) for block in blocks]) as run:
+                run.launch(function, launch.grid, params.value)
+        return 0

@@ -1,0 +1,43 @@
+"""The package as a user meets it: its names, what importing it loads, and the quickstart."""
+
+import configparser
+
+from support import ROOT, run_python
+
+import pytile
+
+
+def test_the_public_names():
+    assert dir(pytile) == sorted(pytile.__all__)
+    assert pytile.jit is pytile.kernel
+    assert callable(pytile.ops.cumsum) and callable(pytile.language.Kernel)
+    assert all(hasattr(pytile, name) for name in pytile.__all__) and not hasattr(pytile, "autotuned")
+
+
+def test_importing_loads_nothing_heavy(tmp_path):
+    script = """
+        import sys, pytile
+        print([name for name in ("torch", "cuda.bindings", "pytile.ops", "pytile.language") if name in sys.modules])
+        print(pytile.runtime.driver._start.cache_info().misses)
+    """
+    assert run_python(tmp_path, script).split() == ["[]", "0"]
+
+
+def test_every_package_and_header_is_distributed():
+    config = configparser.ConfigParser()
+    config.read(ROOT / "setup.cfg")
+    packages = {".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "pytile").rglob("*.py")}
+    for path in (ROOT / "device_headers").rglob("*.*"):
+        package = ".".join(["pytile", *path.parent.relative_to(ROOT).parts])
+        assert f"*{path.suffix}" in config["options.package_data"][package].split(", ")
+        packages.add(package)
+    assert set(config["options"]["packages"].split()) == packages
+
+
+def test_the_quickstart_needs_no_torch(tmp_path):
+    script = """
+        import runpy, sys
+        sys.modules["torch"] = None
+        runpy.run_path(sys.argv[1], run_name="__main__")
+    """
+    assert "All 64 rows match NumPy." in run_python(tmp_path, script, ROOT / "examples/quickstart.py")
