@@ -239,7 +239,11 @@ class Facts:
 
     def gap(self, comparison: Expr) -> Linear | None:
         """Left minus right, for a comparison of indices."""
-        if type(comparison) is Op and comparison.name in ("lt", "le", "eq", "ne") and is_index(comparison.args[0].dtype):
+        if (
+            type(comparison) is Op
+            and comparison.name in ("lt", "le", "eq", "ne")
+            and is_index(comparison.args[0].dtype)
+        ):
             return self.exact(comparison.args[0]).plus(self.exact(comparison.args[1]), -1)
         return None
 
@@ -263,7 +267,11 @@ class Facts:
             return negate(expr.args[0])
         if (gap := self.gap(expr)) is not None:
             low, high = self.span(gap)
-            outcomes = {ir.op(expr.name, ir.const(n), ir.ZERO) for n in (-1, 0, 1) if max(min(low, 1), -1) <= n <= min(max(high, -1), 1)}
+            outcomes = {
+                ir.op(expr.name, ir.const(n), ir.ZERO)
+                for n in (-1, 0, 1)
+                if max(min(low, 1), -1) <= n <= min(max(high, -1), 1)
+            }
             return outcomes.pop() if len(outcomes) == 1 else expr
         return expr
 

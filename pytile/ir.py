@@ -324,6 +324,7 @@ class Access(NamedTuple):
 
 # ---------------------------------------------------------------------------------- statements
 
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Stmt:
     """A statement. A name that it defines lasts to the end of the body that holds it."""
@@ -408,11 +409,15 @@ class If(Stmt):
     otherwise: Body = ()
 
 
+LoopKind = Literal["serial", "unrolled", "rolled", "batched", "vector", "async"]
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class For(Stmt):
     """`for var in range(start, stop, step)`. The bounds have `var`'s dtype and hold no `Load`.
 
-    Kinds and `stages` (T.Pipelined) change speed only. A run-time step of zero makes no iteration.
+    Kinds and `stages` (T.Pipelined) change speed only: `batched` is unrolled a few iterations at a
+    time, and `async` is a `vector` loop that only copies. A run-time step of zero makes no iteration.
     """
 
     var: Var
@@ -420,7 +425,7 @@ class For(Stmt):
     stop: Expr
     step: Expr
     body: Body
-    kind: Literal["serial", "unrolled", "rolled", "vector"] = "serial"
+    kind: LoopKind = "serial"
     stages: int = 0
 
 
@@ -469,7 +474,8 @@ class Parallel(Stmt):
 
     If the body uses per-thread state from outside, point k in row-major order runs on thread
     k % threads. `width` is the user's `coalesced_width`. Lowering fills in the rest: who runs
-    which point, and whether the body is a copy that may complete at a later `Wait`.
+    which point, whether the body is a copy that may complete at a later `Wait`, and the fragment
+    that the body reduces into, if it does, with the operator.
     """
 
     vars: tuple[Var, ...]
@@ -478,6 +484,7 @@ class Parallel(Stmt):
     width: int | None = None
     layout: Layout | Sweep | None = None
     asynchronous: bool = False
+    fold: tuple[Buffer, str] | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)

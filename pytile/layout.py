@@ -171,7 +171,9 @@ def coalesced(shape: Sequence[int], threads: int, order: Sequence[int], width: i
     for factors in (lanes, warps):
         for position, axis in enumerate(order):
             spare = replicate and strides[position] >= shape[axis]
-            digits.append(Digit(factors[position], None) if spare else Digit(factors[position], axis, strides[position]))
+            digits.append(
+                Digit(factors[position], None) if spare else Digit(factors[position], axis, strides[position])
+            )
             strides[position] *= 1 if spare else factors[position]
     repeats = [Digit(-(-shape[axis] // stride), axis, stride) for axis, stride in zip(order, strides, strict=True)]
     return Layout.of(shape, digits, [Digit(width, order[0], 1), *repeats])

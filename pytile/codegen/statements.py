@@ -1,0 +1,190 @@
+"""Print kernels and their statements, with `#line` directives that lead back to the Python source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pytile import dtypes, ir, visit
+from pytile.codegen.expressions import expression, literal, string
+from pytile.codegen.names import Names
+from pytile.dtypes import DType
+from pytile.errors import InternalError, Loc
+from pytile.ir import Body, Buffer, Expr, Stmt, Var
+from pytile.primitives import PRIMITIVES
+
+_PRAGMAS = {"unrolled": "#pragma unroll", "rolled": "#pragma unroll 1", "batched": "#pragma unroll 4"}
+_MAX_PRINTED = 30  # device printf takes 32 arguments
+
+
+def emit(program: ir.Program) -> str:
+    """The CUDA source of all the program's launches."""
+    launches = [stmt for stmt in visit.walk(program.body) if isinstance(stmt, ir.Launch)]
+    calls = [stmt for launch in launches for stmt in visit.walk(launch.function.body) if isinstance(stmt, ir.Call)]
+    headers = {"scalar.cuh", *(PRIMITIVES[call.name].header for call in calls)} - {"primitives.cuh"}
+    includes = "".join(f"#include <{header}>\n" for header in sorted(headers))
+    return "\n".join([includes, *(_Printer().function(launch) for launch in launches)])
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.names = Names()
+        self.lines: list[str] = []
+        self.depth = 0
+        self.loc: Loc | None = None
+        self.file = ""
+
+    def write(self, text: str, located: bool = False) -> None:
+        """Add a line. One that touches memory or waits is `located`: tools will report the user's line for it."""
+        if located and self.loc:
+            file = "" if self.loc.file == self.file else f" {string(self.loc.file)}"
+            self.file = self.loc.file
+            self.lines.append(f"#line {max(self.loc.line, 1)}{file}")
+        self.lines.append("  " * self.depth + text)
+
+    def text(self, expr: Expr) -> str:
+        return expression(expr, self.names)
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        self.depth += 1
+        with self.names.scope():
+            yield
+        self.depth -= 1
+
+    def function(self, launch: ir.Launch) -> str:
+        function, self.loc = launch.function, launch.loc
+        written = visit.written(function.body)
+        parameters = []
+        for parameter, _ in launch.arguments:
+            c_type = parameter.dtype.c_name
+            if isinstance(parameter, Buffer):
+                c_type = f"pt::ptr<{'' if parameter in written else 'const '}{c_type}>"
+                c_type += " __restrict__" if parameter in function.restrict else ""
+            parameters.append(f"\n    {c_type} {self.names.declare(parameter)}")
+        self.write(
+            f'extern "C" __global__ void __launch_bounds__({function.threads}) {function.name}({",".join(parameters)}) {{'
+        )
+        used = visit.variables(*(expr for stmt in visit.walk(function.body) for expr in visit.operands(stmt)))
+        with self.nested():
+            for var, source in zip(
+                (function.thread, *function.blocks), ("thread_index", "block_x", "block_y", "block_z"), strict=True
+            ):
+                if var in used:
+                    self.write(f"{self.declaration(var)}pt::{source}();")
+            self.block(function.body)
+        return "\n".join([*self.lines, "}\n"])
+
+    def declaration(self, var: Var | None) -> str:
+        return "" if var is None else f"const {var.dtype.c_name} {self.names.declare(var)} = "
+
+    def block(self, body: Body) -> None:
+        outer = self.loc
+        for stmt in body:
+            self.loc = stmt.loc or outer
+            self.statement(stmt)
+        self.loc = outer
+
+    def braced(self, head: str, body: Body, located: bool = False, tail: str = "}") -> None:
+        self.write(f"{head} {{".lstrip(), located)
+        with self.nested():
+            self.block(body)
+        self.write(tail)
+
+    def statement(self, stmt: Stmt) -> None:
+        match stmt:
+            case ir.Let():
+                value = self.text(stmt.value)
+                self.write(f"{self.declaration(stmt.var)}{value};", not visit.is_pure(stmt.value))
+            case ir.Allocate():
+                self.allocate(stmt)
+            case ir.Store():
+                self.write(f"{self.text(ir.Load(stmt.buffer, stmt.indices))} = {self.text(stmt.value)};", True)
+            case ir.Atomic():
+                operands = [ir.Address(stmt.buffer, stmt.indices), *([] if stmt.value is None else [stmt.value])]
+                call = f"pt::atomic_{stmt.kind}<pt::{stmt.order}, {stmt.buffer.dtype.c_name}>({', '.join(map(self.text, operands))})"
+                self.write(f"{self.declaration(stmt.result)}{call};", True)
+            case ir.Call():
+                self.call(stmt)
+            case ir.If():
+                self.braced(f"if ({self.text(stmt.condition)})", stmt.then, not visit.is_pure(stmt.condition))
+                if stmt.otherwise:
+                    self.lines.pop()
+                    self.braced("} else", stmt.otherwise)
+            case ir.For():
+                self.loop(stmt)
+            case ir.Loop():
+                self.braced("while (true)", stmt.body)
+            case ir.Phase() if any(
+                visit.defined(s) or isinstance(s, ir.Allocate) for s in stmt.body if not isinstance(s, ir.For)
+            ):
+                self.braced("", stmt.body)
+            case ir.Phase():
+                self.block(stmt.body)
+            case ir.Break() | ir.Continue():
+                self.write(f"{type(stmt).__name__.lower()};")
+            case ir.Barrier():
+                self.write("pt::sync();", True)
+            case ir.Print():
+                self.print(stmt)
+            case ir.Assert():
+                where = f" ({stmt.loc.file}, line {stmt.loc.line})" if stmt.loc else ""
+                self.write(f"if (!({self.text(stmt.condition)})) pt::fail({string(stmt.message + where)});", True)
+            case _:
+                raise InternalError(f"{type(stmt).__name__} is not thread IR", stmt.loc)
+
+    def allocate(self, stmt: ir.Allocate) -> None:
+        buffer = stmt.buffer
+        c_type, name = buffer.dtype.c_name, self.names.declare(buffer)
+        if buffer.scope == "shared":
+            self.write(f"const pt::ptr<{c_type}> {name} = pt::shared<{c_type}>({stmt.offset}, {buffer.size});", True)
+        elif buffer.shape:
+            self.write(f"pt::regs<{c_type}, {buffer.size}> {name}{' = {}' if stmt.zeroed else ''};")
+        else:
+            self.write(f"{c_type} {name} = {literal(0, buffer.dtype)};")
+
+    def loop(self, loop: ir.For) -> None:
+        start, stop, step = self.text(loop.start), self.text(loop.stop), ir.static(loop.step) or 0
+        if isinstance(loop.stop, ir.Op):
+            stop = f"({stop})"
+        with self.names.scope():
+            name = self.names.declare(loop.var)
+            advance = f"++{name}" if step == 1 else f"{name} += {self.text(loop.step)}"
+            if loop.kind in _PRAGMAS:
+                self.write(_PRAGMAS[loop.kind])
+            self.braced(
+                f"for ({loop.var.dtype.c_name} {name} = {start}; {name} {'<' if step > 0 else '>'} {stop}; {advance})",
+                loop.body,
+            )
+
+    def call(self, call: ir.Call) -> None:
+        arguments = list(map(self.text, call.args))
+        for callback in call.callbacks:
+            assert isinstance(callback, ir.Callback)
+            arguments.append(self.names.declare(Var("read" if callback is call.callbacks[0] else "write")))
+            with self.names.scope():
+                parameters = ", ".join(f"{var.dtype.c_name} {self.names.declare(var)}" for var in callback.vars)
+                self.braced(f"auto {arguments[-1]} = [&]({parameters})", callback.body, tail="};")
+        template = call.template or ((call.args[1].dtype,) if call.name.startswith("shuffle") else ())
+        spelled = ", ".join(item.c_name if isinstance(item, DType) else str(item).lower() for item in template)
+        function = f"pt::{call.name}<{spelled}>" if spelled else f"pt::{call.name}"
+        self.write(f"{self.declaration(call.result)}{function}({', '.join(arguments)});", True)
+
+    def print(self, stmt: ir.Print) -> None:
+        pieces: list[tuple[str, list[str]]] = []
+        for part in stmt.parts:
+            if isinstance(part, str):
+                pieces.append(("%s", [string(part)]))
+            elif part.dtype is dtypes.bool_:
+                pieces.append(("%s", [f'({self.text(part)}) ? "True" : "False"']))
+            else:
+                wide, code = {"float": (dtypes.float64, "%g"), "uint": (dtypes.uint64, "%llu")}.get(
+                    part.dtype.kind, (dtypes.int64, "%lld")
+                )
+                pieces.append((code, [self.text(ir.cast(part, wide))]))
+        pieces.append(("\n", []))
+        for start in range(0, len(pieces), _MAX_PRINTED):
+            codes, values = zip(*pieces[start : start + _MAX_PRINTED], strict=True)
+            self.write(
+                f"pt::print({', '.join([string(''.join(codes)), *(v for group in values for v in group)])});", True
+            )

@@ -1,0 +1,141 @@
+"""Lowering: each `Kernel` of tile IR becomes a `Launch` of thread IR, through the passes listed here."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytile import dtypes, ir, visit
+from pytile.arith import Facts
+from pytile.ir import Body, Stmt, Var
+from pytile.lower.address import flatten
+from pytile.lower.banks import choose_swizzles
+from pytile.lower.barriers import insert_barriers
+from pytile.lower.check import check_loops
+from pytile.lower.context import Context
+from pytile.lower.copies import start_copies_early
+from pytile.lower.distribute import distribute_loops
+from pytile.lower.divergence import assign_threads, find_divergence
+from pytile.lower.gemm import select_gemms
+from pytile.lower.infer import infer_layouts
+from pytile.lower.inline import inline_indices
+from pytile.lower.launch import make_launch, snapshot_host_scalars
+from pytile.lower.mma import expand_gemms
+from pytile.lower.pipeline import pipeline_loops
+from pytile.lower.place import OutOfSharedMemory, place_buffers
+from pytile.lower.reduce import finish_reductions
+from pytile.lower.repair import repair_conflicts
+from pytile.lower.scan import expand_scans, separate_scans
+from pytile.lower.simplify import simplify_body
+from pytile.lower.tiles import expand_tiles
+from pytile.lower.vectorize import check_vector_loops, vectorize_loops
+from pytile.lower.verify import verify
+from pytile.lower.widen import widen
+from pytile.options import Options, Variant
+from pytile.target import WARP, WIDE_ELEMENTS, Target
+
+__all__ = ["Lowered", "lower", "widen"]
+
+PASSES: tuple[Callable[[Body, Context], Body], ...] = (
+    # Understand the program.
+    inline_indices,
+    find_divergence,
+    check_loops,
+    check_vector_loops,
+    # Choose instructions; what needs no special one becomes a parallel loop.
+    select_gemms,
+    separate_scans,
+    expand_tiles,
+    pipeline_loops,
+    start_copies_early,
+    # Decide which thread holds what.
+    infer_layouts,
+    repair_conflicts,
+    finish_reductions,
+    expand_scans,
+    expand_gemms,
+    assign_threads,
+    # Order the accesses to memory.
+    place_buffers,
+    insert_barriers,
+    # Write each thread's code.
+    distribute_loops,
+    choose_swizzles,
+    vectorize_loops,
+    flatten,
+    simplify_body,
+)
+
+
+class Lowered(NamedTuple):
+    program: ir.Program
+    remarks: tuple[ir.Remark, ...]
+
+
+def lower(program: ir.Program, target: Target, variant: Variant, options: Options) -> Lowered:
+    """For a wide variant, `program` has been through `widen`."""
+    facts = Facts()
+    strides_only = set(program.sizes) - {extent for tensor in program.tensors for extent in tensor.shape}
+    for size in set(program.sizes) - set(program.params):
+        most = 2**48 if variant.wide else WIDE_ELEMENTS
+        facts.declare(size, -most if size in strides_only else 0, most)
+    unaligned = frozenset(program.tensors[position] for position in variant.unaligned)
+    index_dtype = dtypes.int64 if variant.wide else dtypes.int32
+    host_names = [var for var in (*program.params, *program.sizes) if isinstance(var, Var)]
+    remarks: list[ir.Remark] = []
+    launches: list[ir.Launch] = []
+
+    def lower_kernel(kernel: ir.Kernel) -> ir.Launch:
+        threads = math.prod(kernel.threads)
+        if visit.contains(kernel.body, ir.BLOCK_WIDE):
+            threads += -threads % WARP
+        facts.declare_defined(kernel)
+        below_grid = [ir.less(block, extent) for block, extent in zip(kernel.blocks, kernel.grid, strict=True)]
+        stage_limit = max([1, *(stmt.stages for stmt in visit.walk(kernel.body) if isinstance(stmt, ir.For))])
+        while True:
+            known, thread = facts.assuming(ir.all_of(*below_grid)), facts.counter("tid", threads)
+            ctx = Context(
+                kernel, target, options, known, unaligned, variant.aliased, index_dtype, threads, thread, stage_limit
+            )
+            try:
+                body = _run_passes(ctx, host_names)
+            except OutOfSharedMemory:
+                if stage_limit == 1:
+                    raise
+                stage_limit = min(stage_limit - 1, 16)
+                continue
+            remarks.extend(dict.fromkeys(ctx.remarks))
+            return make_launch(body, _function_name(kernel.name, len(launches)), program, ctx)
+
+    def on_host(stmt: Stmt) -> Iterable[Stmt] | None:
+        if not isinstance(stmt, ir.Kernel):
+            facts.declare_defined(stmt)
+            host_names.extend(visit.defined(stmt))
+            return None
+        snapshots, kernel = snapshot_host_scalars(stmt)
+        host_names.extend(var for let in snapshots for var in visit.defined(let))
+        launches.append(lower_kernel(kernel))
+        return (*snapshots, launches[-1])
+
+    body = visit.rewrite(program.body, on_host)
+    return Lowered(replace(program, body=body), tuple(remarks))
+
+
+def _run_passes(ctx: Context, host_names: list[Var]) -> Body:
+    body = ctx.kernel.body
+    verifying = os.environ.get("PYTILE_VERIFY") == "1"
+    if verifying:
+        verify([ctx.kernel], host_names, "the front end")
+    for run in PASSES:
+        body = run(body, ctx)
+        if verifying:
+            verify(body, [*host_names, *ctx.kernel.blocks, ctx.thread], run.__name__)
+    return body
+
+
+def _function_name(name: str, number: int) -> str:
+    stem = "".join(char if char.isascii() and char.isalnum() else "_" for char in name).strip("_0123456789")
+    return f"{stem or 'main'}_kernel" + (f"_{number + 1}" if number else "")

@@ -1,0 +1,97 @@
+"""Where an element lies, whether it exists, and how wide an access to it may be.
+
+`flatten` is the last word on addresses:
+
+    y[i, j] = x[i, j]     ->     if i < m: y[i * 64 + j] = (i < k ? x[i * 64 + j] : 0)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from pytile import dtypes, ir, visit
+from pytile.arith import Linear
+from pytile.ir import Body, Buffer, Expr, Stmt, Var
+from pytile.lower.build import guarded
+from pytile.lower.context import Context
+from pytile.target import VECTOR_BYTES
+
+
+def _aligned(size: Expr, buffer: Buffer, ctx: Context) -> Expr:
+    """`size`, written so that its divisibility shows if it is one of an aligned tensor's run-time strides."""
+    if isinstance(size, ir.Const) or buffer.base or buffer in ctx.unaligned or size not in buffer.strides[:-1]:
+        return size
+    unit = VECTOR_BYTES // buffer.dtype.bytes
+    return size if ctx.facts.linear(size).content % unit == 0 else size // unit * unit
+
+
+def dense_offset(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> Expr:
+    """The element's offset before any swizzle."""
+    in_global = buffer.scope == "global"
+    dtype = ctx.index_dtype if in_global else dtypes.int32
+    offset: Expr = ir.const(0, dtype)
+    for index, stride in zip(indices, buffer.strides if in_global else ir.dense_strides(buffer.shape), strict=True):
+        offset = offset + ir.cast(index, dtype) * ir.cast(_aligned(stride, buffer, ctx), dtype)
+    return offset
+
+
+def address(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> visit.Element:
+    """An element's place in thread IR."""
+    flat = ctx.flat(buffer)
+    if flat is buffer or not flat.shape:
+        return flat, tuple(indices)
+    offset = dense_offset(buffer, indices, ctx)
+    if swizzle := ctx.swizzles.get(buffer):
+        offset = swizzle.apply(ctx.facts.simplify(offset), lambda a, b: ir.op("bitxor", a, b))
+    return flat, (offset,)
+
+
+def in_bounds(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> list[Expr]:
+    """The conditions, not yet proved, under which an element of a global tensor exists."""
+    if buffer.scope != "global" or buffer in ctx.origins:
+        return []
+    conditions = []
+    for index, extent in zip(indices, buffer.shape, strict=True):
+        conditions += [ir.index_op("le", 0, index), ir.less(index, _aligned(extent, buffer, ctx))]
+    return [condition for condition in map(ctx.facts.simplify, conditions) if condition != ir.TRUE]
+
+
+def step_along(form: Linear, var: Var) -> int | None:
+    """How much a form grows with `var`; None if not at a constant rate."""
+    others = (atom for atom in form.terms if atom is not var)
+    return None if var in visit.variables(*others) else form.terms.get(var, 0)
+
+
+def vector_width(buffer: Buffer, indices: Sequence[Expr], lane: Var, ctx: Context) -> int:
+    """How many elements one access can take as `lane` counts up from 0; 0 if they are not neighbours."""
+    form = ctx.facts.linear(dense_offset(buffer, indices, ctx))
+    if step_along(form, lane) != 1:
+        return 0
+    if buffer.storage in ctx.unaligned or not ctx.options.vectorize:
+        return 1
+    swizzle = ctx.swizzles.get(buffer)
+    alignment = form.without(lane).content | (swizzle.unit if swizzle else VECTOR_BYTES // buffer.dtype.bytes)
+    return alignment & -alignment
+
+
+def flatten(body: Body, ctx: Context) -> Body:
+    def on_node(node: Expr) -> Expr:
+        if type(node) is ir.Address:
+            return ir.Address(*address(node.buffer, node.indices, ctx), node.mode)
+        if type(node) is not ir.Load:
+            return node
+        exists = ir.all_of(*in_bounds(node.buffer, node.indices, ctx))
+        return ir.op("select", exists, ir.Load(*address(node.buffer, node.indices, ctx)), ir.const(0, node.dtype))
+
+    def on_stmt(stmt: Stmt) -> Iterable[Stmt]:
+        if isinstance(stmt, ir.Allocate):
+            return (replace(stmt, buffer=ctx.flat(stmt.buffer), offset=ctx.offsets.get(stmt.buffer)),)
+        stmt = visit.map_operands(stmt, lambda expr: visit.transform(expr, on_node))
+        if isinstance(stmt, (ir.Store, ir.Atomic)):
+            exists = ir.all_of(*in_bounds(stmt.buffer, stmt.indices, ctx))
+            buffer, indices = address(stmt.buffer, stmt.indices, ctx)
+            return guarded(replace(stmt, buffer=buffer, indices=indices), exists)
+        return (visit.map_bodies(stmt, lambda inner: visit.rewrite(inner, on_stmt)),)
+
+    return visit.rewrite(body, on_stmt)

@@ -1,0 +1,113 @@
+"""Choose for each shared buffer the swizzle under which its accesses meet the fewest bank conflicts.
+
+Each access is tried as the first warp makes it, under every swizzle of a short list. The dense
+layout stays unless another is better.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from operator import xor
+from typing import NamedTuple
+
+import numpy as np
+
+from pytile import ir, visit
+from pytile.errors import Loc
+from pytile.ir import Body, Buffer, Expr, Var
+from pytile.layout import Swizzle
+from pytile.lower.address import dense_offset, vector_width
+from pytile.lower.context import Context
+from pytile.lower.repair import index_values
+from pytile.target import BANK_ROW_BYTES, VECTOR_BYTES, WARP
+
+_UNKNOWN_TRIPS = 8
+
+
+class Request(NamedTuple):
+    """One warp's access: each lane takes `width` elements at its offset."""
+
+    offsets: tuple[int, ...]
+    width: int
+    whole: bool  # the instruction cannot be cut into narrower ones
+
+
+def choose_swizzles(body: Body, ctx: Context) -> Body:
+    requests: dict[Buffer, Counter[Request]] = {}
+    places: dict[Buffer, Loc | None] = {
+        stmt.buffer: stmt.loc for stmt in visit.walk(body) if isinstance(stmt, ir.Allocate)
+    }
+    for buffer, request, times in _requests(body, None, 1, ctx):
+        requests.setdefault(buffer, Counter())[request] += times
+    for buffer, offset in ctx.offsets.items():
+        made = requests.get(buffer, Counter())
+        best, cycles = None, _cycles(made, buffer, None)
+        ideal = sum(times * _phases(request.width * buffer.dtype.bytes) for request, times in made.items())
+        for swizzle in _candidates(buffer) if ctx.options.swizzle else ():
+            if cycles > ideal and all(swizzle.unit >= request.width for request in made if request.whole):
+                if (swizzled := _cycles(made, buffer, swizzle)) < cycles:
+                    best, cycles = swizzle, swizzled
+        if best:
+            ctx.swizzles[buffer] = best
+        conflicts = f"{cycles / ideal:.2g} times the conflict-free cycles" if cycles > ideal else "no bank conflicts"
+        text = f"shared `{buffer.name}` {list(buffer.extents)} at byte {offset}: {best or 'dense'}; {conflicts}"
+        ctx.remark(places.get(buffer), text)
+    return body
+
+
+def _candidates(buffer: Buffer) -> Iterator[Swizzle]:
+    line = BANK_ROW_BYTES // buffer.dtype.bytes
+    if buffer.size > line:
+        pitch = buffer.extents[-1] & -buffer.extents[-1]
+        for unit_bytes in (VECTOR_BYTES, 2 * VECTOR_BYTES, max(4, buffer.dtype.bytes)):
+            unit = unit_bytes // buffer.dtype.bytes
+            for period in dict.fromkeys(max(line, pitch << n) for n in range(4)):
+                yield Swizzle(unit, line // unit, period)
+
+
+def _requests(body: Body, vector: ir.For | None, times: int, ctx: Context) -> Iterator[tuple[Buffer, Request, int]]:
+    for stmt in body:
+        uses: list[tuple[Buffer, tuple[Expr, ...], bool]] = [
+            (node.buffer, node.indices, isinstance(stmt, ir.Call) and stmt.name == "load_matrix")
+            for node in visit.nodes(*visit.operands(stmt))
+            if isinstance(node, (ir.Load, ir.Address))
+        ]
+        if isinstance(stmt, ir.Store):
+            uses.append((stmt.buffer, stmt.indices, False))
+        for buffer, indices, is_matrix in uses:
+            if buffer.scope == "shared":
+                lanes = ir.static(vector.stop) or 1 if vector else 1
+                width = min(lanes, vector_width(buffer, indices, vector.var, ctx)) if vector else 1
+                width = VECTOR_BYTES // buffer.dtype.bytes if is_matrix else max(width, 1)
+                values: dict[Var, object] = {ctx.thread: np.arange(WARP) % ctx.threads}
+                offsets = np.broadcast_to(index_values(dense_offset(buffer, indices, ctx), values), WARP)
+                whole = is_matrix or (vector is not None and vector.kind == "async")
+                yield buffer, Request(tuple(offsets.tolist()), width, whole), times * max(1, lanes // width)
+        for inner in visit.bodies(stmt):
+            if isinstance(stmt, ir.For) and stmt.kind in ("vector", "async"):
+                yield from _requests(inner, stmt, times, ctx)
+            elif isinstance(stmt, ir.For):
+                yield from _requests(inner, vector, times * max(1, ir.static(stmt.stop) or _UNKNOWN_TRIPS), ctx)
+            else:
+                yield from _requests(inner, vector, times, ctx)
+
+
+def _phases(access_bytes: int) -> int:
+    """A warp's wide access is served in parts: half a warp at 8 bytes a lane, a quarter at 16."""
+    return max(1, access_bytes // 4)
+
+
+def _cycles(requests: Counter[Request], buffer: Buffer, swizzle: Swizzle | None) -> int:
+    total = 0
+    for (offsets, width, _), times in requests.items():
+        piece = min(width, swizzle.unit) if swizzle else width
+        phases = _phases(piece * buffer.dtype.bytes)
+        lanes = WARP // phases
+        moved = [swizzle.apply(offset, xor) for offset in offsets] if swizzle else offsets
+        units = [offset * buffer.dtype.bytes // (4 * phases) for offset in moved]
+        for start in range(0, WARP, lanes):
+            total += (
+                times * (width // piece) * max(Counter(u % lanes for u in set(units[start : start + lanes])).values())
+            )
+    return total

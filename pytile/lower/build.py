@@ -1,0 +1,92 @@
+"""Small constructors for the statements that several passes make."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from pytile import ir, visit
+from pytile.errors import Loc
+from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
+from pytile.layout import Layout
+from pytile.lower.context import Context
+
+MAX_UNROLLED_SLOTS = 256  # a thread has 255 registers; beyond that, unrolling only costs compile time
+
+
+def parallel(
+    ctx: Context,
+    extents: Sequence[Expr | int],
+    body: Callable[[tuple[Expr, ...]], Iterable[Stmt]],
+    loc: Loc | None,
+    layout: Layout | None = None,
+) -> ir.Parallel:
+    """A parallel loop whose statements are `body(coordinates)`."""
+    bounds = tuple(map(ir.as_index, extents))
+    names = tuple(Var("ijkl"[min(axis, 3)], bound.dtype) for axis, bound in enumerate(bounds))
+    ctx.facts.declare_defined(ir.Parallel(names, bounds, ()))
+    point = tuple(ir.ZERO if bound == ir.ONE else name for name, bound in zip(names, bounds, strict=True))
+    return ir.Parallel(names, bounds, tuple(body(point)), layout=layout, loc=loc)
+
+
+def copy(ctx: Context, src: Region, dst: Region, loc: Loc | None, layout: Layout | None = None) -> ir.Parallel:
+    def move(point: tuple[Expr, ...]) -> Body:
+        value = ir.cast(ir.Load(src.buffer, src.at(point)), dst.buffer.dtype)
+        return (ir.Store(dst.buffer, dst.at(point), value, loc=loc),)
+
+    return parallel(ctx, dst.shape, move, loc, layout)
+
+
+def repeat(
+    ctx: Context, name: str, extent: int, body: Callable[[Expr], Iterable[Stmt]], kind: ir.LoopKind | None = None
+) -> Body:
+    """`body(i)` for each i below `extent`: by default unrolled, so that it can index registers."""
+    if extent <= 1 and kind != "async":
+        return tuple(body(ir.ZERO)) if extent else ()
+    var = ctx.facts.counter(name, max(extent, 2))
+    kind = kind or ("unrolled" if extent <= MAX_UNROLLED_SLOTS else "rolled")
+    return (ir.For(var, ir.ZERO, ir.const(extent), ir.ONE, tuple(body(var)), kind),)
+
+
+def when(condition: Expr, body: Iterable[Stmt]) -> Body:
+    return tuple(body) if condition == ir.TRUE else (ir.If(condition, tuple(body)),)
+
+
+def guarded(stmt: Stmt, condition: Expr) -> Body:
+    """Run a statement only under `condition`, leaving what it defines in scope: as 0, where it did not run."""
+    if condition == ir.TRUE or isinstance(stmt, ir.Allocate):
+        return (stmt,)
+    if isinstance(stmt, ir.Let):
+        if visit.is_pure(stmt.value):
+            return (stmt,)
+        return (replace(stmt, value=ir.op("select", condition, stmt.value, ir.const(0, stmt.var.dtype))),)
+    if isinstance(stmt, (ir.Atomic, ir.Call)) and stmt.result is not None:
+        inner = Var(stmt.result.name, stmt.result.dtype)
+        cell = Buffer(stmt.result.name, inner.dtype, (), "local")
+        return (
+            ir.Allocate(cell, zeroed=True, loc=stmt.loc),
+            ir.If(condition, (replace(stmt, result=inner), ir.Store(cell, (), inner)), loc=stmt.loc),
+            ir.Let(stmt.result, ir.Load(cell, ()), loc=stmt.loc),
+        )
+    return (ir.If(condition, (stmt,), loc=stmt.loc),)
+
+
+def trip_count(loop: ir.For) -> Expr:
+    """For a loop with a constant step. It may be negative."""
+    step = ir.static(loop.step)
+    assert step
+    return ((loop.stop - loop.start if step > 0 else loop.start - loop.stop) + (abs(step) - 1)) // abs(step)
+
+
+def as_one_store(body: Body) -> ir.Store | None:
+    """A body that writes one element on every path, as a single store of a conditional expression."""
+    if not body:
+        return None
+    first, rest = body[0], body[1:]
+    if isinstance(first, ir.Let) and len(rest) < 4 and (store := as_one_store(rest)):
+        return visit.map_operands(store, lambda expr: visit.substitute(expr, {first.var: first.value}))
+    if isinstance(first, ir.If) and not rest:
+        a, b = as_one_store(first.then), as_one_store(first.otherwise)
+        if a and b and (a.buffer, a.indices) == (b.buffer, b.indices):
+            return replace(a, value=ir.op("select", first.condition, a.value, b.value))
+    return first if isinstance(first, ir.Store) and not rest else None

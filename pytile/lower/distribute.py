@@ -1,0 +1,150 @@
+"""Hand each parallel loop's points to the threads, and each fragment's elements to their registers.
+
+for i in Parallel(1024):           for r in unrolled(2):
+    f[i] = x[i]             ->         for v in vector(4):
+                                           f[r * 4 + v] = x[r * 512 + tid * 4 + v]
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+
+from pytile import ir, visit
+from pytile.arith import ceildiv
+from pytile.ir import Body, Buffer, Expr, Stmt, Var
+from pytile.layout import Layout, Sweep
+from pytile.lower import build
+from pytile.lower.coalesce import floor_power_of_two
+from pytile.lower.context import Context
+
+_MAX_UNROLLED_TRIPS = 8
+_MAX_UNROLLED_COPIES = 24  # asynchronous copies hold no registers, and fold their addresses when unrolled
+
+
+def distribute_loops(body: Body, ctx: Context) -> Body:
+    def distribute(stmt: Stmt) -> Iterable[Stmt] | None:
+        if isinstance(stmt, ir.Phase):
+            return (stmt,)
+        if isinstance(stmt, ir.Wait):
+            return (ir.Call("wait_async", template=(stmt.pending,), loc=stmt.loc),)
+        if not isinstance(stmt, ir.Parallel):
+            return None
+        assert stmt.layout is not None
+        ctx.remark(stmt.loc, f"loop over {[ir.static(e) or '?' for e in stmt.extents]}: {stmt.layout}".replace("'", ""))
+        thread_code = (
+            _swept(stmt, stmt.layout, ctx) if isinstance(stmt.layout, Sweep) else _held(stmt, stmt.layout, ctx)
+        )
+        return (ir.Phase(thread_code, loc=stmt.loc),)
+
+    return _to_registers(visit.rewrite(body, distribute), {}, ctx)
+
+
+def _to_registers(body: Body, point: dict[Var, Expr], ctx: Context) -> Body:
+    def slot(buffer: Buffer, indices: tuple[Expr, ...]) -> visit.Element:
+        if buffer.scope != "fragment":
+            return buffer, indices
+        element = [visit.substitute(index, point) for index in indices]
+        return ctx.flat(buffer), (ir.as_index(ctx.layouts[buffer].slot(element)),)
+
+    return visit.redirect(body, slot)
+
+
+def _point(loop: ir.Parallel, coordinates: Sequence[Expr | int]) -> dict[Var, Expr]:
+    return {var: ir.cast(ir.as_index(c), var.dtype) for var, c in zip(loop.vars, coordinates, strict=True)}
+
+
+def _at(body: Body, loop: ir.Parallel, point: dict[Var, Expr], axes: Iterable[int], ctx: Context) -> Body:
+    """The body at a point, if that lies within the loop's extents on these axes."""
+    inside = ir.all_of(*(ir.less(point[loop.vars[axis]], loop.extents[axis]) for axis in axes))
+    return build.when(ctx.facts.simplify(inside), visit.map_exprs(body, lambda expr: visit.substitute(expr, point)))
+
+
+def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
+    """A loop with a fragment's kind of layout: one nested loop for each slot digit."""
+    on_fragments = [access for access in visit.accesses(loop.body) if access.buffer.scope == "fragment"]
+    indexing = visit.variables(*(index for access in on_fragments for index in access.indices or ()))
+    picks_register = [digit.axis is not None and loop.vars[digit.axis] in indexing for digit in layout.slots]
+    registers = math.prod(digit.extent for digit, picks in zip(layout.slots, picks_register, strict=True) if picks)
+
+    replica = zip(layout.threads, layout.thread_digits(ctx.thread), strict=True)
+    is_first = ir.all_of(*(ir.equal(value, 0) for digit, value in replica if digit.axis is None))
+    every_replica = any(access.writes for access in on_fragments)
+
+    def once(stmt: Stmt) -> Iterable[Stmt] | None:
+        seen = isinstance(stmt, (ir.Atomic, ir.Print, ir.Assert)) or (
+            isinstance(stmt, ir.Store) and stmt.buffer.in_memory
+        )
+        return build.guarded(stmt, is_first) if seen else None
+
+    def innermost(digits: Sequence[Expr]) -> Body:
+        # An element's slot is the same in all the threads, so thread 0's point will do to find it.
+        body = _to_registers(loop.body, _point(loop, layout.coordinates(0, digits)), ctx)
+        body = visit.rewrite(body, once) if every_replica else body
+        return _at(body, loop, _point(loop, layout.coordinates(ctx.thread, digits)), range(len(loop.vars)), ctx)
+
+    def nest(digits: tuple[Expr, ...]) -> Body:
+        position = len(layout.slots) - len(digits) - 1
+        if position < 0:
+            return innermost(digits)
+        extent, axis, _ = layout.slots[position]
+        name = loop.vars[axis or 0].name
+        if picks_register[position]:
+            kind: ir.LoopKind = "unrolled" if registers <= build.MAX_UNROLLED_SLOTS else "rolled"
+        else:
+            kind = "unrolled" if layout.slot_count <= 8 * _MAX_UNROLLED_TRIPS else "batched"
+        width = math.gcd(extent, floor_power_of_two(loop.width or 16)) if position == 0 and layout.width > 1 else 1
+
+        def vector(major: Expr) -> Body:
+            return build.repeat(ctx, "v", width, lambda v: nest((major * width + v, *digits)), "vector")
+
+        return build.repeat(ctx, name, extent // width, vector, kind)
+
+    return nest(()) if every_replica else build.when(is_first, nest(()))
+
+
+def _swept(loop: ir.Parallel, sweep: Sweep, ctx: Context) -> Body:
+    """A loop whose vectors are dealt to the threads in turn."""
+    facts = ctx.facts
+    counts = [ir.index_op("max", extent, 0) for extent in loop.extents]
+    counts = [facts.simplify(ceildiv(c, sweep.width) if axis == sweep.axis else c) for axis, c in enumerate(counts)]
+    total = facts.simplify(reduce(lambda a, b: a * b, counts, ir.ONE))
+
+    def deal(number: Expr) -> Body:
+        coordinates: list[Expr] = [ir.ZERO] * len(counts)
+        moving = [axis for axis in sweep.order if counts[axis] != ir.const(1, counts[axis].dtype)]
+        for axis in moving:
+            coordinates[axis], number = (
+                (number if axis == moving[-1] else number % counts[axis]),
+                number // counts[axis],
+            )
+
+        def element(v: Expr) -> Body:
+            point = [c * sweep.width + v if axis == sweep.axis else c for axis, c in enumerate(coordinates)]
+            ragged = counts and facts.simplify(counts[sweep.axis] * sweep.width - loop.extents[sweep.axis])
+            return _at(
+                loop.body, loop, _point(loop, point), [sweep.axis] if ragged and ir.static(ragged) != 0 else [], ctx
+            )
+
+        return build.repeat(ctx, "v", sweep.width, element, "async" if loop.asynchronous else "vector")
+
+    takes_part = ir.less(ctx.thread, sweep.threads) if sweep.threads < ctx.threads else ir.TRUE
+    return build.when(takes_part, _in_turns(total, sweep.threads, deal, loop, ctx))
+
+
+def _in_turns(total: Expr, threads: int, deal: Callable[[Expr], Body], loop: ir.Parallel, ctx: Context) -> Body:
+    def turn(count: Expr) -> Body:
+        number = count * threads + ctx.thread
+        return build.when(ir.less(number, total), deal(number))
+
+    light = not visit.contains(loop.body, (ir.For, ir.Loop))
+    trips = ctx.facts.simplify(ceildiv(total, threads))
+    if (fixed := ir.static(trips)) is not None and fixed <= (
+        _MAX_UNROLLED_COPIES if loop.asynchronous else _MAX_UNROLLED_TRIPS
+    ):
+        return build.repeat(ctx, "turn", fixed, turn, "unrolled" if light else "rolled")
+    count = Var("turn", trips.dtype)
+    bounds = ir.const(0, trips.dtype), trips, ir.const(1, trips.dtype)
+    ctx.facts.declare_defined(ir.For(count, *bounds, ()))
+    return (ir.For(count, *bounds, turn(count), "batched" if light else "rolled"),)

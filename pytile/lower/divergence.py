@@ -1,0 +1,121 @@
+"""Which values differ between threads, and what follows for the statements that use them.
+
+`find_divergence` refuses block-wide statements that only some threads would reach.
+`assign_threads` keeps per-thread code to the threads that should run it:
+
+    y[0] = y[0] + 1            if tid == 0: y[0] = y[0] + 1        (the same for every thread)
+    y[tid] = 2          ->     if tid < 97: y[tid] = 2             (97 threads, launched as 128)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pytile import dtypes, ir, visit
+from pytile.errors import CompileError
+from pytile.ir import Body, Expr, Stmt
+from pytile.lower.build import guarded
+from pytile.lower.context import Context
+from pytile.target import WARP
+
+
+def varies(ctx: Context, *exprs: Expr) -> bool:
+    return any((n.buffer if type(n) is ir.Load else n) in ctx.varying for n in visit.nodes(*exprs))
+
+
+def diverges(stmt: Stmt, ctx: Context) -> bool:
+    """Whether threads that enter a branch or a loop together may part inside it."""
+    if not isinstance(stmt, (ir.If, ir.For, ir.Loop)):
+        return False
+    return varies(ctx, *visit.operands(stmt)) or (not isinstance(stmt, ir.If) and _leaves_unevenly(stmt.body, ctx))
+
+
+def _leaves_unevenly(body: Body, ctx: Context) -> bool:
+    for stmt in body:
+        if isinstance(stmt, ir.If) and visit.jumps_out([stmt]):
+            if varies(ctx, stmt.condition) or _leaves_unevenly(stmt.then + stmt.otherwise, ctx):
+                return True
+    return False
+
+
+def is_personal(loop: ir.Parallel, ctx: Context) -> bool:
+    """Whether a parallel loop uses per-thread state from outside, which fixes the thread of each point."""
+    inside = list(visit.walk([loop]))
+    own: set[object] = {var for stmt in inside for var in visit.defined(stmt)}
+    own |= {stmt.buffer for stmt in inside if isinstance(stmt, ir.Allocate)}
+    used: set[object] = {*visit.variables(*(expr for stmt in inside for expr in visit.operands(stmt)))}
+    used |= {access.buffer for access in visit.accesses(loop.body)}
+    return bool((used - own) & ctx.varying)
+
+
+def find_divergence(body: Body, ctx: Context) -> Body:
+    if ctx.threads > 1:
+        ctx.varying.add(ctx.thread)
+    known = -1
+    while known != len(ctx.varying):
+        known = len(ctx.varying)
+        _propagate(body, ctx, apart=False)
+    _check(body, ctx, None)
+    return body
+
+
+def _propagate(body: Body, ctx: Context, apart: bool) -> None:
+    for stmt in body:
+        operands = visit.operands(stmt)
+        if isinstance(stmt, ir.Let):
+            if varies(ctx, *operands) or (apart and not visit.is_pure(stmt.value)):
+                ctx.varying.add(stmt.var)
+        elif isinstance(stmt, ir.Store):
+            if stmt.buffer.scope == "local" and (apart or varies(ctx, *operands)):
+                ctx.varying.add(stmt.buffer)
+        else:
+            parts = isinstance(stmt, (ir.Parallel, ir.Call)) or diverges(stmt, ctx)
+            if parts or (isinstance(stmt, ir.Atomic) and ctx.threads > 1):
+                ctx.varying.update(visit.defined(stmt))
+            for inner in visit.bodies(stmt):
+                _propagate(inner, ctx, apart or parts)
+
+
+def _check(body: Body, ctx: Context, parted_at: Stmt | None) -> None:
+    for stmt in body:
+        needs_all = isinstance(stmt, ir.Barrier) and ctx.threads != ctx.user_threads
+        if parted_at and (needs_all or isinstance(stmt, ir.BLOCK_WIDE)):
+            where = f" on line {parted_at.loc.line}" if parted_at.loc else ""
+            raise CompileError(
+                f"the whole block must run this together, but the branch or loop{where} can differ between threads; "
+                "move it out, or decide by values that all threads share (a shared buffer can pass one on)",
+                stmt.loc,
+            )
+        if isinstance(stmt, ir.BLOCK_WIDE):
+            if varies(ctx, *visit.operands(stmt)):
+                raise CompileError(
+                    "the operands of a tile operation must be the same in every thread, and these can differ; "
+                    "for per-thread data use T.alloc_local",
+                    stmt.loc,
+                )
+        else:
+            for inner in visit.bodies(stmt):
+                _check(inner, ctx, parted_at or (stmt if diverges(stmt, ctx) else None))
+
+
+def assign_threads(body: Body, ctx: Context) -> Body:
+    def place(stmt: Stmt) -> Iterable[Stmt] | None:
+        if isinstance(stmt, (*ir.BLOCK_WIDE, ir.Allocate)) or (isinstance(stmt, ir.Call) and stmt.result is None):
+            return (stmt,)
+        per_thread = isinstance(stmt, (ir.Atomic, ir.Call, ir.Print, ir.Assert)) or diverges(stmt, ctx)
+        if per_thread or varies(ctx, *visit.operands(stmt)):
+            return guarded(stmt, ctx.is_user_thread)
+        if isinstance(stmt, ir.Store) and stmt.buffer.in_memory and ctx.threads > 1:
+            return guarded(stmt, ir.equal(ctx.thread, 0))
+        return None
+
+    def trim_mask(stmt: Stmt) -> Iterable[Stmt] | None:
+        if not isinstance(stmt, ir.Call) or stmt.result is None:
+            return (stmt,) if isinstance(stmt, ir.BLOCK_WIDE) else None
+        whole, lanes = divmod(ctx.user_threads, WARP)
+        last = ir.op("bitand", stmt.args[0], ir.const((1 << lanes) - 1, dtypes.uint32))
+        mask = ir.op("select", ir.less(ctx.thread, whole * WARP), stmt.args[0], last)
+        return (replace(stmt, args=(mask, *stmt.args[1:])),)
+
+    return visit.rewrite(visit.rewrite(body, trim_mask) if ctx.user_threads % WARP else body, place)

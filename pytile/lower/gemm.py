@@ -1,0 +1,126 @@
+"""Choose each GEMM's instruction, and bring its operands to the form that the instruction needs.
+
+Tensor cores take a whole accumulator fragment of their own type and layout; anything else gets a
+temporary one and copies. Other GEMMs become loops:
+
+    Gemm(a, b, c)   ->   for k in range(K):
+                             for i, j in Parallel(M, N): c[i, j] += a[i, k] * b[k, j]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from pytile import dtypes, ir, visit
+from pytile.dtypes import DType
+from pytile.ir import Body, Buffer, Expr, Region, Stmt
+from pytile.layout import Layout
+from pytile.lower import build, mma
+from pytile.lower.context import Context
+from pytile.lower.tiles import temporary
+
+_FP8 = {dtypes.float8_e4m3fn, dtypes.float8_e5m2}
+_INT8 = {dtypes.int8, dtypes.uint8}
+
+
+def select_gemms(body: Body, ctx: Context) -> Body:
+    gemms = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Gemm)]
+    chained = any(gemm.a.buffer.scope == "fragment" for gemm in gemms)
+    body = visit.rewrite(body, lambda stmt: _select(stmt, chained, ctx) if isinstance(stmt, ir.Gemm) else None)
+
+    def zero_padding(stmt: Stmt) -> Iterable[Stmt] | None:
+        # The instruction also multiplies the slots that lie beyond the tile.
+        held = ctx.layouts.get(stmt.buffer) if isinstance(stmt, ir.Allocate) else None
+        return (replace(stmt, zeroed=True),) if isinstance(stmt, ir.Allocate) and held and held.is_padded else None
+
+    return visit.rewrite(body, zero_padding) if gemms else body
+
+
+def _obstacle(gemm: ir.Gemm, dtype: DType, ctx: Context) -> tuple[str, bool] | None:
+    """Why tensor cores cannot run a GEMM, and whether that counts as a fallback."""
+    a, b = gemm.a.buffer.dtype, gemm.b.buffer.dtype
+    if not ctx.options.tensor_cores:
+        return "tensor cores are switched off", False
+    if a is b and a in (dtypes.float32, dtypes.float64):
+        return f"{a} is kept exact" + ("; T.tfloat32 tiles use tensor cores" if a is dtypes.float32 else ""), False
+    if {a, b} <= _FP8 and not ctx.target.has_fp8_mma:
+        return f"{ctx.target.arch} has no fp8 tensor cores", True
+    in_float = {a, b} <= _FP8 or (a is b and a in (dtypes.float16, dtypes.bfloat16, dtypes.tfloat32))
+    if (in_float and dtype is dtypes.float32) or ({a, b} <= _INT8 and dtype is dtypes.int32):
+        return None
+    return f"no tensor core multiplies {a} by {b} into {dtype}", True
+
+
+def _is_whole(region: Region) -> bool:
+    return len(region.origin) == 2 and replace(region, spans=tuple(sorted(region.spans))) == Region.whole(region.buffer)
+
+
+def _select(gemm: ir.Gemm, chained: bool, ctx: Context) -> Iterator[Stmt]:
+    loc, result = gemm.loc, gemm.c
+    dtype = dtypes.accumulator(gemm.a.buffer.dtype, gemm.b.buffer.dtype, result.buffer.dtype)
+    obstacle = _obstacle(gemm, dtype, ctx)
+    in_place = result == Region.whole(result.buffer) and result.buffer.dtype is dtype
+    in_place &= result.buffer not in (gemm.a.buffer, gemm.b.buffer)
+    if not obstacle:
+        in_place &= result.buffer in ctx.warp_grids or result.buffer not in ctx.layouts
+    if not in_place:
+        gemm = replace(gemm, c=temporary(ctx, "fragment", dtype, loc, result))
+        yield ir.Allocate(gemm.c.buffer, loc=loc)
+        if gemm.clear != ir.TRUE:
+            yield from build.when(ir.op("not", gemm.clear), [ir.Copy(result, gemm.c, loc=loc)])
+
+    wanted: list[Layout | None] = [None, None]
+    if obstacle:
+        ctx.remark(loc, f"multiplies and adds without tensor cores: {obstacle[0]}", obstacle[1])
+    else:
+        grid = ctx.warp_grids.setdefault(gemm.c.buffer, mma.choose_warp_grid(gemm, chained, ctx))
+        ctx.layouts[gemm.c.buffer] = mma.accumulator_layout(gemm.c.buffer.extents, grid)
+        wanted = [mma.operand_layout(gemm, side, grid) for side in (0, 1)]
+    operands = [gemm.a, gemm.b]
+    for side, (region, layout) in enumerate(zip(operands, wanted, strict=True)):
+        if region.buffer.scope == "fragment" and not (layout and _pin(region, layout, ctx)):
+            operands[side] = held = temporary(ctx, "fragment" if layout else "shared", region.buffer.dtype, loc, region)
+            if layout:
+                ctx.layouts[held.buffer] = layout
+            yield from (ir.Allocate(held.buffer, loc=loc), ir.Copy(region, held, loc=loc))
+    gemm = replace(gemm, a=operands[0], b=operands[1])
+
+    yield from _multiply_add(gemm, ctx) if obstacle else [gemm]
+    if not in_place:
+        yield ir.Copy(gemm.c, result, loc=loc)
+
+
+def _pin(region: Region, layout: Layout, ctx: Context) -> bool:
+    """Give a fragment the layout in which its region has `layout`, if it can have that."""
+    if not _is_whole(region) or region.buffer in ctx.warp_grids:
+        return False
+    own = layout.project(region.buffer.extents, {axis: span.axis for axis, span in enumerate(region.spans)})
+    return ctx.layouts.setdefault(region.buffer, own) == own
+
+
+def _multiply_add(gemm: ir.Gemm, ctx: Context) -> Iterator[Stmt]:
+    c: Buffer = gemm.c.buffer
+    rounds = gemm.a.buffer.dtype is gemm.b.buffer.dtype is dtypes.tfloat32
+
+    def element(region: Region, *point: Expr) -> Expr:
+        value: Expr = ir.Load(region.buffer, region.at(point))
+        return ir.cast(_round_tf32(value) if rounds else value, c.dtype)
+
+    def step(k: Expr) -> Body:
+        def update(at: tuple[Expr, ...]) -> Body:
+            product = ir.op("mul", element(gemm.a, at[0], k), element(gemm.b, k, at[1]))
+            return (ir.Store(c, at, ir.op("add", ir.Load(c, at), product), loc=gemm.loc),)
+
+        return (build.parallel(ctx, gemm.c.shape, update, gemm.loc),)
+
+    if gemm.clear != ir.FALSE:
+        yield from build.when(gemm.clear, [ir.Fill(gemm.c, ir.const(0, c.dtype), loc=gemm.loc)])
+    yield from build.repeat(ctx, "k", ir.static(gemm.a.shape[1]) or 0, step, "batched")
+
+
+def _round_tf32(value: Expr) -> Expr:
+    value = ir.cast(value, dtypes.float32)
+    bits = ir.op("add", ir.op("reinterpret", value, dtype=dtypes.uint32), ir.const(0x1000, dtypes.uint32))
+    rounded = ir.op("reinterpret", ir.op("bitand", bits, ir.const(~0x1FFF, dtypes.uint32)), dtype=dtypes.float32)
+    return ir.op("select", ir.op("isnan", value), value, rounded)

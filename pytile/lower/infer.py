@@ -1,0 +1,166 @@
+"""Give every fragment and every parallel loop a layout, in one greedy pass that cannot fail.
+
+GEMM operands are pinned already. Layouts spread from fragments to the loops that walk them whole,
+and from loops to the fragments that they index by their variables. Where nothing more follows,
+the largest loop left gets a coalesced layout. Conflicts are left for `repair`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytile import ir, layout, visit
+from pytile.ir import Access, Body, Buffer, Stmt
+from pytile.layout import Layout, Sweep
+from pytile.lower.check import certain_accesses
+from pytile.lower.coalesce import Preference, prefer
+from pytile.lower.context import Context
+from pytile.lower.divergence import is_personal
+
+_MAX_POINTS = 1 << 22  # larger loops are swept, and reach their fragments through shared memory
+_MAX_REPLICATED = 32
+
+
+class Link(NamedTuple):
+    """A fragment that a loop indexes by its own variables: loop axis a is fragment axis `axes[a]`."""
+
+    fragment: Buffer
+    axes: dict[int, int]
+    writes: bool
+
+
+class Site(NamedTuple):
+    """A loop that touches fragments. `shape` bounds its extents."""
+
+    loop: ir.Parallel
+    shape: tuple[int, ...]
+    links: list[Link]
+    may_replicate: bool
+
+
+def link(access: Access, loop: ir.Parallel) -> Link | None:
+    axes: dict[int, int] = {}
+    for axis, (index, extent) in enumerate(zip(access.indices or (), access.buffer.extents, strict=True)):
+        if index in loop.vars and loop.vars.index(index) not in axes:
+            axes[loop.vars.index(index)] = axis
+        elif extent > 1 or ir.static(index) != 0:
+            return None
+    return Link(access.buffer, axes, access.writes)
+
+
+def infer_layouts(body: Body, ctx: Context) -> Body:
+    loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
+    chosen: dict[Stmt, Layout | Sweep] = {}
+    sites = []
+    for loop in loops:
+        if is_personal(loop, ctx):
+            chosen[loop] = Sweep(tuple(reversed(range(len(loop.vars)))), 0, 1, ctx.user_threads)
+        elif site := _site(loop, ctx):
+            sites.append(site)
+        else:
+            wish = prefer(loop, ctx)
+            chosen[loop] = Sweep(wish.order, wish.axis, wish.width, ctx.threads)
+    chosen |= _Solver(sites, ctx).solve()
+
+    def apply(stmt: Stmt) -> Iterable[Stmt] | None:
+        if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "fragment":
+            shape, fragment = stmt.buffer.extents, stmt.buffer
+            if fragment not in ctx.layouts:
+                small = fragment.size <= _MAX_REPLICATED
+                spread = layout.coalesced(shape, ctx.threads, range(len(shape))[::-1], 1)
+                ctx.layouts[fragment] = Layout.replicated(shape, ctx.threads) if small else spread
+            ctx.remark(stmt.loc, f"fragment `{fragment.name}` {list(shape)}: {ctx.layouts[fragment]}")
+        return (replace(stmt, layout=chosen[stmt]),) if isinstance(stmt, ir.Parallel) else None
+
+    return visit.rewrite(body, apply)
+
+
+def _site(loop: ir.Parallel, ctx: Context) -> Site | None:
+    accesses = list(dict.fromkeys(visit.accesses(loop.body)))
+    on_fragments = [access for access in accesses if access.buffer.scope == "fragment"]
+    if not on_fragments:
+        return None
+    shape = [max(1, ctx.facts.bounds(extent)[1]) for extent in loop.extents]
+    for _, access in certain_accesses(loop.body):
+        if access.buffer.scope != "global":
+            for index, extent in zip(access.indices or (), access.buffer.extents, strict=True):
+                if index in loop.vars:
+                    shape[loop.vars.index(index)] = min(shape[loop.vars.index(index)], extent)
+    if math.prod(shape) > _MAX_POINTS and not loop.fold:
+        return None
+    links = [found for access in on_fragments if (found := link(access, loop))]
+    links.sort(key=lambda found: not found.writes)
+    # Replicas repeat a point's work, which is sound only if no repeat can see another's effects.
+    stored = [access.buffer for access in accesses if access.writes and access.buffer.in_memory]
+    sees_effects = any(a.reads and not a.atomic and ctx.may_alias(a.buffer, b) for a in accesses for b in stored)
+    sees_effects |= any(isinstance(stmt, ir.Atomic) and stmt.result is not None for stmt in visit.walk(loop.body))
+    return Site(loop, tuple(shape), links, not (sees_effects and any(access.writes for access in on_fragments)))
+
+
+class _Solver:
+    def __init__(self, sites: list[Site], ctx: Context) -> None:
+        self.ctx = ctx
+        self.sites = sorted(sites, key=lambda site: -math.prod(site.shape))
+        self.chosen: dict[Stmt, Layout] = {}
+        self.folded = {site.loop.fold[0] for site in sites if site.loop.fold}
+        self.users: dict[Buffer, list[Site]] = {}
+        for site in self.sites:
+            for fragment in dict.fromkeys(found.fragment for found in site.links):
+                self.users.setdefault(fragment, []).append(site)
+
+    def solve(self) -> dict[Stmt, Layout]:
+        self.spread(self.sites)
+        wishes = {site.loop: prefer(site.loop, self.ctx) for site in self.sites if site.loop not in self.chosen}
+
+        def claim(site: Site) -> tuple[int, ...]:
+            wish = wishes[site.loop]
+            return math.prod(site.shape), wish.urgency, wish.width
+
+        for site in sorted((site for site in self.sites if site.loop in wishes), key=claim, reverse=True):
+            if site.loop not in self.chosen:
+                self.spread(self.assign(site, self.seed(site, wishes[site.loop])))
+        return self.chosen
+
+    def seed(self, site: Site, wish: Preference) -> Layout:
+        """A layout for a loop that no fragment decides: one that suits the vectors it reads, or a coalesced one."""
+        known = [found for found in site.links if found.fragment in self.ctx.layouts]
+        for other in dict.fromkeys(self.chosen.values()) if known and site.may_replicate else ():
+            if other.shape == site.shape and all(
+                other.project(found.fragment.extents, found.axes) == self.ctx.layouts[found.fragment] for found in known
+            ):
+                return other
+        order = sorted(wish.order, key=lambda axis: axis != wish.axis)
+        return layout.coalesced(site.shape, self.ctx.threads, order, wish.width, site.may_replicate)
+
+    def spread(self, sites: Iterable[Site]) -> None:
+        queue = deque(sites)
+        while queue:
+            site = queue.popleft()
+            if site.loop not in self.chosen and (inherited := self.inherit(site)):
+                queue += self.assign(site, inherited)
+
+    def inherit(self, site: Site) -> Layout | None:
+        moving = {axis for axis, extent in enumerate(site.shape) if extent > 1}
+        for fragment, axes, _ in site.links:
+            held = self.ctx.layouts.get(fragment)
+            if held and moving <= axes.keys() and all(site.shape[a] <= held.shape[b] for a, b in axes.items()):
+                inherited = held.project(site.shape, {b: a for a, b in axes.items()})
+                if site.may_replicate or inherited.replicas == 1:
+                    return inherited
+        return None
+
+    def assign(self, site: Site, chosen: Layout) -> list[Site]:
+        """Fix a loop's layout and its fragments'. Returns the loops that may now follow."""
+        self.chosen[site.loop] = chosen
+        reached = []
+        for fragment, axes, _ in site.links:
+            is_free = fragment not in self.folded or (site.loop.fold and site.loop.fold[0] is fragment)
+            covered = all(chosen.coverage(a) >= fragment.extents[b] for a, b in axes.items())
+            if fragment not in self.ctx.layouts and is_free and covered:
+                self.ctx.layouts[fragment] = chosen.project(fragment.extents, axes)
+                reached += self.users[fragment]
+        return reached

@@ -1,0 +1,53 @@
+"""Write small index computations into their uses, so that later passes see whole addresses.
+
+    lo = bx * 64
+    for i in Parallel(64):             for i in Parallel(64):
+        k = lo + i              ->         y[bx * 64 + i] = 0
+        y[k] = 0
+
+The user's thread ids become digits of the one linear id. A binding outside a loop over a tile
+stays, so that the printed code can use its name where it still fits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytile import dtypes, ir, layout, visit
+from pytile.arith import is_index
+from pytile.ir import Body, Expr, Stmt, Var
+from pytile.lower.context import Context
+
+_MAX_NODES = 40  # larger values stay behind their names, so that chains of bindings cannot blow up
+
+
+def inline_indices(body: Body, ctx: Context) -> Body:
+    facts = ctx.facts
+    used_axes = max((axis + 1 for axis, extent in enumerate(ctx.kernel.threads) if extent > 1), default=1)
+    digits = [*layout.split(ctx.thread, ctx.kernel.threads[:used_axes]), ir.ZERO, ir.ZERO]
+    values: dict[Var, Expr] = dict(zip(ctx.kernel.thread_ids, digits, strict=False))
+
+    def block(stmts: Body, keep_names: bool) -> Iterator[Stmt]:
+        for stmt in stmts:
+            stmt = visit.map_operands(stmt, lambda expr: facts.simplify(visit.substitute(expr, values)))
+            facts.declare_defined(stmt)
+            if isinstance(stmt, ir.Let) and _is_small_index(stmt.value):
+                values[stmt.var] = stmt.value
+                if not keep_names:
+                    continue
+            if isinstance(stmt, ir.If) and isinstance(stmt.condition, ir.Const):
+                yield from block(stmt.then if stmt.condition.value else stmt.otherwise, keep_names)
+                continue
+            over_tile = isinstance(stmt, ir.Parallel) or (isinstance(stmt, ir.For) and stmt.kind == "vector")
+            keeps = keep_names and not over_tile
+            yield visit.map_bodies(stmt, lambda inner, keeps=keeps: block(inner, keeps))  # type: ignore[misc]
+
+    return tuple(block(body, True))
+
+
+def _is_small_index(value: Expr) -> bool:
+    if isinstance(value, (ir.Const, Var)):
+        return True
+    nodes = visit.nodes(value)
+    integral = all(type(n) is not ir.Load and (is_index(n.dtype) or n.dtype is dtypes.bool_) for n in nodes)
+    return integral and len(nodes) <= _MAX_NODES

@@ -1,0 +1,98 @@
+"""Give each shared buffer an offset, letting large buffers whose lives do not meet share bytes."""
+
+from __future__ import annotations
+
+from itertools import count
+
+from pytile import ir, visit
+from pytile.errors import CompileError
+from pytile.ir import Body, Buffer
+from pytile.lower.context import Context
+from pytile.target import BANK_ROW_BYTES, VECTOR_BYTES
+
+_MIN_REUSED_BYTES = 1024  # reuse costs barriers, which a small buffer does not repay
+_MAX_LOCAL_BYTES = 32 * 1024  # the driver reserves this much for every thread that the GPU can hold
+
+
+class OutOfSharedMemory(CompileError):
+    __module__ = "pytile"
+
+
+def footprint(buffer: Buffer) -> int:
+    """A shared buffer's bytes: whole bank rows, which a swizzle permutes, unless it is smaller than one."""
+    size = buffer.size * buffer.dtype.bytes
+    unit = BANK_ROW_BYTES if size > BANK_ROW_BYTES else VECTOR_BYTES
+    return -(-size // unit) * unit
+
+
+def place_buffers(body: Body, ctx: Context) -> Body:
+    allocations = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Allocate)]
+    _check_registers(allocations, ctx)
+    lives = _lives(body)
+    shared = [stmt for stmt in allocations if stmt.buffer in lives]
+    shared.sort(key=lambda stmt: -footprint(stmt.buffer))
+    for min_reused in (_MIN_REUSED_BYTES, 0):
+        ctx.offsets = _pack([stmt.buffer for stmt in shared], lives, min_reused)
+        ctx.shared_bytes = max((offset + footprint(buffer) for buffer, offset in ctx.offsets.items()), default=0)
+        if ctx.shared_bytes <= ctx.target.shared_bytes:
+            return body
+    largest = ", ".join(f"`{stmt.buffer.name}` {footprint(stmt.buffer):,}" for stmt in shared[:4])
+    raise OutOfSharedMemory(
+        f"the block needs {ctx.shared_bytes:,} bytes of shared memory ({largest}), and {ctx.target.arch} has "
+        f"{ctx.target.shared_bytes:,}; use smaller tiles",
+        shared[0].loc,
+    )
+
+
+def _check_registers(allocations: list[ir.Allocate], ctx: Context) -> None:
+    for stmt in allocations:
+        if stmt.buffer.scope in ("fragment", "local"):
+            size = ctx.flat(stmt.buffer).size * stmt.buffer.dtype.bytes
+            if size > _MAX_LOCAL_BYTES:
+                raise CompileError(
+                    f"`{stmt.buffer.name}` takes {size:,} bytes of registers and local memory in each thread, and "
+                    f"the limit is {_MAX_LOCAL_BYTES:,}; use a smaller tile or more threads",
+                    stmt.loc,
+                )
+            if size > 4 * 255:
+                ctx.remark(stmt.loc, f"`{stmt.buffer.name}` is too large for registers, and lies in local memory", True)
+
+
+def _lives(body: Body) -> dict[Buffer, tuple[int, int]]:
+    """The first and last moment of each shared buffer in use. A use in a loop lasts for the whole loop."""
+    lives: dict[Buffer, tuple[int, int]] = {}
+    clock = count()
+
+    def visit_block(stmts: Body) -> set[Buffer]:
+        outer: set[Buffer] = set()
+        for stmt in stmts:
+            start = next(clock)
+            is_unit = isinstance(stmt, ir.BLOCK_WIDE)
+            accesses = visit.accesses([stmt]) if is_unit else visit.own_accesses(stmt)
+            used = {access.buffer for access in accesses if access.buffer.scope == "shared"}
+            inner = {buffer for block in ([] if is_unit else visit.bodies(stmt)) for buffer in visit_block(block)}
+            end = next(clock)
+            for buffer in used if isinstance(stmt, ir.If) else used | inner:
+                first, last = lives.get(buffer, (start, end))
+                lives[buffer] = min(first, start), max(last, end)
+            outer |= used | inner
+        return outer - {stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate)}
+
+    visit_block(body)
+    return lives
+
+
+def _pack(buffers: list[Buffer], lives: dict[Buffer, tuple[int, int]], min_reused: int) -> dict[Buffer, int]:
+    """First fit, for buffers given largest first."""
+    offsets: dict[Buffer, int] = {}
+    taken: list[tuple[int, int, tuple[int, int]]] = []
+    for buffer in buffers:
+        size, (first, last), offset = footprint(buffer), lives[buffer], 0
+        for start, end, (born, dead) in taken:
+            if size < min_reused or (born <= last and first <= dead):
+                if offset + size <= start:
+                    break
+                offset = max(offset, end)
+        offsets[buffer] = offset
+        taken = sorted([*taken, (offset, offset + size, (first, last))])
+    return offsets

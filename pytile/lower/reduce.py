@@ -1,0 +1,75 @@
+"""Finish each folding loop: slots fold in the loop itself, lanes by shuffle, warps through shared memory.
+
+                                     part[:] = identity                    (every register)
+    for i, j in Parallel(m, n),      for i, j in Parallel(m, n): ...
+      folding into part: ...   ->    part[:] = reduce_lanes(part[:])
+                                     warps[i, w] = part[i]                 (if warps share a row)
+                                     part[i] = warps[i, 0] + warps[i, 1] + ...
+
+The order is fixed, and every replica of the result ends with the same bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import reduce
+
+from pytile import ir, visit
+from pytile.ir import Body, Expr, Stmt, Var
+from pytile.layout import Digit, Layout
+from pytile.lower import build
+from pytile.lower.context import Context
+from pytile.lower.infer import link
+from pytile.operators import IDENTITIES
+from pytile.target import WARP
+
+
+def finish_reductions(body: Body, ctx: Context) -> Body:
+    return visit.rewrite(body, lambda stmt: _finish(stmt, ctx) if isinstance(stmt, ir.Parallel) and stmt.fold else None)
+
+
+def _finish(loop: ir.Parallel, ctx: Context) -> Iterable[Stmt]:
+    assert loop.fold and isinstance(loop.layout, Layout)
+    (part, op), loc = loop.fold, loop.loc
+    kept = next(found for a in visit.accesses(loop.body) if a.buffer is part and (found := link(a, loop))).axes
+    registers, held = ctx.flat(part), ctx.layouts[part]
+
+    # The thread digits as the warps' results see them: a new last axis numbers the warps of a row.
+    lane_bits, warps, place, digits = 0, 1, 1, []
+    for digit in loop.layout.threads:
+        if digit.axis is None or digit.axis in kept:
+            digits.append(digit if digit.axis is None else digit._replace(axis=kept[digit.axis]))
+        else:
+            lanes = max(1, min(digit.extent, WARP // place))
+            lane_bits |= (lanes - 1) * place
+            digits += [Digit(lanes, None), Digit(digit.extent // lanes, len(held.shape), warps)]
+            warps *= digit.extent // lanes
+        place *= digit.extent
+
+    def start(slot: Expr) -> Body:
+        return (ir.Store(registers, (slot,), ir.const(IDENTITIES[op](part.dtype), part.dtype)),)
+
+    def across_lanes(slot: Expr) -> Body:
+        folded = Var("folded", part.dtype)
+        args = (ir.Load(registers, (slot,)), ir.Combiner(op, part.dtype))
+        return ir.Call("reduce_lanes", args, folded, (lane_bits, part.dtype)), ir.Store(registers, (slot,), folded)
+
+    yield ir.Phase(build.repeat(ctx, "slot", held.slot_count, start), loc=loc)
+    yield replace(loop, fold=None)
+    if lane_bits:
+        yield ir.Phase(build.repeat(ctx, "slot", held.slot_count, across_lanes), loc=loc)
+    ctx.remark(loc, f"reduces over {1 << lane_bits.bit_count()} lanes by shuffle, and over {warps} warps")
+    if warps > 1:
+        scratch = ir.on_chip(f"{part.name}_warps", part.dtype, (*held.shape, warps), "shared")
+
+        def publish(point: tuple[Expr, ...]) -> Body:
+            return (ir.Store(scratch, point, ir.Load(part, point[:-1])),)
+
+        def collect(point: tuple[Expr, ...]) -> Body:
+            values: list[Expr] = [ir.Load(scratch, (*point, ir.const(warp))) for warp in range(warps)]
+            return (ir.Store(part, point, reduce(lambda a, b: ir.op(op, a, b), values)),)
+
+        yield ir.Allocate(scratch, loc=loc)
+        yield build.parallel(ctx, scratch.extents, publish, loc, Layout.of(scratch.extents, digits, held.slots))
+        yield build.parallel(ctx, held.shape, collect, loc, held)

@@ -1,0 +1,119 @@
+"""Write copies, fills and reductions as parallel loops, so that one mechanism distributes them all.
+
+Reduce(add, src, dst, axis=1)   ->   for i, j in Parallel(m, n), folding into part:
+                                         part[i] = part[i] + src[i, j]
+                                     for i in Parallel(m):
+                                         dst[i] = part[i]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pytile import dtypes, ir, visit
+from pytile.arith import ceildiv
+from pytile.dtypes import DType
+from pytile.errors import CompileError, Loc
+from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
+from pytile.lower import build
+from pytile.lower.context import Context
+
+_MAX_BOUND = 1 << 20  # a run-time extent whose known bound is larger counts as unbounded
+
+
+def expand_tiles(body: Body, ctx: Context) -> Body:
+    def expand(stmt: Stmt) -> Iterable[Stmt] | None:
+        if isinstance(stmt, ir.Copy):
+            return _copy(stmt, ctx)
+        if isinstance(stmt, ir.Fill):
+            dst, value, loc = stmt.dst, stmt.value, stmt.loc
+            return [build.parallel(ctx, dst.shape, lambda at: [ir.Store(dst.buffer, dst.at(at), value, loc=loc)], loc)]
+        if isinstance(stmt, ir.Reduce):
+            return _reduce(stmt, ctx)
+        return None
+
+    return visit.rewrite(body, expand)
+
+
+def extent_bounds(ctx: Context, *regions: Region) -> list[int | None]:
+    """The most that each axis of some equally shaped regions can hold, where that is known."""
+    bounds = []
+    for spans in zip(*(region.spans for region in regions), strict=True):
+        limits = [r.buffer.extents[s.axis] for r, s in zip(regions, spans, strict=True) if r.buffer.scope != "global"]
+        most = max(1, min([ctx.facts.bounds(spans[0].extent)[1], *limits]))
+        bounds.append(most if most <= _MAX_BOUND else None)
+    return bounds
+
+
+def temporary(ctx: Context, scope: ir.Scope, dtype: DType, loc: Loc | None, *like: Region) -> Region:
+    """A region of a new buffer, shaped like the given ones."""
+    bounds = [bound for bound in extent_bounds(ctx, *like) if bound]
+    if len(bounds) < len(like[0].spans):
+        raise CompileError(
+            "this needs a temporary tile, but its size is known only at run time; work on tiles of a fixed size", loc
+        )
+    buffer = ir.on_chip(f"{like[0].buffer.name}_temp", dtype, bounds, scope)
+    extents = [ir.index_op("min", extent, bound) for extent, bound in zip(like[0].shape, bounds, strict=True)]
+    spans = tuple(ir.Span(axis, ctx.facts.simplify(extent)) for axis, extent in enumerate(extents))
+    return Region(buffer, (ir.ZERO,) * len(bounds), spans)
+
+
+def may_overlap(src: Region, dst: Region, ctx: Context) -> bool:
+    """Whether writing an element of `dst` may change another element of `src`."""
+    if src.buffer is not dst.buffer or src == dst:
+        return src != dst and ctx.may_alias(src.buffer, dst.buffer)
+    points = [[Var("i", extent.dtype) for extent in region.shape] for region in (src, dst)]
+    for point in points:
+        ctx.facts.declare_defined(ir.Parallel(tuple(point), src.shape, ()))
+    gaps = [ctx.facts.bounds(a - b) for a, b in zip(src.at(points[0]), dst.at(points[1]), strict=True)]
+    return all(low <= 0 <= high for low, high in gaps)
+
+
+def _copy(copy: ir.Copy, ctx: Context) -> list[Stmt]:
+    steps = [copy.src, copy.dst]
+    prelude: list[Stmt] = []
+    if may_overlap(copy.src, copy.dst, ctx):
+        held = temporary(ctx, "fragment", copy.src.buffer.dtype, copy.loc, copy.src, copy.dst)
+        steps.insert(1, held)
+        prelude.append(ir.Allocate(held.buffer, loc=copy.loc))
+        ctx.remark(copy.loc, "source and destination may overlap, so the copy goes through registers")
+    loops = [build.copy(ctx, src, dst, copy.loc) for src, dst in zip(steps, steps[1:], strict=False)]
+    return prelude + [replace(loop, width=copy.width) for loop in loops]
+
+
+def _reduce(reduce: ir.Reduce, ctx: Context) -> list[Stmt]:
+    src, dst, axis, loc = reduce.src, reduce.dst, reduce.axis, reduce.loc
+    dtype = dtypes.accumulator(src.buffer.dtype, dst.buffer.dtype)
+    kept = temporary(ctx, "fragment", dtype, loc, dst, replace(src, spans=src.spans[:axis] + src.spans[axis + 1 :]))
+    part: Buffer = replace(kept.buffer, name=f"{dst.buffer.name}_part")
+    length, bound = src.shape[axis], extent_bounds(ctx, src)[axis]
+    sweep = bound or 4 * ctx.threads  # an unbounded axis is walked in stretches of this length
+
+    def fold(point: tuple[Expr, ...]) -> Body:
+        others = point[:axis] + point[axis + 1 :]
+        stretch = Var("stretch", length.dtype)
+        along = point[axis] if bound else stretch * sweep + point[axis]
+        value = ir.cast(ir.Load(src.buffer, src.at((*others[:axis], along, *others[axis:]))), dtype)
+        value = ir.op("abs", value) if reduce.absolute else value
+        store = ir.Store(part, others, ir.op(reduce.op, ir.Load(part, others), value), loc=loc)
+        step = build.when(ctx.facts.simplify(ir.less(along, length)) if bound else ir.less(along, length), [store])
+        if bound:
+            return step
+        zero, one = ir.const(0, length.dtype), ir.const(1, length.dtype)
+        loop = ir.For(stretch, zero, ceildiv(length, sweep), one, step, "batched", loc=loc)
+        ctx.facts.declare_defined(loop)
+        return (loop,)
+
+    def finish(point: tuple[Expr, ...]) -> Body:
+        value: Expr = ir.Load(part, point)
+        if not reduce.clear:
+            value = ir.op(reduce.op, ir.cast(ir.Load(dst.buffer, dst.at(point)), dtype), value)
+        return (ir.Store(dst.buffer, dst.at(point), ir.cast(value, dst.buffer.dtype), loc=loc),)
+
+    folding = build.parallel(ctx, (*kept.shape[:axis], sweep, *kept.shape[axis:]), fold, loc)
+    return [
+        ir.Allocate(part, loc=loc),
+        replace(folding, fold=(part, reduce.op)),
+        build.parallel(ctx, kept.shape, finish, loc),
+    ]

@@ -1,0 +1,290 @@
+"""Make the accesses of vector loops up to 16 bytes wide, one statement at a time.
+
+    for v in vector(4):                  load<4>(x_v, &x[i])
+        y[i + v] = x[i + v] + 1    ->    for v in unrolled(4): y_v[v] = x_v[v] + 1
+                                         store<4>(&y[i], y_v)
+
+A condition costs one test per vector if it is the same for all lanes, and becomes a count if it
+holds for the first few. Any other access or statement stays a loop over the lanes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytile import dtypes, ir, visit
+from pytile.arith import conjuncts, fits, negate
+from pytile.ir import Body, Buffer, Expr, Stmt, Var
+from pytile.lower import build
+from pytile.lower.address import address, in_bounds, step_along, vector_width
+from pytile.lower.context import Context
+from pytile.lower.copies import MIN_ASYNC_BYTES, copied_element
+
+_MAX_LANES = 16
+
+
+class Mask(NamedTuple):
+    """The active lanes: none unless `enabled`, and otherwise the first `count` (None: all)."""
+
+    enabled: Expr = ir.TRUE
+    count: Expr | None = None
+
+
+def check_vector_loops(body: Body, ctx: Context) -> Body:
+    """Keep T.vectorized loops whose iterations are independent, cut to a vector's length; unroll the others."""
+
+    def check(loop: Stmt) -> Iterable[Stmt] | None:
+        if not isinstance(loop, ir.For) or loop.kind != "vector":
+            return None
+        loop = visit.map_bodies(loop, lambda inner: check_vector_loops(inner, ctx))
+        extent = ir.static(loop.stop) or 0
+        lanes = min(extent & -extent, _MAX_LANES)
+        simple = ir.static(loop.start) == 0 and ir.static(loop.step) == 1 and lanes > 1
+        if not simple or visit.jumps_out(loop.body) or not _independent(loop, ctx):
+            return (replace(loop, kind="unrolled" if 0 < extent <= build.MAX_UNROLLED_SLOTS else "serial"),)
+        var, inner = loop.var, loop.body
+
+        def at(index: Expr) -> Body:
+            return visit.map_exprs(inner, lambda expr: visit.substitute(expr, {var: ir.cast(index, var.dtype)}))
+
+        def vector(major: Expr) -> Body:
+            return build.repeat(ctx, "v", lanes, lambda v: at(major * lanes + v), "vector")
+
+        return build.repeat(ctx, var.name, extent // lanes, vector)
+
+    return visit.rewrite(body, check)
+
+
+def _independent(loop: ir.For, ctx: Context) -> bool:
+    if not all(isinstance(stmt, (ir.Let, ir.Store, ir.If)) for stmt in visit.walk(loop.body)):
+        return False
+    inner = {var for stmt in visit.walk(loop.body) for var in visit.defined(stmt)}
+    accesses = visit.accesses(loop.body)
+    for store in visit.walk(loop.body):
+        if isinstance(store, ir.Store):
+            related = [access for access in accesses if ctx.may_alias(access.buffer, store.buffer)]
+            own = [access for access in visit.own_accesses(store) if access.buffer is store.buffer]
+            if store.buffer.scope == "local" and len(own) == len(related):
+                continue  # one statement, which keeps the order of its lanes
+            moves = any(step_along(ctx.facts.linear(index), loop.var) for index in store.indices)
+            fixed = visit.is_pure(*store.indices) and not visit.variables(*store.indices) & inner
+            if not (moves and fixed and all((a.buffer, a.indices) == (store.buffer, store.indices) for a in related)):
+                return False
+    return True
+
+
+def vectorize_loops(body: Body, ctx: Context) -> Body:
+    def vectorize(loop: Stmt) -> Iterable[Stmt] | None:
+        if not isinstance(loop, ir.For) or loop.kind not in ("vector", "async"):
+            return None
+        scalar = replace(loop, kind="unrolled", body=vectorize_loops(loop.body, ctx))
+        if any(isinstance(stmt, (ir.Atomic, ir.Call)) and stmt.result for stmt in visit.walk(scalar.body)):
+            return (scalar,)
+        vectorizer = _Vectorizer(loop, ctx)
+        stmts = tuple(vectorizer.block(scalar.body, None))
+        return (ir.Phase(stmts),) if vectorizer.widened else (scalar,)
+
+    return visit.rewrite(body, vectorize)
+
+
+class _Vectorizer:
+    def __init__(self, loop: ir.For, ctx: Context) -> None:
+        self.ctx, self.facts = ctx, ctx.facts
+        self.lane, self.lanes = loop.var, ir.static(loop.stop) or 1
+        self.asynchronous = loop.kind == "async"
+        self.per_lane: dict[Var, Expr] = {}  # bindings that became arrays
+        self.widened = False
+
+    def moves(self, *exprs: Expr) -> bool:
+        return self.lane in visit.variables(*exprs)
+
+    def at(self, exprs: Sequence[Expr], lane: Expr | int) -> tuple[Expr, ...]:
+        return tuple(visit.substitute(expr, {self.lane: ir.as_index(lane)}) for expr in exprs)
+
+    def each(self, stmt: Stmt, count: Expr | None) -> Stmt:
+        active = build.when(ir.TRUE if count is None else ir.less(self.lane, count), [stmt])
+        return ir.For(self.lane, ir.ZERO, ir.const(self.lanes), ir.ONE, active, "unrolled", loc=stmt.loc)
+
+    def array(self, name: str, dtype: dtypes.DType) -> Buffer:
+        return ir.on_chip(name, dtype, [self.lanes], "local")
+
+    def mask(self, conditions: Iterable[Expr], count: Expr | None) -> Mask | None:
+        """The lanes, among the first `count`, where all the conditions hold; None if they are not a prefix."""
+        enabled = []
+        for part in (part for condition in conditions for part in conjuncts(condition)):
+            if not self.moves(part):
+                enabled.append(part)
+                continue
+            gap = self.facts.gap(part)
+            if gap is None or not isinstance(part, ir.Op) or part.name not in ("lt", "le"):
+                return None
+            step = step_along(gap, self.lane)
+            if step is None:  # the arithmetic may wrap, though never inside an aligned vector
+                sides = [self.facts.linear(side) for side in part.args]
+                steps = [step_along(side, self.lane) for side in sides]
+                if steps not in ([1, 0], [0, 1]) or sides[steps.index(1)].without(self.lane).content % self.lanes:
+                    return None
+                step, gap = 1 if steps[0] else -1, self.facts.gap(ir.Op(part.name, self.at(part.args, 0), part.dtype))
+                assert gap is not None
+            # The condition is now: step x lane < room.
+            room = gap.without(self.lane).times(-1)
+            room = room._replace(constant=room.constant + (part.name == "le"))
+            if step == 0 or (
+                abs(step) == 1 and room._replace(constant=room.constant - (step < 0)).content % self.lanes == 0
+            ):
+                enabled += self.at([part], 0)
+            elif step == 1:
+                exact = room.build(dtypes.int32 if fits(self.facts.span(room), dtypes.int32) else dtypes.int64)
+                first = ir.cast(ir.index_op("max", ir.index_op("min", exact, self.lanes), 0), dtypes.int32)
+                count = self.facts.simplify(first if count is None else ir.op("min", count, first))
+            else:
+                return None
+        return Mask(ir.all_of(*enabled), count)
+
+    def block(self, body: Body, count: Expr | None) -> Iterator[Stmt]:
+        for position, stmt in enumerate(body):
+            if isinstance(stmt, ir.Allocate):
+                yield from self.block_with_private(stmt, body[position + 1 :], count)
+                return
+            yield from self.statement(visit.map_exprs([stmt], lambda e: visit.substitute(e, self.per_lane))[0], count)
+
+    def block_with_private(self, allocate: ir.Allocate, rest: Body, count: Expr | None) -> Iterator[Stmt]:
+        """A local inside the loop gets a copy for each lane."""
+        old = allocate.buffer
+        new = replace(old, shape=(ir.const(self.lanes), *old.shape))
+        yield replace(allocate, buffer=new)
+        yield from self.block(
+            visit.redirect(rest, lambda b, at: (new, (self.lane, *at)) if b is old else (b, at)), count
+        )
+
+    def statement(self, stmt: Stmt, count: Expr | None) -> Iterator[Stmt]:
+        if isinstance(stmt, ir.Let) and not self.moves(stmt.value):
+            yield stmt
+        elif isinstance(stmt, ir.Let):
+            values = self.array(stmt.var.name, stmt.var.dtype)
+            self.per_lane[stmt.var] = ir.Load(values, (self.lane,))
+            yield ir.Allocate(values, loc=stmt.loc)
+            yield from self.store(ir.Store(values, (self.lane,), stmt.value, loc=stmt.loc), count)
+        elif isinstance(stmt, ir.Store):
+            yield from self.copy_async(stmt, count) or self.store(stmt, count)
+        elif isinstance(stmt, ir.For) and not self.moves(*visit.operands(stmt)) and not visit.jumps_out(stmt.body):
+            yield replace(stmt, body=tuple(self.block(stmt.body, count)))
+        elif isinstance(stmt, ir.If):
+            yield from self.branch(stmt, count)
+        else:
+            yield self.each(stmt, count)
+
+    def branch(self, stmt: ir.If, count: Expr | None) -> Iterator[Stmt]:
+        analysable = visit.is_pure(stmt.condition) or not self.moves(stmt.condition)
+        mask = self.mask([stmt.condition], None) if analysable else None
+        if mask and mask.count is None:
+            then, otherwise = (tuple(self.block(side, count)) for side in (stmt.then, stmt.otherwise))
+            yield ir.If(mask.enabled, then, otherwise, loc=stmt.loc)
+        elif mask and mask.count is not None and not stmt.otherwise:
+            active = Var("active")
+            value = mask.count if count is None else ir.op("min", count, mask.count)
+            self.facts.declare(active, 0, self.lanes)
+            yield ir.Let(active, value, loc=stmt.loc)
+            yield ir.If(ir.all_of(mask.enabled, ir.less(0, active)), tuple(self.block(stmt.then, active)), loc=stmt.loc)
+        elif store := build.as_one_store((stmt,)):
+            yield from self.statement(store, count)
+        else:
+            yield self.each(stmt, count)
+
+    def plan(
+        self, buffer: Buffer, indices: Sequence[Expr], when: Sequence[Expr], count: Expr | None
+    ) -> tuple[int, Mask]:
+        """The width and the lanes of a vector access; width 0 if the lanes must go one by one."""
+        if buffer.in_memory and (width := min(self.lanes, vector_width(buffer, indices, self.lane, self.ctx))):
+            if mask := self.mask([*when, *in_bounds(buffer, indices, self.ctx)], count):
+                return width, mask
+        return 0, Mask()
+
+    def transfer(self, name: str, element: visit.Element, registers: Buffer, width: int, mask: Mask) -> Body:
+        self.widened = True
+
+        def piece(number: Expr) -> Body:
+            start = number * width
+            place = address(element[0], self.at(element[1], start), self.ctx)
+            if name == "load":
+                pointers = ir.Address(registers, (start,), "write"), ir.Address(*place)
+            else:
+                pointers = ir.Address(*place, "write"), ir.Address(registers, (start,))
+            if mask.count is None:
+                return (ir.Call(name, pointers, template=(width,)),)
+            return (ir.Call(f"{name}_first", (*pointers, mask.count - start), template=(width,)),)
+
+        return build.when(mask.enabled, build.repeat(self.ctx, "piece", self.lanes // width, piece))
+
+    def store(self, store: ir.Store, count: Expr | None) -> Iterator[Stmt]:
+        loads: list[Stmt] = []
+        loaded: dict[tuple[Expr, tuple[Expr, ...]], Expr] = {}
+
+        def fetch(expr: Expr, when: tuple[Expr, ...]) -> Expr:
+            if isinstance(expr, ir.Load):
+                width, mask = self.plan(expr.buffer, expr.indices, when, count)
+                if width > 1 and (expr, when) not in loaded:
+                    values = self.array(f"{expr.buffer.name}_v", expr.dtype)
+                    loads.append(ir.Allocate(values, zeroed=mask.enabled != ir.TRUE, loc=store.loc))
+                    loads.extend(self.transfer("load", (expr.buffer, expr.indices), values, width, mask))
+                    loaded[expr, when] = ir.Load(values, (self.lane,))
+                if width > 1:
+                    return loaded[expr, when]
+            below = visit.children(expr)
+            if isinstance(expr, ir.Op) and expr.name in ("select", "and", "or"):
+                test = below[0]
+                sides = [negate(test)] if expr.name == "or" else [test, negate(test)]
+                lazy = [
+                    fetch(b, (*when, side)) if visit.is_pure(test) else b
+                    for b, side in zip(below[1:], sides, strict=False)
+                ]
+                return visit.with_children(expr, [fetch(test, when), *lazy])
+            return visit.with_children(expr, [fetch(child, when) for child in below])
+
+        fetched = visit.map_operands(store, lambda expr: fetch(expr, ()))
+        yield from loads
+        width, mask = self.plan(store.buffer, store.indices, (), count)
+        if width > 1:
+            values = self.array(f"{store.buffer.name}_v", store.buffer.dtype)
+            yield ir.Allocate(values, loc=store.loc)
+            yield self.each(ir.Store(values, (self.lane,), fetched.value, loc=store.loc), count)
+            yield from self.transfer("store", (store.buffer, store.indices), values, width, mask)
+        else:
+            yield self.each(fetched, count)
+
+    def copy_async(self, store: ir.Store, count: Expr | None) -> Body:
+        """The statement as cp.async; nothing, if it is not a copy that can be."""
+        if not self.asynchronous:
+            return ()
+        source, guard = copied_element(store.value) or (None, ir.TRUE)
+        assert source is not None
+        width, mask = self.plan(source.buffer, source.indices, [guard], None)
+        width = min(width, self.plan(store.buffer, store.indices, (), None)[0])
+        if width * store.buffer.dtype.bytes < MIN_ASYNC_BYTES:
+            self.ctx.remark(
+                store.loc, "the copy stays synchronous: its guard does not keep a prefix of each vector", True
+            )
+            return ()
+        self.widened = True
+
+        def piece(number: Expr) -> Body:
+            start = number * width
+            to = ir.Address(*address(store.buffer, self.at(store.indices, start), self.ctx), "write")
+            flat, (offset,) = address(source.buffer, self.at(source.indices, start), self.ctx)
+            some = (
+                ir.const(width)
+                if mask.count is None
+                else ir.index_op("max", ir.index_op("min", mask.count - start, width), 0)
+            )
+            valid = ir.op("select", mask.enabled, some, ir.ZERO)
+            # Even a copy of no bytes gets a real address: the tensor's first element.
+            exists = ir.all_of(mask.enabled, ir.less(0, some))
+            offset = ir.op("select", exists, offset, ir.const(0, offset.dtype))
+            return (ir.Call("copy_async", (to, ir.Address(flat, (offset,)), valid), template=(width,), loc=store.loc),)
+
+        pieces = build.repeat(self.ctx, "piece", self.lanes // width, piece)
+        if count is None:
+            return pieces
+        return (ir.If(ir.less(count, self.lanes), tuple(self.store(store, count)), pieces),)
