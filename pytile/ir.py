@@ -9,7 +9,7 @@ levels share expressions and control flow. Expressions have no side effects; nod
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -206,6 +206,13 @@ def index_op(name: str, left: Expr | int, right: Expr | int) -> Expr:
     return op(name, a, b)
 
 
+def product(factors: Iterable[Expr]) -> Expr:
+    result: Expr = ONE
+    for factor in factors:
+        result = result * factor
+    return result
+
+
 def less(a: Expr | int, b: Expr | int) -> Expr:
     return index_op("lt", a, b)
 
@@ -272,8 +279,8 @@ def on_chip(name: str, dtype: DType, extents: Sequence[int], scope: Scope) -> Bu
 def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
     strides: list[Expr] = [ONE]
     for extent in reversed(shape[1:]):
-        product = static(extent), static(strides[0])
-        strides.insert(0, extent * strides[0] if None in product else const(math.prod(product)))  # type: ignore[arg-type]
+        a, b = static(extent), static(strides[0])
+        strides.insert(0, extent * strides[0] if a is None or b is None else const(a * b))
     return tuple(strides[: len(shape)])
 
 

@@ -97,7 +97,8 @@ def literal(value: int | float, dtype: DType) -> str:
     if dtype.is_narrow_float:
         return f"{dtype.c_name}({literal(value, dtypes.float32)})"
     if not math.isfinite(value):
-        return f"{'-' if math.copysign(1, value) < 0 else ''}pt::{'nan' if math.isnan(value) else 'infinity'}<{dtype.c_name}>()"
+        sign = "-" if math.copysign(1, value) < 0 else ""
+        return f"{sign}pt::{'nan' if math.isnan(value) else 'infinity'}<{dtype.c_name}>()"
     return repr(float(value)) if dtype is dtypes.float64 else f"{np.float32(value)}f"
 
 

@@ -62,9 +62,8 @@ class _Printer:
                 c_type = f"pt::ptr<{'' if parameter in written else 'const '}{c_type}>"
                 c_type += " __restrict__" if parameter in function.restrict else ""
             parameters.append(f"\n    {c_type} {self.names.declare(parameter)}")
-        self.write(
-            f'extern "C" __global__ void __launch_bounds__({function.threads}) {function.name}({",".join(parameters)}) {{'
-        )
+        head = f'extern "C" __global__ void __launch_bounds__({function.threads}) {function.name}'
+        self.write(f"{head}({','.join(parameters)}) {{")
         used = visit.variables(*(expr for stmt in visit.walk(function.body) for expr in visit.operands(stmt)))
         with self.nested():
             for var, source in zip(
@@ -102,8 +101,8 @@ class _Printer:
                 self.write(f"{self.text(ir.Load(stmt.buffer, stmt.indices))} = {self.text(stmt.value)};", True)
             case ir.Atomic():
                 operands = [ir.Address(stmt.buffer, stmt.indices), *([] if stmt.value is None else [stmt.value])]
-                call = f"pt::atomic_{stmt.kind}<pt::{stmt.order}, {stmt.buffer.dtype.c_name}>({', '.join(map(self.text, operands))})"
-                self.write(f"{self.declaration(stmt.result)}{call};", True)
+                function = f"pt::atomic_{stmt.kind}<pt::{stmt.order}, {stmt.buffer.dtype.c_name}>"
+                self.write(f"{self.declaration(stmt.result)}{function}({', '.join(map(self.text, operands))});", True)
             case ir.Call():
                 self.call(stmt)
             case ir.If():

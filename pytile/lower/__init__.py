@@ -128,7 +128,7 @@ def _run_passes(ctx: Context, host_names: list[Var]) -> Body:
     body = ctx.kernel.body
     verifying = os.environ.get("PYTILE_VERIFY") == "1"
     if verifying:
-        verify([ctx.kernel], host_names, "the front end")
+        verify((ctx.kernel,), host_names, "the front end")
     for run in PASSES:
         body = run(body, ctx)
         if verifying:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import reduce
 
 from pytile import ir, visit
 from pytile.arith import ceildiv
@@ -109,7 +108,7 @@ def _swept(loop: ir.Parallel, sweep: Sweep, ctx: Context) -> Body:
     facts = ctx.facts
     counts = [ir.index_op("max", extent, 0) for extent in loop.extents]
     counts = [facts.simplify(ceildiv(c, sweep.width) if axis == sweep.axis else c) for axis, c in enumerate(counts)]
-    total = facts.simplify(reduce(lambda a, b: a * b, counts, ir.ONE))
+    total = facts.simplify(ir.product(counts))
 
     def deal(number: Expr) -> Body:
         coordinates: list[Expr] = [ir.ZERO] * len(counts)

@@ -42,7 +42,7 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
     blocks = Var("block_x"), Var("block_y"), Var("block_z")
     grid, indices = _grid(blocks, ctx)
     used = visit.variables(*(expr for stmt in visit.walk(body) for expr in visit.operands(stmt)))
-    prologue = tuple(
+    prologue: Body = tuple(
         ir.Let(var, ir.cast(i, var.dtype)) for var, i in zip(ctx.kernel.blocks, indices, strict=False) if var in used
     )
     on_device = {ctx.thread, *blocks, *(var for stmt in visit.walk(prologue + body) for var in visit.defined(stmt))}
@@ -133,7 +133,7 @@ def _grid(blocks: tuple[Var, ...], ctx: Context) -> tuple[tuple[Expr, ...], list
         total: Expr = ir.const(1, dtypes.int64)
         for extent in grid:
             total = ir.index_op("min", total * ir.index_op("min", ir.index_op("max", extent, 0), 2**31), 2**31)
-        grid, number = (total, ir.ONE, ir.ONE), blocks[0]
+        grid, number = (total, ir.ONE, ir.ONE), indices[0]
         indices = [number % x, number // x % y if len(kernel.grid) > 2 else number // x, number // x // y]
     for block, extent in zip(blocks, grid, strict=True):
         facts.declare(block, 0, min(facts.bounds(extent)[1], MAX_GRID_X) - 1)

@@ -20,7 +20,7 @@ from pytile.layout import Digit, Layout
 from pytile.lower import build
 from pytile.lower.address import dense_offset
 from pytile.lower.context import Context
-from pytile.target import VECTOR_BYTES, WARP
+from pytile.target import WARP
 
 Grid = tuple[int, int]  # warps down the rows, and along the columns
 _TILE = (16, 8)

@@ -12,7 +12,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import reduce
 from typing import NamedTuple
 
 from pytile import dtypes, ir, visit
@@ -90,7 +89,7 @@ def _expand(scan: ir.Scan, ctx: Context) -> Iterable[Stmt]:
     index = ctx.index_dtype if scan.src.buffer.scope == "global" else dtypes.int32
     others = [facts.simplify(ir.cast(ir.index_op("max", extent, 0), index)) for extent in scan.src.shape]
     length = others.pop(scan.axis)
-    lines = facts.simplify(reduce(lambda a, b: a * b, others, ir.cast(ir.ONE, index)))
+    lines = facts.simplify(ir.cast(ir.product(others), index))
     chunks = facts.simplify(ceildiv(length, plan.width))
     values = ir.on_chip("values", dtype, [plan.width], "local")
     totals = ir.on_chip("totals", dtype, [plan.segments * (ir.static(lines) or 1)], "shared")

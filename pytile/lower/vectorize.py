@@ -26,10 +26,10 @@ _MAX_LANES = 16
 
 
 class Mask(NamedTuple):
-    """The active lanes: none unless `enabled`, and otherwise the first `count` (None: all)."""
+    """The active lanes: none unless `enabled`, and otherwise only the `first` few (None: all)."""
 
     enabled: Expr = ir.TRUE
-    count: Expr | None = None
+    first: Expr | None = None
 
 
 def check_vector_loops(body: Body, ctx: Context) -> Body:
@@ -179,12 +179,12 @@ class _Vectorizer:
     def branch(self, stmt: ir.If, count: Expr | None) -> Iterator[Stmt]:
         analysable = visit.is_pure(stmt.condition) or not self.moves(stmt.condition)
         mask = self.mask([stmt.condition], None) if analysable else None
-        if mask and mask.count is None:
+        if mask and mask.first is None:
             then, otherwise = (tuple(self.block(side, count)) for side in (stmt.then, stmt.otherwise))
             yield ir.If(mask.enabled, then, otherwise, loc=stmt.loc)
-        elif mask and mask.count is not None and not stmt.otherwise:
+        elif mask and mask.first is not None and not stmt.otherwise:
             active = Var("active")
-            value = mask.count if count is None else ir.op("min", count, mask.count)
+            value = mask.first if count is None else ir.op("min", count, mask.first)
             self.facts.declare(active, 0, self.lanes)
             yield ir.Let(active, value, loc=stmt.loc)
             yield ir.If(ir.all_of(mask.enabled, ir.less(0, active)), tuple(self.block(stmt.then, active)), loc=stmt.loc)
@@ -212,9 +212,9 @@ class _Vectorizer:
                 pointers = ir.Address(registers, (start,), "write"), ir.Address(*place)
             else:
                 pointers = ir.Address(*place, "write"), ir.Address(registers, (start,))
-            if mask.count is None:
+            if mask.first is None:
                 return (ir.Call(name, pointers, template=(width,)),)
-            return (ir.Call(f"{name}_first", (*pointers, mask.count - start), template=(width,)),)
+            return (ir.Call(f"{name}_first", (*pointers, mask.first - start), template=(width,)),)
 
         return build.when(mask.enabled, build.repeat(self.ctx, "piece", self.lanes // width, piece))
 
@@ -275,8 +275,8 @@ class _Vectorizer:
             flat, (offset,) = address(source.buffer, self.at(source.indices, start), self.ctx)
             some = (
                 ir.const(width)
-                if mask.count is None
-                else ir.index_op("max", ir.index_op("min", mask.count - start, width), 0)
+                if mask.first is None
+                else ir.index_op("max", ir.index_op("min", mask.first - start, width), 0)
             )
             valid = ir.op("select", mask.enabled, some, ir.ZERO)
             # Even a copy of no bytes gets a real address: the tensor's first element.

@@ -1,0 +1,39 @@
+"""Layouts cover any tile with any number of warps, and swizzles only permute."""
+
+from operator import xor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytile.layout import Swizzle, coalesced, split
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 32), st.sampled_from([1, 2, 4, 8]), st.data()
+)
+def test_each_element_is_held_once_per_replica_and_can_be_found(shape, warps, width, data):
+    order = data.draw(st.permutations(range(len(shape))))
+    layout = coalesced(shape, 32 * warps, order, width, data.draw(st.booleans()))
+    assert layout.thread_count == 32 * warps
+    thread, slot = np.indices((layout.thread_count, layout.slot_count))
+    element = [c + 0 * slot for c in layout.coordinates(thread, split(slot, [d.extent for d in layout.slots]))]
+    valid = np.logical_and.reduce([c < extent for c, extent in zip(element, shape)])
+    counts = np.zeros(shape, int)
+    np.add.at(counts, tuple(c[valid] for c in element), 1)
+    assert (counts == layout.replicas).all()
+    assert np.all(layout.slot(element) == slot) and np.all(layout.holds(thread, element))
+
+
+def test_short_rows_stay_within_a_warp():
+    layout = coalesced((32, 96), 128, (1, 0), 4)
+    assert layout.threads[0] == (8, 1, 4) and not layout.is_padded
+
+
+@pytest.mark.parametrize("swizzle", [Swizzle(8, 8, 64), Swizzle(4, 8, 256), Swizzle(1, 32, 32)])
+def test_a_swizzle_permutes_each_line(swizzle):
+    lines = np.arange(4096).reshape(-1, swizzle.unit * swizzle.count)
+    moved = swizzle.apply(lines, xor)
+    assert (np.sort(moved, axis=1) == lines).all() and (moved != lines).any()
