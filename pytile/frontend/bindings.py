@@ -1,0 +1,206 @@
+"""What Python names hold while tracing, and what reading and assigning them mean.
+
+Both sides of a run-time `if`, and the body of a run-time loop, are traced once. A name that they
+assign therefore holds a `Binding`, which finds the right value when it is read, or refuses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from pytile import ir
+from pytile.dtypes import DType
+from pytile.errors import CompileError, Loc
+from pytile.frontend.buffers import Array, Element, Variable, View
+from pytile.frontend.builder import Block, Mark, active, current
+from pytile.frontend.promotion import common_dtype
+from pytile.frontend.values import LoneIndex, Value, describe, is_scalar, named, operand, out_of_scope, split
+
+_IMMUTABLE = frozenset(
+    {Value, Element, LoneIndex, Array, View, int, float, bool, str, DType, tuple, range, type(None), type}
+    | {FunctionType, BuiltinFunctionType, ModuleType}
+)
+Incoming = Sequence[tuple[Mark, Any]]  # the paths that meet: where each ends, and the value there
+
+
+class Binding:
+    def resolve(self) -> Any:
+        raise NotImplementedError
+
+
+class Unusable(Binding):
+    """A name with no one value here."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def resolve(self) -> Any:
+        raise CompileError(self.reason)
+
+
+class Carried(Binding):
+    """Inside a loop that may assign a name, its value from before. An iteration may read it or rebind it, not both."""
+
+    def __init__(self, before: object) -> None:
+        self.before = before
+        self.was_read = False
+        self.rebound_at: Loc | None = None
+
+    def resolve(self) -> Any:
+        self.was_read = True
+        return resolved(self.before)
+
+
+class Merged(Binding):
+    """A name after a run-time `if` that assigns it. The variable that joins the two sides is made on demand."""
+
+    def __init__(self, name: str, incoming: Incoming, before: Mark, after: Mark) -> None:
+        self.name, self.incoming, self.before, self.after = name, incoming, before, after
+        self.result: list[Any] = []
+
+    def resolve(self) -> Any:
+        pending = [self]  # not recursive: an unrolled loop can chain thousands
+        while not self.result:
+            last = pending[-1]
+            earlier = [value for _, value in last.incoming if isinstance(value, Merged) and not value.result]
+            if earlier:
+                pending.append(earlier[0])
+            else:
+                incoming = [(mark, resolved(value)) for mark, value in last.incoming]
+                pending.pop().result.append(merge(last.name, incoming, last.before, last.after))
+        return self.result[0]
+
+
+def resolved(held: object) -> Any:
+    return held.resolve() if isinstance(held, Binding) else held
+
+
+def _is_visible(scope: Block | None, place: Mark) -> bool:
+    return scope is None or scope.home in place.block.outwards()
+
+
+def _is_same(a: object, b: object) -> bool:
+    return a is b or (type(a) is type(b) and isinstance(a, (int, float, str)) and repr(a) == repr(b))
+
+
+def merge(name: str, incoming: Incoming, before: Mark, after: Mark) -> Any:
+    """The value, from `after` on, of whichever path ran. The paths all begin after `before`."""
+    builder, things = current(), [thing for _, thing in incoming]
+    first = things[0]
+    if all(_is_same(thing, first) for thing in things) and not isinstance(first, tuple):
+        if not isinstance(first, Value) or _is_visible(first.mark.block if first.mark else first.scope, after):
+            return first
+    elif type(first) in (tuple, list) and all(type(each) is type(first) and len(each) == len(first) for each in things):
+        columns = ([(mark, thing[at]) for mark, thing in incoming] for at in range(len(first)))
+        return type(first)(merge(name, column, before, after) for column in columns)
+    elif all(thing is first for thing in things):
+        return first
+    if not all(is_scalar(thing) and not isinstance(thing, Variable) for thing in things):
+        raise CompileError(
+            f"`{name}` would be {' or '.join(map(describe, things))}, by a condition that is known only at run time; "
+            "only scalars and tuples of them can be chosen so"
+        )
+    operands = [operand(thing) for thing in things]
+    dtype = common_dtype(*split(operands))
+    cell, var = ir.on_chip(name, dtype, (), "local"), ir.Var(name, dtype)
+    builder.insert(before, ir.Allocate, cell)
+    for (mark, _), each in zip(incoming, operands, strict=True):
+        if isinstance(each, Value):
+            each.settle()
+            if not _is_visible(each.scope, mark):
+                raise out_of_scope(f"`{name}`")
+            expr = ir.cast(each.expr if each.scope else each.use(), dtype)
+        else:
+            expr = ir.const(each, dtype)
+        builder.insert(mark, ir.Store, cell, (), expr)
+    builder.insert(after, ir.Let, var, ir.Load(cell, ()))
+    return Value(var, after.block)
+
+
+def read(held: Any) -> Any:
+    """Evaluate a name, an attribute or an item."""
+    if type(held) in _IMMUTABLE:
+        return held
+    if isinstance(held, Binding):
+        return read(held.resolve())
+    if isinstance(held, Variable):
+        return held.value()
+    if builder := active.builder:
+        builder.watcher.seen(held, builder.loc)
+    return held
+
+
+def bind(name: str, old: object, new: Any) -> Any:
+    """What a name holds once it is bound to `new`, as by `for` or `with`."""
+    builder = current()
+    while isinstance(old, Carried):
+        old.rebound_at, old = old.rebound_at or builder.loc, old.before
+    if isinstance(new, Value):
+        return named(new, name)
+    if isinstance(new, (Array, Variable)):
+        builder.name_once((new.cell if isinstance(new, Variable) else new).buffer, name)
+    elif not isinstance(new, (int, float, str)):
+        builder.watcher.created(new)
+    return new
+
+
+def _stored(old: object, new: object) -> bool:
+    """If `old` is a live mutable scalar, and `new` is not another, store into it."""
+    while isinstance(old, Carried):
+        old = old.before
+    if not isinstance(old, Variable) or isinstance(new, Variable) or old.cell.scope.home.closed:
+        return False
+    old.cell.store((), new)
+    return True
+
+
+def assign(name: str, old: object, new: object) -> Any:
+    """What a name holds after `name = new`."""
+    return old if _stored(old, new) else bind(name, old, new)
+
+
+def assign_nonlocal(name: str, old: object, new: object) -> Any:
+    if _stored(old, new):
+        return old
+    builder = current()
+    builder.watcher.changed(name, builder.loc)
+    return bind(name, old, new)
+
+
+def target(container: object) -> Any:
+    """The object whose item or attribute a statement assigns."""
+    return container if isinstance(container, (View, Value)) else _Guard(container)
+
+
+class _Guard:
+    """Stands for a Python object on the left of `=`: mutable scalars in it are stored to, and changes are watched."""
+
+    def __init__(self, subject: object) -> None:
+        object.__setattr__(self, "_guarded", subject)
+
+    def __getitem__(self, key: object) -> Any:
+        return read(self._guarded[key])
+
+    def __getattr__(self, name: str) -> Any:
+        return read(getattr(self._guarded, name))
+
+    def __setitem__(self, key: Any, new: object) -> None:
+        subject = self._guarded
+        old = subject.get(key) if isinstance(subject, dict) else subject[key] if isinstance(subject, list) else None
+        if _changes(subject, old, new):
+            subject[key] = new
+
+    def __setattr__(self, name: str, new: object) -> None:
+        if _changes(self._guarded, getattr(self._guarded, name, None), new):
+            setattr(self._guarded, name, new)
+
+
+def _changes(subject: object, old: object, new: object) -> bool:
+    if _stored(old, new):
+        return False
+    builder = current()
+    builder.watcher.changed(subject, builder.loc)
+    builder.watcher.created(new)
+    return True

@@ -1,0 +1,292 @@
+"""Symbolic buffers, and what indexing makes of them: slices, elements and mutable scalars."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from pytile import arith, ir
+from pytile.dtypes import DType
+from pytile.errors import CompileError
+from pytile.frontend.builder import Block, Builder, current
+from pytile.frontend.values import Scalar, Value, as_index, cast, inner, out_of_scope, static_int
+
+
+class Axis(NamedTuple):
+    """An axis of a view. It is `open` if no bound was written for its end, which is then the buffer's edge."""
+
+    span: ir.Span
+    open: bool
+
+
+class View:
+    """A buffer, or a box of one: what a tile operation takes. `scope` is as in `Value`."""
+
+    __slots__ = ("axes", "buffer", "origin", "scope")
+
+    def __init__(self, buffer: ir.Buffer, scope: Block, origin: tuple[ir.Expr, ...], axes: Sequence[Axis]) -> None:
+        self.buffer, self.scope, self.origin, self.axes = buffer, scope, origin, tuple(axes)
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.axes)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """The extents: ints where they are known while tracing."""
+        return tuple(self._exposed(axis.span.extent) for axis in self.axes)
+
+    def __len__(self) -> Any:
+        if not self.axes:
+            raise CompileError(f"`{self.buffer.name}` has no axes, so it has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        part = "" if isinstance(self, Array) else "slice of "
+        return f"<{part}{self.buffer.scope} buffer {self.buffer.name}: {shape_text(self.region.shape)} {self.dtype}>"
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, key: object) -> Any:
+        keys = self._spread(key)
+        if any(type(each) is slice for each in keys):
+            return self._slice(keys)
+        return Element(self, self._point(keys))
+
+    def __setitem__(self, key: object, value: object) -> None:
+        keys = self._spread(key)
+        if any(type(each) is slice for each in keys):
+            raise CompileError(
+                f"an assignment writes one element, so `{self.buffer.name}` needs {self.ndim} integer indices here; "
+                "write a slice with T.copy or T.fill"
+            )
+        self.store(self._point(keys), value)
+
+    def _not_a_scalar(self, *_: object) -> NoReturn:
+        raise CompileError(
+            f"`{self.buffer.name}` is a buffer, and operators and conditions take scalars; "
+            "index its elements, as in `for i in T.Parallel(n): y[i] = x[i] + 1`"
+        )
+
+    __bool__ = __neg__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _not_a_scalar
+    __truediv__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _not_a_scalar
+
+    def __eq__(self, other: object) -> bool:
+        return self._not_a_scalar() if isinstance(other, (Scalar, int, float)) else self is other
+
+    __hash__ = object.__hash__
+
+    # ------------------------------------------------------------------ for the language's own use
+
+    @property
+    def region(self) -> ir.Region:
+        return ir.Region(self.buffer, self.origin, tuple(axis.span for axis in self.axes))
+
+    def with_axes(self, axes: Sequence[Axis]) -> View:
+        return View(self.buffer, self.scope, self.origin, axes)
+
+    def touch(self) -> Builder:
+        """Check that the code being traced may read or write the buffer."""
+        builder = current()
+        if self.scope.closed and self.scope.home.closed:
+            raise out_of_scope(f"`{self.buffer.name}`")
+        if builder.launch is None and not isinstance(self, Cell):
+            raise CompileError(
+                f"host code cannot read or write the tensor `{self.buffer.name}`, which is in device memory; "
+                "move this inside `with T.Kernel(...)`, or pass the value as a scalar parameter"
+            )
+        return builder
+
+    def address(self, point: Sequence[Value]) -> tuple[ir.Expr, ...]:
+        """The buffer's own indices for a point of the view."""
+        indices = tuple([index.use() for index in point])
+        return indices if isinstance(self, Array) else self.region.at(indices)
+
+    def store(self, point: Sequence[Value], value: object) -> None:
+        builder = self.touch()
+        converted = cast(value, self.buffer.dtype, f"a value stored in `{self.buffer.name}`")
+        builder.emit(ir.Store, self.buffer, self.address(point), converted.use())
+
+    def check_bounds(self) -> None:
+        """Refuse a box that is known to reach outside an on-chip buffer."""
+        if self.buffer.scope == "global":
+            return
+        for (axis, extent, step), _ in self.axes:
+            size, start, count = self.buffer.extents[axis], ir.static(self.origin[axis]), ir.static(extent)
+            if not count:
+                continue
+            reach = (count - 1) * step
+            if abs(reach) >= size or (start is not None and not (0 <= start < size and 0 <= start + reach < size)):
+                what = f"{count} elements" if start is None else f"elements {start} to {start + reach}"
+                raise CompileError(
+                    f"the region is outside `{self.buffer.name}`: it takes {what} of axis {axis}, which has {size}"
+                )
+
+    # ------------------------------------------------------------------ indexing
+
+    def _exposed(self, expr: ir.Expr) -> Any:
+        return expr.value if isinstance(expr, ir.Const) else Value(expr, self.scope)
+
+    def _spread(self, key: object) -> tuple[object, ...]:
+        """One key for each axis."""
+        keys = tuple(key) if isinstance(key, (tuple, list)) else (key,)
+        at = next((at for at, each in enumerate(keys) if each is ...), len(keys))
+        before, after = keys[:at], keys[at + 1 :]
+        missing = len(self.axes) - len(before) - len(after)
+        if missing < 0:
+            raise CompileError(
+                f"too many indices for `{self.buffer.name}`, which has shape {shape_text(self.region.shape)}"
+            )
+        return before + (slice(None),) * missing + after
+
+    def _position(self, key: object, extent: ir.Expr) -> Value:
+        """An index or a slice's bound. A negative constant counts from the end."""
+        index = as_index(key, "an index")
+        if type(index.expr) is ir.Const and index.expr.value < 0:
+            return Value(extent + index.expr, self.scope)
+        return index
+
+    def _index(self, key: object, axis: Axis) -> Value:
+        index = self._position(key, axis.span.extent)
+        if type(index.expr) is ir.Const and self.buffer.scope != "global":
+            size = ir.static(axis.span.extent)
+            if size is not None and not 0 <= index.expr.value < size:
+                raise CompileError(
+                    f"index {key} is outside `{self.buffer.name}`, whose axis {axis.span.axis} has {size} elements"
+                )
+        return index
+
+    def _point(self, keys: Sequence[object]) -> list[Value]:
+        return [self._index(key, axis) for key, axis in zip(keys, self.axes, strict=True)]
+
+    def _slice(self, keys: Sequence[object]) -> View:
+        used: list[Value] = []
+        starts: list[ir.Expr] = []
+        axes: list[Axis] = []
+
+        def bound(key: object, extent: ir.Expr, default: ir.Expr) -> ir.Expr:
+            if key is None:
+                return default
+            used.append(self._position(key, extent))
+            return used[-1].pure()
+
+        for key, axis in zip(keys, self.axes, strict=True):
+            if not isinstance(key, slice):
+                used.append(self._index(key, axis))
+                starts.append(used[-1].pure())
+                continue
+            step = 1 if key.step is None else static_int(key.step, "a slice's step")
+            if step == 0:
+                raise CompileError("a slice's step cannot be 0")
+            extent = axis.span.extent
+            start = bound(key.start, extent, ir.ZERO if step > 0 else extent - 1)
+            stop = bound(key.stop, extent, extent if step > 0 else ir.const(-1))
+            count = _count(stop - start if step > 0 else start - stop, abs(step))
+            starts.append(start)
+            reaches_edge = key.stop is None and (axis.open if step > 0 else isinstance(self, Array))
+            axes.append(Axis(ir.Span(axis.span.axis, count, axis.span.step * step), reaches_edge))
+        scope = self.scope
+        for value in used:
+            scope = inner(scope, value.scope) or scope
+        view = View(self.buffer, scope, self.region.at(starts), axes)
+        view.check_bounds()
+        return view
+
+
+class Array(View):
+    """A whole buffer."""
+
+    __slots__ = ()
+
+    def __init__(self, buffer: ir.Buffer, scope: Block) -> None:
+        whole = ir.Region.whole(buffer)
+        super().__init__(buffer, scope, whole.origin, [Axis(span, True) for span in whole.spans])
+
+    @property
+    def strides(self) -> tuple[Any, ...]:
+        """A tensor's strides, in elements: ints where they are known while tracing."""
+        if self.buffer.scope != "global":
+            raise CompileError(f"`{self.buffer.name}` has no strides: the compiler chooses an on-chip buffer's layout")
+        return tuple(map(self._exposed, self.buffer.strides))
+
+    @property
+    def data(self) -> Memory:
+        """The tensor's memory, for `T.Tensor(shape, dtype, x.data)`."""
+        return Memory(self.buffer)
+
+
+class Cell(Array):
+    """The storage of a mutable scalar, which host code may have too."""
+
+    __slots__ = ()
+
+    def is_on_host(self, builder: Builder) -> bool:
+        """Whether a kernel is being traced and this was allocated before it."""
+        return builder.launch is not None and self.scope.number < builder.launch.block.number
+
+    def store(self, point: Sequence[Value], value: object) -> None:
+        if self.is_on_host(current()):
+            raise CompileError(
+                f"a kernel cannot assign the host's variable `{self.buffer.name}`; write the result to a tensor"
+            )
+        super().store(point, value)
+
+
+class Memory(NamedTuple):
+    buffer: ir.Buffer
+
+
+class Element(Value):
+    """`x[i, j]`: a value that can also serve as an atomic's target or a tile's origin."""
+
+    __slots__ = ("point", "view")
+
+    def __init__(self, view: View, point: Sequence[Value]) -> None:
+        view.touch()
+        super().__init__(ir.Load(view.buffer, view.address(point)), view.scope)
+        self.view, self.point = view, point
+        self.derive(point, reads=True)
+
+
+class Variable(Scalar):
+    """What `T.alloc_var` gives. Assigning to a name that holds one stores into it."""
+
+    __slots__ = ("cell",)
+
+    def __init__(self, cell: Cell) -> None:
+        self.cell = cell
+
+    def value(self) -> Value:
+        element, builder = Element(self.cell, ()), current()
+        if builder.launch is None or not self.cell.is_on_host(builder):
+            return element
+        element.mark = builder.mark(builder.launch.block.parent)  # the host reads it, and passes it as an argument
+        return Value(element.pure(), element.scope)
+
+    def __repr__(self) -> str:
+        return f"<{self.cell.dtype} variable {self.cell.buffer.name}>"
+
+
+def _count(distance: ir.Expr, step: int) -> ir.Expr:
+    """The number of steps that start within `distance`: a constant if that can be shown."""
+    for expanded in current().expansions(distance):
+        known = ir.static(expanded if type(expanded) is ir.Const else arith.simplify(expanded))
+        if known is not None:
+            return ir.const(max(-(-known // step), 0))
+    return (arith.simplify(distance) + (step - 1)) // step
+
+
+def shape_text(shape: Sequence[ir.Expr]) -> str:
+    extents = [str(e.value) if isinstance(e, ir.Const) else e.name if isinstance(e, ir.Var) else "?" for e in shape]
+    return f"({', '.join(extents)}{',' * (len(extents) == 1)})"
+
+
+def static_bytes(buffer: ir.Buffer) -> int | None:
+    """The size of a buffer whose shape is constant."""
+    return math.prod(buffer.extents) * buffer.dtype.bytes if len(buffer.extents) == len(buffer.shape) else None

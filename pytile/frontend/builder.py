@@ -1,0 +1,242 @@
+"""The program under construction: a tree of blocks that stay open to insertions until tracing ends."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from pytile import ir, visit
+from pytile.errors import CompileError, Error, Loc
+from pytile.frontend import limits
+from pytile.frontend.exits import Exit, remove_exits
+from pytile.frontend.watch import Watcher
+
+if TYPE_CHECKING:
+    from pytile.frontend.parameters import Parameters
+
+Kind = Literal["call", "kernel", "parallel", "loop", "branch"]
+# Why the statements that follow are not traced: a jump that Python takes now, or one in the IR ("gone").
+Skip = Literal["break", "continue", "return", "gone"]
+Deferred = Callable[[], Iterable[ir.Stmt]]
+_WRITE_NOTHING = (ir.Let, ir.Allocate, ir.Print, ir.Assert)
+
+
+@dataclass
+class Launch:
+    """What the body of a `T.Kernel` can ask about it, or set."""
+
+    blocks: tuple[ir.Var, ...]
+    thread_ids: tuple[ir.Var, ...]
+    block: Block
+    panel: int = 0
+    panel_order: Literal["row", "column"] = "row"
+
+
+class Block:
+    """A list of statements. If `runtime`, the running program decides how often they execute."""
+
+    def __init__(self, parent: Block | None, kind: Kind, runtime: bool, number: int) -> None:
+        self.parent, self.kind, self.runtime, self.number = parent, kind, runtime, number
+        self.depth: int = 0 if parent is None else parent.depth + (kind != "call")
+        self.in_parallel: bool = kind == "parallel" or (parent is not None and parent.in_parallel)
+        self.entries: list[ir.Stmt | Deferred] = []
+        self.inserted: dict[int, list[ir.Stmt]] = {}
+        self.closed = False
+        self.inlined = False  # its statements, and the names that they define, are its parent's
+        self.has_exits = False
+
+    @property
+    def home(self) -> Block:
+        block = self
+        while block.inlined and block.parent:
+            block = block.parent
+        return block
+
+    def outwards(self) -> Iterator[Block]:
+        """This block, then those around it."""
+        block: Block | None = self
+        while block:
+            yield block
+            block = block.parent
+
+    def freeze(self) -> ir.Body:
+        body: list[ir.Stmt] = []
+        for position, entry in enumerate(self.entries):
+            body += self.inserted.get(position, ())
+            body += (entry,) if isinstance(entry, ir.Stmt) else entry()
+        body += self.inserted.get(len(self.entries), ())
+        return remove_exits(body, self.depth) if self.has_exits else tuple(body)
+
+
+class Mark(NamedTuple):
+    """A place between two statements. While `epoch` is the builder's, memory is as it was there."""
+
+    block: Block
+    position: int
+    epoch: int
+    loc: Loc
+
+
+class Builder:
+    """The state of one trace. `loc` is the user's statement that is running."""
+
+    def __init__(self, name: str, loc: Loc, parameters: Parameters) -> None:
+        self.name, self.loc, self.parameters = name, loc, parameters
+        self.root = self.block = Block(None, "call", False, 0)
+        self.launch: Launch | None = None
+        self.has_launched = False
+        self.skip: Skip | None = None
+        self.watcher = Watcher()
+        self.unnamed: set[ir.Var | ir.Buffer] = set()
+        self.sizes: dict[ir.Var, Loc] = {}  # the T.dynamic variables that are used, and where first
+        self.epoch = self.emitted = self.statements = self.steps = self.call_depth = self._blocks = 0
+        self._definitions: dict[ir.Var, tuple[int, ir.Expr]] = {}
+
+    # ------------------------------------------------------------------ statements
+
+    def emit(self, node: Callable[..., ir.Stmt], *args: Any, **fields: Any) -> None:
+        """Append `node(*args, **fields)`, at the current location."""
+        self.append(node(*args, **fields, loc=self.loc))
+        if node not in _WRITE_NOTHING:
+            self.epoch += 1
+
+    def append(self, entry: ir.Stmt | Deferred) -> None:
+        self.block.entries.append(entry)
+        self.emitted += 1
+        self.count(1)
+
+    def mark(self, block: Block | None = None) -> Mark:
+        """The present end of a block that is open."""
+        block = block or self.block
+        return Mark(block, len(block.entries), self.epoch, self.loc)
+
+    def insert(self, mark: Mark, node: Callable[..., ir.Stmt], *args: Any) -> None:
+        """Put a statement at an earlier place, after those that have been put there already."""
+        mark.block.inserted.setdefault(mark.position, []).append(node(*args, loc=mark.loc))
+        self.count(1)
+
+    def let(self, name: str, value: ir.Expr, pure: bool) -> ir.Var:
+        var = ir.Var(name, value.dtype)
+        self.emit(ir.Let, var, value)
+        if pure and value.dtype.is_integer:
+            self._definitions[var] = len(self._definitions), value
+        return var
+
+    def exit(self, block: Block) -> None:
+        """Skip, at run time, to the end of a block around this one."""
+        block.has_exits = True
+        self.emit(Exit)
+        self.skip = "gone"
+
+    def expansions(self, expr: ir.Expr) -> Iterator[ir.Expr]:
+        """`expr`, then the same value with ever more of its names replaced by their definitions, newest first."""
+        for _ in range(limits.MAX_EXPR_DEPTH):
+            yield expr
+            nodes = visit.nodes(expr)
+            known = [node for node in nodes if type(node) is ir.Var and node in self._definitions]
+            if not known or len(nodes) > limits.MAX_EXPR_NODES:
+                return
+            newest = max(known, key=lambda var: self._definitions[var][0])
+            expr = visit.substitute(expr, {newest: self._definitions[newest][1]})
+
+    def name_once(self, node: ir.Var | ir.Buffer, name: str) -> None:
+        """Give a node the first Python name that it is bound to. Nodes hash by identity, so this is safe."""
+        if node in self.unnamed:
+            self.unnamed.remove(node)
+            object.__setattr__(node, "name", name)
+
+    # ------------------------------------------------------------------ blocks
+
+    def open(self, kind: Kind, runtime: bool = True) -> Block:
+        self._blocks += 1
+        self.block = block = Block(self.block, kind, runtime, self._blocks)
+        if block.depth > limits.MAX_NESTING:
+            raise CompileError(f"blocks nest past the limit of {limits.MAX_NESTING}; an `elif` counts as one level")
+        self.watcher.open()
+        return block
+
+    def close(self) -> None:
+        """End the innermost block. The caller appends whatever holds it."""
+        block = self.block
+        assert block.parent is not None
+        self.watcher.close(block.runtime)
+        block.closed = True
+        self.block = block.parent
+
+    def close_inline(self) -> None:
+        """End the innermost block, and splice its statements into the one around it."""
+        block = self.block
+        self.close()
+        block.inlined = not block.has_exits
+        self.block.entries.append(block.freeze)
+
+    # ------------------------------------------------------------------ checks
+
+    def count(self, statements: int) -> None:
+        self.statements += statements
+        if self.statements > limits.MAX_STATEMENTS:
+            raise CompileError(
+                f"the program is past the limit of {limits.MAX_STATEMENTS} statements after unrolling; "
+                "use a run-time loop (range or T.serial)"
+            )
+
+    def step(self) -> None:
+        self.steps += 1
+        if self.steps > limits.MAX_STEPS:
+            raise CompileError(
+                f"the program is past the limit of {limits.MAX_STEPS} unrolled iterations and macro calls; "
+                "use a run-time loop (range or T.serial)"
+            )
+
+    def on_device(self, what: str) -> Launch:
+        if self.launch is None:
+            raise CompileError(f"{what} runs on the device; move it inside `with T.Kernel(...)`")
+        return self.launch
+
+    def block_wide(self, what: str) -> Launch:
+        launch = self.on_device(what)
+        if self.block.in_parallel:
+            raise CompileError(f"{what} is done by the whole block together; move it out of the T.Parallel loop")
+        return launch
+
+    def at_top_level(self, what: str) -> None:
+        if any(block.kind != "call" or block.has_exits for block in self.block.outwards()):
+            raise CompileError(
+                f"{what} belongs at the top level of the function: "
+                "outside T.Kernel and run-time control flow, and before any early return"
+            )
+
+
+class _Active(threading.local):
+    builder: Builder | None = None
+
+
+active = _Active()
+
+
+def current(what: str = "this operation") -> Builder:
+    """The builder of the trace that this thread is running."""
+    builder = active.builder
+    if builder is None:
+        raise CompileError(f"{what} works only inside a function under @pytile.kernel or @T.prim_func")
+    return builder
+
+
+@contextmanager
+def building(builder: Builder) -> Iterator[None]:
+    """Make `builder` current, and turn whatever goes wrong into an error at the user's line."""
+    outer, active.builder = active.builder, builder
+    try:
+        yield
+    except Error as error:
+        error.loc = error.loc or builder.loc
+        raise
+    except Exception as error:
+        raise CompileError(f"{type(error).__name__}: {error}", builder.loc) from error
+    finally:
+        active.builder = outer
+        for block in builder.block.outwards():
+            block.closed = True

@@ -1,0 +1,114 @@
+"""Everything that rewritten code calls, and Python's built-in functions as they work on run-time values."""
+
+from __future__ import annotations
+
+import builtins
+import operator
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from typing import Any
+
+from pytile import dtypes, ir
+from pytile.dtypes import DType
+from pytile.errors import CompileError
+from pytile.frontend.bindings import Unusable, assign, assign_nonlocal, bind, read, target
+from pytile.frontend.branches import Branch, both, call_lazily, choose, compare, either, negate
+from pytile.frontend.buffers import View
+from pytile.frontend.builder import current
+from pytile.frontend.calls import Call
+from pytile.frontend.loops import Range, While, for_loop
+from pytile.frontend.values import Scalar, Value, apply, cast, truth
+
+# fmt: off
+__all__ = [
+    "Branch", "Call", "While", "assign", "assign_nonlocal", "bind", "both", "builtin", "call_lazily", "check", "choose",
+    "compare", "declare", "either", "for_loop", "negate", "operator", "read", "target", "truth", "typed", "unassigned",
+]
+# fmt: on
+
+
+def unassigned(*names: str) -> list[Unusable]:
+    return [Unusable(f"`{name}` is not assigned on every path that leads here") for name in names]
+
+
+def check(test: object, message: Callable[[], object]) -> None:
+    """An `assert` statement: checked now if it can be, else when the program runs."""
+    condition = truth(test)
+    if isinstance(condition, Value):
+        current().emit(ir.Assert, condition.use(), str(message()))
+    elif not condition:
+        raise CompileError(f"assertion failed: {message()}")
+
+
+def declare(name: str, held: object, annotation: object) -> Any:
+    """The statement `name: annotation`."""
+    return current().parameters.declare(name, held, annotation)
+
+
+def typed(value: object, annotation: object) -> object:
+    """The value of `name: annotation = value`."""
+    return cast(value, annotation) if isinstance(annotation, DType) else value
+
+
+def _any_symbolic(things: Iterable[object]) -> bool:
+    return any(isinstance(thing, Scalar) for thing in things)
+
+
+def _range(*bounds: Any) -> Any:
+    is_known = all(not isinstance(bound, Scalar) or isinstance(bound.value().expr, ir.Const) for bound in bounds)
+    return range(*bounds) if is_known or len(bounds) > 3 else Range.of(*bounds)
+
+
+def _extremum(name: str, *things: Any, **options: Any) -> Any:
+    items = list(things[0] if len(things) == 1 else things)
+    if "key" in options or not _any_symbolic(items):
+        return getattr(builtins, name)(items, **options)
+    return reduce(partial(apply, name), items)
+
+
+def _quantifier(name: str, decisive: bool, things: Iterable[object]) -> Any:
+    result: Any = not decisive
+    for thing in things:
+        condition = truth(thing)
+        if condition is decisive:
+            return decisive
+        if isinstance(condition, Value):
+            result = apply(name, result, condition)
+    return result
+
+
+def _conversion(plain: Callable[..., Any], symbolic: Callable[[Scalar], Any]) -> Callable[..., Any]:
+    def convert(*args: Any, **options: Any) -> Any:
+        return symbolic(args[0]) if len(args) == 1 and isinstance(args[0], Scalar) else plain(*args, **options)
+
+    return convert
+
+
+def _to_int(value: Scalar) -> Any:
+    return value if value.dtype.is_integer else cast(value, dtypes.int32)
+
+
+def _next(iterator: Any, *default: object) -> Any:
+    builder = current()
+    builder.watcher.advanced(iterator, builder.loc)
+    return next(iterator, *default)
+
+
+BUILTINS: dict[str, Callable[..., Any]] = {
+    "range": _range,
+    "min": partial(_extremum, "min"),
+    "max": partial(_extremum, "max"),
+    "any": partial(_quantifier, "or", True),
+    "all": partial(_quantifier, "and", False),
+    "bool": _conversion(bool, truth),
+    "int": _conversion(int, _to_int),
+    "float": _conversion(float, lambda value: cast(value, dtypes.promote(value.dtype, dtypes.float32))),
+    "round": _conversion(round, lambda value: _to_int(apply("rint", value) if value.dtype.is_float else value)),
+    "len": lambda sized: sized.__len__() if isinstance(sized, View) else len(sized),
+    "next": _next,
+}
+
+
+def builtin(name: str, function: object) -> Any:
+    """What to call for a name that is a built-in's, unless the user has given it another meaning."""
+    return BUILTINS[name] if function is getattr(builtins, name) else function

@@ -1,0 +1,301 @@
+"""`for` and `while` statements: run-time loops, parallel loops, and loops that Python unrolls."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, Literal, NoReturn
+
+from pytile import dtypes, ir, visit
+from pytile.errors import CompileError, Loc
+from pytile.frontend.bindings import Carried, Unusable
+from pytile.frontend.branches import condition_expr, negate
+from pytile.frontend.builder import Block, current
+from pytile.frontend.limits import MAX_WHILE_TRIPS
+from pytile.frontend.values import LoneIndex, Value, as_index, fresh
+
+Jump = Literal["break", "continue"]
+ForKind = Literal["serial", "unrolled", "vector"]
+
+
+class Iterations:
+    """What a run-time `for` runs over."""
+
+    def __iter__(self) -> NoReturn:
+        raise CompileError(
+            "a run-time loop must be the whole of what a `for` statement runs over, in a kernel or a @T.macro; "
+            "it cannot feed a comprehension, zip, enumerate or a plain helper function"
+        )
+
+    __reversed__ = __iter__
+
+
+@dataclass(frozen=True, eq=False)
+class Range(Iterations):
+    bounds: tuple[Value, ...]  # start, stop, step
+    kind: ForKind = "serial"
+    stages: int = 0
+
+    @staticmethod
+    def of(start: object, stop: object = None, step: object = None, kind: ForKind = "serial", stages: int = 0) -> Range:
+        """From the arguments of `range`."""
+        given = (0, start) if stop is None else (start, stop)
+        bounds = tuple(as_index(bound, "a loop's bound") for bound in (*given, 1 if step is None else step))
+        if ir.static(bounds[2].expr) == 0:
+            raise CompileError("a loop's step cannot be 0")
+        is_constant = all(isinstance(bound.expr, ir.Const) for bound in bounds)
+        return Range(bounds, kind if is_constant else "serial", stages)
+
+
+@dataclass(frozen=True, eq=False)
+class Grid(Iterations):
+    extents: tuple[Value, ...]
+    width: int | None
+
+
+def indices(variables: Sequence[ir.Var], block: Block) -> Any:
+    """What a grid or a parallel loop yields."""
+    return LoneIndex(variables[0], block) if len(variables) == 1 else tuple(Value(var, block) for var in variables)
+
+
+class Loop:
+    """A loop statement. Iterating gives the items to trace; `enter` and `leave` surround each one.
+
+    `names` are those that the body may assign; the two methods take and give what they hold.
+    """
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.builder = current()
+        self.names, self.loc, self.block = names, self.builder.loc, self.builder.block
+        self.carried: list[Carried] = []
+
+    def __iter__(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def enter(self, *held: Any) -> Sequence[Any]:
+        self.carried = [Carried(each) for each in held]
+        return self.carried
+
+    def leave(self, *held: Any) -> Sequence[Any]:
+        return [self._after(*each) for each in zip(self.names, self.carried, held, strict=True)]
+
+    def jump(self, kind: Jump) -> None:
+        if any(block.kind == "kernel" for block in self.crossed()):
+            raise CompileError(f"`{kind}` cannot leave a T.Kernel for a run-time loop of the host; use `return`")
+        self.builder.emit(ir.Break if kind == "break" else ir.Continue)
+        self.builder.skip = "gone"
+
+    def crossed(self) -> Iterator[Block]:
+        """The blocks that a jump from here would leave."""
+        for block in self.builder.block.outwards():
+            if block is self.block:
+                return
+            yield block
+
+    def open(self, kind: Literal["loop", "parallel"], runtime: bool = True) -> Block:
+        self.block = self.builder.open(kind, runtime)
+        self.builder.epoch += 1
+        return self.block
+
+    def close(self) -> None:
+        self.builder.loc, self.builder.skip = self.loc, None
+        self.builder.close()
+        self.builder.epoch += 1
+
+    def _after(self, name: str, carried: Carried, held: object) -> Any:
+        if not self.block.runtime:
+            return carried.before if held is carried else held
+        if held is carried and carried.rebound_at is None:
+            return carried.before
+        advice = f"declare it before the loop with `{name} = T.alloc_var(dtype, init)`"
+        if carried.was_read:
+            raise CompileError(
+                f"`{name}` would carry a value from one iteration of a run-time loop to the next; {advice}",
+                carried.rebound_at or self.loc,
+            )
+        return Unusable(
+            f"`{name}` is assigned in the run-time loop on line {self.loc.line} and used after it; {advice}"
+        )
+
+
+class Unrolled(Loop):
+    """A loop over a Python collection."""
+
+    def __init__(self, items: Iterable[Any], names: Sequence[str]) -> None:
+        super().__init__(names)
+        self.items = items
+
+    def __iter__(self) -> Iterator[Any]:
+        builder = self.builder
+        for item in self.items:
+            builder.step()
+            yield item
+            builder.loc, skip = self.loc, builder.skip
+            if skip in ("break", "continue"):
+                builder.skip = None
+            if skip not in (None, "continue"):
+                return
+
+    def enter(self, *held: Any) -> Sequence[Any]:
+        return held
+
+    leave = enter
+
+    def jump(self, kind: Jump) -> None:
+        if any(block.runtime for block in self.crossed()):
+            raise CompileError(
+                f"`{kind}` under a run-time condition needs a run-time loop (range or T.serial), "
+                f"but Python unrolls the loop on line {self.loc.line}"
+            )
+        self.builder.skip = kind
+
+
+class Serial(Loop):
+    def __init__(self, over: Range, names: Sequence[str]) -> None:
+        super().__init__(names)
+        self.over = over
+
+    def __iter__(self) -> Iterator[Any]:
+        builder, over = self.builder, self.over
+        dtype = reduce(dtypes.promote, [bound.dtype for bound in over.bounds])
+        start, stop, step = (ir.cast(bound.pure(), dtype) for bound in over.bounds)
+        var, statements = fresh("i", dtype), builder.statements
+        block = self.open("loop")
+        yield Value(var, block)
+        self.close()
+        if over.kind == "unrolled":
+            trips = len(range(*over.bounds))
+            builder.count(max(trips - 1, 0) * (builder.statements - statements))
+        builder.append(lambda: (ir.For(var, start, stop, step, block.freeze(), over.kind, over.stages, loc=self.loc),))
+
+
+class Parallel(Loop):
+    def __init__(self, over: Grid, names: Sequence[str]) -> None:
+        super().__init__(names)
+        self.over = over
+
+    def __iter__(self) -> Iterator[Any]:
+        builder = self.builder
+        builder.on_device("T.Parallel")
+        is_outermost = not builder.block.in_parallel
+        extents = tuple(extent.pure() for extent in self.over.extents)
+        variables = tuple(fresh("i", extent.dtype) for extent in extents)
+        block = self.open("parallel")
+        yield indices(variables, block)
+        self.close()
+
+        def finished() -> ir.Body:
+            loop = _absorb(ir.Parallel(variables, extents, block.freeze(), self.over.width, loc=self.loc))
+            return (replace(loop, body=visit.rewrite(loop.body, _serialise)) if is_outermost else loop,)
+
+        builder.append(finished)
+
+    def jump(self, kind: Jump) -> None:
+        if kind == "break":
+            raise CompileError("the iterations of T.Parallel have no order, so `break` has no meaning; use `continue`")
+        self.builder.exit(self.block)
+
+
+def _absorb(outer: ir.Parallel) -> ir.Parallel:
+    """Merge with a parallel loop that is the whole body, apart from index arithmetic before it."""
+    if not outer.body or not isinstance(nested := outer.body[-1], ir.Parallel):
+        return outer
+    lets = [stmt for stmt in outer.body[:-1] if isinstance(stmt, ir.Let) and visit.is_pure(stmt.value)]
+    varying = {*outer.vars, *(let.var for let in lets)}
+    if len(lets) < len(outer.body) - 1 or varying & visit.variables(*nested.extents):
+        return outer
+    return ir.Parallel(
+        outer.vars + nested.vars,
+        outer.extents + nested.extents,
+        (*lets, *nested.body),
+        nested.width or outer.width,
+        loc=outer.loc,
+    )
+
+
+def _serialise(stmt: ir.Stmt) -> ir.Body | None:
+    if not isinstance(stmt, ir.Parallel):
+        return None
+    return nest(stmt.vars, stmt.extents, visit.rewrite(stmt.body, _serialise), stmt.loc)
+
+
+def nest(
+    variables: Sequence[ir.Var], extents: Sequence[ir.Expr], body: ir.Body, loc: Loc | None, last: ForKind = "serial"
+) -> ir.Body:
+    """Serial loops from 0, the first outermost. The innermost is of kind `last` if its extent is constant."""
+    for var, extent in reversed(list(zip(variables, extents, strict=True))):
+        kind = last if isinstance(extent, ir.Const) else "serial"
+        body = (ir.For(var, ir.const(0, var.dtype), extent, ir.const(1, var.dtype), body, kind, loc=loc),)
+        last = "serial"
+    return body
+
+
+class While(Loop):
+    """Python unrolls it until an iteration has a jump that depends on run-time values; that one becomes the loop."""
+
+    def __init__(self, names: Sequence[str], is_endless: bool) -> None:
+        super().__init__(names)
+        self.is_endless = is_endless  # the condition is a literal
+        self.breaks = self.returns = False
+
+    def __iter__(self) -> Iterator[None]:
+        builder = self.builder
+        for _ in range(MAX_WHILE_TRIPS + 1):
+            builder.step()
+            block = self.open("loop", runtime=False)
+            yield None
+            if block.runtime:
+                self._close_as_loop(block)
+                return
+            builder.close_inline()
+            builder.loc, skip = self.loc, builder.skip
+            if skip in ("break", "continue"):
+                builder.skip = None
+            if skip not in (None, "continue"):
+                return
+        raise CompileError(f"this `while` is unrolled, and has not ended within the limit of {MAX_WHILE_TRIPS} trips")
+
+    def test(self, condition: object) -> bool:
+        """Whether to trace the body."""
+        ends = negate(condition)
+        if isinstance(ends, Value):
+            self.builder.emit(ir.If, condition_expr(self.builder, ends), (ir.Break(loc=self.loc),))
+            self.block.runtime = self.breaks = True
+        elif ends:
+            self.builder.skip = "break"
+        return ends is not True
+
+    def leave(self, *held: Any) -> Sequence[Any]:
+        if self.is_endless and self.returns and self.builder.skip in (None, "continue"):
+            self.block.runtime = True
+        return super().leave(*held)
+
+    def jump(self, kind: Jump) -> None:
+        if self.block.runtime or any(block.runtime for block in self.crossed()):
+            self.block.runtime = True
+            self.breaks |= kind == "break"
+            super().jump(kind)
+        else:
+            self.builder.skip = kind
+
+    def _close_as_loop(self, block: Block) -> None:
+        self.close()
+        if not (self.breaks or self.returns):
+            raise CompileError("this `while` never ends: its condition is always true, and nothing leaves it")
+        self.builder.append(lambda: (ir.Loop(block.freeze(), loc=self.loc),))
+        if not self.breaks:
+            self.builder.skip = "gone"
+
+
+def for_loop(over: Any, names: Sequence[str]) -> Loop:
+    if isinstance(over, range):
+        over = Range.of(over.start, over.stop, over.step)
+    if isinstance(over, Range):
+        return Serial(over, names)
+    if isinstance(over, Grid):
+        return Parallel(over, names)
+    if isinstance(over, Iterator):
+        builder = current()
+        builder.watcher.advanced(over, builder.loc)
+    return Unrolled(over, names)

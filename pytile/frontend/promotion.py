@@ -1,0 +1,58 @@
+"""The dtype in which an operation is done, when some operands are Python numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from pytile import dtypes
+from pytile.dtypes import DType
+from pytile.errors import CompileError
+from pytile.operators import OPERATORS
+
+Number = int | float
+_MODULAR = frozenset({"add", "sub", "mul", "bitand", "bitor", "bitxor"})  # a wrapped operand gives the same result
+_KEEP_BOOL = frozenset({"bitand", "bitor", "bitxor", "min", "max", "min_nan", "max_nan", "and", "or", "not"})
+_BY_VALUE = frozenset({"lt", "le", "eq", "ne"})
+
+
+def _holding(low: int, high: int) -> DType | None:
+    return next((d for d in (dtypes.int32, dtypes.int64, dtypes.uint64) if d.min <= low and high <= d.max), None)
+
+
+def common_dtype(typed: Sequence[DType], numbers: Sequence[Number], modular: bool = False) -> DType:
+    """Where typed values and Python numbers meet. A Python int that does not fit widens the type."""
+    dtype = reduce(dtypes.promote, typed, typed[0]) if typed else dtypes.bool_
+    if any(type(number) is float for number in numbers):
+        return dtype if dtype is dtypes.float64 else dtypes.float32
+    if dtype.is_float:
+        return dtype
+    for number in numbers:
+        if dtype.min <= number <= dtype.max and (dtype.is_integer or type(number) is bool):
+            continue
+        wider = _holding(int(min(dtype.min, *numbers)), int(max(dtype.max, *numbers)))
+        if wider is not None:
+            return wider
+        if not (modular and dtype.bits == 64 and dtypes.int64.min <= number <= dtypes.uint64.max):
+            raise CompileError(f"no integer type holds both {number} and every {dtype}; cast one of them")
+    return dtype
+
+
+def operation_dtype(name: str, typed: Sequence[DType], numbers: Sequence[Number]) -> DType:
+    """The dtype to which the operands of an entry of the operator table are cast."""
+    dtype = common_dtype(typed, numbers, name in _MODULAR)
+    operator = OPERATORS[name]
+    if dtype.is_float:
+        if not operator.c_float:
+            raise CompileError(f"the operation `{name}` takes integers, not {dtype}; cast or reinterpret the value")
+        return dtype
+    if name in _BY_VALUE:
+        # C would compare -1 with an unsigned value as a huge number.
+        if dtype.kind == "uint" and any(operand.kind == "int" for operand in typed):
+            return _holding(-1, dtype.max) or dtype
+        return dtype
+    if dtype is dtypes.bool_ and name in _KEEP_BOOL:
+        return dtype
+    if not operator.c_int:
+        return dtypes.float32
+    return dtypes.int32 if dtype is dtypes.bool_ else dtype

@@ -1,0 +1,235 @@
+"""Run a rewritten function on symbolic arguments, and collect the program that it builds."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import FunctionType, MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+from pytile import dtypes, ir, visit
+from pytile.dtypes import DType
+from pytile.errors import ArgumentError, CompileError, Error
+from pytile.frontend.buffers import Array
+from pytile.frontend.builder import Builder, building
+from pytile.frontend.parameters import AnyTensor, Parameters, TensorSpec, TensorType, WrongGuess
+from pytile.frontend.rewrite import rewritten
+from pytile.frontend.source import Surroundings, capture, nested_code, statements
+from pytile.frontend.values import describe
+
+Returns = Literal["none", "one", "tuple", "list"]
+
+
+class Traced(NamedTuple):
+    """A program, and the form in which the function returned `program.results`."""
+
+    program: ir.Program
+    returns: Returns
+
+
+@dataclass(frozen=True, eq=False)
+class PrimFunc:
+    """What `@T.prim_func` gives."""
+
+    program: ir.Program
+    returns: Returns = "none"
+
+    def __repr__(self) -> str:
+        return f"<prim_func {self.program.name}>"
+
+    def __call__(self, *args: object, **kwargs: object) -> None:
+        raise CompileError("a @T.prim_func cannot be called; run what pytile.compile makes of it", self.program.loc)
+
+
+def plain_function(function: object, decorator: str) -> FunctionType:
+    if not isinstance(function, FunctionType):
+        raise CompileError(f"{decorator} takes a function defined with `def`, not {describe(function)}")
+    return function
+
+
+def _is_dotted(node: ast.expr) -> bool:
+    return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and _is_dotted(node.value))
+
+
+def _mentions(function: FunctionType, name: str) -> bool:
+    return any(name in code.co_names + code.co_freevars for code in nested_code(function.__code__))
+
+
+class KernelFunction:
+    """A Python function that is, or that makes, a kernel. Construct it where the function is defined."""
+
+    def __init__(self, function: object) -> None:
+        self.function = plain_function(function, "a kernel decorator")
+        self.name = self.function.__name__
+        self.signature = inspect.signature(self.function, follow_wrapped=False)
+        self._source = source = capture(self.function)
+        self._nodes = {arg.arg: arg for arg in ast.iter_child_nodes(source.tree.args) if isinstance(arg, ast.arg)}
+        self.loc = source.loc(source.tree)
+        postponed = {
+            name: node.annotation
+            for name, node in self._nodes.items()
+            if node.annotation and type(self.signature.parameters[name].annotation) is str
+        }
+        names = {node.id for each in postponed.values() for node in ast.walk(each) if isinstance(node, ast.Name)}
+        self._surroundings = Surroundings(self.function, source, names | source.annotation_names)
+        self._annotations = {name: parameter.annotation for name, parameter in self.signature.parameters.items()}
+        self._annotations.update({name: self._evaluate(node) for name, node in postponed.items()})
+        self._bare = {
+            stmt.target.id: stmt.annotation
+            for stmt in source.bare_annotations
+            if isinstance(stmt.target, ast.Name) and stmt.target.id in self._nodes
+        }
+        self.is_factory = self._makes_prim_func()
+        declared = {} if self.is_factory else self._declared()
+        self._scalars = {name: kind for name, kind in declared.items() if isinstance(kind, DType)}
+        self.scalar_parameters = frozenset(self._scalars)
+        self.tensor_parameters = frozenset(declared) - self.scalar_parameters
+
+    def trace(self, arguments: Mapping[str, object], sizes: Mapping[str, int] = MappingProxyType({})) -> Traced:
+        """The program for these arguments, of which each array is a `TensorSpec`, and these T.const sizes."""
+        consts = {name: int(size) for name, size in sizes.items()}
+        while True:  # each wrong guess settles one more size
+            parameters = Parameters(list(self.signature.parameters), arguments, consts, self._hints(arguments))
+            try:
+                return self._trace(Builder(self.name, self.loc, parameters))
+            except WrongGuess:
+                continue
+            except CompileError as error:
+                if parameters.guesses and all(error.loc != loc for _, loc in parameters.guesses.values()):
+                    error.message += f" (no annotation above this line binds {', '.join(parameters.guesses)})"
+                raise
+
+    def prim_func(self) -> PrimFunc:
+        """The program of a function whose parameters are all annotated."""
+        for name in self.signature.parameters:
+            if name not in self.scalar_parameters and name not in self._bare:
+                annotation = self._annotations[name]
+                if dtype := dtypes.lookup(annotation):  # nothing here is static, so `int` can only mean int32
+                    self._scalars[name] = dtype
+                elif not isinstance(annotation, TensorType):
+                    raise CompileError(
+                        f"annotate the parameter `{name}` with T.Tensor(shape, dtype), or with a dtype such as T.int32",
+                        self._source.loc(self._nodes[name]),
+                    )
+        return PrimFunc(*self.trace({}))
+
+    # ------------------------------------------------------------------ reading the definition
+
+    def _evaluate(self, node: ast.expr) -> object:
+        """An annotation's value. A mere name that cannot be found is a hint for a type checker."""
+        if isinstance(node, ast.Constant):
+            return node.value
+        try:
+            return eval(compile(ast.Expression(node), self._source.file, "eval"), self._namespace, self._surroundings)
+        except Error as error:
+            error.loc = error.loc or self._source.loc(node)
+            raise
+        except Exception as error:
+            if isinstance(node, ast.Call) or (isinstance(node, ast.Subscript) and "Tensor" in ast.unparse(node.value)):
+                raise CompileError(f"{type(error).__name__}: {error}", self._source.loc(node)) from error
+            return None
+
+    @property
+    def _namespace(self) -> dict[str, Any]:
+        """Globals for an annotation: a comprehension in it sees no locals."""
+        return {**self.function.__globals__, **self._surroundings}
+
+    def _declared(self) -> dict[str, object]:
+        """The run-time parameters, each with its dtype if it is a scalar."""
+        kinds = dict(self._annotations)
+        for name, node in self._bare.items():
+            kind = self._evaluate(node) if _is_dotted(node) else None
+            kinds[name] = AnyTensor() if kind is None else kind
+        for name, kind in kinds.items():
+            if type(kind) is str and kind in dtypes.ALL:
+                kinds[name] = dtypes.lookup(kind)
+        return {name: kind for name, kind in kinds.items() if isinstance(kind, (DType, TensorType, AnyTensor))}
+
+    def _makes_prim_func(self) -> bool:
+        if _mentions(self.function, "prim_func"):
+            return True
+        if _mentions(self.function, "Kernel"):
+            return False
+        returned = [stmt.value for stmt in statements(self._source.tree.body) if isinstance(stmt, ast.Return)]
+        callees = [value.func for value in returned if isinstance(value, ast.Call) and _is_dotted(value.func)]
+        scope = inspect.getclosurevars(self.function).nonlocals if callees and self.function.__closure__ else {}
+        for callee in callees:
+            root, *path = ast.unparse(callee).split(".")
+            found = scope.get(root, self.function.__globals__.get(root))
+            for name in path:
+                found = getattr(found, name, None)
+            if isinstance(found, FunctionType) and _mentions(found, "prim_func"):
+                return True
+        return False
+
+    def _hints(self, arguments: Mapping[str, object]) -> dict[str, int]:
+        """Likely values of the T.const sizes, from how the annotations are spelt. A right guess saves a trace."""
+        hints: dict[str, int] = {}
+        for name, annotation in self._bare.items():
+            spec = arguments.get(name)
+            if isinstance(spec, TensorSpec):
+                lists = (node.elts for node in ast.walk(annotation) if isinstance(node, (ast.Tuple, ast.List)))
+                dims = next((dims for dims in lists if not any(isinstance(d, (ast.Tuple, ast.List)) for d in dims)), ())
+                for dim, extent in zip(dims, spec.shape, strict=False):
+                    if isinstance(dim, ast.Name):
+                        hints.setdefault(dim.id, extent)
+        return hints
+
+    # ------------------------------------------------------------------ tracing
+
+    @cached_property
+    def _rewritten(self) -> FunctionType:
+        return rewritten(self.function, self._surroundings)
+
+    def _trace(self, builder: Builder) -> Traced:
+        with building(builder):
+            bound = self.signature.bind_partial()
+            for name, parameter in self.signature.parameters.items():
+                builder.loc = self._source.loc(self._nodes[name])
+                bound.arguments[name] = self._argument(builder.parameters, parameter)
+            builder.loc = self.loc
+            returned = self._rewritten(*bound.args, **bound.kwargs)
+            params, sizes = builder.parameters.signature()
+            returns, results = _results(returned)
+            program = ir.Program(self.name, params, sizes, builder.root.freeze(), results, self.loc)
+            for result in set(results) - set(program.tensors):
+                raise CompileError(f"`{result.name}` cannot be returned: only parameters and T.empty tensors can")
+            return Traced(program, returns)
+
+    def _argument(self, parameters: Parameters, parameter: inspect.Parameter) -> object:
+        name = parameter.name
+        annotation, given = self._annotations[name], parameters.arguments.get(name)
+        if name in self._scalars:
+            return parameters.scalar(name, self._scalar_var(name))
+        if isinstance(annotation, TensorType):
+            return parameters.tensor(name, annotation)
+        if isinstance(given, TensorSpec) or isinstance(annotation, AnyTensor) and name not in self._bare:
+            return parameters.tensor(name, None)
+        if name in parameters.arguments or name in self.tensor_parameters:
+            return given
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            return () if parameter.kind is parameter.VAR_POSITIONAL else {}
+        if parameter.default is parameter.empty:
+            raise ArgumentError(f"{self.name}() needs a value for `{name}`")
+        return parameter.default
+
+    def _scalar_var(self, name: str) -> ir.Var:
+        """A scalar parameter is the T.dynamic size of the same name, if the signature has one."""
+        types = [each for each in self._annotations.values() if isinstance(each, TensorType)]
+        sizes = visit.variables(*(expr for each in types for expr in each.shape + each.strides))
+        dtype = self._scalars[name]
+        return next((size for size in sizes if (size.name, size.dtype) == (name, dtype)), ir.Var(name, dtype))
+
+
+def _results(returned: Any) -> tuple[Returns, tuple[ir.Buffer, ...]]:
+    if returned is None:
+        return "none", ()
+    form: Returns = "tuple" if isinstance(returned, tuple) else "list" if isinstance(returned, list) else "one"
+    items = [returned] if form == "one" else returned
+    for item in items:
+        if not isinstance(item, Array):
+            raise CompileError(f"a kernel returns whole tensors, or nothing; not {describe(item)}")
+    return form, tuple(item.buffer for item in items)

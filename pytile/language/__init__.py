@@ -1,0 +1,142 @@
+"""The kernel language: `import pytile.language as T`. docs/language.md is the reference."""
+
+from pytile.dtypes import (
+    bfloat16,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    tfloat32,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from pytile.dtypes import bool_ as bool
+from pytile.frontend.branches import if_then_else
+from pytile.language._allocate import alloc_fragment, alloc_global, alloc_local, alloc_shared, alloc_var, empty
+from pytile.language._debug import device_assert, print
+from pytile.language._folds import cummax, cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
+from pytile.language._loops import Parallel, Pipelined, serial, unroll, vectorized
+from pytile.language._program import (
+    Kernel,
+    StridedTensor,
+    Tensor,
+    const,
+    dynamic,
+    get_block_binding,
+    get_block_bindings,
+    get_thread_binding,
+    get_thread_bindings,
+    macro,
+    prim_func,
+    use_swizzle,
+)
+from pytile.language._scalars import (
+    Cast,
+    Select,
+    abs,
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    bind,
+    cast,
+    ceil,
+    ceildiv,
+    clamp,
+    clz,
+    copysign,
+    cos,
+    cosh,
+    dtype,
+    erf,
+    exp,
+    exp2,
+    exp10,
+    expm1,
+    floor,
+    floordiv,
+    floormod,
+    fma,
+    fmod,
+    infinity,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    log1p,
+    log2,
+    log10,
+    max,
+    min,
+    popcount,
+    pow,
+    reinterpret,
+    round,
+    rsqrt,
+    sigmoid,
+    sin,
+    sinh,
+    sqrt,
+    tan,
+    tanh,
+    trunc,
+)
+from pytile.language._threads import (
+    atomic_add,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_store,
+    ballot,
+    shfl_down,
+    shfl_sync,
+    shfl_up,
+    shfl_xor,
+    sync_threads,
+)
+from pytile.language._tiles import GemmWarpPolicy, clear, copy, fill, gemm, transpose
+
+# Other spellings that TileLang kernels use.
+parallel, Serial, symbolic = Parallel, serial, dynamic
+half, float, double, float8_e4m3 = float16, float32, float64, float8_e4m3fn
+short, int, uint, long = int16, int32, uint32, int64
+
+# fmt: off
+__all__ = [
+    # programs
+    "Kernel", "StridedTensor", "Tensor", "const", "dynamic", "get_block_binding", "get_block_bindings",
+    "get_thread_binding", "get_thread_bindings", "macro", "prim_func", "use_swizzle", "symbolic",
+    # buffers
+    "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared", "alloc_var", "empty",
+    # loops
+    "Parallel", "Pipelined", "serial", "unroll", "vectorized", "parallel", "Serial",
+    # tiles
+    "GemmWarpPolicy", "clear", "copy", "fill", "gemm", "transpose", "cummax", "cumsum", "reduce_absmax",
+    "reduce_abssum", "reduce_max", "reduce_min", "reduce_sum",
+    # threads
+    "atomic_add", "atomic_load", "atomic_max", "atomic_min", "atomic_store", "ballot", "shfl_down", "shfl_sync",
+    "shfl_up", "shfl_xor", "sync_threads",
+    # scalars
+    "Cast", "Select", "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bind", "cast", "ceil",
+    "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "dtype", "erf", "exp", "exp2", "exp10", "expm1", "floor",
+    "floordiv", "floormod", "fma", "fmod", "infinity", "isfinite", "isinf", "isnan", "log", "log1p", "log2", "log10",
+    "max", "min", "popcount", "pow", "reinterpret", "round", "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh",
+    "trunc", "if_then_else",
+    # debugging
+    "device_assert", "print",
+    # dtypes
+    "bfloat16", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "int8", "int16", "int32", "int64",
+    "tfloat32", "uint8", "uint16", "uint32", "uint64", "bool", "half", "float", "double", "float8_e4m3", "short", "int",
+    "uint", "long",
+]
+# fmt: on

@@ -1,0 +1,83 @@
+"""Buffers and mutable scalars."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pytile import dtypes, ir
+from pytile.errors import CompileError
+from pytile.frontend.buffers import Array, Cell, Variable
+from pytile.frontend.builder import current
+from pytile.frontend.parameters import TensorType, as_tuple
+from pytile.frontend.values import as_dtype, cast, static_int
+from pytile.language._arguments import choice
+
+_SCOPES: dict[str, ir.Scope] = {
+    "shared": "shared",
+    "shared.dyn": "shared",
+    "fragment": "fragment",
+    "local.fragment": "fragment",
+    "local": "local",
+}
+
+
+def _allocate(buffer: ir.Buffer) -> ir.Buffer:
+    builder = current()
+    builder.unnamed.add(buffer)
+    builder.emit(ir.Allocate, buffer)
+    return buffer
+
+
+def _on_chip(what: str, shape: object, dtype: object, scope: object) -> Any:
+    builder, where = current(what), choice(scope, "scope", _SCOPES)
+    (builder.on_device if where == "local" else builder.block_wide)(what)
+    extents = [static_int(extent, f"an extent of {what}", least=1) for extent in as_tuple(shape)]
+    return Array(_allocate(ir.on_chip(where, as_dtype(dtype), extents, where)), builder.block)
+
+
+def alloc_shared(shape: object, dtype: object, scope: str = "shared") -> Any:
+    """An uninitialised tile in the block's shared memory."""
+    return _on_chip("T.alloc_shared", shape, dtype, scope)
+
+
+def alloc_fragment(shape: object, dtype: object, scope: str = "fragment") -> Any:
+    """An uninitialised tile, spread over the registers of the block's threads."""
+    return _on_chip("T.alloc_fragment", shape, dtype, scope)
+
+
+def alloc_local(shape: object, dtype: object, scope: str = "local") -> Any:
+    """An uninitialised array, of which each thread has its own."""
+    return _on_chip("T.alloc_local", shape, dtype, scope)
+
+
+def alloc_var(dtype: object, init: object = 0, scope: str = "local.var") -> Any:
+    """A mutable scalar for each thread, or for the host, set to `init` here. Assign it by its bare name."""
+    builder = current("T.alloc_var")
+    choice(scope, "scope", {"local.var": None, "local": None})
+    kind = as_dtype(dtype)
+    first = cast(0 if init is None else init, kind, "init")
+    cell = Cell(_allocate(ir.on_chip("variable", kind, (), "local")), builder.block)
+    cell.store((), first)
+    return Variable(cell)
+
+
+def _global(what: str, shape: object, dtype: object) -> Any:
+    builder = current(what)
+    builder.at_top_level(what)
+    return Array(_allocate(TensorType.of(shape, as_dtype(dtype)).buffer("tensor")), builder.root)
+
+
+def empty(*shape: object, dtype: object = None) -> Any:
+    """`T.empty(shape, dtype)` or `T.empty(m, n, dtype=...)`: an uninitialised tensor, for the function to return."""
+    if shape and (isinstance(shape[-1], str) or dtypes.lookup(shape[-1])):
+        if dtype is not None:
+            raise CompileError("T.empty was given two dtypes")
+        shape, dtype = shape[:-1], shape[-1]
+    if not shape:
+        raise CompileError("T.empty needs a shape")
+    return _global("T.empty", shape[0] if len(shape) == 1 else shape, dtypes.float32 if dtype is None else dtype)
+
+
+def alloc_global(shape: object, dtype: object) -> Any:
+    """An uninitialised tensor that lasts for one call: scratch between launches."""
+    return _global("T.alloc_global", shape, dtype)

@@ -1,0 +1,152 @@
+"""Reductions and scans. Each is one line at the end, naming an operator that has an entry in `IDENTITIES`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from pytile import dtypes, ir
+from pytile.errors import CompileError
+from pytile.frontend.buffers import Element, View
+from pytile.frontend.builder import current
+from pytile.frontend.loops import nest
+from pytile.language import _regions as regions
+from pytile.language._arguments import Annotations, axis_number, flag, hints
+from pytile.language._regions import Point
+from pytile.language._tiles import emit_copy
+from pytile.operators import IDENTITIES
+
+
+def _operator(op: str, nan_propagate: object) -> str:
+    """The operator that keeps NaN, if that is asked for and `op` would skip it."""
+    return f"{op}_nan" if flag(nan_propagate, "nan_propagate") and f"{op}_nan" in IDENTITIES else op
+
+
+def _position(region: ir.Region, buffer_axis: int) -> int | None:
+    return next((at for at, span in enumerate(region.spans) if span.axis == buffer_axis), None)
+
+
+def _reduce(what: str, op: str, src: View, out: regions.Operand, dim: object, clear: bool, absolute: bool) -> None:
+    builder = current()
+    folded = src.axes[axis_number(dim, src.ndim, regions.described(src))]
+    kept = src.with_axes([axis for axis in src.axes if axis is not folded])
+    dest = regions.spanning(out, kept.region.shape) if isinstance(out, Element) else out
+    if kept.ndim != dest.ndim or kept.region.shape != dest.region.shape:
+        kept, dest = regions.without_units(kept), regions.without_units(dest)
+    try:
+        rest, dst = regions.paired(kept, dest, exact=True)
+    except CompileError:
+        raise CompileError(
+            f"{what} of {regions.described(src)} along dim={dim} does not fit {regions.described(dest)}; "
+            "the result drops that axis, or keeps it with extent 1"
+        ) from None
+    axis = sum(span.axis < folded.span.axis for span in rest.spans)
+    source = ir.Region(src.buffer, src.origin, (*rest.spans[:axis], folded.span, *rest.spans[axis:]))
+    if ir.static(folded.span.extent) == 0:
+        raise CompileError(f"{what} has nothing to fold: {regions.described(src)} is empty along dim={dim}")
+    if regions.is_local(source, dst):
+        _fold_per_thread(op, regions.detached(source, dst), dst, axis, clear=clear, absolute=absolute)
+    else:
+        builder.block_wide(what)
+        if not regions.is_empty(dst):
+            builder.emit(ir.Reduce, op, source, dst, axis, clear, absolute)
+
+
+def _scan(what: str, op: str, src: regions.Operand, dst: regions.Operand, dim: object, reverse: bool) -> None:
+    builder = current()
+    source, dest = regions.boxes(src, dst)
+    along = source.axes[axis_number(dim, source.ndim, regions.described(source))].span.axis
+    a, b = regions.paired(source, dest, exact=True)
+    axis = _position(a, along)
+    if axis is None:  # it has one element
+        emit_copy(what, a, b)
+    elif regions.is_local(a, b):
+        _fold_per_thread(op, regions.detached(a, b), b, axis, reverse=reverse)
+    else:
+        builder.block_wide(what)
+        if not regions.is_empty(b):
+            builder.emit(ir.Scan, op, a, b, axis, reverse)
+
+
+def _fold_per_thread(
+    op: str,
+    src: ir.Region,
+    dst: ir.Region,
+    axis: int,
+    clear: bool = True,
+    absolute: bool = False,
+    reverse: bool = False,
+) -> None:
+    """Serial loops for a local operand: a scan if `dst` has the folded axis, else a reduction."""
+    loc, dtype = current().loc, dtypes.accumulator(src.buffer.dtype, dst.buffer.dtype)
+    total = ir.Region.whole(ir.on_chip("total", dtype, (), "local"))
+    length, is_scan = src.shape[axis], len(dst.spans) == len(src.spans)
+
+    def fold(value: ir.Expr) -> ir.Stmt:
+        return regions.store(total, (), ir.op(op, regions.load(total, ()), value))
+
+    def line(others: Point) -> ir.Body:
+        (step,) = regions.counters([length])
+        point = (*others[:axis], length - 1 - step if reverse else step, *others[axis:])
+        element = ir.cast(regions.load(src, point), dtype)
+        each = [fold(ir.op("abs", element) if absolute else element)]
+        last = [] if clear else [fold(ir.cast(regions.load(dst, others), dtype))]
+        (each if is_scan else last).append(regions.store(dst, point if is_scan else others, regions.load(total, ())))
+        start = regions.store(total, (), ir.const(IDENTITIES[op](dtype), dtype))
+        return ir.Allocate(total.buffer, loc=loc), start, *nest([step], [length], tuple(each), loc), *last
+
+    regions.per_thread(src.shape[:axis] + src.shape[axis + 1 :], line)
+
+
+def _reduction(name: str, op: str, result: str, absolute: bool = False) -> Callable[..., None]:
+    def reduction(
+        buffer: object,
+        out: object,
+        dim: int = -1,
+        clear: bool = True,
+        *,
+        nan_propagate: bool = False,
+        annotations: Annotations = None,
+    ) -> None:
+        hints(annotations)
+        src = regions.tile(buffer, f"the source of T.{name}")
+        dst = regions.tile_operand(out, f"the result of T.{name}")
+        _reduce(f"T.{name}", _operator(op, nan_propagate), src, dst, dim, flag(clear, "clear"), absolute)
+
+    reduction.__name__ = reduction.__qualname__ = name
+    reduction.__doc__ = (
+        f"Put {result} along `dim` in `out`, which drops that axis or keeps it with extent 1.\n\n"
+        "Without `clear`, the old value of `out` is folded in once. Extrema skip NaN unless `nan_propagate`."
+    )
+    return reduction
+
+
+def _prefix(name: str, op: str, result: str) -> Callable[..., None]:
+    def scan(
+        src: object,
+        dst: object = None,
+        dim: int = 0,
+        reverse: bool = False,
+        *,
+        nan_propagate: bool = False,
+        annotations: Annotations = None,
+    ) -> None:
+        hints(annotations)
+        source = regions.tile_operand(src, f"the source of T.{name}")
+        dest = source if dst is None else regions.tile_operand(dst, f"the destination of T.{name}")
+        _scan(f"T.{name}", _operator(op, nan_propagate), source, dest, dim, flag(reverse, "reverse"))
+
+    scan.__name__ = scan.__qualname__ = name
+    scan.__doc__ = (
+        f"The inclusive running {result} along `dim`, from the far end if `reverse`; in place without `dst`.\n\n"
+        "Extrema skip NaN unless `nan_propagate`."
+    )
+    return scan
+
+
+reduce_sum = _reduction("reduce_sum", "add", "the sum")
+reduce_max = _reduction("reduce_max", "max", "the maximum")
+reduce_min = _reduction("reduce_min", "min", "the minimum")
+reduce_abssum = _reduction("reduce_abssum", "add", "the sum of the absolute values", absolute=True)
+reduce_absmax = _reduction("reduce_absmax", "max", "the greatest absolute value", absolute=True)
+cumsum = _prefix("cumsum", "add", "sum")
+cummax = _prefix("cummax", "max", "maximum")

@@ -1,0 +1,186 @@
+"""Programs and launches: the decorators, parameter types, sizes, and `T.Kernel`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pytile import dtypes, ir, target
+from pytile.errors import CompileError
+from pytile.frontend import KernelFunction, PrimFunc
+from pytile.frontend.buffers import Array, Memory, static_bytes
+from pytile.frontend.builder import Launch, current
+from pytile.frontend.loops import indices
+from pytile.frontend.parameters import AnyTensor, TensorType, as_tuple, dynamic_size
+from pytile.frontend.rewrite import is_rewritten, rewritten
+from pytile.frontend.source import Surroundings, capture
+from pytile.frontend.trace import plain_function
+from pytile.frontend.values import Value, as_dtype, as_index, describe, fresh, static_int
+from pytile.language._arguments import choice, flag
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def prim_func(function: Callable[..., Any]) -> PrimFunc:
+    """Trace a function whose parameters are all annotated, giving a program for `pytile.compile`."""
+    return KernelFunction(function).prim_func()
+
+
+def macro(function: F) -> F:
+    """Let a function use run-time control flow. It is inlined, with its own scope, wherever a kernel calls it."""
+    plain = plain_function(function, "@T.macro")
+    if is_rewritten(plain):
+        return function
+    source = capture(plain)
+    result = rewritten(plain, Surroundings(plain, source, source.annotation_names))
+    return functools.update_wrapper(result, plain)  # type: ignore[return-value]
+
+
+class _Tensor(AnyTensor):
+    """`T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`: the type of a dense tensor parameter.
+
+    With `data=other.data` it gives a tensor that views the memory of `other`.
+    """
+
+    def __call__(self, shape: object, dtype: object = dtypes.float32, data: object = None) -> Any:
+        declared = TensorType.of(shape, as_dtype(dtype))
+        return declared if data is None else _alias(declared, data)
+
+    def __getitem__(self, key: object) -> Any:
+        return self(*as_tuple(key))
+
+
+class _StridedTensor(AnyTensor):
+    """`T.StridedTensor(shape, strides, dtype)`: the type of a tensor parameter with strides, in elements."""
+
+    def __call__(self, shape: object, strides: object, dtype: object = dtypes.float32) -> Any:
+        return TensorType.of(shape, as_dtype(dtype), strides)
+
+    def __getitem__(self, key: object) -> Any:
+        return self(*as_tuple(key))
+
+
+Tensor, StridedTensor = _Tensor(), _StridedTensor()
+
+
+def _alias(declared: TensorType, data: object) -> Array:
+    builder = current("a tensor that views another")
+    if not isinstance(data, Memory) or data.buffer.scope != "global":
+        raise CompileError(f"data must be the `.data` of a global tensor, not {describe(data)}")
+    base = data.buffer.storage
+    view = declared.buffer("view", base)
+    if base.strides != ir.dense_strides(base.shape):
+        raise CompileError(f"`{base.name}` is not contiguous, so its memory cannot be viewed in another shape")
+    wanted, available = static_bytes(view), static_bytes(base)
+    if wanted is not None and available is not None and wanted > available:
+        raise CompileError(f"this view takes {wanted} bytes, but `{base.name}` has only {available}")
+    builder.unnamed.add(view)
+    return Array(view, builder.root)
+
+
+def _sizes(names: object, make: Callable[[str], Any]) -> Any:
+    parts = names.replace(",", " ").split() if isinstance(names, str) else []
+    if not parts:
+        raise CompileError(f'sizes are named by a string such as "n" or "m, n", not by {describe(names)}')
+    return make(parts[0]) if len(parts) == 1 else tuple(map(make, parts))
+
+
+def const(names: str) -> Any:
+    """Sizes that the arrays of a call decide: plain ints, with one compilation for each value."""
+    return _sizes(names, current("T.const").parameters.const)
+
+
+def dynamic(names: str, dtype: object = dtypes.int32) -> Any:
+    """Sizes that are read from the arrays at each launch: one compilation serves every value."""
+    kind = as_dtype(dtype)
+    if kind not in (dtypes.int32, dtypes.int64):
+        raise CompileError(f"a dynamic size is an int32 or an int64, not {kind}")
+    return _sizes(names, lambda name: dynamic_size(name, kind))
+
+
+class Kernel:
+    """`with T.Kernel(*grid, threads=128) as (bx, by)`: launch a grid of blocks, and yield their indices, x first.
+
+    `threads` is a count from 1 to 1024, or up to three extents with such a product.
+    """
+
+    def __init__(self, *grid: object, threads: object = 128) -> None:
+        extents = as_tuple(grid[0]) if len(grid) == 1 else grid
+        if not 1 <= len(extents) <= 3:
+            raise CompileError(f"a grid has 1 to 3 extents, not {len(extents)}")
+        self._grid = [as_index(extent, "a grid's extent") for extent in extents]
+        for extent in self._grid:
+            if (ir.static(extent.expr) or 0) < 0:
+                raise CompileError(f"a grid's extent cannot be negative, as {ir.static(extent.expr)} is")
+        counts = [static_int(count, "threads") for count in as_tuple(128 if threads is None else threads)]
+        if not 1 <= len(counts) <= 3:
+            raise CompileError(f"threads has 1 to 3 extents, not {len(counts)}")
+        if min(counts) < 1 or math.prod(counts) > target.MAX_THREADS:
+            raise CompileError(f"a block holds 1 to {target.MAX_THREADS} threads, not {' x '.join(map(str, counts))}")
+        self._threads = (*counts, 1, 1)[:3]
+
+    def __enter__(self) -> Any:
+        builder = current("T.Kernel")
+        if builder.launch is not None:
+            raise CompileError("a T.Kernel cannot be inside another; launch them one after the other")
+        builder.parameters.require_consts()
+        self._extents, self._loc = tuple(extent.pure() for extent in self._grid), builder.loc
+        blocks = tuple(fresh(f"b{axis}", extent.dtype) for axis, extent in zip("xyz", self._extents, strict=False))
+        thread_ids = tuple(fresh(f"t{axis}", dtypes.int32) for axis in "xyz")
+        builder.launch = Launch(blocks, thread_ids, builder.open("kernel", runtime=False))
+        builder.has_launched = True
+        builder.epoch += 1
+        return indices(blocks, builder.block)
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is not None:
+            return
+        builder = current()
+        launch, builder.launch = builder.on_device("T.Kernel"), None
+        builder.close()
+        builder.epoch += 1
+        if builder.skip == "gone":
+            builder.skip = None
+        head = builder.name, self._extents, launch.blocks, self._threads, launch.thread_ids
+        loc = self._loc
+        builder.append(lambda: (ir.Kernel(*head, launch.block.freeze(), launch.panel, launch.panel_order, loc=loc),))
+
+
+def get_thread_bindings() -> tuple[Any, ...]:
+    """This thread's index in its block along x, y and z."""
+    launch = current().on_device("a thread's index")
+    return tuple(Value(var, launch.block) for var in launch.thread_ids)
+
+
+def get_block_bindings() -> tuple[Any, ...]:
+    """This block's index along each axis of the grid, x first."""
+    launch = current().on_device("a block's index")
+    return tuple(Value(var, launch.block) for var in launch.blocks)
+
+
+def _along(bindings: tuple[Any, ...], dim: object) -> Any:
+    axis = static_int(dim, "dim", least=0)
+    if axis >= len(bindings):
+        raise CompileError(f"dim must be below {len(bindings)}, not {axis}")
+    return bindings[axis]
+
+
+def get_thread_binding(dim: int = 0) -> Any:
+    """This thread's index in its block, along one axis."""
+    return _along(get_thread_bindings(), dim)
+
+
+def get_block_binding(dim: int = 0) -> Any:
+    """This block's index in the grid, along one axis."""
+    return _along(get_block_bindings(), dim)
+
+
+def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
+    """Run the blocks in panels of `panel_size` rows or columns, so that neighbours share the L2 cache. A hint."""
+    launch = current().on_device("T.use_swizzle")
+    panel = static_int(panel_size, "panel_size", least=0)
+    by_rows = choice(order, "order", {"row": True, "column": False, "col": False})
+    if flag(enable, "enable"):
+        launch.panel, launch.panel_order = panel, "row" if by_rows else "column"

@@ -1,0 +1,134 @@
+"""Operations that move or multiply whole tiles: copy, transpose, fill and gemm."""
+
+from __future__ import annotations
+
+import enum
+from typing import Literal
+
+from pytile import dtypes, ir
+from pytile.errors import CompileError
+from pytile.frontend.buffers import Element, View, shape_text
+from pytile.frontend.builder import current
+from pytile.frontend.values import as_value, cast, describe, static_int, truth
+from pytile.language import _regions as regions
+from pytile.language._arguments import Annotations, choice, flag, hints, vector_width
+
+_EVICTION_POLICIES = dict.fromkeys(("evict_normal", "evict_first", "evict_last"))
+
+
+def emit_copy(what: str, src: ir.Region, dst: ir.Region, width: int | None = None) -> None:
+    builder = current()
+    if regions.is_local(src, dst) or not src.spans:
+        source = regions.detached(src, dst)
+        regions.per_thread(dst.shape, lambda at: (regions.store(dst, at, regions.load(source, at)),), "vector")
+    else:
+        builder.block_wide(what)
+        if not regions.is_empty(dst):
+            builder.emit(ir.Copy, src, dst, width)
+
+
+def _operands(what: str, src: object, dst: object) -> tuple[regions.Operand, regions.Operand]:
+    return regions.tile_operand(src, f"the source of {what}"), regions.tile_operand(dst, f"the destination of {what}")
+
+
+def copy(
+    src: object,
+    dst: object,
+    coalesced_width: object = None,
+    disable_tma: bool = False,
+    eviction_policy: str | None = None,
+    annotations: Annotations = None,
+) -> None:
+    """Copy a tile, converting its dtype. An element stands for the tile that starts there.
+
+    Past a global tensor's edge, reads give 0 and writes are dropped. The other arguments are hints.
+    """
+    width = vector_width(coalesced_width, annotations)
+    flag(disable_tma, "disable_tma")
+    if eviction_policy is not None:
+        choice(eviction_policy, "eviction_policy", _EVICTION_POLICIES)
+    emit_copy("T.copy", *regions.paired(*regions.boxes(*_operands("T.copy", src, dst))), width)
+
+
+def transpose(src: object, dst: object) -> None:
+    """Copy a tile with its last two axes swapped."""
+    source, dest = _operands("T.transpose", src, dst)
+    exact = all(isinstance(each, View) and each.buffer.scope != "global" for each in (source, dest))
+    emit_copy("T.transpose", *regions.paired(*regions.boxes(source, dest, transposed=True), exact))
+
+
+def fill(buffer: object, value: object) -> None:
+    """Set every element of a buffer or a slice to `value`."""
+    operand = regions.tile_operand(buffer, "the buffer to fill")
+    dst = (regions.spanning(operand, ()) if isinstance(operand, Element) else operand).region
+    builder, expr = current(), cast(value, dst.buffer.dtype, "the value to fill with").pure()
+    if regions.is_local(dst) or not dst.spans:
+        regions.per_thread(dst.shape, lambda at: (regions.store(dst, at, expr),), "vector")
+    else:
+        builder.block_wide("filling a tile")
+        if not regions.is_empty(dst):
+            builder.emit(ir.Fill, dst, expr)
+
+
+def clear(buffer: object) -> None:
+    """Set every element of a buffer or a slice to 0."""
+    fill(buffer, 0)
+
+
+class GemmWarpPolicy(enum.IntEnum):
+    """How `gemm` shares its result among the warps: in squarish blocks, by rows or by columns. A hint."""
+
+    Square = 0
+    FullRow = 1
+    FullCol = 2
+
+
+_POLICIES: tuple[Literal["square", "rows", "columns"], ...] = ("square", "rows", "columns")
+
+
+def _matrix(thing: object, name: str, transposed: object, scopes: tuple[str, ...]) -> ir.Region:
+    view = regions.without_units(regions.tile(thing, f"the operand {name} of T.gemm"), rank=2)
+    if view.buffer.scope not in scopes:
+        allocators = " or ".join(f"T.alloc_{scope}" for scope in scopes)
+        raise CompileError(f"the operand {name} of T.gemm comes from {allocators}; `{view.buffer.name}` does not")
+    if view.ndim != 2 or not all(ir.static(extent) for extent in view.region.shape):
+        raise CompileError(f"the operand {name} of T.gemm needs two constant extents, unlike {regions.described(view)}")
+    return (regions.swapped(view) if flag(transposed, f"transpose_{name}") else view).region
+
+
+def gemm(
+    A: object,
+    B: object,
+    C: object,
+    transpose_A: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: object = False,
+    k_pack: int = 1,
+    wg_wait: int = 0,
+    *,
+    annotations: Annotations = None,
+) -> None:
+    """`C += A @ B`, or `C = A @ B` if `clear_accum`, which may be a run-time value.
+
+    A and B are shared tiles or fragments, and C is a fragment. The product is complete when the
+    call returns, whatever `wg_wait` is; `policy` and `k_pack` are hints.
+    """
+    a = _matrix(A, "A", transpose_A, ("shared", "fragment"))
+    b = _matrix(B, "B", transpose_B, ("shared", "fragment"))
+    c = _matrix(C, "C", False, ("fragment",))
+    builder = current()
+    builder.block_wide("T.gemm")
+    if a.shape[1] != b.shape[0] or c.shape != (a.shape[0], b.shape[1]):
+        shapes = "{} @ {} into {}".format(*(shape_text(region.shape) for region in (a, b, c)))
+        raise CompileError(f"T.gemm multiplies (M, K) @ (K, N) into (M, N), after any transposes; not {shapes}")
+    x, y, z = (region.buffer.dtype for region in (a, b, c))
+    if not ((x.is_float and y.is_float and z.is_float) or (x.is_integer and y.is_integer and z is dtypes.int32)):
+        raise CompileError(f"T.gemm multiplies floats into a float, or integers into int32; not {x} @ {y} into {z}")
+    if not isinstance(policy, int) or policy not in tuple(GemmWarpPolicy):
+        raise CompileError(f"policy must be a member of T.GemmWarpPolicy, not {describe(policy)}")
+    static_int(k_pack, "k_pack", least=1)
+    static_int(wg_wait, "wg_wait", least=-1)
+    hints(annotations)
+    clears = as_value(truth(as_value(clear_accum, "clear_accum"))).pure()
+    builder.emit(ir.Gemm, a, b, c, clears, _POLICIES[policy])
