@@ -8,14 +8,14 @@ from __future__ import annotations
 import importlib as _importlib
 import typing as _typing
 
+from pytile.compiled import JITKernel
 from pytile.errors import ArgumentError, BackendError, CompileError, Error, InternalError, KernelFault
+from pytile.jit import compile, jit, kernel
 from pytile.pass_configs import PassConfigKey
 from pytile.version import VERSION as __version__
 
 if _typing.TYPE_CHECKING:
     from pytile import language, ops
-    from pytile.compiled import JITKernel
-    from pytile.jit import compile, jit, kernel
 
 __all__ = [
     "ArgumentError",
@@ -38,10 +38,6 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name in ("language", "ops"):
         return _importlib.import_module(f"pytile.{name}")
-    if name in ("JITKernel", "compile", "jit", "kernel"):
-        module = _importlib.import_module("pytile.jit")
-        globals().update({name: getattr(module, name) for name in ("JITKernel", "compile", "jit", "kernel")})
-        return globals()[name]
     raise AttributeError(f"module 'pytile' has no attribute {name!r}")
 
 

@@ -50,7 +50,7 @@ class JITKernel:
         if target is not None:
             usual.binary()
 
-    def __call__(self, *args: object, **kwargs: object) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
         if kwargs or len(args) != self._arity:
             args = tuple(self._signature(self._always_wide).arrange(args, kwargs))
         for entry in self._entries:
@@ -90,7 +90,10 @@ class JITKernel:
         return self._usual().binary().resources()
 
     def _accepts(self, args: Sequence[object]) -> bool:
-        """Whether the arguments have the declared types, shapes and strides."""
+        """Whether the tensors have the declared types, shapes and strides. A bad scalar is an error even here."""
+        for param, value in zip(self._program.params, args):
+            if isinstance(param, ir.Var):
+                binding.to_scalar(value, param)
         try:
             try:
                 self._signature(self._always_wide).bind(args)

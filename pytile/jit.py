@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dataclasses
 import functools
 import inspect
@@ -48,7 +49,7 @@ def compile(
     if not isinstance(program, PrimFunc):
         hint = "; call its own compile method" if isinstance(program, JITFunction) else ""
         raise CompileError(f"pytile.compile takes a function decorated with @T.prim_func, not {program!r}{hint}")
-    return _compile(program.program, out_idx, _target(target, arch), options_from(pass_configs))
+    return _compile(program, out_idx, _target(target, arch), options_from(pass_configs))
 
 
 @overload
@@ -75,7 +76,7 @@ def kernel(
 
     def decorate(function: Callable[..., Any]) -> JITFunction | JITKernel:
         if isinstance(function, PrimFunc):
-            return _compile(function.program, out_idx, named, options)
+            return _compile(function, out_idx, named, options)
         if not callable(function):
             raise CompileError(f"pytile.kernel decorates a function, not {function!r}; give its options by keyword")
         return JITFunction(function, out_idx, named, options)
@@ -109,6 +110,7 @@ class JITFunction:
                 "make outputs with T.empty and return them"
             )
         self._names = tuple(self._front.signature.parameters)
+        self._keyed = [(at, name) for at, name in enumerate(self._names) if name not in self._front.scalar_parameters]
         self._lock = threading.RLock()
         self._by_statics: dict[Hashable, list[_Match]] = {}
         self._by_call: dict[Hashable, _Match] = {}
@@ -136,7 +138,8 @@ class JITFunction:
         for name in self._names:
             if name not in {*bound.arguments, *self._front.scalar_parameters, *self._front.tensor_parameters}:
                 raise ArgumentError(f"{self._front.name}.compile is missing `{name}`")
-        return self._match(dict(bound.arguments), sizes).kernel
+        key = tuple(_call_key(bound.arguments.get(name, _ARRAY), name) for _, name in self._keyed)
+        return self._match((key, statics.freeze(sizes, "a size")), dict(bound.arguments), sizes).kernel
 
     def _dispatcher(self) -> Callable[..., Any]:
         """A function that leaves the binding of arguments to Python, and tries the last kernel first."""
@@ -144,12 +147,12 @@ class JITFunction:
         bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters])
         values = ", ".join(self._names)
         namespace: dict[str, Any] = {"_pytile_self": self, "_pytile_miss": MISS}
-        exec(
+        text = (
             f"def dispatch{bare}:\n"
             f"    _pytile_result = _pytile_self._shortcut({values})\n"
-            f"    return _pytile_self._resolve({values}) if _pytile_result is _pytile_miss else _pytile_result",
-            namespace,
+            f"    return _pytile_self._resolve({values}) if _pytile_result is _pytile_miss else _pytile_result"
         )
+        exec(builtins.compile(text, "<pytile dispatch>", "exec"), namespace)
         dispatch = namespace["dispatch"]
         optional = [p for p in parameters if p.default is not p.empty]
         dispatch.__defaults__ = tuple(p.default for p in optional if p.kind is not p.KEYWORD_ONLY)
@@ -158,41 +161,31 @@ class JITFunction:
         return dispatch
 
     def _resolve(self, *values: object) -> Any:
-        match = self._match(dict(zip(self._names, values)), {})
+        """Serve a call that is unlike the last one."""
+        key = tuple([_call_key(values[at], name) for at, name in self._keyed])
+        match = self._by_call.get(key) or self._match(key, dict(zip(self._names, values)), {})
         self._shortcut = match.shortcut
         return match.kernel if self._front.is_factory else match.kernel(*[values[at] for at in match.positions])
 
-    def _match(self, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
-        """Find or make the kernel for these arguments."""
-        front = self._front
-        static: dict[str, Hashable] = {}
-        geometry: list[object] = [statics.freeze(sizes, "a size")] if sizes else []
-        for name in self._names:
-            value = arguments.get(name, _ARRAY)
-            if front.is_factory:
-                static[name] = statics.freeze(value, name)
-            elif name not in front.scalar_parameters:
-                library = arrays.library_of(value)
-                if library or (name in front.tensor_parameters and value is not None):
-                    static[name] = _ARRAY
-                    geometry.append(library.fingerprint(value) if library else type(value))
-                else:
-                    static[name] = statics.freeze(value, name)
-        key = (*static.values(), *geometry)
-        match = self._by_call.get(key)
-        if match is None:
-            with self._lock:
-                match = self._by_call.get(key) or self._find_or_compile(arguments, sizes, static)
-                if len(self._by_call) >= _REMEMBERED_CALLS:
-                    self._by_call.clear()
-                self._by_call[key] = match
-        return match
+    def _match(self, key: Hashable, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
+        with self._lock:
+            match = self._by_call.get(key) or self._find_or_compile(arguments, sizes)
+            if len(self._by_call) >= _REMEMBERED_CALLS:
+                self._by_call.clear()
+            self._by_call[key] = match
+            return match
 
-    def _find_or_compile(self, arguments: dict[str, object], sizes: dict[str, int], static: dict[str, Any]) -> _Match:
+    def _static_key(self, name: str, value: object) -> Hashable:
+        is_tensor = arrays.library_of(value) or (name in self._front.tensor_parameters and value is not None)
+        return _ARRAY if is_tensor and not self._front.is_factory else statics.freeze(value, name)
+
+    def _find_or_compile(self, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
+        static = {name: self._static_key(name, arguments.get(name, _ARRAY)) for _, name in self._keyed}
         known = self._by_statics.get(tuple(static.values()), [])
-        if not sizes and len(arguments) == len(self._names):
-            for match in known:
-                if match.kernel._accepts([arguments[self._names[at]] for at in match.positions]):
+        if not sizes:
+            stand_ins = {**dict.fromkeys(self._front.scalar_parameters, 0), **arguments}
+            for match in known if len(stand_ins) == len(self._names) else ():
+                if match.kernel._accepts([stand_ins[self._names[at]] for at in match.positions]):
                     return match
         positions: tuple[int, ...] = ()
         if self._front.is_factory:
@@ -217,7 +210,7 @@ class JITFunction:
         program = self._function(*bound.args, **bound.kwargs)
         if not isinstance(program, PrimFunc):
             raise CompileError(f"{self._front.name} must return a @T.prim_func, not {type(program).__name__}")
-        return _compile(program.program, self._out_idx, self._target, self._options)
+        return _compile(program, self._out_idx, self._target, self._options)
 
     def _trace(
         self, arguments: dict[str, object], sizes: dict[str, int], static: dict[str, Any]
@@ -260,6 +253,11 @@ class JITFunction:
         return source.define("shortcut", *values)
 
 
+def _call_key(value: object, name: str) -> Hashable:
+    library = None if type(value) in statics.PLAIN else arrays.library_of(value)
+    return library.fingerprint(value) if library else statics.freeze(value, name)
+
+
 def _target(target: object, arch: object) -> Target | None:
     if target is not None and target not in ("auto", "cuda"):
         if not isinstance(target, str) or not target.startswith("cuda -arch="):
@@ -271,9 +269,10 @@ def _target(target: object, arch: object) -> Target | None:
     return None if arch is None else targets.named(arch)
 
 
-def _compile(program: ir.Program, out_idx: OutIdx, target: Target | None, options: Options) -> JITKernel:
-    program = _with_outputs(program, out_idx)
-    return JITKernel(program, {0: "none", 1: "one"}.get(len(program.results), "list"), target, options)
+def _compile(function: PrimFunc, out_idx: OutIdx, target: Target | None, options: Options) -> JITKernel:
+    program = _with_outputs(function.program, out_idx)
+    returns = function.returns if program is function.program else "one" if len(program.results) == 1 else "list"
+    return JITKernel(program, returns, target, options)
 
 
 def _with_outputs(program: ir.Program, out_idx: Any) -> ir.Program:

@@ -82,9 +82,10 @@ def test_outputs_must_be_writable_and_inputs_need_not_be(anywhere):
         kernel(out, as_strided(poison(8), (3, 8), (0, 4)))
 
 
-def test_a_run_time_stride_cannot_be_negative(interpret):
-    with pytest.raises(pytile.ArgumentError, match="`x` makes the size x_pitch = -8"):
-        pytile.compile(kernels.strided_copy())(ints(3, 8)[::-1], poison(3, 8))
+def test_negative_strides(anywhere):
+    x, y = ints(3, 8), poison(3, 8)
+    pytile.compile(kernels.strided_copy())(x[::-1], y[:, ::-1])
+    assert_array_equal(y, x[::-1, ::-1])
 
 
 @pytest.mark.parametrize("view", [np.s_[:4, :8], np.s_[1:9:2, 1:25:3], np.s_[2:3, 5:6], np.s_[:0, :5]], ids=str)

@@ -1,6 +1,7 @@
 """What pytile asks of the driver, seen through a mock: contexts, streams, variants, and a GPU that cannot be used."""
 
 import gc
+import math
 import os
 import tracemalloc
 import weakref
@@ -31,7 +32,8 @@ def test_a_launch_has_its_geometry_and_the_current_stream(fake_gpu, empty):
     for stream in (0x7F12_3456_789A, 0, 0x7F00_0000_0010):
         fake_gpu.thread.stream = stream
         kernel(x)
-        assert fake_gpu.launches[-1][2:] == (0, stream, (3, 3, 1), (32, 1, 1), 0)
+        launch = fake_gpu.launches[-1]
+        assert (launch.stream, math.prod(launch.grid), launch.block, launch.shared_bytes) == (stream, 9, (32, 1, 1), 0)
     kernel(empty(0, 300))
     assert len(fake_gpu.launches) == 3
 
@@ -76,24 +78,20 @@ def test_each_call_gets_exactly_its_variant(fake_gpu, empty):
         assert fake_gpu.launches[-1].code.variant == variant
 
 
-def test_large_tensors_get_64_bit_indices(fake_gpu, empty):
-    kernel = pytile.compile(kernels.strided_copy())
-    for rows, wide in [(2, False), (2**30, True), (2**30, True), (2, False)] * 2:
-        # Addresses are never followed here, so the strides may run past the memory.
-        x, y = empty(1).expand(rows, 4), empty(2, 4)
-        y = y.as_subclass(_reporting(type(y), (rows, 4), (4, 1)))
-        kernel(x, y)
+@pytest.mark.parametrize("out_idx", [None, 1])
+def test_large_tensors_get_64_bit_indices(fake_gpu, empty, torch, out_idx):
+    m, n = T.dynamic("m"), T.dynamic("n")
+
+    @T.prim_func
+    def main(x: T.Tensor((m, n), "int8"), y: T.Tensor((n, m, 2), "int8")):
+        with T.Kernel(m, threads=1) as row:
+            y[0, row, 0] = x[row, 0]
+
+    kernel = pytile.compile(main, out_idx=out_idx)
+    for rows, wide in [(2, False), (2**15, True), (2**15 - 2**9, False)] * 2:
+        shapes = [(rows, 2**15), (2**15, rows, 2)][:out_idx]
+        kernel(*(empty(*shape, dtype=torch.int8) for shape in shapes))  # never touched, so never paged in
         assert (fake_gpu.launches[-1].code.variant.wide, fake_gpu.launches[-1].grid[0]) == (wide, rows)
-
-
-_REPORTERS = {}
-
-
-def _reporting(base, shape, strides):
-    """One subclass of `base`, whose tensors all claim the geometry that was last asked for."""
-    kind = _REPORTERS.setdefault(base, type("Reporting", (base,), {}))
-    kind.shape, kind.stride = shape, lambda self: strides
-    return kind
 
 
 def test_host_arrays_leave_no_device_memory_behind(fake_gpu):
@@ -190,17 +188,21 @@ def test_no_tensor_is_kept_and_memory_stays_flat(fake_gpu, empty, monkeypatch):
 
     monkeypatch.setattr(fake_gpu, "cuLaunchKernelEx", lambda *args: 0)
     y = empty(8)
-    fill(y, 0)
-    fill(y, 1)
-    tracemalloc.start()
-    try:
-        for value in range(2000):
+
+    def memory_after(calls):
+        for value in range(calls):
             fill(y, value)
         gc.collect()
-        assert tracemalloc.get_traced_memory()[0] < 16_000  # less than a pointer for each call
+        return tracemalloc.get_traced_memory()[0]
+
+    fill(y, 0)
+    tracemalloc.start()
+    try:
+        before = memory_after(2000)  # what is allocated only once does not count
+        assert memory_after(4000) - before < 32_000  # less than a pointer for each call
     finally:
         tracemalloc.stop()
     reference = weakref.ref(y)
-    del y
+    y = None
     gc.collect()
     assert reference() is None

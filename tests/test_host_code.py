@@ -7,6 +7,10 @@ from support import call, ints, poison
 
 import pytile
 import pytile.language as T
+from pytile import dtypes, ir, visit
+from pytile.conversions import python_value, scalar
+from pytile.operators import OPERATORS, evaluate
+from pytile.runtime.hostcode import HostPrinter
 
 
 def test_integers_wrap_and_divide_as_in_kernels(backend):
@@ -23,6 +27,28 @@ def test_integers_wrap_and_divide_as_in_kernels(backend):
         with np.errstate(all="ignore"):
             expected = [a * b, a // b, a % b, -a, a << np.int32(3), a >> 2, max(a, b) ^ 5, a.astype(np.int8)]
         assert_array_equal(kernel(a, b), expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint64"])
+@pytest.mark.parametrize("constant", [False, True])
+def test_every_integer_operator_agrees_with_the_table(dtype, constant):
+    dtype = dtypes.lookup(dtype)
+    edges = sorted({dtype.wrap(value) for value in (0, 1, -1, 3, dtype.bits - 1, dtype.bits, dtype.min, dtype.max)})
+    a, b = ir.Var("a", dtype), ir.Var("b", dtype)
+    for right in edges:
+        operands = a, ir.const(right, dtype) if constant else b
+        ops = [ir.op(name, *operands[: op.arity]) for name, op in OPERATORS.items() if op.accepts(dtype)]
+        ops += [ir.cast(a, other) for other in dtypes.ALL if other is not dtype]
+        ops += [ir.cast(ir.less(a, operands[1]), dtype)]
+        printer = HostPrinter(ir.Program("f", (a, b), (), ()))
+        printer.source.line(f"return {', '.join(printer.values(ops))}")
+        host = printer.source.define("f", printer.name(a), printer.name(b))
+        for left in edges:
+            for op, got in zip(ops, host(left, right), strict=True):
+                known = {a: ir.const(left, dtype), b: ir.const(right, dtype)}
+                inputs = [scalar(visit.substitute(arg, known).value, arg.dtype) for arg in op.args]
+                wanted = python_value(evaluate(op.name, inputs, op.dtype), op.dtype)
+                assert repr(float(got) if op.dtype.is_float else got) == repr(wanted), (op.name, left, right)
 
 
 def test_floats_round_after_every_operation(backend):
@@ -60,20 +86,20 @@ def test_loops_jumps_and_mutable_scalars_around_launches(backend):
         )
 
 
-def test_an_output_shape_computed_by_a_loop(backend):
-    @pytile.kernel
-    def padded(n: T.int32):
-        size = T.alloc_var("int32", init=1)
-        while size < n:
-            size = size * 2
-        length = T.bind(size)
-        y = T.empty((length,), "int32")
-        with T.Kernel(length, threads=1) as bx:
-            y[bx] = n
-        return y
+def test_a_grid_computed_by_a_loop(backend):
+    @T.prim_func
+    def main(n: T.int64, y: T.Tensor((16,), "int32")):
+        blocks = T.alloc_var("int64", init=1)
+        while blocks < n:
+            blocks = blocks * 2
+        with T.Kernel(blocks, threads=1) as bx:
+            y[bx] = 1
 
-    for n, size in [(1, 1), (5, 8), (16, 16)]:
-        assert_array_equal(padded(n), np.full(size, n), strict=False)
+    kernel = pytile.compile(main)
+    for n, blocks in [(1, 1), (5, 8), (16, 16)]:
+        assert_array_equal(call(kernel, n, np.zeros(16, "int32")), np.arange(16) < blocks)
+    with pytest.raises(pytile.ArgumentError, match=f"{2**40} blocks"):
+        call(kernel, 2**40 - 7, np.zeros(16, "int32"))
 
 
 def test_a_negative_output_extent_is_refused(backend):

@@ -93,16 +93,16 @@ class Signature:
         for _, size, value, buffer in sorted(found, key=lambda entry: entry[0]):  # a stride that matters goes first
             if isinstance(size, Var) and size not in scalars:
                 scalars[size], origins[size] = value, buffer.name
+        extents = {extent for buffer in self.program.tensors for extent in buffer.shape}
         for size in self.program.sizes:
             if size not in scalars:
                 self._require_unused(size, given)
                 scalars[size], origins[size] = 0, size.name
             if not self.wide and scalars[size] >= WIDE_ELEMENTS:
                 raise NeedsWide
-            if not 0 <= scalars[size] <= size.dtype.max:
+            if abs(scalars[size]) > size.dtype.max or (scalars[size] < 0 and size in extents):
                 raise ArgumentError(
-                    f"`{origins[size]}` makes the size {size.name} = {scalars[size]}, but run-time extents and "
-                    f"strides must be from 0 to {size.dtype.max}"
+                    f"`{origins[size]}` makes the size {size.name} = {scalars[size]}, which is out of range"
                 )
 
     def _require_unused(self, size: Var, given: dict[Buffer, Array]) -> None:
@@ -144,9 +144,7 @@ class Signature:
         unaligned = set()
         for position, buffer in enumerate(self.program.tensors):
             if buffer in self.touched:
-                array = call.arrays[buffer]
-                # Those of an allocated buffer may use host variables, but they are dense, as its array's are.
-                strides = _evaluate(buffer.strides, call.scalars) if buffer in self.inputs else array.strides
+                array, strides = call.arrays[buffer], _evaluate(buffer.strides, call.scalars)
                 offsets = [strides[axis] * buffer.dtype.bytes for axis in pitch_axes(buffer)]
                 if any(offset % VECTOR_BYTES for offset in (array.address, *offsets)):
                     unaligned.add(position)

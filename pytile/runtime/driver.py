@@ -201,7 +201,6 @@ def _start() -> Driver | str:
     try:
         driver = Driver(library)
         _check_version(driver.query("cuDriverGetVersion", c_int).value // 1000)
-        driver.device()
     except ForkError:
         raise
     except BackendError as error:

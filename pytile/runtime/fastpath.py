@@ -135,8 +135,11 @@ class _Guards:
             f"type({tensor}) is {constant(type(example))}",
             f"{tensor}.dtype is {constant(example.dtype)}",
             f"{tensor}.get_device() == {call.device}",
-            f"{tensor}.is_contiguous()" if dense else f"not {tensor}.is_neg()",
         )
+        if dense:
+            self.require(f"{tensor}.is_contiguous()")
+        if not dense or math.prod(ir.static(extent) or 1 for extent in buffer.shape) == 1:
+            self.require(f"not {tensor}.is_neg()")  # as `z.conj().imag` is, which is contiguous if z has one element
         self.source.line(f"{self.printer.name(buffer)} = {tensor}.data_ptr()")
         if all(isinstance(extent, ir.Const) for extent in buffer.shape):
             self.require(f"{tensor}.shape == {constant(example.shape)}")

@@ -18,7 +18,8 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 from pytile import dtypes, ir, visit
@@ -36,7 +37,6 @@ MAX_NESTING = 16  # of host loops and branches; Python's compiler stops at 20 lo
 # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes. Each argument has a slot after it.
 _CONFIG = "<7I4xQ16x"
 _SLOT_BYTES = 8
-_MAY_OVERFLOW = {"add", "sub", "mul", "floordiv", "neg", "abs", "invert", "cast"}
 
 
 class Launcher(NamedTuple):
@@ -101,6 +101,8 @@ class HostPrinter:
         self._on_launch: Callable[[ir.Launch], None] = self._check_grid
         self._overflow_needs_wide = False
         self._shapes: dict[Buffer, list[str]] | None = None  # only while planning
+        self._settled: dict[Expr, str] = {}  # computed outside any loop or branch, so the run can use the plan's
+        self._depth = 0
 
     def name(self, node: Var | Buffer) -> str:
         """The variable that holds a scalar's value or a tensor's address."""
@@ -127,7 +129,7 @@ class HostPrinter:
 
         Every operator is total, so even the side of a `select` that is not taken may be computed.
         """
-        done: dict[Expr, str] = {}
+        done: dict[Expr, str] = self._settled if self._depth == 0 and visit.is_pure(*exprs) else {}
 
         def value(expr: Expr) -> str:
             if isinstance(expr, Var):
@@ -150,32 +152,30 @@ class HostPrinter:
         source, operand = self.source, op.args[0].dtype
         if op.name == "select":
             return source.assign(f"{args[1]} if {args[0]} else {args[2]}")
-        if op.name == "cast" and operand.is_integer and op.dtype.is_integer:
-            if op.dtype.min <= operand.min and operand.max <= op.dtype.max:
-                return source.assign(args[0])
-            template = "{0}"
-        elif op.name in ("shl", "shr") and op.exact:
-            template = OPERATORS[op.name].c_exact
-        elif op.name in ("and", "or", "not") or (op.name in OPERATORS and operand.is_integer):
-            template = OPERATORS[op.name].python
-        else:
-            template = ""
+        template = _spelling(op)
         if not template:
             function = functools.partial(_evaluate, op.name, operand, op.dtype)
             return source.assign(f"{source.constant(function)}({', '.join(args)})")
         result = source.assign(template.format(*args))
-        if op.name in _MAY_OVERFLOW:
+        if _may_overflow(op):
             wrap = source.constant(_needs_wide if self._overflow_needs_wide else op.dtype.wrap)
             source.line(f"if not {op.dtype.min} <= {result} <= {op.dtype.max}: {result} = {wrap}({result})")
         return result
 
-    def _body(self, body: Body, depth: int = 0) -> None:
+    def _body(self, body: Body) -> None:
         for stmt in body:
-            if depth > MAX_NESTING:
+            if self._depth > MAX_NESTING:
                 raise CompileError(f"host code may be nested {MAX_NESTING} deep at most", stmt.loc)
-            self._statement(stmt, depth + 1)
+            self._statement(stmt)
 
-    def _statement(self, stmt: ir.Stmt, depth: int) -> None:
+    @contextmanager
+    def _nested(self, header: str) -> Iterator[None]:
+        self._depth += 1
+        with self.source.block(header):
+            yield
+        self._depth -= 1
+
+    def _statement(self, stmt: ir.Stmt) -> None:
         source = self.source
         if isinstance(stmt, ir.Launch):
             return self._on_launch(stmt)
@@ -191,18 +191,18 @@ class HostPrinter:
                 if self._shapes is not None:
                     self._shapes[stmt.buffer] = self.values(stmt.buffer.shape)
             case ir.If():
-                with source.block(f"if {operands[0]}"):
-                    self._body(stmt.then, depth)
+                with self._nested(f"if {operands[0]}"):
+                    self._body(stmt.then)
                 if stmt.otherwise:
-                    with source.block("else"):
-                        self._body(stmt.otherwise, depth)
+                    with self._nested("else"):
+                        self._body(stmt.otherwise)
             case ir.For():
                 steps = f"range({', '.join(operands)}) if {operands[2]} else ()"
-                with source.block(f"for {self.name(stmt.var)} in {steps}"):
-                    self._body(stmt.body, depth)
+                with self._nested(f"for {self.name(stmt.var)} in {steps}"):
+                    self._body(stmt.body)
             case ir.Loop():
-                with source.block("while True"):
-                    self._body(stmt.body, depth)
+                with self._nested("while True"):
+                    self._body(stmt.body)
             case ir.Break():
                 source.line("break")
             case ir.Continue():
@@ -224,7 +224,7 @@ class HostPrinter:
         source, function = self.source, stmt.function
         grid = self.values(stmt.grid)
         may_be_empty = [f"{text} > 0" for text, extent in zip(grid, stmt.grid) if (ir.static(extent) or 0) < 1]
-        with source.block(f"if {' and '.join(may_be_empty) or True}"):
+        with self._nested(f"if {' and '.join(may_be_empty) or True}"):
             fields = [*grid, str(function.threads), "1", "1", str(function.shared_bytes), "stream"]
             for _, value in stmt.arguments:
                 if isinstance(value, Buffer):
@@ -234,7 +234,7 @@ class HostPrinter:
             layout = struct.Struct(_CONFIG + "".join(_slot(parameter) for parameter, _ in stmt.arguments))
             source.line(f"buffer, config, params = {source.constant(_Frame(len(stmt.arguments)))}.parts")
             source.line(f"{source.constant(layout.pack_into)}(buffer, 0, {', '.join(fields)})")
-            with source.block(f"if status := {launch}(config, {handle}, params, None)"):
+            with self._nested(f"if status := {launch}(config, {handle}, params, None)"):
                 source.line(f"{recover}(status, config, {handle}, params)")
 
 
@@ -256,11 +256,32 @@ def _slot(parameter: Var | Buffer) -> str:
     return f"{_SLOT_BYTES}s" if parameter.dtype.is_float else "q"
 
 
+def _spelling(op: ir.Op) -> str:
+    """A format string for the operation on Python's ints and bools, before wrapping; "" if it needs NumPy."""
+    operand = op.args[0].dtype
+    if operand.is_float or op.dtype.is_float:
+        return ""
+    if op.name in ("cast", "reinterpret"):
+        return "+{0}" if op.dtype.is_integer else "{0} != 0"
+    if op.name in ("shl", "shr") and (op.exact or ir.static(op.args[1]) in range(operand.bits)):
+        return OPERATORS[op.name].c_exact
+    return OPERATORS[op.name].python if operand.is_integer or op.name not in ("add", "mul", "abs") else ""
+
+
+def _may_overflow(op: ir.Op) -> bool:
+    operand, result = op.args[0].dtype, op.dtype
+    if op.name in ("cast", "reinterpret"):
+        return result.is_integer and not result.min <= operand.min <= operand.max <= result.max
+    if op.name == "floordiv":
+        return ir.static(op.args[1]) in (None, -1)
+    return op.name in ("add", "sub", "mul", "neg", "abs", "invert", "shl")
+
+
 def _needed_to_plan(body: Body) -> Body:
     """The host code on which shapes and grids depend."""
     needed: set[Var | Buffer] = set()
 
-    def prune(body: Body, keep_jumps: bool) -> Body:
+    def prune(body: Body, in_while: bool) -> Body:
         kept = []
         for stmt in reversed(body):
             exprs = visit.operands(stmt)
@@ -272,16 +293,13 @@ def _needed_to_plan(body: Body) -> Body:
                 keep = stmt.buffer.scope == "global" or stmt.buffer in needed
             elif isinstance(stmt, (ir.Let, ir.Store)):
                 keep = (stmt.var if isinstance(stmt, ir.Let) else stmt.buffer) in needed
-            elif isinstance(stmt, (ir.For, ir.Loop)):
-                keep = bool(prune(stmt.body, False))
-                stmt = visit.map_bodies(stmt, lambda inner: prune(inner, True)) if keep else stmt
-            elif isinstance(stmt, ir.If):
-                stmt = visit.map_bodies(stmt, lambda inner: prune(inner, keep_jumps))
-                keep = any(visit.bodies(stmt))
-            elif isinstance(stmt, ir.Assert):
-                keep = keep_jumps  # it may be what ends the loop
-            else:
-                keep = keep_jumps and isinstance(stmt, (ir.Break, ir.Continue))
+            elif isinstance(stmt, (ir.For, ir.Loop, ir.If)):
+                inside = in_while or isinstance(stmt, ir.Loop)
+                stmt = visit.map_bodies(stmt, functools.partial(prune, in_while=inside))
+                matters = (ir.Stmt,) if isinstance(stmt, ir.If) else (ir.Launch, ir.Store)
+                keep = any(visit.contains(inner, matters) for inner in visit.bodies(stmt))
+            else:  # an assertion may be what ends a `while`
+                keep = isinstance(stmt, (ir.Break, ir.Continue)) or (in_while and isinstance(stmt, ir.Assert))
             if keep:
                 kept.append(stmt)
                 needed.update(visit.variables(*exprs))

@@ -20,6 +20,7 @@ from pytile.version import VERSION
 _REMEMBERED = 256  # binaries kept in memory
 _OLDEST = (12, 4)  # the first NVRTC with -minimal
 _compiling: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # a lock for each source in hand
+_compiling_lock = threading.Lock()
 
 
 class Resources(NamedTuple):
@@ -63,7 +64,9 @@ def compile(source: str, target: Target, options: Options) -> Binary:
         flags.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit in it has no ptxas log
     if target.capability not in _bindings().nvrtcGetSupportedArchs()[1]:
         raise BackendError(f"NVRTC {_version_text()} cannot compile for {target.arch}; install a newer NVRTC")
-    with _compiling.setdefault(source, threading.RLock()):
+    with _compiling_lock:
+        lock = _compiling.setdefault(source, threading.RLock())
+    with lock:
         return _cached(source, tuple(flags))
 
 

@@ -33,6 +33,8 @@ def freeze(value: Any, name: str) -> Hashable:
         return kind, tuple(freeze(item, name) for item in value.items())
     if isinstance(value, slice):
         return kind, freeze((value.start, value.stop, value.step), name)
+    if dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__:
+        return kind, freeze([getattr(value, field.name) for field in dataclasses.fields(kind)], name)
     if arrays.library_of(value):
         raise ArgumentError(
             f"`{name}` is a static argument, and cannot hold an array. Give each array a parameter of its own "
@@ -44,7 +46,4 @@ def freeze(value: Any, name: str) -> Hashable:
         raise ArgumentError(
             f"`{name}` is a static argument, so it must be hashable, and {kind.__name__} is not"
         ) from None
-    if dataclasses.is_dataclass(kind):
-        fields = [getattr(value, field.name) for field in dataclasses.fields(kind) if field.compare]
-        return kind, value, freeze(fields, name)
     return kind, value
