@@ -14,7 +14,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from pytile.errors import CompileError, Loc
@@ -43,7 +43,7 @@ def is_rewritten(function: FunctionType) -> bool:
 def rewritten(function: FunctionType, surroundings: Surroundings) -> FunctionType:
     """A function with the same parameters, globals and closure, that builds IR when it is called."""
     original = function.__code__
-    code, locs = _REWRITTEN.get(original) or _REWRITTEN.put(original, _compile(capture(function), original))
+    code, locs = _REWRITTEN.get(original) or _REWRITTEN.put(original, _compile(function))
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
     cells.update({_HOOKS: CellType(hooks), _LOCS: CellType(locs), _SURROUNDINGS: CellType(surroundings)})
     closure = tuple(cells[name] for name in code.co_freevars)
@@ -52,9 +52,10 @@ def rewritten(function: FunctionType, surroundings: Surroundings) -> FunctionTyp
     return result
 
 
-def _compile(source: Source, original: CodeType) -> tuple[CodeType, list[Loc]]:
+def _compile(function: FunctionType) -> tuple[CodeType, list[Loc]]:
+    source, original = capture(function), function.__code__
     bound = {name for c in nested_code(original) for name in c.co_varnames + c.co_cellvars + c.co_freevars}
-    rewriter = _Rewriter(source, bound)
+    rewriter = _Rewriter(source, bound, function.__globals__)
     try:
         inner = rewriter.function(source.tree)
         inner.name, inner.decorator_list = ".kernel", []
@@ -81,8 +82,8 @@ class _Function:
 class _Rewriter:
     """Builds a new tree, and leaves the source's own untouched."""
 
-    def __init__(self, source: Source, bound: set[str]) -> None:
-        self.source, self.bound = source, bound
+    def __init__(self, source: Source, bound: set[str], globals_: dict[str, Any]) -> None:
+        self.source, self.bound, self.globals = source, bound, globals_
         self.locs: list[Loc] = []
         self.scope = _Function()
         self.temporaries = 0
@@ -322,6 +323,9 @@ class _Rewriter:
             return self.expr(node)
         return self.copy(node) if isinstance(node, ast.AST) and node._fields else node
 
+    def is_module(self, name: str) -> bool:
+        return name not in self.bound and not self.in_annotation and isinstance(self.globals.get(name), ModuleType)
+
     def condition(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""
         if isinstance(node, ast.BoolOp):
@@ -338,14 +342,12 @@ class _Rewriter:
         match node:
             case ast.Constant() | ast.Name(ctx=ast.Store()):
                 return node
-            case ast.Name(id=name) if name in self.bound:
-                return self.hook("read", node)
-            case ast.Name(id=name) if self.in_annotation:
+            case ast.Name(id=name) if self.in_annotation and name not in self.bound:
                 return ast.Subscript(self.name(_SURROUNDINGS), self.constant(name), _LOAD, **self.at)
             case ast.Name():
+                return self.hook("read", node)
+            case ast.Attribute(value=ast.Name(id=name), ctx=ast.Load()) if self.is_module(name):
                 return node
-            case ast.Attribute(value=ast.Name(id=name)) if name not in self.bound:
-                return self.copy(node)
             case ast.Attribute(ctx=ast.Load()) | ast.Subscript(ctx=ast.Load()):
                 return self.hook("read", self.copy(node))
             case ast.BoolOp():

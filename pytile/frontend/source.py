@@ -1,6 +1,7 @@
 """Capture a function's source, and the names around it that only its annotations use."""
 
 from __future__ import annotations
+import __future__
 
 import ast
 import builtins
@@ -9,6 +10,7 @@ import linecache
 import symtable
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any, Generic, TypeVar
@@ -62,6 +64,15 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from nested_code(constant)
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """The free variables that have a value by now."""
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            values[name] = cell.cell_contents
+    return values
 
 
 def statements(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
@@ -119,32 +130,34 @@ def _parse_definition(lines: Sequence[str], first: int) -> ast.stmt | None:
 
 
 class Surroundings(dict[str, Any]):
-    """What `names` mean where a function is defined.
+    """What the names in a function's annotations mean where it is defined.
 
     Python keeps no closure for a name that appears only in postponed annotations, so its value is
     taken from the frames that are defining the function. Any other name is a global.
     """
 
-    def __init__(self, function: FunctionType, source: Source, names: Iterable[str]) -> None:
+    def __init__(self, function: FunctionType, source: Source, signature_names: Iterable[str] = ()) -> None:
+        code = function.__code__
         self._globals, self._lost = function.__globals__, set[str]()
-        wanted = set(names)
-        if not wanted:
-            return
+        wanted = source.annotation_names.difference(code.co_varnames, code.co_cellvars).union(signature_names)
+        self.update({name: value for name, value in closure_of(function).items() if name in wanted})
+        if wanted and code.co_flags & __future__.annotations.compiler_flag:
+            if not self._search_frames(function, wanted):
+                self._lost = _enclosing_locals(source) - set(self)
+
+    def _search_frames(self, function: FunctionType, wanted: frozenset[str]) -> bool:
+        """Whether every function around `function` is still running."""
         code, frame = function.__code__, inspect.currentframe()
         unseen = function.__qualname__.count("<locals>")
         while frame := frame and frame.f_back:
             if any(constant is code for constant in frame.f_code.co_consts):
-                if frame.f_locals is not frame.f_globals:
-                    self.update({name: frame.f_locals[name] for name in wanted - set(self) if name in frame.f_locals})
-                code = frame.f_code
+                code, values = frame.f_code, frame.f_locals
+                if values is not frame.f_globals:
+                    self.update({name: values[name] for name in wanted - set(self) if name in values})
                 unseen -= bool(code.co_flags & inspect.CO_OPTIMIZED)
                 if unseen <= 0:
                     break
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if name in wanted and name not in self:
-                self[name] = cell.cell_contents
-        if unseen > 0:
-            self._lost = (wanted - set(self)) & _enclosing_locals(source)
+        return unseen <= 0
 
     def __missing__(self, name: str) -> Any:
         if name in self._lost:

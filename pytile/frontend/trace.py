@@ -17,7 +17,7 @@ from pytile.frontend.buffers import Array
 from pytile.frontend.builder import Builder, building
 from pytile.frontend.parameters import AnyTensor, Parameters, TensorSpec, TensorType, WrongGuess
 from pytile.frontend.rewrite import rewritten
-from pytile.frontend.source import Surroundings, capture, nested_code, statements
+from pytile.frontend.source import Surroundings, capture, closure_of, nested_code, statements
 from pytile.frontend.values import describe
 
 Returns = Literal["none", "one", "tuple", "list"]
@@ -74,7 +74,7 @@ class KernelFunction:
             if node.annotation and type(self.signature.parameters[name].annotation) is str
         }
         names = {node.id for each in postponed.values() for node in ast.walk(each) if isinstance(node, ast.Name)}
-        self._surroundings = Surroundings(self.function, source, names | source.annotation_names)
+        self._surroundings = Surroundings(self.function, source, names)
         self._annotations = {name: parameter.annotation for name, parameter in self.signature.parameters.items()}
         self._annotations.update({name: self._evaluate(node) for name, node in postponed.items()})
         self._bare = {
@@ -140,8 +140,10 @@ class KernelFunction:
     def _declared(self) -> dict[str, object]:
         """The run-time parameters, each with its dtype if it is a scalar."""
         kinds = dict(self._annotations)
+        own = self.function.__code__.co_varnames + self.function.__code__.co_cellvars
         for name, node in self._bare.items():
-            kind = self._evaluate(node) if _is_dotted(node) else None
+            is_known = _is_dotted(node) and ast.unparse(node).split(".")[0] not in own
+            kind = self._evaluate(node) if is_known else None
             kinds[name] = AnyTensor() if kind is None else kind
         for name, kind in kinds.items():
             if type(kind) is str and kind in dtypes.ALL:
@@ -155,7 +157,7 @@ class KernelFunction:
             return False
         returned = [stmt.value for stmt in statements(self._source.tree.body) if isinstance(stmt, ast.Return)]
         callees = [value.func for value in returned if isinstance(value, ast.Call) and _is_dotted(value.func)]
-        scope = inspect.getclosurevars(self.function).nonlocals if callees and self.function.__closure__ else {}
+        scope = closure_of(self.function)
         for callee in callees:
             root, *path = ast.unparse(callee).split(".")
             found = scope.get(root, self.function.__globals__.get(root))

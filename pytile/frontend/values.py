@@ -87,8 +87,9 @@ class Scalar:
 
     def __bool__(self) -> bool:
         expr = self.value().expr
-        if isinstance(expr, ir.Op) and expr.name == "eq" and active.builder is None and expr.args[0] == expr.args[1]:
-            return True  # a dict is comparing two keys made of T.dynamic sizes
+        if isinstance(expr, ir.Op) and expr.name == "eq" and expr.args[0].dtype.is_integer:
+            if expr.args[0] == expr.args[1]:
+                return True  # Python is comparing shapes, or cache keys, that hold the same T.dynamic size
         return bool(self._constant("a truth value; to branch on it in a helper function, make that a @T.macro"))
 
     def __index__(self) -> int:

@@ -33,8 +33,7 @@ def macro(function: F) -> F:
     plain = plain_function(function, "@T.macro")
     if is_rewritten(plain):
         return function
-    source = capture(plain)
-    result = rewritten(plain, Surroundings(plain, source, source.annotation_names))
+    result = rewritten(plain, Surroundings(plain, capture(plain)))
     return functools.update_wrapper(result, plain)  # type: ignore[return-value]
 
 

@@ -14,6 +14,7 @@ from pytile import dtypes, ir
 from pytile.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend import values
+from pytile.frontend.branches import if_then_else
 from pytile.frontend.builder import current
 from pytile.frontend.values import Value, apply, as_dtype, as_value, build, operand
 from pytile.language._arguments import flag
@@ -68,8 +69,7 @@ def infinity(dtype: object = dtypes.float32) -> Any:
 
 def Select(condition: object, if_true: Any, if_false: Any) -> Any:
     """One of two scalars. Unlike with `if_then_else`, the atomics and macro calls of both sides run."""
-    known = values.truth(condition)
-    return values.select(known, if_true, if_false) if isinstance(known, Value) else if_true if known else if_false
+    return if_then_else(condition, if_true, if_false)
 
 
 def _plain(*things: object) -> list[Any] | None:
