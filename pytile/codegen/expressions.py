@@ -55,6 +55,8 @@ def _print(expr: Expr, names: Names) -> tuple[str, int]:
         and (not source.is_float or expr.dtype.numpy == np.float32)
     ):
         return f"({c_type}){_operand(expr.args[0], names, _PREFIX)}", _PREFIX
+    if expr.name == "cast" and expr.dtype.is_narrow_float and source is dtypes.float32:
+        return f"{c_type}({expression(expr.args[0], names)})", _ATOM
     if expr.name in ("cast", "reinterpret"):
         function = "cast" if expr.name == "cast" else "bit_cast"
         return f"pt::{function}<{c_type}, {source.c_name}>({expression(expr.args[0], names)})", _ATOM

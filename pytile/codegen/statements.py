@@ -85,7 +85,7 @@ class _Printer:
         self.loc = outer
 
     def braced(self, head: str, body: Body, located: bool = False, tail: str = "}") -> None:
-        self.write(f"{head} {{".lstrip(), located)
+        self.write(f"{head} {{", located)
         with self.nested():
             self.block(body)
         self.write(tail)
@@ -114,12 +114,6 @@ class _Printer:
                 self.loop(stmt)
             case ir.Loop():
                 self.braced("while (true)", stmt.body)
-            case ir.Phase() if any(
-                visit.defined(s) or isinstance(s, ir.Allocate) for s in stmt.body if not isinstance(s, ir.For)
-            ):
-                self.braced("", stmt.body)
-            case ir.Phase():
-                self.block(stmt.body)
             case ir.Break() | ir.Continue():
                 self.write(f"{type(stmt).__name__.lower()};")
             case ir.Barrier():

@@ -66,7 +66,8 @@ class Context:
             elif buffer.scope == "global":
                 flat = Buffer(buffer.name, buffer.dtype, (ir.ZERO,), "global", (ir.ONE,))
             else:
-                is_scalar = buffer.scope == "local" and not buffer.shape
-                flat = ir.on_chip(buffer.name, buffer.dtype, [] if is_scalar else [buffer.size], buffer.scope)
+                is_scalar, swizzle = buffer.scope == "local" and not buffer.shape, self.swizzles.get(buffer)
+                size = buffer.size + -buffer.size % (swizzle.unit * swizzle.count if swizzle else 1)
+                flat = ir.on_chip(buffer.name, buffer.dtype, [] if is_scalar else [size], buffer.scope)
             self._flat[buffer], self.origins[flat] = flat, buffer
         return flat

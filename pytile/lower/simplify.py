@@ -49,7 +49,9 @@ def _simplify(body: Body, facts: Facts, values: dict[Var, Expr], names: dict[Exp
         elif isinstance(stmt, ir.For) and (counted := _counted(stmt, facts)):
             yield from _simplify(counted, facts, values, names)
         elif isinstance(stmt, ir.For) and _runs_once(stmt):
-            yield ir.Phase(tuple(_simplify(stmt.body, facts, values | {stmt.var: stmt.start}, names)), loc=stmt.loc)
+            yield from _simplify(stmt.body, facts, values | {stmt.var: stmt.start}, names)
+        elif isinstance(stmt, ir.Phase):
+            yield from (replace(s, loc=s.loc or stmt.loc) for s in _simplify(stmt.body, facts, values, names))
         else:
             facts.declare_defined(stmt)
             inner = _inside(stmt, facts)
@@ -88,7 +90,7 @@ def _prune(body: Body, used: set[Var | Buffer]) -> Body:
             continue
         if isinstance(stmt, ir.Allocate) and stmt.buffer not in used:
             continue
-        if isinstance(stmt, (ir.If, ir.For, ir.Phase)) and not any(visit.bodies(stmt)):
+        if isinstance(stmt, (ir.If, ir.For)) and not any(visit.bodies(stmt)):
             continue
         if isinstance(stmt, ir.If) and not stmt.then:
             stmt = ir.If(negate(stmt.condition), stmt.otherwise, loc=stmt.loc)

@@ -84,7 +84,7 @@ def vectorize_loops(body: Body, ctx: Context) -> Body:
             return (scalar,)
         vectorizer = _Vectorizer(loop, ctx)
         stmts = tuple(vectorizer.block(scalar.body, None))
-        return (ir.Phase(stmts),) if vectorizer.widened else (scalar,)
+        return stmts if vectorizer.improved else (scalar,)
 
     return visit.rewrite(body, vectorize)
 
@@ -95,7 +95,7 @@ class _Vectorizer:
         self.lane, self.lanes = loop.var, ir.static(loop.stop) or 1
         self.asynchronous = loop.kind == "async"
         self.per_lane: dict[Var, Expr] = {}  # bindings that became arrays
-        self.widened = False
+        self.improved = False
 
     def moves(self, *exprs: Expr) -> bool:
         return self.lane in visit.variables(*exprs)
@@ -180,6 +180,7 @@ class _Vectorizer:
         analysable = visit.is_pure(stmt.condition) or not self.moves(stmt.condition)
         mask = self.mask([stmt.condition], None) if analysable else None
         if mask and mask.first is None:
+            self.improved |= self.moves(stmt.condition)
             then, otherwise = (tuple(self.block(side, count)) for side in (stmt.then, stmt.otherwise))
             yield ir.If(mask.enabled, then, otherwise, loc=stmt.loc)
         elif mask and mask.first is not None and not stmt.otherwise:
@@ -203,7 +204,7 @@ class _Vectorizer:
         return 0, Mask()
 
     def transfer(self, name: str, element: visit.Element, registers: Buffer, width: int, mask: Mask) -> Body:
-        self.widened = True
+        self.improved = True
 
         def piece(number: Expr) -> Body:
             start = number * width
@@ -246,7 +247,9 @@ class _Vectorizer:
         fetched = visit.map_operands(store, lambda expr: fetch(expr, ()))
         yield from loads
         width, mask = self.plan(store.buffer, store.indices, (), count)
-        if width > 1:
+        if width > 1 and isinstance(fetched.value, ir.Load) and fetched.value in loaded.values():
+            yield from self.transfer("store", (store.buffer, store.indices), fetched.value.buffer, width, mask)
+        elif width > 1:
             values = self.array(f"{store.buffer.name}_v", store.buffer.dtype)
             yield ir.Allocate(values, loc=store.loc)
             yield self.each(ir.Store(values, (self.lane,), fetched.value, loc=store.loc), count)
@@ -267,7 +270,7 @@ class _Vectorizer:
                 store.loc, "the copy stays synchronous: its guard does not keep a prefix of each vector", True
             )
             return ()
-        self.widened = True
+        self.improved = True
 
         def piece(number: Expr) -> Body:
             start = number * width

@@ -1,0 +1,76 @@
+"""Checking, allocating and viewing the arrays of the ready-made kernels."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import pytile.language as T
+from pytile.dtypes import DType
+from pytile.errors import ArgumentError
+from pytile.runtime import arrays
+from pytile.runtime.arrays import Array
+
+
+def dense(value: object, name: str) -> Array:
+    """An argument, or a contiguous copy of it."""
+    array = arrays.describe(value, name)
+    if array.strides == tuple(math.prod(array.shape[axis + 1 :]) for axis in range(len(array.shape))):
+        return array
+    copy = empty_like(array)
+    array.library.copy(copy.value, value)
+    return copy
+
+
+def empty_like(array: Array, shape: tuple[int, ...] | None = None, dtype: DType | None = None) -> Array:
+    return array.library.allocate(array.shape if shape is None else shape, dtype or array.dtype, array.device)
+
+
+def require_float(array: Array, name: str) -> None:
+    if not array.dtype.is_float:
+        raise ArgumentError(f"`{name}` must hold floats, not {array.dtype}")
+
+
+def require_flag(value: object, name: str) -> bool:
+    if value not in (False, True):
+        raise ArgumentError(f"`{name}` must be True or False, not {value!r}")
+    return bool(value)
+
+
+class Lines(NamedTuple):
+    """An array around one of its axes: `outer * inner` lines of `length` elements, `inner` apart."""
+
+    outer: int
+    length: int
+    inner: int
+
+    @staticmethod
+    def along(array: Array, dim: Any) -> Lines:
+        shape = array.shape or (1,)
+        try:
+            axis = range(len(shape))[operator.index(dim)]
+        except (IndexError, TypeError):
+            raise ArgumentError(
+                f"`dim` must be an integer from {-len(shape)} to {len(shape) - 1}, not {dim!r}"
+            ) from None
+        return Lines(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+
+    def kind(self, most_fixed: int) -> Lines:
+        """What a kernel is compiled for: one line or row, and a narrow `inner`; 0 stands for any other size."""
+        return Lines(int(self.outer == 1), 0, self.inner if self.inner <= most_fixed else 0)
+
+    def symbolic(self) -> tuple[Any, ...]:
+        """The shape of a kind, with T.dynamic sizes in place of its zeros."""
+        return tuple(size or T.dynamic(name) for size, name in zip(self, self._fields, strict=True))
+
+    def tensor(self, dtype: DType) -> Any:
+        """The annotation for a kind. A single outer slice has no stride, so that its length need not be aligned."""
+        outer, length, inner = shape = self.symbolic()
+        return T.StridedTensor(shape, (0 if self.outer else length * inner, inner, 1), dtype)
+
+
+def rounded_up(extent: int) -> int:
+    """A tile extent for a run-time one: at most a quarter more, from a set small enough to compile."""
+    unit = max(8, 1 << max(0, (extent - 1).bit_length() - 3)) if extent > 8 else 1
+    return -(-extent // unit) * unit

@@ -1,0 +1,57 @@
+"""pytile.ops.softmax and rms_norm."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from support import normal
+
+import pytile
+
+TOLERANCES = {"float16": 2e-3, "bfloat16": 1e-2, "float32": 1e-5, "float64": 1e-12}
+
+
+def softmax(x, dim):
+    with np.errstate(invalid="ignore"):
+        weights = np.exp(x.astype("float64") - x.astype("float64").max(dim, keepdims=True))
+    return weights / weights.sum(dim, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    "shape, dim, dtype",
+    [
+        ((70, 100), -1, "float32"),
+        ((3, 1001), 1, "float16"),
+        ((2, 40_001), 1, "float32"),
+        ((50, 70), 0, "bfloat16"),
+        ((2, 1100, 40), 1, "float32"),
+        ((5, 9, 3), 1, "float64"),
+    ],
+)
+def test_softmax(backend, shape, dim, dtype):
+    x = normal(*shape, dtype=dtype)
+    got = pytile.ops.softmax(x, dim)
+    assert got.dtype == x.dtype
+    assert_allclose(got.astype("float64"), softmax(x, dim), rtol=TOLERANCES[dtype], atol=1e-7)
+
+
+@pytest.mark.parametrize("length", [50, 40_000])
+def test_softmax_with_masked_huge_and_nan_rows(backend, length):
+    x = normal(4, length)
+    x[0, : length - 3], x[1], x[2, 7], x[3] = -np.inf, -np.inf, np.nan, x[3] - 1e4
+    assert_allclose(pytile.ops.softmax(x), softmax(x, 1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("shape, dtype", [((3, 5, 96), "float32"), ((4, 1001), "bfloat16"), ((2, 40_000), "float16")])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_rms_norm(backend, shape, dtype, weighted):
+    x, weight = normal(*shape, dtype=dtype), normal(shape[-1]) if weighted else None
+    exact = x.astype("float64")
+    want = exact / np.sqrt((exact**2).mean(-1, keepdims=True) + 0.01) * (weight if weighted else 1)
+    assert_allclose(pytile.ops.rms_norm(x, weight, 0.01).astype("float64"), want, rtol=TOLERANCES[dtype], atol=1e-7)
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(pytile.ArgumentError, match="`x` must hold floats"):
+        pytile.ops.softmax(np.arange(4))
+    with pytest.raises(pytile.ArgumentError, match="`weight`"):
+        pytile.ops.rms_norm(normal(2, 4), normal(2))
