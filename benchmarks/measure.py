@@ -1,0 +1,48 @@
+"""Timing on the GPU, and printing rows of results."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+RUNS = 30
+
+
+@functools.cache
+def _larger_than_l2() -> torch.Tensor:
+    return torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+
+
+def milliseconds(work: Callable[[], object], runs: int = RUNS) -> float:
+    """The median time between CUDA events, with L2 flushed before each run."""
+    work()
+    events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(runs)]
+    for start, end in events:
+        _larger_than_l2().zero_()
+        start.record()
+        work()
+        end.record()
+    torch.cuda.synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in events)
+
+
+def check(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> None:
+    """No element may be further from the reference than `tolerance` times the reference's largest."""
+    error = (got.to(want.dtype) - want).abs().max().item()
+    if not error <= tolerance * want.abs().max().item():
+        raise AssertionError(f"a result is wrong by {error:g}, so it is not timed")
+
+
+def header(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    row(columns)
+    row(["---"] * len(columns))
+
+
+def row(cells: Sequence[object]) -> None:
+    print(
+        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )

@@ -1,0 +1,80 @@
+"""The peers that are not part of torch. Each is None where it is not installed."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import logging
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_HERE = Path(__file__).parent
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def _tilelang_workloads() -> Any:
+    if importlib.util.find_spec("tilelang") is None:
+        return None
+    path = Path(_scratch().name, "tilelang_workloads.py")
+    path.write_text((_HERE / "workloads.py").read_text().replace("import pytile.language", "import tilelang.language"))
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    logging.getLogger("tilelang").setLevel(logging.CRITICAL)
+    return module
+
+
+def tilelang_kernel(workload: str, *args: object, **kwargs: object) -> Any:
+    """A workload compiled by TileLang; None if that is missing."""
+    if (workloads := _tilelang_workloads()) is None:
+        return None
+    import tilelang
+
+    return tilelang.compile(getattr(workloads, workload)(*args, **kwargs))
+
+
+@functools.cache
+def triton_kernels() -> Any:
+    if importlib.util.find_spec("triton") is None:
+        return None
+    from benchmarks import triton_kernels
+
+    return triton_kernels
+
+
+@functools.cache
+def _cub() -> ctypes.CDLL | None:
+    if shutil.which("nvcc") is None:
+        return None
+    library = Path(_scratch().name, "cub_scan.so")
+    command = ["nvcc", "-O3", "-arch=native", "-shared", "-Xcompiler=-fPIC", "-o", library, _HERE / "cub_scan.cu"]
+    subprocess.run(command, check=True)
+    return ctypes.CDLL(str(library))
+
+
+def cub_scan(op: str, x: torch.Tensor) -> Callable[[], torch.Tensor] | None:
+    """CUB's inclusive scan of a float32 vector. Building it needs nvcc."""
+    if (library := _cub()) is None:
+        return None
+    y, scratch = torch.empty_like(x), torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
+    pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, y, scratch)]
+
+    def scan() -> torch.Tensor:
+        if library.scan(op == "cummax", *pointers, ctypes.c_size_t(scratch.numel()), x.numel()):
+            raise RuntimeError("CUB's scan failed")
+        return y
+
+    return scan
