@@ -22,7 +22,8 @@ constexpr size_t stack_bytes = 1280 << 10, guard_bytes = 128 << 10;
 #define PT_SWITCH_SYMBOL "pt_switch"
 #endif
 extern "C" __attribute__((visibility("hidden"))) void pt_switch(void** save, void* resume);
-asm(".text\n" PT_SWITCH_SYMBOL ":\n"
+asm(".text\n" PT_SWITCH_SYMBOL
+    ":\n"
     "push %rbp\n push %rbx\n push %r12\n push %r13\n push %r14\n push %r15\n"
     "mov %rsp, (%rdi)\n mov %rsi, %rsp\n"
     "pop %r15\n pop %r14\n pop %r13\n pop %r12\n pop %rbx\n pop %rbp\n ret\n");
@@ -33,7 +34,8 @@ class Fibre {
   // Give it a stack, which it keeps for the life of the process. False if there is no memory.
   bool reserve() {
     if (guard) return true;
-    void* mapping = mmap(nullptr, guard_bytes + stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
+    void* mapping =
+        mmap(nullptr, guard_bytes + stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON | MAP_NORESERVE, -1, 0);
     if (mapping == MAP_FAILED) return false;
     guard = (char*)mapping;
     mprotect(guard, guard_bytes, PROT_NONE);

@@ -7,7 +7,7 @@
 namespace pt::host {
 
 // The caller's place in the source, which #line directives make a Python line.
-#define PT_CALLER const char* file = __builtin_FILE(), int line = __builtin_LINE()
+#define PT_CALLER const char *file = __builtin_FILE(), int line = __builtin_LINE()
 
 // Faults are reported at the last line outside the headers that the thread has marked.
 void mark(const char* file, int line);
@@ -47,7 +47,9 @@ void wait_async(int pending);
 void begin_atomic(Area* area, char* at, int bytes, bool reads, bool writes, Order order);
 void end_atomic(Area* area, char* at, bool changed);
 
-struct Position { int thread, x, y, z; };
+struct Position {
+  int thread, x, y, z;
+};
 Position position();
 void barrier(int id, const char* file, int line);
 void print(const char* format, ...);
@@ -57,7 +59,8 @@ enum class WarpOp { shuffle, shuffle_xor, shuffle_up, shuffle_down, ballot, load
 enum class Format { f16, bf16, tf32, s8, u8, e4m3, e5m2 };
 u64 exchange(WarpOp op, unsigned mask, u64 value, int operand, int width, const char* file, int line);
 void load_matrix(Area* to_area, char* to, Area* row_area, const char* row, int count, bool transposed);
-void mma(Format a_format, Format b_format, Area* c_area, char* c, Area* a_area, const char* a, Area* b_area, const char* b);
+void mma(Format a_format, Format b_format, Area* c_area, char* c, Area* a_area, const char* a, Area* b_area,
+         const char* b);
 
 u16 float_to_half(float x);
 u16 float_to_bfloat16(float x);

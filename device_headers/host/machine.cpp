@@ -33,7 +33,8 @@ void on_signal(int number, siginfo_t* info, void* context) {
     return;
   }
   if (number == SIGFPE) fault(0, "integer division by zero, or one that overflows, in %s at or after this line", me());
-  if (fibres[self->id].guards(info->si_addr)) fault(0, "stack overflow: the local arrays of %s need more memory than a thread has", me());
+  if (fibres[self->id].guards(info->si_addr))
+    fault(0, "stack overflow: the local arrays of %s need more memory than a thread has", me());
   fault(0, "%s crashed with signal %d at or after this line", me(), number);
 }
 
@@ -60,7 +61,8 @@ class SignalTrap {
 };
 
 void run_grid(const Request& request) {
-  if (request.shared_bytes > (int)sizeof shared_pool) fault(0, "a block cannot have %d bytes of shared memory", request.shared_bytes);
+  if (request.shared_bytes > (int)sizeof shared_pool)
+    fault(0, "a block cannot have %d bytes of shared memory", request.shared_bytes);
   for (int id = 0; id < request.threads; ++id) {
     launch->threads[id].id = id;
     if (!fibres[id].reserve()) fault(0, "the emulator has no memory for the stacks of %d threads", request.threads);

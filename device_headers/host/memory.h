@@ -25,7 +25,8 @@ inline void add_tensors(const Request& request) {
 Area* parameter_area(const void* address, bool writable) {
   MachineCall call;
   Tensor* tensor = launch->tensors.data();
-  while (tensor != &launch->tensors.back() && (size_t)address - (size_t)tensor->begin >= (size_t)tensor->bytes) ++tensor;
+  while (tensor != &launch->tensors.back() && (size_t)address - (size_t)tensor->begin >= (size_t)tensor->bytes)
+    ++tensor;
   if (writable && !tensor->pages) {
     tensor->history.resize(tensor->bytes / page_bytes + 2);
     tensor->pages = tensor->history.data();
@@ -37,7 +38,8 @@ Area* parameter_area(const void* address, bool writable) {
 inline Tile* new_tile(int offset, i64 bytes) {
   const Request& request = launch->request;
   if (offset < 0 || offset + bytes > request.shared_bytes)
-    fault(0, "out-of-range access: a shared tile takes bytes %d to %lld, but the block has %d", offset, offset + bytes, request.shared_bytes);
+    fault(0, "out-of-range access: a shared tile takes bytes %d to %lld, but the block has %d", offset, offset + bytes,
+          request.shared_bytes);
   Tile* tile = launch->tiles.emplace_back(std::make_unique<Tile>()).get();
   *(Area*)tile = {shared_pool + offset, bytes, Scope::shared, 0, nullptr};
   tile->name = text("the shared tile at offset %d", offset);
@@ -69,10 +71,13 @@ Area register_area(void* values, bool* written, int count, int element_bytes, co
 
 // ------------------------------------------------------------------ checks
 
-[[noreturn]] __attribute__((noinline)) inline void fault_range(const Area* area, const char* at, int bytes, const char* verb) {
+[[noreturn]] __attribute__((noinline)) inline void fault_range(const Area* area, const char* at, int bytes,
+                                                               const char* verb) {
   if (area->scope == Scope::registers)
-    fault(0, "out-of-range access: %s %s %s, which has %lld", me(), verb, describe(area, at), area->bytes >> area->element_shift);
-  fault(0, "out-of-range access: %s %s %d bytes at %s, which has %lld", me(), verb, bytes, describe(area, at), area->bytes);
+    fault(0, "out-of-range access: %s %s %s, which has %lld", me(), verb, describe(area, at),
+          area->bytes >> area->element_shift);
+  fault(0, "out-of-range access: %s %s %d bytes at %s, which has %lld", me(), verb, bytes, describe(area, at),
+        area->bytes);
 }
 
 [[noreturn]] __attribute__((noinline)) inline void fault_uninitialised(const Area* area, const char* at) {
@@ -81,12 +86,14 @@ Area register_area(void* values, bool* written, int count, int element_bytes, co
 }
 
 inline void check_range(const Area* area, const char* at, int bytes, const char* verb) {
-  if ((size_t)at - (size_t)area->begin >= (size_t)area->bytes || at + bytes > area->begin + area->bytes) fault_range(area, at, bytes, verb);
+  if ((size_t)at - (size_t)area->begin >= (size_t)area->bytes || at + bytes > area->begin + area->bytes)
+    fault_range(area, at, bytes, verb);
 }
 
 inline void check_alignment(const Area* area, const char* at, int bytes, const char* verb) {
   if ((size_t)at & (bytes - 1))
-    fault(0, "misaligned access: %s %s %d bytes at %s, whose address is no multiple of %d", me(), verb, bytes, describe(area, at), bytes);
+    fault(0, "misaligned access: %s %s %d bytes at %s, whose address is no multiple of %d", me(), verb, bytes,
+          describe(area, at), bytes);
 }
 
 inline void check_address(const Area* area, const char* at, int bytes, const char* verb) {
@@ -142,8 +149,10 @@ inline void write_registers(Area* area, char* at, int bytes, const void* value) 
 __attribute__((noinline)) inline void read_memory(Area* area, const char* at, int bytes) {
   MachineCall call;
   // A thread that spins without atomics must give way too, or the write that it races with would never come.
-  if (at != self->last_read) self->rereads = 0;
-  else if (++self->rereads % 1024 == 0) poll(area, at, plain);
+  if (at != self->last_read)
+    self->rereads = 0;
+  else if (++self->rereads % 1024 == 0)
+    poll(area, at, plain);
   self->last_read = at;
   check_read(area, at, bytes, plain);
 }

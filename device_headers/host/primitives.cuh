@@ -89,7 +89,9 @@ using host::float_to_bfloat16;
 using host::float_to_half;
 using host::half_to_float;
 
-PT_DEVICE int float_to_int(float x) { return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? -0x7fffffff - 1 : (int)x; }
+PT_DEVICE int float_to_int(float x) {
+  return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? -0x7fffffff - 1 : (int)x;
+}
 
 PT_DEVICE float max_or_nan(float a, float b) { return a > b || a != a || (a == b && __builtin_signbit(b)) ? a : b; }
 PT_DEVICE float min_or_nan(float a, float b) { return a < b || a != a || (a == b && __builtin_signbit(a)) ? a : b; }
@@ -178,18 +180,26 @@ template <class T> PT_DEVICE unsigned pack_word(ptr<T> from) {
   return word;
 }
 
-PT_DEVICE unsigned round_tf32(unsigned bits) { return ((bits & 0x7fffffff) < 0x7f800000 ? bits + 0x1000 : bits) & 0xffffe000; }
+PT_DEVICE unsigned round_tf32(unsigned bits) {
+  return ((bits & 0x7fffffff) < 0x7f800000 ? bits + 0x1000 : bits) & 0xffffe000;
+}
 
 namespace host {
 template <class T>
-constexpr Format format = same<T, half> ? Format::f16 : same<T, bfloat16> ? Format::bf16 : same<T, float> ? Format::tf32
-    : same<T, i8> ? Format::s8 : same<T, u8> ? Format::u8 : same<T, e4m3> ? Format::e4m3 : Format::e5m2;
+constexpr Format format = same<T, half>       ? Format::f16
+                          : same<T, bfloat16> ? Format::bf16
+                          : same<T, float>    ? Format::tf32
+                          : same<T, i8>       ? Format::s8
+                          : same<T, u8>       ? Format::u8
+                          : same<T, e4m3>     ? Format::e4m3
+                                              : Format::e5m2;
 }  // namespace host
 
 template <class A, class B, class C> PT_DEVICE void mma(ptr<C> c, ptr<unsigned> a, ptr<unsigned> b) {
   constexpr bool integers = is_integer<A> && is_integer<B> && sizeof(A) == 1 && sizeof(B) == 1;
   constexpr bool fp8 = is_narrow_float<A> && is_narrow_float<B> && sizeof(A) == 1 && sizeof(B) == 1;
-  static_assert(integers ? same<C, int> : same<C, float> && (fp8 || (same<A, B> && (is_narrow_float<A> || same<A, float>))));
+  static_assert(integers ? same<C, int>
+                         : same<C, float> && (fp8 || (same<A, B> && (is_narrow_float<A> || same<A, float>))));
   static_assert(!fp8 || __CUDA_ARCH__ >= 890, "8-bit float operands need sm_89");
   host::mma(host::format<A>, host::format<B>, c.area, c.at, a.area, a.at, b.area, b.at);
 }

@@ -32,7 +32,8 @@ inline void acquire_from(const char* at) {
 
 inline void release_to(const char* at) {
   FactId& published = launch->released[at];
-  launch->facts.push_back({launch->now++, launch->block_start, launch->last_barrier, self->id, {self->known, published}, 0});
+  launch->facts.push_back(
+      {launch->now++, launch->block_start, launch->last_barrier, self->id, {self->known, published}, 0});
   published = launch->facts.size() - 1;
 }
 
@@ -57,7 +58,9 @@ __attribute__((noinline)) inline void refine(std::unique_ptr<Page>& page, int ce
 class Access {
  public:
   Access(Area* area, const char* at, int bytes, Kind kind)
-      : buffer(*(Buffer*)area), at(at), stamp{launch->now, (unsigned)self->id, kind, self->site},
+      : buffer(*(Buffer*)area),
+        at(at),
+        stamp{launch->now, (unsigned)self->id, kind, self->site},
         oldest(area->scope == Scope::shared ? launch->block_start : 1) {
     auto& slot = buffer.pages[(size_t)at / page_bytes - buffer.first_page];
     if (!slot || bytes < 1 << slot->cell_shift) refine(slot, __builtin_ctz(bytes));
@@ -100,7 +103,8 @@ class Access {
         if (!page->reads.empty()) check(page->reads[cell], cell, "writes", "read");
         last = {stamp, {}};
       } else if (value && !memcmp(address(cell), value + (address(cell) - at), 1 << page->cell_shift)) {
-        if (last.second.time >= launch->last_barrier) launch->twin_writes[twin_key(address(cell), last.second.thread)] = last.second.time;
+        if (last.second.time >= launch->last_barrier)
+          launch->twin_writes[twin_key(address(cell), last.second.thread)] = last.second.time;
         last.second = stamp;
       } else {
         check(last, cell, "writes", "wrote");
@@ -148,7 +152,8 @@ class Access {
   }
 
   bool is_past_in_block(Stamp other) const {
-    return other.time < oldest || (other.time >= launch->block_start && (other.time < launch->last_barrier || other.thread == stamp.thread));
+    return other.time < oldest ||
+           (other.time >= launch->block_start && (other.time < launch->last_barrier || other.thread == stamp.thread));
   }
 
   bool is_past(Stamp other) const { return is_past_in_block(other) || (self->known && is_acquired(other)); }
@@ -180,12 +185,14 @@ class Access {
   __attribute__((noinline)) bool follows_twin(const Pair& writes, size_t cell) const {
     for (size_t bytes = 1; bytes <= 16; bytes *= 2) {  // the cell may have been split since
       const auto found = launch->twin_writes.find(twin_key(address(cell) - (size_t)address(cell) % bytes, self->id));
-      if (found != launch->twin_writes.end() && found->second >= std::max(writes.first.time, launch->last_barrier)) return true;
+      if (found != launch->twin_writes.end() && found->second >= std::max(writes.first.time, launch->last_barrier))
+        return true;
     }
     return is_past(writes.second);
   }
 
-  [[noreturn]] __attribute__((noinline)) void race(Stamp other, size_t cell, const char* verb, const char* other_verb) const {
+  [[noreturn]] __attribute__((noinline)) void race(Stamp other, size_t cell, const char* verb,
+                                                   const char* other_verb) const {
     fault(other.site, "data race: %s %s%s %s, which %s %s%s, with no %s between them", me(),
           stamp.kind == atomic ? "atomically " : "", verb, describe(&buffer, address(cell)),
           thread_name(other.thread, other.time), other.kind == atomic ? "atomically " : "", other_verb,

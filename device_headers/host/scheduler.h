@@ -94,7 +94,8 @@ inline void note_progress() {
 }
 
 inline void note_read(const char* at) {
-  if (launch->idle_polls > suspicious_polls && launch->read_while_idle.insert(at).second) launch->idle_polls = suspicious_polls + 1;
+  if (launch->idle_polls > suspicious_polls && launch->read_while_idle.insert(at).second)
+    launch->idle_polls = suspicious_polls + 1;
 }
 
 const char* describe(const Area* area, const char* at);
@@ -107,8 +108,10 @@ inline void poll(const Area* area, const char* at, Kind kind) {
   if (launch->idle_polls > (1 << 20) + (1 << 12) * (u64)launch->request.threads) {
     self = last.thread;
     self->site = last.site;
-    fault(0, "deadlock: %s spins on %s, which no thread of its block changes. Earlier blocks have finished, and a later "
-          "one cannot be waited for: a GPU may not start it until this one ends", me(), describe(last.area, last.at));
+    fault(0,
+          "deadlock: %s spins on %s, which no thread of its block changes. Earlier blocks have finished, and a later "
+          "one cannot be waited for: a GPU may not start it until this one ends",
+          me(), describe(last.area, last.at));
   }
   give_way();
 }

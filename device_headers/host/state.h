@@ -29,7 +29,10 @@ struct Allocation {
   bool* written;  // one flag for each byte; null if all of it is initialised
 };
 
-struct TileName { const char* name; int offset, line; };
+struct TileName {
+  const char* name;
+  int offset, line;
+};
 
 struct Request {
   void (*entry)(void**);
@@ -41,7 +44,10 @@ struct Request {
   u64 seed;
 };
 
-struct Site { const char* file; int line; };
+struct Site {
+  const char* file;
+  int line;
+};
 
 struct Report {
   Site site, other_site;  // where a fault happened, and what it conflicts with; a null file for none
@@ -54,8 +60,8 @@ struct Report {
 
 // Time moves on at each block, barrier and release, so that it orders everything but a race. 0 is never.
 using Time = unsigned;
-using SiteId = unsigned;   // an index into Launch::sites
-using FactId = unsigned;   // an index into Launch::facts; 0 is no knowledge
+using SiteId = unsigned;  // an index into Launch::sites
+using FactId = unsigned;  // an index into Launch::facts; 0 is no knowledge
 
 enum Kind : unsigned { plain, atomic, in_flight };
 struct Stamp {
@@ -64,7 +70,9 @@ struct Stamp {
 };
 
 // Two accesses by different threads are enough: no later one can be by both.
-struct Pair { Stamp first, second; };
+struct Pair {
+  Stamp first, second;
+};
 
 // The history of each byte of a page. Bytes that have only been accessed together share one cell.
 constexpr size_t page_bytes = 1024;
@@ -146,7 +154,10 @@ struct Launch {
   unsigned visit = 0;
   std::unordered_map<const char*, FactId> released;  // by the address of the atomic
   std::vector<Site> sites{{nullptr, 0}};
-  struct { Site site; SiteId id; } recent_sites[1024] = {};
+  struct {
+    Site site;
+    SiteId id;
+  } recent_sites[1024] = {};
   std::string output;
 
   // The block that is running.
@@ -157,7 +168,13 @@ struct Launch {
   unsigned live_lanes[max_threads / warp_size], waiting_lanes[max_threads / warp_size];
   std::unordered_map<u64, Time> twin_writes;  // writes of an equal value that found no room in their cell
   u64 idle_polls;
-  struct { Thread* thread; const Area* area; const char* at; SiteId site; Kind kind; } last_poll;
+  struct {
+    Thread* thread;
+    const Area* area;
+    const char* at;
+    SiteId site;
+    Kind kind;
+  } last_poll;
   std::unordered_set<const char*> read_while_idle;
 };
 
@@ -194,12 +211,15 @@ __attribute__((format(printf, 1, 2))) inline const char* text(const char* format
 inline const char* block_name(u64 index) {
   const unsigned* grid = launch->request.grid;
   const u64 x = index % grid[0], y = index / grid[0] % grid[1], z = index / grid[0] / grid[1];
-  return grid[2] > 1 ? text("block (%llu, %llu, %llu)", x, y, z) : grid[1] > 1 ? text("block (%llu, %llu)", x, y) : text("block %llu", x);
+  return grid[2] > 1   ? text("block (%llu, %llu, %llu)", x, y, z)
+         : grid[1] > 1 ? text("block (%llu, %llu)", x, y)
+                       : text("block %llu", x);
 }
 
 inline const char* thread_name(int thread, Time time) {
   const auto& starts = launch->block_starts;
-  return text("thread %d of %s", thread, block_name(std::upper_bound(starts.begin(), starts.end(), time) - starts.begin() - 1));
+  return text("thread %d of %s", thread,
+              block_name(std::upper_bound(starts.begin(), starts.end(), time) - starts.begin() - 1));
 }
 
 inline const char* me() { return thread_name(self->id, launch->now); }
@@ -208,7 +228,10 @@ inline const char* me() { return thread_name(self->id, launch->now); }
 inline volatile sig_atomic_t in_kernel, stop_requested;
 
 struct MachineCall {
-  MachineCall() { in_kernel = false; asm volatile("" ::: "memory"); }
+  MachineCall() {
+    in_kernel = false;
+    asm volatile("" ::: "memory");
+  }
   ~MachineCall() {
     if (stop_requested) fault(0, "interrupted");
     asm volatile("" ::: "memory");

@@ -8,7 +8,12 @@ namespace pt::host {
 constexpr unsigned full_warp = 0xffffffffu;
 constexpr u64 undefined_value = 0xffffffffffffffffull;  // NaN in every float format
 
-inline const char* name_of(WarpOp op) { return op == WarpOp::mma ? "mma" : op == WarpOp::load_matrix ? "ldmatrix" : op == WarpOp::ballot ? "ballot" : "shuffle"; }
+inline const char* name_of(WarpOp op) {
+  return op == WarpOp::mma           ? "mma"
+         : op == WarpOp::load_matrix ? "ldmatrix"
+         : op == WarpOp::ballot      ? "ballot"
+                                     : "shuffle";
+}
 
 // ------------------------------------------------------------------ results
 
@@ -30,7 +35,9 @@ inline void compute_exchange(Thread* warp, unsigned lanes) {
     if (!(lanes >> lane & 1)) continue;
     Offer& offer = warp[lane].offer;
     const int source = source_lane(offer, lane);
-    offer.result = offer.op == WarpOp::ballot ? votes : lanes >> source & 1 ? warp[source].offer.value : undefined_value;
+    offer.result = offer.op == WarpOp::ballot ? votes
+                   : lanes >> source & 1      ? warp[source].offer.value
+                                              : undefined_value;
   }
 }
 
@@ -50,7 +57,9 @@ inline void compute_load_matrix(Thread* warp) {
   }
 }
 
-inline int per_word(Format format) { return format == Format::tf32 ? 1 : format == Format::f16 || format == Format::bf16 ? 2 : 4; }
+inline int per_word(Format format) {
+  return format == Format::tf32 ? 1 : format == Format::f16 || format == Format::bf16 ? 2 : 4;
+}
 
 // Element j of an operand word, low bits first.
 inline double element(Format format, unsigned word, int j) {
@@ -113,7 +122,8 @@ inline void try_to_finish(Thread& member) {
     offer.op == WarpOp::mma ? compute_mma(warp) : compute_load_matrix(warp);
   } else {
     self = &member;
-    fault(0, "divergent warp operation: %s reaches an %s, which needs all 32 lanes, with %d", me(), name_of(offer.op), __builtin_popcount(lanes));
+    fault(0, "divergent warp operation: %s reaches an %s, which needs all 32 lanes, with %d", me(), name_of(offer.op),
+          __builtin_popcount(lanes));
   }
   launch->waiting_lanes[index] &= ~lanes;
   for (int lane = 0; lane < warp_size; ++lane)
@@ -122,7 +132,8 @@ inline void try_to_finish(Thread& member) {
 
 inline void meet(WarpOp op, unsigned mask, int place, u64 value, int operand, int width) {
   Offer& offer = self->offer;
-  offer.op = op, offer.mask = mask, offer.place = place, offer.value = value, offer.operand = operand, offer.width = width;
+  offer.op = op, offer.mask = mask, offer.place = place, offer.value = value, offer.operand = operand,
+  offer.width = width;
   const unsigned bit = 1u << self->id % warp_size;
   if (!(mask & bit)) fault(0, "divergent warp operation: %s is not in the lane mask of its own %s", me(), name_of(op));
   unsigned& waiting = launch->waiting_lanes[self->id / warp_size];
@@ -144,9 +155,12 @@ void fault_stuck_warp() {
   for (int lane = 0; lane < warp_size; ++lane) {
     if (!((offer.mask & launch->live_lanes[first / warp_size]) >> lane & 1)) continue;
     const Thread& other = launch->threads[first + lane];
-    if (other.status != Status::in_warp || other.offer.op != offer.op || other.offer.mask != offer.mask || other.offer.place != offer.place) absent = &other;
+    if (other.status != Status::in_warp || other.offer.op != offer.op || other.offer.mask != offer.mask ||
+        other.offer.place != offer.place)
+      absent = &other;
   }
-  fault(absent->site, "divergent warp operation: %s waits in a %s for thread %d, which waits %s", me(), name_of(offer.op), absent->id,
+  fault(absent->site, "divergent warp operation: %s waits in a %s for thread %d, which waits %s", me(),
+        name_of(offer.op), absent->id,
         absent->status == Status::at_barrier ? "at a barrier" : "in another warp operation");
 }
 
@@ -155,7 +169,8 @@ void fault_stuck_warp() {
 u64 exchange(WarpOp op, unsigned mask, u64 value, int operand, int width, const char* file, int line) {
   mark(file, line);
   MachineCall call;
-  if (width < 1 || width > warp_size || width & (width - 1)) fault(0, "the width of a shuffle must be 1, 2, 4, 8, 16 or 32");
+  if (width < 1 || width > warp_size || width & (width - 1))
+    fault(0, "the width of a shuffle must be 1, 2, 4, 8, 16 or 32");
   meet(op, mask, line, value, operand, width);
   return self->offer.result;
 }
@@ -172,7 +187,8 @@ void load_matrix(Area* to_area, char* to, Area* row_area, const char* row, int c
   write_registers(to_area, to, 4 * count, self->offer.words + 4);
 }
 
-void mma(Format a_format, Format b_format, Area* c_area, char* c, Area* a_area, const char* a, Area* b_area, const char* b) {
+void mma(Format a_format, Format b_format, Area* c_area, char* c, Area* a_area, const char* a, Area* b_area,
+         const char* b) {
   MachineCall call;
   const auto offer = [](int first, const Area* area, const char* at, int bytes) {
     check_scope(area, Scope::registers, "an operand of mma");

@@ -184,7 +184,7 @@ class _Interpreter:
                 columns.append([part] * math.prod(lanes.shape))
             else:
                 numbers = (python_value(number, part.dtype) for number in lanes.flat(self.value(part, lanes)))
-                columns.append([format(number, "g" if part.dtype.is_float else "d") for number in numbers])
+                columns.append([format(number, "g" if part.dtype.is_float else "") for number in numbers])
         columns.append(["\n"] * math.prod(lanes.shape))
         sys.stdout.write("".join(itertools.chain.from_iterable(zip(*columns, strict=True))))
         return lanes

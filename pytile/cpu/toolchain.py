@@ -22,7 +22,7 @@ from pytile.errors import BackendError, InternalError
 _FLAGS = "-std=c++17 -shared -fPIC -pipe -w -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing -fwrapv".split()
 _MACHINE_FLAGS = ["-O2", "-pthread"]
 # A kernel runs for less time than it would take to optimise. It finds the machine and libm among the loaded libraries.
-_KERNEL_FLAGS = ["-O0", "-fno-stack-protector", "-fno-threadsafe-statics"] + (
+_KERNEL_FLAGS = ["-O0", "-fno-exceptions", "-fno-stack-protector"] + (
     ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-nostdlib", "-fstack-clash-protection"]
 )
 

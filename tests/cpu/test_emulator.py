@@ -109,7 +109,8 @@ FAULTS = {
     "mma in half a warp": (
         "needs all 32 lanes",
         {2},
-        "pt::regs<unsigned, 4> a = {}; pt::regs<float, 4> c = {};\nif (tid < 16) pt::mma<float, float>(c + 0, a + 0, a + 0);",
+        "pt::regs<unsigned, 4> a = {}; pt::regs<float, 4> c = {};\n"
+        "if (tid < 16) pt::mma<float, float>(c + 0, a + 0, a + 0);",
     ),
     "endless spin": (
         "deadlock.*byte 12 of global tensor 'y'",
@@ -126,12 +127,14 @@ FAULTS = {
     "copy read in flight": (
         "asynchronous copy by thread",
         {1, 2},
-        "pt::copy_async<4>(tile + tid * 4, cx + tid * 4); pt::commit_async(); pt::sync();\ny[bx * 64 + tid] = tile[tid];",
+        "pt::copy_async<4>(tile + tid * 4, cx + tid * 4); pt::commit_async(); pt::sync();\n"
+        "y[bx * 64 + tid] = tile[tid];",
     ),
     "copy that the wait leaves": (
         "asynchronous copy by thread",
         {1, 2},
-        "pt::copy_async<1>(tile + tid, cx + tid); pt::commit_async(); pt::wait_async<1>();\ny[bx * 64 + tid] = tile[tid];",
+        "pt::copy_async<1>(tile + tid, cx + tid); pt::commit_async(); pt::wait_async<1>();\n"
+        "y[bx * 64 + tid] = tile[tid];",
     ),
     "copy never committed": (
         "asynchronous copy by thread",
