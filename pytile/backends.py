@@ -63,11 +63,11 @@ def _announce_interpreter(excuse: str) -> None:
 
 
 def emulate(signature: Signature, call: Call, code: Specialisation) -> None:
-    unset = {stmt.buffer for stmt in signature.allocations if not stmt.zeroed}
     with staging.on_host(signature, call) as arrays:
+        bounds = {buffer: array.bounds for buffer, array in arrays.items()}
         allocations = [
-            emulator.Allocation(buffer.name, array.bounds[0], array.bounds[1] - array.bounds[0], buffer not in unset)
-            for buffer, array in arrays.items()
+            emulator.Allocation(buffer.name, start, stop - start, buffer not in signature.unset)
+            for buffer, (start, stop) in bounds.items()
         ]
         with code.emulated().run(allocations) as run:
 

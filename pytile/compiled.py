@@ -76,7 +76,7 @@ class JITKernel:
 
     def explain(self) -> str:
         """Print and return each launch's size and cost, and the compiler's choices line by line."""
-        text = explain.explain(self._usual())
+        text = explain.explain(self._usual(), self._program)
         print(text)
         return text
 

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from pathlib import PurePath
 
-from pytile import ir
+from pytile import ir, visit
 from pytile.errors import BackendError, Loc
 from pytile.runtime import hostcode
 from pytile.runtime.nvrtc import Resources
 from pytile.specialisation import Specialisation
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "mod": "%"}
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "floordiv": "//",
+    "mod": "%",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
+    "ne": "!=",
+}
 
 
 class Explanation(str):
@@ -23,19 +33,21 @@ class Explanation(str):
         """Show nothing."""
 
 
-def explain(code: Specialisation) -> Explanation:
+def explain(code: Specialisation, program: ir.Program) -> Explanation:
+    """`program` is what `code` was lowered from. It has the grids as the user wrote them."""
+    kernels = [stmt for stmt in visit.walk(program.body) if isinstance(stmt, ir.Kernel)]
     lines = [f"{code.program.name} for {code.target.arch}{', with 64-bit indices' if code.variant.wide else ''}"]
     try:
         resources, missing = code.binary().resources(), ""
     except BackendError as error:
         resources, missing = {}, error.message
-    for launch in hostcode.launches(code.program):
+    for kernel, launch in zip(kernels, hostcode.launches(code.program), strict=True):
         function = launch.function
         lines += [
             "",
             f"launch {function.name} ({_place(launch.loc)})",
             f"  threads        {function.threads}",
-            f"  grid           {', '.join(_expression(extent) for extent in launch.grid)}",
+            f"  grid           {', '.join(_expression(extent) for extent in kernel.grid)}",
             f"  shared memory  {function.shared_bytes} bytes",
             *(_costs(resources[function.name]) if resources else [f"  registers      unknown: {missing}"]),
         ]

@@ -67,8 +67,9 @@ def fake_gpu(monkeypatch):
 
 
 @pytest.fixture
-def cuda_torch(torch):
+def cuda_torch():
     """torch, where it can use a real GPU."""
+    torch = pytest.importorskip("torch", reason="torch is optional, and is not installed")
     if not torch.cuda.is_available():
         pytest.skip("this build of torch cannot use the GPU")
     return torch

@@ -191,6 +191,10 @@ def test_explain(capsys):
     assert "\n" not in repr(text)
 
 
+def test_explain_shows_a_dynamic_grid_as_it_was_written():
+    assert "grid           m, (n // 128)" in pytile.compile(kernels.doubled_rows(), arch="sm_80").explain()
+
+
 def test_constant_shapes_past_32_bits_show_the_wide_code():
     assert "64-bit indices" in pytile.compile(kernels.add(2**31, "int8"), arch="sm_80").explain()
     assert "64-bit indices" not in pytile.compile(kernels.add(2**30, "int8"), arch="sm_80").explain()

@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import sys
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -193,13 +194,13 @@ def test_no_tensor_is_kept_and_memory_stays_flat(fake_gpu, empty, monkeypatch):
         for value in range(calls):
             fill(y, value)
         gc.collect()
+        sys._clear_type_cache()  # it holds up to 4096 names that torch makes afresh for the mock's tensors
         return tracemalloc.get_traced_memory()[0]
 
     fill(y, 0)
     tracemalloc.start()
     try:
-        before = memory_after(2000)  # what is allocated only once does not count
-        assert memory_after(4000) - before < 32_000  # less than a pointer for each call
+        assert memory_after(2000) < 16_000  # less than a pointer for each call
     finally:
         tracemalloc.stop()
     reference = weakref.ref(y)

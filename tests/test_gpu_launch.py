@@ -16,10 +16,8 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
-def torch(torch):
-    if not torch.cuda.is_available():
-        pytest.skip("this build of torch cannot use the GPU")
-    return torch
+def torch(cuda_torch):
+    return cuda_torch
 
 
 def test_a_launch_follows_the_work_on_a_side_stream(torch):

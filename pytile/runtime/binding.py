@@ -48,6 +48,7 @@ class Signature:
         self.allocations = [
             stmt for stmt in program.body if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "global"
         ]
+        self.unset = {stmt.buffer for stmt in self.allocations if not stmt.zeroed}  # they start with no values
 
     def arrange(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[object]:
         """Positional and keyword arguments, in the parameters' order."""

@@ -323,7 +323,7 @@ def _needs_wide(value: int) -> NoReturn:
 
 
 def _refuse_grid(stmt: ir.Launch, blocks: int) -> NoReturn:
-    raise ArgumentError(f"these arguments make a grid of {blocks} blocks, and the limit is {MAX_GRID_X}", stmt.loc)
+    raise ArgumentError(f"these arguments need at least {blocks} blocks, and a grid holds {MAX_GRID_X}", stmt.loc)
 
 
 def _fail(stmt: ir.Assert) -> NoReturn:

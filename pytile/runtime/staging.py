@@ -31,13 +31,12 @@ class _Block:
 @contextmanager
 def on_device(signature: Signature, call: Call, device: Device) -> Iterator[dict[Buffer, int]]:
     """Give the address on `device` of each host array that the program touches."""
-    unset = {stmt.buffer for stmt in signature.allocations if not stmt.zeroed}
     addresses = {}
     with device.current(), ExitStack() as memory:
         for block in _blocks(signature, call):
             nbytes, skew = block.stop - block.start, block.start % VECTOR_BYTES
             start = memory.enter_context(device.memory(skew + nbytes)) + skew
-            if not unset.issuperset(block.members):
+            if not signature.unset.issuperset(block.members):
                 device.upload(start, block.start, nbytes)
             for buffer in block.members:
                 addresses[buffer] = start + call.arrays[buffer].address - block.start
