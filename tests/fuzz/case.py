@@ -1,0 +1,135 @@
+"""One generated program: make its arguments, run it on two back ends, and compare every byte's value.
+
+A case is a Python module. It defines the prim_func `main`, its `ARGUMENTS`, an `ARCH` and the pass_configs `OPTIONS`.
+"""
+
+import linecache
+import os
+import re
+import zlib
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+
+import pytile
+from pytile import dtypes
+
+from . import plain
+
+FILE = "<fuzz>"
+_MARGIN = 64  # elements on each side of an array, which nothing may change
+_FAST_PATHS = {
+    "mma.sync": r"mma\.sync",
+    "multiply-add GEMM": "without tensor cores",
+    "cp.async": r"with cp\.async",
+    "cp.async pipeline": "^pipelines",
+    "declined pipeline": "stays synchronous",
+    "swizzled shared memory": "swizzle",
+    "fragment through shared memory": "goes through shared memory",
+    "reduction by shuffle": r"over (?!1 )\d+ lanes by shuffle",
+    "reduction across warps": r"over (?!1 )\d+ warps",
+    "vector access": r"\bpt::(load|store|copy)\w*<",
+    "ldmatrix": "load_matri|ldmatrix",
+}
+
+
+class Mismatch(AssertionError):
+    """Two ways of running a program disagree."""
+
+
+class Case(NamedTuple):
+    source: str
+    features: frozenset = frozenset()
+
+
+@contextmanager
+def loaded(source):
+    """The names that a module defines. Its text is where `inspect` looks, for as long as they are in use."""
+    linecache.cache[FILE] = len(source), None, source.splitlines(keepends=True), FILE
+    try:
+        names = {"__name__": "fuzz_case"}
+        exec(compile(source, FILE, "exec"), names)
+        yield names
+    finally:
+        linecache.cache.pop(FILE, None)
+
+
+def environment(backend, arch="sm_80"):
+    return mock.patch.dict(os.environ, PYTILE_BACKEND=backend, PYTILE_ARCH=arch)
+
+
+def _random(name, count, dtype, limit):
+    """Whole numbers up to `limit`; without one, any bits, with small numbers and special ones among them."""
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    if not dtype.is_float:
+        low, high = max(-limit, dtype.min), min(limit, dtype.max)
+        return rng.integers(low, high, count, dtype.numpy, endpoint=True)
+    if limit is not None:
+        return rng.integers(-limit, limit, count, endpoint=True).astype(np.float32).astype(dtype.numpy)
+    with np.errstate(all="ignore"):
+        special = rng.choice([np.nan, np.inf, -np.inf, -0.0, 0.5, 2.5, 65520.0, 2.0**31], count).astype(dtype.numpy)
+        bits = rng.integers(0, 256, count * dtype.bytes, np.uint8).view(dtype.numpy)
+        bits = np.where(bits != bits, special, bits)  # fmin and fmax may treat a signalling NaN in either way
+        ordinary = (rng.normal(size=count) * 20).astype(dtype.numpy)
+    kind = rng.integers(0, 16, count)
+    return np.where(kind == 0, special, np.where(kind < 4, bits, ordinary))
+
+
+def make_arguments(specs):
+    """The arguments by name, and the larger arrays of which they are views."""
+    arguments, parents = dict(specs), {}
+    for name, spec in specs.items():
+        if isinstance(spec, dict):
+            shape, dtype = spec["shape"], dtypes.lookup(spec["dtype"])
+            strides = spec.get("strides") or [int(np.prod(shape[axis + 1 :])) for axis in range(len(shape))]
+            reaches = [(n - 1) * stride for n, stride in zip(shape, strides)]
+            if "inside" not in spec:
+                values = _random(name, sum(map(abs, reaches)) + 2 * _MARGIN, dtype, spec["limit"])
+                raw = np.empty(values.nbytes + 256, np.uint8)
+                parents[name] = raw[-raw.ctypes.data % 256 :][: values.nbytes].view(dtype.numpy)
+                parents[name][:] = values
+            first = _MARGIN + spec.get("offset", 0) - sum(reach for reach in reaches if reach < 0)
+            parent = parents[spec.get("inside", name)].view(f"u{dtype.bytes}")[first:]
+            steps = [stride * dtype.bytes for stride in strides]
+            arguments[name] = np.lib.stride_tricks.as_strided(parent, shape, steps).view(dtype.numpy)
+    return arguments, parents
+
+
+def _compare(expected, actual, who):
+    for name, want in expected.items():
+        got = actual[name]
+        with np.errstate(all="ignore"):
+            wrong = np.flatnonzero((want != got) & ((want == want) | (got == got)))
+        if wrong.size:
+            at = wrong[:6]
+            raise Mismatch(
+                f"{who} differs from the interpreter\n{wrong.size} elements of {name} differ: at offsets "
+                f"{at - _MARGIN} it has {got[at]}, not {want[at]}"
+            )
+
+
+def check(source, backend):
+    """Compare the interpreter with `backend`, which may be "python". Returns the fast paths that were taken."""
+    with loaded(source) as names:
+
+        def results(run):
+            arguments, parents = make_arguments(names["ARGUMENTS"])
+            run(arguments)
+            return parents
+
+        with environment("interpret", names["ARCH"]):
+            kernel = pytile.compile(names["main"], pass_configs=names["OPTIONS"])
+            expected = results(lambda arguments: kernel(**arguments))
+        if backend == "python":
+            _compare(expected, results(lambda arguments: plain.run(source, arguments)), "plain Python")
+            return set()
+        with environment(backend, names["ARCH"]):
+            _compare(expected, results(lambda arguments: kernel(**arguments)), backend)
+            text = "\n".join([*(remark.text for remark in kernel.remarks), kernel.get_kernel_source()])
+        return {name for name, pattern in _FAST_PATHS.items() if re.search(pattern, text, re.MULTILINE)}
+
+
+def runs_as_python(case):
+    return "per-thread code" not in case.features

@@ -1,0 +1,127 @@
+"""T.Pipelined loops: tiles loaded in every spelling, and all that may keep a load from running ahead."""
+
+import math
+
+from . import lanes, regions, tiles
+from .draft import WILD, Index
+from .expressions import condition, within
+
+
+def pipeline(d, step):
+    """`step` writes any block-wide statement."""
+    stages = d.pick(2, 3, 2, 4, 1, 0)
+    trips = d.between(0, 2 * stages + 1)
+    repeats = d.scope.repeats * max(trips, 1)
+    if multiplies := d.chance(45):
+        (m, n, k), (x, y, z) = [tiles.gemm_extent(d) for _ in range(3)], tiles.gemm_dtypes(d)
+        turns = d.chance(25), d.chance(40)
+        wanted = [((k, m) if turns[0] else (m, k), x, 4), ((n, k) if turns[1] else (k, n), y, 4)]
+    else:
+        wanted = [(_aligned(d, d.shape()), d.dtype(), d.pick(4, WILD)) for _ in range(d.pick(1, 1, 2))]
+    loads = [_plan(d, *each, trips) for each in wanted]
+    if multiplies:
+        c = tiles.accumulator(d, (m, n), z, loads[0][0].limit * loads[1][0].limit * k * max(trips, 1))
+
+    def consume(d, counter):
+        for tile, source, axis in loads:
+            if tile in d.scope.buffers and d.chance(25):
+                with d.nested(f"if {condition(d)}", "guarded pipeline load"):
+                    _load(d, tile, source, axis, counter)
+            else:
+                _load(d, tile, source, axis, counter)
+                regions.written(d, tile, tile.shape) if tile not in d.scope.buffers else None
+        if d.chance(8):
+            lanes.jump(d)
+        if multiplies:
+            clear = f"{counter.text} == {d.between(0, 1)}" if d.chance(15) else ""
+            tiles.multiply(d, loads[0][0], loads[1][0], c, (m, n, k), turns, clear)
+        for tile, source, axis in loads:
+            if d.chance(15 if multiplies else 85):
+                regions.publish(d, tile)
+            if source.writable and source.accepts(tile.limit) and d.chance(70):
+                ahead = f"({counter.text} + {d.pick(1, 2, 0)}) * {tile.shape[axis]}"
+                box = [f"{ahead}:{ahead} + {n}" if at == axis else f"0:{n}" for at, n in enumerate(tile.shape)]
+                d.emit(f"T.copy({tile.name}, {source.at(box)})", "pipeline writes its source")
+        for _ in range(d.pick(0, 0, 1, 2)):
+            step(d)
+
+    for _ in range(2 if d.chance(12) and not multiplies else 1):
+        name, start = d.name("k"), d.pick(0, 0, 0, 1, 3)
+        stop = d.pick(str(start + trips), d.scalar(start + trips).text, f"{start} + {within(d, trips + 1).text}")
+        header = f"for {name} in T.Pipelined({f'{start}, ' if start else ''}{stop}, num_stages={stages})"
+        counter = Index(f"({name} - {start})" if start else name, 0, max(trips - 1, 0))
+        features = "T.Pipelined", f"{stages} stages", *["zero-trip pipeline"] * (trips == 0)
+        with d.nested(header, *features, jumps=True, repeats=repeats, slot=slot_within(d, counter)) as scope:
+            scope.indices += [counter] * 2
+            if d.chance(15):
+                step(d)
+            if d.chance(15):
+                with d.nested(f"if {condition(d)}"):
+                    consume(d, counter)
+            else:
+                consume(d, counter)
+    for tile, _, _ in loads:
+        tile.unread = d.chance(50)
+
+
+def slot_within(d, counter):
+    """The scope's slot, told apart by a loop's counter too unless that makes the outputs large."""
+    slot, count = d.scope.slot, counter.high - counter.low + 1
+    if count == 1 or (slot.high + 1) * count > 24:
+        return slot
+    return Index(f"({slot.text} * {count} + {counter.text} - {counter.low})", 0, (slot.high + 1) * count - 1)
+
+
+def _aligned(d, shape):
+    """Most often a shape whose rows cp.async can take."""
+    rounded = (*shape[:-1], shape[-1] + -shape[-1] % d.pick(8, 4, 16, 1))
+    return rounded if math.prod(rounded) <= 2048 else shape
+
+
+def _plan(d, shape, dtype, limit, trips):
+    """A shared tile, the tensor that it is loaded from, and the axis along which the loop walks that."""
+    tile, axis = d.allocate("shared", shape, dtype, limit), d.between(0, len(shape) - 1)
+    if d.chance(25):
+        regions.initialise(d, tile)
+    whole = [n * max(trips, 1) if at == axis else n for at, n in enumerate(shape)]
+    whole = tuple(max(n + d.pick(0, 0, 0, 8, -8, -4, -1, 3), 1) for n in whole)
+    if d.chance(15):
+        source = regions.initialise(d, d.allocate("global", whole, dtype, limit))
+    else:
+        source = d.input(whole, d.dtype() if d.chance(5) and limit < WILD else dtype, limit)
+    return tile, source, axis
+
+
+def _load(d, tile, source, axis, counter):
+    shift = d.pick(counter.text, counter.text, counter.text, within(d, counter.high + 2).text)
+    if d.chance(25):
+        shift = d.bind(Index(shift, 0, 0)).text
+    origin = [f"{shift} * {n}" if at == axis else d.pick("0", "0", "0", "8", "1") for at, n in enumerate(tile.shape)]
+    spelling = d.pick("origin", "slices", "origin", "loop", "if", "if_then_else", "conditional", "partial", "non-zero")
+    spelling = "origin" if spelling == "partial" and tile not in d.scope.buffers else spelling
+    d.features.add(f"load by {spelling}")
+    if spelling in ("origin", "slices"):
+        keys = origin if spelling == "origin" else [f"{o}:{o} + {n}" for o, n in zip(origin, tile.shape)]
+        d.emit(f"T.copy({source.at(keys)}, {tile.name}{regions.width_hint(d)})")
+        return
+    bounds = [d.between(0, n) for n in source.shape]
+    bounds = [d.scalar(bound).text if d.chance(50) else bound for bound in bounds]
+    with regions.loop_over(d, tile.shape) as scope:
+        scope.claims = {tile.storage: None}
+        indices = [f"{o} + {i.text}" for o, i in zip(origin, scope.point)]
+        tests = [f"{i} {d.pick('<', '<', '<', '<=', '>=')} {bound}" for i, bound in zip(indices, bounds)]
+        guard = d.pick(tests[-1], " and ".join(tests), tests[0], condition(d))
+        place, read = tile.at(i.text for i in scope.point), source.at(indices)
+        other = 1 if spelling == "non-zero" else 0
+        if spelling == "loop":
+            d.emit(f"{place} = {read}")
+        elif spelling == "if_then_else":
+            d.emit(f"{place} = T.if_then_else({guard}, {read}, 0)")
+        elif spelling == "conditional":
+            d.emit(f"{place} = " + d.pick(f"{read} if {guard} else 0", f"0 if not ({guard}) else {read}"))
+        else:
+            with d.nested(f"if {guard}"):
+                d.emit(f"{place} = {read}")
+            if spelling != "partial":
+                with d.nested("else"):
+                    d.emit(f"{place} = {other}")

@@ -1,0 +1,218 @@
+"""Run a program's source as plain Python over NumPy arrays, with none of pytile's compiler or interpreter.
+
+Loops and branches are Python's own, scalars are NumPy's, and each tile operation is a line of NumPy.
+Only casts are shared with pytile. There are no threads, so this is for programs that do not use their numbers.
+"""
+
+import ast
+import itertools
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+
+from pytile import dtypes
+from pytile.conversions import convert
+
+_FOLDS = {"sum": (np.add, np.add), "max": (np.fmax, np.maximum), "min": (np.fmin, np.minimum)}
+
+
+def cast(value, dtype):
+    return convert(np.asarray(value)[()], dtypes.lookup(dtype))
+
+
+class Buffer:
+    """An array that reads as 0, and drops writes, beyond its edges."""
+
+    def __init__(self, array, dtype):
+        self.array, self.dtype = array, dtypes.lookup(dtype)
+
+    def _holds(self, key):
+        return all(0 <= i < n for i, n in zip(key, self.array.shape, strict=True))
+
+    def __getitem__(self, key):
+        key = key if isinstance(key, tuple) else (key,)
+        return self.array[key] if self._holds(key) else cast(0, self.dtype)
+
+    def __setitem__(self, key, value):
+        key = key if isinstance(key, tuple) else (key,)
+        if self._holds(key):
+            self.array[key] = cast(value, self.dtype)
+
+    @property
+    def box(self):
+        return _Slicer(self)
+
+
+class _Slicer:
+    def __init__(self, buffer):
+        self.buffer = buffer
+
+    def __getitem__(self, key):
+        return Box(self.buffer, key if isinstance(key, tuple) else (key,))
+
+
+class Box:
+    """An operand of a tile operation: an integer or a slice for each axis."""
+
+    def __init__(self, buffer, keys):
+        self.buffer, self.keys, self.dtype = buffer, keys, buffer.dtype
+        self.axes = [
+            np.arange(key.start, -1 if key.stop is None else key.stop, key.step) if isinstance(key, slice) else [key]
+            for key in keys
+        ]
+        self.shape = tuple(len(axis) for axis, key in zip(self.axes, keys) if isinstance(key, slice))
+
+    @staticmethod
+    def of(operand):
+        return Box(operand, [slice(0, n) for n in operand.array.shape]) if isinstance(operand, Buffer) else operand
+
+    def like(self, shape):
+        """Itself, or if it is one element, the tile of this shape that starts there."""
+        if self.shape:
+            return self
+        lead = len(self.keys) - len(shape)
+        return Box(self.buffer, [*self.keys[:lead], *(slice(i, i + n) for i, n in zip(self.keys[lead:], shape))])
+
+    def _inside(self):
+        masks = [(np.array(axis) >= 0) & (np.array(axis) < n) for axis, n in zip(self.axes, self.buffer.array.shape)]
+        return np.ix_(*masks), np.ix_(*(np.array(axis)[mask] for axis, mask in zip(self.axes, masks)))
+
+    def read(self):
+        tile, (here, there) = np.zeros(list(map(len, self.axes)), self.dtype.numpy), self._inside()
+        tile[here] = self.buffer.array[there]
+        return tile.reshape(self.shape)
+
+    def write(self, values):
+        here, there = self._inside()
+        self.buffer.array[there] = cast(values, self.dtype).reshape(list(map(len, self.axes)))[here]
+
+
+def _copy(src, dst, turn=False, **hints):
+    src, dst = Box.of(src), Box.of(dst)
+    values = src.like(dst.shape).read()
+    values = values.swapaxes(-1, -2) if turn else values
+    dst.like(values.shape).write(values)
+
+
+def _fill(dst, value=0):
+    dst = Box.of(dst)
+    dst.write(np.full(dst.shape, cast(value, dst.dtype)))
+
+
+def _reduce(name, src, dst, dim, clear=True, nan_propagate=False):
+    src, dst, fold = Box.of(src), Box.of(dst), _FOLDS[name[-3:]][nan_propagate]
+    values = cast(src.read(), total := dtypes.accumulator(src.dtype, dst.dtype))
+    result = fold.reduce(abs(values) if name.startswith("abs") else values, dim, total.numpy).reshape(dst.shape)
+    dst.write(result if clear else fold(cast(dst.read(), total), result))
+
+
+def _scan(name, src, dst=None, dim=0, reverse=False, nan_propagate=False):
+    src, dst, flipped = Box.of(src), Box.of(dst or src), (dim,) * reverse
+    values = np.flip(cast(src.read(), total := dtypes.accumulator(src.dtype, dst.dtype)), flipped)
+    dst.write(np.flip(_FOLDS[name][nan_propagate].accumulate(values, dim, total.numpy), flipped))
+
+
+def _gemm(a, b, c, transpose_A=False, transpose_B=False, clear_accum=False, policy=None):
+    a, b, c = map(Box.of, (a, b, c))
+    wide = np.float64 if c.dtype.is_float else np.int64
+    left, right = a.read().astype(wide), b.read().astype(wide)
+    product = (left.T if transpose_A else left) @ (right.T if transpose_B else right)
+    c.write(product if clear_accum else product + c.read().astype(wide))
+
+
+def _atomic(name, dst, value, return_prev=False, memory_order=None):
+    dst = Box.of(dst)
+    old, value = dst.read(), Box.of(value).read() if isinstance(value, (Box, Buffer)) else value
+    dst.write(_FOLDS[name][0](old, cast(value, dst.dtype)))
+    return old[()]
+
+
+def _extremum(name, a, b, nan_propagate=False):
+    if isinstance(a, (int, np.integer)):
+        return {"max": max, "min": min}[name](a, b)
+    return _FOLDS[name][nan_propagate](a, b)
+
+
+def _points(*extents, coalesced_width=None):
+    return range(*extents) if len(extents) == 1 else itertools.product(*map(range, extents))
+
+
+def _launch(block, *grid, threads):
+    for point in itertools.product(*map(range, grid)):
+        block(*point)
+
+
+def _allocate(shape, dtype):
+    return Buffer(np.zeros(shape, dtypes.lookup(dtype).numpy), dtype)
+
+
+T = SimpleNamespace(
+    **{name: name for name in dtypes.ALL},
+    **dict.fromkeys(("alloc_shared", "alloc_fragment", "alloc_local"), _allocate),
+    **dict.fromkeys(("serial", "unroll", "vectorized"), range),
+    **dict.fromkeys(("use_swizzle", "sync_threads", "get_thread_binding"), lambda *_, **__: 0),
+    **{f"reduce_{name}": partial(_reduce, name) for name in (*_FOLDS, "abssum", "absmax")},
+    **{f"atomic_{name}": partial(_atomic, name.replace("add", "sum")) for name in ("add", "max", "min")},
+    **{f"cum{name}": partial(_scan, name) for name in ("sum", "max")},
+    **{name: partial(_extremum, name) for name in ("max", "min")},
+    prim_func=lambda function: function,
+    dynamic=lambda name, dtype: name,
+    Tensor=lambda shape, dtype: (shape, (), dtype),
+    StridedTensor=lambda shape, strides, dtype: (shape, strides, dtype),
+    Kernel=_launch,
+    Parallel=_points,
+    Pipelined=lambda *bounds, num_stages: range(*bounds),
+    GemmWarpPolicy=SimpleNamespace(FullRow=None, FullCol=None),
+    alloc_var=lambda dtype, init: cast(init, dtype),
+    cast=cast,
+    clamp=lambda x, low, high: min(max(x, low), high),
+    ceildiv=lambda a, b: -(-a // b),
+    if_then_else=lambda test, a, b: a if test else b,
+    copy=_copy,
+    transpose=partial(_copy, turn=True),
+    fill=_fill,
+    clear=_fill,
+    gemm=_gemm,
+)
+
+
+class _ToPython(ast.NodeTransformer):
+    """A kernel's body becomes a function that is called for each block, and `x[...]` as a place becomes a `Box`."""
+
+    def visit_Import(self, node):
+        return None
+
+    def visit_With(self, node):
+        self.generic_visit(node)
+        (item,) = node.items
+        (block,) = ast.parse(f"def block({', '.join(name.id for name in item.optional_vars.elts)}): pass").body
+        block.body = node.body
+        item.context_expr.args.insert(0, ast.Name("block", ast.Load()))
+        return [block, ast.Expr(item.context_expr)]
+
+    def visit_Call(self, node):
+        self.generic_visit(node)
+        name = getattr(node.func, "attr", "")
+        if name.startswith(("copy", "transpose", "fill", "clear", "reduce", "cum", "gemm", "atomic")):
+            for position, operand in enumerate(node.args):
+                if isinstance(operand, ast.Subscript):
+                    is_value = position and name.startswith(("fill", "atomic"))
+                    if not is_value or any(isinstance(key, ast.Slice) for key in ast.walk(operand.slice)):
+                        operand.value = ast.Attribute(operand.value, "box", ast.Load())
+        return node
+
+
+def run(source, arguments):
+    """Run `main` on a dict of arrays and numbers."""
+    names = {"T": T}
+    exec(compile(ast.fix_missing_locations(_ToPython().visit(ast.parse(source))), "<plain>", "exec"), names)
+    arguments = dict(arguments)
+    for name, array in arguments.items():
+        if isinstance(array, np.ndarray):
+            shape, strides, dtype = names["main"].__annotations__[name]
+            sizes = [*zip(shape, array.shape), *zip(strides, (step // array.itemsize for step in array.strides))]
+            names.update((size, number) for size, number in sizes if isinstance(size, str))
+            arguments[name] = Buffer(array, dtype)
+    with np.errstate(all="ignore"):
+        names["main"](**arguments)

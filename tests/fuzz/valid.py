@@ -1,0 +1,160 @@
+"""Random valid programs: free of races, with every read initialised, and with exact results."""
+
+import math
+from dataclasses import replace
+
+from . import lanes, pipelines, regions, tiles
+from .case import Case
+from .draft import WILD, Draft, Index
+from .expressions import condition, index
+
+_SWITCHES = ("vectorize", "swizzle", "async_copy", "tensor_cores")
+
+
+def program(between):
+    """A `Case`, made by the choices of `between(low, high)`."""
+    d = Draft(between)
+    d.scope.indices.append(d.scalar(d.between(-2, 9)))
+    launches = d.pick(1, 1, 1, 1, 1, 2)
+    for _ in range(launches):
+        _launch(d, most_steps=5 if launches == 1 else 2)
+    if launches > 1:
+        d.features.add("several launches")
+    options = {f"pytile.disable_{name}": True for name in _SWITCHES if d.chance(10)}
+    return Case(d.source(d.pick("sm_80", "sm_90a"), options), frozenset(d.features | set(options)))
+
+
+def _launch(d, most_steps):
+    """A kernel, perhaps under host control flow. Later kernels may read all that it wrote."""
+    kind, d.launches = d.pick(*["plain"] * 8, "scalar", "if", "for"), 1
+    if kind == "scalar":
+        d.scope.indices.append(d.bind(_host_index(d)))
+    if kind == "if":
+        with d.nested(f"if {_host_index(d).text} != 1", "host if"):
+            _kernel(d, most_steps)
+    elif kind == "for":
+        name, d.launches = d.name("h"), 2
+        with d.nested(f"for {name} in range({d.scalar(2).text})", "host loop") as scope:
+            scope.indices.append(Index(name, 0, 1))
+            _kernel(d, most_steps)
+    else:
+        _kernel(d, most_steps)
+    d.scope.buffers += [buffer for buffer in d.finished if math.prod(buffer.shape) <= 4096]
+    d.finished = []
+
+
+def _host_index(d):
+    outer, d.scope = d.scope, replace(d.scope, buffers=[])
+    result, d.scope = index(d), outer
+    d.features.add("host scalar")
+    return result
+
+
+def _threads(d):
+    if d.chance(12):
+        d.features.add("threads in 2 or 3 axes")
+        return tuple(d.pick(2, 4, 8, 3, 5, 1) for _ in range(d.pick(2, 3)))
+    if d.friendly and not d.chance(15):
+        return (d.pick(32, 64, 128, 128, 256, 96),)
+    return (d.pick(32, 1, 64, 128, d.between(2, 31), d.between(33, 130), d.between(33, 130), 192, _many(d)),)
+
+
+def _many(d):
+    return d.pick(384, 512, 1000, 1024, d.between(131, 1024))
+
+
+def _number(names, extents):
+    """One number for a point, whose first coordinate runs fastest."""
+    terms = [f"{name} * {math.prod(extents[:axis])}" if axis else name for axis, name in enumerate(names)]
+    return Index(f"({' + '.join(terms)})" if len(terms) > 1 else terms[0], 0, math.prod(extents) - 1)
+
+
+def _kernel(d, most_steps):
+    grid, threads = d.pick((1,), (1,), (1,), (2,), (3,), (2, 2), (2, 3), (3, 2), (1, 2, 2)), _threads(d)
+    names = ["bx", "by", "bz"][: len(grid)]
+    extents = [d.scalar(n).text if d.chance(20) else str(n) for n in grid]
+    header = f"with T.Kernel({', '.join(extents)}, threads={threads if len(threads) > 1 else threads[0]})"
+    d.block, d.threads = _number(names, grid), math.prod(threads)
+    d.features.add("whole warps" if d.threads % 32 == 0 else "a partial warp")
+    with d.nested(
+        f"{header} as ({', '.join(names)},)", *["several blocks"] * bool(d.block.high), slot=d.block
+    ) as scope:
+        scope.indices += [Index(name, 0, n - 1) for name, n in zip(names, grid)]
+        ids = [f"T.get_thread_binding({axis})" for axis in range(len(threads))]
+        d.thread = d.bind(_number(ids, threads))._replace(varying=True)
+        if len(grid) > 1 and d.chance(40):
+            d.emit(f'T.use_swizzle({d.between(1, 3)}, order="{d.pick("row", "column")}")', "use_swizzle")
+        if not d.block.high and d.chance(12):
+            _aliases(d)
+        if d.chance(50):
+            scope.buffers.append(d.input(d.shape()))
+        steps(d, most_steps)
+        if d.chance(8):
+            lanes.per_thread(d, leaves=True)
+
+
+def _aliases(d):
+    """Two arguments that overlap."""
+    dtype, limit = d.dtype(), d.pick(4, WILD)
+    first = d.allocate("global", d.shape(), dtype, limit)
+    if "strides" not in d.arguments[first.name]:
+        second = d.tensor(first.shape, dtype, first.limit, alias=first)
+        second.storage = first.storage
+        d.scope.buffers += [first, second] * 2
+        del d.finished[-2:]
+
+
+def steps(d, most=2):
+    """Block-wide statements; then what they left in buffers of their own is published."""
+    before = len(d.scope.buffers)
+    for _ in range(d.between(1, most)):
+        step(d)
+    _publish(d, d.scope.buffers[before:])
+
+
+def _publish(d, buffers):
+    for buffer in buffers:
+        if buffer.unread and buffer.scope != "global":
+            regions.publish(d, buffer)
+
+
+def step(d):
+    simple = [tiles.copy] * 4 + [lanes.parallel] * 4 + [tiles.reduce, tiles.scan, lanes.per_thread] * 3
+    simple += [tiles.elementwise, tiles.gemm] * 2
+    simple += [tiles.fill, tiles.store, tiles.atomic_region, lanes.vectorized, _scalar, _rare]
+    compound = [_branch, _loop, _loop, _pipeline, _pipeline, _pipeline, _pipeline]
+    d.pick(*simple, *compound * (d.scope.depth < 3 and len(d.lines) < 40))(d)
+
+
+def _scalar(d):
+    d.pick(lanes.define, lanes.assign)(d, False)
+
+
+def _rare(d):
+    kind = d.pick("barrier", "tickets", "return")
+    if kind == "tickets":
+        lanes.tickets(d)
+    elif kind == "barrier":
+        d.emit("T.sync_threads()", "sync_threads")
+    else:
+        with d.nested(f"if {condition(d)} and {condition(d)}"):
+            d.emit("return", "uniform return")
+
+
+def _branch(d):
+    lanes.branch(d, steps, "uniform if")
+
+
+def _loop(d):
+    regions.source(d)  # something for one iteration to leave to the next
+    with lanes.loop(d) as counter:
+        d.scope.slot = pipelines.slot_within(d, counter)
+        d.features.add("uniform loop")
+        steps(d)
+        if d.chance(35):
+            lanes.jump(d)
+            steps(d, 1)
+
+
+def _pipeline(d):
+    pipelines.pipeline(d, lambda d: steps(d, 1))
