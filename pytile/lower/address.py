@@ -71,7 +71,7 @@ def vector_width(buffer: Buffer, indices: Sequence[Expr], lane: Var, ctx: Contex
     if buffer.storage in ctx.unaligned or not ctx.options.vectorize:
         return 1
     swizzle = ctx.swizzles.get(buffer)
-    alignment = form.without(lane).content | (swizzle.unit if swizzle else VECTOR_BYTES // buffer.dtype.bytes)
+    alignment = form.without(lane).content | (swizzle.unit if swizzle else 0) | VECTOR_BYTES // buffer.dtype.bytes
     return alignment & -alignment
 
 

@@ -89,6 +89,16 @@ def vectorize_loops(body: Body, ctx: Context) -> Body:
     return visit.rewrite(body, vectorize)
 
 
+def _with_bound_limits(stmt: Stmt) -> Body:
+    """A loop's bounds hold no `Load`: where a binding that became an array left one, read it first."""
+    stmt = visit.map_bodies(stmt, lambda body: visit.rewrite(body, _with_bound_limits))
+    if not isinstance(stmt, ir.For):
+        return (stmt,)
+    held = {bound: Var("limit", bound.dtype) for bound in visit.operands(stmt) if not visit.is_pure(bound)}
+    lets = [ir.Let(var, bound, loc=stmt.loc) for bound, var in held.items()]
+    return (*lets, visit.map_operands(stmt, lambda bound: held.get(bound, bound)))
+
+
 class _Vectorizer:
     def __init__(self, loop: ir.For, ctx: Context) -> None:
         self.ctx, self.facts = ctx, ctx.facts
@@ -104,7 +114,7 @@ class _Vectorizer:
         return tuple(visit.substitute(expr, {self.lane: ir.as_index(lane)}) for expr in exprs)
 
     def each(self, stmt: Stmt, count: Expr | None) -> Stmt:
-        active = build.when(ir.TRUE if count is None else ir.less(self.lane, count), [stmt])
+        active = build.when(ir.TRUE if count is None else ir.less(self.lane, count), _with_bound_limits(stmt))
         return ir.For(self.lane, ir.ZERO, ir.const(self.lanes), ir.ONE, active, "unrolled", loc=stmt.loc)
 
     def array(self, name: str, dtype: dtypes.DType) -> Buffer:
