@@ -1,11 +1,19 @@
 """Running CUDA text on the emulator, for tests of the emulator itself."""
 
 import ctypes
+import os
+import shutil
 
 import numpy as np
+import pytest
 
 from pytile import ir, target
 from pytile.cpu import emulator
+
+needs_compiler = pytest.mark.skipif(
+    not (os.environ.get("CXX") or any(map(shutil.which, ("c++", "g++", "clang++")))),
+    reason="the emulator needs a C++ compiler",
+)
 
 
 def function(name, threads, shared_bytes):

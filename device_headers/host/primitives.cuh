@@ -55,7 +55,7 @@ template <class T, int N> struct regs {
   host::Element<T> operator[](host::Index i) { return {&area, area.begin + i.value * (i64)sizeof(T)}; }
 };
 
-PT_DEVICE int thread_index() { return host::position().thread; }
+template <int Threads = 1024> PT_DEVICE int thread_index() { return host::position().thread; }
 PT_DEVICE int block_x() { return host::position().x; }
 PT_DEVICE int block_y() { return host::position().y; }
 PT_DEVICE int block_z() { return host::position().z; }
@@ -108,9 +108,10 @@ template <int N, class T, class Source> PT_DEVICE void load(ptr<T> to, ptr<Sourc
 
 template <int N, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) { load<N>(to, from); }
 
-template <int N, class T, class Source> PT_DEVICE void copy_async(ptr<T> to, ptr<Source> from, int valid = N) {
+template <int N, class T, class Source, class Valid = bool>
+PT_DEVICE void copy_async(ptr<T> to, ptr<Source> from, Valid valid = true) {
   static_assert(N * sizeof(T) == 4 || N * sizeof(T) == 8 || N * sizeof(T) == 16);
-  host::copy_async(to.area, to.at, from.area, from.at, N * sizeof(T), valid * (i64)sizeof(T));
+  host::copy_async(to.area, to.at, from.area, from.at, N * sizeof(T), (same<Valid, bool> ? N : 1) * valid * (i64)sizeof(T));
 }
 
 using host::commit_async;

@@ -1,7 +1,7 @@
 """The emulator: generated CUDA, run on the CPU by a machine that checks every access.
 
 The text is the one that NVRTC gets. Only the primitives header differs: its twin, and the machine,
-are in `device_headers/host`. The structures below mirror those at the top of `state.h` there.
+are in `device_headers/host`. The structures below mirror those at the top of its `state.h`.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import POINTER, c_char, c_char_p, c_int, c_int64, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -102,6 +102,7 @@ class Module:
     def __init__(self, library: ctypes.CDLL, functions: Sequence[ir.Function]) -> None:
         self.entries = {f.name: ctypes.cast(library[f"pt_enter_{f.name}"], c_void_p).value for f in functions}
         self.tiles = {function.name: _tile_names(function) for function in functions}
+        # Not at exit, when another thread may still be running the code.
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
 
     @contextmanager
@@ -168,8 +169,9 @@ def _launch_interruptibly(request: _Request, report: _Report) -> None:
     finally:
         # The kernel writes to the caller's arrays, so it must have ended before any exception leaves.
         while not done.is_set() and worker in threading.enumerate():
-            machine.pt_stop()
-            done.wait(0.005)
+            with suppress(KeyboardInterrupt):
+                machine.pt_stop()
+                done.wait(0.005)
 
 
 def _seed() -> int:

@@ -10,7 +10,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -73,25 +74,28 @@ def _build(source: str, flags: Sequence[str]) -> bytes:
     system = f"{platform.machine()} {platform.libc_ver()} {program.st_size} {program.st_mtime_ns}"
     key = disk.key("emulator", system, *command, _headers_key(), source)
     if (parts := disk.load(key)) is None:
-        with tempfile.TemporaryDirectory(prefix="pytile-") as folder:
-            library = Path(folder, "library.so")
+        with _temporary_library() as library:
             command += [f"-I{headers.directory() / 'host'}", f"-I{headers.directory()}", "-o", str(library)]
-            subprocess.run(
-                [*command, "-x", "c++", "-"], input=source, capture_output=True, check=True, encoding="utf-8",
-                errors="backslashreplace",
-            )  # fmt: skip
+            command += ["-x", "c++", "-"]
+            subprocess.run(command, input=source, capture_output=True, check=True, encoding="utf-8", errors="replace")
             parts = {"library": library.read_bytes()}
         disk.store(key, parts)
     return parts["library"]
 
 
 def _load(image: bytes, mode: int) -> ctypes.CDLL:
+    with _temporary_library() as library:
+        library.write_bytes(image)
+        return ctypes.CDLL(str(library), mode)
+
+
+@contextmanager
+def _temporary_library() -> Iterator[Path]:
     try:
         with tempfile.TemporaryDirectory(prefix="pytile-") as folder:
-            library = Path(folder, "library.so")
-            library.write_bytes(image)
-            return ctypes.CDLL(str(library), mode)
+            yield Path(folder, "library.so")
     except OSError as error:
         raise BackendError(
-            f"the emulator cannot load its code ({error}); TMPDIR must name a folder that allows writing and executing"
+            f"the emulator cannot build or load its code ({error}); "
+            "check that TMPDIR names a folder that allows writing and executing"
         ) from None

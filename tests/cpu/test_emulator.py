@@ -1,5 +1,6 @@
 """The emulator on hand-written CUDA: what it accepts, what it catches, and that the process survives."""
 
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,10 +8,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 import support
-from emulation import aligned, emulate
+from emulation import aligned, emulate, needs_compiler
 
 from pytile.cpu import toolchain
 from pytile.errors import BackendError, KernelFault
+
+pytestmark = needs_compiler
 
 
 def zeros(count=256, dtype=np.int32):
@@ -330,6 +333,31 @@ def test_the_process_survives(tmp_path):
     overflow, crash, trap, *rest = support.run_python(tmp_path, script).splitlines()
     assert "stack overflow" in overflow and "crashed" in crash and ("division by zero" in trap or "crashed" in trap)
     assert rest == ["interrupted", "interrupted", "2016"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and limits the address space")
+def test_code_is_unloaded_and_running_out_of_memory_is_a_fault(tmp_path):
+    script = """
+        import resource
+        from pathlib import Path
+        import numpy as np
+        from emulation import emulate
+        from pytile.errors import KernelFault
+
+        y = np.zeros(1 << 27, np.int8)
+        body = "for (int i = 0; i < n; i += 1024) y[i] = 1;"
+        for _ in range(5):
+            emulate(body, threads=1, y=y, n=np.int32(1))
+        print(len({line.split()[5] for line in Path("/proc/self/maps").open() if "library.so" in line}))
+        used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20), resource.RLIM_INFINITY))
+        try:
+            emulate(body, threads=1, y=y, n=np.int32(y.size))
+        except KernelFault as fault:
+            print(fault.message)
+    """
+    libraries, message = support.run_python(tmp_path, script).splitlines()
+    assert libraries == "1" and "no memory left" in message
 
 
 def test_the_portable_fibres_work_too(tmp_path):

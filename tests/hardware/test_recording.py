@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import record_hardware as probe
-from emulation import aligned, function, launch
+from emulation import aligned, function, launch, needs_compiler
 
 from pytile import dtypes, target
 from pytile.cpu import collectives, emulator
@@ -25,6 +25,7 @@ def module():
     return emulator.load(probe.SOURCE, list(KERNELS.values()), target.DEFAULT)
 
 
+@needs_compiler
 @pytest.mark.parametrize("name", INPUTS)
 def test_the_emulator_reproduces_the_recording(module, name):
     result = aligned(np.zeros(probe.OUTPUT_WORDS, np.uint32))
