@@ -6,7 +6,7 @@ import argparse
 import os
 import tempfile
 
-GROUPS = ("memory", "tensor", "latency")
+GROUPS = ("latency", "memory", "tensor")  # latency first, while the caches are empty
 
 
 def main() -> None:
@@ -28,7 +28,7 @@ def main() -> None:
 
         torch.manual_seed(0)
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-        for group in groups:
+        for group in sorted(set(groups), key=GROUPS.index):
             {"memory": memory, "tensor": tensor, "latency": latency}[group].run()
 
 

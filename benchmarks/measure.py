@@ -20,6 +20,7 @@ def milliseconds(work: Callable[[], object], runs: int = RUNS) -> float:
     """The median time between CUDA events, with L2 flushed before each run."""
     work()
     events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(runs)]
+    torch.cuda._sleep(20_000_000)  # lets the host run ahead, so that the events time the GPU alone
     for start, end in events:
         _larger_than_l2().zero_()
         start.record()

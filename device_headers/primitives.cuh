@@ -13,7 +13,11 @@ namespace pt {
 template <class T> using ptr = T*;
 template <class T, int N> using regs = T[N];
 
-PT_DEVICE int thread_index() { return threadIdx.x; }
+// Launch bounds alone do not tell the optimiser the range of the thread's index.
+template <int Threads = 1024> PT_DEVICE int thread_index() {
+  __builtin_assume(threadIdx.x < Threads);
+  return threadIdx.x;
+}
 PT_DEVICE int block_x() { return blockIdx.x; }
 PT_DEVICE int block_y() { return blockIdx.y; }
 PT_DEVICE int block_z() { return blockIdx.z; }
@@ -82,16 +86,20 @@ template <int N, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) {
   *(Word*)to = bit_cast<Word>(pack);
 }
 
-// Start copying N elements (4, 8 or 16 bytes, aligned) from global to shared memory. Only the first
-// `valid` are read; the rest are written as zeros.
-template <int N, class T, class Source> PT_DEVICE void copy_async(ptr<T> to, ptr<Source> from, int valid = N) {
+// Start copying N elements (4, 8 or 16 bytes, aligned) from global to shared memory. `valid` is a bool
+// for all or none, or the number of elements to read; the rest are written as zeros, and need not exist.
+template <int N, class T, class Source, class Valid = bool>
+PT_DEVICE void copy_async(ptr<T> to, ptr<Source> from, Valid valid = true) {
   constexpr int bytes = N * sizeof(T);
-  unsigned address = detail::shared_address(to);
-  int size = valid * (int)sizeof(T);
-  if constexpr (bytes == 16)
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(size), "n"(bytes) : "memory");
+  const unsigned address = detail::shared_address(to);
+#define PT_CP_ASYNC(level) \
+  if constexpr (same<Valid, bool>) \
+    asm volatile("{ .reg .pred skip; setp.eq.s32 skip, %2, 0; cp.async." level " [%0], [%1], %3, skip; }" \
+        ::"r"(address), "l"(from), "r"((int)valid), "n"(bytes) : "memory"); \
+  else \
+    asm volatile("cp.async." level " [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(valid * (int)sizeof(T)), "n"(bytes) : "memory")
+  if constexpr (bytes == 16) { PT_CP_ASYNC("cg.shared.global"); } else { PT_CP_ASYNC("ca.shared.global"); }
+#undef PT_CP_ASYNC
 }
 
 // Close this thread's group of copies; wait until at most `Pending` of its groups are in flight.

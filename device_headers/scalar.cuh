@@ -136,6 +136,35 @@ template <class T> PT_DEVICE T floordiv(T a, T b) {
   }
 }
 
+// values[i] /= divisor, correctly rounded. The compiler's own division finds the reciprocal anew for each
+// element, and branches after each. Given the rounded reciprocal, one correction by the remainder is exact
+// (Markstein) as long as nothing is subnormal or overflows; anything near that is divided the usual way.
+template <int N> PT_DEVICE void divide_all(ptr<float> values, float divisor) {
+  const float reciprocal = 1.0f / divisor;
+  const bool moderate = fabsf(divisor) > 0x1p-100f && fabsf(divisor) < 0x1p100f;
+  const float least = moderate ? fmaxf(0x1p-100f * fabsf(reciprocal), 0x1p-120f) : nan<float>();
+  float quotients[N];
+  bool exact = true;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float dividend = values[i], estimate = dividend * reciprocal;
+    quotients[i] = fmaf(fmaf(-divisor, estimate, dividend), reciprocal, estimate);
+    exact &= fabsf(quotients[i]) >= least;
+  }
+  if (exact) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = quotients[i];
+    return;
+  }
+#pragma unroll 1
+  for (int turn = 0; turn < N; ++turn) {  // the registers rotate, so that there is one division to compile
+    const float quotient = values[0] / divisor;
+#pragma unroll
+    for (int i = 0; i + 1 < N; ++i) values[i] = values[i + 1];
+    values[N - 1] = quotient;
+  }
+}
+
 // A negative exponent gives the truncated reciprocal.
 template <class T> PT_DEVICE T power(T base, T exponent) {
   if (is_negative(exponent)) return abs(base) != 1 ? (T)0 : exponent & 1 ? base : (T)1;

@@ -233,9 +233,20 @@ class Facts:
         return None
 
     def exact(self, expr: Expr) -> Linear:
-        """A form that equals an index expression outright: one atom, if its arithmetic may wrap."""
-        form = self.linear(expr)
-        return form if fits(self.span(form), expr.dtype) else Linear({form.build(expr.dtype): 1})
+        """A form that equals an index expression outright.
+
+        Arithmetic that may wrap becomes one atom. It wraps at a multiple of every vector length, so
+        the position within an aligned vector stays in sight.
+        """
+        form, dtype = self.linear(expr), expr.dtype
+        if fits(self.span(form), dtype):
+            return form
+        for unit in (16, 8, 4, 2):
+            major, minor = form.divided(unit)
+            low, high = self.span(minor)
+            if major.terms and low >= 0 and high < unit:
+                return minor.plus(Linear({major.times(unit).build(dtype) // unit: unit}))
+        return Linear({form.build(dtype): 1})
 
     def gap(self, comparison: Expr) -> Linear | None:
         """Left minus right, for a comparison of indices."""

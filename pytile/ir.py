@@ -637,6 +637,7 @@ class Function:
     shared_bytes: int
     body: Body
     restrict: frozenset[Buffer]  # parameters whose memory nothing writes during the launch
+    all_registers: bool = False  # using fewer would not let more blocks run together
 
 
 class Argument(NamedTuple):

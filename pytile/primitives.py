@@ -31,6 +31,7 @@ _TABLE = (
     Primitive("store", "primitives.cuh"),
     Primitive("load_first", "copy.cuh"),
     Primitive("store_first", "copy.cuh"),
+    Primitive("divide_all", "scalar.cuh"),
     Primitive("copy_async", "primitives.cuh"),
     Primitive("commit_async", "primitives.cuh"),
     Primitive("wait_async", "primitives.cuh"),

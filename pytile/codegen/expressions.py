@@ -39,7 +39,9 @@ def _print(expr: Expr, names: Names) -> tuple[str, int]:
         case ir.Load():
             return names[expr.buffer] + "".join(f"[{expression(index, names)}]" for index in expr.indices), _ATOM
         case ir.Address():
-            return f"{names[expr.buffer]} + {_operand(expr.indices[0], names, _INFIX['*'])}", _INFIX["+"]
+            (offset,) = expr.indices
+            steps = offset.args if isinstance(offset, ir.Op) and offset.name == "add" and offset.exact else (offset,)
+            return " + ".join([names[expr.buffer], *(_operand(s, names, _INFIX["*"]) for s in steps)]), _INFIX["+"]
         case ir.Combiner():
             a, b, inner, c_type = ir.Var("a", expr.dtype), ir.Var("b", expr.dtype), Names(), expr.dtype.c_name
             head = f"[]({c_type} {inner.declare(a)}, {c_type} {inner.declare(b)}) -> {c_type}"

@@ -62,12 +62,15 @@ class _Printer:
                 c_type = f"pt::ptr<{'' if parameter in written else 'const '}{c_type}>"
                 c_type += " __restrict__" if parameter in function.restrict else ""
             parameters.append(f"\n    {c_type} {self.names.declare(parameter)}")
-        head = f'extern "C" __global__ void __launch_bounds__({function.threads}) {function.name}'
+        bounds = f"{function.threads}, 1" if function.all_registers else function.threads
+        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {function.name}'
         self.write(f"{head}({','.join(parameters)}) {{")
         used = visit.variables(*(expr for stmt in visit.walk(function.body) for expr in visit.operands(stmt)))
         with self.nested():
             for var, source in zip(
-                (function.thread, *function.blocks), ("thread_index", "block_x", "block_y", "block_z"), strict=True
+                (function.thread, *function.blocks),
+                (f"thread_index<{function.threads}>", "block_x", "block_y", "block_z"),
+                strict=True,
             ):
                 if var in used:
                     self.write(f"{self.declaration(var)}pt::{source}();")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 from pytile import arith, ir
 from pytile.dtypes import DType
 from pytile.errors import CompileError
-from pytile.frontend.builder import Block, Builder, current
+from pytile.frontend.builder import Block, Builder, active, current
 from pytile.frontend.values import Scalar, Value, as_index, cast, inner, out_of_scope, static_int
 
 
@@ -131,6 +131,8 @@ class View:
     # ------------------------------------------------------------------ indexing
 
     def _exposed(self, expr: ir.Expr) -> Any:
+        if active.builder:
+            active.builder.parameters.measured.add(self.buffer)
         return expr.value if isinstance(expr, ir.Const) else Value(expr, self.scope)
 
     def _spread(self, key: object) -> tuple[object, ...]:

@@ -107,6 +107,7 @@ class Parameters:
         self.names, self.arguments, self.consts, self.hints = names, arguments, consts, hints
         self.declared: dict[str, ir.Var | ir.Buffer] = {}
         self.annotated: set[str] = set()
+        self.measured: set[ir.Buffer] = set()  # buffers whose extents or strides the program has read
         self.const_names: set[str] = set()
         self.guesses: dict[str, tuple[int, Loc]] = {}
         self._unchecked: list[tuple[str, TensorSpec, TensorType]] = []
@@ -150,6 +151,11 @@ class Parameters:
             return held
         if name in self.annotated or builder.has_launched:
             raise CompileError(f"annotate the tensor `{name}` once, before the first T.Kernel")
+        if self.declared.get(name) in self.measured and visit.variables(*annotation.shape, *annotation.strides):
+            raise CompileError(
+                f"the shape or strides of `{name}` were read before this annotation makes them dynamic, which would "
+                "fix them at the first call's values; annotate it first"
+            )
         array = self.tensor(name, annotation)
         if not isinstance(held, Array):
             return array

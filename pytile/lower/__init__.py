@@ -90,7 +90,7 @@ def lower(program: ir.Program, target: Target, variant: Variant, options: Option
 
     def lower_kernel(kernel: ir.Kernel) -> ir.Launch:
         threads = math.prod(kernel.threads)
-        if visit.contains(kernel.body, ir.BLOCK_WIDE):
+        if any(map(_needs_whole_warps, visit.walk(kernel.body))):
             threads += -threads % WARP
         facts.declare_defined(kernel)
         below_grid = [ir.less(block, extent) for block, extent in zip(kernel.blocks, kernel.grid, strict=True)]
@@ -122,6 +122,10 @@ def lower(program: ir.Program, target: Target, variant: Variant, options: Option
 
     body = visit.rewrite(program.body, on_host)
     return Lowered(replace(program, body=body), tuple(remarks))
+
+
+def _needs_whole_warps(stmt: Stmt) -> bool:
+    return isinstance(stmt, ir.BLOCK_WIDE) or (isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "fragment")
 
 
 def _run_passes(ctx: Context, host_names: list[Var]) -> Body:

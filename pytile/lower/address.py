@@ -18,12 +18,8 @@ from pytile.lower.context import Context
 from pytile.target import VECTOR_BYTES
 
 
-def _aligned(size: Expr, buffer: Buffer, ctx: Context) -> Expr:
-    """`size`, written so that its divisibility shows if it is one of an aligned tensor's run-time strides."""
-    if isinstance(size, ir.Const) or buffer.base or buffer in ctx.unaligned or size not in buffer.strides[:-1]:
-        return size
-    unit = VECTOR_BYTES // buffer.dtype.bytes
-    return size if ctx.facts.linear(size).content % unit == 0 else size // unit * unit
+def _aligned(size: Expr, ctx: Context) -> Expr:
+    return ctx.pitches.get(ctx.facts.simplify(size), size) if ctx.pitches else size
 
 
 def dense_offset(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> Expr:
@@ -32,7 +28,7 @@ def dense_offset(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> Expr:
     dtype = ctx.index_dtype if in_global else dtypes.int32
     offset: Expr = ir.const(0, dtype)
     for index, stride in zip(indices, buffer.strides if in_global else ir.dense_strides(buffer.shape), strict=True):
-        offset = offset + ir.cast(index, dtype) * ir.cast(_aligned(stride, buffer, ctx), dtype)
+        offset = offset + ir.cast(index, dtype) * ir.cast(_aligned(stride, ctx), dtype)
     return offset
 
 
@@ -53,7 +49,7 @@ def in_bounds(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> list[Exp
         return []
     conditions = []
     for index, extent in zip(indices, buffer.shape, strict=True):
-        conditions += [ir.index_op("le", 0, index), ir.less(index, _aligned(extent, buffer, ctx))]
+        conditions += [ir.index_op("le", 0, index), ir.less(index, _aligned(extent, ctx))]
     return [condition for condition in map(ctx.facts.simplify, conditions) if condition != ir.TRUE]
 
 

@@ -30,6 +30,7 @@ class Context:
     thread: Var
     stage_limit: int
 
+    pitches: dict[Expr, Expr] = field(default_factory=dict)  # run-time strides, written to show what divides them
     varying: set[Var | Buffer] = field(default_factory=set)  # variables and locals that differ between threads
     layouts: dict[Buffer, Layout] = field(default_factory=dict)
     warp_grids: dict[Buffer, tuple[int, int]] = field(default_factory=dict)  # of tensor-core accumulators

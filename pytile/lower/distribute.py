@@ -13,10 +13,11 @@ from collections.abc import Callable, Iterable, Sequence
 from pytile import ir, visit
 from pytile.arith import ceildiv
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
-from pytile.layout import Layout, Sweep
+from pytile.layout import Layout, Sweep, split
 from pytile.lower import build
 from pytile.lower.coalesce import floor_power_of_two
 from pytile.lower.context import Context
+from pytile.lower.vectorize import MAX_LANES
 
 _MAX_UNROLLED_TRIPS = 8
 _MAX_UNROLLED_COPIES = 24  # asynchronous copies hold no registers, and fold their addresses when unrolled
@@ -60,8 +61,24 @@ def _at(body: Body, loop: ir.Parallel, point: dict[Var, Expr], axes: Iterable[in
     return build.when(ctx.facts.simplify(inside), visit.map_exprs(body, lambda expr: visit.substitute(expr, point)))
 
 
+def _vector_factors(loop: ir.Parallel, layout: Layout) -> list[int]:
+    """How much of each slot digit the vector loop takes.
+
+    Usually that is a run of neighbouring elements. Work within registers needs no neighbours, so
+    there the rest of the row joins in, and more lanes share what is common to them.
+    """
+    factors = [1] * len(layout.slots)
+    if layout.width > 1:
+        factors[0] = math.gcd(layout.width, floor_power_of_two(loop.width or MAX_LANES), MAX_LANES)
+    if factors and not layout.is_padded and not any(access.buffer.in_memory for access in visit.accesses(loop.body)):
+        for position, digit in enumerate(layout.slots):
+            if digit.axis == layout.slots[0].axis and factors[position] == 1:
+                factors[position] = math.gcd(digit.extent, MAX_LANES // math.prod(factors))
+    return factors
+
+
 def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
-    """A loop with a fragment's kind of layout: one nested loop for each slot digit."""
+    """A loop with a fragment's kind of layout: one nested loop for each slot digit, around a vector loop."""
     on_fragments = [access for access in visit.accesses(loop.body) if access.buffer.scope == "fragment"]
     indexing = visit.variables(*(index for access in on_fragments for index in access.indices or ()))
     picks_register = [digit.axis is not None and loop.vars[digit.axis] in indexing for digit in layout.slots]
@@ -83,22 +100,23 @@ def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
         body = visit.rewrite(body, once) if every_replica else body
         return _at(body, loop, _point(loop, layout.coordinates(ctx.thread, digits)), range(len(loop.vars)), ctx)
 
-    def nest(digits: tuple[Expr, ...]) -> Body:
-        position = len(layout.slots) - len(digits) - 1
+    factors = _vector_factors(loop, layout)
+
+    def nest(majors: tuple[Expr, ...]) -> Body:
+        position = len(layout.slots) - len(majors) - 1
         if position < 0:
-            return innermost(digits)
+
+            def lane(v: Expr) -> Body:
+                return innermost([m * f + minor for m, f, minor in zip(majors, factors, split(v, [*factors, 1]))])
+
+            return build.repeat(ctx, "v", math.prod(factors), lane, "vector")
         extent, axis, _ = layout.slots[position]
-        name = loop.vars[axis or 0].name
         if picks_register[position]:
             kind: ir.LoopKind = "unrolled" if registers <= build.MAX_UNROLLED_SLOTS else "rolled"
         else:
             kind = "unrolled" if layout.slot_count <= 8 * _MAX_UNROLLED_TRIPS else "batched"
-        width = math.gcd(extent, floor_power_of_two(loop.width or 16)) if position == 0 and layout.width > 1 else 1
-
-        def vector(major: Expr) -> Body:
-            return build.repeat(ctx, "v", width, lambda v: nest((major * width + v, *digits)), "vector")
-
-        return build.repeat(ctx, name, extent // width, vector, kind)
+        name = loop.vars[axis or 0].name
+        return build.repeat(ctx, name, extent // factors[position], lambda major: nest((major, *majors)), kind)
 
     return nest(()) if every_replica else build.when(is_first, nest(()))
 

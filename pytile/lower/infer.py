@@ -70,9 +70,10 @@ def infer_layouts(body: Body, ctx: Context) -> Body:
         if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "fragment":
             shape, fragment = stmt.buffer.extents, stmt.buffer
             if fragment not in ctx.layouts:
-                small = fragment.size <= _MAX_REPLICATED
-                spread = layout.coalesced(shape, ctx.threads, range(len(shape))[::-1], 1)
-                ctx.layouts[fragment] = Layout.replicated(shape, ctx.threads) if small else spread
+                if fragment.size <= _MAX_REPLICATED:
+                    ctx.layouts[fragment] = Layout.replicated(shape, ctx.threads)
+                else:
+                    ctx.layouts[fragment] = layout.coalesced(shape, ctx.threads, range(len(shape))[::-1], 1)
             ctx.remark(stmt.loc, f"fragment `{fragment.name}` {list(shape)}: {ctx.layouts[fragment]}")
         return (replace(stmt, layout=chosen[stmt]),) if isinstance(stmt, ir.Parallel) else None
 

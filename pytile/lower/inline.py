@@ -17,6 +17,7 @@ from pytile import dtypes, ir, layout, visit
 from pytile.arith import is_index
 from pytile.ir import Body, Expr, Stmt, Var
 from pytile.lower.context import Context
+from pytile.target import VECTOR_BYTES
 
 _MAX_NODES = 40  # larger values stay behind their names, so that chains of bindings cannot blow up
 
@@ -26,6 +27,9 @@ def inline_indices(body: Body, ctx: Context) -> Body:
     used_axes = max((axis + 1 for axis, extent in enumerate(ctx.kernel.threads) if extent > 1), default=1)
     digits = [*layout.split(ctx.thread, ctx.kernel.threads[:used_axes]), ir.ZERO, ir.ZERO]
     values: dict[Var, Expr] = dict(zip(ctx.kernel.thread_ids, digits, strict=False))
+
+    ctx.pitches = _aligned_pitches(body, ctx)
+    values |= {size: shown for size, shown in ctx.pitches.items() if isinstance(size, Var)}
 
     def block(stmts: Body, keep_names: bool) -> Iterator[Stmt]:
         for stmt in stmts:
@@ -43,6 +47,18 @@ def inline_indices(body: Body, ctx: Context) -> Body:
             yield visit.map_bodies(stmt, lambda inner, keeps=keeps: block(inner, keeps))  # type: ignore[misc]
 
     return tuple(block(body, True))
+
+
+def _aligned_pitches(body: Body, ctx: Context) -> dict[Expr, Expr]:
+    """The variant promises that these strides are whole vectors. `n // 4 * 4` says so wherever n is used."""
+    units: dict[Expr, int] = {}
+    for tensor in dict.fromkeys(access.buffer for access in visit.accesses(body)):
+        if tensor.scope == "global" and not tensor.base and tensor not in ctx.unaligned:
+            for pitch in map(ctx.facts.simplify, tensor.strides[:-1]):
+                unit = VECTOR_BYTES // tensor.dtype.bytes
+                if not isinstance(pitch, ir.Const) and ctx.facts.linear(pitch).content % unit:
+                    units[pitch] = max(unit, units.get(pitch, 1))
+    return {pitch: pitch // unit * unit for pitch, unit in units.items()}
 
 
 def _is_small_index(value: Expr) -> bool:

@@ -16,8 +16,8 @@ from pytile import dtypes, ir, visit
 from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.lower.context import Context
-from pytile.lower.simplify import choose_operators
-from pytile.target import MAX_GRID_X, MAX_GRID_YZ, MAX_PARAMETER_BYTES
+from pytile.lower.integers import choose_operators
+from pytile.target import MAX_GRID_X, MAX_GRID_YZ, MAX_PARAMETER_BYTES, MAX_REGISTERS, REGISTER_FILE
 
 _MAX_HOISTED = 32
 
@@ -75,7 +75,9 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
     rank: dict[object, int] = {param: n for n, param in enumerate(dict.fromkeys((*program.params, *program.tensors)))}
     arguments.sort(key=lambda argument: rank.get(argument.value, len(rank)))
     _check_size(arguments, ctx)
-    function = ir.Function(name, ctx.threads, ctx.thread, blocks, ctx.shared_bytes, body, restrict)
+    resident = ctx.target.shared_bytes // max(ctx.shared_bytes, 1)
+    all_registers = resident == 1 or resident * ctx.threads * MAX_REGISTERS <= REGISTER_FILE
+    function = ir.Function(name, ctx.threads, ctx.thread, blocks, ctx.shared_bytes, body, restrict, all_registers)
     return ir.Launch(function, grid, tuple(arguments), loc=ctx.kernel.loc)
 
 

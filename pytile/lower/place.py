@@ -8,7 +8,7 @@ from pytile import ir, visit
 from pytile.errors import CompileError
 from pytile.ir import Body, Buffer
 from pytile.lower.context import Context
-from pytile.target import BANK_ROW_BYTES, VECTOR_BYTES
+from pytile.target import BANK_ROW_BYTES, MAX_REGISTERS, VECTOR_BYTES
 
 _MIN_REUSED_BYTES = 1024  # reuse costs barriers, which a small buffer does not repay
 _MAX_LOCAL_BYTES = 32 * 1024  # the driver reserves this much for every thread that the GPU can hold
@@ -54,7 +54,7 @@ def _check_registers(allocations: list[ir.Allocate], ctx: Context) -> None:
                     f"the limit is {_MAX_LOCAL_BYTES:,}; use a smaller tile or more threads",
                     stmt.loc,
                 )
-            if size > 4 * 255:
+            if size > 4 * MAX_REGISTERS:
                 ctx.remark(stmt.loc, f"`{stmt.buffer.name}` is too large for registers, and lies in local memory", True)
 
 

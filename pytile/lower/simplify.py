@@ -1,9 +1,7 @@
 """Tidy thread IR: fold indices, drop the guards that ranges prove, and remove what nothing uses.
 
-    if tid < 128:                                 (of 128 threads)
-        y[tid // 8 * 8 + tid % 8] = 0     ->      y[tid] = 0
-
-`choose_operators` then marks the integer operations that C's own operators get right.
+if tid < 128:                                 (of 128 threads)
+    y[tid // 8 * 8 + tid % 8] = 0     ->      y[tid] = 0
 """
 
 from __future__ import annotations
@@ -12,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytile import dtypes, ir, visit
-from pytile.arith import Facts, Range, fits, is_index, negate, product_range
+from pytile.arith import Facts, fits, negate
 from pytile.ir import Body, Buffer, Expr, Op, Stmt, Var
 from pytile.lower.context import Context
 
@@ -101,48 +99,3 @@ def _prune(body: Body, used: set[Var | Buffer]) -> Body:
                 used.add(node if isinstance(node, Var) else node.buffer)
         kept.append(stmt)
     return tuple(reversed(kept))
-
-
-def choose_operators(body: Body, facts: Facts) -> Body:
-    def choose(stmt: Stmt) -> Stmt:
-        facts.declare_defined(stmt)
-        result = visit.map_operands(stmt, lambda expr: _choose(expr, facts)[0])
-        if isinstance(stmt, ir.Store) and isinstance(result, ir.Store):
-            result = replace(result, indices=tuple(_choose(index, facts, is_offset=True)[0] for index in stmt.indices))
-        if isinstance(stmt, ir.If) and isinstance(result, ir.If):
-            then = choose_operators(stmt.then, facts.assuming(stmt.condition))
-            return replace(result, then=then, otherwise=choose_operators(stmt.otherwise, facts))
-        return visit.map_bodies(result, lambda block: choose_operators(block, facts))
-
-    return tuple(map(choose, body))
-
-
-def _choose(expr: Expr, facts: Facts, is_offset: bool = False) -> tuple[Expr, Range]:
-    """The expression with its exact operations marked, and its range.
-
-    An offset that is used lies within its buffer, so no sum or product of non-negative parts in it overflows.
-    """
-    below = visit.children(expr)
-    if not isinstance(expr, Op):
-        result = visit.with_children(expr, [_choose(child, facts, is_offset=True)[0] for child in below])
-        return result, facts.bounds(expr) if expr.dtype.is_integer else (0, 0)
-    name, dtype = expr.name, expr.dtype
-    chosen = [_choose(child, facts, is_offset and name in ("add", "mul", "select")) for child in below]
-    args = tuple(arg for arg, _ in chosen)
-    if not dtype.is_integer:
-        return Op(name, args, dtype), (0, 0)
-    a, b = chosen[0][1], chosen[-1][1]
-    if name in ("add", "sub", "mul"):
-        span = {"add": (a[0] + b[0], a[1] + b[1]), "sub": (a[0] - b[1], a[1] - b[0]), "mul": product_range(a, b)}[name]
-        if is_offset and name != "sub" and a[0] >= 0 and b[0] >= 0:
-            span = span[0], min(span[1], dtype.max)
-        if fits(span, dtype):
-            return Op(name, args, dtype, exact=True), span
-        return Op(name, args, dtype, exact=dtype.kind == "uint" and dtype.bits >= 32), (dtype.min, dtype.max)
-    bounds, divisor = facts.bounds(expr), ir.static(args[-1]) or 0
-    if name in ("floordiv", "mod") and is_index(dtype) and divisor > 0 and divisor & (divisor - 1) == 0:
-        name, operand = ("shr", divisor.bit_length() - 1) if name == "floordiv" else ("bitand", divisor - 1)
-        return Op(name, (args[0], ir.const(operand, dtype)), dtype, exact=name == "shr"), bounds
-    if name in ("floordiv", "mod"):
-        return Op(name, args, dtype, exact=a[0] >= 0 and b[0] > 0), bounds
-    return Op(name, args, dtype, exact=name == "shr" and 0 <= b[0] and b[1] < dtype.bits), bounds

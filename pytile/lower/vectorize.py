@@ -22,7 +22,7 @@ from pytile.lower.address import address, in_bounds, step_along, vector_width
 from pytile.lower.context import Context
 from pytile.lower.copies import MIN_ASYNC_BYTES, copied_element
 
-_MAX_LANES = 16
+MAX_LANES = 16
 
 
 class Mask(NamedTuple):
@@ -40,7 +40,7 @@ def check_vector_loops(body: Body, ctx: Context) -> Body:
             return None
         loop = visit.map_bodies(loop, lambda inner: check_vector_loops(inner, ctx))
         extent = ir.static(loop.stop) or 0
-        lanes = min(extent & -extent, _MAX_LANES)
+        lanes = min(extent & -extent, MAX_LANES)
         simple = ir.static(loop.start) == 0 and ir.static(loop.step) == 1 and lanes > 1
         if not simple or visit.jumps_out(loop.body) or not _independent(loop, ctx):
             return (replace(loop, kind="unrolled" if 0 < extent <= build.MAX_UNROLLED_SLOTS else "serial"),)
@@ -128,16 +128,9 @@ class _Vectorizer:
                 enabled.append(part)
                 continue
             gap = self.facts.gap(part)
-            if gap is None or not isinstance(part, ir.Op) or part.name not in ("lt", "le"):
+            step = gap and step_along(gap, self.lane)
+            if gap is None or step is None or not isinstance(part, ir.Op) or part.name not in ("lt", "le"):
                 return None
-            step = step_along(gap, self.lane)
-            if step is None:  # the arithmetic may wrap, though never inside an aligned vector
-                sides = [self.facts.linear(side) for side in part.args]
-                steps = [step_along(side, self.lane) for side in sides]
-                if steps not in ([1, 0], [0, 1]) or sides[steps.index(1)].without(self.lane).content % self.lanes:
-                    return None
-                step, gap = 1 if steps[0] else -1, self.facts.gap(ir.Op(part.name, self.at(part.args, 0), part.dtype))
-                assert gap is not None
             # The condition is now: step x lane < room.
             room = gap.without(self.lane).times(-1)
             room = room._replace(constant=room.constant + (part.name == "le"))
@@ -229,6 +222,17 @@ class _Vectorizer:
 
         return build.when(mask.enabled, build.repeat(self.ctx, "piece", self.lanes // width, piece))
 
+    def shares_divisor(self, expr: Expr, store: ir.Store) -> bool:
+        """Whether the lanes divide by one float32, and so can share the work of an exact division."""
+        if not isinstance(expr, ir.Op) or (expr.name, expr.dtype) != ("div", dtypes.float32):
+            return False
+        dividend, divisor = expr.args
+        careful = self.ctx.options.vectorize and not self.ctx.options.fast_math
+        # The division runs ahead of the store, so no lane may need what another has stored.
+        stored = [n for n in visit.nodes(expr) if isinstance(n, ir.Load) and n.buffer is store.buffer]
+        in_place = all(load.indices == store.indices and self.moves(*load.indices) for load in stored)
+        return careful and in_place and self.moves(dividend) and not self.moves(self.facts.simplify(divisor))
+
     def store(self, store: ir.Store, count: Expr | None) -> Iterator[Stmt]:
         loads: list[Stmt] = []
         loaded: dict[tuple[Expr, tuple[Expr, ...]], Expr] = {}
@@ -252,7 +256,16 @@ class _Vectorizer:
                     for b, side in zip(below[1:], sides, strict=False)
                 ]
                 return visit.with_children(expr, [fetch(test, when), *lazy])
-            return visit.with_children(expr, [fetch(child, when) for child in below])
+            expr = visit.with_children(expr, [fetch(child, when) for child in below])
+            if not when and count is None and self.shares_divisor(expr, store):
+                values, (dividend, divisor) = self.array("quotient", expr.dtype), visit.children(expr)
+                loads.append(ir.Allocate(values, loc=store.loc))
+                loads.append(self.each(ir.Store(values, (self.lane,), dividend, loc=store.loc), None))
+                operands = ir.Address(values, (ir.ZERO,), "update"), *self.at([divisor], 0)
+                loads.append(ir.Call("divide_all", operands, template=(self.lanes,), loc=store.loc))
+                self.improved = True
+                return ir.Load(values, (self.lane,))
+            return expr
 
         fetched = visit.map_operands(store, lambda expr: fetch(expr, ()))
         yield from loads
@@ -285,17 +298,12 @@ class _Vectorizer:
         def piece(number: Expr) -> Body:
             start = number * width
             to = ir.Address(*address(store.buffer, self.at(store.indices, start), self.ctx), "write")
-            flat, (offset,) = address(source.buffer, self.at(source.indices, start), self.ctx)
-            some = (
-                ir.const(width)
-                if mask.first is None
-                else ir.index_op("max", ir.index_op("min", mask.first - start, width), 0)
-            )
-            valid = ir.op("select", mask.enabled, some, ir.ZERO)
-            # Even a copy of no bytes gets a real address: the tensor's first element.
-            exists = ir.all_of(mask.enabled, ir.less(0, some))
-            offset = ir.op("select", exists, offset, ir.const(0, offset.dtype))
-            return (ir.Call("copy_async", (to, ir.Address(flat, (offset,)), valid), template=(width,), loc=store.loc),)
+            source_at = ir.Address(*address(source.buffer, self.at(source.indices, start), self.ctx))
+            valid = mask.enabled  # all of it or none; or else a count
+            if mask.first is not None:
+                some = ir.index_op("max", ir.index_op("min", mask.first - start, width), 0)
+                valid = ir.op("select", mask.enabled, some, ir.ZERO)
+            return (ir.Call("copy_async", (to, source_at, valid), template=(width,), loc=store.loc),)
 
         pieces = build.repeat(self.ctx, "piece", self.lanes // width, piece)
         if count is None:

@@ -12,6 +12,8 @@ from pytile.errors import ArgumentError
 from pytile.runtime import arrays
 from pytile.runtime.arrays import Array
 
+REMEMBERED_SHAPES = 1024  # whose kernels a call finds without planning again
+
 
 def dense(value: object, name: str) -> Array:
     """An argument, or a contiguous copy of it."""

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.jit import kernel
+from pytile.jit import compile
 from pytile.ops._arrays import dense, empty_like, require_flag
 
 _DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
@@ -61,7 +62,7 @@ def choose_plan(length: int, size: int, dtype: DType) -> Plan:
     return Plan(128 if length > 64 else 64, 64, width, 128)
 
 
-@kernel
+@cache
 def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Plan) -> Any:
     heads, key_heads, length, key_length = (T.dynamic(name) for name in ("heads", "key_heads", "length", "key_length"))
     like_q, like_k = T.Tensor((heads, length, size), dtype), T.Tensor((key_heads, key_length, size), dtype)
@@ -118,4 +119,5 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
                 o_tile[i, j] = sums[i, j] * total[i]
             T.copy(o_tile, out[head, first, own_slice * width])
 
-    return attention
+    # Fast math only flushes weights that float16 could not hold anyway.
+    return compile(attention, pass_configs={"tl.enable_fast_math": dtype is dtypes.float16})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pytile.language as T
@@ -10,7 +11,7 @@ from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.jit import kernel
-from pytile.ops._arrays import Lines, dense, empty_like, require_float, rounded_up
+from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_float, rounded_up
 
 _STRIP = 32  # columns of a tile, when the axis is not the last
 _PER_THREAD = 32  # elements
@@ -29,7 +30,7 @@ def softmax(x: Any, dim: int = -1) -> Any:
     require_float(array, "x")
     lines, y = Lines.along(array, dim), empty_like(array)
     if array.size:
-        run = softmax_kernel(array.dtype, lines.kind(_STRIP), _plan(lines, array.dtype))
+        run = _kernel_for(softmax_kernel, lines, array.dtype)
         run(array.value.reshape(lines), y.value.reshape(lines))
     return y.value
 
@@ -45,9 +46,14 @@ def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
         raise ArgumentError(f"`eps` must be a number, not {eps!r}")
     y = empty_like(array)
     if array.size:
-        run = rms_norm_kernel(array.dtype, scale and scale.dtype, lines.kind(1), _plan(lines, array.dtype))
+        run = _kernel_for(rms_norm_kernel, lines, array.dtype, scale and scale.dtype)
         run(array.value.reshape(lines), scale and scale.value, y.value.reshape(lines), float(eps))
     return y.value
+
+
+@lru_cache(REMEMBERED_SHAPES)
+def _kernel_for(factory: Any, lines: Lines, dtype: DType, *more: object) -> Any:
+    return factory(dtype, *more, lines.kind(_STRIP), _plan(lines, dtype))
 
 
 def _plan(lines: Lines, dtype: DType) -> Plan:

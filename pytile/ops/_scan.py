@@ -1,6 +1,6 @@
 """Scans of whole arrays in one pass over memory.
 
-A block scans one tile in shared memory. Where lines are longer than a tile, the tiles along them
+A block scans a tile in shared memory. Where lines are longer than a tile, the tiles along them
 form a chain (decoupled look-back, after Merrill and Garland): a block publishes its tile's own
 totals, folds those of the tiles before it back to the nearest one that knows its whole prefix, and
 publishes its own prefix in turn. Blocks draw their tiles from a counter, so none waits for a block
@@ -10,6 +10,7 @@ that has not started.
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pytile.language as T
@@ -17,15 +18,16 @@ from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.jit import kernel
-from pytile.ops._arrays import Lines, dense, empty_like, require_flag, rounded_up
+from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_flag, rounded_up
 
 # A link of a chain is 64-bit words, each holding a state above 32 bits of the value, so it needs no fence.
 _EMPTY, _TOTAL, _PREFIX = 0, 1, 2
 
-_STRIP_BYTES = 128  # of each row, when scanning down columns
+_NARROW = 32  # arrays with up to this many columns are compiled for their exact width
 _TILE_BYTES = 16 * 1024  # what short lines are gathered to
-_WHOLE_LINE_BYTES = 48 * 1024  # the longest lines that get no chain
-_CHAINED_TILE_BYTES = 64 * 1024  # a chain advances some 30 tiles per round trip to L2, so they must be large
+_WHOLE_LINE_BYTES = 48 * 1024  # the longest lines that take one tile
+_CHAINED_ROW_BYTES, _CHAINED_COLUMN_BYTES = 44 * 1024, 32 * 1024  # of a tile in a chain: the best on an H100
+_WIDE = 1024  # columns, from which a strip of 64 wastes little at the edge
 
 
 class Plan(NamedTuple):
@@ -49,25 +51,28 @@ def cummax(x: Any, dim: int, reverse: bool = False, *, deterministic: bool = Fal
 
 def _scan(op: str, value: Any, dim: int, reverse: bool, deterministic: bool) -> Any:
     x = dense(value, "x")
-    lines, reverse = Lines.along(x, dim), require_flag(reverse, "reverse")
+    lines, flags = Lines.along(x, dim), (require_flag(reverse, "reverse"), require_flag(deterministic, "deterministic"))
     if x.dtype is dtypes.bool_ and op == "sum":
         raise ArgumentError("`x` holds bools, whose sums do not fit; convert it to an integer type")
     y = empty_like(x)
     if x.size:
-        plan = choose_plan(lines, x.dtype)
-        in_order = require_flag(deterministic, "deterministic") and plan.chained and x.dtype.is_float
-        scan = scan_kernel(op, x.dtype, lines.kind(_STRIP_BYTES // 4), plan, reverse, in_order)
-        scan(x.value.reshape(lines), y.value.reshape(lines))
+        _kernel_for(op, x.dtype, lines, *flags)(x.value.reshape(lines), y.value.reshape(lines))
     return y.value
 
 
+@lru_cache(REMEMBERED_SHAPES)
+def _kernel_for(op: str, dtype: DType, lines: Lines, reverse: bool, deterministic: bool) -> Any:
+    plan = choose_plan(lines, dtype)
+    in_order = deterministic and plan.chained and dtype.is_float
+    return scan_kernel(op, dtype, lines.kind(_NARROW), plan, reverse, in_order)
+
+
 def choose_plan(lines: Lines, dtype: DType) -> Plan:
-    strip = max(_STRIP_BYTES // dtype.bytes, 32)
-    inner = lines.inner if lines.inner <= _STRIP_BYTES // 4 else min(strip, 64)
+    inner = lines.inner if lines.inner <= _NARROW else 32 if dtype.bytes >= 4 and lines.inner < _WIDE else 64
     length = rounded_up(lines.length)
     if length * inner * dtype.bytes > _WHOLE_LINE_BYTES:
-        length = _CHAINED_TILE_BYTES // (inner * dtypes.accumulator(dtype).bytes) // 8 * 8
-        return Plan(Lines(1, length, inner), chained=True)
+        size = _CHAINED_ROW_BYTES if inner == 1 else _CHAINED_COLUMN_BYTES
+        return Plan(Lines(1, size // (inner * dtypes.accumulator(dtype).bytes) // 16 * 16, inner), chained=True)
     while inner < lines.inner and 2 * inner * length * dtype.bytes <= _TILE_BYTES:
         inner *= 2
     outer = 1 if lines.outer == 1 else max(1, _TILE_BYTES // (length * inner * dtype.bytes))
@@ -93,9 +98,10 @@ def scan_kernel(name: str, dtype: DType, kind: Lines, plan: Plan, reverse: bool,
     outer, length, inner = kind.symbolic()
     tensor, (slices, steps, columns) = kind.tensor(dtype), plan.tile
     held = dtypes.accumulator(dtype) if plan.chained else dtype
+    strips, tiles, last = T.ceildiv(inner, columns), T.ceildiv(length, steps), 0 if reverse else steps - 1
 
     @T.macro
-    def load_and_scan(x: Any, origin: tuple[Any, ...], op: _Operator) -> Any:
+    def scanned_tile(x: Any, origin: tuple[Any, ...], op: _Operator) -> Any:
         tile = T.alloc_shared(plan.tile, held)
         T.copy(x[origin], tile)
         if reverse and not op.is_sum and origin[1] + steps > length:  # the zeros past the end would come first
@@ -105,44 +111,36 @@ def scan_kernel(name: str, dtype: DType, kind: Lines, plan: Plan, reverse: bool,
         op.scan(tile, reverse)
         return tile
 
-    @T.prim_func
-    def scan_whole_lines(x: tensor, y: tensor) -> None:
-        strips = T.ceildiv(inner, columns)
-        with T.Kernel(T.ceildiv(outer, slices) * strips, threads=plan.threads) as block:
-            origin = block // strips * slices, 0, block % strips * columns
-            T.copy(load_and_scan(x, origin, _Operator(name, held)), y[origin])
+    def scan_whole(x: tensor, y: tensor) -> None:
+        with T.Kernel(T.ceildiv(outer, slices) * strips, threads=plan.threads) as strip:
+            origin = strip // strips * slices, 0, strip % strips * columns
+            T.copy(scanned_tile(x, origin, _Operator(name, held)), y[origin])
 
-    @T.prim_func
     def scan_chained(x: tensor, y: tensor) -> None:
-        strips, tiles = T.ceildiv(inner, columns), T.ceildiv(length, steps)
-        chains, words = outer * strips, max(1, held.bytes // 4)
-        links = T.alloc_global((tiles, chains, columns * words), T.uint64)
-        counter = T.alloc_global((1,), T.int32)
-        per_block = T.ceildiv(1024, columns * words)
+        chains, words = outer * strips, columns * max(1, held.bytes // 4)
+        links, counter = T.alloc_global((tiles, chains, words), T.uint64), T.alloc_global((1,), T.int32)
+        per_block = T.ceildiv(1024, words)
         with T.Kernel(T.ceildiv(tiles * chains, per_block), threads=256) as block:
-            for n, c in T.Parallel(per_block, columns * words):
+            for n, c in T.Parallel(per_block, words):
                 number = block * per_block + n
                 links[number // chains, number % chains, c] = _EMPTY
             if block == 0:
                 counter[0] = 0
 
         with T.Kernel(tiles * chains, threads=plan.threads):
-            op, ticket = _Operator(name, held), T.alloc_shared((1,), T.int32)
+            op, ticket, carries = _Operator(name, held), T.alloc_shared(1, T.int32), T.alloc_shared(columns, held)
             if T.get_thread_binding() == 0:
                 ticket[0] = T.atomic_add(counter[0], 1, return_prev=True)
-            drawn = T.max(ticket[0], 0)
+            drawn = T.clamp(ticket[0], 0, tiles * chains)  # which gives it the range and the width of an index
             position, chain = drawn // chains, drawn % chains
             start = (tiles - 1 - position if reverse else position) * steps
             origin = chain // strips, start, chain % strips * columns
-            tile = load_and_scan(x, origin, op)
-            carries = T.alloc_shared((columns,), held)
-            _look_back(
-                links[:, chain, :], position, tile[0, 0 if reverse else steps - 1, :], carries, op, plan, in_order
-            )
+            tile = scanned_tile(x, origin, op)
+            _look_back(links[:, chain, :], position, tile[0, last, :], carries, op, plan, in_order)
             for i, c in T.Parallel(steps, columns):
                 y[origin[0], start + i, origin[2] + c] = op(carries[c], tile[0, i, c])
 
-    return scan_chained if plan.chained else scan_whole_lines
+    return T.prim_func(scan_chained if plan.chained else scan_whole)
 
 
 @T.macro

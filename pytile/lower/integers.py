@@ -1,0 +1,69 @@
+"""Choose how each integer operation is spelled: by C's own operator, wherever ranges show that it is right.
+
+    x[add(mul(tid, 4), 512)] = floordiv(tid, 8)      ->      x[tid * 4 + 512] = tid >> 3
+
+The part of a pointer that unrolling will make constant goes last, where it becomes an immediate.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytile import ir, visit
+from pytile.arith import Facts, Linear, Range, fits, is_index, product_range
+from pytile.ir import Body, Expr, Op, Stmt, Var
+
+
+def choose_operators(body: Body, facts: Facts, unrolled: frozenset[Var] = frozenset()) -> Body:
+    def choose(stmt: Stmt) -> Stmt:
+        facts.declare_defined(stmt)
+        result = visit.map_operands(stmt, lambda expr: _choose(_constant_last(expr, facts, unrolled), facts)[0])
+        if isinstance(stmt, ir.Store) and isinstance(result, ir.Store):
+            result = replace(result, indices=tuple(_choose(index, facts, is_offset=True)[0] for index in stmt.indices))
+        if isinstance(stmt, ir.If) and isinstance(result, ir.If):
+            then = choose_operators(stmt.then, facts.assuming(stmt.condition), unrolled)
+            return replace(result, then=then, otherwise=choose_operators(stmt.otherwise, facts, unrolled))
+        known = unrolled | {stmt.var} if isinstance(stmt, ir.For) and stmt.kind == "unrolled" else unrolled
+        return visit.map_bodies(result, lambda block: choose_operators(block, facts, known))
+
+    return tuple(map(choose, body))
+
+
+def _constant_last(pointer: Expr, facts: Facts, unrolled: frozenset[Var]) -> Expr:
+    if not isinstance(pointer, ir.Address) or not pointer.buffer.in_memory:
+        return pointer
+    form, dtype = facts.linear(pointer.indices[0]), pointer.indices[0].dtype
+    known = {atom: c for atom, c in form.terms.items() if visit.is_pure(atom) and visit.variables(atom) <= unrolled}
+    constant = Linear(known, form.constant)
+    return replace(pointer, indices=(form.plus(constant, -1).build(dtype) + constant.build(dtype),))
+
+
+def _choose(expr: Expr, facts: Facts, is_offset: bool = False) -> tuple[Expr, Range]:
+    """The expression with its exact operations marked, and its range.
+
+    An offset that is used lies within its buffer, so no sum or product of non-negative parts in it overflows.
+    """
+    below = visit.children(expr)
+    if not isinstance(expr, Op):
+        result = visit.with_children(expr, [_choose(child, facts, is_offset=True)[0] for child in below])
+        return result, facts.bounds(expr) if expr.dtype.is_integer else (0, 0)
+    name, dtype = expr.name, expr.dtype
+    chosen = [_choose(child, facts, is_offset and name in ("add", "mul", "select")) for child in below]
+    args = tuple(arg for arg, _ in chosen)
+    if not dtype.is_integer:
+        return Op(name, args, dtype), (0, 0)
+    a, b = chosen[0][1], chosen[-1][1]
+    if name in ("add", "sub", "mul"):
+        span = {"add": (a[0] + b[0], a[1] + b[1]), "sub": (a[0] - b[1], a[1] - b[0]), "mul": product_range(a, b)}[name]
+        if is_offset and name != "sub" and a[0] >= 0 and b[0] >= 0:
+            span = span[0], min(span[1], dtype.max)
+        if fits(span, dtype):
+            return Op(name, args, dtype, exact=True), span
+        return Op(name, args, dtype, exact=dtype.kind == "uint" and dtype.bits >= 32), (dtype.min, dtype.max)
+    bounds, divisor = facts.bounds(expr), ir.static(args[-1]) or 0
+    if name in ("floordiv", "mod") and is_index(dtype) and divisor > 0 and divisor & (divisor - 1) == 0:
+        name, operand = ("shr", divisor.bit_length() - 1) if name == "floordiv" else ("bitand", divisor - 1)
+        return Op(name, (args[0], ir.const(operand, dtype)), dtype, exact=name == "shr"), bounds
+    if name in ("floordiv", "mod"):
+        return Op(name, args, dtype, exact=a[0] >= 0 and b[0] > 0), bounds
+    return Op(name, args, dtype, exact=name == "shr" and 0 <= b[0] and b[1] < dtype.bits), bounds
