@@ -43,7 +43,8 @@ def widen(program: ir.Program) -> ir.Program:
             shape, strides = tuple(map(retype, buffer.shape)), tuple(map(retype, buffer.strides))
             if buffer.strides == ir.dense_strides(buffer.shape):
                 strides = ir.dense_strides(tuple(map(index, shape)))
-            tensors[buffer] = replace(buffer, shape=shape, strides=strides, base=buffer.base and tensor(buffer.base))
+            new = replace(buffer, shape=shape, strides=strides, base=buffer.base and tensor(buffer.base))
+            tensors[buffer] = tensors[new] = new
         return tensors.get(buffer, buffer)
 
     def statement(old: Stmt) -> Stmt:
@@ -71,5 +72,5 @@ def widen(program: ir.Program) -> ir.Program:
 
     sizes = tuple(map(wide, program.sizes))
     params = tuple(tensor(p) if isinstance(p, Buffer) else wider.get(p, p) for p in program.params)
-    body = visit.redirect(block(program.body), lambda buffer, indices: (tensors.get(buffer, buffer), indices))
+    body = visit.redirect(block(program.body), lambda buffer, indices: (tensor(buffer), indices))
     return replace(program, params=params, sizes=sizes, body=body, results=tuple(map(tensor, program.results)))
