@@ -34,6 +34,13 @@ class Candidate(NamedTuple):
     followers: Body
 
 
+class Stretch(NamedTuple):
+    """Part of an iteration: copies for a later one, then this one's own work."""
+
+    copies: list[Stmt]
+    work: list[Stmt]
+
+
 def pipeline_loops(body: Body, ctx: Context) -> Body:
     def pipeline(stmt: Stmt) -> Iterable[Stmt] | None:
         if not isinstance(stmt, ir.For) or stmt.stages < 2:
@@ -47,8 +54,18 @@ def pipeline_loops(body: Body, ctx: Context) -> Body:
             if wanted and not any(_candidates(stmt.body, ())):
                 ctx.remark(stmt.loc, "the loop copies nothing from global to shared memory, so it stays serial", True)
             return (replace(stmt, body=visit.rewrite(stmt.body, pipeline), stages=stmt.stages if wanted else 0),)
-        rest = visit.rewrite(stmt.body, lambda inner: () if inner in producers else pipeline(inner))
-        return _pipelined(replace(stmt, body=rest), list(producers.values()), stages, ctx)
+        # Each copy starts where it was written, which spreads the copies' addresses and traffic over
+        # the iteration. A jump could skip that place, and then all start at the top.
+        stretches = [Stretch([], [])]
+        for part in stmt.body:
+            starting = [producers[inner] for inner in visit.walk([part]) if inner in producers]
+            if starting and stretches[-1].work and not visit.jumps_out(stmt.body):
+                stretches.append(Stretch([], []))
+            stretches[-1].copies.extend(s for load, test in starting for s in build.when(test, [load.loop]))
+            stretches[-1].work.extend(
+                visit.rewrite([part], lambda inner: () if inner in producers else pipeline(inner))
+            )
+        return _pipelined(stmt, stretches, [load.store.buffer for load, _ in producers.values()], stages, ctx)
 
     return visit.rewrite(body, pipeline)
 
@@ -157,9 +174,10 @@ class _Liveness:
         return holds
 
 
-def _pipelined(loop: ir.For, producers: list[tuple[TileLoad, Expr]], stages: int, ctx: Context) -> Iterator[Stmt]:
+def _pipelined(
+    loop: ir.For, stretches: list[Stretch], tiles: list[Buffer], stages: int, ctx: Context
+) -> Iterator[Stmt]:
     trips, loc = ctx.facts.simplify(build.trip_count(loop)), loop.loc
-    tiles = [load.store.buffer for load, _ in producers]
     rings = {tile: replace(tile, shape=(ir.const(stages), *tile.shape)) for tile in tiles}
     names = ", ".join(f"`{tile.name}`" for tile in tiles)
     ctx.remark(loc, f"pipelines {names} through cp.async, in {stages} stages")
@@ -169,17 +187,21 @@ def _pipelined(loop: ir.For, producers: list[tuple[TileLoad, Expr]], stages: int
         moved = visit.map_exprs(stmts, lambda expr: visit.substitute(expr, value))
         return visit.redirect(moved, lambda b, at: (rings[b], (number % stages, *at)) if b in rings else (b, at))
 
-    def issue(number: Expr) -> Body:
-        copies = [stmt for load, condition in producers for stmt in build.when(condition, [load.loop])]
-        return ir.If(ir.less(number, trips), iteration(copies, number), loc=loc), commit()
+    def issue(copies: list[Stmt], number: Expr) -> Stmt:
+        return ir.If(ir.less(number, trips), iteration(copies, number), loc=loc)
 
     count = Var(loop.var.name, trips.dtype)
     main = replace(
         loop, var=count, start=ir.const(0, count.dtype), stop=trips, step=ir.const(1, count.dtype), kind="rolled"
     )
     ctx.facts.declare_defined(main)
-    arrive = ir.Wait(stages - 2, tuple(rings.values()), loc=loc), ir.Barrier(loc=loc)
+    body: list[Stmt] = [ir.Wait(stages - 2, tuple(rings.values()), loc=loc), ir.Barrier(loc=loc)]
+    for stretch in stretches:
+        body += [issue(stretch.copies, count + (stages - 1))] if stretch.copies else []
+        body += [commit()] if stretch is stretches[-1] else []
+        body += iteration(stretch.work, count)
+    copies = [copy for stretch in stretches for copy in stretch.copies]
     yield from (ir.Allocate(ring, loc=loc) for ring in rings.values())
-    yield from build.repeat(ctx, "ahead", stages - 1, issue, "rolled")
-    yield replace(main, body=(*arrive, *issue(count + (stages - 1)), *iteration(loop.body, count)))
+    yield from build.repeat(ctx, "ahead", stages - 1, lambda number: (issue(copies, number), commit()), "rolled")
+    yield replace(main, body=tuple(body))
     yield ir.Wait(0, tuple(rings.values()), loc=loc)
