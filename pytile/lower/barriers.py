@@ -7,7 +7,8 @@
                                            y[k, :] = s[::-1]
 
 The walk carries the accesses that no barrier has covered. A branch that only some threads take is
-cut in two around a barrier. Within a loop whose trip count differs between threads there can be none.
+cut in two around a barrier. Within a loop whose trip count differs between threads there can be none,
+nor within one, in such a branch, whose end the other threads cannot foresee.
 """
 
 from __future__ import annotations
@@ -34,6 +35,14 @@ def insert_barriers(body: Body, ctx: Context) -> Body:
     return walker.block(body, {}, _Scope(Owner("thread", (ctx.thread,))))[0]
 
 
+def _ends_on_data(stmt: Stmt) -> bool:
+    """Whether a statement is a loop that may never end, or that jumps on what memory holds."""
+    if not isinstance(stmt, ir.For):
+        return isinstance(stmt, ir.Loop)
+    exits = (inner for inner in visit.walk(stmt.body) if isinstance(inner, ir.If) and visit.jumps_out([inner]))
+    return not visit.is_pure(*(branch.condition for branch in exits))
+
+
 @dataclass
 class _Scope:
     """Where the walk is. With `records` off it only carries what it was given, as round a back edge."""
@@ -47,6 +56,7 @@ class _Walker:
     def __init__(self, ctx: Context, hazards: Hazards) -> None:
         self.ctx, self.hazards = ctx, hazards
         self.inserted: set[Stmt] = set()
+        self.private: set[Stmt] = set()  # loops that the threads outside their branch cannot follow
 
     def barrier(self, before: Stmt) -> Stmt:
         barrier = ir.Barrier(loc=before.loc)
@@ -65,7 +75,7 @@ class _Walker:
                 pending = {}
             elif isinstance(stmt, (ir.Break, ir.Continue)):
                 scope.jumps |= pending
-            parts = diverges(stmt, self.ctx)
+            parts = stmt in self.private or diverges(stmt, self.ctx)
             is_control = isinstance(stmt, (ir.If, ir.For, ir.Loop))
             owner = self.narrowed(stmt, scope.owner) if parts else scope.owner
             touches = list(self.hazards.touches(stmt, owner, inside=parts or not is_control))
@@ -129,28 +139,21 @@ class _Walker:
 
     def partial_branch(self, branch: ir.If, owner: Owner) -> tuple[Body, Pending]:
         """A branch that only some threads take. Its two sides run one after the other."""
+        self.private.update(filter(_ends_on_data, visit.walk([branch])))
         inner = _Scope(owner)
         then, pending = self.block(branch.then, {}, inner)
         otherwise, pending = self.block(branch.otherwise, pending, inner)
-        stmts = list(visit.walk(then + otherwise))
-        if self.inserted.isdisjoint(stmts) or any(
-            isinstance(s, (ir.Break, ir.Continue)) and self.cuts(s, stmts) for s in stmts
-        ):
+        if self.inserted.isdisjoint(visit.walk(then + otherwise)):
             return (branch,), dict.fromkeys(self.hazards.touches(branch, owner))
         return tuple(self.opened(replace(branch, then=then, otherwise=otherwise), ir.TRUE)), pending
-
-    def cuts(self, jump: Stmt, stmts: list[Stmt]) -> bool:
-        """Whether a jump leaves a loop that holds an inserted barrier, which the other threads would then miss."""
-        loops = [list(visit.walk(stmt.body)) for stmt in stmts if isinstance(stmt, (ir.For, ir.Loop))]
-        innermost = [inside for inside in loops if jump in inside][-1:]
-        return not innermost or not self.inserted.isdisjoint(innermost[0])
 
     def under(self, condition: Expr, body: Body) -> Iterable[Stmt]:
         """The statements, with all threads reaching the inserted barriers and the rest under `condition`."""
         for stmt in body:
-            if self.inserted.isdisjoint(visit.walk([stmt])):
+            jumps = visit.jumps_out([stmt])  # from a loop that holds a barrier, which all must leave together
+            if not jumps and self.inserted.isdisjoint(visit.walk([stmt])):
                 yield from guarded(stmt, condition)
-            elif isinstance(stmt, ir.If):
+            elif not jumps and isinstance(stmt, ir.If):
                 yield from self.opened(stmt, condition)
             else:
                 yield visit.map_bodies(stmt, lambda inner: self.under(condition, inner))

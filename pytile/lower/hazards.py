@@ -45,12 +45,19 @@ class Hazards:
         written = visit.written(body)
         self.changing = {a.buffer for a in visit.accesses(body) if any(ctx.may_alias(a.buffer, b) for b in written)}
         self.changing |= {stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate)}
+        self.sources: dict[Buffer, list[Buffer]] = {}  # of each tile's asynchronous copies, if they may change
+        for copy in (stmt for stmt in stmts if isinstance(stmt, ir.Parallel) and stmt.asynchronous):
+            read = [a.buffer for a in visit.accesses(copy.body) if a.buffer.scope == "global"]
+            for tile in visit.written(copy.body):
+                self.sources.setdefault(tile, []).extend(tensor for tensor in read if tensor in self.changing)
 
     def touches(self, unit: Stmt, owner: Owner | None, inside: bool = True) -> Iterator[Touch]:
         """The accesses of a statement that `owner` runs, and of those `inside` it. Read-only tensors are left out."""
         readers = owner
         if isinstance(unit, ir.BLOCK_WIDE):
             owner = readers = None
+        if isinstance(unit, ir.Wait):  # a copy may read as late as this, whatever barriers came between
+            yield from (Touch(read, None, False, None) for tile in unit.buffers for read in self.sources.get(tile, ()))
         if isinstance(unit, ir.Parallel):
             owner = Owner((unit.layout, unit.extents), unit.vars)
             readers = None if isinstance(unit.layout, Layout) and unit.layout.replicas > 1 else owner

@@ -38,10 +38,13 @@ def repair_conflicts(body: Body, ctx: Context) -> Body:
                 return None
         accesses = [access for access in dict.fromkeys(visit.accesses([stmt])) if access.buffer.scope == "fragment"]
         foreign = dict.fromkeys(access.buffer for access in accesses if not _is_at_hand(access, stmt, ctx))
+        written = dict.fromkeys(access.buffer for access in accesses if access.writes)
+        if _is_replicated(stmt) and any(a.reads and a.buffer in foreign and a.buffer in written for a in accesses):
+            foreign |= written  # a replica could see another's update; with no register to write, only one runs
         staged_anywhere.update(foreign)
         stmts: Body = (stmt,)
         for fragment in foreign:
-            stmts = _stage(stmts, fragment, any(a.writes and a.buffer is fragment for a in accesses), stmt, ctx)
+            stmts = _stage(stmts, fragment, fragment in written, stmt, ctx)
         return stmts
 
     def initialise(stmt: Stmt) -> Iterable[Stmt] | None:
@@ -52,6 +55,10 @@ def repair_conflicts(body: Body, ctx: Context) -> Body:
 
     body = visit.rewrite(body, repair)
     return visit.rewrite(body, initialise) if staged_anywhere else body
+
+
+def _is_replicated(stmt: Stmt) -> bool:
+    return isinstance(stmt, ir.Parallel) and isinstance(stmt.layout, Layout) and stmt.layout.replicas > 1
 
 
 def _stage(stmts: Body, fragment: Buffer, writes: bool, origin: Stmt, ctx: Context) -> Body:

@@ -282,10 +282,10 @@ class _Vectorizer:
 
     def copy_async(self, store: ir.Store, count: Expr | None) -> Body:
         """The statement as cp.async; nothing, if it is not a copy that can be."""
-        if not self.asynchronous:
+        copied = copied_element(store.value) if self.asynchronous else None
+        if copied is None:  # also where the guard is known to fail in this iteration, and only the zero is left
             return ()
-        source, guard = copied_element(store.value) or (None, ir.TRUE)
-        assert source is not None
+        source, guard = copied
         width, mask = self.plan(source.buffer, source.indices, [guard], None)
         width = min(width, self.plan(store.buffer, store.indices, (), None)[0])
         if width * store.buffer.dtype.bytes < MIN_ASYNC_BYTES:
