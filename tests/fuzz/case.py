@@ -8,6 +8,7 @@ import os
 import re
 import zlib
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -20,7 +21,8 @@ from . import plain
 
 FILE = "<fuzz>"
 _MARGIN = 64  # elements on each side of an array, which nothing may change
-_FAST_PATHS = {
+_OPEN_ZEROS = re.compile(r"T\.(max|min|gemm|reduce|cum|atomic)")  # these may give either sign of zero
+FAST_PATHS = {
     "mma.sync": r"mma\.sync",
     "multiply-add GEMM": "without tensor cores",
     "cp.async": r"with cp\.async",
@@ -33,6 +35,9 @@ _FAST_PATHS = {
     "vector access": r"\bpt::(load|store|copy)\w*<",
     "ldmatrix": "load_matri|ldmatrix",
 }
+
+
+_LIMITS = re.compile("needs a temporary tile|bytes of shared memory")
 
 
 class Mismatch(AssertionError):
@@ -97,11 +102,13 @@ def make_arguments(specs):
     return arguments, parents
 
 
-def _compare(expected, actual, who):
+def _compare(expected, actual, who, signed_zeros):
     for name, want in expected.items():
         got = actual[name]
         with np.errstate(all="ignore"):
-            wrong = np.flatnonzero((want != got) & ((want == want) | (got == got)))
+            bits = f"u{want.itemsize}"
+            differs = want.view(bits) != got.view(bits) if signed_zeros else want != got
+            wrong = np.flatnonzero(differs & ((want == want) | (got == got)))
         if wrong.size:
             at = wrong[:6]
             raise Mismatch(
@@ -111,25 +118,33 @@ def _compare(expected, actual, who):
 
 
 def check(source, backend):
-    """Compare the interpreter with `backend`, which may be "python". Returns the fast paths that were taken."""
+    """Compare the interpreter with a back end or with "python"; "nvrtc" only compiles. Returns the fast paths taken."""
     with loaded(source) as names:
 
         def results(run):
             arguments, parents = make_arguments(names["ARGUMENTS"])
-            run(arguments)
+            run(**arguments)
             return parents
 
         with environment("interpret", names["ARCH"]):
             kernel = pytile.compile(names["main"], pass_configs=names["OPTIONS"])
-            expected = results(lambda arguments: kernel(**arguments))
-        if backend == "python":
-            _compare(expected, results(lambda arguments: plain.run(source, arguments)), "plain Python")
-            return set()
+            if backend == "nvrtc":
+                assert ".entry" in kernel.get_ptx()
+                return set()
+            expected = results(kernel)
         with environment(backend, names["ARCH"]):
-            _compare(expected, results(lambda arguments: kernel(**arguments)), backend)
+            actual = results(partial(plain.run, source) if backend == "python" else kernel)
+            _compare(expected, actual, backend, signed_zeros=not _OPEN_ZEROS.search(source))
+            if backend == "python":
+                return set()
             text = "\n".join([*(remark.text for remark in kernel.remarks), kernel.get_kernel_source()])
-        return {name for name, pattern in _FAST_PATHS.items() if re.search(pattern, text, re.MULTILINE)}
+        return {name for name, pattern in FAST_PATHS.items() if re.search(pattern, text, re.MULTILINE)}
+
+
+def is_limit(error):
+    """Whether this is how a valid program is refused for being past a limit."""
+    return isinstance(error, pytile.CompileError) and bool(_LIMITS.search(error.message))
 
 
 def runs_as_python(case):
-    return "per-thread code" not in case.features
+    return not case.features & {"per-thread code", "wrapping arithmetic", "scratch and views", "64-bit indices"}

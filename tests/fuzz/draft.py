@@ -16,6 +16,7 @@ WILD = math.inf
 EXACT = 1 << 23  # float32 adds whole numbers below this without rounding
 MOST_ELEMENTS = 2048
 DTYPES = [dtypes.float32] * 5 + [dtypes.int32] * 4 + [dtypes.float16] * 3 + list(dtypes.ALL)
+_SCOPES = ["fragment"] * 3 + ["shared"] * 2 + ["global"]
 _FINITE = {dtypes.float8_e4m3fn: 256, dtypes.float8_e5m2: 1 << 15, dtypes.float16: 1 << 15}
 
 
@@ -103,6 +104,9 @@ class Draft:
         self.friendly = self.chance(45)  # aligned shapes and offsets, which the fast paths need
         self.palette = [self.new_extent() for _ in range(3)]
         self.favourite = self.pick(*DTYPES)
+        self.scopes = self.pick(*[_SCOPES] * 3, ["fragment"], ["shared"], ["shared", "global"])
+        self.reuse = self.pick(45, 90)  # the percentage of writes that go to a buffer that exists, if one fits
+        self.kinds = []  # of the steps that it is made of
         # Of the kernel being written: the block's and the thread's number, and how often it is launched.
         self.block = self.thread = Index("0", 0, 0)
         self.threads = self.launches = 1

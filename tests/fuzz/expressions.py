@@ -44,7 +44,8 @@ def index(d, depth=2):
     if kind == "choice":
         b = index(d, depth - 1)
         return Index(f"({a.text} if {condition(d, 0)} else {b.text})", min(a.low, b.low), max(a.high, b.high))
-    if loaded := load(d, depth - 1):
+    names = visible(d, d.scope.values)
+    if loaded := d.pick(*names) if names and d.chance(50) else load(d, depth - 1):
         d.features.add("gather")
         return Index(f'(T.cast({loaded.text}, "int32") % {n + 1})', 0, n)
     return a
@@ -85,6 +86,8 @@ def element(d, buffer, depth=1):
             indices.append(
                 (index(d, depth) if buffer.scope == "global" and d.chance(40) else within(d, size, depth)).text
             )
+    if buffer.shape[-1] <= 127 and buffer.scope != "global" and d.chance(4):
+        indices[-1] = f'T.cast({indices[-1]}, "{d.pick("uint8", "int8", "uint32", "int64", "uint64")}")'
     return buffer.at(indices)
 
 
@@ -143,6 +146,9 @@ def value(d, dtype, depth=2):
     elif kind == "integer" and dtype.is_integer:
         symbol = d.pick("//", "%", "&", "|", "^", "<<", ">>")
         text, limit = f"({a.text} {symbol} {b.text})", WILD if symbol == "<<" else 2 * limit
+    elif kind == "integer" and d.chance(50):
+        rounded = f"T.{d.pick('floor', 'ceil', 'trunc', 'round')}({a.text})"
+        text, limit = d.pick((rounded, limit), (f"({a.text} / abs({b.text}))", WILD), (f"T.sqrt({a.text})", WILD))
     elif d.chance(35) and (dtype.is_integer or (limit < WILD and a.limit * b.limit <= EXACT)):
         text, limit = f"({a.text} * {b.text})", a.limit * b.limit
     else:

@@ -165,8 +165,8 @@ def statements(d, varying=True, most=3):
             store(d)
 
 
-def store(d):
-    buffer, text = d.pick(*d.scope.targets)
+def store(d, owned=None):
+    buffer, text = owned or d.pick(*d.scope.targets)
     if d.chance(10) and buffer.scope in ("shared", "global") and buffer.dtype.bits >= 16 and buffer.limit < WILD:
         name, kind = d.name("old"), d.pick("max", "min")
         d.emit(f"{name} = T.atomic_{kind}({text}, {value_for(d, buffer)}, return_prev=True)", "atomic result")
@@ -202,9 +202,9 @@ def _histogram(d, counts, kind):
 def parallel(d):
     """A T.Parallel whose body branches, loops, gathers, and may count with atomics."""
     shape = regions.part(d, regions.source(d).shape)
-    targets = [target(d, shape) for _ in range(d.pick(1, 1, 2))]
+    targets = [target(d, shape) for _ in range(d.pick(1, 2, 2, 3))]
     counts = counter_buffer(d, d.shape(), 4 * math.prod(shape) * d.scope.repeats) if d.chance(15) else None
-    with regions.loop_over(d, shape, regions.lengths(d, shape)) as scope:
+    with regions.loop_over(d, shape, regions.lengths(d, shape, least=-1)) as scope:
         d.features.add("parallel")
         _claim(scope, targets)
         scope.personal = "per-thread code" in d.features and d.chance(15)
@@ -213,7 +213,8 @@ def parallel(d):
             _histogram(d, counts, d.pick("add", "add", "max", "min"))
         if d.chance(50):
             statements(d, varying=True if scope.personal else None)
-        store(d)
+        for owned in scope.targets:
+            store(d, owned)
 
 
 def tickets(d):
@@ -245,10 +246,19 @@ def per_thread(d, leaves=False):
 
     def lockstep(d):
         for _ in range(d.between(1, 3)):
-            kind, scope = d.pick("store", "store", "store", "define", "assign", "branch", "loop"), d.scope
+            kind, scope = d.pick("store", "store", "store", "define", "assign", "branch", "loop", "even loop"), d.scope
             chosen = [d.pick(*targets)]
             if kind == "branch" and scope.depth < 4:
                 branch(d, lockstep, "per-thread if")
+            elif kind == "even loop" and scope.depth < 4:
+                k = Index(d.name("k"), 0, 1, True)
+                with d.nested(f"for {k.text} in range({d.pick('2', d.scalar(2).text)})", "lockstep loop") as inner:
+                    inner.indices.append(k)
+                    lockstep(d)
+                    if d.chance(30):
+                        with d.nested(f"if {k.text} == {d.scalar(d.between(0, 1)).text}"):
+                            d.emit(d.pick("break", "continue"))
+                        lockstep(d)
             elif kind in ("define", "assign"):
                 (define if kind == "define" else assign)(d, True)
             elif kind == "loop":
@@ -314,3 +324,30 @@ def vectorized(d):
                     d.emit(line + read.text)
             else:
                 d.emit(line + (value_for(d, dst) if d.chance(35) else cast(read, dst.dtype).text))
+
+
+def one_thread(d):
+    """One thread walks a buffer in order, so it may read what it has just written."""
+    buffer = regions.source(d, lambda buffer: buffer.writable)
+    buffer.unread = True
+    with _as_thread(d), d.nested(f"if {d.thread.text} == {d.between(0, d.threads - 1)}", "one thread"):
+        k = Index(d.name("k"), 0, min(buffer.shape[-1], 16) - 1, True)
+        kind = d.pick("range", "T.unroll", "T.vectorized")
+        with d.nested(f"for {k.text} in {kind}({k.high + 1})", point=(k,)):
+            for _ in range(d.pick(1, 1, 2)):
+                d.emit(f"{element(d, buffer)} = {value_for(d, buffer)}")
+
+
+def local_tiles(d):
+    """Each thread copies a run of elements to a local, folds it, and copies it out."""
+    n, dtype = d.pick(4, 8, 2, 3, 16) if d.threads <= 128 else 2, d.pick(dtypes.float32, dtypes.float16, dtypes.int32)
+    src, size = d.input((d.threads * n - d.pick(0, 0, 1, n),), dtype, 4), d.threads * n
+    dst = regions.destination(d, (size,), 4 * n, dtype, scopes=("shared", "global"))
+    dst.unread, local, start = True, d.name("L"), f"{d.thread.text} * {n}"
+    lead = [regions.offset(d, size - 1) for size in dst.shape[:-1]]
+    with _as_thread(d):
+        d.emit(f'{local} = T.alloc_local(({n},), "{dtype}")', "local tile operations")
+        d.emit(f"T.copy({src.at([d.pick(start, f'{start}:{start} + {n}')])}, {local})")
+        folds = f"T.cumsum({local})", f"T.cummax({local}, reverse=True)", f"T.reduce_sum({local}, {local}[0:1])"
+        d.emit(d.pick(*folds, f"T.copy({local}[::-1], {local})", f"T.fill({local}[1:], {within(d, 4).text})"))
+        d.emit(f"T.copy({local}, {dst.at([*lead, f'{start}:{start} + {n}'])})")

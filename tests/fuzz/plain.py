@@ -156,6 +156,8 @@ T = SimpleNamespace(
     **{f"atomic_{name}": partial(_atomic, name.replace("add", "sum")) for name in ("add", "max", "min")},
     **{f"cum{name}": partial(_scan, name) for name in ("sum", "max")},
     **{name: partial(_extremum, name) for name in ("max", "min")},
+    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "sqrt")},
+    round=np.rint,
     prim_func=lambda function: function,
     dynamic=lambda name, dtype: name,
     Tensor=lambda shape, dtype: (shape, (), dtype),
@@ -203,11 +205,10 @@ class _ToPython(ast.NodeTransformer):
         return node
 
 
-def run(source, arguments):
-    """Run `main` on a dict of arrays and numbers."""
+def run(source, **arguments):
+    """Run `main` on arrays and numbers."""
     names = {"T": T}
     exec(compile(ast.fix_missing_locations(_ToPython().visit(ast.parse(source))), "<plain>", "exec"), names)
-    arguments = dict(arguments)
     for name, array in arguments.items():
         if isinstance(array, np.ndarray):
             shape, strides, dtype = names["main"].__annotations__[name]

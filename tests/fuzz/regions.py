@@ -42,17 +42,26 @@ def offset(d, slack, unbounded=False):
     return str(d.between(0, slack // unit) * unit)
 
 
-def lengths(d, shape):
-    """For each axis None, or the name of a run-time extent from 1 to the tile's."""
-    if not d.chance(15):
+def lengths(d, shape, least=1):
+    """None, or for each axis None or the name of a run-time extent from `least` to the tile's."""
+    if not d.chance(18):
         return None
     d.features.add("run-time extent")
-    return [d.bind(Index(f"{expressions.within(d, n).text} + 1", 1, n)).text if d.chance(60) else None for n in shape]
+
+    def length(n):
+        if d.chance(35):  # the compiler knows no bound for it
+            return d.scalar(d.pick(n, d.between(least, n))).text
+        return d.bind(Index(f"{expressions.within(d, n - least + 1).text} + {least}", least, n)).text
+
+    return [length(n) if d.chance(60) else None for n in shape]
 
 
 def region(d, buffer, shape, counts=None, point=False):
     """The text of a region of `buffer` with this shape, or with `counts` in its place. `point` allows an origin."""
     if buffer.shape == shape and not (buffer.prefix or buffer.dynamic or counts) and not d.chance(12):
+        return buffer.name
+    if buffer.shape == shape and buffer.dynamic and not (buffer.prefix or counts) and d.chance(50):
+        d.features.add("whole dynamic tensor")
         return buffer.name
     is_global, extra = buffer.scope == "global", len(buffer.shape) - len(shape)
     keys = [offset(d, size - 1) for size in buffer.shape[:extra]]
@@ -114,7 +123,7 @@ def initialise(d, buffer):
 
 
 def any_scope(d):
-    return d.pick("fragment", "fragment", "fragment", "shared", "shared", "global")
+    return d.pick(*d.scopes)
 
 
 def source(d, suits=lambda buffer: True):
@@ -132,7 +141,7 @@ def source(d, suits=lambda buffer: True):
 def destination(d, shape, limit, dtype, covered=False, scopes=None):
     """A buffer with room for a tile whose values reach `limit`. If the caller has it `covered`, it may be blank."""
     found = [b for b in d.scope.buffers if fits(b, shape) and b.accepts(limit) and b.scope in (scopes or b.scope)]
-    if found and d.chance(45):
+    if found and d.chance(d.reuse):
         buffer = d.pick(*reversed(found))
     else:
         scope, parent = d.pick(*scopes) if scopes else any_scope(d), padded(d, shape) if d.chance(35) else shape

@@ -20,6 +20,7 @@ from pathlib import Path
 
 from . import case, invalid, valid
 
+_PAST_A_LIMIT = "refused as past a limit"
 _PATIENCE = 120  # seconds that one program may take
 
 
@@ -53,7 +54,8 @@ def _work(pipe, options):
         try:
             pipe.send((program, attempt(program, options), None))
         except Exception as error:
-            pipe.send((program, None, (signature(error), traceback.format_exc(-4))))
+            failure = signature(error), traceback.format_exc(-4)
+            pipe.send((program, {_PAST_A_LIMIT}, None) if case.is_limit(error) else (program, None, failure))
 
 
 class _Worker:
@@ -106,7 +108,8 @@ def _outcomes(options):
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz.run", description=__doc__.splitlines()[0])
     add = parser.add_argument
-    add("--backend", choices=("emulate", "cuda", "python"), default="emulate", help="what the interpreter must equal")
+    rivals = "emulate", "cuda", "python", "nvrtc"
+    add("--backend", choices=rivals, default="emulate", help="what the interpreter must equal; nvrtc only compiles")
     add("--python", action="store_true", help="compare with plain Python as well")
     add("--invalid", action="store_true", help="generate invalid programs and arguments instead")
     add("--programs", type=int, default=1000, help="how many to generate")
@@ -128,6 +131,8 @@ def main(argv=None):
                 path.write_text(program.source + "".join(f"\n# {line}" for line in failure[1].splitlines()) + "\n")
                 failures.setdefault(failure[0], []).append(number)
                 print(f"{path}: {failure[0]}", flush=True)
+            elif paths == {_PAST_A_LIMIT}:
+                reached.update(paths)
             elif paths is not None:
                 passed.add(hashlib.sha256(program.source.encode()).digest())
                 reached.update(program.features | paths)
@@ -135,7 +140,8 @@ def main(argv=None):
     print("reached:", ", ".join(f"{name} {count}" for name, count in sorted(reached.items())))
     for kind, numbers in failures.items():
         print(f"{len(numbers):5} x {kind} (programs {', '.join(map(str, numbers[:5]))})")
-    what = "were refused well or ran" if options.invalid else f"agree on interpret and {options.backend}"
+    what = "compile" if options.backend == "nvrtc" else f"agree on interpret and {options.backend}"
+    what = "are refused well, or still compile" if options.invalid else what
     failed = sum(map(len, failures.values()))
     print(f"{len(passed)} distinct programs {what}; {failed} failed; {time.monotonic() - started:.0f} seconds")
     return bool(failures)

@@ -36,8 +36,10 @@ def _mentions(lines, name):
 def _may_delete(lines, start, end):
     if re.match(r"\s*w\d+ \+= 1", lines[start]):  # it ends a while loop
         return False
-    for name in set(re.findall(r"\b[FSL]\d+\b", "\n".join(lines[start:end]))):
-        _, *uses = _mentions(lines, name)
+    for name in set(re.findall(r"\b[FSLG]\d+\b", "\n".join(lines[start:end]))):
+        definition, *uses = _mentions(lines, name)
+        if "T.alloc" not in lines[definition]:
+            continue
         if uses and start <= uses[0] < end <= uses[-1]:
             return False
     return True

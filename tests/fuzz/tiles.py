@@ -37,7 +37,7 @@ def copy(d):
     src = regions.source(d, lambda buffer: len(buffer.shape) > transposed)
     shape = regions.part(d, src.shape)
     transposed &= len(shape) > 1
-    counts = None if transposed else regions.lengths(d, shape)
+    counts = None if transposed else regions.lengths(d, shape, least=-1)
     turned = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
     if src.writable and regions.fits(src, turned) and src.accepts(src.limit) and d.chance(15):
         dst = src
@@ -59,7 +59,7 @@ def copy(d):
 def fill(d):
     dst = regions.source(d, lambda buffer: buffer.writable)
     shape = regions.part(d, dst.shape)
-    place = regions.written(d, dst, shape, regions.lengths(d, shape))
+    place = regions.written(d, dst, shape, regions.lengths(d, shape, least=-1))
     d.emit(f"T.clear({place})" if d.chance(25) else f"T.fill({place}, {value_for(d, dst, 1)})", "fill")
 
 
@@ -146,7 +146,7 @@ def atomic_region(d):
 
 def gemm_extent(d):
     if d.friendly or d.chance(40):
-        return d.pick(16, 16, 32, 32, 64, 8, 48)
+        return d.pick(16, 16, 32, 32, 64, 8, 48, d.pick(64, 16, 80, 128))
     return d.pick(d.between(1, 9), d.between(1, 40), 24, 17, 33)
 
 

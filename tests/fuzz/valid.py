@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from . import lanes, pipelines, regions, tiles
+from . import integers, lanes, pipelines, regions, tiles
 from .case import Case
 from .draft import WILD, Draft, Index
 from .expressions import condition, index
@@ -14,14 +14,32 @@ _SWITCHES = ("vectorize", "swizzle", "async_copy", "tensor_cores")
 def program(between):
     """A `Case`, made by the choices of `between(low, high)`."""
     d = Draft(between)
+    d.kinds = _kinds(d)
     d.scope.indices.append(d.scalar(d.between(-2, 9)))
     launches = d.pick(1, 1, 1, 1, 1, 2)
+    if d.chance(8):
+        _scratch(d)
+    if d.chance(8):
+        d.parameters.append(f'unused: T.Tensor(({2**31},), "int8")')
+        d.arguments["unused"] = None
+        d.features.add("64-bit indices")
     for _ in range(launches):
         _launch(d, most_steps=5 if launches == 1 else 2)
     if launches > 1:
         d.features.add("several launches")
     options = {f"pytile.disable_{name}": True for name in _SWITCHES if d.chance(10)}
     return Case(d.source(d.pick("sm_80", "sm_90a"), options), frozenset(d.features | set(options)))
+
+
+def _scratch(d):
+    """A first launch fills scratch memory, which the rest read directly or through a view."""
+    shape, dtype = d.shape(), d.dtype()
+    source, name, view = d.input(shape, dtype), d.name("G"), d.name("G")
+    d.emit(f'{name} = T.alloc_global({shape}, "{dtype}")', "scratch and views")
+    with d.nested(f"with T.Kernel(1, threads={d.pick(32, 50)})"):
+        d.emit(f"T.copy({source.name}, {name})")
+    d.emit(f'{view} = T.Tensor({shape[::-1]}, "{dtype}", {name}.data)')
+    d.scope.buffers += [replace(source, name=name, dynamic=False), replace(source, name=view, shape=shape[::-1])]
 
 
 def _launch(d, most_steps):
@@ -119,11 +137,15 @@ def _publish(d, buffers):
 
 
 def step(d):
-    simple = [tiles.copy] * 4 + [lanes.parallel] * 4 + [tiles.reduce, tiles.scan, lanes.per_thread] * 3
-    simple += [tiles.elementwise, tiles.gemm] * 2
-    simple += [tiles.fill, tiles.store, tiles.atomic_region, lanes.vectorized, _scalar, _rare]
-    compound = [_branch, _loop, _loop, _pipeline, _pipeline, _pipeline, _pipeline]
-    d.pick(*simple, *compound * (d.scope.depth < 3 and len(d.lines) < 40))(d)
+    may_nest = d.scope.depth < 3 and len(d.lines) < 40
+    d.pick(*(kind for kind in d.kinds if may_nest or kind not in _COMPOUND))(d)
+
+
+def _kinds(d):
+    """The kinds of step in one program. With only a few, they meet one another more often."""
+    if d.chance(55):
+        return [d.pick(*_SIMPLE), d.pick(*_SIMPLE), *(d.pick(*_SIMPLE, *_COMPOUND) for _ in range(d.between(0, 2)))]
+    return _SIMPLE + _COMPOUND
 
 
 def _scalar(d):
@@ -158,3 +180,13 @@ def _loop(d):
 
 def _pipeline(d):
     pipelines.pipeline(d, lambda d: steps(d, 1))
+
+
+_SIMPLE = [
+    *[tiles.copy, lanes.parallel] * 4,
+    *[tiles.reduce, tiles.scan, lanes.per_thread, tiles.gemm] * 3,
+    *[tiles.elementwise, integers.arithmetic] * 2,
+    *[tiles.fill, tiles.store, tiles.atomic_region, lanes.vectorized, lanes.one_thread, lanes.local_tiles],
+    *[_scalar, _rare],
+]
+_COMPOUND = [_branch, _loop, _pipeline, _pipeline] * 3

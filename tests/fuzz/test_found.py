@@ -1,0 +1,121 @@
+"""The faults that fuzzing has found, each cut down to a few lines and checked against its right value."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support import ints, poison, run
+
+import pytile.language as T
+
+
+def test_a_swizzle_of_32_byte_units_leaves_vectors_at_16(backend):
+    @T.prim_func
+    def main(A: T.Tensor((16, 16), "float16"), B: T.Tensor((16, 64), "float16"), Y: T.Tensor((27,), "float32")):
+        with T.Kernel(1, threads=384):
+            a, b = T.alloc_shared((16, 16), "float16"), T.alloc_shared((16, 64), "float16")
+            c, row = T.alloc_fragment((16, 64), "float32"), T.alloc_shared((1, 27), "bfloat16")
+            T.copy(A, a)
+            T.copy(B, b)
+            T.gemm(a, b, c, clear_accum=True, policy=T.GemmWarpPolicy.FullRow)
+            top = T.alloc_fragment((16,), "float32")
+            T.reduce_max(c, top, dim=1)
+            for i, j in T.Parallel(1, 27):
+                row[i, j] = top[i] + b[i, j] - c[i, j]
+            T.copy(row, Y)
+
+    a, b = ints(16, 16, dtype="float16", low=-2, high=3), ints(16, 64, dtype="float16", low=-2, high=3)
+    assert_array_equal(run(main, a, b, poison(27)), ((a @ b)[0].max() + b - a @ b)[0, :27])
+
+
+def test_an_inner_loop_whose_bounds_differ_between_the_lanes_of_a_vector(backend):
+    @T.prim_func
+    def main(X: T.Tensor((512,), "int32"), Y: T.Tensor((512,), "int32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(512):
+                count = X[i]
+                for k in range(count):
+                    Y[i] += k
+
+    x = ints(512, dtype="int32", low=0)
+    assert_array_equal(run(main, x, np.zeros_like(x)), x * (x - 1) // 2)
+
+
+def test_a_view_that_is_only_copied_follows_its_tensor_to_64_bit_indices(backend):
+    @T.prim_func
+    def main(huge: T.Tensor((2**31,), "int8"), X: T.Tensor((16, 2), "float32"), Y: T.Tensor((2, 16), "float32")):
+        view = T.Tensor((2, 16), "float32", X.data)
+        with T.Kernel(1):
+            T.copy(view, Y)
+
+    x = ints(16, 2)
+    assert_array_equal(run(main, None, x, poison(2, 16)), x.reshape(2, 16))
+
+
+def test_the_source_of_an_asynchronous_copy_is_overwritten_only_after_every_thread_has_waited(backend):
+    @T.prim_func
+    def main(X: T.Tensor((1024,), "float32"), Z: T.Tensor((1024,), "float32"), Y: T.Tensor((1024,), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((1024,), "float32"), T.alloc_shared((1024,), "float32")
+            T.clear(b[::-1])
+            T.copy(X, a)
+            T.copy(Z, b)  # the barrier before this does not cover the read of X, which is still in flight
+            T.fill(X[::-1], 9)
+            for i in T.Parallel(1024):
+                Y[i] = a[i] + b[i]
+
+    x, z = ints(1024), ints(1024)
+    assert_array_equal(run(main, x, z, poison(1024)), x + z)
+
+
+def test_replicas_do_not_see_an_update_of_a_fragment_that_goes_through_shared_memory(backend):
+    @T.prim_func
+    def main(X: T.Tensor((4, 128), "float32"), Y: T.Tensor((4, 128), "float32")):
+        with T.Kernel(1, threads=128):
+            x = T.alloc_fragment((4, 128), "float32")
+            top, other = T.alloc_fragment((4,), "float32"), T.alloc_fragment((8,), "float32")
+            T.copy(X, x)
+            T.copy(X[0, 0:8], other)
+            T.reduce_max(x, top, dim=1)
+            for i in T.Parallel(4):
+                other[7 - i] += 1
+                top[i] += other[7 - i]
+            for i, j in T.Parallel(4, 128):
+                Y[i, j] = x[i, j] + top[i]
+
+    x = ints(4, 128)
+    assert_array_equal(run(main, x, poison(4, 128)), x + (x.max(1) + x[0, 7:3:-1] + 1)[:, None])
+
+
+def test_a_pipelined_copy_whose_guard_is_known_to_fail_in_the_prologue(backend):
+    @T.prim_func
+    def main(X: T.Tensor((3, 128), "float32"), Y: T.Tensor((3, 128), "float32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((128,), "float32")
+            for k in T.Pipelined(3, num_stages=2):
+                for i in T.Parallel(128):
+                    tile[i] = X[k, i] if k != 0 else 0
+                T.copy(tile, Y[k, :])
+
+    x = ints(3, 128)
+    assert_array_equal(run(main, x, poison(3, 128)), x * [[0], [1], [1]])
+
+
+@pytest.mark.parametrize("threads", [64, 50])
+def test_barriers_in_and_after_a_loop_that_jumps_inside_a_branch_of_some_threads(backend, threads):
+    @T.prim_func
+    def main(stop: T.int32, X: T.Tensor((40,), "int32")):
+        with T.Kernel(1, threads=threads):
+            t = T.get_thread_binding()
+            if t < 40:
+                for k in range(9):
+                    if k == 1:
+                        continue
+                    X[t] = X[(t + 1) % 40]
+                    if k == stop:
+                        break
+                while X[t] < 100:
+                    X[t] += 100
+                X[t] = X[39 - t]
+
+    x = np.arange(40, dtype=np.int32)
+    assert_array_equal(run(main, 3, x), np.roll(x, -3)[::-1] + 100)

@@ -1,0 +1,89 @@
+"""The fuzzers under Hypothesis, which shrinks what fails. PYTILE_FUZZ_SCALE=n runs n times as many, unseeded."""
+
+import os
+import random
+import warnings
+
+import pytest
+
+import pytile
+
+from . import case, invalid, run, valid
+
+hypothesis = pytest.importorskip("hypothesis")
+SCALE = int(os.environ.get("PYTILE_FUZZ_SCALE", "1"))
+
+
+def fuzz(generator, count, check):
+    @hypothesis.strategies.composite
+    def programs(draw):
+        program = generator.program(lambda low, high: draw(hypothesis.strategies.integers(low, high)))
+        hypothesis.note(program.source)
+        return program
+
+    @hypothesis.settings(
+        max_examples=count * SCALE,
+        derandomize=SCALE == 1,
+        database=None,
+        deadline=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(programs())
+    def holds(program):
+        check(program)
+
+    holds()
+
+
+def seeded(count):
+    return [valid.program(random.Random(number).randint) for number in range(count)]
+
+
+@pytest.fixture
+def rival(backend):
+    """What the interpreter is compared with: for the interpreter itself, plain Python."""
+    return "python" if backend == "interpret" else backend
+
+
+def test_valid_programs_agree(rival):
+    def check(program):
+        hypothesis.assume(rival != "python" or case.runs_as_python(program))
+        try:
+            case.check(program.source, rival)
+        except pytile.CompileError as error:
+            hypothesis.assume(not case.is_limit(error))
+            raise
+
+    fuzz(valid, 60, check)
+
+
+def test_evenly_drawn_programs_agree_and_reach_every_fast_path(backend):
+    """Hypothesis favours small choices, which seldom add up to a fast path."""
+    reached = set()
+    for program in seeded(60):
+        if backend != "interpret":
+            reached |= case.check(program.source, backend)
+        elif case.runs_as_python(program):
+            case.check(program.source, "python")
+    assert backend == "interpret" or reached == set(case.FAST_PATHS)
+
+
+def test_invalid_programs_and_arguments_get_located_errors():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", SyntaxWarning)  # Python itself objects to the likes of `(1)[0]`
+        fuzz(invalid, 150, lambda program: invalid.check(program.source))
+
+
+def test_a_wrong_result_is_noticed(monkeypatch):
+    program = next(p for p in seeded(60) if case.runs_as_python(p) and "T.cumsum" in p.source)
+    monkeypatch.setattr(case.plain.T, "cumsum", case.plain.T.cummax)
+    with pytest.raises(case.Mismatch):
+        case.check(program.source, "python")
+
+
+def test_the_long_run_counts_its_programs(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    assert not run.main(["--invalid", "--programs", "3", "--failures", str(tmp_path)])
+    assert "3 distinct programs" in capsys.readouterr().out
+    assert not list(tmp_path.iterdir())
