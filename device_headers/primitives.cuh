@@ -29,6 +29,9 @@ template <class T> PT_DEVICE ptr<T> shared(int offset, int /*count*/) { return (
 
 PT_DEVICE void sync() { __syncthreads(); }
 
+// Barrier `Id` (1 to 15), among `Threads` threads in whole warps.
+template <int Id, int Threads> PT_DEVICE void sync_team() { asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory"); }
+
 template <class... Values> PT_DEVICE void print(const char* format, Values... values) { printf(format, values...); }
 
 PT_DEVICE void fail(const char* message) {

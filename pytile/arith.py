@@ -150,7 +150,7 @@ class Facts:
 
     def assuming(self, condition: Expr) -> Facts:
         """The facts where `condition` holds."""
-        limits = {}
+        limits: dict[frozenset[tuple[Expr, int]], int] = {}
         for part in conjuncts(condition):
             if (gap := self.gap(part)) is not None and gap.terms and visit.is_pure(part):
                 assert isinstance(part, Op)

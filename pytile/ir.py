@@ -138,6 +138,22 @@ class Combiner(Expr):
     dtype: DType
 
 
+@dataclass(frozen=True, slots=True)
+class TensorMap(Expr):
+    """The copy engine's description of a global tensor: an operand of `Call`, and a kernel parameter.
+
+    `box` has an extent for each axis of the tensor, in the same order. `swizzle` is 0, 32, 64 or 128 bytes.
+    """
+
+    tensor: Buffer
+    box: tuple[int, ...]
+    swizzle: int
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.tensor.dtype
+
+
 def const(value: int | float, dtype: DType | None = None) -> Const:
     """A number converted to `dtype`. An int without one is an int32 if it fits, else an int64."""
     if dtype is None:
@@ -455,7 +471,9 @@ class Continue(Stmt):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Barrier(Stmt):
-    """Wait for the whole block."""
+    """Wait for the whole block; inside a `Role`, for its threads. Lowering names a role's `team`: (id, threads)."""
+
+    team: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -496,11 +514,15 @@ class Parallel(Stmt):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Copy(Stmt):
-    """Copy between regions of equal shape, converting the dtype."""
+    """Copy between regions of equal shape, converting the dtype.
+
+    `tma` asks for the copy engine wherever it is legal, or forbids it; None leaves it to the compiler.
+    """
 
     src: Region
     dst: Region
     width: int | None = None
+    tma: bool | None = None
 
     def effects(self) -> Iterator[Access]:
         yield Access(self.src.buffer, None, True, False)
@@ -553,13 +575,21 @@ class Scan(Stmt):
         yield Access(self.dst.buffer, None, False, True)
 
 
+class GemmPlan(NamedTuple):
+    """Lowering's choice of tensor-core instruction, and its warps down the rows and along the columns."""
+
+    instruction: Literal["mma", "wgmma"]
+    grid: tuple[int, int]
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Gemm(Stmt):
     """c = (0 if clear else c) + a @ b, summed in `dtypes.accumulator(a, b, c)` and converted once.
 
     The regions are (M, K), (K, N) and (M, N), all constant; `c` is in a fragment. If both
     operands are tfloat32 they are first rounded to 10 mantissa bits, ties away from zero.
-    `clear` is a bool that holds no `Load`.
+    `clear` is a bool that holds no `Load`. If `asynchronous`, the program leaves the operands
+    and `c` alone, but for further GEMMs into `c`, until a `WaitGemms` covers it.
     """
 
     a: Region
@@ -567,6 +597,8 @@ class Gemm(Stmt):
     c: Region
     clear: Expr = FALSE
     policy: Literal["square", "rows", "columns"] = "square"
+    asynchronous: bool = False
+    plan: GemmPlan | None = None
 
     def effects(self) -> Iterator[Access]:
         yield Access(self.a.buffer, None, True, False)
@@ -574,7 +606,99 @@ class Gemm(Stmt):
         yield Access(self.c.buffer, None, self.clear != TRUE, True)
 
 
+# Hopper by hand. Roles run side by side, and only mbarriers order one's accesses against another's.
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Role(Stmt):
+    """Only `count` threads from `first` on run `body`, and block-wide statements in it mean those threads.
+
+    Both are multiples of 32. Roles do not nest, and two that share a thread are equal. All threads
+    meet before the first statement of the kernel's own body that holds a role, and after the last.
+    Between them each role goes its own way: what is not in any role is scalar code that all of them run.
+    """
+
+    first: int
+    count: int
+    body: Body
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Signals(Stmt):
+    """Make mbarriers: `buffer` is shared uint64, with an element for each of `counts`, the arrivals per phase.
+
+    It stands in the kernel's own body, before any role. They are ready in the whole cluster when first used.
+    """
+
+    buffer: Buffer
+    counts: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Arrive(Stmt):
+    """Each thread that gets here arrives once: in its own block, or in block `rank` of the cluster."""
+
+    signals: Buffer
+    index: Expr
+    rank: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Await(Stmt):
+    """Each thread waits until the current phase, counted from 0, does not have this parity (an int32's low bit)."""
+
+    signals: Buffer
+    index: Expr
+    parity: Expr
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class BulkLoad(Stmt):
+    """Start a copy from global to shared memory, of one dtype. The mbarrier's phase cannot end until it has landed.
+
+    It is no arrival, and the first thread of those that run it must still arrive. With `multicast`,
+    every block of the cluster runs it with equal operands, and each fetches a part for all.
+    """
+
+    src: Region
+    dst: Region
+    signals: Buffer
+    index: Expr
+    multicast: bool = False
+
+    def effects(self) -> Iterator[Access]:
+        yield Access(self.src.buffer, None, True, False)
+        yield Access(self.dst.buffer, None, False, True)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class WaitGemms(Stmt):
+    """Wait until at most the `pending` newest asynchronous GEMMs are unfinished."""
+
+    pending: int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class SetRegisters(Stmt):
+    """Give each thread of a role `count` registers, a multiple of 8 from 24 to 256. It changes speed only."""
+
+    count: int
+    increase: bool
+
+
 # Statements that only lowering makes.
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class BulkStore(Stmt):
+    """Start a copy from shared to global memory with the copy engine. The barrier pass places its wait."""
+
+    src: Region
+    dst: Region
+
+    def effects(self) -> Iterator[Access]:
+        yield Access(self.src.buffer, None, True, False)
+        yield Access(self.dst.buffer, None, False, True)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -604,7 +728,7 @@ class Wait(Stmt):
         return (Access(buffer, None, False, True) for buffer in self.buffers)
 
 
-BLOCK_WIDE = (Parallel, Copy, Fill, Reduce, Scan, Gemm, Phase, Wait)
+BLOCK_WIDE = (Parallel, Copy, Fill, Reduce, Scan, Gemm, BulkLoad, BulkStore, WaitGemms, SetRegisters, Phase, Wait)
 
 # ---------------------------------------------------------------------------------- programs
 
@@ -614,6 +738,7 @@ class Kernel(Stmt):
     """A `T.Kernel` block in host code. `grid` (1 to 3 host values) and `threads` (always 3) list x first.
 
     `panel` is T.use_swizzle: blocks are ordered in panels this many rows (or columns) wide; 0 is off.
+    `cluster` neighbouring blocks along x run together; it must divide the grid's x.
     """
 
     name: str
@@ -624,6 +749,7 @@ class Kernel(Stmt):
     body: Body
     panel: int = 0
     panel_order: Literal["row", "column"] = "row"
+    cluster: int = 1
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -638,12 +764,13 @@ class Function:
     body: Body
     restrict: frozenset[Buffer]  # parameters whose memory nothing writes during the launch
     all_registers: bool = False  # using fewer would not let more blocks run together
+    cluster: int = 1
 
 
 class Argument(NamedTuple):
     """A device parameter, and the host expression or the program's tensor that fills it."""
 
-    parameter: Var | Buffer
+    parameter: Var | Buffer | TensorMap
     value: Expr | Buffer
 
 

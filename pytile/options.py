@@ -15,6 +15,9 @@ class Options:
     swizzle: bool = True
     async_copy: bool = True
     tensor_cores: bool = True
+    tma: bool = True
+    wgmma: bool = True
+    warp_specialize: bool = True
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,8 @@ class Variant:
     """What the arguments of a call have in common with every call that shares its code.
 
     `unaligned` holds the positions, in `Program.tensors`, of the tensors whose pointer, or one of
-    whose run-time strides other than the last, is not a multiple of 16 bytes. `aliased`: a tensor
+    whose run-time strides other than the last, is not a positive multiple of 16 bytes;
+    and of those with a run-time shape that is empty, which no tensor map can describe. `aliased`: a tensor
     argument that is written overlaps another. `wide`: some tensor reaches `target.WIDE_ELEMENTS`.
     """
 

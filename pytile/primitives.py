@@ -19,6 +19,11 @@ class Primitive:
     capability: int = 80
 
 
+_HOPPER = """
+    init_barrier publish_barriers expect_bytes arrive arrive_at await_phase sync_warp sync_cluster fence_async
+    load_tile load_tile_multicast store_tile commit_stores wait_stores set_registers store_matrix
+    matrix_descriptor wgmma wgmma_fence wgmma_commit wgmma_wait keep
+"""
 _TABLE = (
     # Tile IR may hold these. Operands: a lane mask, a value, then a lane or a distance, and a width.
     Primitive("shuffle", "primitives.cuh", warp_wide=True),
@@ -42,5 +47,6 @@ _TABLE = (
     Primitive("pack_word", "primitives.cuh"),
     Primitive("round_tf32", "primitives.cuh"),
     Primitive("mma", "primitives.cuh", warp_wide=True),
+    *(Primitive(name, "hopper.cuh", capability=90) for name in _HOPPER.split()),
 )
 PRIMITIVES = {primitive.name: primitive for primitive in _TABLE}

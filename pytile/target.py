@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pytile.errors import CompileError
 
 WARP = 32
+WARPGROUP = 128
 MAX_THREADS = 1024
 MAX_GRID_X = 2**31 - 1
 MAX_GRID_YZ = 65535
@@ -28,6 +29,16 @@ class Target:
     arch: str
     capability: int
     shared_bytes: int  # the most that one block can have
+
+    @property
+    def has_tma(self) -> bool:
+        """The copy engine, and with it mbarriers that count bytes, clusters and stmatrix."""
+        return self.capability >= 90
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Warpgroup GEMMs and setmaxnreg."""
+        return self.arch == "sm_90a"
 
     @property
     def has_fp8_mma(self) -> bool:

@@ -13,14 +13,16 @@ from pytile.ir import Access, Address, Body, Buffer, Expr, Load, Op, Region, Stm
 S = TypeVar("S", bound=Stmt)
 
 
-@cache
-def _fields(node: type) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _find_fields(node: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names of a statement type's operand fields, and of its bodies."""
     fields = dataclasses.fields(node)
     return (
         tuple(f.name for f in fields if "Expr" in str(f.type) or f.type == "Region"),
         tuple(f.name for f in fields if f.type == "Body"),
     )
+
+
+_fields: Callable[[type], tuple[tuple[str, ...], tuple[str, ...]]] = cache(_find_fields)
 
 
 def bodies(stmt: Stmt) -> list[Body]:

@@ -123,7 +123,7 @@ def rms_norm_kernel(dtype: DType, weight_dtype: DType | None, kind: Lines, plan:
     weights = T.Tensor((kind.symbolic()[1],), weight_dtype or dtype)
 
     @T.prim_func
-    def rms_norm(x: tensor, weight: weights, y: tensor, eps: wide) -> None:  # type: ignore[valid-type]
+    def rms_norm(x: tensor, weight: weights, y: tensor, eps: wide) -> None:
         walk = _Walk(kind, plan)
         with T.Kernel(walk.blocks, threads=plan.threads) as block:
             tile, squares = T.alloc_fragment(shape, wide), T.alloc_fragment(shape, wide)

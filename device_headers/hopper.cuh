@@ -1,0 +1,129 @@
+// The primitives that sm_90 adds: mbarriers, the copy engine (TMA), clusters and warpgroup GEMMs.
+// host/hopper.cuh is this file's CPU twin.
+#pragma once
+#include <primitives.cuh>
+
+namespace pt {
+
+// ------------------------------------------------------------------ mbarriers
+
+PT_DEVICE void init_barrier(ptr<u64> barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(detail::shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+// Between init_barrier and the sync that lets other threads, other blocks and the copy engine use them.
+PT_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// The current phase also waits for this many bytes. It is no arrival.
+PT_DEVICE void expect_bytes(ptr<u64> barrier, int bytes) {
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(detail::shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+PT_DEVICE void arrive(ptr<u64> barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(detail::shared_address(barrier)) : "memory");
+}
+
+// Arrive at the same barrier in block `rank` of the cluster.
+PT_DEVICE void arrive_at(ptr<u64> barrier, int rank) {
+  asm volatile("{ .reg .b32 peer; mapa.shared::cluster.u32 peer, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [peer]; }"
+      ::"r"(detail::shared_address(barrier)), "r"(rank) : "memory");
+}
+
+// Wait until the phase of this parity (0 or 1) has ended. On a new barrier, parity 1 passes at once.
+PT_DEVICE void await_phase(ptr<u64> barrier, int parity) {
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+      ::"r"(detail::shared_address(barrier)), "r"(parity) : "memory");
+}
+
+PT_DEVICE void sync_warp() { __syncwarp(); }
+PT_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// ------------------------------------------------------------------ the copy engine
+
+// A kernel takes one as `const __grid_constant__ pt::TensorMap`.
+struct alignas(64) TensorMap { u64 words[16]; };
+
+// Lets the copy engine and wgmma see this thread's ordinary writes to shared memory. A barrier must follow.
+PT_DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// One instruction for each rank. The coordinates count elements, fastest axis first, and are operands 0 to 4.
+#define PT_BY_RANK(before, middle, after, ...) \
+  constexpr int rank = sizeof...(at); \
+  const int c[5] = {at...}; \
+  PT_AT_RANK(1, before ".1d" middle "{%0}" after, __VA_ARGS__); \
+  PT_AT_RANK(2, before ".2d" middle "{%0, %1}" after, __VA_ARGS__); \
+  PT_AT_RANK(3, before ".3d" middle "{%0, %1, %2}" after, __VA_ARGS__); \
+  PT_AT_RANK(4, before ".4d" middle "{%0, %1, %2, %3}" after, __VA_ARGS__); \
+  PT_AT_RANK(5, before ".5d" middle "{%0, %1, %2, %3, %4}" after, __VA_ARGS__)
+#define PT_AT_RANK(n, text, ...) \
+  if constexpr (rank == n) asm volatile(text ::"r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]), __VA_ARGS__ : "memory")
+
+// Start loading a box; what lies outside the tensor becomes zeros. The barrier is told of the whole box's bytes.
+template <class T, class... Int> PT_DEVICE void load_tile(ptr<T> to, const TensorMap& map, ptr<u64> barrier, Int... at) {
+  PT_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];",
+      "r"(detail::shared_address(to)), "l"(&map), "r"(detail::shared_address(barrier)));
+}
+
+// The same into each block of the cluster whose bit is set in `blocks`, at the same offsets.
+template <class T, class... Int>
+PT_DEVICE void load_tile_multicast(ptr<T> to, const TensorMap& map, ptr<u64> barrier, int blocks, Int... at) {
+  PT_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%5], [%6, ",
+      "], [%7], %8;", "r"(detail::shared_address(to)), "l"(&map), "r"(detail::shared_address(barrier)), "h"((u16)blocks));
+}
+
+// Start storing a box, clipped to the tensor in units of 16 bytes.
+template <class T, class... Int> PT_DEVICE void store_tile(const TensorMap& map, ptr<T> from, Int... at) {
+  PT_BY_RANK("cp.async.bulk.tensor", ".global.shared::cta.bulk_group [%5, ", "], [%6];", "l"(&map), "r"(detail::shared_address(from)));
+}
+#undef PT_BY_RANK
+#undef PT_AT_RANK
+
+PT_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Wait until this thread's stores have read shared memory; if `Written`, until they have reached global memory too.
+template <bool Written> PT_DEVICE void wait_stores() {
+  if constexpr (Written) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  else asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// stmatrix: the inverse of load_matrix<4, false>.
+template <class T> PT_DEVICE void store_matrix(ptr<T> row, ptr<unsigned> from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+      ::"r"(detail::shared_address(row)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+}
+
+// ------------------------------------------------------------------ warpgroups (sm_90a)
+
+template <int Count, bool Increase> PT_DEVICE void set_registers() {
+  if constexpr (Increase) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+  else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// The operand that begins `offset` bytes after `tile`. `Leading` and `Stride` are the ISA's two byte offsets,
+// and `Span` the swizzle: 32, 64 or 128 bytes, or 0. Only the low word depends on the address.
+template <int Leading, int Stride, int Span, class T> PT_DEVICE u64 matrix_descriptor(ptr<T> tile, int offset) {
+  constexpr unsigned high = Stride >> 4 | (Span == 128 ? 1u : Span == 64 ? 2u : Span == 32 ? 3u : 0u) << 30;
+  const unsigned low = ((detail::shared_address(tile) & 0x3ffff) >> 4 | Leading >> 4 << 16) + (offset >> 4);
+  return bit_cast<u64>(uint2{low, high});
+}
+
+PT_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+PT_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int Pending> PT_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
+
+// Pins N registers at this point of the program: the C++ compiler cannot see that a wait is what defines them.
+template <int N, class T> PT_DEVICE void keep(ptr<T> registers) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if constexpr (same<T, float>) asm volatile("" : "+f"(registers[i])::"memory");
+    else asm volatile("" : "+r"(registers[i])::"memory");
+  }
+}
+
+// d[0 .. N/2) = (accumulate ? d : 0) + a x b: 64 rows by N columns over 32 bytes of K, for a whole warpgroup.
+// `Left` is a descriptor (pt::u64) or four registers (pt::ptr<unsigned>). An operand that is `Turned` is MN-major.
+// The instruction lists every register of d, so the generated code spells out each shape that it uses.
+#define PT_DEFINE_WGMMA(name, N, A, B, D, Left, TurnedA, TurnedB, ...) \
+  PT_DEVICE void name(pt::ptr<D> d, Left a, pt::u64 b, bool accumulate) { asm volatile(__VA_ARGS__); }
+
+}  // namespace pt
