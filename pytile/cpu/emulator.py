@@ -11,6 +11,7 @@ import ctypes
 import linecache
 import mmap
 import os
+import struct
 import sys
 import threading
 import weakref
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple
 
 from pytile import ir, visit
 from pytile.cpu import toolchain
-from pytile.errors import BackendError, KernelFault, Loc
+from pytile.errors import BackendError, InternalError, KernelFault, Loc
 from pytile.target import Target
 
 
@@ -81,6 +82,38 @@ def _free_machine() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_free_machine)
+
+
+def encode_tensor_map(
+    address: int, itemsize: int, dims: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle: int
+) -> bytes:
+    """The emulator's cuTensorMapEncodeTiled: 128 bytes that `TensorMapFields` of `tma.h` reads.
+
+    Sequences begin with the fastest axis. `strides` are in bytes and leave that axis out; `swizzle` is in bytes.
+    """
+    rank = len(dims)
+    row = box[0] * itemsize if box else 0
+    rules = {
+        "a rank of 1 to 5": 1 <= rank <= 5,
+        "a box of that rank, and one stride fewer": len(box) == len(strides) + 1 == rank,
+        "elements of 1, 2, 4 or 8 bytes": itemsize in (1, 2, 4, 8),
+        "an address that is a multiple of 16": 0 < address < 2**64 and address % 16 == 0,
+        "extents of 1 to 2^32": all(1 <= extent <= 2**32 for extent in dims),
+        "strides that are multiples of 16 below 2^40": all(0 <= step < 2**40 and step % 16 == 0 for step in strides),
+        "a box of 1 to 256 elements along each axis": all(1 <= extent <= 256 for extent in box),
+        "box rows of a multiple of 16 bytes": row % 16 == 0,
+        "a swizzle of 0, 32, 64 or 128 bytes": swizzle in (0, 32, 64, 128),
+        "box rows no longer than the swizzle": not swizzle or row <= swizzle,
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise InternalError(
+                f"a tensor map needs {rule}: address {address:#x}, {itemsize}-byte elements, extents {tuple(dims)}, "
+                f"strides {tuple(strides)}, box {tuple(box)}, swizzle {swizzle}"
+            )
+    ones = (1,) * (5 - rank)
+    fields = (address, *dims, *ones, itemsize, *strides, *ones, *box, *ones, rank, swizzle)
+    return struct.pack("=8sQ5q5q5iii4x", b"pt.tiled", *fields)
 
 
 def load(source: str, functions: Sequence[ir.Function], target: Target) -> Module:
