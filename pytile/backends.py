@@ -17,6 +17,8 @@ from pytile.runtime.driver import Device
 from pytile.specialisation import Specialisation
 from pytile.target import Target
 
+_CPU_MULTIPROCESSORS = 4  # few, so that persistent kernels loop even on small inputs
+
 
 class Backend(NamedTuple):
     """Where a call runs. `excuse` says why it is not the GPU, if nobody asked for that."""
@@ -29,6 +31,11 @@ class Backend(NamedTuple):
     def target(self) -> Target:
         """The architecture to compile for, unless the user has named one."""
         return environment.target_without_gpu() if self.device is None else self.device.target
+
+    @property
+    def multiprocessors(self) -> int:
+        """How many blocks a persistent kernel should launch, at one for each multiprocessor."""
+        return _CPU_MULTIPROCESSORS if self.device is None else self.device.multiprocessors
 
 
 def choose(ordinal: int | None = None) -> Backend:
@@ -76,7 +83,8 @@ def emulate(signature: Signature, call: Call, code: Specialisation) -> None:
                 return 0
 
             addresses = {buffer: array.address for buffer, array in arrays.items()}
-            code.run(call.scalars, addresses, 0, hostcode.Launcher(code.functions, launch))
+            launcher = hostcode.Launcher(code.functions, launch, encode=emulator.encode_tensor_map)
+            code.run(call.scalars, addresses, 0, launcher)
 
 
 def run_on_gpu(signature: Signature, call: Call, code: Specialisation, device: Device) -> None:

@@ -86,7 +86,7 @@ class JITKernel:
         return self._usual().remarks
 
     def resources(self) -> dict[str, Resources]:
-        """The registers, stack and spills of each launch, by the name of its function."""
+        """The registers, stack, spills and ptxas warnings of each launch, by the name of its function."""
         return self._usual().binary().resources()
 
     def _accepts(self, args: Sequence[object]) -> bool:

@@ -67,6 +67,7 @@ def _costs(used: Resources) -> list[str]:
         f"  registers      {used.registers} per thread",
         f"  spills         {spills if used.spill_store_bytes or used.spill_load_bytes else 'none'}",
         *([f"  stack          {used.stack_bytes} bytes per thread"] if used.stack_bytes else []),
+        *(f"  warning        {warning}" for warning in used.warnings),
     ]
 
 

@@ -19,6 +19,9 @@ class PassConfigKey(str, Enum):
     DISABLE_SWIZZLE = "pytile.disable_swizzle"
     DISABLE_ASYNC_COPY = "pytile.disable_async_copy"
     DISABLE_TENSOR_CORES = "pytile.disable_tensor_cores"
+    DISABLE_TMA = "pytile.disable_tma"
+    DISABLE_WGMMA = "pytile.disable_wgmma"
+    DISABLE_WARP_SPECIALIZE = "pytile.disable_warp_specialize"
 
     # TileLang's keys that are honoured.
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
@@ -26,11 +29,11 @@ class PassConfigKey(str, Enum):
     TIR_DISABLE_VECTORIZE = "tirx.disable_vectorize"
     TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
     TIR_USE_ASYNC_COPY = "tirx.use_async_copy"
-
-    # These switch off instructions that pytile does not emit.
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
+
+    # This switches off instructions that pytile does not emit.
     TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
 
     # These steer passes that pytile does not have. They are accepted so that kernels port unchanged.
@@ -97,6 +100,12 @@ _SWITCHES = {
     PassConfigKey.TL_ENABLE_ASYNC_COPY: ("async_copy", True),
     PassConfigKey.TIR_USE_ASYNC_COPY: ("async_copy", True),
     PassConfigKey.DISABLE_TENSOR_CORES: ("tensor_cores", False),
+    PassConfigKey.DISABLE_TMA: ("tma", False),
+    PassConfigKey.TL_DISABLE_TMA_LOWER: ("tma", False),
+    PassConfigKey.DISABLE_WGMMA: ("wgmma", False),
+    PassConfigKey.TL_DISABLE_WGMMA: ("wgmma", False),
+    PassConfigKey.DISABLE_WARP_SPECIALIZE: ("warp_specialize", False),
+    PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: ("warp_specialize", False),
 }
 
 

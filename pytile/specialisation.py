@@ -45,4 +45,4 @@ class Specialisation:
     def launcher(self, device: Device) -> Launcher:
         device.require(self.target, self.functions)
         handles = device.load(self.binary().cubin, self.functions) if self.functions else ()
-        return Launcher(handles, device.launch, device.recover)
+        return Launcher(handles, device.launch, device.recover, device.encode_tensor_map)

@@ -16,7 +16,8 @@ from pytile.cpu import emulator
 from pytile.runtime import driver
 from pytile.specialisation import Specialisation
 
-INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE = 1, 201, 400
+INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, INVALID_CLUSTER_SIZE = 1, 201, 400, 912
+MULTIPROCESSORS = 6
 _CONTEXT_BASE = 0x7F00_0000_1000  # handles need all 64 bits
 
 
@@ -49,6 +50,7 @@ class FakeGpu:
         self.capability, self.version = capability, version
         self.execute, self.init_status, self.sync_status = True, 0, 0
         self.launches, self.modules, self.functions, self.memory = [], [], [], {}
+        self.tensor_maps = []  # the arguments of each encoding
         self.thread = _Thread()
         self._monkeypatch, self._code, self._storages = monkeypatch, {}, {}
         binary = Specialisation.binary
@@ -106,7 +108,7 @@ class FakeGpu:
         return _give(device, ordinal) if ordinal < 2 else INVALID_VALUE
 
     def cuDeviceGetAttribute(self, value, attribute, device):
-        return _give(value, dict(zip((75, 76), self.capability))[attribute])
+        return _give(value, dict(zip((16, 75, 76), (MULTIPROCESSORS, *self.capability)))[attribute])
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         return _give(context, _CONTEXT_BASE + device.value)
@@ -171,6 +173,26 @@ class FakeGpu:
     def cuStreamSynchronize(self, stream):
         return self.sync_status
 
+    def cuTensorMapEncodeTiled(self, result, dtype, rank, address, dims, strides, box, steps, *modes):
+        (interleave, swizzle, _, fill), itemsize = modes, {0: 1, 1: 2, 2: 4, 4: 8}[dtype]
+        dims, strides, box, span = dims[:rank], strides[: rank - 1], box[:rank], (0, 32, 64, 128)[swizzle]
+        assert (steps[:rank], interleave, fill) == ([1] * rank, 0, 0)
+        if self.current is None:
+            return INVALID_CONTEXT
+        if (
+            result.value % 64
+            or not 1 <= rank <= 5
+            or any(nbytes % 16 for nbytes in (address.value, box[0] * itemsize, *strides))
+            or not all(1 <= dim <= 2**32 for dim in dims)
+            or not all(0 < stride < 2**40 for stride in strides)
+            or not all(1 <= extent <= 256 for extent in box)
+            or 0 < span < box[0] * itemsize
+        ):
+            return INVALID_VALUE
+        self.tensor_maps.append((address.value, itemsize, dims, strides, box, span))
+        ctypes.memmove(result, emulator.encode_tensor_map(*self.tensor_maps[-1]), 128)
+        return 0
+
     def cuLaunchKernelEx(self, config, handle, params, extra):
         *sizes, stream, attributes, attribute_count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
         code, function, device, shared_limit = self.functions[handle.value - 1]
@@ -179,6 +201,8 @@ class FakeGpu:
             return INVALID_CONTEXT if self.current is None else INVALID_HANDLE
         if 0 in sizes[:6] or launch.shared_bytes > shared_limit or attributes or attribute_count or extra:
             return INVALID_VALUE
+        if launch.grid[0] % function.cluster:
+            return INVALID_CLUSTER_SIZE
         self.launches.append(launch)
         if self.execute:
             blocks = [(start, block.size) for start, block in self.memory.items()]

@@ -147,7 +147,8 @@ class Signature:
             if buffer in self.touched:
                 array, strides = call.arrays[buffer], _evaluate(buffer.strides, call.scalars)
                 offsets = [strides[axis] * buffer.dtype.bytes for axis in pitch_axes(buffer)]
-                if any(offset % VECTOR_BYTES for offset in (array.address, *offsets)):
+                sizes = [*offsets, *(array.shape[axis] for axis in run_time_axes(buffer))]
+                if any(offset % VECTOR_BYTES for offset in (array.address, *offsets)) or min(sizes, default=1) < 1:
                     unaligned.add(position)
         bounds = [(call.arrays[a].bounds, call.arrays[b].bounds) for a, b in self.hazards()]
         aliased = any(max(a[0], b[0]) < min(a[1], b[1]) for a, b in bounds)
@@ -170,6 +171,11 @@ def is_always_wide(program: ir.Program) -> bool:
 def pitch_axes(buffer: Buffer) -> list[int]:
     """The axes whose strides decide, at run time, whether a tensor's rows are aligned."""
     return [axis for axis, stride in enumerate(buffer.strides[:-1]) if ir.static(stride) is None]
+
+
+def run_time_axes(buffer: Buffer) -> list[int]:
+    """The axes whose extents decide, at run time, whether a tensor is empty."""
+    return [axis for axis, extent in enumerate(buffer.shape) if ir.static(extent) is None]
 
 
 def to_scalar(value: Any, param: Var) -> Any:

@@ -12,12 +12,12 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from pytile import ir, target
 from pytile.errors import BackendError, KernelFault
-from pytile.runtime import nvrtc
+from pytile.runtime import nvrtc, tensormaps
 from pytile.target import Target
 
 _OLDEST_DRIVER = {12: 525, 13: 580}  # for the cubins of each major version of NVRTC
@@ -28,8 +28,11 @@ _NOT_INITIALIZED = 3
 _WRONG_CONTEXT = (201, 400)  # invalid context, invalid handle
 _FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719)
 _CAPTURE_ERRORS = range(900, 909)
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 _MAX_DYNAMIC_SHARED_BYTES = 8
+_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # the unsigned integer of each size
+_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+_NOT_INTERLEAVED, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 
 _FORKED = (
     "CUDA cannot be used in a process that was forked after CUDA had started. "
@@ -93,9 +96,9 @@ class Device:
         self.driver, self.ordinal = driver, ordinal
         self.launch = driver.library.cuLaunchKernelEx
         self._handle = driver.query("cuDeviceGet", c_int, ordinal)
-        major, minor = (
+        self.multiprocessors, major, minor = (
             driver.query("cuDeviceGetAttribute", c_int, attribute, self._handle).value
-            for attribute in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+            for attribute in (_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR)
         )
         if f"sm_{major}{minor}" not in target.TARGETS:
             raise BackendError(f"GPU {ordinal} is an sm_{major}{minor}, and pytile supports sm_80 to sm_121")
@@ -149,6 +152,19 @@ class Device:
         if function.shared_bytes > _DEFAULT_SHARED_BYTES:
             self.driver.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_BYTES, function.shared_bytes)
         return handle
+
+    def encode_tensor_map(
+        self, address: int, itemsize: int, dims: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle: int
+    ) -> bytes:
+        """A `tensormaps.Encoder`."""
+        memory, rank = ctypes.create_string_buffer(2 * tensormaps.BYTES), len(dims)
+        result = c_void_p(ctypes.addressof(memory) + -ctypes.addressof(memory) % tensormaps.BYTES)
+        wide, narrow = c_uint64 * rank, c_uint32 * rank
+        tensor = _MAP_TYPES[itemsize], rank, c_void_p(address), wide(*dims), wide(*strides)
+        tile = narrow(*box), narrow(*[1] * rank), _NOT_INTERLEAVED, _MAP_SWIZZLES[swizzle]
+        with self.current():
+            self.driver.call("cuTensorMapEncodeTiled", result, *tensor, *tile, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
+        return ctypes.string_at(result, tensormaps.BYTES)
 
     def recover(self, status: int, config: c_void_p, function: c_void_p, params: c_void_p) -> None:
         """Deal with a failed `launch`. Launches do not ask which context is current: the wrong one fails them."""

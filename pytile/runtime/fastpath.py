@@ -63,7 +63,7 @@ def entry(
         source.line(f"{printer.name(buffer)} = {objects[buffer]}.data_ptr()")
     source.line(f"stream = {source.constant(TORCH.stream_getter())}({call.device})")
     handles = [source.constant(handle) for handle in launcher.handles]
-    printer.run(handles, source.constant(launcher.launch), source.constant(launcher.recover))
+    printer.run(handles, *map(source.constant, (launcher.launch, launcher.recover, launcher.encode)))
     results = ", ".join(objects[buffer] for buffer in lowered.results)
     source.line(f"return {source.constant(pack_results)}([{results}])" if results else "return None")
     return source.define("entry", *(objects[param] for param in lowered.params))
@@ -176,21 +176,27 @@ class _Guards:
         return factors[0] if len(factors) == 1 else self.source.assign(" * ".join(factors))
 
     def _alignment(self, variant: Variant, shapes: dict[Buffer, list[str]]) -> None:
-        aligned = []
+        aligned: list[str] = []
+        positive: list[str] = []
         for position, buffer in enumerate(self.signature.program.tensors):
             if buffer not in self.signature.touched:
                 continue
             axes = binding.pitch_axes(buffer)
             if buffer in shapes:  # torch aligns what it allocates
                 addresses, pitches = [], [self._product(shapes[buffer][axis + 1 :]) for axis in axes]
+                extents = shapes[buffer]
             else:
                 addresses, pitches = [self.printer.name(buffer)], self.printer.values([buffer.strides[a] for a in axes])
+                extents = self.printer.values(buffer.shape)
             offsets = addresses + [f"{pitch} * {buffer.dtype.bytes}" for pitch in pitches]
+            sizes = pitches + [extents[axis] for axis in binding.run_time_axes(buffer)]
             if position in variant.unaligned:
-                self.require(f"({' | '.join(offsets)}) % {VECTOR_BYTES}")
+                self.expect(True, *(f"{o} % {VECTOR_BYTES}" for o in offsets), *(f"{size} <= 0" for size in sizes))
                 self.require(*(f"not {address} % {buffer.dtype.bytes}" for address in addresses))
             else:
                 aligned += offsets
+                positive += sizes
+        self.require(*(f"{size} > 0" for size in dict.fromkeys(positive)))
         if aligned:
             self.require(f"not ({' | '.join(aligned)}) % {VECTOR_BYTES}")
 

@@ -28,6 +28,7 @@ from pytile.dtypes import DType
 from pytile.errors import ArgumentError, CompileError, InternalError, KernelFault
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.operators import OPERATORS, evaluate
+from pytile.runtime import tensormaps
 from pytile.runtime.binding import NeedsWide
 from pytile.runtime.pysource import PySource, tuple_text
 from pytile.target import MAX_GRID_X
@@ -48,6 +49,7 @@ class Launcher(NamedTuple):
     handles: Sequence[Any]
     launch: Callable[[ctypes.c_void_p, Any, ctypes.c_void_p, None], int]
     recover: Callable[[int, ctypes.c_void_p, Any, ctypes.c_void_p], None] | None = None
+    encode: tensormaps.Encoder | None = None
 
 
 def launches(program: ir.Program) -> list[ir.Launch]:
@@ -80,8 +82,8 @@ def runner(program: ir.Program) -> Callable[[dict[Var, Any], dict[Buffer, int], 
     for buffer in program.tensors:
         source.line(f"{printer.name(buffer)} = addresses.get({source.constant(buffer)}, 0)")
     handles = [source.fresh() for _ in functions(program)]
-    source.line(f"{tuple_text(handles)}, launch, recover = launcher")
-    printer.run(handles, "launch", "recover")
+    source.line(f"{tuple_text(handles)}, launch, recover, encode = launcher")
+    printer.run(handles, "launch", "recover", "encode")
     return source.define("run", "scalars", "addresses", "stream", "launcher")
 
 
@@ -118,10 +120,10 @@ class HostPrinter:
         self._shapes, self._overflow_needs_wide = None, False
         return shapes
 
-    def run(self, handles: Sequence[str], launch: str, recover: str) -> None:
+    def run(self, handles: Sequence[str], launch: str, recover: str, encode: str) -> None:
         """Print the run, given names for the fields of a `Launcher`."""
         handle = dict(zip(functions(self.program), handles, strict=True))
-        self._on_launch = lambda stmt: self._launch(stmt, handle[stmt.function], launch, recover)
+        self._on_launch = lambda stmt: self._launch(stmt, handle[stmt.function], launch, recover, encode)
         self._body(self.program.body)
 
     def values(self, exprs: Sequence[Expr]) -> list[str]:
@@ -219,20 +221,27 @@ class HostPrinter:
         if stmt.grid[0].dtype.max > MAX_GRID_X:
             refuse = f"{self.source.constant(_refuse_grid)}({self.source.constant(stmt)}, {x})"
             self.source.line(f"if {x} > {MAX_GRID_X} and {y} > 0 and {z} > 0: {refuse}")
+        if stmt.function.cluster > 1:
+            refuse = f"{self.source.constant(_refuse_clusters)}({self.source.constant(stmt)}, {x})"
+            self.source.line(f"if {x} % {stmt.function.cluster} and min({x}, {y}, {z}) > 0: {refuse}")
 
-    def _launch(self, stmt: ir.Launch, handle: str, launch: str, recover: str) -> None:
+    def _launch(self, stmt: ir.Launch, handle: str, launch: str, recover: str, encode: str) -> None:
         source, function = self.source, stmt.function
         grid = self.values(stmt.grid)
         may_be_empty = [f"{text} > 0" for text, extent in zip(grid, stmt.grid) if (ir.static(extent) or 0) < 1]
         with self._nested(f"if {' and '.join(may_be_empty) or True}"):
             fields = [*grid, str(function.threads), "1", "1", str(function.shared_bytes), "stream"]
-            for _, value in stmt.arguments:
-                if isinstance(value, Buffer):
+            for parameter, value in stmt.arguments:
+                if isinstance(parameter, ir.TensorMap):
+                    assert isinstance(value, Buffer)
+                    key = [encode, self.name(value.storage), *self.values(tensormaps.unknowns(value))]
+                    fields.append(f"{source.constant(tensormaps.maker(parameter, value))}({', '.join(key)})")
+                elif isinstance(value, Buffer):
                     fields.append(self.name(value.storage))
                 else:
                     fields.append(self.values([value])[0] + (".tobytes()" if value.dtype.is_float else ""))
-            layout = struct.Struct(_CONFIG + "".join(_slot(parameter) for parameter, _ in stmt.arguments))
-            source.line(f"buffer, config, params = {source.constant(_Frame(len(stmt.arguments)))}.parts")
+            layout, offsets = _layout([parameter for parameter, _ in stmt.arguments])
+            source.line(f"buffer, config, params = {source.constant(_Frame(layout.size, offsets))}.parts")
             source.line(f"{source.constant(layout.pack_into)}(buffer, 0, {', '.join(fields)})")
             with self._nested(f"if status := {launch}(config, {handle}, params, None)"):
                 source.line(f"{recover}(status, config, {handle}, params)")
@@ -241,16 +250,29 @@ class HostPrinter:
 class _Frame(threading.local):
     """Each thread's memory for one launch: the configuration, the arguments, then kernelParams, pointing at them."""
 
-    def __init__(self, arguments: int) -> None:
-        first = struct.calcsize(_CONFIG) // _SLOT_BYTES
-        buffer: Any = (ctypes.c_uint64 * (first + 2 * arguments))()
-        slots = [ctypes.addressof(buffer) + _SLOT_BYTES * index for index in range(first + arguments + 1)]
-        buffer[first + arguments :] = slots[first:-1]
-        self.parts = memoryview(buffer), ctypes.c_void_p(slots[0]), ctypes.c_void_p(slots[-1])
+    def __init__(self, size: int, offsets: Sequence[int]) -> None:
+        memory = ctypes.create_string_buffer(tensormaps.ALIGNMENT + size + _SLOT_BYTES * len(offsets))
+        skip = -ctypes.addressof(memory) % tensormaps.ALIGNMENT
+        buffer, start = memoryview(memory)[skip:], ctypes.addressof(memory) + skip
+        struct.pack_into(f"<{len(offsets)}Q", buffer, size, *(start + offset for offset in offsets))
+        self.parts = buffer, ctypes.c_void_p(start), ctypes.c_void_p(start + size)
 
 
-def _slot(parameter: Var | Buffer) -> str:
+def _layout(parameters: Sequence[Var | Buffer | ir.TensorMap]) -> tuple[struct.Struct, list[int]]:
+    """The format of the configuration and the arguments, and where each argument starts."""
+    text, size, offsets = _CONFIG, struct.calcsize(_CONFIG), []
+    for parameter in parameters:
+        padding = -size % tensormaps.ALIGNMENT if isinstance(parameter, ir.TensorMap) else 0
+        offsets.append(size + padding)
+        text += f"{padding}x{_slot(parameter)}"
+        size += padding + struct.calcsize(_slot(parameter))
+    return struct.Struct(text), offsets
+
+
+def _slot(parameter: Var | Buffer | ir.TensorMap) -> str:
     """The struct format of an argument. Memory is little-endian, so a narrow integer may be written in full width."""
+    if isinstance(parameter, ir.TensorMap):
+        return f"{tensormaps.BYTES}s"
     if isinstance(parameter, Buffer) or parameter.dtype is dtypes.uint64:
         return "Q"
     return f"{_SLOT_BYTES}s" if parameter.dtype.is_float else "q"
@@ -288,6 +310,7 @@ def _needed_to_plan(body: Body) -> Body:
             if isinstance(stmt, ir.Launch):
                 exprs = list(stmt.grid)
                 keep = any(ir.static(extent) is None for extent in exprs) or exprs[0].dtype.max > MAX_GRID_X
+                keep = keep or stmt.function.cluster > 1
             elif isinstance(stmt, ir.Allocate):
                 exprs = list(stmt.buffer.shape)
                 keep = stmt.buffer.scope == "global" or stmt.buffer in needed
@@ -324,6 +347,14 @@ def _needs_wide(value: int) -> NoReturn:
 
 def _refuse_grid(stmt: ir.Launch, blocks: int) -> NoReturn:
     raise ArgumentError(f"these arguments need at least {blocks} blocks, and a grid holds {MAX_GRID_X}", stmt.loc)
+
+
+def _refuse_clusters(stmt: ir.Launch, blocks: int) -> NoReturn:
+    raise ArgumentError(
+        f"these arguments give the grid {blocks} blocks along x, which is not a multiple of "
+        f"cluster_dims={stmt.function.cluster}; round the grid up",
+        stmt.loc,
+    )
 
 
 def _fail(stmt: ir.Assert) -> NoReturn:

@@ -24,12 +24,13 @@ _compiling_lock = threading.Lock()
 
 
 class Resources(NamedTuple):
-    """What ptxas gave each thread of one function."""
+    """What ptxas gave each thread of one function, and its warnings of lost speed."""
 
     registers: int
     stack_bytes: int
     spill_store_bytes: int
     spill_load_bytes: int
+    warnings: tuple[str, ...] = ()
 
 
 class Binary(NamedTuple):
@@ -47,7 +48,15 @@ class Binary(NamedTuple):
             self.log,
             re.DOTALL,
         )
-        return {name: Resources(int(registers), *map(int, memory)) for name, *memory, registers in figures}
+        return {
+            name: Resources(int(registers), int(stack), int(stored), int(loaded), self._warnings(name))
+            for name, stack, stored, loaded, registers in figures
+        }
+
+    def _warnings(self, name: str) -> tuple[str, ...]:
+        """Serialised wgmma and ignored setmaxnreg. A warning that names no function counts for each."""
+        lines = re.findall(r"^ptxas \w+ *: *(.*(?:Potential Performance Loss|setmaxnreg\W* ignored).*)", self.log, re.M)
+        return tuple(dict.fromkeys(line for line in lines if "function '" not in line or f"function '{name}'" in line))
 
 
 def version() -> tuple[int, int]:
