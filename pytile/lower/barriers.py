@@ -37,10 +37,12 @@ def insert_barriers(body: Body, ctx: Context) -> Body:
 
 def _ends_on_data(stmt: Stmt) -> bool:
     """Whether a statement is a loop that may never end, or that jumps on what memory holds."""
-    if not isinstance(stmt, ir.For):
-        return isinstance(stmt, ir.Loop)
-    exits = (inner for inner in visit.walk(stmt.body) if isinstance(inner, ir.If) and visit.jumps_out([inner]))
-    return not visit.is_pure(*(branch.condition for branch in exits))
+    return isinstance(stmt, ir.Loop) or (isinstance(stmt, ir.For) and _jumps_on_data(stmt.body))
+
+
+def _jumps_on_data(body: Body) -> bool:
+    exits = (stmt for stmt in body if isinstance(stmt, ir.If) and visit.jumps_out([stmt]))
+    return any(not visit.is_pure(way.condition) or _jumps_on_data(way.then + way.otherwise) for way in exits)
 
 
 @dataclass
@@ -85,8 +87,8 @@ class _Walker:
                 pending = {}
             stmts: Body = (stmt,)
             if isinstance(stmt, ir.If) and parts and scope.records:
-                stmts, after = self.partial_branch(stmt, owner)
-                pending = after if stmts != (stmt,) else self.merged(pending, after)
+                tested = self.hazards.touches(stmt, owner, inside=False)
+                stmts, pending = self.partial_branch(stmt, self.merged(pending, tested), owner)
             elif isinstance(stmt, ir.Store) and scope.records and self.reads_what_others_write(stmt, touches):
                 stmts, pending = self.split_store(stmt), dict.fromkeys(touch for touch in touches if touch.writes)
             elif scope.records:
@@ -127,7 +129,7 @@ class _Walker:
 
     def narrowed(self, stmt: Stmt, owner: Owner) -> Owner:
         """The owner inside a branch: one thread, if the condition names it."""
-        while isinstance(stmt, ir.If) and not stmt.otherwise:
+        while isinstance(stmt, ir.If) and not stmt.otherwise and visit.is_pure(stmt.condition):
             for part in conjuncts(stmt.condition):
                 gap = self.ctx.facts.gap(part)
                 if isinstance(part, ir.Op) and part.name == "eq" and gap and list(gap.terms) == [self.ctx.thread]:
@@ -137,14 +139,14 @@ class _Walker:
             stmt = stmt.then[0]
         return owner
 
-    def partial_branch(self, branch: ir.If, owner: Owner) -> tuple[Body, Pending]:
+    def partial_branch(self, branch: ir.If, pending: Pending, owner: Owner) -> tuple[Body, Pending]:
         """A branch that only some threads take. Its two sides run one after the other."""
         self.private.update(filter(_ends_on_data, visit.walk([branch])))
         inner = _Scope(owner)
-        then, pending = self.block(branch.then, {}, inner)
+        then, pending = self.block(branch.then, pending, inner)
         otherwise, pending = self.block(branch.otherwise, pending, inner)
         if self.inserted.isdisjoint(visit.walk(then + otherwise)):
-            return (branch,), dict.fromkeys(self.hazards.touches(branch, owner))
+            return (branch,), pending
         return tuple(self.opened(replace(branch, then=then, otherwise=otherwise), ir.TRUE)), pending
 
     def under(self, condition: Expr, body: Body) -> Iterable[Stmt]:

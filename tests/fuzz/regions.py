@@ -60,7 +60,7 @@ def region(d, buffer, shape, counts=None, point=False):
     """The text of a region of `buffer` with this shape, or with `counts` in its place. `point` allows an origin."""
     if buffer.shape == shape and not (buffer.prefix or buffer.dynamic or counts) and not d.chance(12):
         return buffer.name
-    if buffer.shape == shape and buffer.dynamic and not (buffer.prefix or counts) and d.chance(50):
+    if buffer.shape == shape and buffer.dynamic and not (buffer.prefix or counts or 1 in shape) and d.chance(50):
         d.features.add("whole dynamic tensor")
         return buffer.name
     is_global, extra = buffer.scope == "global", len(buffer.shape) - len(shape)

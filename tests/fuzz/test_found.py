@@ -119,3 +119,29 @@ def test_barriers_in_and_after_a_loop_that_jumps_inside_a_branch_of_some_threads
 
     x = np.arange(40, dtype=np.int32)
     assert_array_equal(run(main, 3, x), np.roll(x, -3)[::-1] + 100)
+
+
+def test_every_thread_tests_a_condition_before_any_writes_what_it_reads(backend):
+    @T.prim_func
+    def main(X: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            t = T.get_thread_binding()
+            if X[127 - t] > 0:
+                X[t] = -9
+
+    x = ints(128, dtype="int32")
+    assert_array_equal(run(main, x), np.where(x[::-1] > 0, -9, x))
+
+
+def test_a_barrier_in_a_loop_that_makes_no_trips_covers_nothing(backend):
+    @T.prim_func
+    def main(trips: T.int32, X: T.Tensor((64,), "int32"), Y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            t = T.get_thread_binding()
+            Y[t] = t
+            if t < 40:
+                for k in range(trips):
+                    X[t] = X[t + 1]
+            Y[63 - t] += 100
+
+    assert_array_equal(run(main, 0, poison(64, dtype="int32"), poison(64, dtype="int32")), np.arange(64) + 100)
