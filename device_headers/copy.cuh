@@ -22,4 +22,12 @@ template <int N, class T> PT_DEVICE void store_first(ptr<T> to, ptr<T> from, int
     if (i < valid) to[i] = from[i];
 }
 
+// Add the first `valid` of N elements.
+template <int N, class T> PT_DEVICE void accumulate_first(ptr<T> to, ptr<T> from, int valid) {
+  if (valid >= N) return accumulate<N>(to, from);
+#pragma unroll
+  for (int i = 0; i < N - 1; ++i)
+    if (i < valid) atomic_add<relaxed, T>(to + i, from[i]);
+}
+
 }  // namespace pt

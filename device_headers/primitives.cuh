@@ -183,6 +183,21 @@ template <Order order, class T> PT_DEVICE T atomic_add(ptr<T> p, T value) {
   return detail::ordered<order>([=] { return detail::add_to(p, value); });
 }
 
+// Add N registers to global elements aligned to their total size: relaxed, and indivisible element by element.
+// A pair of halves needs sm_80; a pair of bfloat16s, and two or four floats, need sm_90.
+template <int N, class T> PT_DEVICE void accumulate(ptr<T> to, ptr<T> from) {
+  if constexpr (sizeof(T) == 2) {
+    const unsigned pair = bit_cast<unsigned>(detail::Pack<T, 2>{{from[0], from[1]}});
+    if constexpr (same<T, half>) asm volatile("red.global.add.noftz.f16x2 [%0], %1;" ::"l"(to), "r"(pair) : "memory");
+    else asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(to), "r"(pair) : "memory");
+  } else if constexpr (N == 2) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(from[0]), "f"(from[1]) : "memory");
+  } else {
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
+        ::"l"(to), "f"(from[0]), "f"(from[1]), "f"(from[2]), "f"(from[3]) : "memory");
+  }
+}
+
 // Like pt::max and pt::min, these skip NaN.
 template <Order order, class T> PT_DEVICE T atomic_max(ptr<T> p, T value) {
   return detail::ordered<order>([=] {

@@ -34,8 +34,10 @@ _TABLE = (
     # Only lowering makes these.
     Primitive("load", "primitives.cuh"),
     Primitive("store", "primitives.cuh"),
+    Primitive("accumulate", "primitives.cuh"),
     Primitive("load_first", "copy.cuh"),
     Primitive("store_first", "copy.cuh"),
+    Primitive("accumulate_first", "copy.cuh"),
     Primitive("divide_all", "scalar.cuh"),
     Primitive("copy_async", "primitives.cuh"),
     Primitive("commit_async", "primitives.cuh"),

@@ -41,6 +41,11 @@ class Target:
         return self.arch == "sm_90a"
 
     @property
+    def has_vector_atomics(self) -> bool:
+        """Atomic adds of several float32s, or of two bfloat16s, at once."""
+        return self.capability >= 90
+
+    @property
     def has_fp8_mma(self) -> bool:
         return self.capability >= 89
 

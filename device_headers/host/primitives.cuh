@@ -154,6 +154,15 @@ template <class T, class Update> T atomic(ptr<T> p, bool reads, bool writes, Ord
 template <Order order, class T> PT_DEVICE T atomic_add(ptr<T> p, T value) {
   return host::atomic(p, true, true, order, [=](T old) { return T(old + value); });
 }
+template <int N, class T> PT_DEVICE void accumulate(ptr<T> to, ptr<T> from) {
+  static_assert(same<T, float> ? N == 2 || N == 4 : N == 2 && (same<T, half> || same<T, bfloat16>));
+  static_assert(same<T, half> || __CUDA_ARCH__ >= 900, "only pairs of halves can be added before sm_90");
+  T values[N];
+  for (int i = 0; i < N; ++i) values[i] = from[i];
+  host::begin_atomic(to.area, to.at, N * sizeof(T), true, true, relaxed);
+  for (int i = 0; i < N; ++i) ((T*)to.at)[i] = T(((T*)to.at)[i] + values[i]);
+  host::end_atomic(to.area, to.at, true);
+}
 template <Order order, class T> PT_DEVICE T atomic_max(ptr<T> p, T value) {
   return host::atomic(p, true, true, order, [=](T old) { return value > old || old != old ? value : old; });
 }

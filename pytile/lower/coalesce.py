@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from pytile import ir, visit
-from pytile.ir import Access, Var
+from pytile import dtypes, ir, visit
+from pytile.ir import Access, Stmt, Var
 from pytile.lower.address import vector_width
 from pytile.lower.context import Context
 from pytile.target import VECTOR_BYTES
@@ -36,12 +36,22 @@ def widest(access: Access, var: Var, ctx: Context) -> int:
         ctx.facts.declare(vector, 0, high // width)
         indices = [visit.substitute(index, {var: vector * width + lane}) for index in access.indices]
         if allowed := vector_width(access.buffer, indices, lane, ctx):
-            return 1 if access.atomic else min(allowed, width)
+            return min(allowed, width)
         # Only a periodic index, such as j % 4, can do better in shorter runs.
         if width == most and var in ctx.facts.linear(access.indices[-1]).terms:
             break
         width //= 2
     return 0
+
+
+def atomic_width(stmt: Stmt, ctx: Context) -> int:
+    """How many neighbouring elements one instruction can update as an atomic statement does."""
+    if not isinstance(stmt, ir.Atomic) or stmt.buffer.scope != "global":
+        return 1
+    if (stmt.kind, stmt.order, stmt.result) != ("add", "relaxed", None):
+        return 1
+    newer = {dtypes.bfloat16: 2, dtypes.float32: 4} if ctx.target.has_vector_atomics else {}
+    return {dtypes.float16: 2, **newer}.get(stmt.buffer.dtype, 1)
 
 
 def prefer(loop: ir.Parallel, ctx: Context) -> Preference:
@@ -50,9 +60,14 @@ def prefer(loop: ir.Parallel, ctx: Context) -> Preference:
     bounds = [max(1, ctx.facts.bounds(extent)[1]) for extent in loop.extents]
     axes = [axis for axis in reversed(range(len(bounds))) if bounds[axis] > 1] or [len(bounds) - 1]
     runs = []  # (access, axis, width) wherever an axis walks neighbouring elements
-    for access in dict.fromkeys(visit.accesses(loop.body)):
-        if access.buffer.in_memory:
-            runs += [(access, axis, width) for axis in axes if (width := widest(access, loop.vars[axis], ctx))]
+    limits = {
+        access: atomic_width(stmt, ctx) if access.atomic else VECTOR_BYTES
+        for stmt in visit.walk(loop.body)
+        for access in visit.own_accesses(stmt)
+        if access.buffer.in_memory
+    }
+    for access, limit in limits.items():
+        runs += [(access, axis, min(run, limit)) for axis in axes if (run := widest(access, loop.vars[axis], ctx))]
     in_global = [run for run in runs if run[0].buffer.scope == "global"]
     deciding = in_global or runs
 

@@ -19,6 +19,7 @@ from pytile.arith import conjuncts, fits, negate
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.lower import build
 from pytile.lower.address import address, in_bounds, step_along, vector_width
+from pytile.lower.coalesce import atomic_width
 from pytile.lower.context import Context
 from pytile.lower.copies import MIN_ASYNC_BYTES, copied_element
 
@@ -172,6 +173,8 @@ class _Vectorizer:
             yield from self.store(ir.Store(values, (self.lane,), stmt.value, loc=stmt.loc), count)
         elif isinstance(stmt, ir.Store):
             yield from self.copy_async(stmt, count) or self.store(stmt, count)
+        elif isinstance(stmt, ir.Atomic) and stmt.order == "relaxed":
+            yield from self.store(stmt, count)
         elif isinstance(stmt, ir.For) and not self.moves(*visit.operands(stmt)) and not visit.jumps_out(stmt.body):
             yield replace(stmt, body=tuple(self.block(stmt.body, count)))
         elif isinstance(stmt, ir.If):
@@ -215,14 +218,14 @@ class _Vectorizer:
             if name == "load":
                 pointers = ir.Address(registers, (start,), "write"), ir.Address(*place)
             else:
-                pointers = ir.Address(*place, "write"), ir.Address(registers, (start,))
+                pointers = ir.Address(*place, "write" if name == "store" else "update"), ir.Address(registers, (start,))
             if mask.first is None:
                 return (ir.Call(name, pointers, template=(width,)),)
             return (ir.Call(f"{name}_first", (*pointers, mask.first - start), template=(width,)),)
 
         return build.when(mask.enabled, build.repeat(self.ctx, "piece", self.lanes // width, piece))
 
-    def shares_divisor(self, expr: Expr, store: ir.Store) -> bool:
+    def shares_divisor(self, expr: Expr, store: ir.Store | ir.Atomic) -> bool:
         """Whether the lanes divide by one float32, and so can share the work of an exact division."""
         if not isinstance(expr, ir.Op) or (expr.name, expr.dtype) != ("div", dtypes.float32):
             return False
@@ -233,7 +236,7 @@ class _Vectorizer:
         in_place = all(load.indices == store.indices and self.moves(*load.indices) for load in stored)
         return careful and in_place and self.moves(dividend) and not self.moves(self.facts.simplify(divisor))
 
-    def store(self, store: ir.Store, count: Expr | None) -> Iterator[Stmt]:
+    def store(self, store: ir.Store | ir.Atomic, count: Expr | None) -> Iterator[Stmt]:
         loads: list[Stmt] = []
         loaded: dict[tuple[Expr, tuple[Expr, ...]], Expr] = {}
 
@@ -270,13 +273,16 @@ class _Vectorizer:
         fetched = visit.map_operands(store, lambda expr: fetch(expr, ()))
         yield from loads
         width, mask = self.plan(store.buffer, store.indices, (), count)
+        name = "store"
+        if isinstance(store, ir.Atomic):
+            name, width = "accumulate", min(width, atomic_width(store, self.ctx))
         if width > 1 and isinstance(fetched.value, ir.Load) and fetched.value in loaded.values():
-            yield from self.transfer("store", (store.buffer, store.indices), fetched.value.buffer, width, mask)
-        elif width > 1:
+            yield from self.transfer(name, (store.buffer, store.indices), fetched.value.buffer, width, mask)
+        elif width > 1 and fetched.value is not None:
             values = self.array(f"{store.buffer.name}_v", store.buffer.dtype)
             yield ir.Allocate(values, loc=store.loc)
             yield self.each(ir.Store(values, (self.lane,), fetched.value, loc=store.loc), count)
-            yield from self.transfer("store", (store.buffer, store.indices), values, width, mask)
+            yield from self.transfer(name, (store.buffer, store.indices), values, width, mask)
         else:
             yield self.each(fetched, count)
 

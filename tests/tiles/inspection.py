@@ -1,0 +1,30 @@
+"""Ways to see what a program compiled to. None needs a GPU."""
+
+import re
+
+import pytile
+
+# What every GPU from sm_80 up can run: cp.async and mma.sync.
+PORTABLE = {"tl.disable_wgmma": True, "tl.disable_tma_lower": True, "tl.disable_warp_specialized": True}
+
+
+def portable(program, **options):
+    return pytile.compile(program, pass_configs=PORTABLE, **options)
+
+
+def remarks(kernel):
+    return "\n".join(remark.text for remark in kernel.remarks)
+
+
+def fallbacks(kernel):
+    return [remark.text for remark in kernel.remarks if remark.fallback]
+
+
+def access_widths(kernel, instruction):
+    """The sizes, in bytes, of the PTX instructions that begin like "ld.global"."""
+    pattern = rf"\b{re.escape(instruction)}(?:\.nc)?(?:\.v(\d))?\.[bfsu](\d+)\s"
+    return {int(count or 1) * int(bits) // 8 for count, bits in re.findall(pattern, kernel.get_ptx())}
+
+
+def barriers(kernel):
+    return kernel.get_kernel_source().count("pt::sync()")
