@@ -16,6 +16,7 @@ from pytile.errors import CompileError, Loc
 from pytile.frontend.buffers import Array, Element, Variable, View
 from pytile.frontend.builder import Block, Mark, active, current
 from pytile.frontend.promotion import common_dtype
+from pytile.frontend.signals import Signals
 from pytile.frontend.values import LoneIndex, Value, describe, is_scalar, named, operand, out_of_scope, split
 
 _IMMUTABLE = frozenset(
@@ -139,7 +140,7 @@ def bind(name: str, old: object, new: Any) -> Any:
         old.rebound_at, old = old.rebound_at or builder.loc, old.before
     if isinstance(new, Value):
         return named(new, name)
-    if isinstance(new, (Array, Variable)):
+    if isinstance(new, (Array, Variable, Signals)):
         builder.name_once((new.cell if isinstance(new, Variable) else new).buffer, name)
     elif not isinstance(new, (int, float, str)):
         builder.watcher.created(new)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pytile import ir, visit
@@ -17,7 +17,7 @@ from pytile.frontend.watch import Watcher
 if TYPE_CHECKING:
     from pytile.frontend.parameters import Parameters
 
-Kind = Literal["call", "kernel", "parallel", "loop", "branch"]
+Kind = Literal["call", "kernel", "role", "parallel", "loop", "branch"]
 # Why the statements that follow are not traced: a jump that Python takes now, or one in the IR ("gone").
 Skip = Literal["break", "continue", "return", "gone"]
 Deferred = Callable[[], Iterable[ir.Stmt]]
@@ -31,6 +31,9 @@ class Launch:
     blocks: tuple[ir.Var, ...]
     thread_ids: tuple[ir.Var, ...]
     block: Block
+    threads: tuple[int, ...]
+    cluster: int
+    roles: dict[range, Loc] = field(default_factory=dict)  # the threads of each, and where it first appears
     panel: int = 0
     panel_order: Literal["row", "column"] = "row"
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Literal, NoReturn
@@ -36,6 +36,7 @@ class Range(Iterations):
     bounds: tuple[Value, ...]  # start, stop, step
     kind: ForKind = "serial"
     stages: int = 0
+    item: Callable[[Value], Any] | None = None  # what the loop yields, if not its index
 
     @staticmethod
     def of(start: object, stop: object = None, step: object = None, kind: ForKind = "serial", stages: int = 0) -> Range:
@@ -83,8 +84,13 @@ class Loop:
     def jump(self, kind: Jump) -> None:
         if any(block.kind == "kernel" for block in self.crossed()):
             raise CompileError(f"`{kind}` cannot leave a T.Kernel for a run-time loop of the host; use `return`")
+        self.stay_in_role(kind)
         self.builder.emit(ir.Break if kind == "break" else ir.Continue)
         self.builder.skip = "gone"
+
+    def stay_in_role(self, kind: Jump) -> None:
+        if any(block.kind == "role" for block in self.crossed()):
+            raise CompileError(f"`{kind}` cannot leave a T.ws; move it after the role, or move the loop into it")
 
     def crossed(self) -> Iterator[Block]:
         """The blocks that a jump from here would leave."""
@@ -148,6 +154,7 @@ class Unrolled(Loop):
                 f"`{kind}` under a run-time condition needs a run-time loop (range or T.serial), "
                 f"but Python unrolls the loop on line {self.loc.line}"
             )
+        self.stay_in_role(kind)
         self.builder.skip = kind
 
 
@@ -162,7 +169,7 @@ class Serial(Loop):
         start, stop, step = (ir.cast(bound.pure(), dtype) for bound in over.bounds)
         var, statements = fresh("i", dtype), builder.statements
         block = self.open("loop")
-        yield Value(var, block)
+        yield Value(var, block) if over.item is None else over.item(Value(var, block))
         self.close()
         if over.kind == "unrolled":
             trips = len(range(*over.bounds))
@@ -277,6 +284,7 @@ class While(Loop):
             self.breaks |= kind == "break"
             super().jump(kind)
         else:
+            self.stay_in_role(kind)
             self.builder.skip = kind
 
     def _close_as_loop(self, block: Block) -> None:

@@ -22,7 +22,19 @@ from pytile.frontend.branches import if_then_else
 from pytile.language._allocate import alloc_fragment, alloc_global, alloc_local, alloc_shared, alloc_var, empty
 from pytile.language._debug import device_assert, print
 from pytile.language._folds import cummax, cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
-from pytile.language._loops import Parallel, Pipelined, serial, unroll, vectorized
+from pytile.language._hopper import (
+    alloc_barrier,
+    barrier_arrive,
+    barrier_wait,
+    block_rank_in_cluster,
+    fence_proxy_async,
+    set_max_nreg,
+    tma_copy,
+    wait_wgmma,
+    wgmma_gemm,
+    ws,
+)
+from pytile.language._loops import Parallel, Persistent, Pipelined, serial, unroll, vectorized
 from pytile.language._program import (
     Kernel,
     StridedTensor,
@@ -108,6 +120,7 @@ from pytile.language._tiles import GemmWarpPolicy, clear, copy, fill, gemm, tran
 
 # Other spellings that TileLang kernels use.
 parallel, Serial, symbolic = Parallel, serial, dynamic
+mbarrier_arrive, mbarrier_wait_parity = barrier_arrive, barrier_wait
 half, float, double, float8_e4m3 = float16, float32, float64, float8_e4m3fn
 short, int, uint, long = int16, int32, uint32, int64
 
@@ -119,13 +132,16 @@ __all__ = [
     # buffers
     "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared", "alloc_var", "empty",
     # loops
-    "Parallel", "Pipelined", "serial", "unroll", "vectorized", "parallel", "Serial",
+    "Parallel", "Persistent", "Pipelined", "serial", "unroll", "vectorized", "parallel", "Serial",
     # tiles
     "GemmWarpPolicy", "clear", "copy", "fill", "gemm", "transpose", "cummax", "cumsum", "reduce_absmax",
     "reduce_abssum", "reduce_max", "reduce_min", "reduce_sum",
     # threads
     "atomic_add", "atomic_load", "atomic_max", "atomic_min", "atomic_store", "ballot", "shfl_down", "shfl_sync",
     "shfl_up", "shfl_xor", "sync_threads",
+    # Hopper by hand
+    "alloc_barrier", "barrier_arrive", "barrier_wait", "block_rank_in_cluster", "fence_proxy_async", "set_max_nreg",
+    "tma_copy", "wait_wgmma", "wgmma_gemm", "ws", "mbarrier_arrive", "mbarrier_wait_parity",
     # scalars
     "Cast", "Select", "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bind", "cast", "ceil",
     "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "dtype", "erf", "exp", "exp2", "exp10", "expm1", "floor",

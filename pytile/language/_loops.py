@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pytile import ir
 from pytile.errors import CompileError
 from pytile.frontend.loops import Grid, Range
 from pytile.frontend.parameters import as_tuple
-from pytile.frontend.values import as_index, static_int
+from pytile.frontend.values import LoneIndex, Value, apply, as_index, named, static_int
 from pytile.language._arguments import Annotations, flag, hints, vector_width
 
 
@@ -75,3 +78,56 @@ def Pipelined(
     if not all(each is None or isinstance(each, (list, tuple)) for each in (order, stage, sync, group)):
         raise CompileError("the order, stage, sync and group of T.Pipelined must be lists")
     return Range.of(start, stop, stages=static_int(num_stages, "num_stages", least=0))
+
+
+def Persistent(
+    domain: object,
+    wave_size: object,
+    index: object,
+    group_size: int = 8,
+    num_stages: int = 0,
+    *,
+    annotations: Annotations = None,
+) -> Any:
+    """The coordinates of tiles `index`, `index + wave_size`, ... of `domain`: one block's share among `wave_size`.
+
+    Tiles are numbered in groups that are `group_size` wide on the last axis, and row by row within
+    a group, so that those in work at one time share operands in the L2 cache.
+    """
+    hints(annotations)
+    extents = [_count(extent, "an extent of T.Persistent", least=0) for extent in as_tuple(domain)]
+    if not extents:
+        raise CompileError("T.Persistent needs a domain of at least one extent")
+    group, stages = static_int(group_size, "group_size", least=1), static_int(num_stages, "num_stages", least=0)
+    first = as_index(index, "the index of T.Persistent")
+    if (ir.static(first.expr) or 0) < 0:
+        raise CompileError("the index of T.Persistent cannot be negative")
+    tiles = Range.of(first, math.prod(extents[1:], start=extents[0]), _count(wave_size, "wave_size", 1), stages=stages)
+    return replace(tiles, item=lambda tile: _coordinates(tile, extents, group))
+
+
+def _count(thing: object, what: str, least: int) -> Any:
+    """An int, or a run-time value. One below 0 counts as 0."""
+    value = as_index(thing, what)
+    return static_int(value, what, least) if isinstance(value.expr, ir.Const) else apply("max", value, 0)
+
+
+def _coordinates(tile: Value, extents: Sequence[Any], group: Any) -> Any:
+    *outer, columns = extents
+    if not outer:
+        return LoneIndex(tile.expr, tile.scope)
+    tile, is_known = named(tile, "tile"), isinstance(columns, int)
+    if is_known and columns <= group:
+        row, column = divmod(tile, columns)
+    else:
+        group = group if is_known else apply("min", columns, group)
+        size = math.prod(outer, start=group)
+        first, within = named(tile // size * group, "group_start"), named(tile % size, "within_group")
+        is_even = is_known and columns % group == 0
+        width = group if is_even else named(apply("min", columns - first, group), "group_width")
+        row, column = within // width, first + within % width
+    point = [column]
+    for extent in reversed(outer[1:]):
+        row, coordinate = divmod(row, extent)
+        point.insert(0, coordinate)
+    return row, *point

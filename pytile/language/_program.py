@@ -21,6 +21,7 @@ from pytile.frontend.values import Value, as_dtype, as_index, describe, fresh, s
 from pytile.language._arguments import choice, flag
 
 F = TypeVar("F", bound=Callable[..., Any])
+_LARGEST_CLUSTER = 8  # on every GPU that has clusters
 
 
 def prim_func(function: Callable[..., Any]) -> PrimFunc:
@@ -102,10 +103,11 @@ def dynamic(names: str, dtype: object = dtypes.int32) -> Any:
 class Kernel:
     """`with T.Kernel(*grid, threads=128) as (bx, by)`: launch a grid of blocks, and yield their indices, x first.
 
-    `threads` is a count from 1 to 1024, or up to three extents with such a product.
+    `threads` is a count from 1 to 1024, or up to three extents with such a product. With `cluster_dims`,
+    that many neighbouring blocks along x run together; it must divide the grid's x.
     """
 
-    def __init__(self, *grid: object, threads: object = 128) -> None:
+    def __init__(self, *grid: object, threads: object = 128, cluster_dims: object = None) -> None:
         extents = as_tuple(grid[0]) if len(grid) == 1 else grid
         if not 1 <= len(extents) <= 3:
             raise CompileError(f"a grid has 1 to 3 extents, not {len(extents)}")
@@ -119,6 +121,12 @@ class Kernel:
         if min(counts) < 1 or math.prod(counts) > target.MAX_THREADS:
             raise CompileError(f"a block holds 1 to {target.MAX_THREADS} threads, not {' x '.join(map(str, counts))}")
         self._threads = (*counts, 1, 1)[:3]
+        self._cluster = _cluster_size(1 if cluster_dims is None else cluster_dims)
+        if (columns := ir.static(self._grid[0].expr) or 0) % self._cluster:
+            raise CompileError(
+                f"the grid has {columns} blocks along x, which is not a multiple of cluster_dims={self._cluster}; "
+                "round the grid up"
+            )
 
     def __enter__(self) -> Any:
         builder = current("T.Kernel")
@@ -128,7 +136,7 @@ class Kernel:
         self._extents, self._loc = tuple(extent.pure() for extent in self._grid), builder.loc
         blocks = tuple(fresh(f"b{axis}", extent.dtype) for axis, extent in zip("xyz", self._extents, strict=False))
         thread_ids = tuple(fresh(f"t{axis}", dtypes.int32) for axis in "xyz")
-        builder.launch = Launch(blocks, thread_ids, builder.open("kernel", runtime=False))
+        builder.launch = Launch(blocks, thread_ids, builder.open("kernel", runtime=False), self._threads, self._cluster)
         builder.has_launched = True
         builder.epoch += 1
         return indices(blocks, builder.block)
@@ -143,8 +151,19 @@ class Kernel:
         if builder.skip == "gone":
             builder.skip = None
         head = builder.name, self._extents, launch.blocks, self._threads, launch.thread_ids
+        # Panels would renumber the blocks, and those of a cluster would no longer be neighbours along x.
+        order = launch.panel if launch.cluster == 1 else 0, launch.panel_order, launch.cluster
         loc = self._loc
-        builder.append(lambda: (ir.Kernel(*head, launch.block.freeze(), launch.panel, launch.panel_order, loc=loc),))
+        builder.append(lambda: (ir.Kernel(*head, launch.block.freeze(), *order, loc=loc),))
+
+
+def _cluster_size(cluster_dims: object) -> int:
+    dims = [static_int(extent, "cluster_dims") for extent in as_tuple(cluster_dims)]
+    if not dims or dims[1:] not in ([], [1], [1, 1]) or not 1 <= dims[0] <= _LARGEST_CLUSTER:
+        raise CompileError(
+            f"cluster_dims is n or (n, 1, 1), with n from 1 to {_LARGEST_CLUSTER}; not {describe(cluster_dims)}"
+        )
+    return dims[0]
 
 
 def get_thread_bindings() -> tuple[Any, ...]:

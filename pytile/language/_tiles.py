@@ -14,9 +14,10 @@ from pytile.language import _regions as regions
 from pytile.language._arguments import Annotations, choice, flag, hints, vector_width
 
 _EVICTION_POLICIES = dict.fromkeys(("evict_normal", "evict_first", "evict_last"))
+_WANTS_TMA = {"tma": True, "cp_async": False, "sync": False}
 
 
-def emit_copy(what: str, src: ir.Region, dst: ir.Region, width: int | None = None) -> None:
+def emit_copy(what: str, src: ir.Region, dst: ir.Region, width: int | None = None, tma: bool | None = None) -> None:
     builder = current()
     if regions.is_local(src, dst) or not src.spans:
         source = regions.detached(src, dst)
@@ -24,11 +25,20 @@ def emit_copy(what: str, src: ir.Region, dst: ir.Region, width: int | None = Non
     else:
         builder.block_wide(what)
         if not regions.is_empty(dst):
-            builder.emit(ir.Copy, src, dst, width)
+            builder.emit(ir.Copy, src, dst, width, tma)
 
 
 def _operands(what: str, src: object, dst: object) -> tuple[regions.Operand, regions.Operand]:
     return regions.tile_operand(src, f"the source of {what}"), regions.tile_operand(dst, f"the destination of {what}")
+
+
+def copy_regions(what: str, src: object, dst: object) -> tuple[ir.Region, ir.Region]:
+    return regions.paired(*regions.boxes(*_operands(what, src, dst)))
+
+
+def check_eviction_policy(eviction_policy: object) -> None:
+    if eviction_policy is not None:
+        choice(eviction_policy, "eviction_policy", _EVICTION_POLICIES)
 
 
 def copy(
@@ -38,16 +48,18 @@ def copy(
     disable_tma: bool = False,
     eviction_policy: str | None = None,
     annotations: Annotations = None,
+    *,
+    prefer_instruction: str | None = None,
 ) -> None:
     """Copy a tile, converting its dtype. An element stands for the tile that starts there.
 
-    Past a global tensor's edge, reads give 0 and writes are dropped. The other arguments are hints.
+    Past a global tensor's edge, reads give 0 and writes are dropped. The other arguments are hints:
+    `prefer_instruction="tma"` asks for the copy engine wherever it is legal, unless `disable_tma` forbids it.
     """
     width = vector_width(coalesced_width, annotations)
-    flag(disable_tma, "disable_tma")
-    if eviction_policy is not None:
-        choice(eviction_policy, "eviction_policy", _EVICTION_POLICIES)
-    emit_copy("T.copy", *regions.paired(*regions.boxes(*_operands("T.copy", src, dst))), width)
+    check_eviction_policy(eviction_policy)
+    tma = None if prefer_instruction is None else choice(prefer_instruction, "prefer_instruction", _WANTS_TMA)
+    emit_copy("T.copy", *copy_regions("T.copy", src, dst), width, False if flag(disable_tma, "disable_tma") else tma)
 
 
 def transpose(src: object, dst: object) -> None:
@@ -114,6 +126,22 @@ def gemm(
     A and B are shared tiles or fragments, and C is a fragment. The product is complete when the
     call returns, whatever `wg_wait` is; `policy` and `k_pack` are hints.
     """
+    static_int(k_pack, "k_pack", least=1)
+    static_int(wg_wait, "wg_wait", least=-1)
+    hints(annotations)
+    emit_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, asynchronous=False)
+
+
+def emit_gemm(
+    A: object,
+    B: object,
+    C: object,
+    transpose_A: object,
+    transpose_B: object,
+    policy: object,
+    clear_accum: object,
+    asynchronous: bool,
+) -> None:
     a = _matrix(A, "A", transpose_A, ("shared", "fragment"))
     b = _matrix(B, "B", transpose_B, ("shared", "fragment"))
     c = _matrix(C, "C", False, ("fragment",))
@@ -127,8 +155,5 @@ def gemm(
         raise CompileError(f"T.gemm multiplies floats into a float, or integers into int32; not {x} @ {y} into {z}")
     if not isinstance(policy, int) or policy not in tuple(GemmWarpPolicy):
         raise CompileError(f"policy must be a member of T.GemmWarpPolicy, not {describe(policy)}")
-    static_int(k_pack, "k_pack", least=1)
-    static_int(wg_wait, "wg_wait", least=-1)
-    hints(annotations)
     clears = as_value(truth(as_value(clear_accum, "clear_accum"))).pure()
-    builder.emit(ir.Gemm, a, b, c, clears, _POLICIES[policy])
+    builder.emit(ir.Gemm, a, b, c, clears, _POLICIES[policy], asynchronous)
