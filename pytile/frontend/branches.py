@@ -10,6 +10,7 @@ from pytile import dtypes, ir, visit
 from pytile.errors import Loc
 from pytile.frontend.bindings import Binding, Merged, merge
 from pytile.frontend.builder import Block, Builder, Mark, current
+from pytile.frontend.elementwise import elementwise
 from pytile.frontend.values import Scalar, Value, apply, is_scalar, select, truth
 
 Thunk = Callable[[], Any]
@@ -154,6 +155,7 @@ def compare(left: object, names: Sequence[str], *rights: Thunk) -> Any:
     return both(result, lambda: compare(right, names[1:], *rights[1:])) if names[1:] else result
 
 
+@elementwise
 def if_then_else(condition: object, if_true: Any, if_false: Any) -> Any:
     """`if_true if condition else if_false`. Only the chosen side is evaluated."""
     known = truth(condition)

@@ -15,6 +15,7 @@ from pytile import dtypes, ir, visit
 from pytile.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend.builder import Block, Mark, active, current
+from pytile.frontend.elementwise import elementwise
 from pytile.frontend.limits import MAX_EXPR_DEPTH, MAX_EXPR_NODES
 from pytile.frontend.promotion import Number, common_dtype, operation_dtype
 
@@ -298,6 +299,7 @@ def static_int(thing: object, what: str, least: int | None = None) -> int:
 # ---------------------------------------------------------------------------------- operations
 
 
+@elementwise
 def cast(thing: object, dtype: DType, what: str = "the value to convert") -> Value:
     scalar = operand(thing, what)
     if not isinstance(scalar, Value):
@@ -313,6 +315,7 @@ def split(operands: Sequence[Operand]) -> tuple[list[DType], list[Number]]:
     )
 
 
+@elementwise
 def apply(name: str, *things: object) -> Value:
     """An entry of the operator table, on operands promoted to one dtype."""
     operands = [operand(thing) for thing in things]
@@ -321,6 +324,7 @@ def apply(name: str, *things: object) -> Value:
     return build(ir.op(name, *[value.use() for value in values]), *values)
 
 
+@elementwise
 def power(base: object, exponent: object) -> Value:
     exponent = operand(exponent)
     if type(exponent) is int and exponent == 2:

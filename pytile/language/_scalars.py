@@ -16,6 +16,7 @@ from pytile.errors import CompileError
 from pytile.frontend import values
 from pytile.frontend.branches import if_then_else
 from pytile.frontend.builder import current
+from pytile.frontend.elementwise import elementwise
 from pytile.frontend.values import Value, apply, as_dtype, as_value, build, operand
 from pytile.language._arguments import flag
 from pytile.operators import OPERATORS
@@ -38,6 +39,7 @@ def Cast(dtype: object, value: object) -> Any:
     return cast(value, dtype)
 
 
+@elementwise
 def reinterpret(value: object, dtype: object) -> Any:
     """The bits of `value` as another dtype of the same width. The arguments may come in either order."""
     if not values.is_scalar(value):
@@ -78,6 +80,7 @@ def _plain(*things: object) -> list[Any] | None:
     return None if any(isinstance(each, Value) for each in operands) else operands
 
 
+@elementwise
 def _evaluate(name: str, *things: object) -> Any:
     """An entry of the operator table; in float64 if the operands are all Python numbers."""
     numbers = _plain(*things)
@@ -87,16 +90,19 @@ def _evaluate(name: str, *things: object) -> Any:
         return OPERATORS[name].numpy(*map(np.float64, numbers)).item()
 
 
+@elementwise
 def floordiv(a: Any, b: Any) -> Any:
     """`a // b`."""
     return operand(a) // operand(b)
 
 
+@elementwise
 def floormod(a: Any, b: Any) -> Any:
     """`a % b`, with the sign of `b`."""
     return operand(a) % operand(b)
 
 
+@elementwise
 def ceildiv(a: Any, b: Any) -> Any:
     """`a / b`, rounded up, for integers."""
     a, b = operand(a), operand(b)
@@ -113,11 +119,13 @@ def _extremum(name: str, things: tuple[object, ...], nan_propagate: object) -> A
     return reduce(lambda a, b: _evaluate(operator, a, b), things)
 
 
+@elementwise
 def min(a: object, b: object, *more: object, nan_propagate: bool = False) -> Any:
     """The least operand. NaN is skipped unless `nan_propagate`."""
     return _extremum("min", (a, b, *more), nan_propagate)
 
 
+@elementwise
 def max(a: object, b: object, *more: object, nan_propagate: bool = False) -> Any:
     """The greatest operand. NaN is skipped unless `nan_propagate`."""
     return _extremum("max", (a, b, *more), nan_propagate)
@@ -128,11 +136,13 @@ def clamp(x: object, low: object, high: object) -> Any:
     return min(max(x, low), high)
 
 
+@elementwise
 def abs(x: Any) -> Any:
     """The absolute value."""
     return builtins.abs(operand(x))
 
 
+@elementwise
 def pow(base: Any, exponent: Any) -> Any:
     """`base ** exponent`."""
     numbers = _plain(base, exponent)
@@ -141,6 +151,7 @@ def pow(base: Any, exponent: Any) -> Any:
     return operand(base) ** operand(exponent)
 
 
+@elementwise
 def _in_float32(x: object, formula: Callable[[Any], Any]) -> Any:
     """A formula of several steps, rounded once to the operand's own float type."""
     scalar = operand(x)
@@ -155,6 +166,7 @@ def sigmoid(x: object) -> Any:
     return _in_float32(x, lambda wide: 1 / (1 + _evaluate("exp", -wide)))
 
 
+@elementwise
 def isfinite(x: object) -> Any:
     """Whether `x` is neither infinite nor NaN."""
     scalar = operand(x)
@@ -173,6 +185,7 @@ def clz(x: object) -> Any:
     return _bit_count("clz", x)
 
 
+@elementwise
 def _bit_count(name: str, x: object) -> Any:
     result = apply(name, as_value(x))
     return result if _plain(x) is None else int(result)
@@ -198,6 +211,7 @@ def _binary(name: str, doc: str) -> Callable[[Any, Any], Any]:
 
 
 def _rounding(name: str, operator: str, doc: str) -> Callable[[Any], Any]:
+    @elementwise
     def function(x: object) -> Any:
         scalar = operand(x)
         is_float = scalar.dtype.is_float if isinstance(scalar, Value) else isinstance(scalar, float)
