@@ -16,6 +16,7 @@ from pytile.version import VERSION as __version__
 
 if _typing.TYPE_CHECKING:
     from pytile import language, ops
+    from pytile.fusion import TransposeParams, fuse
 
 __all__ = [
     "ArgumentError",
@@ -26,8 +27,10 @@ __all__ = [
     "JITKernel",
     "KernelFault",
     "PassConfigKey",
+    "TransposeParams",
     "__version__",
     "compile",
+    "fuse",
     "jit",
     "kernel",
     "language",
@@ -38,6 +41,8 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name in ("language", "ops"):
         return _importlib.import_module(f"pytile.{name}")
+    if name in ("fuse", "TransposeParams"):
+        return getattr(_importlib.import_module("pytile.fusion"), name)
     raise AttributeError(f"module 'pytile' has no attribute {name!r}")
 
 

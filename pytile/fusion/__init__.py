@@ -1,0 +1,10 @@
+"""`pytile.fuse`: pointwise operations and permutations of whole arrays, as one kernel.
+
+`graph` traces the function, `domain` lays its tensors over one iteration space, `planning` chooses
+the `TransposeParams` of `params`, and `schedules` writes the kernel in the language itself.
+"""
+
+from pytile.fusion.fused import fuse
+from pytile.fusion.params import TransposeParams
+
+__all__ = ["TransposeParams", "fuse"]

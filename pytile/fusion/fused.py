@@ -1,0 +1,214 @@
+"""`pytile.fuse`: from a function and a call's arguments to a compiled kernel, found again by one lookup."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+import pytile.language as T
+from pytile import backends, dtypes, ir
+from pytile import target as targets
+from pytile.compiled import JITKernel
+from pytile.errors import ArgumentError, CompileError
+from pytile.frontend import TensorSpec
+from pytile.frontend.bindings import bind
+from pytile.frontend.builder import Builder, building
+from pytile.frontend.parameters import Parameters
+from pytile.frontend.trace import Returns
+from pytile.fusion import graph, planning
+from pytile.fusion.domain import Parameter, domains
+from pytile.fusion.params import TransposeParams, check
+from pytile.fusion.schedules import SCHEDULES
+from pytile.fusion.tensors import Tensors
+from pytile.jit import MANY_COMPILATIONS
+from pytile.options import Options
+from pytile.runtime import arrays, statics
+from pytile.target import VECTOR_BYTES, Target
+
+
+@overload
+def fuse(
+    function: Callable[..., Any], /, *, tma: bool | None = None, params: TransposeParams | None = None
+) -> Fusion: ...
+@overload
+def fuse(
+    *, tma: bool | None = None, params: TransposeParams | None = None
+) -> Callable[[Callable[..., Any]], Fusion]: ...
+def fuse(
+    function: Callable[..., Any] | None = None, /, *, tma: bool | None = None, params: TransposeParams | None = None
+) -> Any:
+    """Make one kernel of a function that does pointwise operations and permutations on whole arrays.
+
+    `tma=True` uses the copy engine wherever it is legal, and `tma=False` never; the default is whichever
+    is faster. `params` replaces the schedule that `plan` would give.
+    """
+    if tma is not None and type(tma) is not bool:
+        raise CompileError(f"tma must be True, False or None, not {tma!r}")
+    if params is not None:
+        check(params, tma)
+
+    def decorate(function: Callable[..., Any]) -> Fusion:
+        if not callable(function):
+            raise CompileError(f"pytile.fuse takes a function, not {function!r}; give its options by keyword")
+        return Fusion(function, tma, params)
+
+    return decorate if function is None else decorate(function)
+
+
+class _Scheduled(NamedTuple):
+    """A traced call. `positions` says where the parameters are among its arguments, keywords last."""
+
+    parameters: list[Parameter]
+    positions: list[int]
+    outputs: list[graph.FusedArray]
+    returns: Returns
+    plans: list[planning.Plan]
+
+
+class Fusion:
+    """A fused function, with the kernels that it has been compiled to."""
+
+    def __init__(self, function: Callable[..., Any], tma: bool | None, params: TransposeParams | None) -> None:
+        self._function, self._tma, self._params = function, tma, params
+        self._name = getattr(function, "__name__", "").strip("<>") or "fusion"
+        self._lock = threading.RLock()
+        self._kernels: dict[Hashable, tuple[JITKernel, list[int]]] = {}
+        functools.update_wrapper(self, function, updated=())
+
+    def __repr__(self) -> str:
+        return f"<pytile fusion {self._name}>"
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        values = (*args, *kwargs.values()) if kwargs else args
+        key = (None, *kwargs, *map(_key, values))
+        known = self._kernels.get(key)
+        if known is None and any(isinstance(value, graph.FusedArray) for value in values):  # inside another fusion
+            return self._function(*args, **kwargs)
+        kernel, positions = known or self._compile(key, args, kwargs, None)
+        return kernel(*values) if len(positions) == len(values) else kernel(*[values[at] for at in positions])
+
+    def plan(self, /, *args: object, arch: str | None = None, **kwargs: object) -> TransposeParams:
+        """How a call with these arguments is scheduled, on `arch` or else where it would run."""
+        target = None if arch is None else targets.named(arch)
+        plans = self._schedule(args, kwargs, target).plans
+        if not plans:  # every output is empty, and nothing is launched
+            return TransposeParams(False, False, False, 1, 1, 1, 1)
+        return max(plans, key=lambda plan: plan.domain.size).params
+
+    def compile(self, /, *args: object, arch: str | None = None, **kwargs: object) -> JITKernel:
+        """The kernel that a call would use, without running it. It takes the arrays and NumPy scalars alone."""
+        target = None if arch is None else targets.named(arch)
+        key = (target, *kwargs, *map(_key, (*args, *kwargs.values())))
+        return self._compile(key, args, kwargs, target)[0]
+
+    def _compile(
+        self, key: Hashable, args: Sequence[object], kwargs: Mapping[str, object], target: Target | None
+    ) -> tuple[JITKernel, list[int]]:
+        with self._lock:
+            if key not in self._kernels:
+                scheduled = self._schedule(args, kwargs, target)
+                try:
+                    kernel = JITKernel(self._program(scheduled), scheduled.returns, target, Options())
+                except CompileError as error:  # past a limit; a line of the schedule would mean nothing to the user
+                    error.loc = graph.definition(self._function)
+                    raise
+                self._kernels[key] = kernel, scheduled.positions
+                if len(self._kernels) == MANY_COMPILATIONS:
+                    warnings.warn(
+                        f"{self._name} has been compiled {MANY_COMPILATIONS} times. Each new shape or Python number "
+                        "compiles it again: pass numbers that vary as NumPy scalars, such as np.float32(x)",
+                        RuntimeWarning,
+                        stacklevel=3,
+                    )
+            return self._kernels[key]
+
+    def _schedule(self, args: Sequence[object], kwargs: Mapping[str, object], target: Target | None) -> _Scheduled:
+        values, names = [*args, *kwargs.values()], [*self._positional_names(args, kwargs), *kwargs]
+        positions = [at for at, value in enumerate(values) if _is_run_time(value)]
+        given = {at: arrays.describe(values[at], names[at]) for at in positions if arrays.library_of(values[at])}
+        if not given:
+            raise ArgumentError(f"{self._name} needs a NumPy array or a torch tensor among its arguments")
+        parameters: list[Parameter] = []
+        for at in positions:
+            parameter = _array(names[at], given[at]) if at in given else _scalar(names[at], values[at])
+            values[at] = graph.Argument(given[at].shape if at in given else (), parameter.dtype, len(parameters))
+            parameters.append(parameter)
+        outputs, returns = graph.trace(self._function, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
+        target = target or backends.choose(next(iter(given.values())).device).target
+        plans = [planning.plan(domain, target, self._tma, self._params) for domain in domains(outputs, parameters)]
+        return _Scheduled(parameters, positions, outputs, returns, plans)
+
+    def _positional_names(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[str]:
+        try:
+            signature = inspect.signature(self._function)
+        except ValueError:  # a built-in function
+            signature = inspect.signature(lambda *x, **_: None)
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self._name}{signature}: {error}") from None
+        names: list[str] = []
+        for name, parameter in signature.parameters.items():
+            is_many = parameter.kind is parameter.VAR_POSITIONAL
+            names += [f"{name}[{at}]" for at in range(len(args))] if is_many else [name]
+        return names[: len(args)]
+
+    def _program(self, scheduled: _Scheduled) -> ir.Program:
+        """Trace the schedules. No `def` could spell the parameters, so they are declared as the front end would."""
+        specs = {each.name: each.spec for each in scheduled.parameters}
+        declared, loc = Parameters(list(specs), specs, {}, {}), graph.definition(self._function)
+        builder = Builder(self._name, loc, declared)
+        with building(builder):
+            parameters = [
+                declared.tensor(name, None) if spec else declared.scalar(name, ir.Var(name, dtype))
+                for name, dtype, spec, _ in scheduled.parameters
+            ]
+            outputs = [
+                bind(f"out[{at}]" if scheduled.returns != "one" else "out", None, T.empty(output.shape, output.dtype))
+                for at, output in enumerate(scheduled.outputs)
+            ]
+            for plan in scheduled.plans:
+                SCHEDULES[plan.schedule](plan, Tensors(plan.domain, parameters, outputs))
+            results = tuple(output.buffer for output in outputs)
+            return ir.Program(self._name, *declared.signature(), builder.root.freeze(), results, loc)
+
+
+def _is_run_time(value: object) -> bool:
+    is_number = isinstance(value, np.generic) and not isinstance(value, (str, bytes))
+    return is_number or arrays.library_of(value) is not None
+
+
+def _array(name: str, array: arrays.Array) -> Parameter:
+    spec = TensorSpec(array.shape, array.dtype, array.strides)
+    return Parameter(name, array.dtype, spec, array.address % VECTOR_BYTES == 0)
+
+
+def _scalar(name: str, value: Any) -> Parameter:
+    dtype = dtypes.lookup(value.dtype)
+    if dtype is None:
+        raise ArgumentError(f"`{name}` has dtype {value.dtype}, which kernels do not support")
+    return Parameter(name, dtype)
+
+
+def _key(value: Any) -> Hashable:
+    """What of an argument the schedule depends on."""
+    if arrays.TORCH.owns(value):
+        try:
+            return value.dtype, value.shape, value.stride(), value.data_ptr() % VECTOR_BYTES > 0, value.get_device()
+        except RuntimeError:  # it has no plain memory, which `describe` will say
+            return None
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.strides, value.ctypes.data % VECTOR_BYTES > 0
+    if isinstance(value, graph.FusedArray):
+        return graph.FusedArray
+    if _is_run_time(value):
+        return value.dtype
+    if isinstance(value, (tuple, list)) and any(map(arrays.library_of, value)):
+        raise ArgumentError("a fusion takes each array as an argument of its own; unpack the sequence with *")
+    return statics.freeze(value, "an argument")

@@ -1,0 +1,243 @@
+"""Choose the two axes to tile, the parameters, and how each tensor's tile travels."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import permutations
+from typing import Literal, NamedTuple
+
+from pytile.fusion.domain import Domain, Operand
+from pytile.fusion.params import TransposeParams
+from pytile.target import BANK_ROW_BYTES, MAX_PARAMETER_BYTES, VECTOR_BYTES, WARP, WIDE_ELEMENTS, Target
+
+# What `python -m benchmarks fusion` decides.
+THREADS = 256  # at most; a larger tile takes them several turns
+TILE_BYTES = 16 * 1024  # of one tensor
+BLOCK_BYTES = 48 * 1024  # of all the staged tiles, so that a multiprocessor holds several blocks
+ROW_BYTES = 128  # along axis 2
+PANEL = 1  # neighbouring blocks take this many tiles along the outputs' rows, then step along the inputs'
+SKEWED_TILE_BYTES = (256, 128)  # along the outputs' rows, and along the inputs'
+SKEWED_PANEL = 1 << 30
+SKEW_BYTES = 32  # a sector: the unit in which L2 is written
+POINTWISE_CHUNKS = 2
+TMA_MIN_BYTES = 1 << 20  # moved by a fusion that gets TMA by default
+
+_MIN_TILE = 1024  # elements; a smaller transpose stays within L1 anyway
+_MAX_WHOLE_AXIS = 256  # an unaligned axis up to this long lies whole in each tile
+_MAX_STAGED = 32  # tiles; each has its own copy in the code
+_TMA_MAX_RANK, _TMA_MAX_BOX, _TENSOR_MAP_BYTES = 5, 256, 128
+_TILE_ALIGNMENT = 1024  # the most that the compiler may put between two tiles
+
+Route = Literal["tma", "copy", "run", "shifted"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A domain's schedule. A tensor with no route goes straight between global memory and registers.
+
+    The routes through shared memory are the copy engine, an ordinary copy of the tile's rows, a copy of
+    rows that follow one another as one run, and rows that are shifted to keep their place in a vector.
+    """
+
+    domain: Domain
+    params: TransposeParams
+    schedule: Literal["pointwise", "tiled", "skewed"]
+    axes: tuple[int, ...] = ()  # axis 1 and axis 2
+    routes: dict[Operand, Route] = field(default_factory=dict)
+    skew: int = 0  # the outputs' rows are cut at multiples of this many elements
+
+
+class _Turn(NamedTuple):
+    """The innermost axes before and after a transpose."""
+
+    source: int
+    destination: int
+
+    def axes(self, output_side: bool) -> tuple[int, int]:
+        return (self.source, self.destination) if output_side else (self.destination, self.source)
+
+
+def plan(domain: Domain, target: Target, tma: bool | None, params: TransposeParams | None) -> Plan:
+    """The schedule with `params`, as far as they can serve, or else the best that is known."""
+    turn = _turn(domain)
+    if params is not None and params.tile_size2 == 1:
+        return Plan(domain, params, "pointwise")
+    if turn is None:
+        return _pointwise(domain)
+    if params is not None:
+        return _realised(domain, turn, params, target)
+    if tma or (tma is None and sum(map(domain.bytes_of, domain.operands)) >= TMA_MIN_BYTES):
+        for wish in _tma_strategies(domain, turn, everywhere=bool(tma)):
+            chosen = _realised(domain, turn, wish, target)
+            if chosen.params == wish and (tma or set(chosen.routes.values()) == {"tma"}):
+                return chosen
+    return _without_tma(domain, turn, target)
+
+
+def _pointwise(domain: Domain) -> Plan:
+    width = min(operand.vector for operand in domain.operands if operand.axes or operand.is_output)
+    chunks = POINTWISE_CHUNKS if len(domain.operands) <= _MAX_STAGED else 1
+    return Plan(domain, TransposeParams(False, False, False, THREADS * chunks * width, 1, chunks, width), "pointwise")
+
+
+# ---------------------------------------------------------------------------------- groups
+
+
+def _group(domain: Domain, inner: int, other: int) -> list[Operand]:
+    """The tensors whose rows run along `inner`, and which have many rows along `other`."""
+    return [operand for operand in domain.operands if operand.inner == inner and operand.strides[other]]
+
+
+def _turn(domain: Domain) -> _Turn | None:
+    """The two groups that hold the most bytes. Any other tensor is accessed through the caches."""
+    weights: Counter[_Turn] = Counter()
+    ways: Counter[_Turn] = Counter()
+    innermost = {operand.inner for operand in domain.operands}
+    for source, destination in permutations(sorted(axis for axis in innermost if axis is not None), 2):
+        turn, before, after = _Turn(source, destination), *_groups(domain, source, destination)
+        if before and any(operand.is_output for operand in after):
+            weights[turn] = sum(map(domain.bytes_of, before + after))
+            ways[turn] = sum(not each.is_output for each in before) + sum(each.is_output for each in after)
+    return max(weights, key=lambda turn: (weights[turn], ways[turn]), default=None)
+
+
+def _groups(domain: Domain, a: int, b: int) -> tuple[list[Operand], list[Operand]]:
+    return _group(domain, a, b), _group(domain, b, a)
+
+
+# ---------------------------------------------------------------------------------- heuristics
+
+
+def _tma_strategies(domain: Domain, turn: _Turn, everywhere: bool) -> Iterator[TransposeParams]:
+    """The side with fewer tensors is transposed, if TMA can serve it; else whichever side it can serve."""
+    if not everywhere and min(domain.extents[axis] for axis in turn) < WARP:
+        return
+    output_side = len(domain.inputs) > len(domain.outputs)
+    strategies = [(True, output_side, output_side)]
+    for load, store, side in strategies + [(True, False, False), (False, True, True)] * everywhere:
+        sized = _sized(domain, turn, side, _TMA_MAX_BOX)
+        yield replace(sized, use_tma_load=load, use_tma_store=store)
+
+
+def _without_tma(domain: Domain, turn: _Turn, target: Target) -> Plan:
+    before, after = _groups(domain, *turn)
+    source, destination = (domain.extents[axis] for axis in turn)
+    if source * destination < _MIN_TILE:
+        return _pointwise(domain)
+    if min(source, destination) <= _MAX_WHOLE_AXIS and len(before + after) <= _MAX_STAGED:
+        return _realised(domain, turn, _sized(domain, turn, destination <= source), target)
+    if not all(operand.has_aligned_rows for operand in before + after):
+        width, length = min(each.vector for each in after), max(each.dtype.bytes for each in before + after)
+        size1, size2 = (max(size // length, WARP) for size in SKEWED_TILE_BYTES)
+        chunks = max(size1 * size2 // width // THREADS, 1)
+        chosen = _realised(domain, turn, TransposeParams(False, False, False, size1, size2, chunks, width), target)
+        if chosen.schedule == "skewed" and _shared_bytes(chosen) <= 2 * BLOCK_BYTES:
+            return chosen
+    return _realised(domain, turn, _sized(domain, turn, len(before) >= len(after)), target)
+
+
+def _sized(domain: Domain, turn: _Turn, output_side: bool, longest: int = 1 << 30) -> TransposeParams:
+    """Tiles for a strategy. Sizes only ever halve, down to a warp, so this ends whatever the number of tensors."""
+    axis1, axis2 = turn.axes(output_side)
+    plain, swizzled = _groups(domain, axis1, axis2)
+    width, extent2 = min(operand.vector for operand in swizzled), domain.extents[axis2]
+    size2 = ROW_BYTES // VECTOR_BYTES * width
+    if longest > _TMA_MAX_BOX and extent2 <= _MAX_WHOLE_AXIS and not all(each.has_aligned_rows for each in swizzled):
+        size2, width = extent2, min(width, extent2 & -extent2)
+    else:
+        size2 = min(size2, max(_ceil_power_of_two(extent2), *(operand.vector for operand in swizzled)))
+    column = [size2 * operand.dtype.bytes for operand in plain + swizzled]
+    size1 = max(min(_ceil_power_of_two(domain.extents[axis1]), longest), WARP)
+    while size1 > WARP and (size1 * max(column) > TILE_BYTES or size1 * sum(column) > BLOCK_BYTES):
+        size1 //= 2
+    row = size2 // width
+    chunks = min(max(size1 * row // THREADS, 1), row, BANK_ROW_BYTES // VECTOR_BYTES)
+    chunks = max(count for count in range(1, chunks + 1) if row % count == 0)
+    return TransposeParams(False, False, output_side, size1, size2, chunks, width)
+
+
+def _ceil_power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+# ---------------------------------------------------------------------------------- routes
+
+
+def _realised(domain: Domain, turn: _Turn, params: TransposeParams, target: Target) -> Plan:
+    """The plan for `params`. Its own say so where TMA cannot serve, or the tiles do not fit."""
+    axes = turn.axes(params.is_output_smem_transpose)
+    by_tma = _by_tma(Plan(domain, params, "tiled", axes), target)
+    for routes in ([by_tma] if by_tma else []) + [{}]:
+        load, store = (any(each.is_output == side for each in routes) for side in (False, True))
+        if load != store and load == params.is_output_smem_transpose:
+            continue
+        bare = Plan(domain, replace(params, use_tma_load=load, use_tma_store=store), "tiled", axes)
+        for chosen in _stagings(bare, routes):
+            if len(chosen.routes) <= _MAX_STAGED and _shared_bytes(chosen) <= target.shared_bytes:
+                return chosen
+    return bare
+
+
+def _stagings(bare: Plan, by_tma: dict[Operand, Route]) -> Iterator[Plan]:
+    """Ways to stage tiles, best first. A tensor left out costs speed alone: its sectors are still used whole."""
+    if not by_tma and (skewed := _skewed(bare)):
+        yield skewed
+    plain, swizzled = _groups(bare.domain, *bare.axes)
+    # Threads store along axis 1 themselves on the input side, and load along it where copies would be narrow.
+    wanted = [each for each in plain if bare.params.is_output_smem_transpose or not each.is_output or not by_tma]
+    wanted = [each for each in wanted if each.has_aligned_rows]
+    for staged in (swizzled + wanted, swizzled, [each for each in swizzled if each.is_output]):
+        yield replace(bare, routes={each: "run" if _is_run(bare, each) else "copy" for each in staged} | by_tma)
+
+
+def _is_run(plan: Plan, operand: Operand) -> bool:
+    axis1, axis2 = plan.axes
+    is_whole = operand.inner == axis2 and plan.params.tile_size2 == plan.domain.extents[axis2]
+    return is_whole and not operand.has_aligned_rows and plan.domain.continues(operand, axis1, axis2)
+
+
+def _skewed(bare: Plan) -> Plan | None:
+    """The schedule for unaligned rows, which transposes the inputs and needs the outputs to be laid out alike."""
+    domain, params = bare.domain, bare.params
+    (after, before), output = _groups(domain, *bare.axes), domain.outputs[0]
+    if params.is_output_smem_transpose or any(each.strides != output.strides for each in domain.outputs):
+        return None
+    if all(each.has_aligned_rows for each in before + after) or any(_is_run(bare, each) for each in before):
+        return None
+    skew = max(SKEW_BYTES // min(each.dtype.bytes for each in domain.outputs), params.elements_per_chunk)
+    if params.tile_size1 % skew or skew % params.elements_per_chunk or params.tile_size2 % VECTOR_BYTES:
+        return None
+    routes: dict[Operand, Route] = dict.fromkeys(before, "shifted")
+    is_cut_evenly = all(output.strides[axis] % skew == 0 for axis in output.axes[:-1])
+    return replace(bare, schedule="skewed", routes=routes, skew=0 if is_cut_evenly else skew)
+
+
+def _shared_bytes(plan: Plan) -> int:
+    """An upper bound."""
+    rows, columns = plan.params.tile_size1 + plan.skew, plan.params.tile_size2
+    padding = 2 * VECTOR_BYTES if plan.schedule == "skewed" else 0
+    return sum(rows * (columns * operand.dtype.bytes + padding) + _TILE_ALIGNMENT for operand in plan.routes)
+
+
+def _by_tma(plan: Plan, target: Target) -> dict[Operand, Route]:
+    """The tensors for which the parameters ask for TMA, and the hardware allows it."""
+    domain, params = plan.domain, plan.params
+    sizes = dict(zip(plan.axes, (params.tile_size1, params.tile_size2), strict=True))
+    reaches = (1 + sum((e - 1) * abs(s) for e, s in zip(domain.extents, each.strides)) for each in domain.operands)
+    if not target.has_tma or max(sizes.values()) > _TMA_MAX_BOX or max(reaches) >= WIDE_ELEMENTS:
+        return {}
+
+    def allows(operand: Operand) -> bool:
+        inner = operand.axes[-1]
+        if not (params.use_tma_store if operand.is_output else params.use_tma_load):
+            return False
+        if operand.is_output and domain.extents[inner] % operand.vector:  # stores clip in whole vectors
+            return False
+        return operand.has_aligned_rows and sizes[inner] % operand.vector == 0 and len(operand.axes) <= _TMA_MAX_RANK
+
+    tiled = [operand for group in _groups(domain, *plan.axes) for operand in group if allows(operand)]
+    others = sum(isinstance(step, int) for step in domain.steps) + len(domain.operands)
+    fits = (len(tiled) + 1) * _TENSOR_MAP_BYTES + 8 * others <= MAX_PARAMETER_BYTES  # one more, for alignment
+    return dict.fromkeys(tiled, "tma") if fits else {}

@@ -1,0 +1,175 @@
+"""The three kernels that a fusion may become, written in the language.
+
+Each does the same scalar operations at each point, so that results never depend on the schedule.
+Ragged edges are left to the language: reads past a tensor's end give 0, and writes there are dropped.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pytile.language as T
+from pytile.fusion import planning
+from pytile.fusion.domain import Operand
+from pytile.fusion.planning import Plan
+from pytile.fusion.tensors import Point, ShiftedTile, Tensors, Tile, moved, offset
+from pytile.target import BANK_ROW_BYTES, WARP
+
+_MAX_UNROLLED_STEPS = 256  # a thread's chunks times the fusion's steps
+
+
+def _digits(number: Any, radices: Sequence[int]) -> list[Any]:
+    """Least significant first. The last is unbounded, so that a number past the end lies outside every tensor."""
+    digits = []
+    for radix in radices[:-1]:
+        digits.append(number % radix)
+        number = number // radix
+    return [*digits, number]
+
+
+def _threads(work: int) -> int:
+    return min(T.ceildiv(work, WARP) * WARP, planning.THREADS)
+
+
+class _Grid:
+    """The tiles of a domain, in the order in which blocks take them."""
+
+    def __init__(self, plan: Plan, panel: int) -> None:
+        self.sizes = dict(zip(plan.axes, (plan.params.tile_size1, plan.params.tile_size2), strict=True))
+        extents = moved(plan.domain.extents, plan.axes, max(plan.skew - 1, 0), 0)
+        counts = [T.ceildiv(extent, self.sizes.get(axis, 1)) for axis, extent in enumerate(extents)]
+        self.blocks = math.prod(counts)
+        source, self.destination = plan.axes if plan.params.is_output_smem_transpose else plan.axes[::-1]
+        self.panel = (
+            counts[self.destination] if panel >= counts[self.destination] else math.gcd(panel, counts[self.destination])
+        )
+        counts[self.destination] //= self.panel
+        self.order = [source, self.destination, *(a for a in reversed(range(len(counts))) if a not in plan.axes)]
+        self.radices = [self.panel, *(counts[axis] for axis in self.order)]
+
+    def origin(self, block: Any) -> Point:
+        within, *digits = _digits(block, self.radices)
+        tile = dict(zip(self.order, digits, strict=True))
+        tile[self.destination] = tile[self.destination] * self.panel + within
+        return [T.bind(tile[axis] * self.sizes.get(axis, 1)) for axis in range(len(tile))]
+
+
+# ---------------------------------------------------------------------------------- pointwise
+
+
+@T.macro
+def pointwise(plan: Plan, tensors: Tensors) -> None:
+    """Walk the first output's memory in chunks."""
+    size, width = plan.params.tile_size1, plan.params.elements_per_chunk
+    chunks = size // width
+    threads = _threads(T.ceildiv(chunks, plan.params.chunks_per_thread))
+    with T.Kernel(T.ceildiv(plan.domain.size, size), threads=threads) as block:
+        for chunk in T.Parallel(chunks, coalesced_width=1):
+            for element in T.vectorized(width):
+                _compute_flat(plan, tensors, block * chunks + chunk, element)
+
+
+def _compute_flat(plan: Plan, tensors: Tensors, chunk: Any, element: Any) -> None:
+    domain, width = plan.domain, plan.params.elements_per_chunk
+    first, number = domain.outputs[0], chunk * width + element
+    order = first.axes[::-1] or [0]
+    row, *outer = (domain.extents[axis] for axis in order)
+    if row % width:
+        digits = _digits(number, [row, *outer])
+    else:  # a chunk lies within a row, which this spelling shows the compiler
+        digits = _digits(chunk, [row // width, *outer])
+        digits[0] = digits[0] * width + element
+    point = [digits[order.index(axis)] for axis in range(len(order))]
+    tensors.compute(
+        lambda each: (tensors.flat(each), number) if each.strides == first.strides else tensors.place(each, point)
+    )
+
+
+# ---------------------------------------------------------------------------------- tiled
+
+
+@T.macro
+def tiled(plan: Plan, tensors: Tensors) -> None:
+    """Both strategies, with or without TMA: load tiles, compute, store tiles.
+
+    Neighbouring threads take neighbouring positions along axis 1, and each takes vectors along axis 2.
+    Tiles whose rows run along axis 1 are then free of bank conflicts as they are, and the others once swizzled.
+    """
+    params, grid = plan.params, _Grid(plan, planning.PANEL)
+    size1, width = params.tile_size1, params.elements_per_chunk
+    row = params.tile_size2 // width
+    chunks = min(params.chunks_per_thread, row)
+    work = size1 * T.ceildiv(row, chunks)
+    loop = T.unroll if chunks * len(plan.domain.steps) <= _MAX_UNROLLED_STEPS else T.serial
+    with T.Kernel(grid.blocks, threads=_threads(work)) as block:
+        origin = grid.origin(block)
+        tiles = {operand: Tile(tensors, plan, operand, origin) for operand in plan.routes}
+        _transfer(tiles, plan.domain.inputs)
+        for worker in T.Parallel(work, coalesced_width=1):
+            for turn in loop(chunks):
+                chunk = worker // size1 * chunks + turn
+                if row % chunks == 0 or chunk < row:
+                    for element in T.vectorized(width):
+                        _compute_in_tile(plan, tensors, tiles, origin, worker % size1, chunk * width + element)
+        _transfer(tiles, plan.domain.outputs)
+
+
+def _transfer(tiles: Mapping[Operand, Tile | ShiftedTile], operands: Sequence[Operand]) -> None:
+    for operand in operands:
+        if operand in tiles:
+            tiles[operand].transfer()
+
+
+def _compute_in_tile(plan: Plan, tensors: Tensors, tiles: Mapping[Operand, Tile], origin: Point, *at: Any) -> None:
+    point = moved(origin, plan.axes, *at)
+    tensors.compute(lambda each: tiles[each].place(*at) if each in tiles else tensors.place(each, point))
+
+
+# ---------------------------------------------------------------------------------- skewed
+
+
+@T.macro
+def skewed(plan: Plan, tensors: Tensors) -> None:
+    """For rows that are not aligned: each thread gathers a chunk of an output's row from the inputs' tiles.
+
+    A block's part of each such row starts up to `plan.skew` elements early, at a sector's boundary. Stores
+    are then whole vectors and whole sectors, except at the two ends of a row.
+    """
+    params, grid, output = plan.params, _Grid(plan, planning.SKEWED_PANEL), plan.domain.outputs[0]
+    width, (extent1, extent2) = params.elements_per_chunk, (plan.domain.extents[axis] for axis in plan.axes)
+    row = params.tile_size1 // width
+    lanes = math.gcd(row, max(BANK_ROW_BYTES // (width * output.dtype.bytes), 1))  # that write one cache line
+    work, unit = row * params.tile_size2, plan.skew or width
+    with T.Kernel(grid.blocks, threads=_threads(T.ceildiv(work, params.chunks_per_thread))) as block:
+        origin = grid.origin(block)
+        tiles = {operand: ShiftedTile(tensors, plan, operand, origin) for operand in plan.routes}
+        _transfer(tiles, plan.domain.inputs)
+        for worker in T.Parallel(work, coalesced_width=1):
+            lane, along2, line = _digits(worker, [lanes, params.tile_size2, row // lanes])
+            if origin[plan.axes[1]] + along2 < extent2:
+                start = offset(output, moved(origin, plan.axes, 0, along2))
+                ahead = (line * lanes + lane) * width
+                address, along1 = start // unit * unit + ahead, ahead - start % unit
+                first = origin[plan.axes[0]] + along1
+                if first >= 0 and first + width <= extent1:
+                    for element in T.vectorized(width):
+                        _gather(plan, tensors, tiles, origin, address + element, along1 + element, along2)
+                else:
+                    for element in T.serial(T.max(-first, 0), T.min(extent1 - first, width)):
+                        _gather(plan, tensors, tiles, origin, address + element, along1 + element, along2)
+
+
+def _gather(
+    plan: Plan, tensors: Tensors, tiles: Mapping[Operand, ShiftedTile], origin: Point, address: Any, *at: Any
+) -> None:
+    def place(operand: Operand) -> tuple[Any, Any]:
+        if operand.strides == plan.domain.outputs[0].strides:
+            return tensors.flat(operand), address
+        return tiles[operand].place(*at) if operand in tiles else tensors.place(operand, moved(origin, plan.axes, *at))
+
+    tensors.compute(place)
+
+
+SCHEDULES = {"pointwise": pointwise, "tiled": tiled, "skewed": skewed}
