@@ -1,0 +1,105 @@
+"""T.copy, T.transpose and T.fill: edges, conversions, steps and overlaps."""
+
+import numpy as np
+import pytest
+from inspection import remarks
+from numpy.testing import assert_array_equal
+from support import THREAD_COUNTS, call, ints, normal, poison, run
+
+import pytile
+import pytile.language as T
+from benchmarks import workloads
+
+
+@pytest.mark.parametrize("threads", THREAD_COUNTS)
+def test_a_copy_pads_with_zero_converts_and_drops_the_overhang(backend, threads):
+    @T.prim_func
+    def main(x: T.Tensor((50, 37), "float16"), y: T.Tensor((60, 45), "float32")):
+        with T.Kernel(2, 2, threads=threads) as (bx, by):
+            tile, held = T.alloc_shared((32, 32), "float16"), T.alloc_fragment((32, 32), "int16")
+            T.copy(x[by * 32, bx * 32], tile)
+            T.copy(tile, held)
+            T.copy(held, y[by * 32, bx * 32])
+
+    x = ints(50, 37, dtype="float16")
+    assert_array_equal(run(main, x, poison(60, 45)), np.pad(x, [(0, 10), (0, 8)]))
+
+
+def test_every_edge_is_checked_on_its_own_axis(backend):
+    @T.prim_func
+    def main(x: T.Tensor((8, 16), "float32"), row: T.int32, column: T.int32, y: T.Tensor((8, 16), "float32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((8, 16), "float32")
+            T.copy(x[row, column * 4], tile)
+            T.copy(tile, y)
+
+    kernel, x = pytile.compile(main), ints(8, 16, low=1)
+    for row, column in [(-3, 0), (0, -1), (5, 3), (-2, 1), (8, 0), (0, -4)]:
+        want = np.pad(x, 16)[16 + row :, 16 + 4 * column :][:8, :16]
+        assert_array_equal(call(kernel, x, row, column, poison(8, 16)), want)
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment])
+def test_a_short_slice_is_not_overrun(backend, allocate):
+    @T.prim_func
+    def main(x: T.Tensor((100,), "float32"), n: T.int32, y: T.Tensor((2, 64), "float32")):
+        with T.Kernel(1, threads=48):
+            tile = allocate((64,), "float32")
+            T.fill(tile, 9)
+            T.copy(x[8 : 8 + n], tile)
+            T.copy(tile, y[0, :])
+            T.copy(tile, y[1, :n])
+
+    kernel, x = pytile.compile(main), ints(100)
+    for n in (0, 1, 30, 64):
+        want = [[*x[8 : 8 + n], *[rest] * (64 - n)] for rest in (9, 77)]
+        assert_array_equal(call(kernel, x, n, poison(2, 64)), want)
+
+
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment])
+def test_steps_overlaps_and_partial_fills(backend, allocate):
+    @T.prim_func
+    def main(x: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=100):
+            tile = allocate((32, 32), "float32")
+            T.copy(x[::-1, :], tile)
+            T.copy(tile[:31, :], tile[1:, :])
+            T.transpose(tile, tile)
+            T.copy(tile[::2, 1:9], tile[3:19, 31:7:-3])
+            T.fill(tile[7:20, 4::5], 9)
+            T.copy(tile, x)
+
+    x = normal(32, 32)
+    want = x[::-1].copy()
+    want[1:] = want[:31].copy()
+    want = want.T.copy()
+    want[3:19, 31:7:-3] = want[::2, 1:9].copy()
+    want[7:20, 4::5] = 9
+    assert_array_equal(run(main, x), want)
+
+
+def test_arguments_that_overlap(backend):
+    @T.prim_func
+    def main(x: T.Tensor((500,), "float32"), y: T.Tensor((500,), "float32")):
+        with T.Kernel(1, threads=64):
+            T.copy(x, y)
+
+    whole = normal(504)
+    want = np.concatenate([whole[:4], whole[:500]])
+    pytile.compile(main)(whole[:500], whole[4:])
+    assert_array_equal(whole, want)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("m, n, threads", [(128, 192, 256), (100, 77, 100)])
+def test_transpose(backend, dtype, m, n, threads):
+    x = ints(m, n, dtype=dtype, low=-100, high=100)
+    assert_array_equal(run(workloads.transpose(m, n, 64, 32, threads, dtype), x, poison(n, m, dtype=dtype)), x.T)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "float64"])
+def test_a_transpose_has_no_bank_conflicts(dtype):
+    program = workloads.transpose(512, 512, dtype=dtype)
+    assert remarks(pytile.compile(program, arch="sm_80")).count("no bank conflicts") == 2
+    dense = pytile.compile(program, arch="sm_80", pass_configs={"pytile.disable_swizzle": True})
+    assert "times the conflict-free cycles" in remarks(dense)
