@@ -6,7 +6,7 @@ import argparse
 import os
 import tempfile
 
-GROUPS = ("latency", "memory", "tensor")  # latency first, while the caches are empty
+GROUPS = ("latency", "memory", "fusion", "tensor")  # latency first, while the caches are empty
 
 
 def main() -> None:
@@ -16,7 +16,7 @@ def main() -> None:
     if unknown := set(groups) - set(GROUPS):
         parser.error(f"unknown group {min(unknown)}")
     with tempfile.TemporaryDirectory() as caches:
-        for compiler in ("PYTILE", "TRITON", "TILELANG"):  # compile times are for an empty cache
+        for compiler in ("PYTILE", "TRITON", "TORCHINDUCTOR", "TILELANG"):  # compile times are for an empty cache
             os.environ[f"{compiler}_CACHE_DIR"] = os.path.join(caches, compiler)
         try:
             import torch
@@ -24,12 +24,12 @@ def main() -> None:
             parser.exit(1, "The benchmark needs torch, which supplies the peers and the references.\n")
         if not torch.cuda.is_available():
             parser.exit(1, "The benchmark needs an NVIDIA GPU that torch can use.\n")
-        from benchmarks import latency, memory, tensor
+        from benchmarks import fusion, latency, memory, tensor
 
         torch.manual_seed(0)
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
         for group in sorted(set(groups), key=GROUPS.index):
-            {"memory": memory, "tensor": tensor, "latency": latency}[group].run()
+            {"memory": memory, "fusion": fusion, "tensor": tensor, "latency": latency}[group].run()
 
 
 if __name__ == "__main__":

@@ -96,7 +96,8 @@ def _turn(domain: Domain) -> _Turn | None:
     ways: Counter[_Turn] = Counter()
     innermost = {operand.inner for operand in domain.operands}
     for source, destination in permutations(sorted(axis for axis in innermost if axis is not None), 2):
-        turn, before, after = _Turn(source, destination), *_groups(domain, source, destination)
+        turn = _Turn(source, destination)
+        before, after = _groups(domain, *turn)
         if before and any(operand.is_output for operand in after):
             weights[turn] = sum(map(domain.bytes_of, before + after))
             ways[turn] = sum(not each.is_output for each in before) + sum(each.is_output for each in after)
@@ -117,7 +118,7 @@ def _tma_strategies(domain: Domain, turn: _Turn, everywhere: bool) -> Iterator[T
     output_side = len(domain.inputs) > len(domain.outputs)
     strategies = [(True, output_side, output_side)]
     for load, store, side in strategies + [(True, False, False), (False, True, True)] * everywhere:
-        sized = _sized(domain, turn, side, _TMA_MAX_BOX)
+        sized = _sized(domain, turn, side, for_tma=True)
         yield replace(sized, use_tma_load=load, use_tma_store=store)
 
 
@@ -127,7 +128,11 @@ def _without_tma(domain: Domain, turn: _Turn, target: Target) -> Plan:
     if source * destination < _MIN_TILE:
         return _pointwise(domain)
     if min(source, destination) <= _MAX_WHOLE_AXIS and len(before + after) <= _MAX_STAGED:
-        return _realised(domain, turn, _sized(domain, turn, destination <= source), target)
+        # The shorter axis becomes axis 2, unless the other is short too and needs to be whole to be aligned.
+        short, long = sorted(turn, key=lambda axis: domain.extents[axis])
+        needs_whole = _lies_whole(domain, long, short) and not _lies_whole(domain, short, long)
+        axis2 = long if needs_whole and domain.extents[short] >= WARP else short
+        return _realised(domain, turn, _sized(domain, turn, axis2 == turn.destination), target)
     if not all(operand.has_aligned_rows for operand in before + after):
         width, length = min(each.vector for each in after), max(each.dtype.bytes for each in before + after)
         size1, size2 = (max(size // length, WARP) for size in SKEWED_TILE_BYTES)
@@ -138,18 +143,24 @@ def _without_tma(domain: Domain, turn: _Turn, target: Target) -> Plan:
     return _realised(domain, turn, _sized(domain, turn, len(before) >= len(after)), target)
 
 
-def _sized(domain: Domain, turn: _Turn, output_side: bool, longest: int = 1 << 30) -> TransposeParams:
+def _lies_whole(domain: Domain, axis: int, other: int) -> bool:
+    """Whether tiles should span an axis: its unaligned rows then join up into runs that may be aligned."""
+    is_aligned = all(operand.has_aligned_rows for operand in _group(domain, axis, other))
+    return domain.extents[axis] <= _MAX_WHOLE_AXIS and not is_aligned
+
+
+def _sized(domain: Domain, turn: _Turn, output_side: bool, for_tma: bool = False) -> TransposeParams:
     """Tiles for a strategy. Sizes only ever halve, down to a warp, so this ends whatever the number of tensors."""
     axis1, axis2 = turn.axes(output_side)
     plain, swizzled = _groups(domain, axis1, axis2)
     width, extent2 = min(operand.vector for operand in swizzled), domain.extents[axis2]
     size2 = ROW_BYTES // VECTOR_BYTES * width
-    if longest > _TMA_MAX_BOX and extent2 <= _MAX_WHOLE_AXIS and not all(each.has_aligned_rows for each in swizzled):
+    if not for_tma and _lies_whole(domain, axis2, axis1):
         size2, width = extent2, min(width, extent2 & -extent2)
     else:
         size2 = min(size2, max(_ceil_power_of_two(extent2), *(operand.vector for operand in swizzled)))
     column = [size2 * operand.dtype.bytes for operand in plain + swizzled]
-    size1 = max(min(_ceil_power_of_two(domain.extents[axis1]), longest), WARP)
+    size1 = max(min(_ceil_power_of_two(domain.extents[axis1]), _TMA_MAX_BOX if for_tma else TILE_BYTES), WARP)
     while size1 > WARP and (size1 * max(column) > TILE_BYTES or size1 * sum(column) > BLOCK_BYTES):
         size1 //= 2
     row = size2 // width

@@ -42,9 +42,8 @@ class _Grid:
         counts = [T.ceildiv(extent, self.sizes.get(axis, 1)) for axis, extent in enumerate(extents)]
         self.blocks = math.prod(counts)
         source, self.destination = plan.axes if plan.params.is_output_smem_transpose else plan.axes[::-1]
-        self.panel = (
-            counts[self.destination] if panel >= counts[self.destination] else math.gcd(panel, counts[self.destination])
-        )
+        across = counts[self.destination]
+        self.panel = across if panel >= across else math.gcd(panel, across)
         counts[self.destination] //= self.panel
         self.order = [source, self.destination, *(a for a in reversed(range(len(counts))) if a not in plan.axes)]
         self.radices = [self.panel, *(counts[axis] for axis in self.order)]
