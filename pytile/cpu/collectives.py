@@ -66,7 +66,7 @@ def warp_call(name: str, operands: Sequence[Any], result: DType, lanes: Lanes) -
     lane, first = thread % WARP, thread // WARP * WARP
     if not (named := mask >> lane & 1).all():
         raise KernelFault(f"thread {thread[named.argmin()]} is not in the lane mask of its own {name}")
-    padded = -(-lanes.space.threads // WARP) * WARP
+    padded = -(-(lanes.space.first + lanes.space.threads) // WARP) * WARP
     if name == "ballot":
         votes = np.zeros(padded, np.int64)
         votes[thread] = value.astype(np.int64) << lane

@@ -3,23 +3,30 @@
 Blocks run one after another, x fastest. Within a block, per-thread code runs in lockstep: a
 statement reads in every lane before it writes in any. A `Parallel` runs the same way over its
 points, and the other block-wide statements are operations on whole arrays.
+
+Roles, and the blocks of a cluster, take turns instead: each runs until it has to wait. Bulk loads
+and asynchronous GEMMs are complete at once.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
 import numpy as np
 
 from pytile import ir, visit
 from pytile.conversions import convert, python_value, scalar
-from pytile.cpu import collectives
+from pytile.cpu import collectives, roles
 from pytile.cpu.lanes import Lanes, Space, Varying, union
 from pytile.cpu.memory import Local, Memory, Window, poison, view_of
+from pytile.cpu.turns import Turns
 from pytile.errors import InternalError, KernelFault
 from pytile.ir import Buffer, Const, Expr, Load, Op, Var
 from pytile.operators import evaluate
@@ -47,6 +54,8 @@ class _Interpreter:
         self.continued: list[Lanes] = []  # who has hit `Continue` in this iteration of the innermost loop
         self.can_fault: dict[Expr, bool] = {}
         self.needs_turns: dict[ir.Parallel, bool] = {}
+        self.block: roles.Block | None = None  # only in a kernel with roles or mbarriers
+        self.team: list[int] = []  # only while roles are apart: the threads that this interpreter runs
 
     # ------------------------------------------------------------------ expressions
 
@@ -154,15 +163,17 @@ class _Interpreter:
                 break
             try:
                 if lanes.active is not None and isinstance(stmt, (ir.Barrier, *ir.BLOCK_WIDE)):
-                    what = "barrier" if isinstance(stmt, ir.Barrier) else "tile operation"
-                    raise KernelFault(
-                        f"divergent {what}: only {len(lanes.active)} of the block's {lanes.space.size} threads reach it"
-                    )
+                    self.require_all(lanes, "barrier" if isinstance(stmt, ir.Barrier) else "tile operation")
                 lanes = _STATEMENTS.get(type(stmt), _Interpreter.unknown)(self, stmt, lanes)
             except KernelFault as fault:
                 fault.loc = fault.loc or stmt.loc
                 raise
         return lanes
+
+    def require_all(self, lanes: Lanes, what: str) -> None:
+        whose, count = ("role", len(self.team)) if self.team else ("block", lanes.space.size)
+        if lanes.shape[0] < count:
+            raise KernelFault(f"divergent {what}: only {lanes.shape[0]} of the {whose}'s {count} threads reach it")
 
     def unknown(self, stmt: ir.Stmt, lanes: Lanes) -> Lanes:
         raise InternalError(f"{type(stmt).__name__} is not a statement of tile IR", stmt.loc)
@@ -207,6 +218,8 @@ class _Interpreter:
 
     def iterate(self, body: ir.Body, lanes: Lanes) -> Lanes | None:
         """Run a loop's body once; the result is everyone who has not hit `Break`."""
+        if self.block is not None:
+            self.block.turns.check()
         outer, self.continued = self.continued, []
         running = union([self.body(body, lanes), *self.continued])
         self.continued = outer
@@ -251,36 +264,114 @@ class _Interpreter:
         threads = Space((math.prod(stmt.threads),), math.prod(stmt.threads)).everyone
         for var, ids in zip(stmt.thread_ids, _coordinates(threads.positions, stmt.threads), strict=False):
             self.bind(var, convert(ids if ids.any() else ids[0], var.dtype), threads)
-        for block in range(math.prod(grid)):
-            where = tuple(_coordinates(block, grid))
-            self.variables.update((v, v.dtype.numpy.type(index)) for v, index in zip(stmt.blocks, where, strict=False))
-            try:
-                self.body(stmt.body, threads)
-            except KernelFault as fault:
-                raise KernelFault(f"{fault.message} (block {', '.join(map(str, where))})", fault.loc) from None
+        places = (tuple(_coordinates(block, grid)) for block in range(math.prod(grid)))
+        if roles.are_needed(stmt):
+            plan = roles.plan(stmt)
+            while cluster := list(itertools.islice(places, stmt.cluster)):
+                self.run_cluster(stmt, plan, cluster, threads)
+        else:
+            for where in places:
+                with self.at(stmt, where):
+                    self.body(stmt.body, threads)
         return host
+
+    @contextmanager
+    def at(self, kernel: ir.Kernel, where: tuple[int, ...]) -> Iterator[None]:
+        """Be one block of the grid."""
+        self.variables.update((v, v.dtype.numpy.type(index)) for v, index in zip(kernel.blocks, where, strict=False))
+        try:
+            yield
+        except KernelFault as fault:
+            raise KernelFault(f"{fault.message} ({_block_name(where)})", fault.loc) from None
+
+    # ------------------------------------------------------------------ roles and mbarriers
+
+    def fork(self) -> _Interpreter:
+        """An interpreter with the same buffers, and variables of its own."""
+        other = copy(self)
+        other.variables, other.continued = dict(self.variables), []
+        return other
+
+    def run_cluster(self, kernel: ir.Kernel, plan: roles.Plan, places: list[tuple[int, ...]], threads: Lanes) -> None:
+        turns, blocks = Turns(), list[roles.Block]()
+        blocks += [roles.Block(kernel, _block_name(where), blocks, turns) for where in places]
+
+        def run_block(block: roles.Block, where: tuple[int, ...]) -> None:
+            own = self.fork()
+            own.block, own.buffers = block, dict(self.buffers)
+            with own.at(kernel, where):
+                own.body(plan.before, threads)
+                own.run_teams(plan, threads, turns)
+                own.body(plan.after, threads)
+
+        turns.run(functools.partial(run_block, *each) for each in zip(blocks, places, strict=True))
+
+    def run_teams(self, plan: roles.Plan, threads: Lanes, turns: Turns) -> None:
+        parts = [(self.fork(), Lanes(threads.space, np.array(team.threads)), team) for team in plan.teams]
+
+        def run_team(own: _Interpreter, lanes: Lanes, team: roles.Team) -> None:
+            own.team = team.threads
+            try:
+                own.body(team.body, lanes)
+            except KernelFault as fault:  # it goes to the owner of `turns`, and not through this block's job
+                raise KernelFault(f"{fault.message} ({self.signals.name})", fault.loc) from None
+
+        turns.together(functools.partial(run_team, *part) for part in parts)
+        for var in plan.defined:
+            joined = np.empty(threads.shape, var.dtype.numpy)
+            for own, lanes, _ in parts:
+                joined[lanes.active] = own.value(var, lanes)
+            self.bind(var, joined, threads)
+
+    @property
+    def signals(self) -> roles.Block:
+        assert self.block is not None
+        return self.block
+
+    def tally(self, stmt: ir.Stmt, lanes: Lanes) -> list[tuple[list[int], int]]:
+        """The different values of a statement's operands, and how many threads have each."""
+        return roles.tally([lanes.flat(value) for value in self.values(visit.operands(stmt), lanes)])
+
+    def arrive(self, stmt: ir.Arrive, lanes: Lanes) -> Lanes:
+        for operands, threads in self.tally(stmt, lanes):
+            self.signals.arrive(stmt.signals, threads, *operands)
+        return lanes
+
+    def wait(self, stmt: ir.Await, lanes: Lanes) -> Lanes:
+        for operands, _ in self.tally(stmt, lanes):
+            self.signals.wait(stmt.signals, stmt.loc, *operands)
+        return lanes
+
+    def meet(self, stmt: roles.Meet, lanes: Lanes) -> Lanes:
+        self.require_all(lanes, "barrier")
+        self.signals.meet(len(self.team), stmt.loc)
+        return lanes
+
+    def bulk_load(self, stmt: ir.BulkLoad, lanes: Lanes) -> Lanes:
+        self.signals.mbarrier(stmt.signals, int(self.uniform(stmt.index, lanes)))
+        return self.copy(stmt, lanes)
 
     # ------------------------------------------------------------------ block-wide statements
 
     def parallel(self, stmt: ir.Parallel, lanes: Lanes) -> Lanes:
         shape = tuple(max(extent, 0) for extent in self.integers(stmt.extents, lanes))
-        count, threads = math.prod(shape), lanes.space.threads
+        count, threads, leader = math.prod(shape), lanes.shape[0], self.team[0] if self.team else 0
         if stmt not in self.needs_turns:
             self.needs_turns[stmt] = _needs_turns(stmt.body)
         most = threads if self.needs_turns[stmt] else _MOST_POINTS // threads * threads
         for first in range(0, count, most):
             if count <= most:
-                space = Space(shape or (1,), threads)
+                space = Space(shape or (1,), threads, leader)
                 coordinates = space.axes
             else:
-                space = Space((min(most, count - first),), threads)
+                space = Space((min(most, count - first),), threads, leader)
                 coordinates = np.unravel_index(first + space.everyone.positions, shape)
             for var, coordinate in zip(stmt.vars, coordinates, strict=False):
                 self.bind(var, convert(coordinate, var.dtype), space.everyone)
             self.body(stmt.body, space.everyone)
         return lanes
 
-    def copy(self, stmt: ir.Copy, lanes: Lanes) -> Lanes:
+    def copy(self, stmt: ir.Copy | ir.BulkLoad, lanes: Lanes) -> Lanes:
         src, dst = self.window(stmt.src, lanes), self.window(stmt.dst, lanes)
         dst.write(convert(src.read(), dst.dtype))
         return lanes
@@ -310,6 +401,10 @@ def _coordinates(position: Any, extents: Iterable[int]) -> Iterator[Any]:
         yield coordinate
 
 
+def _block_name(where: tuple[int, ...]) -> str:
+    return f"block {', '.join(map(str, where))}"
+
+
 def _needs_turns(body: ir.Body) -> bool:
     """Whether a thread must run its points one at a time: they update its state, or talk to its warp."""
     own = {stmt.buffer for stmt in visit.walk(body) if isinstance(stmt, ir.Allocate)}
@@ -329,7 +424,6 @@ _STATEMENTS: dict[type, Callable[[_Interpreter, Any, Lanes], Lanes | None]] = {
     ir.Loop: _Interpreter.loop,
     ir.Break: lambda self, stmt, lanes: None,
     ir.Continue: _Interpreter.next_iteration,
-    ir.Barrier: lambda self, stmt, lanes: lanes,
     ir.Kernel: _Interpreter.kernel,
     ir.Parallel: _Interpreter.parallel,
     ir.Copy: _Interpreter.copy,
@@ -337,4 +431,9 @@ _STATEMENTS: dict[type, Callable[[_Interpreter, Any, Lanes], Lanes | None]] = {
     ir.Reduce: _Interpreter.reduce,
     ir.Scan: _Interpreter.scan,
     ir.Gemm: _Interpreter.gemm,
+    ir.Arrive: _Interpreter.arrive,
+    ir.Await: _Interpreter.wait,
+    ir.BulkLoad: _Interpreter.bulk_load,
+    roles.Meet: _Interpreter.meet,
+    **dict.fromkeys((ir.Barrier, ir.Signals, ir.WaitGemms, ir.SetRegisters), lambda self, stmt, lanes: lanes),
 }

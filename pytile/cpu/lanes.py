@@ -15,10 +15,13 @@ import numpy as np
 
 
 class Space:
-    """Everything that runs together: the threads of a block, or points of a `Parallel`."""
+    """Everything that runs together: the threads of a block, or points of a `Parallel`.
 
-    def __init__(self, shape: tuple[int, ...], threads: int) -> None:
-        self.shape, self.size, self.threads = shape, math.prod(shape), threads
+    Its points are dealt out in turn to `threads` threads, from thread `first` of the block on.
+    """
+
+    def __init__(self, shape: tuple[int, ...], threads: int, first: int = 0) -> None:
+        self.shape, self.size, self.threads, self.first = shape, math.prod(shape), threads, first
         self.everyone = Lanes(self, None)
 
     @cached_property
@@ -41,7 +44,7 @@ class Lanes:
     @cached_property
     def threads(self) -> Any:
         """The thread that runs each lane."""
-        return self.positions % self.space.threads
+        return self.space.first + self.positions % self.space.threads
 
     def flat(self, value: Any) -> Any:
         """A value with one element for each lane, in order."""

@@ -98,13 +98,13 @@ class GemmWarpPolicy(enum.IntEnum):
 _POLICIES: tuple[Literal["square", "rows", "columns"], ...] = ("square", "rows", "columns")
 
 
-def _matrix(thing: object, name: str, transposed: object, scopes: tuple[str, ...]) -> ir.Region:
-    view = regions.without_units(regions.tile(thing, f"the operand {name} of T.gemm"), rank=2)
+def _matrix(what: str, thing: object, name: str, transposed: object, scopes: tuple[str, ...]) -> ir.Region:
+    view = regions.without_units(regions.tile(thing, f"the operand {name} of {what}"), rank=2)
     if view.buffer.scope not in scopes:
         allocators = " or ".join(f"T.alloc_{scope}" for scope in scopes)
-        raise CompileError(f"the operand {name} of T.gemm comes from {allocators}; `{view.buffer.name}` does not")
+        raise CompileError(f"the operand {name} of {what} comes from {allocators}; `{view.buffer.name}` does not")
     if view.ndim != 2 or not all(ir.static(extent) for extent in view.region.shape):
-        raise CompileError(f"the operand {name} of T.gemm needs two constant extents, unlike {regions.described(view)}")
+        raise CompileError(f"the operand {name} of {what} needs two constant extents, unlike {regions.described(view)}")
     return (regions.swapped(view) if flag(transposed, f"transpose_{name}") else view).region
 
 
@@ -142,17 +142,18 @@ def emit_gemm(
     clear_accum: object,
     asynchronous: bool,
 ) -> None:
-    a = _matrix(A, "A", transpose_A, ("shared", "fragment"))
-    b = _matrix(B, "B", transpose_B, ("shared", "fragment"))
-    c = _matrix(C, "C", False, ("fragment",))
+    what = "T.wgmma_gemm" if asynchronous else "T.gemm"
+    a = _matrix(what, A, "A", transpose_A, ("shared", "fragment"))
+    b = _matrix(what, B, "B", transpose_B, ("shared", "fragment"))
+    c = _matrix(what, C, "C", False, ("fragment",))
     builder = current()
-    builder.block_wide("T.gemm")
+    builder.block_wide(what)
     if a.shape[1] != b.shape[0] or c.shape != (a.shape[0], b.shape[1]):
         shapes = "{} @ {} into {}".format(*(shape_text(region.shape) for region in (a, b, c)))
-        raise CompileError(f"T.gemm multiplies (M, K) @ (K, N) into (M, N), after any transposes; not {shapes}")
+        raise CompileError(f"{what} multiplies (M, K) @ (K, N) into (M, N), after any transposes; not {shapes}")
     x, y, z = (region.buffer.dtype for region in (a, b, c))
     if not ((x.is_float and y.is_float and z.is_float) or (x.is_integer and y.is_integer and z is dtypes.int32)):
-        raise CompileError(f"T.gemm multiplies floats into a float, or integers into int32; not {x} @ {y} into {z}")
+        raise CompileError(f"{what} multiplies floats into a float, or integers into int32; not {x} @ {y} into {z}")
     if not isinstance(policy, int) or policy not in tuple(GemmWarpPolicy):
         raise CompileError(f"policy must be a member of T.GemmWarpPolicy, not {describe(policy)}")
     clears = as_value(truth(as_value(clear_accum, "clear_accum"))).pure()

@@ -1,0 +1,148 @@
+"""What the interpreter needs for roles that run side by side: each one's share of a kernel, and the mbarriers.
+
+for k in ...:                    threads 0 to 127:        threads 128 to 255:
+    with Role(0, 128): a    ->       for k in ...: a          for k in ...: b
+    with Role(128, 128): b
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pytile import ir, visit
+from pytile.cpu.turns import Turns
+from pytile.errors import KernelFault, Loc
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Meet(ir.Stmt):
+    """A barrier of the whole block, while its roles are apart."""
+
+
+class Team(NamedTuple):
+    """The threads of one role, or those of none, and what they run."""
+
+    threads: list[int]
+    body: ir.Body
+
+
+class Plan(NamedTuple):
+    """A kernel's body: the whole block runs `before` and `after`, and its teams go their own ways in between."""
+
+    before: ir.Body
+    teams: list[Team]
+    after: ir.Body
+    defined: list[ir.Var]  # by every team, for `after`
+
+
+def are_needed(kernel: ir.Kernel) -> bool:
+    return visit.contains(kernel.body, (ir.Role, ir.Signals))
+
+
+def plan(kernel: ir.Kernel) -> Plan:
+    holders = [at for at, stmt in enumerate(kernel.body) if visit.contains((stmt,), ir.Role)]
+    if not holders:
+        return Plan(kernel.body, [], (), [])
+    start, stop = holders[0], holders[-1] + 1
+    apart = kernel.body[start:stop]
+    roles = [(range(s.first, s.first + s.count), s.body) for s in visit.walk(apart) if isinstance(s, ir.Role)]
+    owners = {access.buffer: threads for threads, body in roles for access in visit.accesses(body)}
+    common: dict[ir.Stmt, None] = {}  # allocations outside any role, which are made once for all
+
+    def share(team: range | None) -> ir.Body:
+        def rule(stmt: ir.Stmt) -> ir.Body | None:
+            if isinstance(stmt, ir.Role):
+                return stmt.body if range(stmt.first, stmt.first + stmt.count) == team else ()
+            if isinstance(stmt, ir.BLOCK_WIDE):
+                return (stmt,) if _owner(stmt, owners) == team else ()
+            if isinstance(stmt, ir.Allocate):
+                common[stmt] = None
+                return ()
+            return (Meet(loc=stmt.loc),) if isinstance(stmt, ir.Barrier) else None
+
+        return visit.rewrite(apart, rule)
+
+    teams = [Team(list(threads), share(threads)) for threads in dict.fromkeys(threads for threads, _ in roles)]
+    if rest := set(range(math.prod(kernel.threads))).difference(*(team.threads for team in teams)):
+        teams.append(Team(sorted(rest), share(None)))
+    defined = [var for stmt in apart if not visit.bodies(stmt) for var in visit.defined(stmt)]
+    return Plan((*kernel.body[:start], *common), teams, kernel.body[stop:], defined)
+
+
+def _owner(stmt: ir.Stmt, owners: dict[ir.Buffer, range]) -> range:
+    for access in visit.accesses((stmt,)):
+        if access.buffer.scope == "fragment" and access.buffer in owners:
+            return owners[access.buffer]
+    raise KernelFault("this tile operation stands between roles, and belongs to none; move it into a T.ws", stmt.loc)
+
+
+class _Mbarrier:
+    def __init__(self, name: str, count: int) -> None:
+        self.name, self.count, self.pending, self.phase = name, count, count, 0
+
+
+class Block:
+    """How the threads of one block wait for each other, and for the other blocks of `cluster`."""
+
+    def __init__(self, kernel: ir.Kernel, name: str, cluster: list[Block], turns: Turns) -> None:
+        self.name, self.turns, self._cluster = name, turns, cluster
+        self._mbarriers = {
+            stmt.buffer: [
+                _Mbarrier(f"'{stmt.buffer.name}[{index}]'" if len(stmt.counts) > 1 else f"'{stmt.buffer.name}'", count)
+                for index, count in enumerate(stmt.counts)
+            ]
+            for stmt in kernel.body
+            if isinstance(stmt, ir.Signals)
+        }
+        self._threads, self._met = math.prod(kernel.threads), 0
+
+    def mbarrier(self, signals: ir.Buffer, index: int) -> _Mbarrier:
+        if not 0 <= index < signals.size:
+            raise KernelFault(f"index {index} is out of range for '{signals.name}', which has {signals.size} mbarriers")
+        return self._mbarriers[signals][index]
+
+    def arrive(self, signals: ir.Buffer, threads: int, index: int, rank: int | None = None) -> None:
+        if rank is not None and not 0 <= rank < len(self._cluster):
+            raise KernelFault(f"cta_id {rank} is outside the cluster, which has {len(self._cluster)} blocks")
+        barrier = (self if rank is None else self._cluster[rank]).mbarrier(signals, index)
+        if threads > barrier.pending:
+            raise KernelFault(
+                f"too many arrivals: {threads} threads arrive at mbarrier {barrier.name}, "
+                f"whose phase lacks only {barrier.pending} of its {barrier.count}"
+            )
+        barrier.pending -= threads
+        if not barrier.pending:
+            barrier.pending, barrier.phase = barrier.count, barrier.phase + 1
+
+    def wait(self, signals: ir.Buffer, loc: Loc | None, index: int, parity: int) -> None:
+        barrier = self.mbarrier(signals, index)
+
+        def complaint() -> KernelFault:
+            arrivals = f"{barrier.count - barrier.pending} of {barrier.count} arrivals"
+            return KernelFault(
+                f"phase {barrier.phase} of mbarrier {barrier.name} has {arrivals} and can never complete ({self.name})",
+                loc,
+            )
+
+        self.turns.wait(lambda: barrier.phase % 2 != parity % 2, complaint)
+
+    def meet(self, threads: int, loc: Loc | None) -> None:
+        """A team reaches a barrier of the whole block."""
+        everyone = self._met - self._met % self._threads + self._threads
+        self._met += threads
+        self.turns.wait(
+            lambda: self._met >= everyone,
+            lambda: KernelFault(f"some roles never reach this barrier of the whole block ({self.name})", loc),
+        )
+
+
+def tally(columns: list[np.ndarray]) -> list[tuple[list[int], int]]:
+    """Each different row of the columns, and how often it occurs."""
+    if all((column == column[0]).all() for column in columns):
+        return [([int(column[0]) for column in columns], len(columns[0]))]
+    rows, counts = np.unique(np.stack(columns, axis=1), axis=0, return_counts=True)
+    return list(zip(rows.tolist(), counts.tolist(), strict=True))
