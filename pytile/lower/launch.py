@@ -135,6 +135,9 @@ def _grid(blocks: tuple[Var, ...], ctx: Context) -> tuple[tuple[Expr, ...], list
         total: Expr = ir.const(1, dtypes.int64)
         for extent in grid:
             total = ir.index_op("min", total * ir.index_op("min", ir.index_op("max", extent, 0), 2**31), 2**31)
+        if kernel.cluster > 1:  # the launcher must still see, and refuse, an x that clusters do not divide
+            is_whole = ir.equal(grid[0] % kernel.cluster, 0)
+            total = ir.op("select", is_whole, total, ir.index_op("min", total, grid[0]))
         grid, number = (total, ir.ONE, ir.ONE), indices[0]
         indices = [number % x, number // x % y if len(kernel.grid) > 2 else number // x, number // x // y]
     for block, extent in zip(blocks, grid, strict=True):
