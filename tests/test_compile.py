@@ -98,8 +98,35 @@ def test_spills_are_read_from_the_log():
       _Pragma("unroll") for (int i = 0; i < 64; ++i) x[i] = held[63 - i];
     }"""
     used = nvrtc.compile(source, target.DEFAULT, Options()).resources()
-    assert used["k"].registers < 32 and used["k"][1:] == (0, 0, 0)
-    assert used["k_2"].registers == 32 and min(used["k_2"][1:]) > 0
+    assert used["k"].registers < 32 and used["k"][1:] == (0, 0, 0, ())
+    assert used["k_2"].registers == 32 and min(used["k_2"][1:4]) > 0
+
+
+def test_ptxas_warnings_reach_resources_and_explain(monkeypatch):
+    source = r"""
+    extern "C" __global__ void plain_kernel(float* x) { x[0] = 1; }
+    extern "C" __global__ void main_kernel(float* x, unsigned long long tile) {
+      float a = x[0], b = x[1], c = x[2], d = x[3];
+      asm volatile("wgmma.fence.sync.aligned;");
+      for (int i = 0; i < 2; ++i) {
+        asm volatile("wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%0, %1, %2, %3}, %4, %4, 1, 1, 1, 0, 0;"
+                     : "+f"(a), "+f"(b), "+f"(c), "+f"(d) : "l"(tile));
+        x[8 + i] = a;
+      }
+      asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;");
+      x[0] = a + b + c + d;
+    }"""
+    binary = nvrtc.compile(source, target.DEFAULT, Options())
+    (warning,) = binary.resources()["main_kernel"].warnings
+    assert "serialized" in warning and binary.resources()["plain_kernel"].warnings == ()
+    monkeypatch.setattr(nvrtc, "compile", lambda *_: binary)
+    assert f"  warning        {warning}" in pytile.compile(kernels.add(8), arch="sm_90a").explain()
+
+
+def test_an_ignored_setmaxnreg_is_a_warning():
+    source = 'extern "C" __global__ void k(float* x) { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); x[0] = 1; }'
+    (warning,) = nvrtc.compile(source, target.DEFAULT, Options()).resources()["k"].warnings
+    assert "'setmaxnreg' ignored" in warning
 
 
 def test_the_architecture_comes_from_arch_then_the_environment(interpret, monkeypatch):
