@@ -50,7 +50,7 @@ def plan(kernel: ir.Kernel) -> Plan:
     start, stop = holders[0], holders[-1] + 1
     apart = kernel.body[start:stop]
     roles = [(range(s.first, s.first + s.count), s.body) for s in visit.walk(apart) if isinstance(s, ir.Role)]
-    owners = {access.buffer: threads for threads, body in roles for access in visit.accesses(body)}
+    adopted = _adopt(kernel.body, {fragment: threads for threads, body in roles for fragment in _fragments(body)})
     common: dict[ir.Stmt, None] = {}  # allocations outside any role, which are made once for all
 
     def share(team: range | None) -> ir.Body:
@@ -58,7 +58,9 @@ def plan(kernel: ir.Kernel) -> Plan:
             if isinstance(stmt, ir.Role):
                 return stmt.body if range(stmt.first, stmt.first + stmt.count) == team else ()
             if isinstance(stmt, ir.BLOCK_WIDE):
-                return (stmt,) if _owner(stmt, owners) == team else ()
+                if stmt not in adopted:
+                    raise KernelFault("this tile operation stands between roles; move it into a T.ws", stmt.loc)
+                return (stmt,) if adopted[stmt] == team else ()
             if isinstance(stmt, ir.Allocate):
                 common[stmt] = None
                 return ()
@@ -73,11 +75,19 @@ def plan(kernel: ir.Kernel) -> Plan:
     return Plan((*kernel.body[:start], *common), teams, kernel.body[stop:], defined)
 
 
-def _owner(stmt: ir.Stmt, owners: dict[ir.Buffer, range]) -> range:
-    for access in visit.accesses((stmt,)):
-        if access.buffer.scope == "fragment" and access.buffer in owners:
-            return owners[access.buffer]
-    raise KernelFault("this tile operation stands between roles, and belongs to none; move it into a T.ws", stmt.loc)
+def _fragments(body: ir.Body) -> list[ir.Buffer]:
+    return [access.buffer for access in visit.accesses(body) if access.buffer.scope == "fragment"]
+
+
+def _adopt(body: ir.Body, owners: dict[ir.Buffer, range]) -> dict[ir.Stmt, range]:
+    """The role of each tile operation that touches a role's fragment. Its other fragments join that role."""
+    adopted = {}
+    for stmt in visit.walk(body):
+        fragments = _fragments((stmt,)) if isinstance(stmt, ir.BLOCK_WIDE) else []
+        if role := next((owners[fragment] for fragment in fragments if fragment in owners), None):
+            adopted[stmt] = role
+            owners = dict.fromkeys(fragments, role) | owners
+    return adopted
 
 
 class _Mbarrier:
