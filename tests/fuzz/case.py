@@ -33,8 +33,9 @@ FAST_PATHS = {
     "reduction by shuffle": r"over (?!1 )\d+ lanes by shuffle",
     "reduction across warps": r"over (?!1 )\d+ warps",
     "vector access": r"\bpt::(load|store|copy)\w*<",
-    "ldmatrix": "load_matri|ldmatrix",
+    "ldmatrix": "pt::load_matrix",
 }
+_HOPPER_PATHS = {"wgmma": "^wgmma m64", "TMA": r"pt::(tma|\w*bulk|\w*tensor)\w*[<(]"}
 
 
 _LIMITS = re.compile("needs a temporary tile|bytes of shared memory")
@@ -138,7 +139,9 @@ def check(source, backend):
             if backend == "python":
                 return set()
             text = "\n".join([*(remark.text for remark in kernel.remarks), kernel.get_kernel_source()])
-        return {name for name, pattern in FAST_PATHS.items() if re.search(pattern, text, re.MULTILINE)}
+        return {
+            name for name, pattern in (FAST_PATHS | _HOPPER_PATHS).items() if re.search(pattern, text, re.MULTILINE)
+        }
 
 
 def is_limit(error):

@@ -66,15 +66,6 @@ class Buffer:
     def accepts(self, limit):
         return self.writable and converted(limit, self.dtype) <= self.room
 
-    def absorbs(self, total):
-        """Whether `total` may be added to its elements; if so, that much is spent."""
-        if self.dtype.is_integer and self.room == converted(WILD, self.dtype):
-            return self.writable
-        if total > self.spare or not self.writable:
-            return False
-        self.spare -= total
-        return True
-
     def at(self, indices):
         return f"{self.name}[{', '.join((*self.prefix, *indices))}]"
 
@@ -102,6 +93,7 @@ class Draft:
         self.lines, self.header, self.parameters, self.arguments = [], [], [], {}
         self.scope, self.features, self.names = Scope(), set(), 0
         self.friendly = self.chance(45)  # aligned shapes and offsets, which the fast paths need
+        self.hopper = self.friendly and self.chance(35)  # whole warpgroups, and tiles that wgmma and TMA take
         self.palette = [self.new_extent() for _ in range(3)]
         self.favourite = self.pick(*DTYPES)
         self.scopes = self.pick(*[_SCOPES] * 3, ["fragment"], ["shared"], ["shared", "global"])
@@ -125,6 +117,8 @@ class Draft:
         return [items.pop(self.between(0, len(items) - 1)) for _ in range(len(items))]
 
     def new_extent(self):
+        if self.hopper:
+            return self.pick(16, 32, 64, 64, 8)
         if self.friendly:
             return self.pick(8, 16, 16, 32, 32, 64, 64, 4, 24, 48, 128)
         return self.pick(self.between(1, 9), self.between(1, 40), self.pick(16, 31, 32, 33, 64, 67, 97, 130, 257))
@@ -232,13 +226,12 @@ class Draft:
         room, limit = converted(limit, dtype), converted(limit + 2 * spare, dtype)  # rounding may double each addend
         if limit == converted(WILD, dtype):
             room = limit
-        spare = 0 if room == limit else (limit - room) // 2
+        spare = 0 if room == limit else limit - room
         if scope == "global":
-            buffer = self.tensor(shape, dtype, limit, 2 * spare, self.block)
+            buffer = self.tensor(shape, dtype, limit, spare, self.block)
         else:
-            buffer = Buffer(self.name(scope[0].upper()), scope, tuple(shape), dtype, limit, 2 * spare)
+            buffer = Buffer(self.name(scope[0].upper()), scope, tuple(shape), dtype, limit, spare)
             self.emit(f'{buffer.name} = T.alloc_{scope}({tuple(shape)}, "{dtype}")', scope, str(dtype))
-        buffer.spare = spare
         return buffer
 
     def source(self, arch, options):

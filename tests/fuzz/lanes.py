@@ -72,7 +72,7 @@ def branch(d, body, feature):
 
 
 def define(d, varying):
-    """A snapshot or a mutable scalar. Only code with the same `varying` assigns it."""
+    """A snapshot or a mutable scalar. Only code with the same `varying` assigns it; None is T.Parallel's own."""
     v, name = value(d, d.dtype()), d.name("v")
     if d.chance(55):
         d.emit(f'{name} = T.alloc_var("{v.dtype}", {v.text})', "alloc_var")
@@ -139,7 +139,7 @@ def counter_buffer(d, shape, total):
             return d.tensor(shape, dtype, limit, limit - 4)
     scope = d.pick("shared", "global") if d.launches == 1 else "shared"
     buffer = regions.initialise(d, d.allocate(scope, shape, dtype, 4, total))
-    buffer.spare, buffer.unread = 0, True
+    buffer.unread = True
     return buffer
 
 
@@ -211,6 +211,9 @@ def parallel(d):
         if counts:
             scope.claims[counts.storage] = None
             _histogram(d, counts, d.pick("add", "add", "max", "min"))
+        if d.chance(10):
+            with d.nested(f"if {condition(d)}"):
+                d.emit("continue", "continue in T.Parallel")
         if d.chance(50):
             statements(d, varying=True if scope.personal else None)
         for owned in scope.targets:

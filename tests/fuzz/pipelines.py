@@ -12,8 +12,8 @@ def pipeline(d, step):
     stages = d.pick(2, 3, 2, 4, 1, 0)
     trips = d.between(0, 2 * stages + 1)
     repeats = d.scope.repeats * max(trips, 1)
-    if multiplies := d.chance(45):
-        (m, n, k), (x, y, z) = [tiles.gemm_extent(d) for _ in range(3)], tiles.gemm_dtypes(d)
+    if multiplies := d.chance(70 if d.hopper else 45):
+        (m, n, k), (x, y, z) = tiles.gemm_sizes(d), tiles.gemm_dtypes(d)
         turns = d.chance(25), d.chance(40)
         wanted = [((k, m) if turns[0] else (m, k), x, 4), ((n, k) if turns[1] else (k, n), y, 4)]
     else:
@@ -29,7 +29,8 @@ def pipeline(d, step):
                     _load(d, tile, source, axis, counter)
             else:
                 _load(d, tile, source, axis, counter)
-                regions.written(d, tile, tile.shape) if tile not in d.scope.buffers else None
+                if tile not in d.scope.buffers:
+                    d.scope.buffers.append(tile)
         if d.chance(8):
             lanes.jump(d)
         if multiplies:
@@ -84,7 +85,7 @@ def _plan(d, shape, dtype, limit, trips):
     if d.chance(25):
         regions.initialise(d, tile)
     whole = [n * max(trips, 1) if at == axis else n for at, n in enumerate(shape)]
-    whole = tuple(max(n + d.pick(0, 0, 0, 8, -8, -4, -1, 3), 1) for n in whole)
+    whole = tuple(max(n + d.pick(0, 0, 0, 8, -8, *[16] if d.hopper else [-4, -1, 3]), 1) for n in whole)
     if d.chance(15):
         source = regions.initialise(d, d.allocate("global", whole, dtype, limit))
     else:
@@ -98,7 +99,8 @@ def _load(d, tile, source, axis, counter):
         shift = d.bind(Index(shift, 0, 0)).text
     origin = [f"{shift} * {n}" if at == axis else d.pick("0", "0", "0", "8", "1") for at, n in enumerate(tile.shape)]
     spelling = d.pick("origin", "slices", "origin", "loop", "if", "if_then_else", "conditional", "partial", "non-zero")
-    spelling = "origin" if spelling == "partial" and tile not in d.scope.buffers else spelling
+    if (spelling == "partial" and tile not in d.scope.buffers) or (d.hopper and d.chance(60)):
+        spelling = "origin"
     d.features.add(f"load by {spelling}")
     if spelling in ("origin", "slices"):
         keys = origin if spelling == "origin" else [f"{o}:{o} + {n}" for o, n in zip(origin, tile.shape)]

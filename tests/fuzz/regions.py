@@ -127,7 +127,7 @@ def any_scope(d):
 
 
 def source(d, suits=lambda buffer: True):
-    """A buffer with values in it, for which `suits` holds. It must hold for small floats of two axes."""
+    """A buffer with values in it, for which `suits` holds. It must hold for a writable matrix of small floats."""
     found = [buffer for buffer in reversed(d.scope.buffers) if suits(buffer)]
     while not found or d.chance(12):
         buffer = initialise(d, d.allocate(any_scope(d), d.shape(), d.dtype(), d.pick(4, 4, 4, 64, WILD)))

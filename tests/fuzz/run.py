@@ -1,7 +1,7 @@
 """The long fuzz run: `python -m tests.fuzz.run --backend emulate --programs 10000 --jobs 16`.
 
-Program number n of a seed is always the same. Workers are separate processes, and one that has seen a
-failure is replaced, since a fault on the GPU spoils its context.
+Program number n of a seed is always the same. Workers are separate processes. One that dies or hangs is
+replaced, and so is one that has failed on the GPU, where a fault spoils the context.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -49,8 +50,9 @@ def signature(error):
 
 
 def _work(pipe, options):
-    while (number := pipe.recv()) is not None:
-        program = generate(options, number)
+    warnings.simplefilter("ignore", SyntaxWarning)  # Python itself objects to some of the invalid programs
+    while True:
+        program = generate(options, pipe.recv())
         try:
             pipe.send((program, attempt(program, options), None))
         except Exception as error:

@@ -3,6 +3,7 @@
 import os
 import random
 import warnings
+from unittest import mock
 
 import pytest
 
@@ -46,27 +47,31 @@ def rival(backend):
     return "python" if backend == "interpret" else backend
 
 
+def agree(program, rival):
+    """The fast paths that the program took; none if it is past a limit."""
+    try:
+        return case.check(program.source, rival)
+    except pytile.CompileError as error:
+        if not case.is_limit(error):
+            raise
+        return set()
+
+
 def test_valid_programs_agree(rival):
     def check(program):
         hypothesis.assume(rival != "python" or case.runs_as_python(program))
-        try:
-            case.check(program.source, rival)
-        except pytile.CompileError as error:
-            hypothesis.assume(not case.is_limit(error))
-            raise
+        agree(program, rival)
 
     fuzz(valid, 60, check)
 
 
-def test_evenly_drawn_programs_agree_and_reach_every_fast_path(backend):
+def test_evenly_drawn_programs_agree_and_reach_the_fast_paths(rival):
     """Hypothesis favours small choices, which seldom add up to a fast path."""
     reached = set()
     for program in seeded(60):
-        if backend != "interpret":
-            reached |= case.check(program.source, backend)
-        elif case.runs_as_python(program):
-            case.check(program.source, "python")
-    assert backend == "interpret" or reached == set(case.FAST_PATHS)
+        if rival != "python" or case.runs_as_python(program):
+            reached |= agree(program, rival)
+    assert rival == "python" or reached >= set(case.FAST_PATHS)
 
 
 def test_invalid_programs_and_arguments_get_located_errors():
@@ -82,8 +87,8 @@ def test_a_wrong_result_is_noticed(monkeypatch):
         case.check(program.source, "python")
 
 
-def test_the_long_run_counts_its_programs(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ.copy())
-    assert not run.main(["--invalid", "--programs", "3", "--failures", str(tmp_path)])
+def test_the_long_run_counts_its_programs(tmp_path, capsys):
+    with mock.patch.dict(os.environ):
+        assert not run.main(["--invalid", "--programs", "3", "--failures", str(tmp_path)])
     assert "3 distinct programs" in capsys.readouterr().out
     assert not list(tmp_path.iterdir())

@@ -150,6 +150,13 @@ def gemm_extent(d):
     return d.pick(d.between(1, 9), d.between(1, 40), 24, 17, 33)
 
 
+def gemm_sizes(d):
+    """M, N and K."""
+    if d.hopper:
+        return d.pick(64, 64, 128), d.pick(16, 32, 64, 64, 8, 48, 128), d.pick(32, 32, 64, 16)
+    return gemm_extent(d), gemm_extent(d), gemm_extent(d)
+
+
 def gemm_dtypes(d):
     return [dtypes.lookup(name) for name in d.pick(*GEMM_DTYPES)]
 
@@ -188,7 +195,7 @@ def _gemm_operand(d, shape, dtype):
 
 def gemm(d):
     """A GEMM, whose result may feed a row reduction and the next GEMM as in attention."""
-    (m, n, k), (x, y, z) = [gemm_extent(d) for _ in range(3)], gemm_dtypes(d)
+    (m, n, k), (x, y, z) = gemm_sizes(d), gemm_dtypes(d)
     turns = d.chance(25), d.chance(40)
     a = _gemm_operand(d, (k, m) if turns[0] else (m, k), x)
     while True:

@@ -3,12 +3,15 @@
 import math
 from dataclasses import replace
 
+import pytile
+
 from . import integers, lanes, pipelines, regions, tiles
 from .case import Case
 from .draft import WILD, Draft, Index
 from .expressions import condition, index
 
-_SWITCHES = ("vectorize", "swizzle", "async_copy", "tensor_cores")
+_SWITCHES = [key.value for key in pytile.PassConfigKey if key.value.startswith("pytile.disable_")]
+_SWITCHES += ["tl.disable_wgmma", "tl.disable_tma_lower", "tl.disable_warp_specialized"]
 
 
 def program(between):
@@ -27,8 +30,10 @@ def program(between):
         _launch(d, most_steps=5 if launches == 1 else 2)
     if launches > 1:
         d.features.add("several launches")
-    options = {f"pytile.disable_{name}": True for name in _SWITCHES if d.chance(10)}
-    return Case(d.source(d.pick("sm_80", "sm_90a"), options), frozenset(d.features | set(options)))
+    options = {key: True for key in _SWITCHES if d.chance(8)}
+    return Case(
+        d.source("sm_90a" if d.hopper else d.pick("sm_80", "sm_90a"), options), frozenset(d.features | set(options))
+    )
 
 
 def _scratch(d):
@@ -69,6 +74,8 @@ def _host_index(d):
 
 
 def _threads(d):
+    if d.hopper:
+        return (d.pick(128, 128, 256, 384),)
     if d.chance(12):
         d.features.add("threads in 2 or 3 axes")
         return tuple(d.pick(2, 4, 8, 3, 5, 1) for _ in range(d.pick(2, 3)))
@@ -143,6 +150,8 @@ def step(d):
 
 def _kinds(d):
     """The kinds of step in one program. With only a few, they meet one another more often."""
+    if d.hopper and d.chance(60):
+        return [_pipeline, _pipeline, tiles.gemm, tiles.gemm, d.pick(*_SIMPLE), d.pick(*_SIMPLE, *_COMPOUND)]
     if d.chance(55):
         return [d.pick(*_SIMPLE), d.pick(*_SIMPLE), *(d.pick(*_SIMPLE, *_COMPOUND) for _ in range(d.between(0, 2)))]
     return _SIMPLE + _COMPOUND
