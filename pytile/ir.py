@@ -510,6 +510,7 @@ class Parallel(Stmt):
     layout: Layout | Sweep | None = None
     asynchronous: bool = False
     fold: tuple[Buffer, str] | None = None
+    tma: bool | None = None  # as on the Copy that it came from
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -673,9 +674,17 @@ class BulkLoad(Stmt):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class WaitGemms(Stmt):
-    """Wait until at most the `pending` newest asynchronous GEMMs are unfinished."""
+    """Wait until at most the `pending` newest asynchronous GEMMs are unfinished.
+
+    Lowering adds the shared operands that are read until here, and the accumulators that become ready.
+    """
 
     pending: int
+    operands: tuple[Buffer, ...] = ()
+    results: tuple[Buffer, ...] = ()
+
+    def effects(self) -> Iterator[Access]:
+        return (Access(buffer, None, True, False) for buffer in self.operands)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -763,7 +772,7 @@ class Function:
     shared_bytes: int
     body: Body
     restrict: frozenset[Buffer]  # parameters whose memory nothing writes during the launch
-    all_registers: bool = False  # using fewer would not let more blocks run together
+    min_blocks: int = 0  # that must fit a multiprocessor, which sets the registers of a thread; 0 leaves it to ptxas
     cluster: int = 1
 
 

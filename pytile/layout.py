@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from pytile.target import WARP
+from pytile.target import BANK_ROW_BYTES, VECTOR_BYTES, WARP
 
 
 class Digit(NamedTuple):
@@ -118,8 +118,13 @@ class Layout:
 
     def project(self, shape: Sequence[int], axes: Mapping[int, int]) -> Layout:
         """The layout of a tile whose axis `axes[a]` follows this one's axis `a`. Other axes become replicas."""
-        threads = [d._replace(axis=axes[d.axis]) if d.axis in axes else Digit(d.extent, None) for d in self.threads]
-        return Layout.of(shape, threads, [d._replace(axis=axes[d.axis]) for d in self.slots if d.axis in axes])
+
+        def moved(digit: Digit) -> Digit:
+            axis = None if digit.axis is None else axes.get(digit.axis)
+            return Digit(digit.extent, axis, 0 if axis is None else digit.stride)
+
+        slots = [digit for digit in map(moved, self.slots) if digit.axis is not None]
+        return Layout.of(shape, list(map(moved, self.threads)), slots)
 
     def __str__(self) -> str:
         def show(digits: Sequence[Digit]) -> str:
@@ -199,10 +204,61 @@ class Swizzle:
     count: int
     period: int
 
+    @property
+    def line(self) -> int:
+        return self.unit * self.count
+
     def apply(self, offset: Any, xor: Any) -> Any:
-        line = self.unit * self.count
+        line = self.line
         moved = xor(offset // self.unit % self.count, offset // self.period % self.count)
         return offset // line * line + moved * self.unit + offset % self.unit
 
     def __str__(self) -> str:
         return f"swizzled in {self.count} units of {self.unit} elements, changing every {self.period}"
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A shared tile as the copy engine writes it and wgmma reads it.
+
+    Each matrix of `rows` by `columns` is cut into panels of `width` columns, which lie one after
+    another. If `swizzled`, a panel's rows are 32, 64 or 128 bytes, in the hardware's pattern.
+    """
+
+    rows: int
+    columns: int
+    width: int
+    itemsize: int
+    swizzled: bool
+
+    @property
+    def span(self) -> int:
+        """The swizzle in bytes; 0 for none."""
+        return self.width * self.itemsize if self.swizzled else 0
+
+    @property
+    def unit(self) -> int:
+        return VECTOR_BYTES // self.itemsize
+
+    @property
+    def line(self) -> int:
+        return self.width
+
+    def start(self, offset: Any) -> Any:
+        """An element's place before the swizzle, which is what the hardware's own addressing wants."""
+        if self.width == self.columns or self.rows == 1:
+            return offset
+        row, column = offset // self.columns, offset % self.columns
+        panel = row // self.rows * (self.columns // self.width) + column // self.width
+        return (panel * self.rows + row % self.rows) * self.width + column % self.width
+
+    def apply(self, offset: Any, xor: Any) -> Any:
+        if not self.swizzled:
+            return self.start(offset)
+        count, rows_alike = self.width // self.unit, BANK_ROW_BYTES // self.span
+        chunk = xor(offset // self.unit % count, offset // self.columns // rows_alike % count)
+        return self.start(offset // self.width * self.width) + chunk * self.unit + offset % self.unit
+
+    def __str__(self) -> str:
+        panels = f"panels of {self.width} columns" if self.width < self.columns else "one panel"
+        return f"{panels}, with the {self.span}-byte swizzle" if self.swizzled else f"{panels}, unswizzled"

@@ -31,7 +31,7 @@ def _operand(expr: Expr, names: Names, loosest: int) -> str:
 
 def _print(expr: Expr, names: Names) -> tuple[str, int]:
     match expr:
-        case ir.Var():
+        case ir.Var() | ir.TensorMap():
             return names[expr], _ATOM
         case ir.Const():
             text = literal(expr.value, expr.dtype)

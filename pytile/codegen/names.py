@@ -6,8 +6,10 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pytile.ir import Buffer, Var
+from pytile.ir import Buffer, TensorMap, Var
 from pytile.operators import OPERATORS
+
+Named = Var | Buffer | TensorMap
 
 _WORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class compl
@@ -24,13 +26,14 @@ _MAY_BE_MACRO = re.compile(r"cuda|[A-Z][A-Z0-9]*_[A-Z0-9_]+$|[A-Z]{3,}$|\d")
 
 class Names:
     def __init__(self) -> None:
-        self._names: dict[Var | Buffer, str] = {}
+        self._names: dict[Named, str] = {}
         self._taken = set(_RESERVED)
         self._scopes: list[list[str]] = [[]]
         self._last_number: dict[str, int] = {}
 
-    def declare(self, item: Var | Buffer) -> str:
-        stem = "_".join(re.findall("[A-Za-z0-9]+", item.name)) or "value"
+    def declare(self, item: Named) -> str:
+        wish = f"{item.tensor.name}_map" if isinstance(item, TensorMap) else item.name
+        stem = "_".join(re.findall("[A-Za-z0-9]+", wish)) or "value"
         name = stem = f"v{stem}" if _MAY_BE_MACRO.match(stem) else stem
         while name in self._taken:
             self._last_number[stem] = self._last_number.get(stem, 0) + 1
@@ -40,7 +43,7 @@ class Names:
         self._names[item] = name
         return name
 
-    def __getitem__(self, item: Var | Buffer) -> str:
+    def __getitem__(self, item: Named) -> str:
         return self._names[item]
 
     @contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pytile import dtypes, ir, visit
+from pytile.codegen import wgmma
 from pytile.codegen.expressions import expression, literal, string
 from pytile.codegen.names import Names
 from pytile.dtypes import DType
@@ -23,6 +24,7 @@ def emit(program: ir.Program) -> str:
     calls = [stmt for launch in launches for stmt in visit.walk(launch.function.body) if isinstance(stmt, ir.Call)]
     headers = {"scalar.cuh", *(PRIMITIVES[call.name].header for call in calls)} - {"primitives.cuh"}
     includes = "".join(f"#include <{header}>\n" for header in sorted(headers))
+    includes += "".join(dict.fromkeys(wgmma.definition(call) for call in calls if call.name == "wgmma"))
     return "\n".join([includes, *(_Printer().function(launch) for launch in launches)])
 
 
@@ -61,9 +63,12 @@ class _Printer:
             if isinstance(parameter, Buffer):
                 c_type = f"pt::ptr<{'' if parameter in written else 'const '}{c_type}>"
                 c_type += " __restrict__" if parameter in function.restrict else ""
+            elif isinstance(parameter, ir.TensorMap):
+                c_type = "const __grid_constant__ pt::TensorMap"
             parameters.append(f"\n    {c_type} {self.names.declare(parameter)}")
-        bounds = f"{function.threads}, 1" if function.all_registers else function.threads
-        head = f'extern "C" __global__ void __launch_bounds__({bounds}) {function.name}'
+        bounds = f"{function.threads}, {function.min_blocks}" if function.min_blocks else function.threads
+        cluster = f"__cluster_dims__({function.cluster}, 1, 1) " if function.cluster > 1 else ""
+        head = f'extern "C" __global__ void {cluster}__launch_bounds__({bounds}) {function.name}'
         self.write(f"{head}({','.join(parameters)}) {{")
         used = visit.variables(*(expr for stmt in visit.walk(function.body) for expr in visit.operands(stmt)))
         with self.nested():
@@ -120,7 +125,7 @@ class _Printer:
             case ir.Break() | ir.Continue():
                 self.write(f"{type(stmt).__name__.lower()};")
             case ir.Barrier():
-                self.write("pt::sync();", True)
+                self.write("pt::sync_team<{}, {}>();".format(*stmt.team) if stmt.team else "pt::sync();", True)
             case ir.Print():
                 self.print(stmt)
             case ir.Assert():
@@ -164,6 +169,7 @@ class _Printer:
         template = call.template or ((call.args[1].dtype,) if call.name.startswith("shuffle") else ())
         spelled = ", ".join(item.c_name if isinstance(item, DType) else str(item).lower() for item in template)
         function = f"pt::{call.name}<{spelled}>" if spelled else f"pt::{call.name}"
+        function = wgmma.name(call) if call.name == "wgmma" else function
         self.write(f"{self.declaration(call.result)}{function}({', '.join(arguments)});", True)
 
     def print(self, stmt: ir.Print) -> None:

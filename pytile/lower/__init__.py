@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,56 +14,65 @@ from pytile.ir import Body, Stmt, Var
 from pytile.lower.address import flatten
 from pytile.lower.banks import choose_swizzles
 from pytile.lower.barriers import insert_barriers
+from pytile.lower.bulk import check_bulk_loads, use_copy_engine
 from pytile.lower.check import check_loops
 from pytile.lower.context import Context
 from pytile.lower.copies import start_copies_early
 from pytile.lower.distribute import distribute_loops
 from pytile.lower.divergence import assign_threads, find_divergence
+from pytile.lower.engine import expand_transfers
+from pytile.lower.fences import await_stores, insert_fences
 from pytile.lower.gemm import select_gemms
 from pytile.lower.infer import infer_layouts
 from pytile.lower.inline import inline_indices
 from pytile.lower.launch import make_launch, snapshot_host_scalars
-from pytile.lower.mma import expand_gemms
+from pytile.lower.matrices import store_matrices
+from pytile.lower.mma import expand_mmas
 from pytile.lower.pipeline import pipeline_loops
 from pytile.lower.place import OutOfSharedMemory, place_buffers
 from pytile.lower.reduce import finish_reductions
+from pytile.lower.registers import share_registers
 from pytile.lower.repair import repair_conflicts
+from pytile.lower.roles import Pass, in_each_role, open_roles, separate_roles
 from pytile.lower.scan import expand_scans, separate_scans
+from pytile.lower.signals import expand_signals, gather_signals
 from pytile.lower.simplify import simplify_body
+from pytile.lower.specialize import specialize_warps
 from pytile.lower.tiles import expand_tiles
 from pytile.lower.vectorize import check_vector_loops, vectorize_loops
 from pytile.lower.verify import verify
+from pytile.lower.wgmma import expand_wgmmas
 from pytile.lower.widen import widen
 from pytile.options import Options, Variant
 from pytile.target import WARP, WIDE_ELEMENTS, Target
 
 __all__ = ["Lowered", "lower", "widen"]
 
-PASSES: tuple[Callable[[Body, Context], Body], ...] = (
+PASSES: tuple[Pass, ...] = (
     # Understand the program.
+    separate_roles,
     inline_indices,
     find_divergence,
     check_loops,
     check_vector_loops,
     # Choose instructions; what needs no special one becomes a parallel loop.
-    select_gemms,
-    separate_scans,
-    expand_tiles,
-    pipeline_loops,
-    start_copies_early,
+    *map(in_each_role, (select_gemms, check_bulk_loads, separate_scans, expand_tiles)),
+    specialize_warps,
+    *map(in_each_role, (pipeline_loops, use_copy_engine, start_copies_early)),
     # Decide which thread holds what.
-    infer_layouts,
-    repair_conflicts,
-    finish_reductions,
-    expand_scans,
-    expand_gemms,
-    assign_threads,
+    *map(in_each_role, (infer_layouts, repair_conflicts, finish_reductions, expand_scans)),
+    *map(in_each_role, (expand_mmas, expand_wgmmas, assign_threads)),
     # Order the accesses to memory.
+    gather_signals,
     place_buffers,
-    insert_barriers,
+    *map(in_each_role, (await_stores, insert_barriers, insert_fences)),
     # Write each thread's code.
-    distribute_loops,
+    *map(in_each_role, (store_matrices, distribute_loops)),
     choose_swizzles,
+    in_each_role(expand_transfers),
+    share_registers,
+    expand_signals,
+    open_roles,
     vectorize_loops,
     flatten,
     simplify_body,
@@ -89,7 +98,7 @@ def lower(program: ir.Program, target: Target, variant: Variant, options: Option
     launches: list[ir.Launch] = []
 
     def lower_kernel(kernel: ir.Kernel) -> ir.Launch:
-        threads = math.prod(kernel.threads)
+        threads = asked = math.prod(kernel.threads)
         if any(map(_needs_whole_warps, visit.walk(kernel.body))):
             threads += -threads % WARP
         facts.declare_defined(kernel)
@@ -98,7 +107,17 @@ def lower(program: ir.Program, target: Target, variant: Variant, options: Option
         while True:
             known, thread = facts.assuming(ir.all_of(*below_grid)), facts.counter("tid", threads)
             ctx = Context(
-                kernel, target, options, known, unaligned, variant.aliased, index_dtype, threads, thread, stage_limit
+                kernel,
+                target,
+                options,
+                known,
+                unaligned,
+                variant.aliased,
+                index_dtype,
+                threads,
+                asked,
+                thread,
+                stage_limit,
             )
             try:
                 body = _run_passes(ctx, host_names)
@@ -136,7 +155,8 @@ def _run_passes(ctx: Context, host_names: list[Var]) -> Body:
     for run in PASSES:
         body = run(body, ctx)
         if verifying:
-            verify(body, [*host_names, *ctx.kernel.blocks, ctx.thread], run.__name__)
+            threads = [team.thread for team in (ctx, *ctx.teams.values())]
+            verify(body, [*host_names, *ctx.kernel.blocks, *threads], run.__name__)
     return body
 
 

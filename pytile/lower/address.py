@@ -18,7 +18,8 @@ from pytile.lower.context import Context
 from pytile.target import VECTOR_BYTES
 
 
-def _aligned(size: Expr, ctx: Context) -> Expr:
+def shown_aligned(size: Expr, ctx: Context) -> Expr:
+    """An extent or a stride, written so that what the variant promises about it shows."""
     return ctx.pitches.get(ctx.facts.simplify(size), size) if ctx.pitches else size
 
 
@@ -28,7 +29,7 @@ def dense_offset(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> Expr:
     dtype = ctx.index_dtype if in_global else dtypes.int32
     offset: Expr = ir.const(0, dtype)
     for index, stride in zip(indices, buffer.strides if in_global else ir.dense_strides(buffer.shape), strict=True):
-        offset = offset + ir.cast(index, dtype) * ir.cast(_aligned(stride, ctx), dtype)
+        offset = offset + ir.cast(index, dtype) * ir.cast(shown_aligned(stride, ctx), dtype)
     return offset
 
 
@@ -49,7 +50,7 @@ def in_bounds(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> list[Exp
         return []
     conditions = []
     for index, extent in zip(indices, buffer.shape, strict=True):
-        conditions += [ir.index_op("le", 0, index), ir.less(index, _aligned(extent, ctx))]
+        conditions += [ir.index_op("le", 0, index), ir.less(index, shown_aligned(extent, ctx))]
     return [condition for condition in map(ctx.facts.simplify, conditions) if condition != ir.TRUE]
 
 

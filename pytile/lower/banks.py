@@ -1,7 +1,7 @@
 """Choose for each shared buffer the swizzle under which its accesses meet the fewest bank conflicts.
 
 Each access is tried as the first warp makes it, under every swizzle of a short list. The dense
-layout stays unless another is better.
+layout stays unless another is better. A tile of the copy engine or of wgmma has a list of its own.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ import numpy as np
 
 from pytile import ir, visit
 from pytile.errors import Loc
-from pytile.ir import Body, Buffer, Expr, Var
-from pytile.layout import Swizzle
+from pytile.ir import Body, Buffer, Expr
+from pytile.layout import Panels, Swizzle
 from pytile.lower.address import dense_offset, vector_width
 from pytile.lower.context import Context
 from pytile.lower.repair import index_values
@@ -42,9 +42,10 @@ def choose_swizzles(body: Body, ctx: Context) -> Body:
         requests.setdefault(buffer, Counter())[request] += times
     for buffer, offset in ctx.offsets.items():
         made = requests.get(buffer, Counter())
-        best, cycles = None, _cycles(made, buffer, None)
+        choices: list[Swizzle | Panels | None] = [*ctx.allowed.get(buffer, [None, *_candidates(buffer)])]
+        best, cycles = choices[0], _cycles(made, buffer, choices[0])
         ideal = sum(times * _phases(request.width * buffer.dtype.bytes) for request, times in made.items())
-        for swizzle in _candidates(buffer) if ctx.options.swizzle else ():
+        for swizzle in filter(None, choices[1:]) if ctx.options.swizzle else ():
             if cycles > ideal and all(swizzle.unit >= request.width for request in made if request.whole):
                 if (swizzled := _cycles(made, buffer, swizzle)) < cycles:
                     best, cycles = swizzle, swizzled
@@ -69,7 +70,7 @@ def _candidates(buffer: Buffer) -> Iterator[Swizzle]:
 def _requests(body: Body, vector: ir.For | None, times: int, ctx: Context) -> Iterator[tuple[Buffer, Request, int]]:
     for stmt in body:
         uses: list[tuple[Buffer, tuple[Expr, ...], bool]] = [
-            (node.buffer, node.indices, isinstance(stmt, ir.Call) and stmt.name == "load_matrix")
+            (node.buffer, node.indices, isinstance(stmt, ir.Call) and stmt.name in ("load_matrix", "store_matrix"))
             for node in visit.nodes(*visit.operands(stmt))
             if isinstance(node, (ir.Load, ir.Address))
         ]
@@ -80,7 +81,7 @@ def _requests(body: Body, vector: ir.For | None, times: int, ctx: Context) -> It
                 lanes = ir.static(vector.stop) or 1 if vector else 1
                 width = min(lanes, vector_width(buffer, indices, vector.var, ctx)) if vector else 1
                 width = VECTOR_BYTES // buffer.dtype.bytes if is_matrix else max(width, 1)
-                values: dict[Var, object] = {ctx.thread: np.arange(WARP) % ctx.threads}
+                values = {team.thread: np.arange(WARP) % ctx.threads for team in (ctx, *ctx.teams.values())}
                 offsets = np.broadcast_to(index_values(dense_offset(buffer, indices, ctx), values), WARP)
                 whole = is_matrix or (vector is not None and vector.kind == "async")
                 yield buffer, Request(tuple(offsets.tolist()), width, whole), times * max(1, lanes // width)
@@ -98,7 +99,7 @@ def _phases(access_bytes: int) -> int:
     return max(1, access_bytes // 4)
 
 
-def _cycles(requests: Counter[Request], buffer: Buffer, swizzle: Swizzle | None) -> int:
+def _cycles(requests: Counter[Request], buffer: Buffer, swizzle: Swizzle | Panels | None) -> int:
     total = 0
     for (offsets, width, _), times in requests.items():
         piece = min(width, swizzle.unit) if swizzle else width

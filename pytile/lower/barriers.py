@@ -81,8 +81,8 @@ class _Walker:
             is_control = isinstance(stmt, (ir.If, ir.For, ir.Loop))
             owner = self.narrowed(stmt, scope.owner) if parts else scope.owner
             touches = list(self.hazards.touches(stmt, owner, inside=parts or not is_control))
-            # A wait accesses nothing itself: it makes earlier asynchronous writes pending.
-            if not isinstance(stmt, ir.Wait) and self.clashes(pending, touches):
+            # A wait accesses nothing itself: it makes earlier asynchronous accesses pending.
+            if not isinstance(stmt, (ir.Wait, ir.WaitGemms)) and self.clashes(pending, touches):
                 result.append(self.barrier(stmt))
                 pending = {}
             stmts: Body = (stmt,)
@@ -91,8 +91,8 @@ class _Walker:
                 stmts, pending = self.partial_branch(stmt, self.merged(pending, tested), owner)
             elif isinstance(stmt, ir.Store) and scope.records and self.reads_what_others_write(stmt, touches):
                 stmts, pending = self.split_store(stmt), dict.fromkeys(touch for touch in touches if touch.writes)
-            elif scope.records:
-                in_flight = isinstance(stmt, ir.Parallel) and stmt.asynchronous
+            elif scope.records and not isinstance(stmt, ir.BulkStore):  # whose wait brings its own barrier
+                in_flight = isinstance(stmt, ir.BulkLoad) or (isinstance(stmt, ir.Parallel) and stmt.asynchronous)
                 pending = self.merged(pending, (t for t in touches if not (in_flight and t.writes)))
             if is_control and not parts:
                 stmt, pending = self.control(stmt, pending, scope)

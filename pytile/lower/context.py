@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pytile import ir
 from pytile.arith import Facts
 from pytile.dtypes import DType
 from pytile.errors import Loc
 from pytile.ir import Buffer, Expr, Remark, Var
-from pytile.layout import Layout, Swizzle
+from pytile.layout import Layout, Panels, Swizzle
 from pytile.options import Options
 from pytile.target import Target
 
 
 @dataclass
 class Context:
-    """The setting of one `T.Kernel`, and what the passes have decided about its buffers so far."""
+    """The setting of one `T.Kernel`, and what the passes have decided about its buffers so far.
+
+    Each role has a context of its own, which differs in its threads and shares all the tables.
+    """
 
     kernel: ir.Kernel
     target: Target
@@ -27,23 +29,33 @@ class Context:
     aliased: bool
     index_dtype: DType  # of offsets into global tensors
     threads: int  # as launched: whole warps, if any statement is block-wide
+    user_threads: int
     thread: Var
     stage_limit: int
+    first: int = 0  # a role's first thread
+    foreign: frozenset[Buffer] = frozenset()  # what threads outside a role access too
+    teams: dict[int, Context] = field(default_factory=dict)  # of the roles, by first thread
+    min_blocks: int = 0
 
     pitches: dict[Expr, Expr] = field(default_factory=dict)  # run-time strides, written to show what divides them
     varying: set[Var | Buffer] = field(default_factory=set)  # variables and locals that differ between threads
     layouts: dict[Buffer, Layout] = field(default_factory=dict)
-    warp_grids: dict[Buffer, tuple[int, int]] = field(default_factory=dict)  # of tensor-core accumulators
-    swizzles: dict[Buffer, Swizzle] = field(default_factory=dict)
+    accumulators: dict[Buffer, ir.GemmPlan] = field(default_factory=dict)
+    allowed: dict[Buffer, list[Panels]] = field(default_factory=dict)  # for tiles of TMA and wgmma, best first
+    rings: set[Buffer] = field(default_factory=set)  # tiles that a producer of the compiler's own loads ahead
+    swizzles: dict[Buffer, Swizzle | Panels] = field(default_factory=dict)
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of shared buffers, in bytes
     shared_bytes: int = 0
     remarks: list[Remark] = field(default_factory=list)
     _flat: dict[Buffer, Buffer] = field(default_factory=dict)
     origins: dict[Buffer, Buffer] = field(default_factory=dict)  # of flat buffers
 
-    @property
-    def user_threads(self) -> int:
-        return math.prod(self.kernel.threads)
+    def team(self, first: int, count: int, thread: Var | None = None) -> Context:
+        """Make the context of a role."""
+        thread = thread or self.facts.counter("role_tid", count)
+        self.teams[first] = replace(self, threads=count, user_threads=count, thread=thread, first=first, teams={})
+        self.varying.add(thread)
+        return self.teams[first]
 
     @property
     def is_user_thread(self) -> Expr:
@@ -68,7 +80,7 @@ class Context:
                 flat = Buffer(buffer.name, buffer.dtype, (ir.ZERO,), "global", (ir.ONE,))
             else:
                 is_scalar, swizzle = buffer.scope == "local" and not buffer.shape, self.swizzles.get(buffer)
-                size = buffer.size + -buffer.size % (swizzle.unit * swizzle.count if swizzle else 1)
+                size = buffer.size + -buffer.size % (swizzle.line if swizzle else 1)
                 flat = ir.on_chip(buffer.name, buffer.dtype, [] if is_scalar else [size], buffer.scope)
             self._flat[buffer], self.origins[flat] = flat, buffer
         return flat

@@ -14,7 +14,7 @@ from pytile import ir, visit
 from pytile.arith import ceildiv
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.layout import Layout, Sweep, split
-from pytile.lower import build
+from pytile.lower import build, wgmma
 from pytile.lower.coalesce import floor_power_of_two
 from pytile.lower.context import Context
 from pytile.lower.vectorize import MAX_LANES
@@ -29,6 +29,8 @@ def distribute_loops(body: Body, ctx: Context) -> Body:
             return (stmt,)
         if isinstance(stmt, ir.Wait):
             return (ir.Call("wait_async", template=(stmt.pending,), loc=stmt.loc),)
+        if isinstance(stmt, ir.WaitGemms):
+            return (ir.Phase(wgmma.wait(stmt.pending, stmt.results, ctx), loc=stmt.loc),)
         if not isinstance(stmt, ir.Parallel):
             return None
         assert stmt.layout is not None
@@ -59,6 +61,13 @@ def _at(body: Body, loop: ir.Parallel, point: dict[Var, Expr], axes: Iterable[in
     """The body at a point, if that lies within the loop's extents on these axes."""
     inside = ir.all_of(*(ir.less(point[loop.vars[axis]], loop.extents[axis]) for axis in axes))
     return build.when(ctx.facts.simplify(inside), visit.map_exprs(body, lambda expr: visit.substitute(expr, point)))
+
+
+def at_slot(body: Body, loop: ir.Parallel, layout: Layout, digits: Sequence[Expr], ctx: Context) -> Body:
+    """Statements of a loop, at the point that each thread has in one slot."""
+    # An element's slot is the same in all the threads, so thread 0's point will do to find it.
+    body = _to_registers(body, _point(loop, layout.coordinates(0, digits)), ctx)
+    return _at(body, loop, _point(loop, layout.coordinates(ctx.thread, digits)), range(len(loop.vars)), ctx)
 
 
 def _vector_factors(loop: ir.Parallel, layout: Layout) -> list[int]:
@@ -94,12 +103,7 @@ def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
         )
         return build.guarded(stmt, is_first) if seen else None
 
-    def innermost(digits: Sequence[Expr]) -> Body:
-        # An element's slot is the same in all the threads, so thread 0's point will do to find it.
-        body = _to_registers(loop.body, _point(loop, layout.coordinates(0, digits)), ctx)
-        body = visit.rewrite(body, once) if every_replica else body
-        return _at(body, loop, _point(loop, layout.coordinates(ctx.thread, digits)), range(len(loop.vars)), ctx)
-
+    body = visit.rewrite(loop.body, once) if every_replica else loop.body
     factors = _vector_factors(loop, layout)
 
     def nest(majors: tuple[Expr, ...]) -> Body:
@@ -107,7 +111,8 @@ def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
         if position < 0:
 
             def lane(v: Expr) -> Body:
-                return innermost([m * f + minor for m, f, minor in zip(majors, factors, split(v, [*factors, 1]))])
+                digits = [m * f + minor for m, f, minor in zip(majors, factors, split(v, [*factors, 1]))]
+                return at_slot(body, loop, layout, digits, ctx)
 
             return build.repeat(ctx, "v", math.prod(factors), lane, "vector")
         extent, axis, _ = layout.slots[position]

@@ -39,6 +39,14 @@ def _leaves_unevenly(body: Body, ctx: Context) -> bool:
     return False
 
 
+def _is_first_thread(branch: Stmt, ctx: Context) -> bool:
+    """Whether a statement is a branch that the first thread takes, and no other."""
+    if not isinstance(branch, ir.If) or branch.otherwise:
+        return False
+    at_first = ctx.facts.simplify(visit.substitute(branch.condition, {ctx.thread: ir.ZERO}))
+    return at_first == ir.TRUE and ctx.facts.assuming(branch.condition).bounds(ctx.thread) == (0, 0)
+
+
 def is_personal(loop: ir.Parallel, ctx: Context) -> bool:
     """Whether a parallel loop uses per-thread state from outside, which fixes the thread of each point."""
     inside = list(visit.walk([loop]))
@@ -80,6 +88,11 @@ def _propagate(body: Body, ctx: Context, apart: bool) -> None:
 def _check(body: Body, ctx: Context, parted_at: Stmt | None) -> None:
     for stmt in body:
         needs_all = isinstance(stmt, ir.Barrier) and ctx.threads != ctx.user_threads
+        if isinstance(stmt, ir.Role):
+            _check(stmt.body, ctx.teams[stmt.first], None)
+            continue
+        if parted_at and isinstance(stmt, ir.BulkLoad) and _is_first_thread(parted_at, ctx):
+            continue
         if parted_at and (needs_all or isinstance(stmt, ir.BLOCK_WIDE)):
             where = f" on line {parted_at.loc.line}" if parted_at.loc else ""
             raise CompileError(
@@ -103,7 +116,7 @@ def assign_threads(body: Body, ctx: Context) -> Body:
     def place(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, (*ir.BLOCK_WIDE, ir.Allocate)) or (isinstance(stmt, ir.Call) and stmt.result is None):
             return (stmt,)
-        per_thread = isinstance(stmt, (ir.Atomic, ir.Call, ir.Print, ir.Assert)) or diverges(stmt, ctx)
+        per_thread = isinstance(stmt, (ir.Atomic, ir.Call, ir.Print, ir.Assert, ir.Arrive)) or diverges(stmt, ctx)
         if per_thread or varies(ctx, *visit.operands(stmt)):
             return guarded(stmt, ctx.is_user_thread)
         if isinstance(stmt, ir.Store) and stmt.buffer.in_memory and ctx.threads > 1:

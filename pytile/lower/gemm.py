@@ -16,7 +16,7 @@ from pytile import dtypes, ir, visit
 from pytile.dtypes import DType
 from pytile.ir import Body, Buffer, Expr, Region, Stmt
 from pytile.layout import Layout
-from pytile.lower import build, mma
+from pytile.lower import build, mma, wgmma
 from pytile.lower.context import Context
 from pytile.lower.tiles import temporary
 
@@ -62,8 +62,12 @@ def _select(gemm: ir.Gemm, chained: bool, ctx: Context) -> Iterator[Stmt]:
     obstacle = _obstacle(gemm, dtype, ctx)
     in_place = result == Region.whole(result.buffer) and result.buffer.dtype is dtype
     in_place &= result.buffer not in (gemm.a.buffer, gemm.b.buffer)
-    if not obstacle:
-        in_place &= result.buffer in ctx.warp_grids or result.buffer not in ctx.layouts
+    plan = None if obstacle else _plan(gemm, chained, ctx)
+    if plan and result.buffer in ctx.layouts:
+        held = _accumulator_layout(result.shape, plan)
+        in_place &= result.buffer in ctx.accumulators and ctx.layouts[result.buffer] == held
+    was_asynchronous = gemm.asynchronous
+    gemm = replace(gemm, plan=plan, asynchronous=gemm.asynchronous and in_place and wgmma.runs(plan))
     if not in_place:
         gemm = replace(gemm, c=temporary(ctx, "fragment", dtype, loc, result))
         yield ir.Allocate(gemm.c.buffer, loc=loc)
@@ -73,10 +77,10 @@ def _select(gemm: ir.Gemm, chained: bool, ctx: Context) -> Iterator[Stmt]:
     wanted: list[Layout | None] = [None, None]
     if obstacle:
         ctx.remark(loc, f"multiplies and adds without tensor cores: {obstacle[0]}", obstacle[1])
-    else:
-        grid = ctx.warp_grids.setdefault(gemm.c.buffer, mma.choose_warp_grid(gemm, chained, ctx))
-        ctx.layouts[gemm.c.buffer] = mma.accumulator_layout(gemm.c.buffer.extents, grid)
-        wanted = [mma.operand_layout(gemm, side, grid) for side in (0, 1)]
+    elif plan:
+        ctx.accumulators[gemm.c.buffer] = plan
+        ctx.layouts[gemm.c.buffer] = _accumulator_layout(result.shape, plan)
+        wanted = [mma.operand_layout(gemm, side, plan.grid) for side in (0, 1)]
     operands = [gemm.a, gemm.b]
     for side, (region, layout) in enumerate(zip(operands, wanted, strict=True)):
         if region.buffer.scope == "fragment" and not (layout and _pin(region, layout, ctx)):
@@ -89,11 +93,29 @@ def _select(gemm: ir.Gemm, chained: bool, ctx: Context) -> Iterator[Stmt]:
     yield from _multiply_add(gemm, ctx) if obstacle else [gemm]
     if not in_place:
         yield ir.Copy(gemm.c, result, loc=loc)
+    if was_asynchronous and not gemm.asynchronous and ctx.target.has_wgmma and wgmma.has_warpgroups(ctx):
+        yield ir.Phase((ir.Call("wgmma_commit"),), loc=loc)  # an empty group, so that the program's waits count right
+
+
+def _plan(gemm: ir.Gemm, chained: bool, ctx: Context) -> ir.GemmPlan:
+    """wgmma where it can be had, else mma.sync, on the warps of any earlier GEMM into the same fragment."""
+    earlier = ctx.accumulators.get(gemm.c.buffer)
+    if ctx.target.has_wgmma and ctx.options.wgmma:
+        verdict = wgmma.plan(gemm, ctx)
+        if not isinstance(verdict, str):
+            return verdict
+        ctx.remark(gemm.loc, f"steps down from wgmma to mma.sync: {verdict}", True)
+    return ir.GemmPlan("mma", earlier.grid if earlier else mma.choose_warp_grid(gemm, chained, ctx))
+
+
+def _accumulator_layout(shape: tuple[Expr, ...], plan: ir.GemmPlan) -> Layout:
+    extents = [ir.static(extent) or 0 for extent in shape]
+    return (wgmma if wgmma.runs(plan) else mma).accumulator_layout(extents, plan.grid)
 
 
 def _pin(region: Region, layout: Layout, ctx: Context) -> bool:
     """Give a fragment the layout in which its region has `layout`, if it can have that."""
-    if not _is_whole(region) or region.buffer in ctx.warp_grids:
+    if not _is_whole(region) or region.buffer in ctx.accumulators:
         return False
     own = layout.project(region.buffer.extents, {axis: span.axis for axis, span in enumerate(region.spans)})
     return ctx.layouts.setdefault(region.buffer, own) == own

@@ -11,7 +11,7 @@ from pytile.arith import Linear, Range
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.layout import Layout
 from pytile.lower.context import Context
-from pytile.lower.place import footprint
+from pytile.lower.place import share_bytes
 
 
 class Owner(NamedTuple):
@@ -44,7 +44,7 @@ class Hazards:
         }
         written = visit.written(body)
         self.changing = {a.buffer for a in visit.accesses(body) if any(ctx.may_alias(a.buffer, b) for b in written)}
-        self.changing |= {stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate)}
+        self.changing |= ctx.offsets.keys()
         self.sources: dict[Buffer, list[Buffer]] = {}  # of each tile's asynchronous copies, if they may change
         for copy in (stmt for stmt in stmts if isinstance(stmt, ir.Parallel) and stmt.asynchronous):
             read = [a.buffer for a in visit.accesses(copy.body) if a.buffer.scope == "global"]
@@ -81,7 +81,7 @@ class Hazards:
         if not (earlier.writes or later.writes):
             return False
         if earlier.buffer is not later.buffer:
-            return self._share_bytes(earlier.buffer, later.buffer)
+            return share_bytes(earlier.buffer, later.buffer, self.ctx)
         if earlier.commutes and earlier.commutes == later.commutes:
             return False
         if earlier.indices is None or later.indices is None:
@@ -102,12 +102,6 @@ class Hazards:
                     if _pins(abs(step), self.ctx.facts.bounds(x)[1], rest, first.constant - second.constant):
                         undecided.remove((x, y))
         return not same_owner or bool(undecided)
-
-    def _share_bytes(self, a: Buffer, b: Buffer) -> bool:
-        if a.scope == b.scope == "shared":
-            start, other = self.ctx.offsets[a], self.ctx.offsets[b]
-            return start < other + footprint(b) and other < start + footprint(a)
-        return self.ctx.may_alias(a, b)
 
     def _difference(self, first: Linear, second: Linear, stale: bool) -> list[tuple[int, Range]]:
         """The terms of first - second, as (coefficient, range). Only atoms with one value in both cancel."""

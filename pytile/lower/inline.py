@@ -28,7 +28,7 @@ def inline_indices(body: Body, ctx: Context) -> Body:
     digits = [*layout.split(ctx.thread, ctx.kernel.threads[:used_axes]), ir.ZERO, ir.ZERO]
     values: dict[Var, Expr] = dict(zip(ctx.kernel.thread_ids, digits, strict=False))
 
-    ctx.pitches = _aligned_pitches(body, ctx)
+    ctx.pitches |= _aligned_pitches(body, ctx)
     values |= {size: shown for size, shown in ctx.pitches.items() if isinstance(size, Var)}
 
     def block(stmts: Body, keep_names: bool) -> Iterator[Stmt]:
@@ -41,6 +41,12 @@ def inline_indices(body: Body, ctx: Context) -> Body:
                     continue
             if isinstance(stmt, ir.If) and isinstance(stmt.condition, ir.Const):
                 yield from block(stmt.then if stmt.condition.value else stmt.otherwise, keep_names)
+                continue
+            if isinstance(stmt, ir.Role):
+                outside, as_member = values.copy(), {ctx.thread: ctx.teams[stmt.first].thread + stmt.first}
+                values.update({var: visit.substitute(value, as_member) for var, value in outside.items()})
+                yield visit.map_bodies(stmt, lambda inner: block(inner, True))
+                values.update(outside)
                 continue
             over_tile = isinstance(stmt, ir.Parallel) or (isinstance(stmt, ir.For) and stmt.kind == "vector")
             keeps = keep_names and not over_tile

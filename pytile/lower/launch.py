@@ -17,7 +17,7 @@ from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.lower.context import Context
 from pytile.lower.integers import choose_operators
-from pytile.target import MAX_GRID_X, MAX_GRID_YZ, MAX_PARAMETER_BYTES, MAX_REGISTERS, REGISTER_FILE
+from pytile.target import MAX_GRID_X, MAX_GRID_YZ, MAX_PARAMETER_BYTES, TENSOR_MAP_BYTES
 
 _MAX_HOISTED = 32
 
@@ -71,13 +71,15 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
     written = [ctx.origins[access.buffer] for access in accesses if access.writes]
     restrict = frozenset(flat for tensor, flat in tensors.items() if not any(ctx.may_alias(tensor, w) for w in written))
     arguments = [ir.Argument(flat, tensor) for tensor, flat in tensors.items()]
+    operands = visit.nodes(*(expr for stmt in visit.walk(body) for expr in visit.operands(stmt)))
+    arguments += [ir.Argument(node, node.tensor) for node in dict.fromkeys(operands) if isinstance(node, ir.TensorMap)]
     arguments += [ir.Argument(var, value) for value, var in scalars.items()]
     rank: dict[object, int] = {param: n for n, param in enumerate(dict.fromkeys((*program.params, *program.tensors)))}
     arguments.sort(key=lambda argument: rank.get(argument.value, len(rank)))
     _check_size(arguments, ctx)
-    resident = ctx.target.shared_bytes // max(ctx.shared_bytes, 1)
-    all_registers = resident == 1 or resident * ctx.threads * MAX_REGISTERS <= REGISTER_FILE
-    function = ir.Function(name, ctx.threads, ctx.thread, blocks, ctx.shared_bytes, body, restrict, all_registers)
+    function = ir.Function(
+        name, ctx.threads, ctx.thread, blocks, ctx.shared_bytes, body, restrict, ctx.min_blocks, ctx.kernel.cluster
+    )
     return ir.Launch(function, grid, tuple(arguments), loc=ctx.kernel.loc)
 
 
@@ -102,8 +104,8 @@ def _words(expr: Expr) -> Iterator[str]:
 def _check_size(arguments: list[ir.Argument], ctx: Context) -> None:
     size = 0
     for parameter, _ in arguments:
-        width = 8 if isinstance(parameter, Buffer) else parameter.dtype.bytes
-        size += -size % width + width
+        width = {Buffer: 8, ir.TensorMap: TENSOR_MAP_BYTES}.get(type(parameter), parameter.dtype.bytes)
+        size += -size % min(width, 64) + width
     if size > MAX_PARAMETER_BYTES:
         raise CompileError(
             f"the kernel's {len(arguments)} parameters take {size:,} bytes, and the limit is {MAX_PARAMETER_BYTES:,}; "
@@ -142,7 +144,7 @@ def _grid(blocks: tuple[Var, ...], ctx: Context) -> tuple[tuple[Expr, ...], list
         indices = [number % x, number // x % y if len(kernel.grid) > 2 else number // x, number // x // y]
     for block, extent in zip(blocks, grid, strict=True):
         facts.declare(block, 0, min(facts.bounds(extent)[1], MAX_GRID_X) - 1)
-    if kernel.panel > 1 and len(kernel.grid) > 1:
+    if kernel.panel > 1 and len(kernel.grid) > 1 and kernel.cluster == 1:
         # Neighbouring blocks walk across a panel and then along it, so that they share rows and columns in L2.
         number = ir.cast(
             indices[1], dtypes.int32 if limits[0][1] * limits[1][1] * kernel.panel < 2**31 else dtypes.int64

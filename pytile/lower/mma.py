@@ -70,8 +70,13 @@ def operand_layout(gemm: ir.Gemm, side: int, grid: Grid) -> Layout:
     return Layout.of(shape, [Digit(4, k_axis, word), Digit(8, side, 1), *warps], slots)
 
 
-def expand_gemms(body: Body, ctx: Context) -> Body:
-    return visit.rewrite(body, lambda stmt: _expand(stmt, ctx) if isinstance(stmt, ir.Gemm) else None)
+def expand_mmas(body: Body, ctx: Context) -> Body:
+    def expand(stmt: Stmt) -> Iterable[Stmt] | None:
+        if isinstance(stmt, ir.Gemm) and stmt.plan and stmt.plan.instruction == "mma":
+            return _expand(stmt, stmt.plan.grid, ctx)
+        return None
+
+    return visit.rewrite(body, expand)
 
 
 @dataclass
@@ -167,9 +172,9 @@ class _Operand:
         yield ir.Store(to, (at,), word)
 
 
-def _expand(gemm: ir.Gemm, ctx: Context) -> Iterable[Stmt]:
+def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
     c, loc = gemm.c.buffer, gemm.loc
-    grid, registers, warp = ctx.warp_grids[c], ctx.flat(c), ctx.thread // WARP
+    registers, warp = ctx.flat(c), ctx.thread // WARP
     rows, columns = _tiles_per_warp(c.extents, grid)
     a, b = _Operand(ctx, gemm.a, 0, warp % grid[0], grid[0]), _Operand(ctx, gemm.b, 1, warp // grid[0], grid[1])
     ctx.remark(loc, f"mma.sync m16n8k{8 * a.word} on {grid[0]} x {grid[1]} warps, {rows} x {columns} tiles each")

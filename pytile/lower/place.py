@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import count
 
 from pytile import ir, visit
@@ -11,6 +12,7 @@ from pytile.lower.context import Context
 from pytile.target import BANK_ROW_BYTES, MAX_REGISTERS, VECTOR_BYTES
 
 _MIN_REUSED_BYTES = 1024  # reuse costs barriers, which a small buffer does not repay
+_PATTERN_BYTES = 1024  # the hardware's swizzles repeat after this many
 _MAX_LOCAL_BYTES = 32 * 1024  # the driver reserves this much for every thread that the GPU can hold
 
 
@@ -25,14 +27,22 @@ def footprint(buffer: Buffer) -> int:
     return -(-size // unit) * unit
 
 
+def share_bytes(a: Buffer, b: Buffer, ctx: Context) -> bool:
+    """Whether two buffers overlap, as placed."""
+    if a.scope == b.scope == "shared":
+        start, other = ctx.offsets[a], ctx.offsets[b]
+        return start < other + footprint(b) and other < start + footprint(a)
+    return ctx.may_alias(a, b)
+
+
 def place_buffers(body: Body, ctx: Context) -> Body:
     allocations = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Allocate)]
     _check_registers(allocations, ctx)
-    lives = _lives(body)
+    lives = _lives(body, ctx)
     shared = [stmt for stmt in allocations if stmt.buffer in lives]
     shared.sort(key=lambda stmt: -footprint(stmt.buffer))
     for min_reused in (_MIN_REUSED_BYTES, 0):
-        ctx.offsets = _pack([stmt.buffer for stmt in shared], lives, min_reused)
+        _pack([stmt.buffer for stmt in shared], _rivals(body, lives, ctx), min_reused, ctx)
         ctx.shared_bytes = max((offset + footprint(buffer) for buffer, offset in ctx.offsets.items()), default=0)
         if ctx.shared_bytes <= ctx.target.shared_bytes:
             return body
@@ -58,7 +68,7 @@ def _check_registers(allocations: list[ir.Allocate], ctx: Context) -> None:
                 ctx.remark(stmt.loc, f"`{stmt.buffer.name}` is too large for registers, and lies in local memory", True)
 
 
-def _lives(body: Body) -> dict[Buffer, tuple[int, int]]:
+def _lives(body: Body, ctx: Context) -> dict[Buffer, tuple[int, int]]:
     """The first and last moment of each shared buffer in use. A use in a loop lasts for the whole loop."""
     lives: dict[Buffer, tuple[int, int]] = {}
     clock = count()
@@ -70,29 +80,48 @@ def _lives(body: Body) -> dict[Buffer, tuple[int, int]]:
             is_unit = isinstance(stmt, ir.BLOCK_WIDE)
             accesses = visit.accesses([stmt]) if is_unit else visit.own_accesses(stmt)
             used = {access.buffer for access in accesses if access.buffer.scope == "shared"}
+            used -= ctx.rings if isinstance(stmt, ir.BulkLoad) else set()
             inner = {buffer for block in ([] if is_unit else visit.bodies(stmt)) for buffer in visit_block(block)}
             end = next(clock)
-            for buffer in used if isinstance(stmt, ir.If) else used | inner:
+            for buffer in used if isinstance(stmt, (ir.If, ir.Role)) else used | inner:
                 first, last = lives.get(buffer, (start, end))
                 lives[buffer] = min(first, start), max(last, end)
             outer |= used | inner
         return outer - {stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate)}
 
     visit_block(body)
-    return lives
+    forever = 0, next(clock)
+    lives |= {stmt.buffer: forever for stmt in body if isinstance(stmt, ir.Signals)}
+    # A ring is filled from the start, and is done with when its consumers are.
+    return lives | {ring: (0, lives.get(ring, forever)[1]) for ring in ctx.rings}
 
 
-def _pack(buffers: list[Buffer], lives: dict[Buffer, tuple[int, int]], min_reused: int) -> dict[Buffer, int]:
+def _rivals(body: Body, lives: dict[Buffer, tuple[int, int]], ctx: Context) -> Callable[[Buffer, Buffer], bool]:
+    """The test of whether two buffers may be in use at once. Roles run side by side, whatever their order."""
+    users: dict[Buffer, set[int]] = {buffer: set() for buffer in lives}
+    for role in (stmt for stmt in body if isinstance(stmt, ir.Role)):
+        for access in visit.accesses(role.body):
+            if access.buffer in users and not (access.buffer in ctx.rings and role.first):
+                users[access.buffer].add(role.first)
+
+    def rivals(a: Buffer, b: Buffer) -> bool:
+        side_by_side = users[a] and users[b] and len(users[a] | users[b]) > 1
+        return bool(side_by_side) or (lives[a][0] <= lives[b][1] and lives[b][0] <= lives[a][1])
+
+    return rivals
+
+
+def _pack(buffers: list[Buffer], rivals: Callable[[Buffer, Buffer], bool], min_reused: int, ctx: Context) -> None:
     """First fit, for buffers given largest first."""
-    offsets: dict[Buffer, int] = {}
-    taken: list[tuple[int, int, tuple[int, int]]] = []
+    ctx.offsets.clear()
+    taken: list[tuple[int, int, Buffer]] = []
     for buffer in buffers:
-        size, (first, last), offset = footprint(buffer), lives[buffer], 0
-        for start, end, (born, dead) in taken:
-            if size < min_reused or (born <= last and first <= dead):
+        size, offset = footprint(buffer), 0
+        alignment = _PATTERN_BYTES if buffer in ctx.allowed else min(BANK_ROW_BYTES, size & -size)
+        for start, end, other in taken:
+            if size < min_reused or rivals(buffer, other):
                 if offset + size <= start:
                     break
-                offset = max(offset, end)
-        offsets[buffer] = offset
-        taken = sorted([*taken, (offset, offset + size, (first, last))])
-    return offsets
+                offset = max(offset, end + -end % alignment)
+        ctx.offsets[buffer] = offset
+        taken = sorted([*taken, (offset, offset + size, buffer)], key=lambda place: place[0])

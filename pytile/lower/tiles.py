@@ -64,8 +64,8 @@ def may_overlap(src: Region, dst: Region, ctx: Context) -> bool:
     if src.buffer is not dst.buffer or src == dst:
         return src != dst and ctx.may_alias(src.buffer, dst.buffer)
     points = [[Var("i", extent.dtype) for extent in region.shape] for region in (src, dst)]
-    for point in points:
-        ctx.facts.declare_defined(ir.Parallel(tuple(point), src.shape, ()))
+    for point, region in zip(points, (src, dst), strict=True):
+        ctx.facts.declare_defined(ir.Parallel(tuple(point), region.shape, ()))
     gaps = [ctx.facts.bounds(a - b) for a, b in zip(src.at(points[0]), dst.at(points[1]), strict=True)]
     return all(low <= 0 <= high for low, high in gaps)
 
@@ -79,7 +79,7 @@ def _copy(copy: ir.Copy, ctx: Context) -> list[Stmt]:
         prelude.append(ir.Allocate(held.buffer, loc=copy.loc))
         ctx.remark(copy.loc, "source and destination may overlap, so the copy goes through registers")
     loops = [build.copy(ctx, src, dst, copy.loc) for src, dst in zip(steps, steps[1:], strict=False)]
-    return prelude + [replace(loop, width=copy.width) for loop in loops]
+    return prelude + [replace(loop, width=copy.width, tma=copy.tma) for loop in loops]
 
 
 def _reduce(reduce: ir.Reduce, ctx: Context) -> list[Stmt]:

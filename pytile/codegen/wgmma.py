@@ -1,0 +1,49 @@
+"""Print the wgmma shapes that a program uses. The instruction lists every register, so no header can hold them all."""
+
+from __future__ import annotations
+
+from pytile import dtypes, ir
+from pytile.dtypes import DType
+
+_PTX_TYPES = {
+    dtypes.float16: "f16",
+    dtypes.bfloat16: "bf16",
+    dtypes.tfloat32: "tf32",
+    dtypes.float8_e4m3fn: "e4m3",
+    dtypes.float8_e5m2: "e5m2",
+    dtypes.int8: "s8",
+    dtypes.uint8: "u8",
+}
+
+
+def _shape(call: ir.Call) -> tuple[int, DType, DType, bool, bool, bool]:
+    """Columns, the operands' types, whether a is in registers, and whether each operand is MN-major."""
+    columns, a, b, turned_a, turned_b = call.template
+    assert isinstance(columns, int) and isinstance(a, DType) and isinstance(b, DType)
+    return columns, a, b, isinstance(call.args[1], ir.Address), bool(turned_a), bool(turned_b)
+
+
+def name(call: ir.Call) -> str:
+    columns, a, b, in_registers, turned_a, turned_b = _shape(call)
+    left = "r" if in_registers else "mn" if turned_a else "k"
+    return f"WGMMA_{columns}_{_PTX_TYPES[a]}{left}_{_PTX_TYPES[b]}{'mn' if turned_b else 'k'}".upper()
+
+
+def definition(call: ir.Call) -> str:
+    columns, a, b, in_registers, turned_a, turned_b = _shape(call)
+    count, is_float = columns // 2, a.is_float
+    inputs = [*([f'"r"(a[{n}])' for n in range(4)] if in_registers else ['"l"(a)']), '"l"(b)', '"r"((int)accumulate)']
+    *sums, right, accumulate = (f"%{n}" for n in range(count + len(inputs)))
+    left = "{" + ", ".join(sums[count:]) + "}" if in_registers else sums[count]
+    majors = [turned_b] if in_registers else [turned_a, turned_b]
+    tail = ", 1, 1" * is_float + "".join(f", {int(turned)}" for turned in majors if a.bytes == 2)
+    shape = f"m64n{columns}k{32 // a.bytes}.{'f32' if is_float else 's32'}.{_PTX_TYPES[a]}.{_PTX_TYPES[b]}"
+    types = [a.c_name, b.c_name, "float" if is_float else "int", "pt::ptr<unsigned>" if in_registers else "pt::u64"]
+    outputs = ", ".join(f'"+{"f" if is_float else "r"}"(d[{n}])' for n in range(count))
+    return (
+        f"\nPT_DEFINE_WGMMA({name(call)}, {columns}, {', '.join(types)}, {str(turned_a).lower()}, {str(turned_b).lower()},\n"
+        f'    "{{ .reg .pred p; setp.ne.b32 p, {accumulate}, 0; wgmma.mma_async.sync.aligned.{shape} "\n'
+        f'    "{{{", ".join(sums[:count])}}}, {left}, {right}, p{tail}; }}"\n'
+        f"    : {outputs}\n"
+        f"    : {', '.join(inputs)})\n"
+    )

@@ -1,0 +1,204 @@
+"""The copy engine (TMA): the one check of what it can copy, and the boxes that a copy becomes.
+
+BulkLoad(x[r : r + 64, c : c + 128], s)   ->   if tid == 0:
+                                                   expect_bytes(full, 16384)
+                                                   for panel in unrolled(2):
+                                                       load_tile(&s[panel * 4096], map, full, c + panel * 64, r)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from pytile import dtypes, ir, visit
+from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
+from pytile.layout import Panels
+from pytile.lower import build
+from pytile.lower.address import dense_offset, shown_aligned
+from pytile.lower.context import Context
+from pytile.lower.signals import pointer
+from pytile.target import BANK_ROW_BYTES, VECTOR_BYTES
+
+_MAX_RANK, _MAX_EXTENT, _MAX_BOXES = 5, 256, 32
+_MAX_PHASE_BYTES = 2**20 - 1
+
+
+def panel_layouts(tile: Buffer, ctx: Context) -> list[Panels]:
+    """The layouts that a tile can still have, of those that the hardware knows."""
+    if tile in ctx.allowed:
+        return ctx.allowed[tile]
+    rows, columns = (1, 1, *tile.extents)[-2:]
+    size = tile.dtype.bytes
+    plain = [w for w in range(min(columns, _MAX_EXTENT), 0, -1) if columns % w == 0 and w * size % VECTOR_BYTES == 0]
+    swizzled = [span // size for span in (128, 64, 32) if columns * size % span == 0 and rows % 8 == 0]
+    return [Panels(rows, columns, width, size, n >= len(plain[:1])) for n, width in enumerate(plain[:1] + swizzled)]
+
+
+def regions_of(loop: ir.Parallel, ctx: Context) -> tuple[Region, Region] | None:
+    """The source and the destination, if a loop copies one box to another unchanged."""
+    store = loop.body[0] if len(loop.body) == 1 else None
+    if not isinstance(store, ir.Store) or not isinstance(store.value, ir.Load):
+        return None
+    moving = [(var, extent) for var, extent in zip(loop.vars, loop.extents, strict=True) if ir.static(extent) != 1]
+    at_zero: dict[Var, Expr] = {var: ir.const(0, var.dtype) for var in loop.vars}
+
+    def region(buffer: Buffer, indices: Sequence[Expr]) -> Region | None:
+        origin = tuple(ctx.facts.simplify(visit.substitute(index, at_zero)) for index in indices)
+        steps = [ctx.facts.simplify(index - start) for index, start in zip(indices, origin, strict=True)]
+        names = [step.args[0] if isinstance(step, ir.Op) and step.name == "cast" else step for step in steps]
+        if any(var not in names for var, _ in moving) or sum(ir.static(step) != 0 for step in steps) != len(moving):
+            return None
+        spans = tuple(ir.Span(names.index(var), extent) for var, extent in moving)
+        return Region(buffer, origin, spans) if visit.is_pure(*origin) else None
+
+    src, dst = region(store.value.buffer, store.value.indices), region(store.buffer, store.indices)
+    return (src, dst) if src and dst else None
+
+
+class Cut(NamedTuple):
+    """How a copy is cut into boxes: for each span, the box's extent and the number of boxes."""
+
+    box: tuple[int, ...]
+    counts: tuple[int, ...]
+
+
+def _cut(tile: Region, layout: Panels, parts: int, ctx: Context) -> Cut | None:
+    """The boxes under a layout, with the first span in at least `parts`; None if they are not legal."""
+    extents = [ir.static(extent) or 0 for extent in tile.shape]
+    box, rank = [*extents[:-1], layout.width], len(tile.buffer.shape)
+    if layout.width < layout.columns:  # a box stays within one matrix
+        box[:-1] = [extent if span.axis == rank - 2 else 1 for extent, span in zip(box[:-1], tile.spans, strict=False)]
+    if len(box) > 1 and box[0] > 1:
+        box[0] = max(n for n in range(1, _MAX_EXTENT + 1) if box[0] % (n * parts) == 0) if box[0] % parts == 0 else 0
+    if not all(0 < extent <= _MAX_EXTENT for extent in box):
+        return None
+    cut = Cut(tuple(box), tuple(extent // size for extent, size in zip(extents, box, strict=True)))
+    numbers = [ctx.facts.counter("box", count) for count in cut.counts]
+    corner = tile.at([number * size for number, size in zip(numbers, box, strict=True)])
+    start = ctx.facts.linear(layout.start(dense_offset(tile.buffer, corner, ctx))).content * layout.itemsize
+    aligned = start % (8 * layout.span or BANK_ROW_BYTES) == 0
+    return cut if aligned and math.prod(cut.counts) <= _MAX_BOXES and cut.counts[0] % parts == 0 else None
+
+
+def legal_layouts(src: Region, dst: Region, ctx: Context, parts: int = 1) -> list[Panels] | str:
+    """The tile's layouts under which the engine can make a copy, or the reason why it cannot."""
+    is_store = dst.buffer.scope == "global"
+    tile, box = (src, dst) if is_store else (dst, src)
+    if reason := _machine_obstacle(ctx) or _tile_obstacle(tile, box, ctx) or _tensor_obstacle(box, is_store, ctx):
+        return reason
+    layouts = [layout for layout in panel_layouts(tile.buffer, ctx) if _cut(tile, layout, parts, ctx)]
+    return layouts or f"`{tile.buffer.name}` cannot be cut into a few boxes that each start on 128 bytes"
+
+
+def _machine_obstacle(ctx: Context) -> str | None:
+    if not ctx.target.has_tma:
+        return f"{ctx.target.arch} has none"
+    if not ctx.options.tma:
+        return "it is switched off"
+    return "its coordinates have 32 bits" if ctx.index_dtype is dtypes.int64 else None
+
+
+def _tile_obstacle(tile: Region, box: Region, ctx: Context) -> str | None:
+    buffer, name = tile.buffer, tile.buffer.name
+    if buffer.dtype.numpy != box.buffer.dtype.numpy:
+        return "it cannot convert"
+    if not tile.spans or not all((ir.static(extent) or 0) > 0 for extent in tile.shape):
+        return "the extents are not constants"
+    for region in (tile, box):
+        axes = [span.axis for span in region.spans]
+        if any(span.step != 1 for span in region.spans) or axes != sorted(axes) or axes[-1] != len(region.origin) - 1:
+            return f"the rows must be the rows of `{region.buffer.name}`, in order and without steps"
+    inner = {span.axis: ir.static(span.extent) for span in tile.spans[1:] or tile.spans}
+    first = tile.spans[0].axis + (len(tile.spans) > 1)
+    if any(inner.get(axis, 1) != buffer.extents[axis] for axis in range(first, len(buffer.shape))):
+        return f"the region is not whole rows of `{name}`"
+    size = math.prod(ir.static(extent) or 0 for extent in tile.shape) * buffer.dtype.bytes
+    if buffer.extents[-1] * buffer.dtype.bytes % VECTOR_BYTES:
+        return f"a row of `{name}` is not a multiple of 16 bytes"
+    return "the tile is too large" if size > _MAX_PHASE_BYTES else None
+
+
+def _tensor_obstacle(box: Region, is_store: bool, ctx: Context) -> str | None:
+    tensor, facts, name = box.buffer, ctx.facts, box.buffer.name
+    unit = VECTOR_BYTES // tensor.dtype.bytes
+
+    def is_whole_vectors(size: Expr) -> bool:
+        return facts.linear(shown_aligned(size, ctx)).content % unit == 0
+
+    if len(tensor.shape) > _MAX_RANK or tensor.base:
+        return f"`{name}` is a view, or has more than {_MAX_RANK} axes"
+    pitches = [
+        stride for stride, extent in zip(tensor.strides[:-1], tensor.shape, strict=False) if ir.static(extent) != 1
+    ]
+    steady = all(facts.bounds(size)[1] > 0 for size in (*pitches, *tensor.shape))
+    if (
+        tensor in ctx.unaligned
+        or ir.static(tensor.strides[-1]) != 1
+        or not (steady and all(map(is_whole_vectors, pitches)))
+    ):
+        return f"the rows of `{name}` are not contiguous and aligned to 16 bytes"
+    if not is_whole_vectors(box.origin[-1]):
+        return f"the region may not start at a multiple of 16 bytes in a row of `{name}`"
+    related = [access for access in visit.accesses(ctx.kernel.body) if ctx.may_alias(access.buffer, tensor)]
+    if not is_store:
+        return f"the kernel may write `{name}`" if any(access.writes for access in related) else None
+    if any(access.reads or access.indices is not None or access.buffer is not tensor for access in related):
+        return f"the kernel accesses `{name}` in other ways too"
+    if any(facts.bounds(start)[0] < 0 for start in box.origin):
+        return "a store cannot start at a negative index, and this one may"
+    overhangs = facts.simplify(ir.less(tensor.shape[-1], box.origin[-1] + box.shape[-1])) != ir.FALSE
+    if overhangs and not is_whole_vectors(tensor.shape[-1]):
+        return f"it clips stores in units of 16 bytes, and the rows of `{name}` may end within one"
+    return None
+
+
+def expand_transfers(body: Body, ctx: Context) -> Body:
+    def expand(stmt: Stmt) -> Iterable[Stmt] | None:
+        if isinstance(stmt, (ir.BulkLoad, ir.BulkStore)):
+            return (ir.If(ir.equal(ctx.thread, 0), tuple(_transfer(stmt, ctx)), loc=stmt.loc),)
+        return None
+
+    return visit.rewrite(body, expand)
+
+
+def _transfer(copy: ir.BulkLoad | ir.BulkStore, ctx: Context) -> Iterable[Stmt]:
+    tile, box = (copy.dst, copy.src) if isinstance(copy, ir.BulkLoad) else (copy.src, copy.dst)
+    layout = ctx.swizzles[tile.buffer]
+    parts = ctx.kernel.cluster if isinstance(copy, ir.BulkLoad) and copy.multicast else 1
+    assert isinstance(layout, Panels)
+    cut = _cut(tile, layout, parts, ctx)
+    assert cut is not None
+    extents = {span.axis: size for span, size in zip(box.spans, cut.box, strict=True)}
+    tensor_map = ir.TensorMap(box.buffer, tuple(extents.get(axis, 1) for axis in range(len(box.origin))), layout.span)
+
+    def boxes(numbers: tuple[Expr, ...]) -> Body:
+        if len(numbers) < len(cut.counts):
+            count = cut.counts[len(numbers)] // (1 if numbers else parts)
+            own = 0 if numbers else ctx.kernel.blocks[0] % parts * count
+            return build.repeat(ctx, "box", count, lambda number: boxes((*numbers, number + own)))
+        corner = [number * size for number, size in zip(numbers, cut.box, strict=True)]
+        start = ir.Address(
+            ctx.flat(tile.buffer), (layout.start(dense_offset(tile.buffer, tile.at(corner), ctx)),), "update"
+        )
+        at = [_coordinate(index, ctx) for index in reversed(box.at(corner))]
+        if isinstance(copy, ir.BulkStore):
+            return (ir.Call("store_tile", (tensor_map, start, *at)),)
+        name, blocks = ("load_tile_multicast", [ir.const(2**parts - 1)]) if parts > 1 else ("load_tile", [])
+        return (ir.Call(name, (start, tensor_map, pointer(copy.signals, copy.index), *blocks, *at)),)
+
+    ctx.remark(copy.loc, f"copies `{tile.buffer.name}` with TMA, in {math.prod(cut.counts)} boxes of {list(cut.box)}")
+    if isinstance(copy, ir.BulkLoad):
+        size = math.prod(cut.box) * math.prod(cut.counts) * layout.itemsize
+        yield ir.Call("expect_bytes", (pointer(copy.signals, copy.index), ir.const(size)))
+    yield from boxes(())
+    if isinstance(copy, ir.BulkStore):
+        yield ir.Call("commit_stores")
+
+
+def _coordinate(index: Expr, ctx: Context) -> Expr:
+    """An index in 32 bits. One that is too large for that stays outside the tensor, and aligned."""
+    if index.dtype is not dtypes.int32:
+        index = ir.index_op("min", ir.index_op("max", index, -(2**31) + 2**16), 2**31 - 2**16)
+    return ir.cast(index, dtypes.int32)

@@ -1,0 +1,100 @@
+"""Order ordinary accesses to shared memory against those of the copy engine and of wgmma.
+
+`await_stores` lets a bulk store run on until its tile, or its place in the tensor, is needed again.
+`insert_fences` puts a proxy fence between a thread's writes and the barrier that hands them on:
+
+    s[:] = f                    s[:] = f
+    barrier             ->      fence_async; barrier
+    BulkStore(s, y)             BulkStore(s, y)
+                                if tid == 0: wait_stores
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytile import ir, visit
+from pytile.ir import Body, Stmt
+from pytile.lower.context import Context
+from pytile.lower.place import share_bytes
+from pytile.lower.tiles import may_overlap
+
+InFlight = frozenset[tuple[ir.BulkStore, bool]]  # each store, and whether it is from an earlier iteration
+
+
+def _is_control(stmt: Stmt) -> bool:
+    return isinstance(stmt, (ir.If, ir.For, ir.Loop)) and visit.contains([stmt], ir.BLOCK_WIDE)
+
+
+def await_stores(body: Body, ctx: Context) -> Body:
+    if not visit.contains(body, ir.BulkStore):
+        return body
+
+    def wait(written: bool, before: Stmt) -> Stmt:
+        call = ir.Call("wait_stores", template=(written,))
+        return ir.Phase((ir.If(ir.equal(ctx.thread, 0), (call,)),), loc=before.loc)
+
+    def needs_tile(stmt: Stmt, store: ir.BulkStore) -> bool:
+        tile = store.src.buffer
+        hands_over = tile in ctx.foreign and visit.contains([stmt], (ir.Arrive, ir.Barrier))
+        return hands_over or any(b.scope == "shared" and share_bytes(b, tile, ctx) for b in visit.written([stmt]))
+
+    def needs_tensor(stmt: Stmt, store: ir.BulkStore, earlier: bool) -> bool:
+        if not isinstance(stmt, ir.BulkStore) or stmt.dst.buffer is not store.dst.buffer:
+            return False
+        return earlier or stmt.dst == store.dst or may_overlap(stmt.dst, store.dst, ctx)
+
+    def block(stmts: Body, flying: InFlight) -> tuple[Body, InFlight]:
+        result: list[Stmt] = []
+        for stmt in stmts:
+            if isinstance(stmt, ir.If) and _is_control(stmt):
+                (then, a), (otherwise, b) = block(stmt.then, flying), block(stmt.otherwise, flying)
+                stmt, flying = replace(stmt, then=then, otherwise=otherwise), a | b
+            elif isinstance(stmt, (ir.For, ir.Loop)) and _is_control(stmt):
+                flying |= {(store, True) for store in visit.walk(stmt.body) if isinstance(store, ir.BulkStore)}
+                stmt = replace(stmt, body=block(stmt.body, flying)[0])
+            elif any(needs_tile(stmt, store) or needs_tensor(stmt, store, earlier) for store, earlier in flying):
+                result += [wait(True, stmt), ir.Barrier(loc=stmt.loc)]
+                flying = frozenset()
+            result.append(stmt)
+            flying |= {(stmt, False)} if isinstance(stmt, ir.BulkStore) else set()
+        return tuple(result), flying
+
+    body, flying = block(body, frozenset())
+    return (*body, wait(False, body[-1])) if flying else body
+
+
+def insert_fences(body: Body, ctx: Context) -> Body:
+    tiles = [tile for tile in ctx.allowed if tile in ctx.offsets]
+    if not tiles:
+        return body
+
+    def dirties(stmt: Stmt) -> bool:
+        """Whether it writes, as threads do, where the engine or wgmma will come."""
+        plain = visit.rewrite([stmt], lambda inner: () if isinstance(inner, ir.BulkLoad) else None)
+        return any(b.scope == "shared" and share_bytes(b, tile, ctx) for b in visit.written(plain) for tile in tiles)
+
+    def hands_on(stmt: Stmt) -> bool:
+        return visit.contains([stmt], (ir.Barrier, ir.Arrive))
+
+    def block(stmts: Body, dirty: bool) -> tuple[Body, bool]:
+        result: list[Stmt] = []
+        for stmt in stmts:
+            if dirty and hands_on(stmt):
+                result.append(ir.Call("fence_async", loc=stmt.loc))
+                dirty = False
+            if isinstance(stmt, ir.If) and hands_on(stmt):
+                (then, a), (otherwise, b) = block(stmt.then, False), block(stmt.otherwise, False)
+                stmt, dirty = replace(stmt, then=then, otherwise=otherwise), a or b
+            elif isinstance(stmt, (ir.For, ir.Loop)) and hands_on(stmt):
+                inner, dirty = block(stmt.body, False)
+                dirty |= visit.jumps_out(stmt.body) and dirties(stmt)
+                stmt = replace(stmt, body=block(inner, True)[0] if dirty else inner)
+            elif isinstance(stmt, ir.Call) and stmt.name == "fence_async":
+                dirty = False
+            else:
+                dirty |= dirties(stmt)
+            result.append(stmt)
+        return tuple(result), dirty
+
+    return block(body, False)[0]

@@ -1,0 +1,182 @@
+"""Which copies of a T.Pipelined loop may run ahead of their iteration, and the rings that they then fill.
+
+A producer is a copy that overwrites its whole tile before anything reads it, from addresses that
+the loop cannot change.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytile import ir, visit
+from pytile.arith import negate
+from pytile.ir import Body, Buffer, Expr, Stmt, Var
+from pytile.lower import build
+from pytile.lower.context import Context
+from pytile.lower.copies import TileLoad, as_tile_load, is_load_like
+
+
+class Candidate(NamedTuple):
+    """A load-like loop, the branches that lead to it, and the statements that follow it in its body."""
+
+    loop: ir.Parallel
+    conditions: tuple[Expr, ...]
+    followers: Body
+
+
+class Producer(NamedTuple):
+    """A copy, and the condition under which an iteration makes it."""
+
+    load: TileLoad
+    condition: Expr
+
+
+class Stretch(NamedTuple):
+    """Part of an iteration: some producers, and the work up to the next ones."""
+
+    producers: list[Producer]
+    work: list[Stmt]
+
+
+def candidates(body: Body, conditions: tuple[Expr, ...]) -> Iterator[Candidate]:
+    for position, stmt in enumerate(body):
+        if isinstance(stmt, ir.If):
+            yield from candidates(stmt.then, (*conditions, stmt.condition))
+            yield from candidates(stmt.otherwise, (*conditions, negate(stmt.condition)))
+        elif isinstance(stmt, ir.Parallel) and is_load_like(stmt):
+            yield Candidate(stmt, conditions, body[position + 1 :])
+
+
+def find_producers(loop: ir.For, kernel: Body, ctx: Context) -> dict[Stmt, Producer | str]:
+    """For each load-like statement of the loop: the producer that it is, or why it is none."""
+    return {candidate.loop: _as_producer(candidate, loop, kernel, ctx) for candidate in candidates(loop.body, ())}
+
+
+def stretches_of(loop: ir.For, producers: Mapping[Stmt, Producer]) -> list[Stretch]:
+    """Cut an iteration wherever copies follow work, and take the copies out of the work.
+
+    Each copy then starts where it was written, which spreads the copies' addresses and traffic over
+    the iteration. A jump could skip that place, and then all start at the top.
+    """
+    stretches, jumps = [Stretch([], [])], visit.jumps_out(loop.body)
+    for part in loop.body:
+        starting = [producers[inner] for inner in visit.walk([part]) if inner in producers]
+        if starting and not jumps and not all(isinstance(s, (ir.Let, ir.Allocate)) for s in stretches[-1].work):
+            stretches.append(Stretch([], []))
+        stretches[-1].producers.extend(starting)
+        stretches[-1].work.extend(visit.rewrite([part], lambda inner: () if inner in producers else None))
+    return stretches
+
+
+def rings_for(producers: Iterable[Producer], stages: int, ctx: Context) -> dict[Buffer, Buffer]:
+    """For each producer's tile, a buffer with one such tile for each stage."""
+    tiles = [producer.load.store.buffer for producer in producers]
+    rings = {tile: replace(tile, shape=(ir.const(stages), *tile.shape)) for tile in tiles}
+    ctx.allowed.update({ring: ctx.allowed[tile] for tile, ring in rings.items() if tile in ctx.allowed})
+    return rings
+
+
+def at_trip(stmts: Iterable[Stmt], loop: ir.For, trip: Expr, rings: Mapping[Buffer, Buffer], stage: Expr) -> Body:
+    """Statements of the loop as they are in one of its trips, with its tiles in one stage of their rings."""
+    value = {loop.var: ir.cast(loop.start + trip * loop.step, loop.var.dtype)}
+    moved = visit.map_exprs(stmts, lambda expr: visit.substitute(expr, value))
+    return visit.redirect(moved, lambda buffer, at: (rings[buffer], (stage, *at)) if buffer in rings else (buffer, at))
+
+
+def over_trips(loop: ir.For, ctx: Context) -> ir.For:
+    """An empty loop that counts the trips of `loop` from 0."""
+    trips = ctx.facts.simplify(build.trip_count(loop))
+    zero, one = ir.const(0, trips.dtype), ir.const(1, trips.dtype)
+    counting = ir.For(Var(loop.var.name, trips.dtype), zero, trips, one, (), "rolled", loop.stages, loc=loop.loc)
+    ctx.facts.declare_defined(counting)
+    return counting
+
+
+def _as_producer(candidate: Candidate, loop: ir.For, kernel: Body, ctx: Context) -> Producer | str:
+    """The copy and its condition in terms that hold ahead of their iteration; or why there are none."""
+    if not ir.static(loop.step):
+        return "the loop's step is not a constant"
+    inside = list(visit.walk(loop.body))
+    bindings = {stmt.var: stmt.value for stmt in inside if isinstance(stmt, ir.Let)}
+
+    def resolve(expr: Expr) -> Expr:
+        for _ in range(8):  # a longer chain of bindings stays unresolved, and is declined below
+            if not visit.variables(expr) & bindings.keys():
+                break
+            expr = visit.substitute(expr, bindings)
+        return expr
+
+    load = as_tile_load(candidate.loop, ctx)
+    if isinstance(load, str):
+        return load
+    tile = load.store.buffer
+    if not overwrites(load.loop, tile):
+        return f"it may write only part of `{tile.name}`"
+    store, condition = visit.map_operands(load.store, resolve), resolve(ir.all_of(*candidate.conditions))
+    needs = [*visit.operands(store), condition]
+    changed = visit.written(loop.body)
+    if visit.contains(loop.body, (ir.Atomic, ir.Await)):  # these may wait for what others write
+        changed |= visit.written(ctx.kernel.body)
+    for read in (node.buffer for node in visit.nodes(*needs) if isinstance(node, ir.Load)):
+        if any(ctx.may_alias(read, buffer) for buffer in changed):
+            return f"it depends on `{read.name}`, which the loop may change"
+        if read.scope != "global" and (
+            read.shape or any(isinstance(s, ir.Allocate) and s.buffer is read for s in inside)
+        ):
+            return f"its guard or indices depend on `{read.name}`"
+    defined = {var for stmt in inside if stmt is not candidate.loop for var in visit.defined(stmt)}
+    if late := visit.variables(*needs) & defined:
+        return f"it depends on `{min(var.name for var in late)}`, which the loop computes"
+    if _count_uses(loop.body, tile) != _count_uses((candidate.loop, *candidate.followers), tile):
+        return f"the loop uses `{tile.name}` before the copy, or outside its branch"
+    if tile in ctx.foreign:
+        return f"other threads of the block use `{tile.name}` too"
+    if _Liveness(loop, tile).is_read_afterwards(kernel):
+        return f"`{tile.name}` is read after the loop"
+    return Producer(load._replace(loop=replace(load.loop, body=(store,)), store=store), condition)
+
+
+def _count_uses(body: Body, tile: Buffer) -> int:
+    return sum(access.buffer is tile for access in visit.accesses(body))
+
+
+def overwrites(stmt: Stmt, tile: Buffer) -> bool:
+    """Whether a statement is a parallel loop that writes every element of a tile, and reads none."""
+    if not isinstance(stmt, ir.Parallel) or not (store := build.as_one_store(stmt.body)) or store.buffer is not tile:
+        return False
+    extents: dict[Expr, int | None] = {var: ir.static(e) for var, e in zip(stmt.vars, stmt.extents, strict=True)}
+    covered = all(
+        extents.pop(index, None) == size or size == 1 for index, size in zip(store.indices, tile.extents, strict=True)
+    )
+    runs = all((ir.static(extent) or 0) > 0 for extent in stmt.extents)
+    return covered and runs and not any(a.buffer is tile and a.reads for a in visit.accesses([store]))
+
+
+class _Liveness:
+    """Whether anything may read what one loop leaves in a tile."""
+
+    def __init__(self, loop: ir.For, tile: Buffer) -> None:
+        self.loop, self.tile, self.is_read = loop, tile, False
+
+    def is_read_afterwards(self, kernel: Body) -> bool:
+        self.flow(kernel, False)
+        return self.is_read
+
+    def flow(self, body: Body, holds: bool) -> bool:
+        """Given whether the tile may hold the loop's data before `body`: whether it may after."""
+        for stmt in body:
+            if stmt is self.loop:
+                holds = True
+            elif overwrites(stmt, self.tile) or (isinstance(stmt, ir.Allocate) and stmt.buffer is self.tile):
+                holds = False
+            else:
+                self.is_read |= holds and any(a.buffer is self.tile and a.reads for a in visit.own_accesses(stmt))
+                if isinstance(stmt, ir.If):
+                    holds = self.flow(stmt.then, holds) | self.flow(stmt.otherwise, holds)
+                elif inner := visit.bodies(stmt):
+                    # A loop may begin with what its last iteration left, and may end before any overwrite.
+                    holds |= self.loop in visit.walk(inner[0])
+                    self.flow(inner[0], holds)
+        return holds

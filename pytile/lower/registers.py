@@ -1,0 +1,77 @@
+"""Decide how many blocks share a multiprocessor's registers, and how a block's roles share its own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pytile import ir, visit
+from pytile.ir import Body, Stmt
+from pytile.lower.context import Context
+from pytile.target import MAX_REGISTERS, REGISTER_FILE, WARPGROUP
+
+_PRODUCER, _MOST = 24, 240  # registers of a thread that only starts copies, and of one that has the rest
+_BESIDE_FRAGMENTS = 48  # what a consumer needs for addresses, counters and values in passing
+
+
+def share_registers(body: Body, ctx: Context) -> Body:
+    resident = ctx.target.shared_bytes // max(ctx.shared_bytes, 1)
+    if resident == 1 or resident * ctx.threads * MAX_REGISTERS <= REGISTER_FILE:
+        ctx.min_blocks = 1  # ptxas would otherwise save registers for blocks that shared memory keeps out
+    if ctx.rings:
+        body = _for_consumers(body, resident, ctx)
+    requests = [
+        (role, stmt)
+        for role in body
+        if isinstance(role, ir.Role)
+        for stmt in role.body
+        if isinstance(stmt, ir.SetRegisters)
+    ]
+    obstacle = _obstacle(requests, ctx) if requests else None
+    if requests and not obstacle:
+        ctx.min_blocks = max(ctx.min_blocks, 1)
+
+    def expand(stmt: Stmt) -> Iterable[Stmt] | None:
+        if not isinstance(stmt, ir.SetRegisters):
+            return None
+        if obstacle or not any(stmt is request for _, request in requests):
+            ctx.remark(stmt.loc, f"leaves the registers as they are: {obstacle or 'it is in a loop or a branch'}", True)
+            return ()
+        return (ir.Call("set_registers", template=(stmt.count, stmt.increase), loc=stmt.loc),)
+
+    return visit.rewrite(body, expand) if ctx.teams else body
+
+
+def _at_entry(blocks: int, ctx: Context) -> int:
+    return REGISTER_FILE // (max(blocks, 1) * ctx.threads) // 8 * 8
+
+
+def _for_consumers(body: Body, resident: int, ctx: Context) -> Body:
+    """Move the registers that the compiler's own producer does not need to the user's threads."""
+    consumers = ctx.teams[0].threads
+
+    def share(blocks: int) -> int:
+        return min(_MOST, (_at_entry(blocks, ctx) * ctx.threads - _PRODUCER * WARPGROUP) // consumers // 8 * 8)
+
+    needed = _BESIDE_FRAGMENTS + sum(held.slot_count * f.dtype.bytes // 4 for f, held in ctx.layouts.items())
+    ctx.min_blocks = next((blocks for blocks in range(min(resident, 4), 1, -1) if share(blocks) >= needed), 1)
+    if share(ctx.min_blocks) <= _at_entry(ctx.min_blocks, ctx):
+        return body
+    counts = {0: ir.SetRegisters(share(ctx.min_blocks), True), consumers: ir.SetRegisters(_PRODUCER, False)}
+    return tuple(replace(s, body=(counts[s.first], *s.body)) if isinstance(s, ir.Role) else s for s in body)
+
+
+def _obstacle(requests: list[tuple[ir.Role, ir.SetRegisters]], ctx: Context) -> str | None:
+    """Why setmaxnreg would fail or wait for ever."""
+    entry = _at_entry(ctx.min_blocks, ctx)
+    if not ctx.target.has_wgmma:
+        return f"{ctx.target.arch} has no setmaxnreg"
+    if entry > MAX_REGISTERS:
+        return "every thread can have all the registers already"
+    if ctx.threads % WARPGROUP or len({role for role, _ in requests}) < len(requests):
+        return "each whole warpgroup may ask once"
+    if any(request.count < entry if request.increase else request.count > entry for _, request in requests):
+        return f"threads start with {entry}, from which an increase cannot go down, nor a decrease up"
+    if sum((request.count - entry) * role.count for role, request in requests) > 0:
+        return f"the roles ask for more than the {entry} for each thread that the block has"
+    return None

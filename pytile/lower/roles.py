@@ -1,0 +1,172 @@
+"""Give each role one body of its own, lower it as if it were the whole block, and branch on the thread id.
+
+    for k in range(n):                  role 0:
+        role 0: consume(k)      ->          for k in range(n): consume(k)
+        role 1: produce(k)              role 1:
+                                            for k in range(n): produce(k)
+
+A statement outside all roles that touches a role's fragment joins that role.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import wraps
+
+from pytile import ir, visit
+from pytile.errors import CompileError
+from pytile.ir import Body, Buffer, Stmt
+from pytile.lower.context import Context
+
+Pass = Callable[[Body, Context], Body]
+_MEETING = 15  # the named barrier at which all roles meet
+
+
+def separate_roles(body: Body, ctx: Context) -> Body:
+    roles = {stmt.first: stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Role)}
+    if not roles:
+        return body
+    owners = _fragment_owners(body)
+    written = [at for at, stmt in enumerate(body) if visit.contains([stmt], ir.Role)]
+    drawn_in = [at for at, stmt in enumerate(body) if any(a.buffer in owners for a in visit.accesses([stmt]))]
+    start, end = min(written + drawn_in), max(written + drawn_in) + 1
+
+    meeting = ir.Barrier((_MEETING, ctx.threads), loc=body[written[0]].loc)
+    section: list[Stmt] = []
+    for at in range(start, end):
+        outside = not written[0] <= at <= written[-1]
+        section += [meeting] if at > start and (outside or at == written[0]) else []
+        section += _adopted(body[at], owners, roles[min(roles)] if outside else None)
+    shared: list[Stmt] = [
+        stmt
+        for stmt in visit.walk(visit.rewrite(section, lambda stmt: () if isinstance(stmt, ir.Role) else None))
+        if isinstance(stmt, ir.Signals) or (isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "shared")
+    ]
+    before = [stmt for stmt in body[:start] if not (isinstance(stmt, ir.Allocate) and stmt.buffer in owners)]
+    held = [stmt for stmt in body[:start] if stmt not in before]
+    # What the section defines at its top level stays in scope after it.
+    lasting: list[Stmt] = [stmt for stmt in section if isinstance(stmt, ir.Let) and visit.is_pure(stmt.value)]
+    lasting += [s for s in section if isinstance(s, ir.Allocate) and s.buffer not in owners and s not in shared]
+    _check_scope(section, lasting, body[end:])
+
+    def seen_by(first: int) -> Callable[[Stmt], Iterable[Stmt] | None]:
+        def rule(stmt: Stmt) -> Iterable[Stmt] | None:
+            if isinstance(stmt, ir.Role):
+                return stmt.body if stmt.first == first else ()
+            if isinstance(stmt, ir.Allocate) and stmt.buffer in owners:
+                return (stmt,) if owners[stmt.buffer].first == first else ()
+            return () if stmt in shared or (isinstance(stmt, ir.Allocate) and stmt in lasting) else None
+
+        return rule
+
+    edges = sorted({0, ctx.threads, *roles, *(role.first + role.count for role in roles.values())})
+    teams = [
+        ir.Role(first, last - first, visit.rewrite(held + section, seen_by(first)), loc=roles.get(first, meeting).loc)
+        for first, last in zip(edges, edges[1:], strict=False)
+    ]
+    allocations = [stmt for stmt in lasting if isinstance(stmt, ir.Allocate)]
+    after = (
+        [ir.Barrier(loc=body[end].loc), *(s for s in lasting if isinstance(s, ir.Let)), *body[end:]]
+        if body[end:]
+        else []
+    )
+    entry = [ir.Barrier(loc=meeting.loc)] if any(access.buffer.in_memory for access in visit.accesses(before)) else []
+    result = (*before, *shared, *allocations, *entry, *teams, *after)
+    for team in teams:
+        ctx.team(team.first, team.count).foreign = _accessed(stmt for stmt in result if stmt is not team)
+    ctx.foreign = _accessed(teams)
+    return result
+
+
+def _accessed(body: Iterable[Stmt]) -> frozenset[Buffer]:
+    return frozenset(access.buffer for access in visit.accesses(body))
+
+
+def _fragment_owners(body: Body) -> dict[Buffer, ir.Role]:
+    owners: dict[Buffer, ir.Role] = {}
+    for role in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Role)):
+        for stmt in visit.walk(role.body):
+            for fragment in (a.buffer for a in visit.own_accesses(stmt) if a.buffer.scope == "fragment"):
+                if owners.setdefault(fragment, role).first != role.first:
+                    raise CompileError(
+                        f"two roles use the fragment `{fragment.name}`, which lies in the registers of one; "
+                        "give each its own, or pass the data through shared memory",
+                        stmt.loc,
+                    )
+    return owners
+
+
+def _adopted(top: Stmt, owners: dict[Buffer, ir.Role], default: ir.Role | None) -> Body:
+    """The statement with each tile operation that is outside all roles put into one."""
+
+    def adopt(stmt: Stmt) -> Iterable[Stmt] | None:
+        if isinstance(stmt, ir.Role):
+            return (stmt,)
+        is_tile_operation = isinstance(stmt, ir.BLOCK_WIDE)
+        accesses = visit.accesses([stmt]) if is_tile_operation else visit.own_accesses(stmt)
+        claims = {owners[a.buffer].first: owners[a.buffer] for a in accesses if a.buffer in owners}
+        role = next(iter(claims.values()), default)
+        strays = [a for a in accesses if a.buffer.scope == "fragment" and a.buffer not in owners]
+        if is_tile_operation and role and len(claims) < 2:
+            owners.update({access.buffer: role for access in strays})
+            return (replace(role, body=(stmt,)),)
+        if (
+            is_tile_operation
+            or claims
+            or strays
+            or any(a.writes and a.buffer.in_memory and not a.atomic for a in accesses)
+        ):
+            raise CompileError(
+                "between roles, each goes its own way, so nothing there can be done by the block as a whole; "
+                "put this inside a T.ws block, or before the first",
+                stmt.loc,
+            )
+        return (ir.Barrier((_MEETING, 0), loc=stmt.loc),) if isinstance(stmt, ir.Barrier) else None
+
+    return visit.rewrite([top], adopt)
+
+
+def _check_scope(section: list[Stmt], lasting: list[Stmt], after: Body) -> None:
+    lost = {var for stmt in section if stmt not in lasting for var in visit.defined(stmt)}
+    for stmt in visit.walk([*(stmt for stmt in lasting if after), *after]):
+        if used := visit.variables(*visit.operands(stmt)) & lost:
+            name = min(var.name for var in used)
+            raise CompileError(
+                f"`{name}` is read between the roles and needed after them; read it again there", stmt.loc
+            )
+
+
+def in_each_role(run: Pass) -> Pass:
+    """A pass that sees one team of threads at a time: each role, and the block outside them."""
+
+    @wraps(run)
+    def each(body: Body, ctx: Context) -> Body:
+        if not ctx.teams:
+            return run(body, ctx)
+        bodies = {stmt.first: run(stmt.body, ctx.teams[stmt.first]) for stmt in body if isinstance(stmt, ir.Role)}
+        outer = run(tuple(replace(stmt, body=()) if isinstance(stmt, ir.Role) else stmt for stmt in body), ctx)
+        return tuple(replace(stmt, body=bodies[stmt.first]) if isinstance(stmt, ir.Role) else stmt for stmt in outer)
+
+    return each
+
+
+def open_roles(body: Body, ctx: Context) -> Body:
+    """The roles become the branches of one if-else chain, which is what setmaxnreg needs."""
+
+    def chain(roles: list[ir.Role]) -> Iterator[Stmt]:
+        role, team = roles[0], ctx.teams[roles[0].first]
+
+        def name_barrier(stmt: Stmt) -> Iterable[Stmt] | None:
+            if not isinstance(stmt, ir.Barrier):
+                return None
+            return (replace(stmt, team=(_MEETING, ctx.threads) if stmt.team else (len(roles), role.count)),)
+
+        own = (ir.Let(team.thread, ctx.thread - role.first), *visit.rewrite(role.body, name_barrier))
+        if len(roles) == 1:
+            yield from own
+        else:
+            yield ir.If(ir.less(ctx.thread, role.first + role.count), own, tuple(chain(roles[1:])), loc=role.loc)
+
+    roles = [stmt for stmt in body if isinstance(stmt, ir.Role)]
+    return visit.rewrite(body, lambda stmt: chain(roles) if stmt in roles[:1] else () if stmt in roles else (stmt,))

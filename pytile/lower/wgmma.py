@@ -1,0 +1,176 @@
+"""GEMM on Hopper's warpgroups: when wgmma can run it, the layouts that it demands, and its code.
+
+    Gemm(a, b, c)   ->   fence
+                         for step in unrolled(K / 16): wgmma(c, descriptor(a, step), descriptor(b, step))
+                         commit; wait
+
+An instruction multiplies 64 rows by up to 256 columns over 32 bytes of K, straight from shared
+memory; only a may be in registers. Its accumulator is laid out like four warps' of mma.sync.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from pytile import dtypes, ir, visit
+from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
+from pytile.layout import Digit, Layout, Panels
+from pytile.lower import build
+from pytile.lower.address import dense_offset
+from pytile.lower.context import Context
+from pytile.lower.engine import panel_layouts
+from pytile.lower.mma import Grid
+from pytile.target import VECTOR_BYTES, WARPGROUP
+
+_ROWS, _MAX_COLUMNS, _DEPTH_BYTES = 64, 256, 32
+
+
+def runs(plan: ir.GemmPlan | None) -> bool:
+    return plan is not None and plan.instruction == "wgmma"
+
+
+def has_warpgroups(ctx: Context) -> bool:
+    return ctx.user_threads % WARPGROUP == 0 and ctx.first % WARPGROUP == 0
+
+
+def _extents(gemm: ir.Gemm) -> list[int]:
+    return [ir.static(extent) or 0 for extent in (*gemm.c.shape, gemm.a.shape[1])]
+
+
+def _instruction_columns(columns: int, gemm: ir.Gemm) -> int:
+    """The widest instruction that divides a warpgroup's columns; 0 if none does."""
+    unit = 8 if gemm.a.buffer.dtype.is_float or columns <= 24 else 16
+    return max((n for n in range(unit, _MAX_COLUMNS + 1, unit) if columns % n == 0), default=0)
+
+
+def plan(gemm: ir.Gemm, ctx: Context) -> ir.GemmPlan | str:
+    """The plan, with the operands' layouts narrowed to what it needs; or why there is none."""
+    (m, n, k), groups = _extents(gemm), ctx.threads // WARPGROUP
+    if not has_warpgroups(ctx):
+        return f"it needs whole warpgroups of {WARPGROUP} threads"
+    if m % _ROWS or k * gemm.a.buffer.dtype.bytes % _DEPTH_BYTES:
+        return f"it needs a multiple of {_ROWS} rows, and of {_DEPTH_BYTES} bytes along K"
+    down = max(count for count in range(1, groups + 1) if groups % count == 0 and m // _ROWS % count == 0)
+    across = groups // down
+    width = _instruction_columns(n // across, gemm) if n % across == 0 else 0
+    if not width:
+        return f"{n} columns do not divide into instructions for {across} warpgroups"
+    if gemm.b.buffer.scope != "shared":
+        return "its second operand must be in shared memory"
+    allowed: dict[Buffer, list[Panels]] = {}
+    for side, (region, outer) in enumerate(((gemm.a, _ROWS), (gemm.b, width))):
+        if region.buffer.scope == "shared":
+            known = allowed.get(region.buffer) or panel_layouts(region.buffer, ctx)
+            allowed[region.buffer] = [layout for layout in known if _can_read(region, side, outer, layout, ctx)]
+            if not allowed[region.buffer]:
+                along = "" if region.buffer.dtype.bytes == 2 else ", with K along its rows"
+                return f"`{region.buffer.name}` is not in aligned blocks of 8 rows by 32 bytes{along}"
+    ctx.allowed.update(allowed)
+    return ir.GemmPlan("wgmma", (4 * down, across))
+
+
+def _is_turned(region: Region, side: int) -> bool:
+    """Whether an operand is MN-major: its rows in memory run along M or N, not K."""
+    return region.spans[side].axis == len(region.origin) - 1
+
+
+def _can_read(region: Region, side: int, outer: int, layout: Panels, ctx: Context) -> bool:
+    """`outer` is the extent along M or N of one instruction's part of the operand."""
+    rank = len(region.origin)
+    if not layout.swizzled or sorted(span[::2] for span in region.spans) != [(rank - 2, 1), (rank - 1, 1)]:
+        return False
+    row, column = (ctx.facts.linear(start).content for start in region.origin[-2:])
+    if _is_turned(region, side):
+        return layout.itemsize == 2 and row % 8 == 0 and column % layout.width == 0 and outer % layout.width == 0
+    return row % 8 == 0 and column * layout.itemsize % _DEPTH_BYTES == 0
+
+
+def accumulator_layout(shape: Sequence[int], grid: Grid) -> Layout:
+    columns = shape[1] // grid[1]
+    threads = [Digit(4, 1, 2), Digit(8, 0, 1), Digit(grid[0], 0, 16), Digit(grid[1], 1, columns)]
+    slots = [
+        Digit(2, 1, 1),
+        Digit(2, 0, 8),
+        Digit(columns // 8, 1, 8),
+        Digit(shape[0] // (16 * grid[0]), 0, 16 * grid[0]),
+    ]
+    return Layout.of(shape, threads, slots)
+
+
+def expand_wgmmas(body: Body, ctx: Context) -> Body:
+    gemms = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Gemm) and stmt.asynchronous]
+    operands = {region.buffer: None for gemm in gemms for region in (gemm.a, gemm.b) if region.buffer.in_memory}
+
+    def block(stmts: Body, in_scope: list[Buffer]) -> Iterator[Stmt]:
+        started: list[Buffer] = []
+        for stmt in stmts:
+            if isinstance(stmt, ir.Allocate) and any(gemm.c.buffer is stmt.buffer for gemm in gemms):
+                in_scope = [*in_scope, stmt.buffer]
+            if isinstance(stmt, ir.Gemm):
+                started += [stmt.c.buffer] if stmt.asynchronous else []
+                yield ir.Phase(tuple(_expand(stmt, ctx)), loc=stmt.loc)
+            elif isinstance(stmt, ir.WaitGemms) and gemms:
+                running = started[-stmt.pending :] if stmt.pending else []
+                yield replace(stmt, operands=tuple(operands), results=tuple(c for c in in_scope if c not in running))
+            elif not isinstance(stmt, ir.WaitGemms):
+                yield visit.map_bodies(stmt, lambda inner, outer=in_scope: block(inner, outer))  # type: ignore[misc]
+
+    return tuple(block(body, [])) if visit.contains(body, (ir.Gemm, ir.WaitGemms)) else body
+
+
+def _keep(registers: Buffer) -> Stmt:
+    return ir.Call("keep", (ir.Address(registers, (ir.ZERO,), "update"),), template=(registers.size,))
+
+
+def wait(pending: int, results: Iterable[Buffer], ctx: Context) -> Body:
+    return ir.Call("wgmma_wait", template=(pending,)), *(_keep(ctx.flat(result)) for result in results)
+
+
+def _descriptor(region: Region, side: int, outer: Expr, k: Expr, ctx: Context) -> ir.Call:
+    tile = region.buffer
+    ctx.allowed[tile] = [layout := ctx.allowed[tile][0]]
+    start = layout.start(dense_offset(tile, region.at((k, outer) if side else (outer, k)), ctx))
+    leading = layout.rows * layout.span if _is_turned(region, side) else VECTOR_BYTES
+    args = ir.Address(tile, (ir.ZERO,) * len(tile.shape)), start * layout.itemsize
+    return ir.Call(
+        "matrix_descriptor", args, Var("ab"[side] + "_at", dtypes.uint64), (leading, 8 * layout.span, layout.span)
+    )
+
+
+def _expand(gemm: ir.Gemm, ctx: Context) -> Iterator[Stmt]:
+    assert gemm.plan is not None
+    (m, n, k), (warps, across), sums = _extents(gemm), gemm.plan.grid, ctx.flat(gemm.c.buffer)
+    down, dtype, in_registers = warps // 4, gemm.a.buffer.dtype, gemm.a.buffer.scope == "fragment"
+    rows, columns, depth = m // (_ROWS * down), n // across, _DEPTH_BYTES // dtype.bytes
+    width, steps, group = _instruction_columns(columns, gemm), k // depth, ctx.thread // WARPGROUP
+    words = ir.on_chip("a_words", dtypes.uint32, [rows * steps * 4], "local")
+    ctx.remark(gemm.loc, f"wgmma m64n{width}k{depth} on {down} x {across} warpgroups")
+
+    def pack(number: Expr) -> Body:
+        word, source = Var("word", dtypes.uint32), ir.Address(ctx.flat(gemm.a.buffer), (number * (4 // dtype.bytes),))
+        return ir.Call("pack_word", (source,), word), ir.Store(words, (number,), word)
+
+    def product(step: Expr, number: Expr) -> Iterator[Stmt]:
+        row, part = number // (columns // width), number % (columns // width)
+        left: Expr | None = ir.Address(words, ((row * steps + step) * 4,))
+        if not in_registers:
+            yield (a := _descriptor(gemm.a, 0, (row * down + group % down) * _ROWS, step * depth, ctx))
+            left = a.result
+        yield (b := _descriptor(gemm.b, 1, group // down * columns + part * width, step * depth, ctx))
+        assert left and b.result
+        to = ir.Address(sums, ((row * columns + part * width) // 2,), "update")
+        accumulate = ir.op("or", ir.less(0, step), ir.op("not", gemm.clear))
+        turned = not in_registers and _is_turned(gemm.a, 0), _is_turned(gemm.b, 1)
+        yield ir.Call("wgmma", (to, left, b.result, accumulate), template=(width, dtype, gemm.b.buffer.dtype, *turned))
+
+    if in_registers:
+        yield from (ir.Allocate(words), *build.repeat(ctx, "word", words.size, pack), _keep(words))
+    yield from (_keep(sums), ir.Call("wgmma_fence"))
+    tiles = rows * (columns // width)
+    yield from build.repeat(
+        ctx, "step", steps, lambda step: build.repeat(ctx, "tile", tiles, lambda t: product(step, t))
+    )
+    yield ir.Call("wgmma_commit")
+    if not gemm.asynchronous:
+        yield from wait(0, [gemm.c.buffer], ctx)
