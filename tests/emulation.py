@@ -16,8 +16,14 @@ needs_compiler = pytest.mark.skipif(
 )
 
 
-def function(name, threads, shared_bytes):
-    return ir.Function(name, threads, ir.Var("thread"), (), shared_bytes, (), frozenset())
+def function(name, threads, shared_bytes, cluster=1):
+    return ir.Function(name, threads, ir.Var("thread"), (), shared_bytes, (), frozenset(), cluster=cluster)
+
+
+def tensor_map(array, box, swizzle=0):
+    """A parameter that describes `array`. `box` is in NumPy's order of axes."""
+    layout = array.shape[::-1], array.strides[-2::-1], box[::-1]
+    return np.void(emulator.encode_tensor_map(array.ctypes.data, array.itemsize, *layout, swizzle))
 
 
 def aligned(array):

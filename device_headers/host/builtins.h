@@ -3,6 +3,8 @@
 
 #define __global__
 #define __launch_bounds__(...)
+#define __cluster_dims__(...)  // the request says it too
+#define __grid_constant__
 #define __restrict__  // pt::ptr is a class here
 
 #pragma GCC visibility push(default)

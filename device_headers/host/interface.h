@@ -27,12 +27,13 @@ struct Area {
   i64 bytes;
   Scope scope;
   int element_shift;  // registers only: log2 of the size of an element
-  bool* written;      // a flag for each register, or for each byte of a tensor that starts uninitialised
+  u8* flags;          // for each register, or for each byte of a tensor that starts uninitialised; 0 is unwritten
+  unsigned fences;    // registers only: how many wgmma fences had passed when one was last touched
 };
 
 Area* parameter_area(const void* address, bool writable);
 Area* shared_area(int offset, i64 bytes, const char* file, int line);
-Area register_area(void* values, bool* written, int count, int element_bytes, const char* initialised_in);
+Area register_area(void* values, u8* flags, int count, int element_bytes, const char* initialised_in);
 
 // One checked access of 1 to 16 bytes.
 const void* read(Area* area, const char* at, int bytes);
@@ -52,15 +53,55 @@ struct Position {
 };
 Position position();
 void barrier(int id, const char* file, int line);
+void sync_team(int id, int threads);
 void print(const char* format, ...);
 [[noreturn]] void fail(const char* message);
 
-enum class WarpOp { shuffle, shuffle_xor, shuffle_up, shuffle_down, ballot, load_matrix, mma };
+// Those from load_matrix on need all 32 lanes.
+enum class WarpOp {
+  shuffle, shuffle_xor, shuffle_up, shuffle_down, ballot, sync,
+  load_matrix, store_matrix, mma, wgmma, wgmma_fence, wgmma_commit, wgmma_wait, set_registers
+};
 enum class Format { f16, bf16, tf32, s8, u8, e4m3, e5m2 };
 u64 exchange(WarpOp op, unsigned mask, u64 value, int operand, int width, const char* file, int line);
 void load_matrix(Area* to_area, char* to, Area* row_area, const char* row, int count, bool transposed);
 void mma(Format a_format, Format b_format, Area* c_area, char* c, Area* a_area, const char* a, Area* b_area,
          const char* b);
+
+// What sm_90 adds.
+void sync_warp();
+void sync_cluster();
+void init_barrier(Area* area, char* at, int arrivals);
+void publish_barriers();
+void expect_bytes(Area* area, char* at, int bytes);
+void arrive(Area* area, char* at, int rank, bool remote);
+void await_phase(Area* area, char* at, int parity);
+
+struct Box {
+  const void* map;
+  int rank, at[5];
+};
+void fence_async();
+void load_tile(Area* to_area, char* to, const Box& box, Area* barrier_area, char* barrier, int blocks, bool multicast);
+void store_tile(const Box& box, Area* from_area, char* from);
+void commit_stores();
+void wait_stores(bool written);
+void store_matrix(Area* row_area, char* row, Area* from_area, const char* from);
+
+// A is in registers if it has an area; otherwise it is a descriptor, as B is.
+struct Operand {
+  Format format;
+  bool turned;
+  u64 descriptor;
+  Area* area;
+  char* at;
+};
+void set_registers(int count, bool increase);
+u64 matrix_descriptor(Area* area, const char* at, int offset, int leading, int stride, int span);
+void wgmma(int n, Area* d_area, char* d, const Operand& a, const Operand& b, bool accumulate);
+void wgmma_fence();
+void wgmma_commit();
+void wgmma_wait(int pending);
 
 u16 float_to_half(float x);
 u16 float_to_bfloat16(float x);

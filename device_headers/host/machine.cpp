@@ -9,7 +9,9 @@
 #undef _FORTIFY_SOURCE  // its longjmp refuses to leave a fibre
 #include <pthread.h>
 
-#include "warps.h"
+#include "endings.h"
+#include "tma.h"
+#include "wgmma.h"
 
 namespace pt::host {
 namespace {
@@ -33,7 +35,7 @@ void on_signal(int number, siginfo_t* info, void* context) {
     return;
   }
   if (number == SIGFPE) fault(0, "integer division by zero, or one that overflows, in %s at or after this line", me());
-  if (fibres[self->id].guards(info->si_addr))
+  if (self->fibre && self->fibre->guards(info->si_addr))
     fault(0, "stack overflow: the local arrays of %s need more memory than a thread has", me());
   fault(0, "%s crashed with signal %d at or after this line", me(), number);
 }
@@ -60,18 +62,35 @@ class SignalTrap {
   stack_t previous_stack;
 };
 
-void run_grid(const Request& request) {
-  if (request.shared_bytes > (int)sizeof shared_pool)
-    fault(0, "a block cannot have %d bytes of shared memory", request.shared_bytes);
-  for (int id = 0; id < request.threads; ++id) {
-    launch->threads[id].id = id;
-    if (!fibres[id].reserve()) fault(0, "the emulator has no memory for the stacks of %d threads", request.threads);
+void add_blocks(const Request& request) {
+  launch->thread_count = request.cluster * request.threads;
+  launch->blocks.resize(request.cluster);
+  for (int rank = 0; rank < request.cluster; ++rank) {
+    Block& block = launch->blocks[rank];
+    block.rank = rank;
+    for (int id = 0; id < request.threads; ++id) {
+      const int agent = rank * request.threads + id;
+      block.threads.push_back({id, agent, &block, &fibres[agent]});
+      if (!fibres[agent].reserve())
+        fault(0, "the emulator has no memory for the stacks of %d threads", launch->thread_count);
+    }
   }
-  launch->shared_history.resize(request.shared_bytes / page_bytes + 1);
+}
+
+void run_grid(const Request& request) try {
+  if (request.shared_bytes > max_shared_bytes)
+    fault(0, "a block cannot have %d bytes of shared memory", request.shared_bytes);
+  if (request.cluster < 1 || request.cluster > max_cluster || request.grid[0] % request.cluster)
+    fault(0, "a cluster must have 1 to %d blocks and divide the grid, but it has %d and the grid has %u along x",
+          max_cluster, request.cluster, request.grid[0]);
+  add_blocks(request);
+  launch->shared_history.resize(((request.cluster - 1) * max_shared_bytes + request.shared_bytes) / page_bytes + 1);
   add_tensors(request);
   for (unsigned z = 0; z < request.grid[2]; ++z)
     for (unsigned y = 0; y < request.grid[1]; ++y)
-      for (unsigned x = 0; x < request.grid[0]; ++x) run_block({0, (int)x, (int)y, (int)z});
+      for (unsigned x = 0; x < request.grid[0]; x += request.cluster) run_cluster(x, y, z);
+} catch (const std::bad_alloc&) {
+  fault_memory();
 }
 
 }  // namespace
@@ -85,8 +104,8 @@ extern "C" void pt_launch(const Request* request, Report* result) {
   launch = state.get();
   launch->request = *request;
   launch->random = request->seed;
-  launch->threads.resize(request->threads);
-  self = launch->threads.data();
+  Thread nobody = {};
+  self = &nobody;
   report = result;
   runner = pthread_self();
   in_kernel = stop_requested = false;

@@ -22,8 +22,7 @@ inline void add_tensors(const Request& request) {
   launch->tensors.back().name = "an empty tensor, or memory that was not passed to the kernel";
 }
 
-Area* parameter_area(const void* address, bool writable) {
-  MachineCall call;
+inline Area* find_tensor(const void* address, bool writable) {
   Tensor* tensor = launch->tensors.data();
   while (tensor != &launch->tensors.back() && (size_t)address - (size_t)tensor->begin >= (size_t)tensor->bytes)
     ++tensor;
@@ -35,38 +34,58 @@ Area* parameter_area(const void* address, bool writable) {
   return tensor;
 }
 
-inline Tile* new_tile(int offset, i64 bytes) {
+Area* parameter_area(const void* address, bool writable) {
+  MachineCall call;
+  return find_tensor(address, writable);
+}
+
+inline Declaration* declare(int offset, i64 bytes) {
   const Request& request = launch->request;
   if (offset < 0 || offset + bytes > request.shared_bytes)
     fault(0, "out-of-range access: a shared tile takes bytes %d to %lld, but the block has %d", offset, offset + bytes,
           request.shared_bytes);
-  Tile* tile = launch->tiles.emplace_back(std::make_unique<Tile>()).get();
-  *(Area*)tile = {shared_pool + offset, bytes, Scope::shared, 0, nullptr};
-  tile->name = text("the shared tile at offset %d", offset);
+  std::string name = text("the shared tile at offset %d", offset);
   for (int i = 0; i < request.tile_count; ++i)
     if (request.tiles[i].offset == offset && request.tiles[i].line == launch->sites[self->site].line)
-      tile->name = text("shared tile %s", request.tiles[i].name);
-  tile->pages = launch->shared_history.data();
-  tile->first_page = (size_t)shared_pool / page_bytes;
-  tile->number = launch->tiles.size();
-  tile->site = self->site;
-  return tile;
+      name = text("shared tile %s", request.tiles[i].name);
+  Declaration& declaration = launch->declarations.emplace_back();
+  declaration.number = launch->declarations.size();
+  declaration.site = self->site;
+  declaration.life.resize(launch->thread_count);
+  for (int rank = 0; rank < request.cluster; ++rank) {
+    Tile& tile = declaration.tiles.emplace_back();
+    (Area&)tile = {shared_pool + rank * max_shared_bytes + offset, bytes, Scope::shared};
+    tile.name = request.cluster > 1 ? text("%s at rank %d", name.c_str(), rank) : name;
+    tile.pages = launch->shared_history.data();
+    tile.first_page = (size_t)shared_pool / page_bytes;
+    tile.declaration = &declaration;
+  }
+  return &declaration;
 }
 
 Area* shared_area(int offset, i64 bytes, const char* file, int line) {
   mark(file, line);
   MachineCall call;
-  Tile* tile = nullptr;
-  for (auto& known : launch->tiles)
-    if (known->begin == shared_pool + offset && known->bytes == bytes && known->site == self->site) tile = known.get();
-  if (!tile) tile = new_tile(offset, bytes);
-  ++tile->life[self->id];
-  return tile;
+  Declaration* found = nullptr;
+  for (Declaration& known : launch->declarations)
+    if (known.site == self->site && known.tiles[0].begin == shared_pool + offset && known.tiles[0].bytes == bytes)
+      found = &known;
+  if (!found) found = declare(offset, bytes);
+  ++found->life[self->agent];
+  return &found->tiles[self->block->rank];
 }
 
-Area register_area(void* values, bool* written, int count, int element_bytes, const char* initialised_in) {
-  memset(written, !is_header(initialised_in), count);
-  return {(char*)values, (i64)count * element_bytes, Scope::registers, __builtin_ctz(element_bytes), written};
+// The 32-bit address by which a block's instructions name its shared memory.
+inline unsigned shared_address(const char* at) { return (at - shared_pool) % max_shared_bytes; }
+
+// A register is `touched` if ordinary code has used it since the fence that its area counts. It is `lent`
+// if a wgmma has used it since then; the thread's `products` say whether that has finished.
+enum RegisterFlag : u8 { written = 1, touched = 2, lent = 4 };
+
+Area register_area(void* values, u8* flags, int count, int element_bytes, const char* initialised_in) {
+  memset(flags, is_header(initialised_in) ? 0 : written | touched, count);
+  const int shift = __builtin_ctz(element_bytes);
+  return {(char*)values, (i64)count << shift, Scope::registers, shift, flags, self->wgmma_fences};
 }
 
 // ------------------------------------------------------------------ checks
@@ -108,7 +127,7 @@ inline void check_scope(const Area* area, Scope scope, const char* what) {
 
 inline void check_read(Area* area, const char* at, int bytes, Kind kind) {
   check_address(area, at, bytes, "reads");
-  if (area->written && memchr(area->written + (at - area->begin), false, bytes)) fault_uninitialised(area, at);
+  if (area->flags && memchr(area->flags + (at - area->begin), 0, bytes)) fault_uninitialised(area, at);
   if (((Buffer*)area)->pages) {
     Access access(area, at, bytes, kind);
     access.read();
@@ -117,8 +136,17 @@ inline void check_read(Area* area, const char* at, int bytes, Kind kind) {
   if (area->scope == Scope::global) note_read(at);
 }
 
+// The first `bytes` of an aligned vector.
+inline void check_read_first(Area* area, const char* at, int bytes) {
+  for (int piece = 16; bytes; piece /= 2)
+    if (piece <= bytes) {
+      check_read(area, at, piece, plain);
+      at += piece, bytes -= piece;
+    }
+}
+
 inline void set_written(Area* area, const char* at, int bytes) {
-  if (area->written) memset(area->written + (at - area->begin), true, bytes);
+  if (area->flags) memset(area->flags + (at - area->begin), written, bytes);
 }
 
 // Faster than a call of memcpy.
@@ -133,16 +161,40 @@ inline void copy_word(void* to, const void* from, int bytes) {
 
 // ------------------------------------------------------------------ plain accesses
 
-inline void read_registers(const Area* area, const char* at, int bytes) {
-  check_range(area, at, bytes, "reads");
-  for (const char* element = at; element < at + bytes; element += 1 << area->element_shift)
-    if (!area->written[(element - area->begin) >> area->element_shift]) fault_uninitialised(area, element);
+inline u8& flags_of(const Area* area, const char* at) { return area->flags[(at - area->begin) >> area->element_shift]; }
+
+__attribute__((noinline)) inline void forget_touches(Area* area) {
+  for (i64 i = 0; i < area->bytes >> area->element_shift; ++i) area->flags[i] &= ~touched;
+  area->fences = self->wgmma_fences;
 }
 
+[[noreturn]] inline void fault_lent(const Product& product, const Area* area, const char* at, const char* verb) {
+  fault(product.read->site, "data race: %s %s %s, which a wgmma is still using: no wait has covered it", me(), verb,
+        describe(area, at));
+}
+
+__attribute__((noinline)) inline void check_returned(const Area* area, const char* at, const char* verb) {
+  for (const Product& product : self->products)
+    if ((size_t)at - (size_t)product.d < 2u * product.n || (size_t)at - (size_t)product.a < 16)
+      fault_lent(product, area, at, verb);
+}
+
+inline void touch_registers(Area* area, const char* at, int bytes, bool reads) {
+  const char* verb = reads ? "reads" : "writes";
+  check_range(area, at, bytes, verb);
+  if (area->fences != self->wgmma_fences) forget_touches(area);
+  for (const char* element = at; element < at + bytes; element += 1 << area->element_shift) {
+    u8& flags = flags_of(area, element);
+    if (reads && !flags) fault_uninitialised(area, element);
+    if (flags & lent) check_returned(area, element, verb);
+    flags = written | touched;
+  }
+}
+
+inline void read_registers(Area* area, const char* at, int bytes) { touch_registers(area, at, bytes, true); }
+
 inline void write_registers(Area* area, char* at, int bytes, const void* value) {
-  check_range(area, at, bytes, "writes");
-  for (const char* element = at; element < at + bytes; element += 1 << area->element_shift)
-    area->written[(element - area->begin) >> area->element_shift] = true;
+  touch_registers(area, at, bytes, false);
   copy_word(at, value, bytes);
 }
 
@@ -157,13 +209,17 @@ __attribute__((noinline)) inline void read_memory(Area* area, const char* at, in
   check_read(area, at, bytes, plain);
 }
 
-__attribute__((noinline)) inline void write_memory(Area* area, char* at, int bytes, const void* value) {
-  MachineCall call;
+inline void checked_write(Area* area, char* at, int bytes, const void* value) {
   check_address(area, at, bytes, "writes");
   Access(area, at, bytes, plain).write((const char*)value);
   if (area->scope == Scope::global && launch->idle_polls && memcmp(at, value, bytes)) note_progress();
   set_written(area, at, bytes);
   copy_word(at, value, bytes);
+}
+
+__attribute__((noinline)) inline void write_memory(Area* area, char* at, int bytes, const void* value) {
+  MachineCall call;
+  checked_write(area, at, bytes, value);
 }
 
 const void* read(Area* area, const char* at, int bytes) {
@@ -203,14 +259,6 @@ void end_atomic(Area* area, char* at, bool changed) {
 
 // ------------------------------------------------------------------ asynchronous copies
 
-inline void check_source(const AsyncCopy& copy) {
-  for (int done = 0, piece = copy.bytes; done < copy.valid_bytes; piece /= 2)
-    if (done + piece <= copy.valid_bytes) {
-      check_read(copy.from_area, copy.from + done, piece, plain);
-      done += piece;
-    }
-}
-
 void copy_async(Area* to_area, char* to, Area* from_area, const char* from, int bytes, i64 valid_bytes) {
   MachineCall call;
   check_scope(to_area, Scope::shared, "the destination of an asynchronous copy");
@@ -220,7 +268,7 @@ void copy_async(Area* to_area, char* to, Area* from_area, const char* from, int 
   check_address(to_area, to, bytes, "writes");
   check_alignment(from_area, from, bytes, "reads");
   self->copies.push_back({to_area, from_area, to, from, bytes, (int)valid_bytes, self->open_group, self->site});
-  check_source(self->copies.back());
+  check_read_first(from_area, from, valid_bytes);
   Access(to_area, to, bytes, in_flight).write(nullptr);
 }
 
@@ -233,13 +281,43 @@ void wait_async(int pending) {
   auto copy = self->copies.begin();
   for (; copy != self->copies.end() && self->open_group - copy->group > (unsigned)pending; ++copy) {
     self->site = copy->site;
-    check_source(*copy);
+    check_read_first(copy->from_area, copy->from, copy->valid_bytes);
     Access(copy->to_area, copy->to, copy->bytes, plain).land();
     memset(copy->to, 0, copy->bytes);
     if (copy->valid_bytes) memcpy(copy->to, copy->from, copy->valid_bytes);
   }
   self->copies.erase(self->copies.begin(), copy);
   self->site = here;
+}
+
+// ------------------------------------------------------------------ reads by the copy engine and wgmma
+
+void fence_async() {
+  MachineCall call;
+  self->proxy_fences.push_back(launch->now++);
+}
+
+inline AsyncRead* begin_async_read(const Thread& first, int lanes) {
+  launch->async_readers.resize(launch->shared_history.size() * page_bytes / 16);
+  return &launch->async_reads.emplace_back(AsyncRead{first.agent, lanes, self->site, 0});
+}
+
+// 16 bytes of shared memory. An agent's reads of one kind finish in order, so each stands in for the last.
+inline void read_async(const AsyncRead* read, Area* tile, const char* at) {
+  check_address(tile, at, 16, "reads");
+  const Access access(tile, at, 16, plain);
+  access.read_async();
+  if (!access.is_initialised()) fault_uninitialised(tile, at);
+  auto& readers = launch->async_readers[(at - shared_pool) / 16];
+  for (const AsyncRead*& known : readers)
+    if (known->agent == read->agent && known->lanes == read->lanes) return (void)(known = read);
+  readers.push_back(read);
+}
+
+// Where a swizzle of `span` bytes (or 0) puts a shared address: 16-byte chunks are permuted by their 128-byte row.
+inline char* swizzled(char* at, int span) {
+  const unsigned address = shared_address(at);
+  return span ? at - address + (address ^ (address >> 3 & (span - 16))) : at;
 }
 
 }  // namespace pt::host

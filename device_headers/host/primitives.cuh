@@ -49,8 +49,8 @@ template <class T> struct ptr<const T> {
 // In a member's initialiser, __builtin_FILE() is the user's file after `= {}`, and this one otherwise.
 template <class T, int N> struct regs {
   T values[N];
-  bool written[N];
-  host::Area area = host::register_area(values, written, N, sizeof(T), __builtin_FILE());
+  u8 flags[N];
+  host::Area area = host::register_area(values, flags, N, sizeof(T), __builtin_FILE());
   ptr<T> operator+(host::Index i) { return {&area, area.begin + i.value * (i64)sizeof(T)}; }
   host::Element<T> operator[](host::Index i) { return {&area, area.begin + i.value * (i64)sizeof(T)}; }
 };
@@ -68,6 +68,12 @@ template <class T> PT_DEVICE ptr<T> shared(int offset, int count, PT_CALLER) {
 // The macro tells apart barriers that come from one Python line.
 PT_DEVICE void numbered_sync(int id, PT_CALLER) { host::barrier(id, file, line); }
 #define sync() numbered_sync(__COUNTER__)
+
+template <int Id, int Threads> PT_DEVICE void sync_team(PT_CALLER) {
+  static_assert(1 <= Id && Id <= 15 && Threads > 0 && Threads % 32 == 0);
+  host::mark(file, line);
+  host::sync_team(Id, Threads);
+}
 
 using host::print;
 

@@ -1,41 +1,10 @@
 // Finding data races: accesses to one byte by two threads, not both reads or atomics, that nothing orders.
 //
-// Barriers order the threads of a block, and a release that is acquired orders any two threads.
-// The verdict rests on that order alone, so it does not depend on which thread happened to run first.
+// The verdict rests on the order of order.h alone, so it does not depend on which thread happened to run first.
 #pragma once
 #include "scheduler.h"
 
 namespace pt::host {
-
-// ------------------------------------------------------------------ order
-
-// Facts form a graph rather than vector clocks, which would grow with the square of the grid in a chained scan.
-__attribute__((noinline)) inline bool is_acquired(Stamp stamp) {
-  static std::vector<FactId> pending;
-  pending.assign(1, self->known);
-  const unsigned visit = ++launch->visit;
-  for (size_t next = 0; next < pending.size(); ++next) {
-    Fact& fact = launch->facts[pending[next]];
-    if (fact.time < stamp.time || fact.visit == visit) continue;
-    fact.visit = visit;
-    if (stamp.time >= fact.block_start && (stamp.time < fact.barrier || stamp.thread == fact.thread)) return true;
-    pending.insert(pending.end(), fact.parents, fact.parents + 2);
-  }
-  return false;
-}
-
-inline void acquire_from(const char* at) {
-  const auto found = launch->released.find(at);
-  if (found == launch->released.end() || found->second == self->last_acquired) return;
-  self->known = join(self->known, self->last_acquired = found->second);
-}
-
-inline void release_to(const char* at) {
-  FactId& published = launch->released[at];
-  launch->facts.push_back(
-      {launch->now++, launch->block_start, launch->last_barrier, self->id, {self->known, published}, 0});
-  published = launch->facts.size() - 1;
-}
 
 // ------------------------------------------------------------------ cells
 
@@ -60,8 +29,8 @@ class Access {
   Access(Area* area, const char* at, int bytes, Kind kind)
       : buffer(*(Buffer*)area),
         at(at),
-        stamp{launch->now, (unsigned)self->id, kind, self->site},
-        oldest(area->scope == Scope::shared ? launch->block_start : 1) {
+        stamp(stamp_now(kind)),
+        oldest(area->scope == Scope::shared ? launch->cluster_start : 1) {
     auto& slot = buffer.pages[(size_t)at / page_bytes - buffer.first_page];
     if (!slot || bytes < 1 << slot->cell_shift) refine(slot, __builtin_ctz(bytes));
     page = slot.get();
@@ -75,6 +44,19 @@ class Access {
       if (!page->writes.empty()) check_writes(page->writes[cell], cell, "reads");
       if (stamp.kind == plain && !page->updates.empty()) check(page->updates[cell], cell, "reads", "updated");
       record(reads[cell]);
+    }
+  }
+
+  // A read by a tile store or wgmma, which `async_readers` remembers instead.
+  void read_async() const {
+    for (size_t cell = first; cell < end; ++cell) {
+      if (!page->writes.empty()) {
+        check_writes(page->writes[cell], cell, "reads");
+        if (!is_fenced(page->writes[cell].second, false)) check_fenced(page->writes[cell].first, cell);
+      }
+      if (page->updates.empty()) continue;
+      check(page->updates[cell], cell, "reads", "updated");
+      for (const Stamp& update : {page->updates[cell].first, page->updates[cell].second}) check_fenced(update, cell);
     }
   }
 
@@ -104,7 +86,7 @@ class Access {
         last = {stamp, {}};
       } else if (value && !memcmp(address(cell), value + (address(cell) - at), 1 << page->cell_shift)) {
         if (last.second.time >= launch->last_barrier)
-          launch->twin_writes[twin_key(address(cell), last.second.thread)] = last.second.time;
+          launch->twin_writes[twin_key(address(cell), last.second.agent)] = last.second.time;
         last.second = stamp;
       } else {
         check(last, cell, "writes", "wrote");
@@ -144,23 +126,54 @@ class Access {
   }
 
   const char* address(size_t cell) const { return at + ((cell - first) << page->cell_shift); }
-  static u64 twin_key(const char* at, unsigned thread) { return (u64)at << 10 | thread; }
-  unsigned owner() const { return ((Tile&)buffer).number << 16 | ((Tile&)buffer).life[self->id]; }
+  static u64 twin_key(const char* at, unsigned agent) { return (u64)at << agent_bits | agent; }
+
+  unsigned owner() const {
+    const Declaration& declaration = *((Tile&)buffer).declaration;
+    return declaration.number << 16 | declaration.life[self->agent];
+  }
 
   void claim() {
-    if (buffer.scope == Scope::shared) std::fill_n(cells(page->owners) + first, end - first, owner());
+    if (buffer.scope != Scope::shared) return;
+    std::fill_n(cells(page->owners) + first, end - first, owner());
+    if (!launch->async_readers.empty()) check_async_readers();
   }
 
-  bool is_past_in_block(Stamp other) const {
-    return other.time < oldest ||
-           (other.time >= launch->block_start && (other.time < launch->last_barrier || other.thread == stamp.thread));
+  bool is_past_in_cluster(Stamp other) const { return other.time < oldest || follows_in_cluster(other); }
+  bool is_past(Stamp other) const { return is_past_in_cluster(other) || (self->known.facts && is_acquired(other)); }
+
+  // Whether the copy engine and wgmma can see a write. They see a tile load's without a fence.
+  bool is_fenced(Stamp write, bool if_none) const {
+    if (write.time < oldest) return if_none;
+    if (write.agent >= launch->thread_count) return true;
+    const auto& fences = thread_of(write.agent).proxy_fences;
+    const auto next = std::lower_bound(fences.begin(), fences.end(), write.time);
+    return next != fences.end() && is_past({*next, write.agent});
   }
 
-  bool is_past(Stamp other) const { return is_past_in_block(other) || (self->known && is_acquired(other)); }
+  void check_fenced(Stamp write, size_t cell) const {
+    if (!is_fenced(write, true))
+      fault(write.site,
+            "missing fence: %s starts a tile store or wgmma that reads %s, which %s wrote. Each writer must run "
+            "fence_async after its write and before the barrier",
+            me(), describe(&buffer, address(cell)), agent_name(write.agent));
+  }
+
+  __attribute__((noinline)) void check_async_readers() const {
+    for (const AsyncRead* read : launch->async_readers[(at - shared_pool) / 16]) {
+      bool covered = false;
+      for (unsigned lane = 0; read->finished && !covered && lane < read->lanes; ++lane)
+        covered = is_past({read->finished, read->agent + lane});
+      if (!covered)
+        fault(read->site, "data race: %s writes %s, which %s %s may still be reading: %s", me(), describe(&buffer, at),
+              read->lanes == 1 ? "a tile store by" : "a wgmma by the warp of", agent_name(read->agent),
+              read->finished ? "nothing orders this after the wait for it" : "no wait has covered it");
+    }
+  }
 
   // An access stands in for any that it is known to follow.
   void record(Pair& pair) const {
-    const bool replaces = is_past_in_block(pair.first) && (stamp.kind <= pair.first.kind || pair.first.time < oldest);
+    const bool replaces = is_past_in_cluster(pair.first) && (stamp.kind <= pair.first.kind || pair.first.time < oldest);
     (replaces ? pair.first : pair.second) = stamp;
   }
 
@@ -171,8 +184,8 @@ class Access {
 
   void check_landed(Stamp last, size_t cell, const char* verb) const {
     if (last.kind == in_flight)
-      fault(last.site, "data race: %s %s %s while an asynchronous copy by thread %d is writing it", me(), verb,
-            describe(&buffer, address(cell)), last.thread);
+      fault(last.site, "data race: %s %s %s while an asynchronous copy by %s is writing it", me(), verb,
+            describe(&buffer, address(cell)), agent_name(last.agent, last.time));
   }
 
   // The writes are of one value, so it is enough to follow any of them.
@@ -184,7 +197,7 @@ class Access {
 
   __attribute__((noinline)) bool follows_twin(const Pair& writes, size_t cell) const {
     for (size_t bytes = 1; bytes <= 16; bytes *= 2) {  // the cell may have been split since
-      const auto found = launch->twin_writes.find(twin_key(address(cell) - (size_t)address(cell) % bytes, self->id));
+      const auto found = launch->twin_writes.find(twin_key(address(cell) - (size_t)address(cell) % bytes, stamp.agent));
       if (found != launch->twin_writes.end() && found->second >= std::max(writes.first.time, launch->last_barrier))
         return true;
     }
@@ -195,8 +208,10 @@ class Access {
                                                    const char* other_verb) const {
     fault(other.site, "data race: %s %s%s %s, which %s %s%s, with no %s between them", me(),
           stamp.kind == atomic ? "atomically " : "", verb, describe(&buffer, address(cell)),
-          thread_name(other.thread, other.time), other.kind == atomic ? "atomically " : "", other_verb,
-          other.time < launch->block_start ? "release and acquire" : "barrier");
+          agent_name(other.agent, other.time), other.kind == atomic ? "atomically " : "", other_verb,
+          other.time < launch->cluster_start    ? "release and acquire"
+          : other.agent >= launch->thread_count ? "wait for its mbarrier"
+                                                : "barrier");
   }
 };
 

@@ -1,13 +1,14 @@
-// Running one block: its threads take turns in a seeded order, each until it has to wait.
+// Running one cluster: its threads take turns in a seeded order, each until it has to wait.
 #pragma once
-#include "state.h"
+#include "order.h"
 
 namespace pt::host {
 
-inline Fibre fibres[max_threads], scheduler;
+inline Fibre fibres[max_cluster * max_threads], scheduler;
 
-void resume_warp(int warp);
-[[noreturn]] void fault_stuck_warp();
+void leave();
+void land_awaited_loads();
+void check_cluster_end();
 
 // ------------------------------------------------------------------ lines
 
@@ -22,6 +23,7 @@ __attribute__((noinline)) inline SiteId find_site(const char* file, int line) {
   auto& sites = launch->sites;
   for (SiteId id = 1; id < sites.size(); ++id)
     if (sites[id].line == line && !strcmp(sites[id].file, file)) return id;
+  if (sites.size() == 1 << 16) fault(0, "the emulator cannot tell apart more than 65535 lines");
   sites.push_back({file, line});
   return sites.size() - 1;
 }
@@ -38,7 +40,7 @@ Index::Index(i64 index, const char* file, int line) : value(index) { mark(file, 
 
 inline void wait(Status status) {
   self->status = status;
-  fibres[self->id].switch_to(scheduler);
+  self->fibre->switch_to(scheduler);
 }
 
 inline void wake(Thread& thread) {
@@ -51,36 +53,11 @@ inline void give_way() {
   wait(Status::running);
 }
 
-inline FactId join(FactId a, FactId b) {
-  if (!a || !b || a == b) return a ? a : b;
-  auto& facts = launch->facts;
-  facts.push_back({std::max(facts[a].time, facts[b].time), 0, 0, -1, {a, b}, 0});
-  return facts.size() - 1;
-}
-
-void barrier(int id, const char* file, int line) {
-  mark(file, line);
-  MachineCall call;
-  if (launch->at_barrier && id != launch->barrier_id)
-    for (const Thread& other : launch->threads)
-      if (other.status == Status::at_barrier)
-        fault(other.site, "divergent barrier: %s reaches one barrier while thread %d waits at another", me(), other.id);
-  launch->barrier_id = id;
-  if (++launch->at_barrier == launch->request.threads) {
-    FactId known = 0, previous = 0;
-    for (const Thread& thread : launch->threads)
-      if (thread.known != previous) known = join(known, previous = thread.known);
-    for (Thread& thread : launch->threads) {
-      thread.known = known;
-      if (&thread != self) wake(thread);
-    }
-    launch->at_barrier = 0;
-    launch->last_barrier = ++launch->now;
-    if (!launch->twin_writes.empty()) launch->twin_writes = {};
-    give_way();
-  } else {
-    wait(Status::at_barrier);
-  }
+// Loads land, and waits for a phase return, only when every thread is waiting for something.
+inline void release_delayed() {
+  land_awaited_loads();
+  for (Thread* thread : launch->delayed) wake(*thread);
+  launch->delayed.clear();
 }
 
 // ------------------------------------------------------------------ spinning
@@ -113,25 +90,28 @@ inline void poll(const Area* area, const char* at, Kind kind) {
           "one cannot be waited for: a GPU may not start it until this one ends",
           me(), describe(last.area, last.at));
   }
+  if (!launch->mbarriers.empty()) {  // the thread that it waits for may be among the delayed
+    launch->delayed.push_back(self);
+    return wait(Status::running);
+  }
   give_way();
 }
 
-// ------------------------------------------------------------------ blocks
+// ------------------------------------------------------------------ clusters
+
+[[noreturn]] inline void fault_memory() {
+  fault(0, "the emulator has no memory left to track this launch; use smaller tensors");
+}
 
 inline void thread_main() {
   try {
     in_kernel = true;
     launch->request.entry(launch->request.parameters);
   } catch (const std::bad_alloc&) {
-    fault(0, "the emulator has no memory left to track this launch; use smaller tensors");
+    fault_memory();
   }
   MachineCall call;
-  if (!self->copies.empty()) {
-    self->site = self->copies[0].site;
-    fault(0, "%s exits while an asynchronous copy is in flight", me());
-  }
-  launch->live_lanes[self->id / warp_size] &= ~(1u << self->id % warp_size);
-  resume_warp(self->id / warp_size);
+  leave();
   wait(Status::exited);
 }
 
@@ -140,44 +120,46 @@ inline size_t random_below(size_t limit) {
   return (launch->random >> 32) * limit >> 32;
 }
 
-inline void check_that_all_exited() {
-  const Thread* exited = nullptr;
-  for (Thread& thread : launch->threads) {
-    self = &thread;
-    if (thread.status == Status::in_warp) fault_stuck_warp();
-    if (thread.status == Status::exited) exited = &thread;
-  }
-  for (Thread& thread : launch->threads) {
-    self = &thread;
-    if (thread.status == Status::at_barrier)
-      fault(0, "divergent barrier: %s waits here, but thread %d has exited; %d of %d threads arrive", me(), exited->id,
-            launch->at_barrier, launch->request.threads);
+inline void start_block(Block& block, Position position) {
+  block.position = position;
+  block.at_barrier = block.spare_registers = 0;
+  block.signals.clear();
+  for (Warp& warp : block.warps) warp = {};
+  for (auto& steps : block.steps) steps.clear();
+  for (Thread& thread : block.threads) {
+    thread.site = thread.last_acquired = thread.rereads = thread.wgmma_fences = 0;
+    thread.known = {};
+    thread.proxy_fences.clear();
+    warp_of(thread).live |= 1u << thread.id % warp_size;
+    thread.fibre->prepare(thread_main, thread.agent);
+    wake(thread);
   }
 }
 
-inline void run_block(Position block) {
-  launch->block = block;
-  launch->block_start = launch->last_barrier = ++launch->now;
-  launch->block_starts.push_back(launch->now);
-  launch->at_barrier = 0;
+inline void run_cluster(int x, int y, int z) {
+  launch->cluster_start = launch->last_barrier = ++launch->now;
+  launch->cluster_starts.push_back(launch->now);
+  launch->live_threads = launch->thread_count;
+  launch->mbarriers.clear();
+  launch->async_reads.clear();
+  launch->async_readers.clear();
   note_progress();
-  for (auto& tile : launch->tiles) std::fill_n(tile->life, launch->request.threads, 0);
-  for (Thread& thread : launch->threads) {
-    thread.site = thread.known = thread.last_acquired = thread.rereads = 0;
-    launch->live_lanes[thread.id / warp_size] |= 1u << thread.id % warp_size;
-    fibres[thread.id].prepare(thread_main, thread.id);
-    wake(thread);
-  }
+  for (Declaration& declaration : launch->declarations) declaration.life.assign(launch->thread_count, 0);
+  for (Block& block : launch->blocks) start_block(block, {0, x + block.rank, y, z});
   for (auto& runnable = launch->runnable; !runnable.empty();) {
     std::swap(runnable[random_below(runnable.size())], runnable.back());
     self = runnable.back();
     runnable.pop_back();
-    scheduler.switch_to(fibres[self->id]);
+    scheduler.switch_to(*self->fibre);
+    if (runnable.empty()) release_delayed();
   }
-  check_that_all_exited();
+  check_cluster_end();
 }
 
-Position position() { return {self->id, launch->block.x, launch->block.y, launch->block.z}; }
+Position position() {
+  const Position& block = self->block->position;
+  return {self->id, block.x, block.y, block.z};
+}
 
 void print(const char* format, ...) {
   MachineCall call;

@@ -7,6 +7,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
+#include <map>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -18,7 +20,8 @@
 
 namespace pt::host {
 
-constexpr int max_threads = 1024, warp_size = 32;
+constexpr int max_threads = 1024, max_cluster = 8, warp_size = 32, warpgroup_size = 128;
+constexpr int max_shared_bytes = 256 << 10;
 
 // ------------------------------------------------------------------ what Python sees (pytile/cpu/emulator.py)
 
@@ -26,7 +29,7 @@ struct Allocation {
   const char* name;
   char* address;
   i64 bytes;
-  bool* written;  // one flag for each byte; null if all of it is initialised
+  u8* written;  // one flag for each byte; null if all of it is initialised
 };
 
 struct TileName {
@@ -38,7 +41,7 @@ struct Request {
   void (*entry)(void**);
   void** parameters;
   unsigned grid[3];
-  int threads, shared_bytes, allocation_count, tile_count;
+  int threads, cluster, shared_bytes, allocation_count, tile_count;
   const Allocation* allocations;
   const TileName* tiles;
   u64 seed;
@@ -58,15 +61,19 @@ struct Report {
 
 // ------------------------------------------------------------------ shadow memory
 
-// Time moves on at each block, barrier and release, so that it orders everything but a race. 0 is never.
+// Time moves on at each cluster, barrier, arrival and release, so that it orders everything but a race. 0 is never.
 using Time = unsigned;
 using SiteId = unsigned;  // an index into Launch::sites
 using FactId = unsigned;  // an index into Launch::facts; 0 is no knowledge
 
+// An agent is a thread, numbered through its cluster, or after those the tile loads of one mbarrier.
+// A launch without clusters has clusters of one block.
+constexpr int agent_bits = 14;
+
 enum Kind : unsigned { plain, atomic, in_flight };
 struct Stamp {
   Time time;
-  unsigned thread : 10, kind : 2, site : 20;
+  unsigned agent : agent_bits, kind : 2, site : 16;
 };
 
 // Two accesses by different threads are enough: no later one can be by both.
@@ -93,18 +100,45 @@ struct Tensor : Buffer {
 };
 
 // Each time that a thread passes its declaration, a tile begins a new life, uninitialised.
+struct Declaration;
 struct Tile : Buffer {
+  Declaration* declaration;
+};
+struct Declaration {
   unsigned number;
   SiteId site;
-  u16 life[max_threads];
+  std::vector<u16> life;    // by agent
+  std::vector<Tile> tiles;  // by block of the cluster
 };
 
-// What a release publishes: one thread's past, its block's up to the last barrier, and what they had acquired.
+// A read of shared memory by a thread's tile store or a warp's wgmma, from its issue to the wait that covers it.
+struct AsyncRead {
+  int agent, lanes;
+  SiteId site;
+  Time finished;
+};
+
+// For each agent of the cluster, a time: what it did before then is in the past. Threads share equal clocks.
+using Clock = std::vector<Time>;
+struct Knowledge {
+  FactId facts = 0;                    // from atomics
+  std::shared_ptr<const Clock> clock;  // from mbarriers and from barriers among part of the cluster
+};
+
+// What a release publishes: one thread's past, its cluster's up to the last barrier, and what they had learnt.
 struct Fact {
-  Time time, block_start, barrier;
-  int thread;
+  Time time, cluster_start, barrier;
+  int agent;
   FactId parents[2];
   unsigned visit;
+  std::shared_ptr<const Clock> clock;
+};
+
+// The pasts of the threads that have arrived at something.
+struct Gathering {
+  Clock clock;
+  FactId facts = 0;
+  Knowledge last_added;
 };
 
 // ------------------------------------------------------------------ threads
@@ -126,29 +160,106 @@ struct Offer {
   int operand, width;
   u64 value, result;
   unsigned words[10];
+  void* details;
 };
 
-enum class Status { running, at_barrier, in_warp, exited };
+// A box on its way between a tensor and a tile.
+struct Transfer {
+  Box box;
+  alignas(8) char map[128];
+  Area* tile;
+  char* at;
+  SiteId site;
+};
 
+struct Store {
+  Transfer transfer;
+  AsyncRead* read;
+  bool committed;
+};
+
+// One thread's part in an unfinished wgmma.
+struct Product {
+  const char *d, *a;  // `a` is null unless it is in registers
+  int n;
+  unsigned group;
+  AsyncRead* read;
+};
+
+enum class Status { running, at_barrier, in_team, in_warp, in_phase, needs_registers, exited };
+
+struct Block;
 struct Thread {
-  int id;
+  int id, agent;
+  Block* block;
+  Fibre* fibre;
   Status status;
   SiteId site;
-  FactId known, last_acquired;
+  Knowledge known;
+  FactId last_acquired;
   const char* last_read;
-  unsigned rereads, open_group;
+  unsigned rereads, open_group, open_product_group, wgmma_fences;
   std::vector<AsyncCopy> copies;
+  std::vector<Store> stores;
+  std::vector<Product> products;
+  std::vector<Time> proxy_fences;
   Offer offer;
+};
+
+// ------------------------------------------------------------------ blocks
+
+// A barrier among part of a block, or among the blocks of a cluster.
+struct Meeting {
+  int expected = 0;
+  std::vector<Thread*> waiting;
+};
+
+struct MBarrier {
+  const Area* area;
+  const char* at;
+  Stamp made;
+  int agent, count, missing;  // arrivals: for each phase, and still to come in this one
+  bool published = false;
+  unsigned phase = 0;
+  i64 expected_bytes = 0, coming_bytes = 0;
+  std::vector<Transfer> loads;
+  Gathering arrivals;
+  Knowledge ended;               // what the end of the last phase tells
+  std::vector<Thread*> waiting;  // for the end of this phase
+  std::vector<Stamp> observers;  // the waits that saw the end of the last one
+};
+
+// An instruction that the four warps of a warpgroup must all run.
+struct GroupStep {
+  WarpOp op;
+  SiteId site;
+  u64 operands[2];
+};
+
+struct Warp {
+  unsigned live = 0, waiting = 0;  // lanes
+  unsigned steps = 0;              // how many of its warpgroup's it has run
+  int registers = 0;               // for each thread; 0 until it is set
+};
+
+struct Block {
+  int rank;
+  Position position;
+  std::vector<Thread> threads;
+  Warp warps[max_threads / warp_size];
+  std::vector<GroupStep> steps[max_threads / warpgroup_size];
+  int at_barrier, barrier_id, spare_registers;
+  Meeting teams[16];
+  std::map<int, Stamp> signals;  // the last from each thread of another block
 };
 
 struct Launch {
   Request request;
   u64 random;
   Time now = 0;
-  std::vector<Time> block_starts;
-  std::vector<Thread> threads;
+  std::vector<Time> cluster_starts;
   std::vector<Tensor> tensors;
-  std::vector<std::unique_ptr<Tile>> tiles;
+  std::deque<Declaration> declarations;
   std::vector<std::unique_ptr<Page>> shared_history;
   std::vector<Fact> facts{1};
   unsigned visit = 0;
@@ -160,13 +271,19 @@ struct Launch {
   } recent_sites[1024] = {};
   std::string output;
 
-  // The block that is running.
-  Position block;
-  Time block_start, last_barrier;
-  std::vector<Thread*> runnable;
-  int at_barrier, barrier_id;
-  unsigned live_lanes[max_threads / warp_size], waiting_lanes[max_threads / warp_size];
+  // The cluster that is running. `last_barrier` is the last at which all its threads met, if it is one block.
+  std::vector<Block> blocks;
+  int thread_count, live_threads;
+  Time cluster_start, last_barrier;
+  std::vector<Thread*> runnable, delayed;  // the delayed go on when nothing else can
+  Meeting cluster_barrier;
+  std::deque<MBarrier> mbarriers;
+  std::deque<AsyncRead> async_reads;
+  std::vector<std::vector<const AsyncRead*>> async_readers;  // for each 16 bytes of shared memory; empty until needed
   std::unordered_map<u64, Time> twin_writes;  // writes of an equal value that found no room in their cell
+  struct {
+    Knowledge a, b, both;
+  } last_merge;
   u64 idle_polls;
   struct {
     Thread* thread;
@@ -182,7 +299,15 @@ inline Launch* launch;
 inline Thread* self;
 inline Report* report;
 inline sigjmp_buf abandon;  // a fault jumps here, leaving the fibres where they are
-alignas(page_bytes) inline char shared_pool[256 << 10];
+alignas(page_bytes) inline char shared_pool[max_cluster * max_shared_bytes];
+
+inline Thread& thread_of(int agent) {
+  return launch->blocks[agent / launch->request.threads].threads[agent % launch->request.threads];
+}
+
+inline Warp& warp_of(const Thread& thread) { return thread.block->warps[thread.id / warp_size]; }
+inline Thread* lanes_of(Thread& thread) { return &thread - thread.id % warp_size; }
+inline Stamp stamp_now(Kind kind = plain) { return {launch->now, (unsigned)self->agent, kind, self->site}; }
 
 // ------------------------------------------------------------------ faults
 
@@ -216,13 +341,19 @@ inline const char* block_name(u64 index) {
                        : text("block %llu", x);
 }
 
-inline const char* thread_name(int thread, Time time) {
-  const auto& starts = launch->block_starts;
-  return text("thread %d of %s", thread,
-              block_name(std::upper_bound(starts.begin(), starts.end(), time) - starts.begin() - 1));
+inline const char* block_name(int rank, Time time) {
+  const auto& starts = launch->cluster_starts;
+  const u64 cluster = std::upper_bound(starts.begin(), starts.end(), time) - starts.begin() - 1;
+  return block_name(cluster * launch->request.cluster + rank);
 }
 
-inline const char* me() { return thread_name(self->id, launch->now); }
+inline const char* agent_name(int agent, Time time = launch->now) {
+  const int threads = launch->request.threads;
+  if (agent >= launch->thread_count) return "a tile load";
+  return text("thread %d of %s", agent % threads, block_name(agent / threads, time));
+}
+
+inline const char* me() { return agent_name(self->agent); }
 
 // A request to stop may abandon a kernel's own code at any instruction, but not the machine's, which uses the heap.
 inline volatile sig_atomic_t in_kernel, stop_requested;

@@ -9,11 +9,13 @@ constexpr unsigned full_warp = 0xffffffffu;
 constexpr u64 undefined_value = 0xffffffffffffffffull;  // NaN in every float format
 
 inline const char* name_of(WarpOp op) {
-  return op == WarpOp::mma           ? "mma"
-         : op == WarpOp::load_matrix ? "ldmatrix"
-         : op == WarpOp::ballot      ? "ballot"
-                                     : "shuffle";
+  static const char* const names[] = {
+      "a shuffle",   "a shuffle", "a shuffle", "a shuffle",     "a ballot",       "a sync_warp",  "an ldmatrix",
+      "an stmatrix", "an mma",    "a wgmma",   "a wgmma_fence", "a wgmma_commit", "a wgmma_wait", "a set_registers"};
+  return names[(int)op];
 }
+
+void compute_wgmma(Thread* warp);
 
 // ------------------------------------------------------------------ results
 
@@ -55,6 +57,19 @@ inline void compute_load_matrix(Thread* warp) {
       warp[lane].offer.words[4 + q] = low | high << 16;
     }
   }
+}
+
+// The inverse, for four matrices: a lane offers words 4 to 7, and receives its row in words 0 to 3.
+inline void compute_store_matrix(Thread* warp) {
+  for (int lane = 0; lane < warp_size; ++lane)
+    for (int q = 0; q < 4; ++q) warp[8 * q + lane / 4].offer.words[lane % 4] = warp[lane].offer.words[4 + q];
+}
+
+inline void compute_sync(Thread* warp, unsigned lanes) {
+  std::vector<Thread*> members;
+  for (int lane = 0; lane < warp_size; ++lane)
+    if (lanes >> lane & 1) members.push_back(warp + lane);
+  share_pasts(members);
 }
 
 inline int per_word(Format format) {
@@ -106,26 +121,31 @@ inline void compute_mma(Thread* warp) {
 
 // Finish the operation that `member` waits in, if every lane that it names has come or has exited.
 inline void try_to_finish(Thread& member) {
-  const int index = member.id / warp_size;
+  Warp& state = warp_of(member);
   const Offer& offer = member.offer;
-  const unsigned lanes = offer.mask & launch->live_lanes[index];
-  if (lanes & ~launch->waiting_lanes[index]) return;
-  Thread* warp = &launch->threads[index * warp_size];
+  const unsigned lanes = offer.mask & state.live;
+  if (lanes & ~state.waiting) return;
+  Thread* warp = lanes_of(member);
   for (int lane = 0; lane < warp_size; ++lane) {
     if (!(lanes >> lane & 1)) continue;
     const Offer& other = warp[lane].offer;
     if (other.op != offer.op || other.mask != offer.mask || other.place != offer.place) return;
   }
-  if (offer.op != WarpOp::load_matrix && offer.op != WarpOp::mma) {
-    compute_exchange(warp, lanes);
-  } else if (lanes == full_warp) {
-    offer.op == WarpOp::mma ? compute_mma(warp) : compute_load_matrix(warp);
-  } else {
+  if (offer.op >= WarpOp::load_matrix && lanes != full_warp) {
     self = &member;
-    fault(0, "divergent warp operation: %s reaches an %s, which needs all 32 lanes, with %d", me(), name_of(offer.op),
+    fault(0, "divergent warp operation: %s reaches %s, which needs all 32 lanes, with %d", me(), name_of(offer.op),
           __builtin_popcount(lanes));
   }
-  launch->waiting_lanes[index] &= ~lanes;
+  switch (offer.op) {
+    case WarpOp::sync: compute_sync(warp, lanes); break;
+    case WarpOp::load_matrix: compute_load_matrix(warp); break;
+    case WarpOp::store_matrix: compute_store_matrix(warp); break;
+    case WarpOp::mma: compute_mma(warp); break;
+    case WarpOp::wgmma: compute_wgmma(warp); break;
+    default:
+      if (offer.op <= WarpOp::ballot) compute_exchange(warp, lanes);
+  }
+  state.waiting &= ~lanes;
   for (int lane = 0; lane < warp_size; ++lane)
     if (lanes >> lane & 1 && &warp[lane] != self) wake(warp[lane]);
 }
@@ -135,33 +155,18 @@ inline void meet(WarpOp op, unsigned mask, int place, u64 value, int operand, in
   offer.op = op, offer.mask = mask, offer.place = place, offer.value = value, offer.operand = operand,
   offer.width = width;
   const unsigned bit = 1u << self->id % warp_size;
-  if (!(mask & bit)) fault(0, "divergent warp operation: %s is not in the lane mask of its own %s", me(), name_of(op));
-  unsigned& waiting = launch->waiting_lanes[self->id / warp_size];
+  if (!(mask & bit)) fault(0, "divergent warp operation: %s runs %s, but is not in its lane mask", me(), name_of(op));
+  unsigned& waiting = warp_of(*self).waiting;
   waiting |= bit;
   try_to_finish(*self);
   if (waiting & bit) wait(Status::in_warp);
 }
 
 // A lane has exited, and the others may have been waiting only for it.
-void resume_warp(int warp) {
-  for (int lane = 0; lane < warp_size && launch->waiting_lanes[warp]; ++lane)
-    if (launch->waiting_lanes[warp] >> lane & 1) try_to_finish(launch->threads[warp * warp_size + lane]);
-}
-
-void fault_stuck_warp() {
-  const Offer& offer = self->offer;
-  const int first = self->id / warp_size * warp_size;
-  const Thread* absent = self;
-  for (int lane = 0; lane < warp_size; ++lane) {
-    if (!((offer.mask & launch->live_lanes[first / warp_size]) >> lane & 1)) continue;
-    const Thread& other = launch->threads[first + lane];
-    if (other.status != Status::in_warp || other.offer.op != offer.op || other.offer.mask != offer.mask ||
-        other.offer.place != offer.place)
-      absent = &other;
-  }
-  fault(absent->site, "divergent warp operation: %s waits in a %s for thread %d, which waits %s", me(),
-        name_of(offer.op), absent->id,
-        absent->status == Status::at_barrier ? "at a barrier" : "in another warp operation");
+inline void resume_warp() {
+  const Warp& warp = warp_of(*self);
+  for (int lane = 0; lane < warp_size && warp.waiting; ++lane)
+    if (warp.waiting >> lane & 1) try_to_finish(lanes_of(*self)[lane]);
 }
 
 // ------------------------------------------------------------------ instructions
@@ -187,10 +192,25 @@ void load_matrix(Area* to_area, char* to, Area* row_area, const char* row, int c
   write_registers(to_area, to, 4 * count, self->offer.words + 4);
 }
 
+void store_matrix(Area* row_area, char* row, Area* from_area, const char* from) {
+  MachineCall call;
+  check_scope(row_area, Scope::shared, "a row for stmatrix");
+  check_scope(from_area, Scope::registers, "the source of stmatrix");
+  read_registers(from_area, from, 16);
+  memcpy(self->offer.words + 4, from, 16);
+  meet(WarpOp::store_matrix, full_warp, self->site, 0, 0, warp_size);
+  checked_write(row_area, row, 16, self->offer.words);
+}
+
+void sync_warp() {
+  MachineCall call;
+  meet(WarpOp::sync, full_warp, 0, 0, 0, warp_size);
+}
+
 void mma(Format a_format, Format b_format, Area* c_area, char* c, Area* a_area, const char* a, Area* b_area,
          const char* b) {
   MachineCall call;
-  const auto offer = [](int first, const Area* area, const char* at, int bytes) {
+  const auto offer = [](int first, Area* area, const char* at, int bytes) {
     check_scope(area, Scope::registers, "an operand of mma");
     read_registers(area, at, bytes);
     memcpy(self->offer.words + first, at, bytes);

@@ -49,6 +49,7 @@ class _Request(ctypes.Structure):
         ("parameters", c_void_p),
         ("grid", c_uint * 3),
         ("threads", c_int),
+        ("cluster", c_int),
         ("shared_bytes", c_int),
         ("allocation_count", c_int),
         ("tile_count", c_int),
@@ -172,8 +173,8 @@ class Run:
             return
         allocations, tiles = self._allocations, self._module.tiles[function.name]
         request = _Request(
-            self._module.entries[function.name], params, tuple(grid), function.threads, function.shared_bytes,
-            len(allocations), len(tiles), allocations, tiles, _seed(),
+            self._module.entries[function.name], params, tuple(grid), function.threads, function.cluster,
+            function.shared_bytes, len(allocations), len(tiles), allocations, tiles, _seed(),
         )  # fmt: skip
         report = _Report()
         with _machine_lock:

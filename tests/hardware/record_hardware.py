@@ -2,6 +2,7 @@
 
     PYTHONPATH=. python tests/hardware/record_hardware.py tests/hardware/recording.json
 
+On sm_90 it also runs record_hopper.py, which writes recording_hopper.json beside that path.
 It needs torch and cuda-bindings, and uses no part of pytile but the device headers.
 """
 
@@ -71,10 +72,10 @@ def checked(result):
     return values[0] if values else None
 
 
-def compile_probe(arch):
+def compile_probe(source, arch):
     from cuda.bindings import nvrtc
 
-    program = checked(nvrtc.nvrtcCreateProgram(SOURCE.encode(), b"probe.cu", 0, [], []))
+    program = checked(nvrtc.nvrtcCreateProgram(source.encode(), b"probe.cu", 0, [], []))
     options = [f"-arch={arch}".encode(), b"-std=c++17", f"-I{HERE.parent.parent / 'device_headers'}".encode()]
     if int(nvrtc.nvrtcCompileProgram(program, len(options), options)[0]):
         log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
@@ -90,7 +91,8 @@ def record():
     from cuda.bindings import driver
 
     torch.zeros(1, device="cuda")  # makes the primary context current
-    module = checked(driver.cuModuleLoadData(compile_probe("sm_{}{}".format(*torch.cuda.get_device_capability()))))
+    cubin = compile_probe(SOURCE, "sm_{}{}".format(*torch.cuda.get_device_capability()))
+    module = checked(driver.cuModuleLoadData(cubin))
     outputs = {}
     for name, words in inputs().items():
         source = torch.from_numpy(words.view(np.int32).copy()).cuda()
@@ -107,4 +109,7 @@ def record():
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
+    import record_hopper
+
     Path(sys.argv[1]).write_text(json.dumps(record(), indent=1) + "\n", encoding="utf-8")
+    record_hopper.record(Path(sys.argv[1]).with_name(record_hopper.RECORDING))

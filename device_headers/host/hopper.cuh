@@ -1,0 +1,127 @@
+// The CPU twin of ../hopper.cuh: the same functions, on a machine that checks every access.
+#pragma once
+#include <primitives.cuh>
+
+namespace pt {
+
+// Passes a call on to the machine, after marking the caller's line.
+#define PT_MARKED(call) host::mark(file, line), host::call
+
+// ------------------------------------------------------------------ mbarriers
+
+PT_DEVICE void init_barrier(ptr<u64> barrier, int arrivals, PT_CALLER) {
+  PT_MARKED(init_barrier(barrier.area, barrier.at, arrivals));
+}
+
+using host::publish_barriers;
+
+PT_DEVICE void expect_bytes(ptr<u64> barrier, int bytes, PT_CALLER) {
+  PT_MARKED(expect_bytes(barrier.area, barrier.at, bytes));
+}
+
+PT_DEVICE void arrive(ptr<u64> barrier, PT_CALLER) { PT_MARKED(arrive(barrier.area, barrier.at, 0, false)); }
+
+PT_DEVICE void arrive_at(ptr<u64> barrier, int rank, PT_CALLER) {
+  PT_MARKED(arrive(barrier.area, barrier.at, rank, true));
+}
+
+PT_DEVICE void await_phase(ptr<u64> barrier, int parity, PT_CALLER) {
+  PT_MARKED(await_phase(barrier.area, barrier.at, parity));
+}
+
+PT_DEVICE void sync_warp(PT_CALLER) { PT_MARKED(sync_warp()); }
+PT_DEVICE void sync_cluster(PT_CALLER) { PT_MARKED(sync_cluster()); }
+
+// ------------------------------------------------------------------ the copy engine
+
+// Not over-aligned as on a GPU: the driver copies a parameter from any address.
+struct TensorMap { u64 words[16]; };
+
+namespace host {
+
+// A map that marks its line, since no default argument can follow the coordinates.
+struct Map {
+  const TensorMap& map;
+  Map(const TensorMap& map, PT_CALLER) : map(map) { mark(file, line); }
+
+  template <class... Int> Box box(Int... at) const {
+    static_assert(__CUDA_ARCH__ >= 900 && sizeof...(at) >= 1 && sizeof...(at) <= 5);
+    return {&map, sizeof...(at), {at...}};
+  }
+};
+
+}  // namespace host
+
+using host::commit_stores;
+using host::fence_async;
+
+template <class T, class... Int> PT_DEVICE void load_tile(ptr<T> to, host::Map map, ptr<u64> barrier, Int... at) {
+  host::load_tile(to.area, to.at, map.box(at...), barrier.area, barrier.at, 0, false);
+}
+
+template <class T, class... Int>
+PT_DEVICE void load_tile_multicast(ptr<T> to, host::Map map, ptr<u64> barrier, int blocks, Int... at) {
+  host::load_tile(to.area, to.at, map.box(at...), barrier.area, barrier.at, blocks, true);
+}
+
+template <class T, class... Int> PT_DEVICE void store_tile(host::Map map, ptr<T> from, Int... at) {
+  host::store_tile(map.box(at...), from.area, from.at);
+}
+
+template <bool Written> PT_DEVICE void wait_stores(PT_CALLER) { PT_MARKED(wait_stores(Written)); }
+
+template <class T> PT_DEVICE void store_matrix(ptr<T> row, ptr<unsigned> from, PT_CALLER) {
+  PT_MARKED(store_matrix(row.area, row.at, from.area, from.at));
+}
+
+// ------------------------------------------------------------------ warpgroups (sm_90a)
+
+template <int Count, bool Increase> PT_DEVICE void set_registers(PT_CALLER) {
+  static_assert(24 <= Count && Count <= 256 && Count % 8 == 0);
+  PT_MARKED(set_registers(Count, Increase));
+}
+
+template <int Leading, int Stride, int Span, class T> PT_DEVICE u64 matrix_descriptor(ptr<T> tile, int offset, PT_CALLER) {
+  static_assert((Span == 0 || Span == 32 || Span == 64 || Span == 128) && !((Leading | Stride) & ~0x3fff0));
+  return PT_MARKED(matrix_descriptor(tile.area, tile.at, offset, Leading, Stride, Span));
+}
+
+PT_DEVICE void wgmma_fence(PT_CALLER) { PT_MARKED(wgmma_fence()); }
+PT_DEVICE void wgmma_commit(PT_CALLER) { PT_MARKED(wgmma_commit()); }
+template <int Pending> PT_DEVICE void wgmma_wait(PT_CALLER) { PT_MARKED(wgmma_wait(Pending)); }
+
+template <int N, class T> PT_DEVICE void keep(ptr<T>) {}
+
+#undef PT_MARKED
+
+namespace host {
+
+template <class T, bool Turned> Operand operand(u64 descriptor) {
+  static_assert(!Turned || sizeof(T) == 2, "only 16-bit operands can be MN-major");
+  return {format<T>, Turned, descriptor};
+}
+
+template <class T, bool Turned> Operand operand(ptr<unsigned> words) {
+  static_assert(!Turned, "registers have no major axis");
+  return {format<T>, false, 0, words.area, words.at};
+}
+
+template <int N, class A, class B, bool TurnedA, bool TurnedB, class D, class Left>
+void checked_wgmma(ptr<D> d, Left a, u64 b, bool accumulate) {
+  constexpr bool integers = is_integer<A> && is_integer<B> && sizeof(A) == 1 && sizeof(B) == 1;
+  constexpr bool fp8 = is_narrow_float<A> && is_narrow_float<B> && sizeof(A) == 1 && sizeof(B) == 1;
+  static_assert(integers ? same<D, int>
+                         : same<D, float> && (fp8 || (same<A, B> && (is_narrow_float<A> || same<A, float>))));
+  static_assert(__CUDA_ARCH__ == 900 && 8 <= N && N <= 256 && N % (integers && N > 32 ? 16 : 8) == 0);
+  wgmma(N, d.area, d.at, operand<A, TurnedA>(a), operand<B, TurnedB>(b), accumulate);
+}
+
+}  // namespace host
+
+#define PT_DEFINE_WGMMA(name, N, A, B, D, Left, TurnedA, TurnedB, ...) \
+  PT_DEVICE void name(pt::ptr<D> d, Left a, pt::u64 b, bool accumulate, PT_CALLER) { \
+    pt::host::mark(file, line); \
+    pt::host::checked_wgmma<N, A, B, TurnedA, TurnedB>(d, a, b, accumulate); \
+  }
+
+}  // namespace pt
