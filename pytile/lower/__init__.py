@@ -156,6 +156,7 @@ def _run_passes(ctx: Context, host_names: list[Var]) -> Body:
         body = run(body, ctx)
         if verifying:
             threads = [team.thread for team in (ctx, *ctx.teams.values())]
+            threads += ctx.kernel.thread_ids if run is PASSES[0] else ()  # the second pass replaces them
             verify(body, [*host_names, *ctx.kernel.blocks, *threads], run.__name__)
     return body
 
