@@ -54,6 +54,8 @@ def _to_odd_float32(value: Any) -> Any:
 
 def scalar(value: int | float, dtype: DType) -> Any:
     """A Python number as a NumPy scalar of `dtype`, by the rules of `convert`."""
+    if dtype.is_float and abs(value) <= 256 and (dtype.bits >= 32 or value == int(value)):
+        return dtype.numpy.type(float(value))  # the usual constants: these cannot overflow, or round twice
     if isinstance(value, int):
         if dtype.is_integer:
             return dtype.numpy.type(dtype.wrap(value))

@@ -277,6 +277,8 @@ def as_value(thing: object, what: str = "an operand") -> Value:
 
 def as_index(thing: object, what: str) -> Value:
     """An int32 or int64 value."""
+    if type(thing) is int and dtypes.int32.min <= thing <= dtypes.int32.max:  # most of an unrolled loop's operands
+        return Value(ir.Const(thing, dtypes.int32))
     value = as_value(thing, what)
     dtype = value.expr.dtype
     if dtype is dtypes.int32 or dtype is dtypes.int64:
