@@ -42,7 +42,9 @@ def copied_element(value: Expr) -> tuple[ir.Load, Expr] | None:
     if value.name == "cast" and isinstance(inner, ir.Op) and inner.name == "select":
         return copied_element(ir.op("select", inner.args[0], *(ir.cast(arm, value.dtype) for arm in inner.args[1:])))
     if value.name == "cast" and isinstance(inner, ir.Op) and inner.name == "cast":
-        lossless = inner.dtype.kind == value.dtype.kind and inner.dtype.bits > value.dtype.bits
+        lossless = inner.dtype.bits > value.dtype.bits and (
+            inner.dtype.kind == value.dtype.kind or (inner.dtype.is_float and not inner.dtype.is_narrow_float)
+        )
         return copied_element(inner.args[0]) if lossless and inner.args[0].dtype is value.dtype else None
     if value.name == "select":
         for test, kept, other in ((inner, *value.args[1:]), (negate(inner), *value.args[:0:-1])):
