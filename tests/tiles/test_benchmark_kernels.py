@@ -1,0 +1,73 @@
+"""The benchmark's kernels keep their fast paths, which no test of values would notice."""
+
+import pytest
+from inspection import access_widths, fallbacks, portable, remarks
+
+from benchmarks import workloads
+
+architectures = pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+
+
+def spilled_bytes(kernel):
+    return sum(used.spill_store_bytes + used.stack_bytes for used in kernel.resources().values())
+
+
+def compiled_cleanly(program, arch):
+    kernel = portable(program, arch=arch)
+    assert not fallbacks(kernel) and not spilled_bytes(kernel)
+    return kernel
+
+
+@architectures
+@pytest.mark.parametrize("threads", [96, 256])
+@pytest.mark.parametrize(
+    "name, sizes",
+    [
+        ("vector_add", [1 << 28]),
+        ("row_scan", [16384, 8192]),
+        ("row_scan", [1 << 20, 96, 32]),
+        ("softmax", [32768, 8192]),
+    ],
+)
+def test_memory_bound_kernels(arch, threads, name, sizes):
+    kernel = compiled_cleanly(getattr(workloads, name)(*sizes, threads=threads), arch)
+    assert access_widths(kernel, "st.global") == {16}
+    assert access_widths(kernel, "ld.global") <= {16}
+
+
+@architectures
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_transpose(arch, dtype):
+    assert access_widths(compiled_cleanly(workloads.transpose(16384, 16384, dtype=dtype), arch), "st.global") == {16}
+
+
+PRODUCTS = {
+    "matmul": (workloads.matmul, [4096, 4096, 4096], "MATMUL_TILE"),
+    "ragged matmul": (workloads.matmul, [4000, 4008, 4040], "MATMUL_TILE"),
+    "attention": (workloads.attention, [4, 32, 4096, 128, False], "ATTENTION_TILE"),
+    "causal attention": (workloads.attention, [4, 32, 4096, 128, True], "ATTENTION_TILE"),
+}
+
+
+def product(name, arch):
+    from benchmarks import tensor  # it needs torch
+
+    workload, sizes, tile = PRODUCTS[name]
+    return portable(workload(*sizes, **getattr(tensor, tile)), arch=arch)
+
+
+@architectures
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_are_pipelined_on_tensor_cores(torch, arch, name):
+    kernel = product(name, arch)
+    assert not fallbacks(kernel)
+    assert all(instruction in kernel.get_ptx() for instruction in ("cp.async.cg", "ldmatrix", "mma.sync"))
+    assert remarks(kernel).count("pipelines") == 1 and "conflict-free cycles" not in remarks(kernel)
+
+
+@architectures
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_products_do_not_spill(torch, request, arch, name):
+    if (arch, name) == ("sm_80", "attention"):
+        request.applymarker(pytest.mark.xfail(reason="the tile is tuned for an H100, and needs one more register here"))
+    assert not spilled_bytes(product(name, arch))

@@ -1,0 +1,370 @@
+"""T.Pipelined gives the serial values. They cannot show a lost overlap, so the plan and the PTX are read too."""
+
+import numpy as np
+import pytest
+from inspection import fallbacks, portable, remarks
+from numpy.testing import assert_array_equal
+from support import call, ints, poison
+
+import pytile
+import pytile.language as T
+from benchmarks import workloads
+
+ROWS, WIDTH = 10, 256
+Rows, Row = T.Tensor((ROWS, WIDTH), "float32"), T.Tensor((WIDTH,), "float32")
+
+
+@T.macro
+def fold(total, tile):
+    """Reads what other threads loaded, and gives each iteration a weight of its own."""
+    for i in T.Parallel(WIDTH):
+        total[i] = 2 * total[i] + tile[WIDTH - 1 - i]
+
+
+def folded(tiles):
+    total = np.zeros(WIDTH)
+    for tile in tiles:
+        total = 2 * total + tile[::-1]
+    return total
+
+
+def around(body):
+    """The program that runs a macro on x, a scalar n, a shared tile full of fives, and a total."""
+
+    @T.prim_func
+    def main(x: Rows, n: T.int32, y: Row):
+        with T.Kernel(1, threads=48):
+            tile, total = T.alloc_shared((WIDTH,), "float32"), T.alloc_fragment((WIDTH,), "float32")
+            T.clear(total)
+            T.fill(tile, 5)
+            body(x, n, tile, total)
+            T.copy(total, y)
+
+    return main
+
+
+def assert_folds(body, tiles, scalars):
+    """`tiles(x, n)` lists what the serial loop folds."""
+    kernel, x = portable(around(body)), ints(ROWS, WIDTH)
+    for n in scalars:
+        assert_array_equal(call(kernel, x, n, poison(WIDTH)), folded(tiles(x.copy(), n)), f"n = {n}")
+
+
+@pytest.mark.parametrize("stages", range(5))
+def test_every_trip_count_up_to_twice_the_stages(backend, stages):
+    @T.macro
+    def body(x, n, tile, total):
+        for k in T.Pipelined(n, num_stages=stages):
+            T.copy(x[k, :], tile)
+            fold(total, tile)
+
+    assert_folds(body, lambda x, n: x[: max(n, 0)], range(-1, 2 * stages + 2))
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_consecutive_loops_with_constant_trip_counts(backend, stages):
+    @T.macro
+    def body(x, n, tile, total):
+        for trips in (0, 1, 3, 9):
+            for k in T.Pipelined(trips, num_stages=stages):
+                T.copy(x[k, :], tile)
+                fold(total, tile)
+
+    assert_folds(body, lambda x, n: [*x[:1], *x[:3], *x[:9]], [0])
+
+
+# Loops whose copies must be asynchronous, and what each folds.
+
+ASYNCHRONOUS = {}
+LIMITS = [0, 2 * WIDTH + 128, 2 * WIDTH + 129, 6 * WIDTH + 3, ROWS * WIDTH]
+TRIPS = [0, 1, 2, 5, 9]
+
+
+def asynchronous(tiles, scalars):
+    def register(body):
+        ASYNCHRONOUS[body.__name__] = T.macro(body), tiles, scalars
+
+    return register
+
+
+def below(x, n, otherwise=0):
+    return np.where(np.arange(x.size).reshape(x.shape) < n, x, otherwise)
+
+
+@asynchronous(below, LIMITS)
+def if_and_else(x, n, tile, total):
+    for k in T.Pipelined(ROWS, num_stages=3):
+        for i in T.Parallel(WIDTH):
+            if k * WIDTH + i < n:
+                tile[i] = x[k, i]
+            else:
+                tile[i] = 0
+        fold(total, tile)
+
+
+@asynchronous(below, LIMITS)
+def zero_first_with_a_named_index(x, n, tile, total):
+    for k in T.Pipelined(ROWS, num_stages=3):
+        start = k * WIDTH
+        for i in T.Parallel(WIDTH):
+            index = start + i
+            if index >= n:
+                tile[i] = 0.0
+            else:
+                tile[i] = x[k, i]
+        fold(total, tile)
+
+
+@asynchronous(below, LIMITS)
+def if_then_else(x, n, tile, total):
+    for k in T.Pipelined(ROWS, num_stages=3):
+        for i in T.Parallel(WIDTH):
+            tile[i] = T.if_then_else(k * WIDTH + i < n, x[k, i], 0)
+        fold(total, tile)
+
+
+@asynchronous(lambda x, n: below(x, n) * (np.arange(ROWS) != 1)[:, None], LIMITS)
+def conditional_expression(x, n, tile, total):
+    for k in T.Pipelined(ROWS, num_stages=3):
+        for i in T.Parallel(WIDTH):
+            tile[i] = x[k, i] if k != 1 and i < n - k * WIDTH else 0
+        fold(total, tile)
+
+
+@asynchronous(lambda x, n: np.pad(x, [(0, 3), (0, WIDTH)])[n : n + 4, 100 : 100 + WIDTH], TRIPS)
+def past_both_edges(x, n, tile, total):
+    for k in T.Pipelined(n, n + 4, num_stages=3):
+        T.copy(x[k, 100], tile)
+        fold(total, tile)
+
+
+@asynchronous(lambda x, n: [x[k] for outer in range(n) for k in range(outer)], [0, 1, 3, 5])
+def inside_a_serial_loop(x, n, tile, total):
+    for outer in range(n):
+        for k in T.Pipelined(outer, num_stages=3):
+            T.copy(x[k, :], tile)
+            fold(total, tile)
+
+
+@asynchronous(lambda x, n: [x[k] for outer in range(n) for k in (*range(outer), 9 - outer)], [0, 1, 5])
+def nested(x, n, tile, total):
+    other = T.alloc_shared((WIDTH,), "float32")
+    for outer in T.Pipelined(n, num_stages=2):
+        T.copy(x[9 - outer, :], other)
+        for k in T.Pipelined(outer, num_stages=3):
+            T.copy(x[k, :], tile)
+            fold(total, tile)
+        fold(total, other)
+
+
+@asynchronous(lambda x, n: [x[k] for k in range(n) if k % 3 != 1], TRIPS)
+def in_a_branch(x, n, tile, total):
+    for k in T.Pipelined(n, num_stages=3):
+        if k % 3 != 1:
+            T.copy(x[k, :], tile)
+            fold(total, tile)
+
+
+@asynchronous(lambda x, n: [x[k] for k in range(n) if k != 1], TRIPS)
+def with_break_and_continue(x, n, tile, total):
+    for k in T.Pipelined(ROWS, num_stages=3):
+        T.copy(x[k, :], tile)
+        if k >= n:
+            break
+        if k == 1:
+            continue
+        fold(total, tile)
+
+
+@asynchronous(lambda x, n: x[abs(x[0, :n]).astype(int)], TRIPS)
+def through_a_table_that_nothing_changes(x, n, tile, total):
+    for k in T.Pipelined(n, num_stages=3):
+        T.copy(x[T.int32(abs(x[0, k])), :], tile)
+        fold(total, tile)
+
+
+@asynchronous(lambda x, n: x[:n].cumsum(1), TRIPS)
+def changed_after_the_copy(x, n, tile, total):
+    for k in T.Pipelined(n, num_stages=3):
+        T.copy(x[k, :], tile)
+        T.cumsum(tile)
+        fold(total, tile)
+
+
+@pytest.mark.parametrize("name", ASYNCHRONOUS)
+def test_an_asynchronous_copy_gives_the_serial_values(backend, name):
+    assert_folds(*ASYNCHRONOUS[name])
+
+
+@pytest.mark.parametrize("name", ASYNCHRONOUS)
+def test_an_asynchronous_copy_is_in_the_plan_and_the_ptx(name):
+    kernel = pytile.compile(around(ASYNCHRONOUS[name][0]), arch="sm_80")
+    assert "pipelines `tile` through cp.async, in 3 stages" in remarks(kernel)
+    assert not fallbacks(kernel)
+    assert "cp.async.cg.shared.global" in kernel.get_ptx() and "cp.async.wait_group 1" in kernel.get_ptx()
+
+
+# Loops whose copies must not be, and the reason that explain() gives.
+
+SYNCHRONOUS = {}
+
+
+def synchronous(reason, tiles, scalars):
+    def register(body):
+        SYNCHRONOUS[body.__name__] = T.macro(body), tiles, scalars, reason
+
+    return register
+
+
+@synchronous("write zero where the guard fails", lambda x, n: np.where(np.arange(WIDTH) < n, x, 5), [0, 129, WIDTH])
+def no_fallback(x, n, tile, total):
+    for k in T.Pipelined(ROWS, num_stages=3):
+        for i in T.Parallel(WIDTH):
+            if i < n:
+                tile[i] = x[k, i]
+        fold(total, tile)
+
+
+@synchronous("unchanged or write zero", lambda x, n: below(x, n, 1), LIMITS)
+def a_fallback_of_one(x, n, tile, total):
+    for k in T.Pipelined(ROWS, num_stages=3):
+        for i in T.Parallel(WIDTH):
+            tile[i] = x[k, i] if k * WIDTH + i < n else 1
+        fold(total, tile)
+
+
+@synchronous("unchanged or write zero", below, LIMITS)
+def a_fallback_of_negative_zero(x, n, tile, total):
+    for k in T.Pipelined(ROWS, num_stages=3):
+        for i in T.Parallel(WIDTH):
+            tile[i] = x[k, i] if k * WIDTH + i < n else -0.0
+        fold(total, tile)
+
+
+@synchronous("only part of `tile`", lambda x, n: np.where(np.arange(WIDTH) < 128, x, 5)[:n], TRIPS)
+def half_of_the_tile(x, n, tile, total):
+    for k in T.Pipelined(n, num_stages=3):
+        T.copy(x[k, :128], tile[:128])
+        fold(total, tile)
+
+
+@synchronous("`row`, which the loop may change", lambda x, n: x[np.arange(n) * 3 % ROWS], TRIPS)
+def an_index_that_the_loop_changes(x, n, tile, total):
+    row = T.alloc_var("int32")
+    for k in T.Pipelined(n, num_stages=3):
+        T.copy(x[row, :], tile)
+        row = (row + 3) % ROWS
+        fold(total, tile)
+
+
+@synchronous("`left`, which the loop may change", below, LIMITS)
+def a_guard_that_the_loop_changes(x, n, tile, total):
+    left = T.alloc_var("int32", init=n)
+    for k in T.Pipelined(ROWS, num_stages=3):
+        for i in T.Parallel(WIDTH):
+            tile[i] = x[k, i] if i < left else 0
+        left -= WIDTH
+        fold(total, tile)
+
+
+@synchronous("`x`, which the loop may change", lambda x, n: x.cumsum(0)[:n], TRIPS)
+def reads_what_it_wrote(x, n, tile, total):
+    for k in T.Pipelined(n, num_stages=3):
+        T.copy(x[k, :], tile)
+        for i in T.Parallel(WIDTH):
+            x[k + 1, i] += tile[i]
+        fold(total, tile)
+
+
+@synchronous("before the copy", lambda x, n: [np.full(WIDTH, 5), *x][:n], TRIPS)
+def read_before_the_copy(x, n, tile, total):
+    for k in T.Pipelined(n, num_stages=3):
+        fold(total, tile)
+        T.copy(x[k, :], tile)
+
+
+@synchronous("outside its branch", lambda x, n: x[np.arange(n) // 2 * 2], TRIPS)
+def kept_from_an_earlier_iteration(x, n, tile, total):
+    for k in T.Pipelined(n, num_stages=3):
+        if k % 2 == 0:
+            T.copy(x[k, :], tile)
+        fold(total, tile)
+
+
+@synchronous("read after the loop", lambda x, n: [*x[:n], x[n - 1] if n else np.full(WIDTH, 5)], TRIPS)
+def read_after_the_loop(x, n, tile, total):
+    for k in T.Pipelined(n, num_stages=3):
+        T.copy(x[k, :], tile)
+        fold(total, tile)
+    fold(total, tile)
+
+
+@synchronous("contiguous and aligned", lambda x, n: x[:n, ::-1], TRIPS)
+def reversed_rows(x, n, tile, total):
+    for k in T.Pipelined(n, num_stages=3):
+        T.copy(x[k, ::-1], tile)
+        fold(total, tile)
+
+
+@pytest.mark.parametrize("name", SYNCHRONOUS)
+def test_a_synchronous_copy_gives_the_serial_values(backend, name):
+    assert_folds(*SYNCHRONOUS[name][:3])
+
+
+@pytest.mark.parametrize("name", SYNCHRONOUS)
+def test_a_synchronous_copy_says_why_at_its_line(name):
+    body, _, _, reason = SYNCHRONOUS[name]
+    kernel = pytile.compile(around(body), arch="sm_80")
+    (remark,) = (remark for remark in kernel.remarks if remark.fallback)
+    assert remark.text.startswith("the copy stays synchronous") and reason in remark.text
+    assert remark.loc.text.strip().startswith(("T.copy(x", "for i in T.Parallel"))
+    assert "cp.async" not in kernel.get_ptx()
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "bfloat16", "float8_e5m2", "float64"])
+@pytest.mark.parametrize("zero", [0, 0.0])
+def test_a_zero_of_any_spelling_keeps_any_dtype_asynchronous(dtype, zero):
+    @T.prim_func
+    def main(x: T.Tensor((8, 16, 64), dtype), n: T.int32, y: T.Tensor((8, 16, 64), dtype)):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((16, 64), dtype)
+            for k in T.Pipelined(8, num_stages=3):
+                for i, j in T.Parallel(16, 64):
+                    tile[i, j] = T.if_then_else(i < n and j < n, x[k, i, j], zero)
+                T.copy(tile, y[k, ::-1, :])
+
+    kernel = pytile.compile(main, arch="sm_80")
+    assert not fallbacks(kernel)
+    assert "cp.async.cg.shared.global" in kernel.get_ptx()
+
+
+def test_a_tensor_that_is_also_the_output_is_not_loaded_ahead(backend):
+    @T.prim_func
+    def main(x: Rows, y: Rows):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((WIDTH,), "float32")
+            for k in T.Pipelined(ROWS - 1, num_stages=3):
+                T.copy(x[k, :], tile)
+                T.copy(tile[::-1], y[k + 1, :])
+
+    x = ints(ROWS, WIDTH)
+    want = [x[0, :: (-1) ** k].copy() for k in range(ROWS)]
+    portable(main)(x, x)
+    assert_array_equal(x, want)
+
+
+def too_many_stages():
+    return workloads.matmul(128, 128, 1024, bk=128, stages=8)  # 64 KB a stage
+
+
+@pytest.mark.parametrize("arch, stages", [("sm_86", 1), ("sm_80", 2), ("sm_90a", 3)])
+def test_stages_that_do_not_fit_are_dropped_with_a_remark(arch, stages):
+    assert fallbacks(portable(too_many_stages(), arch=arch)) == [
+        f"8 stages do not fit in shared memory; the loop has {stages}"
+    ]
+
+
+def test_stages_that_do_not_fit_change_no_value(backend):
+    a, b = ints(128, 1024, dtype="float16", low=-1, high=2), ints(1024, 128, dtype="float16", low=-1, high=2)
+    got = call(portable(too_many_stages()), a, b, poison(128, 128, dtype="float16"))
+    assert_array_equal(got, a.astype("float32") @ b.astype("float32"))
