@@ -109,7 +109,8 @@ class FusedArray(WholeArray):
     __le__, __ge__ = _binary(operator.le)
     __eq__: Callable[..., Any] = _binary(operator.eq)[0]
     __ne__: Callable[..., Any] = _binary(operator.ne)[0]
-    __neg__, __pos__, __abs__, __invert__ = map(_unary, (operator.neg, operator.pos, operator.abs, operator.invert))
+    __neg__, __pos__ = _unary(operator.neg), _unary(operator.pos)
+    __abs__, __invert__ = _unary(operator.abs), _unary(operator.invert)
 
     __bool__ = _refused("the truth of an array", "choose with T.if_then_else, T.max or T.min, and combine with & and |")
     __getitem__ = __setitem__ = _refused("indexing", "slice the array before the call, which copies nothing")
