@@ -11,7 +11,6 @@ from .draft import WILD, Draft, Index
 from .expressions import condition, index
 
 _SWITCHES = [key.value for key in pytile.PassConfigKey if key.value.startswith("pytile.disable_")]
-_SWITCHES += ["tl.disable_wgmma", "tl.disable_tma_lower", "tl.disable_warp_specialized"]
 
 
 def program(between):
