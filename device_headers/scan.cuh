@@ -13,7 +13,7 @@ namespace pt {
 // the loop, and a team without one only keeps its warp's shuffles company.
 template <int Threads, int Lanes, int Segments, class Index, class Work>
 PT_DEVICE void for_each_segment(Index lines, Index chunks, Work work) {
-  const int thread = thread_index();
+  const int thread = thread_index() % Threads;  // the threads of a role start at any warp
   const Index steps = (chunks + Segments * Lanes - 1) / (Segments * Lanes);
 #pragma unroll 1
   for (Index first = thread / 32 * (32 / Lanes); first < lines * Segments; first += Threads / Lanes) {
