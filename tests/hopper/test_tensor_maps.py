@@ -119,6 +119,7 @@ def test_repeats_of_a_kernel_with_maps_skip_the_checks_and_the_driver(fake_gpu, 
     kernel, (x, y) = pytile.compile(main), (torch.zeros((40, 64), device="cuda:0") for _ in range(2))
     kernel(x, y)
     monkeypatch.delattr(pytile.JITKernel, "_call")
+    fake_gpu.tensor_maps.clear()  # the fast path remembers its own
     for count, encodings in [(40, 1), (20, 2), (40, 2)]:
         x += 1
         kernel(x[:count], y[:count])
