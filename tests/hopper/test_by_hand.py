@@ -20,9 +20,10 @@ def hopper(backend):
         pytest.skip("the GPU is not an sm_90")
 
 
-def test_the_example_of_the_manual(hopper):
+@pytest.mark.parametrize("k", [328, 131], ids=["aligned rows", "rows that TMA cannot load"])
+def test_the_example_of_the_manual(hopper, k):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/hopper.md").read_text(), re.DOTALL)
-    a, b = ints(300, 328, dtype="float16", low=-2, high=3), ints(328, 264, dtype="float16", low=-2, high=3)
+    a, b = ints(300, k, dtype="float16", low=-2, high=3), ints(k, 264, dtype="float16", low=-2, high=3)
     assert_array_equal(run_cell(example)["matmul"](a, b, blocks=4), a.astype("float32") @ b.astype("float32"))
 
 
@@ -109,6 +110,22 @@ def test_the_block_meets_before_and_after_its_roles(hopper):
 
     x = ints(256, dtype="int32")
     assert_array_equal(run(main, x, poison(256, dtype="int32")), np.concatenate([x[128:], x[:128].cumsum()])[::-1])
+
+
+def test_a_barrier_between_roles_is_for_the_whole_block(hopper):
+    @T.prim_func
+    def main(y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=384):
+            t, ids = T.get_thread_binding(), T.alloc_shared(128, "int32")
+            with T.ws(0):
+                y[t] = 0
+            with T.ws(2):
+                ids[t - 256] = t
+            T.sync_threads()
+            with T.ws(0):
+                y[t] += ids[127 - t]
+
+    assert_array_equal(run(main, poison(128, dtype="int32")), 383 - np.arange(128))
 
 
 def test_a_tile_operation_between_roles_belongs_to_its_fragments_role(hopper):
