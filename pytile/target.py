@@ -13,6 +13,7 @@ MAX_GRID_X = 2**31 - 1
 MAX_GRID_YZ = 65535
 MAX_PARAMETER_BYTES = 4096  # what every CUDA 12 driver accepts
 TENSOR_MAP_BYTES = 128
+MAX_TENSOR_MAPS = 24  # which leave a quarter of the parameter space to the rest
 MAX_REGISTERS = 255  # of a thread
 REGISTER_FILE = 65536  # of a multiprocessor
 VECTOR_BYTES = 16  # the widest access by one thread

@@ -19,9 +19,9 @@ from pytile.lower.context import Context
 from pytile.lower.divergence import diverges, is_personal
 from pytile.lower.signals import make_signals
 from pytile.lower.tiles import may_overlap
+from pytile.target import MAX_TENSOR_MAPS
 
 _MIN_BYTES = 4096  # below this, setting up an mbarrier costs more than the threads' own copies
-_MAX_TENSOR_MAPS = 24  # which leave a quarter of the parameter space to the rest
 
 
 def check_bulk_loads(body: Body, ctx: Context) -> Body:
@@ -64,7 +64,7 @@ def use_copy_engine(body: Body, ctx: Context) -> Body:
         tile = next(region for region in regions if region.buffer.scope == "shared")
         if not loop.tma and not (ctx.target.has_tma and ctx.options.tma and _is_worth_it(tile, ctx)):
             return None
-        verdict = engine.legal_layouts(*regions, ctx) if len(taken) < _MAX_TENSOR_MAPS else "too many tensor maps"
+        verdict = engine.legal_layouts(*regions, ctx) if len(taken) < MAX_TENSOR_MAPS else "too many tensor maps"
         if (
             not isinstance(verdict, str)
             and regions[0] is tile
@@ -114,7 +114,9 @@ def _may_meet(a: Region, b: Region, ctx: Context) -> bool:
 def _is_only_writer(store: ir.Parallel, tensor: Buffer, body: Body, ctx: Context) -> bool:
     """Whether all the kernel's writes to a tensor are stores like this one, so that the engine makes them all."""
     writers = [
-        loop for loop in visit.walk(body) if isinstance(loop, ir.Parallel) and tensor in visit.written(loop.body)
+        loop
+        for loop in visit.walk(body)
+        if isinstance(loop, ir.Parallel) and tensor.storage in visit.written(loop.body)
     ]
     tile = engine.regions_of(store, ctx)
     for loop in writers:

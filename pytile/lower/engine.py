@@ -127,14 +127,16 @@ def _tensor_obstacle(box: Region, is_store: bool, ctx: Context) -> str | None:
     def is_whole_vectors(size: Expr) -> bool:
         return facts.linear(shown_aligned(size, ctx)).content % unit == 0
 
-    if len(tensor.shape) > _MAX_RANK or tensor.base:
-        return f"`{name}` is a view, or has more than {_MAX_RANK} axes"
+    if len(tensor.shape) > _MAX_RANK:
+        return f"`{name}` has more than {_MAX_RANK} axes"
+    if tensor.base and visit.variables(*tensor.shape, *tensor.strides):  # no variant promises anything about those
+        return f"`{name}` is a view with a run-time shape"
     pitches = [
         stride for stride, extent in zip(tensor.strides[:-1], tensor.shape, strict=False) if ir.static(extent) != 1
     ]
     steady = all(facts.bounds(size)[1] > 0 for size in (*pitches, *tensor.shape))
     if (
-        tensor in ctx.unaligned
+        tensor.storage in ctx.unaligned
         or ir.static(tensor.strides[-1]) != 1
         or not (steady and all(map(is_whole_vectors, pitches)))
     ):
