@@ -10,7 +10,16 @@ from typing import Literal, NamedTuple
 
 from pytile.fusion.domain import Domain, Operand
 from pytile.fusion.params import TransposeParams
-from pytile.target import BANK_ROW_BYTES, MAX_PARAMETER_BYTES, VECTOR_BYTES, WARP, WIDE_ELEMENTS, Target
+from pytile.target import (
+    BANK_ROW_BYTES,
+    MAX_PARAMETER_BYTES,
+    MAX_TENSOR_MAPS,
+    TENSOR_MAP_BYTES,
+    VECTOR_BYTES,
+    WARP,
+    WIDE_ELEMENTS,
+    Target,
+)
 
 # What `python -m benchmarks fusion` decides.
 THREADS = 256  # at most; a larger tile takes them several turns
@@ -27,7 +36,7 @@ TMA_MIN_BYTES = 1 << 20  # moved by a fusion that gets TMA by default
 _MIN_TILE = 1024  # elements; a smaller transpose stays within L1 anyway
 _MAX_WHOLE_AXIS = 256  # an unaligned axis up to this long lies whole in each tile
 _MAX_STAGED = 32  # tiles; each has its own copy in the code
-_TMA_MAX_RANK, _TMA_MAX_BOX, _TENSOR_MAP_BYTES = 5, 256, 128
+_TMA_MAX_RANK, _TMA_MAX_BOX = 5, 256
 _TILE_ALIGNMENT = 1024  # the most that the compiler may put between two tiles
 
 Route = Literal["tma", "copy", "run", "shifted"]
@@ -47,6 +56,11 @@ class Plan:
     axes: tuple[int, ...] = ()  # axis 1 and axis 2
     routes: dict[Operand, Route] = field(default_factory=dict)
     skew: int = 0  # the outputs' rows are cut at multiples of this many elements
+
+    @property
+    def tile(self) -> dict[int, int]:
+        """The tile's extent along each of the two axes."""
+        return dict(zip(self.axes, (self.params.tile_size1, self.params.tile_size2), strict=True))
 
 
 class _Turn(NamedTuple):
@@ -234,8 +248,7 @@ def _shared_bytes(plan: Plan) -> int:
 
 def _by_tma(plan: Plan, target: Target) -> dict[Operand, Route]:
     """The tensors for which the parameters ask for TMA, and the hardware allows it."""
-    domain, params = plan.domain, plan.params
-    sizes = dict(zip(plan.axes, (params.tile_size1, params.tile_size2), strict=True))
+    domain, params, sizes = plan.domain, plan.params, plan.tile
     reaches = (1 + sum((e - 1) * abs(s) for e, s in zip(domain.extents, each.strides)) for each in domain.operands)
     if not target.has_tma or max(sizes.values()) > _TMA_MAX_BOX or max(reaches) >= WIDE_ELEMENTS:
         return {}
@@ -250,5 +263,5 @@ def _by_tma(plan: Plan, target: Target) -> dict[Operand, Route]:
 
     tiled = [operand for group in _groups(domain, *plan.axes) for operand in group if allows(operand)]
     others = sum(isinstance(step, int) for step in domain.steps) + len(domain.operands)
-    fits = (len(tiled) + 1) * _TENSOR_MAP_BYTES + 8 * others <= MAX_PARAMETER_BYTES  # one more, for alignment
-    return dict.fromkeys(tiled, "tma") if fits else {}
+    fits = (len(tiled) + 1) * TENSOR_MAP_BYTES + 8 * others <= MAX_PARAMETER_BYTES  # one more, for alignment
+    return dict.fromkeys(tiled, "tma") if fits and len(tiled) <= MAX_TENSOR_MAPS else {}

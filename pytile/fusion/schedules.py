@@ -37,7 +37,7 @@ class _Grid:
     """The tiles of a domain, in the order in which blocks take them."""
 
     def __init__(self, plan: Plan, panel: int) -> None:
-        self.sizes = dict(zip(plan.axes, (plan.params.tile_size1, plan.params.tile_size2), strict=True))
+        self.sizes = plan.tile
         extents = moved(plan.domain.extents, plan.axes, max(plan.skew - 1, 0), 0)
         counts = [T.ceildiv(extent, self.sizes.get(axis, 1)) for axis, extent in enumerate(extents)]
         self.blocks = math.prod(counts)

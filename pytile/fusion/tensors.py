@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +12,6 @@ from pytile.frontend.buffers import Array
 from pytile.frontend.parameters import TensorType
 from pytile.fusion.domain import Domain, Operand, Step
 from pytile.fusion.planning import Plan
-from pytile.target import BANK_ROW_BYTES
 
 Point = Sequence[Any]  # an index along each of a domain's axes
 
@@ -32,7 +30,7 @@ class Tensors:
 
     def __init__(self, domain: Domain, parameters: Sequence[Any], outputs: Sequence[Any]) -> None:
         self.domain, self._parameters, self._outputs = domain, parameters, outputs
-        self._views: dict[tuple[str, tuple[int, ...], tuple[int, ...]], Array] = {}
+        self._views: dict[object, Array] = {}
 
     def name(self, operand: Operand) -> str:
         return self._whole(operand).buffer.name
@@ -46,7 +44,7 @@ class Tensors:
         if (declared.shape, declared.strides) == (whole.buffer.shape, whole.buffer.strides):
             return whole
         view = Array(declared.buffer(whole.buffer.name, whole.buffer), whole.scope)
-        return self._views.setdefault((whole.buffer.name, tuple(shape), tuple(strides)), view)
+        return self._views.setdefault((whole.buffer, tuple(shape), tuple(strides)), view)
 
     def of(self, operand: Operand) -> Array:
         """The tensor whose axes are `operand.axes`."""
@@ -80,48 +78,39 @@ class Tensors:
             buffer[index] = values[number]
 
 
-def shared(tensors: Tensors, operand: Operand, shape: Sequence[int]) -> Array:
+def _shared(tensors: Tensors, operand: Operand, shape: Sequence[int]) -> Array:
     return bind(f"{tensors.name(operand)}_tile", None, T.alloc_shared(shape, operand.dtype))
 
 
 class Tile:
-    """An operand's share of a block's work, in shared memory, with rows that run as they do in global memory.
-
-    The copy engine swizzles rows of at most 128 bytes, so longer ones along axis 2 are cut into slabs.
-    """
+    """An operand's share of a block's work, in shared memory, with rows that run as they do in global memory."""
 
     def __init__(self, tensors: Tensors, plan: Plan, operand: Operand, origin: Point) -> None:
         self.tensors, self.plan, self.operand, self.origin = tensors, plan, operand, origin
-        self.route, self.is_swizzled = plan.routes[operand], operand.inner == plan.axes[1]
+        self.route, self.is_along_axis2 = plan.routes[operand], operand.inner == plan.axes[1]
         sizes = plan.params.tile_size1, plan.params.tile_size2
-        self.rows, length = sizes if self.is_swizzled else sizes[::-1]
-        slab = BANK_ROW_BYTES // operand.dtype.bytes
-        self.width = slab if self.route == "tma" and self.is_swizzled and length % slab == 0 else length
-        self.slabs = length // self.width
-        shape = [self.slabs] * (self.slabs > 1) + [self.rows, self.width]
-        self.buffer = shared(tensors, operand, [math.prod(shape)] if self.route == "run" else shape)
+        self.rows, self.width = sizes if self.is_along_axis2 else sizes[::-1]
+        shape = [self.rows * self.width] if self.route == "run" else [self.rows, self.width]
+        self.buffer = _shared(tensors, operand, shape)
 
     def place(self, along1: Any, along2: Any) -> tuple[Array, Any]:
-        row, column = (along1, along2) if self.is_swizzled else (along2, along1)
-        if self.route == "run":
-            return self.buffer, row * self.width + column
-        return self.buffer, (column // self.width, row, column % self.width) if self.slabs > 1 else (row, column)
+        row, column = (along1, along2) if self.is_along_axis2 else (along2, along1)
+        return self.buffer, row * self.width + column if self.route == "run" else (row, column)
 
     def transfer(self) -> None:
         """Load an input's tile, or store an output's."""
-        hint: dict[str, Any] = {"prefer_instruction": "tma"} if self.route == "tma" else {"disable_tma": True}
-        for slab in range(self.slabs):
-            region = self._run() if self.route == "run" else self._box(slab)
-            tile = self.buffer[slab] if self.slabs > 1 else self.buffer
-            T.copy(*((tile, region) if self.operand.is_output else (region, tile)), **hint)
+        region = self._run() if self.route == "run" else self._box()
+        source, destination = (self.buffer, region) if self.operand.is_output else (region, self.buffer)
+        if self.route == "tma":
+            T.copy(source, destination, prefer_instruction="tma")
+        else:
+            T.copy(source, destination, disable_tma=True)
 
-    def _box(self, slab: int) -> Any:
-        operand, (axis1, axis2) = self.operand, self.plan.axes
-        across, along = (axis1, axis2) if self.is_swizzled else (axis2, axis1)
-        start = list(moved(self.origin, [along], slab * self.width))
-        for axis, size in ((across, self.rows), (along, self.width)):
-            start[axis] = slice(start[axis], start[axis] + size)
-        return self.tensors.of(operand)[tuple(start[axis] for axis in operand.axes)]
+    def _box(self) -> Any:
+        box = list(self.origin)
+        for axis, size in self.plan.tile.items():
+            box[axis] = slice(box[axis], box[axis] + size)
+        return self.tensors.of(self.operand)[tuple(box[axis] for axis in self.operand.axes)]
 
     def _run(self) -> Any:
         operand, extents, (axis1, axis2) = self.operand, self.plan.domain.extents, self.plan.axes
@@ -145,7 +134,7 @@ class ShiftedTile:
         is_plain = operand.starts_aligned and operand.strides[plan.axes[1]] == 1 and min(operand.strides) >= 0
         self.vector = operand.vector if is_plain else 1
         self.pitch = plan.params.tile_size2 + (self.vector if is_plain and not operand.has_aligned_rows else 0)
-        self.buffer = shared(tensors, operand, [self._start(self.rows)])
+        self.buffer = _shared(tensors, operand, [self._start(self.rows)])
 
     def _start(self, row: Any) -> Any:
         return row * self.pitch + row // self.plan.params.elements_per_chunk * self.operand.vector

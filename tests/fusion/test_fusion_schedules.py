@@ -130,6 +130,11 @@ def test_channels_last_and_back(backend, shape, tma):
     assert_array_equal(pytile.fuse(lambda x: x.permute((0, -1, 1, 2)), tma=tma)(last), x)
 
 
+def test_an_input_may_have_an_outputs_name(backend):
+    x = numbered(2, 32, 4, 8)
+    assert_array_equal(pytile.fuse(lambda out: out + 1)(x), x + 1)
+
+
 def test_a_tile_spans_a_few_channels():
     plan = pytile.fuse(lambda x: x.permute(0, 2, 3, 1)).plan(np.empty((8, 3, 224, 224), "float32"))
     assert plan.tile_size2 == 3 and plan.tile_size1 > 224
@@ -172,8 +177,9 @@ def empty(*shape, dtype="float32"):
         (example, [empty(64, 96), empty(64, 96, dtype="int8"), empty(96, 64, dtype="float64")], "LSO"),
         (lambda a, b: (a + b).T, [empty(33, 96), empty(33, 96)], "L--"),
         (lambda a: a + a.T, [empty(96, 96)], "LSO"),
-        (lambda *xs: sum(xs).T, [empty(64, 96)] * 28, "LSO"),
-        (lambda *xs: sum(xs).T, [empty(64, 96)] * 31, "-SO"),
+        (lambda *xs: sum(xs).T, [empty(64, 96)] * 23, "LSO"),
+        (lambda *xs: sum(xs).T, [empty(64, 96)] * 24, "L--"),
+        (lambda *xs: sum(xs).T, [empty(64, 96)] * 25, "-SO"),
     ],
 )
 def test_the_kernel_uses_tma_exactly_where_the_plan_says(function, arrays, strategy):

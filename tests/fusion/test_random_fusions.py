@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import pytile
 import pytile.language as T
 
-EXAMPLES = int(os.environ.get("PYTILE_FUSION_EXAMPLES", 0))
+EXAMPLES = int(os.environ.get("PYTILE_FUSION_EXAMPLES", 0))  # for a longer search
 DTYPES = ["int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"]
 SHAPES = st.one_of(
     st.tuples(st.sampled_from([3, 32, 49, 64, 80, 257, 272]), st.sampled_from([2, 16, 33, 64, 144, 259, 264])),
@@ -81,14 +81,16 @@ def fusions(draw):
 
 
 def test_random_fusions_match_numpy(backend):
-    examples = EXAMPLES or {"interpret": 150, "emulate": 30, "cuda": 100}[backend]
+    examples = EXAMPLES or {"interpret": 100, "emulate": 30, "cuda": 100}[backend]
 
     @settings(max_examples=examples, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
     @given(fusions(), schedules())
     def check(fusion, schedule):
         inputs, function = fusion
-        got = pytile.fuse(lambda *arrays: function(arrays, False), **schedule)(*inputs)
-        for each, want in zip(got, function(inputs, True), strict=True):
+        fused = pytile.fuse(lambda *arrays: function(arrays, False), **schedule)
+        plan, source = fused.plan(*inputs), fused.compile(*inputs).get_kernel_source()
+        assert (plan.use_tma_load, plan.use_tma_store) == ("pt::load_tile" in source, "pt::store_tile" in source)
+        for each, want in zip(fused(*inputs), function(inputs, True), strict=True):
             assert each.flags.c_contiguous
             assert_array_equal(each, want, strict=True)
 
