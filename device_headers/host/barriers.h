@@ -51,7 +51,8 @@ void sync_team(int id, int threads) {
   MachineCall call;
   Meeting& team = self->block->teams[id];
   if (!team.waiting.empty() && team.expected != threads)
-    fault(team.waiting[0]->site, "divergent barrier: %s takes team barrier %d to be for %d threads, and thread %d for %d",
+    fault(team.waiting[0]->site,
+          "divergent barrier: %s takes team barrier %d to be for %d threads, and thread %d for %d",
           me(), id, threads, team.waiting[0]->id, team.expected);
   team.expected = threads;
   team.waiting.push_back(self);
@@ -116,7 +117,8 @@ inline MBarrier& reach_mbarrier(Area* area, char* at, int rank, bool by_copy_eng
   MBarrier& barrier = find_mbarrier(place.area, place.at);
   const bool remote = rank != self->block->rank;
   if ((remote || by_copy_engine) && !barrier.published)
-    fault(barrier.made.site, "missing fence: %s signals %s from afar, but no publish_barriers followed its init_barrier",
+    fault(barrier.made.site,
+          "missing fence: %s signals %s from afar, but no publish_barriers followed its init_barrier",
           me(), name_of(barrier));
   if (remote) launch->blocks[rank].signals[self->agent] = stamp_now();
   return barrier;
@@ -214,8 +216,8 @@ void arrive(Area* area, char* at, int rank, bool remote) {
   MachineCall call;
   MBarrier& barrier = reach_mbarrier(area, at, remote ? rank : self->block->rank, false);
   if (!barrier.missing)
-    fault(0, "mbarrier misuse: %s arrives at %s, whose phase %u has had all its %d arrivals and may not have ended", me(),
-          name_of(barrier), barrier.phase, barrier.count);
+    fault(0, "mbarrier misuse: %s arrives at %s, whose phase %u has had all its %d arrivals and may not have ended",
+          me(), name_of(barrier), barrier.phase, barrier.count);
   gather(barrier.arrivals, *self);
   --barrier.missing;
   check_bytes(barrier);

@@ -40,7 +40,8 @@ inline void check_block_exit(Block& block) {
     if (warp_of(*self).steps == steps.size()) continue;
     const GroupStep& missed = steps[warp_of(*self).steps];
     self->site = missed.site;
-    fault(0, "divergent warp operation: %s never reaches %s that others of its warpgroup ran", me(), name_of(missed.op));
+    fault(0, "divergent warp operation: %s never reaches %s that others of its warpgroup ran", me(),
+          name_of(missed.op));
   }
 }
 
@@ -68,7 +69,8 @@ inline const char* awaited_by(const Thread& thread) {
     default:
       if (thread.status == Status::in_warp && thread.offer.op != WarpOp::set_registers)
         return text("the rest of the warp, in %s", name_of(thread.offer.op));
-      return text("%d registers each, when the block has %d to spare in all", thread.offer.operand, block.spare_registers);
+      return text("%d registers each, when the block has %d to spare in all", thread.offer.operand,
+                  block.spare_registers);
   }
 }
 

@@ -29,6 +29,7 @@ PT_DEVICE void await_phase(ptr<u64> barrier, int parity, PT_CALLER) {
   PT_MARKED(await_phase(barrier.area, barrier.at, parity));
 }
 
+PT_DEVICE bool elect() { return thread_index() % 32 == 0; }
 PT_DEVICE void sync_warp(PT_CALLER) { PT_MARKED(sync_warp()); }
 PT_DEVICE void sync_cluster(PT_CALLER) { PT_MARKED(sync_cluster()); }
 
@@ -81,7 +82,8 @@ template <int Count, bool Increase> PT_DEVICE void set_registers(PT_CALLER) {
   PT_MARKED(set_registers(Count, Increase));
 }
 
-template <int Leading, int Stride, int Span, class T> PT_DEVICE u64 matrix_descriptor(ptr<T> tile, int offset, PT_CALLER) {
+template <int Leading, int Stride, int Span, class T>
+PT_DEVICE u64 matrix_descriptor(ptr<T> tile, int offset, PT_CALLER) {
   static_assert((Span == 0 || Span == 32 || Span == 64 || Span == 128) && !((Leading | Stride) & ~0x3fff0));
   return PT_MARKED(matrix_descriptor(tile.area, tile.at, offset, Leading, Stride, Span));
 }

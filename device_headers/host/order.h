@@ -93,7 +93,8 @@ inline void learn(Thread& thread, const Knowledge& news) {
   if (!(last.a == thread.known && last.b == news)) {
     Clock clock = *news.clock;
     if (thread.known.clock) advance(clock, *thread.known.clock);
-    last = {thread.known, news, {join(thread.known.facts, news.facts), std::make_shared<const Clock>(std::move(clock))}};
+    const FactId facts = join(thread.known.facts, news.facts);
+    last = {thread.known, news, {facts, std::make_shared<const Clock>(std::move(clock))}};
   }
   thread.known = last.both;
 }

@@ -117,7 +117,8 @@ template <int N, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) { load<N>
 template <int N, class T, class Source, class Valid = bool>
 PT_DEVICE void copy_async(ptr<T> to, ptr<Source> from, Valid valid = true) {
   static_assert(N * sizeof(T) == 4 || N * sizeof(T) == 8 || N * sizeof(T) == 16);
-  host::copy_async(to.area, to.at, from.area, from.at, N * sizeof(T), (same<Valid, bool> ? N : 1) * valid * (i64)sizeof(T));
+  const i64 valid_bytes = (same<Valid, bool> ? N : 1) * valid * (i64)sizeof(T);
+  host::copy_async(to.area, to.at, from.area, from.at, N * sizeof(T), valid_bytes);
 }
 
 using host::commit_async;

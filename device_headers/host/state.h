@@ -41,7 +41,7 @@ struct Request {
   void (*entry)(void**);
   void** parameters;
   unsigned grid[3];
-  int threads, cluster, shared_bytes, allocation_count, tile_count;
+  int threads, cluster, min_blocks, shared_bytes, allocation_count, tile_count;
   const Allocation* allocations;
   const TileName* tiles;
   u64 seed;
@@ -270,6 +270,10 @@ struct Launch {
     SiteId id;
   } recent_sites[1024] = {};
   std::string output;
+  struct {
+    int highest = 0, lowest_raise = 256;
+    Stamp raiser;
+  } register_counts;
 
   // The cluster that is running. `last_barrier` is the last at which all its threads met, if it is one block.
   std::vector<Block> blocks;

@@ -33,9 +33,11 @@ inline Transfer begin_transfer(const Box& box, Area* tile, char* at, const char*
     fault(0, "bad tensor map: the ISA gives no layout for rows of %lld bytes under a swizzle of %d",
           map.box[0] * map.strides[0], map.swizzle);
   if (shared_address(at) % 128)
-    fault(0, "misaligned access: %s %s a box at %s, whose address is no multiple of 128", me(), verb, describe(tile, at));
+    fault(0, "misaligned access: %s %s a box at %s, whose address is no multiple of 128", me(), verb,
+          describe(tile, at));
   if (box.at[0] * map.strides[0] % 16)
-    fault(0, "misaligned access: %s starts a box at element %d of a row, which is no multiple of 16 bytes", me(), box.at[0]);
+    fault(0, "misaligned access: %s starts a box at element %d of a row, which is no multiple of 16 bytes", me(),
+          box.at[0]);
   check_range(tile, at, std::min<i64>(bytes_of(transfer), max_shared_bytes + 1), verb);
   return transfer;
 }
@@ -63,12 +65,14 @@ template <class Visit> void for_each_chunk(const Transfer& transfer, Visit visit
 
 // ------------------------------------------------------------------ loads
 
-void load_tile(Area* to_area, char* to, const Box& box, Area* barrier_area, char* barrier_at, int blocks, bool multicast) {
+void load_tile(Area* to_area, char* to, const Box& box, Area* barrier_area, char* barrier_at, int blocks,
+               bool multicast) {
   MachineCall call;
   Transfer load = begin_transfer(box, to_area, to, "writes");
   if (!multicast) blocks = 1 << self->block->rank;
   if (blocks <= 0 || blocks >> launch->request.cluster)
-    fault(0, "out-of-range access: %s multicasts with mask %#x in a cluster of %d", me(), blocks, launch->request.cluster);
+    fault(0, "out-of-range access: %s multicasts with mask %#x in a cluster of %d", me(), blocks,
+          launch->request.cluster);
   for (int rank = 0; rank < launch->request.cluster; ++rank) {
     if (!(blocks >> rank & 1)) continue;
     MBarrier& barrier = reach_mbarrier(barrier_area, barrier_at, rank, true);

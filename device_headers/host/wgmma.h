@@ -13,7 +13,8 @@ namespace pt::host {
 inline void take_step(WarpOp op, u64 first, u64 second) {
   const int group = self->id / warpgroup_size;
   if ((group + 1) * warpgroup_size > launch->request.threads)
-    fault(0, "divergent warp operation: %s reaches %s, which needs a whole warpgroup of 128 threads", me(), name_of(op));
+    fault(0, "divergent warp operation: %s reaches %s, which needs a whole warpgroup of 128 threads", me(),
+          name_of(op));
   auto& steps = self->block->steps[group];
   const size_t index = warp_of(*self).steps++;
   if (index == steps.size()) steps.push_back({op, self->site, {first, second}});
@@ -30,19 +31,35 @@ inline void meet_in_group(WarpOp op, int operand) {
 
 // ------------------------------------------------------------------ registers
 
-// What a kernel that is bounded to one block for each multiprocessor can start with.
-inline int initial_registers() {
+// The most that a thread can start with, given the kernel's launch bounds.
+inline int register_limit() {
   const int groups = (launch->request.threads + warpgroup_size - 1) / warpgroup_size;
-  return std::min(256, 65536 / (groups * warpgroup_size) & -8);
+  return std::min(256, 65536 / (groups * warpgroup_size * std::max(launch->request.min_blocks, 1)) & -8);
+}
+
+[[noreturn]] inline void fault_registers(bool increase, int before, int count) {
+  fault(0, "register misuse: %s asks to %s its registers from %d to %d", me(), increase ? "raise" : "lower", before,
+        count);
+}
+
+// ptxas starts every thread with the limit, or with the most that any asks for if that is less.
+inline void check_first_raises(int count, bool first_raise) {
+  auto& seen = launch->register_counts;
+  seen.highest = std::max(seen.highest, count);
+  if (first_raise && count < seen.lowest_raise) seen.lowest_raise = count, seen.raiser = stamp_now();
+  const int initial = std::min(register_limit(), seen.highest);
+  if (seen.lowest_raise >= initial) return;
+  self = &thread_of(seen.raiser.agent);
+  self->site = seen.raiser.site;
+  fault_registers(true, initial, seen.lowest_raise);
 }
 
 inline void resize_warp(int count, bool increase) {
   Block& block = *self->block;
   Warp& warp = warp_of(*self);
-  const int before = warp.registers ? warp.registers : initial_registers();
-  if (increase ? count < before : count > before)
-    fault(0, "register misuse: %s asks to %s its registers from %d to %d", me(), increase ? "raise" : "lower", before,
-          count);
+  const int before = warp.registers ? warp.registers : register_limit();
+  check_first_raises(count, increase && !warp.registers);
+  if (increase ? count < warp.registers : count > before) fault_registers(increase, before, count);
   while (block.spare_registers < (count - before) * warp_size) wait(Status::needs_registers);
   block.spare_registers -= (count - before) * warp_size;
   warp.registers = count;
@@ -83,7 +100,8 @@ using Matrix = double[max_k][max_n];  // by K, then by M or N
 inline void read_operand(const Operand& operand, const AsyncRead* read, int first, int count, Matrix& values) {
   const u64 bits = operand.descriptor, number = bits >> tile_field & 1023;
   if (!number || number > launch->declarations.size() || bits & 0x000fc000c000c000)
-    fault(0, "bad descriptor: %s gives wgmma %#llx, which is not from matrix_descriptor, or has overflowed", me(), bits);
+    fault(0, "bad descriptor: %s gives wgmma %#llx, which is not from matrix_descriptor, or has overflowed", me(),
+          bits);
   Tile& tile = launch->declarations[number - 1].tiles[self->block->rank];
   char* const start = tile.begin - shared_address(tile.begin) + (bits & 0x3fff) * 16;
   const int leading = (bits >> 16 & 0x3fff) * 16, stride = (bits >> 32 & 0x3fff) * 16;
