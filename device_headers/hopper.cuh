@@ -35,6 +35,13 @@ PT_DEVICE void await_phase(ptr<u64> barrier, int parity) {
       ::"r"(detail::shared_address(barrier)), "r"(parity) : "memory");
 }
 
+// True in the first lane. The whole warp must get here.
+PT_DEVICE bool elect() {
+  int elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.s32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 PT_DEVICE void sync_warp() { __syncwarp(); }
 PT_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 

@@ -115,20 +115,28 @@ class Facts:
     def __init__(self) -> None:
         self._ranges: dict[Expr, Range] = {}
         self._limits: dict[frozenset[tuple[Expr, int]], int] = {}  # a sum of terms is at most this
+        self._fixed: set[Var] = set()
         self._forms: dict[Expr, Linear] = {}
         self._atom_bounds: dict[Expr, Range] = {}
 
     def declare(self, var: Var, low: int, high: int) -> None:
+        if var in self._fixed:
+            return
         new = (low, max(low, high))
         if self._ranges.setdefault(var, new) != new:
             self._ranges[var] = new
             self._forms.clear()
             self._atom_bounds.clear()
 
+    def fix(self, var: Var) -> None:
+        """Keep a variable's range, however it is later defined."""
+        self._fixed.add(var)
+
     def counter(self, name: str, extent: int) -> Var:
         """A new variable that runs from 0 up to `extent`."""
         var = Var(name)
         self.declare(var, 0, extent - 1)
+        self.fix(var)
         return var
 
     def declare_defined(self, stmt: ir.Stmt) -> None:
@@ -162,7 +170,8 @@ class Facts:
         if not limits:
             return self
         narrower = Facts()
-        narrower._ranges, narrower._limits = self._ranges, {**self._limits, **limits}
+        narrower._ranges, narrower._fixed = self._ranges, self._fixed
+        narrower._limits = self._limits | limits
         return narrower
 
     # ------------------------------------------------------------------ ranges

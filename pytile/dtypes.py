@@ -75,7 +75,7 @@ float16 = _define("float16", "float", np.float16, "pt::half")
 bfloat16 = _define("bfloat16", "float", ml_dtypes.bfloat16, "pt::bfloat16")
 float32 = _define("float32", "float", np.float32, "float")
 float64 = _define("float64", "float", np.float64, "double")
-# A float32 in every respect, except that T.gemm rounds such operands to 10 mantissa bits.
+# A float32 in every respect, except that T.gemm uses only the first 10 mantissa bits of such operands.
 tfloat32 = _define("tfloat32", "float", np.float32, "float")
 
 ALL: tuple[DType, ...] = tuple(_BY_NAME.values())

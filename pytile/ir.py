@@ -588,7 +588,7 @@ class Gemm(Stmt):
     """c = (0 if clear else c) + a @ b, summed in `dtypes.accumulator(a, b, c)` and converted once.
 
     The regions are (M, K), (K, N) and (M, N), all constant; `c` is in a fragment. If both
-    operands are tfloat32 they are first rounded to 10 mantissa bits, ties away from zero.
+    operands are tfloat32 their 13 low mantissa bits are ignored, as tensor cores ignore them.
     `clear` is a bool that holds no `Load`. If `asynchronous`, the program leaves the operands
     and `c` alone, but for further GEMMs into `c`, until a `WaitGemms` covers it.
     """

@@ -126,6 +126,14 @@ class Layout:
         slots = [digit for digit in map(moved, self.slots) if digit.axis is not None]
         return Layout.of(shape, list(map(moved, self.threads)), slots)
 
+    def trimmed(self) -> Layout:
+        """Without the outer repeats that a part of a larger tile does not reach."""
+        slots = list(self.slots)
+        for position, (extent, axis, stride) in enumerate(slots):
+            if axis is not None and extent * stride == self.coverage(axis):
+                slots[position] = Digit(min(extent, -(-self.shape[axis] // stride)), axis, stride)
+        return Layout.of(self.shape, self.threads, slots)
+
     def __str__(self) -> str:
         def show(digits: Sequence[Digit]) -> str:
             words = [f"{e} replicas" if a is None else f"{e} on axis {a} by {s}" for e, a, s in digits]

@@ -20,7 +20,7 @@ class Primitive:
 
 
 _HOPPER = """
-    init_barrier publish_barriers expect_bytes arrive arrive_at await_phase sync_warp sync_cluster fence_async
+    init_barrier publish_barriers expect_bytes arrive arrive_at await_phase elect sync_warp sync_cluster fence_async
     load_tile load_tile_multicast store_tile commit_stores wait_stores set_registers store_matrix
     matrix_descriptor wgmma wgmma_fence wgmma_commit wgmma_wait keep
 """
@@ -47,7 +47,6 @@ _TABLE = (
     Primitive("scan_segments", "scan.cuh", warp_wide=True),
     Primitive("load_matrix", "primitives.cuh", warp_wide=True),
     Primitive("pack_word", "primitives.cuh"),
-    Primitive("round_tf32", "primitives.cuh"),
     Primitive("mma", "primitives.cuh", warp_wide=True),
     *(Primitive(name, "hopper.cuh", capability=90) for name in _HOPPER.split()),
 )

@@ -47,16 +47,15 @@ def gemm(a: Window, b: Window, c: Window, clear: bool) -> None:
     total = dtypes.accumulator(a.dtype, b.dtype, c.dtype)
     left, right = a.read(), b.read()
     if a.dtype is b.dtype is dtypes.tfloat32:
-        left, right = _round_tf32(left), _round_tf32(right)
+        left, right = _as_tf32(left), _as_tf32(right)
     result = convert(left, total) @ convert(right, total)
     if not clear:
         result = evaluate("add", (convert(c.read(), total), result), total)
     c.write(convert(result, c.dtype))
 
 
-def _round_tf32(values: Any) -> Any:
-    rounded = (values.view(np.uint32) + np.uint32(0x1000)) & np.uint32(0xFFFFE000)
-    return np.where(np.isnan(values), values, rounded.view(np.float32))
+def _as_tf32(values: Any) -> Any:
+    return (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
 
 
 def warp_call(name: str, operands: Sequence[Any], result: DType, lanes: Lanes) -> Any:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from pytile import ir, visit
+from pytile import dtypes, ir, visit
 from pytile.errors import Loc
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.layout import Layout
 from pytile.lower.context import Context
+from pytile.target import WARP
 
 MAX_UNROLLED_SLOTS = 256  # a thread has 255 registers; beyond that, unrolling only costs compile time
 
@@ -69,6 +70,13 @@ def guarded(stmt: Stmt, condition: Expr) -> Body:
             ir.Let(stmt.result, ir.Load(cell, ()), loc=stmt.loc),
         )
     return (ir.If(condition, (stmt,), loc=stmt.loc),)
+
+
+def warp_index(ctx: Context) -> tuple[Var, Stmt]:
+    """The warp's number, by way of a shuffle, after which ptxas keeps what follows from it in uniform registers."""
+    warp = ctx.facts.counter("warp", ctx.threads // WARP)
+    operands = ir.const(-1, dtypes.uint32), ctx.thread // WARP, ir.ZERO, ir.const(WARP)
+    return warp, ir.Call("shuffle", operands, warp)
 
 
 def trip_count(loop: ir.For) -> Expr:

@@ -39,7 +39,7 @@ def _leaves_unevenly(body: Body, ctx: Context) -> bool:
     return False
 
 
-def _is_first_thread(branch: Stmt, ctx: Context) -> bool:
+def is_first_thread(branch: Stmt, ctx: Context) -> bool:
     """Whether a statement is a branch that the first thread takes, and no other."""
     if not isinstance(branch, ir.If) or branch.otherwise:
         return False
@@ -91,7 +91,7 @@ def _check(body: Body, ctx: Context, parted_at: Stmt | None) -> None:
         if isinstance(stmt, ir.Role):
             _check(stmt.body, ctx.teams[stmt.first], None)
             continue
-        if parted_at and isinstance(stmt, ir.BulkLoad) and _is_first_thread(parted_at, ctx):
+        if parted_at and isinstance(stmt, ir.BulkLoad) and is_first_thread(parted_at, ctx):
             continue
         if parted_at and (needs_all or isinstance(stmt, ir.BLOCK_WIDE)):
             where = f" on line {parted_at.loc.line}" if parted_at.loc else ""

@@ -62,24 +62,27 @@ class Cut(NamedTuple):
 
     box: tuple[int, ...]
     counts: tuple[int, ...]
+    shared_along: int  # the span whose boxes a cluster's blocks share out
 
 
 def _cut(tile: Region, layout: Panels, parts: int, ctx: Context) -> Cut | None:
-    """The boxes under a layout, with the first span in at least `parts`; None if they are not legal."""
+    """The boxes under a layout, to be shared among `parts` blocks; None if they are not legal."""
     extents = [ir.static(extent) or 0 for extent in tile.shape]
     box, rank = [*extents[:-1], layout.width], len(tile.buffer.shape)
     if layout.width < layout.columns:  # a box stays within one matrix
         box[:-1] = [extent if span.axis == rank - 2 else 1 for extent, span in zip(box[:-1], tile.spans, strict=False)]
+    shared_along = len(box) - 1 if extents[-1] // box[-1] % parts == 0 else 0
     if len(box) > 1 and box[0] > 1:
-        box[0] = max(n for n in range(1, _MAX_EXTENT + 1) if box[0] % (n * parts) == 0) if box[0] % parts == 0 else 0
+        least = 1 if shared_along else parts
+        box[0] = max((n for n in range(1, _MAX_EXTENT + 1) if box[0] % (n * least) == 0), default=0)
     if not all(0 < extent <= _MAX_EXTENT for extent in box):
         return None
-    cut = Cut(tuple(box), tuple(extent // size for extent, size in zip(extents, box, strict=True)))
+    cut = Cut(tuple(box), tuple(extent // size for extent, size in zip(extents, box, strict=True)), shared_along)
     numbers = [ctx.facts.counter("box", count) for count in cut.counts]
     corner = tile.at([number * size for number, size in zip(numbers, box, strict=True)])
     start = ctx.facts.linear(layout.start(dense_offset(tile.buffer, corner, ctx))).content * layout.itemsize
     aligned = start % (8 * layout.span or BANK_ROW_BYTES) == 0
-    return cut if aligned and math.prod(cut.counts) <= _MAX_BOXES and cut.counts[0] % parts == 0 else None
+    return cut if aligned and math.prod(cut.counts) <= _MAX_BOXES and cut.counts[shared_along] % parts == 0 else None
 
 
 def legal_layouts(src: Region, dst: Region, ctx: Context, parts: int = 1) -> list[Panels] | str:
@@ -177,8 +180,9 @@ def _transfer(copy: ir.BulkLoad | ir.BulkStore, ctx: Context) -> Iterable[Stmt]:
 
     def boxes(numbers: tuple[Expr, ...]) -> Body:
         if len(numbers) < len(cut.counts):
-            count = cut.counts[len(numbers)] // (1 if numbers else parts)
-            own = 0 if numbers else ctx.kernel.blocks[0] % parts * count
+            sharers = parts if len(numbers) == cut.shared_along else 1
+            count = cut.counts[len(numbers)] // sharers
+            own = ctx.kernel.blocks[0] % sharers * count
             return build.repeat(ctx, "box", count, lambda number: boxes((*numbers, number + own)))
         corner = [number * size for number, size in zip(numbers, cut.box, strict=True)]
         start = ir.Address(
@@ -190,7 +194,7 @@ def _transfer(copy: ir.BulkLoad | ir.BulkStore, ctx: Context) -> Iterable[Stmt]:
         name, blocks = ("load_tile_multicast", [ir.const(2**parts - 1)]) if parts > 1 else ("load_tile", [])
         return (ir.Call(name, (start, tensor_map, pointer(copy.signals, copy.index), *blocks, *at)),)
 
-    ctx.remark(copy.loc, f"copies `{tile.buffer.name}` with TMA, in {math.prod(cut.counts)} boxes of {list(cut.box)}")
+    ctx.remark(copy.loc, f"copies `{tile.buffer.name}` with TMA: {math.prod(cut.counts)} x box {list(cut.box)}")
     if isinstance(copy, ir.BulkLoad):
         size = math.prod(cut.box) * math.prod(cut.counts) * layout.itemsize
         yield ir.Call("expect_bytes", (pointer(copy.signals, copy.index), ir.const(size)))

@@ -123,11 +123,11 @@ def _pin(region: Region, layout: Layout, ctx: Context) -> bool:
 
 def _multiply_add(gemm: ir.Gemm, ctx: Context) -> Iterator[Stmt]:
     c: Buffer = gemm.c.buffer
-    rounds = gemm.a.buffer.dtype is gemm.b.buffer.dtype is dtypes.tfloat32
+    is_tf32 = gemm.a.buffer.dtype is gemm.b.buffer.dtype is dtypes.tfloat32
 
     def element(region: Region, *point: Expr) -> Expr:
         value: Expr = ir.Load(region.buffer, region.at(point))
-        return ir.cast(_round_tf32(value) if rounds else value, c.dtype)
+        return ir.cast(_as_tf32(value) if is_tf32 else value, c.dtype)
 
     def step(k: Expr) -> Body:
         def update(at: tuple[Expr, ...]) -> Body:
@@ -141,8 +141,7 @@ def _multiply_add(gemm: ir.Gemm, ctx: Context) -> Iterator[Stmt]:
     yield from build.repeat(ctx, "k", ir.static(gemm.a.shape[1]) or 0, step, "batched")
 
 
-def _round_tf32(value: Expr) -> Expr:
-    value = ir.cast(value, dtypes.float32)
-    bits = ir.op("add", ir.op("reinterpret", value, dtype=dtypes.uint32), ir.const(0x1000, dtypes.uint32))
-    rounded = ir.op("reinterpret", ir.op("bitand", bits, ir.const(~0x1FFF, dtypes.uint32)), dtype=dtypes.float32)
-    return ir.op("select", ir.op("isnan", value), value, rounded)
+def _as_tf32(value: Expr) -> Expr:
+    """Without the 13 low bits, which tensor cores ignore."""
+    bits = ir.op("reinterpret", value, dtype=dtypes.uint32)
+    return ir.op("reinterpret", ir.op("bitand", bits, ir.const(~0x1FFF, dtypes.uint32)), dtype=dtypes.float32)

@@ -39,6 +39,7 @@ class Site(NamedTuple):
     loop: ir.Parallel
     shape: tuple[int, ...]
     links: list[Link]
+    windows: list[Link]  # the same, but for constant offsets
     may_replicate: bool
 
 
@@ -99,7 +100,15 @@ def _site(loop: ir.Parallel, ctx: Context) -> Site | None:
     stored = [access.buffer for access in accesses if access.writes and access.buffer.in_memory]
     sees_effects = any(a.reads and not a.atomic and ctx.may_alias(a.buffer, b) for a in accesses for b in stored)
     sees_effects |= any(isinstance(stmt, ir.Atomic) and stmt.result is not None for stmt in visit.walk(loop.body))
-    return Site(loop, tuple(shape), links, not (sees_effects and any(access.writes for access in on_fragments)))
+    windows = [found for access in on_fragments if (found := link(_unshifted(access, ctx), loop))]
+    return Site(
+        loop, tuple(shape), links, windows, not (sees_effects and any(access.writes for access in on_fragments))
+    )
+
+
+def _unshifted(access: Access, ctx: Context) -> Access:
+    forms = [(ctx.facts.linear(index), index) for index in access.indices or ()]
+    return access._replace(indices=tuple(form._replace(constant=0).atom or index for form, index in forms))
 
 
 class _Solver:
@@ -110,7 +119,7 @@ class _Solver:
         self.folded = {site.loop.fold[0] for site in sites if site.loop.fold}
         self.users: dict[Buffer, list[Site]] = {}
         for site in self.sites:
-            for fragment in dict.fromkeys(found.fragment for found in site.links):
+            for fragment in dict.fromkeys(found.fragment for found in site.links + site.windows):
                 self.users.setdefault(fragment, []).append(site)
 
     def solve(self) -> dict[Stmt, Layout]:
@@ -146,10 +155,10 @@ class _Solver:
 
     def inherit(self, site: Site) -> Layout | None:
         moving = {axis for axis, extent in enumerate(site.shape) if extent > 1}
-        for fragment, axes, _ in site.links:
+        for fragment, axes, _ in site.links + site.windows:
             held = self.ctx.layouts.get(fragment)
             if held and moving <= axes.keys() and all(site.shape[a] <= held.shape[b] for a, b in axes.items()):
-                inherited = held.project(site.shape, {b: a for a, b in axes.items()})
+                inherited = held.project(site.shape, {b: a for a, b in axes.items()}).trimmed()
                 if site.may_replicate or inherited.replicas == 1:
                     return inherited
         return None

@@ -34,6 +34,9 @@ def inline_indices(body: Body, ctx: Context) -> Body:
     def block(stmts: Body, keep_names: bool) -> Iterator[Stmt]:
         for stmt in stmts:
             stmt = visit.map_operands(stmt, lambda expr: facts.simplify(visit.substitute(expr, values)))
+            if keep_names and isinstance(stmt, ir.Let):
+                divisions, stmt = _divisions_named(stmt, ctx)
+                yield from divisions
             facts.declare_defined(stmt)
             if isinstance(stmt, ir.Let) and _is_small_index(stmt.value):
                 values[stmt.var] = stmt.value
@@ -65,6 +68,22 @@ def _aligned_pitches(body: Body, ctx: Context) -> dict[Expr, Expr]:
                 if not isinstance(pitch, ir.Const) and ctx.facts.linear(pitch).content % unit:
                     units[pitch] = max(unit, units.get(pitch, 1))
     return {pitch: pitch // unit * unit for pitch, unit in units.items()}
+
+
+def _divisions_named(let: ir.Let, ctx: Context) -> tuple[list[Stmt], ir.Let]:
+    """Bind the divisions by run-time values on their own. They are too dear to repeat, and hide nothing of use."""
+    bindings: list[Stmt] = []
+
+    def bind(node: Expr) -> Expr:
+        if not (isinstance(node, ir.Op) and node.name in ("floordiv", "mod") and is_index(node.dtype)):
+            return node
+        if isinstance(node.args[1], ir.Const) or not visit.is_pure(node):
+            return node
+        bindings.append(binding := ir.Let(Var(let.var.name, node.dtype), node, loc=let.loc))
+        ctx.facts.declare_defined(binding)
+        return binding.var
+
+    return bindings, visit.map_operands(let, lambda value: visit.transform(value, bind))
 
 
 def _is_small_index(value: Expr) -> bool:

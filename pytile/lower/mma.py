@@ -119,17 +119,8 @@ class _Operand:
         """Put the words of some tiles, four at most, into `to` from word `at` on."""
         count = tiles * self.words
         if self.transposed is None or is_tail:
-            loads = build.repeat(self.ctx, "word", count, lambda n: self.gather(to, at + n, tile, n, step))
-        else:
-            loads = self.ldmatrix(to, at, tile, count, step)
-        if self.dtype is not dtypes.tfloat32:
-            return loads
-
-        def rounding(n: Expr) -> Body:
-            rounded = Var("rounded", dtypes.uint32)
-            return ir.Call("round_tf32", (ir.Load(to, (at + n,)),), rounded), ir.Store(to, (at + n,), rounded)
-
-        return loads + build.repeat(self.ctx, "word", count, rounding)
+            return build.repeat(self.ctx, "word", count, lambda n: self.gather(to, at + n, tile, n, step))
+        return self.ldmatrix(to, at, tile, count, step)
 
     def corner(self, tile: Expr, number: Expr, step: Expr) -> tuple[Expr, Expr]:
         """Where the 8 rows by 16 bytes of word `number`, counted from `tile`, begin."""

@@ -14,10 +14,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import wraps
 
-from pytile import ir, visit
+from pytile import dtypes, ir, visit
 from pytile.errors import CompileError
-from pytile.ir import Body, Buffer, Stmt
+from pytile.ir import Body, Buffer, Stmt, Var
+from pytile.lower import build
 from pytile.lower.context import Context
+from pytile.lower.divergence import is_first_thread
+from pytile.target import WARP
 
 Pass = Callable[[Body, Context], Body]
 _MEETING = 15  # the named barrier at which all roles meet
@@ -65,6 +68,15 @@ def separate_roles(body: Body, ctx: Context) -> Body:
         ir.Role(first, last - first, visit.rewrite(held + section, seen_by(first)), loc=roles.get(first, meeting).loc)
         for first, last in zip(edges, edges[1:], strict=False)
     ]
+    private = [
+        stmt
+        for stmt in before
+        if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "local" and stmt.buffer not in _accessed(body[end:])
+    ]
+    teams = [replace(team, body=_with_own_locals(team.body, private, ctx)) for team in teams]
+    before = [
+        replace(stmt, zeroed=True) if isinstance(stmt, ir.Allocate) and stmt in private else stmt for stmt in before
+    ]
     allocations = [stmt for stmt in lasting if isinstance(stmt, ir.Allocate)]
     after = (
         [ir.Barrier(loc=body[end].loc), *(s for s in lasting if isinstance(s, ir.Let)), *body[end:]]
@@ -77,6 +89,20 @@ def separate_roles(body: Body, ctx: Context) -> Body:
         ctx.team(team.first, team.count).foreign = _accessed(stmt for stmt in result if stmt is not team)
     ctx.foreign = _accessed(teams)
     return result
+
+
+def _with_own_locals(body: Body, outer: list[ir.Allocate], ctx: Context) -> Body:
+    """Give a role copies of the locals that it writes: what one role does to a counter says nothing of another's."""
+    written = visit.written(body)
+    copies = {stmt.buffer: replace(stmt.buffer) for stmt in outer if stmt.buffer in written}
+
+    def fill(old: Buffer, at: tuple[ir.Expr, ...]) -> Body:
+        if len(at) == len(old.shape):
+            return (ir.Store(copies[old], at, ir.Load(old, at)),)
+        return build.repeat(ctx, "i", old.extents[len(at)], lambda index: fill(old, (*at, index)))
+
+    start = [stmt for old, new in copies.items() for stmt in (ir.Allocate(new), *fill(old, ()))]
+    return (*start, *visit.redirect(body, lambda buffer, at: (copies.get(buffer, buffer), at)))
 
 
 def _accessed(body: Iterable[Stmt]) -> frozenset[Buffer]:
@@ -153,20 +179,33 @@ def in_each_role(run: Pass) -> Pass:
 
 def open_roles(body: Body, ctx: Context) -> Body:
     """The roles become the branches of one if-else chain, which is what setmaxnreg needs."""
+    roles = [stmt for stmt in body if isinstance(stmt, ir.Role)]
+    if not roles:
+        return body
+    warp, find_warp = build.warp_index(ctx)
 
-    def chain(roles: list[ir.Role]) -> Iterator[Stmt]:
-        role, team = roles[0], ctx.teams[roles[0].first]
+    def own_code(role: ir.Role) -> Iterator[Stmt]:
+        team = ctx.teams[role.first]
 
         def name_barrier(stmt: Stmt) -> Iterable[Stmt] | None:
             if not isinstance(stmt, ir.Barrier):
                 return None
-            return (replace(stmt, team=(_MEETING, ctx.threads) if stmt.team else (len(roles), role.count)),)
+            return (replace(stmt, team=(_MEETING, ctx.threads) if stmt.team else (roles.index(role) + 1, role.count)),)
 
-        own = (ir.Let(team.thread, ctx.thread - role.first), *visit.rewrite(role.body, name_barrier))
-        if len(roles) == 1:
-            yield from own
-        else:
-            yield ir.If(ir.less(ctx.thread, role.first + role.count), own, tuple(chain(roles[1:])), loc=role.loc)
+        yield ir.Let(team.thread, ctx.thread - role.first)
+        for stmt in visit.rewrite(role.body, name_barrier):
+            loads = any(isinstance(inner, ir.Call) and inner.name == "expect_bytes" for inner in visit.walk([stmt]))
+            if loads and isinstance(stmt, ir.If) and is_first_thread(stmt, team):
+                # Only after an election does ptxas know that one lane is left, and issue TMA without a loop over lanes.
+                elected = Var("elected", dtypes.bool_)
+                alone = visit.map_exprs(stmt.then, lambda expr: visit.substitute(expr, {team.thread: ir.ZERO}))
+                election = ir.Call("elect", result=elected), ir.If(elected, alone)
+                stmt = ir.If(ir.equal(warp, role.first // WARP), election, loc=stmt.loc)
+            yield stmt
 
-    roles = [stmt for stmt in body if isinstance(stmt, ir.Role)]
-    return visit.rewrite(body, lambda stmt: chain(roles) if stmt in roles[:1] else () if stmt in roles else (stmt,))
+    chain = tuple(own_code(roles[-1]))
+    for role in reversed(roles[:-1]):
+        chain = (ir.If(ir.less(warp, (role.first + role.count) // WARP), tuple(own_code(role)), chain, loc=role.loc),)
+    return visit.rewrite(
+        body, lambda stmt: (find_warp, *chain) if stmt is roles[0] else () if stmt in roles else (stmt,)
+    )

@@ -75,8 +75,11 @@ def _counted(loop: ir.For, facts: Facts) -> Body:
     dtype = dtypes.int32 if fits(facts.bounds(trips), dtypes.int32) else dtypes.int64
     count = Var("trip", dtype)
     value = ir.Let(loop.var, ir.cast(loop.start + count * loop.step, loop.var.dtype), loc=loop.loc)
-    first, last, one = ir.const(0, dtype), ir.cast(trips, dtype), ir.const(1, dtype)
-    return (replace(loop, var=count, start=first, stop=last, step=one, body=(value, *loop.body)),)
+    first, last, one = ir.const(0, dtype), Var("trips", dtype), ir.const(1, dtype)
+    facts.declare_defined(loop)
+    facts.fix(loop.var)
+    counted = replace(loop, var=count, start=first, stop=last, step=one, body=(value, *loop.body))
+    return ir.Let(last, ir.cast(trips, dtype), loc=loop.loc), counted
 
 
 def _prune(body: Body, used: set[Var | Buffer]) -> Body:

@@ -102,6 +102,8 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
     gemms = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Gemm) and stmt.asynchronous]
     operands = {region.buffer: None for gemm in gemms for region in (gemm.a, gemm.b) if region.buffer.in_memory}
 
+    warp, find_warp = build.warp_index(ctx)
+
     def block(stmts: Body, in_scope: list[Buffer]) -> Iterator[Stmt]:
         started: list[Buffer] = []
         for stmt in stmts:
@@ -109,14 +111,14 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
                 in_scope = [*in_scope, stmt.buffer]
             if isinstance(stmt, ir.Gemm):
                 started += [stmt.c.buffer] if stmt.asynchronous else []
-                yield ir.Phase(tuple(_expand(stmt, ctx)), loc=stmt.loc)
+                yield ir.Phase(tuple(_expand(stmt, warp, ctx)), loc=stmt.loc)
             elif isinstance(stmt, ir.WaitGemms) and gemms:
                 running = started[-stmt.pending :] if stmt.pending else []
                 yield replace(stmt, operands=tuple(operands), results=tuple(c for c in in_scope if c not in running))
             elif not isinstance(stmt, ir.WaitGemms):
                 yield visit.map_bodies(stmt, lambda inner, outer=in_scope: block(inner, outer))  # type: ignore[misc]
 
-    return tuple(block(body, [])) if visit.contains(body, (ir.Gemm, ir.WaitGemms)) else body
+    return (*([find_warp] if visit.contains(body, ir.Gemm) else []), *block(body, []))
 
 
 def _keep(registers: Buffer) -> Stmt:
@@ -138,12 +140,12 @@ def _descriptor(region: Region, side: int, outer: Expr, k: Expr, ctx: Context) -
     )
 
 
-def _expand(gemm: ir.Gemm, ctx: Context) -> Iterator[Stmt]:
+def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> Iterator[Stmt]:
     assert gemm.plan is not None
     (m, n, k), (warps, across), sums = _extents(gemm), gemm.plan.grid, ctx.flat(gemm.c.buffer)
     down, dtype, in_registers = warps // 4, gemm.a.buffer.dtype, gemm.a.buffer.scope == "fragment"
     rows, columns, depth = m // (_ROWS * down), n // across, _DEPTH_BYTES // dtype.bytes
-    width, steps, group = _instruction_columns(columns, gemm), k // depth, ctx.thread // WARPGROUP
+    width, steps, group = _instruction_columns(columns, gemm), k // depth, warp // 4
     words = ir.on_chip("a_words", dtypes.uint32, [rows * steps * 4], "local")
     ctx.remark(gemm.loc, f"wgmma m64n{width}k{depth} on {down} x {across} warpgroups")
 

@@ -7,10 +7,12 @@ import operator
 from typing import Any, NamedTuple
 
 import pytile.language as T
+from pytile import backends
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.runtime import arrays
 from pytile.runtime.arrays import Array
+from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS
 
 REMEMBERED_SHAPES = 1024  # whose kernels a call finds without planning again
 
@@ -27,6 +29,19 @@ def dense(value: object, name: str) -> Array:
 
 def empty_like(array: Array, shape: tuple[int, ...] | None = None, dtype: DType | None = None) -> Array:
     return array.library.allocate(array.shape if shape is None else shape, dtype or array.dtype, array.device)
+
+
+def hopper_multiprocessors(*operands: Array) -> int:
+    """How many multiprocessors there are, if kernels built on TMA and wgmma can serve these arrays; else 0."""
+    backend = backends.choose(operands[0].device)
+
+    def suits(array: Array) -> bool:
+        offsets = array.address, array.shape[-1] * array.dtype.bytes
+        return 0 < array.size < WIDE_ELEMENTS and not any(offset % VECTOR_BYTES for offset in offsets)
+
+    apart = len({array.device for array in operands}) > 1  # which the plain kernel will report
+    usable = backend.name != "interpret" and backend.target.has_wgmma and all(map(suits, operands)) and not apart
+    return backend.multiprocessors if usable else 0
 
 
 def require_float(array: Array, name: str) -> None:

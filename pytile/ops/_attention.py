@@ -11,7 +11,8 @@ from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.jit import compile
-from pytile.ops._arrays import dense, empty_like, require_flag
+from pytile.ops import _attention_hopper as hopper
+from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
 
 _DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 _MAX_SLICE = 256  # a larger head is taken in slices
@@ -44,11 +45,13 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
     if values.shape != keys.shape:
         raise ArgumentError(f"`v` must have the shape of `k`, {keys.shape}, not {values.shape}")
     out, causal = empty_like(queries), require_flag(causal, "causal")
-    if out.size:
-        run = attention_kernel(
-            queries.dtype, size, heads // key_heads, causal, choose_plan(length, size, queries.dtype)
-        )
-        run(*(array.value.reshape(batch * array.shape[1], *array.shape[2:]) for array in (queries, keys, values, out)))
+    flat = [array.value.reshape(batch * array.shape[1], *array.shape[2:]) for array in (queries, keys, values, out)]
+    suits_wgmma = out.dtype.bytes == 2 and size <= hopper.MAX_SIZE
+    if suits_wgmma and (multiprocessors := hopper_multiprocessors(queries, keys, values, out)):
+        run = hopper.attention_kernel(out.dtype, size, heads // key_heads, causal, hopper.choose_plan(size, causal))
+        run(*flat, min(multiprocessors, hopper.work_items(batch * heads, length, causal)))
+    elif out.size:
+        attention_kernel(out.dtype, size, heads // key_heads, causal, choose_plan(length, size, out.dtype))(*flat)
     return out.value
 
 

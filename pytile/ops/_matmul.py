@@ -9,7 +9,8 @@ from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.jit import kernel
-from pytile.ops._arrays import dense, empty_like, require_flag
+from pytile.ops import _matmul_hopper as hopper
+from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
 from pytile.runtime import arrays
 from pytile.runtime.arrays import Array
 
@@ -33,7 +34,7 @@ def matmul(a: Any, b: Any, *, tf32: bool = False) -> Any:
     """a @ b for two matrices of one dtype. A transposed view is read in place.
 
     Sums are carried in float32 or wider. 8-bit integers give int32, and 8-bit floats float32.
-    float32 is multiplied exactly, unless `tf32` lets tensor cores round it to 10 mantissa bits.
+    float32 is multiplied exactly, unless `tf32` lets tensor cores take only its first 10 mantissa bits.
     """
     (left, turn_a), (right, turn_b) = _matrix(a, "a"), _matrix(b, "b")
     (m, k), (depth, n) = left.shape[:: -1 if turn_a else 1], right.shape[:: -1 if turn_b else 1]
@@ -43,7 +44,12 @@ def matmul(a: Any, b: Any, *, tf32: bool = False) -> Any:
         raise ArgumentError(f"`b` must be {left.dtype} with {k} rows, to match `a`, not {right.dtype} with {depth}")
     held = dtypes.tfloat32 if require_flag(tf32, "tf32") and left.dtype is dtypes.float32 else left.dtype
     c = empty_like(left, (m, n), _RESULTS[left.dtype])
-    if c.size:
+    # wgmma reads only 16-bit operands across K.
+    suits_wgmma = held.bytes == 2 or ((held.bytes == 1 or held is dtypes.tfloat32) and turn_b and not turn_a)
+    if suits_wgmma and (multiprocessors := hopper_multiprocessors(left, right, c)):
+        run, blocks = hopper.kernel_for(m, n, held, c.dtype, turn_a, turn_b, multiprocessors)
+        run(left.value, right.value, c.value, blocks)
+    elif c.size:
         matmul_kernel(held, c.dtype, turn_a, turn_b, choose_plan(m, n, held))(left.value, right.value, c.value)
     return c.value
 

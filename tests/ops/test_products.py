@@ -28,8 +28,8 @@ def test_matmul(backend, m, n, k, dtype, result, order):
     assert_array_equal(got, (a @ b).astype(result))
 
 
-def test_float32_is_rounded_only_when_asked(backend):
-    a, identity = np.full((16, 16), 1 + 2.0**-12, "float32"), np.eye(16, dtype="float32")
+def test_float32_is_shortened_only_when_asked(backend):
+    a, identity = np.full((16, 16), 1 + 3 * 2.0**-12, "float32"), np.eye(16, dtype="float32")
     assert_array_equal(pytile.ops.matmul(a, identity), a)
     assert_array_equal(pytile.ops.matmul(a, identity, tf32=True), np.ones_like(a))
 

@@ -73,9 +73,9 @@ def test_each_dtypes_instruction(a, b, result, instruction):
         assert "mma" not in kernel.get_ptx()
 
 
-@pytest.mark.parametrize("dtype, want", [("float32", 1 + 2**-11), ("tfloat32", 1 + 2**-10)])
-def test_float32_is_rounded_only_when_asked(backend, dtype, want):
-    a, b = np.full((16, 8), 1 + 2**-11, "float32"), np.eye(8, dtype="float32")
+@pytest.mark.parametrize("dtype, want", [("float32", 1 + 3 * 2**-11), ("tfloat32", 1 + 2**-10)])
+def test_float32_is_shortened_only_when_asked(backend, dtype, want):
+    a, b = np.full((16, 8), 1 + 3 * 2**-11, "float32"), np.eye(8, dtype="float32")
     assert_array_equal(call(portable(one_gemm(16, 8, 8, dtype)), a, b, np.zeros((16, 8), "float32")), want)
 
 

@@ -1,0 +1,124 @@
+"""Matrix products on sm_90a, with the roles written out.
+
+A persistent block has one thread that loads and two warpgroups that multiply. The loads run on into
+the next tile while the results leave through stmatrix and TMA. The blocks of a cluster take tiles
+one above another, and each fetches half of their common operand for both.
+"""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import pytile.language as T
+from pytile import dtypes
+from pytile.dtypes import DType
+from pytile.jit import kernel
+from pytile.ops._arrays import REMEMBERED_SHAPES
+from pytile.target import TARGETS
+
+_DEPTH_BYTES = 128  # of a tile along K: one row of the widest swizzle
+_SHARED_BYTES = TARGETS["sm_90a"].shared_bytes - 1024
+_MAX_STAGES = 8
+# Tiles, with the time that each takes for a given product against the first. Smaller ones load more per product.
+_TILES = {(128, 256): 1.0, (128, 192): 1.04, (128, 128): 1.15, (128, 64): 1.6, (64, 128): 1.6, (64, 64): 2.2}
+
+
+class Plan(NamedTuple):
+    rows: int
+    columns: int
+    cluster: int
+    parts: int = 1  # in which a result leaves, so that its tile takes less room from the stages
+    group: int = 8  # rows of tiles that are walked together
+
+
+@lru_cache(REMEMBERED_SHAPES)
+def kernel_for(m: int, n: int, dtype: DType, result: DType, turn_a: bool, turn_b: bool, multiprocessors: int) -> Any:
+    """The kernel, and the number of blocks to launch."""
+    plan = choose_plan(m, n, result, multiprocessors)
+    return matmul_kernel(dtype, result, turn_a, turn_b, plan), block_count(m, n, plan, multiprocessors)
+
+
+def choose_plan(m: int, n: int, result: DType, multiprocessors: int) -> Plan:
+    def time(tile: tuple[int, int]) -> float:
+        waves = T.ceildiv(T.ceildiv(m, tile[0]) * T.ceildiv(n, tile[1]), multiprocessors)
+        return waves * tile[0] * tile[1] * _TILES[tile]
+
+    rows, columns = min(_TILES, key=time)
+    cluster = 2 if T.ceildiv(m, rows) % 2 == 0 else 1
+    return Plan(rows, columns, cluster, parts=max(1, rows * columns * result.bytes // 32768) if columns != 192 else 3)
+
+
+def block_count(m: int, n: int, plan: Plan, multiprocessors: int) -> int:
+    clusters = T.ceildiv(m, plan.rows * plan.cluster) * T.ceildiv(n, plan.columns)
+    return min(clusters, max(1, multiprocessors // plan.cluster)) * plan.cluster
+
+
+@kernel
+def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan: Plan) -> Any:
+    m, n, k = T.dynamic("m"), T.dynamic("n"), T.dynamic("k")
+    order_a, order_b = slice(None, None, -1 if turn_a else 1), slice(None, None, -1 if turn_b else 1)
+    left, right, product = T.Tensor((m, k)[order_a], dtype), T.Tensor((k, n)[order_b], dtype), T.Tensor((m, n), result)
+    rows, columns, cluster, parts, group = plan
+    depth, width = _DEPTH_BYTES // dtype.bytes, columns // parts
+    stages = min(_MAX_STAGES, (_SHARED_BYTES - rows * width * result.bytes) // ((rows + columns) * _DEPTH_BYTES))
+
+    @T.prim_func
+    def matmul(a: left, b: right, c: product, blocks: T.int32) -> None:
+        steps, grid = T.ceildiv(k, depth), [T.ceildiv(m, rows * cluster), T.ceildiv(n, columns)]
+        with T.Kernel(blocks, threads=384, cluster_dims=cluster) as block:
+            a_tiles = T.alloc_shared((stages, *(rows, depth)[order_a]), dtype)
+            b_tiles = T.alloc_shared((stages, *(depth, columns)[order_b]), dtype)
+            full, empty = T.alloc_barrier([1] * stages), T.alloc_barrier([8 * cluster] * stages)
+            turn = T.alloc_var(T.int32)  # counts the steps through two rounds of the stages: a stage, and a parity
+            thread = T.get_thread_binding()
+
+            with T.ws(0):
+                T.set_max_nreg(40, 0)
+                if thread == 0:
+                    for down, across in T.Persistent(grid, blocks // cluster, block // cluster, group):
+                        top = (down * cluster + block % cluster) * rows
+                        for step in range(steps):
+                            stage = turn % stages
+                            T.barrier_wait(empty[stage], turn // stages + 1)
+                            from_a, from_b = (top, step * depth)[order_a], (step * depth, across * columns)[order_b]
+                            T.tma_copy(a[from_a], a_tiles[stage, :, :], barrier=full[stage])
+                            T.tma_copy(b[from_b], b_tiles[stage, :, :], barrier=full[stage], multicast=cluster > 1)
+                            T.barrier_arrive(full[stage])
+                            turn = (turn + 1) % (2 * stages)
+
+            with T.ws(1, 2):
+                T.set_max_nreg(232, 1)
+                sums = T.alloc_fragment((rows, columns), dtypes.accumulator(dtype, result))
+                c_tile = T.alloc_shared((rows, width), result)
+                for down, across in T.Persistent(grid, blocks // cluster, block // cluster, group):
+                    for step in range(steps):
+                        stage = turn % stages
+                        T.barrier_wait(full[stage], turn // stages)
+                        T.wgmma_gemm(
+                            a_tiles[stage, :, :], b_tiles[stage, :, :], sums, turn_a, turn_b, clear_accum=step == 0
+                        )
+                        T.wait_wgmma(1)
+                        if step > 0:
+                            _release(empty[(turn + stages - 1) % stages], cluster)
+                        turn = (turn + 1) % (2 * stages)
+                    T.wait_wgmma(0)
+                    _release(empty[(turn + stages - 1) % stages], cluster)
+                    # TMA stores cannot start at a negative index, and T.max is the proof that these do not.
+                    top, start = (
+                        T.max((down * cluster + block % cluster) * rows, 0),
+                        T.clamp(across, 0, grid[1]) * columns,
+                    )
+                    for part in list(range(parts)):
+                        T.copy(sums[:, part * width : (part + 1) * width], c_tile)
+                        T.copy(c_tile, c[top, start + part * width])
+
+    return matmul
+
+
+@T.macro
+def _release(empty: Any, cluster: int) -> None:
+    """Each warp tells each block of the cluster that it has read a stage."""
+    lane = T.get_thread_binding() % 32
+    if lane < cluster:
+        T.barrier_arrive(empty, cta_id=lane if cluster > 1 else None)
