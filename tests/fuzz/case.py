@@ -35,7 +35,7 @@ FAST_PATHS = {
     "vector access": r"\bpt::(load|store|copy)\w*<",
     "ldmatrix": "pt::load_matrix",
 }
-_HOPPER_PATHS = {"wgmma": "^wgmma m64", "TMA": r"pt::(tma|\w*bulk|\w*tensor)\w*[<(]"}
+_HOPPER_PATHS = {"wgmma": "^wgmma m64", "TMA": "^copies .* with TMA", "producer warp": "^a producer warp"}
 
 
 _LIMITS = re.compile("needs a temporary tile|bytes of shared memory")
