@@ -6,6 +6,7 @@ layout stays unless another is better. A tile of the copy engine or of wgmma has
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from operator import xor
@@ -63,7 +64,9 @@ def _candidates(buffer: Buffer) -> Iterator[Swizzle]:
         pitch = buffer.extents[-1] & -buffer.extents[-1]
         for unit_bytes in (VECTOR_BYTES, 2 * VECTOR_BYTES, max(4, buffer.dtype.bytes)):
             unit = unit_bytes // buffer.dtype.bytes
-            for period in dict.fromkeys(max(line, pitch << n) for n in range(4)):
+            # The last suits rows whose length is no power of two: it is where they next begin a line.
+            periods = [*(max(line, pitch << n) for n in range(4)), math.lcm(line, buffer.extents[-1])]
+            for period in dict.fromkeys(periods):
                 yield Swizzle(unit, line // unit, period)
 
 

@@ -69,6 +69,11 @@ class Context:
         """Whether the program's own meaning lets two buffers share memory."""
         return a.storage is b.storage or (self.aliased and a.scope == b.scope == "global")
 
+    def may_change(self, buffer: Buffer, written: set[Buffer]) -> bool:
+        """Whether a buffer may alias any of the storage that `visit.written` gave."""
+        overlaps = self.aliased and buffer.scope == "global"
+        return buffer.storage in written or (overlaps and any(other.scope == "global" for other in written))
+
     def flat(self, buffer: Buffer) -> Buffer:
         """A buffer as thread IR sees it: one axis, or none for a scalar. For a fragment, a thread's registers."""
         if buffer in self.origins:

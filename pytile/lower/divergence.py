@@ -9,7 +9,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from pytile import dtypes, ir, visit
@@ -19,15 +19,34 @@ from pytile.lower.build import guarded
 from pytile.lower.context import Context
 from pytile.target import WARP
 
+_ALWAYS = object()  # a cause of variation that needs no cause itself
+
 
 def varies(ctx: Context, *exprs: Expr) -> bool:
-    return any((n.buffer if type(n) is ir.Load else n) in ctx.varying for n in visit.nodes(*exprs))
+    return not ctx.varying.isdisjoint(_sources(*exprs))
+
+
+def _sources(*exprs: Expr) -> list[object]:
+    return [node.buffer if type(node) is ir.Load else node for node in visit.nodes(*exprs)]
 
 
 def diverges(stmt: Stmt, ctx: Context) -> bool:
     """Whether threads that enter a branch or a loop together may part inside it."""
-    if not isinstance(stmt, (ir.If, ir.For, ir.Loop)):
-        return False
+    return varies(ctx, *_deciders(stmt))
+
+
+def _deciders(stmt: Stmt) -> list[Expr]:
+    """The values that decide a thread's way through a branch or a loop."""
+    if isinstance(stmt, (ir.For, ir.Loop)):
+        return [*visit.operands(stmt), *_exit_conditions(stmt.body)]
+    return [stmt.condition] if isinstance(stmt, ir.If) else []
+
+
+def _exit_conditions(body: Body) -> Iterator[Expr]:
+    for stmt in body:
+        if isinstance(stmt, ir.If) and visit.jumps_out([stmt]):
+            yield stmt.condition
+            yield from _exit_conditions(stmt.then + stmt.otherwise)
     return varies(ctx, *visit.operands(stmt)) or (not isinstance(stmt, ir.If) and _leaves_unevenly(stmt.body, ctx))
 
 
@@ -60,29 +79,33 @@ def is_personal(loop: ir.Parallel, ctx: Context) -> bool:
 def find_divergence(body: Body, ctx: Context) -> Body:
     if ctx.threads > 1:
         ctx.varying.add(ctx.thread)
-    known = -1
-    while known != len(ctx.varying):
-        known = len(ctx.varying)
-        _propagate(body, ctx, apart=False)
+    effects: dict[object, list[object]] = {}
+    for causes, effect in _influences(body, ctx, apart=object()):
+        for cause in causes:
+            effects.setdefault(cause, []).append(effect)
+    reached: list[object] = [_ALWAYS, *ctx.varying]
+    for cause in reached:
+        reached += effects.pop(cause, ())
+    ctx.varying.update(item for item in reached if isinstance(item, (ir.Var, ir.Buffer)))
     _check(body, ctx, None)
     return body
 
 
-def _propagate(body: Body, ctx: Context, apart: bool) -> None:
+def _influences(body: Body, ctx: Context, apart: object) -> Iterator[tuple[list[object], object]]:
+    """Pairs of causes and what varies if one of them does. `apart` varies if only some threads run `body`."""
     for stmt in body:
-        operands = visit.operands(stmt)
         if isinstance(stmt, ir.Let):
-            if varies(ctx, *operands) or (apart and not visit.is_pure(stmt.value)):
-                ctx.varying.add(stmt.var)
+            yield _sources(stmt.value) + ([] if visit.is_pure(stmt.value) else [apart]), stmt.var
         elif isinstance(stmt, ir.Store):
-            if stmt.buffer.scope == "local" and (apart or varies(ctx, *operands)):
-                ctx.varying.add(stmt.buffer)
+            if stmt.buffer.scope == "local":
+                yield [*_sources(*visit.operands(stmt)), apart], stmt.buffer
         else:
-            parts = isinstance(stmt, (ir.Parallel, ir.Call)) or diverges(stmt, ctx)
-            if parts or (isinstance(stmt, ir.Atomic) and ctx.threads > 1):
-                ctx.varying.update(visit.defined(stmt))
+            always = isinstance(stmt, (ir.Parallel, ir.Call)) or (isinstance(stmt, ir.Atomic) and ctx.threads > 1)
+            parting, inside = [_ALWAYS] if always else _sources(*_deciders(stmt)), object()
+            yield from ((parting, var) for var in visit.defined(stmt))
+            yield [*parting, apart], inside
             for inner in visit.bodies(stmt):
-                _propagate(inner, ctx, apart or parts)
+                yield from _influences(inner, ctx, inside)
 
 
 def _check(body: Body, ctx: Context, parted_at: Stmt | None) -> None:

@@ -43,7 +43,7 @@ class Hazards:
             var for s in visit.walk(s for s in stmts if isinstance(s, ir.BLOCK_WIDE)) for var in visit.defined(s)
         }
         written = visit.written(body)
-        self.changing = {a.buffer for a in visit.accesses(body) if any(ctx.may_alias(a.buffer, b) for b in written)}
+        self.changing = {a.buffer for a in visit.accesses(body) if ctx.may_change(a.buffer, written)}
         self.changing |= ctx.offsets.keys()
         self.sources: dict[Buffer, list[Buffer]] = {}  # of each tile's asynchronous copies, if they may change
         for copy in (stmt for stmt in stmts if isinstance(stmt, ir.Parallel) and stmt.asynchronous):

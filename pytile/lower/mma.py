@@ -175,6 +175,9 @@ def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
             text = f"`{operand.region.buffer.name}` is read element by element: ldmatrix needs {need}"
             ctx.remark(loc, text, True)
 
+    # An accumulator in local memory gains nothing from unrolling, and NVRTC would take minutes over it.
+    tiling: ir.LoopKind = "unrolled" if registers.size <= build.MAX_UNROLLED_SLOTS else "rolled"
+
     def k_step(step: Expr, is_tail: bool = False) -> Iterator[Stmt]:
         a_words = ir.on_chip("a_words", dtypes.uint32, [4 * rows], "local")
 
@@ -190,11 +193,11 @@ def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
 
             yield ir.Allocate(b_words)
             yield from b.load(b_words, ir.ZERO, first, tiles, step, is_tail)
-            yield from build.repeat(ctx, "tile", rows * tiles, product)
+            yield from build.repeat(ctx, "tile", rows * tiles, product, tiling)
 
         yield ir.Allocate(a_words)
-        yield from build.repeat(ctx, "row", rows, lambda row: a.load(a_words, row * 4, row, 1, step, is_tail))
-        yield from build.repeat(ctx, "pair", columns // 2, lambda pair: strip(pair * 2, 2))
+        yield from build.repeat(ctx, "row", rows, lambda row: a.load(a_words, row * 4, row, 1, step, is_tail), tiling)
+        yield from build.repeat(ctx, "pair", columns // 2, lambda pair: strip(pair * 2, 2), tiling)
         yield from strip(ir.const(columns - 1), 1) if columns % 2 else ()
 
     def clear(slot: Expr) -> Body:
@@ -202,7 +205,7 @@ def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
 
     steps, tail = divmod(a.depth, 8 * a.word)
     indexes_registers = "fragment" in (gemm.a.buffer.scope, gemm.b.buffer.scope)
-    kind: ir.LoopKind = "unrolled" if steps <= 8 or indexes_registers else "batched"
+    kind: ir.LoopKind = tiling if steps <= 8 or indexes_registers else "batched"
     work = (*build.repeat(ctx, "step", steps, k_step, kind), *(k_step(ir.const(steps), True) if tail else ()))
     has_work = ir.all_of(*(ir.less(side.first_of(ir.ZERO), side.outer) for side in (a, b)))
     clearing = build.when(gemm.clear, build.repeat(ctx, "slot", registers.size, clear))

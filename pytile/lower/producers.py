@@ -6,6 +6,7 @@ the loop cannot change.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,11 +20,21 @@ from pytile.lower.copies import TileLoad, as_tile_load, is_load_like
 
 
 class Candidate(NamedTuple):
-    """A load-like loop, the branches that lead to it, and the statements that follow it in its body."""
+    """A load-like loop, the branches that lead to it, and the uses of its tile from there to its body's end."""
 
     loop: ir.Parallel
     conditions: tuple[Expr, ...]
-    followers: Body
+    uses: int
+
+
+class _Survey(NamedTuple):
+    """What a loop's body does: found once, and asked about for each candidate."""
+
+    bindings: dict[Var, Expr]
+    defined: set[Var]
+    allocated: set[Buffer]
+    changed: set[Buffer]
+    uses: Counter[Buffer]
 
 
 class Producer(NamedTuple):
@@ -41,17 +52,30 @@ class Stretch(NamedTuple):
 
 
 def candidates(body: Body, conditions: tuple[Expr, ...]) -> Iterator[Candidate]:
-    for position, stmt in enumerate(body):
+    remaining = _count_uses(body)
+    for stmt in body:
         if isinstance(stmt, ir.If):
             yield from candidates(stmt.then, (*conditions, stmt.condition))
             yield from candidates(stmt.otherwise, (*conditions, negate(stmt.condition)))
         elif isinstance(stmt, ir.Parallel) and is_load_like(stmt):
-            yield Candidate(stmt, conditions, body[position + 1 :])
+            yield Candidate(stmt, conditions, sum(remaining[tile] for tile in visit.written(stmt.body)))
+        remaining.subtract(_count_uses((stmt,)))
 
 
 def find_producers(loop: ir.For, kernel: Body, ctx: Context) -> dict[Stmt, Producer | str]:
     """For each load-like statement of the loop: the producer that it is, or why it is none."""
-    return {candidate.loop: _as_producer(candidate, loop, kernel, ctx) for candidate in candidates(loop.body, ())}
+    inside = list(visit.walk(loop.body))
+    changed = visit.written(loop.body)
+    if visit.contains(loop.body, (ir.Atomic, ir.Await)):  # these may wait for what others write
+        changed |= visit.written(ctx.kernel.body)
+    survey = _Survey(
+        {stmt.var: stmt.value for stmt in inside if isinstance(stmt, ir.Let)},
+        {var for stmt in inside for var in visit.defined(stmt)},
+        {stmt.buffer for stmt in inside if isinstance(stmt, ir.Allocate)},
+        changed,
+        _count_uses(loop.body),
+    )
+    return {found.loop: _as_producer(found, loop, survey, kernel, ctx) for found in candidates(loop.body, ())}
 
 
 def stretches_of(loop: ir.For, producers: Mapping[Stmt, Producer]) -> list[Stretch]:
@@ -94,18 +118,16 @@ def over_trips(loop: ir.For, ctx: Context) -> ir.For:
     return counting
 
 
-def _as_producer(candidate: Candidate, loop: ir.For, kernel: Body, ctx: Context) -> Producer | str:
+def _as_producer(candidate: Candidate, loop: ir.For, survey: _Survey, kernel: Body, ctx: Context) -> Producer | str:
     """The copy and its condition in terms that hold ahead of their iteration; or why there are none."""
     if not ir.static(loop.step):
         return "the loop's step is not a constant"
-    inside = list(visit.walk(loop.body))
-    bindings = {stmt.var: stmt.value for stmt in inside if isinstance(stmt, ir.Let)}
 
     def resolve(expr: Expr) -> Expr:
         for _ in range(8):  # a longer chain of bindings stays unresolved, and is declined below
-            if not visit.variables(expr) & bindings.keys():
+            if survey.bindings.keys().isdisjoint(visit.variables(expr)):
                 break
-            expr = visit.substitute(expr, bindings)
+            expr = visit.substitute(expr, survey.bindings)
         return expr
 
     load = as_tile_load(candidate.loop, ctx)
@@ -116,30 +138,24 @@ def _as_producer(candidate: Candidate, loop: ir.For, kernel: Body, ctx: Context)
         return f"it may write only part of `{tile.name}`"
     store, condition = visit.map_operands(load.store, resolve), resolve(ir.all_of(*candidate.conditions))
     needs = [*visit.operands(store), condition]
-    changed = visit.written(loop.body)
-    if visit.contains(loop.body, (ir.Atomic, ir.Await)):  # these may wait for what others write
-        changed |= visit.written(ctx.kernel.body)
     for read in (node.buffer for node in visit.nodes(*needs) if isinstance(node, ir.Load)):
-        if any(ctx.may_alias(read, buffer) for buffer in changed):
+        if ctx.may_change(read, survey.changed):
             return f"it depends on `{read.name}`, which the loop may change"
-        if read.scope != "global" and (
-            read.shape or any(isinstance(s, ir.Allocate) and s.buffer is read for s in inside)
-        ):
+        if read.scope != "global" and (read.shape or read in survey.allocated):
             return f"its guard or indices depend on `{read.name}`"
-    defined = {var for stmt in inside if stmt is not candidate.loop for var in visit.defined(stmt)}
-    if late := visit.variables(*needs) & defined:
+    if late := visit.variables(*needs).difference(candidate.loop.vars) & survey.defined:
         return f"it depends on `{min(var.name for var in late)}`, which the loop computes"
-    if _count_uses(loop.body, tile) != _count_uses((candidate.loop, *candidate.followers), tile):
+    if survey.uses[tile] != candidate.uses:
         return f"the loop uses `{tile.name}` before the copy, or outside its branch"
     if tile in ctx.foreign:
         return f"other threads of the block use `{tile.name}` too"
-    if _Liveness(loop, tile).is_read_afterwards(kernel):
+    if tile not in survey.allocated and _Liveness(loop, tile).is_read_afterwards(kernel):
         return f"`{tile.name}` is read after the loop"
     return Producer(load._replace(loop=replace(load.loop, body=(store,)), store=store), condition)
 
 
-def _count_uses(body: Body, tile: Buffer) -> int:
-    return sum(access.buffer is tile for access in visit.accesses(body))
+def _count_uses(body: Body) -> Counter[Buffer]:
+    return Counter(access.buffer for access in visit.accesses(body))
 
 
 def overwrites(stmt: Stmt, tile: Buffer) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pytile import ir, visit
 from pytile.ir import Body, Stmt
 from pytile.lower.context import Context
+from pytile.lower.wgmma import least_registers
 from pytile.target import MAX_REGISTERS, REGISTER_FILE, WARPGROUP
 
 _PRODUCER, _MOST = 24, 240  # registers of a thread that only starts copies, and of one that has the rest
@@ -54,7 +55,10 @@ def _for_consumers(body: Body, resident: int, ctx: Context) -> Body:
         return min(_MOST, (_at_entry(blocks, ctx) * ctx.threads - _PRODUCER * WARPGROUP) // consumers // 8 * 8)
 
     needed = _BESIDE_FRAGMENTS + sum(held.slot_count * f.dtype.bytes // 4 for f, held in ctx.layouts.items())
-    ctx.min_blocks = next((blocks for blocks in range(min(resident, 4), 1, -1) if share(blocks) >= needed), 1)
+    roomy = [
+        n for n in range(2, min(resident, 4) + 1) if share(n) >= needed and _at_entry(n, ctx) >= least_registers(body)
+    ]
+    ctx.min_blocks = max(roomy, default=1)
     if share(ctx.min_blocks) <= _at_entry(ctx.min_blocks, ctx):
         return body
     counts = {0: ir.SetRegisters(share(ctx.min_blocks), True), consumers: ir.SetRegisters(_PRODUCER, False)}
@@ -72,6 +76,8 @@ def _obstacle(requests: list[tuple[ir.Role, ir.SetRegisters]], ctx: Context) -> 
         return "each whole warpgroup may ask once"
     if any(request.count < entry if request.increase else request.count > entry for _, request in requests):
         return f"threads start with {entry}, from which an increase cannot go down, nor a decrease up"
+    if any(request.count < least_registers(role.body) for role, request in requests):
+        return "a role asks for fewer than its wgmma needs"
     if sum((request.count - entry) * role.count for role, request in requests) > 0:
         return f"the roles ask for more than the {entry} for each thread that the block has"
     return None

@@ -10,6 +10,7 @@ memory; only a may be in registers. Its accumulator is laid out like four warps'
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
@@ -21,9 +22,10 @@ from pytile.lower.address import dense_offset
 from pytile.lower.context import Context
 from pytile.lower.engine import panel_layouts
 from pytile.lower.mma import Grid
-from pytile.target import VECTOR_BYTES, WARPGROUP
+from pytile.target import MAX_THREADS, REGISTER_FILE, VECTOR_BYTES, WARPGROUP
 
 _ROWS, _MAX_COLUMNS, _DEPTH_BYTES = 64, 256, 32
+_BESIDE_SUMS = 32  # ptxas refuses an instruction unless a thread starts with this many registers more than its sums
 
 
 def runs(plan: ir.GemmPlan | None) -> bool:
@@ -34,14 +36,22 @@ def has_warpgroups(ctx: Context) -> bool:
     return ctx.user_threads % WARPGROUP == 0 and ctx.first % WARPGROUP == 0
 
 
+def least_registers(body: Body) -> int:
+    """What ptxas needs for the widest instruction of some lowered statements."""
+    calls = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Call) and stmt.name == "wgmma"]
+    return max((int(call.template[0]) // 2 + _BESIDE_SUMS for call in calls), default=0)
+
+
 def _extents(gemm: ir.Gemm) -> list[int]:
     return [ir.static(extent) or 0 for extent in (*gemm.c.shape, gemm.a.shape[1])]
 
 
-def _instruction_columns(columns: int, gemm: ir.Gemm) -> int:
+def _instruction_columns(columns: int, gemm: ir.Gemm, ctx: Context) -> int:
     """The widest instruction that divides a warpgroup's columns; 0 if none does."""
     unit = 8 if gemm.a.buffer.dtype.is_float or columns <= 24 else 16
-    return max((n for n in range(unit, _MAX_COLUMNS + 1, unit) if columns % n == 0), default=0)
+    threads = min(math.prod(ctx.kernel.threads) + WARPGROUP, MAX_THREADS)  # with a producer
+    most = min(_MAX_COLUMNS, 2 * (REGISTER_FILE // (threads + -threads % WARPGROUP) // 8 * 8 - _BESIDE_SUMS))
+    return max((n for n in range(unit, most + 1, unit) if columns % n == 0), default=0)
 
 
 def plan(gemm: ir.Gemm, ctx: Context) -> ir.GemmPlan | str:
@@ -53,7 +63,7 @@ def plan(gemm: ir.Gemm, ctx: Context) -> ir.GemmPlan | str:
         return f"it needs a multiple of {_ROWS} rows, and of {_DEPTH_BYTES} bytes along K"
     down = max(count for count in range(1, groups + 1) if groups % count == 0 and m // _ROWS % count == 0)
     across = groups // down
-    width = _instruction_columns(n // across, gemm) if n % across == 0 else 0
+    width = _instruction_columns(n // across, gemm, ctx) if n % across == 0 else 0
     if not width:
         return f"{n} columns do not divide into instructions for {across} warpgroups"
     if gemm.b.buffer.scope != "shared":
@@ -145,7 +155,7 @@ def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> Iterator[Stmt]:
     (m, n, k), (warps, across), sums = _extents(gemm), gemm.plan.grid, ctx.flat(gemm.c.buffer)
     down, dtype, in_registers = warps // 4, gemm.a.buffer.dtype, gemm.a.buffer.scope == "fragment"
     rows, columns, depth = m // (_ROWS * down), n // across, _DEPTH_BYTES // dtype.bytes
-    width, steps, group = _instruction_columns(columns, gemm), k // depth, warp // 4
+    width, steps, group = _instruction_columns(columns, gemm, ctx), k // depth, warp // 4
     words = ir.on_chip("a_words", dtypes.uint32, [rows * steps * 4], "local")
     ctx.remark(gemm.loc, f"wgmma m64n{width}k{depth} on {down} x {across} warpgroups")
 
