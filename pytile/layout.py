@@ -205,7 +205,7 @@ class Swizzle:
     """A permutation of a dense shared tile that spreads its rows over the banks.
 
     Each line of `unit * count` elements has its units reordered by XOR with the number of the
-    `period`-element stretch that it lies in. All three are powers of two.
+    `period`-element stretch that it lies in. `unit` and `count` are powers of two, and `period` is whole lines.
     """
 
     unit: int

@@ -47,15 +47,6 @@ def _exit_conditions(body: Body) -> Iterator[Expr]:
         if isinstance(stmt, ir.If) and visit.jumps_out([stmt]):
             yield stmt.condition
             yield from _exit_conditions(stmt.then + stmt.otherwise)
-    return varies(ctx, *visit.operands(stmt)) or (not isinstance(stmt, ir.If) and _leaves_unevenly(stmt.body, ctx))
-
-
-def _leaves_unevenly(body: Body, ctx: Context) -> bool:
-    for stmt in body:
-        if isinstance(stmt, ir.If) and visit.jumps_out([stmt]):
-            if varies(ctx, stmt.condition) or _leaves_unevenly(stmt.then + stmt.otherwise, ctx):
-                return True
-    return False
 
 
 def is_first_thread(branch: Stmt, ctx: Context) -> bool:
