@@ -29,6 +29,7 @@ from pytile.fusion.tensors import Tensors
 from pytile.jit import MANY_COMPILATIONS
 from pytile.options import Options
 from pytile.runtime import arrays, statics
+from pytile.runtime.fastpath import MISS
 from pytile.target import VECTOR_BYTES, Target
 
 
@@ -79,19 +80,26 @@ class Fusion:
         self._name = getattr(function, "__name__", "").strip("<>") or "fusion"
         self._lock = threading.RLock()
         self._kernels: dict[Hashable, tuple[JITKernel, list[int]]] = {}
+        self._latest: tuple[int, Sequence[Callable[..., Any]]] = 0, ()
         functools.update_wrapper(self, function, updated=())
 
     def __repr__(self) -> str:
         return f"<pytile fusion {self._name}>"
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        values = (*args, *kwargs.values()) if kwargs else args
+        arity, entries = self._latest
+        for entry in entries if len(args) == arity and not kwargs else ():
+            if (result := entry(*args)) is not MISS:
+                return result
+        values = (*args, *kwargs.values())
         key = (None, *kwargs, *map(_key, values))
         known = self._kernels.get(key)
         if known is None and any(isinstance(value, graph.FusedArray) for value in values):  # inside another fusion
             return self._function(*args, **kwargs)
         kernel, positions = known or self._compile(key, args, kwargs, None)
-        return kernel(*values) if len(positions) == len(values) else kernel(*[values[at] for at in positions])
+        if not kwargs and all(map(arrays.TORCH.owns, args)):  # the kernel's entries then check all that the key holds
+            self._latest = len(args), kernel._entries
+        return kernel(*[values[at] for at in positions])
 
     def plan(self, /, *args: object, arch: str | None = None, **kwargs: object) -> TransposeParams:
         """How a call with these arguments is scheduled, on `arch` or else where it would run."""

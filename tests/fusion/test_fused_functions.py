@@ -124,13 +124,25 @@ def test_torch_tensors(backend, torch):
     assert torch.equal(pytile.fuse(lambda x: x.T * 2)(x), x.T * 2)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("gpu", ["fake", pytest.param("real", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("tma", [False, True])
-def test_repeated_calls_on_cuda_tensors(cuda_torch, tma):
-    fused = pytile.fuse(lambda x, y, s: (x + y).permute(0, 2, 3, 1) * s, tma=tma)
-    for start in (0, 0, 1, 8, 1):
-        x, y = (cuda_torch.randn(start + 2 * 64 * 24 * 8, device="cuda")[start:].view(2, 64, 24, 8) for _ in "xy")
-        assert cuda_torch.equal(fused(x, y, np.float32(start)), (x + y).permute(0, 2, 3, 1) * start)
+def test_repeated_calls_on_cuda_tensors(request, torch, gpu, tma):
+    if gpu == "fake":
+        request.getfixturevalue("fake_gpu").pretend_torch_has_cuda(torch)
+    else:
+        request.getfixturevalue("cuda_torch")
+
+    def put(x, start):
+        room = torch.empty(start + x.size, dtype=getattr(torch, x.dtype.name), device="cuda:0")
+        return room[start:].view(x.shape).copy_(torch.from_numpy(x))
+
+    fused, usual = pytile.fuse(lambda x, y: (x + y).permute(0, 2, 3, 1), tma=tma), (2, 64, 8, 8)
+    calls = [(usual, "float32", 0)] * 2 + [(usual, "float32", 1), (usual, "int32", 0), ((2, 64, 4, 16), "int32", 0)]
+    for shape, dtype, start in calls * 2:
+        x, y = ints(*shape, dtype=dtype), ints(*shape, dtype=dtype)
+        got = fused(put(x, start), put(y, 0))
+        assert_array_equal(got.cpu().numpy(), (x + y).transpose(0, 2, 3, 1), strict=True)
+    assert_array_equal(fused(put(x, 0), np.int32(2)).cpu().numpy(), (x + 2).transpose(0, 2, 3, 1))
 
 
 OUTSIDE = np.ones(6, "float32")
