@@ -6,10 +6,13 @@ the loop cannot change.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from pytile import ir, visit
 from pytile.arith import negate
@@ -17,6 +20,7 @@ from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.lower import build
 from pytile.lower.context import Context
 from pytile.lower.copies import TileLoad, as_tile_load, is_load_like
+from pytile.lower.repair import index_values
 
 
 class Candidate(NamedTuple):
@@ -165,9 +169,24 @@ def overwrites(stmt: Stmt, tile: Buffer) -> bool:
     extents: dict[Expr, int | None] = {var: ir.static(e) for var, e in zip(stmt.vars, stmt.extents, strict=True)}
     covered = all(
         extents.pop(index, None) == size or size == 1 for index, size in zip(store.indices, tile.extents, strict=True)
-    )
+    ) or _reaches_every_element(stmt, store)
     runs = all((ir.static(extent) or 0) > 0 for extent in stmt.extents)
     return covered and runs and not any(a.buffer is tile and a.reads for a in visit.accesses([store]))
+
+
+def _reaches_every_element(loop: ir.Parallel, store: ir.Store) -> bool:
+    """For indices such as [k // 64, k % 64], by trying every point of the loop."""
+    shape, tile = [ir.static(extent) or 0 for extent in loop.extents], store.buffer
+    is_known = visit.is_pure(*store.indices) and visit.variables(*store.indices) <= set(loop.vars)
+    if not is_known or min(shape, default=0) < 1 or math.prod(shape) != tile.size:
+        return False
+    point = dict(zip(loop.vars, np.indices(shape), strict=True))
+    indices = np.broadcast_arrays(*(index_values(index, point) for index in store.indices))
+    if any(index.min() < 0 or index.max() >= size for index, size in zip(indices, tile.extents, strict=True)):
+        return False
+    reached = np.zeros(tile.extents, bool)
+    reached[tuple(indices)] = True
+    return bool(reached.all())
 
 
 class _Liveness:

@@ -294,6 +294,11 @@ class _Vectorizer:
         source, guard = copied
         width, mask = self.plan(source.buffer, source.indices, [guard], None)
         width = min(width, self.plan(store.buffer, store.indices, (), None)[0])
+        if not width and store.buffer.dtype.bytes >= MIN_ASYNC_BYTES:  # each element can have a guard of its own
+            self.improved = True
+            pointers = ir.Address(store.buffer, store.indices, "write"), ir.Address(source.buffer, source.indices)
+            exists = ir.all_of(guard, *in_bounds(source.buffer, source.indices, self.ctx))
+            return (self.each(ir.Call("copy_async", (*pointers, exists), template=(1,), loc=store.loc), count),)
         if width * store.buffer.dtype.bytes < MIN_ASYNC_BYTES:
             self.ctx.remark(
                 store.loc, "the copy stays synchronous: its guard does not keep a prefix of each vector", True

@@ -95,9 +95,9 @@ def test_transposes_and_operands_in_registers(backend, turned, held):
 
 @pytest.mark.parametrize("dtype", ["float16", "tfloat32", "int8"])
 @pytest.mark.parametrize("turned", ["", "a", "b", "ab"])
-@pytest.mark.parametrize("k", [32, 64])
-def test_operands_have_no_bank_conflicts(dtype, turned, k):
-    program = one_gemm(128, 64, k, dtype, "int32" if dtype == "int8" else "float32", turned=turned)
+@pytest.mark.parametrize("m, n, k", [(128, 64, 32), (128, 64, 64), (48, 96, 96), (192, 80, 160)])
+def test_operands_have_no_bank_conflicts(dtype, turned, m, n, k):
+    program = one_gemm(m, n, k, dtype, "int32" if dtype == "int8" else "float32", turned=turned)
     assert remarks(portable(program)).count("no bank conflicts") == 2
 
 
@@ -115,6 +115,13 @@ def test_policies_arrange_the_warps_and_change_no_value(backend, policy, grid):
 )
 def test_odd_tiles_and_thread_counts(backend, m, n, k, threads, held):
     assert_exact(m, n, k, threads=threads, held=held)
+
+
+def test_an_accumulator_too_large_for_registers_is_not_unrolled(backend):
+    assert_exact(128, 256, 64, threads=32)
+    kernel = portable(one_gemm(128, 256, 64, threads=32), arch="sm_80")
+    assert fallbacks(kernel) == ["`sums` is too large for registers, and lies in local memory"]
+    assert kernel.get_ptx().count("mma.sync") < 16
 
 
 @pytest.mark.parametrize("top, left", [(16, 32), (3, 5)])

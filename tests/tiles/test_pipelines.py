@@ -80,9 +80,11 @@ LIMITS = [0, 2 * WIDTH + 128, 2 * WIDTH + 129, 6 * WIDTH + 3, ROWS * WIDTH]
 TRIPS = [0, 1, 2, 5, 9]
 
 
-def asynchronous(tiles, scalars):
+def asynchronous(tiles, scalars, level="cg"):
+    """Copies of 16 bytes have the cache level "cg", and narrower ones "ca"."""
+
     def register(body):
-        ASYNCHRONOUS[body.__name__] = T.macro(body), tiles, scalars
+        ASYNCHRONOUS[body.__name__] = T.macro(body), tiles, scalars, level
 
     return register
 
@@ -128,6 +130,22 @@ def conditional_expression(x, n, tile, total):
     for k in T.Pipelined(ROWS, num_stages=3):
         for i in T.Parallel(WIDTH):
             tile[i] = x[k, i] if k != 1 and i < n - k * WIDTH else 0
+        fold(total, tile)
+
+
+@asynchronous(lambda x, n: below(x, n).reshape(ROWS, 4, 64)[:, ::-1].reshape(x.shape), LIMITS)
+def with_computed_indices(x, n, tile, total):
+    for k in T.Pipelined(ROWS, num_stages=3):
+        for i, j in T.Parallel(4, 64):
+            tile[(3 - i) * 64 + j] = x[k, i * 64 + j] if k * WIDTH + i * 64 + j < n else 0
+        fold(total, tile)
+
+
+@asynchronous(lambda x, n: x - below(x, n), LIMITS, "ca")
+def a_lower_bound_goes_element_by_element(x, n, tile, total):
+    for k in T.Pipelined(ROWS, num_stages=3):
+        for i in T.Parallel(WIDTH):
+            tile[i] = x[k, i] if k * WIDTH + i >= n else 0
         fold(total, tile)
 
 
@@ -193,15 +211,16 @@ def changed_after_the_copy(x, n, tile, total):
 
 @pytest.mark.parametrize("name", ASYNCHRONOUS)
 def test_an_asynchronous_copy_gives_the_serial_values(backend, name):
-    assert_folds(*ASYNCHRONOUS[name])
+    assert_folds(*ASYNCHRONOUS[name][:3])
 
 
 @pytest.mark.parametrize("name", ASYNCHRONOUS)
 def test_an_asynchronous_copy_is_in_the_plan_and_the_ptx(name):
-    kernel = pytile.compile(around(ASYNCHRONOUS[name][0]), arch="sm_80")
+    body, _, _, level = ASYNCHRONOUS[name]
+    kernel = pytile.compile(around(body), arch="sm_80")
     assert "pipelines `tile` through cp.async, in 3 stages" in remarks(kernel)
     assert not fallbacks(kernel)
-    assert "cp.async.cg.shared.global" in kernel.get_ptx() and "cp.async.wait_group 1" in kernel.get_ptx()
+    assert f"cp.async.{level}.shared.global" in kernel.get_ptx() and "cp.async.wait_group 1" in kernel.get_ptx()
 
 
 # Loops whose copies must not be, and the reason that explain() gives.
@@ -245,6 +264,14 @@ def a_fallback_of_negative_zero(x, n, tile, total):
 def half_of_the_tile(x, n, tile, total):
     for k in T.Pipelined(n, num_stages=3):
         T.copy(x[k, :128], tile[:128])
+        fold(total, tile)
+
+
+@synchronous("only part of `tile`", lambda x, n: np.where(np.arange(WIDTH) < 128, x, 5)[:n], TRIPS)
+def half_of_the_tile_twice(x, n, tile, total):
+    for k in T.Pipelined(n, num_stages=3):
+        for i in T.Parallel(WIDTH):
+            tile[i % 128] = x[k, i % 128]
         fold(total, tile)
 
 
@@ -368,3 +395,24 @@ def test_stages_that_do_not_fit_change_no_value(backend):
     a, b = ints(128, 1024, dtype="float16", low=-1, high=2), ints(1024, 128, dtype="float16", low=-1, high=2)
     got = call(portable(too_many_stages()), a, b, poison(128, 128, dtype="float16"))
     assert_array_equal(got, a.astype("float32") @ b.astype("float32"))
+
+
+@pytest.mark.parametrize("low", [0, 67])
+def test_a_flat_hand_written_copy_feeds_a_gemm(backend, low):
+    @T.prim_func
+    def main(x: T.Tensor((64, 512), "float16"), n: T.int32, c: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, sums = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(sums)
+            for k in T.Pipelined(8, num_stages=3):
+                for e in T.Parallel(64 * 64):
+                    column = k * 64 + e % 64
+                    tile[e // 64, e % 64] = x[e // 64, column] if low <= column < n else 0
+                T.gemm(tile, tile, sums, transpose_B=True)
+            T.copy(sums, c)
+
+    kernel, x = pytile.compile(main), ints(64, 512)
+    assert_array_equal(call(kernel, x.astype("float16"), 301, poison(64, 64)), x[:, low:301] @ x[:, low:301].T)
+    # cp.async can cut a vector short, but cannot skip its start, nor copy a single 16-bit element.
+    reasons = ["the copy stays synchronous: its guard does not keep a prefix of each vector"] if low else []
+    assert fallbacks(pytile.compile(main, arch="sm_80")) == reasons
