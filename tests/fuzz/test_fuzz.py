@@ -81,10 +81,17 @@ def test_invalid_programs_and_arguments_get_located_errors():
 
 
 def test_a_wrong_result_is_noticed(monkeypatch):
-    program = next(p for p in seeded(60) if case.runs_as_python(p) and "T.cumsum" in p.source)
+    source = """import pytile.language as T
+@T.prim_func
+def main(X: T.Tensor((9,), "float32")):
+    with T.Kernel(1, threads=32) as (bx,):
+        T.cumsum(X)
+ARGUMENTS, ARCH, OPTIONS = {"X": {"shape": (9,), "dtype": "float32", "limit": 4}}, "sm_80", {}
+"""
+    case.check(source, "python")
     monkeypatch.setattr(case.plain.T, "cumsum", case.plain.T.cummax)
     with pytest.raises(case.Mismatch):
-        case.check(program.source, "python")
+        case.check(source, "python")
 
 
 def test_the_long_run_counts_its_programs(tmp_path, capsys):
