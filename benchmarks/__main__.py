@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import tempfile
 
-GROUPS = ("latency", "memory", "fusion", "tensor")  # latency first, while the caches are empty
+GROUPS = ("latency", "memory", "fusion", "tensor", "hopper")  # latency first, while the caches are empty
 
 
 def main() -> None:
@@ -24,12 +25,10 @@ def main() -> None:
             parser.exit(1, "The benchmark needs torch, which supplies the peers and the references.\n")
         if not torch.cuda.is_available():
             parser.exit(1, "The benchmark needs an NVIDIA GPU that torch can use.\n")
-        from benchmarks import fusion, latency, memory, tensor
-
         torch.manual_seed(0)
         print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
         for group in sorted(set(groups), key=GROUPS.index):
-            {"memory": memory, "fusion": fusion, "tensor": tensor, "latency": latency}[group].run()
+            importlib.import_module(f"benchmarks.{group}").run()
 
 
 if __name__ == "__main__":

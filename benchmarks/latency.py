@@ -12,7 +12,7 @@ import torch
 
 import pytile
 import pytile.language as T
-from benchmarks import peers, tensor, workloads
+from benchmarks import peers, tiles, workloads
 from benchmarks.measure import check, header, row
 
 CALLS = 2000
@@ -26,8 +26,8 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def _ours(workload: str, *sizes: Any, **how: Any) -> Any:
-    return pytile.compile(getattr(workloads, workload)(*sizes, **how))
+def _ours(workload: str, *sizes: Any, pass_configs: Any = None, **how: Any) -> Any:
+    return pytile.compile(getattr(workloads, workload)(*sizes, **how), pass_configs=pass_configs)
 
 
 def _first_result(compile_: Callable[..., Any], workload: str, shapes: list[Any], *sizes: Any, **how: Any) -> float:
@@ -46,10 +46,15 @@ def _compile_times() -> None:
         ("row_scan", [(4096, 8192)] * 2, (4096, 8192), {}),
         ("softmax", [(4096, 8192)] * 2, (4096, 8192), {}),
         ("transpose", [square] * 2, square, {}),
-        ("matmul", [(4096, 2048), (2048, 4096), square], (*square, 2048), tensor.MATMUL_TILE),
-        ("attention", [(2, *heads[1:])] * 4, (2, *heads[1:], True), tensor.ATTENTION_TILE),
+        ("matmul", [(4096, 2048), (2048, 4096), square], (*square, 2048), tiles.HOPPER_MATMUL),
+        ("attention", [(2, *heads[1:])] * 4, (2, *heads[1:], True), tiles.HOPPER_ATTENTION),
+        ("matmul", [(4096, 2048), (2048, 4096), square], (*square, 2048), tiles.MATMUL),
+        ("attention", [(2, *heads[1:])] * 4, (2, *heads[1:], False), tiles.ATTENTION),
     ]:
-        ours = _first_result(_ours, workload, shapes, *sizes, **how)
+        portable = how in (tiles.MATMUL, tiles.ATTENTION)
+        ours = _first_result(
+            partial(_ours, pass_configs=tiles.PORTABLE if portable else None), workload, shapes, *sizes, **how
+        )
         others = {}
         if has_tilelang:
             others["TileLang"] = _first_result(peers.tilelang_kernel, workload, shapes, *sizes, **how)
@@ -59,7 +64,14 @@ def _compile_times() -> None:
             others["Triton"] = _seconds(partial(triton.row_scan[(len(x),)], x, y, sizes[1], num_warps=8))
             check(y, x.double().cumsum(1), 1e-5)
         for peer, theirs in others.items() or [("none installed", float("nan"))]:
-            row([f"`{workload}`", f"{ours:.3f}", f"{peer} {theirs:.2f}", f"1/{theirs / ours:.1f}"])
+            row(
+                [
+                    f"`{workload}`" + ", cp.async and mma.sync" * portable,
+                    f"{ours:.3f}",
+                    f"{peer} {theirs:.2f}",
+                    f"1/{theirs / ours:.1f}",
+                ]
+            )
 
 
 @pytile.kernel

@@ -30,6 +30,12 @@ def milliseconds(work: Callable[[], object], runs: int = RUNS) -> float:
     return statistics.median(start.elapsed_time(end) for start, end in events)
 
 
+def in_turns(works: Sequence[Callable[[], object]], rounds: int = 5) -> list[float]:
+    """Each one's time, from short rounds in turn: tensor cores heat the GPU, and all should meet the same clock."""
+    times = [[milliseconds(work, RUNS // rounds) for work in works] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times)]
+
+
 def check(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> None:
     """No element may be further from the reference than `tolerance` times the reference's largest."""
     error = (got.to(want.dtype) - want).abs().max().item()

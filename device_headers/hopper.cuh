@@ -118,6 +118,12 @@ PT_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "mem
 PT_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int Pending> PT_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
 
+// Ends a basic block, with a loop that ptxas cannot remove. When ptxas 13.0 fuses two conversions of an accumulator
+// that a later block stores, it puts the result at the top of their block: without this, above the wgmma_wait.
+PT_DEVICE void end_block() {
+  asm volatile("{ .reg .pred p; .reg .u32 now; again: mov.u32 now, %clock; setp.eq.u32 p, now, -1; @p bra again; }" ::: "memory");
+}
+
 // Pins N registers at this point of the program: the C++ compiler cannot see that a wait is what defines them.
 template <int N, class T> PT_DEVICE void keep(ptr<T> registers) {
 #pragma unroll

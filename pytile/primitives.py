@@ -22,7 +22,7 @@ class Primitive:
 _HOPPER = """
     init_barrier publish_barriers expect_bytes arrive arrive_at await_phase elect sync_warp sync_cluster fence_async
     load_tile load_tile_multicast store_tile commit_stores wait_stores set_registers store_matrix
-    matrix_descriptor wgmma wgmma_fence wgmma_commit wgmma_wait keep
+    matrix_descriptor wgmma wgmma_fence wgmma_commit wgmma_wait end_block keep
 """
 _TABLE = (
     # Tile IR may hold these. Operands: a lane mask, a value, then a lane or a distance, and a width.

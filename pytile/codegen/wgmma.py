@@ -40,8 +40,9 @@ def definition(call: ir.Call) -> str:
     shape = f"m64n{columns}k{32 // a.bytes}.{'f32' if is_float else 's32'}.{_PTX_TYPES[a]}.{_PTX_TYPES[b]}"
     types = [a.c_name, b.c_name, "float" if is_float else "int", "pt::ptr<unsigned>" if in_registers else "pt::u64"]
     outputs = ", ".join(f'"+{"f" if is_float else "r"}"(d[{n}])' for n in range(count))
+    flags = f"{turned_a}, {turned_b}".lower()
     return (
-        f"\nPT_DEFINE_WGMMA({name(call)}, {columns}, {', '.join(types)}, {str(turned_a).lower()}, {str(turned_b).lower()},\n"
+        f"\nPT_DEFINE_WGMMA({name(call)}, {columns}, {', '.join(types)}, {flags},\n"
         f'    "{{ .reg .pred p; setp.ne.b32 p, {accumulate}, 0; wgmma.mma_async.sync.aligned.{shape} "\n'
         f'    "{{{", ".join(sums[:count])}}}, {left}, {right}, p{tail}; }}"\n'
         f"    : {outputs}\n"

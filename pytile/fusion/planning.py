@@ -23,14 +23,12 @@ from pytile.target import (
 
 # What `python -m benchmarks fusion` decides.
 THREADS = 256  # at most; a larger tile takes them several turns
-TILE_BYTES = 16 * 1024  # of one tensor
-BLOCK_BYTES = 48 * 1024  # of all the staged tiles, so that a multiprocessor holds several blocks
-ROW_BYTES = 128  # along axis 2
-PANEL = 1  # neighbouring blocks take this many tiles along the outputs' rows, then step along the inputs'
-SKEWED_TILE_BYTES = (256, 128)  # along the outputs' rows, and along the inputs'
-SKEWED_PANEL = 1 << 30
+TILE_BYTES = 32 * 1024  # of one tensor
+BLOCK_BYTES = 64 * 1024  # of all the staged tiles, so that a multiprocessor holds several blocks
+ROW_BYTES = 256  # along axis 2
+SKEWED_TILE_BYTES = (256, 256)  # along the outputs' rows, and along the inputs'
 SKEW_BYTES = 32  # a sector: the unit in which L2 is written
-POINTWISE_CHUNKS = 2
+POINTWISE_CHUNKS = 1
 TMA_MIN_BYTES = 1 << 20  # moved by a fusion that gets TMA by default
 
 _MIN_TILE = 1024  # elements; a smaller transpose stays within L1 anyway

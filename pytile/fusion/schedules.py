@@ -34,24 +34,19 @@ def _threads(work: int) -> int:
 
 
 class _Grid:
-    """The tiles of a domain, in the order in which blocks take them."""
+    """The tiles of a domain, in the order in which blocks take them: along the outputs' rows first, for DRAM's sake."""
 
-    def __init__(self, plan: Plan, panel: int) -> None:
+    def __init__(self, plan: Plan) -> None:
         self.sizes = plan.tile
         extents = moved(plan.domain.extents, plan.axes, max(plan.skew - 1, 0), 0)
         counts = [T.ceildiv(extent, self.sizes.get(axis, 1)) for axis, extent in enumerate(extents)]
         self.blocks = math.prod(counts)
-        source, self.destination = plan.axes if plan.params.is_output_smem_transpose else plan.axes[::-1]
-        across = counts[self.destination]
-        self.panel = across if panel >= across else math.gcd(panel, across)
-        counts[self.destination] //= self.panel
-        self.order = [source, self.destination, *(a for a in reversed(range(len(counts))) if a not in plan.axes)]
-        self.radices = [self.panel, *(counts[axis] for axis in self.order)]
+        source, destination = plan.axes if plan.params.is_output_smem_transpose else plan.axes[::-1]
+        self.order = [destination, source, *(a for a in reversed(range(len(counts))) if a not in plan.axes)]
+        self.radices = [counts[axis] for axis in self.order]
 
     def origin(self, block: Any) -> Point:
-        within, *digits = _digits(block, self.radices)
-        tile = dict(zip(self.order, digits, strict=True))
-        tile[self.destination] = tile[self.destination] * self.panel + within
+        tile = dict(zip(self.order, _digits(block, self.radices), strict=True))
         return [T.bind(tile[axis] * self.sizes.get(axis, 1)) for axis in range(len(tile))]
 
 
@@ -96,7 +91,7 @@ def tiled(plan: Plan, tensors: Tensors) -> None:
     Neighbouring threads take neighbouring positions along axis 1, and each takes vectors along axis 2.
     Tiles whose rows run along axis 1 are then free of bank conflicts as they are, and the others once swizzled.
     """
-    params, grid = plan.params, _Grid(plan, planning.PANEL)
+    params, grid = plan.params, _Grid(plan)
     size1, width = params.tile_size1, params.elements_per_chunk
     row = params.tile_size2 // width
     chunks = min(params.chunks_per_thread, row)
@@ -136,7 +131,7 @@ def skewed(plan: Plan, tensors: Tensors) -> None:
     A block's part of each such row starts up to `plan.skew` elements early, at a sector's boundary. Stores
     are then whole vectors and whole sectors, except at the two ends of a row.
     """
-    params, grid, output = plan.params, _Grid(plan, planning.SKEWED_PANEL), plan.domain.outputs[0]
+    params, grid, output = plan.params, _Grid(plan), plan.domain.outputs[0]
     width, (extent1, extent2) = params.elements_per_chunk, (plan.domain.extents[axis] for axis in plan.axes)
     row = params.tile_size1 // width
     lanes = math.gcd(row, max(BANK_ROW_BYTES // (width * output.dtype.bytes), 1))  # that write one cache line

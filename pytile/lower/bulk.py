@@ -36,7 +36,8 @@ def check_bulk_loads(body: Body, ctx: Context) -> Body:
             return None
         if alone:
             raise CompileError(
-                f"TMA cannot make this copy: {verdict}. Run it on all the role's threads, which can then make it themselves",
+                f"TMA cannot make this copy: {verdict}. Run it on all the role's threads, "
+                "which can then make it themselves",
                 stmt.loc,
             )
         ctx.remark(stmt.loc, f"the threads copy instead of TMA: {verdict}", True)

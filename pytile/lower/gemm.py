@@ -64,8 +64,8 @@ def _select(gemm: ir.Gemm, chained: bool, ctx: Context) -> Iterator[Stmt]:
     in_place &= result.buffer not in (gemm.a.buffer, gemm.b.buffer)
     plan = None if obstacle else _plan(gemm, chained, ctx)
     if plan and result.buffer in ctx.layouts:
-        held = _accumulator_layout(result.shape, plan)
-        in_place &= result.buffer in ctx.accumulators and ctx.layouts[result.buffer] == held
+        needed = _accumulator_layout(result.shape, plan)
+        in_place &= result.buffer in ctx.accumulators and ctx.layouts[result.buffer] == needed
     was_asynchronous = gemm.asynchronous
     gemm = replace(gemm, plan=plan, asynchronous=gemm.asynchronous and in_place and wgmma.runs(plan))
     if not in_place:

@@ -12,6 +12,7 @@ stays, so that the printed code can use its name where it still fits.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pytile import dtypes, ir, layout, visit
 from pytile.arith import is_index
@@ -34,11 +35,11 @@ def inline_indices(body: Body, ctx: Context) -> Body:
     def block(stmts: Body, keep_names: bool) -> Iterator[Stmt]:
         for stmt in stmts:
             stmt = visit.map_operands(stmt, lambda expr: facts.simplify(visit.substitute(expr, values)))
-            if keep_names and isinstance(stmt, ir.Let):
-                divisions, stmt = _divisions_named(stmt, ctx)
-                yield from divisions
+            if keep_names and isinstance(stmt, ir.Let) and is_index(stmt.var.dtype):
+                parts, stmt = _dear_parts_named(stmt, ctx)
+                yield from parts
             facts.declare_defined(stmt)
-            if isinstance(stmt, ir.Let) and _is_small_index(stmt.value):
+            if isinstance(stmt, ir.Let) and _is_small_index(stmt.value) and not (keep_names and _is_dear(stmt.value)):
                 values[stmt.var] = stmt.value
                 if not keep_names:
                     continue
@@ -70,20 +71,25 @@ def _aligned_pitches(body: Body, ctx: Context) -> dict[Expr, Expr]:
     return {pitch: pitch // unit * unit for pitch, unit in units.items()}
 
 
-def _divisions_named(let: ir.Let, ctx: Context) -> tuple[list[Stmt], ir.Let]:
-    """Bind the divisions by run-time values on their own. They are too dear to repeat, and hide nothing of use."""
-    bindings: list[Stmt] = []
-
-    def bind(node: Expr) -> Expr:
-        if not (isinstance(node, ir.Op) and node.name in ("floordiv", "mod") and is_index(node.dtype)):
-            return node
-        if isinstance(node.args[1], ir.Const) or not visit.is_pure(node):
-            return node
-        bindings.append(binding := ir.Let(Var(let.var.name, node.dtype), node, loc=let.loc))
+def _dear_parts_named(let: ir.Let, ctx: Context) -> tuple[list[ir.Let], ir.Let]:
+    """Bind a sum's loads and run-time divisions on their own. What is left can be repeated, and shows its factors."""
+    form = ctx.facts.linear(let.value)
+    bindings = [ir.Let(Var(let.var.name, atom.dtype), atom, loc=let.loc) for atom in form.terms if _is_dear(atom)]
+    if form.atom or not bindings:
+        return [], let
+    for binding in bindings:
         ctx.facts.declare_defined(binding)
-        return binding.var
+    names: dict[Expr, Expr] = {binding.value: binding.var for binding in bindings}
+    rest = form._replace(terms={names.get(atom, atom): factor for atom, factor in form.terms.items()})
+    return bindings, replace(let, value=rest.build(let.var.dtype))
 
-    return bindings, visit.map_operands(let, lambda value: visit.transform(value, bind))
+
+def _is_dear(value: Expr) -> bool:
+    return any(
+        isinstance(node, ir.Load)
+        or (isinstance(node, ir.Op) and node.name in ("floordiv", "mod") and not isinstance(node.args[1], ir.Const))
+        for node in visit.nodes(value)
+    )
 
 
 def _is_small_index(value: Expr) -> bool:

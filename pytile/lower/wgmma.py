@@ -49,7 +49,8 @@ def _extents(gemm: ir.Gemm) -> list[int]:
 def _instruction_columns(columns: int, gemm: ir.Gemm, ctx: Context) -> int:
     """The widest instruction that divides a warpgroup's columns; 0 if none does."""
     unit = 8 if gemm.a.buffer.dtype.is_float or columns <= 24 else 16
-    threads = min(math.prod(ctx.kernel.threads) + WARPGROUP, MAX_THREADS)  # with a producer
+    producer = 0 if visit.contains(ctx.kernel.body, ir.Role) else WARPGROUP  # which the block may yet be given
+    threads = min(math.prod(ctx.kernel.threads) + producer, MAX_THREADS)
     most = min(_MAX_COLUMNS, 2 * (REGISTER_FILE // (threads + -threads % WARPGROUP) // 8 * 8 - _BESIDE_SUMS))
     return max((n for n in range(unit, most + 1, unit) if columns % n == 0), default=0)
 
@@ -136,7 +137,8 @@ def _keep(registers: Buffer) -> Stmt:
 
 
 def wait(pending: int, results: Iterable[Buffer], ctx: Context) -> Body:
-    return ir.Call("wgmma_wait", template=(pending,)), *(_keep(ctx.flat(result)) for result in results)
+    ready = [_keep(ctx.flat(result)) for result in results]
+    return ir.Call("wgmma_wait", template=(pending,)), *([ir.Call("end_block"), *ready] if ready else [])
 
 
 def _descriptor(region: Region, side: int, outer: Expr, k: Expr, ctx: Context) -> ir.Call:

@@ -48,7 +48,7 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
     flat = [array.value.reshape(batch * array.shape[1], *array.shape[2:]) for array in (queries, keys, values, out)]
     suits_wgmma = out.dtype.bytes == 2 and size <= hopper.MAX_SIZE
     if suits_wgmma and (multiprocessors := hopper_multiprocessors(queries, keys, values, out)):
-        run = hopper.attention_kernel(out.dtype, size, heads // key_heads, causal, hopper.choose_plan(size, causal))
+        run = hopper.attention_kernel(out.dtype, size, heads // key_heads, causal)
         run(*flat, min(multiprocessors, hopper.work_items(batch * heads, length, causal)))
     elif out.size:
         attention_kernel(out.dtype, size, heads // key_heads, causal, choose_plan(length, size, out.dtype))(*flat)

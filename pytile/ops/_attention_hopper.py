@@ -10,25 +10,16 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.jit import compile
 
-ROWS = 128  # queries of a tile
+ROWS = 128  # queries of a tile; and its keys, so that a causal mask cuts only one tile
+_STAGES = 2
 MAX_SIZE = 128  # of a head
-
-
-class Plan(NamedTuple):
-    keys: int = 128  # of a tile; a causal mask needs as many as ROWS
-    stages: int = 2
-    take_turns: bool = True
-
-
-def choose_plan(size: int, causal: bool) -> Plan:
-    return Plan()
 
 
 def work_items(heads: int, length: int, causal: bool) -> int:
@@ -37,10 +28,10 @@ def work_items(heads: int, length: int, causal: bool) -> int:
 
 
 @cache
-def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Plan) -> Any:
+def attention_kernel(dtype: DType, size: int, group: int, causal: bool) -> Any:
     heads, key_heads, length, key_length = (T.dynamic(name) for name in ("heads", "key_heads", "length", "key_length"))
     like_q, like_k = T.Tensor((heads, length, size), dtype), T.Tensor((key_heads, key_length, size), dtype)
-    (columns, stages, take_turns), width = plan, -(-size // 64) * 64
+    columns, width = ROWS, -(-size // 64) * 64
     scale, tiles = math.log2(math.e) / math.sqrt(size), T.ceildiv(length, ROWS)
 
     @T.macro
@@ -59,7 +50,7 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
     def attention(q: like_q, k: like_k, v: like_k, out: like_q, blocks: T.int32) -> None:
         with T.Kernel(blocks, threads=384) as block:
             queries = _Ring(1, ROWS, width, dtype)
-            keys, values = (_Ring(stages, columns, width, dtype) for _ in range(2))
+            keys, values = (_Ring(_STAGES, columns, width, dtype) for _ in range(2))
             turns = T.alloc_barrier([4, 4])
             thread = T.get_thread_binding()
 
@@ -91,15 +82,11 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
                     T.wgmma_gemm(_tile(queries), _await(keys), score, transpose_B=True, clear_accum=True)
 
                 def await_turn() -> None:
-                    if take_turns:
-                        T.barrier_wait(turns[side], turn[0] + side)
-                    else:
-                        T.barrier_wait(turns[side], 1)
+                    T.barrier_wait(turns[side], turn[0] + side)
 
                 def pass_turn() -> None:
-                    if take_turns:
-                        _arrive(turns[1 - side])
-                        turn[0] = 1 - turn[0]
+                    _arrive(turns[1 - side])
+                    turn[0] = 1 - turn[0]
 
                 @T.macro
                 def softmax() -> None:
@@ -136,15 +123,12 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
                         T.wait_wgmma(1)
                         _release(keys)
                         softmax()
-                        if take_turns != 2:
-                            await_turn()  # being a loop, it also keeps ptxas from moving the next wait above the softmax
                         T.wait_wgmma(0)
                         _release(values)
                         for i, j in T.Parallel(ROWS, width):
                             sums[i, j] *= decay[i]
                         T.copy(score, weight)
-                        if take_turns == 2:
-                            await_turn()
+                        await_turn()
                     _release(queries)
                     T.wgmma_gemm(weight, _await(values), sums)
                     pass_turn()
@@ -163,7 +147,7 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
 
 
 class _Ring:
-    """Stages of a tile with their mbarriers. Each thread counts its own uses through two rounds: a stage, and a parity."""
+    """Stages of a tile with their mbarriers. Each thread counts its uses through two rounds: a stage and a parity."""
 
     def __init__(self, stages: int, rows: int, columns: int, dtype: DType) -> None:
         self.stages, self.tiles = stages, T.alloc_shared((stages, rows, columns), dtype)

@@ -20,6 +20,7 @@ from pytile.target import TARGETS
 _DEPTH_BYTES = 128  # of a tile along K: one row of the widest swizzle
 _SHARED_BYTES = TARGETS["sm_90a"].shared_bytes - 1024
 _MAX_STAGES = 8
+_DEFERRED_STEPS = 4  # time for the part before to leave shared memory
 # Tiles, with the time that each takes for a given product against the first. Smaller ones load more per product.
 _TILES = {(128, 256): 1.0, (128, 192): 1.04, (128, 128): 1.15, (128, 64): 1.6, (64, 128): 1.6, (64, 64): 2.2}
 
@@ -30,6 +31,7 @@ class Plan(NamedTuple):
     cluster: int
     parts: int = 1  # in which a result leaves, so that its tile takes less room from the stages
     group: int = 8  # rows of tiles that are walked together
+    defers: bool = False  # the last part waits in registers, and leaves during the next tile's products
 
 
 @lru_cache(REMEMBERED_SHAPES)
@@ -59,16 +61,17 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
     m, n, k = T.dynamic("m"), T.dynamic("n"), T.dynamic("k")
     order_a, order_b = slice(None, None, -1 if turn_a else 1), slice(None, None, -1 if turn_b else 1)
     left, right, product = T.Tensor((m, k)[order_a], dtype), T.Tensor((k, n)[order_b], dtype), T.Tensor((m, n), result)
-    rows, columns, cluster, parts, group = plan
+    rows, columns, cluster, parts, group, defers = plan
     depth, width = _DEPTH_BYTES // dtype.bytes, columns // parts
+    a_shape, b_shape = [rows, depth][order_a], [depth, columns][order_b]
     stages = min(_MAX_STAGES, (_SHARED_BYTES - rows * width * result.bytes) // ((rows + columns) * _DEPTH_BYTES))
 
     @T.prim_func
     def matmul(a: left, b: right, c: product, blocks: T.int32) -> None:
         steps, grid = T.ceildiv(k, depth), [T.ceildiv(m, rows * cluster), T.ceildiv(n, columns)]
         with T.Kernel(blocks, threads=384, cluster_dims=cluster) as block:
-            a_tiles = T.alloc_shared((stages, *(rows, depth)[order_a]), dtype)
-            b_tiles = T.alloc_shared((stages, *(depth, columns)[order_b]), dtype)
+            a_tiles = T.alloc_shared((stages, *a_shape), dtype)
+            b_tiles = T.alloc_shared((stages, *b_shape), dtype)
             full, empty = T.alloc_barrier([1] * stages), T.alloc_barrier([8 * cluster] * stages)
             turn = T.alloc_var(T.int32)  # counts the steps through two rounds of the stages: a stage, and a parity
             thread = T.get_thread_binding()
@@ -91,27 +94,37 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
                 T.set_max_nreg(232, 1)
                 sums = T.alloc_fragment((rows, columns), dtypes.accumulator(dtype, result))
                 c_tile = T.alloc_shared((rows, width), result)
+                last_part = T.alloc_fragment((rows, width), result)
+                last_down, last_across = T.alloc_var(T.int32, init=-1), T.alloc_var(T.int32)
+
+                @T.macro
+                def store(values: Any, part: int) -> None:
+                    # TMA stores cannot start at a negative index, and T.clamp is the proof that these do not.
+                    top = T.clamp(last_down, 0, grid[0]) * (rows * cluster) + block % cluster * rows
+                    T.copy(values, c_tile)
+                    T.tma_copy(c_tile, c[top, T.clamp(last_across, 0, grid[1]) * columns + part * width])
+
                 for down, across in T.Persistent(grid, blocks // cluster, block // cluster, group):
                     for step in range(steps):
                         stage = turn % stages
                         T.barrier_wait(full[stage], turn // stages)
-                        T.wgmma_gemm(
-                            a_tiles[stage, :, :], b_tiles[stage, :, :], sums, turn_a, turn_b, clear_accum=step == 0
-                        )
+                        operands = a_tiles[stage, :, :], b_tiles[stage, :, :]
+                        T.wgmma_gemm(*operands, sums, turn_a, turn_b, clear_accum=step == 0)
                         T.wait_wgmma(1)
                         if step > 0:
                             _release(empty[(turn + stages - 1) % stages], cluster)
                         turn = (turn + 1) % (2 * stages)
+                        if defers and last_down >= 0 and step == T.min(_DEFERRED_STEPS, steps - 1):
+                            store(last_part, parts - 1)
                     T.wait_wgmma(0)
                     _release(empty[(turn + stages - 1) % stages], cluster)
-                    # TMA stores cannot start at a negative index, and T.max is the proof that these do not.
-                    top, start = (
-                        T.max((down * cluster + block % cluster) * rows, 0),
-                        T.clamp(across, 0, grid[1]) * columns,
-                    )
-                    for part in list(range(parts)):
-                        T.copy(sums[:, part * width : (part + 1) * width], c_tile)
-                        T.copy(c_tile, c[top, start + part * width])
+                    last_down, last_across = down, across
+                    for part in list(range(parts - defers)):
+                        store(sums[:, part * width : (part + 1) * width], part)
+                    if defers:
+                        T.copy(sums[:, columns - width :], last_part)
+                if defers and last_down >= 0:
+                    store(last_part, parts - 1)
 
     return matmul
 

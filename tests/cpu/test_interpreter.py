@@ -172,7 +172,11 @@ def test_reductions_and_scans_accumulate_widely_and_skip_nan(tensors):
 
 
 def test_tfloat32_operands_lose_their_low_bits(tensors):
-    a, b, c = np.float32([[1 + 3 * 2**-11], [-1 - 3 * 2**-11], [1 + 2**-11]]), np.float32([[2]]), np.ones((3, 1), np.float32)
+    a, b, c = (
+        np.float32([[1 + 3 * 2**-11], [-1 - 3 * 2**-11], [1 + 2**-11]]),
+        np.float32([[2]]),
+        np.ones((3, 1), np.float32),
+    )
     regions = [Region.whole(tensors(array, dtypes.tfloat32)) for array in (a, b)]
     tensors.run(ir.Gemm(*regions, Region.whole(tensors(c))))
     assert c.ravel().tolist() == [3 + 2**-9, -1 - 2**-9, 3]

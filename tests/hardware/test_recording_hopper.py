@@ -22,8 +22,6 @@ def module():
 
 @pytest.fixture(scope="module")
 def recorded():
-    if not (hopper.HERE / hopper.RECORDING).exists():
-        pytest.skip(f"{hopper.RECORDING} has not been recorded: run record_hardware.py on an sm_90 GPU")
     return json.loads((hopper.HERE / hopper.RECORDING).read_text(encoding="utf-8"))["outputs"]
 
 

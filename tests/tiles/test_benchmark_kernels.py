@@ -3,7 +3,7 @@
 import pytest
 from inspection import access_widths, fallbacks, portable, remarks
 
-from benchmarks import workloads
+from benchmarks import tiles, workloads
 
 architectures = pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 
@@ -42,23 +42,21 @@ def test_transpose(arch, dtype):
 
 
 PRODUCTS = {
-    "matmul": (workloads.matmul, [4096, 4096, 4096], "MATMUL_TILE"),
-    "ragged matmul": (workloads.matmul, [4000, 4008, 4040], "MATMUL_TILE"),
-    "attention": (workloads.attention, [4, 32, 4096, 128, False], "ATTENTION_TILE"),
-    "causal attention": (workloads.attention, [4, 32, 4096, 128, True], "ATTENTION_TILE"),
+    "matmul": (workloads.matmul, [4096, 4096, 4096], tiles.MATMUL),
+    "ragged matmul": (workloads.matmul, [4000, 4008, 4040], tiles.WIDE_MATMUL),
+    "attention": (workloads.attention, [4, 32, 4096, 128, False], tiles.ATTENTION),
+    "causal attention": (workloads.attention, [4, 32, 4096, 128, True], tiles.ATTENTION),
 }
 
 
 def product(name, arch):
-    from benchmarks import tensor  # it needs torch
-
     workload, sizes, tile = PRODUCTS[name]
-    return portable(workload(*sizes, **getattr(tensor, tile)), arch=arch)
+    return portable(workload(*sizes, **tile), arch=arch)
 
 
 @architectures
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_products_are_pipelined_on_tensor_cores(torch, arch, name):
+def test_products_are_pipelined_on_tensor_cores(arch, name):
     kernel = product(name, arch)
     assert not fallbacks(kernel)
     assert all(instruction in kernel.get_ptx() for instruction in ("cp.async.cg", "ldmatrix", "mma.sync"))
@@ -67,7 +65,7 @@ def test_products_are_pipelined_on_tensor_cores(torch, arch, name):
 
 @architectures
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_products_do_not_spill(torch, request, arch, name):
+def test_products_do_not_spill(request, arch, name):
     if (arch, name) == ("sm_80", "attention"):
         request.applymarker(pytest.mark.xfail(reason="the tile is tuned for an H100, and needs one more register here"))
     assert not spilled_bytes(product(name, arch))
