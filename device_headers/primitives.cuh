@@ -245,13 +245,6 @@ template <class T> PT_DEVICE unsigned pack_word(ptr<T> from) {
   return bit_cast<unsigned>(pack);
 }
 
-// The bits of a float, rounded to 10 mantissa bits with ties away from zero.
-PT_DEVICE unsigned round_tf32(unsigned bits) {
-  unsigned r;
-  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(r) : "f"(bit_cast<float>(bits)));
-  return r;
-}
-
 // c[0..3] += a[0..3] x b[0..1]: a 16 x 8 tile over 32 bytes of K. Operands of type float are tf32;
 // 8-bit integers accumulate in int, and everything else in float.
 template <class A, class B, class C> PT_DEVICE void mma(ptr<C> c, ptr<unsigned> a, ptr<unsigned> b) {

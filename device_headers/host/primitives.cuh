@@ -197,10 +197,6 @@ template <class T> PT_DEVICE unsigned pack_word(ptr<T> from) {
   return word;
 }
 
-PT_DEVICE unsigned round_tf32(unsigned bits) {
-  return ((bits & 0x7fffffff) < 0x7f800000 ? bits + 0x1000 : bits) & 0xffffe000;
-}
-
 namespace host {
 template <class T>
 constexpr Format format = same<T, half>       ? Format::f16

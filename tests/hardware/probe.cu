@@ -70,8 +70,6 @@ extern "C" __global__ void copy_async_bytes(pt::ptr<const pt::u8> in, pt::ptr<pt
   for (int i = 0; i < 16; ++i) out[lane * 16 + i] = tile[lane * 16 + i];
 }
 
-PROBE(round_tf32) { out[pt::thread_index()] = pt::round_tf32(in[pt::thread_index()]); }
-
 PROBE(narrow_floats) {
   const int lane = pt::thread_index();
   const float x = pt::bit_cast<float, unsigned>(in[lane]);

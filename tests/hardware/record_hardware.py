@@ -60,7 +60,6 @@ def inputs():
         **{f"copy_async_{size}": noise("copy", 128) for size in (4, 8, 16, "bytes")},
         **{name: distances for name in ("shuffle", "shuffle_xor", "shuffle_up", "shuffle_down")},
         "ballot": noise("votes", 32),
-        "round_tf32": floats,
         "narrow_floats": floats,
     }
 
