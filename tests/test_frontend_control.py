@@ -424,3 +424,28 @@ def test_a_global_list_cannot_change_in_a_run_time_loop():
 )
 def test_limits_are_named(body, words):
     assert_refused(device, body, words)
+
+
+def test_a_variable_may_be_indexed_by_zero(backend):
+    body = """
+        v = T.alloc_var("int32", "local.var")
+        v[0] = t
+        before = v[0]
+        for k in range(3):
+            v[0] += x[k]
+        y[t] = 100 * before + v[0] + v
+    """
+    y = np.zeros(8, "int32")
+    pytile.compile(device(body))(X, M, y, 0)
+    assert_array_equal(y, 102 * np.arange(8) + 2 * X[:3].sum())
+    assert_refused(device, "v = T.alloc_var('int32')\nv[1] = 2", "its only index is 0")
+    assert_refused(device, "v = T.alloc_var('int32')\nw = v\nw[0] = 2", "cannot be indexed")
+
+
+def test_a_buffer_is_named_after_its_attribute():
+    class Ring:
+        def __init__(self):
+            self.tiles = T.alloc_shared(8, "int32")
+
+    program = device("ring = Ring()\nring.count = T.alloc_local(1, 'int32')", Ring=Ring)
+    assert [allocation.buffer.name for allocation in find(program, ir.Allocate)] == ["tiles", "count"]

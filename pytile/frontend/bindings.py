@@ -140,11 +140,19 @@ def bind(name: str, old: object, new: Any) -> Any:
         old.rebound_at, old = old.rebound_at or builder.loc, old.before
     if isinstance(new, Value):
         return named(new, name)
-    if isinstance(new, (Array, Variable, Signals)):
-        builder.name_once((new.cell if isinstance(new, Variable) else new).buffer, name)
-    elif not isinstance(new, (int, float, str)):
+    if not _name_buffer(new, name) and not isinstance(new, (int, float, str)):
         builder.watcher.created(new)
+        for attribute, held in getattr(new, "__dict__", {}).items():  # a plain `__init__` may have allocated
+            _name_buffer(held, attribute)
     return new
+
+
+def _name_buffer(thing: object, name: str) -> bool:
+    """If `thing` is a buffer, offer it a name."""
+    if not isinstance(thing, (Array, Variable, Signals)):
+        return False
+    current().name_once((thing.cell if isinstance(thing, Variable) else thing).buffer, name)
+    return True
 
 
 def _stored(old: object, new: object) -> bool:
@@ -195,6 +203,7 @@ class _Guard:
 
     def __setattr__(self, name: str, new: object) -> None:
         if _changes(self._guarded, getattr(self._guarded, name, None), new):
+            _name_buffer(new, name)
             setattr(self._guarded, name, new)
 
 

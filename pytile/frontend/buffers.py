@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -256,6 +257,23 @@ class Element(Value):
         self.derive(point, reads=True)
 
 
+class _Reading(Element):
+    """What the name of a mutable scalar evaluates to. `v[0]` is another spelling of `v`, as in TileLang."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: object) -> Any:
+        return _Reading(self._cell(key), ())
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self._cell(key).store((), value)
+
+    def _cell(self, key: object) -> View:
+        if not isinstance(key, numbers.Integral) or key != 0:
+            raise CompileError(f"`{self.view.buffer.name}` is one scalar, so its only index is 0; use its bare name")
+        return self.view
+
+
 class Variable(Scalar):
     """What `T.alloc_var` gives. Assigning to a name that holds one stores into it."""
 
@@ -265,7 +283,7 @@ class Variable(Scalar):
         self.cell = cell
 
     def value(self) -> Value:
-        element, builder = Element(self.cell, ()), current()
+        element, builder = _Reading(self.cell, ()), current()
         if builder.launch is None or not self.cell.is_on_host(builder):
             return element
         element.mark = builder.mark(builder.launch.block.parent)  # the host reads it, and passes it as an argument

@@ -7,7 +7,7 @@ remembers where Python evaluated it; if it is used after memory may have changed
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -108,12 +108,12 @@ class Scalar:
             self._constant("a key of a dict or set")
         return hash(value.expr)
 
-    def __getitem__(self, key: object) -> NoReturn:
+    def __getitem__(self, key: object) -> Any:
         raise CompileError(
             "a scalar cannot be indexed or unpacked; a T.alloc_var is read and assigned by its bare name"
         )
 
-    def __setitem__(self, key: object, value: object) -> NoReturn:
+    def __setitem__(self, key: object, value: object) -> None:
         self.__getitem__(key)
 
     def _constant(self, need: str) -> Number:
