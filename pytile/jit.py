@@ -39,24 +39,31 @@ def compile(
     target: str | None = None,
     arch: str | None = None,
     pass_configs: PassConfigs = None,
+    **others: object,
 ) -> JITKernel:
     """Compile a `@T.prim_func`.
 
     `out_idx` lists the parameters that the kernel allocates and returns instead of taking them.
     `arch`, such as "sm_90a", compiles for that architecture at once, with or without a GPU.
     `target` may be "cuda" or "cuda -arch=sm_90a". The keys of `pass_configs` are in `PassConfigKey`.
+    TileLang's other keywords are accepted where they are harmless; docs/running.md lists them.
     """
     if not isinstance(program, PrimFunc):
         hint = "; call its own compile method" if isinstance(program, JITFunction) else ""
         raise CompileError(f"pytile.compile takes a function decorated with @T.prim_func, not {program!r}{hint}")
-    return _compile(program, out_idx, _target(target, arch), options_from(pass_configs))
+    return _compile(program, out_idx, _target(target, arch), options_from(pass_configs, **others))
 
 
 @overload
 def kernel(function: Callable[..., Any], /) -> JITFunction: ...
 @overload
 def kernel(
-    *, out_idx: OutIdx = None, target: str | None = None, arch: str | None = None, pass_configs: PassConfigs = None
+    *,
+    out_idx: OutIdx = None,
+    target: str | None = None,
+    arch: str | None = None,
+    pass_configs: PassConfigs = None,
+    **others: object,
 ) -> Callable[[Callable[..., Any]], JITFunction]: ...
 def kernel(
     function: Callable[..., Any] | None = None,
@@ -66,13 +73,14 @@ def kernel(
     target: str | None = None,
     arch: str | None = None,
     pass_configs: PassConfigs = None,
+    **others: object,
 ) -> Any:
     """Make a function a kernel. The keywords are those of `pytile.compile`.
 
     If the function holds `T.Kernel`, a call compiles it once for those static arguments and shapes,
     and runs it. If it returns a `@T.prim_func`, a call returns that program compiled.
     """
-    named, options = _target(target, arch), options_from(pass_configs)
+    named, options = _target(target, arch), options_from(pass_configs, **others)
 
     def decorate(function: Callable[..., Any]) -> JITFunction | JITKernel:
         if isinstance(function, PrimFunc):

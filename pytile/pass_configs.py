@@ -1,8 +1,9 @@
-"""The keys of `pass_configs`, and the options that they set."""
+"""The keys of `pass_configs`, TileLang's other compile keywords, and the options that they set."""
 
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Mapping
 from enum import Enum
 
@@ -109,11 +110,18 @@ _SWITCHES = {
 }
 
 
-def options_from(pass_configs: Mapping[str, object] | None) -> Options:
+# These say how TileLang builds and logs, and these flags of nvcc's cannot change a result.
+_IDLE_KEYWORDS = ("execution_backend", "target_host", "verbose", "debug_root_path")
+_IDLE_FLAG = re.compile(r"-O\d|-W.*|-U__CUDA_NO_\w+|-DNDEBUG|-DENABLE_BF16|--expt-.*|--ptxas-options=.*|--?std=.*")
+
+
+def options_from(pass_configs: Mapping[str, object] | None, /, **keywords: object) -> Options:
     """Where two keys disagree about a fast path, it is off."""
     if pass_configs is not None and not isinstance(pass_configs, Mapping):
         raise CompileError(f"pass_configs must be a dict, not {type(pass_configs).__name__}")
-    fields: dict[str, bool] = {}
+    fields = _fields_of_flags(keywords.pop("compile_flags", None))
+    if unknown := keywords.keys() - set(_IDLE_KEYWORDS):
+        raise CompileError(f"`{min(unknown)}` is not an option; give out_idx, target, arch or pass_configs")
     for name, value in (pass_configs or {}).items():
         key = _key(name)
         if key in _SWITCHES:
@@ -122,6 +130,16 @@ def options_from(pass_configs: Mapping[str, object] | None) -> Options:
             field, when_true = _SWITCHES[key]
             fields[field] = fields.get(field, True) and bool(value) == when_true
     return Options(**fields)
+
+
+def _fields_of_flags(flags: object) -> dict[str, bool]:
+    fields = {}
+    for flag in " ".join(map(str, flags if isinstance(flags, (list, tuple)) else [flags or ""])).split():
+        if flag in ("--use_fast_math", "-use_fast_math"):
+            fields["fast_math"] = True
+        elif not _IDLE_FLAG.fullmatch(flag):
+            raise CompileError(f"compile_flags has {flag!r}, which pytile cannot honour; use arch and pass_configs")
+    return fields
 
 
 def _key(name: object) -> PassConfigKey:

@@ -228,3 +228,22 @@ def test_explain_shows_a_dynamic_grid_as_it_was_written():
 def test_constant_shapes_past_32_bits_show_the_wide_code():
     assert "64-bit indices" in pytile.compile(kernels.add(2**31, "int8"), arch="sm_80").explain()
     assert "64-bit indices" not in pytile.compile(kernels.add(2**30, "int8"), arch="sm_80").explain()
+
+
+def test_the_other_keywords_of_tilelang():
+    def copier():
+        @T.prim_func
+        def main(x: T.Tensor((8,), "float32"), y: T.Tensor((8,), "float32")):
+            with T.Kernel(1):
+                T.copy(x, y)
+
+        return main
+
+    idle = {"execution_backend": "cython", "verbose": True, "target_host": None, "compile_flags": ["-O3", "-DNDEBUG"]}
+    for kernel in (pytile.compile(copier(), 1, **idle), pytile.jit(out_idx=1, **idle)(copier)()):
+        assert_array_equal(kernel(np.arange(8, dtype="float32")), np.arange(8))
+    assert options_from(None, compile_flags="-O3 --use_fast_math") == Options(fast_math=True)
+    with pytest.raises(pytile.CompileError, match="'--fmad=false', which pytile cannot honour"):
+        pytile.compile(copier(), compile_flags=["--fmad=false"])
+    with pytest.raises(pytile.CompileError, match="`outidx` is not an option"):
+        pytile.jit(outidx=1)
