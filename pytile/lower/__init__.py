@@ -17,7 +17,7 @@ from pytile.lower.barriers import insert_barriers
 from pytile.lower.bulk import check_bulk_loads, use_copy_engine
 from pytile.lower.check import check_loops
 from pytile.lower.context import Context
-from pytile.lower.copies import start_copies_early
+from pytile.lower.copies import split_loads, start_copies_early
 from pytile.lower.distribute import distribute_loops
 from pytile.lower.divergence import assign_threads, find_divergence
 from pytile.lower.engine import expand_transfers
@@ -56,7 +56,7 @@ PASSES: tuple[Pass, ...] = (
     check_loops,
     check_vector_loops,
     # Choose instructions; what needs no special one becomes a parallel loop.
-    *map(in_each_role, (select_gemms, check_bulk_loads, separate_scans, expand_tiles)),
+    *map(in_each_role, (select_gemms, check_bulk_loads, separate_scans, split_loads, expand_tiles)),
     specialize_warps,
     *map(in_each_role, (pipeline_loops, use_copy_engine, start_copies_early)),
     # Decide which thread holds what.

@@ -85,6 +85,8 @@ class _Walker:
             if not isinstance(stmt, (ir.Wait, ir.WaitGemms)) and self.clashes(pending, touches):
                 result.append(self.barrier(stmt))
                 pending = {}
+            if parts and scope.records and not isinstance(stmt, ir.If):
+                self.remark_on_races(stmt, touches)
             stmts: Body = (stmt,)
             if isinstance(stmt, ir.If) and parts and scope.records:
                 tested = self.hazards.touches(stmt, owner, inside=False)
@@ -99,6 +101,16 @@ class _Walker:
                 stmts = (stmt,)
             result += stmts
         return tuple(result), pending
+
+    def remark_on_races(self, loop: Stmt, touches: list[Touch]) -> None:
+        """Tell of a loop that can hold no barrier, and may need one."""
+        shared = [touch for touch in touches if touch.buffer.scope == "shared"]
+        for write in self.merged({}, (touch._replace(stale=True) for touch in shared if touch.writes)):
+            # Under one spelling, as in `s[i] += 1`, a thread almost always keeps to elements of its own.
+            others = (t for t in shared if t.buffer is write.buffer and t.indices != write.indices)
+            if self.clashes({write: None}, others) and not visit.contains([loop], (ir.Barrier, ir.Await)):
+                text = f"threads may race on `{write.buffer.name}`: a loop that they leave apart gets no barrier"
+                self.ctx.remark(loop.loc, text, True)
 
     def merged(self, pending: Pending, more: Iterable[Touch]) -> Pending:
         result = pending | dict.fromkeys(more)

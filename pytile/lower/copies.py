@@ -85,6 +85,36 @@ def as_tile_load(loop: ir.Parallel, ctx: Context) -> TileLoad | str:
     return TileLoad(loop, store, source)
 
 
+def split_loads(body: Body, ctx: Context) -> Body:
+    """In a T.Pipelined loop, give each tile of a parallel loop that only copies a loop of its own."""
+
+    def split(stmt: Stmt) -> list[Stmt] | None:
+        if not isinstance(stmt, ir.Parallel):
+            return None
+        accesses = visit.accesses(stmt.body)
+        tiles = dict.fromkeys(access.buffer for access in accesses if access.writes)
+        independent = all(access.buffer.scope == ("shared" if access.writes else "global") for access in accesses)
+        if len(tiles) < 2 or not independent or not all(type(s) in (ir.If, ir.Store) for s in visit.walk(stmt.body)):
+            return [stmt]
+        parts = [_part_for(tile, stmt, ctx) for tile in tiles]
+        return [*parts] if all(isinstance(as_tile_load(part, ctx), TileLoad) for part in parts) else [stmt]
+
+    def in_pipelines(stmt: Stmt) -> Body | None:
+        return visit.rewrite([stmt], split) if isinstance(stmt, ir.For) and stmt.stages > 1 else None
+
+    return visit.rewrite(body, in_pipelines)
+
+
+def _part_for(tile: ir.Buffer, loop: ir.Parallel, ctx: Context) -> ir.Parallel:
+    """The loop with only its stores to one tile, over new variables."""
+    kept = visit.rewrite(loop.body, lambda s: () if isinstance(s, ir.Store) and s.buffer is not tile else None)
+    names = {var: replace(var) for var in loop.vars}
+    part = replace(loop, vars=tuple(names.values()), body=visit.map_exprs(kept, lambda e: visit.substitute(e, names)))
+    ctx.facts.declare_defined(part)
+    ctx.varying.update(new for old, new in names.items() if old in ctx.varying)
+    return part
+
+
 def commit() -> Stmt:
     return ir.Call("commit_async")
 

@@ -416,3 +416,26 @@ def test_a_flat_hand_written_copy_feeds_a_gemm(backend, low):
     # cp.async can cut a vector short, but cannot skip its start, nor copy a single 16-bit element.
     reasons = ["the copy stays synchronous: its guard does not keep a prefix of each vector"] if low else []
     assert fallbacks(pytile.compile(main, arch="sm_80")) == reasons
+
+
+@pytest.mark.parametrize("guarded", [False, True])
+def test_one_parallel_loop_may_load_two_tiles(backend, guarded):
+    @T.macro
+    def body(x, n, tile, total):
+        other = T.alloc_shared((WIDTH,), "float32")
+        for k in T.Pipelined(n, num_stages=3):
+            for i in T.Parallel(WIDTH):
+                if not guarded or k != 1:
+                    tile[i] = x[k, i]
+                    other[i] = x[k + 1, i]
+                else:
+                    tile[i] = 0
+                    other[i] = 0
+            fold(total, tile)
+            fold(total, other)
+
+    def tiles(x, n):
+        return [x[k + side] * (not guarded or k != 1) for k in range(n) for side in (0, 1)]
+
+    assert "pipelines `tile`, `other`" in remarks(portable(around(body)))
+    assert_folds(body, tiles, [0, 1, 7])
