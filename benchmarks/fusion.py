@@ -85,13 +85,13 @@ def _measure(function: Function, inputs: list[torch.Tensor]) -> list[object]:
         check(work(*inputs), want, tolerance)
         return copy / milliseconds(partial(work, *inputs))
 
-    schedules = [ours, *(_strategy(function, inputs, side) for side in (False, True)), pytile.fuse(function, tma=False)]
+    schedules = [ours, *(_strategy(function, inputs, side) for side in (False, True))]
     # torch.compile keeps intermediate values in float32, so it rounds differently.
     return [*map(ratio, schedules), ratio(theirs, 1e-2), *seconds]
 
 
 def run() -> None:
-    columns = ["Default", "TMA, input side", "TMA, output side", "No TMA", "torch.compile"]
+    columns = ["No TMA (default)", "TMA, input side", "TMA, output side", "torch.compile"]
     columns += ["First call, s", "torch.compile's, s"]
     header("`pytile.fuse`, as a fraction of a device copy", "Work", *columns)
     for function, shapes, dtype in CASES:

@@ -29,7 +29,6 @@ ROW_BYTES = 256  # along axis 2
 SKEWED_TILE_BYTES = (256, 256)  # along the outputs' rows, and along the inputs'
 SKEW_BYTES = 32  # a sector: the unit in which L2 is written
 POINTWISE_CHUNKS = 1
-TMA_MIN_BYTES = 1 << 20  # moved by a fusion that gets TMA by default
 
 _MIN_TILE = 1024  # elements; a smaller transpose stays within L1 anyway
 _MAX_WHOLE_AXIS = 256  # an unaligned axis up to this long lies whole in each tile
@@ -80,11 +79,9 @@ def plan(domain: Domain, target: Target, tma: bool | None, params: TransposePara
         return _pointwise(domain)
     if params is not None:
         return _realised(domain, turn, params, target)
-    if tma or (tma is None and sum(map(domain.bytes_of, domain.operands)) >= TMA_MIN_BYTES):
-        for wish in _tma_strategies(domain, turn, everywhere=bool(tma)):
-            chosen = _realised(domain, turn, wish, target)
-            if chosen.params == wish and (tma or set(chosen.routes.values()) == {"tma"}):
-                return chosen
+    for wish in _tma_strategies(domain, turn) if tma else ():  # by default no: the threads' own copies are faster
+        if (chosen := _realised(domain, turn, wish, target)).params == wish:
+            return chosen
     return _without_tma(domain, turn, target)
 
 
@@ -123,13 +120,10 @@ def _groups(domain: Domain, a: int, b: int) -> tuple[list[Operand], list[Operand
 # ---------------------------------------------------------------------------------- heuristics
 
 
-def _tma_strategies(domain: Domain, turn: _Turn, everywhere: bool) -> Iterator[TransposeParams]:
+def _tma_strategies(domain: Domain, turn: _Turn) -> Iterator[TransposeParams]:
     """The side with fewer tensors is transposed, if TMA can serve it; else whichever side it can serve."""
-    if not everywhere and min(domain.extents[axis] for axis in turn) < WARP:
-        return
     output_side = len(domain.inputs) > len(domain.outputs)
-    strategies = [(True, output_side, output_side)]
-    for load, store, side in strategies + [(True, False, False), (False, True, True)] * everywhere:
+    for load, store, side in [(True, output_side, output_side), (True, False, False), (False, True, True)]:
         sized = _sized(domain, turn, side, for_tma=True)
         yield replace(sized, use_tma_load=load, use_tma_store=store)
 

@@ -14,14 +14,15 @@ from collections.abc import Iterable, Iterator
 from pytile import dtypes, ir, visit
 from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Region, Stmt, Var
-from pytile.lower import engine
+from pytile.lower import engine, wgmma
 from pytile.lower.context import Context
 from pytile.lower.divergence import diverges, is_personal
 from pytile.lower.signals import make_signals
 from pytile.lower.tiles import may_overlap
 from pytile.target import MAX_TENSOR_MAPS
 
-_MIN_BYTES = 4096  # below this, setting up an mbarrier costs more than the threads' own copies
+_MIN_BYTES = 16 * 1024  # below this the threads' own copies are as fast, or faster
+_MIN_BYTES_WITH_WGMMA = 4096  # where the threads have better uses for their registers
 
 
 def check_bulk_loads(body: Body, ctx: Context) -> Body:
@@ -63,7 +64,7 @@ def use_copy_engine(body: Body, ctx: Context) -> Body:
                 ctx.remark(loop.loc, "the threads copy instead of TMA: it is no plain copy of a box", True)
             return None
         tile = next(region for region in regions if region.buffer.scope == "shared")
-        if not loop.tma and not (ctx.target.has_tma and ctx.options.tma and _is_worth_it(tile, ctx)):
+        if not loop.tma and not (ctx.target.has_tma and ctx.options.tma and _is_faster(tile, body, ctx)):
             return None
         verdict = engine.legal_layouts(*regions, ctx) if len(taken) < MAX_TENSOR_MAPS else "too many tensor maps"
         if (
@@ -102,9 +103,21 @@ def use_copy_engine(body: Body, ctx: Context) -> Body:
     return (*counters, *result)
 
 
-def _is_worth_it(tile: Region, ctx: Context) -> bool:
-    """For a copy whose program says nothing: a matrix of some size. Long single rows would take many small boxes."""
+def _is_faster(tile: Region, body: Body, ctx: Context) -> bool:
+    """For a copy whose program says nothing: a large matrix that is not transposed in shared memory.
+
+    Long single rows would take many small boxes, and so would a swizzle against column-wise accesses.
+    """
     size = (ir.static(ir.product(tile.shape)) or 0) * tile.buffer.dtype.bytes
+    if any(wgmma.runs(plan) for plan in ctx.accumulators.values()):
+        return size >= _MIN_BYTES_WITH_WGMMA and len(tile.spans) > 1
+    for loop in visit.walk(body) if size >= _MIN_BYTES else ():
+        accesses = visit.accesses(loop.body) if isinstance(loop, ir.Parallel) else []
+        rows = {
+            frozenset(visit.variables(*a.indices[-1:])) for a in accesses if a.indices and a.buffer.scope == "shared"
+        }
+        if len(rows) > 1 and any(access.buffer is tile.buffer for access in accesses):
+            return False
     return size >= _MIN_BYTES and len(tile.spans) > 1
 
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from pytile import dtypes, ir, visit
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
@@ -25,6 +26,7 @@ from pytile.lower.mma import Grid
 from pytile.target import MAX_THREADS, REGISTER_FILE, VECTOR_BYTES, WARPGROUP
 
 _ROWS, _MAX_COLUMNS, _DEPTH_BYTES = 64, 256, 32
+_ARITHMETIC = ("add", "sub", "mul", "div", "max", "min")
 _BESIDE_SUMS = 32  # ptxas refuses an instruction unless a thread starts with this many registers more than its sums
 
 
@@ -115,21 +117,52 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
 
     warp, find_warp = build.warp_index(ctx)
 
-    def block(stmts: Body, in_scope: list[Buffer]) -> Iterator[Stmt]:
+    def block(stmts: Body, in_scope: list[Buffer], sequels: list[Body]) -> Iterator[Stmt]:
+        """`sequels` are what may run after these statements."""
         started: list[Buffer] = []
-        for stmt in stmts:
+        finished: list[Buffer] = []  # by an earlier wait of this body
+        for position, stmt in enumerate(stmts):
+            ready: list[Buffer] = []
+            waits = visit.contains([stmt], (ir.Gemm, ir.WaitGemms))
+            later = [stmts[position + 1 :] + sequel for sequel in sequels] if waits else []
             if isinstance(stmt, ir.Allocate) and any(gemm.c.buffer is stmt.buffer for gemm in gemms):
                 in_scope = [*in_scope, stmt.buffer]
             if isinstance(stmt, ir.Gemm):
-                started += [stmt.c.buffer] if stmt.asynchronous else []
+                (started if stmt.asynchronous else ready).append(stmt.c.buffer)
+                finished = [c for c in finished if c is not stmt.c.buffer]
                 yield ir.Phase(tuple(_expand(stmt, warp, ctx)), loc=stmt.loc)
             elif isinstance(stmt, ir.WaitGemms) and gemms:
                 running = started[-stmt.pending :] if stmt.pending else []
-                yield replace(stmt, operands=tuple(operands), results=tuple(c for c in in_scope if c not in running))
+                ready = [c for c in in_scope if c not in running and c not in finished]
+                finished += ready
+                yield replace(stmt, operands=tuple(operands), results=tuple(ready))
             elif not isinstance(stmt, ir.WaitGemms):
-                yield visit.map_bodies(stmt, lambda inner, outer=in_scope: block(inner, outer))  # type: ignore[misc]
+                again = [stmt.body] if isinstance(stmt, (ir.For, ir.Loop)) else []
+                yield (
+                    visit.map_bodies(stmt, partial(block, in_scope=in_scope, sequels=again + later)) if waits else stmt
+                )
+                finished = [] if visit.contains([stmt], ir.Gemm) else finished
+            if exposed := [c for c in ready if any(_may_be_converted_as_is(c, rest) for rest in later)]:
+                yield ir.Phase((ir.Call("end_block"), *(_keep(ctx.flat(c)) for c in exposed)), loc=stmt.loc)
 
-    return (*([find_warp] if visit.contains(body, ir.Gemm) else []), *block(body, []))
+    return (*([find_warp] if visit.contains(body, ir.Gemm) else []), *block(body, [], [()]))
+
+
+def _may_be_converted_as_is(sums: Buffer, later: Body) -> bool:
+    """Whether a wait needs `end_block` (see hopper.cuh), which slows a hot loop.
+
+    It does not if the sums only feed arithmetic until a loop rewrites them all, as in a softmax.
+    """
+    for stmt in later:
+        nodes = visit.nodes(*(expr for inner in visit.walk([stmt]) for expr in visit.operands(inner)))
+        computed = [arg for node in nodes if isinstance(node, ir.Op) and node.name in _ARITHMETIC for arg in node.args]
+        loads = [sum(isinstance(n, ir.Load) and n.buffer is sums for n in group) for group in (nodes, computed)]
+        if loads[0] > loads[1] or visit.jumps_out([stmt]):
+            return True
+        store = build.as_one_store(stmt.body) if isinstance(stmt, ir.Parallel) and stmt.extents == sums.shape else None
+        if store and store.buffer is sums:
+            return False
+    return True
 
 
 def _keep(registers: Buffer) -> Stmt:
@@ -137,8 +170,7 @@ def _keep(registers: Buffer) -> Stmt:
 
 
 def wait(pending: int, results: Iterable[Buffer], ctx: Context) -> Body:
-    ready = [_keep(ctx.flat(result)) for result in results]
-    return ir.Call("wgmma_wait", template=(pending,)), *([ir.Call("end_block"), *ready] if ready else [])
+    return ir.Call("wgmma_wait", template=(pending,)), *(_keep(ctx.flat(result)) for result in results)
 
 
 def _descriptor(region: Region, side: int, outer: Expr, k: Expr, ctx: Context) -> ir.Call:

@@ -20,6 +20,7 @@ from pytile.target import TARGETS
 _DEPTH_BYTES = 128  # of a tile along K: one row of the widest swizzle
 _SHARED_BYTES = TARGETS["sm_90a"].shared_bytes - 1024
 _MAX_STAGES = 8
+_SHORT = 2048  # a product up to this long spends a good part of its time on results
 _DEFERRED_STEPS = 4  # time for the part before to leave shared memory
 # Tiles, with the time that each takes for a given product against the first. Smaller ones load more per product.
 _TILES = {(128, 256): 1.0, (128, 192): 1.04, (128, 128): 1.15, (128, 64): 1.6, (64, 128): 1.6, (64, 64): 2.2}
@@ -35,20 +36,23 @@ class Plan(NamedTuple):
 
 
 @lru_cache(REMEMBERED_SHAPES)
-def kernel_for(m: int, n: int, dtype: DType, result: DType, turn_a: bool, turn_b: bool, multiprocessors: int) -> Any:
+def kernel_for(
+    m: int, n: int, k: int, dtype: DType, result: DType, turn_a: bool, turn_b: bool, multiprocessors: int
+) -> Any:
     """The kernel, and the number of blocks to launch."""
-    plan = choose_plan(m, n, result, multiprocessors)
+    plan = choose_plan(m, n, k, result, multiprocessors)
     return matmul_kernel(dtype, result, turn_a, turn_b, plan), block_count(m, n, plan, multiprocessors)
 
 
-def choose_plan(m: int, n: int, result: DType, multiprocessors: int) -> Plan:
+def choose_plan(m: int, n: int, k: int, result: DType, multiprocessors: int) -> Plan:
     def time(tile: tuple[int, int]) -> float:
         waves = T.ceildiv(T.ceildiv(m, tile[0]) * T.ceildiv(n, tile[1]), multiprocessors)
         return waves * tile[0] * tile[1] * _TILES[tile]
 
     rows, columns = min(_TILES, key=time)
     cluster = 2 if T.ceildiv(m, rows) % 2 == 0 else 1
-    return Plan(rows, columns, cluster, parts=max(1, rows * columns * result.bytes // 32768) if columns != 192 else 3)
+    parts = max(1, rows * columns * result.bytes // 32768) if columns != 192 else 3
+    return Plan(rows, columns, cluster, parts, defers=parts == 2 and k <= _SHORT)
 
 
 def block_count(m: int, n: int, plan: Plan, multiprocessors: int) -> int:
