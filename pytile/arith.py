@@ -34,7 +34,8 @@ class Linear(NamedTuple):
         return Linear(terms, self.constant + other.constant * factor)
 
     def times(self, factor: int) -> Linear:
-        return Linear({}).plus(self, factor)
+        terms = {atom: coefficient * factor for atom, coefficient in self.terms.items()} if factor else {}
+        return Linear(terms, self.constant * factor)
 
     def without(self, atom: Expr) -> Linear:
         return Linear({a: c for a, c in self.terms.items() if a != atom}, self.constant)
@@ -63,6 +64,8 @@ class Linear(NamedTuple):
         for atom, coefficient in terms:
             term = ir.cast(atom, dtype) * ir.const(abs(coefficient), dtype)
             result = result + term if coefficient > 0 else result - term
+        if not self.constant:
+            return result
         rest = ir.const(0 if leads else abs(self.constant), dtype)
         return result + rest if self.constant > 0 else result - rest
 
@@ -118,6 +121,7 @@ class Facts:
         self._fixed: set[Var] = set()
         self._forms: dict[Expr, Linear] = {}
         self._atom_bounds: dict[Expr, Range] = {}
+        self._simplified: dict[Expr, Expr] = {}
 
     def declare(self, var: Var, low: int, high: int) -> None:
         if var in self._fixed:
@@ -127,6 +131,7 @@ class Facts:
             self._ranges[var] = new
             self._forms.clear()
             self._atom_bounds.clear()
+            self._simplified.clear()
 
     def fix(self, var: Var) -> None:
         """Keep a variable's range, however it is later defined."""
@@ -274,7 +279,9 @@ class Facts:
         if kind is Const:
             return expr
         if is_index(expr.dtype) and (kind is Op or kind is Var):
-            return self.linear(expr).build(expr.dtype)
+            if (known := self._simplified.get(expr)) is None:
+                known = self._simplified[expr] = self.linear(expr).build(expr.dtype)
+            return known
         return self._simplify_node(expr)
 
     def _simplify_node(self, expr: Expr) -> Expr:

@@ -154,8 +154,13 @@ class TensorMap(Expr):
         return self.tensor.dtype
 
 
+_COMMON = {n: Const(n, dtypes.int32) for n in (*range(257), *(2**k for k in range(9, 31)))}  # in nearly every index
+
+
 def const(value: int | float, dtype: DType | None = None) -> Const:
     """A number converted to `dtype`. An int without one is an int32 if it fits, else an int64."""
+    if type(value) is int and (dtype is None or dtype is dtypes.int32) and value in _COMMON:
+        return _COMMON[value]
     if dtype is None:
         dtype = dtypes.int32 if dtypes.int32.min <= value <= dtypes.int32.max else dtypes.int64
     if dtype.is_integer and isinstance(value, int):
@@ -183,6 +188,8 @@ def op(name: str, *args: Expr, dtype: DType | None = None) -> Expr:
         dtype = dtypes.bool_ if OPERATORS[name].compares else first.dtype
     elif dtype is first.dtype and name in ("cast", "reinterpret"):
         return first
+    if type(first) is not Const and name not in ("and", "or"):
+        return Op(name, args, dtype)
     values = [arg.value for arg in args if type(arg) is Const]
     if len(values) < len(args):
         if values and name in ("and", "or"):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 from pytile import ir
@@ -72,7 +73,8 @@ def nodes(*exprs: Expr) -> list[Expr]:
     """Every node of the expressions, outer before inner."""
     found = list(exprs)
     for expr in found:
-        found += children(expr)
+        if type(expr) is not Var and type(expr) is not ir.Const:
+            found += children(expr)
     return found
 
 
@@ -85,7 +87,8 @@ def is_pure(*exprs: Expr) -> bool:
     return not any(type(node) is Load for node in nodes(*exprs))
 
 
-def own_accesses(stmt: Stmt) -> list[Access]:
+@lru_cache(4096)  # most statements go through many passes unchanged
+def own_accesses(stmt: Stmt) -> tuple[Access, ...]:
     """What a statement reads and writes, without the statements inside it."""
     found = []
     for node in nodes(*operands(stmt)):
@@ -93,8 +96,7 @@ def own_accesses(stmt: Stmt) -> list[Access]:
             found.append(Access(node.buffer, node.indices, True, False))
         elif type(node) is Address:
             found.append(Access(node.buffer, None, node.mode != "write", node.mode != "read"))
-    found += stmt.effects()
-    return found
+    return (*found, *stmt.effects())
 
 
 def accesses(body: Iterable[Stmt]) -> list[Access]:
@@ -120,7 +122,7 @@ def jumps_out(body: Iterable[Stmt]) -> bool:
 
 def with_children(expr: Expr, new: Sequence[Expr]) -> Expr:
     """`expr` with other children; an operation on constants is folded."""
-    if all(a is b for a, b in zip(new, children(expr), strict=True)):
+    if all(map(operator.is_, new, children(expr))):
         return expr
     if isinstance(expr, Op):
         return ir.op(expr.name, *new, dtype=expr.dtype)
@@ -138,7 +140,10 @@ def transform(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
 
 def substitute(expr: Expr, values: Mapping[Any, Expr]) -> Expr:
     """Replace variables."""
-    return transform(expr, lambda node: values.get(node, node) if type(node) is Var else node)
+    if type(expr) is Var:
+        return values.get(expr, expr)
+    below = children(expr)
+    return with_children(expr, [substitute(child, values) for child in below]) if below else expr
 
 
 def map_operands(stmt: S, rule: Callable[[Expr], Expr]) -> S:

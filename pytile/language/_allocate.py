@@ -54,7 +54,7 @@ def alloc_var(dtype: object, init: object = 0, scope: str = "local.var") -> Any:
     """A mutable scalar for each thread, or for the host, set to `init` here. Assign it by its bare name."""
     builder = current("T.alloc_var")
     if isinstance(init, str):  # TileLang also takes the scope second
-        init, scope = 0, init
+        return alloc_var(dtype, scope=init)
     choice(scope, "scope", {"local.var": None, "local": None})
     kind = as_dtype(dtype)
     first = cast(0 if init is None else init, kind, "init")
