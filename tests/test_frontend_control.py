@@ -431,8 +431,10 @@ def test_a_variable_may_be_indexed_by_zero(backend):
         v = T.alloc_var("int32", "local.var")
         v[0] = t
         before = v[0]
-        for k in range(3):
-            v[0] += x[k]
+        def add_to(total):
+            for k in range(3):
+                total[0] += x[k]
+        add_to(v)
         y[t] = 100 * before + v[0] + v
     """
     y = np.zeros(8, "int32")

@@ -166,7 +166,7 @@ def test_assertions_run_with_the_program(interpret):
         ("y[0] = __import__('math').sqrt(n)", "math functions"),
         ("y[0] = T.shfl_xor(t, 1, width=3)", "power of two"),
         ("for i in T.Parallel(8):\n    y[i] = T.shfl_xor(i, 1)", "which thread"),
-        ("k = T.alloc_var('int32')\nk[0] = 1", "bare name"),
+        ("k = T.alloc_var('int32')\nk[1] = 1", "bare name"),
     ],
 )
 def test_mistakes_with_scalars(body, words):
