@@ -47,8 +47,8 @@ def matmul(a: Any, b: Any, *, tf32: bool = False) -> Any:
     # wgmma reads only 16-bit operands across K.
     suits_wgmma = held.bytes == 2 or ((held.bytes == 1 or held is dtypes.tfloat32) and turn_b and not turn_a)
     if suits_wgmma and (multiprocessors := hopper_multiprocessors(left, right, c)):
-        run, blocks = hopper.kernel_for(m, n, k, held, c.dtype, turn_a, turn_b, multiprocessors)
-        run(left.value, right.value, c.value, blocks)
+        plan = hopper.choose_plan(m, n, k, c.dtype, multiprocessors)
+        hopper.matmul_kernel(held, c.dtype, turn_a, turn_b, plan)(left.value, right.value, c.value)
     elif c.size:
         matmul_kernel(held, c.dtype, turn_a, turn_b, choose_plan(m, n, held))(left.value, right.value, c.value)
     return c.value

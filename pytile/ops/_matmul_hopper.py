@@ -7,13 +7,13 @@ one above another, and each fetches half of their common operand for both.
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
-from pytile.jit import kernel
+from pytile.jit import compile
 from pytile.ops._arrays import REMEMBERED_SHAPES
 from pytile.target import TARGETS
 
@@ -27,52 +27,47 @@ _TILES = {(128, 256): 1.0, (128, 192): 1.04, (128, 128): 1.15, (128, 64): 1.6, (
 
 
 class Plan(NamedTuple):
+    """The counts are constants of the kernel, since dividing by run-time values costs a few percent."""
+
     rows: int
     columns: int
+    across: int  # tiles in a row of the result
+    blocks: int
     cluster: int
-    parts: int = 1  # in which a result leaves, so that its tile takes less room from the stages
-    group: int = 8  # rows of tiles that are walked together
-    defers: bool = False  # the last part waits in registers, and leaves during the next tile's products
+    parts: int  # in which a tile leaves, so that it takes less room from the stages
+    defers: bool  # the last part waits in registers, and leaves during the next tile's products
 
 
 @lru_cache(REMEMBERED_SHAPES)
-def kernel_for(
-    m: int, n: int, k: int, dtype: DType, result: DType, turn_a: bool, turn_b: bool, multiprocessors: int
-) -> Any:
-    """The kernel, and the number of blocks to launch."""
-    plan = choose_plan(m, n, k, result, multiprocessors)
-    return matmul_kernel(dtype, result, turn_a, turn_b, plan), block_count(m, n, plan, multiprocessors)
-
-
 def choose_plan(m: int, n: int, k: int, result: DType, multiprocessors: int) -> Plan:
     def time(tile: tuple[int, int]) -> float:
         waves = T.ceildiv(T.ceildiv(m, tile[0]) * T.ceildiv(n, tile[1]), multiprocessors)
         return waves * tile[0] * tile[1] * _TILES[tile]
 
-    rows, columns = min(_TILES, key=time)
+    return plan_for(min(_TILES, key=time), m, n, k, result, multiprocessors)
+
+
+def plan_for(tile: tuple[int, int], m: int, n: int, k: int, result: DType, multiprocessors: int) -> Plan:
+    rows, columns = tile
     cluster = 2 if T.ceildiv(m, rows) % 2 == 0 else 1
     parts = max(1, rows * columns * result.bytes // 32768) if columns != 192 else 3
-    return Plan(rows, columns, cluster, parts, defers=parts == 2 and k <= _SHORT)
+    blocks = max(1, multiprocessors // cluster) * cluster
+    return Plan(rows, columns, T.ceildiv(n, columns), blocks, cluster, parts, parts == 2 and k <= _SHORT)
 
 
-def block_count(m: int, n: int, plan: Plan, multiprocessors: int) -> int:
-    clusters = T.ceildiv(m, plan.rows * plan.cluster) * T.ceildiv(n, plan.columns)
-    return min(clusters, max(1, multiprocessors // plan.cluster)) * plan.cluster
-
-
-@kernel
+@cache
 def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan: Plan) -> Any:
     m, n, k = T.dynamic("m"), T.dynamic("n"), T.dynamic("k")
     order_a, order_b = slice(None, None, -1 if turn_a else 1), slice(None, None, -1 if turn_b else 1)
     left, right, product = T.Tensor((m, k)[order_a], dtype), T.Tensor((k, n)[order_b], dtype), T.Tensor((m, n), result)
-    rows, columns, cluster, parts, group, defers = plan
+    rows, columns, tiles_across, blocks, cluster, parts, defers = plan
     depth, width = _DEPTH_BYTES // dtype.bytes, columns // parts
     a_shape, b_shape = [rows, depth][order_a], [depth, columns][order_b]
     stages = min(_MAX_STAGES, (_SHARED_BYTES - rows * width * result.bytes) // ((rows + columns) * _DEPTH_BYTES))
 
     @T.prim_func
-    def matmul(a: left, b: right, c: product, blocks: T.int32) -> None:
-        steps, grid = T.ceildiv(k, depth), [T.ceildiv(m, rows * cluster), T.ceildiv(n, columns)]
+    def matmul(a: left, b: right, c: product) -> None:
+        steps, grid = T.ceildiv(k, depth), [T.ceildiv(m, rows * cluster), tiles_across]
         with T.Kernel(blocks, threads=384, cluster_dims=cluster) as block:
             a_tiles = T.alloc_shared((stages, *a_shape), dtype)
             b_tiles = T.alloc_shared((stages, *b_shape), dtype)
@@ -83,7 +78,7 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
             with T.ws(0):
                 T.set_max_nreg(40, 0)
                 if thread == 0:
-                    for down, across in T.Persistent(grid, blocks // cluster, block // cluster, group):
+                    for down, across in T.Persistent(grid, blocks // cluster, block // cluster):
                         top = (down * cluster + block % cluster) * rows
                         for step in range(steps):
                             stage = turn % stages
@@ -108,7 +103,7 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
                     T.copy(values, c_tile)
                     T.tma_copy(c_tile, c[top, T.clamp(last_across, 0, grid[1]) * columns + part * width])
 
-                for down, across in T.Persistent(grid, blocks // cluster, block // cluster, group):
+                for down, across in T.Persistent(grid, blocks // cluster, block // cluster):
                     for step in range(steps):
                         stage = turn % stages
                         T.barrier_wait(full[stage], turn // stages)
@@ -130,7 +125,7 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
                 if defers and last_down >= 0:
                     store(last_part, parts - 1)
 
-    return matmul
+    return compile(matmul)
 
 
 @T.macro
