@@ -23,7 +23,7 @@ _MAX_STAGES = 8
 _SHORT = 2048  # a product up to this long spends a good part of its time on results
 _DEFERRED_STEPS = 4  # time for the part before to leave shared memory
 # Tiles, with the time that each takes for a given product against the first. Smaller ones load more per product.
-_TILES = {(128, 256): 1.0, (128, 192): 1.04, (128, 128): 1.15, (128, 64): 1.6, (64, 128): 1.6, (64, 64): 2.2}
+_TILES = {(128, 256): 1.0, (128, 192): 1.08, (128, 128): 1.12, (128, 64): 1.6, (64, 128): 1.6, (64, 64): 2.2}
 
 
 class Plan(NamedTuple):
