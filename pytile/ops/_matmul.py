@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.jit import kernel
+from pytile.jit import compile
 from pytile.ops import _matmul_hopper as hopper
 from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
 from pytile.runtime import arrays
@@ -71,7 +72,7 @@ def choose_plan(m: int, n: int, dtype: DType) -> Plan:
     return Plan(16 if m <= 16 else 64, 64, depth, 128)
 
 
-@kernel
+@cache
 def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan: Plan) -> Any:
     m, n, k = T.dynamic("m"), T.dynamic("n"), T.dynamic("k")
     order_a, order_b = slice(None, None, -1 if turn_a else 1), slice(None, None, -1 if turn_b else 1)
@@ -93,4 +94,4 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
             T.copy(sums, c_tile)
             T.copy(c_tile, c[by * plan.rows, bx * plan.columns])
 
-    return matmul
+    return compile(matmul)

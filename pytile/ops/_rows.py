@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import numbers
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.jit import kernel
+from pytile.jit import compile
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_float, rounded_up
 
 _STRIP = 32  # columns of a tile, when the axis is not the last
@@ -79,7 +79,7 @@ class _Walk:
         return block // self.strips * self.tile.outer, step * self.tile.length, block % self.strips * self.tile.inner
 
 
-@kernel
+@cache
 def softmax_kernel(dtype: DType, kind: Lines, plan: Plan) -> Any:
     tensor, wide, kept = kind.tensor(dtype), dtypes.accumulator(dtype), (plan.tile.outer, plan.tile.inner)
 
@@ -114,10 +114,10 @@ def softmax_kernel(dtype: DType, kind: Lines, plan: Plan) -> Any:
                     weight = tile[o, i, c] if plan.whole else T.exp(x[first + o, start + i, column + c] - shift[o, c])
                     y[first + o, start + i, column + c] = weight * total[o, c]
 
-    return softmax
+    return compile(softmax)
 
 
-@kernel
+@cache
 def rms_norm_kernel(dtype: DType, weight_dtype: DType | None, kind: Lines, plan: Plan) -> Any:
     tensor, wide, shape = kind.tensor(dtype), dtypes.accumulator(dtype), plan.tile[:2]
     weights = T.Tensor((kind.symbolic()[1],), weight_dtype or dtype)
@@ -143,4 +143,4 @@ def rms_norm_kernel(dtype: DType, weight_dtype: DType | None, kind: Lines, plan:
                     scaled = (tile[o, i] if plan.whole else x[first + o, start + i, 0]) * factor[o]
                     y[first + o, start + i, 0] = scaled * weight[start + i] if weight_dtype else scaled
 
-    return rms_norm
+    return compile(rms_norm)

@@ -10,14 +10,14 @@ that has not started.
 from __future__ import annotations
 
 import math
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.jit import kernel
+from pytile.jit import compile
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_flag, rounded_up
 
 # A link of a chain is 64-bit words, each holding a state above 32 bits of the value, so it needs no fence.
@@ -93,7 +93,7 @@ class _Operator:
         (T.cumsum if self.is_sum else T.cummax)(tile, dim=1, reverse=reverse, nan_propagate=True)
 
 
-@kernel
+@cache
 def scan_kernel(name: str, dtype: DType, kind: Lines, plan: Plan, reverse: bool, in_order: bool) -> Any:
     outer, length, inner = kind.symbolic()
     tensor, (slices, steps, columns) = kind.tensor(dtype), plan.tile
@@ -140,7 +140,7 @@ def scan_kernel(name: str, dtype: DType, kind: Lines, plan: Plan, reverse: bool,
             for i, c in T.Parallel(steps, columns):
                 y[origin[0], start + i, origin[2] + c] = op(carries[c], tile[0, i, c])
 
-    return T.prim_func(scan_chained if plan.chained else scan_whole)
+    return compile(T.prim_func(scan_chained if plan.chained else scan_whole))
 
 
 @T.macro
