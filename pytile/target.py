@@ -14,6 +14,7 @@ MAX_GRID_YZ = 65535
 MAX_PARAMETER_BYTES = 4096  # what every CUDA 12 driver accepts
 TENSOR_MAP_BYTES = 128
 MAX_TENSOR_MAPS = 24  # which leave a quarter of the parameter space to the rest
+MAX_HOISTED = 32  # values that the host computes for a kernel, beside those that the program names
 MAX_REGISTERS = 255  # of a thread
 REGISTER_FILE = 65536  # of a multiprocessor
 VECTOR_BYTES = 16  # the widest access by one thread

@@ -9,7 +9,7 @@ Neighbouring loads share one mbarrier. A load by hand that the engine cannot mak
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from pytile import dtypes, ir, visit
 from pytile.errors import CompileError
@@ -19,7 +19,6 @@ from pytile.lower.context import Context
 from pytile.lower.divergence import diverges, is_personal
 from pytile.lower.signals import make_signals
 from pytile.lower.tiles import may_overlap
-from pytile.target import MAX_TENSOR_MAPS
 
 _MIN_BYTES = 16 * 1024  # below this the threads' own copies are as fast, or faster
 _MIN_BYTES_WITH_WGMMA = 4096  # where the threads have better uses for their registers
@@ -31,9 +30,8 @@ def check_bulk_loads(body: Body, ctx: Context) -> Body:
             return (visit.map_bodies(stmt, lambda inner: visit.rewrite(inner, lambda s: check(s, True))),)
         if not isinstance(stmt, ir.BulkLoad):
             return None
-        verdict = engine.legal_layouts(stmt.src, stmt.dst, ctx, ctx.kernel.cluster if stmt.multicast else 1)
-        if not isinstance(verdict, str):
-            ctx.allowed[stmt.dst.buffer] = verdict
+        verdict = engine.claim([(stmt.src, stmt.dst)], ctx, ctx.kernel.cluster if stmt.multicast else 1)
+        if verdict is None:
             return None
         if alone:
             raise CompileError(
@@ -49,41 +47,12 @@ def check_bulk_loads(body: Body, ctx: Context) -> Body:
 
 def use_copy_engine(body: Body, ctx: Context) -> Body:
     counters: list[Stmt] = []
-    taken: list[tuple[Region, Region]] = []
-
-    def choose(loop: Stmt) -> tuple[Region, Region] | None:
-        if not isinstance(loop, ir.Parallel) or loop.asynchronous or loop.tma is False or loop.width:
-            return None
-        regions = engine.regions_of(loop, ctx)
-        if (
-            regions is None
-            or {region.buffer.scope for region in regions} != {"global", "shared"}
-            or is_personal(loop, ctx)
-        ):
-            if loop.tma:
-                ctx.remark(loop.loc, "the threads copy instead of TMA: it is no plain copy of a box", True)
-            return None
-        tile = next(region for region in regions if region.buffer.scope == "shared")
-        if not loop.tma and not (ctx.target.has_tma and ctx.options.tma and _is_faster(tile, body, ctx)):
-            return None
-        verdict = engine.legal_layouts(*regions, ctx) if len(taken) < MAX_TENSOR_MAPS else "too many tensor maps"
-        if (
-            not isinstance(verdict, str)
-            and regions[0] is tile
-            and not _is_only_writer(loop, regions[1].buffer, body, ctx)
-        ):
-            verdict = f"not every write to `{regions[1].buffer.name}` can be made by it"
-        if isinstance(verdict, str):
-            ctx.remark(loop.loc, f"the threads copy instead of TMA: {verdict}", bool(loop.tma))
-            return None
-        ctx.allowed[tile.buffer] = verdict
-        taken.append(regions)
-        return regions
+    chosen = _choose(body, ctx)
 
     def block(stmts: Body, repeats: bool) -> Iterator[Stmt]:
         loads: list[tuple[Region, Region, Stmt]] = []
         for stmt in (*stmts, None):
-            regions = choose(stmt) if stmt else None
+            regions = chosen.get(stmt) if stmt else None
             is_load = regions and regions[1].buffer.scope == "shared"
             distinct = regions and not any(_may_meet(dst, regions[1], ctx) for _, dst, _ in loads)
             if loads and not (isinstance(stmt, ir.Allocate) or (is_load and distinct)):
@@ -101,6 +70,43 @@ def use_copy_engine(body: Body, ctx: Context) -> Body:
 
     result = tuple(block(body, False))
     return (*counters, *result)
+
+
+def _choose(body: Body, ctx: Context) -> dict[Stmt, tuple[Region, Region]]:
+    """The loops that the engine takes, with their sources and destinations."""
+    loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
+    chosen: dict[Stmt, tuple[Region, Region]] = {loop: pair for loop in loops if (pair := _wanted(loop, body, ctx))}
+
+    def decline(verdict_on: Callable[[Region, Region], object]) -> None:
+        for loop in loops:
+            if loop in chosen and isinstance(verdict := verdict_on(*chosen[loop]), str):
+                ctx.remark(loop.loc, f"the threads copy instead of TMA: {verdict}", bool(loop.tma))
+                del chosen[loop]
+
+    def decline_mixed_writes() -> None:
+        """Nothing orders the engine's writes to a tensor against the threads', so it makes all of them or none."""
+        rest = visit.rewrite(body, lambda stmt: () if stmt in chosen else None)
+        taken = {buffer for buffer in visit.written(rest) | ctx.foreign if buffer.scope == "global"}
+        decline(lambda _, dst: dst.buffer.storage in taken and f"not every write to `{dst.buffer.name}` is by TMA")
+
+    decline(lambda src, dst: engine.legal_layouts(src, dst, ctx))
+    if chosen:
+        decline_mixed_writes()
+        decline(lambda src, dst: engine.claim([(src, dst)], ctx))  # one copy's layout may rule out another's
+        decline_mixed_writes()
+    return chosen
+
+
+def _wanted(loop: ir.Parallel, body: Body, ctx: Context) -> tuple[Region, Region] | None:
+    if loop.asynchronous or loop.tma is False or loop.width:
+        return None
+    regions = engine.regions_of(loop, ctx)
+    if not regions or {region.buffer.scope for region in regions} != {"global", "shared"} or is_personal(loop, ctx):
+        if loop.tma:
+            ctx.remark(loop.loc, "the threads copy instead of TMA: it is no plain copy of a box", True)
+        return None
+    tile = next(region for region in regions if region.buffer.scope == "shared")
+    return regions if loop.tma or (ctx.target.has_tma and ctx.options.tma and _is_faster(tile, body, ctx)) else None
 
 
 def _is_faster(tile: Region, body: Body, ctx: Context) -> bool:
@@ -123,24 +129,6 @@ def _is_faster(tile: Region, body: Body, ctx: Context) -> bool:
 
 def _may_meet(a: Region, b: Region, ctx: Context) -> bool:
     return a == b or may_overlap(a, b, ctx)
-
-
-def _is_only_writer(store: ir.Parallel, tensor: Buffer, body: Body, ctx: Context) -> bool:
-    """Whether all the kernel's writes to a tensor are stores like this one, so that the engine makes them all."""
-    writers = [
-        loop
-        for loop in visit.walk(body)
-        if isinstance(loop, ir.Parallel) and tensor.storage in visit.written(loop.body)
-    ]
-    tile = engine.regions_of(store, ctx)
-    for loop in writers:
-        regions = engine.regions_of(loop, ctx)
-        alike = regions and tile and (loop.tma, loop.width, regions[0].shape) == (store.tma, store.width, tile[0].shape)
-        if not (alike and regions and regions[0].buffer.scope == "shared") or isinstance(
-            engine.legal_layouts(*regions, ctx), str
-        ):
-            return False
-    return tensor not in ctx.foreign
 
 
 def _load_together(

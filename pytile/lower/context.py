@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from pytile import ir
@@ -43,6 +44,7 @@ class Context:
     accumulators: dict[Buffer, ir.GemmPlan] = field(default_factory=dict)
     allowed: dict[Buffer, list[Panels]] = field(default_factory=dict)  # for tiles of TMA and wgmma, best first
     rings: set[Buffer] = field(default_factory=set)  # tiles that a producer of the compiler's own loads ahead
+    maps: set[Hashable] = field(default_factory=set)  # an entry for each tensor map that the kernel may need
     swizzles: dict[Buffer, Swizzle | Panels] = field(default_factory=dict)
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of shared buffers, in bytes
     shared_bytes: int = 0

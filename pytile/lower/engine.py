@@ -19,7 +19,14 @@ from pytile.lower import build
 from pytile.lower.address import dense_offset, shown_aligned
 from pytile.lower.context import Context
 from pytile.lower.signals import pointer
-from pytile.target import BANK_ROW_BYTES, VECTOR_BYTES
+from pytile.target import (
+    BANK_ROW_BYTES,
+    MAX_HOISTED,
+    MAX_PARAMETER_BYTES,
+    MAX_TENSOR_MAPS,
+    TENSOR_MAP_BYTES,
+    VECTOR_BYTES,
+)
 
 _MAX_RANK, _MAX_EXTENT, _MAX_BOXES = 5, 256, 32
 _MAX_PHASE_BYTES = 2**20 - 1
@@ -95,6 +102,32 @@ def legal_layouts(src: Region, dst: Region, ctx: Context, parts: int = 1) -> lis
     return layouts or f"`{tile.buffer.name}` cannot be cut into a few boxes that each start on 128 bytes"
 
 
+def claim(copies: Sequence[tuple[Region, Region]], ctx: Context, parts: int = 1) -> str | None:
+    """Narrow the tiles' layouts to what the copies need, and count their tensor maps; or say why that cannot be."""
+    allowed, maps = {}, set(ctx.maps)
+    for src, dst in copies:
+        verdict = legal_layouts(src, dst, ctx, parts)
+        if isinstance(verdict, str):
+            return verdict
+        allowed[(src if src.buffer.scope == "shared" else dst).buffer] = verdict
+        maps.add((src.buffer, dst.buffer, src.spans, dst.spans, parts))
+    if len(maps) > max(len(ctx.maps), _room_for_maps(ctx)):
+        return "the kernel's parameters have no room for more tensor maps"
+    ctx.allowed.update(allowed)
+    ctx.maps.update(maps)
+    return None
+
+
+def _room_for_maps(ctx: Context) -> int:
+    stmts = list(visit.walk([ctx.kernel]))
+    tensors = {access.buffer for access in visit.accesses(ctx.kernel.body) if access.buffer.scope == "global"}
+    scalars = visit.variables(*(expr for stmt in stmts for expr in visit.operands(stmt)))
+    scalars |= visit.variables(*(size for tensor in tensors for size in (*tensor.shape, *tensor.strides)))
+    scalars -= {var for stmt in stmts for var in visit.defined(stmt)}
+    spare = MAX_PARAMETER_BYTES - 8 * (len(tensors) + len(scalars) + MAX_HOISTED)
+    return min(MAX_TENSOR_MAPS, spare // TENSOR_MAP_BYTES)
+
+
 def _machine_obstacle(ctx: Context) -> str | None:
     if not ctx.target.has_tma:
         return f"{ctx.target.arch} has none"
@@ -151,6 +184,8 @@ def _tensor_obstacle(box: Region, is_store: bool, ctx: Context) -> str | None:
         return f"the kernel may write `{name}`" if any(access.writes for access in related) else None
     if any(access.reads or access.indices is not None or access.buffer is not tensor for access in related):
         return f"the kernel accesses `{name}` in other ways too"
+    if any(isinstance(stmt, ir.Atomic) and stmt.order != "relaxed" for stmt in visit.walk(ctx.kernel.body)):
+        return "the kernel's ordered atomics would not cover the store"
     if any(facts.bounds(start)[0] < 0 for start in box.origin):
         return "a store cannot start at a negative index, and this one may"
     overhangs = facts.simplify(ir.less(tensor.shape[-1], box.origin[-1] + box.shape[-1])) != ir.FALSE

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from pytile import ir, visit
 from pytile.ir import Body, Stmt
 from pytile.lower.context import Context
+from pytile.lower.divergence import diverges
 from pytile.lower.place import share_bytes
 from pytile.lower.tiles import may_overlap
 
@@ -32,8 +33,10 @@ class Flight(NamedTuple):
 InFlight = frozenset[Flight]
 
 
-def _is_control(stmt: Stmt) -> bool:
-    return isinstance(stmt, (ir.If, ir.For, ir.Loop)) and visit.contains([stmt], ir.BLOCK_WIDE)
+def _is_control(stmt: Stmt, ctx: Context) -> bool:
+    """Whether a statement is a branch or a loop in which all threads could wait."""
+    is_control = isinstance(stmt, (ir.If, ir.For, ir.Loop))
+    return is_control and visit.contains([stmt], ir.BLOCK_WIDE) and not diverges(stmt, ctx)
 
 
 def await_stores(body: Body, ctx: Context) -> Body:
@@ -47,6 +50,7 @@ def await_stores(body: Body, ctx: Context) -> Body:
     def needs_tile(stmt: Stmt, flight: Flight) -> bool:
         tile = flight.store.src.buffer
         hands_over = tile in ctx.foreign and visit.contains([stmt], (ir.Arrive, ir.Barrier))
+        hands_over |= isinstance(stmt, ir.Role)  # whose body is out of sight, and may reuse the bytes
         return hands_over or any(b.scope == "shared" and share_bytes(b, tile, ctx) for b in visit.written([stmt]))
 
     def needs_tensor(stmt: Stmt, flight: Flight) -> bool:
@@ -58,10 +62,10 @@ def await_stores(body: Body, ctx: Context) -> Body:
     def block(stmts: Body, flying: InFlight) -> tuple[Body, InFlight]:
         result: list[Stmt] = []
         for stmt in stmts:
-            if isinstance(stmt, ir.If) and _is_control(stmt):
+            if isinstance(stmt, ir.If) and _is_control(stmt, ctx):
                 (then, a), (otherwise, b) = block(stmt.then, flying), block(stmt.otherwise, flying)
                 stmt, flying = replace(stmt, then=then, otherwise=otherwise), a | b
-            elif isinstance(stmt, (ir.For, ir.Loop)) and _is_control(stmt):
+            elif isinstance(stmt, (ir.For, ir.Loop)) and _is_control(stmt, ctx):
                 flying |= {
                     Flight(store, earlier=True) for store in visit.walk(stmt.body) if isinstance(store, ir.BulkStore)
                 }
@@ -108,7 +112,7 @@ def insert_fences(body: Body, ctx: Context) -> Body:
             elif isinstance(stmt, ir.Call) and stmt.name == "fence_async":
                 dirty = False
             else:
-                dirty |= dirties(stmt)
+                dirty |= isinstance(stmt, ir.Role) or dirties(stmt)
             result.append(stmt)
         return tuple(result), dirty
 

@@ -27,7 +27,8 @@ _INT8 = {dtypes.int8, dtypes.uint8}
 def select_gemms(body: Body, ctx: Context) -> Body:
     gemms = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Gemm)]
     chained = any(gemm.a.buffer.scope == "fragment" for gemm in gemms)
-    body = visit.rewrite(body, lambda stmt: _select(stmt, chained, ctx) if isinstance(stmt, ir.Gemm) else None)
+    flying = {gemm.c.buffer for gemm in gemms if gemm.asynchronous}
+    body = visit.rewrite(body, lambda stmt: _select(stmt, chained, flying, ctx) if isinstance(stmt, ir.Gemm) else None)
 
     def zero_padding(stmt: Stmt) -> Iterable[Stmt] | None:
         # The instruction also multiplies the slots that lie beyond the tile.
@@ -56,7 +57,7 @@ def _is_whole(region: Region) -> bool:
     return len(region.origin) == 2 and replace(region, spans=tuple(sorted(region.spans))) == Region.whole(region.buffer)
 
 
-def _select(gemm: ir.Gemm, chained: bool, ctx: Context) -> Iterator[Stmt]:
+def _select(gemm: ir.Gemm, chained: bool, flying: set[Buffer], ctx: Context) -> Iterator[Stmt]:
     loc, result = gemm.loc, gemm.c
     dtype = dtypes.accumulator(gemm.a.buffer.dtype, gemm.b.buffer.dtype, result.buffer.dtype)
     obstacle = _obstacle(gemm, dtype, ctx)
@@ -67,6 +68,8 @@ def _select(gemm: ir.Gemm, chained: bool, ctx: Context) -> Iterator[Stmt]:
         needed = _accumulator_layout(result.shape, plan)
         in_place &= result.buffer in ctx.accumulators and ctx.layouts[result.buffer] == needed
     was_asynchronous = gemm.asynchronous
+    if result.buffer in flying and not (in_place and wgmma.runs(plan)):
+        yield ir.WaitGemms(0, loc=loc)  # only wgmma can queue behind the products in flight
     gemm = replace(gemm, plan=plan, asynchronous=gemm.asynchronous and in_place and wgmma.runs(plan))
     if not in_place:
         gemm = replace(gemm, c=temporary(ctx, "fragment", dtype, loc, result))

@@ -17,9 +17,7 @@ from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.lower.context import Context
 from pytile.lower.integers import choose_operators
-from pytile.target import MAX_GRID_X, MAX_GRID_YZ, MAX_PARAMETER_BYTES, TENSOR_MAP_BYTES
-
-_MAX_HOISTED = 32
+from pytile.target import MAX_GRID_X, MAX_GRID_YZ, MAX_HOISTED, MAX_PARAMETER_BYTES, TENSOR_MAP_BYTES
 
 
 def snapshot_host_scalars(kernel: ir.Kernel) -> tuple[Body, ir.Kernel]:
@@ -53,7 +51,7 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
             return scalars.setdefault(expr, expr)
         if (
             isinstance(expr, ir.Op)
-            and (len(scalars) < _MAX_HOISTED or expr in scalars)
+            and (len(scalars) < MAX_HOISTED or expr in scalars)
             and _is_invariant(expr, on_device)
         ):
             if expr not in scalars:
@@ -76,6 +74,7 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
     arguments += [ir.Argument(var, value) for value, var in scalars.items()]
     rank: dict[object, int] = {param: n for n, param in enumerate(dict.fromkeys((*program.params, *program.tensors)))}
     arguments.sort(key=lambda argument: rank.get(argument.value, len(rank)))
+    arguments.sort(key=lambda argument: not isinstance(argument[0], ir.TensorMap))  # or each would need padding
     _check_size(arguments, ctx)
     function = ir.Function(
         name, ctx.threads, ctx.thread, blocks, ctx.shared_bytes, body, restrict, ctx.min_blocks, ctx.kernel.cluster

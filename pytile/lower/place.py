@@ -71,6 +71,7 @@ def _check_registers(allocations: list[ir.Allocate], ctx: Context) -> None:
 def _lives(body: Body, ctx: Context) -> dict[Buffer, tuple[int, int]]:
     """The first and last moment of each shared buffer in use. A use in a loop lasts for the whole loop."""
     lives: dict[Buffer, tuple[int, int]] = {}
+    last_wait: dict[Buffer, int] = {}  # of each mbarrier
     clock = count()
 
     def visit_block(stmts: Body) -> set[Buffer]:
@@ -87,11 +88,18 @@ def _lives(body: Body, ctx: Context) -> dict[Buffer, tuple[int, int]]:
                 first, last = lives.get(buffer, (start, end))
                 lives[buffer] = min(first, start), max(last, end)
             outer |= used | inner
+            if not isinstance(stmt, (ir.If, ir.Role)):
+                last_wait.update({wait.signals: end for wait in visit.walk([stmt]) if isinstance(wait, ir.Await)})
         return outer - {stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate)}
 
     visit_block(body)
     forever = 0, next(clock)
     lives |= {stmt.buffer: forever for stmt in body if isinstance(stmt, ir.Signals)}
+    for load in visit.walk(body):
+        if isinstance(load, ir.BulkLoad) and (tile := load.dst.buffer) not in ctx.rings:
+            # It may land as late as its wait; a multicast, as early as another block gets to it.
+            first, last = forever if load.multicast else lives[tile]
+            lives[tile] = first, max(last, last_wait.get(load.signals, forever[1]))
     # A ring is filled from the start, and is done with when its consumers are.
     return lives | {ring: (0, lives.get(ring, forever)[1]) for ring in ctx.rings}
 

@@ -21,6 +21,7 @@ def share_registers(body: Body, ctx: Context) -> Body:
         ctx.min_blocks = 1  # ptxas would otherwise save registers for blocks that shared memory keeps out
     if ctx.rings:
         body = _for_consumers(body, resident, ctx)
+    body = tuple(_requests_first(stmt) if isinstance(stmt, ir.Role) else stmt for stmt in body)
     requests = [
         (role, stmt)
         for role in body
@@ -28,7 +29,7 @@ def share_registers(body: Body, ctx: Context) -> Body:
         for stmt in role.body
         if isinstance(stmt, ir.SetRegisters)
     ]
-    obstacle = _obstacle(requests, ctx) if requests else None
+    obstacle = _obstacle(requests, body, ctx) if requests else None
     if requests and not obstacle:
         ctx.min_blocks = max(ctx.min_blocks, 1)
 
@@ -41,6 +42,11 @@ def share_registers(body: Body, ctx: Context) -> Body:
         return (ir.Call("set_registers", template=(stmt.count, stmt.increase), loc=stmt.loc),)
 
     return visit.rewrite(body, expand) if ctx.teams else body
+
+
+def _requests_first(role: ir.Role) -> ir.Role:
+    """An increase blocks until a decrease frees the registers, so no decrease may come after a wait."""
+    return replace(role, body=tuple(sorted(role.body, key=lambda stmt: not isinstance(stmt, ir.SetRegisters))))
 
 
 def _at_entry(blocks: int, ctx: Context) -> int:
@@ -65,7 +71,7 @@ def _for_consumers(body: Body, resident: int, ctx: Context) -> Body:
     return tuple(replace(s, body=(counts[s.first], *s.body)) if isinstance(s, ir.Role) else s for s in body)
 
 
-def _obstacle(requests: list[tuple[ir.Role, ir.SetRegisters]], ctx: Context) -> str | None:
+def _obstacle(requests: list[tuple[ir.Role, ir.SetRegisters]], body: Body, ctx: Context) -> str | None:
     """Why setmaxnreg would fail or wait for ever."""
     entry = _at_entry(ctx.min_blocks, ctx)
     if not ctx.target.has_wgmma:
@@ -76,7 +82,8 @@ def _obstacle(requests: list[tuple[ir.Role, ir.SetRegisters]], ctx: Context) -> 
         return "each whole warpgroup may ask once"
     if any(request.count < entry if request.increase else request.count > entry for _, request in requests):
         return f"threads start with {entry}, from which an increase cannot go down, nor a decrease up"
-    if any(request.count < least_registers(role.body) for role, request in requests):
+    common = tuple(stmt for stmt in body if not isinstance(stmt, ir.Role))
+    if any(request.count < least_registers(role.body + common) for role, request in requests):
         return "a role asks for fewer than its wgmma needs"
     if sum((request.count - entry) * role.count for role, request in requests) > 0:
         return f"the roles ask for more than the {entry} for each thread that the block has"

@@ -53,6 +53,7 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
     counters = [stmt for split in splits.values() for stmt in split.counter]
     consumer = visit.rewrite(body, lambda stmt: splits[stmt].consumer if stmt in splits else None)
     consumers = ctx.team(0, ctx.threads, ctx.thread).threads
+    ctx.teams[0].foreign = frozenset(ctx.rings)
     ctx.threads = ctx.user_threads = consumers + WARPGROUP
     ctx.thread = ctx.facts.counter("block_tid", ctx.threads)
     ctx.varying.add(ctx.thread)
@@ -139,6 +140,8 @@ def _split(loop: ir.For, path: Body, kernel: Body, ctx: Context) -> Split | str:
     needs += [start for src, _ in regions.values() for start in src.origin]
     if not _can_know([*needs, *(test for _, test in producers.values())], hidden, visit.written(kernel), ctx):
         return "its bounds or addresses depend on values that only the user's threads have"
+    if obstacle := engine.claim(list(regions.values()), ctx):
+        return obstacle
     ctx.allowed.update(allowed)
     repeats = any(isinstance(stmt, ir.For) for stmt in path)
     return _Ring(loop, stretches_of(loop, producers), regions, stage_count(loop, ctx), repeats, ctx).split()

@@ -54,8 +54,9 @@ class Binary(NamedTuple):
         }
 
     def _warnings(self, name: str) -> tuple[str, ...]:
-        """Serialised wgmma and ignored setmaxnreg. A warning that names no function counts for each."""
-        lines = re.findall(r"^ptxas \w+ *: *(.*(?:Potential Performance Loss|setmaxnreg\W* ignored).*)", self.log, re.M)
+        """Serialised wgmma, injected waits and ignored setmaxnreg. A warning that names no function counts for each."""
+        kinds = r"Potential Performance Loss|C7517|setmaxnreg\W* ignored"
+        lines = re.findall(rf"^ptxas \w+ *: *(.*(?:{kinds}).*)", self.log, re.M)
         return tuple(dict.fromkeys(line for line in lines if "function '" not in line or f"function '{name}'" in line))
 
 
