@@ -163,7 +163,8 @@ class _Interpreter:
                 break
             try:
                 if lanes.active is not None and isinstance(stmt, (ir.Barrier, *ir.BLOCK_WIDE)):
-                    self.require_all(lanes, "barrier" if isinstance(stmt, ir.Barrier) else "tile operation")
+                    if not (isinstance(stmt, ir.BulkLoad) and lanes.threads.tolist() == [self.leader]):
+                        self.require_all(lanes, "barrier" if isinstance(stmt, ir.Barrier) else "tile operation")
                 lanes = _STATEMENTS.get(type(stmt), _Interpreter.unknown)(self, stmt, lanes)
             except KernelFault as fault:
                 fault.loc = fault.loc or stmt.loc
@@ -286,6 +287,11 @@ class _Interpreter:
 
     # ------------------------------------------------------------------ roles and mbarriers
 
+    @property
+    def leader(self) -> int:
+        """The first thread of the present role, or of the block."""
+        return self.team[0] if self.team else 0
+
     def fork(self) -> _Interpreter:
         """An interpreter with the same buffers, and variables of its own."""
         other = copy(self)
@@ -355,7 +361,7 @@ class _Interpreter:
 
     def parallel(self, stmt: ir.Parallel, lanes: Lanes) -> Lanes:
         shape = tuple(max(extent, 0) for extent in self.integers(stmt.extents, lanes))
-        count, threads, leader = math.prod(shape), lanes.shape[0], self.team[0] if self.team else 0
+        count, threads, leader = math.prod(shape), lanes.shape[0], self.leader
         if stmt not in self.needs_turns:
             self.needs_turns[stmt] = _needs_turns(stmt.body)
         most = threads if self.needs_turns[stmt] else _MOST_POINTS // threads * threads

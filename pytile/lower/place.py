@@ -13,6 +13,7 @@ from pytile.target import BANK_ROW_BYTES, MAX_REGISTERS, VECTOR_BYTES
 
 _MIN_REUSED_BYTES = 1024  # reuse costs barriers, which a small buffer does not repay
 _PATTERN_BYTES = 1024  # the hardware's swizzles repeat after this many
+_ASYNCHRONOUS = ir.BulkLoad, ir.WaitGemms
 _MAX_LOCAL_BYTES = 32 * 1024  # the driver reserves this much for every thread that the GPU can hold
 
 
@@ -73,6 +74,9 @@ def _lives(body: Body, ctx: Context) -> dict[Buffer, tuple[int, int]]:
     lives: dict[Buffer, tuple[int, int]] = {}
     last_wait: dict[Buffer, int] = {}  # of each mbarrier
     clock = count()
+    lingering: set[Buffer] = set()  # a program that places its own waits may put them in a later iteration
+    if visit.contains(ctx.kernel.body, (ir.Await, ir.WaitGemms)):
+        lingering = {a.buffer for a in visit.accesses(s for s in visit.walk(body) if isinstance(s, _ASYNCHRONOUS))}
 
     def visit_block(stmts: Body) -> set[Buffer]:
         outer: set[Buffer] = set()
@@ -90,7 +94,7 @@ def _lives(body: Body, ctx: Context) -> dict[Buffer, tuple[int, int]]:
             outer |= used | inner
             if not isinstance(stmt, (ir.If, ir.Role)):
                 last_wait.update({wait.signals: end for wait in visit.walk([stmt]) if isinstance(wait, ir.Await)})
-        return outer - {stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate)}
+        return outer - {stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate)}.difference(lingering)
 
     visit_block(body)
     forever = 0, next(clock)

@@ -23,7 +23,7 @@ from pytile.lower.address import dense_offset
 from pytile.lower.context import Context
 from pytile.lower.engine import panel_layouts
 from pytile.lower.mma import Grid
-from pytile.target import MAX_THREADS, REGISTER_FILE, VECTOR_BYTES, WARPGROUP
+from pytile.target import MAX_REGISTERS, MAX_THREADS, REGISTER_FILE, VECTOR_BYTES, WARPGROUP
 
 _ROWS, _MAX_COLUMNS, _DEPTH_BYTES = 64, 256, 32
 _ARITHMETIC = ("add", "sub", "mul", "div", "max", "min")
@@ -69,6 +69,9 @@ def plan(gemm: ir.Gemm, ctx: Context) -> ir.GemmPlan | str:
     width = _instruction_columns(n // across, gemm, ctx) if n % across == 0 else 0
     if not width:
         return f"{n} columns do not divide into instructions for {across} warpgroups"
+    operand_words = m * k * gemm.a.buffer.dtype.bytes // 4 * across if gemm.a.buffer.scope == "fragment" else 0
+    if max(m * n, operand_words) > MAX_REGISTERS * ctx.threads:  # ptxas would take minutes to spill around each one
+        return "its fragments are too large for registers"
     if gemm.b.buffer.scope != "shared":
         return "its second operand must be in shared memory"
     allowed: dict[Buffer, list[Panels]] = {}
