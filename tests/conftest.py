@@ -6,6 +6,8 @@ import shutil
 import pytest
 import support
 
+from pytile import backends
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _environment(tmp_path_factory):
@@ -73,3 +75,10 @@ def cuda_torch():
     if not torch.cuda.is_available():
         pytest.skip("this build of torch cannot use the GPU")
     return torch
+
+
+@pytest.fixture
+def hopper(backend):
+    """Each back end, where it runs code for sm_90a."""
+    if not backends.choose().target.has_wgmma:
+        pytest.skip("the GPU is not an sm_90")

@@ -11,13 +11,6 @@ from tracing import run_cell
 
 import pytile
 import pytile.language as T
-from pytile import backends
-
-
-@pytest.fixture
-def hopper(backend):
-    if not backends.choose().target.has_wgmma:
-        pytest.skip("the GPU is not an sm_90")
 
 
 @pytest.mark.parametrize("k", [328, 131], ids=["aligned rows", "rows that TMA cannot load"])

@@ -1,0 +1,203 @@
+"""Plain loops of copies and GEMMs become TMA, wgmma and a producer warp, or step down and say why."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support import ints, poison, run
+
+import pytile
+import pytile.language as T
+
+
+def plan(program, arch="sm_90a", **options):
+    return "\n".join(remark.text for remark in pytile.compile(program, arch=arch, **options).remarks)
+
+
+def product(m=64, n=64, k=192, dtype="float16", turns=(False, True), threads=128, depth=64, held=False):
+    order_a, order_b = (slice(None, None, -1 if turn else 1) for turn in turns)
+    result = "int32" if "int" in dtype else "float32"
+    left, right = T.Tensor((m, k)[order_a], dtype), T.Tensor((k, n)[order_b], dtype)
+
+    @T.prim_func
+    def main(a: left, b: right, c: T.Tensor((m, n), result)):
+        with T.Kernel(1, threads=threads):
+            a_tile, b_tile = T.alloc_shared((m, depth)[order_a], dtype), T.alloc_shared((depth, n)[order_b], dtype)
+            registers, total = T.alloc_fragment((m, depth)[order_a], dtype), T.alloc_fragment((m, n), result)
+            T.clear(total)
+            for step in T.Pipelined(T.ceildiv(k, depth), num_stages=2):
+                T.copy(a[(0, step * depth)[order_a]], a_tile)
+                T.copy(b[(step * depth, 0)[order_b]], b_tile)
+                if held:
+                    T.copy(a_tile, registers)
+                T.gemm(registers if held else a_tile, b_tile, total, *turns)
+            T.copy(total, c)
+
+    def check(**options):
+        a, b = ints(m, k), ints(k, n)
+        stored = "float32" if dtype == "tfloat32" else dtype
+        operands = [np.ascontiguousarray(x.T if turn else x).astype(stored) for x, turn in zip((a, b), turns)]
+        assert_array_equal(run(main, *operands, poison(m, n, dtype=result), **options), a @ b)
+
+    return main, check
+
+
+QUALIFIED = [
+    {"turns": (True, False), "k": 200},
+    {"dtype": "bfloat16", "held": True, "m": 128, "threads": 256},
+    {"dtype": "tfloat32", "n": 48, "threads": 384},
+    {"dtype": "float8_e4m3fn", "held": True},
+    {"dtype": "int8", "n": 112, "threads": 896},
+]
+
+
+@pytest.mark.parametrize("case", QUALIFIED, ids=str)
+def test_a_plain_loop_takes_the_whole_path(backend, case):
+    main, check = product(**case)
+    check()
+    assert "a producer warp loads `a_tile`, `b_tile`" in plan(main) and "steps down" not in plan(main)
+
+
+def test_the_instructions_of_each_target():
+    main, _ = product(m=128, n=128, threads=256)
+    ptx = {arch: pytile.compile(main, arch=arch).get_ptx() for arch in ("sm_90a", "sm_90", "sm_100a", "sm_120")}
+    hopper = ptx.pop("sm_90a")
+    assert all(word in hopper for word in ("cp.async.bulk.tensor.2d", "wgmma.mma_async", "wgmma.wait_group"))
+    assert "mma.sync" not in hopper
+    assert all("mma.sync" in text and "wgmma" not in text and "setmaxnreg" not in text for text in ptx.values())
+
+
+STEPS_DOWN = {
+    "it needs whole warpgroups": {"threads": 96},
+    "it needs a multiple of 64 rows": {"m": 48},
+    "do not divide into instructions for 3 warpgroups": {"threads": 384},
+    "its fragments are too large for registers": {"m": 128, "n": 256, "k": 32, "depth": 16},
+    "with K along its rows": {"dtype": "int8", "turns": (False, False)},
+    "the block has no room for it": {"threads": 1024},
+    "the rows of `a` are not contiguous and aligned": {"k": 196},
+    "none of its copies can run ahead": {"k": 131},
+}
+
+
+@pytest.mark.parametrize("reason", STEPS_DOWN)
+def test_what_does_not_qualify_steps_down(backend, reason):
+    main, check = product(**STEPS_DOWN[reason])
+    check()
+    assert reason in plan(main) and "a producer warp loads" not in plan(main)
+
+
+@pytest.mark.parametrize(
+    ("switch", "absent"), [("tma", "with TMA"), ("wgmma", "wgmma m64"), ("warp_specialize", "producer warp")]
+)
+def test_each_part_can_be_switched_off(backend, switch, absent):
+    main, check = product()
+    check(pass_configs={f"pytile.disable_{switch}": True})
+    assert absent in plan(main) and absent not in plan(main, pass_configs={f"pytile.disable_{switch}": True})
+
+
+ROWS = T.Tensor((4, 64, 64), "float16")
+
+
+@pytest.mark.parametrize("reason", ["may end early", "only the user's threads have", "the copy forbids it"])
+def test_loops_that_a_producer_cannot_follow(backend, reason):
+    @T.prim_func
+    def main(x: ROWS, y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            trips = T.alloc_var("int32", 3) if "threads" in reason else 4 if "early" in reason else 3
+            T.clear(total)
+            for k in T.Pipelined(trips, num_stages=2):
+                T.copy(x[k, :, :], tile, disable_tma="forbids" in reason)
+                T.gemm(tile, tile, total)
+                if "early" in reason and k == 2:
+                    break
+            T.copy(total, y)
+
+    x = ints(4, 64, 64)
+    assert_array_equal(run(main, x.astype("float16"), poison(64, 64)), np.sum(x[:3] @ x[:3], axis=0))
+    assert reason in plan(main)
+
+
+@pytest.mark.parametrize("trips", [(3, 0, 4, 1), (0, -1, 0, 0)])
+def test_a_producer_follows_loops_and_branches_and_leaves_the_threads_their_ids(backend, trips):
+    @T.prim_func
+    def main(x: ROWS, counts: T.Tensor((4,), "int32"), ids: T.Tensor((256,), "int32"), y: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=256):
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            sums, thread = T.alloc_fragment((64,), "float32"), T.get_thread_binding()
+            T.clear(total)
+            for outer in range(4):
+                count = counts[outer]
+                for k in T.Pipelined(count, num_stages=3):
+                    if k != 1:
+                        T.copy(x[k, :, :], tile)
+                        for i, j in T.Parallel(64, 64):
+                            tile[i, j] += 1
+                        T.gemm(tile, tile, total)
+                if outer > 1:
+                    for k in T.Pipelined(outer, num_stages=2):
+                        T.copy(x[k, :, :], tile)
+                        T.gemm(tile, tile, total, transpose_B=True)
+            T.reduce_sum(total, sums, dim=0)
+            T.cumsum(sums)
+            T.copy(sums, y)
+            ids[thread] = T.shfl_xor(thread, 1)
+
+    x, ids, y = ints(4, 64, 64, low=-2, high=2), poison(256, dtype="int32"), poison(64)
+    pytile.compile(main)(x.astype("float16"), np.array(trips, "int32"), ids, y)
+    total = sum((x[k] + 1) @ (x[k] + 1) for count in trips for k in range(count) if k != 1)
+    total += sum(x[k] @ x[k].T for outer in (2, 3) for k in range(outer))
+    assert_array_equal(y, total.sum(axis=0).cumsum())
+    assert_array_equal(ids, np.arange(256) ^ 1)
+    assert plan(main).count("a producer warp loads") == 2
+
+
+def test_a_stage_is_not_refilled_while_a_store_reads_it(backend):
+    @T.prim_func
+    def main(x: ROWS, copies: ROWS, y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(x[k, :, :], tile)
+                T.gemm(tile, tile, total)
+                T.copy(tile, copies[k, :, :], prefer_instruction="tma")
+            T.copy(total, y)
+
+    x, copies = ints(4, 64, 64, dtype="float16"), poison(4, 64, 64, dtype="float16")
+    pytile.compile(main)(x, copies, poison(64, 64))
+    assert_array_equal(copies, x)
+    assert "a producer warp loads" in plan(main) and "threads copy" not in plan(main)
+
+
+def test_a_program_that_places_its_own_barriers_still_gets_fences(backend):
+    @T.prim_func
+    def main(y: T.Tensor((64, 64), "float16")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.fill(tile, 2)
+            T.sync_threads()
+            T.gemm(tile, tile, total, clear_accum=True)
+            T.sync_threads()
+            T.copy(total, tile)
+            T.sync_threads()
+            T.copy(tile, y, prefer_instruction="tma")
+
+    y = run(main, poison(64, 64, dtype="float16"), pass_configs={"tl.disable_thread_storage_sync": True})
+    assert (y == 256).all()
+
+
+def test_more_loops_than_there_is_room_for_tensor_maps():
+    @T.prim_func
+    def main(y: T.Tensor((64, 8), "float32")):
+        sources = [T.alloc_global((128, 16), "float16") for _ in range(33)]
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((64, 16), "float16"), T.alloc_fragment((64, 8), "float32")
+            T.clear(total)
+            for source in sources:
+                for k in T.Pipelined(2, num_stages=2):
+                    T.copy(source[k * 64, 0], tile)
+                    T.gemm(tile, tile[:8, :], total, transpose_B=True)
+            T.copy(total, y)
+
+    text = plan(main)
+    assert "a producer warp loads" in text and "no room for more tensor maps" in text

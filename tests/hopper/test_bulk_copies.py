@@ -1,0 +1,150 @@
+"""A copy gives the same values with the copy engine as without, on both sides of each of its limits."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support import POISON, ints, poison, run
+
+import pytile
+import pytile.language as T
+
+
+def engine_remarks(program, arch="sm_90a"):
+    return [remark.text for remark in pytile.compile(program, arch=arch).remarks if "TMA" in remark.text]
+
+
+def round_trip(shape, box, start, dtype="float32", declared=None):
+    """A box goes from x to y through shared memory, and all that the tile held goes to `seen`."""
+    like = T.Tensor(declared or shape, dtype)
+    place = tuple(slice(first, first + extent) for first, extent in zip(start, box))
+
+    @T.prim_func
+    def main(x: like, seen: T.Tensor(box, dtype), y: like):
+        with T.Kernel(1, threads=100):
+            tile = T.alloc_shared(box, dtype)
+            T.copy(x[place], tile, prefer_instruction="tma")
+            T.copy(tile, y[place], prefer_instruction="tma")
+            T.copy(tile, seen, disable_tma=True)
+
+    x, seen, y = ints(*shape, dtype=dtype, low=1, high=70), poison(*box, dtype=dtype), poison(*shape, dtype=dtype)
+    pytile.compile(main)(x, seen, y)
+    inside = tuple(slice(first, first + extent) for first, extent in zip(start, box))
+    expected = poison(*shape, dtype=dtype)
+    expected[inside] = x[inside]
+    assert_array_equal(y, expected)
+    assert_array_equal(seen, np.pad(x, [(0, first + extent) for first, extent in zip(start, box)])[inside])
+    return main
+
+
+CASES = {
+    "rank 1": ((1000,), (512,), (768,), "float32", ""),
+    "rank 3": ((3, 10, 48), (2, 8, 32), (2, 5, 32), "int8", ""),
+    "rank 5": ((2, 3, 2, 5, 6), (2, 2, 2, 4, 4), (0, 2, 1, 3, 4), "int64", ""),
+    "rank 6": ((2, 2, 2, 2, 2, 8), (2, 2, 2, 2, 2, 8), (0,) * 6, "float32", "more than 5 axes"),
+    "264 rows": ((300, 8), (264, 8), (40, 0), "float32", ""),
+    "257 rows": ((300, 8), (257, 8), (40, 0), "float32", "cannot be cut into a few boxes"),
+    "a short tile row": ((8, 16), (8, 6), (0, 0), "float32", "not a multiple of 16 bytes"),
+    "an odd pitch": ((8, 18), (8, 16), (0, 0), "float32", "not contiguous and aligned"),
+    "an odd start": ((8, 32), (8, 16), (0, 2), "float32", "may not start at a multiple of 16 bytes"),
+    "an odd end": ((1001,), (512,), (768,), "float32", "clips stores in units of 16 bytes"),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_limits(backend, case):
+    *arguments, reason = CASES[case]
+    remarks = engine_remarks(round_trip(*arguments))
+    declined = [text for text in remarks if "instead of TMA" in text]
+    assert remarks and bool(declined) == bool(reason) and all(reason in text for text in declined)
+
+
+@pytest.mark.parametrize("shape", [(21, 40), (21, 41), (0, 40), (21, 0)])
+def test_run_time_shapes(backend, shape):
+    round_trip(shape, (16, 32), (8, 16), declared=(T.dynamic("rows"), T.dynamic("columns")))
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100a", "sm_120"])
+def test_each_target_that_has_an_engine_uses_it(interpret, arch):
+    ptx = pytile.compile(round_trip((40, 64), (32, 64), (16, 0)), arch=arch).get_ptx()
+    assert ("cp.async.bulk.tensor.2d" in ptx) == (arch != "sm_80")
+
+
+def test_copies_in_loops_and_branches_from_negative_origins(backend):
+    @T.prim_func
+    def main(x: T.Tensor((40, 32), "float32"), y: T.Tensor((64, 32), "float32"), skipped: T.int32):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((16, 32), "float32")
+            for k in range(4):
+                if k != skipped:
+                    T.copy(x[k * 16 - 8, 0], tile, prefer_instruction="tma")
+                for i, j in T.Parallel(16, 32):
+                    tile[i, j] += 1
+                T.copy(tile, y[k * 16, 0], prefer_instruction="tma")
+
+    x = ints(40, 32)
+    expected = np.pad(x, ((8, 16), (0, 0))) + 1
+    expected[32:48] = expected[16:32] + 1
+    assert_array_equal(run(main, x, poison(64, 32), 2), expected)
+    assert not any("instead" in text for text in engine_remarks(main))
+
+
+def test_a_tensor_that_is_read_and_written_is_left_to_the_threads(backend):
+    @T.prim_func
+    def main(x: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((16, 32), "float32")
+            T.copy(x[0, 0], tile, prefer_instruction="tma")
+            T.copy(tile, x[8, 0], prefer_instruction="tma")
+
+    x = ints(32, 32)
+    assert_array_equal(run(main, x), np.concatenate([x[:8], x[:16], x[24:]]))
+    assert ["instead of TMA" in text for text in engine_remarks(main)] == [True, True]
+
+
+@pytest.mark.parametrize("other", ["scan", "fill", "threads' copy"])
+def test_the_engine_makes_all_the_writes_to_a_tensor_or_none(backend, other):
+    @T.prim_func
+    def main(y: T.Tensor((16, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            ones, zeros = T.alloc_shared((16, 32), "float32"), T.alloc_shared((16, 32), "float32")
+            T.fill(ones, 1)
+            T.clear(zeros)
+            T.copy(ones, y, prefer_instruction="tma")
+            if other == "scan":
+                T.cumsum(zeros, y, dim=1)
+            elif other == "fill":
+                T.clear(y)
+            else:
+                T.copy(zeros, y, disable_tma=True)
+
+    assert not run(main, poison(16, 32)).any()
+    assert all("instead of TMA" in text for text in engine_remarks(main))
+
+
+def test_a_release_covers_a_stored_tile(backend):
+    @T.prim_func
+    def main(flag: T.Tensor((1,), "int32"), y: T.Tensor((16, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((16, 32), "float32")
+            T.fill(tile, POISON + 1)
+            T.copy(tile, y, prefer_instruction="tma")
+            if T.get_thread_binding() == 0:
+                T.atomic_store(flag[0], 1, memory_order="release")
+
+    assert (run(main, np.zeros(1, "int32"), poison(16, 32)) == POISON + 1).all()
+    assert ["ordered atomics" in text for text in engine_remarks(main)] == [True]
+
+
+@pytest.mark.parametrize(("copied", "others"), [(24, 0), (40, 0), (24, 200)])
+def test_tensor_maps_never_overflow_the_parameters(copied, others):
+    @T.prim_func
+    def main(y: T.Tensor((8, 32), "float32")):
+        sources = [T.alloc_global((8, 32), "float32") for _ in range(copied + others)]
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((8, 32), "float32")
+            for source in sources[:copied]:
+                T.copy(source, tile, prefer_instruction="tma")
+            y[0, 0] = tile[0, 0] + sum(source[0, 1] for source in sources[: copied + others // 2])
+            y[0, 1] = sum(source[0, 1] for source in sources[copied + others // 2 :])
+
+    assert any("with TMA" in text for text in engine_remarks(main))
