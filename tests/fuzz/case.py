@@ -35,7 +35,7 @@ FAST_PATHS = {
     "vector access": r"\bpt::(load|store|copy)\w*<",
     "ldmatrix": "pt::load_matrix",
 }
-_HOPPER_PATHS = {"wgmma": "^wgmma m64", "TMA": "^copies .* with TMA", "producer warp": "^a producer warp"}
+HOPPER_PATHS = {"wgmma": "^wgmma m64", "TMA": "^copies .* with TMA", "producer warp": "^a producer warp"}
 
 
 _LIMITS = re.compile("needs a temporary tile|bytes of shared memory")
@@ -139,9 +139,7 @@ def check(source, backend):
             if backend == "python":
                 return set()
             text = "\n".join([*(remark.text for remark in kernel.remarks), kernel.get_kernel_source()])
-        return {
-            name for name, pattern in (FAST_PATHS | _HOPPER_PATHS).items() if re.search(pattern, text, re.MULTILINE)
-        }
+        return {name for name, pattern in (FAST_PATHS | HOPPER_PATHS).items() if re.search(pattern, text, re.MULTILINE)}
 
 
 def is_limit(error):

@@ -92,8 +92,8 @@ class Draft:
         self.between = between
         self.lines, self.header, self.parameters, self.arguments = [], [], [], {}
         self.scope, self.features, self.names = Scope(), set(), 0
-        self.friendly = self.chance(45)  # aligned shapes and offsets, which the fast paths need
-        self.hopper = self.friendly and self.chance(35)  # whole warpgroups, and tiles that wgmma and TMA take
+        self.friendly = self.chance(55)  # aligned shapes and offsets, which the fast paths need
+        self.hopper = self.friendly and self.chance(50)  # whole warpgroups, and tiles that wgmma and TMA take
         self.palette = [self.new_extent() for _ in range(3)]
         self.favourite = self.pick(*DTYPES)
         self.scopes = self.pick(*[_SCOPES] * 3, ["fragment"], ["shared"], ["shared", "global"])
@@ -108,6 +108,10 @@ class Draft:
 
     def chance(self, percent):
         return self.between(0, 99) >= 100 - percent
+
+    def rarely(self, percent):
+        """The chance of an obstacle to Hopper's paths, which a program takes only if it has none of many."""
+        return percent // 4 if self.hopper else percent
 
     def pick(self, *options):
         return options[self.between(0, len(options) - 1)]
@@ -180,7 +184,7 @@ class Draft:
 
     def tensor(self, shape, dtype, limit, spare=0, lead=None, writable=True, alias=None):
         """A tensor parameter full of random values. With a `lead`, it has one such tile for each value of that."""
-        name, odd = self.name("G"), 5 if self.friendly else 18
+        name, odd = self.name("G"), self.rarely(5) if self.friendly else 18
         prefix, whole = ((lead.text,), (lead.high + 1, *shape)) if lead and lead.high else ((), tuple(shape))
         sizes = [self.size("dynamic shape") if self.chance(12) else str(extent) for extent in whole]
         argument = {"shape": whole, "dtype": str(dtype), "limit": None if limit == WILD else limit - spare}
@@ -191,7 +195,7 @@ class Draft:
         elif self.chance(odd):
             argument["offset"] = self.between(1, 7)
             self.features.add("unaligned argument")
-        if not alias and self.chance(12):
+        if not alias and self.chance(self.rarely(12)):
             argument["strides"] = self._strides(whole)
             known = (s > 0 and self.chance(60) for s in argument["strides"])
             strides = [str(s) if k else self.size("dynamic stride") for s, k in zip(argument["strides"], known)]

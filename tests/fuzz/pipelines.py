@@ -9,12 +9,12 @@ from .expressions import condition, within
 
 def pipeline(d, step):
     """`step` writes any block-wide statement."""
-    stages = d.pick(2, 3, 2, 4, 1, 0)
+    stages = d.pick(1, 0) if d.chance(d.rarely(33)) else d.pick(2, 3, 2, 4)
     trips = d.between(0, 2 * stages + 1)
     repeats = d.scope.repeats * max(trips, 1)
-    if multiplies := d.chance(70 if d.hopper else 45):
+    if multiplies := d.chance(92 if d.hopper else 45):
         (m, n, k), (x, y, z) = tiles.gemm_sizes(d), tiles.gemm_dtypes(d)
-        turns = d.chance(25), d.chance(40)
+        turns = tiles.gemm_turns(d, x)
         wanted = [((k, m) if turns[0] else (m, k), x, 4), ((n, k) if turns[1] else (k, n), y, 4)]
     else:
         wanted = [(_aligned(d, d.shape()), d.dtype(), d.pick(4, WILD)) for _ in range(d.pick(1, 1, 2))]
@@ -24,14 +24,14 @@ def pipeline(d, step):
 
     def consume(d, counter):
         for tile, source, axis in loads:
-            if tile in d.scope.buffers and d.chance(25):
+            if tile in d.scope.buffers and d.chance(d.rarely(25)):
                 with d.nested(f"if {condition(d)}", "guarded pipeline load"):
                     _load(d, tile, source, axis, counter)
             else:
                 _load(d, tile, source, axis, counter)
                 if tile not in d.scope.buffers:
                     d.scope.buffers.append(tile)
-        if d.chance(8):
+        if d.chance(d.rarely(8)):
             lanes.jump(d)
         if multiplies:
             clear = f"{counter.text} == {d.between(0, 1)}" if d.chance(15) else ""
@@ -62,7 +62,7 @@ def pipeline(d, step):
             else:
                 consume(d, counter)
     for tile, _, _ in loads:
-        tile.unread = d.chance(50)
+        tile.unread = d.chance(d.rarely(50))
 
 
 def slot_within(d, counter):
@@ -86,10 +86,10 @@ def _plan(d, shape, dtype, limit, trips):
         regions.initialise(d, tile)
     whole = [n * max(trips, 1) if at == axis else n for at, n in enumerate(shape)]
     whole = tuple(max(n + d.pick(0, 0, 0, 8, -8, *[16] if d.hopper else [-4, -1, 3]), 1) for n in whole)
-    if d.chance(15):
+    if d.chance(d.rarely(15)):
         source = regions.initialise(d, d.allocate("global", whole, dtype, limit))
     else:
-        source = d.input(whole, d.dtype() if d.chance(5) and limit < WILD else dtype, limit)
+        source = d.input(whole, d.dtype() if d.chance(d.rarely(5)) and limit < WILD else dtype, limit)
     return tile, source, axis
 
 
@@ -97,14 +97,15 @@ def _load(d, tile, source, axis, counter):
     shift = d.pick(counter.text, counter.text, counter.text, within(d, counter.high + 2).text)
     if d.chance(25):
         shift = d.bind(Index(shift, 0, 0)).text
-    origin = [f"{shift} * {n}" if at == axis else d.pick("0", "0", "0", "8", "1") for at, n in enumerate(tile.shape)]
+    starts = ["0", "0", "0", "8", "1"] if d.chance(d.rarely(100)) else ["0", "0", "16", "-16"]
+    origin = [f"{shift} * {n}" if at == axis else d.pick(*starts) for at, n in enumerate(tile.shape)]
     spelling = d.pick("origin", "slices", "origin", "loop", "if", "if_then_else", "conditional", "partial", "non-zero")
-    if (spelling == "partial" and tile not in d.scope.buffers) or (d.hopper and d.chance(60)):
+    if (spelling == "partial" and tile not in d.scope.buffers) or (d.hopper and d.chance(85)):
         spelling = "origin"
     d.features.add(f"load by {spelling}")
     if spelling in ("origin", "slices"):
         keys = origin if spelling == "origin" else [f"{o}:{o} + {n}" for o, n in zip(origin, tile.shape)]
-        d.emit(f"T.copy({source.at(keys)}, {tile.name}{regions.width_hint(d)})")
+        d.emit(f"T.copy({source.at(keys)}, {tile.name}{regions.copy_hint(d)})")
         return
     bounds = [d.between(0, n) for n in source.shape]
     bounds = [d.scalar(bound).text if d.chance(50) else bound for bound in bounds]

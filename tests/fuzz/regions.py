@@ -105,6 +105,13 @@ def width_hint(d):
     return f", coalesced_width={d.pick(1, 2, 4, 8, 16, 3)}"
 
 
+def copy_hint(d):
+    if not d.chance(60 if d.friendly else 15):
+        return width_hint(d)
+    d.features.add("prefer_instruction")
+    return ', prefer_instruction="tma"'
+
+
 def initialise(d, buffer):
     """Write the whole of a new buffer, and bring it into scope."""
     kind = "given" if buffer.scope == "global" else d.pick("copy", "copy", "loop", "fill")
@@ -112,7 +119,7 @@ def initialise(d, buffer):
         dtype = d.dtype() if d.chance(20) else buffer.dtype
         shape = padded(d, buffer.shape) if d.chance(40) else buffer.shape
         source = d.input(shape, dtype, WILD if buffer.accepts(WILD) and d.chance(50) else min(buffer.room, 4))
-        d.emit(f"T.copy({region(d, source, buffer.shape, point=True)}, {buffer.name}{width_hint(d)})", "copy")
+        d.emit(f"T.copy({region(d, source, buffer.shape, point=True)}, {buffer.name}{copy_hint(d)})", "copy")
     elif kind == "loop":
         with loop_over(d, buffer.shape) as scope:
             d.emit(f"{buffer.at(i.text for i in scope.point)} = {expressions.value_for(d, buffer)}", "parallel")
@@ -171,4 +178,4 @@ def publish(d, buffer):
         place = out.at([f"{slot.text} * {shape[0]}", *["0"] * (len(shape) - 1)])
     else:
         place = d.tensor(shape, buffer.dtype, buffer.limit, lead=slot).at(f"0:{n}" for n in shape)
-    d.emit(f"T.copy({buffer.name}, {place})")
+    d.emit(f"T.copy({buffer.name}, {place}{copy_hint(d)})")

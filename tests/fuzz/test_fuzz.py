@@ -1,8 +1,11 @@
 """The fuzzers under Hypothesis, which shrinks what fails. PYTILE_FUZZ_SCALE=n runs n times as many, unseeded."""
 
+import contextlib
 import os
 import random
+import re
 import warnings
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -72,6 +75,18 @@ def test_evenly_drawn_programs_agree_and_reach_the_fast_paths(rival):
         if rival != "python" or case.runs_as_python(program):
             reached |= agree(program, rival)
     assert rival == "python" or reached >= set(case.FAST_PATHS)
+
+
+def test_many_programs_take_hoppers_paths():
+    reached = Counter()
+    for program in seeded(60):
+        with case.loaded(program.source) as names, case.environment("interpret", names["ARCH"]):
+            if names["ARCH"] == "sm_90a":
+                with contextlib.suppress(pytile.CompileError):  # past a limit, which the test above tells from a fault
+                    remarks = pytile.compile(names["main"], pass_configs=names["OPTIONS"]).remarks
+                    text = "\n".join(remark.text for remark in remarks)
+                    reached.update(path for path, mark in case.HOPPER_PATHS.items() if re.search(mark, text, re.M))
+    assert min(reached[path] for path in case.HOPPER_PATHS) >= 4, reached
 
 
 def test_invalid_programs_and_arguments_get_located_errors():

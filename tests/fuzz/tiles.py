@@ -22,6 +22,7 @@ GEMM_DTYPES = [
     ("uint8", "uint8", "int32"),
     ("int16", "int32", "int32"),
 ]
+_NO_TENSOR_CORES = [("float32",) * 3, ("float16", "bfloat16", "float32"), ("int16", "int32", "int32")]
 
 
 def _result_dtype(d, src):
@@ -52,7 +53,7 @@ def copy(d):
     d.emit(
         *(f"T.transpose({operands})", "transpose")
         if transposed
-        else (f"T.copy({operands}{regions.width_hint(d)})", "copy")
+        else (f"T.copy({operands}{regions.copy_hint(d)})", "copy")
     )
 
 
@@ -153,12 +154,19 @@ def gemm_extent(d):
 def gemm_sizes(d):
     """M, N and K."""
     if d.hopper:
-        return d.pick(64, 64, 128), d.pick(16, 32, 64, 64, 8, 48, 128), d.pick(32, 32, 64, 16)
+        columns = d.pick(48, 96) if d.threads == 384 else d.pick(16, 32, 64, 64, 8, 48, 128)
+        return d.pick(64, 64, 128), columns, d.pick(32, 32, 64, 64, 16)
     return gemm_extent(d), gemm_extent(d), gemm_extent(d)
 
 
 def gemm_dtypes(d):
-    return [dtypes.lookup(name) for name in d.pick(*GEMM_DTYPES)]
+    fast = [names for names in GEMM_DTYPES if names[2] in ("float32", "int32") and names not in _NO_TENSOR_CORES]
+    return [dtypes.lookup(name) for name in d.pick(*(GEMM_DTYPES if d.chance(d.rarely(100)) else fast))]
+
+
+def gemm_turns(d, dtype):
+    """Whether each operand is transposed. wgmma reads only 16-bit ones across K."""
+    return (False, True) if d.hopper and dtype.bytes != 2 and d.chance(85) else (d.chance(25), d.chance(40))
 
 
 def accumulator(d, shape, dtype, total, blank=False):
@@ -196,7 +204,7 @@ def _gemm_operand(d, shape, dtype):
 def gemm(d):
     """A GEMM, whose result may feed a row reduction and the next GEMM as in attention."""
     (m, n, k), (x, y, z) = gemm_sizes(d), gemm_dtypes(d)
-    turns = d.chance(25), d.chance(40)
+    turns = gemm_turns(d, x)
     a = _gemm_operand(d, (k, m) if turns[0] else (m, k), x)
     while True:
         b = _gemm_operand(d, (n, k) if turns[1] else (k, n), y)

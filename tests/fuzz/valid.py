@@ -21,7 +21,7 @@ def program(between):
     launches = d.pick(1, 1, 1, 1, 1, 2)
     if d.chance(8):
         _scratch(d)
-    if d.chance(8):
+    if d.chance(d.rarely(8)):
         d.parameters.append(f'unused: T.Tensor(({2**31},), "int8")')
         d.arguments["unused"] = None
         d.features.add("64-bit indices")
@@ -29,7 +29,7 @@ def program(between):
         _launch(d, most_steps=5 if launches == 1 else 2)
     if launches > 1:
         d.features.add("several launches")
-    options = {key: True for key in _SWITCHES if d.chance(8)}
+    options = {key: True for key in _SWITCHES if d.chance(d.rarely(8))}
     return Case(
         d.source("sm_90a" if d.hopper else d.pick("sm_80", "sm_90a"), options), frozenset(d.features | set(options))
     )
@@ -74,7 +74,7 @@ def _host_index(d):
 
 def _threads(d):
     if d.hopper:
-        return (d.pick(128, 128, 256, 384),)
+        return (d.pick(128, 128, 128, 256, 256, 384),)
     if d.chance(12):
         d.features.add("threads in 2 or 3 axes")
         return tuple(d.pick(2, 4, 8, 3, 5, 1) for _ in range(d.pick(2, 3)))
@@ -112,9 +112,26 @@ def _kernel(d, most_steps):
             _aliases(d)
         if d.chance(50):
             scope.buffers.append(d.input(d.shape()))
+        if d.hopper and d.chance(90):
+            _products(d)
+            most_steps = 2
         steps(d, most_steps)
         if d.chance(8):
             lanes.per_thread(d, leaves=True)
+
+
+def _products(d):
+    """A pipeline, perhaps in loops and branches, which a producer warp must follow."""
+    kind, before = d.pick("plain", "plain", "loop", "branch") if d.scope.depth < 3 else "plain", len(d.scope.buffers)
+    if kind == "loop":
+        with lanes.loop(d) as counter:
+            d.scope.slot = pipelines.slot_within(d, counter)
+            _products(d)
+    elif kind == "branch":
+        lanes.branch(d, lambda d, *_: _products(d), "uniform if")
+    else:
+        _pipeline(d)
+        _publish(d, d.scope.buffers[before:])
 
 
 def _aliases(d):
