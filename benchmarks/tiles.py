@@ -3,7 +3,7 @@
 # With these, sm_90a takes the path of other GPUs.
 PORTABLE = {"tl.disable_wgmma": True, "tl.disable_tma_lower": True, "tl.disable_warp_specialized": True}
 MATMUL = {"bm": 128, "bn": 128, "bk": 32, "stages": 4, "threads": 128}
-WIDE_MATMUL = {"bm": 128, "bn": 256, "bk": 64, "stages": 4, "threads": 256}  # where rows straddle cache lines
+WIDE_MATMUL = {"bm": 128, "bn": 256, "bk": 64, "stages": 3, "threads": 256}  # where rows straddle cache lines
 ATTENTION = {"bm": 128, "bn": 64, "stages": 2, "threads": 128}
 
 # For TMA and wgmma. TileLang gets the same.
