@@ -97,7 +97,9 @@ def _load(d, tile, source, axis, counter):
     shift = d.pick(counter.text, counter.text, counter.text, within(d, counter.high + 2).text)
     if d.chance(25):
         shift = d.bind(Index(shift, 0, 0)).text
-    starts = ["0", "0", "0", "8", "1"] if d.chance(d.rarely(100)) else ["0", "0", "16", "-16"]
+    starts = ["0", "0", "0", "8", "1"]
+    if not d.chance(d.rarely(100)):  # a negative constant would count from the end
+        starts = ["0", "0", "16", d.bind(Index(f"({within(d, 3).text} - 1) * 16", -16, 16)).text]
     origin = [f"{shift} * {n}" if at == axis else d.pick(*starts) for at, n in enumerate(tile.shape)]
     spelling = d.pick("origin", "slices", "origin", "loop", "if", "if_then_else", "conditional", "partial", "non-zero")
     if (spelling == "partial" and tile not in d.scope.buffers) or (d.hopper and d.chance(85)):
