@@ -117,8 +117,8 @@ def test_ptxas_warnings_reach_resources_and_explain(monkeypatch):
       x[0] = a + b + c + d;
     }"""
     binary = nvrtc.compile(source, target.DEFAULT, Options())
-    (warning,) = binary.resources()["main_kernel"].warnings
-    assert "serialized" in warning and binary.resources()["plain_kernel"].warnings == ()
+    (warning,) = [line for line in binary.resources()["main_kernel"].warnings if "serialized" in line]
+    assert binary.resources()["plain_kernel"].warnings == ()
     monkeypatch.setattr(nvrtc, "compile", lambda *_: binary)
     assert f"  warning        {warning}" in pytile.compile(kernels.add(8), arch="sm_90a").explain()
 

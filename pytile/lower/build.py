@@ -83,7 +83,11 @@ def trip_count(loop: ir.For) -> Expr:
     """For a loop with a constant step. It may be negative."""
     step = ir.static(loop.step)
     assert step
-    return ((loop.stop - loop.start if step > 0 else loop.start - loop.stop) + (abs(step) - 1)) // abs(step)
+    low, high = (loop.start, loop.stop) if step > 0 else (loop.stop, loop.start)
+    distance = high - low
+    if ir.static(low) != 0:  # that of an empty range could wrap
+        distance = ir.index_op("max", low, high) - low
+    return (distance + (abs(step) - 1)) // abs(step)
 
 
 def as_one_store(body: Body) -> ir.Store | None:

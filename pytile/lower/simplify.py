@@ -71,6 +71,8 @@ def _counted(loop: ir.For, facts: Facts) -> Body:
         if fits((low + step + 1, high + step - 1), loop.var.dtype) or abs(step) == 1:
             return ()
     start, stop, stride = (ir.cast(bound, dtypes.int64) for bound in (loop.start, loop.stop, loop.step))
+    if loop.var.dtype.bytes == 8:  # the distance back to the start of an empty range could wrap
+        stop = ir.op("select", ir.less(0, stride), ir.op("max", start, stop), ir.op("min", start, stop))
     trips = facts.simplify(ir.index_op("max", 0 - (start - stop) // stride, 0))
     dtype = dtypes.int32 if fits(facts.bounds(trips), dtypes.int32) else dtypes.int64
     count = Var("trip", dtype)

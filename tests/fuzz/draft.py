@@ -158,7 +158,10 @@ class Draft:
         outer = self.scope
         lists = {name: list(getattr(outer, name)) for name in ("buffers", "indices", "values")}
         self.scope = replace(outer, depth=outer.depth + 1, **lists, **changes)
+        before = len(self.lines)
         yield self.scope
+        if len(self.lines) == before:
+            self.emit("pass")
         self.scope = outer
 
     def bind(self, index):

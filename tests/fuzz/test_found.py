@@ -145,3 +145,31 @@ def test_a_barrier_in_a_loop_that_makes_no_trips_covers_nothing(backend):
             Y[63 - t] += 100
 
     assert_array_equal(run(main, 0, poison(64, dtype="int32"), poison(64, dtype="int32")), np.arange(64) + 100)
+
+
+@pytest.mark.parametrize("step", [2, -2])
+def test_an_empty_range_makes_no_trips_however_far_apart_its_ends(backend, step):
+    @T.prim_func
+    def main(start: T.int64, stop: T.int64, Y: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=1):
+            for _ in range(start, stop, step):
+                Y[0] += 1
+
+    far = (2**63 - 2) * (step // 2)
+    assert run(main, far, -far, np.zeros(1, "int32")) == 0
+    assert run(main, far - 3 * step, far, np.zeros(1, "int32")) == 3
+
+
+def test_an_empty_pipeline_makes_no_trips_however_far_apart_its_ends(backend):
+    @T.prim_func
+    def main(start: T.int32, stop: T.int32, X: T.Tensor((4, 128), "int32"), Y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((128,), "int32")
+            for k in T.Pipelined(start, stop, num_stages=2):
+                T.copy(X[k, :], tile)
+                for i in T.Parallel(128):
+                    Y[i] += tile[i] + 1
+
+    x = ints(4, 128, dtype="int32")
+    assert_array_equal(run(main, 2**31 - 2, -(2**31) + 1, x, np.zeros(128, "int32")), 0)
+    assert_array_equal(run(main, 1, 3, x, np.zeros(128, "int32")), x[1] + x[2] + 2)
