@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import statistics
 import time
 from collections.abc import Callable
@@ -19,6 +20,7 @@ CALLS = 2000
 
 
 def _seconds(work: Callable[[], object]) -> float:
+    gc.collect()  # or one compiler pays for a full collection that the other's objects brought on
     torch.cuda.synchronize()
     start = time.perf_counter()
     work()
