@@ -192,4 +192,6 @@ class Window:
     def write(self, tile: Any) -> None:
         """Store a tile of this shape, or a scalar, that has this dtype."""
         if self.view is not None:
+            # NumPy mishandles an overlap between vectors whose steps differ.
+            tile = tile.copy() if np.may_share_memory(tile, self.view) else tile
             self.view[...] = tile[self.part] if tile.shape else tile

@@ -173,3 +173,12 @@ def test_an_empty_pipeline_makes_no_trips_however_far_apart_its_ends(backend):
     x = ints(4, 128, dtype="int32")
     assert_array_equal(run(main, 2**31 - 2, -(2**31) + 1, x, np.zeros(128, "int32")), 0)
     assert_array_equal(run(main, 1, 3, x, np.zeros(128, "int32")), x[1] + x[2] + 2)
+
+
+def test_a_strided_copy_onto_itself_reads_before_it_writes(backend):
+    @T.prim_func
+    def main(X: T.Tensor((9,), "int32")):
+        with T.Kernel(1, threads=2):
+            T.copy(X[0:7:2], X[1:5])
+
+    assert_array_equal(run(main, np.arange(9, dtype=np.int32)), [0, 0, 2, 4, 6, 5, 6, 7, 8])
