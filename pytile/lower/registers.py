@@ -13,12 +13,15 @@ from pytile.target import MAX_REGISTERS, REGISTER_FILE, WARPGROUP
 
 _PRODUCER, _MOST = 24, 240  # registers of a thread that only starts copies, and of one that has the rest
 _BESIDE_FRAGMENTS = 48  # what a consumer needs for addresses, counters and values in passing
+_LARGE = 128  # registers for fragments
 
 
 def share_registers(body: Body, ctx: Context) -> Body:
     resident = ctx.target.shared_bytes // max(ctx.shared_bytes, 1)
     if resident == 1 or resident * ctx.threads * MAX_REGISTERS <= REGISTER_FILE:
         ctx.min_blocks = 1  # ptxas would otherwise save registers for blocks that shared memory keeps out
+    if _fragment_registers(ctx) >= _LARGE and any(isinstance(s, ir.Call) and s.name == "mma" for s in visit.walk(body)):
+        ctx.min_blocks = 1  # or it fits one more block, with no registers left to load operands ahead
     if ctx.rings:
         body = _for_consumers(body, resident, ctx)
     body = tuple(_requests_first(stmt) if isinstance(stmt, ir.Role) else stmt for stmt in body)
@@ -53,6 +56,10 @@ def _at_entry(blocks: int, ctx: Context) -> int:
     return REGISTER_FILE // (max(blocks, 1) * ctx.threads) // 8 * 8
 
 
+def _fragment_registers(ctx: Context) -> int:
+    return sum(held.slot_count * fragment.dtype.bytes // 4 for fragment, held in ctx.layouts.items())
+
+
 def _for_consumers(body: Body, resident: int, ctx: Context) -> Body:
     """Move the registers that the compiler's own producer does not need to the user's threads."""
     consumers = ctx.teams[0].threads
@@ -60,7 +67,7 @@ def _for_consumers(body: Body, resident: int, ctx: Context) -> Body:
     def share(blocks: int) -> int:
         return min(_MOST, (_at_entry(blocks, ctx) * ctx.threads - _PRODUCER * WARPGROUP) // consumers // 8 * 8)
 
-    needed = _BESIDE_FRAGMENTS + sum(held.slot_count * f.dtype.bytes // 4 for f, held in ctx.layouts.items())
+    needed = _BESIDE_FRAGMENTS + _fragment_registers(ctx)
     roomy = [
         n for n in range(2, min(resident, 4) + 1) if share(n) >= needed and _at_entry(n, ctx) >= least_registers(body)
     ]

@@ -69,3 +69,9 @@ def test_products_do_not_spill(request, arch, name):
     if (arch, name) == ("sm_80", "attention"):
         request.applymarker(pytest.mark.xfail(reason="the tile is tuned for an H100, and needs one more register here"))
     assert not spilled_bytes(product(name, arch))
+
+
+def test_a_large_accumulator_is_not_squeezed_to_fit_another_block():
+    assert "__launch_bounds__(128, 1)" in product("matmul", "sm_90a").get_kernel_source()
+    small = portable(workloads.matmul(512, 512, 512, bm=64, bn=64, bk=32), arch="sm_90a")
+    assert "__launch_bounds__(128)" in small.get_kernel_source()
