@@ -313,6 +313,7 @@ def test_the_process_survives(tmp_path):
         from pytile.errors import KernelFault
 
         faulthandler.enable()
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
         y = np.zeros(64, np.int32)
         trap = "y[tid] = 1 << 20; y[tid] = y[tid] / n;" if platform.machine() == "x86_64" else "__builtin_trap();"
         for body in ("pt::regs<int, 1 << 22> huge; huge[0] = 1;", "*(int*)(pt::i64)n = 1;", trap):
