@@ -18,6 +18,11 @@ template <int Threads = 1024> PT_DEVICE int thread_index() {
   __builtin_assume(threadIdx.x < Threads);
   return threadIdx.x;
 }
+// ptxas 13.0 does not wrap abs.s16 of -32768, and the optimiser narrows any 32-bit form that it can see into.
+PT_DEVICE int wide_abs(int a) {
+  asm("abs.s32 %0, %0;" : "+r"(a));
+  return a;
+}
 PT_DEVICE int block_x() { return blockIdx.x; }
 PT_DEVICE int block_y() { return blockIdx.y; }
 PT_DEVICE int block_z() { return blockIdx.z; }

@@ -101,7 +101,10 @@ template <class T> PT_DEVICE bool is_negative(T a) {
   if constexpr (is_integer<T> && !is_signed<T>) return false;
   else return a < 0;
 }
-template <class T> PT_DEVICE T abs(T a) { return is_negative(a) ? neg(a) : a; }
+template <class T> PT_DEVICE T abs(T a) {
+  if constexpr (same<T, short>) return (T)wide_abs(a);
+  else return is_negative(a) ? neg(a) : a;
+}
 
 template <class T> PT_DEVICE T shl(T a, T n) { return (Unsigned<T>)n < 8 * sizeof(T) ? (T)((Ring<T>)a << n) : (T)0; }
 template <class T> PT_DEVICE T shr(T a, T n) { return (Unsigned<T>)n < 8 * sizeof(T) ? (T)(a >> n) : (T)-is_negative(a); }

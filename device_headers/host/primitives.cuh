@@ -56,6 +56,7 @@ template <class T, int N> struct regs {
 };
 
 template <int Threads = 1024> PT_DEVICE int thread_index() { return host::position().thread; }
+PT_DEVICE int wide_abs(int a) { return a < 0 ? -a : a; }
 PT_DEVICE int block_x() { return host::position().x; }
 PT_DEVICE int block_y() { return host::position().y; }
 PT_DEVICE int block_z() { return host::position().z; }

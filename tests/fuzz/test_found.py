@@ -182,3 +182,13 @@ def test_a_strided_copy_onto_itself_reads_before_it_writes(backend):
             T.copy(X[0:7:2], X[1:5])
 
     assert_array_equal(run(main, np.arange(9, dtype=np.int32)), [0, 0, 2, 4, 6, 5, 6, 7, 8])
+
+
+def test_abs_of_the_least_int16_wraps_before_it_is_widened(backend):
+    @T.prim_func
+    def main(X: T.Tensor((3,), "int16"), Y: T.Tensor((3,), "int32")):
+        with T.Kernel(1, threads=3):
+            for i in T.Parallel(3):
+                Y[i] = T.cast(abs(X[i]), "int32")
+
+    assert_array_equal(run(main, np.array([-32768, -5, 7], np.int16), poison(3, dtype="int32")), [-32768, 5, 7])
