@@ -250,6 +250,18 @@ template <class T> PT_DEVICE unsigned pack_word(ptr<T> from) {
   return bit_cast<unsigned>(pack);
 }
 
+namespace detail {
+// Four 8-bit floats as two pairs of halves.
+template <class T> PT_DEVICE void widen(unsigned word, unsigned& low, unsigned& high) {
+#define PT_WIDEN(type) \
+  if constexpr (same<T, type>) \
+    asm("cvt.rn.f16x2." #type "x2 %0, %2; cvt.rn.f16x2." #type "x2 %1, %3;" : "=r"(low), "=r"(high) : "h"((u16)word), "h"((u16)(word >> 16)))
+  PT_WIDEN(e4m3);
+  PT_WIDEN(e5m2);
+#undef PT_WIDEN
+}
+}  // namespace detail
+
 // c[0..3] += a[0..3] x b[0..1]: a 16 x 8 tile over 32 bytes of K. Operands of type float are tf32;
 // 8-bit integers accumulate in int, and everything else in float.
 template <class A, class B, class C> PT_DEVICE void mma(ptr<C> c, ptr<unsigned> a, ptr<unsigned> b) {
@@ -265,10 +277,24 @@ template <class A, class B, class C> PT_DEVICE void mma(ptr<C> c, ptr<unsigned> 
   PT_MMA(i8, u8, "m16n8k32", "s32.s8.u8.s32", "+r");
   PT_MMA(u8, i8, "m16n8k32", "s32.u8.s8.s32", "+r");
   PT_MMA(u8, u8, "m16n8k32", "s32.u8.u8.s32", "+r");
+#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+  // These GPUs have no fp8 mma.sync. ptxas 13.0 would widen the operands itself, and gets constant ones wrong.
+  if constexpr (sizeof(A) == 1 && !is_integer<A>) {
+#pragma unroll
+    for (int k = 0; k < 2; ++k) {
+      unsigned wide_a[4], wide_b[2];
+      detail::widen<A>(a[2 * k], wide_a[0], wide_a[2]);
+      detail::widen<A>(a[2 * k + 1], wide_a[1], wide_a[3]);
+      detail::widen<B>(b[k], wide_b[0], wide_b[1]);
+      mma<half, half, C>(c, wide_a, wide_b);
+    }
+  }
+#else
   PT_MMA(e4m3, e4m3, "m16n8k32", "f32.e4m3.e4m3.f32", "+f");
   PT_MMA(e4m3, e5m2, "m16n8k32", "f32.e4m3.e5m2.f32", "+f");
   PT_MMA(e5m2, e4m3, "m16n8k32", "f32.e5m2.e4m3.f32", "+f");
   PT_MMA(e5m2, e5m2, "m16n8k32", "f32.e5m2.e5m2.f32", "+f");
+#endif
 #undef PT_MMA
 }
 

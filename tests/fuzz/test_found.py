@@ -192,3 +192,21 @@ def test_abs_of_the_least_int16_wraps_before_it_is_widened(backend):
                 Y[i] = T.cast(abs(X[i]), "int32")
 
     assert_array_equal(run(main, np.array([-32768, -5, 7], np.int16), poison(3, dtype="int32")), [-32768, 5, 7])
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+@pytest.mark.parametrize("depth", [8, 32])
+def test_an_fp8_product_with_constant_and_padded_operands(backend, dtype, depth):
+    @T.prim_func
+    def main(A: T.Tensor((16, depth), dtype), C: T.Tensor((16, 64), "float32")):
+        with T.Kernel(1, threads=64):
+            a, b = T.alloc_shared((16, depth), dtype), T.alloc_fragment((depth, 64), dtype)
+            c = T.alloc_fragment((16, 64), "float32")
+            T.copy(A, a)
+            T.fill(b, 3)
+            T.gemm(a, b, c, clear_accum=True)
+            T.copy(c, C)
+
+    a = (np.arange(16 * depth).reshape(16, depth) % 7 - 3).astype(np.float32)
+    want = np.repeat(3 * a.sum(1, keepdims=True), 64, 1)
+    assert_array_equal(run(main, a.astype(T.dtype(dtype).numpy), poison(16, 64, dtype="float32")), want)
