@@ -18,10 +18,12 @@ _LARGE = 128  # registers for fragments
 
 def share_registers(body: Body, ctx: Context) -> Body:
     resident = ctx.target.shared_bytes // max(ctx.shared_bytes, 1)
-    if resident == 1 or resident * ctx.threads * MAX_REGISTERS <= REGISTER_FILE:
-        ctx.min_blocks = 1  # ptxas would otherwise save registers for blocks that shared memory keeps out
-    if _fragment_registers(ctx) >= _LARGE and any(isinstance(s, ir.Call) and s.name == "mma" for s in visit.walk(body)):
-        ctx.min_blocks = 1  # or it fits one more block, with no registers left to load operands ahead
+    few_blocks = resident == 1 or resident * ctx.threads * MAX_REGISTERS <= REGISTER_FILE
+    calls = (stmt.name for stmt in visit.walk(body) if isinstance(stmt, ir.Call))
+    if few_blocks or (_fragment_registers(ctx) >= _LARGE and "mma" in calls):
+        # Left alone, ptxas saves registers for one more block: one that shared memory keeps out,
+        # or one that leaves a large product none in which to load its operands ahead.
+        ctx.min_blocks = 1
     if ctx.rings:
         body = _for_consumers(body, resident, ctx)
     body = tuple(_requests_first(stmt) if isinstance(stmt, ir.Role) else stmt for stmt in body)

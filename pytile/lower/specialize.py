@@ -238,6 +238,8 @@ class _Ring:
 
     def left_in_flight(self, work: list[Stmt]) -> list[Stmt]:
         """The GEMMs that end an iteration, if the next can begin while they run."""
+        if self.stages < 4 and self.ctx.threads > WARPGROUP:
+            return []  # they would hold a stage that the producer needs, and the warpgroups cover each other's waits
         gemms: list[Stmt] = []
         for stmt in reversed(work):
             if not (isinstance(stmt, ir.Gemm) and wgmma.runs(stmt.plan) and stmt.a.buffer.scope == "shared"):
