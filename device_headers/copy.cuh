@@ -14,6 +14,17 @@ template <int N, class T, class Source> PT_DEVICE void load_first(ptr<T> to, ptr
   }
 }
 
+// copy_async of the vector in which a tensor's memory ends. compute-sanitizer checks all 16 bytes of a
+// cp.async, whatever its source size, so this one goes element by element.
+template <int N, class T, class Source> PT_DEVICE void copy_last(ptr<T> to, ptr<Source> from, int valid) {
+#pragma unroll 1
+  for (int i = 0; i < N; ++i) {
+    if constexpr (sizeof(T) >= 4) copy_async<1>(to + i, from + i, i < valid);
+    else if (i < valid) to[i] = from[i];
+    else to[i] = T();
+  }
+}
+
 // Store the first `valid` of N elements.
 template <int N, class T> PT_DEVICE void store_first(ptr<T> to, ptr<T> from, int valid) {
   if (valid >= N) return store<N>(to, from);

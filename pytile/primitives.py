@@ -40,6 +40,7 @@ _TABLE = (
     Primitive("accumulate_first", "copy.cuh"),
     Primitive("divide_all", "scalar.cuh"),
     Primitive("copy_async", "primitives.cuh"),
+    Primitive("copy_last", "copy.cuh"),
     Primitive("commit_async", "primitives.cuh"),
     Primitive("wait_async", "primitives.cuh"),
     Primitive("reduce_lanes", "reduce.cuh", warp_wide=True),

@@ -286,6 +286,19 @@ class _Vectorizer:
         else:
             yield self.each(fetched, count)
 
+    def ends_memory(self, source: ir.Load, start: Expr, width: int) -> Expr:
+        """Whether the tensor's memory may end inside the vector of `width` lanes from `start`."""
+        tensor = source.buffer
+        existing = self.plan(tensor, source.indices, (), None)[1].first
+        if existing is None:
+            return ir.FALSE
+        last_rows = [
+            ir.equal(index, extent - 1)
+            for index, extent, stride in zip(source.indices, tensor.shape, tensor.strides)
+            if not self.moves(index) and self.facts.bounds(stride)[0] > 0
+        ]
+        return ir.all_of(ir.less(start, existing), ir.less(existing, start + width), *last_rows)
+
     def copy_async(self, store: ir.Store, count: Expr | None) -> Body:
         """The statement as cp.async; nothing, if it is not a copy that can be."""
         copied = copied_element(store.value) if self.asynchronous else None
@@ -314,7 +327,9 @@ class _Vectorizer:
             if mask.first is not None:
                 some = ir.index_op("max", ir.index_op("min", mask.first - start, width), 0)
                 valid = ir.op("select", mask.enabled, some, ir.ZERO)
-            return (ir.Call("copy_async", (to, source_at, valid), template=(width,), loc=store.loc),)
+            copy = ir.Call("copy_async", (to, source_at, valid), template=(width,), loc=store.loc)
+            is_last = self.ends_memory(source, start, width)
+            return (copy,) if is_last == ir.FALSE else (ir.If(is_last, (replace(copy, name="copy_last"),), (copy,)),)
 
         pieces = build.repeat(self.ctx, "piece", self.lanes // width, piece)
         if count is None:

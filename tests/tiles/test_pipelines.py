@@ -439,3 +439,20 @@ def test_one_parallel_loop_may_load_two_tiles(backend, guarded):
 
     assert "pipelines `tile`, `other`" in remarks(portable(around(body)))
     assert_folds(body, tiles, [0, 1, 7])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_only_the_vector_that_ends_a_tensor_is_copied_by_elements(backend, dtype, rows):
+    @T.prim_func
+    def main(x: T.StridedTensor((rows, 203), (208, 1), dtype), y: T.Tensor((rows, 256), dtype)):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((rows, 64), dtype)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(x[0, k * 64], tile, coalesced_width=4)
+                T.copy(tile, y[0, k * 64])
+
+    kernel, x = portable(main), ints(rows, 208, dtype=dtype)[:, :203]
+    assert not fallbacks(kernel)
+    assert "pt::copy_last<4>" in kernel.get_kernel_source() and "pt::copy_async<4>" in kernel.get_kernel_source()
+    assert_array_equal(call(kernel, x, poison(rows, 256, dtype=dtype)), np.pad(x, ((0, 0), (0, 53))))
