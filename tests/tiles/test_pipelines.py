@@ -455,4 +455,5 @@ def test_only_the_vector_that_ends_a_tensor_is_copied_by_elements(backend, dtype
     kernel, x = portable(main), ints(rows, 208, dtype=dtype)[:, :203]
     assert not fallbacks(kernel)
     assert "pt::copy_last<4>" in kernel.get_kernel_source() and "pt::copy_async<4>" in kernel.get_kernel_source()
-    assert_array_equal(call(kernel, x, poison(rows, 256, dtype=dtype)), np.pad(x, ((0, 0), (0, 53))))
+    kernel(x, y := poison(rows, 256, dtype=dtype))
+    assert_array_equal(y, np.pad(x, ((0, 0), (0, 53))))
