@@ -146,26 +146,26 @@ template <int N> PT_DEVICE void divide_all(ptr<float> values, float divisor) {
   const float reciprocal = 1.0f / divisor;
   const bool moderate = fabsf(divisor) > 0x1p-100f && fabsf(divisor) < 0x1p100f;
   const float least = moderate ? fmaxf(0x1p-100f * fabsf(reciprocal), 0x1p-120f) : nan<float>();
-  float quotients[N];
-  bool exact = true;
+  float quotients[N], smallest = infinity<float>();
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const float dividend = values[i], estimate = dividend * reciprocal;
     quotients[i] = fmaf(fmaf(-divisor, estimate, dividend), reciprocal, estimate);
-    exact &= fabsf(quotients[i]) >= least;
+    smallest = min_or_nan(smallest, fabsf(quotients[i]));
   }
-  if (exact) {
+  if (!(smallest >= least)) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = quotients[i];
-    return;
-  }
+    for (int i = 0; i < N; ++i) quotients[i] = values[i];
 #pragma unroll 1
-  for (int turn = 0; turn < N; ++turn) {  // the registers rotate, so that there is one division to compile
-    const float quotient = values[0] / divisor;
+    for (int turn = 0; turn < N; ++turn) {  // the registers rotate, so that there is one division to compile
+      const float quotient = quotients[0] / divisor;
 #pragma unroll
-    for (int i = 0; i + 1 < N; ++i) values[i] = values[i + 1];
-    values[N - 1] = quotient;
+      for (int i = 0; i + 1 < N; ++i) quotients[i] = quotients[i + 1];
+      quotients[N - 1] = quotient;
+    }
   }
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = quotients[i];
 }
 
 // A negative exponent gives the truncated reciprocal.
