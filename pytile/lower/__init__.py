@@ -126,8 +126,9 @@ def lower(program: ir.Program, target: Target, variant: Variant, options: Option
                     raise
                 stage_limit = min(stage_limit - 1, 16)
                 continue
+            launch = make_launch(body, _function_name(kernel.name, len(launches)), program, ctx)
             remarks.extend(dict.fromkeys(ctx.remarks))
-            return make_launch(body, _function_name(kernel.name, len(launches)), program, ctx)
+            return launch
 
     def on_host(stmt: Stmt) -> Iterable[Stmt] | None:
         if not isinstance(stmt, ir.Kernel):

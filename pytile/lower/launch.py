@@ -3,8 +3,7 @@
     with Kernel(m) as bx:                    Launch(grid=m, arguments=[(y, y), (n_3, n * 3)]):
         y[bx + n * 3] = 0           ->           y[bx + n_3] = 0
 
-Integer arithmetic on host values alone is done once, on the host. A grid that CUDA's y and z
-cannot hold is laid out along x.
+Integer arithmetic on host values alone is done once, on the host.
 """
 
 from __future__ import annotations
@@ -12,12 +11,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pytile import dtypes, ir, visit
+from pytile import ir, visit
 from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.lower.context import Context
+from pytile.lower.grid import lay_out_grid
 from pytile.lower.integers import choose_operators
-from pytile.target import MAX_GRID_X, MAX_GRID_YZ, MAX_HOISTED, MAX_PARAMETER_BYTES, TENSOR_MAP_BYTES
+from pytile.target import MAX_HOISTED, MAX_PARAMETER_BYTES, TENSOR_MAP_BYTES
 
 
 def snapshot_host_scalars(kernel: ir.Kernel) -> tuple[Body, ir.Kernel]:
@@ -38,7 +38,7 @@ def snapshot_host_scalars(kernel: ir.Kernel) -> tuple[Body, ir.Kernel]:
 
 def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.Launch:
     blocks = Var("block_x"), Var("block_y"), Var("block_z")
-    grid, indices = _grid(blocks, ctx)
+    grid, indices = lay_out_grid(blocks, body, ctx)
     used = visit.variables(*(expr for stmt in visit.walk(body) for expr in visit.operands(stmt)))
     prologue: Body = tuple(
         ir.Let(var, ir.cast(i, var.dtype)) for var, i in zip(ctx.kernel.blocks, indices, strict=False) if var in used
@@ -111,47 +111,3 @@ def _check_size(arguments: list[ir.Argument], ctx: Context) -> None:
             "pass fewer tensors and scalars",
             ctx.kernel.loc,
         )
-
-
-def _grid(blocks: tuple[Var, ...], ctx: Context) -> tuple[tuple[Expr, ...], list[Expr]]:
-    """The grid to launch, and the user's block indices in terms of CUDA's."""
-    kernel, facts = ctx.kernel, ctx.facts
-    grid = (*kernel.grid, ir.ONE, ir.ONE)[:3]
-    limits = [facts.bounds(extent) for extent in grid]
-    if (
-        limits[0][0] * limits[1][0] * limits[2][0] > MAX_GRID_X
-        and min(limits)[0] > 0
-        and max(limits[1:])[0] > MAX_GRID_YZ
-    ):
-        raise CompileError(
-            f"a grid this shape holds at most {MAX_GRID_X:,} blocks; give each block more work", kernel.loc
-        )
-    # A block that runs has extents of at least 1, and at most CUDA's limit.
-    x, y = (
-        facts.simplify(ir.cast(ir.index_op("min", ir.index_op("max", e, 1), MAX_GRID_X), dtypes.int32))
-        for e in grid[:2]
-    )
-    indices: list[Expr] = list(blocks)
-    if max(limits[1][1], limits[2][1]) > MAX_GRID_YZ:
-        total: Expr = ir.const(1, dtypes.int64)
-        for extent in grid:
-            total = ir.index_op("min", total * ir.index_op("min", ir.index_op("max", extent, 0), 2**31), 2**31)
-        if kernel.cluster > 1:  # the launcher must still see, and refuse, an x that clusters do not divide
-            is_whole = ir.equal(grid[0] % kernel.cluster, 0)
-            total = ir.op("select", is_whole, total, ir.index_op("min", total, grid[0]))
-        grid, number = (total, ir.ONE, ir.ONE), indices[0]
-        indices = [number % x, number // x % y if len(kernel.grid) > 2 else number // x, number // x // y]
-    for block, extent in zip(blocks, grid, strict=True):
-        facts.declare(block, 0, min(facts.bounds(extent)[1], MAX_GRID_X) - 1)
-    if kernel.panel > 1 and len(kernel.grid) > 1 and kernel.cluster == 1:
-        # Neighbouring blocks walk across a panel and then along it, so that they share rows and columns in L2.
-        number = ir.cast(
-            indices[1], dtypes.int32 if limits[0][1] * limits[1][1] * kernel.panel < 2**31 else dtypes.int64
-        )
-        number = number * x + indices[0]
-        length, across = (x, y) if kernel.panel_order == "row" else (y, x)
-        size = ir.cast(length, number.dtype) * kernel.panel
-        first, within = number // size * kernel.panel, number % size
-        width = ir.index_op("min", across - first, kernel.panel)
-        indices[:2] = [within // width, first + within % width][:: 1 if kernel.panel_order == "row" else -1]
-    return grid, [facts.simplify(index) for index in indices]

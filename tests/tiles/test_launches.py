@@ -4,11 +4,13 @@ import re
 
 import numpy as np
 import pytest
+from inspection import remarks
 from numpy.testing import assert_array_equal
-from support import call, poison, run
+from support import call, ints, poison, run
 
 import pytile
 import pytile.language as T
+from benchmarks import workloads
 
 
 def test_host_values_and_invariant_arithmetic_arrive_as_arguments(backend):
@@ -111,3 +113,10 @@ def test_a_64_bit_index_is_not_cut_into_range(backend):
 
     index = np.array([3, 2**32 + 3, -(2**32) + 3, -1])
     assert_array_equal(run(main, index, np.arange(8, dtype="int32"), poison(4, dtype="int32")), [3, 0, 0, 0])
+
+
+def test_blocks_start_in_the_order_that_keeps_short_writes_together(backend):
+    kernel, x = pytile.compile(workloads.transpose(70, 300, 32, 32, dtype="float16")), ints(70, 300, dtype="float16")
+    assert "along y first" in remarks(kernel)
+    assert_array_equal(call(kernel, x, poison(300, 70, dtype="float16")), x.T)
+    assert "along y first" not in remarks(pytile.compile(workloads.transpose(512, 512, 128, 32)))
