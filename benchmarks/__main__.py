@@ -7,7 +7,7 @@ import importlib
 import os
 import tempfile
 
-GROUPS = ("latency", "memory", "fusion", "tensor", "hopper")  # latency first, while the caches are empty
+GROUPS = ("latency", "memory", "fusion", "tensor", "hopper", "examples")  # latency first, while the caches are empty
 
 
 def main() -> None:

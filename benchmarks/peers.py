@@ -24,11 +24,13 @@ def _scratch() -> tempfile.TemporaryDirectory[str]:
 
 
 @functools.cache
-def _tilelang_workloads() -> Any:
+def on_tilelang(source: Path) -> Any:
+    """A module of kernels, with TileLang in pytile's place in its imports; None if that is missing."""
     if importlib.util.find_spec("tilelang") is None:
         return None
-    path = Path(_scratch().name, "tilelang_workloads.py")
-    path.write_text((_HERE / "workloads.py").read_text().replace("import pytile.language", "import tilelang.language"))
+    path = Path(_scratch().name, f"tilelang_{source.name}")
+    text = source.read_text().replace("import pytile\n", "import tilelang as pytile\n")
+    path.write_text(text.replace("import pytile.language", "import tilelang.language"))
     spec = importlib.util.spec_from_file_location(path.stem, path)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
@@ -39,7 +41,7 @@ def _tilelang_workloads() -> Any:
 
 def tilelang_kernel(workload: str, *args: object, **kwargs: object) -> Any:
     """A workload compiled by TileLang; None if that is missing."""
-    if (workloads := _tilelang_workloads()) is None:
+    if (workloads := on_tilelang(_HERE / "workloads.py")) is None:
         return None
     import tilelang
 

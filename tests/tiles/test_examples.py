@@ -1,4 +1,4 @@
-"""The examples check themselves against NumPy. They are also what users copy, so they must be on the fast paths."""
+"""The examples check themselves. They are also what users copy, so they must be on the fast paths."""
 
 import runpy
 
@@ -11,6 +11,28 @@ EXAMPLES = {
     "split_k": ("split_k_matmul", {"m": 64, "n": 128, "k": 32768}),
     "flash_attention": ("flash_attention", {"heads": 32, "length": 4096, "size": 128, "causal": True}),
 }
+# These need torch, and are tiled for Hopper. Each is named for its kernel.
+WORKLOADS = {
+    "layer_norm": {"m": 16384, "n": 4096},
+    "layer_norm_backward": {"m": 16384, "n": 4096},
+    "gemv": {"n": 14336, "k": 8192},
+    "int4_gemm": {"m": 1024, "n": 8192, "k": 8192, "pairs": 4096, "groups": 64},
+    "fp8_gemm": {"m": 4096, "n": 4096, "k": 7168, "steps": 56, "panels": 32},
+    "stream_k": {"m": 2560, "n": 2048, "k": 16384},
+    "grouped_gemm": {"tokens": 16384, "experts": 8, "n": 4096, "k": 4096},
+    "attention_backward": {"heads": 32, "length": 4096, "size": 128},
+    "varlen_attention": {"heads": 16, "size": 128, "longest": 3000},
+    "split_kv_decoding": {"batch": 8, "capacity": 16384, "heads": 8, "group": 8, "size": 128},
+    "linear_attention": {"heads": 128, "length": 2048, "size": 128, "width": 128},
+    "top_k": {"m": 131072, "n": 256, "k": 8},
+}
+
+
+@pytest.fixture
+def load(torch, monkeypatch):
+    """Run a file of examples/ as a script there would be run, and return its names."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return lambda name, **how: runpy.run_path(str(ROOT / "examples" / f"{name}.py"), **how)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -26,3 +48,20 @@ def test_an_example_neither_falls_back_nor_spills_at_full_size(interpret, monkey
     kernel = runpy.run_path(str(ROOT / "examples" / f"{name}.py"))[function].compile(**sizes)
     assert not fallbacks(kernel)
     assert not any(used.spill_store_bytes for used in kernel.resources().values())
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_workload_checks_itself(backend, load, capsys, name):
+    load(name, run_name="__main__")
+    assert capsys.readouterr().out.endswith("match torch.\n")
+
+
+@pytest.mark.parametrize("wrong", [1.002, float("nan"), float("inf")])
+def test_one_element_beyond_its_bound_fails_a_workload(load, torch, wrong):
+    compare, want = load("checking")["compare"], torch.ones(100, 100, dtype=torch.float64)
+    got = want.half()
+    got[0, 0] = 1.001
+    assert 0.5 < compare(got, (want, 0.001)) < 1
+    got[7, 9] = wrong
+    with pytest.raises(AssertionError, match=r"1 elements .* at \(7, 9\)"):
+        compare(got, (want, 0.001))
