@@ -107,7 +107,8 @@ def _plan(gemm: ir.Gemm, chained: bool, ctx: Context) -> ir.GemmPlan:
         verdict = wgmma.plan(gemm, ctx)
         if not isinstance(verdict, str):
             return verdict
-        ctx.remark(gemm.loc, f"steps down from wgmma to mma.sync: {verdict}", True)
+        is_loss = (ir.static(gemm.c.shape[0]) or 0) >= wgmma.ROWS  # for fewer rows, mma.sync is the right instruction
+        ctx.remark(gemm.loc, f"steps down from wgmma to mma.sync: {verdict}", is_loss)
     return ir.GemmPlan("mma", earlier.grid if earlier else mma.choose_warp_grid(gemm, chained, ctx))
 
 

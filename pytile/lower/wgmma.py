@@ -6,10 +6,12 @@
 
 An instruction multiplies 64 rows by up to 256 columns over 32 bytes of K, straight from shared
 memory; only a may be in registers. Its accumulator is laid out like four warps' of mma.sync.
+Neighbouring GEMMs that do not feed each other share one fence and one wait.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -25,7 +27,7 @@ from pytile.lower.engine import panel_layouts
 from pytile.lower.mma import Grid
 from pytile.target import MAX_REGISTERS, MAX_THREADS, REGISTER_FILE, VECTOR_BYTES, WARPGROUP
 
-_ROWS, _MAX_COLUMNS, _DEPTH_BYTES = 64, 256, 32
+ROWS, _MAX_COLUMNS, _DEPTH_BYTES = 64, 256, 32
 _ARITHMETIC = ("add", "sub", "mul", "div", "max", "min")
 _BESIDE_SUMS = 32  # ptxas refuses an instruction unless a thread starts with this many registers more than its sums
 
@@ -62,9 +64,9 @@ def plan(gemm: ir.Gemm, ctx: Context) -> ir.GemmPlan | str:
     (m, n, k), groups = _extents(gemm), ctx.threads // WARPGROUP
     if not has_warpgroups(ctx):
         return f"it needs whole warpgroups of {WARPGROUP} threads"
-    if m % _ROWS or k * gemm.a.buffer.dtype.bytes % _DEPTH_BYTES:
-        return f"it needs a multiple of {_ROWS} rows, and of {_DEPTH_BYTES} bytes along K"
-    down = max(count for count in range(1, groups + 1) if groups % count == 0 and m // _ROWS % count == 0)
+    if m % ROWS or k * gemm.a.buffer.dtype.bytes % _DEPTH_BYTES:
+        return f"it needs a multiple of {ROWS} rows, and of {_DEPTH_BYTES} bytes along K"
+    down = max(count for count in range(1, groups + 1) if groups % count == 0 and m // ROWS % count == 0)
     across = groups // down
     width = _instruction_columns(n // across, gemm, ctx) if n % across == 0 else 0
     if not width:
@@ -75,7 +77,7 @@ def plan(gemm: ir.Gemm, ctx: Context) -> ir.GemmPlan | str:
     if gemm.b.buffer.scope != "shared":
         return "its second operand must be in shared memory"
     allowed: dict[Buffer, list[Panels]] = {}
-    for side, (region, outer) in enumerate(((gemm.a, _ROWS), (gemm.b, width))):
+    for side, (region, outer) in enumerate(((gemm.a, ROWS), (gemm.b, width))):
         if region.buffer.scope == "shared":
             known = allowed.get(region.buffer) or panel_layouts(region.buffer, ctx)
             allowed[region.buffer] = [layout for layout in known if _can_read(region, side, outer, layout, ctx)]
@@ -124,6 +126,7 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
         """`sequels` are what may run after these statements."""
         started: list[Buffer] = []
         finished: list[Buffer] = []  # by an earlier wait of this body
+        stmts, chains = _chained(stmts)
         for position, stmt in enumerate(stmts):
             ready: list[Buffer] = []
             waits = visit.contains([stmt], (ir.Gemm, ir.WaitGemms))
@@ -131,9 +134,10 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
             if isinstance(stmt, ir.Allocate) and any(gemm.c.buffer is stmt.buffer for gemm in gemms):
                 in_scope = [*in_scope, stmt.buffer]
             if isinstance(stmt, ir.Gemm):
-                (started if stmt.asynchronous else ready).append(stmt.c.buffer)
-                finished = [c for c in finished if c is not stmt.c.buffer]
-                yield ir.Phase(tuple(_expand(stmt, warp, ctx)), loc=stmt.loc)
+                results = [gemm.c.buffer for gemm in chains[stmt]]
+                (started if stmt.asynchronous else ready).extend(results)
+                finished = [c for c in finished if c not in results]
+                yield ir.Phase(tuple(_expand_chain(chains[stmt], results, warp, ctx)), loc=stmt.loc)
             elif isinstance(stmt, ir.WaitGemms) and gemms:
                 running = started[-stmt.pending :] if stmt.pending else []
                 ready = [c for c in in_scope if c not in running and c not in finished]
@@ -149,6 +153,30 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
                 yield ir.Phase((ir.Call("end_block"), *(_keep(ctx.flat(c)) for c in exposed)), loc=stmt.loc)
 
     return (*([find_warp] if visit.contains(body, ir.Gemm) else []), *block(body, [], [()]))
+
+
+def _chained(stmts: Body) -> tuple[Body, dict[Stmt, list[ir.Gemm]]]:
+    """The statements without the GEMMs that can queue behind an earlier one, and the chain that each other begins."""
+    kept: list[Stmt] = []
+    chains: dict[Stmt, list[ir.Gemm]] = {}
+    chain: list[ir.Gemm] = []
+    for stmt in stmts:
+        if not isinstance(stmt, ir.Gemm):
+            frees_stage = isinstance(stmt, ir.Phase) and visit.contains(stmt.body, ir.Arrive)
+            chain = chain if frees_stage else []  # that can come after the whole chain
+        elif chain and not (stmt.asynchronous or chain[0].asynchronous) and _is_independent(stmt, chain):
+            chain.append(stmt)
+            continue
+        else:
+            chain = chains[stmt] = [stmt]
+        kept.append(stmt)
+    return tuple(kept), chains
+
+
+def _is_independent(gemm: ir.Gemm, chain: list[ir.Gemm]) -> bool:
+    """Only products of one shape may queue on one accumulator, so each of a chain has its own."""
+    mine = {gemm.a.buffer, gemm.c.buffer}
+    return not any(other.c.buffer in mine or other.a.buffer is gemm.c.buffer for other in chain)
 
 
 def _may_be_converted_as_is(sums: Buffer, later: Body) -> bool:
@@ -187,11 +215,19 @@ def _descriptor(region: Region, side: int, outer: Expr, k: Expr, ctx: Context) -
     )
 
 
-def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> Iterator[Stmt]:
+def _expand_chain(chain: list[ir.Gemm], results: list[Buffer], warp: Expr, ctx: Context) -> Iterator[Stmt]:
+    preparations, products = zip(*(_expand(gemm, warp, ctx) for gemm in chain))
+    yield from itertools.chain(*preparations, [ir.Call("wgmma_fence")], *products, [ir.Call("wgmma_commit")])
+    if not chain[0].asynchronous:
+        yield from wait(0, results, ctx)
+
+
+def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> tuple[Body, Body]:
+    """What readies a GEMM's registers, and its instructions."""
     assert gemm.plan is not None
     (m, n, k), (warps, across), sums = _extents(gemm), gemm.plan.grid, ctx.flat(gemm.c.buffer)
     down, dtype, in_registers = warps // 4, gemm.a.buffer.dtype, gemm.a.buffer.scope == "fragment"
-    rows, columns, depth = m // (_ROWS * down), n // across, _DEPTH_BYTES // dtype.bytes
+    rows, columns, depth = m // (ROWS * down), n // across, _DEPTH_BYTES // dtype.bytes
     width, steps, group = _instruction_columns(columns, gemm, ctx), k // depth, warp // 4
     words = ir.on_chip("a_words", dtypes.uint32, [rows * steps * 4], "local")
     ctx.remark(gemm.loc, f"wgmma m64n{width}k{depth} on {down} x {across} warpgroups")
@@ -204,7 +240,7 @@ def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> Iterator[Stmt]:
         row, part = number // (columns // width), number % (columns // width)
         left: Expr | None = ir.Address(words, ((row * steps + step) * 4,))
         if not in_registers:
-            yield (a := _descriptor(gemm.a, 0, (row * down + group % down) * _ROWS, step * depth, ctx))
+            yield (a := _descriptor(gemm.a, 0, (row * down + group % down) * ROWS, step * depth, ctx))
             left = a.result
         yield (b := _descriptor(gemm.b, 1, group // down * columns + part * width, step * depth, ctx))
         assert left and b.result
@@ -213,13 +249,7 @@ def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> Iterator[Stmt]:
         turned = not in_registers and _is_turned(gemm.a, 0), _is_turned(gemm.b, 1)
         yield ir.Call("wgmma", (to, left, b.result, accumulate), template=(width, dtype, gemm.b.buffer.dtype, *turned))
 
-    if in_registers:
-        yield from (ir.Allocate(words), *build.repeat(ctx, "word", words.size, pack), _keep(words))
-    yield from (_keep(sums), ir.Call("wgmma_fence"))
+    packing = (ir.Allocate(words), *build.repeat(ctx, "word", words.size, pack), _keep(words)) if in_registers else ()
     tiles = rows * (columns // width)
-    yield from build.repeat(
-        ctx, "step", steps, lambda step: build.repeat(ctx, "tile", tiles, lambda t: product(step, t))
-    )
-    yield ir.Call("wgmma_commit")
-    if not gemm.asynchronous:
-        yield from wait(0, [gemm.c.buffer], ctx)
+    products = build.repeat(ctx, "step", steps, lambda s: build.repeat(ctx, "tile", tiles, lambda t: product(s, t)))
+    return (*packing, _keep(sums)), tuple(replace(stmt, loc=gemm.loc) for stmt in products)

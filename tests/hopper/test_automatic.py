@@ -201,3 +201,23 @@ def test_more_loops_than_there_is_room_for_tensor_maps():
 
     text = plan(main)
     assert "a producer warp loads" in text and "no room for more tensor maps" in text
+
+
+@pytest.mark.parametrize("feeds, waits", [(False, 1), (True, 2)])
+def test_neighbouring_products_share_a_wait_unless_one_feeds_the_other(backend, feeds, waits):
+    @T.prim_func
+    def main(a: T.Tensor((64, 64), "float16"), c: T.Tensor((2, 64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 64), "float16")
+            first, second = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            T.copy(a, tile)
+            T.clear(second)
+            T.gemm(tile, tile, first, clear_accum=True)
+            T.gemm(tile, tile, first if feeds else second, transpose_B=True)
+            T.copy(first, c[0, :, :])
+            T.copy(second, c[1, :, :])
+
+    a = ints(64, 64)
+    want = [a @ a + a @ a.T, 0 * a] if feeds else [a @ a, a @ a.T]
+    assert_array_equal(run(main, a.astype("float16"), poison(2, 64, 64)), want)
+    assert pytile.compile(main, arch="sm_90a").get_ptx().count("wgmma.wait_group") == waits
