@@ -38,6 +38,7 @@ from pytile.lower.scan import expand_scans, separate_scans
 from pytile.lower.signals import expand_signals, gather_signals
 from pytile.lower.simplify import simplify_body
 from pytile.lower.specialize import specialize_warps
+from pytile.lower.speculate import speculate_loads
 from pytile.lower.tiles import expand_tiles
 from pytile.lower.vectorize import check_vector_loops, vectorize_loops
 from pytile.lower.verify import verify
@@ -55,6 +56,7 @@ PASSES: tuple[Pass, ...] = (
     find_divergence,
     check_loops,
     check_vector_loops,
+    in_each_role(speculate_loads),
     # Choose instructions; what needs no special one becomes a parallel loop.
     *map(in_each_role, (select_gemms, check_bulk_loads, separate_scans, split_loads, expand_tiles)),
     specialize_warps,

@@ -143,3 +143,18 @@ def test_a_bad_coalesced_width_is_located(width):
     with pytest.raises(pytile.CompileError, match="coalesced_width") as error:
         hinted("loop", coalesced_width=width)
     assert "T.Parallel" in error.value.loc.text
+
+
+@pytest.mark.parametrize("filled, shift, ahead", [(64, 0, True), (32, 0, False), (64, 1, False)])
+def test_a_guarded_read_of_shared_memory_runs_ahead_only_where_that_is_harmless(backend, filled, shift, ahead):
+    @T.prim_func
+    def main(x: T.Tensor((64,), "float32"), y: T.Tensor((32, 64), "float32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((64,), "float32")
+            T.copy(x[:filled], tile[:filled])
+            for i, j in T.Parallel(32, 64):
+                y[i, j] = tile[j + shift] * 2 if j <= i else 0
+
+    kernel, x = pytile.compile(main), ints(64)
+    assert ("side" in kernel.get_kernel_source()) == ahead
+    assert_array_equal(call(kernel, x, poison(32, 64)), np.tril(np.tile(2 * np.roll(x, -shift), (32, 1))))
