@@ -28,6 +28,18 @@ def emit(program: ir.Program) -> str:
     return "\n".join([includes, *(_Printer().function(launch) for launch in launches)])
 
 
+def without_repeated_lines(source: str) -> str:
+    """The source for reading: a `#line` stays only where the Python line changes."""
+    kept, number = [], ""
+    for line in source.split("\n"):
+        if line.startswith("#line "):
+            if line == f"#line {number}":
+                continue
+            number = line.split()[1]
+        kept.append(line)
+    return "\n".join(kept)
+
+
 class _Printer:
     def __init__(self) -> None:
         self.names = Names()
@@ -36,9 +48,9 @@ class _Printer:
         self.loc: Loc | None = None
         self.file = ""
 
-    def write(self, text: str, located: bool = False) -> None:
-        """Add a line. One that touches memory or waits is `located`: tools will report the user's line for it."""
-        if located and self.loc:
+    def write(self, text: str) -> None:
+        """Add a line. Each has its own directive, or C would count on from the last into other Python lines."""
+        if self.loc:
             file = "" if self.loc.file == self.file else f" {string(self.loc.file)}"
             self.file = self.loc.file
             self.lines.append(f"#line {max(self.loc.line, 1)}{file}")
@@ -80,7 +92,8 @@ class _Printer:
                 if var in used:
                     self.write(f"{self.declaration(var)}pt::{source}();")
             self.block(function.body)
-        return "\n".join([*self.lines, "}\n"])
+        self.write("}\n")
+        return "\n".join(self.lines)
 
     def declaration(self, var: Var | None) -> str:
         return "" if var is None else f"const {var.dtype.c_name} {self.names.declare(var)} = "
@@ -92,31 +105,31 @@ class _Printer:
             self.statement(stmt)
         self.loc = outer
 
-    def braced(self, head: str, body: Body, located: bool = False, tail: str = "}") -> None:
-        self.write(f"{head} {{", located)
+    def braced(self, head: str, body: Body, tail: str = "}") -> None:
+        self.write(f"{head} {{")
         with self.nested():
             self.block(body)
-        self.write(tail)
+        if tail:
+            self.write(tail)
 
     def statement(self, stmt: Stmt) -> None:
         match stmt:
             case ir.Let():
                 value = self.text(stmt.value)
-                self.write(f"{self.declaration(stmt.var)}{value};", not visit.is_pure(stmt.value))
+                self.write(f"{self.declaration(stmt.var)}{value};")
             case ir.Allocate():
                 self.allocate(stmt)
             case ir.Store():
-                self.write(f"{self.text(ir.Load(stmt.buffer, stmt.indices))} = {self.text(stmt.value)};", True)
+                self.write(f"{self.text(ir.Load(stmt.buffer, stmt.indices))} = {self.text(stmt.value)};")
             case ir.Atomic():
                 operands = [ir.Address(stmt.buffer, stmt.indices), *([] if stmt.value is None else [stmt.value])]
                 function = f"pt::atomic_{stmt.kind}<pt::{stmt.order}, {stmt.buffer.dtype.c_name}>"
-                self.write(f"{self.declaration(stmt.result)}{function}({', '.join(map(self.text, operands))});", True)
+                self.write(f"{self.declaration(stmt.result)}{function}({', '.join(map(self.text, operands))});")
             case ir.Call():
                 self.call(stmt)
             case ir.If():
-                self.braced(f"if ({self.text(stmt.condition)})", stmt.then, not visit.is_pure(stmt.condition))
+                self.braced(f"if ({self.text(stmt.condition)})", stmt.then, "" if stmt.otherwise else "}")
                 if stmt.otherwise:
-                    self.lines.pop()
                     self.braced("} else", stmt.otherwise)
             case ir.For():
                 self.loop(stmt)
@@ -125,12 +138,12 @@ class _Printer:
             case ir.Break() | ir.Continue():
                 self.write(f"{type(stmt).__name__.lower()};")
             case ir.Barrier():
-                self.write("pt::sync_team<{}, {}>();".format(*stmt.team) if stmt.team else "pt::sync();", True)
+                self.write("pt::sync_team<{}, {}>();".format(*stmt.team) if stmt.team else "pt::sync();")
             case ir.Print():
                 self.print(stmt)
             case ir.Assert():
                 where = f" ({stmt.loc.file}, line {stmt.loc.line})" if stmt.loc else ""
-                self.write(f"if (!({self.text(stmt.condition)})) pt::fail({string(stmt.message + where)});", True)
+                self.write(f"if (!({self.text(stmt.condition)})) pt::fail({string(stmt.message + where)});")
             case _:
                 raise InternalError(f"{type(stmt).__name__} is not thread IR", stmt.loc)
 
@@ -138,7 +151,7 @@ class _Printer:
         buffer = stmt.buffer
         c_type, name = buffer.dtype.c_name, self.names.declare(buffer)
         if buffer.scope == "shared":
-            self.write(f"const pt::ptr<{c_type}> {name} = pt::shared<{c_type}>({stmt.offset}, {buffer.size});", True)
+            self.write(f"const pt::ptr<{c_type}> {name} = pt::shared<{c_type}>({stmt.offset}, {buffer.size});")
         elif buffer.shape:
             self.write(f"pt::regs<{c_type}, {buffer.size}> {name}{' = {}' if stmt.zeroed else ''};")
         else:
@@ -170,7 +183,7 @@ class _Printer:
         spelled = ", ".join(item.c_name if isinstance(item, DType) else str(item).lower() for item in template)
         function = f"pt::{call.name}<{spelled}>" if spelled else f"pt::{call.name}"
         function = wgmma.name(call) if call.name == "wgmma" else function
-        self.write(f"{self.declaration(call.result)}{function}({', '.join(arguments)});", True)
+        self.write(f"{self.declaration(call.result)}{function}({', '.join(arguments)});")
 
     def print(self, stmt: ir.Print) -> None:
         pieces: list[tuple[str, list[str]]] = []
@@ -187,6 +200,4 @@ class _Printer:
         pieces.append(("\n", []))
         for start in range(0, len(pieces), _MAX_PRINTED):
             codes, values = zip(*pieces[start : start + _MAX_PRINTED], strict=True)
-            self.write(
-                f"pt::print({', '.join([string(''.join(codes)), *(v for group in values for v in group)])});", True
-            )
+            self.write(f"pt::print({', '.join([string(''.join(codes)), *(v for group in values for v in group)])});")

@@ -19,6 +19,7 @@ from pytile.version import VERSION
 
 _REMEMBERED = 256  # binaries kept in memory
 _OLDEST = (12, 4)  # the first NVRTC with -minimal
+_LINE_INFO = "--generate-line-info"  # for profilers and sanitizers; the instructions stay the same
 _compiling: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # a lock for each source in hand
 _compiling_lock = threading.Lock()
 
@@ -67,7 +68,7 @@ def version() -> tuple[int, int]:
 
 def compile(source: str, target: Target, options: Options) -> Binary:
     """Compile against the bundled headers. Threads share the work on one source, and compile others in parallel."""
-    flags = [f"--gpu-architecture={target.arch}", "--std=c++17", "--minimal", "--ptxas-options=-v"]
+    flags = [f"--gpu-architecture={target.arch}", "--std=c++17", "--minimal", "--ptxas-options=-v", _LINE_INFO]
     if options.fast_math:
         flags.append("--use_fast_math")
     if version() >= (12, 9):
@@ -108,6 +109,9 @@ def _run(source: str, flags: tuple[str, ...]) -> dict[str, bytes]:
         log = fetch("ProgramLog")
         if status == api.nvrtcResult.NVRTC_ERROR_BUILTIN_OPERATION_FAILURE:
             raise BackendError(f"NVRTC's installation is incomplete; reinstall it:\n{_text(log)}")
+        if int(status) and _LINE_INFO in flags and b"Parsing error" in log:
+            # NVRTC copies paths into the PTX unescaped, so a quote in one, or in the working directory, breaks it.
+            return _run(source, tuple(flag for flag in flags if flag != _LINE_INFO))
         if int(status):
             raise InternalError(f"NVRTC refused the generated code, which is a bug in pytile:\n{_text(log)}")
         return {"cubin": fetch("CUBIN"), "ptx": fetch("PTX"), "log": log}
