@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pytile import backends, explain, ir, lower
-from pytile.errors import ArgumentError
+from pytile import backends, codegen, explain, ir, lower, tracebacks
+from pytile.errors import ArgumentError, Error
 from pytile.options import Options, Variant
 from pytile.runtime import binding, fastpath
 from pytile.runtime.binding import Call, NeedsWide, Signature
@@ -17,6 +17,7 @@ from pytile.runtime.fastpath import MISS
 from pytile.runtime.nvrtc import Resources
 from pytile.specialisation import Specialisation
 from pytile.target import Target
+from pytile.tracebacks import entry_point
 
 # How the list of a program's results is returned.
 _RESULT_FORMS: dict[str, Callable[[list[Any]], Any]] = {
@@ -51,25 +52,30 @@ class JITKernel:
             usual.binary()
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        if kwargs or len(args) != self._arity:
-            args = tuple(self._signature(self._always_wide).arrange(args, kwargs))
-        for entry in self._entries:
-            result = entry(*args)
-            if result is not MISS:
-                return result
         try:
-            return self._call(self._signature(self._always_wide), args)
-        except NeedsWide:
-            pass
-        return self._call(self._signature(wide=True), args)
+            if kwargs or len(args) != self._arity:
+                args = tuple(self._signature(self._always_wide).arrange(args, kwargs))
+            for entry in self._entries:
+                result = entry(*args)
+                if result is not MISS:
+                    return result
+            try:
+                return self._call(self._signature(self._always_wide), args)
+            except NeedsWide:
+                pass
+            return self._call(self._signature(wide=True), args)
+        except Error as error:  # as `entry_point` does, without the cost of its call
+            tracebacks.trim(error)
+            raise
 
     def __repr__(self) -> str:
         return f"<pytile.JITKernel {self._program.name}({', '.join(param.name for param in self._program.params)})>"
 
     def get_kernel_source(self) -> str:
-        """The generated CUDA."""
-        return self._usual().source
+        """The generated CUDA, with a `#line` wherever the Python line changes."""
+        return codegen.without_repeated_lines(self._usual().source)
 
+    @entry_point
     def get_ptx(self) -> str:
         """What NVRTC makes of the generated CUDA."""
         return self._usual().binary().ptx
@@ -85,6 +91,7 @@ class JITKernel:
         """The choices that `explain` prints, each with a `loc`, a `text`, and whether it is a `fallback`."""
         return self._usual().remarks
 
+    @entry_point
     def resources(self) -> dict[str, Resources]:
         """The registers, stack, spills and ptxas warnings of each launch, by the name of its function."""
         return self._usual().binary().resources()

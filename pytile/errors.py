@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 
 
@@ -15,9 +16,16 @@ class Loc:
     column: int = 0
     end_column: int = 0
 
+    @property
+    def cell(self) -> str:
+        """What IPython calls the cell that `file` stands for, such as "In[3]"; "" for a real file."""
+        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        name = getattr(getattr(shell, "compile", None), "format_code_name", lambda file: None)(self.file)
+        return name[1] if name else ""
+
     def render(self) -> str:
         """The location as a traceback shows it: file, line, source text and carets."""
-        lines = [f'  File "{self.file}", line {self.line}']
+        lines = [f"  Cell {self.cell}, line {self.line}" if self.cell else f'  File "{self.file}", line {self.line}']
         code = self.text.strip()
         if code:
             lines.append(f"    {code}")

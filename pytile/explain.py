@@ -72,7 +72,7 @@ def _costs(used: Resources) -> list[str]:
 
 
 def _place(loc: Loc | None) -> str:
-    return f"{PurePath(loc.file).name}:{loc.line}" if loc else "no line"
+    return f"{loc.cell or PurePath(loc.file).name}:{loc.line}" if loc else "no line"
 
 
 def _expression(expr: ir.Expr, nested: bool = False) -> str:

@@ -13,10 +13,10 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
-from pytile import ir
+from pytile import dependencies, ir, tracebacks
 from pytile import target as targets
 from pytile.compiled import JITKernel
-from pytile.errors import ArgumentError, CompileError
+from pytile.errors import ArgumentError, CompileError, Error
 from pytile.frontend import KernelFunction, PrimFunc, TensorSpec
 from pytile.options import Options
 from pytile.pass_configs import options_from
@@ -24,6 +24,7 @@ from pytile.runtime import arrays, binding, statics
 from pytile.runtime.fastpath import MISS
 from pytile.runtime.pysource import PySource
 from pytile.target import Target
+from pytile.tracebacks import entry_point
 
 MANY_COMPILATIONS = 64  # of one function, at which it warns
 _REMEMBERED_CALLS = 4096  # distinct shapes per function; T.dynamic kernels may meet any number
@@ -33,6 +34,7 @@ OutIdx = int | Sequence[int] | None
 PassConfigs = Mapping[str, object] | None
 
 
+@entry_point
 def compile(
     program: PrimFunc,
     out_idx: OutIdx = None,
@@ -65,6 +67,7 @@ def kernel(
     pass_configs: PassConfigs = None,
     **others: object,
 ) -> Callable[[Callable[..., Any]], JITFunction]: ...
+@entry_point
 def kernel(
     function: Callable[..., Any] | None = None,
     /,
@@ -82,6 +85,7 @@ def kernel(
     """
     named, options = _target(target, arch), options_from(pass_configs, **others)
 
+    @entry_point
     def decorate(function: Callable[..., Any]) -> JITFunction | JITKernel:
         if isinstance(function, PrimFunc):
             return _compile(function, out_idx, named, options)
@@ -101,6 +105,7 @@ class _Match(NamedTuple):
     kernel: JITKernel
     positions: tuple[int, ...]
     shortcut: Callable[..., Any]
+    reads: dependencies.Dependencies
 
 
 class JITFunction:
@@ -123,6 +128,7 @@ class JITFunction:
         self._by_statics: dict[Hashable, list[_Match]] = {}
         self._by_call: dict[Hashable, _Match] = {}
         self._compilations = 0
+        self._latest: _Match | None = None
         self._shortcut: Callable[..., Any] = lambda *values: MISS
         self._dispatch = self._dispatcher()
         functools.update_wrapper(self, function, updated=())
@@ -130,6 +136,7 @@ class JITFunction:
     def __repr__(self) -> str:
         return f"<pytile kernel {self._front.name}>"
 
+    @entry_point
     def compile(self, /, *args: object, **kwargs: object) -> JITKernel:
         """The kernel that a call would use, without running it.
 
@@ -155,10 +162,15 @@ class JITFunction:
         bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters])
         values = ", ".join(self._names)
         namespace: dict[str, Any] = {"_pytile_self": self, "_pytile_miss": MISS}
+        namespace.update(_pytile_error=Error, _pytile_trim=tracebacks.trim)
         text = (
             f"def dispatch{bare}:\n"
-            f"    _pytile_result = _pytile_self._shortcut({values})\n"
-            f"    return _pytile_self._resolve({values}) if _pytile_result is _pytile_miss else _pytile_result"
+            "    try:\n"
+            f"        _pytile_result = _pytile_self._shortcut({values})\n"
+            f"        return _pytile_self._resolve({values}) if _pytile_result is _pytile_miss else _pytile_result\n"
+            "    except _pytile_error as _pytile_caught:\n"
+            "        _pytile_trim(_pytile_caught)\n"
+            "        raise"
         )
         exec(builtins.compile(text, "<pytile dispatch>", "exec"), namespace)
         dispatch = namespace["dispatch"]
@@ -171,13 +183,17 @@ class JITFunction:
     def _resolve(self, *values: object) -> Any:
         """Serve a call that is unlike the last one."""
         key = tuple([_call_key(values[at], name) for at, name in self._keyed])
-        match = self._by_call.get(key) or self._match(key, dict(zip(self._names, values)), {})
+        match = self._by_call.get(key)
+        if match is None or not match.reads.untouched():
+            match = self._match(key, dict(zip(self._names, values)), {})
         self._shortcut = match.shortcut
         return match.kernel if self._front.is_factory else match.kernel(*[values[at] for at in match.positions])
 
     def _match(self, key: Hashable, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
         with self._lock:
-            match = self._by_call.get(key) or self._find_or_compile(arguments, sizes)
+            match = self._by_call.get(key)
+            if match is None or match.reads.changed():
+                match = self._find_or_compile(arguments, sizes)
             if len(self._by_call) >= _REMEMBERED_CALLS:
                 self._by_call.clear()
             self._by_call[key] = match
@@ -189,27 +205,32 @@ class JITFunction:
 
     def _find_or_compile(self, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
         static = {name: self._static_key(name, arguments.get(name, _ARRAY)) for _, name in self._keyed}
-        known = self._by_statics.get(tuple(static.values()), [])
+        key = tuple(static.values())
+        changes = [(match, match.reads.changed()) for match in self._by_statics.get(key, [])]
+        known = [match for match, change in changes if not change]
         if not sizes:
             stand_ins = {**dict.fromkeys(self._front.scalar_parameters, 0), **arguments}
             for match in known if len(stand_ins) == len(self._names) else ():
                 if match.kernel._accepts([stand_ins[self._names[at]] for at in match.positions]):
                     return match
-        positions: tuple[int, ...] = ()
-        if self._front.is_factory:
-            kernel = self._call_factory(arguments)
-        else:
-            kernel, positions = self._trace(arguments, sizes, static)
-        match = _Match(kernel, positions, self._make_shortcut(kernel, positions, arguments, static))
-        self._by_statics[tuple(static.values())] = [*known, match]
+
+        def trace() -> tuple[JITKernel, tuple[int, ...]]:
+            return (
+                (self._call_factory(arguments), ()) if self._front.is_factory else self._trace(arguments, sizes, static)
+            )
+
+        (kernel, positions), reads = dependencies.record(trace, self._function, key)
+        match = _Match(kernel, positions, self._make_shortcut(kernel, positions, arguments, static, reads), reads)
+        self._by_statics[key] = [*known, match]
+        self._latest = match
         self._compilations += 1
         if self._compilations == MANY_COMPILATIONS:
-            warnings.warn(
-                f"{self._front.name} has been compiled {MANY_COMPILATIONS} times. Each new shape or static argument "
-                "compiles it again: declare sizes with T.dynamic, and annotate scalars with a dtype such as T.int32",
-                RuntimeWarning,
-                stacklevel=5,
+            advice = dependencies.advice(next((change for _, change in changes if change), "")) or (
+                "Each new shape or static argument compiles it again: "
+                "declare sizes with T.dynamic, and annotate scalars with a dtype such as T.int32"
             )
+            message = f"{self._front.name} has been compiled {MANY_COMPILATIONS} times. {advice}"
+            warnings.warn(message, RuntimeWarning, stacklevel=tracebacks.callers_level())
         return match
 
     def _call_factory(self, arguments: dict[str, Any]) -> JITKernel:
@@ -233,7 +254,12 @@ class JITFunction:
         return JITKernel(program, returns, self._target, self._options), positions
 
     def _make_shortcut(
-        self, kernel: JITKernel, positions: tuple[int, ...], arguments: dict[str, object], static: dict[str, Any]
+        self,
+        kernel: JITKernel,
+        positions: tuple[int, ...],
+        arguments: dict[str, object],
+        static: dict[str, Any],
+        reads: dependencies.Dependencies,
     ) -> Callable[..., Any]:
         """A function of all the arguments that serves a call with this kernel if it can, and else returns MISS."""
         source = PySource()
@@ -251,6 +277,7 @@ class JITFunction:
                 frozen = f"{constant(statics.freeze)}({value}, {constant(name)})"
                 differs = f"type({value}) is not {constant(type(example))} or {{{frozen}}} != {constant({key})}"
             source.line(f"if {differs}: {miss}")
+        source.line(f"if not {constant(reads)}.untouched(): {miss}")
         if self._front.is_factory:
             source.line(f"return {constant(kernel)}")
         else:

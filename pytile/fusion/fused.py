@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 import pytile.language as T
-from pytile import backends, dtypes, ir
+from pytile import backends, dependencies, dtypes, ir, tracebacks
 from pytile import target as targets
 from pytile.compiled import JITKernel
-from pytile.errors import ArgumentError, CompileError
+from pytile.dependencies import Dependencies
+from pytile.errors import ArgumentError, CompileError, Error
 from pytile.frontend import TensorSpec
 from pytile.frontend.bindings import bind
 from pytile.frontend.builder import Builder, building
@@ -31,6 +32,7 @@ from pytile.options import Options
 from pytile.runtime import arrays, statics
 from pytile.runtime.fastpath import MISS
 from pytile.target import VECTOR_BYTES, Target
+from pytile.tracebacks import entry_point
 
 
 @overload
@@ -79,28 +81,37 @@ class Fusion:
         self._function, self._tma, self._params = function, tma, params
         self._name = getattr(function, "__name__", "").strip("<>") or "fusion"
         self._lock = threading.RLock()
-        self._kernels: dict[Hashable, tuple[JITKernel, list[int]]] = {}
-        self._latest: tuple[int, Sequence[Callable[..., Any]]] = 0, ()
+        self._kernels: dict[Hashable, tuple[JITKernel, list[int], Dependencies]] = {}
+        self._compilations = 0
+        self._latest: tuple[int, Sequence[Callable[..., Any]], Dependencies] = 0, (), Dependencies(())
         functools.update_wrapper(self, function, updated=())
 
     def __repr__(self) -> str:
         return f"<pytile fusion {self._name}>"
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
-        arity, entries = self._latest
-        for entry in entries if len(args) == arity and not kwargs else ():
+        arity, entries, reads = self._latest
+        for entry in entries if len(args) == arity and not kwargs and reads.untouched() else ():
             if (result := entry(*args)) is not MISS:
                 return result
+        try:
+            return self._call(args, kwargs)
+        except Error as error:
+            tracebacks.trim(error)
+            raise
+
+    def _call(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Any:
         values = (*args, *kwargs.values())
         key = (None, *kwargs, *map(_key, values))
         known = self._kernels.get(key)
         if known is None and any(isinstance(value, graph.FusedArray) for value in values):  # inside another fusion
             return self._function(*args, **kwargs)
-        kernel, positions = known or self._compile(key, args, kwargs, None)
+        kernel, positions, reads = known if known and known[2].untouched() else self._compile(key, args, kwargs, None)
         if not kwargs and all(map(arrays.TORCH.owns, args)):  # the kernel's entries then check all that the key holds
-            self._latest = len(args), kernel._entries
+            self._latest = len(args), kernel._entries, reads
         return kernel(*[values[at] for at in positions])
 
+    @entry_point
     def plan(self, /, *args: object, arch: str | None = None, **kwargs: object) -> TransposeParams:
         """How a call with these arguments is scheduled, on `arch` or else where it would run."""
         target = None if arch is None else targets.named(arch)
@@ -109,6 +120,7 @@ class Fusion:
             return TransposeParams(False, False, False, 1, 1, 1, 1)
         return max(plans, key=lambda plan: plan.domain.size).params
 
+    @entry_point
     def compile(self, /, *args: object, arch: str | None = None, **kwargs: object) -> JITKernel:
         """The kernel that a call would use, without running it. It takes the arrays and NumPy scalars alone."""
         target = None if arch is None else targets.named(arch)
@@ -117,23 +129,27 @@ class Fusion:
 
     def _compile(
         self, key: Hashable, args: Sequence[object], kwargs: Mapping[str, object], target: Target | None
-    ) -> tuple[JITKernel, list[int]]:
+    ) -> tuple[JITKernel, list[int], Dependencies]:
         with self._lock:
-            if key not in self._kernels:
-                scheduled = self._schedule(args, kwargs, target)
+            change = self._kernels[key][2].changed() if key in self._kernels else ""
+            if change or key not in self._kernels:
+                scheduled, reads = dependencies.record(
+                    lambda: self._schedule(args, kwargs, target), self._function, key
+                )
                 try:
                     kernel = JITKernel(self._program(scheduled), scheduled.returns, target, Options())
                 except CompileError as error:  # past a limit; a line of the schedule would mean nothing to the user
                     error.loc = graph.definition(self._function)
                     raise
-                self._kernels[key] = kernel, scheduled.positions
-                if len(self._kernels) == MANY_COMPILATIONS:
-                    warnings.warn(
-                        f"{self._name} has been compiled {MANY_COMPILATIONS} times. Each new shape or Python number "
-                        "compiles it again: pass numbers that vary as NumPy scalars, such as np.float32(x)",
-                        RuntimeWarning,
-                        stacklevel=3,
+                self._kernels[key] = kernel, scheduled.positions, reads
+                self._compilations += 1
+                if self._compilations == MANY_COMPILATIONS:
+                    advice = dependencies.advice(change) or (
+                        "Each new shape or Python number compiles it again: "
+                        "pass numbers that vary as NumPy scalars, such as np.float32(x)"
                     )
+                    message = f"{self._name} has been compiled {MANY_COMPILATIONS} times. {advice}"
+                    warnings.warn(message, RuntimeWarning, stacklevel=tracebacks.callers_level())
             return self._kernels[key]
 
     def _schedule(self, args: Sequence[object], kwargs: Mapping[str, object], target: Target | None) -> _Scheduled:

@@ -19,16 +19,19 @@ from pytile.frontend.source import Surroundings, capture
 from pytile.frontend.trace import plain_function
 from pytile.frontend.values import Value, as_dtype, as_index, describe, fresh, static_int
 from pytile.language._arguments import choice, flag
+from pytile.tracebacks import entry_point
 
 F = TypeVar("F", bound=Callable[..., Any])
 _LARGEST_CLUSTER = 8  # on every GPU that has clusters
 
 
+@entry_point
 def prim_func(function: Callable[..., Any]) -> PrimFunc:
     """Trace a function whose parameters are all annotated, giving a program for `pytile.compile`."""
     return KernelFunction(function).prim_func()
 
 
+@entry_point
 def macro(function: F) -> F:
     """Let a function use run-time control flow. It is inlined, with its own scope, wherever a kernel calls it."""
     plain = plain_function(function, "@T.macro")

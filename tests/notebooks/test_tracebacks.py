@@ -1,0 +1,116 @@
+"""A traceback ends at the user's line, and holds none of the compiler's frames."""
+
+import sys
+import traceback
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import start_python
+
+import pytile
+import pytile.language as T
+
+pytestmark = pytest.mark.usefixtures("interpret")
+X = np.zeros(4, "int32")
+
+
+def frames(call, kind=pytile.Error):
+    """The functions in the traceback of a call that fails on a line marked `# here`."""
+    with pytest.raises(kind) as caught:
+        call()
+    entries = traceback.extract_tb(caught.value.__traceback__)[2:]
+    ours = [entry for entry in entries if entry.filename != __file__]
+    assert len(ours) <= (sys.version_info < (3, 11)), ours  # there the outermost of pytile's frames stays
+    assert entries[-1].line.endswith("# here")
+    return [entry.name for entry in entries if entry not in ours]
+
+
+def test_an_error_while_tracing_shows_the_calls_that_led_to_it():
+    @T.macro
+    def helper(x):
+        T.alloc_shared(  # here
+            (-1,), "float32"
+        )
+
+    @pytile.kernel
+    def kernel(x):
+        with T.Kernel(1):
+            helper(x)
+
+    assert frames(lambda: kernel(X)) == frames(lambda: kernel.compile(X)) == ["kernel", "helper"]
+
+
+def test_an_error_of_pythons_own():
+    def share(n):
+        return 128 // n  # here
+
+    @pytile.kernel
+    def kernel(x):
+        with T.Kernel(1, threads=share(0)):
+            pass
+
+    assert frames(lambda: kernel(X)) == ["kernel", "share"]
+
+
+def too_large():
+    @T.prim_func
+    def main(x: T.Tensor((4,), "int32")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((1 << 17,), "int32")  # here
+            T.clear(tile)
+
+    return main
+
+
+def test_an_error_that_lowering_finds():
+    assert frames(lambda: pytile.compile(too_large())) == frames(lambda: pytile.kernel(too_large())) == ["main"]
+
+
+def test_a_fault(backend):
+    @pytile.kernel
+    def kernel(x):
+        with T.Kernel(1):
+            T.device_assert(x[0] > 0, "naïve")  # here
+
+    assert frames(lambda: kernel(X)) == frames(lambda: kernel.compile(X)(X), pytile.KernelFault) == ["kernel"]
+
+
+def test_a_bad_argument_ends_at_the_call():
+    fused = pytile.fuse(lambda x: x + 1)
+    for callee in (fused, fused.compile(X)):
+        with pytest.raises(pytile.ArgumentError) as caught:
+            callee("text")
+        assert len(traceback.extract_tb(caught.value.__traceback__)) <= 1 + (sys.version_info < (3, 11))
+
+
+def test_an_error_that_the_user_is_handling_is_left_alone():
+    try:
+        pytile.runtime.statics.freeze(bytearray(), "x")
+    except pytile.Error as earlier:
+        before = traceback.format_tb(earlier.__traceback__)
+        frames(lambda: pytile.compile(too_large()))
+        assert traceback.format_tb(earlier.__traceback__) == before
+
+
+def test_the_full_traceback_is_there_on_request(monkeypatch):
+    monkeypatch.setenv("PYTILE_TRACEBACK", "full")
+    with pytest.raises(pytile.CompileError) as caught:
+        pytile.compile(too_large())
+    assert Path(caught.traceback[-1].path).parent.name == "lower"
+
+
+def test_what_python_prints(tmp_path):
+    script = """
+        import numpy, pytile, pytile.language as T
+
+        @pytile.kernel
+        def kernel(x):
+            with T.Kernel(1):
+                x[0] = missing
+
+        kernel(numpy.zeros(1))
+    """
+    errors = start_python(tmp_path, script).communicate()[1]
+    assert "line 7, in kernel" in errors and "pytile.CompileError: NameError" in errors
+    assert str(Path(pytile.__file__).parent) not in errors and "contextlib" not in errors
