@@ -7,7 +7,8 @@ import importlib
 import os
 import tempfile
 
-GROUPS = ("latency", "memory", "fusion", "tensor", "hopper", "examples")  # latency first, while the caches are empty
+# Latency comes first, while the caches are empty.
+GROUPS = ("latency", "memory", "fusion", "tensor", "hopper", "examples", "sweep")
 
 
 def main() -> None:

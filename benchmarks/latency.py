@@ -39,7 +39,7 @@ def _first_result(compile_: Callable[..., Any], workload: str, shapes: list[Any]
 
 
 def _compile_times() -> None:
-    header("Definition to first result, in seconds", "Work", "pytile", "Peer", "Ratio")
+    header("Definition to first result, in seconds", "Work", "pytile", "Peer", "Ratio", "Lowering alone")
     triton, square, heads = peers.triton_kernels(), (4096, 4096), (4, 32, 4096, 128)
     has_tilelang = peers.tilelang_kernel("vector_add", 77) is not None
     _first_result(_ours, "vector_add", [77] * 3, 77)  # each compiler has now loaded its libraries
@@ -54,9 +54,8 @@ def _compile_times() -> None:
         ("attention", [(2, *heads[1:])] * 4, (2, *heads[1:], False), tiles.ATTENTION),
     ]:
         portable = how in (tiles.MATMUL, tiles.ATTENTION)
-        ours = _first_result(
-            partial(_ours, pass_configs=tiles.PORTABLE if portable else None), workload, shapes, *sizes, **how
-        )
+        configs = tiles.PORTABLE if portable else None
+        ours = _first_result(partial(_ours, pass_configs=configs), workload, shapes, *sizes, **how)
         others = {}
         if has_tilelang:
             others["TileLang"] = _first_result(peers.tilelang_kernel, workload, shapes, *sizes, **how)
@@ -65,15 +64,12 @@ def _compile_times() -> None:
             triton.vector_add[(1,)](x, x, y, 7, 8)
             others["Triton"] = _seconds(partial(triton.row_scan[(len(x),)], x, y, sizes[1], num_warps=8))
             check(y, x.double().cumsum(1), 1e-5)
-        for peer, theirs in others.items() or [("none installed", float("nan"))]:
-            row(
-                [
-                    f"`{workload}`" + ", cp.async and mma.sync" * portable,
-                    f"{ours:.3f}",
-                    f"{peer} {theirs:.2f}",
-                    f"1/{theirs / ours:.1f}",
-                ]
-            )
+        programs = [getattr(workloads, workload)(*sizes, **how) for _ in range(5)]
+        lowering = statistics.median(_seconds(partial(pytile.compile, p, pass_configs=configs)) for p in programs)
+        name = f"`{workload}`" + ", cp.async and mma.sync" * portable
+        times = "; ".join(f"{peer} {theirs:.2f}" for peer, theirs in others.items())
+        ratios = "; ".join(f"1/{theirs / ours:.1f}" for theirs in others.values())
+        row([name, f"{ours:.3f}", times, ratios, f"{lowering:.3f}"])
 
 
 @pytile.kernel

@@ -17,9 +17,10 @@ from pytile.ir import Body, Expr, Op, Stmt, Var
 def choose_operators(body: Body, facts: Facts, unrolled: frozenset[Var] = frozenset()) -> Body:
     def choose(stmt: Stmt) -> Stmt:
         facts.declare_defined(stmt)
+        if isinstance(stmt, ir.Store):
+            offsets = tuple(_choose(index, facts, is_offset=True)[0] for index in stmt.indices)
+            return ir.Store(stmt.buffer, offsets, _choose(stmt.value, facts)[0], loc=stmt.loc)
         result = visit.map_operands(stmt, lambda expr: _choose(_constant_last(expr, facts, unrolled), facts)[0])
-        if isinstance(stmt, ir.Store) and isinstance(result, ir.Store):
-            result = replace(result, indices=tuple(_choose(index, facts, is_offset=True)[0] for index in stmt.indices))
         if isinstance(stmt, ir.If) and isinstance(result, ir.If):
             then = choose_operators(stmt.then, facts.assuming(stmt.condition), unrolled)
             return replace(result, then=then, otherwise=choose_operators(stmt.otherwise, facts, unrolled))
@@ -43,6 +44,8 @@ def _choose(expr: Expr, facts: Facts, is_offset: bool = False) -> tuple[Expr, Ra
 
     An offset that is used lies within its buffer, so no sum or product of non-negative parts in it overflows.
     """
+    if type(expr) is ir.Const:
+        return expr, (0, 0) if expr.dtype.is_float else (int(expr.value), int(expr.value))
     below = visit.children(expr)
     if not isinstance(expr, Op):
         result = visit.with_children(expr, [_choose(child, facts, is_offset=True)[0] for child in below])
