@@ -12,6 +12,8 @@ from pytile import ir, visit
 from pytile.errors import CompileError, Error, Loc
 from pytile.frontend import limits
 from pytile.frontend.exits import Exit, remove_exits
+from pytile.frontend.remap import Rule, remap
+from pytile.frontend.views import merge_views
 from pytile.frontend.watch import Watcher
 
 if TYPE_CHECKING:
@@ -31,11 +33,19 @@ class Launch:
     blocks: tuple[ir.Var, ...]
     thread_ids: tuple[ir.Var, ...]
     block: Block
+    grid: tuple[ir.Expr, ...]
     threads: tuple[int, ...]
     cluster: int
     roles: dict[range, Loc] = field(default_factory=dict)  # the threads of each, and where it first appears
     panel: int = 0
     panel_order: Literal["row", "column"] = "row"
+    safe_values: dict[ir.Buffer, Rule] = field(default_factory=dict)
+    layouts: dict[ir.Buffer, Rule] = field(default_factory=dict)  # of global tensors
+    has_views: bool = False  # of on-chip buffers
+
+    def freeze(self) -> ir.Body:
+        body = remap(remap(self.block.freeze(), self.safe_values), self.layouts)
+        return merge_views(body) if self.has_views else body
 
 
 class Block:

@@ -19,9 +19,18 @@ from pytile.dtypes import (
 )
 from pytile.dtypes import bool_ as bool
 from pytile.frontend.branches import if_then_else
-from pytile.language._allocate import alloc_fragment, alloc_global, alloc_local, alloc_shared, alloc_var, empty
+from pytile.language._allocate import (
+    alloc_buffer,
+    alloc_fragment,
+    alloc_global,
+    alloc_local,
+    alloc_shared,
+    alloc_var,
+    empty,
+)
 from pytile.language._debug import device_assert, print
 from pytile.language._folds import cummax, cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
+from pytile.language._hints import assume, disable_warp_group_reg_alloc, no_set_max_nreg
 from pytile.language._hopper import (
     alloc_barrier,
     barrier_arrive,
@@ -34,9 +43,14 @@ from pytile.language._hopper import (
     wgmma_gemm,
     ws,
 )
+from pytile.language._im2col import im2col
 from pytile.language._loops import Parallel, Persistent, Pipelined, serial, unroll, vectorized
 from pytile.language._program import (
+    Buffer,
+    FragmentBuffer,
     Kernel,
+    LocalBuffer,
+    SharedBuffer,
     StridedTensor,
     Tensor,
     const,
@@ -47,6 +61,7 @@ from pytile.language._program import (
     get_thread_bindings,
     macro,
     prim_func,
+    thread_binding,
     use_swizzle,
 )
 from pytile.language._scalars import (
@@ -95,6 +110,8 @@ from pytile.language._scalars import (
     reinterpret,
     round,
     rsqrt,
+    shift_left,
+    shift_right,
     sigmoid,
     sin,
     sinh,
@@ -105,6 +122,8 @@ from pytile.language._scalars import (
 )
 from pytile.language._threads import (
     atomic_add,
+    atomic_addx2,
+    atomic_addx4,
     atomic_load,
     atomic_max,
     atomic_min,
@@ -117,6 +136,28 @@ from pytile.language._threads import (
     sync_threads,
 )
 from pytile.language._tiles import GemmWarpPolicy, clear, copy, fill, gemm, transpose
+from pytile.language._views import Layout, annotate_layout, annotate_safe_value, reshape, view
+from pytile.language._warps import (
+    activemask,
+    all_sync,
+    any_sync,
+    ballot_sync,
+    match_all_sync,
+    match_any_sync,
+    syncthreads_and,
+    syncthreads_count,
+    syncthreads_or,
+    tvm_warp_activemask,
+    tvm_warp_shuffle,
+    tvm_warp_shuffle_down,
+    tvm_warp_shuffle_up,
+    tvm_warp_shuffle_xor,
+    warp_reduce_bitand,
+    warp_reduce_bitor,
+    warp_reduce_max,
+    warp_reduce_min,
+    warp_reduce_sum,
+)
 
 # Other spellings that TileLang kernels use.
 parallel, Serial, symbolic = Parallel, serial, dynamic
@@ -128,17 +169,18 @@ short, int, uint, long = int16, int32, uint32, int64
 __all__ = [
     # programs
     "Kernel", "StridedTensor", "Tensor", "const", "dynamic", "get_block_binding", "get_block_bindings",
-    "get_thread_binding", "get_thread_bindings", "macro", "prim_func", "use_swizzle", "symbolic",
+    "get_thread_binding", "get_thread_bindings", "macro", "prim_func", "use_swizzle", "symbolic", "thread_binding",
+    "Buffer", "FragmentBuffer", "LocalBuffer", "SharedBuffer",
     # buffers
-    "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared", "alloc_var", "empty",
+    "alloc_buffer", "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared", "alloc_var", "empty",
     # loops
     "Parallel", "Persistent", "Pipelined", "serial", "unroll", "vectorized", "parallel", "Serial",
     # tiles
     "GemmWarpPolicy", "clear", "copy", "fill", "gemm", "transpose", "cummax", "cumsum", "reduce_absmax",
-    "reduce_abssum", "reduce_max", "reduce_min", "reduce_sum",
+    "reduce_abssum", "reduce_max", "reduce_min", "reduce_sum", "im2col",
     # threads
     "atomic_add", "atomic_load", "atomic_max", "atomic_min", "atomic_store", "ballot", "shfl_down", "shfl_sync",
-    "shfl_up", "shfl_xor", "sync_threads",
+    "shfl_up", "shfl_xor", "sync_threads", "atomic_addx2", "atomic_addx4",
     # Hopper by hand
     "alloc_barrier", "barrier_arrive", "barrier_wait", "block_rank_in_cluster", "fence_proxy_async", "set_max_nreg",
     "tma_copy", "wait_wgmma", "wgmma_gemm", "ws", "mbarrier_arrive", "mbarrier_wait_parity",
@@ -147,7 +189,15 @@ __all__ = [
     "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "dtype", "erf", "exp", "exp2", "exp10", "expm1", "floor",
     "floordiv", "floormod", "fma", "fmod", "infinity", "isfinite", "isinf", "isnan", "log", "log1p", "log2", "log10",
     "max", "min", "popcount", "pow", "reinterpret", "round", "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh",
-    "trunc", "if_then_else",
+    "trunc", "if_then_else", "shift_left", "shift_right",
+    # views and hints
+    "Layout", "annotate_layout", "annotate_safe_value", "reshape", "view", "assume", "disable_warp_group_reg_alloc",
+    "no_set_max_nreg",
+    # votes
+    "activemask", "all_sync", "any_sync", "ballot_sync", "match_all_sync", "match_any_sync", "syncthreads_and",
+    "syncthreads_count", "syncthreads_or", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
+    "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max",
+    "warp_reduce_min", "warp_reduce_sum",
     # debugging
     "device_assert", "print",
     # dtypes

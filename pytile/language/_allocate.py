@@ -83,3 +83,10 @@ def empty(*shape: object, dtype: object = None) -> Any:
 def alloc_global(shape: object, dtype: object) -> Any:
     """An uninitialised tensor that lasts for one call: scratch between launches."""
     return _global("T.alloc_global", shape, dtype)
+
+
+def alloc_buffer(shape: object, dtype: object = dtypes.float32, *, scope: str = "global") -> Any:
+    """An uninitialised buffer of any scope: `alloc_global`, `alloc_shared`, `alloc_fragment` or `alloc_local`."""
+    if choice(scope, "scope", {"global": None, **_SCOPES}) is None:
+        return _global("a global T.alloc_buffer", shape, dtype)
+    return _on_chip("T.alloc_buffer", shape, dtype, scope)

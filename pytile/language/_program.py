@@ -7,10 +7,10 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pytile import dtypes, ir, target
+from pytile import arith, dtypes, ir, target
 from pytile.errors import CompileError
 from pytile.frontend import KernelFunction, PrimFunc
-from pytile.frontend.buffers import Array, Memory, static_bytes
+from pytile.frontend.buffers import Array, Memory, shape_text, static_bytes
 from pytile.frontend.builder import Launch, current
 from pytile.frontend.loops import indices
 from pytile.frontend.parameters import AnyTensor, TensorType, as_tuple, dynamic_size
@@ -18,7 +18,7 @@ from pytile.frontend.rewrite import is_rewritten, rewritten
 from pytile.frontend.source import Surroundings, capture
 from pytile.frontend.trace import plain_function
 from pytile.frontend.values import Value, as_dtype, as_index, describe, fresh, static_int
-from pytile.language._arguments import choice, flag
+from pytile.language._arguments import Annotations, choice, flag, hints
 from pytile.tracebacks import entry_point
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -65,7 +65,30 @@ class _StridedTensor(AnyTensor):
         return self(*as_tuple(key))
 
 
-Tensor, StridedTensor = _Tensor(), _StridedTensor()
+class _Buffer(_Tensor):
+    """`T.Buffer(shape, dtype, data=None, strides=None)`: `T.Tensor`, or with `strides`, `T.StridedTensor`."""
+
+    def __call__(
+        self, shape: object, dtype: object = dtypes.float32, data: object = None, strides: object = None
+    ) -> Any:
+        if strides is not None and data is not None:
+            raise CompileError("T.Buffer takes `data` or `strides`; T.view gives a view with strides")
+        return Tensor(shape, dtype, data) if strides is None else StridedTensor(shape, strides, dtype)
+
+
+class _OnChip:
+    """`T.SharedBuffer(shape, dtype)` and its like: the annotation of a macro's parameter. It is for readers alone."""
+
+    def __call__(self, shape: object, dtype: object = dtypes.float32) -> Any:
+        as_dtype(dtype)
+        return self
+
+    def __getitem__(self, key: object) -> Any:
+        return self(*as_tuple(key))
+
+
+Tensor, StridedTensor, Buffer = _Tensor(), _StridedTensor(), _Buffer()
+SharedBuffer, FragmentBuffer, LocalBuffer = _OnChip(), _OnChip(), _OnChip()
 
 
 def _alias(declared: TensorType, data: object) -> Array:
@@ -139,7 +162,8 @@ class Kernel:
         self._extents, self._loc = tuple(extent.pure() for extent in self._grid), builder.loc
         blocks = tuple(fresh(f"b{axis}", extent.dtype) for axis, extent in zip("xyz", self._extents, strict=False))
         thread_ids = tuple(fresh(f"t{axis}", dtypes.int32) for axis in "xyz")
-        builder.launch = Launch(blocks, thread_ids, builder.open("kernel", runtime=False), self._threads, self._cluster)
+        block = builder.open("kernel", runtime=False)
+        builder.launch = Launch(blocks, thread_ids, block, self._extents, self._threads, self._cluster)
         builder.has_launched = True
         builder.epoch += 1
         return indices(blocks, builder.block)
@@ -157,7 +181,7 @@ class Kernel:
         # Panels would renumber the blocks, and those of a cluster would no longer be neighbours along x.
         order = launch.panel if launch.cluster == 1 else 0, launch.panel_order, launch.cluster
         loc = self._loc
-        builder.append(lambda: (ir.Kernel(*head, launch.block.freeze(), *order, loc=loc),))
+        builder.append(lambda: (ir.Kernel(*head, launch.freeze(), *order, loc=loc),))
 
 
 def _cluster_size(cluster_dims: object) -> int:
@@ -196,6 +220,27 @@ def get_thread_binding(dim: int = 0) -> Any:
 def get_block_binding(dim: int = 0) -> Any:
     """This block's index in the grid, along one axis."""
     return _along(get_block_bindings(), dim)
+
+
+def thread_binding(
+    start: object, stop: object = None, thread: str | None = None, *, annotations: Annotations = None
+) -> Any:
+    """The index that `thread` names, such as "threadIdx.x" or "blockIdx.y", whose range must be `start` to `stop`.
+
+    A `for` over it runs its body once, with that index.
+    """
+    hints(annotations)
+    if thread is None and isinstance(stop, str):
+        stop, thread = None, stop
+    launch = current().on_device("T.thread_binding")
+    threads = zip(launch.thread_ids, map(ir.const, launch.threads), strict=True)
+    axes = {f"threadIdx.{name}": axis for name, axis in zip("xyz", threads, strict=True)}
+    axes |= {f"blockIdx.{name}": axis for name, axis in zip("xyz", zip(launch.blocks, launch.grid), strict=False)}
+    var, extent = choice(thread, "thread", axes)
+    first, end = (as_index(bound, "a bound").use() for bound in ((0, start) if stop is None else (start, stop)))
+    if ir.static(first) != 0 or ir.static(arith.simplify(end - extent)):
+        raise CompileError(f"{thread} runs from 0 to {shape_text([extent])[1:-2]} in this T.Kernel; give that range")
+    return indices([var], launch.block)
 
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:

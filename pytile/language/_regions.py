@@ -157,7 +157,7 @@ def per_thread(extents: Sequence[ir.Expr], body: Callable[[Point], ir.Body], las
 
 def detached(src: ir.Region, dst: ir.Region) -> ir.Region:
     """`src`, moved to a copy if per-thread loops that write `dst` could overwrite it before reading it."""
-    if src.buffer is not dst.buffer or src == dst or not src.spans:
+    if src.buffer.storage is not dst.buffer.storage or src == dst or not src.spans:
         return src
     old, spare = src.buffer, ir.on_chip(src.buffer.name, src.buffer.dtype, src.buffer.extents, "local")
     current().emit(ir.Allocate, spare)

@@ -111,6 +111,18 @@ def ceildiv(a: Any, b: Any) -> Any:
     return a // b + (a % b != 0)  # unlike (a + b - 1) // b, this holds for any signs and cannot overflow
 
 
+@elementwise
+def shift_left(a: Any, b: Any) -> Any:
+    """`a << b`."""
+    return operand(a) << operand(b)
+
+
+@elementwise
+def shift_right(a: Any, b: Any) -> Any:
+    """`a >> b`, which keeps the sign of a signed integer."""
+    return operand(a) >> operand(b)
+
+
 def _extremum(name: str, things: tuple[object, ...], nan_propagate: object) -> Any:
     numbers = _plain(*things)
     operator = f"{name}_nan" if flag(nan_propagate, "nan_propagate") else name

@@ -11,12 +11,13 @@ from pytile.frontend.buffers import Element, View
 from pytile.frontend.builder import current
 from pytile.frontend.values import Value, as_index, as_value, cast, fresh, static_int, truth
 from pytile.language import _regions as regions
+from pytile.language._allocate import alloc_local
 from pytile.language._arguments import choice, flag
 
 Kind = Literal["add", "max", "min", "load", "store"]
 _ORDERS: dict[str, ir.MemoryOrder] = {order: order for order in get_args(ir.MemoryOrder)} | {"consume": "acquire"}
 _MEANINGLESS = {"load": ("release", "acq_rel"), "store": ("acquire", "consume", "acq_rel")}
-_ALL_LANES = 0xFFFFFFFF
+ALL_LANES = 0xFFFFFFFF
 
 
 def sync_threads() -> None:
@@ -26,14 +27,18 @@ def sync_threads() -> None:
     builder.emit(ir.Barrier)
 
 
-def _atomic(kind: Kind, dst: object, value: object, memory_order: object, wants_result: bool) -> Any:
-    what = f"T.atomic_{kind}"
-    place = regions.tile_operand(dst, f"the target of {what}")
-    buffer = (place.view if isinstance(place, Element) else place).buffer
+def _checked(what: str, buffer: ir.Buffer) -> ir.Buffer:
     if not buffer.in_memory:
         raise CompileError(f"{what} works on global or shared memory, and `{buffer.name}` is a {buffer.scope}")
     if buffer.dtype.bits < 16:
         raise CompileError(f"{what} needs a dtype of 16 bits or more, and `{buffer.name}` holds {buffer.dtype}")
+    return buffer
+
+
+def _atomic(kind: Kind, dst: object, value: object, memory_order: object, wants_result: bool) -> Any:
+    what = f"T.atomic_{kind}"
+    place = regions.tile_operand(dst, f"the target of {what}")
+    buffer = _checked(what, (place.view if isinstance(place, Element) else place).buffer)
     orders = {name: order for name, order in _ORDERS.items() if name not in _MEANINGLESS.get(kind, ())}
     order = "relaxed" if memory_order is None else choice(memory_order, f"the memory_order of {what}", orders)
     if isinstance(place, View) or isinstance(value, View):
@@ -80,6 +85,44 @@ def atomic_add(
     return _atomic("add", dst, value, memory_order, flag(return_prev, "return_prev"))
 
 
+def _atomic_vector(count: int, dst: object, value: object, return_prev: object) -> Any:
+    what, builder = f"T.atomic_addx{count}", current()
+    wants_result, extent = flag(return_prev, "return_prev"), ir.const(count)
+
+    def run(thing: object, role: str) -> ir.Region:
+        operand = regions.tile_operand(thing, f"the {role} of {what}")
+        view = regions.spanning(operand, [extent]) if isinstance(operand, Element) else regions.without_units(operand)
+        if view.region.shape != (extent,):
+            raise CompileError(f"{what} takes {count} elements, or the first of them; not {regions.described(view)}")
+        return view.region
+
+    target, source = run(dst, "target"), run(value, "value")
+    dtype = _checked(what, target.buffer).dtype
+    previous = alloc_local(count, dtype) if wants_result else None
+
+    def update(point: regions.Point) -> ir.Body:
+        old = ir.Var("old", dtype) if wants_result else None
+        operand = ir.cast(regions.load(source, point), dtype)
+        add = ir.Atomic("add", target.buffer, target.at(point), operand, result=old, loc=builder.loc)
+        return (add,) if previous is None or old is None else (add, regions.store(previous.region, point, old))
+
+    regions.per_thread([extent], update, "vector")
+    return previous
+
+
+def atomic_addx2(dst: object, value: object, return_prev: bool = False) -> Any:
+    """From this thread, add two neighbouring elements of `value` to two of `dst`, in one instruction if there is one.
+
+    Each operand is a slice, or its first element. With `return_prev` it gives the old values, as a local buffer.
+    """
+    return _atomic_vector(2, dst, value, return_prev)
+
+
+def atomic_addx4(dst: object, value: object, return_prev: bool = False) -> Any:
+    """As `atomic_addx2`, with four elements."""
+    return _atomic_vector(4, dst, value, return_prev)
+
+
 def atomic_max(dst: object, value: object, memory_order: str | None = None, return_prev: bool = False) -> Any:
     """As `atomic_add`, keeping the greater value."""
     return _atomic("max", dst, value, memory_order, flag(return_prev, "return_prev"))
@@ -120,26 +163,26 @@ def _shuffle(what: str, name: str, value: object, lane: object, width: object, m
     return _warp_call(what, name, sent.dtype, mask, sent, other, as_value(lanes))
 
 
-def shfl_sync(value: object, lane: object, width: int = 32, mask: object = _ALL_LANES) -> Any:
+def shfl_sync(value: object, lane: object, width: int = 32, mask: object = ALL_LANES) -> Any:
     """The `value` of lane `lane`, in this thread's group of `width` lanes. Every lane in `mask` must get here."""
     return _shuffle("T.shfl_sync", "shuffle", value, lane, width, mask)
 
 
-def shfl_xor(value: object, delta: object, width: int = 32, mask: object = _ALL_LANES) -> Any:
+def shfl_xor(value: object, delta: object, width: int = 32, mask: object = ALL_LANES) -> Any:
     """The `value` of the lane whose number is this one's xor `delta`."""
     return _shuffle("T.shfl_xor", "shuffle_xor", value, delta, width, mask)
 
 
-def shfl_up(value: object, delta: object, width: int = 32, mask: object = _ALL_LANES) -> Any:
+def shfl_up(value: object, delta: object, width: int = 32, mask: object = ALL_LANES) -> Any:
     """The `value` of the lane `delta` below, or this lane's own if its group has none."""
     return _shuffle("T.shfl_up", "shuffle_up", value, delta, width, mask)
 
 
-def shfl_down(value: object, delta: object, width: int = 32, mask: object = _ALL_LANES) -> Any:
+def shfl_down(value: object, delta: object, width: int = 32, mask: object = ALL_LANES) -> Any:
     """The `value` of the lane `delta` above, or this lane's own if its group has none."""
     return _shuffle("T.shfl_down", "shuffle_down", value, delta, width, mask)
 
 
-def ballot(predicate: object, mask: object = _ALL_LANES) -> Any:
+def ballot(predicate: object, mask: object = ALL_LANES) -> Any:
     """A uint32 with bit k set if `predicate` holds in lane k of the warp."""
     return _warp_call("T.ballot", "ballot", dtypes.uint32, mask, as_value(truth(as_value(predicate, "the predicate"))))
