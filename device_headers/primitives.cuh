@@ -56,6 +56,14 @@ PT_DEVICE u16 float_to_half(float x) { u16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h
 PT_DEVICE u16 float_to_bfloat16(float x) { u16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
 PT_DEVICE float half_to_float(u16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
 
+// a * b + c on the bits of halves or bfloat16s, rounded once.
+template <class T> PT_DEVICE u16 narrow_fma(u16 a, u16 b, u16 c) {
+  u16 r;
+  if constexpr (same<T, half>) asm("fma.rn.f16 %0, %1, %2, %3;" : "=h"(r) : "h"(a), "h"(b), "h"(c));
+  else asm("fma.rn.bf16 %0, %1, %2, %3;" : "=h"(r) : "h"(a), "h"(b), "h"(c));
+  return r;
+}
+
 // Truncates and saturates; NaN gives 0.
 PT_DEVICE int float_to_int(float x) { return __float2int_rz(x); }
 

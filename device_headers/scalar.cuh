@@ -61,7 +61,10 @@ template <class T> PT_DEVICE bool is_inf(T x) { return x == infinity<T>() || x =
 
 // Round to float with inexact results made odd, so that a second rounding equals a single one.
 template <class From> PT_DEVICE float to_odd_float(From x) {
-  if constexpr (is_integer<From> && sizeof(From) == 8) {
+  if constexpr (is_integer<From> && sizeof(From) == 4) {
+    bool long_enough = (unsigned)x + (is_signed<From> << 24) >> (24 + is_signed<From>);
+    return (float)(long_enough && (x & 0x1ff) ? (x & ~(From)0x1ff) | 0x100 : x);
+  } else if constexpr (is_integer<From>) {
     bool long_enough = (double)x >= 0x1p53 || (double)x <= -0x1p53;
     if (long_enough && (x & 0xfff)) x = (x & ~(From)0xfff) | 0x800;
   }
@@ -76,7 +79,8 @@ template <class To, class From> PT_DEVICE To cast(From x) {
   if constexpr (is_narrow_float<From>) {
     return cast<To, float>(x);
   } else if constexpr (is_narrow_float<To>) {
-    if constexpr (same<From, float> || sizeof(From) < 4) return To((float)x);
+    // An integer that float must round is beyond the range of every narrow format but bfloat16.
+    if constexpr (same<From, float> || sizeof(From) < 4 || (is_integer<From> && !same<To, bfloat16>)) return To((float)x);
     else return To(to_odd_float(x));
   } else if constexpr (same<To, int> && same<From, float>) {
     return float_to_int(x);
@@ -96,6 +100,12 @@ template <class T> PT_DEVICE T add(T a, T b) { return (T)((Ring<T>)a + (Ring<T>)
 template <class T> PT_DEVICE T sub(T a, T b) { return (T)((Ring<T>)a - (Ring<T>)b); }
 template <class T> PT_DEVICE T mul(T a, T b) { return (T)((Ring<T>)a * (Ring<T>)b); }
 template <class T> PT_DEVICE T neg(T a) { return sub<T>(0, a); }
+
+// The 16-bit floats have an instruction that rounds as going through float does. ptxas joins neighbours into pairs.
+template <class T> constexpr u16 one_bits = same<T, half> ? 0x3c00 : 0x3f80;
+template <class T> PT_DEVICE T add16(T a, T b) { return bit_cast<T>(narrow_fma<T>(b.bits, one_bits<T>, a.bits)); }
+template <class T> PT_DEVICE T sub16(T a, T b) { return bit_cast<T>(narrow_fma<T>(b.bits, one_bits<T> | 0x8000, a.bits)); }
+template <class T> PT_DEVICE T mul16(T a, T b) { return bit_cast<T>(narrow_fma<T>(a.bits, b.bits, 0x8000)); }
 
 template <class T> PT_DEVICE bool is_negative(T a) {
   if constexpr (is_integer<T> && !is_signed<T>) return false;

@@ -96,6 +96,12 @@ using host::float_to_bfloat16;
 using host::float_to_half;
 using host::half_to_float;
 
+// Rounding twice does no harm for a lone product or a lone sum, which is all that this is used for.
+template <class T> PT_DEVICE u16 narrow_fma(u16 a, u16 b, u16 c) {
+  auto wide = [](u16 x) { return same<T, half> ? half_to_float(x) : bit_cast<float>((unsigned)x << 16); };
+  return (same<T, half> ? float_to_half : float_to_bfloat16)(wide(a) * wide(b) + wide(c));
+}
+
 PT_DEVICE int float_to_int(float x) {
   return x != x ? 0 : x >= 0x1p31f ? 0x7fffffff : x <= -0x1p31f ? -0x7fffffff - 1 : (int)x;
 }

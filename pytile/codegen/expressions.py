@@ -62,6 +62,8 @@ def _print(expr: Expr, names: Names) -> tuple[str, int]:
     if expr.name in ("cast", "reinterpret"):
         function = "cast" if expr.name == "cast" else "bit_cast"
         return f"pt::{function}<{c_type}, {source.c_name}>({expression(expr.args[0], names)})", _ATOM
+    if expr.name in ("add", "sub", "mul") and expr.dtype in (dtypes.float16, dtypes.bfloat16):
+        return f"pt::{expr.name}16<{c_type}>({', '.join(expression(arg, names) for arg in expr.args)})", _ATOM
     text, binding = _operator(expr, names)
     if expr.dtype.is_narrow_float:
         return f"{c_type}({text})", _ATOM

@@ -10,6 +10,7 @@ holds for the first few. Any other access or statement stays a loop over the lan
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -230,7 +231,8 @@ class _Vectorizer:
         if not isinstance(expr, ir.Op) or (expr.name, expr.dtype) != ("div", dtypes.float32):
             return False
         dividend, divisor = expr.args
-        careful = self.ctx.options.vectorize and not self.ctx.options.fast_math
+        is_scaling = isinstance(divisor, ir.Const) and abs(math.frexp(divisor.value)[0]) == 0.5  # becomes a product
+        careful = self.ctx.options.vectorize and not self.ctx.options.fast_math and not is_scaling
         # The division runs ahead of the store, so no lane may need what another has stored.
         stored = [n for n in visit.nodes(expr) if isinstance(n, ir.Load) and n.buffer is store.buffer]
         in_place = all(load.indices == store.indices and self.moves(*load.indices) for load in stored)

@@ -162,17 +162,52 @@ def test_floats_round_once_on_both_sides_of_every_tie(backend, source, target):
     assert_same_floats(got, np.concatenate([want, -want]))
 
 
-@pytest.mark.parametrize("source", ["int32", "int64", "uint64"])
+@pytest.mark.parametrize("source", ["int32", "uint32", "int64", "uint64"])
 def test_long_integers_round_once(backend, source):
     targets, top = ["bfloat16", "float32", "float64"], np.iinfo(source).max
     digits = [ml_dtypes.finfo(target).nmant + 1 for target in targets]
     ties = [2**e + odd * 2 ** (e - d) for d in digits for e in range(d, top.bit_length()) for odd in (1, 3)]
     values = [top, *(tie + step for tie in ties for step in (-1, 0, 1))]
-    values += [-value for value in values if source != "uint64"]
+    values += [-value for value in values if source[0] != "u"]
     for d, got in zip(digits, converted(np.array(values, source), targets)):
         units = [2 ** max(value.bit_length() - d, 0) for value in values]
         want = [float(round(Fraction(value, unit)) * unit) for value, unit in zip(values, units)]
         assert_array_equal(got.astype("float64"), want)
+
+
+@pytest.mark.parametrize("source", ["int32", "uint64"])
+def test_integers_reach_the_short_ranges_without_float64(backend, source):
+    x = np.array([0, 17, 464, 465, 2049, 2051, 61439, 61440, 65519, 65520, 2**24 + 1, 2**31 - 1], source)
+    with np.errstate(over="ignore"):
+        for target, got in zip(NARROW_FLOATS, converted(x, NARROW_FLOATS)):
+            assert_same_floats(got, x.astype("float64").astype(target), target)
+
+    @T.prim_func
+    def main(x: T.Tensor((1,), source), y: T.Tensor((1,), "float16")):
+        with T.Kernel(1, threads=1):
+            y[0] = x[0]
+
+    assert ".f64" not in pytile.compile(main, arch="sm_80").get_ptx()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_arithmetic_in_16_bits_rounds_after_each_operation(backend, dtype):
+    formulas = [operator.add, operator.sub, operator.mul, lambda a, b: a * b - a]
+
+    @pytile.kernel
+    def compute(a, b):
+        y = T.empty((len(formulas), len(a)), dtype)
+        with T.Kernel(T.ceildiv(len(a), 4096)) as bx:
+            for i in T.Parallel(4096):
+                for number, formula in enumerate(formulas):
+                    y[number, bx * 4096 + i] = formula(a[bx * 4096 + i], b[bx * 4096 + i])
+        return y
+
+    special = np.array([0.0, -0.0, 1, -1, np.inf, -np.inf, np.nan], dtype)
+    a = np.concatenate([patterns(dtype), special.repeat(7)])
+    b = np.concatenate([rng().permutation(patterns(dtype)), np.tile(special, 7)])
+    with np.errstate(all="ignore"):
+        assert_same_floats(compute(a, b), np.array([formula(a, b) for formula in formulas]))
 
 
 @pytest.mark.parametrize("source", ["float32", "float64"])
