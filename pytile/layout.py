@@ -159,12 +159,20 @@ class Sweep:
         return f"{self.threads} threads along axis {self.order[0]}, {self.width} at a time along axis {self.axis}"
 
 
-def coalesced(shape: Sequence[int], threads: int, order: Sequence[int], width: int, replicate: bool = True) -> Layout:
+def coalesced(
+    shape: Sequence[int],
+    threads: int,
+    order: Sequence[int],
+    width: int,
+    replicate: bool = True,
+    fold: int | None = None,
+) -> Layout:
     """A layout for any tile: vectors of `width` along `order[0]`, and lanes along the same axis first.
 
     Of all splits of the lanes and the warps over the axes it takes the one with the fewest slots,
     counting a warp that strays over many short runs as somewhat more. `replicate` lets threads
-    that would hold only padding hold copies instead.
+    that would hold only padding hold copies instead. If the tile is reduced along axis `fold`, the
+    split with the fewest exchanges between threads wins a tie.
     """
     if not shape:
         return Layout.replicated(shape, threads)
@@ -174,8 +182,17 @@ def coalesced(shape: Sequence[int], threads: int, order: Sequence[int], width: i
         lanes, warps = choice
         slots = math.prod(-(-count // (a * b)) for count, a, b in zip(counts, lanes, warps, strict=True))
         scattered = min(8, counts[0]) / min(8, counts[0], lanes[0])
-        # Ties go to long runs of lanes, then to whole rows per warp, which reduce without shared memory.
-        return (slots * scattered**0.5, *(-min(a, 2 * c - 1) for a, c in zip(lanes, counts, strict=True)), *warps)
+        runs = (-min(a, 2 * c - 1) for a, c in zip(lanes, counts, strict=True))
+        # Further ties go to long runs of lanes, then to whole rows per warp.
+        return (slots * scattered**0.5, *exchanges(lanes, warps), *runs, *warps)
+
+    def exchanges(lanes: tuple[int, ...], warps: tuple[int, ...]) -> tuple[float, ...]:
+        """Whether a reduction needs shared memory, and how many values each thread then gets from others."""
+        if fold is None:
+            return ()
+        at = order.index(fold)
+        results = math.prod(-(-counts[n] // (lanes[n] * warps[n])) for n in range(len(order)) if n != at)
+        return warps[at] > 1, results * (math.log2(lanes[at]) + warps[at] - 1)
 
     choices = [(a, b) for a in _factorings(WARP, counts) for b in _factorings(threads // WARP, counts)]
     lanes, warps = min(choices, key=cost)

@@ -144,7 +144,15 @@ class _Solver:
             ):
                 return other
         order = sorted(wish.order, key=lambda axis: axis != wish.axis)
-        return layout.coalesced(site.shape, self.ctx.threads, order, wish.width, site.may_replicate)
+        return layout.coalesced(site.shape, self.ctx.threads, order, wish.width, site.may_replicate, self.fold(site))
+
+    def fold(self, site: Site) -> int | None:
+        """The axis along which a tile of a loop's shape is reduced, if any is."""
+        for other in self.sites:
+            if other.loop.fold and other.shape == site.shape:
+                kept = next(found.axes for found in other.links if found.fragment is other.loop.fold[0])
+                return next((axis for axis, extent in enumerate(site.shape) if extent > 1 and axis not in kept), None)
+        return None
 
     def spread(self, sites: Iterable[Site]) -> None:
         queue = deque(sites)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from inspection import fallbacks
+from inspection import fallbacks, remarks
 from numpy.testing import assert_allclose, assert_array_equal
 from support import THREAD_COUNTS, call, ints, normal, poison, run
 
@@ -94,3 +94,9 @@ def test_softmax_stays_in_registers_at_any_width(backend, rows, n, threads):
     weight = np.exp(x - x.max(1, keepdims=True))
     assert_allclose(call(kernel, x, poison(10, n)), weight / weight.sum(1, keepdims=True), rtol=1e-4)
     assert not fallbacks(kernel)
+
+
+@pytest.mark.parametrize("rows, lanes", [(32, 8), (4, 32)])
+def test_a_row_is_spread_over_few_lanes_where_there_are_rows_enough(rows, lanes):
+    kernel = pytile.compile(workloads.softmax(1024, 256, rows, 128, "float32"), arch="sm_80")
+    assert f"reduces over {lanes} lanes by shuffle, and over 1 warps" in remarks(kernel)
