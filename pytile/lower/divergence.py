@@ -19,6 +19,7 @@ from pytile.lower.build import guarded
 from pytile.lower.context import Context
 from pytile.target import WARP
 
+Value = ir.Var | ir.Buffer
 _ALWAYS = object()  # a cause of variation that needs no cause itself
 
 
@@ -70,16 +71,32 @@ def is_personal(loop: ir.Parallel, ctx: Context) -> bool:
 def find_divergence(body: Body, ctx: Context) -> Body:
     if ctx.threads > 1:
         ctx.varying.add(ctx.thread)
-    effects: dict[object, list[object]] = {}
-    for causes, effect in _influences(body, ctx, apart=object()):
-        for cause in causes:
-            effects.setdefault(cause, []).append(effect)
-    reached: list[object] = [_ALWAYS, *ctx.varying]
-    for cause in reached:
-        reached += effects.pop(cause, ())
-    ctx.varying.update(item for item in reached if isinstance(item, (ir.Var, ir.Buffer)))
+    ctx.varying |= dependents(ctx.varying, body, ctx)
     _check(body, ctx, None)
     return body
+
+
+def dependents(roots: Iterable[Value], body: Body, ctx: Context) -> set[Value]:
+    """The roots, and the variables and locals that depend on them or on which thread runs."""
+    return _reached([_ALWAYS, *roots], _edges(body, ctx))
+
+
+def prerequisites(exprs: Iterable[Expr], body: Body, ctx: Context) -> set[Value]:
+    """The variables and buffers that some expressions depend on, through values and through control flow."""
+    return _reached(_sources(*exprs), [(effect, cause) for cause, effect in _edges(body, ctx)])
+
+
+def _edges(body: Body, ctx: Context) -> list[tuple[object, object]]:
+    return [(cause, effect) for causes, effect in _influences(body, ctx, apart=object()) for cause in causes]
+
+
+def _reached(found: list[object], edges: list[tuple[object, object]]) -> set[Value]:
+    onward: dict[object, list[object]] = {}
+    for start, end in edges:
+        onward.setdefault(start, []).append(end)
+    for item in found:
+        found += onward.pop(item, ())
+    return {item for item in found if isinstance(item, (ir.Var, ir.Buffer))}
 
 
 def _influences(body: Body, ctx: Context, apart: object) -> Iterator[tuple[list[object], object]]:

@@ -58,7 +58,9 @@ def regions_of(loop: ir.Parallel, ctx: Context) -> tuple[Region, Region] | None:
         if any(var not in names for var, _ in moving) or sum(ir.static(step) != 0 for step in steps) != len(moving):
             return None
         spans = tuple(ir.Span(names.index(var), extent) for var, extent in moving)
-        return Region(buffer, origin, spans) if visit.is_pure(*origin) else None
+        read = [node.buffer for node in visit.nodes(*origin) if isinstance(node, ir.Load)]
+        steady = all(b.scope in ("global", "local") and not ctx.may_alias(b, store.buffer) for b in read)
+        return Region(buffer, origin, spans) if steady else None
 
     src, dst = region(store.value.buffer, store.value.indices), region(store.buffer, store.indices)
     return (src, dst) if src and dst else None

@@ -8,59 +8,87 @@
                                                         BulkLoad(x[k], s[k % 3], full[k % 3])
 
 The producer repeats the scalar code that leads to its loops. Stage and parity run on across an
-outer loop, so it loads for the next tile while the others finish this one. A loop that ends in
-GEMMs whose results it does not touch leaves them in flight, and frees each stage one trip later.
+outer loop, and across loops over the same tiles, so it loads for the next while the others finish
+this one. A loop that ends in GEMMs whose results it does not touch leaves them in flight, and
+frees each stage one trip later.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from pytile import dtypes, ir, visit
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.lower import build, engine, wgmma
 from pytile.lower.context import Context
+from pytile.lower.divergence import Value, dependents, prerequisites
 from pytile.lower.pipeline import stage_count
 from pytile.lower.producers import Producer, Stretch, at_trip, find_producers, over_trips, rings_for, stretches_of
 from pytile.lower.signals import make_signals
 from pytile.target import MAX_THREADS, WARP, WARPGROUP
 
 
-class Split(NamedTuple):
-    """What replaces a loop: in the block, in the user's threads, and in the producer."""
+class Plan(NamedTuple):
+    """A loop that a producer can load for. `needs` are what the producer evaluates on its way and in the loop."""
 
-    shared: Body
-    counter: Body
-    consumer: Body
-    producer: Body
+    loop: ir.For
+    stretches: list[Stretch]
+    regions: dict[Buffer, tuple[Region, Region]]
+    stages: int
+    repeats: bool
+    needs: list[Expr]
+
+
+class _Ring(NamedTuple):
+    """Stages for some tiles, with a full and an empty mbarrier for each stage of each stretch."""
+
+    tiles: dict[Buffer, Buffer]
+    full: ir.Signals
+    empty: ir.Signals
+    counter: Buffer | None  # of the trips made, where one run of a loop follows another
 
 
 def specialize_warps(body: Body, ctx: Context) -> Body:
     if ctx.teams or not (ctx.options.warp_specialize and ctx.options.async_copy and ctx.options.tma):
         return body
-    splits: dict[Stmt, Split] = {}
-    for loop, path in _pipelined_loops(body, ()):
-        if any(isinstance(stmt, ir.Gemm) and wgmma.runs(stmt.plan) for stmt in visit.walk(loop.body)):
-            verdict = _split(loop, path, body, ctx)
-            if isinstance(verdict, str):
-                ctx.remark(loop.loc, f"the loop gets no producer warp: {verdict}", True)
-            else:
-                splits[loop] = verdict
-    if not splits:
+    loops = {
+        loop: path
+        for loop, path in _pipelined_loops(body, ())
+        if any(isinstance(stmt, ir.Gemm) and wgmma.runs(stmt.plan) for stmt in visit.walk(loop.body))
+    }
+    hidden = _hidden(body, tuple(loops), ctx) if loops else set()
+    sharing: dict[Hashable, list[Plan]] = {}
+    for loop, path in loops.items():
+        plan = _plan(loop, path, body, hidden, ctx)
+        if isinstance(plan, str):
+            ctx.remark(loop.loc, f"the loop gets no producer warp: {plan}", True)
+        else:
+            tiles = [frozenset(p.load.store.buffer for p in stretch.producers) for stretch in plan.stretches]
+            sharing.setdefault((plan.stages, *tiles), []).append(plan)
+    if not sharing:
         return body
-    counters = [stmt for split in splits.values() for stmt in split.counter]
-    consumer = visit.rewrite(body, lambda stmt: splits[stmt].consumer if stmt in splits else None)
+    rings = [(_make_ring(plans, ctx), plans) for plans in sharing.values()]
+    halves = {plan.loop: _Splitter(plan, ring, ctx).halves() for ring, plans in rings for plan in plans}
+    needed = prerequisites((need for _, plans in rings for plan in plans for need in plan.needs), body, ctx)
+    counters = [ir.Allocate(ring.counter, zeroed=True, loc=ring.full.loc) for ring, _ in rings if ring.counter]
+    shared = [
+        stmt
+        for ring, _ in rings
+        for stmt in (*(ir.Allocate(tile, loc=ring.full.loc) for tile in ring.tiles.values()), ring.full, ring.empty)
+    ]
+    consumer = visit.rewrite(body, lambda stmt: halves[stmt][0] if stmt in halves else None)
     consumers = ctx.team(0, ctx.threads, ctx.thread).threads
     ctx.teams[0].foreign = frozenset(ctx.rings)
     ctx.threads = ctx.user_threads = consumers + WARPGROUP
     ctx.thread = ctx.facts.counter("block_tid", ctx.threads)
     ctx.varying.add(ctx.thread)
     first = ir.equal(ctx.team(consumers, WARPGROUP).thread, 0)
-    producer = ir.If(first, (*counters, *_skeleton(body, splits, _knowable(body, ctx))))
+    producer = ir.If(first, (*counters, *_skeleton(body, {loop: pair[1] for loop, pair in halves.items()}, needed)))
     return (
-        *(stmt for split in splits.values() for stmt in split.shared),
+        *shared,
         ir.Role(0, consumers, (*counters, *consumer), loc=ctx.kernel.loc),
         ir.Role(consumers, WARPGROUP, (producer,), loc=ctx.kernel.loc),
     )
@@ -75,42 +103,34 @@ def _pipelined_loops(body: Body, path: Body) -> Iterator[tuple[ir.For, Body]]:
             yield stmt, path
 
 
-def _knowable(body: Body, ctx: Context) -> set[Stmt]:
-    """The bindings that a producer can repeat: from pure values, and tensors that the kernel leaves alone."""
+def _hidden(body: Body, loops: Body, ctx: Context) -> set[Value]:
+    """What a producer cannot work out: all that follows from tiles, written tensors, or the work of its loops."""
     written = visit.written(body)
-    hidden: set[Var] = set()
-    lets: set[Stmt] = set()
-    for stmt in visit.walk(body):
-        if isinstance(stmt, ir.Let) and _can_know([stmt.value], hidden, written, ctx):
-            lets.add(stmt)
-        elif not isinstance(stmt, ir.For):
-            hidden.update(visit.defined(stmt))
-    return lets
+    buffers = {access.buffer for access in visit.accesses(body) if access.buffer.scope != "local"}
+    roots = {buffer for buffer in buffers if buffer.scope != "global" or ctx.may_change(buffer, written)}
+    return dependents({ctx.thread, *roots, *visit.written(loops)}, body, ctx)
 
 
-def _can_know(exprs: Iterable[Expr], hidden: set[Var], written: set[Buffer], ctx: Context) -> bool:
-    for node in visit.nodes(*exprs):
-        if node in hidden or node is ctx.thread or (ctx.teams and node is ctx.teams[0].thread):
-            return False
-        if isinstance(node, ir.Load) and (
-            node.buffer.scope != "global" or any(ctx.may_alias(node.buffer, w) for w in written)
-        ):
-            return False
-    return True
+def _skeleton(body: Body, producers: dict[ir.For, Body], needed: set[Value], jumps: bool = False) -> Iterator[Stmt]:
+    """The producer's loops and the scalar code that they need. `jumps` says that the loop around `body` is kept."""
 
+    def is_needed(stmt: Stmt) -> bool:
+        if isinstance(stmt, (ir.Allocate, ir.Store)):
+            return stmt.buffer.scope == "local" and stmt.buffer in needed
+        return stmt in producers or (isinstance(stmt, ir.Let) and stmt.var in needed)
 
-def _skeleton(body: Body, splits: dict[Stmt, Split], lets: set[Stmt]) -> Iterator[Stmt]:
     for stmt in body:
-        if stmt in splits:
-            yield from splits[stmt].producer
-        elif stmt in lets:
+        if isinstance(stmt, ir.For) and stmt in producers:
+            yield from producers[stmt]
+        elif is_needed(stmt) or (jumps and isinstance(stmt, (ir.Break, ir.Continue))):
             yield stmt
-        elif any(inner in splits for inner in visit.walk([stmt])):
-            around = visit.map_bodies(stmt, lambda inner: _skeleton(inner, splits, lets))
+        elif any(map(is_needed, visit.walk([stmt]))) or (jumps and visit.jumps_out([stmt])):
+            inside = partial(_skeleton, producers=producers, needed=needed, jumps=jumps or not isinstance(stmt, ir.If))
+            around = visit.map_bodies(stmt, inside)
             yield replace(around, stages=0) if isinstance(around, ir.For) else around
 
 
-def _split(loop: ir.For, path: Body, kernel: Body, ctx: Context) -> Split | str:
+def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[Value], ctx: Context) -> Plan | str:
     stages = min(loop.stages, ctx.stage_limit)
     if ctx.threads + WARPGROUP > MAX_THREADS or stages < 2:
         return "the block has no room for it"
@@ -134,37 +154,35 @@ def _split(loop: ir.For, path: Body, kernel: Body, ctx: Context) -> Split | str:
         ):
             return f"the stages of `{tile.name}` would not be aligned for TMA"
         regions[tile], allowed[tile] = pair, verdict
-    lets = _knowable(kernel, ctx)
-    hidden = {v for s in visit.walk(kernel) if s not in lets and not isinstance(s, ir.For) for v in visit.defined(s)}
     needs = [expr for stmt in (*path, loop) for expr in visit.operands(stmt)]
     needs += [start for src, _ in regions.values() for start in src.origin]
-    if not _can_know([*needs, *(test for _, test in producers.values())], hidden, visit.written(kernel), ctx):
+    needs += [test for _, test in producers.values()]
+    if not hidden.isdisjoint(prerequisites(needs, (), ctx)):
         return "its bounds or addresses depend on values that only the user's threads have"
     if obstacle := engine.claim(list(regions.values()), ctx):
         return obstacle
     ctx.allowed.update(allowed)
     repeats = any(isinstance(stmt, ir.For) for stmt in path)
-    return _Ring(loop, stretches_of(loop, producers), regions, stage_count(loop, ctx), repeats, ctx).split()
+    return Plan(loop, stretches_of(loop, producers), regions, stage_count(loop, ctx), repeats, needs)
 
 
-class _Ring:
-    """One loop's stages, with a full and an empty mbarrier for each stage of each stretch."""
+def _make_ring(plans: list[Plan], ctx: Context) -> _Ring:
+    """One ring for loops that load the same tiles in the same way."""
+    loop, stretches, _, stages, repeats, _ = plans[0]
+    tiles = rings_for([producer for stretch in stretches for producer in stretch.producers], stages, ctx)
+    ctx.rings.update(tiles.values())
+    full = make_signals("full", [1] * stages * len(stretches), loop.loc)
+    empty = make_signals("empty", [ctx.threads // WARP] * stages * len(stretches), loop.loc)
+    return _Ring(tiles, full, empty, Buffer("trips_made", dtypes.int32, (), "local") if repeats or plans[1:] else None)
 
-    def __init__(
-        self,
-        loop: ir.For,
-        stretches: list[Stretch],
-        regions: dict[Buffer, tuple[Region, Region]],
-        stages: int,
-        repeats: bool,
-        ctx: Context,
-    ) -> None:
-        self.loop, self.stretches, self.regions, self.stages, self.ctx = loop, stretches, regions, stages, ctx
-        self.loc, self.trips = loop.loc, replace(over_trips(loop, ctx), stages=0)
-        self.rings = rings_for([producer for stretch in stretches for producer in stretch.producers], stages, ctx)
-        self.full = make_signals("full", [1] * stages * len(stretches), self.loc)
-        self.empty = make_signals("empty", [ctx.threads // WARP] * stages * len(stretches), self.loc)
-        self.counter = Buffer("trips_made", dtypes.int32, (), "local") if repeats else None
+
+class _Splitter:
+    """Writes one loop twice: for the user's threads, and for the producer."""
+
+    def __init__(self, plan: Plan, ring: _Ring, ctx: Context) -> None:
+        self.loop, self.stretches, self.regions, self.stages = plan[:4]
+        self.rings, self.full, self.empty, self.counter = ring
+        self.ctx, self.loc, self.trips = ctx, plan.loop.loc, replace(over_trips(plan.loop, ctx), stages=0)
         self.start = Var("earlier_trips")
 
     def number(self, trip: Expr) -> Expr:
@@ -185,13 +203,10 @@ class _Ring:
         made = self.number(ir.index_op("max", self.trips.stop, 0))
         return ir.Let(self.start, ir.Load(self.counter, ()), loc=self.loc), *loop, ir.Store(self.counter, (), made)
 
-    def split(self) -> Split:
+    def halves(self) -> tuple[Body, Body]:
         names = ", ".join(f"`{tile.name}`" for tile in self.rings)
         self.ctx.remark(self.loc, f"a producer warp loads {names} with TMA, in {self.stages} stages")
-        self.ctx.rings.update(self.rings.values())
-        shared = (*(ir.Allocate(ring, loc=self.loc) for ring in self.rings.values()), self.full, self.empty)
-        counter = (ir.Allocate(self.counter, zeroed=True, loc=self.loc),) if self.counter else ()
-        return Split(shared, counter, self.consumer(), self.counted(self.producer()))
+        return self.consumer(), self.counted(self.producer())
 
     def producer(self) -> Iterator[Stmt]:
         for at, stretch in enumerate(self.stretches):

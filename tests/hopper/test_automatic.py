@@ -103,7 +103,9 @@ def test_loops_that_a_producer_cannot_follow(backend, reason):
     def main(x: ROWS, y: T.Tensor((64, 64), "float32")):
         with T.Kernel(1, threads=128):
             tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
-            trips = T.alloc_var("int32", 3) if "threads" in reason else 4 if "early" in reason else 3
+            agreed = T.alloc_shared((1,), "int32")
+            agreed[0] = 3
+            trips = T.alloc_var("int32", agreed[0]) if "threads" in reason else 4 if "early" in reason else 3
             T.clear(total)
             for k in T.Pipelined(trips, num_stages=2):
                 T.copy(x[k, :, :], tile, disable_tma="forbids" in reason)
@@ -149,6 +151,70 @@ def test_a_producer_follows_loops_and_branches_and_leaves_the_threads_their_ids(
     assert_array_equal(y, total.sum(axis=0).cumsum())
     assert_array_equal(ids, np.arange(256) ^ 1)
     assert plan(main).count("a producer warp loads") == 2
+
+
+@pytest.mark.parametrize("wanted", [0, 1, 3])
+def test_a_producer_repeats_a_search_and_reads_a_table(backend, wanted):
+    @T.prim_func
+    def main(x: ROWS, table: T.Tensor((4,), "int32"), key: T.int32, y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            place, start, other = T.alloc_var("int32"), T.alloc_var("int32"), T.alloc_var("int32")
+            while table[place] != key:
+                place += 1
+            for earlier in range(4):
+                other += T.get_thread_binding()
+                if earlier == place:
+                    break
+                start += 1
+            T.clear(total)
+            for k in T.Pipelined(start, 4, num_stages=2):
+                T.copy(x[table[k], :, :], tile)
+                T.gemm(tile, tile, total)
+            T.copy(total, y)
+
+    x, table = ints(4, 64, 64), np.array([3, 1, 7, 0], "int32")  # 7 is out of bounds, and so reads zeros
+    want = sum(x[k] @ x[k] for k in table[list(table).index(wanted) :] if k < 4)
+    assert_array_equal(run(main, x.astype("float16"), table, wanted, poison(64, 64)), want)
+    assert "a producer warp loads" in plan(main)
+
+
+def test_a_producer_does_not_miss_what_a_pipelined_loop_counts(backend):
+    @T.prim_func
+    def main(x: ROWS, y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            done = T.alloc_var("int32")
+            T.clear(total)
+            for _ in range(2):
+                first = done
+                for k in T.Pipelined(2, num_stages=2):
+                    T.copy(x[first + k, :, :], tile)
+                    T.gemm(tile, tile, total)
+                    done += 1
+            T.copy(total, y)
+
+    x = ints(4, 64, 64)
+    assert_array_equal(run(main, x.astype("float16"), poison(64, 64)), np.sum(x @ x, axis=0))
+
+
+@pytest.mark.parametrize("trips", [(4, 3), (0, 4), (1, 0)])
+def test_loops_over_the_same_tile_share_their_stages(backend, trips):
+    @T.prim_func
+    def main(x: ROWS, m: T.int32, n: T.int32, y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for count, turned in ((m, False), (n, True), (m, False)):
+                for k in T.Pipelined(count, num_stages=3):
+                    T.copy(x[k, :, :], tile)
+                    T.gemm(tile, tile, total, transpose_B=turned)
+            T.copy(total, y)
+
+    x, (m, n) = ints(4, 64, 64), trips
+    want = 2 * np.sum(x[:m] @ x[:m], axis=0) + np.sum(x[:n] @ x[:n].swapaxes(1, 2), axis=0)
+    assert_array_equal(run(main, x.astype("float16"), m, n, poison(64, 64)), want)
+    assert "no producer warp" not in plan(main) and plan(main).count("shared `tile` [3, 64, 64] at") == 1
 
 
 def test_a_stage_is_not_refilled_while_a_store_reads_it(backend):
