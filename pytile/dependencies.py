@@ -32,7 +32,7 @@ from pytile.tracebacks import is_installed, is_pytile, is_standard
 R = TypeVar("R")
 _ABSENT = object()
 _LARGEST = 4096  # elements of an array that is compared at every call
-_SCALARS: tuple[type, ...] = (*statics.PLAIN, float, complex, np.generic)
+_SCALARS: tuple[Any, ...] = (*statics.PLAIN, float, complex, np.generic)
 _CONTAINERS = (list, dict, set, deque)
 
 

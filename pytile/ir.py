@@ -492,8 +492,15 @@ class Print(Stmt):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Assert(Stmt):
+    """Fail if `condition` is false. Lowering adds the `place`: the thread's index, then the block's."""
+
     condition: Expr
     message: str
+    place: tuple[Expr, ...] = ()
+
+    @property
+    def failure(self) -> str:
+        return f"assertion failed: {self.message}" if self.message else "assertion failed"
 
 
 # Block-wide statements. Every thread of the block reaches them together, with equal operands, and
@@ -768,6 +775,17 @@ class Kernel(Stmt):
     cluster: int = 1
 
 
+class Journal(NamedTuple):
+    """How a function's prints and assertions reach the host, which knows each by its position in `entries`.
+
+    `var` is the last parameter: an address, or 0 if nobody reads. If `stops`, a thread that fails may end alone.
+    """
+
+    var: Var
+    entries: tuple[Print | Assert, ...]
+    stops: bool
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Function:
     """A `__global__` function in thread IR. `thread` and `blocks` stand for threadIdx.x and blockIdx."""
@@ -781,6 +799,7 @@ class Function:
     restrict: frozenset[Buffer]  # parameters whose memory nothing writes during the launch
     min_blocks: int = 0  # that must fit a multiprocessor, which sets the registers of a thread; 0 leaves it to ptxas
     cluster: int = 1
+    journal: Journal | None = None
 
 
 class Argument(NamedTuple):

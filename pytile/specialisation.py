@@ -7,7 +7,7 @@ import functools
 from pytile import codegen, ir, lower
 from pytile.cpu import emulator
 from pytile.options import Options, Variant
-from pytile.runtime import hostcode, nvrtc
+from pytile.runtime import hostcode, journal, nvrtc
 from pytile.runtime.driver import Device
 from pytile.runtime.hostcode import Launcher
 from pytile.target import Target
@@ -19,7 +19,7 @@ class Specialisation:
     def __init__(self, program: ir.Program, target: Target, variant: Variant, options: Options) -> None:
         self.target, self.variant, self.options = target, variant, options
         lowered = lower.lower(program, target, variant, options)
-        self.program, self.remarks = lowered.program, lowered.remarks
+        self.program, self.remarks, self.placements = lowered.program, lowered.remarks, lowered.placements
         self.functions = hostcode.functions(self.program)
         self.plan = hostcode.planner(self.program, variant.wide)
         self.run = hostcode.runner(self.program)
@@ -45,4 +45,5 @@ class Specialisation:
     def launcher(self, device: Device) -> Launcher:
         device.require(self.target, self.functions)
         handles = device.load(self.binary().cubin, self.functions) if self.functions else ()
-        return Launcher(handles, device.launch, device.recover, device.encode_tensor_map)
+        launch = journal.watching(device, self.program, handles)
+        return Launcher(handles, launch, device.recover, device.encode_tensor_map)

@@ -173,4 +173,4 @@ def test_a_failed_device_assertion_is_a_kernel_fault(tmp_path):
         except pytile.KernelFault as error:
             print(error)
     """
-    assert "has failed on the GPU" in run_python(tmp_path, script, PYTILE_BACKEND="cuda")
+    assert "assertion failed: not positive" in run_python(tmp_path, script, PYTILE_BACKEND="cuda")

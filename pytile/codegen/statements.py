@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from pytile import dtypes, ir, visit
@@ -15,6 +15,7 @@ from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.primitives import PRIMITIVES
 
 _PRAGMAS = {"unrolled": "#pragma unroll", "rolled": "#pragma unroll 1", "batched": "#pragma unroll 4"}
+_WIDE, _SIGNED = {"float": (dtypes.float64, "%g"), "uint": (dtypes.uint64, "%llu")}, (dtypes.int64, "%lld")
 _MAX_PRINTED = 30  # device printf takes 32 arguments
 
 
@@ -23,6 +24,7 @@ def emit(program: ir.Program) -> str:
     launches = [stmt for stmt in visit.walk(program.body) if isinstance(stmt, ir.Launch)]
     calls = [stmt for launch in launches for stmt in visit.walk(launch.function.body) if isinstance(stmt, ir.Call)]
     headers = {"scalar.cuh", *(PRIMITIVES[call.name].header for call in calls)} - {"primitives.cuh"}
+    headers |= {"journal.cuh" for launch in launches if launch.function.journal}
     includes = "".join(f"#include <{header}>\n" for header in sorted(headers))
     includes += "".join(dict.fromkeys(wgmma.definition(call) for call in calls if call.name == "wgmma"))
     return "\n".join([includes, *(_Printer().function(launch) for launch in launches)])
@@ -47,6 +49,9 @@ class _Printer:
         self.depth = 0
         self.loc: Loc | None = None
         self.file = ""
+        self.journal = ""  # the parameter's name
+        self.entries: dict[Stmt, int] = {}
+        self.threads, self.may_fail, self.stops = 0, False, False
 
     def write(self, text: str) -> None:
         """Add a line. Each has its own directive, or C would count on from the last into other Python lines."""
@@ -78,6 +83,11 @@ class _Printer:
             elif isinstance(parameter, ir.TensorMap):
                 c_type = "const __grid_constant__ pt::TensorMap"
             parameters.append(f"\n    {c_type} {self.names.declare(parameter)}")
+        if journal := function.journal:
+            self.journal, self.threads = self.names[journal.var], function.threads
+            self.entries = {stmt: number for number, stmt in enumerate(journal.entries)}
+            self.may_fail = visit.contains(journal.entries, ir.Assert)
+            self.stops = self.may_fail and journal.stops
         bounds = f"{function.threads}, {function.min_blocks}" if function.min_blocks else function.threads
         cluster = f"__cluster_dims__({function.cluster}, 1, 1) " if function.cluster > 1 else ""
         head = f'extern "C" __global__ void {cluster}__launch_bounds__({bounds}) {function.name}'
@@ -133,17 +143,27 @@ class _Printer:
                     self.braced("} else", stmt.otherwise)
             case ir.For():
                 self.loop(stmt)
+            case ir.Loop() if self.may_fail:  # it may be waiting for a thread that has failed
+                stop = "stop_thread" if self.stops else "stop_launch"
+                self.write("while (true) {")
+                self.write(f"  if (pt::has_failed({self.journal})) pt::{stop}();")
+                with self.nested():
+                    self.block(stmt.body)
+                self.write("}")
             case ir.Loop():
                 self.braced("while (true)", stmt.body)
             case ir.Break() | ir.Continue():
                 self.write(f"{type(stmt).__name__.lower()};")
+            case ir.Barrier() if self.stops:
+                self.write(
+                    f"if (pt::sync_misses<{self.threads}>() && pt::has_failed({self.journal})) pt::stop_thread();"
+                )
             case ir.Barrier():
                 self.write("pt::sync_team<{}, {}>();".format(*stmt.team) if stmt.team else "pt::sync();")
             case ir.Print():
                 self.print(stmt)
             case ir.Assert():
-                where = f" ({stmt.loc.file}, line {stmt.loc.line})" if stmt.loc else ""
-                self.write(f"if (!({self.text(stmt.condition)})) pt::fail({string(stmt.message + where)});")
+                self.check(stmt)
             case _:
                 raise InternalError(f"{type(stmt).__name__} is not thread IR", stmt.loc)
 
@@ -193,11 +213,26 @@ class _Printer:
             elif part.dtype is dtypes.bool_:
                 pieces.append(("%s", [f'({self.text(part)}) ? "True" : "False"']))
             else:
-                wide, code = {"float": (dtypes.float64, "%g"), "uint": (dtypes.uint64, "%llu")}.get(
-                    part.dtype.kind, (dtypes.int64, "%lld")
-                )
-                pieces.append((code, [self.text(ir.cast(part, wide))]))
+                pieces.append((_WIDE.get(part.dtype.kind, _SIGNED)[1], [self.wide(part)]))
         pieces.append(("\n", []))
+        self.write(f"if ({self.journal}) {self.record('print', stmt, visit.operands(stmt))} else {{")
         for start in range(0, len(pieces), _MAX_PRINTED):
             codes, values = zip(*pieces[start : start + _MAX_PRINTED], strict=True)
-            self.write(f"pt::print({', '.join([string(''.join(codes)), *(v for group in values for v in group)])});")
+            self.write(f"  pt::print({', '.join([string(''.join(codes)), *(v for group in values for v in group)])});")
+        self.write("}")
+
+    def check(self, stmt: ir.Assert) -> None:
+        where = f" ({stmt.loc.file}, line {stmt.loc.line})" if stmt.loc else ""
+        self.write(f"if (!({self.text(stmt.condition)})) {{")
+        self.write(f"  if (!{self.journal}) pt::fail({string(stmt.failure + where)});")
+        self.write(f"  {self.record('failure', stmt, stmt.place)}")
+        if self.stops:
+            self.write("  pt::stop_thread();")
+        self.write("}")
+
+    def wide(self, value: Expr) -> str:
+        dtype = _WIDE.get(value.dtype.kind, _SIGNED)[0]
+        return self.text(ir.cast(value, dtype))
+
+    def record(self, kind: str, stmt: Stmt, values: Sequence[Expr]) -> str:
+        return f"pt::record_{kind}({', '.join([self.journal, str(self.entries[stmt]), *map(self.wide, values)])});"

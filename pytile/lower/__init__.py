@@ -30,6 +30,7 @@ from pytile.lower.matrices import store_matrices
 from pytile.lower.mma import expand_mmas
 from pytile.lower.pipeline import pipeline_loops
 from pytile.lower.place import OutOfSharedMemory, place_buffers
+from pytile.lower.placements import Placement, placements
 from pytile.lower.reduce import finish_reductions
 from pytile.lower.registers import share_registers
 from pytile.lower.repair import repair_conflicts
@@ -84,6 +85,7 @@ PASSES: tuple[Pass, ...] = (
 class Lowered(NamedTuple):
     program: ir.Program
     remarks: tuple[ir.Remark, ...]
+    placements: tuple[tuple[Placement, ...], ...]  # for each launch
 
 
 def lower(program: ir.Program, target: Target, variant: Variant, options: Options) -> Lowered:
@@ -98,6 +100,7 @@ def lower(program: ir.Program, target: Target, variant: Variant, options: Option
     host_names = [var for var in (*program.params, *program.sizes) if isinstance(var, Var)]
     remarks: list[ir.Remark] = []
     launches: list[ir.Launch] = []
+    placed: list[tuple[Placement, ...]] = []
 
     def lower_kernel(kernel: ir.Kernel) -> ir.Launch:
         threads = asked = math.prod(kernel.threads)
@@ -130,6 +133,7 @@ def lower(program: ir.Program, target: Target, variant: Variant, options: Option
                 continue
             launch = make_launch(body, _function_name(kernel.name, len(launches)), program, ctx)
             remarks.extend(dict.fromkeys(ctx.remarks))
+            placed.append(placements(body, ctx))
             return launch
 
     def on_host(stmt: Stmt) -> Iterable[Stmt] | None:
@@ -143,7 +147,7 @@ def lower(program: ir.Program, target: Target, variant: Variant, options: Option
         return (*snapshots, launches[-1])
 
     body = visit.rewrite(program.body, on_host)
-    return Lowered(replace(program, body=body), tuple(remarks))
+    return Lowered(replace(program, body=body), tuple(remarks), tuple(placed))
 
 
 def _needs_whole_warps(stmt: Stmt) -> bool:

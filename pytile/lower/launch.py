@@ -17,6 +17,7 @@ from pytile.ir import Body, Buffer, Expr, Var
 from pytile.lower.context import Context
 from pytile.lower.grid import lay_out_grid
 from pytile.lower.integers import choose_operators
+from pytile.lower.journal import locate_assertions, make_journal
 from pytile.target import MAX_HOISTED, MAX_PARAMETER_BYTES, TENSOR_MAP_BYTES
 
 
@@ -39,6 +40,7 @@ def snapshot_host_scalars(kernel: ir.Kernel) -> tuple[Body, ir.Kernel]:
 def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.Launch:
     blocks = Var("block_x"), Var("block_y"), Var("block_z")
     grid, indices = lay_out_grid(blocks, body, ctx)
+    body = locate_assertions(body, ctx)
     used = visit.variables(*(expr for stmt in visit.walk(body) for expr in visit.operands(stmt)))
     prologue: Body = tuple(
         ir.Let(var, ir.cast(i, var.dtype)) for var, i in zip(ctx.kernel.blocks, indices, strict=False) if var in used
@@ -75,9 +77,20 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
     rank: dict[object, int] = {param: n for n, param in enumerate(dict.fromkeys((*program.params, *program.tensors)))}
     arguments.sort(key=lambda argument: rank.get(argument.value, len(rank)))
     arguments.sort(key=lambda argument: not isinstance(argument[0], ir.TensorMap))  # or each would need padding
+    if journal := make_journal(body, ctx):
+        arguments.append(ir.Argument(journal.var, ir.const(0, journal.var.dtype)))
     _check_size(arguments, ctx)
     function = ir.Function(
-        name, ctx.threads, ctx.thread, blocks, ctx.shared_bytes, body, restrict, ctx.min_blocks, ctx.kernel.cluster
+        name,
+        ctx.threads,
+        ctx.thread,
+        blocks,
+        ctx.shared_bytes,
+        body,
+        restrict,
+        ctx.min_blocks,
+        ctx.kernel.cluster,
+        journal,
     )
     return ir.Launch(function, grid, tuple(arguments), loc=ctx.kernel.loc)
 

@@ -18,7 +18,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
@@ -63,6 +63,11 @@ def functions(program: ir.Program) -> list[ir.Function]:
 def grid_of(config: ctypes.c_void_p) -> tuple[int, int, int]:
     """The grid in a packed launch configuration."""
     return struct.unpack("<3I", ctypes.string_at(config, 12))
+
+
+def stream_of(config: ctypes.c_void_p) -> int:
+    """The stream in a packed launch configuration."""
+    return struct.unpack(_CONFIG, ctypes.string_at(config, struct.calcsize(_CONFIG)))[-1]
 
 
 def planner(program: ir.Program, wide: bool) -> Callable[[dict[Var, Any]], tuple[tuple[int, ...], ...]]:
@@ -358,13 +363,17 @@ def _refuse_clusters(stmt: ir.Launch, blocks: int) -> NoReturn:
 
 
 def _fail(stmt: ir.Assert) -> NoReturn:
-    raise KernelFault(f"assertion failed: {stmt.message}" if stmt.message else "assertion failed", stmt.loc)
+    raise KernelFault(stmt.failure, stmt.loc)
 
 
 def _print(stmt: ir.Print, *values: Any) -> None:
+    print(printed(stmt, values))
+
+
+def printed(stmt: ir.Print, values: Iterable[Any]) -> str:
+    """The line that a statement prints, given the values of its expressions."""
     rest = iter(values)
-    texts = [
-        part if isinstance(part, str) else f"{float(next(rest)):g}" if part.dtype.is_float else str(int(next(rest)))
+    return "".join(
+        part if isinstance(part, str) else format(python_value(next(rest), part.dtype), "g" * part.dtype.is_float)
         for part in stmt.parts
-    ]
-    print("".join(texts))
+    )

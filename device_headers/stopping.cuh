@@ -1,0 +1,21 @@
+// The hardware's part in printing, and in ending a launch that has failed an assertion. Its CPU twin is in host/.
+#pragma once
+#include <primitives.cuh>
+
+namespace pt {
+
+// The old value of a counter.
+PT_DEVICE u64 take(u64* counter, u64 count) { return atomicAdd(counter, count); }
+
+PT_DEVICE void publish_to_host() { __threadfence_system(); }
+
+// End this thread alone. Barriers and shuffles do not wait for it, and the context lives on.
+PT_DEVICE void stop_thread() { asm volatile("cp.async.wait_all; exit;" ::: "memory"); }
+
+// End the launch, and with it the context.
+PT_DEVICE void stop_launch() { __trap(); }
+
+// The block's barrier. It tells whether some of its threads have ended.
+template <int Threads> PT_DEVICE bool sync_misses() { return __syncthreads_count(1) != Threads; }
+
+}  // namespace pt
