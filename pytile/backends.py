@@ -11,7 +11,7 @@ from pytile import ir
 from pytile.conversions import python_value
 from pytile.cpu import emulator, interpreter
 from pytile.errors import BackendError
-from pytile.runtime import driver, environment, hostcode, staging
+from pytile.runtime import driver, environment, hostcode, staging, streams
 from pytile.runtime.binding import Call, Signature
 from pytile.runtime.driver import Device
 from pytile.specialisation import Specialisation
@@ -94,5 +94,5 @@ def run_on_gpu(signature: Signature, call: Call, code: Specialisation, device: D
             code.run(call.scalars, addresses, 0, launcher)
     else:
         addresses = {buffer: array.address for buffer, array in call.arrays.items()}
-        with device.current():
-            code.run(call.scalars, addresses, call.library.stream(call.device), launcher)
+        with device.current(), streams.joined(call, device) as stream:
+            code.run(call.scalars, addresses, stream, launcher)

@@ -17,6 +17,7 @@ from pytile.runtime import driver
 from pytile.specialisation import Specialisation
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, INVALID_CLUSTER_SIZE = 1, 201, 400, 912
+CAPTURE_UNSUPPORTED, RELAXED = 900, 2
 MULTIPROCESSORS = 6
 _CONTEXT_BASE = 0x7F00_0000_1000  # handles need all 64 bits
 
@@ -32,7 +33,7 @@ class Launch(NamedTuple):
 
 
 class _Thread(threading.local):
-    stream = 0
+    stream = capture_mode = 0
 
     def __init__(self):
         self.contexts = [None]
@@ -52,6 +53,8 @@ class FakeGpu:
         self.launches, self.modules, self.functions, self.memory = [], [], [], {}
         self.tensor_maps = []  # the arguments of each encoding
         self.thread = _Thread()
+        self.log = []  # ("launch", stream), ("wait", stream, the stream waited for) and ("synchronize", stream)
+        self.owners, self.events, self.capturing = {}, [], set()
         self._monkeypatch, self._code, self._storages = monkeypatch, {}, {}
         binary = Specialisation.binary
 
@@ -93,6 +96,13 @@ class FakeGpu:
             self._monkeypatch.setattr(torch, name, placing(getattr(torch, name)))
         self._monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: self.thread.stream, raising=False)
 
+    def allocate(self, nbytes, device=0):
+        """Bytes that count as the memory of a device."""
+        block = np.full(nbytes + 256, 0xCD, np.uint8)
+        block = block[-block.ctypes.data % 256 :][:nbytes]
+        self.memory[block.ctypes.data], self.owners[block.ctypes.data] = block, device
+        return block
+
     # The driver's functions.
 
     def cuInit(self, flags):
@@ -133,6 +143,8 @@ class FakeGpu:
     def cuModuleLoadData(self, module, cubin):
         if self.current is None:
             return INVALID_CONTEXT
+        if self.capturing and self.thread.capture_mode != RELAXED:
+            return CAPTURE_UNSUPPORTED
         self.modules.append((self._code[cubin], self.current))
         return _give(module, len(self.modules))
 
@@ -150,10 +162,16 @@ class FakeGpu:
     def cuMemAlloc_v2(self, address, nbytes):
         if self.current is None or not nbytes.value:
             return INVALID_VALUE
-        block = np.full(nbytes.value + 256, 0xCD, np.uint8)
-        block = block[-block.ctypes.data % 256 :][: nbytes.value]
-        self.memory[block.ctypes.data] = block
-        return _give(address, block.ctypes.data)
+        return _give(address, self.allocate(nbytes.value, self.current).ctypes.data)
+
+    def cuPointerGetAttribute(self, ordinal, attribute, address):
+        assert attribute == 9
+        starts = [start for start, block in list(self.memory.items()) if 0 <= address.value - start < block.size]
+        return _give(ordinal, self.owners[starts[0]]) if starts else INVALID_VALUE
+
+    def cuMemsetD8Async(self, address, byte, nbytes, stream):
+        ctypes.memset(address.value, byte, nbytes.value)
+        return 0
 
     def cuMemFree_v2(self, address):
         del self.memory[address.value]
@@ -171,7 +189,31 @@ class FakeGpu:
         return 0
 
     def cuStreamSynchronize(self, stream):
+        self.log.append(("synchronize", stream.value or 0))
         return self.sync_status
+
+    def cuEventCreate(self, event, flags):
+        self.events.append(None)
+        return _give(event, len(self.events))
+
+    def cuEventRecord(self, event, stream):
+        self.events[event.value - 1] = stream.value or 0
+        return 0
+
+    def cuStreamWaitEvent(self, stream, event, flags):
+        self.log.append(("wait", stream.value or 0, self.events[event.value - 1]))
+        return 0
+
+    def cuEventDestroy_v2(self, event):
+        self.events[event.value - 1] = "destroyed"
+        return 0
+
+    def cuStreamIsCapturing(self, stream, status):
+        return _give(status, (stream.value or 0) in self.capturing)
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        self.thread.capture_mode, mode._obj.value = mode._obj.value, self.thread.capture_mode
+        return 0
 
     def cuTensorMapEncodeTiled(self, result, dtype, rank, address, dims, strides, box, steps, *modes):
         (interleave, swizzle, _, fill), itemsize = modes, {0: 1, 1: 2, 2: 4, 4: 8}[dtype]
@@ -204,6 +246,7 @@ class FakeGpu:
         if launch.grid[0] % function.cluster:
             return INVALID_CLUSTER_SIZE
         self.launches.append(launch)
+        self.log.append(("launch", stream))
         if self.execute:
             blocks = [(start, block.size) for start, block in self.memory.items()]
             blocks += [(start, storage.nbytes()) for start, (_, storage) in self._storages.items() if start]

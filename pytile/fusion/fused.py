@@ -107,7 +107,7 @@ class Fusion:
         if known is None and any(isinstance(value, graph.FusedArray) for value in values):  # inside another fusion
             return self._function(*args, **kwargs)
         kernel, positions, reads = known if known and known[2].untouched() else self._compile(key, args, kwargs, None)
-        if not kwargs and all(map(arrays.TORCH.owns, args)):  # the kernel's entries then check all that the key holds
+        if not kwargs and all(map(arrays.library_of, args)):  # the kernel's entries then check all that the key holds
             self._latest = len(args), kernel._entries, reads
         return kernel(*[values[at] for at in positions])
 
@@ -157,7 +157,7 @@ class Fusion:
         positions = [at for at, value in enumerate(values) if _is_run_time(value)]
         given = {at: arrays.describe(values[at], names[at]) for at in positions if arrays.library_of(values[at])}
         if not given:
-            raise ArgumentError(f"{self._name} needs a NumPy array or a torch tensor among its arguments")
+            raise ArgumentError(f"{self._name} needs a NumPy array, or one of another library, among its arguments")
         parameters: list[Parameter] = []
         for at in positions:
             parameter = _array(names[at], given[at]) if at in given else _scalar(names[at], values[at])
@@ -231,6 +231,12 @@ def _key(value: Any) -> Hashable:
         return value.dtype, value.shape, value.strides, value.ctypes.data % VECTOR_BYTES > 0
     if isinstance(value, graph.FusedArray):
         return graph.FusedArray
+    if arrays.library_of(value):
+        try:
+            array = arrays.describe(value, "")
+        except ArgumentError:  # which will be raised again, with the parameter's name
+            return None
+        return array.dtype, array.shape, array.strides, array.address % VECTOR_BYTES > 0, array.device
     if _is_run_time(value):
         return value.dtype
     if isinstance(value, (tuple, list)) and any(map(arrays.library_of, value)):

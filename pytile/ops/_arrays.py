@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
+from functools import cache
 from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile import backends
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
+from pytile.jit import compile
 from pytile.runtime import arrays
-from pytile.runtime.arrays import Array
+from pytile.runtime.library import Array, dense_strides
 from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS
 
 REMEMBERED_SHAPES = 1024  # whose kernels a call finds without planning again
@@ -20,11 +23,33 @@ REMEMBERED_SHAPES = 1024  # whose kernels a call finds without planning again
 def dense(value: object, name: str) -> Array:
     """An argument, or a contiguous copy of it."""
     array = arrays.describe(value, name)
-    if array.strides == tuple(math.prod(array.shape[axis + 1 :]) for axis in range(len(array.shape))):
+    if array.strides == dense_strides(array.shape):
         return array
     copy = empty_like(array)
-    array.library.copy(copy.value, value)
+    if array.library.has_views or array.device is None:
+        array.library.copy(copy.argument(), array.argument())
+    else:
+        _gather_kernel(array.dtype, len(array.shape))(array, copy.argument((array.size,)))
     return copy
+
+
+@cache
+def _gather_kernel(dtype: DType, rank: int) -> Any:
+    """A contiguous copy, for a library that has no way to make one."""
+    shape, strides = ([T.dynamic(f"{name}{axis}") for axis in range(rank)] for name in ("extent", "stride"))
+    size = T.dynamic("size")
+    view, flat = T.StridedTensor(shape, strides, dtype), T.Tensor((size,), dtype)
+
+    def point(position: Any) -> tuple[Any, ...]:
+        return tuple(position // math.prod(shape[axis + 1 :]) % shape[axis] for axis in range(rank))
+
+    @T.prim_func
+    def gather(x: view, y: flat) -> None:
+        with T.Kernel(T.ceildiv(size, 1024), threads=256) as block:
+            for i in T.Parallel(1024):
+                y[block * 1024 + i] = x[point(block * 1024 + i)]
+
+    return compile(gather)
 
 
 def empty_like(array: Array, shape: tuple[int, ...] | None = None, dtype: DType | None = None) -> Array:
@@ -55,6 +80,21 @@ def require_flag(value: object, name: str) -> bool:
     return bool(value)
 
 
+def require_number(value: object, name: str) -> float:
+    if not isinstance(value, numbers.Real):
+        raise ArgumentError(f"`{name}` must be a number, not {value!r}")
+    return float(value)
+
+
+def axis_of(rank: int, dim: Any) -> int:
+    """The axis that `dim` names. An array with no axes counts as having one."""
+    rank = max(rank, 1)
+    try:
+        return range(rank)[operator.index(dim)]
+    except (IndexError, TypeError):
+        raise ArgumentError(f"`dim` must be an integer from {-rank} to {rank - 1}, not {dim!r}") from None
+
+
 class Lines(NamedTuple):
     """An array around one of its axes: `outer * inner` lines of `length` elements, `inner` apart."""
 
@@ -64,13 +104,7 @@ class Lines(NamedTuple):
 
     @staticmethod
     def along(array: Array, dim: Any) -> Lines:
-        shape = array.shape or (1,)
-        try:
-            axis = range(len(shape))[operator.index(dim)]
-        except (IndexError, TypeError):
-            raise ArgumentError(
-                f"`dim` must be an integer from {-len(shape)} to {len(shape) - 1}, not {dim!r}"
-            ) from None
+        shape, axis = array.shape or (1,), axis_of(len(array.shape), dim)
         return Lines(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
 
     def kind(self, most_fixed: int) -> Lines:

@@ -12,6 +12,7 @@ from pytile.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.jit import compile
 from pytile.ops import _attention_hopper as hopper
+from pytile.ops import _torch
 from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
 
 _DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
@@ -32,6 +33,12 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
     `k` and `v` may have another sequence length than `q`, and fewer heads: each then serves a group
     of neighbouring query heads. With `causal`, query i sees keys 0 to i. With no keys the result is 0.
     """
+    if _torch.must_see(q, k, v):
+        return _torch.operators().attention(q, k, v, causal)
+    return run_attention(q, k, v, causal)
+
+
+def run_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
     arrays = {name: dense(value, name) for name, value in (("q", q), ("k", k), ("v", v))}
     for name, array in arrays.items():
         if len(array.shape) != 4:
@@ -45,7 +52,7 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
     if values.shape != keys.shape:
         raise ArgumentError(f"`v` must have the shape of `k`, {keys.shape}, not {values.shape}")
     out, causal = empty_like(queries), require_flag(causal, "causal")
-    flat = [array.value.reshape(batch * array.shape[1], *array.shape[2:]) for array in (queries, keys, values, out)]
+    flat = [array.argument((batch * array.shape[1], *array.shape[2:])) for array in (queries, keys, values, out)]
     suits_wgmma = out.dtype.bytes == 2 and size <= hopper.MAX_SIZE
     if suits_wgmma and (multiprocessors := hopper_multiprocessors(queries, keys, values, out)):
         run = hopper.attention_kernel(out.dtype, size, heads // key_heads, causal)

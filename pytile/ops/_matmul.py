@@ -11,12 +11,13 @@ from pytile.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.jit import compile
 from pytile.ops import _matmul_hopper as hopper
+from pytile.ops import _torch
 from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
 from pytile.runtime import arrays
 from pytile.runtime.arrays import Array
 
 _ENOUGH_BLOCKS = 128  # about one for each multiprocessor of a large GPU
-_RESULTS = {
+RESULTS = {
     **{dtype: dtype for dtype in (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)},
     **dict.fromkeys((dtypes.int8, dtypes.uint8, dtypes.int32), dtypes.int32),
     **dict.fromkeys((dtypes.float8_e4m3fn, dtypes.float8_e5m2), dtypes.float32),
@@ -37,21 +38,28 @@ def matmul(a: Any, b: Any, *, tf32: bool = False) -> Any:
     Sums are carried in float32 or wider. 8-bit integers give int32, and 8-bit floats float32.
     float32 is multiplied exactly, unless `tf32` lets tensor cores take only its first 10 mantissa bits.
     """
+    if _torch.must_see(a, b):
+        return _torch.operators().matmul(a, b, tf32)
+    return run_matmul(a, b, tf32)
+
+
+def run_matmul(a: Any, b: Any, tf32: bool) -> Any:
     (left, turn_a), (right, turn_b) = _matrix(a, "a"), _matrix(b, "b")
     (m, k), (depth, n) = left.shape[:: -1 if turn_a else 1], right.shape[:: -1 if turn_b else 1]
-    if left.dtype not in _RESULTS:
-        raise ArgumentError(f"`a` has dtype {left.dtype}; matmul takes {', '.join(_RESULTS)}")
+    if left.dtype not in RESULTS:
+        raise ArgumentError(f"`a` has dtype {left.dtype}; matmul takes {', '.join(RESULTS)}")
     if right.dtype is not left.dtype or depth != k:
         raise ArgumentError(f"`b` must be {left.dtype} with {k} rows, to match `a`, not {right.dtype} with {depth}")
     held = dtypes.tfloat32 if require_flag(tf32, "tf32") and left.dtype is dtypes.float32 else left.dtype
-    c = empty_like(left, (m, n), _RESULTS[left.dtype])
+    c = empty_like(left, (m, n), RESULTS[left.dtype])
+    operands = left.argument(), right.argument(), c.argument()
     # wgmma reads only 16-bit operands across K.
     suits_wgmma = held.bytes == 2 or ((held.bytes == 1 or held is dtypes.tfloat32) and turn_b and not turn_a)
     if suits_wgmma and (multiprocessors := hopper_multiprocessors(left, right, c)):
         plan = hopper.choose_plan(m, n, k, c.dtype, multiprocessors)
-        hopper.matmul_kernel(held, c.dtype, turn_a, turn_b, plan)(left.value, right.value, c.value)
+        hopper.matmul_kernel(held, c.dtype, turn_a, turn_b, plan)(*operands)
     elif c.size:
-        matmul_kernel(held, c.dtype, turn_a, turn_b, choose_plan(m, n, held))(left.value, right.value, c.value)
+        matmul_kernel(held, c.dtype, turn_a, turn_b, choose_plan(m, n, held))(*operands)
     return c.value
 
 
@@ -60,8 +68,10 @@ def _matrix(value: Any, name: str) -> tuple[Array, bool]:
     array = arrays.describe(value, name)
     if len(array.shape) != 2:
         raise ArgumentError(f"`{name}` must have two axes, not {len(array.shape)}")
-    turned = array.strides == (1, array.shape[0]) and 1 not in array.shape
-    return dense(value.T if turned else value, name), turned
+    if array.strides != (1, array.shape[0]) or 1 in array.shape:
+        return dense(array, name), False
+    turned = value.T if array.library.has_views else value
+    return array._replace(value=turned, shape=array.shape[::-1], strides=array.strides[::-1]), True
 
 
 def choose_plan(m: int, n: int, dtype: DType) -> Plan:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -11,7 +10,8 @@ from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.jit import compile
-from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_float, rounded_up
+from pytile.ops import _torch
+from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_float, require_number, rounded_up
 
 _STRIP = 32  # columns of a tile, when the axis is not the last
 _PER_THREAD = 32  # elements
@@ -26,39 +26,50 @@ class Plan(NamedTuple):
 
 def softmax(x: Any, dim: int = -1) -> Any:
     """exp(x) / sum(exp(x)) along `dim`, computed stably, in float32 or wider."""
+    if _torch.must_see(x):
+        return _torch.operators().softmax(x, dim)
+    return run_softmax(x, dim)
+
+
+def run_softmax(x: Any, dim: int) -> Any:
     array = dense(x, "x")
     require_float(array, "x")
     lines, y = Lines.along(array, dim), empty_like(array)
     if array.size:
-        run = _kernel_for(softmax_kernel, lines, array.dtype)
-        run(array.value.reshape(lines), y.value.reshape(lines))
+        run = kernel_for(softmax_kernel, lines, array.dtype)
+        run(array.argument(lines), y.argument(lines))
     return y.value
 
 
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
     """x / sqrt(mean(x * x) + eps) * weight along the last axis, computed in float32 or wider."""
+    if _torch.must_see(x, weight):
+        return _torch.operators().rms_norm(x, weight, eps)
+    return run_rms_norm(x, weight, eps)
+
+
+def run_rms_norm(x: Any, weight: Any, eps: float) -> Any:
     array = dense(x, "x")
     require_float(array, "x")
     lines, scale = Lines.along(array, -1), None if weight is None else dense(weight, "weight")
     if scale and scale.shape != (lines.length,):
         raise ArgumentError(f"`weight` must have shape {(lines.length,)}, like the last axis of `x`, not {scale.shape}")
-    if not isinstance(eps, numbers.Real):
-        raise ArgumentError(f"`eps` must be a number, not {eps!r}")
-    y = empty_like(array)
+    eps, y = require_number(eps, "eps"), empty_like(array)
     if array.size:
-        run = _kernel_for(rms_norm_kernel, lines, array.dtype, scale and scale.dtype)
-        run(array.value.reshape(lines), scale and scale.value, y.value.reshape(lines), float(eps))
+        run = kernel_for(rms_norm_kernel, lines, array.dtype, scale and scale.dtype)
+        run(array.argument(lines), scale and scale.argument(), y.argument(lines), eps)
     return y.value
 
 
 @lru_cache(REMEMBERED_SHAPES)
-def _kernel_for(factory: Any, lines: Lines, dtype: DType, *more: object) -> Any:
-    return factory(dtype, *more, lines.kind(_STRIP), _plan(lines, dtype))
+def kernel_for(factory: Any, lines: Lines, dtype: DType, *more: object, tiles: int = 1) -> Any:
+    """The kernel that `factory` makes for these lines, if it holds that many `tiles` in registers."""
+    return factory(dtype, *more, lines.kind(_STRIP), _plan(lines, dtype, tiles))
 
 
-def _plan(lines: Lines, dtype: DType) -> Plan:
+def _plan(lines: Lines, dtype: DType, tiles: int = 1) -> Plan:
     inner, length = min(lines.inner, _STRIP), rounded_up(lines.length)
-    words = dtypes.accumulator(dtype).bytes // 4
+    words = dtypes.accumulator(dtype).bytes // 4 * tiles
     if length * inner * words > _MOST_HELD:
         return Plan(Lines(1, _STRETCH // (inner * words) // 8 * 8, inner), False, 256)
     outer = 1 if lines.outer == 1 else 1 << max(1, _GATHERED // (length * inner * words)).bit_length() - 1
@@ -66,7 +77,7 @@ def _plan(lines: Lines, dtype: DType) -> Plan:
     return Plan(Lines(outer, length, inner), True, 32 * warps)
 
 
-class _Walk:
+class Walk:
     """How a block meets its lines: the grid, and the tiles along a line."""
 
     def __init__(self, kind: Lines, plan: Plan) -> None:
@@ -85,7 +96,7 @@ def softmax_kernel(dtype: DType, kind: Lines, plan: Plan) -> Any:
 
     @T.prim_func
     def softmax(x: tensor, y: tensor) -> None:
-        walk = _Walk(kind, plan)
+        walk = Walk(kind, plan)
         with T.Kernel(walk.blocks, threads=plan.threads) as block:
             tile = T.alloc_fragment(plan.tile, wide)
             peak, shift, total = (T.alloc_fragment(kept, wide) for _ in range(3))
@@ -124,7 +135,7 @@ def rms_norm_kernel(dtype: DType, weight_dtype: DType | None, kind: Lines, plan:
 
     @T.prim_func
     def rms_norm(x: tensor, weight: weights, y: tensor, eps: wide) -> None:
-        walk = _Walk(kind, plan)
+        walk = Walk(kind, plan)
         with T.Kernel(walk.blocks, threads=plan.threads) as block:
             tile, squares = T.alloc_fragment(shape, wide), T.alloc_fragment(shape, wide)
             factor = T.alloc_fragment(shape[:1], wide)

@@ -18,6 +18,7 @@ from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.jit import compile
+from pytile.ops import _torch
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_flag, rounded_up
 
 # A link of a chain is 64-bit words, each holding a state above 32 bits of the value, so it needs no fence.
@@ -41,22 +42,26 @@ def cumsum(x: Any, dim: int, reverse: bool = False, *, deterministic: bool = Fal
 
     Long lines of floats are summed in an order that depends on timing, unless `deterministic`.
     """
-    return _scan("sum", x, dim, reverse, deterministic)
+    if _torch.must_see(x):
+        return _torch.operators().scan("sum", x, dim, reverse, deterministic)
+    return run_scan("sum", x, dim, reverse, deterministic)
 
 
 def cummax(x: Any, dim: int, reverse: bool = False, *, deterministic: bool = False) -> Any:
     """The running maximum along `dim`, from the far end if `reverse`. NaN spreads. Every run gives the same values."""
-    return _scan("max", x, dim, reverse, deterministic)
+    if _torch.must_see(x):
+        return _torch.operators().scan("max", x, dim, reverse, deterministic)
+    return run_scan("max", x, dim, reverse, deterministic)
 
 
-def _scan(op: str, value: Any, dim: int, reverse: bool, deterministic: bool) -> Any:
+def run_scan(op: str, value: Any, dim: int, reverse: bool, deterministic: bool) -> Any:
     x = dense(value, "x")
     lines, flags = Lines.along(x, dim), (require_flag(reverse, "reverse"), require_flag(deterministic, "deterministic"))
     if x.dtype is dtypes.bool_ and op == "sum":
         raise ArgumentError("`x` holds bools, whose sums do not fit; convert it to an integer type")
     y = empty_like(x)
     if x.size:
-        _kernel_for(op, x.dtype, lines, *flags)(x.value.reshape(lines), y.value.reshape(lines))
+        _kernel_for(op, x.dtype, lines, *flags)(x.argument(lines), y.argument(lines))
     return y.value
 
 

@@ -1,91 +1,24 @@
-"""Array libraries behind one description. To support another library, add it to `_LIBRARIES`."""
+"""Array libraries behind one description: NumPy, torch, and the list of all. To add one, put it in `_LIBRARIES`."""
 
 from __future__ import annotations
 
 import functools
-import math
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 
-from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
+from pytile.runtime import autograd, foreign
+from pytile.runtime.library import Array, Library, dtype_of, element_strides, host_bytes, tidy_array
 from pytile.target import VECTOR_BYTES
 
 
-class Array(NamedTuple):
-    """An array as kernels see it. `strides` count elements; `device` is a GPU's number, or None for the host."""
-
-    value: Any
-    library: Library
-    dtype: DType
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    address: int
-    device: int | None = None
-    writable: bool = True
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def bounds(self) -> tuple[int, int]:
-        """The address of its first byte, and the one after its last."""
-        if not self.size:
-            return self.address, self.address
-        reaches = [(extent - 1) * stride * self.dtype.bytes for extent, stride in zip(self.shape, self.strides)]
-        below, above = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-        return self.address + below, self.address + above + self.dtype.bytes
-
-    def as_numpy(self) -> np.ndarray[Any, Any]:
-        """A NumPy view of a host array."""
-        if not self.size:
-            return np.empty(self.shape, self.dtype.numpy)
-        interface = {
-            "version": 3,
-            "data": (self.address, not self.writable),
-            "typestr": np.dtype(f"u{self.dtype.bytes}").str,  # the interface has no name for bfloat16
-            "shape": self.shape,
-            "strides": tuple(stride * self.dtype.bytes for stride in self.strides),
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.value)).view(self.dtype.numpy)
-
-
-class Library(ABC):
-    """What pytile needs of an array library."""
-
-    @abstractmethod
-    def owns(self, value: object) -> bool:
-        """Whether this is one of its arrays. The library itself is never imported to find out."""
-
-    @abstractmethod
-    def fingerprint(self, value: Any) -> Hashable:
-        """A cheap value that differs whenever the dtype, shape or strides do."""
-
-    @abstractmethod
-    def describe(self, value: Any, name: str) -> Array:
-        """Describe the argument for parameter `name`, or raise ArgumentError."""
-
-    @abstractmethod
-    def allocate(self, shape: tuple[int, ...], dtype: DType, device: int | None, zeroed: bool = False) -> Array:
-        """A dense array, aligned for vector accesses."""
-
-    @abstractmethod
-    def copy(self, destination: Any, source: Any) -> None:
-        """Copy between two of its arrays, wherever they are."""
-
-    def stream(self, device: int) -> int:
-        """The handle of the stream on which the library would now work."""
-        return 0
-
-
 class NumPy(Library):
+    has_views = True
+
     def owns(self, value: object) -> bool:
         return isinstance(value, np.ndarray)
 
@@ -93,13 +26,11 @@ class NumPy(Library):
         return value.dtype, value.shape, value.strides
 
     def describe(self, value: Any, name: str) -> Array:
-        dtype = _dtype(value.dtype, name)
+        dtype = dtype_of(value.dtype, name)
         if isinstance(value, np.ma.MaskedArray):
             raise ArgumentError(f"`{name}` is a masked array, and a kernel would ignore the mask; pass its filled()")
-        if value.size and any(extent > 1 and step % dtype.bytes for extent, step in zip(value.shape, value.strides)):
-            raise ArgumentError(f"the strides of `{name}` are not whole elements; pass a copy")
-        strides = [step // dtype.bytes for step in value.strides]
-        return _array(value, self, dtype, value.shape, strides, value.ctypes.data, None, value.flags.writeable)
+        strides = element_strides(value.shape, value.strides, dtype, name)
+        return tidy_array(value, self, dtype, value.shape, strides, value.ctypes.data, None, value.flags.writeable)
 
     def allocate(self, shape: tuple[int, ...], dtype: DType, device: int | None, zeroed: bool = False) -> Array:
         value = (np.zeros if zeroed else np.empty)(shape, dtype.numpy)
@@ -107,11 +38,12 @@ class NumPy(Library):
             value = host_bytes(value.nbytes).view(dtype.numpy).reshape(shape)
         return self.describe(value, "result")
 
-    def copy(self, destination: Any, source: Any) -> None:
-        destination[...] = source
+    scratch = allocate
 
 
 class Torch(Library):
+    has_views = True
+
     @property
     def module(self) -> Any:
         return sys.modules["torch"]
@@ -126,7 +58,7 @@ class Torch(Library):
             return None
 
     def describe(self, value: Any, name: str) -> Array:
-        dtype = _dtype(value.dtype, name)
+        dtype = dtype_of(value.dtype, name)
         if not (value.is_cuda or value.is_cpu):
             raise ArgumentError(f"`{name}` is on the device {value.device}; kernels take CUDA and CPU tensors")
         if value.is_nested or value.layout is not self.module.strided:
@@ -140,10 +72,12 @@ class Torch(Library):
         if not address and value.numel():
             raise ArgumentError(f"`{name}` is a tensor with no memory of its own, as under torch.compile or vmap")
         device = value.get_device() if value.is_cuda else None
-        return _array(value, self, dtype, value.shape, value.stride(), address, device, True)
+        return tidy_array(value, self, dtype, value.shape, value.stride(), address, device, True)
 
     def allocate(self, shape: tuple[int, ...], dtype: DType, device: int | None, zeroed: bool = False) -> Array:
         return self.describe(self.allocator(dtype, device, zeroed)(shape), "result")
+
+    scratch = allocate
 
     def allocator(self, dtype: DType, device: int | None, zeroed: bool) -> Callable[[tuple[int, ...]], Any]:
         torch = self.module
@@ -152,6 +86,35 @@ class Torch(Library):
 
     def copy(self, destination: Any, source: Any) -> None:
         destination.detach().copy_(source.detach())
+
+    def read(self, array: Array) -> np.ndarray[Any, Any]:
+        dense = self.allocate(array.shape, array.dtype, None)
+        self.copy(dense.value, array.value)
+        return dense.as_numpy()
+
+    def write(self, array: Array, elements: np.ndarray[Any, Any]) -> None:
+        dense = self.allocate(array.shape, array.dtype, None)
+        dense.as_numpy()[...] = elements
+        self.copy(array.value, dense.value)
+
+    def announce_write(self, value: Any) -> None:
+        autograd.version_counter()((value,))
+        if value.requires_grad:
+            autograd.cut_history(value)
+
+    def matcher(self, examples: list[Any]) -> Callable[..., bool] | None:
+        """One C function that is true only of tensors with the examples' kinds, devices, shapes and strides.
+
+        It is torch.compile's own guard, and takes a quarter of the time of asking each tensor. It keeps no tensor.
+        """
+        torch = self.module
+        if not examples or any(type(each) not in (torch.Tensor, torch.nn.Parameter) for each in examples):
+            return None
+        try:
+            check = torch._C._dynamo.guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            return check.check if check.check(*examples) is True else None
+        except (AttributeError, TypeError):
+            return None
 
     def stream(self, device: int) -> int:
         return self.stream_getter()(device)
@@ -163,8 +126,8 @@ class Torch(Library):
         return private or (lambda device: torch.cuda.current_stream(device).cuda_stream)
 
 
-NUMPY, TORCH = NumPy(), Torch()
-_LIBRARIES = (NUMPY, TORCH)
+NUMPY, TORCH, CUPY = NumPy(), Torch(), foreign.CuPy()
+_LIBRARIES = (NUMPY, TORCH, CUPY, foreign.Numba(), foreign.Jax(), foreign.Protocols())
 
 
 def library_of(value: object) -> Library | None:
@@ -177,44 +140,15 @@ def library_of(value: object) -> Library | None:
 
 def describe(value: object, name: str) -> Array:
     """The argument of a tensor parameter."""
+    if type(value) is Array:
+        return value
     library = library_of(value)
     if library is None:
-        raise ArgumentError(f"`{name}` must be a NumPy array or a torch tensor, not {type(value).__name__}")
+        raise ArgumentError(
+            f"`{name}` must be a NumPy array, a torch tensor, or an array with DLPack or the CUDA array interface, "
+            f"not {type(value).__name__}"
+        )
     array = library.describe(value, name)
     if array.address % array.dtype.bytes:
         raise ArgumentError(f"`{name}` is not aligned to its {array.dtype.bytes}-byte elements; pass a copy")
     return array
-
-
-def host_bytes(nbytes: int, like: int = 0) -> np.ndarray[Any, Any]:
-    """Zeroed host memory that is as far from a vector boundary as the address `like`."""
-    block = np.zeros(nbytes + VECTOR_BYTES, np.uint8)
-    start = (like - block.ctypes.data) % VECTOR_BYTES
-    return block[start : start + nbytes]
-
-
-def _dtype(spec: object, name: str) -> DType:
-    dtype = dtypes.lookup(spec)
-    if dtype is None or str(spec).removeprefix("torch.") != dtype:  # ml_dtypes' float8_e4m3 is not CUDA's
-        raise ArgumentError(f"`{name}` has dtype {spec}, which kernels do not support")
-    return dtype
-
-
-def _array(
-    value: Any,
-    library: Library,
-    dtype: DType,
-    shape: Sequence[int],
-    strides: Sequence[int],
-    address: int,
-    device: int | None,
-    writable: bool,
-) -> Array:
-    """Give dense values to the strides that address nothing, so that arrays laid out alike are described alike."""
-    empty = 0 in shape
-    tidy, dense = list(strides), 1
-    for axis in reversed(range(len(shape))):
-        if empty or shape[axis] == 1:
-            tidy[axis] = dense
-        dense = abs(tidy[axis]) * shape[axis]
-    return Array(value, library, dtype, tuple(shape), tuple(tidy), 0 if empty else address, device, writable)

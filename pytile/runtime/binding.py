@@ -45,6 +45,7 @@ class Signature:
         self.inputs = [param for param in program.params if isinstance(param, Buffer)]
         self.touched = {access.buffer.storage for access in visit.accesses(program.body)}
         self.written = visit.written(program.body)
+        self.outputs = [buffer for buffer in self.inputs if buffer in self.written]
         self.allocations = [
             stmt for stmt in program.body if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "global"
         ]
@@ -82,7 +83,7 @@ class Signature:
         self._read_sizes(given, scalars, origins)
         for buffer, array in given.items():
             _check_geometry(buffer, array, scalars, origins)
-        first = next(iter(given.values()), None)
+        first = min(given.values(), key=_precedence, default=None)
         return Call(scalars, given, first.library if first else arrays.NUMPY, first.device if first else None)
 
     def _read_sizes(self, given: dict[Buffer, Array], scalars: dict[Var, Any], origins: dict[Var, str]) -> None:
@@ -131,14 +132,17 @@ class Signature:
                 raise ArgumentError(f"`{buffer.name}` is broadcast (it has a stride of 0), but the kernel writes to it")
 
     def allocate(self, call: Call, shapes: Sequence[tuple[int, ...]]) -> None:
-        """Add the outputs and scratch to the call, given their shapes."""
+        """Add the outputs and scratch to the call, given their shapes. From here on, its arguments count as written."""
         for stmt, shape in zip(self.allocations, shapes, strict=True):
             if any(extent < 0 for extent in shape):
                 raise ArgumentError(f"these arguments give `{stmt.buffer.name}` the shape {shape}", stmt.loc)
             if not self.wide and max((*shape, math.prod(shape))) >= WIDE_ELEMENTS:
                 raise NeedsWide
         for stmt, shape in zip(self.allocations, shapes):
-            call.arrays[stmt.buffer] = call.library.allocate(shape, stmt.buffer.dtype, call.device, stmt.zeroed)
+            allocate = call.library.allocate if stmt.buffer in self.program.results else call.library.scratch
+            call.arrays[stmt.buffer] = allocate(shape, stmt.buffer.dtype, call.device, stmt.zeroed)
+        for buffer in self.outputs:
+            call.arrays[buffer].library.announce_write(call.arrays[buffer].value)
 
     def variant(self, call: Call) -> Variant:
         """What the generated code may take for granted about this call."""
@@ -194,6 +198,11 @@ def to_scalar(value: Any, param: Var) -> Any:
         return scalar(value, dtype)
     wanted = "a number" if dtype.is_float else "an integer" if dtype.is_integer else "a bool"
     raise ArgumentError(f"`{param.name}` has type {dtype} and takes {wanted}, not {type(value).__name__}")
+
+
+def _precedence(array: Array) -> tuple[bool, bool]:
+    """The first array to have a library of its own, or failing that a stream, decides the call's."""
+    return not array.library.has_arrays, array.library.ordering == "none"
 
 
 def _of_declared_type(array: Array, buffer: Buffer) -> Array:

@@ -11,12 +11,12 @@ import functools
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from pytile import ir, target
-from pytile.errors import BackendError, KernelFault
+from pytile.errors import BackendError, Error, KernelFault
 from pytile.runtime import nvrtc, tensormaps
 from pytile.target import Target
 
@@ -24,12 +24,13 @@ _OLDEST_DRIVER = {12: 525, 13: 580}  # for the cubins of each major version of N
 _DEFAULT_SHARED_BYTES = 48 * 1024  # a function must opt in to more
 
 # From cuda.h.
-_NOT_INITIALIZED = 3
+_INVALID_VALUE, _NOT_INITIALIZED = 1, 3
 _WRONG_CONTEXT = (201, 400)  # invalid context, invalid handle
 _FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719)
 _CAPTURE_ERRORS = range(900, 909)
 _MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 _MAX_DYNAMIC_SHARED_BYTES = 8
+_POINTER_DEVICE, _EVENT_WITHOUT_TIMING, _RELAXED_CAPTURE = 9, 2, 2
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # the unsigned integer of each size
 _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NOT_INTERLEAVED, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
@@ -72,7 +73,9 @@ class Driver:
                 f"a kernel has failed on the GPU with {error}, and CUDA is unusable until this process restarts. "
                 "To find the line, run with PYTILE_BACKEND=emulate"
             )
-        hint = "; call the kernel once, on CUDA tensors, before capturing it" if status in _CAPTURE_ERRORS else ""
+        hint = (
+            "; a CUDA graph can capture only calls on torch's or CuPy's GPU arrays" if status in _CAPTURE_ERRORS else ""
+        )
         raise BackendError(f"{action} failed with {error}{hint}")
 
     def device(self, ordinal: int | None = None) -> Device:
@@ -80,6 +83,15 @@ class Driver:
         if ordinal is None:
             ordinal = self.query("cuCtxGetDevice", c_int).value if self.current_context() else 0
         return self._devices.get(ordinal) or self._devices.setdefault(ordinal, Device(self, ordinal))
+
+    def device_of(self, address: int) -> int | None:
+        """The number of the GPU that a pointer belongs to; None if CUDA does not know the pointer."""
+        ordinal = c_int()
+        status = self.library.cuPointerGetAttribute(byref(ordinal), _POINTER_DEVICE, c_uint64(address))
+        if status == _INVALID_VALUE:
+            return None
+        self.check(status, "cuPointerGetAttribute")
+        return ordinal.value
 
     def current_context(self) -> int | None:
         return self.query("cuCtxGetCurrent", c_void_p).value
@@ -142,10 +154,20 @@ class Device:
         """The handles of a cubin's functions, ready to launch."""
         with self._lock:
             if cubin not in self._functions:
-                with self.current():
+                with self.current(), self._outside_capture():
                     module = self.driver.query("cuModuleLoadData", c_void_p, cubin)
                     self._functions[cubin] = tuple(self._function(module, function) for function in functions)
             return self._functions[cubin]
+
+    @contextmanager
+    def _outside_capture(self) -> Iterator[None]:
+        """Allow calls that have no bearing on a graph, which a capture in any thread would otherwise forbid."""
+        mode = c_int(_RELAXED_CAPTURE)
+        self.driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        try:
+            yield
+        finally:
+            self.driver.library.cuThreadExchangeStreamCaptureMode(byref(mode))
 
     def _function(self, module: c_void_p, function: ir.Function) -> c_void_p:
         handle = self.driver.query("cuModuleGetFunction", c_void_p, module, function.name.encode())
@@ -177,11 +199,23 @@ class Device:
 
     @contextmanager
     def memory(self, nbytes: int) -> Iterator[int]:
-        address = self.driver.query("cuMemAlloc_v2", c_uint64, c_size_t(nbytes))
+        address = self.allocate(nbytes)
         try:
-            yield address.value
+            yield address
         finally:
-            self.driver.library.cuMemFree_v2(address)  # its failure would only hide the fault that caused it
+            self.free(address)
+
+    def allocate(self, nbytes: int) -> int:
+        return self.driver.query("cuMemAlloc_v2", c_uint64, c_size_t(nbytes)).value
+
+    def free(self, address: int) -> None:
+        """Free memory once the device has finished with it. This needs no current device, and never fails."""
+        if os.getpid() == self.driver.process:
+            with suppress(Error), self.current(), self._outside_capture():
+                self.driver.call("cuMemFree_v2", c_uint64(address))
+
+    def clear(self, address: int, nbytes: int, stream: int) -> None:
+        self.driver.call("cuMemsetD8Async", c_uint64(address), 0, c_size_t(nbytes), c_void_p(stream))
 
     def upload(self, address: int, host_address: int, nbytes: int) -> None:
         self.driver.call("cuMemcpyHtoD_v2", c_uint64(address), c_void_p(host_address), c_size_t(nbytes))
@@ -189,8 +223,22 @@ class Device:
     def download(self, host_address: int, address: int, nbytes: int) -> None:
         self.driver.call("cuMemcpyDtoH_v2", c_void_p(host_address), c_uint64(address), c_size_t(nbytes))
 
-    def synchronize(self) -> None:
-        self.driver.call("cuStreamSynchronize", None)
+    def synchronize(self, stream: int = 0) -> None:
+        self.driver.call("cuStreamSynchronize", c_void_p(stream))
+
+    def order(self, first: int, then: int) -> None:
+        """Make the stream `then` wait for all that the stream `first` has been given so far."""
+        event = self.driver.query("cuEventCreate", c_void_p, _EVENT_WITHOUT_TIMING)
+        try:
+            self.driver.call("cuEventRecord", event, c_void_p(first))
+            self.driver.call("cuStreamWaitEvent", c_void_p(then), event, 0)
+        finally:
+            self.driver.library.cuEventDestroy_v2(event)
+
+    def is_capturing(self, stream: int) -> bool:
+        status = c_int()
+        self.driver.call("cuStreamIsCapturing", c_void_p(stream), byref(status))
+        return bool(status.value)
 
 
 def get() -> Driver:

@@ -1,4 +1,4 @@
-"""Generate an *entry*: one function that checks, packs and launches calls on torch CUDA tensors.
+"""Generate an *entry*: one function that checks, packs and launches calls on the GPU arrays of torch or CuPy.
 
 An entry is made after a call has been checked thoroughly, for calls like it: the same types,
 device and variant. It explains nothing. At the first surprise it returns MISS, having done nothing,
@@ -15,14 +15,15 @@ from typing import Any
 from pytile import dtypes, ir
 from pytile.ir import Buffer, Var
 from pytile.options import Variant
-from pytile.runtime import binding, environment
-from pytile.runtime.arrays import TORCH
+from pytile.runtime import autograd, binding, environment
+from pytile.runtime.arrays import CUPY, TORCH
 from pytile.runtime.binding import Call, Signature
 from pytile.runtime.hostcode import HostPrinter, Launcher
 from pytile.runtime.pysource import tuple_text
 from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS
 
 MISS = object()
+_ADDRESS = {TORCH: "data_ptr()", CUPY: "data.ptr"}
 
 
 def applies(signature: Signature, call: Call) -> bool:
@@ -31,7 +32,8 @@ def applies(signature: Signature, call: Call) -> bool:
     readable = {*signature.program.params, *(size for buffer in present for size in buffer.shape + buffer.strides)}
     return (
         call.device is not None
-        and all(array.library is TORCH for array in call.arrays.values())
+        and all(array.library is call.library for array in call.arrays.values())
+        and (call.library is TORCH or (call.library is CUPY and all(map(binding.is_dense, present))))
         and readable.issuperset(signature.program.sizes)
     )
 
@@ -58,15 +60,29 @@ def entry(
         source.line(f"return {source.constant(MISS)}")
     for stmt in signature.allocations:
         buffer = stmt.buffer
-        allocate = source.constant(TORCH.allocator(buffer.dtype, call.device, stmt.zeroed))
+        allocate = source.constant(_allocator(signature, call, stmt))
         source.line(f"{objects[buffer]} = {allocate}({tuple_text(shapes[buffer])})")
-        source.line(f"{printer.name(buffer)} = {objects[buffer]}.data_ptr()")
-    source.line(f"stream = {source.constant(TORCH.stream_getter())}({call.device})")
+        source.line(f"{printer.name(buffer)} = {objects[buffer]}.{_ADDRESS[call.library]}")
+    if call.library is TORCH and signature.outputs:
+        written = [objects[buffer] for buffer in signature.outputs]
+        source.line(f"{source.constant(autograd.version_counter())}({tuple_text(written)})")
+        for tensor in written:
+            source.line(f"if {tensor}.requires_grad: {source.constant(autograd.cut_history)}({tensor})")
+    stream = TORCH.stream_getter() if call.library is TORCH else call.library.stream
+    source.line(f"stream = {source.constant(stream)}({call.device})")
     handles = [source.constant(handle) for handle in launcher.handles]
     printer.run(handles, *map(source.constant, (launcher.launch, launcher.recover, launcher.encode)))
     results = ", ".join(objects[buffer] for buffer in lowered.results)
     source.line(f"return {source.constant(pack_results)}([{results}])" if results else "return None")
     return source.define("entry", *(objects[param] for param in lowered.params))
+
+
+def _allocator(signature: Signature, call: Call, stmt: ir.Allocate) -> Callable[[tuple[int, ...]], Any]:
+    options = stmt.buffer.dtype, call.device, stmt.zeroed
+    if call.library is TORCH:
+        return TORCH.allocator(*options)
+    allocate = CUPY.allocate if stmt.buffer in signature.program.results else CUPY.scratch
+    return lambda shape: allocate(shape, *options).value
 
 
 class _Guards:
@@ -96,7 +112,10 @@ class _Guards:
                 self.require(f"{self.objects[param]} is None")
                 self.source.line(f"{self.printer.name(param)} = 0")
         present = [buffer for buffer in signature.inputs if buffer in call.arrays]
-        geometry = {buffer: self._read(buffer, call) for buffer in present}
+        geometry = self._read_fixed(present, call)
+        geometry |= {buffer: self._read(buffer, call) for buffer in present if buffer not in geometry}
+        for buffer in present:
+            self.source.line(f"{self.printer.name(buffer)} = {self.objects[buffer]}.{_ADDRESS[call.library]}")
         sizes = [self.printer.name(size) for size in program.sizes]
         for size, name in zip(program.sizes, sizes):
             if size in program.params or size.dtype is not (dtypes.int64 if variant.wide else dtypes.int32):
@@ -127,20 +146,31 @@ class _Guards:
         self.source.line(f"{self.printer.name(param)} = {quick}{thorough}")
         self.bound.add(param)
 
+    def _read_fixed(self, present: list[Buffer], call: Call) -> dict[Buffer, tuple[list[str], list[str] | None]]:
+        """Check the dense torch tensors of constant shape: all at once, and one by one only if that fails."""
+        fixed = [buffer for buffer in present if binding.is_dense(buffer) and not binding.run_time_axes(buffer)]
+        matches = call.library is TORCH and TORCH.matcher([call.arrays[buffer].value for buffer in fixed])
+        if not matches:
+            return {}
+        with self.source.block(
+            f"if not {self.source.constant(matches)}({', '.join(map(self.objects.__getitem__, fixed))})"
+        ):
+            return {buffer: self._read(buffer, call) for buffer in fixed}
+
     def _read(self, buffer: Buffer, call: Call) -> tuple[list[str], list[str] | None]:
         """Check a tensor's kind, and take sizes from it. Give its extents and, unless it is dense, its strides."""
         tensor, example, constant = self.objects[buffer], call.arrays[buffer].value, self.source.constant
         dense = binding.is_dense(buffer)
-        self.require(
-            f"type({tensor}) is {constant(type(example))}",
-            f"{tensor}.dtype is {constant(example.dtype)}",
-            f"{tensor}.get_device() == {call.device}",
-        )
-        if dense:
-            self.require(f"{tensor}.is_contiguous()")
-        if not dense or math.prod(ir.static(extent) or 1 for extent in buffer.shape) == 1:
-            self.require(f"not {tensor}.is_neg()")  # as `z.conj().imag` is, which is contiguous if z has one element
-        self.source.line(f"{self.printer.name(buffer)} = {tensor}.data_ptr()")
+        self.require(f"type({tensor}) is {constant(type(example))}")
+        if call.library is CUPY:
+            self.require(f"{tensor}.dtype == {constant(example.dtype)}", f"{tensor}.data.device_id == {call.device}")
+            self.require(f"{tensor}.flags.c_contiguous")
+        else:
+            self.require(f"{tensor}.dtype is {constant(example.dtype)}", f"{tensor}.get_device() == {call.device}")
+            if dense:
+                self.require(f"{tensor}.is_contiguous()")
+            if not dense or math.prod(ir.static(extent) or 1 for extent in buffer.shape) == 1:
+                self.require(f"not {tensor}.is_neg()")  # as `z.conj().imag` is, contiguous if z has one element
         if all(isinstance(extent, ir.Const) for extent in buffer.shape):
             self.require(f"{tensor}.shape == {constant(example.shape)}")
             shape = self.printer.values(buffer.shape)
@@ -182,7 +212,7 @@ class _Guards:
             if buffer not in self.signature.touched:
                 continue
             axes = binding.pitch_axes(buffer)
-            if buffer in shapes:  # torch aligns what it allocates
+            if buffer in shapes:  # both libraries align what they allocate
                 addresses, pitches = [], [self._product(shapes[buffer][axis + 1 :]) for axis in axes]
                 extents = shapes[buffer]
             else:

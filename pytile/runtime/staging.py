@@ -16,6 +16,7 @@ from pytile.runtime import arrays
 from pytile.runtime.arrays import Array
 from pytile.runtime.binding import Call, Signature
 from pytile.runtime.driver import Device
+from pytile.runtime.library import host_bytes
 from pytile.target import VECTOR_BYTES
 
 
@@ -64,15 +65,11 @@ def on_host(signature: Signature, call: Call) -> Iterator[dict[Buffer, Array]]:
     for block in _blocks(signature, call):
         for buffer, stand_in in _stand_ins(block, call).items():
             array, touched[buffer] = touched[buffer], stand_in
-            dense = array.library.allocate(array.shape, array.dtype, None)
-            array.library.copy(dense.value, array.value)
-            stand_in.as_numpy()[...] = dense.as_numpy()
+            stand_in.as_numpy()[...] = array.library.read(array)
     yield touched
     for buffer in _outputs(signature, call):
         array = call.arrays[buffer]
-        dense = array.library.allocate(array.shape, array.dtype, None)
-        dense.as_numpy()[...] = touched[buffer].as_numpy()
-        array.library.copy(array.value, dense.value)
+        array.library.write(array, touched[buffer].as_numpy())
 
 
 def _blocks(signature: Signature, call: Call) -> list[_Block]:
@@ -91,11 +88,13 @@ def _blocks(signature: Signature, call: Call) -> list[_Block]:
 
 def _stand_ins(block: _Block, call: Call) -> dict[Buffer, Array]:
     """The block's arrays, laid over fresh host memory."""
-    memory = arrays.host_bytes(block.stop - block.start, like=block.start)
+    memory = host_bytes(block.stop - block.start, like=block.start)
     shift = memory.ctypes.data - block.start
     members = {buffer: call.arrays[buffer] for buffer in block.members}
     return {
-        buffer: array._replace(value=memory, library=arrays.NUMPY, address=array.address + shift, device=None)
+        buffer: array._replace(
+            value=memory, library=arrays.NUMPY, address=array.address + shift, device=None, writable=True
+        )
         for buffer, array in members.items()
     }
 
