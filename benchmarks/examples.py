@@ -27,6 +27,7 @@ NAMES = (
     "split_kv_decoding",
     "linear_attention",
     "top_k",
+    "convolution",
 )
 
 

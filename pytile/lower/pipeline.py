@@ -8,20 +8,23 @@
                                                 use(s[k % 3])
 
 Every iteration commits a group, even an empty one, so the wait count is constant and short loops
-need no epilogue.
+need no epilogue. Given four stages, a final wgmma stays in flight and holds one of them, so the
+tensor cores work on through the barrier and the next copies.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 
 from pytile import ir, visit
-from pytile.ir import Body, Expr, Stmt
-from pytile.lower import build
+from pytile.ir import Body, Buffer, Expr, Stmt
+from pytile.lower import build, wgmma
 from pytile.lower.context import Context
 from pytile.lower.copies import commit
 from pytile.lower.producers import Producer, Stretch, at_trip, find_producers, over_trips, rings_for, stretches_of
+
+_BY_HAND = ir.Signals, ir.WaitGemms
 
 
 def stage_count(loop: ir.For, ctx: Context) -> int:
@@ -29,6 +32,24 @@ def stage_count(loop: ir.For, ctx: Context) -> int:
     if stages < loop.stages:
         ctx.remark(loop.loc, f"{loop.stages} stages do not fit in shared memory; the loop has {stages}", True)
     return stages
+
+
+def trailing_gemms(work: list[Stmt], ringed: Container[Buffer]) -> list[Stmt]:
+    """The GEMMs that end an iteration, if the next can begin while they run."""
+    gemms: list[Stmt] = []
+    for stmt in reversed(work):
+        if not (isinstance(stmt, ir.Gemm) and wgmma.runs(stmt.plan) and stmt.a.buffer.scope == "shared"):
+            break
+        gemms.append(stmt)
+    others = [stmt for stmt in work if stmt not in gemms]
+    touched = {access.buffer for access in visit.accesses(others)}
+    touched |= {s.buffer for s in visit.walk(others) if isinstance(s, ir.Allocate) and s.buffer not in ringed}
+    disturbed = any(access.buffer in touched for access in visit.accesses(gemms)) or visit.contains(others, ir.Gemm)
+    return [] if disturbed else gemms
+
+
+def unawaited(stmts: Iterable[Stmt], gemms: list[Stmt]) -> list[Stmt]:
+    return [replace(s, asynchronous=True) if isinstance(s, ir.Gemm) and s in gemms else s for s in stmts]
 
 
 def pipeline_loops(body: Body, ctx: Context) -> Body:
@@ -62,12 +83,17 @@ def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context
         copies = [stmt for load, condition in some for stmt in build.when(condition, [load.loop])]
         return ir.If(ir.less(trip, main.stop), at_trip(copies, loop, trip, rings, trip % stages), loc=loc)
 
-    body: list[Stmt] = [ir.Wait(stages - 2, tuple(rings.values()), loc=loc), ir.Barrier(loc=loc)]
+    may_fly = stages >= 4 and not visit.jumps_out(loop.body) and not visit.contains(ctx.kernel.body, _BY_HAND)
+    flying = trailing_gemms([stmt for stretch in stretches for stmt in stretch.work], rings) if may_fly else []
+    ahead = stages - 1 - bool(flying)
+    body: list[Stmt] = [ir.Wait(ahead - 1, tuple(rings.values()), loc=loc), ir.Barrier(loc=loc)]
     for stretch in stretches:
-        body += [issue(stretch.producers, main.var + (stages - 1))] if stretch.producers else []
+        body += [issue(stretch.producers, main.var + ahead)] if stretch.producers else []
         body += [commit()] if stretch is stretches[-1] else []
-        body += at_trip(stretch.work, loop, main.var, rings, main.var % stages)
+        body += at_trip(unawaited(stretch.work, flying), loop, main.var, rings, main.var % stages)
+    body += [ir.WaitGemms(len(flying), loc=loc)] if flying else []
     yield from (ir.Allocate(ring, loc=loc) for ring in rings.values())
-    yield from build.repeat(ctx, "ahead", stages - 1, lambda trip: (issue(producers, trip), commit()), "rolled")
+    yield from build.repeat(ctx, "ahead", ahead, lambda trip: (issue(producers, trip), commit()), "rolled")
     yield replace(main, body=tuple(body))
+    yield from [ir.WaitGemms(0, loc=loc)] if flying else []
     yield ir.Wait(0, tuple(rings.values()), loc=loc)

@@ -25,7 +25,7 @@ from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.lower import build, engine, wgmma
 from pytile.lower.context import Context
 from pytile.lower.divergence import Value, dependents, prerequisites
-from pytile.lower.pipeline import stage_count
+from pytile.lower.pipeline import stage_count, trailing_gemms, unawaited
 from pytile.lower.producers import Producer, Stretch, at_trip, find_producers, over_trips, rings_for, stretches_of
 from pytile.lower.signals import make_signals
 from pytile.target import MAX_THREADS, WARP, WARPGROUP
@@ -225,7 +225,8 @@ class _Splitter:
 
     def consumer(self) -> Body:
         trip, work = self.trips.var, [stmt for stretch in self.stretches for stmt in stretch.work]
-        flying = self.left_in_flight(work)
+        # A product in flight holds a stage. With few of those, warpgroups do better to cover each other's waits.
+        flying = trailing_gemms(work, self.rings) if self.stages >= 4 or self.ctx.threads <= WARPGROUP else []
         last_use: dict[int, Stmt | None] = {}
         for at, stretch in enumerate(self.stretches):
             tiles = {producer.load.store.buffer for producer in stretch.producers}
@@ -240,9 +241,7 @@ class _Splitter:
                 )
                 body += [self.release([at], trip)] if last_use[at] is None else []
             for stmt in stretch.work:
-                body += self.now(
-                    [replace(stmt, asynchronous=True) if isinstance(stmt, ir.Gemm) and stmt in flying else stmt]
-                )
+                body += self.now(unawaited([stmt], flying))
                 done = [number for number, last in last_use.items() if last is stmt and number not in late]
                 body += [self.release(done, trip)] if done else []
         if not flying:
@@ -250,18 +249,3 @@ class _Splitter:
         body += [ir.WaitGemms(len(flying), loc=self.loc), ir.If(ir.less(0, trip), (self.release(late, trip - 1),))]
         final = ir.If(ir.less(0, self.trips.stop), (self.release(late, self.trips.stop - 1),))
         return self.counted(body, [ir.WaitGemms(0, loc=self.loc), *([final] if self.counter else [])])
-
-    def left_in_flight(self, work: list[Stmt]) -> list[Stmt]:
-        """The GEMMs that end an iteration, if the next can begin while they run."""
-        if self.stages < 4 and self.ctx.threads > WARPGROUP:
-            return []  # they would hold a stage that the producer needs, and the warpgroups cover each other's waits
-        gemms: list[Stmt] = []
-        for stmt in reversed(work):
-            if not (isinstance(stmt, ir.Gemm) and wgmma.runs(stmt.plan) and stmt.a.buffer.scope == "shared"):
-                break
-            gemms.append(stmt)
-        others = [stmt for stmt in work if stmt not in gemms]
-        touched = {access.buffer for access in visit.accesses(others)}
-        touched |= {stmt.buffer for stmt in visit.walk(others) if isinstance(stmt, ir.Allocate)} - self.rings.keys()
-        disturbed = any(access.buffer in touched for access in visit.accesses(gemms)) or visit.contains(others, ir.Gemm)
-        return [] if disturbed else gemms

@@ -25,6 +25,7 @@ WORKLOADS = {
     "split_kv_decoding": {"batch": 8, "capacity": 16384, "heads": 8, "group": 8, "size": 128},
     "linear_attention": {"heads": 128, "length": 2048, "size": 128, "width": 128},
     "top_k": {"m": 131072, "n": 256, "k": 8},
+    "convolution": {"batch": 64, "height": 56, "width": 56, "channels": 256, "side": 3, "features": 256},
 }
 
 
