@@ -217,6 +217,29 @@ def test_loops_over_the_same_tile_share_their_stages(backend, trips):
     assert "no producer warp" not in plan(main) and plan(main).count("shared `tile` [3, 64, 64] at") == 1
 
 
+@pytest.mark.parametrize("stages, threads", [(4, 256), (5, 128)])
+def test_a_gather_runs_ahead_of_a_product_in_flight(backend, stages, threads):
+    @T.prim_func
+    def main(x: T.Tensor((90, 64), "float16"), rows: T.Tensor((12, 64), "int32"), trips: T.int32, y: ROWS):
+        with T.Kernel(1, threads=threads):
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            result = T.alloc_shared((64, 64), "float16")
+            for outer in range(4):
+                T.clear(total)
+                for k in T.Pipelined(trips // (outer * 5 + 1), num_stages=stages):
+                    for i, j in T.Parallel(64, 64):
+                        tile[i, j] = x[rows[k, i], j]
+                    T.gemm(tile, tile, total)
+                T.copy(total, result)
+                T.copy(result, y[outer, :, :])
+
+    x, rows = ints(90, 64, low=-1, high=2), ints(12, 64, dtype="int32", low=0, high=90)
+    want = [np.sum(x[rows[:trips]] @ x[rows[:trips]], axis=0) for trips in (12, 2, 1, 0)]
+    assert_array_equal(run(main, x.astype("float16"), rows, 12, poison(4, 64, 64, dtype="float16")), want)
+    source = pytile.compile(main, arch="sm_90a").get_kernel_source()
+    assert "pt::copy_async" in source and "pt::wgmma_wait<1>" in source
+
+
 def test_a_stage_is_not_refilled_while_a_store_reads_it(backend):
     @T.prim_func
     def main(x: ROWS, copies: ROWS, y: T.Tensor((64, 64), "float32")):
