@@ -226,6 +226,15 @@ template <Order order, class T> PT_DEVICE T atomic_min(ptr<T> p, T value) {
   });
 }
 
+#define PT_BITWISE(name, builtin) \
+  template <Order order, class T> PT_DEVICE T name(ptr<T> p, T value) { \
+    return detail::ordered<order>([=] { return (T)builtin((Unsigned<T>*)p, (Unsigned<T>)value); }); \
+  }
+PT_BITWISE(atomic_bitand, atomicAnd)  // 32 bits and up
+PT_BITWISE(atomic_bitor, atomicOr)
+PT_BITWISE(atomic_bitxor, atomicXor)
+#undef PT_BITWISE
+
 template <Order order, class T> PT_DEVICE T atomic_load(ptr<T> p) {
   return detail::ordered<order>([=] { return bit_cast<T, Unsigned<T>>(*(volatile Unsigned<T>*)p); });
 }

@@ -401,6 +401,7 @@ class Store(Stmt):
 
 
 MemoryOrder = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
+AtomicKind = Literal["add", "max", "min", "bitand", "bitor", "bitxor", "load", "store"]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -408,9 +409,10 @@ class Atomic(Stmt):
     """An indivisible access to a global or shared element of 16 bits or more.
 
     `result` receives the old value: 0 past a global tensor's edge. `load` has no `value`.
+    In a `Parallel`, one without a result may update a fragment instead: that is a reducer.
     """
 
-    kind: Literal["add", "max", "min", "load", "store"]
+    kind: AtomicKind
     buffer: Buffer
     indices: tuple[Expr, ...]
     value: Expr | None
@@ -513,8 +515,8 @@ class Parallel(Stmt):
 
     If the body uses per-thread state from outside, point k in row-major order runs on thread
     k % threads. `width` is the user's `coalesced_width`. Lowering fills in the rest: who runs
-    which point, whether the body is a copy that may complete at a later `Wait`, and the fragment
-    that the body reduces into, if it does, with the operator.
+    which point, whether the body is a copy that may complete at a later `Wait`, and the fragments
+    that the body reduces into, each with its operator.
     """
 
     vars: tuple[Var, ...]
@@ -523,7 +525,7 @@ class Parallel(Stmt):
     width: int | None = None
     layout: Layout | Sweep | None = None
     asynchronous: bool = False
-    fold: tuple[Buffer, str] | None = None
+    folds: tuple[tuple[Buffer, str], ...] = ()
     tma: bool | None = None  # as on the Copy that it came from
 
 

@@ -5,8 +5,10 @@ The address functions use only +, *, // and %, so they serve ints, NumPy arrays 
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -125,6 +127,29 @@ class Layout:
 
         slots = [digit for digit in map(moved, self.slots) if digit.axis is not None]
         return Layout.of(shape, list(map(moved, self.threads)), slots)
+
+    def reshaped(self, shape: Sequence[int]) -> Layout | None:
+        """The same registers for the same elements in another row-major shape; None if digits cannot say that."""
+
+        def moved(digits: Sequence[Digit]) -> Iterator[Digit | None]:
+            for extent, axis, stride in digits:
+                if axis is None:
+                    yield Digit(extent, None)
+                    continue
+                low = stride * math.prod(self.shape[axis + 1 :])
+                high = low * extent
+                for new in reversed(range(len(shape))):
+                    unit, end = math.prod(shape[new + 1 :]), math.prod(shape[new:])
+                    if low < (top := min(high, end)):
+                        yield None if low % unit or top % low or end % top else Digit(top // low, new, low // unit)
+                        low = top
+
+        threads, slots = list(moved(self.threads)), list(moved(self.slots))
+        if self.is_padded or None in threads + slots:
+            return None
+        result = Layout.of(shape, list(filter(None, threads)), list(filter(None, slots)))
+        places = itertools.accumulate((digit.extent for digit in result.threads), operator.mul)
+        return result if all(WARP % place == 0 or place % WARP == 0 for place in places) else None
 
     def trimmed(self) -> Layout:
         """Without the outer repeats that a part of a larger tile does not reach."""

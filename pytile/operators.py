@@ -154,6 +154,10 @@ def _highest(dtype: DType) -> float:
 # The operators that reduce and scan, with their identities. Where NaN is skipped, NaN is the identity.
 IDENTITIES: dict[str, Callable[[DType], int | float]] = {
     "add": lambda dtype: -0.0 if dtype.is_float else 0,
+    "mul": lambda dtype: 1,
+    "bitand": lambda dtype: dtype.wrap(-1),
+    "bitor": lambda dtype: 0,
+    "bitxor": lambda dtype: 0,
     "max": lambda dtype: math.nan if dtype.is_float else dtype.min,
     "min": lambda dtype: math.nan if dtype.is_float else dtype.max,
     "max_nan": _lowest,

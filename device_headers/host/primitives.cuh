@@ -183,6 +183,15 @@ template <Order order, class T> PT_DEVICE T atomic_max(ptr<T> p, T value) {
 template <Order order, class T> PT_DEVICE T atomic_min(ptr<T> p, T value) {
   return host::atomic(p, true, true, order, [=](T old) { return value < old || old != old ? value : old; });
 }
+#define PT_BITWISE(name, op) \
+  template <Order order, class T> PT_DEVICE T name(ptr<T> p, T value) { \
+    static_assert(sizeof(T) >= 4); \
+    return host::atomic(p, true, true, order, [=](T old) { return T(old op value); }); \
+  }
+PT_BITWISE(atomic_bitand, &)
+PT_BITWISE(atomic_bitor, |)
+PT_BITWISE(atomic_bitxor, ^)
+#undef PT_BITWISE
 template <Order order, class T> PT_DEVICE T atomic_load(ptr<T> p) {
   return host::atomic(p, true, false, order, [](T old) { return old; });
 }

@@ -29,7 +29,17 @@ from pytile.language._allocate import (
     empty,
 )
 from pytile.language._debug import device_assert, print
-from pytile.language._folds import cummax, cumsum, reduce_absmax, reduce_abssum, reduce_max, reduce_min, reduce_sum
+from pytile.language._folds import (
+    cummax,
+    cummin,
+    cumprod,
+    cumsum,
+    reduce_absmax,
+    reduce_abssum,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+)
 from pytile.language._hints import assume, disable_warp_group_reg_alloc, no_set_max_nreg
 from pytile.language._hopper import (
     alloc_barrier,
@@ -64,6 +74,7 @@ from pytile.language._program import (
     thread_binding,
     use_swizzle,
 )
+from pytile.language._reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from pytile.language._scalars import (
     Cast,
     Select,
@@ -177,7 +188,7 @@ __all__ = [
     "Parallel", "Persistent", "Pipelined", "serial", "unroll", "vectorized", "parallel", "Serial",
     # tiles
     "GemmWarpPolicy", "clear", "copy", "fill", "gemm", "transpose", "cummax", "cumsum", "reduce_absmax",
-    "reduce_abssum", "reduce_max", "reduce_min", "reduce_sum", "im2col",
+    "reduce_abssum", "reduce_max", "reduce_min", "reduce_sum", "im2col", "cummin", "cumprod",
     # threads
     "atomic_add", "atomic_load", "atomic_max", "atomic_min", "atomic_store", "ballot", "shfl_down", "shfl_sync",
     "shfl_up", "shfl_xor", "sync_threads", "atomic_addx2", "atomic_addx4",
@@ -198,6 +209,8 @@ __all__ = [
     "syncthreads_count", "syncthreads_or", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
     "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max",
     "warp_reduce_min", "warp_reduce_sum",
+    # reducers
+    "alloc_reducer", "finalize_reducer", "reducer_init", "reducer_update",
     # debugging
     "device_assert", "print",
     # dtypes

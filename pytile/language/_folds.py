@@ -150,3 +150,5 @@ reduce_abssum = _reduction("reduce_abssum", "add", "the sum of the absolute valu
 reduce_absmax = _reduction("reduce_absmax", "max", "the greatest absolute value", absolute=True)
 cumsum = _prefix("cumsum", "add", "sum")
 cummax = _prefix("cummax", "max", "maximum")
+cummin = _prefix("cummin", "min", "minimum")
+cumprod = _prefix("cumprod", "mul", "product")

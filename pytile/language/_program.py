@@ -234,7 +234,9 @@ def thread_binding(
         stop, thread = None, stop
     launch = current().on_device("T.thread_binding")
     threads = zip(launch.thread_ids, map(ir.const, launch.threads), strict=True)
-    axes = {f"threadIdx.{name}": axis for name, axis in zip("xyz", threads, strict=True)}
+    axes: dict[str, tuple[ir.Var, ir.Expr]] = {
+        f"threadIdx.{name}": axis for name, axis in zip("xyz", threads, strict=True)
+    }
     axes |= {f"blockIdx.{name}": axis for name, axis in zip("xyz", zip(launch.blocks, launch.grid), strict=False)}
     var, extent = choice(thread, "thread", axes)
     first, end = (as_index(bound, "a bound").use() for bound in ((0, start) if stop is None else (start, stop)))

@@ -6,6 +6,7 @@ import builtins
 import math
 from collections.abc import Callable
 from functools import reduce
+from operator import lshift, rshift
 from typing import Any
 
 import numpy as np
@@ -114,13 +115,13 @@ def ceildiv(a: Any, b: Any) -> Any:
 @elementwise
 def shift_left(a: Any, b: Any) -> Any:
     """`a << b`."""
-    return operand(a) << operand(b)
+    return lshift(operand(a), operand(b))
 
 
 @elementwise
 def shift_right(a: Any, b: Any) -> Any:
     """`a >> b`, which keeps the sign of a signed integer."""
-    return operand(a) >> operand(b)
+    return rshift(operand(a), operand(b))
 
 
 def _extremum(name: str, things: tuple[object, ...], nan_propagate: object) -> Any:

@@ -124,7 +124,7 @@ def _count(what: str, predicate: Value) -> Any:
     post = ir.Store(counts.buffer, ((thread // WARP).use(),), votes, loc=builder.loc)
     builder.emit(ir.If, (thread % WARP == 0).use(), (post,))
     builder.emit(ir.Barrier)
-    return named(sum(counts), "count")
+    return named(as_value(sum(counts)), "count")
 
 
 def syncthreads_count(predicate: object) -> Any:

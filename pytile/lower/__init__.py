@@ -32,6 +32,7 @@ from pytile.lower.pipeline import pipeline_loops
 from pytile.lower.place import OutOfSharedMemory, place_buffers
 from pytile.lower.placements import Placement, placements
 from pytile.lower.reduce import finish_reductions
+from pytile.lower.reducers import fold_reducers
 from pytile.lower.registers import share_registers
 from pytile.lower.repair import repair_conflicts
 from pytile.lower.roles import Pass, in_each_role, open_roles, separate_roles
@@ -58,6 +59,7 @@ PASSES: tuple[Pass, ...] = (
     check_loops,
     check_vector_loops,
     in_each_role(speculate_loads),
+    in_each_role(fold_reducers),
     # Choose instructions; what needs no special one becomes a parallel loop.
     *map(in_each_role, (select_gemms, check_bulk_loads, separate_scans, split_loads, expand_tiles)),
     specialize_warps,

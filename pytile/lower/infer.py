@@ -16,6 +16,7 @@ from typing import NamedTuple
 from pytile import ir, layout, visit
 from pytile.ir import Access, Body, Buffer, Stmt
 from pytile.layout import Layout, Sweep
+from pytile.lower.address import dense_offset
 from pytile.lower.check import certain_accesses
 from pytile.lower.coalesce import Preference, prefer
 from pytile.lower.context import Context
@@ -40,6 +41,7 @@ class Site(NamedTuple):
     shape: tuple[int, ...]
     links: list[Link]
     windows: list[Link]  # the same, but for constant offsets
+    reshaped: list[Buffer]  # fragments that it walks in order, in another shape
     may_replicate: bool
 
 
@@ -81,18 +83,24 @@ def infer_layouts(body: Body, ctx: Context) -> Body:
     return visit.rewrite(body, apply)
 
 
+def loop_shape(loop: ir.Parallel, ctx: Context) -> tuple[int, ...]:
+    """The most that each extent can be, going by its range and by the on-chip buffers that it indexes."""
+    shape = [max(1, ctx.facts.bounds(extent)[1]) for extent in loop.extents]
+    for _, access in certain_accesses(loop.body):
+        if access.buffer.scope != "global":
+            for index, extent in zip(access.indices or (), access.buffer.extents, strict=False):
+                if index in loop.vars:
+                    shape[loop.vars.index(index)] = min(shape[loop.vars.index(index)], extent)
+    return tuple(shape)
+
+
 def _site(loop: ir.Parallel, ctx: Context) -> Site | None:
     accesses = list(dict.fromkeys(visit.accesses(loop.body)))
     on_fragments = [access for access in accesses if access.buffer.scope == "fragment"]
     if not on_fragments:
         return None
-    shape = [max(1, ctx.facts.bounds(extent)[1]) for extent in loop.extents]
-    for _, access in certain_accesses(loop.body):
-        if access.buffer.scope != "global":
-            for index, extent in zip(access.indices or (), access.buffer.extents, strict=True):
-                if index in loop.vars:
-                    shape[loop.vars.index(index)] = min(shape[loop.vars.index(index)], extent)
-    if math.prod(shape) > _MAX_POINTS and not loop.fold:
+    shape = loop_shape(loop, ctx)
+    if math.prod(shape) > _MAX_POINTS and not loop.folds:
         return None
     links = [found for access in on_fragments if (found := link(access, loop))]
     links.sort(key=lambda found: not found.writes)
@@ -101,9 +109,20 @@ def _site(loop: ir.Parallel, ctx: Context) -> Site | None:
     sees_effects = any(a.reads and not a.atomic and ctx.may_alias(a.buffer, b) for a in accesses for b in stored)
     sees_effects |= any(isinstance(stmt, ir.Atomic) and stmt.result is not None for stmt in visit.walk(loop.body))
     windows = [found for access in on_fragments if (found := link(_unshifted(access, ctx), loop))]
-    return Site(
-        loop, tuple(shape), links, windows, not (sees_effects and any(access.writes for access in on_fragments))
-    )
+    # Where repair has to leave one replica to do a loop's work, the others could not fold theirs.
+    others = [access for access in on_fragments if access.buffer not in dict(loop.folds)] if loop.folds else []
+    sees_effects |= any(a.reads and b.writes and a.buffer is b.buffer for a in others for b in others)
+    reshaped = [a.buffer for a in on_fragments if not link(a, loop) and _is_reshaped(a, loop, shape, ctx)]
+    return Site(loop, shape, links, windows, reshaped, not (sees_effects and any(a.writes for a in on_fragments)))
+
+
+def _is_reshaped(access: Access, loop: ir.Parallel, shape: tuple[int, ...], ctx: Context) -> bool:
+    """Whether the loop's points, in row-major order, are the fragment's elements in theirs."""
+    if access.indices is None or math.prod(shape) != access.buffer.size:
+        return False
+    points = ir.on_chip("points", access.buffer.dtype, shape, "fragment")
+    gap = dense_offset(access.buffer, access.indices, ctx) - dense_offset(points, loop.vars, ctx)
+    return ctx.facts.bounds(gap) == (0, 0)
 
 
 def _unshifted(access: Access, ctx: Context) -> Access:
@@ -116,10 +135,10 @@ class _Solver:
         self.ctx = ctx
         self.sites = sorted(sites, key=lambda site: -math.prod(site.shape))
         self.chosen: dict[Stmt, Layout] = {}
-        self.folded = {site.loop.fold[0] for site in sites if site.loop.fold}
+        self.folded = {part for site in sites for part, _ in site.loop.folds}
         self.users: dict[Buffer, list[Site]] = {}
         for site in self.sites:
-            for fragment in dict.fromkeys(found.fragment for found in site.links + site.windows):
+            for fragment in dict.fromkeys([found.fragment for found in site.links + site.windows] + site.reshaped):
                 self.users.setdefault(fragment, []).append(site)
 
     def solve(self) -> dict[Stmt, Layout]:
@@ -149,8 +168,8 @@ class _Solver:
     def fold(self, site: Site) -> int | None:
         """The axis along which a tile of a loop's shape is reduced, if any is."""
         for other in self.sites:
-            if other.loop.fold and other.shape == site.shape:
-                kept = next(found.axes for found in other.links if found.fragment is other.loop.fold[0])
+            if other.loop.folds and other.shape == site.shape:
+                kept = next(found.axes for found in other.links if found.fragment is other.loop.folds[0][0])
                 return next((axis for axis, extent in enumerate(site.shape) if extent > 1 and axis not in kept), None)
         return None
 
@@ -169,6 +188,9 @@ class _Solver:
                 inherited = held.project(site.shape, {b: a for a, b in axes.items()}).trimmed()
                 if site.may_replicate or inherited.replicas == 1:
                     return inherited
+        for held in filter(None, map(self.ctx.layouts.get, site.reshaped)):
+            if (other := held.reshaped(site.shape)) and (site.may_replicate or other.replicas == 1):
+                return other
         return None
 
     def assign(self, site: Site, chosen: Layout) -> list[Site]:
@@ -176,9 +198,13 @@ class _Solver:
         self.chosen[site.loop] = chosen
         reached = []
         for fragment, axes, _ in site.links:
-            is_free = fragment not in self.folded or (site.loop.fold and site.loop.fold[0] is fragment)
+            is_free = fragment not in self.folded or fragment in dict(site.loop.folds)
             covered = all(chosen.coverage(a) >= fragment.extents[b] for a, b in axes.items())
             if fragment not in self.ctx.layouts and is_free and covered:
                 self.ctx.layouts[fragment] = chosen.project(fragment.extents, axes)
+                reached += self.users[fragment]
+        for fragment in site.reshaped:
+            if fragment not in self.ctx.layouts and (held := chosen.reshaped(fragment.extents)):
+                self.ctx.layouts[fragment] = held
                 reached += self.users[fragment]
         return reached

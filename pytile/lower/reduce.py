@@ -26,12 +26,29 @@ from pytile.target import WARP
 
 
 def finish_reductions(body: Body, ctx: Context) -> Body:
-    return visit.rewrite(body, lambda stmt: _finish(stmt, ctx) if isinstance(stmt, ir.Parallel) and stmt.fold else None)
+    """A part starts where it is allocated, and is finished before the first other loop that reads it."""
+    loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
+    unfinished = {part: (loop, op) for loop in loops for part, op in loop.folds}
+
+    def finish(stmt: Stmt) -> Iterable[Stmt] | None:
+        if isinstance(stmt, ir.Allocate) and stmt.buffer in unfinished:
+            registers, dtype = ctx.flat(stmt.buffer), stmt.buffer.dtype
+            identity = ir.const(IDENTITIES[unfinished[stmt.buffer][1]](dtype), dtype)
+            start = build.repeat(ctx, "slot", registers.size, lambda slot: [ir.Store(registers, (slot,), identity)])
+            return stmt, ir.Phase(start, loc=stmt.loc)
+        if not isinstance(stmt, ir.Parallel):
+            return None
+        read = dict.fromkeys(access.buffer for access in visit.accesses(stmt.body))
+        due = [part for part in read if part in unfinished and unfinished[part][0] is not stmt]
+        before = [each for part in due for each in _finish(part, *unfinished.pop(part), ctx)]
+        return *before, replace(stmt, folds=()) if stmt.folds else stmt
+
+    return visit.rewrite(body, finish) if unfinished else body
 
 
-def _finish(loop: ir.Parallel, ctx: Context) -> Iterable[Stmt]:
-    assert loop.fold and isinstance(loop.layout, Layout)
-    (part, op), loc = loop.fold, loop.loc
+def _finish(part: ir.Buffer, loop: ir.Parallel, op: str, ctx: Context) -> Iterable[Stmt]:
+    assert isinstance(loop.layout, Layout)
+    loc = loop.loc
     kept = next(found for a in visit.accesses(loop.body) if a.buffer is part and (found := link(a, loop))).axes
     registers, held = ctx.flat(part), ctx.layouts[part]
 
@@ -47,16 +64,11 @@ def _finish(loop: ir.Parallel, ctx: Context) -> Iterable[Stmt]:
             warps *= digit.extent // lanes
         place *= digit.extent
 
-    def start(slot: Expr) -> Body:
-        return (ir.Store(registers, (slot,), ir.const(IDENTITIES[op](part.dtype), part.dtype)),)
-
     def across_lanes(slot: Expr) -> Body:
         folded = Var("folded", part.dtype)
         args = (ir.Load(registers, (slot,)), ir.Combiner(op, part.dtype))
         return ir.Call("reduce_lanes", args, folded, (lane_bits, part.dtype)), ir.Store(registers, (slot,), folded)
 
-    yield ir.Phase(build.repeat(ctx, "slot", held.slot_count, start), loc=loc)
-    yield replace(loop, fold=None)
     if lane_bits:
         yield ir.Phase(build.repeat(ctx, "slot", held.slot_count, across_lanes), loc=loc)
     ctx.remark(loc, f"reduces over {1 << lane_bits.bit_count()} lanes by shuffle, and over {warps} warps")

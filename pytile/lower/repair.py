@@ -76,7 +76,7 @@ def _stage(stmts: Body, fragment: Buffer, writes: bool, origin: Stmt, ctx: Conte
 def _is_at_hand(access: Access, stmt: Stmt, ctx: Context) -> bool:
     """Whether each thread finds the element in a register known at compile time, and a write reaches every copy."""
     held = ctx.layouts[access.buffer]
-    if access.indices is None:
+    if access.indices is None or access.atomic:
         return False
     constant = [index for index in map(ir.static, access.indices) if index is not None]
     if held.replicas == ctx.threads and len(constant) == len(access.indices) and not access.writes:
@@ -87,7 +87,7 @@ def _is_at_hand(access: Access, stmt: Stmt, ctx: Context) -> bool:
     run = stmt.layout
     if not isinstance(run, Layout):
         return False
-    if stmt.fold and stmt.fold[0] is access.buffer:
+    if access.buffer in dict(stmt.folds):
         return True
     if access.writes and run.replicas != held.replicas:
         return False

@@ -19,7 +19,7 @@ from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.lower import build
 from pytile.lower.context import Context
 
-_MAX_BOUND = 1 << 20  # a run-time extent whose known bound is larger counts as unbounded
+MAX_BOUND = 1 << 20  # a run-time extent whose known bound is larger counts as unbounded
 
 
 def expand_tiles(body: Body, ctx: Context) -> Body:
@@ -42,7 +42,7 @@ def extent_bounds(ctx: Context, *regions: Region) -> list[int | None]:
     for spans in zip(*(region.spans for region in regions), strict=True):
         limits = [r.buffer.extents[s.axis] for r, s in zip(regions, spans, strict=True) if r.buffer.scope != "global"]
         most = max(1, min([ctx.facts.bounds(spans[0].extent)[1], *limits]))
-        bounds.append(most if most <= _MAX_BOUND else None)
+        bounds.append(most if most <= MAX_BOUND else None)
     return bounds
 
 
@@ -82,28 +82,32 @@ def _copy(copy: ir.Copy, ctx: Context) -> list[Stmt]:
     return prelude + [replace(loop, width=copy.width, tma=copy.tma) for loop in loops]
 
 
+def in_stretches(loop: ir.Parallel, axis: int, ctx: Context) -> ir.Parallel:
+    """Give an axis of any length a short constant one, which each point walks in a serial loop."""
+    old, length, sweep = loop.vars[axis], loop.extents[axis], 4 * ctx.threads
+    var, stretch = ctx.facts.counter(old.name, sweep), Var("stretch", old.dtype)
+    along = stretch * sweep + var
+    body = build.when(ir.less(along, length), visit.map_exprs(loop.body, lambda e: visit.substitute(e, {old: along})))
+    zero, one = ir.const(0, old.dtype), ir.const(1, old.dtype)
+    walk = ir.For(stretch, zero, ir.cast(ceildiv(length, sweep), old.dtype), one, body, "batched", loc=loop.loc)
+    ctx.facts.declare_defined(walk)
+    extents = (*loop.extents[:axis], ir.const(sweep), *loop.extents[axis + 1 :])
+    return replace(loop, vars=(*loop.vars[:axis], var, *loop.vars[axis + 1 :]), extents=extents, body=(walk,))
+
+
 def _reduce(reduce: ir.Reduce, ctx: Context) -> list[Stmt]:
     src, dst, axis, loc = reduce.src, reduce.dst, reduce.axis, reduce.loc
     dtype = dtypes.accumulator(src.buffer.dtype, dst.buffer.dtype)
     kept = temporary(ctx, "fragment", dtype, loc, dst, replace(src, spans=src.spans[:axis] + src.spans[axis + 1 :]))
     part: Buffer = replace(kept.buffer, name=f"{dst.buffer.name}_part")
     length, bound = src.shape[axis], extent_bounds(ctx, src)[axis]
-    sweep = bound or 4 * ctx.threads  # an unbounded axis is walked in stretches of this length
 
     def fold(point: tuple[Expr, ...]) -> Body:
         others = point[:axis] + point[axis + 1 :]
-        stretch = Var("stretch", length.dtype)
-        along = point[axis] if bound else stretch * sweep + point[axis]
-        value = ir.cast(ir.Load(src.buffer, src.at((*others[:axis], along, *others[axis:]))), dtype)
+        value = ir.cast(ir.Load(src.buffer, src.at(point)), dtype)
         value = ir.op("abs", value) if reduce.absolute else value
         store = ir.Store(part, others, ir.op(reduce.op, ir.Load(part, others), value), loc=loc)
-        step = build.when(ctx.facts.simplify(ir.less(along, length)) if bound else ir.less(along, length), [store])
-        if bound:
-            return step
-        zero, one = ir.const(0, length.dtype), ir.const(1, length.dtype)
-        loop = ir.For(stretch, zero, ceildiv(length, sweep), one, step, "batched", loc=loc)
-        ctx.facts.declare_defined(loop)
-        return (loop,)
+        return build.when(ctx.facts.simplify(ir.less(point[axis], length)) if bound else ir.TRUE, [store])
 
     def finish(point: tuple[Expr, ...]) -> Body:
         value: Expr = ir.Load(part, point)
@@ -111,9 +115,9 @@ def _reduce(reduce: ir.Reduce, ctx: Context) -> list[Stmt]:
             value = ir.op(reduce.op, ir.cast(ir.Load(dst.buffer, dst.at(point)), dtype), value)
         return (ir.Store(dst.buffer, dst.at(point), ir.cast(value, dst.buffer.dtype), loc=loc),)
 
-    folding = build.parallel(ctx, (*kept.shape[:axis], sweep, *kept.shape[axis:]), fold, loc)
+    folding = build.parallel(ctx, (*kept.shape[:axis], bound or length, *kept.shape[axis:]), fold, loc)
     return [
         ir.Allocate(part, loc=loc),
-        replace(folding, fold=(part, reduce.op)),
+        replace(folding if bound else in_stretches(folding, axis, ctx), folds=((part, reduce.op),)),
         build.parallel(ctx, kept.shape, finish, loc),
     ]

@@ -60,12 +60,12 @@ def check_vector_loops(body: Body, ctx: Context) -> Body:
 
 
 def _independent(loop: ir.For, ctx: Context) -> bool:
-    if not all(isinstance(stmt, (ir.Let, ir.Store, ir.If)) for stmt in visit.walk(loop.body)):
+    if not all(isinstance(s, (ir.Let, ir.Store, ir.If)) or atomic_width(s, ctx) > 1 for s in visit.walk(loop.body)):
         return False
     inner = {var for stmt in visit.walk(loop.body) for var in visit.defined(stmt)}
     accesses = visit.accesses(loop.body)
     for store in visit.walk(loop.body):
-        if isinstance(store, ir.Store):
+        if isinstance(store, (ir.Store, ir.Atomic)):
             related = [access for access in accesses if ctx.may_alias(access.buffer, store.buffer)]
             own = [access for access in visit.own_accesses(store) if access.buffer is store.buffer]
             if store.buffer.scope == "local" and len(own) == len(related):

@@ -75,7 +75,8 @@ def test_tile_operations_on_views(backend):
     a, b = ints(2, 16, 32, dtype="float16"), ints(32, 32, dtype="float16")
     product = a.reshape(32, 32).astype("float32") @ b.reshape(64, 16).cumsum(1).reshape(32, 32)
     expected = np.maximum(product.reshape(32, 4, 8), np.arange(4)[:, None]).sum(2)
-    assert np.array_equal(run(main, a, b, poison(32, 4)), expected)
+    assert np.array_equal(call(kernel := portable(main), a, b, poison(32, 4)), expected)
+    assert not any("product" in text for text in fallbacks(kernel))
 
 
 @pytest.mark.parametrize("scope, threads", [("shared", 64), ("fragment", 64), ("local", 1)])

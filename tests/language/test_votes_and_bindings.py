@@ -104,6 +104,8 @@ def test_vector_atomics(backend, dtype, count):
     before = y.copy()
     pytile.compile(main)(x, old, y)
     assert np.array_equal(old, before) and np.array_equal(y, before + x.sum(0))
+    source = pytile.compile(main, arch="sm_90a").get_kernel_source()
+    assert ("pt::accumulate" in source) == (dtype != "int32")
 
 
 @pytest.mark.parametrize(

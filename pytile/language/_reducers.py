@@ -1,0 +1,138 @@
+"""Reducers: fragments into which the iterations of parallel loops fold values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from pytile import dtypes, ir, visit
+from pytile.dtypes import DType
+from pytile.errors import CompileError
+from pytile.frontend.buffers import Array, Element
+from pytile.frontend.builder import Block, current
+from pytile.frontend.values import Value, as_dtype, cast, describe, static_int
+from pytile.language import _regions as regions
+from pytile.language._allocate import alloc_fragment
+from pytile.language._arguments import Annotations, choice, hints
+from pytile.language._tiles import copy, fill
+from pytile.operators import IDENTITIES
+
+_OPERATORS: dict[str, ir.AtomicKind] = {
+    "sum": "add",
+    "max": "max",
+    "min": "min",
+    "bitand": "bitand",
+    "bitor": "bitor",
+    "bitxor": "bitxor",
+}
+
+
+class _Reducer(Array):
+    """Its buffer is at least 32 bits wide; `declared` is the dtype of the values and of the result."""
+
+    __slots__ = ("declared", "is_final", "op", "read_in")
+
+    def __init__(self, tile: Array, op: ir.AtomicKind, declared: DType) -> None:
+        super().__init__(tile.buffer, tile.scope)
+        self.op, self.declared, self.is_final = op, declared, False
+        self.read_in: Block | None = None  # the parallel loop that last read it
+
+    def __getitem__(self, key: object) -> Any:
+        self.read_in = _parallel_loop()
+        return super().__getitem__(key)
+
+    def store(self, point: Sequence[Value], value: object) -> None:
+        loop, expr = _parallel_loop(), cast(value, self.dtype, f"a value stored in `{self.buffer.name}`").use()
+        if loop and (rest := _contribution(expr, ir.Load(self.buffer, self.address(point)), self.op)):
+            self.read_in = None
+            self.update(point, rest)
+        elif loop and loop is self.read_in and not self.is_final:
+            raise CompileError(
+                f"this reads and writes the reducer `{self.buffer.name}`, but is not an update with its operator; "
+                "write it as T.reducer_update(reducer[...], value)"
+            )
+        else:
+            super().store(point, value)
+
+    def update(self, point: Sequence[Value], value: ir.Expr) -> None:
+        self.touch().emit(ir.Atomic, self.op, self.buffer, self.address(point), value)
+
+    def rounded(self, value: object, what: str) -> Value:
+        return cast(cast(value, self.declared, what), self.dtype)
+
+
+def _parallel_loop() -> Block | None:
+    return next((block for block in reversed([*current().block.outwards()]) if block.kind == "parallel"), None)
+
+
+def _contribution(expr: ir.Expr, old: ir.Load, op: str) -> ir.Expr | None:
+    """x, if `expr` is `op(old, x)` in some order."""
+    if not isinstance(expr, ir.Op) or visit.nodes(expr).count(old) != 1:
+        return None
+    if expr.name == op:
+        first, other = expr.args if old in visit.nodes(expr.args[0]) else expr.args[::-1]
+    elif (expr.name, op) == ("sub", "add"):
+        first, other = expr.args[0], ir.op("neg", expr.args[1])
+    else:
+        return None
+    if first == old:
+        return other
+    inner = _contribution(first, old, op)
+    return inner and ir.op(op, inner, other)
+
+
+def _reducer(thing: object, what: str) -> _Reducer:
+    if not isinstance(thing, _Reducer):
+        raise CompileError(f"{what} takes what T.alloc_reducer gave, not {describe(thing)}")
+    return thing
+
+
+def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: str | None = None) -> Any:
+    """An uninitialised fragment that many iterations of a `T.Parallel` loop may update at one element.
+
+    `op` is "sum", "max", "min", "bitand", "bitor" or "bitxor". `replication` has no effect.
+    """
+    current("T.alloc_reducer").block_wide("T.alloc_reducer")
+    kind, declared = choice(op, "op", _OPERATORS), as_dtype(dtype)
+    if replication is not None:
+        choice(replication, "replication", {"all": None, "none": None})
+    if kind.startswith("bit") and declared.is_float:
+        raise CompileError(f"a {op} reducer needs an integer dtype, not {declared}")
+    wide = dtypes.accumulator(declared) if declared.is_float or declared.bits >= 32 else dtypes.int32
+    return _Reducer(alloc_fragment(shape, wide), kind, declared)
+
+
+def reducer_init(reducer: object, init: object = None) -> None:
+    """Start a reduction from `init`, or from the operator's identity."""
+    tile = _reducer(reducer, "T.reducer_init")
+    identity = IDENTITIES.get(f"{tile.op}_nan", IDENTITIES[tile.op])  # an infinity, where there is one
+    value = identity(tile.dtype if tile.declared.is_float else tile.declared)
+    fill(tile, (value or 0) if init is None else tile.rounded(init, "init"))
+    tile.is_final = False
+
+
+def reducer_update(target: object, value: object) -> None:
+    """Fold `value` into the element `reducer[...]`, once for this iteration of the `T.Parallel` loop."""
+    if not isinstance(target, Element) or not isinstance(tile := target.view, _Reducer):
+        raise CompileError(f"T.reducer_update takes an element of a reducer, written in place; not {describe(target)}")
+    if _parallel_loop() is None:
+        raise CompileError("T.reducer_update counts each iteration of a T.Parallel loop once; put it inside one")
+    tile.read_in = None
+    tile.update(target.point, tile.rounded(value, "the value of T.reducer_update").use())
+
+
+def finalize_reducer(reducer: object, dst: object = None, batch: int = 1, annotations: Annotations = None) -> None:
+    """Put the result in `dst`, or without one leave it in the reducer, to be read as any fragment is."""
+    tile = _reducer(reducer, "T.finalize_reducer")
+    builder = current()
+    builder.block_wide("T.finalize_reducer")
+    static_int(batch, "batch", least=1)
+    hints(annotations)
+    if tile.declared is not tile.dtype:
+        whole = tile.region
+        point = regions.counters(whole.shape)
+        store = regions.store(whole, point, ir.cast(regions.load(whole, point), tile.declared))
+        builder.emit(ir.Parallel, point, whole.shape, (store,))
+    if dst is not None:
+        copy(tile, dst)
+    tile.is_final = True

@@ -1,0 +1,158 @@
+"""Reducers: each iteration counts once, wherever the threads and their replicas are."""
+
+import numpy as np
+import pytest
+from support import call, ints, poison, run
+from tiles.inspection import fallbacks
+from tracing import assert_refused, device
+
+import pytile
+import pytile.language as T
+
+UFUNCS = {
+    "sum": np.add,
+    "max": np.maximum,
+    "min": np.minimum,
+    "bitand": np.bitwise_and,
+    "bitor": np.bitwise_or,
+    "bitxor": np.bitwise_xor,
+}
+
+
+@pytest.mark.parametrize("threads", [7, 96, 256])
+def test_a_matrix_vector_product_combines_once_after_its_loop(backend, threads):
+    @T.prim_func
+    def gemv(a: T.Tensor((20, 200), "float16"), x: T.Tensor((200,), "float16"), y: T.Tensor((20,), "float32")):
+        with T.Kernel(2, threads=threads) as block:
+            total, tile = T.alloc_reducer(16, "float32", replication="all"), T.alloc_shared((16, 64), "float16")
+            T.clear(total)
+            for k in T.Pipelined(4, num_stages=2):
+                T.copy(a[block * 16, k * 64], tile)
+                for i, j in T.Parallel(16, 64):
+                    total[i] += tile[i, j] * x[k * 64 + j]
+            T.finalize_reducer(total)
+            T.copy(total, y[block * 16])
+
+    a, x, kernel = ints(20, 200, dtype="float16"), ints(200, dtype="float16"), pytile.compile(gemv)
+    assert np.array_equal(call(kernel, a, x, poison(20)), a.astype("float32") @ x)
+    source = kernel.get_kernel_source()
+    assert not fallbacks(kernel) and source.index("reduce_lanes") > source.rindex("wait_async")
+
+
+@pytest.mark.parametrize(
+    "op, dtype",
+    [
+        ("sum", "float16"),
+        ("max", "bfloat16"),
+        ("min", "uint8"),
+        ("bitand", "int16"),
+        ("bitor", "uint64"),
+        ("bitxor", "int32"),
+    ],
+)
+def test_each_operator_by_rows_by_columns_and_as_a_histogram(backend, op, dtype):
+    @T.prim_func
+    def main(x: T.Tensor((6, 10), dtype), bins: T.Tensor((6, 10), "int32"), y: T.Tensor((3, 10), dtype)):
+        with T.Kernel(1, threads=70):
+            tile = T.alloc_fragment((6, 10), dtype)
+            reducers = [T.alloc_reducer(10, dtype, op) for _ in range(3)]
+            T.copy(x, tile)
+            for reducer, init in zip(reducers, (3, None, 3)):
+                T.reducer_init(reducer, init)
+            for i, j in T.Parallel(6, 10):
+                for reducer, index in zip(reducers, (9 - i, j, bins[i, j])):
+                    T.reducer_update(reducer[index], tile[i, j])
+            for row, reducer in enumerate(reducers):
+                T.finalize_reducer(reducer, y[row, :])
+
+    x, bins, ufunc = ints(6, 10, dtype=dtype, low=1, high=16), ints(6, 10, dtype="int32", low=0, high=10), UFUNCS[op]
+    expected = np.full((3, 10), 3).astype(dtype)
+    ufunc.at(expected[0], 9 - np.indices(x.shape)[0], x)
+    expected[1] = ufunc.reduce(x, 0)
+    ufunc.at(expected[2], bins, x)
+    assert np.array_equal(run(main, x, bins, poison(3, 10, dtype=dtype)), expected)
+
+
+def test_short_loops_conditions_and_run_time_extents(backend):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(x: T.Tensor((n,), "int32"), y: T.Tensor((6,), "int32")):
+        with T.Kernel(1, threads=64):
+            few, total = T.alloc_fragment(8, "int32"), T.alloc_reducer(6, "int32")
+            T.copy(x[0], few)
+            T.reducer_init(total)
+            for i in T.Parallel(8):
+                total[0] = few[i] + total[0] - 1
+                few[i] = few[i] * 2
+            for i in T.Parallel(n):
+                if x[i] > 0:
+                    total[1] += x[i]
+            for i in T.Parallel(8):
+                if i < 2:
+                    for k in range(3):
+                        total[i + 4] -= few[i] * k
+            for k in range(2, 4):
+                for i in T.Parallel(8):
+                    total[k] += few[i] + k
+            T.finalize_reducer(total, y)
+
+    x = ints(700, dtype="int32")
+    few, kernel = x[:8].sum(), pytile.compile(main)
+    expected = [few - 8, x[x > 0].sum(), 2 * few + 16, 2 * few + 24, -6 * x[0], -6 * x[1]]
+    assert call(kernel, x, poison(6, dtype="int32")).tolist() == expected
+    assert not any("atomics" in text for text in fallbacks(kernel))
+
+
+def test_a_reducer_that_each_trip_starts_and_reads(backend):
+    @T.prim_func
+    def main(x: T.Tensor((3, 50), "float32")):
+        with T.Kernel(1):
+            greatest = T.alloc_reducer(1, "float32", "max")
+            T.reducer_init(greatest)
+            for k in range(3):
+                for i in T.Parallel(50):
+                    greatest[0] = T.max(greatest[0], x[k, i])
+                T.finalize_reducer(greatest)
+                for i in T.Parallel(50):
+                    x[k, i] -= greatest[0]
+
+    x = ints(3, 50) + np.float32([[-20], [5], [-9]])
+    assert np.array_equal(run(main, x), x - np.maximum.accumulate(x.max(1))[:, None])
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float16"])
+@pytest.mark.parametrize("threads, dim, reverse", [(33, 1, False), (128, 0, True)])
+def test_running_products_and_minima(backend, dtype, threads, dim, reverse):
+    @T.prim_func
+    def main(x: T.Tensor((9, 75), dtype), y: T.Tensor((2, 9, 75), dtype)):
+        with T.Kernel(1, threads=threads):
+            tile = T.alloc_shared((9, 75), dtype)
+            T.copy(x, tile)
+            T.cummin(tile, y[1, :, :], dim, reverse)
+            T.cumprod(tile, dim=dim, reverse=reverse)
+            T.copy(tile, y[0, :, :])
+
+    x = (2.0 ** ints(9, 75, low=-1, high=2) if dtype == "float16" else ints(9, 75) * 2 + 1).astype(dtype)
+    wide, flip = x.astype("float64" if dtype == "float16" else dtype), (dim,) if reverse else ()
+    with np.errstate(over="ignore"):
+        scans = [ufunc.accumulate(np.flip(wide, flip), dim, wide.dtype) for ufunc in (np.multiply, np.minimum)]
+        expected = np.stack([np.flip(scan, flip) for scan in scans]).astype(dtype)
+    assert np.array_equal(run(main, x, poison(2, 9, 75, dtype=dtype)), expected)
+
+
+@pytest.mark.parametrize(
+    "body, words",
+    [
+        ("T.alloc_reducer(1, 'float32', 'mean')", "op must be one of"),
+        ("T.alloc_reducer(1, 'float32', 'bitor')", "integer dtype"),
+        ("T.reducer_init(T.alloc_fragment(1, 'int32'))", "what T.alloc_reducer gave"),
+        ("T.reducer_update(x[0], 1)", "element of a reducer"),
+        ("r = T.alloc_reducer(1, 'int32')\nT.reducer_update(r[0], 1)", "put it inside one"),
+        ("r = T.alloc_reducer(1, 'int32')\nfor i in T.Parallel(8):\n    r[0] = T.max(r[0], x[i])", "not an update"),
+        ("r = T.alloc_reducer(1, 'int32')\nfor i in T.Parallel(8):\n    r[0] = x[i] - r[0]", "not an update"),
+        ("T.finalize_reducer(T.alloc_reducer(1, 'int32'), batch=0)", "at least 1"),
+    ],
+)
+def test_refusals(body, words):
+    assert_refused(device, body, words)
