@@ -41,7 +41,9 @@ def microseconds(name: str) -> list[float]:
         expected = example.reference(*arguments)
     works = [partial(getattr(module, name), *arguments) for module in (example, ported) if module]
     for work in works:
-        importlib.import_module("checking").compare(work(), expected)
+        importlib.import_module("checking").compare(results := work(), expected)
+        for result in [results] if isinstance(results, torch.Tensor) else results:
+            result.fill_(torch.nan if result.is_floating_point() else -1)  # the next kernel may be given this memory
     return [1000 * time for time in in_turns(works)]
 
 

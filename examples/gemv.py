@@ -1,4 +1,4 @@
-"""A matrix times a vector. Memory is the limit, so each thread keeps sums of its own and they meet only at the end."""
+"""A matrix times a vector. Memory is the limit, and in a reducer the threads' sums meet only at the end."""
 
 from checking import check, normal, product
 
@@ -7,7 +7,7 @@ import pytile.language as T
 
 
 @pytile.jit
-def gemv(a, x, rows: int = 4, bk: int = 1024, threads: int = 128):
+def gemv(a, x, rows: int = 2, bk: int = 2048, threads: int = 128):
     """a @ x."""
     n, k = T.const("n, k")
     a: T.Tensor((n, k), "float16")
@@ -15,14 +15,15 @@ def gemv(a, x, rows: int = 4, bk: int = 1024, threads: int = 128):
     y = T.empty((n,), "float16")
 
     with T.Kernel(T.ceildiv(n, rows), threads=threads) as block:
-        sums = T.alloc_fragment((rows, bk), "float32")
+        sums = T.alloc_reducer((rows,), "float32")
         total = T.alloc_fragment((rows,), "float32")
 
-        T.clear(sums)
+        T.reducer_init(sums)
         for step in T.serial(T.ceildiv(k, bk)):
             for i, j in T.Parallel(rows, bk):
-                sums[i, j] += T.cast(a[block * rows + i, step * bk + j], "float32") * x[step * bk + j]
-        T.reduce_sum(sums, total, dim=1)
+                element = T.cast(a[block * rows + i, step * bk + j], "float32")
+                T.reducer_update(sums[i], element * x[step * bk + j])
+        T.finalize_reducer(sums, total)
         T.copy(total, y[block * rows])
     return y
 
@@ -32,7 +33,7 @@ def inputs(n, k):
 
 
 reference = product
-SMALL, FULL = {"n": 10, "k": 2100}, {"n": 14336, "k": 8192}
+SMALL, FULL = {"n": 11, "k": 2100}, {"n": 14336, "k": 8192}
 
 if __name__ == "__main__":
     check(gemv, reference, inputs, SMALL, FULL)

@@ -34,16 +34,15 @@ def grouped_gemm(x, weights, counts, bm: int = 128, bn: int = 256, bk: int = 64,
             tokens_before += counts[e]
             tiles_before += T.ceildiv(counts[e], bm)
 
-        if rows > 0:
-            T.clear(sums)
-            for step in T.Pipelined(T.ceildiv(k, bk), num_stages=3):
-                T.copy(x[first, step * bk], x_tile)
-                T.copy(weights[expert, step * bk, bx * bn], weight_tile)
-                T.gemm(x_tile, weight_tile, sums)
-            T.copy(sums, y_tile)
-            for i, j in T.Parallel(bm, bn):
-                if i < rows:
-                    y[first + i, bx * bn + j] = y_tile[i, j]
+        T.clear(sums)
+        for step in T.Pipelined(T.if_then_else(rows > 0, T.ceildiv(k, bk), 0), num_stages=4):
+            T.copy(x[first, step * bk], x_tile)
+            T.copy(weights[expert, step * bk, bx * bn], weight_tile)
+            T.gemm(x_tile, weight_tile, sums)
+        T.copy(sums, y_tile)
+        for i, j in T.Parallel(bm, bn):
+            if i < rows:
+                y[first + i, bx * bn + j] = y_tile[i, j]
     return y
 
 

@@ -10,7 +10,7 @@ EPSILON = 1e-5
 
 
 @pytile.jit
-def layer_norm(x, gain, bias, rows: int = 1, threads: int = 128):
+def layer_norm(x, gain, bias, rows: int = 1, threads: int = 256):
     """The normalised rows, and for the backward pass each row's mean and reciprocal deviation."""
     m, n = T.const("m, n")
     x: T.Tensor((m, n), "float16")

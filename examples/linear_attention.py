@@ -12,7 +12,7 @@ import pytile.language as T
 
 
 @pytile.jit
-def linear_attention(q, k, v, gates, chunk: int = 64, bv: int = 64, threads: int = 128):
+def linear_attention(q, k, v, gates, chunk: int = 64, bv: int = 128, threads: int = 256):
     """The gates are logarithms, and none is positive. A block takes one head, and `bv` columns of its values."""
     heads, length, size, width = T.const("heads, length, size, width")
     q: T.Tensor((heads, length, size), "float16")
@@ -20,6 +20,14 @@ def linear_attention(q, k, v, gates, chunk: int = 64, bv: int = 64, threads: int
     v: T.Tensor((heads, length, width), "float16")
     gates: T.Tensor((heads, length), "float32")
     out = T.empty((heads, length, width), "float16")
+    # The logarithm of the decay since the chunk began. The last chunk is whole here, as if its missing gates were 0.
+    fades = T.alloc_global((heads, T.ceildiv(length, chunk) * chunk), "float32")
+
+    with T.Kernel(T.ceildiv(length, chunk), heads, threads=32) as (step, head):
+        gate = T.alloc_shared((chunk,), "float32")
+        T.copy(gates[head, step * chunk], gate)
+        T.cumsum(gate)
+        T.copy(gate, fades[head, step * chunk])
 
     with T.Kernel(T.ceildiv(width, bv), heads, threads=threads) as (bx, head):
         q_tile = T.alloc_shared((chunk, size), "float16")
@@ -27,10 +35,9 @@ def linear_attention(q, k, v, gates, chunk: int = 64, bv: int = 64, threads: int
         v_tile = T.alloc_shared((chunk, bv), "float16")
         faded_v = T.alloc_shared((chunk, bv), "float16")
         short_state = T.alloc_shared((size, bv), "float16")
-        gate = T.alloc_shared((chunk,), "float32")
-        fade = T.alloc_shared((chunk,), "float32")  # the logarithm of the decay since the chunk began
+        weight = T.alloc_shared((chunk, chunk), "float16")
+        fade = T.alloc_shared((chunk,), "float32")
         score = T.alloc_fragment((chunk, chunk), "float32")
-        weight = T.alloc_fragment((chunk, chunk), "float16")
         sums = T.alloc_fragment((chunk, bv), "float32")
         state = T.alloc_fragment((size, bv), "float32")
 
@@ -39,8 +46,7 @@ def linear_attention(q, k, v, gates, chunk: int = 64, bv: int = 64, threads: int
             T.copy(q[head, step * chunk, 0], q_tile)
             T.copy(k[head, step * chunk, 0], k_tile)
             T.copy(v[head, step * chunk, bx * bv], v_tile)
-            T.copy(gates[head, step * chunk], gate)
-            T.cumsum(gate, fade)
+            T.copy(fades[head, step * chunk], fade)
 
             # From earlier chunks.
             T.copy(state, short_state)

@@ -66,3 +66,11 @@ def test_one_element_beyond_its_bound_fails_a_workload(load, torch, wrong):
     got[7, 9] = wrong
     with pytest.raises(AssertionError, match=r"1 elements .* at \(7, 9\)"):
         compare(got, (want, 0.001))
+
+
+@pytest.mark.parametrize("name", [name for name in WORKLOADS if name != "convolution"])
+def test_a_workload_neither_falls_back_nor_spills_at_full_size(interpret, load, monkeypatch, name):
+    monkeypatch.setenv("PYTILE_ARCH", "sm_90a")
+    kernel = load(name)[name].compile(**WORKLOADS[name])
+    assert not fallbacks(kernel)
+    assert not any(used.spill_store_bytes or used.warnings for used in kernel.resources().values())
