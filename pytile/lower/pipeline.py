@@ -52,6 +52,14 @@ def unawaited(stmts: Iterable[Stmt], gemms: list[Stmt]) -> list[Stmt]:
     return [replace(s, asynchronous=True) if isinstance(s, ir.Gemm) and s in gemms else s for s in stmts]
 
 
+def drained(loop: ir.For, *afterwards: Stmt) -> Stmt:
+    """A loop over trips, and the wait for the products that it leaves in flight.
+
+    If the way round an empty loop led to that wait too, ptxas could serialise every product.
+    """
+    return ir.If(ir.less(0, loop.stop), (loop, ir.WaitGemms(0, loc=loop.loc), *afterwards), loc=loop.loc)
+
+
 def pipeline_loops(body: Body, ctx: Context) -> Body:
     def pipeline(loop: Stmt) -> Iterable[Stmt] | None:
         if not isinstance(loop, ir.For) or loop.stages < 2:
@@ -94,6 +102,6 @@ def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context
     body += [ir.WaitGemms(len(flying), loc=loc)] if flying else []
     yield from (ir.Allocate(ring, loc=loc) for ring in rings.values())
     yield from build.repeat(ctx, "ahead", ahead, lambda trip: (issue(producers, trip), commit()), "rolled")
-    yield replace(main, body=tuple(body))
-    yield from [ir.WaitGemms(0, loc=loc)] if flying else []
+    main = replace(main, body=tuple(body))
+    yield drained(main) if flying else main
     yield ir.Wait(0, tuple(rings.values()), loc=loc)

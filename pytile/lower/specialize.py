@@ -25,7 +25,7 @@ from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.lower import build, engine, wgmma
 from pytile.lower.context import Context
 from pytile.lower.divergence import Value, dependents, prerequisites
-from pytile.lower.pipeline import stage_count, trailing_gemms, unawaited
+from pytile.lower.pipeline import drained, stage_count, trailing_gemms, unawaited
 from pytile.lower.producers import Producer, Stretch, at_trip, find_producers, over_trips, rings_for, stretches_of
 from pytile.lower.signals import make_signals
 from pytile.target import MAX_THREADS, WARP, WARPGROUP
@@ -196,17 +196,19 @@ class _Splitter:
     def now(self, stmts: Iterable[Stmt]) -> Body:
         return at_trip(stmts, self.loop, self.trips.var, self.rings, self.index(0, self.trips.var))
 
-    def counted(self, body: Iterable[Stmt], after: Iterable[Stmt] = ()) -> Body:
-        loop = (replace(self.trips, body=tuple(body)), *after)
+    def over_trips(self, body: Iterable[Stmt]) -> ir.For:
+        return replace(self.trips, body=tuple(body))
+
+    def counted(self, loop: Stmt) -> Body:
         if not self.counter:
-            return loop
+            return (loop,)
         made = self.number(ir.index_op("max", self.trips.stop, 0))
-        return ir.Let(self.start, ir.Load(self.counter, ()), loc=self.loc), *loop, ir.Store(self.counter, (), made)
+        return ir.Let(self.start, ir.Load(self.counter, ()), loc=self.loc), loop, ir.Store(self.counter, (), made)
 
     def halves(self) -> tuple[Body, Body]:
         names = ", ".join(f"`{tile.name}`" for tile in self.rings)
         self.ctx.remark(self.loc, f"a producer warp loads {names} with TMA, in {self.stages} stages")
-        return self.consumer(), self.counted(self.producer())
+        return self.consumer(), self.counted(self.over_trips(self.producer()))
 
     def producer(self) -> Iterator[Stmt]:
         for at, stretch in enumerate(self.stretches):
@@ -245,7 +247,7 @@ class _Splitter:
                 done = [number for number, last in last_use.items() if last is stmt and number not in late]
                 body += [self.release(done, trip)] if done else []
         if not flying:
-            return self.counted(body)
+            return self.counted(self.over_trips(body))
         body += [ir.WaitGemms(len(flying), loc=self.loc), ir.If(ir.less(0, trip), (self.release(late, trip - 1),))]
-        final = ir.If(ir.less(0, self.trips.stop), (self.release(late, self.trips.stop - 1),))
-        return self.counted(body, [ir.WaitGemms(0, loc=self.loc), *([final] if self.counter else [])])
+        final = [self.release(late, self.trips.stop - 1)] if self.counter else []
+        return self.counted(drained(self.over_trips(body), *final))

@@ -236,8 +236,9 @@ def test_a_gather_runs_ahead_of_a_product_in_flight(backend, stages, threads):
     x, rows = ints(90, 64, low=-1, high=2), ints(12, 64, dtype="int32", low=0, high=90)
     want = [np.sum(x[rows[:trips]] @ x[rows[:trips]], axis=0) for trips in (12, 2, 1, 0)]
     assert_array_equal(run(main, x.astype("float16"), rows, 12, poison(4, 64, 64, dtype="float16")), want)
-    source = pytile.compile(main, arch="sm_90a").get_kernel_source()
-    assert "pt::copy_async" in source and "pt::wgmma_wait<1>" in source
+    kernel = pytile.compile(main, arch="sm_90a")
+    assert all(call in kernel.get_kernel_source() for call in ("pt::copy_async", "pt::wgmma_wait<1>"))
+    assert not any(used.warnings for used in kernel.resources().values())
 
 
 def test_a_stage_is_not_refilled_while_a_store_reads_it(backend):
