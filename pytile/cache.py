@@ -57,26 +57,39 @@ def store(key: str, parts: dict[str, bytes]) -> None:
     if path is None or len(data) > room:
         return
     with suppress(OSError):
-        for folder in reversed(path.parents[:3]):  # mkdir gives its mode to the last folder alone
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _evict(path.parent, room - len(data))
-        descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=path.parent)
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(data)
-            os.replace(partial, path)
-        except OSError:
-            os.unlink(partial)
+        if path.parent.is_dir():
+            _evict(path.parent, room - len(data))
+        write(path, data)
 
 
-def _path(key: str) -> Path | None:
-    """Where the entry lives; None if the cache is switched off, or there is no home for it."""
+def write(path: Path, data: bytes) -> None:
+    """Write all of a file or none of it, in folders that only this user can read."""
+    for folder in reversed(path.parents[:3]):  # mkdir gives its mode to the last folder alone
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+        os.replace(partial, path)
+    except OSError:
+        os.unlink(partial)
+        raise
+
+
+def directory() -> Path | None:
+    """The cache's folder; None if there is no home for it."""
     root = os.environ.get("PYTILE_CACHE_DIR")
     if not root:
         root = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pytile")
     if root.startswith("~"):
         root = os.path.expanduser(root)
-    return None if root.startswith("~") or not _max_bytes() else Path(root, f"v{FORMAT}", key[0], key)
+    return None if root.startswith("~") else Path(root)
+
+
+def _path(key: str) -> Path | None:
+    """Where the entry lives; None if the cache is switched off, or there is no home for it."""
+    root = directory()
+    return root / f"v{FORMAT}" / key[0] / key if root and _max_bytes() else None
 
 
 def _max_bytes() -> int:

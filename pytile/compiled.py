@@ -10,6 +10,7 @@ from typing import Any
 from pytile import backends, codegen, explain, ir, lower, tracebacks
 from pytile.errors import ArgumentError, Error
 from pytile.options import Options, Variant
+from pytile.profiler import Profiler, TensorSupplyType
 from pytile.runtime import binding, fastpath
 from pytile.runtime.binding import Call, NeedsWide, Signature
 from pytile.runtime.driver import Device
@@ -26,6 +27,7 @@ _RESULT_FORMS: dict[str, Callable[[list[Any]], Any]] = {
     "tuple": tuple,
     "list": list,
 }
+_Prepared = tuple[Signature, Call, backends.Backend, Specialisation]
 
 
 class JITKernel:
@@ -36,6 +38,12 @@ class JITKernel:
     """
 
     __module__ = "pytile"
+
+    # What `pytile.autotune` found, on a kernel that it chose. Times are in milliseconds.
+    config: dict[str, Any] | None = None
+    latency: float | None = None
+    ref_latency: float | None = None
+    trials: tuple[Any, ...] = ()
 
     def __init__(self, program: ir.Program, returns: str, target: Target | None, options: Options) -> None:
         self._program, self._target, self._options = program, target, options
@@ -54,16 +62,12 @@ class JITKernel:
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         try:
             if kwargs or len(args) != self._arity:
-                args = tuple(self._signature(self._always_wide).arrange(args, kwargs))
+                args = tuple(self._arrange(args, **kwargs))
             for entry in self._entries:
                 result = entry(*args)
                 if result is not MISS:
                     return result
-            try:
-                return self._call(self._signature(self._always_wide), args)
-            except NeedsWide:
-                pass
-            return self._call(self._signature(wide=True), args)
+            return self._run(*self._prepare(args))
         except Error as error:  # as `entry_point` does, without the cost of its call
             tracebacks.trim(error)
             raise
@@ -96,6 +100,10 @@ class JITKernel:
         """The registers, stack, spills and ptxas warnings of each launch, by the name of its function."""
         return self._usual().binary().resources()
 
+    def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
+        """An object that times this kernel, and checks it against a reference, on random inputs."""
+        return Profiler(self, tensor_supply_type)
+
     def _accepts(self, args: Sequence[object]) -> bool:
         """Whether the tensors have the declared types, shapes and strides. A bad scalar is an error even here."""
         for param, value in zip(self._program.params, args):
@@ -110,22 +118,36 @@ class JITKernel:
             return False
         return True
 
-    def _call(self, signature: Signature, args: Sequence[object]) -> Any:
-        """The thorough path. NeedsWide comes before anything is allocated."""
+    def _arrange(self, args: Sequence[object], /, **kwargs: object) -> list[object]:
+        return self._signature(self._always_wide).arrange(args, kwargs)
+
+    def _prepare(self, args: Sequence[object]) -> _Prepared:
+        """The thorough path: check a call, allocate its outputs, and choose its back end and its code."""
+        try:
+            return self._prepare_as(self._signature(self._always_wide), args)
+        except NeedsWide:  # which comes before anything is allocated
+            pass
+        return self._prepare_as(self._signature(wide=True), args)
+
+    def _prepare_as(self, signature: Signature, args: Sequence[object]) -> _Prepared:
         call = signature.bind(args)
         signature.check_memory(call)
         backend = backends.choose(call.device)
         target = self._target or backend.target
-        signature.allocate(call, self._specialise(target, Variant(wide=signature.wide)).plan(call.scalars))
+        code = self._specialise(target, Variant(wide=signature.wide))
+        signature.allocate(call, code.plan(call.scalars))
+        if backend.name != "interpret":
+            code = self._specialise(target, signature.variant(call))
+        return signature, call, backend, code
+
+    def _run(self, signature: Signature, call: Call, backend: backends.Backend, code: Specialisation) -> Any:
         if backend.name == "interpret":
             backends.interpret(signature, call, backend.excuse)
+        elif backend.device is None:
+            backends.emulate(signature, call, code)
         else:
-            code = self._specialise(target, signature.variant(call))
-            if backend.device is None:
-                backends.emulate(signature, call, code)
-            else:
-                backends.run_on_gpu(signature, call, code, backend.device)
-                self._add_entry(signature, call, code, backend.device)
+            backends.run_on_gpu(signature, call, code, backend.device)
+            self._add_entry(signature, call, code, backend.device)
         results = [call.arrays.get(buffer) for buffer in signature.program.results]
         return self._pack_results([None if array is None else array.value for array in results])
 

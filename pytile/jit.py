@@ -91,7 +91,7 @@ def kernel(
             return _compile(function, out_idx, named, options)
         if not callable(function):
             raise CompileError(f"pytile.kernel decorates a function, not {function!r}; give its options by keyword")
-        return JITFunction(function, out_idx, named, options)
+        return JITFunction(KernelFunction(function), out_idx, named, options)
 
     return decorate if function is None else decorate(function)
 
@@ -114,9 +114,9 @@ class JITFunction:
     # Calls go straight to a generated function that has the decorated one's signature.
     __call__: Callable[..., Any] = property(operator.attrgetter("_dispatch"))  # type: ignore[assignment]
 
-    def __init__(self, function: Callable[..., Any], out_idx: OutIdx, target: Target | None, options: Options) -> None:
-        self._function, self._out_idx, self._target, self._options = function, out_idx, target, options
-        self._front = KernelFunction(function)
+    def __init__(self, front: KernelFunction, out_idx: OutIdx, target: Target | None, options: Options) -> None:
+        self._front, self._function = front, front.function
+        self._out_idx, self._target, self._options = out_idx, target, options
         if out_idx is not None and not self._front.is_factory:
             raise CompileError(
                 f"out_idx is for a function that returns a @T.prim_func; in {self._front.name}, "
@@ -131,7 +131,7 @@ class JITFunction:
         self._latest: _Match | None = None
         self._shortcut: Callable[..., Any] = lambda *values: MISS
         self._dispatch = self._dispatcher()
-        functools.update_wrapper(self, function, updated=())
+        functools.update_wrapper(self, self._function, updated=())
 
     def __repr__(self) -> str:
         return f"<pytile kernel {self._front.name}>"

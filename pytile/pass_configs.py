@@ -116,7 +116,11 @@ _IDLE_FLAG = re.compile(r"-O\d|-W.*|-U__CUDA_NO_\w+|-DNDEBUG|-DENABLE_BF16|--exp
 
 
 def options_from(pass_configs: Mapping[str, object] | None, /, **keywords: object) -> Options:
-    """Where two keys disagree about a fast path, it is off."""
+    return Options(**switches(pass_configs, **keywords))
+
+
+def switches(pass_configs: Mapping[str, object] | None, /, **keywords: object) -> dict[str, bool]:
+    """The fields of Options that are set. Where two keys disagree about a fast path, it is off."""
     if pass_configs is not None and not isinstance(pass_configs, Mapping):
         raise CompileError(f"pass_configs must be a dict, not {type(pass_configs).__name__}")
     fields = _fields_of_flags(keywords.pop("compile_flags", None))
@@ -129,7 +133,7 @@ def options_from(pass_configs: Mapping[str, object] | None, /, **keywords: objec
                 raise CompileError(f"pass_configs[{key.value!r}] must be True or False, not {value!r}")
             field, when_true = _SWITCHES[key]
             fields[field] = fields.get(field, True) and bool(value) == when_true
-    return Options(**fields)
+    return fields
 
 
 def _fields_of_flags(flags: object) -> dict[str, bool]:

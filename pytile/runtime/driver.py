@@ -120,6 +120,12 @@ class Device:
         self._lock = threading.Lock()
 
     @functools.cached_property
+    def name(self) -> str:
+        text = ctypes.create_string_buffer(256)
+        self.driver.call("cuDeviceGetName", text, len(text), self._handle)
+        return text.value.decode(errors="replace")
+
+    @functools.cached_property
     def _context(self) -> c_void_p:
         return self.driver.query("cuDevicePrimaryCtxRetain", c_void_p, self._handle)
 
@@ -214,8 +220,8 @@ class Device:
             with suppress(Error), self.current(), self._outside_capture():
                 self.driver.call("cuMemFree_v2", c_uint64(address))
 
-    def clear(self, address: int, nbytes: int, stream: int) -> None:
-        self.driver.call("cuMemsetD8Async", c_uint64(address), 0, c_size_t(nbytes), c_void_p(stream))
+    def clear(self, address: int, nbytes: int, stream: int, byte: int = 0) -> None:
+        self.driver.call("cuMemsetD8Async", c_uint64(address), byte, c_size_t(nbytes), c_void_p(stream))
 
     def upload(self, address: int, host_address: int, nbytes: int) -> None:
         self.driver.call("cuMemcpyHtoD_v2", c_uint64(address), c_void_p(host_address), c_size_t(nbytes))

@@ -1,0 +1,112 @@
+"""`autotune` tries a kernel's configurations, and keeps the fastest of those that are right."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pytile.autotuner._search import Settings, Trial
+from pytile.autotuner._tuned import INPUTS, Configs, TunedFunction
+from pytile.errors import CompileError
+from pytile.jit import JITFunction
+from pytile.profiler import TensorSupplyType, _bench
+from pytile.tracebacks import entry_point
+
+__all__ = ["Trial", "TunedFunction", "autotune", "get_autotune_inputs", "set_autotune_inputs"]
+
+
+@entry_point
+def autotune(
+    configs: Configs,
+    *,
+    warmup: int = 25,
+    rep: int = 100,
+    timeout: float = 100,
+    ref_prog: Callable[..., Any] | None = None,
+    rtol: float = 1e-2,
+    atol: float = 1e-2,
+    max_mismatched_ratio: float = 0.01,
+    manual_check_prog: Callable[..., Any] | None = None,
+    skip_check: bool = False,
+    supply_type: TensorSupplyType = TensorSupplyType.Auto,
+    supply_prog: Callable[..., Any] | None = None,
+    cache_input_tensors: bool = True,
+    do_not_specialize: Iterable[str] | None = None,
+    early_stop: bool = True,
+    early_stop_factor: float = 2.0,
+    backend: _bench.Backend = "event",
+    progress: bool = True,
+) -> Callable[[JITFunction], TunedFunction]:
+    """Choose static arguments by trying them. It goes above `@pytile.kernel`, in either style.
+
+    The first call with given shapes and static arguments tunes, unless it passes a tunable argument itself.
+
+    Args:
+        configs: Dicts of static arguments, or a function of the call's arguments that returns them.
+            The key "pass_configs" tunes the compiler's switches.
+        warmup: Runs of each configuration before it is timed.
+        rep: Timed runs of each configuration, whose median counts.
+        timeout: Seconds that one configuration's runs may take. A slow one gets fewer. 0 is no limit.
+        ref_prog: Gives the right results for the kernel's run-time arguments. Configurations that differ are skipped.
+        rtol: With `atol` and `max_mismatched_ratio`, as in `pytile.testing.assert_close`.
+        manual_check_prog: Replaces that comparison: it gets both lists of outputs, and raises AssertionError.
+        skip_check: Only time `ref_prog`.
+        supply_type: What random inputs hold, where a call has no inputs of its own.
+        supply_prog: Makes the inputs, from a list of the parameters, each with a `name`, `shape` and `dtype`.
+        cache_input_tensors: Has no effect: inputs are always shared, and put back after each run.
+        do_not_specialize: Parameters whose values or shapes do not call for tuning again.
+        early_stop: Give only three runs to a configuration that takes `early_stop_factor` times the best so far.
+        backend: The clock, as in `pytile.profiler.do_bench`.
+        progress: Show a bar.
+    """
+    if isinstance(configs, JITFunction):
+        raise CompileError("autotune needs configurations: write @pytile.autotune(configs=[...])")
+    _bench.check_backend(backend)
+    for name, value, least in [
+        *[("warmup", warmup, 0), ("rep", rep, 1), ("timeout", timeout, 0), ("early_stop_factor", early_stop_factor, 1)],
+        *[("rtol", rtol, 0), ("atol", atol, 0), ("max_mismatched_ratio", max_mismatched_ratio, 0)],
+    ]:
+        if not value >= least:
+            raise ValueError(f"{name} must be {least} or more, not {value!r}")
+    if manual_check_prog and not ref_prog:
+        raise ValueError("manual_check_prog needs a ref_prog, whose results it is given")
+    settings = Settings(
+        warmup=int(warmup),
+        rep=int(rep),
+        timeout=timeout or math.inf,
+        reference=ref_prog,
+        check=manual_check_prog,
+        skip_check=skip_check,
+        rtol=rtol,
+        atol=atol,
+        allowed_share=max_mismatched_ratio,
+        give_up_factor=early_stop_factor if early_stop else math.inf,
+        clock=backend,
+        progress=progress,
+    )
+    unkeyed = [do_not_specialize] if isinstance(do_not_specialize, str) else list(do_not_specialize or ())
+
+    @entry_point
+    def decorate(function: JITFunction) -> TunedFunction:
+        if not isinstance(function, JITFunction):
+            raise CompileError(f"autotune goes above @pytile.kernel on a function, and cannot take {function!r}")
+        return TunedFunction(function, configs, settings, supply_prog or supply_type, unkeyed)
+
+    return decorate
+
+
+@contextmanager
+def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
+    """Inside this block, tune on these run-time arguments, given one by one or as a list. They are left unchanged."""
+    token = INPUTS.set(list(inputs[0] if len(inputs) == 1 and isinstance(inputs[0], (list, tuple)) else inputs))
+    try:
+        yield
+    finally:
+        INPUTS.reset(token)
+
+
+def get_autotune_inputs() -> list[Any] | None:
+    """What the innermost `set_autotune_inputs` was given."""
+    return INPUTS.get()

@@ -1,0 +1,256 @@
+"""Compile every configuration, check it and time it.
+
+Tracing and lowering hold the GIL, so they run in the caller's thread, one after another, while a pool of
+threads runs NVRTC on what is ready. Timing starts when lowering has ended: a launch that waited for the
+GIL would leave the GPU idle between its events.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import statistics
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from pytile import backends
+from pytile.compiled import JITKernel
+from pytile.errors import BackendError, CompileError, Error, InternalError, KernelFault
+from pytile.profiler import _clocks, _runs
+from pytile.profiler._bench import PROBES
+from pytile.profiler._clocks import Clock, Job
+
+_CLOSE = 1.05  # of the best time, within which a configuration is timed again
+_FINALISTS, _ROUNDS = 4, 3
+
+
+class Trial(NamedTuple):
+    """One configuration's time in milliseconds; or None, and the reason why it was skipped."""
+
+    config: dict[str, Any]
+    latency: float | None
+    reason: str = ""
+
+
+class Findings(NamedTuple):
+    """`best` is a position in `trials`."""
+
+    best: int
+    trials: tuple[Trial, ...]
+    ref_latency: float | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How configurations are checked and timed. `autotune` describes each."""
+
+    warmup: int
+    rep: int
+    timeout: float
+    reference: Callable[..., Any] | None
+    check: Callable[..., Any] | None
+    skip_check: bool
+    rtol: float
+    atol: float
+    allowed_share: float
+    give_up_factor: float
+    clock: str
+    progress: bool
+
+
+@dataclass
+class _Candidate:
+    config: dict[str, Any]
+    kernel: JITKernel = field(init=False)
+    args: Sequence[Any] = ()
+    built: Future[Any] | None = None
+    latency: float | None = None
+    error: Exception | None = None
+    note: str = ""  # of mismatches that the allowance let through
+
+
+def name_of(config: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value!r}" for key, value in config.items())
+
+
+def _reason(error: Exception) -> str:
+    if not isinstance(error, Error):
+        return f"{type(error).__name__}: {error}".rstrip(": ")
+    return error.message + (f" ({os.path.basename(error.loc.file)}, line {error.loc.line})" if error.loc else "")
+
+
+def _threads() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Search:
+    """`compile` makes the kernel of the configuration at a position, and `supply` gives a kernel's arguments."""
+
+    def __init__(
+        self,
+        name: str,
+        configs: Sequence[dict[str, Any]],
+        compile: Callable[[int], JITKernel],
+        supply: Callable[[JITKernel], Sequence[Any]],
+        backend: backends.Backend,
+        settings: Settings,
+    ) -> None:
+        self.name, self.compile, self.supply, self.backend, self.settings = name, compile, supply, backend, settings
+        self.candidates = [_Candidate(config) for config in configs]
+        self.remarks: list[str] = []  # for the user, once the bar has gone
+        self._expected: tuple[Hashable, _runs.Outcome] | None = None
+        self._resources = ExitStack()
+        self._clock: Clock | None = None
+
+    def run(self) -> Findings:
+        count, pool = len(self.candidates), ThreadPoolExecutor(_threads(), "pytile-nvrtc")
+        with self._resources as stack:
+            stack.callback(pool.shutdown, wait=False, cancel_futures=True)  # so that Ctrl-C is prompt
+            bar = tqdm(total=count, desc=f"Compiling {self.name}", unit="config", disable=not self.settings.progress)
+            stack.enter_context(bar)
+            for at, candidate in enumerate(self.candidates):
+                self._start(at, candidate, pool)
+                bar.update()
+            bar.set_description(f"Tuning {self.name}", refresh=False)
+            bar.reset()
+            for candidate in self.candidates:
+                if candidate.error is None:
+                    self._try(candidate)
+                bar.set_postfix_str(f"best {self._best_time():.4g} ms", refresh=False)
+                bar.update()
+            best = self._choose()
+            bar.set_postfix_str(f"{best.latency:.4g} ms with {name_of(best.config)}", refresh=False)
+            ref_latency = self._time_reference(best)
+        self.remarks += [text for text in (self._skipped(), best.note) if text]
+        trials = tuple(Trial(c.config, c.latency, _reason(c.error) if c.error else "") for c in self.candidates)
+        return Findings(next(at for at, each in enumerate(self.candidates) if each is best), trials, ref_latency)
+
+    def _start(self, at: int, candidate: _Candidate, pool: ThreadPoolExecutor) -> None:
+        try:
+            candidate.kernel = self.compile(at)
+        except BackendError:
+            raise
+        except Exception as error:  # a factory may refuse a configuration in its own way, as with an assert
+            candidate.error = error
+            return
+        candidate.args = self.supply(candidate.kernel)
+        try:
+            code = candidate.kernel._prepare(candidate.args)[-1]
+        except BackendError:
+            raise
+        except Error as error:
+            candidate.error = error
+            return
+        if self.backend.name != "interpret":
+            code.source  # noqa: B018 (printing holds the GIL too)
+            candidate.built = pool.submit(code.binary if self.backend.device else code.emulated)
+
+    def _try(self, candidate: _Candidate) -> None:
+        expected = self._reference_outcome(candidate)  # its errors are no fault of the configuration
+        try:
+            if candidate.built:
+                candidate.built.result()
+            if expected:
+                self._check(candidate, expected)
+            with _runs.repeatable(candidate.kernel, candidate.args) as job:
+                candidate.latency = self._time(job, self._best_time() * self.settings.give_up_factor)
+        except KernelFault as error:
+            if self.backend.device:  # which nothing can use any more
+                error.message += f". The configuration in hand was {name_of(candidate.config)}"
+                raise
+            candidate.error = error
+        except (AssertionError, CompileError, InternalError, TimeoutError) as error:
+            candidate.error = error
+
+    def _reference_outcome(self, candidate: _Candidate) -> _runs.Outcome | None:
+        if self.settings.reference is None or self.settings.skip_check:
+            return None
+        key = tuple(map(id, candidate.args))
+        if self._expected is None or self._expected[0] != key:
+            self._expected = key, _runs.outcome(self.settings.reference, candidate.kernel, candidate.args)
+        return self._expected[1]
+
+    def _check(self, candidate: _Candidate, expected: _runs.Outcome) -> None:
+        settings, kernel = self.settings, candidate.kernel
+        got = _runs.outcome(functools.partial(_runs.call_on_poison, kernel), kernel, candidate.args)
+        if settings.check:
+            _runs.check_by_hand(got, expected, settings.check)
+        else:
+            candidate.note = _runs.require_match(got, expected, settings.rtol, settings.atol, settings.allowed_share)
+
+    def _measure(self, job: Job, runs: int) -> list[float]:
+        if self._clock is None:
+            self._clock = self._resources.enter_context(_clocks.clock(self.settings.clock, job.ordinal, job.stream))
+        return self._clock(job, runs) if runs else []
+
+    def _time(self, job: Job, give_up_above: float) -> float:
+        settings = self.settings
+        if self.backend.device is None:  # such a time says nothing of a GPU's, so one run is enough
+            return self._measure(job, 1)[0]
+        job.work()  # loads the code
+        first = min(self._measure(job, PROBES))
+        if first > give_up_above:
+            return first
+        if first > settings.timeout * 1e3:
+            raise TimeoutError(f"a run takes longer than the timeout of {settings.timeout} s")
+        self._measure(job, self._affordable(settings.warmup, first))
+        return statistics.median(self._measure(job, max(self._affordable(settings.rep, first), 1)))
+
+    def _affordable(self, runs: int, milliseconds: float) -> int:
+        """As many of the runs as the timeout leaves room for."""
+        wanted = (self.settings.warmup + self.settings.rep) * max(milliseconds, 1e-6)
+        return int(runs * min(self.settings.timeout * 1e3 / wanted, 1))
+
+    def _best_time(self) -> float:
+        return min((c.latency for c in self.candidates if c.latency is not None), default=float("inf"))
+
+    def _choose(self) -> _Candidate:
+        """A GPU's clock drifts as it warms, so those that came close are timed again, in turns."""
+        close = [c for c in self.candidates if c.latency is not None and c.latency <= self._best_time() * _CLOSE]
+        close = sorted(close, key=lambda c: c.latency or 0)[:_FINALISTS]
+        if not close:
+            raise self._failure()
+        if len(close) > 1 and self.backend.device:
+            runs = max(self._affordable(self.settings.rep, self._best_time()) // _ROUNDS, 1)
+            times: list[list[float]] = [[] for _ in close]
+            for candidate, column in list(zip(close, times)) * _ROUNDS:
+                with _runs.repeatable(candidate.kernel, candidate.args) as job:
+                    column += self._measure(job, runs)
+            for candidate, column in zip(close, times):
+                candidate.latency = statistics.median(column)
+        return min(close, key=lambda c: c.latency or 0)
+
+    def _time_reference(self, best: _Candidate) -> float | None:
+        if self.settings.reference is None:
+            return None
+        with _runs.repeatable_function(self.settings.reference, best.kernel, best.args) as job:
+            if job.ordinal is not None and self.backend.device:
+                return self._time(job, self._best_time())
+            with _clocks.clock("wall", None) as wall:
+                return wall(job, 1)[0]
+
+    def _skipped(self) -> str:
+        """Each reason once, under the configurations that met it."""
+        groups: dict[str, list[str]] = {}
+        for candidate in self.candidates:
+            if candidate.error:
+                groups.setdefault(_reason(candidate.error), []).append(name_of(candidate.config))
+        lines = [f"skipped {sum(map(len, groups.values()))} of {len(self.candidates)} configurations:"]
+        for reason, names in groups.items():
+            more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+            lines += [f"  {names[0]}{more}", *(f"    {line}" for line in reason.splitlines())]
+        return "\n".join(lines) if groups else ""
+
+    def _failure(self) -> Exception:
+        """A mistake that has nothing to do with the configuration is shown as it is."""
+        errors = [candidate.error for candidate in self.candidates if candidate.error]
+        if len(set(map(_reason, errors))) == 1 and not isinstance(errors[0], AssertionError):
+            return errors[0]
+        return CompileError(
+            f"no configuration of {self.name} works; {self._skipped()}", getattr(errors[0], "loc", None)
+        )

@@ -1,0 +1,201 @@
+"""A kernel function that chooses some of its own static arguments."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import logging
+import threading
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from pytile import backends
+from pytile.autotuner._search import Findings, Search, Settings
+from pytile.compiled import JITKernel
+from pytile.dependencies import Dependencies
+from pytile.errors import ArgumentError, CompileError
+from pytile.jit import JITFunction, _call_key
+from pytile.pass_configs import switches
+from pytile.profiler import TensorSupplyType, _clocks, _inputs
+from pytile.runtime import arrays, environment
+from pytile.tracebacks import entry_point
+
+Config = dict[str, Any]
+Configs = Iterable[Mapping[str, Any]] | Callable[..., Iterable[Mapping[str, Any]]]
+
+INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune inputs", default=None)
+_PASS_CONFIGS = "pass_configs"  # the one key of a configuration that is not a parameter
+_TUNING = threading.RLock()  # two searches at once would time each other
+
+
+class _Choice(NamedTuple):
+    """What serves like calls: a function, the arguments to add, and the state that the search relied on."""
+
+    function: JITFunction
+    arguments: Config
+    findings: Findings | None = None
+    reads: Dependencies = Dependencies(())
+
+
+class TunedFunction:
+    """What `pytile.autotune` makes of a kernel function. It is called as that function is."""
+
+    def __init__(
+        self,
+        function: JITFunction,
+        configs: Configs,
+        settings: Settings,
+        supply: TensorSupplyType | Callable[..., Any],
+        unkeyed: Iterable[str],
+    ) -> None:
+        self._inner, self._front, self._names = function, function._front, function._names
+        self._settings, self._supply = settings, supply
+        self._configs = configs if callable(configs) else self._checked(configs)
+        self._unkeyed = frozenset(unkeyed) | self._front.scalar_parameters
+        if unknown := self._unkeyed.difference(self._names):
+            raise self._refuse(f"do_not_specialize names `{min(unknown)}`, which is not a parameter")
+        self._choices: dict[Hashable, _Choice] = {}
+        self._shown = function
+        self._backend = environment.gpu_probe()[0]
+        functools.update_wrapper(self, function._function, updated=())
+
+    def __repr__(self) -> str:
+        return f"<pytile autotuned kernel {self._front.name}>"
+
+    def _repr_html_(self) -> str | None:
+        return getattr(self._shown, "_repr_html_", lambda: None)()
+
+    def __reduce__(self) -> str:
+        return self._inner._function.__qualname__
+
+    @entry_point
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._front.is_factory:
+            return self.compile(*args, **kwargs)
+        choice = self._choose(args, kwargs, is_call=True)
+        return choice.function(*args, **kwargs, **choice.arguments)
+
+    @entry_point
+    def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
+        """The best kernel for these arguments, with its `config`, `latency`, `ref_latency` and `trials`."""
+        choice = self._choose(args, kwargs, is_call=False)
+        kernel = choice.function.compile(*args, **kwargs, **choice.arguments)
+        if choice.findings:
+            best, kernel.trials, kernel.ref_latency = choice.findings
+            kernel.config, kernel.latency = dict(kernel.trials[best].config), kernel.trials[best].latency
+        return kernel
+
+    def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_call: bool) -> _Choice:
+        given = [*zip(self._names, args), *kwargs.items()]
+        key = self._backend(), *[name if name in self._unkeyed else (name, _call_key(v, name)) for name, v in given]
+        choice = self._choices.get(key)
+        if choice is None or choice.reads.changed():
+            with _TUNING:
+                if self._choices.get(key) is choice:  # or another thread has just chosen
+                    self._choices[key] = self._decide(args, kwargs, is_call)
+                choice = self._choices[key]
+                self._shown = choice.function
+        return choice
+
+    def _decide(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_call: bool) -> _Choice:
+        signature, name = self._front.signature, self._front.name
+        takes_sizes = not is_call and not self._front.is_factory
+        sizes = {key: value for key, value in kwargs.items() if takes_sizes and key not in self._names}
+        try:
+            given = signature.bind_partial(*args, **{k: v for k, v in kwargs.items() if k not in sizes}).arguments
+        except TypeError as error:
+            raise ArgumentError(f"{name}: {error}") from None
+        defaults = {p.name: p.default for p in signature.parameters.values() if p.default is not p.empty}
+        arguments = {**defaults, **given, **sizes}
+        configs = self._configs_for(args, kwargs, arguments)
+        tunable = {key for config in configs for key in config}
+        if tunable & given.keys():
+            return _Choice(self._inner, {k: v for k, v in _arguments(configs[0]).items() if k not in arguments})
+        optional = () if is_call else (*self._front.scalar_parameters, *self._front.tensor_parameters)
+        for missing in self._names:
+            if missing not in {*arguments, *tunable, *optional}:
+                raise ArgumentError(f"{name} is missing `{missing}`")
+
+        functions = functools.cache(lambda at: self._variant(configs[at]))
+
+        def compile(at: int) -> JITKernel:
+            return functions(at).compile(*args, **kwargs, **_arguments(configs[at]))
+
+        tensors = [value for value in INPUTS.get() or given.values() if arrays.library_of(value)]
+        backend = backends.choose(arrays.describe(tensors[0], "input").device if tensors else None)
+        if backend.device:
+            _clocks.refuse_capture(backend.device, _clocks.current_stream(backend.device))
+        supply = functools.partial(self._inputs_of, given, {})
+        search = Search(name, configs, compile, supply, backend, self._settings)
+        findings = search.run()
+        for remark in search.remarks:
+            logging.getLogger("pytile").warning("pytile: in tuning %s, %s", name, remark)
+        compile(findings.best)
+        function = functions(findings.best)
+        assert function._latest
+        return _Choice(function, _arguments(configs[findings.best]), findings, function._latest.reads)
+
+    def _configs_for(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], arguments: Mapping[str, Any]
+    ) -> list[Config]:
+        """A function gets the arguments that it names; or, if it names others, the call's own."""
+        if not callable(self._configs):
+            return self._configs
+        wanted = inspect.signature(self._configs).parameters.values()
+        if all(p.name in arguments or p.default is not p.empty for p in wanted):
+            return self._checked(self._configs(**{p.name: arguments[p.name] for p in wanted if p.name in arguments}))
+        return self._checked(self._configs(*args, **kwargs))
+
+    def _checked(self, configs: Any) -> list[Config]:
+        configs = list(configs) if isinstance(configs, Iterable) else []
+        if not configs or not all(isinstance(config, Mapping) for config in configs):
+            raise self._refuse("configs must be a list of one or more dicts, or a function that returns one")
+        static = set(self._names) - self._front.scalar_parameters - self._front.tensor_parameters
+        for config in configs:
+            switches(config.get(_PASS_CONFIGS))
+            for key in _arguments(config):
+                if key not in static:
+                    known = ", ".join(name for name in self._names if name in static) or "none"
+                    raise self._refuse(f"a configuration sets `{key}`, which is not a static parameter; it has {known}")
+        return [dict(config) for config in configs]
+
+    def _refuse(self, problem: str) -> CompileError:
+        return CompileError(f"cannot tune {self._front.name}: {problem}", self._front.loc)
+
+    def _variant(self, config: Config) -> JITFunction:
+        """A function of its own, so that the kernels that lose are dropped, and count towards no warning."""
+        inner = self._inner
+        options = dataclasses.replace(inner._options, **switches(config.get(_PASS_CONFIGS)))
+        return JITFunction(self._front, inner._out_idx, inner._target, options)
+
+    def _inputs_of(self, given: Mapping[str, Any], made: dict[Hashable, list[Any]], kernel: JITKernel) -> list[Any]:
+        """Configurations with the same parameters share their inputs, through `made`."""
+        params, supplied = _inputs.parameters(kernel._program), INPUTS.get()
+        own = {} if self._front.is_factory else given
+        is_complete = all(param.name in own for param in params)
+        if supplied is not None and not (is_complete and not _fits(kernel, supplied)):
+            return kernel._arrange(supplied)
+        if tuple(params) not in made:
+            if callable(self._supply):
+                inputs = kernel._arrange(list(self._supply(params)))
+            else:
+                advice = "supply inputs with pytile.autotuner.set_autotune_inputs, or with supply_prog"
+                wanted = [param for param in params if param.name not in own]
+                random = iter(_inputs.make(wanted, self._supply, advice, self._settings.reference) if wanted else ())
+                inputs = [own[param.name] if param.name in own else next(random) for param in params]
+            made[tuple(params)] = inputs
+        return made[tuple(params)]
+
+
+def _arguments(config: Mapping[str, Any]) -> Config:
+    return {key: value for key, value in config.items() if key != _PASS_CONFIGS}
+
+
+def _fits(kernel: JITKernel, inputs: Sequence[Any]) -> bool:
+    """Inputs may have been set for another kernel that the same block of code calls."""
+    try:
+        return kernel._accepts(kernel._arrange(inputs))
+    except ArgumentError:
+        return False

@@ -1,0 +1,115 @@
+"""Time any function with `do_bench`; time and check a kernel on made-up inputs with `kernel.get_profiler()`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pytile.profiler import _bench, _inputs, _runs
+from pytile.profiler._bench import do_bench
+from pytile.profiler._inputs import TensorSupplyType
+
+if TYPE_CHECKING:
+    from pytile.compiled import JITKernel
+
+__all__ = ["Profiler", "TensorSupplyType", "do_bench"]
+
+_Function = Callable[..., Any]
+
+
+class Profiler:
+    """Runs a compiled kernel on `input_tensors`, or on random ones. It leaves the inputs as it found them."""
+
+    def __init__(self, kernel: JITKernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
+        self.func, self.supply_type = kernel, supply_type
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any:
+        return self.func(*args, **kwargs)
+
+    def run_once(self, func: _Function | None = None) -> Any:
+        """What the kernel, or `func`, returns for random inputs."""
+        return (func or self.func)(*self._get_inputs(reader=func))
+
+    def do_bench(
+        self,
+        func: _Function | None = None,
+        warmup: float = 25,
+        rep: float = 100,
+        n_warmup: int = 0,
+        n_repeat: int = 0,
+        input_tensors: Sequence[Any] | None = None,
+        backend: _bench.Backend = "event",
+        quantiles: Sequence[float] | None = None,
+        return_mode: _bench.ReturnMode = "mean",
+        dynamic_symbolic_constraints: Mapping[str, int] | None = None,
+        device: Any = None,
+        early_stop_baseline: float | None = None,
+    ) -> Any:
+        """The milliseconds that the kernel takes, or `func` on the same inputs. See `pytile.profiler.do_bench`.
+
+        `dynamic_symbolic_constraints` gives each T.dynamic size a value, by name.
+        """
+        summarise, ordinal = _bench.summary(return_mode, quantiles), _bench.ordinal_of(device)
+        args = self._get_inputs(input_tensors, func, dynamic_symbolic_constraints, ordinal)
+        if func is None or func is self.func:
+            runs = _runs.repeatable(self.func, args)
+        else:
+            runs = _runs.repeatable_function(func, self.func, args)
+        with runs as job:
+            return summarise(_bench.sample(job, (warmup, rep, n_warmup, n_repeat), backend, early_stop_baseline))
+
+    def assert_allclose(
+        self,
+        reference_program: _Function,
+        input_tensors: Sequence[Any] | None = None,
+        atol: float = 1e-2,
+        rtol: float = 1e-2,
+        max_mismatched_ratio: float = 0.01,
+    ) -> None:
+        """Raise an AssertionError that says where the kernel and the reference differ.
+
+        Mismatches that `max_mismatched_ratio` lets through are logged.
+        """
+        __tracebackhide__ = True
+        got, want = self._outcomes(reference_program, input_tensors)
+        if note := _runs.require_match(got, want, rtol, atol, max_mismatched_ratio):
+            logging.getLogger("pytile").warning("pytile: in %s, %s", self.func._program.name, note)
+
+    def manual_assert_close(
+        self,
+        reference_program: _Function,
+        input_tensors: Sequence[Any] | None = None,
+        manual_check_prog: _Function | None = None,
+    ) -> None:
+        """Call `manual_check_prog` with a list of the kernel's outputs and a list of the reference's."""
+        if manual_check_prog is None:
+            raise TypeError("manual_assert_close needs a manual_check_prog")
+        _runs.check_by_hand(*self._outcomes(reference_program, input_tensors), manual_check_prog)
+
+    def assert_consistent(self, repeat: int = 10, input_tensors: Sequence[Any] | None = None) -> None:
+        """Raise an AssertionError if repeated runs differ by more than rounding, as a race would make them."""
+        __tracebackhide__ = True
+        args = self._get_inputs(input_tensors)
+        first = _runs.outcome(self.func, self.func, args)
+        want = _runs.Outcome([*first.results, *first.written.values()], {})
+        for _ in range(repeat):
+            _runs.require_match(_runs.outcome(self.func, self.func, args), want, None, None, 0)
+
+    def _outcomes(self, reference: _Function, given: Sequence[Any] | None) -> tuple[_runs.Outcome, _runs.Outcome]:
+        args = self._get_inputs(given, reference)
+        return _runs.outcome(self.func, self.func, args), _runs.outcome(reference, self.func, args)
+
+    def _get_inputs(
+        self,
+        given: Sequence[Any] | None = None,
+        reader: _Function | None = None,
+        sizes: Mapping[str, int] | None = None,
+        ordinal: int | None = None,
+    ) -> list[Any]:
+        if given is not None:
+            self.func._prepare(args := self.func._arrange(given))  # which refuses bad ones by name
+            return args
+        params = _inputs.parameters(self.func._program, sizes)
+        advice = "give input_tensors, or dynamic_symbolic_constraints for sizes"
+        return _inputs.make(params, self.supply_type, advice, reader, sizes, ordinal)
