@@ -93,10 +93,14 @@ template <bool Written> PT_DEVICE void wait_stores() {
   else asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// stmatrix: the inverse of load_matrix<4, false>.
-template <class T> PT_DEVICE void store_matrix(ptr<T> row, ptr<unsigned> from) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-      ::"r"(detail::shared_address(row)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+// stmatrix: the inverse of load_matrix<4, Transposed>.
+template <bool Transposed = false, class T> PT_DEVICE void store_matrix(ptr<T> row, ptr<unsigned> from) {
+#define PT_STMATRIX(trans) \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" trans ".shared.b16 [%0], {%1, %2, %3, %4};" \
+      ::"r"(detail::shared_address(row)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory")
+  if constexpr (Transposed) PT_STMATRIX(".trans");
+  else PT_STMATRIX("");
+#undef PT_STMATRIX
 }
 
 // ------------------------------------------------------------------ warpgroups (sm_90a)

@@ -72,8 +72,8 @@ template <class T, class... Int> PT_DEVICE void store_tile(host::Map map, ptr<T>
 
 template <bool Written> PT_DEVICE void wait_stores(PT_CALLER) { PT_MARKED(wait_stores(Written)); }
 
-template <class T> PT_DEVICE void store_matrix(ptr<T> row, ptr<unsigned> from, PT_CALLER) {
-  PT_MARKED(store_matrix(row.area, row.at, from.area, from.at));
+template <bool Transposed = false, class T> PT_DEVICE void store_matrix(ptr<T> row, ptr<unsigned> from, PT_CALLER) {
+  PT_MARKED(store_matrix(row.area, row.at, from.area, from.at, Transposed));
 }
 
 // ------------------------------------------------------------------ warpgroups (sm_90a)

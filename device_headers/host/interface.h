@@ -86,7 +86,7 @@ void load_tile(Area* to_area, char* to, const Box& box, Area* barrier_area, char
 void store_tile(const Box& box, Area* from_area, char* from);
 void commit_stores();
 void wait_stores(bool written);
-void store_matrix(Area* row_area, char* row, Area* from_area, const char* from);
+void store_matrix(Area* row_area, char* row, Area* from_area, const char* from, bool transposed);
 
 // A is in registers if it has an area; otherwise it is a descriptor, as B is.
 struct Operand {

@@ -61,8 +61,16 @@ inline void compute_load_matrix(Thread* warp) {
 
 // The inverse, for four matrices: a lane offers words 4 to 7, and receives its row in words 0 to 3.
 inline void compute_store_matrix(Thread* warp) {
-  for (int lane = 0; lane < warp_size; ++lane)
-    for (int q = 0; q < 4; ++q) warp[8 * q + lane / 4].offer.words[lane % 4] = warp[lane].offer.words[4 + q];
+  const bool transposed = warp->offer.value;
+  for (int q = 0; q < 4; ++q) {
+    u16 matrix[8][8];
+    for (int lane = 0; lane < warp_size; ++lane)
+      for (int half = 0; half < 2; ++half) {
+        const int g = lane / 4, t = lane % 4 * 2 + half;
+        (transposed ? matrix[t][g] : matrix[g][t]) = warp[lane].offer.words[4 + q] >> 16 * half;
+      }
+    for (int r = 0; r < 8; ++r) memcpy(warp[8 * q + r].offer.words, matrix[r], 16);
+  }
 }
 
 inline void compute_sync(Thread* warp, unsigned lanes) {
@@ -192,13 +200,13 @@ void load_matrix(Area* to_area, char* to, Area* row_area, const char* row, int c
   write_registers(to_area, to, 4 * count, self->offer.words + 4);
 }
 
-void store_matrix(Area* row_area, char* row, Area* from_area, const char* from) {
+void store_matrix(Area* row_area, char* row, Area* from_area, const char* from, bool transposed) {
   MachineCall call;
   check_scope(row_area, Scope::shared, "a row for stmatrix");
   check_scope(from_area, Scope::registers, "the source of stmatrix");
   read_registers(from_area, from, 16);
   memcpy(self->offer.words + 4, from, 16);
-  meet(WarpOp::store_matrix, full_warp, self->site, 0, 0, warp_size);
+  meet(WarpOp::store_matrix, full_warp, self->site, transposed, 0, warp_size);
   checked_write(row_area, row, 16, self->offer.words);
 }
 

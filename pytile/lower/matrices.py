@@ -30,8 +30,9 @@ def _as_matrices(loop: ir.Parallel, ctx: Context) -> Iterable[Stmt]:
     if not isinstance(layout, Layout) or not isinstance(store, ir.Store) or loop.width or len(loop.vars) != 2:
         return (loop,)
     whole = tuple(map(ir.static, loop.extents)) == layout.shape and not layout.is_padded and layout.replicas == 1
-    lanes = layout.threads[:2] == (Digit(4, 1, 2), Digit(8, 0, 1))
-    slots = layout.slots[:2] == (Digit(2, 1, 1), Digit(2, 0, 8)) and layout.slot_count % 8 == 0
+    down, across = (1, 0) if layout.threads[:1] == (Digit(4, 0, 2),) else (0, 1)  # the accumulator's axes in the loop
+    lanes = layout.threads[:2] == (Digit(4, across, 2), Digit(8, down, 1))
+    slots = layout.slots[:2] == (Digit(2, across, 1), Digit(2, down, 8)) and layout.slot_count % 8 == 0
     if not (
         whole and lanes and slots and layout.slots[2].extent % 2 == 0 and layout.slot_count <= build.MAX_UNROLLED_SLOTS
     ):
@@ -44,10 +45,14 @@ def _as_matrices(loop: ir.Parallel, ctx: Context) -> Iterable[Stmt]:
         or not visit.is_pure(*store.indices)
     ):
         return (loop,)
-    row, column = loop.vars
-    lane, vector = ctx.facts.counter("lane", 8), ctx.facts.counter("vector", layout.shape[1] // 8)
-    along_row = [visit.substitute(index, {column: ir.cast(vector * 8 + lane, column.dtype)}) for index in store.indices]
-    if vector_width(store.buffer, along_row, lane, ctx) < 8:
+
+    def is_contiguous(axis: int) -> bool:
+        lane, vector = ctx.facts.counter("lane", 8), ctx.facts.counter("vector", layout.shape[axis] // 8)
+        at = {loop.vars[axis]: ir.cast(vector * 8 + lane, loop.vars[axis].dtype)}
+        return vector_width(store.buffer, [visit.substitute(index, at) for index in store.indices], lane, ctx) >= 8
+
+    transposed = not is_contiguous(across)
+    if transposed and not is_contiguous(down):
         return (loop,)
 
     def piece(number: Expr) -> Iterator[Stmt]:
@@ -65,13 +70,15 @@ def _as_matrices(loop: ir.Parallel, ctx: Context) -> Iterable[Stmt]:
             return ir.Call("pack_word", (ir.Address(values, (n * 2,)),), word), ir.Store(words, (n,), word)
 
         # Lane 8q + r points at row r of matrix q: the place of slot 2q of the thread that begins that row.
-        owner = ctx.thread // WARP * WARP + ctx.thread % 8 * 4
-        first = layout.coordinates(owner, digits(ctx.thread % WARP // 8 * 2))
-        point = {var: ir.cast(ir.as_index(at), var.dtype) for var, at in zip((row, column), first, strict=True)}
+        # Transposed, it points at column r.
+        owner = ctx.thread // WARP * WARP + (0 if transposed else ctx.thread % 8 * 4)
+        first = list(layout.coordinates(owner, digits(ctx.thread % WARP // 8 * 2)))
+        first[across] += ctx.thread % 8 if transposed else 0
+        point = {var: ir.cast(ir.as_index(at), var.dtype) for var, at in zip(loop.vars, first, strict=True)}
         to = ir.Address(store.buffer, tuple(visit.substitute(index, point) for index in store.indices), "write")
         yield from (ir.Allocate(values), ir.Allocate(words))
         yield from (*build.repeat(ctx, "v", 8, compute), *build.repeat(ctx, "word", 4, pack))
-        yield ir.Call("store_matrix", (to, ir.Address(words, (ir.ZERO,))))
+        yield ir.Call("store_matrix", (to, ir.Address(words, (ir.ZERO,))), template=(True,) if transposed else ())
 
     ctx.remark(loop.loc, f"writes `{store.buffer.name}` with stmatrix")
     return (ir.Phase(build.repeat(ctx, "piece", layout.slot_count // 8, piece), loc=loop.loc),)

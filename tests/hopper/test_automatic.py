@@ -241,6 +241,24 @@ def test_a_gather_runs_ahead_of_a_product_in_flight(backend, stages, threads):
     assert not any(used.warnings for used in kernel.resources().values())
 
 
+@pytest.mark.parametrize("threads", [128, 64])
+def test_a_result_is_transposed_on_its_way_to_shared_memory(backend, threads):
+    @T.prim_func
+    def main(a: T.Tensor((64, 32), "float16"), b: T.Tensor((32, 96), "float16"), y: T.Tensor((96, 64), "float16")):
+        with T.Kernel(1, threads=threads):
+            a_tile, b_tile = T.alloc_shared((64, 32), "float16"), T.alloc_shared((32, 96), "float16")
+            total, turned = T.alloc_fragment((64, 96), "float32"), T.alloc_shared((96, 64), "float16")
+            T.copy(a, a_tile)
+            T.copy(b, b_tile)
+            T.gemm(a_tile, b_tile, total, clear_accum=True)
+            T.transpose(total, turned)
+            T.copy(turned, y)
+
+    a, b = ints(64, 32, dtype="float16"), ints(32, 96, dtype="float16")
+    assert_array_equal(run(main, a, b, poison(96, 64, dtype="float16")), (a @ b).T)
+    assert "writes `turned` with stmatrix" in plan(main) and "conflict-free cycles" not in plan(main)
+
+
 def test_a_stage_is_not_refilled_while_a_store_reads_it(backend):
     @T.prim_func
     def main(x: ROWS, copies: ROWS, y: T.Tensor((64, 64), "float32")):
