@@ -28,8 +28,8 @@ def put(request, torch):
 @pytest.fixture
 def thorough(monkeypatch):
     """A list that grows with each call that takes the thorough path."""
-    calls, call = [], pytile.JITKernel._call
-    monkeypatch.setattr(pytile.JITKernel, "_call", lambda *args: calls.append(None) or call(*args))
+    calls, call = [], pytile.JITKernel._run
+    monkeypatch.setattr(pytile.JITKernel, "_run", lambda *args: calls.append(None) or call(*args))
     return calls
 
 
