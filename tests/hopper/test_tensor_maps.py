@@ -98,7 +98,7 @@ def test_empty_and_broadcast_tensors_are_unaligned_on_the_fast_path_too(fake_gpu
         for given, unaligned in [(x, set()), (x[:0], {0, 1})]:
             allocating(given)
             assert fake_gpu.launches[-1].code.variant.unaligned == unaligned
-    monkeypatch.delattr(pytile.JITKernel, "_call")
+    monkeypatch.delattr(pytile.JITKernel, "_run")
     kernel(x[:1].expand(4, 8), y)
     allocating(x[:0])
 
@@ -118,7 +118,7 @@ def test_repeats_of_a_kernel_with_maps_skip_the_checks_and_the_driver(fake_gpu, 
     fake_gpu.pretend_torch_has_cuda(torch)
     kernel, (x, y) = pytile.compile(main), (torch.zeros((40, 64), device="cuda:0") for _ in range(2))
     kernel(x, y)
-    monkeypatch.delattr(pytile.JITKernel, "_call")
+    monkeypatch.delattr(pytile.JITKernel, "_run")
     fake_gpu.tensor_maps.clear()  # the fast path remembers its own
     for count, encodings in [(40, 1), (20, 2), (40, 2)]:
         x += 1

@@ -190,9 +190,9 @@ def test_results_come_from_an_array_api_namespace(interpret, add):
 
 
 def test_cupy_repeats_are_quick_and_follow_its_stream_and_device(fake_gpu, monkeypatch):
-    cupy, thorough, call = mock_cupy(fake_gpu), [], pytile.JITKernel._call
+    cupy, thorough, call = mock_cupy(fake_gpu), [], pytile.JITKernel._run
     monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr(pytile.JITKernel, "_call", lambda *args: thorough.append(None) or call(*args))
+    monkeypatch.setattr(pytile.JITKernel, "_run", lambda *args: thorough.append(None) or call(*args))
     kernel = pytile.compile(kernels.doubled_rows(), out_idx=1)
     for device, stream, rows in [(0, 0, 1), (0, A, 2), (1, B, 3), (1, 2, 4), (0, 1, 5)]:
         with cupy.cuda.Device(device):
