@@ -75,6 +75,12 @@ class JITKernel:
     def __repr__(self) -> str:
         return f"<pytile.JITKernel {self._program.name}({', '.join(param.name for param in self._program.params)})>"
 
+    def _repr_html_(self) -> str:
+        """In a notebook: the signature, each launch's cost, the remarks, the layouts and the CUDA."""
+        from pytile import display
+
+        return display.page(self._usual(), self._program, self.config, self.latency)
+
     def get_kernel_source(self) -> str:
         """The generated CUDA, with a `#line` wherever the Python line changes."""
         return codegen.without_repeated_lines(self._usual().source)

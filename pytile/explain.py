@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from pathlib import PurePath
 
 from pytile import ir, visit
@@ -35,30 +36,44 @@ class Explanation(str):
 
 def explain(code: Specialisation, program: ir.Program) -> Explanation:
     """`program` is what `code` was lowered from. It has the grids as the user wrote them."""
-    kernels = [stmt for stmt in visit.walk(program.body) if isinstance(stmt, ir.Kernel)]
     lines = [f"{code.program.name} for {code.target.arch}{', with 64-bit indices' if code.variant.wide else ''}"]
-    try:
-        resources, missing = code.binary().resources(), ""
-    except BackendError as error:
-        resources, missing = {}, error.message
-    for kernel, launch in zip(kernels, hostcode.launches(code.program), strict=True):
+    used, missing = resources(code)
+    for kernel, launch in launches(code, program):
         function = launch.function
         lines += [
             "",
-            f"launch {function.name} ({_place(launch.loc)})",
+            f"launch {function.name} ({place(launch.loc)})",
             f"  threads        {function.threads}",
-            f"  grid           {', '.join(_expression(extent) for extent in kernel.grid)}",
+            f"  grid           {', '.join(expression(extent) for extent in kernel.grid)}",
             f"  shared memory  {function.shared_bytes} bytes",
-            *(_costs(resources[function.name]) if resources else [f"  registers      unknown: {missing}"]),
+            *(_costs(used[function.name]) if used else [f"  registers      unknown: {missing}"]),
         ]
-    by_line: dict[tuple[str, int], list[ir.Remark]] = {}
-    for remark in code.remarks:
-        by_line.setdefault((remark.loc.file, remark.loc.line) if remark.loc else ("", 0), []).append(remark)
-    for _, remarks in sorted(by_line.items()):
+    for remarks in by_line(code.remarks):
         loc = remarks[0].loc
-        lines += ["", f"{_place(loc)}: {loc.text.strip()}" if loc else "in general:"]
+        lines += ["", f"{place(loc)}: {loc.text.strip()}" if loc else "in general:"]
         lines += dict.fromkeys(f"  {'fallback: ' if remark.fallback else ''}{remark.text}" for remark in remarks)
     return Explanation("\n".join(lines))
+
+
+def launches(code: Specialisation, program: ir.Program) -> list[tuple[ir.Kernel, ir.Launch]]:
+    """Each launch, after the block of `program` that it came from."""
+    kernels = [stmt for stmt in visit.walk(program.body) if isinstance(stmt, ir.Kernel)]
+    return list(zip(kernels, hostcode.launches(code.program), strict=True))
+
+
+def resources(code: Specialisation) -> tuple[dict[str, Resources], str]:
+    """ptxas's figures, or none and the reason."""
+    try:
+        return code.binary().resources(), ""
+    except BackendError as error:
+        return {}, error.message
+
+
+def by_line(remarks: Iterable[ir.Remark]) -> list[list[ir.Remark]]:
+    groups: dict[tuple[str, int], list[ir.Remark]] = {}
+    for remark in remarks:
+        groups.setdefault((remark.loc.file, remark.loc.line) if remark.loc else ("", 0), []).append(remark)
+    return [groups[line] for line in sorted(groups)]
 
 
 def _costs(used: Resources) -> list[str]:
@@ -71,11 +86,11 @@ def _costs(used: Resources) -> list[str]:
     ]
 
 
-def _place(loc: Loc | None) -> str:
+def place(loc: Loc | None) -> str:
     return f"{loc.cell or PurePath(loc.file).name}:{loc.line}" if loc else "no line"
 
 
-def _expression(expr: ir.Expr, nested: bool = False) -> str:
+def expression(expr: ir.Expr, nested: bool = False) -> str:
     if isinstance(expr, ir.Const):
         return str(expr.value)
     if isinstance(expr, ir.Var):
@@ -84,8 +99,8 @@ def _expression(expr: ir.Expr, nested: bool = False) -> str:
         return expr.buffer.name
     assert isinstance(expr, ir.Op)
     if expr.name == "cast":
-        return _expression(expr.args[0], nested)
+        return expression(expr.args[0], nested)
     if expr.name not in _INFIX:
-        return f"{expr.name}({', '.join(_expression(arg) for arg in expr.args)})"
-    text = f" {_INFIX[expr.name]} ".join(_expression(arg, nested=True) for arg in expr.args)
+        return f"{expr.name}({', '.join(expression(arg) for arg in expr.args)})"
+    text = f" {_INFIX[expr.name]} ".join(expression(arg, nested=True) for arg in expr.args)
     return f"({text})" if nested else text

@@ -136,6 +136,10 @@ class JITFunction:
     def __repr__(self) -> str:
         return f"<pytile kernel {self._front.name}>"
 
+    def _repr_html_(self) -> str | None:
+        """In a notebook: the kernel that was compiled last, while a call could still use it."""
+        return None if self._latest is None or self._latest.reads.changed() else self._latest.kernel._repr_html_()
+
     @entry_point
     def compile(self, /, *args: object, **kwargs: object) -> JITKernel:
         """The kernel that a call would use, without running it.

@@ -29,6 +29,8 @@ def placements(body: Body, ctx: Context) -> tuple[Placement, ...]:
         for stmt in stmts:
             if isinstance(stmt, ir.Let):  # a role's code begins by numbering its threads
                 first = firsts.get(stmt.var, first)
+            elif isinstance(stmt, ir.Call) and stmt.name == "init_barrier":  # mbarriers are no tile
+                found.pop(ctx.origins[visit.own_accesses(stmt)[0].buffer], None)
             elif isinstance(stmt, ir.Allocate) and (tile := ctx.origins.get(stmt.buffer)):
                 if tile in ctx.layouts:
                     found[tile] = Placement(tile, stmt.loc, ctx.layouts[tile], first)
