@@ -48,6 +48,8 @@ __all__ = [
 def __getattr__(name: str) -> object:
     if name in ("autotuner", "language", "ops", "profiler", "testing"):
         return _importlib.import_module(f"pytile.{name}")
+    if name == "torch":  # not in __all__, where it would hide torch itself
+        return _importlib.import_module("pytile.torch")
     if name in ("fuse", "TransposeParams"):
         return getattr(_importlib.import_module("pytile.fusion"), name)
     if name == "autotune":

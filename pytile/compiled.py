@@ -47,7 +47,7 @@ class JITKernel:
 
     def __init__(self, program: ir.Program, returns: str, target: Target | None, options: Options) -> None:
         self._program, self._target, self._options = program, target, options
-        self._pack_results = _RESULT_FORMS[returns]
+        self._returns, self._pack_results = returns, _RESULT_FORMS[returns]
         self._arity = len(program.params)
         self._always_wide = binding.is_always_wide(program)
         self._lock = threading.RLock()
@@ -71,6 +71,10 @@ class JITKernel:
         except Error as error:  # as `entry_point` does, without the cost of its call
             tracebacks.trim(error)
             raise
+
+    def __reduce__(self) -> tuple[object, ...]:
+        findings = {name: value for name, value in vars(self).items() if name in ("config", "latency", "ref_latency")}
+        return JITKernel, (self._program, self._returns, self._target, self._options), findings
 
     def __repr__(self) -> str:
         return f"<pytile.JITKernel {self._program.name}({', '.join(param.name for param in self._program.params)})>"

@@ -66,6 +66,11 @@ def record(trace: Callable[[], R], function: object, static_key: Hashable) -> tu
     return result, Dependencies(_Walk(function, static_key, scratch).facts.values())
 
 
+def global_names(function: FunctionType) -> tuple[str, ...]:
+    """The globals that a function's code or the annotations inside it may read."""
+    return _names(function).globals
+
+
 def advice(change: str) -> str:
     """For the warning about a function that is compiled very often."""
     return change and f"It reads `{change}`, and each change to that compiles it again: pass it as a run-time argument"

@@ -97,6 +97,9 @@ class Op(Expr):
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return Op, (self.name, self.args, self.dtype, self.exact)  # the hash is of this process alone
+
     def __eq__(self, other: object) -> bool:
         return self is other or (
             type(other) is Op

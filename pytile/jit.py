@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
-from pytile import dependencies, ir, tracebacks
+from pytile import dependencies, ir, pickling, tracebacks
 from pytile import target as targets
 from pytile.compiled import JITKernel
 from pytile.errors import ArgumentError, CompileError, Error
@@ -132,6 +132,9 @@ class JITFunction:
         self._shortcut: Callable[..., Any] = lambda *values: MISS
         self._dispatch = self._dispatcher()
         functools.update_wrapper(self, self._function, updated=())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickling.reduce(self, _decorated, self._function, self._out_idx, self._target, self._options)
 
     def __repr__(self) -> str:
         return f"<pytile kernel {self._front.name}>"
@@ -290,6 +293,10 @@ class JITFunction:
                 source.line(f"if result is not {constant(MISS)}: return result")
             source.line(miss)
         return source.define("shortcut", *values)
+
+
+def _decorated(function: object, out_idx: OutIdx, target: Target | None, options: Options) -> JITFunction:
+    return JITFunction(KernelFunction(function), out_idx, target, options)
 
 
 def _call_key(value: object, name: str) -> Hashable:

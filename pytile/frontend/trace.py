@@ -58,6 +58,19 @@ def _mentions(function: FunctionType, name: str) -> bool:
     return any(name in code.co_names + code.co_freevars for code in nested_code(function.__code__))
 
 
+class _Sizes(dict[str, int]):
+    """One value under every name."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def __contains__(self, name: object) -> bool:
+        return True
+
+    def __missing__(self, name: str) -> int:
+        return self._size
+
+
 class KernelFunction:
     """A Python function that is, or that makes, a kernel. Construct it where the function is defined."""
 
@@ -87,6 +100,11 @@ class KernelFunction:
         self._scalars = {name: kind for name, kind in declared.items() if isinstance(kind, DType)}
         self.scalar_parameters = frozenset(self._scalars)
         self.tensor_parameters = frozenset(declared) - self.scalar_parameters
+        self.scalar_types: Mapping[str, DType] = self._scalars
+        typed = (
+            name for name in self.tensor_parameters if isinstance(declared[name], TensorType) or name in self._bare
+        )
+        self.typed_parameters = frozenset(typed)  # the tensors whose annotations give a shape and a dtype
 
     def trace(self, arguments: Mapping[str, object], sizes: Mapping[str, int] = MappingProxyType({})) -> Traced:
         """The program for these arguments, of which each array is a `TensorSpec`, and these T.const sizes."""
@@ -101,6 +119,11 @@ class KernelFunction:
                 if parameters.guesses and all(error.loc != loc for _, loc in parameters.guesses.values()):
                     error.message += f" (no annotation above this line binds {', '.join(parameters.guesses)})"
                 raise
+
+    def sketch(self, arguments: Mapping[str, object], size: int) -> Traced:
+        """Like `trace`, with every T.const size equal to `size`, so that annotated tensors can be left out."""
+        parameters = Parameters(list(self.signature.parameters), arguments, _Sizes(size), {})
+        return self._trace(Builder(self.name, self.loc, parameters))
 
     def prim_func(self) -> PrimFunc:
         """The program of a function whose parameters are all annotated."""

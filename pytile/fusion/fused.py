@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 import pytile.language as T
-from pytile import backends, dependencies, dtypes, ir, tracebacks
+from pytile import backends, dependencies, dtypes, ir, pickling, tracebacks
 from pytile import target as targets
 from pytile.compiled import JITKernel
 from pytile.dependencies import Dependencies
@@ -85,6 +85,9 @@ class Fusion:
         self._compilations = 0
         self._latest: tuple[int, Sequence[Callable[..., Any]], Dependencies] = 0, (), Dependencies(())
         functools.update_wrapper(self, function, updated=())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickling.reduce(self, Fusion, self._function, self._tma, self._params)
 
     def __repr__(self) -> str:
         return f"<pytile fusion {self._name}>"

@@ -1,0 +1,54 @@
+"""Send a decorated function to another process: by name where that process can import it, else as its parts."""
+
+from __future__ import annotations
+
+import importlib
+import linecache
+import operator
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+from pytile import dependencies
+
+
+def reduce(decorated: object, make: Callable[..., object], function: object, *options: object) -> tuple[object, ...]:
+    """The `__reduce__` of an object that was made as `make(function, *options)`."""
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    if module is not None and hasattr(module, "__file__"):  # a notebook's `__main__` has none
+        names = [getattr(function, "__qualname__", ""), *(k for k, v in vars(module).items() if v is decorated)]
+        for name in names:
+            with suppress(AttributeError):
+                if operator.attrgetter(name)(module) is decorated:
+                    return _imported, (module.__name__, name)
+    if not isinstance(function, FunctionType):
+        return make, (function, *options)
+    # A pickler that sends functions by value, as cloudpickle does, sends neither their text nor what only
+    # their annotations name.
+    file, namespace = function.__code__.co_filename, function.__globals__
+    read = (
+        dependencies.global_names(function) if "<" in function.__qualname__ or not hasattr(module, "__file__") else ()
+    )
+    values = {name: namespace[name] for name in read if name in namespace and namespace[name] is not decorated}
+    return _remade, (make, function, options, values, linecache.getlines(file, namespace))
+
+
+def _imported(module: str, name: str) -> object:
+    return operator.attrgetter(name)(importlib.import_module(module))
+
+
+def _remade(
+    make: Callable[..., object],
+    function: FunctionType,
+    options: tuple[object, ...],
+    values: dict[str, Any],
+    lines: list[str],
+) -> object:
+    file = function.__code__.co_filename
+    if not linecache.getlines(file):
+        linecache.cache[file] = sum(map(len, lines)), None, lines, file
+    for name, value in values.items():
+        function.__globals__.setdefault(name, value)
+    return make(function, *options)

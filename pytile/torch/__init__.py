@@ -1,0 +1,103 @@
+"""Kernels as PyTorch operators. Importing this imports torch."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from pytile import ir
+from pytile.errors import ArgumentError, CompileError
+from pytile.torch import _backward, _fake, _kernels, _schema
+from pytile.tracebacks import entry_point
+
+__all__ = ["custom_op"]
+
+_LIBRARIES: dict[str, Any] = {}  # what is registered beside each operator lasts as long as its library
+
+
+@entry_point
+def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence[object] | None = None) -> Any:
+    """Register a kernel as the operator `name`, such as "mylib::scale", and return the operator.
+
+    `kernel` is a decorated function, a compiled kernel, a `@T.prim_func`, a fusion or an autotuned
+    function. Its program gives the schema, the mutated arguments and the shapes of the results.
+    `example`, the arguments of one call, is needed only if the function cannot be traced without them.
+
+    `backward` is a kernel or a function. It takes the gradient of each result and then, by name,
+    any of the kernel's arguments and `output`. It returns the gradients of the tensor arguments.
+    """
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
+        raise CompileError(f'an operator has a name like "namespace::name", not {name!r}')
+    subject = _kernels.adapt(kernel, example)
+    if subject is None:
+        raise CompileError(f"custom_op takes a pytile kernel or fusion, not {kernel!r}")
+    schema = _schema.derive(subject, example)
+    rule = None
+    if backward is not None:
+        if schema.written or not schema.results:
+            raise CompileError(
+                f"{subject.name} {'writes to its arguments' if schema.written else 'has no results'}, and torch "
+                "differentiates only operators that return new tensors; make its outputs with T.empty or out_idx"
+            )
+        rule = _backward.Rule(schema, _kernels.adapt(backward) or backward)
+    if stale := _LIBRARIES.pop(name, None):
+        stale._destroy()
+    operator = torch.library.custom_op(name, _runner(subject, schema), mutates_args=schema.written, schema=str(schema))
+    operator.register_fake(lambda *args: _fake.results(subject, schema, schema.bind(args)))
+    if rule:
+        rule.register(operator, custom_op(f"{name}_backward", backward) if _kernels.adapt(backward) else backward)
+    if schema.written:
+        _LIBRARIES[name] = _refuse_gradients(name, schema)
+    return operator
+
+
+def _runner(subject: _kernels.Kernel, schema: _schema.Schema) -> Callable[..., Any]:
+    checked: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
+
+    def run(*args: Any) -> Any:
+        arguments = schema.bind(args)
+        for name in schema.dense:  # torch's operators take any strides, and gradients often are broadcast
+            if arguments[name] is not None:
+                arguments[name] = arguments[name].contiguous()
+        kernel, call = subject.prepare(arguments)
+        if kernel not in checked:
+            schema.check(kernel._program)
+            checked[kernel] = _aliases(kernel._program)
+        returned = call()
+        results = [] if returned is None else returned if isinstance(returned, (tuple, list)) else [returned]
+        return schema.pack([_copy(each) if shared else each for each, shared in zip(results, checked[kernel])])
+
+    return run
+
+
+def _aliases(program: ir.Program) -> list[bool]:
+    """Which results are an argument or an earlier result, as an operator's may not be."""
+    return [result in program.params + program.results[:at] for at, result in enumerate(program.results)]
+
+
+def _copy(tensor: Any) -> Any:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _refuse_gradients(name: str, schema: _schema.Schema) -> Any:
+    """torch would run a mutating operator under autograd and keep each tensor's old history. Do as `out=` does."""
+    namespace, short = name.split("::")
+    overload, library = getattr(getattr(torch.ops, namespace), short).default, torch.library.Library(namespace, "IMPL")
+
+    def guard(keyset: Any, *args: Any) -> Any:
+        for parameter, value in zip(schema.parameters, args):
+            if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
+                raise ArgumentError(
+                    f"`{parameter.name}` requires grad, but {name} writes to its arguments and so has no gradient; "
+                    "detach it, or call the operator under torch.no_grad()"
+                )
+        with torch._C._AutoDispatchBelowAutograd():
+            return overload.redispatch(keyset & torch._C._after_autograd_keyset, *args)
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        library.impl(short, guard, key, with_keyset=True)
+    return library
