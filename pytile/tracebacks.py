@@ -64,7 +64,8 @@ def trim(error: Error) -> None:
     head, cause = error.__traceback__, error.__cause__
     entries = list(_of_the_user(head))
     if cause is not None and (inner := list(_of_the_user(cause.__traceback__))) and not entries:
-        entries, cause.__traceback__ = inner, None  # Python's own error in a kernel: its frames are shown once
+        # Python's own error in a kernel. This one has its words, and takes its frames.
+        entries, error.__cause__, error.__context__ = inner, None, cause
     for earlier in _chain(error):
         earlier.__traceback__ = _linked(list(_of_the_user(earlier.__traceback__)))
     if error.loc is not None and not any(_is_at(entry, error.loc) for entry in entries):
@@ -118,10 +119,11 @@ def _made_up(loc: Loc) -> list[TracebackType]:
     at: dict[str, Any] = {"lineno": loc.line, "end_lineno": loc.line, "col_offset": start, "end_col_offset": end}
     name, first = _definition_around(loc)
     definition: Any = ast.parse("\n" * (first - 1) + "def function(): pass")
+    definition.body[0].name = name
     definition.body[0].body = [ast.Raise(ast.Name("LookupError", ast.Load(), **at), None, **at)]
     code = next(each for each in compile(definition, loc.file, "exec").co_consts if isinstance(each, CodeType))
     try:
-        FunctionType(code.replace(co_name=name), {"__builtins__": __builtins__})()
+        FunctionType(code, {"__builtins__": __builtins__})()
     except LookupError as raised:
         return list(_of_the_user(raised.__traceback__))
     return []

@@ -12,6 +12,7 @@ No `break`, `continue` or `return` is left: each sets `builder.skip`, which guar
 from __future__ import annotations
 
 import ast
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from types import CellType, CodeType, FunctionType, ModuleType
@@ -66,7 +67,15 @@ def _compile(function: FunctionType) -> tuple[CodeType, list[Loc]]:
     except RecursionError:
         raise CompileError("this code nests past Python's recursion limit; split it up", rewriter.locs[-1]) from None
     code = next(code for code in nested_code(module) if code.co_name == ".kernel")
-    return code.replace(co_name=original.co_name), rewriter.locs
+    return _renamed(code, original).replace(co_name=original.co_name), rewriter.locs
+
+
+def _renamed(code: CodeType, original: CodeType) -> CodeType:
+    """With the qualified names that tracebacks should show."""
+    if sys.version_info < (3, 11):
+        return code
+    inner = tuple(_renamed(each, original) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_qualname=original.co_qualname + code.co_qualname.partition("..kernel")[2], co_consts=inner)
 
 
 @dataclass

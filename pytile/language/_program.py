@@ -47,10 +47,12 @@ class _Tensor(AnyTensor):
     With `data=other.data` it gives a tensor that views the memory of `other`.
     """
 
+    @entry_point
     def __call__(self, shape: object, dtype: object = dtypes.float32, data: object = None) -> Any:
         declared = TensorType.of(shape, as_dtype(dtype))
         return declared if data is None else _alias(declared, data)
 
+    @entry_point
     def __getitem__(self, key: object) -> Any:
         return self(*as_tuple(key))
 
@@ -58,9 +60,11 @@ class _Tensor(AnyTensor):
 class _StridedTensor(AnyTensor):
     """`T.StridedTensor(shape, strides, dtype)`: the type of a tensor parameter with strides, in elements."""
 
+    @entry_point
     def __call__(self, shape: object, strides: object, dtype: object = dtypes.float32) -> Any:
         return TensorType.of(shape, as_dtype(dtype), strides)
 
+    @entry_point
     def __getitem__(self, key: object) -> Any:
         return self(*as_tuple(key))
 
@@ -79,10 +83,12 @@ class _Buffer(_Tensor):
 class _OnChip:
     """`T.SharedBuffer(shape, dtype)` and its like: the annotation of a macro's parameter. It is for readers alone."""
 
+    @entry_point
     def __call__(self, shape: object, dtype: object = dtypes.float32) -> Any:
         as_dtype(dtype)
         return self
 
+    @entry_point
     def __getitem__(self, key: object) -> Any:
         return self(*as_tuple(key))
 
@@ -118,6 +124,7 @@ def const(names: str) -> Any:
     return _sizes(names, current("T.const").parameters.const)
 
 
+@entry_point
 def dynamic(names: str, dtype: object = dtypes.int32) -> Any:
     """Sizes that are read from the arrays at each launch: one compilation serves every value."""
     kind = as_dtype(dtype)

@@ -76,6 +76,13 @@ def test_a_fault(backend):
     assert frames(lambda: kernel(X)) == frames(lambda: kernel.compile(X)(X), pytile.KernelFault) == ["kernel"]
 
 
+def test_a_bad_annotation():
+    def define():
+        def main(x: T.Tensor[(4,), "float33"]): ...  # noqa: F821  # here
+
+    assert frames(lambda: define()) == ["define"]
+
+
 def test_a_bad_argument_ends_at_the_call():
     fused = pytile.fuse(lambda x: x + 1)
     for callee in (fused, fused.compile(X)):
@@ -113,4 +120,4 @@ def test_what_python_prints(tmp_path):
     """
     errors = start_python(tmp_path, script).communicate()[1]
     assert "line 7, in kernel" in errors and "pytile.CompileError: NameError" in errors
-    assert str(Path(pytile.__file__).parent) not in errors and "contextlib" not in errors
+    assert str(Path(pytile.__file__).parent) not in errors and errors.count("NameError") == 1
