@@ -71,6 +71,11 @@ def global_names(function: FunctionType) -> tuple[str, ...]:
     return _names(function).globals
 
 
+def state(function: object, others: object) -> list[tuple[str, object]]:
+    """The code and the values that `function` and `others` read, each with a name."""
+    return [(fact.name, fact.value) for fact in _Walk(function, others).facts.values() if fact.value is not _ABSENT]
+
+
 def advice(change: str) -> str:
     """For the warning about a function that is compiled very often."""
     return change and f"It reads `{change}`, and each change to that compiles it again: pass it as a run-time argument"

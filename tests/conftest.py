@@ -15,7 +15,7 @@ def _environment(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("PYTILE_BACKEND", "PYTILE_ARCH", "PYTILE_CACHE_MAX_BYTES"):
+        for name in ("PYTILE_BACKEND", "PYTILE_ARCH", "PYTILE_CACHE_MAX_BYTES", "PYTILE_TUNING_DIR", "PYTILE_RETUNE"):
             patch.delenv(name, raising=False)
         patch.setenv("PYTILE_CACHE_DIR", str(shared_by_workers / "pytile-cache"))
         patch.setenv("PYTILE_VERIFY", "1")

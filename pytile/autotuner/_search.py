@@ -8,6 +8,7 @@ GIL would leave the GPU idle between its events.
 from __future__ import annotations
 
 import functools
+import logging
 import os
 import statistics
 from collections.abc import Callable, Hashable, Sequence
@@ -102,12 +103,13 @@ class Search:
     ) -> None:
         self.name, self.compile, self.supply, self.backend, self.settings = name, compile, supply, backend, settings
         self.candidates = [_Candidate(config) for config in configs]
-        self.remarks: list[str] = []  # for the user, once the bar has gone
         self._expected: tuple[Hashable, _runs.Outcome] | None = None
         self._resources = ExitStack()
         self._clock: Clock | None = None
 
     def run(self) -> Findings:
+        if gpu := self.backend.device:
+            _clocks.refuse_capture(gpu, _clocks.current_stream(gpu))
         count, pool = len(self.candidates), ThreadPoolExecutor(_threads(), "pytile-nvrtc")
         with self._resources as stack:
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)  # so that Ctrl-C is prompt
@@ -126,7 +128,8 @@ class Search:
             best = self._choose()
             bar.set_postfix_str(f"{best.latency:.4g} ms with {name_of(best.config)}", refresh=False)
             ref_latency = self._time_reference(best)
-        self.remarks += [text for text in (self._skipped(), best.note) if text]
+        for remark in filter(None, (self._skipped(), best.note)):
+            logging.getLogger("pytile").warning("pytile: in tuning %s, %s", self.name, remark)
         trials = tuple(Trial(c.config, c.latency, _reason(c.error) if c.error else "") for c in self.candidates)
         return Findings(next(at for at, each in enumerate(self.candidates) if each is best), trials, ref_latency)
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import logging
 import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from pytile import backends
+from pytile.autotuner import _store
 from pytile.autotuner._search import Findings, Search, Settings
 from pytile.compiled import JITKernel
 from pytile.dependencies import Dependencies
 from pytile.errors import ArgumentError, CompileError
 from pytile.jit import JITFunction, _call_key
 from pytile.pass_configs import switches
-from pytile.profiler import TensorSupplyType, _clocks, _inputs
+from pytile.profiler import TensorSupplyType, _inputs
 from pytile.runtime import arrays, environment
 from pytile.tracebacks import entry_point
 
@@ -125,14 +125,16 @@ class TunedFunction:
 
         tensors = [value for value in INPUTS.get() or given.values() if arrays.library_of(value)]
         backend = backends.choose(arrays.describe(tensors[0], "input").device if tensors else None)
-        if backend.device:
-            _clocks.refuse_capture(backend.device, _clocks.current_stream(backend.device))
-        supply = functools.partial(self._inputs_of, given, {})
-        search = Search(name, configs, compile, supply, backend, self._settings)
-        findings = search.run()
-        for remark in search.remarks:
-            logging.getLogger("pytile").warning("pytile: in tuning %s, %s", name, remark)
-        compile(findings.best)
+        keyed = {key: value for key, value in arguments.items() if key not in self._unkeyed}
+        keyed = {key: value for key, value in keyed.items() if not all(key in config for config in configs)}
+        inputs = [] if self._unkeyed - self._front.scalar_parameters else INPUTS.get() or []
+        problem = _store.problem(self._inner, keyed, inputs, configs, backend, self._settings)
+        findings = _store.load(problem, configs)
+        if findings is None or not _works(compile, findings.best):
+            supply = functools.partial(self._inputs_of, given, {})
+            findings = Search(name, configs, compile, supply, backend, self._settings).run()
+            _store.save(problem, findings)
+            compile(findings.best)
         function = functions(findings.best)
         assert function._latest
         return _Choice(function, _arguments(configs[findings.best]), findings, function._latest.reads)
@@ -191,6 +193,15 @@ class TunedFunction:
 
 def _arguments(config: Mapping[str, Any]) -> Config:
     return {key: value for key, value in config.items() if key != _PASS_CONFIGS}
+
+
+def _works(compile: Callable[[int], JITKernel], at: int) -> bool:
+    """A stored choice may come from another release, or from shapes that do_not_specialize hides."""
+    try:
+        compile(at)
+    except Exception:  # the search will meet it again, and say so
+        return False
+    return True
 
 
 def _fits(kernel: JITKernel, inputs: Sequence[Any]) -> bool:

@@ -1,0 +1,118 @@
+"""Tuning results on disk: what finds them again, what does not, and what a bad file costs."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import run_python
+
+from pytile import cache
+from pytile.testing import assert_close
+
+FORMAT_1 = Path(__file__).parent / "format1"
+SOURCE = (FORMAT_1 / "stored_kernel.py").read_text()
+X = np.arange(50, dtype="float32")
+
+
+@pytest.fixture
+def tune(timed_gpu, tmp_path):
+    """Tune a fresh copy of the kernel, after an edit. Gives the kernel, and whether anything had to run."""
+    timed_gpu.cost = lambda launch: 96 / launch.block[0]
+
+    def tune(x=X, edit=("", ""), arguments=(), **options):
+        path = tmp_path / f"copy{len(list(tmp_path.iterdir()))}.py"
+        path.write_text(SOURCE.replace(*edit))
+        timed_gpu.launches.clear()
+        return runpy.run_path(str(path))["tuned"](**options).compile(x, *arguments), bool(timed_gpu.launches)
+
+    return tune
+
+
+def test_format_1_still_opens(tune, results):
+    shutil.copytree(FORMAT_1 / "v1", results / "v1")
+    kernel, searched = tune()
+    assert not searched and (kernel.config, kernel.latency) == ({"threads": 64}, 1.5) and kernel.ref_latency > 0
+    assert [trial.latency for trial in kernel.trials] == [3, 1.5, None] and "1024" in kernel.trials[2].reason
+    assert_close(kernel(X), X + 1)
+
+
+def test_another_process_finds_the_result(tmp_path, interpret):
+    script = """
+        import runpy, sys, numpy
+        kernel = runpy.run_path(sys.argv[1])["tuned"]().compile(numpy.ones(9, "float32"))
+        print(kernel.config, kernel.latency, kernel.trials)
+    """
+    first, second = (run_python(tmp_path, script, FORMAT_1 / "stored_kernel.py", PYTHONHASHSEED=n) for n in "12")
+    assert first == second
+
+
+def test_what_the_key_holds(tune, timed_gpu, monkeypatch):
+    timed_gpu.execute = False
+    assert tune(skip_check=True)[1]
+    for same in {"x": X + 1}, {"edit": ("import pytile\n", "\n\nimport pytile\n")}, {"rep": 2}:
+        assert not tune(skip_check=True, **same)[1]
+    for other in [
+        {"x": X[:40]},
+        {"x": X.astype("float16")},
+        {"x": np.repeat(X, 2)[::2]},
+        {"arguments": ["float16"]},
+        {"threads": (32, 64)},
+        {"edit": ("shifted(x[i])", "shifted(-x[i])")},
+        {"edit": ("value + OFFSET", "value - OFFSET")},
+        {"edit": ("OFFSET = 1", "OFFSET = 2")},
+        {"edit": ("@pytile.kernel", "@pytile.kernel(compile_flags='--use_fast_math')")},
+    ]:
+        assert tune(skip_check=True, **other)[1], other
+    timed_gpu.execute = True
+    assert tune()[1] and tune(atol=0)[1] and tune(edit=("x + 1", "1 + x"))[1] and not tune()[1]
+    monkeypatch.setattr("pytile.runtime.driver.Device.name", property(lambda device: "Another GPU"))
+    assert tune()[1]
+    monkeypatch.setenv("PYTILE_RETUNE", "1")
+    assert tune()[1]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [b"", b"\xff\xfe\0", b'{"format": 1, "pro', b"[]", b"[" * 5000]
+    + [{"best": best} for best in (2, 3, -2, True, "1", None)]
+    + [{"format": 2}, {"problem": {}}, {"trials": []}, {"trials": [1, 2, 3]}, {"ref_latency": "fast"}]
+    + [{"trials": [{"latency": latency, "reason": ""}] * 3} for latency in (float("nan"), -1, 10**400)]
+    + [{"best": 2, "trials": [{"latency": 1, "reason": ""}] * 3}],  # sound, but it no longer compiles
+    ids=lambda damage: str(damage)[:30],
+)
+def test_a_bad_file_is_replaced(tune, results, damage):
+    shutil.copytree(FORMAT_1 / "v1", results / "v1")
+    (path,) = results.glob("v1/*")
+    path.write_bytes(
+        damage if isinstance(damage, bytes) else json.dumps(json.loads(path.read_text()) | damage).encode()
+    )
+    kernel, searched = tune()
+    assert searched and kernel.config == {"threads": 64}
+    assert json.loads(path.read_text())["best"] == 1 and list(results.glob("v1/*")) == [path]
+
+
+def test_a_failed_write_keeps_the_old_file_and_says_so(tune, results, monkeypatch, caplog):
+    tune()
+    (path,) = results.glob("v1/*")
+    before = path.read_bytes()
+
+    def full(*paths):
+        raise OSError("No space left on device")
+
+    monkeypatch.setenv("PYTILE_RETUNE", "1")
+    monkeypatch.setattr("os.replace", full)
+    assert tune()[0].config == {"threads": 64} and "cannot be kept: No space left" in caplog.text
+    assert path.read_bytes() == before and list(results.glob("v1/*")) == [path]
+
+
+def test_results_outlive_the_compiled_code(tune, cold_cache, monkeypatch):
+    monkeypatch.delenv("PYTILE_TUNING_DIR")
+    tune()
+    monkeypatch.setenv("PYTILE_CACHE_MAX_BYTES", "4000")
+    for number in range(200):
+        cache.store(cache.key(str(number)), {"part": bytes(100)})
+    monkeypatch.setenv("PYTILE_CACHE_MAX_BYTES", "0")
+    assert len(list(cold_cache.glob("tuning/v1/shift-*.json"))) == 1 and not tune()[1]
