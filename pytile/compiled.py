@@ -11,7 +11,7 @@ from pytile import backends, codegen, explain, ir, lower, tracebacks
 from pytile.errors import ArgumentError, Error
 from pytile.options import Options, Variant
 from pytile.profiler import Profiler, TensorSupplyType
-from pytile.runtime import binding, fastpath
+from pytile.runtime import binding, dynamo, fastpath
 from pytile.runtime.binding import Call, NeedsWide, Signature
 from pytile.runtime.driver import Device
 from pytile.runtime.fastpath import MISS
@@ -55,10 +55,12 @@ class JITKernel:
         self._specialisations: dict[tuple[Target, Variant], Specialisation] = {}
         self._entries: list[Callable[..., Any]] = []
         self._entry_keys: set[object] = set()
+        dynamo.tell_torch()
         usual = self._usual()
         if target is not None:
             usual.binary()
 
+    @dynamo.opaque
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         try:
             if kwargs or len(args) != self._arity:

@@ -20,7 +20,7 @@ from pytile.errors import ArgumentError, CompileError, Error
 from pytile.frontend import KernelFunction, PrimFunc, TensorSpec
 from pytile.options import Options
 from pytile.pass_configs import options_from
-from pytile.runtime import arrays, binding, statics
+from pytile.runtime import arrays, binding, dynamo, statics
 from pytile.runtime.fastpath import MISS
 from pytile.runtime.pysource import PySource
 from pytile.target import Target
@@ -185,7 +185,7 @@ class JITFunction:
         dispatch.__defaults__ = tuple(p.default for p in optional if p.kind is not p.KEYWORD_ONLY)
         dispatch.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is p.KEYWORD_ONLY}
         dispatch.__qualname__ = self._front.name
-        return dispatch
+        return dynamo.opaque(dispatch)
 
     def _resolve(self, *values: object) -> Any:
         """Serve a call that is unlike the last one."""

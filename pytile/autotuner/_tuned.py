@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from pytile import backends
+from pytile import backends, pickling
 from pytile.autotuner import _store
 from pytile.autotuner._search import Findings, Search, Settings
 from pytile.compiled import JITKernel
@@ -19,7 +19,7 @@ from pytile.errors import ArgumentError, CompileError
 from pytile.jit import JITFunction, _call_key
 from pytile.pass_configs import switches
 from pytile.profiler import TensorSupplyType, _inputs
-from pytile.runtime import arrays, environment
+from pytile.runtime import arrays, dynamo, environment
 from pytile.tracebacks import entry_point
 
 Config = dict[str, Any]
@@ -67,9 +67,12 @@ class TunedFunction:
     def _repr_html_(self) -> str | None:
         return getattr(self._shown, "_repr_html_", lambda: None)()
 
-    def __reduce__(self) -> str:
-        return self._inner._function.__qualname__
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickling.reduce(
+            self, TunedFunction, self._inner, self._configs, self._settings, self._supply, self._unkeyed
+        )
 
+    @dynamo.opaque
     @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._front.is_factory:

@@ -29,7 +29,7 @@ from pytile.fusion.schedules import SCHEDULES
 from pytile.fusion.tensors import Tensors
 from pytile.jit import MANY_COMPILATIONS
 from pytile.options import Options
-from pytile.runtime import arrays, statics
+from pytile.runtime import arrays, dynamo, statics
 from pytile.runtime.fastpath import MISS
 from pytile.target import VECTOR_BYTES, Target
 from pytile.tracebacks import entry_point
@@ -84,6 +84,7 @@ class Fusion:
         self._kernels: dict[Hashable, tuple[JITKernel, list[int], Dependencies]] = {}
         self._compilations = 0
         self._latest: tuple[int, Sequence[Callable[..., Any]], Dependencies] = 0, (), Dependencies(())
+        dynamo.tell_torch()
         functools.update_wrapper(self, function, updated=())
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -92,6 +93,7 @@ class Fusion:
     def __repr__(self) -> str:
         return f"<pytile fusion {self._name}>"
 
+    @dynamo.opaque
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         arity, entries, reads = self._latest
         for entry in entries if len(args) == arity and not kwargs and reads.untouched() else ():

@@ -156,6 +156,21 @@ def test_constant_sizes_are_guarded(torch, draw, register, compiled):
         torch.testing.assert_close(function(x), x**3 + 1)
 
 
+def test_a_bare_kernel_breaks_the_graph_and_is_not_traced(torch, draw, compiled):
+    x, graphs = draw(3, 6), []
+    fused = pytile.fuse(lambda a: a * a * a)
+    for kernel in (cube, pytile.compile(kernels.doubled_rows(), out_idx=1), fused):
+        torch.compiler.reset()
+        function = torch.compile(lambda x: kernel(x + 1) - 1, backend=lambda graph, _: graphs.append(graph) or graph)
+        for _ in range(2):
+            assert torch.equal(function(x), kernel(x + 1) - 1)
+        met = [code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()]
+        assert __file__ in met and not any(map(pytile.tracebacks.is_pytile, met))
+    assert len(graphs) == 6  # before each kernel, and after it
+    with pytest.raises(Exception, match="register it with pytile.torch.custom_op"):
+        compiled(lambda x: fused(x))(x)
+
+
 def test_mutation(torch, draw, register, compiled):
     add, running = register(kernels.add(8)), register(accumulate)
     opcheck(torch, add, draw(8), draw(8), draw(8))

@@ -1,6 +1,7 @@
 """The real libraries: CuPy, Numba and torch on a GPU, and JAX wherever it runs."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import kernels
@@ -180,6 +181,13 @@ def test_another_librarys_stream_is_ordered_both_ways_with_torchs(cuda_torch, cu
             after = middle + 0
         torch.cuda.synchronize()
         assert seen.tolist() == [0] * 64 and after.tolist() == [-value] * 64
+
+
+@gpu
+def test_a_new_thread_whose_first_use_of_cuda_is_a_pointer(cupy):
+    x = cupy.ones((5, 12), "float32")
+    with ThreadPoolExecutor(1) as pool:
+        assert (cupy.asarray(pool.submit(doubled, Only(x, "interface")).result()) == 2).all()
 
 
 @gpu

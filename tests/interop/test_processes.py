@@ -27,6 +27,7 @@ def named(x, y):
 
 
 renamed = pytile.fuse(lambda x: x + 1)
+tuned = pytile.autotune(configs=[{}])(named)
 
 
 class Holder:
@@ -37,7 +38,7 @@ class Holder:
 
 
 def test_what_a_module_holds_goes_by_name():
-    for each in (named, renamed, Holder.factory):
+    for each in (named, renamed, tuned, Holder.factory):
         assert pickle.loads(pickle.dumps(each)) is each
 
 
