@@ -409,3 +409,22 @@ class Facts:
 def simplify(expr: Expr) -> Expr:
     """Simplify, knowing nothing about the variables."""
     return Facts().simplify(expr)
+
+
+class Multiple(NamedTuple):
+    """`factor * size + offset`."""
+
+    size: Var
+    factor: int
+    offset: int
+
+
+def as_multiple(expr: Expr) -> Multiple | None:
+    """The expression in that form, if it has it: an array's extent then tells what the size is."""
+    if expr.dtype not in (dtypes.int32, dtypes.int64):
+        return None
+    form = Facts().linear(expr)
+    terms = list(form.terms.items())
+    if len(terms) != 1 or not isinstance(size := terms[0][0], Var):
+        return None
+    return Multiple(size, terms[0][1], form.constant)

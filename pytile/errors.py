@@ -56,6 +56,12 @@ class CompileError(Error):
     __module__ = "pytile"
 
 
+class FailedCheck(CompileError, AssertionError):
+    """An assertion, or a condition on sizes, is false while tracing."""
+
+    __module__ = "pytile"
+
+
 class ArgumentError(Error):
     """A call does not match the kernel's signature. Nothing has been written."""
 

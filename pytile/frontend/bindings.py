@@ -170,6 +170,15 @@ def assign(name: str, old: object, new: object) -> Any:
     return old if _stored(old, new) else bind(name, old, new)
 
 
+def reference(name: str, argument: object) -> Variable:
+    """What a macro's `T.Ref` parameter holds: the caller's own variable or element."""
+    if isinstance(argument, Variable):
+        return argument
+    if not isinstance(argument, Element):
+        raise CompileError(f"`{name}` is a T.Ref, so pass it a T.alloc_var or an element, not {describe(argument)}")
+    return Variable(argument.view._slice(argument.point) if argument.point else argument.view)
+
+
 def assign_nonlocal(name: str, old: object, new: object) -> Any:
     if _stored(old, new):
         return old

@@ -275,16 +275,16 @@ class _Reading(Element):
 
 
 class Variable(Scalar):
-    """What `T.alloc_var` gives. Assigning to a name that holds one stores into it."""
+    """What `T.alloc_var` gives, or a `T.Ref` parameter holds. Assigning to a name that holds one stores into it."""
 
     __slots__ = ("cell",)
 
-    def __init__(self, cell: Cell) -> None:
+    def __init__(self, cell: View) -> None:
         self.cell = cell
 
     def value(self) -> Value:
         element, builder = _Reading(self.cell, ()), current()
-        if builder.launch is None or not self.cell.is_on_host(builder):
+        if builder.launch is None or not (isinstance(self.cell, Cell) and self.cell.is_on_host(builder)):
             return element
         element.mark = builder.mark(builder.launch.block.parent)  # the host reads it, and passes it as an argument
         return Value(element.pure(), element.scope)

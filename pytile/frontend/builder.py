@@ -13,6 +13,7 @@ from pytile.errors import CompileError, Error, Loc
 from pytile.frontend import limits
 from pytile.frontend.exits import Exit, remove_exits
 from pytile.frontend.remap import Rule, remap
+from pytile.frontend.teams import settle_thread_branches
 from pytile.frontend.views import merge_views
 from pytile.frontend.watch import Watcher
 
@@ -45,6 +46,7 @@ class Launch:
 
     def freeze(self) -> ir.Body:
         body = remap(remap(self.block.freeze(), self.safe_values), self.layouts)
+        body = settle_thread_branches(body, self.thread_ids, self.threads)
         return merge_views(body) if self.has_views else body
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from pytile import dtypes, ir
 from pytile.dtypes import DType
-from pytile.errors import CompileError
-from pytile.frontend.bindings import Unusable, assign, assign_nonlocal, bind, read, target
+from pytile.errors import FailedCheck
+from pytile.frontend.bindings import Unusable, assign, assign_nonlocal, bind, read, reference, target
 from pytile.frontend.branches import Branch, both, call_lazily, choose, compare, either, negate
 from pytile.frontend.buffers import View
 from pytile.frontend.builder import current
@@ -22,7 +22,8 @@ from pytile.frontend.values import Scalar, Value, apply, cast, truth
 # fmt: off
 __all__ = [
     "Branch", "Call", "While", "assign", "assign_nonlocal", "bind", "both", "builtin", "call_lazily", "check", "choose",
-    "compare", "declare", "either", "for_loop", "negate", "operator", "read", "target", "truth", "typed", "unassigned",
+    "compare", "declare", "either", "for_loop", "negate", "operator", "read", "reference", "target", "truth",
+    "typed", "unassigned",
 ]
 # fmt: on
 
@@ -37,7 +38,7 @@ def check(test: object, message: Callable[[], object]) -> None:
     if isinstance(condition, Value):
         current().emit(ir.Assert, condition.use(), str(message()))
     elif not condition:
-        raise CompileError(f"assertion failed: {message()}")
+        raise FailedCheck(f"assertion failed: {message()}")
 
 
 def declare(name: str, held: object, annotation: object) -> Any:

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from pytile import dtypes, ir, visit
+from pytile.arith import as_multiple
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError, CompileError, Loc
 from pytile.frontend.buffers import Array, shape_text
@@ -53,6 +54,16 @@ class TensorType:
 
 class AnyTensor:
     """The base of `T.Tensor` itself, which as an annotation takes the argument's own type."""
+
+
+class Pointer(AnyTensor):
+    """The base of `T.ptr`: a tensor parameter whose type `T.make_tensor` gives."""
+
+
+class Handle(NamedTuple):
+    """What a `T.ptr` parameter holds."""
+
+    name: str
 
 
 class Guess(int):
@@ -107,6 +118,7 @@ class Parameters:
         self.names, self.arguments, self.consts, self.hints = names, arguments, consts, hints
         self.declared: dict[str, ir.Var | ir.Buffer] = {}
         self.annotated: set[str] = set()
+        self.pointers: set[str] = set()
         self.measured: set[ir.Buffer] = set()  # buffers whose extents or strides the program has read
         self.const_names: set[str] = set()
         self.guesses: dict[str, tuple[int, Loc]] = {}
@@ -133,6 +145,10 @@ class Parameters:
                 builder.sizes.setdefault(node, builder.loc)
         self.declared[name] = buffer = annotation.buffer(name)
         return Array(buffer, builder.root)
+
+    def pointer(self, name: str) -> Handle:
+        self.pointers.add(name)
+        return Handle(name)
 
     def declare(self, name: str, held: object, annotation: object) -> object:
         """The statement `name: annotation`. Gives what the name holds afterwards."""
@@ -198,14 +214,17 @@ class Parameters:
         self.require_consts()
         for name in self.consts.keys() - self.const_names:
             raise ArgumentError(f"`{name}` is neither a parameter nor a T.const size of this kernel")
+        for name in self.pointers.difference(self.declared):
+            raise CompileError(f"the pointer `{name}` needs a shape and a dtype; give them with T.make_tensor")
         params = tuple(self.declared[name] for name in self.names if name in self.declared)
         bindable = {e for p in params for e in (p.shape + p.strides if isinstance(p, ir.Buffer) else (p,))}
+        bindable |= {found.size for expr in bindable if (found := as_multiple(expr))}
         sizes, seen = current().sizes, set()
         for size, loc in sizes.items():
             if size not in bindable:
                 raise CompileError(
-                    f"no argument gives the dynamic size `{size.name}`: it must be a whole extent or stride of a "
-                    "tensor parameter, or share its name with a scalar parameter",
+                    f"no argument gives the dynamic size `{size.name}`: an extent or stride of a tensor parameter must "
+                    f"be it, or like `2 * {size.name} + 1`; or a scalar parameter must share its name",
                     loc,
                 )
             if size.name in seen:

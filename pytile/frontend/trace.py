@@ -15,7 +15,7 @@ from pytile.dtypes import DType
 from pytile.errors import ArgumentError, CompileError, Error
 from pytile.frontend.buffers import Array
 from pytile.frontend.builder import Builder, building
-from pytile.frontend.parameters import AnyTensor, Parameters, TensorSpec, TensorType, WrongGuess
+from pytile.frontend.parameters import AnyTensor, Parameters, Pointer, TensorSpec, TensorType, WrongGuess
 from pytile.frontend.rewrite import rewritten
 from pytile.frontend.source import Surroundings, capture, closure_of, nested_code, statements
 from pytile.frontend.values import describe
@@ -132,7 +132,7 @@ class KernelFunction:
                 annotation = self._annotations[name]
                 if dtype := dtypes.lookup(annotation):  # nothing here is static, so `int` can only mean int32
                     self._scalars[name] = dtype
-                elif not isinstance(annotation, TensorType):
+                elif not isinstance(annotation, (TensorType, Pointer)):
                     raise CompileError(
                         f"annotate the parameter `{name}` with T.Tensor(shape, dtype), or with a dtype such as T.int32",
                         self._source.loc(self._nodes[name]),
@@ -231,6 +231,8 @@ class KernelFunction:
             return parameters.scalar(name, self._scalar_var(name))
         if isinstance(annotation, TensorType):
             return parameters.tensor(name, annotation)
+        if isinstance(annotation, Pointer):
+            return parameters.pointer(name)
         if isinstance(given, TensorSpec) or isinstance(annotation, AnyTensor) and name not in self._bare:
             return parameters.tensor(name, None)
         if name in parameters.arguments or name in self.tensor_parameters:

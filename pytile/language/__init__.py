@@ -30,12 +30,17 @@ from pytile.language._allocate import (
 )
 from pytile.language._debug import device_assert, print
 from pytile.language._folds import (
+    all_of,
+    any_of,
     cummax,
     cummin,
     cumprod,
     cumsum,
     reduce_absmax,
     reduce_abssum,
+    reduce_bitand,
+    reduce_bitor,
+    reduce_bitxor,
     reduce_max,
     reduce_min,
     reduce_sum,
@@ -189,6 +194,7 @@ __all__ = [
     # tiles
     "GemmWarpPolicy", "clear", "copy", "fill", "gemm", "transpose", "cummax", "cumsum", "reduce_absmax",
     "reduce_abssum", "reduce_max", "reduce_min", "reduce_sum", "im2col", "cummin", "cumprod",
+    "reduce_bitand", "reduce_bitor", "reduce_bitxor", "all_of", "any_of",
     # threads
     "atomic_add", "atomic_load", "atomic_max", "atomic_min", "atomic_store", "ballot", "shfl_down", "shfl_sync",
     "shfl_up", "shfl_xor", "sync_threads", "atomic_addx2", "atomic_addx4",

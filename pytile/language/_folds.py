@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
 
 from pytile import dtypes, ir
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Element, View
 from pytile.frontend.builder import current
 from pytile.frontend.loops import nest
+from pytile.frontend.values import Value
 from pytile.language import _regions as regions
 from pytile.language._arguments import Annotations, axis_number, flag, hints
 from pytile.language._regions import Point
 from pytile.language._tiles import emit_copy
-from pytile.operators import IDENTITIES
+from pytile.operators import IDENTITIES, OPERATORS
+
+_MOST_TERMS = 16  # that `any_of` and `all_of` write as one expression, which a pipeline can look through
 
 
 def _operator(op: str, nan_propagate: object) -> str:
@@ -43,6 +50,8 @@ def _reduce(what: str, op: str, src: View, out: regions.Operand, dim: object, cl
     source = ir.Region(src.buffer, src.origin, (*rest.spans[:axis], folded.span, *rest.spans[axis:]))
     if ir.static(folded.span.extent) == 0:
         raise CompileError(f"{what} has nothing to fold: {regions.described(src)} is empty along dim={dim}")
+    if not OPERATORS[op].accepts(dtypes.accumulator(src.dtype, dst.buffer.dtype)):
+        raise CompileError(f"{what} cannot fold {src.dtype} into {dst.buffer.dtype}; cast or reinterpret the elements")
     if regions.is_local(source, dst):
         _fold_per_thread(op, regions.detached(source, dst), dst, axis, clear=clear, absolute=absolute)
     else:
@@ -120,6 +129,37 @@ def _reduction(name: str, op: str, result: str, absolute: bool = False) -> Calla
     return reduction
 
 
+def _quantified(what: str, op: str, buffer: object) -> Any:
+    region = regions.tile(buffer, f"the operand of {what}").region
+    builder, empty = current(), ir.TRUE if op == "and" else ir.FALSE
+
+    def is_set(point: Point) -> ir.Expr:
+        return ir.cast(regions.load(region, point), dtypes.bool_)
+
+    counts = [ir.static(extent) for extent in region.shape]
+    if None not in counts and math.prod(counts) <= _MOST_TERMS:  # type: ignore[arg-type]
+        points = itertools.product(*(map(ir.const, range(count or 0)) for count in counts))
+        result = Value(reduce(partial(ir.op, op), map(is_set, points), empty), builder.block)
+        result.derive((), reads=True)
+        return result
+    so_far = ir.Region.whole(ir.on_chip("found", dtypes.bool_, (), "local"))
+    builder.emit(ir.Allocate, so_far.buffer)
+    builder.emit(ir.Store, so_far.buffer, (), empty)
+    so_far_value = regions.load(so_far, ())
+    regions.per_thread(region.shape, lambda at: (regions.store(so_far, (), ir.op(op, so_far_value, is_set(at))),))
+    return Value(builder.let("found", so_far_value, pure=False), builder.block)
+
+
+def any_of(buffer: object) -> Any:
+    """Whether some element of a buffer or a slice is not 0. Each thread that gets here reads them itself."""
+    return _quantified("T.any_of", "or", buffer)
+
+
+def all_of(buffer: object) -> Any:
+    """Whether no element of a buffer or a slice is 0. Each thread that gets here reads them itself."""
+    return _quantified("T.all_of", "and", buffer)
+
+
 def _prefix(name: str, op: str, result: str) -> Callable[..., None]:
     def scan(
         src: object,
@@ -148,6 +188,9 @@ reduce_max = _reduction("reduce_max", "max", "the maximum")
 reduce_min = _reduction("reduce_min", "min", "the minimum")
 reduce_abssum = _reduction("reduce_abssum", "add", "the sum of the absolute values", absolute=True)
 reduce_absmax = _reduction("reduce_absmax", "max", "the greatest absolute value", absolute=True)
+reduce_bitand = _reduction("reduce_bitand", "bitand", "the bitwise and")
+reduce_bitor = _reduction("reduce_bitor", "bitor", "the bitwise or")
+reduce_bitxor = _reduction("reduce_bitxor", "bitxor", "the bitwise xor")
 cumsum = _prefix("cumsum", "add", "sum")
 cummax = _prefix("cummax", "max", "maximum")
 cummin = _prefix("cummin", "min", "minimum")

@@ -9,6 +9,7 @@ from pytile.errors import CompileError
 from pytile.frontend import signals
 from pytile.frontend.builder import Builder, Launch, current
 from pytile.frontend.parameters import as_tuple
+from pytile.frontend.teams import MISPLACED_REGISTERS
 from pytile.frontend.values import Value, as_index, cast, static_int
 from pytile.language import _regions as regions
 from pytile.language._arguments import Annotations, flag, hints
@@ -72,8 +73,8 @@ def set_max_nreg(reg_count: int, is_inc: int) -> None:
     """Lower (`is_inc=0`) or raise (`is_inc=1`) the registers of each thread of this role. A hint."""
     builder = current("T.set_max_nreg")
     builder.on_device("T.set_max_nreg")
-    if not _is_directly_in(builder, "role"):
-        raise CompileError("T.set_max_nreg belongs directly in a `with T.ws(...)`, outside its loops and conditions")
+    if not (_is_directly_in(builder, "role") or _is_directly_in(builder, "branch")):  # which may become a role
+        raise CompileError(MISPLACED_REGISTERS)
     count = static_int(reg_count, "reg_count")
     if count not in _REGISTER_COUNTS:
         raise CompileError(f"reg_count must be a multiple of 8 from 24 to 256, not {count}")

@@ -20,11 +20,16 @@ _MEANINGLESS = {"load": ("release", "acq_rel"), "store": ("acquire", "consume", 
 ALL_LANES = 0xFFFFFFFF
 
 
-def sync_threads() -> None:
-    """Wait for every thread of the block. The compiler places the barriers that buffers need without this."""
+def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None:
+    """Wait for every thread of the block. The compiler places the barriers that buffers need without this.
+
+    With `arrive_count`, wait for that many: all those of a role, or of a branch on the thread's index.
+    The compiler numbers the barriers, so `barrier_id` has no effect.
+    """
     builder = current("T.sync_threads")
     builder.block_wide("T.sync_threads")
-    builder.emit(ir.Barrier)
+    count = None if arrive_count is None else static_int(arrive_count, "arrive_count", least=1)
+    builder.emit(ir.Barrier, None if count is None else (0, count))
 
 
 def _checked(what: str, buffer: ir.Buffer) -> ir.Buffer:

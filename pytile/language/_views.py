@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytile import arith, dtypes, ir, visit
-from pytile.errors import CompileError
+from pytile.errors import CompileError, FailedCheck
 from pytile.frontend.buffers import Array, Cell, shape_text
 from pytile.frontend.builder import current
 from pytile.frontend.parameters import TensorType, as_tuple
@@ -25,7 +25,7 @@ def _require(holds: ir.Expr, message: str) -> None:
     """Check a condition on sizes: now if they are known, and else on the host, before the launch."""
     builder, holds = current(), arith.simplify(holds)
     if holds == ir.FALSE:
-        raise CompileError(message)
+        raise FailedCheck(message)
     if holds != ir.TRUE:
         builder.insert(builder.mark(builder.root), ir.Assert, holds, message)
 

@@ -130,6 +130,11 @@ NUMPY, TORCH, CUPY = NumPy(), Torch(), foreign.CuPy()
 _LIBRARIES = (NUMPY, TORCH, CUPY, foreign.Numba(), foreign.Jax(), foreign.Protocols())
 
 
+def without_arguments() -> tuple[Library, int | None]:
+    """The library and the device of the outputs of a call that is passed no array. `pytile.compat` replaces this."""
+    return NUMPY, None
+
+
 def library_of(value: object) -> Library | None:
     """The library of an array; None for anything else."""
     for library in _LIBRARIES:

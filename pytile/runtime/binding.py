@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pytile import dtypes, ir, visit
+from pytile.arith import as_multiple
 from pytile.conversions import convert, scalar
 from pytile.errors import ArgumentError
 from pytile.ir import Buffer, Expr, Var
@@ -84,7 +85,8 @@ class Signature:
         for buffer, array in given.items():
             _check_geometry(buffer, array, scalars, origins)
         first = min(given.values(), key=_precedence, default=None)
-        return Call(scalars, given, first.library if first else arrays.NUMPY, first.device if first else None)
+        library, device = (first.library, first.device) if first else arrays.without_arguments()
+        return Call(scalars, given, library, device)
 
     def _read_sizes(self, given: dict[Buffer, Array], scalars: dict[Var, Any], origins: dict[Var, str]) -> None:
         found = []
@@ -95,6 +97,10 @@ class Signature:
         for _, size, value, buffer in sorted(found, key=lambda entry: entry[0]):  # a stride that matters goes first
             if isinstance(size, Var) and size not in scalars:
                 scalars[size], origins[size] = value, buffer.name
+        for _, expr, value, buffer in found:  # what this rounds, the check of the shapes refuses
+            if (multiple := as_multiple(expr)) and multiple.size not in scalars:
+                scalars[multiple.size] = max((value - multiple.offset) // multiple.factor, 0)
+                origins[multiple.size] = buffer.name
         extents = {extent for buffer in self.program.tensors for extent in buffer.shape}
         for size in self.program.sizes:
             if size not in scalars:
@@ -114,7 +120,7 @@ class Signature:
         exprs = [expr for buffer in buffers for expr in buffer.shape + buffer.strides]
         exprs += [expr for stmt in visit.walk(self.program.body) for expr in visit.operands(stmt)]
         if size in visit.variables(*exprs):
-            source = next(buffer for buffer in self.inputs if size in buffer.shape + buffer.strides)
+            source = next(buffer for buffer in self.inputs if size in visit.variables(*buffer.shape, *buffer.strides))
             raise ArgumentError(f"`{source.name}` is None, but the kernel takes the size {size.name} from it")
 
     def check_memory(self, call: Call) -> None:

@@ -1,0 +1,60 @@
+"""Bitwise reductions, `any_of` and `all_of`; and sizes that are solved from an extent."""
+
+import numpy as np
+import pytest
+from support import call, ints, poison
+
+import pytile
+import pytile.language as T
+
+
+@pytest.mark.parametrize("op", ["and", "or", "xor"])
+def test_bitwise_reductions(backend, op):
+    @pytile.kernel
+    def kernel(x, y):
+        with T.Kernel(1, threads=70):
+            tile, out = T.alloc_fragment(x.shape, x.dtype), T.alloc_fragment(5, x.dtype)
+            T.copy(x, tile)
+            getattr(T, f"reduce_bit{op}")(tile, out)
+            T.copy(out, y)
+
+    bits = 1 << ints(5, 37, dtype="int32", low=0, high=31)
+    x = ~bits if op == "and" else bits
+    np.testing.assert_array_equal(call(kernel, x, poison(5, dtype="int32")), getattr(np, f"bitwise_{op}").reduce(x, 1))
+    with pytest.raises(pytile.CompileError, match="cannot fold float32"):
+        kernel(ints(5, 37), poison(5))
+
+
+@pytest.mark.parametrize(("width", "scope"), [(3, "shared"), (40, "shared"), (3, "local"), (40, "fragment")])
+def test_any_of_and_all_of(backend, width, scope):
+    @pytile.kernel
+    def kernel(x, y):
+        with T.Kernel(3, threads=33) as row:
+            tile = T.alloc_shared(width, x.dtype, scope=scope)
+            T.copy(x[row, :], tile)
+            some = T.any_of(tile)
+            T.clear(tile)
+            if T.all_of(x[row, :]):
+                T.fill(y[row, :], 2)
+            else:
+                y[row, 0] = some
+
+    x = np.zeros((3, width), "float32")
+    x[1, -1], x[2] = 0.5, -1
+    np.testing.assert_array_equal(call(kernel, x, poison(3, 2)), [[0, 77], [1, 77], [2, 2]])
+
+
+def test_a_dynamic_size_is_solved_from_an_extent(backend):
+    n = T.dynamic("n")
+
+    @pytile.kernel
+    def kernel(x: T.Tensor(3 * n + 1, "float32")):
+        y = T.empty((n,), x.dtype)
+        with T.Kernel(n, threads=1) as i:
+            y[i] = x[3 * i + 1]
+        return y
+
+    for x in (ints(1), ints(13)):
+        np.testing.assert_array_equal(kernel(x), x[1::3])
+    with pytest.raises(pytile.ArgumentError, match=r"`x` must have shape \(13,\) \(with n = 4"):
+        kernel(ints(14))
