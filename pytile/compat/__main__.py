@@ -1,0 +1,40 @@
+"""`python -m pytile.compat script.py [args]`, or `-m module [args]`: as `python`, with pytile as `tilelang`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import runpy
+import sys
+
+from pytile.compat import install
+
+_USAGE = """usage: python -m pytile.compat script.py [args]
+       python -m pytile.compat -m module [args]
+
+Run a TileLang program on pytile."""
+
+
+def main(arguments: list[str]) -> None:
+    is_module = arguments[:1] == ["-m"]
+    name, *rest = arguments[is_module:] or [""]
+    if name in ("-h", "--help"):
+        print(_USAGE)
+        return
+    if not name or name.startswith("-"):
+        sys.exit(_USAGE)
+    install(subprocesses=True)
+    sys.argv = [name, *rest]
+    if is_module:
+        if importlib.util.find_spec(name.partition(".")[0]) is None:
+            sys.exit(f"pytile.compat: no module named {name!r}")
+        runpy.run_module(name, run_name="__main__", alter_sys=True)
+    else:
+        if not os.path.exists(name):
+            sys.exit(f"pytile.compat: cannot open {name!r}: no such file")
+        sys.path.insert(0, os.path.dirname(os.path.realpath(name)))
+        runpy.run_path(name, run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

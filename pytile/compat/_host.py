@@ -1,0 +1,166 @@
+"""TileLang's small host-side helpers."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import pytile
+import pytile.language as T
+from pytile import backends, target
+from pytile.dtypes import DType
+from pytile.frontend import PrimFunc
+from pytile.profiler import TensorSupplyType, _inputs
+from pytile.target import MAX_THREADS, WARP
+from pytile.testing import assert_close
+
+F = TypeVar("F")
+__version__ = "0.1.15"  # the release whose language this follows
+TILELANG_CACHE_DIR = os.environ.get("TILELANG_CACHE_DIR", os.path.expanduser("~/.tilelang/cache"))
+
+
+def _target_text(target: Any) -> Any:
+    """TVM's targets may also be objects or dicts."""
+    if isinstance(target, Mapping) and target.get("kind") == "cuda":
+        return f"cuda -arch={target['arch']}" if "arch" in target else "cuda"
+    return str(target) if isinstance(target, Target) else target
+
+
+def jit(*function: Any, target: object = None, **options: Any) -> Any:
+    return pytile.jit(*function, target=_target_text(target), **options)
+
+
+def compile(func: Any = None, out_idx: Any = None, *, target: object = None, **options: Any) -> pytile.JITKernel:
+    return pytile.compile(func, out_idx, _target_text(target), **options)
+
+
+def cdiv(a: Any, b: Any) -> Any:
+    return T.ceildiv(a, b)
+
+
+def next_power_of_2(x: int) -> int:
+    return 1 << (int(x) - 1).bit_length()
+
+
+def disable_cache() -> None:
+    """Nothing: pytile's cache is keyed by the generated text, so it cannot serve a stale kernel."""
+
+
+enable_cache = disable_cache
+
+
+def set_log_level(level: str | int) -> None:
+    logging.getLogger("pytile").setLevel(level.upper() if isinstance(level, str) else level)
+
+
+def simplify_prim_func(function: F) -> F:
+    """The function itself: every program is simplified."""
+    return function
+
+
+def par_compile(
+    funcs: Iterable[PrimFunc], *args: Any, num_workers: int | None = None, ignore_error: bool = False, **options: Any
+) -> list[pytile.JITKernel | None]:
+    """`compile` for each program, in threads. With `ignore_error`, one that does not compile gives None."""
+
+    def build(program: PrimFunc) -> pytile.JITKernel | None:
+        try:
+            kernel = compile(program, *args, **options)
+            kernel.get_ptx()
+        except pytile.CompileError:
+            if not ignore_error:
+                raise
+            return None
+        return kernel
+
+    with ThreadPoolExecutor(num_workers) as pool:
+        return list(pool.map(build, funcs))
+
+
+def _backend(device: Any) -> backends.Backend:
+    """That of a GPU's number or a torch device, or of the CPU if there is no GPU."""
+    usual = backends.choose()
+    return usual if usual.device is None else backends.choose(getattr(device, "index", device))
+
+
+def get_num_sms(device_id: int = 0) -> int:
+    return _backend(device_id).multiprocessors
+
+
+def get_max_dynamic_shared_memory(device: object = None) -> int:
+    return _backend(device).target.shared_bytes
+
+
+class Target:
+    """What programs ask of TVM's target."""
+
+    kind = SimpleNamespace(name="cuda")
+
+    def __init__(self, target: target.Target) -> None:
+        self.arch = target.arch
+        self.attrs = {"arch": target.arch, "thread_warp_size": WARP, "max_num_threads": MAX_THREADS}
+
+    def __str__(self) -> str:
+        return f"cuda -arch={self.arch}"
+
+
+def determine_target(target: str = "auto", return_object: bool = False) -> Target | str:
+    if target not in ("auto", "cuda"):
+        raise ValueError(f'target must be "auto" or "cuda", not {target!r}')
+    found = Target(backends.choose().target)
+    return found if return_object else str(found)
+
+
+def _never(*_: object) -> bool:
+    return False
+
+
+def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) -> Callable[[Any], Any]:
+    """A function that makes a random tensor for one of a kernel's `params`."""
+    return lambda param: _inputs.make([param], supply_type, "make that tensor yourself")[0]
+
+
+def get_target_compute_version(target: object = None) -> str:
+    return "{}.{}".format(*divmod(backends.choose().target.capability, 10))
+
+
+def parse_compute_version(compute_version: str) -> tuple[int, int]:
+    major, minor = compute_version.split(".")[:2]
+    return int(major), int(minor)
+
+
+def determine_fp8_type(fp8_format: str = "e4m3", device: object = None) -> DType:
+    if fp8_format not in ("e4m3", "e5m2"):
+        raise ValueError(f'fp8_format must be "e4m3" or "e5m2", not {fp8_format!r}')
+    return T.float8_e4m3fn if fp8_format == "e4m3" else T.float8_e5m2
+
+
+def determine_torch_fp8_type(fp8_format: str = "e4m3", device: object = None) -> Any:
+    return determine_fp8_type(fp8_format).as_torch()
+
+
+def map_torch_type(intype: object) -> Any:
+    return T.dtype(intype).as_torch()
+
+
+def is_float8_dtype(dtype: object) -> bool:
+    return str(dtype).removeprefix("torch.").startswith("float8")
+
+
+def torch_assert_close(
+    tensor_a: Any,
+    tensor_b: Any,
+    rtol: float = 1e-2,
+    atol: float = 1e-3,
+    max_mismatched_ratio: float = 0.001,
+    verbose: bool = False,
+    equal_nan: bool = True,
+    **checks: object,
+) -> bool:
+    """`pytile.testing.assert_close` with TileLang's defaults, which let one element in a thousand differ."""
+    assert_close(tensor_a, tensor_b, rtol, atol, equal_nan=equal_nan, max_mismatched_ratio=max_mismatched_ratio)
+    return True

@@ -1,0 +1,211 @@
+"""TileLang's `T.*` names that are other spellings of pytile's, or hints that pytile has no use for."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import ml_dtypes
+
+import pytile.language as T
+from pytile.compat._tvm import Var
+from pytile.errors import CompileError
+from pytile.frontend import PrimFunc
+from pytile.frontend.builder import current
+from pytile.frontend.loops import Grid
+from pytile.frontend.parameters import Handle, Pointer, TensorType, as_tuple
+from pytile.frontend.values import Scalar, Value, as_value, describe, named
+
+
+def _accepting(function: Callable[..., Any], hints: str = "", **renamed: str) -> Callable[..., Any]:
+    """`function`, which also takes TileLang's names for its parameters, and keywords that change only speed there."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        return function(*args, **{renamed.get(k, k): value for k, value in options.items() if k not in hints.split()})
+
+    return call
+
+
+def _hint(*args: object, **options: object) -> None:
+    """Nothing: this steers a choice that pytile makes for itself."""
+
+
+def _kernel(*grid: object, **options: Any) -> T.Kernel:
+    return T.Kernel(*(grid or (1,)), **options)
+
+
+class _Pointer(Pointer):
+    def __call__(self) -> None:
+        """What stands for the array in a call of `compile`."""
+
+
+def _make_tensor(ptr: object, shape: object, dtype: object = T.float32, strides: object = None, **_: object) -> Any:
+    """The tensor that a `T.ptr` parameter is. The argument must have that type."""
+    builder = current("T.make_tensor")
+    if not isinstance(ptr, Handle):
+        raise CompileError(
+            f"T.make_tensor takes a parameter that is annotated T.ptr, not {describe(ptr)}; "
+            "instead of a table of pointers, pass one tensor and a table of offsets"
+        )
+    if ptr.name in builder.parameters.declared:
+        raise CompileError(f"`{ptr.name}` is a tensor already; T.view gives it another shape or dtype")
+    return builder.parameters.tensor(ptr.name, TensorType.of(shape, T.dtype(dtype), strides))
+
+
+def _reinterpret(value: object, dtype: object) -> Any:
+    """As `T.reinterpret`. TVM's null handle is None."""
+    return (
+        None
+        if dtype is NAMES["handle"] or (isinstance(dtype, str) and dtype == "handle")
+        else T.reinterpret(value, dtype)
+    )
+
+
+def _round(x: Any, rounding_mode: str = "ties-to-even") -> Any:
+    if rounding_mode == "ties-to-even":
+        return T.round(x)
+    if rounding_mode != "ties-away-from-zero":
+        raise CompileError(f'rounding_mode is "ties-to-even" or "ties-away-from-zero", not {describe(rounding_mode)}')
+    return T.if_then_else(abs(x - T.trunc(x)) >= 0.5, T.trunc(x) + T.copysign(1, x), T.trunc(x))
+
+
+def _limit(sign: int, dtype: object) -> Any:
+    kind = T.dtype(dtype)
+    if kind.is_float:
+        return T.cast(sign * float(ml_dtypes.finfo(kind.numpy).max), kind)
+    return T.cast(kind.max if sign > 0 else kind.min, kind)
+
+
+def _truncdiv(a: Any, b: Any) -> Any:
+    return a // b + ((a % b != 0) & ((a < 0) != (b < 0)))
+
+
+def _index_to_coordinates(index: Any, shape: object) -> list[Any]:
+    point = []
+    for extent in reversed(as_tuple(shape)):
+        index, coordinate = divmod(index, extent)
+        point.append(coordinate)
+    return point[::-1]
+
+
+def _let(var: object, value: object) -> None:
+    """Give a value to what `T.int32()` made."""
+    if type(var) is not Value or var.scope is not None:
+        raise CompileError(f"T.let binds a new variable, such as T.int32(), not {describe(var)}; use `name = value`")
+    current("T.let").sizes.pop(var.expr, None)  # type: ignore[call-overload]
+    bound = named(T.cast(value, var.dtype), "value")
+    var.expr, var.scope = bound.expr, bound.scope
+
+
+def _reduce(buffer: object, out: object, reduce_type: str, dim: int, clear: bool, **options: Any) -> None:
+    function = NAMES.get(f"reduce_{reduce_type}")
+    if function is None:
+        raise CompileError(f"there is no T.reduce_{reduce_type}")
+    function(buffer, out, dim, clear, **options)
+
+
+def _grid(*extents: object) -> Any:
+    """Nested serial loops, as one `for`."""
+    sizes = T.Parallel(*extents)
+    assert isinstance(sizes, Grid)
+    if len(extents) == 1:
+        return T.serial(*extents)
+    count = math.prod(T.max(size, 0) for size in sizes.extents)
+    return replace(T.serial(count), item=lambda index: tuple(_index_to_coordinates(index, sizes.extents)))
+
+
+def _extents(which: str) -> list[Any]:
+    launch = current().on_device("the extent of a block or a grid")
+    if which == "threads":
+        return list(launch.threads)
+    return [*(Value(extent, launch.block) for extent in launch.grid), 1, 1][:3]
+
+
+_REDUCTIONS = [name for name in T.__all__ if name.startswith("reduce_")]
+_HINTS = """
+    annotate_consumer_reg_alloc annotate_producer_reg_dealloc annotate_l2_hit_ratio annotate_min_blocks_per_sm
+    annotate_restrict_buffers annotate_pass_configs annotate_compile_flags
+    pdl_sync pdl_trigger reads writes evaluate tma_store_arrive tma_store_wait
+    ptx_commit_group ptx_wait_group warpgroup_fence_operand
+"""
+# Formats that kernels mention in tables and comparisons. Using one as a dtype is an error.
+_FOREIGN_DTYPES = """
+    int4 float4_e2m1fn float6_e2m3fn float6_e3m2fn float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu
+    float16x2 bfloat16x2 float32x2 float32x4 float4_e2m1fnx2
+"""
+
+NAMES: dict[str, Any] = {
+    **dict.fromkeys(_HINTS.split(), _hint),
+    **{name: name for name in _FOREIGN_DTYPES.split()},
+    # The same functions, with more keywords.
+    **{name: _accepting(getattr(T, name), "batch") for name in _REDUCTIONS},
+    **{name: _accepting(getattr(T, name), "annotations") for name in "clear fill transpose".split()},
+    **{name: _accepting(getattr(T, name), "annotations") for name in "atomic_add atomic_max atomic_min".split()},
+    "Parallel": _accepting(T.Parallel, "loop_layout prefer_async"),
+    "copy": _accepting(T.copy, "loop_layout"),
+    "tma_copy": _accepting(T.tma_copy, "leader_scope_threads"),
+    "print": _accepting(T.print, "warp_group_id warp_id"),
+    "clamp": _accepting(T.clamp, dst="x", min_val="low", max_val="high"),
+    "Select": _accepting(T.Select, true_value="if_true", false_value="if_false"),
+    "atomic_store": _accepting(T.atomic_store, src="value"),
+    "shfl_sync": _accepting(T.shfl_sync, srcLane="lane"),
+    "reinterpret": _reinterpret,
+    "round": _round,
+    # Other spellings.
+    "PrimExpr": Scalar,
+    "PrimFunc": PrimFunc,
+    "Var": Var,
+    "ptr": _Pointer(),
+    "handle": _Pointer(),
+    "make_tensor": _make_tensor,
+    "match_buffer": _make_tensor,
+    "Kernel": _kernel,
+    "ClusterKernel": _kernel,
+    "get_cluster_size": lambda: current().on_device("T.get_cluster_size").cluster,
+    "cp_async_barrier_noinc": T.barrier_arrive,
+    "Unroll": T.unroll,
+    "Vectorized": T.vectorized,
+    "WarpSpecialize": T.ws,
+    "async_copy": _accepting(T.copy, "loop_layout"),
+    "c2d_im2col": T.im2col,
+    "boolean": T.bool,
+    "grid": _grid,
+    "let": _let,
+    "reduce": _reduce,
+    "inc_max_nreg": lambda reg_count: T.set_max_nreg(reg_count, 1),
+    "dec_max_nreg": lambda reg_count: T.set_max_nreg(reg_count, 0),
+    "get_thread_extent": lambda dim=0: _extents("threads")[dim],
+    "get_thread_extents": lambda: _extents("threads"),
+    "get_block_extent": lambda dim=0: _extents("blocks")[dim],
+    "get_block_extents": lambda: _extents("blocks"),
+    # Scalars.
+    **{f"__{name}": getattr(T, name) for name in "exp exp10 log log2 log10 sin cos tan".split()},
+    "__ldg": lambda element: element,
+    "IntImm": T.Cast,
+    "FloatImm": T.Cast,
+    "Min": T.min,
+    "Max": T.max,
+    "cdiv": T.ceildiv,
+    "fabs": T.abs,
+    "nearbyint": T.round,
+    "likely": lambda condition: condition,
+    "meta_var": lambda value: value,
+    "align_up": lambda x, y: T.ceildiv(x, y) * y,
+    "clamp_symmetric": lambda x, bound: T.clamp(x, -bound, bound),
+    "truncdiv": _truncdiv,
+    "truncmod": lambda a, b: a - _truncdiv(a, b) * b,
+    "index_to_coordinates": _index_to_coordinates,
+    "max_value": functools.partial(_limit, 1),
+    "min_value": functools.partial(_limit, -1),
+    "And": lambda a, b: as_value(a) & b,
+    "Or": lambda a, b: as_value(a) | b,
+    "Not": lambda a: as_value(a) == 0,
+    "bitwise_and": lambda a, b: a & b,
+    "bitwise_or": lambda a, b: a | b,
+    "bitwise_xor": lambda a, b: a ^ b,
+    "bitwise_not": lambda a: ~a,
+}

@@ -1,0 +1,121 @@
+"""What TileLang's kernels, functions and dtypes can do that pytile's lack. Importing `tilelang` adds it to them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from pytile import ir
+from pytile.autotuner._tuned import TunedFunction
+from pytile.compat._host import Target
+from pytile.compiled import JITKernel
+from pytile.dtypes import DType
+from pytile.frontend import PrimFunc
+from pytile.frontend.parameters import TensorType
+from pytile.frontend.values import Value
+from pytile.jit import JITFunction
+from pytile.profiler import _inputs
+from pytile.runtime import arrays
+from pytile.runtime.library import Library
+
+_anonymous = itertools.count()
+
+
+class _Kernel:
+    _usual: Any
+    _program: ir.Program
+    get_profiler: Any
+    get_ptx: Any
+
+    def get_kernel_source(self, kernel_only: bool = True, _source: Any = JITKernel.get_kernel_source) -> str:
+        return _source(self)
+
+    @property
+    def kernel_source(self) -> str:
+        return self.get_kernel_source()
+
+    @property
+    def target(self) -> Target:
+        return Target(self._usual().target)
+
+    @property
+    def params(self) -> list[Any]:
+        return _inputs.parameters(self._program)
+
+    def run_once(self, func: Any = None) -> Any:
+        return self.get_profiler().run_once(func)
+
+    def show_source(self, which: str = "kernel") -> None:
+        print(self.get_kernel_source())
+
+    def show_ptx(self) -> None:
+        print(self.get_ptx())
+
+    def export_ptx(self, path: str) -> None:
+        Path(path).write_text(self.get_ptx())
+
+
+class _Function:
+    compile: Any
+
+    def get_kernel_source(self, /, *args: object, **kwargs: object) -> str:
+        return self.compile(*args, **kwargs).get_kernel_source()
+
+    def get_tir(self, /, *args: object, **kwargs: object) -> PrimFunc:
+        """The program that these arguments give. A `T.Tensor(...)` may stand for an array."""
+        kernel = self.compile(*map(_stand_in, args), **{name: _stand_in(value) for name, value in kwargs.items()})
+        results = len(kernel._program.results)
+        return PrimFunc(kernel._program, "none" if not results else "one" if results == 1 else "list")
+
+    def par_compile(self, configs: Iterable[Any], num_workers: int | None = None) -> list[JITKernel]:
+        """`compile` for each dict of keywords, or tuple of arguments, in threads."""
+
+        def build(config: Any) -> JITKernel:
+            kernel = self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
+            kernel.get_ptx()
+            return kernel
+
+        with ThreadPoolExecutor(num_workers) as pool:
+            return list(pool.map(build, configs))
+
+
+def _stand_in(value: object) -> object:
+    """For a tensor's type, an array of that shape whose memory is never touched."""
+    if not isinstance(value, TensorType):
+        return value
+    return arrays.NUMPY.allocate(tuple(ir.static(extent) or 0 for extent in value.shape), value.dtype, None).value
+
+
+class _DType:
+    lanes = 1
+
+    def __call__(self: Any, *value: object) -> Any:
+        """A cast; or, of nothing, a new size."""
+        return DType.cast(*value, self) if value else Value(ir.Var(f"size{next(_anonymous)}", self))  # type: ignore[call-arg,arg-type]
+
+    @property
+    def itemsize(self: Any) -> int:
+        return self.bytes
+
+
+def _torch() -> tuple[Library, int | None]:
+    """TileLang's outputs are torch tensors on the current GPU, even from a call that is passed none."""
+    import torch
+
+    return arrays.TORCH, torch.cuda.current_device() if torch.cuda.is_available() else None
+
+
+def attach() -> None:
+    for additions, owner in (
+        (_Kernel, JITKernel),
+        (_Function, JITFunction),
+        (_Function, TunedFunction),
+        (_DType, DType),
+    ):
+        for name, member in vars(additions).items():
+            if name == "__call__" or not name.startswith("_"):
+                setattr(owner, name, member)
+    arrays.without_arguments = _torch

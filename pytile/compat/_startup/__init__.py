@@ -1,0 +1,1 @@
+"""The folder that `install(subprocesses=True)` puts on the path of child processes."""

@@ -1,0 +1,127 @@
+"""TileLang's and TVM's names for work that threads do one by one, written with pytile's."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pytile.language as T
+from pytile.errors import CompileError
+from pytile.frontend.buffers import Element
+from pytile.frontend.builder import current
+from pytile.frontend.values import as_value, describe
+from pytile.target import WARP
+
+# fmt: off
+__all__ = [
+    "attr", "comm_reducer", "dp4a", "get_lane_idx", "get_warp_group_idx", "get_warp_idx", "get_warp_idx_sync",
+    "tvm_storage_sync", "tvm_thread_allreduce",
+]
+# fmt: on
+
+
+def _thread() -> Any:
+    width, height, _ = current().on_device("a thread's index").threads
+    x, y, z = T.get_thread_bindings()
+    return (z * height + y) * width + x
+
+
+def get_lane_idx(warp_size: Any = None) -> Any:
+    return _thread() % (WARP if warp_size is None else warp_size)
+
+
+def get_warp_idx(warp_size: Any = None) -> Any:
+    return _thread() // (WARP if warp_size is None else warp_size)
+
+
+get_warp_idx_sync = get_warp_idx
+
+
+def get_warp_group_idx(warp_size: Any = None, warps_per_group: Any = None) -> Any:
+    return get_warp_idx(warp_size) // (4 if warps_per_group is None else warps_per_group)
+
+
+def tvm_storage_sync(storage_scope: str) -> None:
+    if storage_scope not in ("shared", "shared.dyn"):
+        raise CompileError(
+            f"only the block can be synchronised, not {describe(storage_scope)}; use two T.Kernel blocks"
+        )
+    T.sync_threads()
+
+
+def _following(element: object, offset: int) -> Any:
+    if not isinstance(element, Element):
+        raise CompileError(f"T.dp4a takes elements of buffers, not {describe(element)}")
+    *outer, last = element.point
+    return element.view[(*outer, last + offset)]
+
+
+def dp4a(A: object, B: object, C: object) -> None:
+    """Add to the element `C` the products of the four integers from `A` on and the four from `B` on."""
+    products = (T.int32(_following(A, at)) * T.int32(_following(B, at)) for at in range(4))
+    total = _following(C, 0)
+    total.view.store(total.point, sum(products, total))
+
+
+# ---------------------------------------------------------------------------------- TVM's reduction across threads
+
+
+class comm_reducer(NamedTuple):
+    combiner: Callable[..., Any]
+    identity: Sequence[object]
+
+
+class _Scope(threading.local):
+    reducer: comm_reducer | None = None
+
+
+_scope = _Scope()
+
+
+@contextlib.contextmanager
+def attr(node: object, attr_key: str, value: object) -> Iterator[None]:
+    """`with T.attr(T.comm_reducer(...), "reduce_scope", ...)` names the operator of `tvm_thread_allreduce`."""
+    if attr_key != "reduce_scope" or not isinstance(node, comm_reducer):
+        raise CompileError(f'the one T.attr that pytile has is a "reduce_scope", not {describe(attr_key)}')
+    outer, _scope.reducer = _scope.reducer, node
+    try:
+        yield
+    finally:
+        _scope.reducer = outer
+
+
+def tvm_thread_allreduce(
+    count: Any, value: object, predicate: object, out: object, *axes: Any, dtype: str = ""
+) -> None:
+    """Fold `value` over the threads that differ only along `axes`, and store the result in each one's `out`."""
+    launch, reducer = current().on_device("T.tvm_thread_allreduce"), _scope.reducer
+    if reducer is None:
+        raise CompileError('T.tvm_thread_allreduce belongs in `with T.attr(T.comm_reducer(...), "reduce_scope", ...)`')
+    if int(count) != 1 or not isinstance(out, Element):
+        raise CompileError("T.tvm_thread_allreduce folds one value into one element; call it once for each")
+    total = T.cast(T.if_then_else(predicate, value, reducer.identity[0]), out.dtype)
+    for index in axes:
+        if (var := as_value(index).expr) not in launch.thread_ids:
+            raise CompileError("T.tvm_thread_allreduce folds along the results of T.get_thread_binding")
+        axis = launch.thread_ids.index(var)  # type: ignore[arg-type]
+        extent, stride = launch.threads[axis], math.prod(launch.threads[:axis])
+        if WARP % (extent * stride):
+            total = _through_memory(total, reducer.combiner, index, extent, stride, math.prod(launch.threads))
+        else:
+            for bit in range(extent.bit_length() - 1):
+                total = T.bind(T.cast(reducer.combiner(total, T.shfl_xor(total, stride << bit)), out.dtype))
+    out.view.store(out.point, total)
+
+
+@T.macro
+def _through_memory(value: Any, combine: Callable[..., Any], index: Any, extent: int, stride: int, threads: int) -> Any:
+    posted = T.alloc_shared(threads, value.dtype)
+    posted[_thread()] = value
+    first = _thread() - index * stride
+    total = T.alloc_var(value.dtype, posted[first])
+    for other in range(1, extent):
+        total = combine(total, posted[first + other * stride])
+    return total

@@ -1,0 +1,43 @@
+"""TileLang's builder for a search, over `pytile.autotune`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pytile
+from pytile.compat._host import jit
+
+
+class AutotuneResult(NamedTuple):
+    kernel: pytile.JITKernel
+    config: dict[str, Any]
+    latency: float
+    ref_latency: float | None
+
+
+class AutoTuner:
+    """`AutoTuner.from_kernel(function, configs).set_compile_args(...).set_profile_args(...).run()`."""
+
+    def __init__(self, fn: Callable[..., Any], configs: object) -> None:
+        self._function, self._configs = fn, configs
+        self._compile_args: dict[str, Any] = {}
+        self._profile_args: dict[str, Any] = {}
+
+    @classmethod
+    def from_kernel(cls, kernel: Callable[..., Any], configs: object) -> AutoTuner:
+        return cls(kernel, configs)
+
+    def set_compile_args(self, **options: object) -> AutoTuner:
+        self._compile_args = options
+        return self
+
+    def set_profile_args(self, **options: object) -> AutoTuner:
+        self._profile_args = options
+        return self
+
+    def run(self, warmup: int = 25, rep: int = 100, timeout: int = 30, **options: Any) -> AutotuneResult:
+        settings = {**self._profile_args, "warmup": warmup, "rep": rep, "timeout": timeout, **options}
+        tuned = pytile.autotune(configs=self._configs, **settings)(jit(self._function, **self._compile_args))
+        kernel = tuned.compile()
+        return AutotuneResult(kernel, kernel.config, kernel.latency, kernel.ref_latency)

@@ -1,0 +1,40 @@
+"""The few names of TVM's that kernels use for scalars."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import pytile.language as T
+from pytile import ir
+from pytile.frontend.values import Scalar, Value, apply, as_value
+
+DataType, Cast, reinterpret = T.dtype, T.Cast, T.reinterpret
+PrimExpr = Scalar
+
+
+class _Variables(type):
+    def __call__(cls, name: str, dtype: object = T.int32) -> Any:
+        return T.dynamic(name, dtype)
+
+    def __instancecheck__(cls, thing: object) -> bool:
+        return isinstance(thing, Value) and isinstance(thing.expr, ir.Var)
+
+
+class Var(metaclass=_Variables):
+    """Calling it gives a dynamic size; its instances are the run-time values that are just a name."""
+
+
+def const(value: object, dtype: object = None) -> Any:
+    return as_value(value) if dtype is None else T.cast(value, dtype)
+
+
+IntImm = FloatImm = T.Cast
+
+
+def all(*conditions: object) -> Any:
+    return functools.reduce(functools.partial(apply, "and"), conditions)
+
+
+def any(*conditions: object) -> Any:
+    return functools.reduce(functools.partial(apply, "or"), conditions)
