@@ -36,6 +36,7 @@ from pytile.lower.reducers import fold_reducers
 from pytile.lower.registers import share_registers
 from pytile.lower.repair import repair_conflicts
 from pytile.lower.roles import Pass, in_each_role, open_roles, separate_roles
+from pytile.lower.runs import join_rows
 from pytile.lower.scan import expand_scans, separate_scans
 from pytile.lower.signals import expand_signals, gather_signals
 from pytile.lower.simplify import simplify_body
@@ -61,7 +62,7 @@ PASSES: tuple[Pass, ...] = (
     in_each_role(speculate_loads),
     in_each_role(fold_reducers),
     # Choose instructions; what needs no special one becomes a parallel loop.
-    *map(in_each_role, (select_gemms, check_bulk_loads, separate_scans, split_loads, expand_tiles)),
+    *map(in_each_role, (select_gemms, check_bulk_loads, separate_scans, split_loads, join_rows, expand_tiles)),
     specialize_warps,
     *map(in_each_role, (pipeline_loops, use_copy_engine, start_copies_early)),
     # Decide which thread holds what.

@@ -21,6 +21,7 @@ from pytile.lower.vectorize import MAX_LANES
 
 _MAX_UNROLLED_TRIPS = 8
 _MAX_UNROLLED_COPIES = 24  # asynchronous copies hold no registers, and fold their addresses when unrolled
+_BYTES_IN_FLIGHT = 32  # for each thread
 
 
 def distribute_loops(body: Body, ctx: Context) -> Body:
@@ -161,12 +162,21 @@ def _in_turns(total: Expr, threads: int, deal: Callable[[Expr], Body], loop: ir.
         return build.when(ir.less(number, total), deal(number))
 
     light = not visit.contains(loop.body, (ir.For, ir.Loop))
-    trips = ctx.facts.simplify(ceildiv(total, threads))
-    if (fixed := ir.static(trips)) is not None and fixed <= (
-        _MAX_UNROLLED_COPIES if loop.asynchronous else _MAX_UNROLLED_TRIPS
-    ):
+    trips, batch = ctx.facts.simplify(ceildiv(total, threads)), _narrow_batch(loop) if light else 1
+    most = _MAX_UNROLLED_COPIES if loop.asynchronous or batch > 1 else _MAX_UNROLLED_TRIPS
+    if (fixed := ir.static(trips)) is not None and fixed <= most:
         return build.repeat(ctx, "turn", fixed, turn, "unrolled" if light else "rolled")
+    trips = ctx.facts.simplify(ceildiv(trips, batch))
     count = Var("turn", trips.dtype)
     bounds = ir.const(0, trips.dtype), trips, ir.const(1, trips.dtype)
     ctx.facts.declare_defined(ir.For(count, *bounds, ()))
-    return (ir.For(count, *bounds, turn(count), "batched" if light else "rolled"),)
+    body = build.repeat(ctx, "turn", batch, lambda part: turn(count * batch + part))
+    return (ir.For(count, *bounds, body, "batched" if light and batch == 1 else "rolled"),)
+
+
+def _narrow_batch(loop: ir.Parallel) -> int:
+    """How many turns of a loop with narrow loads it takes to keep enough bytes in flight; 1 for any other loop."""
+    assert isinstance(loop.layout, Sweep)
+    reads = {access for access in visit.accesses(loop.body) if access.reads and access.buffer.scope == "global"}
+    size = loop.layout.width * sum(access.buffer.dtype.bytes for access in reads)
+    return _BYTES_IN_FLIGHT // max(size, 2) if 0 < size <= 4 and not loop.asynchronous else 1

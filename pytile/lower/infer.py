@@ -163,7 +163,10 @@ class _Solver:
             ):
                 return other
         order = sorted(wish.order, key=lambda axis: axis != wish.axis)
-        return layout.coalesced(site.shape, self.ctx.threads, order, wish.width, site.may_replicate, self.fold(site))
+        fold = self.fold(site)
+        # In shared memory, rows that are no whole number of vectors begin in different banks.
+        across = fold == wish.axis and wish.urgency == 1 and site.shape[wish.axis] % 4 != 0
+        return layout.coalesced(site.shape, self.ctx.threads, order, wish.width, site.may_replicate, fold, across)
 
     def fold(self, site: Site) -> int | None:
         """The axis along which a tile of a loop's shape is reduced, if any is."""

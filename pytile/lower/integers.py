@@ -2,7 +2,8 @@
 
     x[add(mul(tid, 4), 512)] = floordiv(tid, 8)      ->      x[tid * 4 + 512] = tid >> 3
 
-The part of a pointer that unrolling will make constant goes last, where it becomes an immediate.
+The part of a pointer that unrolling will make constant goes last, where it becomes an immediate,
+and that of a guard goes to a side of its own.
 """
 
 from __future__ import annotations
@@ -15,12 +16,15 @@ from pytile.ir import Body, Expr, Op, Stmt, Var
 
 
 def choose_operators(body: Body, facts: Facts, unrolled: frozenset[Var] = frozenset()) -> Body:
+    def arranged(expr: Expr) -> Expr:
+        return _constant_apart(_constant_last(expr, facts, unrolled), facts, unrolled)
+
     def choose(stmt: Stmt) -> Stmt:
         facts.declare_defined(stmt)
         if isinstance(stmt, ir.Store):
             offsets = tuple(_choose(index, facts, is_offset=True)[0] for index in stmt.indices)
-            return ir.Store(stmt.buffer, offsets, _choose(stmt.value, facts)[0], loc=stmt.loc)
-        result = visit.map_operands(stmt, lambda expr: _choose(_constant_last(expr, facts, unrolled), facts)[0])
+            return ir.Store(stmt.buffer, offsets, _choose(arranged(stmt.value), facts)[0], loc=stmt.loc)
+        result = visit.map_operands(stmt, lambda expr: _choose(arranged(expr), facts)[0])
         if isinstance(stmt, ir.If) and isinstance(result, ir.If):
             then = choose_operators(stmt.then, facts.assuming(stmt.condition), unrolled)
             return replace(result, then=then, otherwise=choose_operators(stmt.otherwise, facts, unrolled))
@@ -34,9 +38,25 @@ def _constant_last(pointer: Expr, facts: Facts, unrolled: frozenset[Var]) -> Exp
     if not isinstance(pointer, ir.Address) or not pointer.buffer.in_memory:
         return pointer
     form, dtype = facts.linear(pointer.indices[0]), pointer.indices[0].dtype
-    known = {atom: c for atom, c in form.terms.items() if visit.is_pure(atom) and visit.variables(atom) <= unrolled}
-    constant = Linear(known, form.constant)
+    constant = _constant_part(form, unrolled)
     return replace(pointer, indices=(form.plus(constant, -1).build(dtype) + constant.build(dtype),))
+
+
+def _constant_apart(expr: Expr, facts: Facts, unrolled: frozenset[Var]) -> Expr:
+    """In guards, `i * 32 + lane < n` becomes `i * 32 < n - lane`, which takes one instruction for each i."""
+    if not unrolled or type(expr) is not Op:
+        return expr
+    if expr.name in ("lt", "le") and (gap := facts.gap(expr)) and visit.is_pure(expr):
+        constant, dtype = _constant_part(gap, unrolled), expr.args[0].dtype
+        rest = constant.plus(gap, -1)
+        if constant.terms and len(rest.terms) > 1 and all(fits(facts.span(side), dtype) for side in (constant, rest)):
+            return ir.op(expr.name, constant.build(dtype), rest.build(dtype))
+    return visit.with_children(expr, [_constant_apart(arg, facts, unrolled) for arg in expr.args])
+
+
+def _constant_part(form: Linear, unrolled: frozenset[Var]) -> Linear:
+    known = {atom: c for atom, c in form.terms.items() if visit.is_pure(atom) and visit.variables(atom) <= unrolled}
+    return Linear(known, form.constant)
 
 
 def _choose(expr: Expr, facts: Facts, is_offset: bool = False) -> tuple[Expr, Range]:

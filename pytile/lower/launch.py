@@ -16,6 +16,7 @@ from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.lower.context import Context
 from pytile.lower.grid import lay_out_grid
+from pytile.lower.hoist import hoist_divisions, hoist_loads
 from pytile.lower.integers import choose_operators
 from pytile.lower.journal import locate_assertions, make_journal
 from pytile.target import MAX_HOISTED, MAX_PARAMETER_BYTES, TENSOR_MAP_BYTES
@@ -63,6 +64,7 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
         return visit.with_children(expr, [hoist(child) for child in visit.children(expr)])
 
     prologue, body = visit.map_exprs(prologue, hoist), visit.map_exprs(body, hoist)
+    body = hoist_loads(hoist_divisions(body))
     body = choose_operators(body, ctx.facts)  # first, while the block indices have the ranges of the grid
     body = choose_operators(prologue, ctx.facts) + body
 

@@ -103,3 +103,18 @@ def test_a_transpose_has_no_bank_conflicts(dtype):
     assert remarks(pytile.compile(program, arch="sm_80")).count("no bank conflicts") == 2
     dense = pytile.compile(program, arch="sm_80", pass_configs={"pytile.disable_swizzle": True})
     assert "times the conflict-free cycles" in remarks(dense)
+
+
+@pytest.mark.parametrize("row", [0, 64, -8, (2**32 + 8) // 3 // 8 * 8])
+def test_narrow_rows_are_copied_as_one_run(backend, row):
+    @T.prim_func
+    def main(x: T.Tensor((2, 104, 3), "float32"), eighth: T.int32, y: T.Tensor((64, 3), "float32")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((64, 3), "float32")
+            T.copy(x[1, eighth * 8, 0], tile)
+            T.copy(tile, y)
+
+    kernel, x = pytile.compile(main), ints(2, 104, 3)
+    want = [x[1, i] if 0 <= i < 104 else np.zeros(3) for i in range(row, row + 64)]
+    assert_array_equal(call(kernel, x, row // 8, poison(64, 3)), want)
+    assert "pt::copy_async<4>" in kernel.get_kernel_source()

@@ -1,0 +1,85 @@
+"""Move what NVRTC would leave inside a loop or a branch, where it costs the most.
+
+    for i in unrolled(32):                                part = b // n
+        f[i] = g(x[b // n + i]) if p(i) else 1     ->     for i in unrolled(32):
+                                                              loaded = x[part + i] if p(i) else 0
+                                                              f[i] = g(loaded) if p(i) else 1
+
+NVRTC does not take a division out of a loop, since it might trap. And a load whose value is used under
+its own guard gets a branch, in which the thread waits for it before the next load can start.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytile import ir, visit
+from pytile.arith import conjuncts, negate
+from pytile.ir import Body, Expr, Stmt, Var
+
+
+def hoist_divisions(body: Body) -> Body:
+    """Bind each division by a run-time integer before the outermost loop that it does not depend on."""
+
+    def block(stmts: Body, names: dict[Expr, Expr]) -> Iterator[Stmt]:
+        names = dict(names)
+        for stmt in stmts:
+            if not isinstance(stmt, ir.For):
+                yield visit.map_bodies(stmt, lambda inner: block(inner, names))
+                continue
+            inside = {var for inner in visit.walk([stmt]) for var in visit.defined(inner)}
+            lets: list[Stmt] = []
+
+            def named(node: Expr, inside: set[Var] = inside, lets: list[Stmt] = lets) -> Expr:
+                if _is_division(node) and node not in names and not visit.variables(node) & inside:
+                    lets.append(let := ir.Let(Var("part", node.dtype), node))
+                    names[node] = let.var
+                return names.get(node, node)
+
+            (loop,) = visit.map_exprs([stmt], lambda expr: visit.transform(expr, named))
+            yield from (*lets, visit.map_bodies(loop, lambda inner: block(inner, names)))
+
+    operands = (expr for stmt in visit.walk(body) for expr in visit.operands(stmt))
+    return tuple(block(body, {})) if any(map(_is_division, visit.nodes(*operands))) else body
+
+
+def _is_division(node: Expr) -> bool:
+    if type(node) is not ir.Op or node.name not in ("floordiv", "mod") or type(node.args[1]) is ir.Const:
+        return False
+    return node.dtype.is_integer and visit.is_pure(node)
+
+
+def hoist_loads(body: Body) -> Body:
+    """Give each guarded load from global memory a binding of its own, unless it is all that its guard covers."""
+
+    def statement(stmt: Stmt) -> Body | None:
+        if not isinstance(stmt, (ir.Store, ir.Let)):
+            return None
+        if not any(access.reads and access.buffer.scope == "global" for access in visit.own_accesses(stmt)):
+            return (stmt,)
+        lets: list[Stmt] = []
+
+        def free(expr: Expr, guards: tuple[Expr, ...]) -> Expr:
+            below = visit.children(expr)
+            if isinstance(expr, ir.Op) and expr.name in ("and", "or"):
+                return expr
+            if isinstance(expr, ir.Op) and expr.name == "select":
+                test, then, otherwise = below
+                is_bare = type(then) is ir.Load and otherwise == ir.const(0, expr.dtype)
+                if not visit.is_pure(test) or (is_bare and not guards):
+                    return expr
+                if is_bare and (loaded := free(then, (*guards, test))) is not then:
+                    return loaded if isinstance(loaded, Var) else ir.op("select", test, loaded, otherwise)
+                return ir.op("select", test, free(then, (*guards, test)), free(otherwise, (*guards, negate(test))))
+            expr = visit.with_children(expr, [free(child, guards) for child in below])
+            if guards and isinstance(expr, ir.Load) and expr.buffer.scope == "global":
+                needed = ir.all_of(*(part for guard in guards for part in conjuncts(guard)))
+                value = ir.op("select", needed, expr, ir.const(0, expr.dtype))
+                lets.append(let := ir.Let(Var("loaded", expr.dtype), value, loc=stmt.loc))
+                return let.var
+            return expr
+
+        freed = visit.map_operands(stmt, lambda expr: free(expr, ()))
+        return (*lets, freed)
+
+    return visit.rewrite(body, statement)

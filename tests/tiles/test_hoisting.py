@@ -1,0 +1,38 @@
+"""Divisions leave the loops that do not change them, and guarded loads do not wait for each other."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from support import call, ints, poison
+
+import pytile
+import pytile.language as T
+
+
+@pytest.mark.parametrize("strips", [0, 2])
+def test_a_division_is_made_once_before_its_loop(backend, strips):
+    @T.prim_func
+    def main(x: T.Tensor((4, 2048), "int32"), n: T.int32, y: T.Tensor((4, 2048), "int32")):
+        with T.Kernel(4, threads=32) as block:
+            for i in T.Parallel(2048):
+                y[block, i] = x[block // n, i] + i // (n + 1)
+
+    kernel, x = pytile.compile(main), ints(4, 2048, dtype="int32")
+    want = x[np.arange(4) // strips if strips else [0] * 4] + np.arange(2048) // (strips + 1)
+    assert_array_equal(call(kernel, x, strips, poison(4, 2048, dtype="int32")), want)
+    before, loop = kernel.get_kernel_source().split("for (", 1)
+    assert "floordiv<int>(block, n)" in before and "(block, n)" not in loop
+
+
+def test_loads_under_nested_guards_keep_their_values(backend):
+    @T.prim_func
+    def main(x: T.Tensor((90,), "float16"), at: T.Tensor((99,), "int32"), n: T.int32, y: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(128):
+                y[i] = x[at[i] + 3 * i] * 2.0 if i < n else (x[127 - i] if i % 2 == 0 else 9.0)
+
+    kernel, x, at = pytile.compile(main), ints(90), ints(99, dtype="int32")
+    padded, offsets = np.pad(x, (0, 400)), np.pad(at, (0, 29))
+    want = [2 * padded[offsets[i] + 3 * i] if i < 20 else 9 if i % 2 else padded[127 - i] for i in range(128)]
+    assert_array_equal(call(kernel, x.astype("float16"), at, 20, poison(128)), want)
+    assert "loaded" in kernel.get_kernel_source()
