@@ -107,6 +107,10 @@ class Lines(NamedTuple):
         shape, axis = array.shape or (1,), axis_of(len(array.shape), dim)
         return Lines(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
 
+    def has_short_odd_rows(self, dtype: DType, most: int) -> bool:
+        """Whether the lines are rows of at most `most` elements, which a kernel must know to join them into vectors."""
+        return self.inner == 1 < self.outer and self.length <= most and self.length * dtype.bytes % VECTOR_BYTES != 0
+
     def kind(self, most_fixed: int) -> Lines:
         """What a kernel is compiled for: one line or row, and a narrow `inner`; 0 stands for any other size."""
         return Lines(int(self.outer == 1), 0, self.inner if self.inner <= most_fixed else 0)
@@ -122,6 +126,6 @@ class Lines(NamedTuple):
 
 
 def rounded_up(extent: int) -> int:
-    """A tile extent for a run-time one: at most a quarter more, from a set small enough to compile."""
-    unit = max(8, 1 << max(0, (extent - 1).bit_length() - 3)) if extent > 8 else 1
+    """A tile extent for a run-time one: at most an eighth more, from a set small enough to compile."""
+    unit = max(8, 1 << max(0, (extent - 1).bit_length() - 4)) if extent > 8 else 1
     return -(-extent // unit) * unit

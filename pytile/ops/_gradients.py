@@ -1,4 +1,4 @@
-"""The backward passes of the normalisations. Like the forward ones, they read a line once if it fits in registers."""
+"""The backward passes of the normalisations."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.jit import compile
 from pytile.ops._arrays import Lines, dense, empty_like
-from pytile.ops._rows import Plan, Walk, kernel_for
+from pytile.ops._rows import to_factors
+from pytile.ops._walk import Element, Operation, Plan, Walk, kernel_for, over_lines
 
 _ROWS, _COLUMNS = 16, 128  # of a tile, when columns are summed
 _ENOUGH_BLOCKS = 1024
@@ -51,72 +52,48 @@ def rms_norm_weight_backward(weight: Any, dy: Any, x: Any, factors: Any) -> Any:
 
 @cache
 def softmax_backward_kernel(dtype: DType, kind: Lines, plan: Plan) -> Any:
-    tensor, wide = kind.tensor(dtype), dtypes.accumulator(dtype)
+    tensor = kind.tensor(dtype)
+
+    def summarise(walk: Walk, dy: Any, y: Any) -> list[Any]:
+        return [walk.sums(lambda *at: dy[at] * y[at])]
+
+    def transform(walk: Walk, dy: Any, y: Any, total: Any) -> Element:
+        return lambda o, i, c: y[o, i, c] * (dy[o, i, c] - total[o, c])
 
     @T.prim_func
     def softmax_backward(dy: tensor, y: tensor, dx: tensor) -> None:
-        walk = Walk(kind, plan)
-        with T.Kernel(walk.blocks, threads=plan.threads) as block:
-            weights, products = T.alloc_fragment(plan.tile, wide), T.alloc_fragment(plan.tile, wide)
-            total = T.alloc_fragment((plan.tile.outer, plan.tile.inner), wide)
-
-            @T.macro
-            def load(first: Any, start: Any, column: Any) -> None:
-                for o, i, c in T.Parallel(*plan.tile):
-                    weights[o, i, c] = y[first + o, start + i, column + c]
-                    products[o, i, c] = weights[o, i, c] * dy[first + o, start + i, column + c]
-
-            T.clear(total)
-            for step in walk.steps:
-                load(*walk.origin(block, step))
-                T.reduce_sum(products, total, dim=1, clear=False)
-            for step in walk.steps:
-                first, start, column = walk.origin(block, step)
-                if not plan.whole:
-                    load(first, start, column)
-                for o, i, c in T.Parallel(*plan.tile):
-                    dx[first + o, start + i, column + c] = products[o, i, c] - weights[o, i, c] * total[o, c]
+        over_lines(kind, plan, Operation(summarise, transform), [dy, y], dx)
 
     return compile(softmax_backward)
 
 
 @cache
 def rms_norm_backward_kernel(dtype: DType, weight_dtype: DType | None, kind: Lines, plan: Plan) -> Any:
-    tensor, wide, shape = kind.tensor(dtype), dtypes.accumulator(dtype), plan.tile[:2]
-    outer, length, _ = kind.symbolic()
+    tensor, wide, (outer, length, _) = kind.tensor(dtype), dtypes.accumulator(dtype), kind.symbolic()
     weights, per_line = T.Tensor((length,), weight_dtype or dtype), T.Tensor((outer,), wide)
 
     @T.prim_func
     def rms_norm_backward(dy: tensor, x: tensor, weight: weights, dx: tensor, factors: per_line, eps: wide) -> None:
-        walk = Walk(kind, plan)
-        with T.Kernel(walk.blocks, threads=plan.threads) as block:
-            values, scaled, terms = (T.alloc_fragment(shape, wide) for _ in range(3))
-            factor, pull = T.alloc_fragment(shape[:1], wide), T.alloc_fragment(shape[:1], wide)
+        def weigh(walk: Walk, scaled: Any) -> None:
+            scale = walk.along(weight) if weight_dtype else lambda *at: 1
+            for o, i, c in T.Parallel(*walk.tile):
+                scaled[o, i, c] *= scale(o, i, c)
 
-            @T.macro
-            def load(first: Any, start: Any, _: Any) -> None:
-                for o, i in T.Parallel(*shape):
-                    values[o, i] = x[first + o, start + i, 0]
-                    scaled[o, i] = wide(dy[first + o, start + i, 0]) * (weight[start + i] if weight_dtype else 1)
+        def summarise(walk: Walk, scaled: Any, values: Any) -> list[Any]:
+            weigh(walk, scaled)
+            return [walk.sums(lambda *at, other=other: values[at] * other[at]) for other in (values, scaled)]
 
-            T.clear(factor)
-            T.clear(pull)
-            for step in walk.steps:
-                load(*walk.origin(block, step))
-                for other, total in [(values, factor), (scaled, pull)]:
-                    for o, i in T.Parallel(*shape):
-                        terms[o, i] = values[o, i] * other[o, i]
-                    T.reduce_sum(terms, total, dim=1, clear=False)
-            for o in T.Parallel(shape[0]):
-                factor[o] = T.rsqrt(factor[o] / length + eps)
-                pull[o] *= factor[o] * factor[o] / length
-                factors[walk.origin(block, 0)[0] + o] = factor[o]
-            for step in walk.steps:
-                first, start, column = walk.origin(block, step)
-                if not plan.whole:
-                    load(first, start, column)
-                for o, i in T.Parallel(*shape):
-                    dx[first + o, start + i, 0] = (scaled[o, i] - values[o, i] * pull[o]) * factor[o]
+        def transform(walk: Walk, scaled: Any, values: Any, factor: Any, pull: Any) -> Element:
+            if not plan.whole:  # or it is weighed already
+                weigh(walk, scaled)
+            to_factors(walk, factor, eps)
+            for o, c in T.Parallel(*walk.kept):
+                pull[o, c] *= factor[o, c] * factor[o, c] / length
+                if walk.origin[1] == 0:
+                    factors[walk.origin[0] + o] = factor[o, c]
+            return lambda o, i, c: (scaled[o, i, c] - values[o, i, c] * pull[o, c]) * factor[o, c]
+
+        over_lines(kind, plan, Operation(summarise, transform, 2), [dy, x], dx)
 
     return compile(rms_norm_backward)
 

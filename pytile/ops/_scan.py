@@ -20,6 +20,7 @@ from pytile.errors import ArgumentError
 from pytile.jit import compile
 from pytile.ops import _torch
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_flag, rounded_up
+from pytile.target import BANK_ROW_BYTES, VECTOR_BYTES
 
 # A link of a chain is 64-bit words, each holding a state above 32 bits of the value, so it needs no fence.
 _EMPTY, _TOTAL, _PREFIX = 0, 1, 2
@@ -27,14 +28,17 @@ _EMPTY, _TOTAL, _PREFIX = 0, 1, 2
 _NARROW = 32  # arrays with up to this many columns are compiled for their exact width
 _TILE_BYTES = 16 * 1024  # what short lines are gathered to
 _WHOLE_LINE_BYTES = 48 * 1024  # the longest lines that take one tile
-_CHAINED_ROW_BYTES, _CHAINED_COLUMN_BYTES = 44 * 1024, 32 * 1024  # of a tile in a chain: the best on an H100
+_SHORT = 64  # the longest unaligned rows that a thread takes alone
+_THREADS = 256
+_ROW_VECTORS = 11  # for each thread, in a chain along a row: the best on an H100
 _WIDE = 1024  # columns, from which a strip of 64 wastes little at the edge
 
 
 class Plan(NamedTuple):
     tile: Lines
     chained: bool
-    threads: int = 256
+    run: int = 0  # how much of a line each thread walks alone; with 0, the tile gets a T.cumsum
+    threads: int = _THREADS
 
 
 def cumsum(x: Any, dim: int, reverse: bool = False, *, deterministic: bool = False) -> Any:
@@ -69,19 +73,25 @@ def run_scan(op: str, value: Any, dim: int, reverse: bool, deterministic: bool) 
 def _kernel_for(op: str, dtype: DType, lines: Lines, reverse: bool, deterministic: bool) -> Any:
     plan = choose_plan(lines, dtype)
     in_order = deterministic and plan.chained and dtype.is_float
-    return scan_kernel(op, dtype, lines.kind(_NARROW), plan, reverse, in_order)
+    kind = Lines(0, lines.length, 1) if plan.run and not plan.chained else lines.kind(_NARROW)
+    return scan_kernel(op, dtype, kind, plan, reverse, in_order)
 
 
 def choose_plan(lines: Lines, dtype: DType) -> Plan:
     inner = lines.inner if lines.inner <= _NARROW else 32 if dtype.bytes >= 4 and lines.inner < _WIDE else 64
-    length = rounded_up(lines.length)
+    length, vector = rounded_up(lines.length), VECTOR_BYTES // dtype.bytes
     if length * inner * dtype.bytes > _WHOLE_LINE_BYTES:
-        size = _CHAINED_ROW_BYTES if inner == 1 else _CHAINED_COLUMN_BYTES
-        return Plan(Lines(1, size // (inner * dtypes.accumulator(dtype).bytes) // 16 * 16, inner), chained=True)
+        # These lengths start the runs of neighbouring threads in different banks, and each tile on a whole vector.
+        run = _ROW_VECTORS * vector if inner == 1 else BANK_ROW_BYTES // dtype.bytes + 1
+        unit = vector // math.gcd(inner, vector)
+        return Plan(Lines(1, run * max(unit, _THREADS // inner // unit * unit), inner), True, run)
+    if lines.has_short_odd_rows(dtype, _SHORT):
+        rows = _THREADS * max(1, _TILE_BYTES // (_THREADS * lines.length * dtype.bytes))
+        return Plan(Lines(rows // (1 + dtype.bytes // 8), lines.length, 1), False, lines.length)
     while inner < lines.inner and 2 * inner * length * dtype.bytes <= _TILE_BYTES:
         inner *= 2
     outer = 1 if lines.outer == 1 else max(1, _TILE_BYTES // (length * inner * dtype.bytes))
-    return Plan(Lines(1 << outer.bit_length() - 1, length, inner), chained=False)
+    return Plan(Lines(1 << outer.bit_length() - 1, length, inner), False)
 
 
 class _Operator:
@@ -101,25 +111,46 @@ class _Operator:
 @cache
 def scan_kernel(name: str, dtype: DType, kind: Lines, plan: Plan, reverse: bool, in_order: bool) -> Any:
     outer, length, inner = kind.symbolic()
-    tensor, (slices, steps, columns) = kind.tensor(dtype), plan.tile
-    held = dtypes.accumulator(dtype) if plan.chained else dtype
-    strips, tiles, last = T.ceildiv(inner, columns), T.ceildiv(length, steps), 0 if reverse else steps - 1
+    tensor, (slices, steps, columns), held = kind.tensor(dtype), plan.tile, dtypes.accumulator(dtype)
+    strips, tiles = T.ceildiv(inner, columns), T.ceildiv(length, steps)
 
     @T.macro
-    def scanned_tile(x: Any, origin: tuple[Any, ...], op: _Operator) -> Any:
-        tile = T.alloc_shared(plan.tile, held)
+    def loaded(x: Any, origin: tuple[Any, ...]) -> Any:
+        tile = T.alloc_shared(plan.tile, dtype)
         T.copy(x[origin], tile)
-        if reverse and not op.is_sum and origin[1] + steps > length:  # the zeros past the end would come first
+        if reverse and name == "max" and origin[1] + steps > length:  # the zeros past the end would come first
             for o, i, c in T.Parallel(*plan.tile):
                 if origin[1] + i >= length:
-                    tile[o, i, c] = op.identity
-        op.scan(tile, reverse)
+                    tile[o, i, c] = x[origin[0] + o, length - 1, origin[2] + c]
         return tile
+
+    @T.macro
+    def walk(tile: Any, o: Any, first: Any, c: Any, op: _Operator, carry: Any = None) -> Any:
+        """One thread folds a run of a line; given what came before it, the thread also writes the run's scan."""
+        width = math.gcd(plan.run, VECTOR_BYTES // dtype.bytes) if columns == 1 else 1
+        total, values = T.alloc_var(held, init=op.identity if carry is None else carry), T.alloc_local(width, dtype)
+        for turn in T.unroll(plan.run // width):
+            at = first + (plan.run - (turn + 1) * width if reverse else turn * width)
+            for v in T.vectorized(width):
+                values[v] = tile[o, at + v, c]
+            for v in T.unroll(width):
+                total = op(total, held(values[width - 1 - v if reverse else v]))
+                values[width - 1 - v if reverse else v] = total
+            if carry is not None:
+                for v in T.vectorized(width):
+                    tile[o, at + v, c] = values[v]
+        return total
 
     def scan_whole(x: tensor, y: tensor) -> None:
         with T.Kernel(T.ceildiv(outer, slices) * strips, threads=plan.threads) as strip:
             origin = strip // strips * slices, 0, strip % strips * columns
-            T.copy(scanned_tile(x, origin, _Operator(name, held)), y[origin])
+            tile, op = loaded(x, origin), _Operator(name, held)
+            if plan.run:
+                for o in T.Parallel(slices, coalesced_width=1):
+                    walk(tile, o, 0, 0, op, op.identity)
+            else:
+                op.scan(tile, reverse)
+            T.copy(tile, y[origin])
 
     def scan_chained(x: tensor, y: tensor) -> None:
         chains, words = outer * strips, columns * max(1, held.bytes // 4)
@@ -140,10 +171,18 @@ def scan_kernel(name: str, dtype: DType, kind: Lines, plan: Plan, reverse: bool,
             position, chain = drawn // chains, drawn % chains
             start = (tiles - 1 - position if reverse else position) * steps
             origin = chain // strips, start, chain % strips * columns
-            tile = scanned_tile(x, origin, op)
-            _look_back(links[:, chain, :], position, tile[0, last, :], carries, op, plan, in_order)
-            for i, c in T.Parallel(steps, columns):
-                y[origin[0], start + i, origin[2] + c] = op(carries[c], tile[0, i, c])
+            tile, runs = loaded(x, origin), steps // plan.run
+            through = T.alloc_shared((1, runs, columns), held)  # the fold of the tile up to each run's end
+            for r, c in T.Parallel(runs, columns, coalesced_width=1):
+                through[0, r, c] = walk(tile, 0, r * plan.run, c, op)
+            op.scan(through, reverse)
+            totals = through[0, 0 if reverse else runs - 1, :]
+            _look_back(links[:, chain, :], position, totals, carries, op, plan, in_order)
+            for r, c in T.Parallel(runs, columns, coalesced_width=1):
+                before = r + 1 if reverse else r - 1
+                carry = op(carries[c], through[0, before, c] if 0 <= before < runs else op.identity)
+                walk(tile, 0, r * plan.run, c, op, carry)
+            T.copy(tile, y[origin])
 
     return compile(T.prim_func(scan_chained if plan.chained else scan_whole))
 

@@ -20,6 +20,7 @@ def softmax(x, dim):
     "shape, dim, dtype",
     [
         ((70, 100), -1, "float32"),
+        ((700, 7), 1, "float16"),
         ((3, 1001), 1, "float16"),
         ((2, 40_001), 1, "float32"),
         ((50, 70), 0, "bfloat16"),
@@ -41,7 +42,9 @@ def test_softmax_with_masked_huge_and_nan_rows(backend, length):
     assert_allclose(pytile.ops.softmax(x), softmax(x, 1), rtol=1e-5)
 
 
-@pytest.mark.parametrize("shape, dtype", [((3, 5, 96), "float32"), ((4, 1001), "bfloat16"), ((2, 40_000), "float16")])
+@pytest.mark.parametrize(
+    "shape, dtype", [((3, 5, 96), "float32"), ((150, 37), "float32"), ((4, 1001), "bfloat16"), ((2, 40_000), "float16")]
+)
 @pytest.mark.parametrize("weighted", [False, True])
 def test_rms_norm(backend, shape, dtype, weighted):
     x, weight = normal(*shape, dtype=dtype), normal(shape[-1]) if weighted else None

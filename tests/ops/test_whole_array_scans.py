@@ -10,6 +10,7 @@ from pytile.ops import _scan
 from pytile.ops._arrays import Lines
 
 SHAPES = [((100_003,), 0), ((300, 96), 1), ((1500, 96), 0), ((4, 50, 7), 1), ((2, 9000, 3), -2), ((3, 70), 0)]
+SHAPES += [((700, 7), 1), ((2, 25_001), 1)]
 
 
 @pytest.mark.parametrize("shape, dim", SHAPES)
@@ -42,7 +43,7 @@ def test_nan_spreads_along_a_chain(backend):
 @pytest.mark.parametrize("columns", [1, 5, 32])
 def test_chains_longer_than_a_window(backend, columns, in_order):
     x = ints(1, 8 * 70, columns)
-    y, plan = np.empty_like(x), _scan.Plan(Lines(1, 8, columns), chained=True, threads=64)
+    y, plan = np.empty_like(x), _scan.Plan(Lines(1, 8, columns), chained=True, run=2, threads=64)
     _scan.scan_kernel("sum", pytile.language.float32, Lines(1, 0, columns), plan, False, in_order)(x, y)
     assert_array_equal(y, x.cumsum(1))
 
