@@ -23,7 +23,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from pytile.errors import CompileError
-from pytile.frontend.rewrite import is_rewritten
+from pytile.frontend.macros import Macro
 from pytile.frontend.source import PerCode, capture, nested_code
 from pytile.runtime import statics
 from pytile.runtime.pysource import PySource
@@ -73,7 +73,8 @@ def global_names(function: FunctionType) -> tuple[str, ...]:
 
 def state(function: object, others: object) -> list[tuple[str, object]]:
     """The code and the values that `function` and `others` read, each with a name."""
-    return [(fact.name, fact.value) for fact in _Walk(function, others).facts.values() if fact.value is not _ABSENT]
+    found = [(fact.name, fact.value) for fact in _Walk(function, others).facts.values() if fact.value is not _ABSENT]
+    return [(name, vars(value)["__wrapped__"] if isinstance(value, Macro) else value) for name, value in found]
 
 
 def advice(change: str) -> str:
@@ -234,8 +235,8 @@ class _Walk:
         elif _package_of(type(value)) != "pytile":
             self._holders[id(value)] = name, value
             self._enter_class(type(value))
-        else:  # a kernel or a fusion that is called as a helper
-            self._pending.append((name, getattr(value, "__dict__", {}).get("__wrapped__")))
+        elif hasattr(value, "__dict__") and "__wrapped__" in vars(value):  # a macro, a kernel or a fusion
+            self._add((id(value), "__wrapped__"), name, functools.partial(getattr, value, "__wrapped__"))
 
     def _enter_class(self, kind: type) -> list[type]:
         bases = [base for base in kind.__mro__ if self._is_users_module(sys.modules.get(base.__module__))]
@@ -245,7 +246,7 @@ class _Walk:
     def _enter_function(self, function: FunctionType) -> None:
         wrapped, code = function.__dict__.get("__wrapped__"), function.__code__
         self._pending.append((function.__name__, wrapped))
-        if is_pytile(code.co_filename) or is_standard(code.co_filename) or (is_rewritten(function) and wrapped):
+        if is_pytile(code.co_filename) or is_standard(code.co_filename):
             return
         if is_installed(code.co_filename) and _package_of(function) != self._package:
             return

@@ -16,6 +16,7 @@ from types import CodeType, FunctionType
 from typing import Any, Generic, TypeVar
 
 from pytile.errors import CompileError, Loc
+from pytile.frontend.reloading import follow_reloads
 
 T = TypeVar("T")
 
@@ -83,6 +84,7 @@ def statements(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def capture(function: FunctionType) -> Source:
+    follow_reloads()
     code = function.__code__
     if source := _SOURCES.get(code):
         return source

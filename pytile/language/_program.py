@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,9 +12,9 @@ from pytile.frontend import KernelFunction, PrimFunc
 from pytile.frontend.buffers import Array, Memory, shape_text, static_bytes
 from pytile.frontend.builder import Launch, current
 from pytile.frontend.loops import indices
+from pytile.frontend.macros import Macro
 from pytile.frontend.parameters import AnyTensor, TensorType, as_tuple, dynamic_size
-from pytile.frontend.rewrite import is_rewritten, rewritten
-from pytile.frontend.source import Surroundings, capture
+from pytile.frontend.rewrite import is_rewritten
 from pytile.frontend.trace import plain_function
 from pytile.frontend.values import Value, as_dtype, as_index, describe, fresh, static_int
 from pytile.language._arguments import Annotations, choice, flag, hints
@@ -34,11 +33,9 @@ def prim_func(function: Callable[..., Any]) -> PrimFunc:
 @entry_point
 def macro(function: F) -> F:
     """Let a function use run-time control flow. It is inlined, with its own scope, wherever a kernel calls it."""
-    plain = plain_function(function, "@T.macro")
-    if is_rewritten(plain):
+    if isinstance(function, Macro) or is_rewritten(plain := plain_function(function, "@T.macro")):
         return function
-    result = rewritten(plain, Surroundings(plain, capture(plain)))
-    return functools.update_wrapper(result, plain)  # type: ignore[return-value]
+    return Macro(plain)  # type: ignore[return-value]
 
 
 class _Tensor(AnyTensor):

@@ -37,6 +37,26 @@ MORE_CELLS = {
     "fault": "speak(0)",
     "afterwards": "speak(7)",
     "bad macro": "@T.macro\ndef scaled(value):\n    return value.missing\nspeak(1)",
+    "module": """
+        %load_ext autoreload
+        %autoreload 2
+        import os, pathlib, time
+        def edit(first, second):
+            pathlib.Path("edited.py").write_text(
+                f"import pytile, pytile.language as T\\n@T.macro\\ndef part(): return {second}\\n"
+                f"@pytile.kernel\\ndef whole():\\n  with T.Kernel(1, threads=1): T.print({first} + part())"
+            )
+            os.utime("edited.py", (time.time() + first + second,) * 2)
+        edit(10, 1)
+        from edited import part, whole
+        @pytile.kernel
+        def own():
+            with T.Kernel(1, threads=1):
+                T.print(part())
+    """,
+    "unedited": "whole(), own(), edit(10, 2)",
+    "edited macro": "whole(), own(), edit(20, 2)",
+    "edited kernel": "whole(), own()",
     "function": "add(a[0], b[0]);\nadd",
 }
 
@@ -91,6 +111,12 @@ def test_redefinitions_and_prints_belong_to_their_cell(cells):
     assert [printed(cells[name]) for name in names] == ["2\n", "3\n", "-2\n", "-3\n", "4\n"]
     assert shown(cells["others-stay"]) == "True"
     assert "float16" in shown(cells["function"], "text/html")
+
+
+def test_autoreload_reaches_kernels_and_macros_imported_by_name(cells):
+    edits = [cells[name] for name in ("unedited", "edited-macro", "edited-kernel")]
+    assert [printed(cell).split() for cell in edits] == [["11", "1"], ["12", "2"], ["22", "2"]]
+    assert not any(output.get("name") == "stderr" for cell in edits for output in cell.outputs)
 
 
 @pytest.mark.parametrize("name, last", [("fault", "assert n > 0"), ("bad-macro", "return value.missing")])

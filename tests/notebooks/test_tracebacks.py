@@ -22,8 +22,9 @@ def frames(call, kind=pytile.Error):
     entries = traceback.extract_tb(caught.value.__traceback__)[2:]
     ours = [entry for entry in entries if entry.filename != __file__]
     assert len(ours) <= (sys.version_info < (3, 11)), ours  # there the outermost of pytile's frames stays
-    assert entries[-1].line.endswith("# here")
-    return [entry.name for entry in entries if entry not in ours]
+    theirs = [entry for entry in entries if entry not in ours]
+    assert theirs[-1].line.endswith("# here")
+    return [entry.name for entry in theirs]
 
 
 def test_an_error_while_tracing_shows_the_calls_that_led_to_it():

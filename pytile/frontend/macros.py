@@ -1,0 +1,38 @@
+"""What `@T.macro` gives."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from contextlib import suppress
+from types import FunctionType, MethodType
+from typing import Any
+
+from pytile.frontend.rewrite import rewritten
+from pytile.frontend.source import Surroundings, capture
+
+
+class Macro:
+    """A rewritten function. It is not itself a function, whose code `%autoreload` would replace with the plain one."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self._rewritten = rewritten(function, Surroundings(function, capture(function)))
+        functools.update_wrapper(self, function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._rewritten(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<macro {self._rewritten.__name__}>"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """By name, as a function is, where another process can import it."""
+        module, name = sys.modules.get(self.__module__), vars(self)["__qualname__"]
+        with suppress(AttributeError):
+            if hasattr(module, "__file__") and operator.attrgetter(name)(module) is self:
+                return name
+        return super().__reduce_ex__(protocol)
