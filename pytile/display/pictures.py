@@ -87,7 +87,7 @@ class _Picture:
             label = f"+{first}" if self.is_folded else ",".join(map(str, self.index(first)[:-1]))
             cells.append(f"<u>{label if self.rows > 1 else ''}</u>")
             cells += [self.cell(first + column) for column in starts if first + column < self.size]
-        columns = f"minmax(30px,max-content) repeat({len(starts)},minmax(19px,26px))"
+        columns = f"minmax(30px,max-content) repeat({len(starts)},minmax({22 if self.is_fragment else 18}px,26px))"
         return f'<div class="pytile-grid" style="grid-template-columns:{columns}">{"".join(cells)}</div>'
 
     def cell(self, number: int) -> str:
@@ -110,7 +110,7 @@ class _Picture:
         pixels[numbers >= self.size] = 0
         tallest = max(18 * self.corner[0], 72)
         aspect = 18 * self.run / 26 if self.is_folded else 1  # of an element: a vector's rows are only a convenience
-        height = min(max(128 * rows * aspect / columns, 16), tallest)
+        height = min(max(128 * rows * aspect / columns, 8 * min(rows, 8)), tallest)
         width = min(max(height * columns / rows / aspect, 48), 128)
         frame = f"width:{self.corner[1] / columns:.2%};height:{self.corner[0] / rows:.2%}"
         caption = "the whole tile" if (rows, columns) == (self.rows, self.columns) else f"the first {rows} × {columns}"

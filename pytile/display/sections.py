@@ -17,6 +17,7 @@ from pytile.specialisation import Specialisation
 
 MAX_LAUNCHES, MAX_REMARKS, MAX_PICTURES = 12, 120, 12
 _LONGEST_TEXT = 400
+_TIED_COMMA = ",\N{NO-BREAK SPACE}"
 
 
 def page(code: Specialisation, program: ir.Program, config: Mapping[str, object] | None, latency: float | None) -> str:
@@ -49,7 +50,7 @@ def _count(number: int, noun: str) -> str:
 def _type(value: ir.Var | ir.Buffer) -> str:
     if isinstance(value, ir.Var):
         return _span("t", value.dtype)
-    return _span("t", value.dtype) + _span("mono", f"[{', '.join(map(explain.expression, value.shape))}]")
+    return _span("t", value.dtype) + _span("mono", f"[{_TIED_COMMA.join(map(explain.expression, value.shape))}]")
 
 
 def _head(code: Specialisation, program: ir.Program) -> str:
