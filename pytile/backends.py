@@ -7,7 +7,7 @@ import logging
 from ctypes import c_void_p
 from typing import Any, NamedTuple
 
-from pytile import ir
+from pytile import extern, ir
 from pytile.conversions import python_value
 from pytile.cpu import emulator, interpreter
 from pytile.errors import BackendError
@@ -49,6 +49,27 @@ def choose(ordinal: int | None = None) -> Backend:
         if forced or ordinal is not None or isinstance(error, driver.ForkError):
             raise
         return Backend("interpret", excuse=error.message)
+
+
+def able_to_run(program: ir.Program, backend: Backend) -> Backend:
+    """The interpreter cannot call the user's own C. Where nobody asked for it, the emulator takes over."""
+    if backend.name != "interpret" or not (calls := extern.calls(program)):
+        return backend
+    if not backend.excuse:
+        raise BackendError(
+            f"the interpreter cannot call the C function `{calls[0].function}`; use a GPU, or PYTILE_BACKEND=emulate",
+            calls[0].loc,
+        )
+    _announce_emulator(backend.excuse)
+    return Backend("emulate")
+
+
+@functools.cache
+def _announce_emulator(excuse: str) -> None:
+    logging.getLogger("pytile").warning(
+        "pytile: running kernels that call C on the emulator, because %s. PYTILE_BACKEND=emulate hides this note.",
+        excuse,
+    )
 
 
 def interpret(signature: Signature, call: Call, excuse: str) -> None:

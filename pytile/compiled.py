@@ -144,7 +144,7 @@ class JITKernel:
     def _prepare_as(self, signature: Signature, args: Sequence[object]) -> _Prepared:
         call = signature.bind(args)
         signature.check_memory(call)
-        backend = backends.choose(call.device)
+        backend = backends.able_to_run(signature.program, backends.choose(call.device))
         target = self._target or backend.target
         code = self._specialise(target, Variant(wide=signature.wide))
         signature.allocate(call, code.plan(call.scalars))

@@ -270,6 +270,7 @@ class Buffer:
 
     A fragment is one tile spread over the block's registers; a local is per thread, and a mutable
     scalar is a local of shape (). `base` is the global tensor whose memory this one views.
+    An `addressed` one is pointed into by an `Extern`, and so must lie in row-major order.
     """
 
     name: str
@@ -278,6 +279,7 @@ class Buffer:
     scope: Scope
     strides: tuple[Expr, ...] = ()
     base: Buffer | None = None
+    addressed: bool = False
 
     @property
     def storage(self) -> Buffer:
@@ -435,6 +437,17 @@ class Call(Stmt):
     result: Var | None = None
     template: tuple[int | DType, ...] = ()
     callbacks: Body = ()
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Extern(Call):
+    """Call the user's own `function`, once for each thread or iteration; if it is `pure`, any number of times.
+
+    `template` has the dtype of each operand, or of what it points at.
+    """
+
+    function: str = ""
+    pure: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -826,6 +839,14 @@ class Launch(Stmt):
     arguments: tuple[Argument, ...]
 
 
+class Source(NamedTuple):
+    """The user's own CUDA C. `start` is where its first line stands, and `loc` where it was imported."""
+
+    text: str
+    start: Loc
+    loc: Loc
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """A host function.
@@ -842,6 +863,7 @@ class Program:
     body: Body
     results: tuple[Buffer, ...] = ()
     loc: Loc | None = None
+    sources: tuple[Source, ...] = ()
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:

@@ -31,6 +31,7 @@ _TABLE = (
     Primitive("shuffle_up", "primitives.cuh", warp_wide=True),
     Primitive("shuffle_down", "primitives.cuh", warp_wide=True),
     Primitive("ballot", "primitives.cuh", warp_wide=True),  # a lane mask and a predicate
+    Primitive("extern", "prelude.cuh"),  # any function of the user's
     # Only lowering makes these.
     Primitive("load", "primitives.cuh"),
     Primitive("store", "primitives.cuh"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 
-from pytile import codegen, ir, lower
+from pytile import codegen, extern, ir, lower
 from pytile.cpu import emulator
 from pytile.options import Options, Variant
 from pytile.runtime import hostcode, journal, nvrtc
@@ -34,12 +34,17 @@ class Specialisation:
 
     def binary(self) -> nvrtc.Binary:
         if self._binary is None:
-            self._binary = nvrtc.compile(self.source, self.target, self.options)
+            source = self.source
+            with extern.blaming_user(self.program, "NVRTC refuses the program's own CUDA C, or a call of it:"):
+                self._binary = nvrtc.compile(source, self.target, self.options)
         return self._binary
 
     def emulated(self) -> emulator.Module:
         if self._emulated is None:
-            self._emulated = emulator.load(self.source, self.functions, self.target)
+            source = self.source
+            complaint = "the emulator, which runs plain C++ but no inline PTX, refuses the program's own CUDA C:"
+            with extern.blaming_user(self.program, complaint):
+                self._emulated = emulator.load(source, self.functions, self.target)
         return self._emulated
 
     def launcher(self, device: Device) -> Launcher:

@@ -40,6 +40,9 @@ const void* read(Area* area, const char* at, int bytes);
 void write(Area* area, char* at, int bytes, const void* value);
 void move(Area* to_area, char* to, Area* from_area, const char* from, int bytes);
 
+// The user's own code is about to write the area unchecked, so from now on it counts as initialised.
+void expose(Area* area);
+
 void copy_async(Area* to_area, char* to, Area* from_area, const char* from, int bytes, i64 valid_bytes);
 void commit_async();
 void wait_async(int pending);

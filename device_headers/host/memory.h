@@ -237,6 +237,12 @@ void move(Area* to_area, char* to, Area* from_area, const char* from, int bytes)
   write(to_area, to, bytes, value);
 }
 
+void expose(Area* area) {
+  if (area->scope == Scope::shared) ((Tile*)area)->exposed = true;
+  if (area->flags) memset(area->flags, written | touched, area->bytes >> area->element_shift);
+  if (area->scope == Scope::global) area->flags = nullptr;  // until the next launch, which finds them set
+}
+
 // ------------------------------------------------------------------ atomics
 
 void begin_atomic(Area* area, char* at, int bytes, bool reads, bool writes, Order order) {

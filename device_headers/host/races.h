@@ -102,6 +102,7 @@ class Access {
 
   // Shared memory only: whether this life of this tile has written every byte.
   bool is_initialised() const {
+    if (((Tile&)buffer).exposed) return true;
     if (page->owners.empty()) return false;
     const unsigned tile = owner();
     for (size_t cell = first; cell < end; ++cell) {

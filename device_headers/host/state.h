@@ -103,6 +103,7 @@ struct Tensor : Buffer {
 struct Declaration;
 struct Tile : Buffer {
   Declaration* declaration;
+  bool exposed = false;
 };
 struct Declaration {
   unsigned number;

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from pytile.ir import Buffer, TensorMap, Var
@@ -25,9 +25,9 @@ _MAY_BE_MACRO = re.compile(r"cuda|[A-Z][A-Z0-9]*_[A-Z0-9_]+$|[A-Z]{3,}$|\d")
 
 
 class Names:
-    def __init__(self) -> None:
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._names: dict[Named, str] = {}
-        self._taken = set(_RESERVED)
+        self._taken = {*_RESERVED, *reserved}
         self._scopes: list[list[str]] = [[]]
         self._last_number: dict[str, int] = {}
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from pytile import dtypes, ir, visit
-from pytile.codegen import wgmma
+from pytile.codegen import extern, wgmma
 from pytile.codegen.expressions import expression, literal, string
 from pytile.codegen.names import Names
 from pytile.dtypes import DType
@@ -25,9 +25,12 @@ def emit(program: ir.Program) -> str:
     calls = [stmt for launch in launches for stmt in visit.walk(launch.function.body) if isinstance(stmt, ir.Call)]
     headers = {"scalar.cuh", *(PRIMITIVES[call.name].header for call in calls)} - {"primitives.cuh"}
     headers |= {"journal.cuh" for launch in launches if launch.function.journal}
+    headers |= {"prelude.cuh" for _ in program.sources}
     includes = "".join(f"#include <{header}>\n" for header in sorted(headers))
     includes += "".join(dict.fromkeys(wgmma.definition(call) for call in calls if call.name == "wgmma"))
-    return "\n".join([includes, *(_Printer().function(launch) for launch in launches)])
+    includes += extern.definitions(program.sources)
+    reserved = extern.reserved(program.sources, calls)
+    return "\n".join([includes, *(_Printer(reserved).function(launch) for launch in launches)])
 
 
 def without_repeated_lines(source: str) -> str:
@@ -43,8 +46,9 @@ def without_repeated_lines(source: str) -> str:
 
 
 class _Printer:
-    def __init__(self) -> None:
-        self.names = Names()
+    def __init__(self, reserved: set[str]) -> None:
+        self.names = Names(reserved)
+        self.addressed: set[Buffer] = set()  # by the user's functions, which may access them in wide words
         self.lines: list[str] = []
         self.depth = 0
         self.loc: Loc | None = None
@@ -74,6 +78,8 @@ class _Printer:
     def function(self, launch: ir.Launch) -> str:
         function, self.loc = launch.function, launch.loc
         written = visit.written(function.body)
+        externs = [stmt for stmt in visit.walk(function.body) if isinstance(stmt, ir.Extern)]
+        self.addressed = {arg.buffer for call in externs for arg in call.args if isinstance(arg, ir.Address)}
         parameters = []
         for parameter, _ in launch.arguments:
             c_type = parameter.dtype.c_name
@@ -135,6 +141,9 @@ class _Printer:
                 operands = [ir.Address(stmt.buffer, stmt.indices), *([] if stmt.value is None else [stmt.value])]
                 function = f"pt::atomic_{stmt.kind}<pt::{stmt.order}, {stmt.buffer.dtype.c_name}>"
                 self.write(f"{self.declaration(stmt.result)}{function}({', '.join(map(self.text, operands))});")
+            case ir.Extern():
+                call = extern.call(stmt, self.names)
+                self.write(f"{self.declaration(stmt.result)}{call};")
             case ir.Call():
                 self.call(stmt)
             case ir.If():
@@ -173,7 +182,8 @@ class _Printer:
         if buffer.scope == "shared":
             self.write(f"const pt::ptr<{c_type}> {name} = pt::shared<{c_type}>({stmt.offset}, {buffer.size});")
         elif buffer.shape:
-            self.write(f"pt::regs<{c_type}, {buffer.size}> {name}{' = {}' if stmt.zeroed else ''};")
+            alignment = "alignas(16) " if buffer in self.addressed else ""
+            self.write(f"{alignment}pt::regs<{c_type}, {buffer.size}> {name}{' = {}' if stmt.zeroed else ''};")
         else:
             self.write(f"{c_type} {name} = {literal(0, buffer.dtype)};")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pytile import ir, visit
@@ -43,11 +43,25 @@ class Launch:
     safe_values: dict[ir.Buffer, Rule] = field(default_factory=dict)
     layouts: dict[ir.Buffer, Rule] = field(default_factory=dict)  # of global tensors
     has_views: bool = False  # of on-chip buffers
+    has_externs: bool = False
 
     def freeze(self) -> ir.Body:
         body = remap(remap(self.block.freeze(), self.safe_values), self.layouts)
         body = settle_thread_branches(body, self.thread_ids, self.threads)
+        body = _without_unused_results(body) if self.has_externs else body
         return merge_views(body) if self.has_views else body
+
+
+def _without_unused_results(body: ir.Body) -> ir.Body:
+    """Programs give a dtype even to a function that returns nothing."""
+    used = visit.variables(*(expr for stmt in visit.walk(body) for expr in visit.operands(stmt)))
+
+    def drop(stmt: ir.Stmt) -> ir.Body | None:
+        if not isinstance(stmt, ir.Extern) or stmt.result in used:
+            return None
+        return () if stmt.pure else (replace(stmt, result=None),)
+
+    return visit.rewrite(body, drop)
 
 
 class Block:
@@ -105,6 +119,7 @@ class Builder:
         self.has_launched = False
         self.skip: Skip | None = None
         self.watcher = Watcher()
+        self.sources: list[ir.Source] = []
         self.unnamed: set[ir.Var | ir.Buffer] = set()
         self.sizes: dict[ir.Var, Loc] = {}  # the T.dynamic variables that are used, and where first
         self.epoch = self.emitted = self.statements = self.steps = self.call_depth = self._blocks = 0

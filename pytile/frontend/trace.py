@@ -219,7 +219,9 @@ class KernelFunction:
             returned = self._rewritten(*bound.args, **bound.kwargs)
             params, sizes = builder.parameters.signature()
             returns, results = _results(returned)
-            program = ir.Program(self.name, params, sizes, builder.root.freeze(), results, self.loc)
+            program = ir.Program(
+                self.name, params, sizes, builder.root.freeze(), results, self.loc, tuple(builder.sources)
+            )
             for result in set(results) - set(program.tensors):
                 raise CompileError(f"`{result.name}` cannot be returned: only parameters and T.empty tensors can")
             return Traced(program, returns)

@@ -31,7 +31,7 @@ def merge_views(body: Body) -> Body:
             if (buffer := access.buffer).scope != "global":
                 family = needs.setdefault(buffer.storage, {})
                 family[buffer] = max(family.get(buffer, 0), _need(stmt, access))
-                if access.writes or isinstance(stmt, ir.Call) and access.indices is None:
+                if access.writes or isinstance(stmt, ir.Extern) and access.indices is None:
                     widest[buffer.storage] = min(widest.get(buffer.storage, 8), buffer.dtype.bytes)
     kept: dict[Buffer, Buffer] = {}
     rules: dict[Buffer, Rule] = {}
@@ -39,7 +39,7 @@ def merge_views(body: Body) -> Body:
         if any(view.base for view in family):
             fitting = (view for view in family if view.dtype.bytes <= widest.get(storage, 8))
             best = max(fitting, key=lambda view: (family[view], view.dtype.bytes, view is storage))
-            kept[storage] = replace(best, base=None)
+            kept[storage] = replace(best, base=None, addressed=storage.addressed)
             rules |= {view: _View(view, kept[storage]) for view in family}
 
     def allocate(stmt: Stmt) -> Body | None:

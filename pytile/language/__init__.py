@@ -29,6 +29,7 @@ from pytile.language._allocate import (
     empty,
 )
 from pytile.language._debug import device_assert, print
+from pytile.language._extern import access_ptr, address_of, call_extern, call_pure_extern, import_source
 from pytile.language._folds import (
     all_of,
     any_of,
@@ -217,6 +218,8 @@ __all__ = [
     "warp_reduce_min", "warp_reduce_sum",
     # reducers
     "alloc_reducer", "finalize_reducer", "reducer_init", "reducer_update",
+    # the user's own CUDA C
+    "access_ptr", "address_of", "call_extern", "call_pure_extern", "import_source",
     # debugging
     "device_assert", "print",
     # dtypes

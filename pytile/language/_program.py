@@ -18,6 +18,7 @@ from pytile.frontend.rewrite import is_rewritten
 from pytile.frontend.trace import plain_function
 from pytile.frontend.values import Value, as_dtype, as_index, describe, fresh, static_int
 from pytile.language._arguments import Annotations, choice, flag, hints
+from pytile.language._extern import import_source
 from pytile.tracebacks import entry_point
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -135,9 +136,13 @@ class Kernel:
 
     `threads` is a count from 1 to 1024, or up to three extents with such a product. With `cluster_dims`,
     that many neighbouring blocks along x run together; it must divide the grid's x.
+    `prelude` is CUDA C, as for `import_source`.
     """
 
-    def __init__(self, *grid: object, threads: object = 128, cluster_dims: object = None) -> None:
+    def __init__(
+        self, *grid: object, threads: object = 128, cluster_dims: object = None, prelude: str | None = None
+    ) -> None:
+        self._prelude = prelude
         extents = as_tuple(grid[0]) if len(grid) == 1 else grid
         if not 1 <= len(extents) <= 3:
             raise CompileError(f"a grid has 1 to 3 extents, not {len(extents)}")
@@ -163,6 +168,7 @@ class Kernel:
         if builder.launch is not None:
             raise CompileError("a T.Kernel cannot be inside another; launch them one after the other")
         builder.parameters.require_consts()
+        import_source(self._prelude)
         self._extents, self._loc = tuple(extent.pure() for extent in self._grid), builder.loc
         blocks = tuple(fresh(f"b{axis}", extent.dtype) for axis, extent in zip("xyz", self._extents, strict=False))
         thread_ids = tuple(fresh(f"t{axis}", dtypes.int32) for axis in "xyz")

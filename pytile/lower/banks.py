@@ -60,7 +60,7 @@ def choose_swizzles(body: Body, ctx: Context) -> Body:
 
 def _candidates(buffer: Buffer) -> Iterator[Swizzle]:
     line = BANK_ROW_BYTES // buffer.dtype.bytes
-    if buffer.size > line:
+    if buffer.size > line and not buffer.addressed:
         pitch = buffer.extents[-1] & -buffer.extents[-1]
         for unit_bytes in (VECTOR_BYTES, 2 * VECTOR_BYTES, max(4, buffer.dtype.bytes)):
             unit = unit_bytes // buffer.dtype.bytes

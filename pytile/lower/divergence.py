@@ -111,6 +111,8 @@ def _influences(body: Body, ctx: Context, apart: object) -> Iterator[tuple[list[
             always = isinstance(stmt, (ir.Parallel, ir.Call)) or (isinstance(stmt, ir.Atomic) and ctx.threads > 1)
             parting, inside = [_ALWAYS] if always else _sources(*_deciders(stmt)), object()
             yield from ((parting, var) for var in visit.defined(stmt))
+            if isinstance(stmt, ir.Extern):
+                yield from ((parting, local) for local in visit.written([stmt]) if local.scope == "local")
             yield [*parting, apart], inside
             for inner in visit.bodies(stmt):
                 yield from _influences(inner, ctx, inside)
@@ -145,7 +147,7 @@ def _check(body: Body, ctx: Context, parted_at: Stmt | None) -> None:
 
 def assign_threads(body: Body, ctx: Context) -> Body:
     def place(stmt: Stmt) -> Iterable[Stmt] | None:
-        if isinstance(stmt, (*ir.BLOCK_WIDE, ir.Allocate)) or (isinstance(stmt, ir.Call) and stmt.result is None):
+        if isinstance(stmt, (*ir.BLOCK_WIDE, ir.Allocate)) or (type(stmt) is ir.Call and stmt.result is None):
             return (stmt,)
         per_thread = isinstance(stmt, (ir.Atomic, ir.Call, ir.Print, ir.Assert, ir.Arrive)) or diverges(stmt, ctx)
         if per_thread or varies(ctx, *visit.operands(stmt)):
@@ -155,7 +157,7 @@ def assign_threads(body: Body, ctx: Context) -> Body:
         return None
 
     def trim_mask(stmt: Stmt) -> Iterable[Stmt] | None:
-        if not isinstance(stmt, ir.Call) or stmt.result is None:
+        if type(stmt) is not ir.Call or stmt.result is None:
             return (stmt,) if isinstance(stmt, ir.BLOCK_WIDE) else None
         whole, lanes = divmod(ctx.user_threads, WARP)
         last = ir.op("bitand", stmt.args[0], ir.const((1 << lanes) - 1, dtypes.uint32))

@@ -30,7 +30,7 @@ def _writes_run_along_y(body: Body, ctx: Context) -> bool:
     kernel = ctx.kernel
     if len(kernel.grid) < 2 or kernel.panel or kernel.cluster > 1 or ctx.accumulators or ctx.maps:
         return False
-    if ctx.facts.bounds(kernel.grid[0])[1] > MAX_GRID_YZ or visit.contains(body, (ir.Atomic, ir.Loop)):
+    if ctx.facts.bounds(kernel.grid[0])[1] > MAX_GRID_YZ or visit.contains(body, (ir.Atomic, ir.Loop, ir.Extern)):
         return False  # a block that waits for another may count on the order in which they start
 
     def is_short(write: ir.Store | ir.Address, block: Var) -> bool:

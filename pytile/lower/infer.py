@@ -109,6 +109,7 @@ def _site(loop: ir.Parallel, ctx: Context) -> Site | None:
     sees_effects = any(a.reads and not a.atomic and ctx.may_alias(a.buffer, b) for a in accesses for b in stored)
     sees_effects |= any(isinstance(stmt, ir.Atomic) and stmt.result is not None for stmt in visit.walk(loop.body))
     windows = [found for access in on_fragments if (found := link(_unshifted(access, ctx), loop))]
+    sees_effects |= any(isinstance(stmt, ir.Extern) and not stmt.pure for stmt in visit.walk(loop.body))
     # Where repair has to leave one replica to do a loop's work, the others could not fold theirs.
     others = [access for access in on_fragments if access.buffer not in dict(loop.folds)] if loop.folds else []
     sees_effects |= any(a.reads and b.writes and a.buffer is b.buffer for a in others for b in others)
