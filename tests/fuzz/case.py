@@ -21,7 +21,7 @@ from . import plain
 
 FILE = "<fuzz>"
 _MARGIN = 64  # elements on each side of an array, which nothing may change
-_OPEN_ZEROS = re.compile(r"T\.(max|min|gemm|reduce|cum|atomic)")  # these may give either sign of zero
+_OPEN_ZEROS = re.compile(r"T\.(max|min|gemm|reduce|cum|atomic|warp_reduce)")  # these may give either sign of zero
 FAST_PATHS = {
     "mma.sync": r"mma\.sync",
     "multiply-add GEMM": "without tensor cores",
@@ -38,7 +38,8 @@ FAST_PATHS = {
 HOPPER_PATHS = {"wgmma": "^wgmma m64", "TMA": "^copies .* with TMA", "producer warp": "^a producer warp"}
 
 
-_LIMITS = re.compile("needs a temporary tile|bytes of shared memory")
+_LIMITS = re.compile("needs a temporary tile|bytes of shared memory|its memory is also updated as")
+_CALL_OF_C = re.compile(r"T\.call_extern.*  # means ")  # the interpreter runs the comment instead
 
 
 class Mismatch(AssertionError):
@@ -118,8 +119,14 @@ def _compare(expected, actual, who, signed_zeros):
             )
 
 
+def without_c(source):
+    return _CALL_OF_C.sub("", source)
+
+
 def check(source, backend):
     """Compare the interpreter with a back end or with "python"; "nvrtc" only compiles. Returns the fast paths taken."""
+    with loaded(meaning := without_c(source)) as names:
+        reference = names["main"]
     with loaded(source) as names:
 
         def results(run):
@@ -132,9 +139,9 @@ def check(source, backend):
             if backend == "nvrtc":
                 assert ".entry" in kernel.get_ptx()
                 return set()
-            expected = results(kernel)
+            expected = results(kernel if meaning == source else pytile.compile(reference))
         with environment(backend, names["ARCH"]):
-            actual = results(partial(plain.run, source) if backend == "python" else kernel)
+            actual = results(partial(plain.run, meaning) if backend == "python" else kernel)
             _compare(expected, actual, backend, signed_zeros=not _OPEN_ZEROS.search(source))
             if backend == "python":
                 return set()

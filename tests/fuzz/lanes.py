@@ -15,6 +15,7 @@ from .draft import EXACT, WILD, Buffer, Index, Value, converted
 from .expressions import cast, condition, element, index, tamed, value, value_for, within
 
 _EXACT_SUMS = {dtypes.float16: 2048, dtypes.bfloat16: 256}
+_PUT = "template <class T> __device__ void put(T* place, T value) { *place = value; }"
 ATOMIC_DTYPES = [dtypes.int32, dtypes.float32, *(dtype for dtype in dtypes.ALL if dtype.bits >= 16)]
 
 
@@ -171,6 +172,10 @@ def store(d, owned=None):
         name, kind = d.name("old"), d.pick("max", "min")
         d.emit(f"{name} = T.atomic_{kind}({text}, {value_for(d, buffer)}, return_prev=True)", "atomic result")
         d.scope.values.append(Value(name, buffer.dtype, buffer.limit, d.scope.personal))
+    elif d.chance(6) and buffer.scope == "shared":
+        d.emit(f"T.import_source({_PUT!r})", "call_extern")
+        v = f'T.cast({value_for(d, buffer)}, "{buffer.dtype}")'
+        d.emit(f'T.call_extern("handle", "put", T.access_ptr({text}, "w"), {v})  # means {text} = {v}')
     else:
         d.emit(f"{text} = {value_for(d, buffer)}")
 
@@ -188,7 +193,7 @@ def _local_array(d):
     d.scope.values.append(Value(name, dtype, local.limit, d.scope.personal))
 
 
-def _claim(scope, targets):
+def claim(scope, targets):
     scope.targets = tuple({buffer.storage: (buffer, at(scope.point)) for buffer, at in targets}.values())
     scope.claims = {buffer.storage: (buffer, text) for buffer, text in scope.targets}
 
@@ -206,7 +211,7 @@ def parallel(d):
     counts = counter_buffer(d, d.shape(), 4 * math.prod(shape) * d.scope.repeats) if d.chance(15) else None
     with regions.loop_over(d, shape, regions.lengths(d, shape, least=-1)) as scope:
         d.features.add("parallel")
-        _claim(scope, targets)
+        claim(scope, targets)
         scope.personal = "per-thread code" in d.features and d.chance(15)
         if counts:
             scope.claims[counts.storage] = None
@@ -265,7 +270,7 @@ def per_thread(d, leaves=False):
             elif kind in ("define", "assign"):
                 (define if kind == "define" else assign)(d, True)
             elif kind == "loop":
-                _claim(scope, chosen)
+                claim(scope, chosen)
                 with loop(d, True):
                     d.features.add("per-thread loop")
                     statements(d)
@@ -298,6 +303,13 @@ def _shuffle(d):
         calls += [f"T.shfl_{kind}({v.text}, {within(d, width).text}, {width})" for kind in ("xor", "down", "sync")]
     if d.chance(20):
         calls, v = [f"T.ballot({condition(d)})"], Value("", dtypes.uint32, dtypes.uint32.max)
+    elif d.chance(30):
+        votes = [
+            f"T.{name}({condition(d)})" for name in ("any_sync", "all_sync", "syncthreads_count", "syncthreads_or")
+        ]
+        folds = [f"T.{name}({tamed(v, 4).text})" for name in ("warp_reduce_sum", "warp_reduce_max")]
+        calls, v = [f'T.cast({call}, "int32")' for call in votes + folds], Value("", dtypes.int32, 1024)
+        d.features.add("vote")
     d.emit(f"{name} = {d.pick(*calls)}", "shuffle")
     d.scope.values += [Value(name, v.dtype, v.limit, True)] * 2
 

@@ -15,6 +15,8 @@ from pytile import dtypes
 from pytile.conversions import convert
 
 _FOLDS = {"sum": (np.add, np.add), "max": (np.fmax, np.maximum), "min": (np.fmin, np.minimum)}
+_SCANS = {**_FOLDS, "prod": (np.multiply, np.multiply)}
+_BITWISE = {"bitand": np.bitwise_and, "bitor": np.bitwise_or, "bitxor": np.bitwise_xor}
 
 
 def cast(value, dtype):
@@ -22,17 +24,18 @@ def cast(value, dtype):
 
 
 class Buffer:
-    """An array that reads as 0, and drops writes, beyond its edges."""
+    """An array that reads as `safe`, and drops writes, beyond its edges."""
 
     def __init__(self, array, dtype):
-        self.array, self.dtype = array, dtypes.lookup(dtype)
+        self.array = self.memory = array
+        self.dtype, self.safe = dtypes.lookup(dtype), 0
 
     def _holds(self, key):
         return all(0 <= i < n for i, n in zip(key, self.array.shape, strict=True))
 
     def __getitem__(self, key):
         key = key if isinstance(key, tuple) else (key,)
-        return self.array[key] if self._holds(key) else cast(0, self.dtype)
+        return self.array[key] if self._holds(key) else cast(self.safe, self.dtype)
 
     def __setitem__(self, key, value):
         key = key if isinstance(key, tuple) else (key,)
@@ -79,7 +82,7 @@ class Box:
         return np.ix_(*masks), np.ix_(*(np.array(axis)[mask] for axis, mask in zip(self.axes, masks)))
 
     def read(self):
-        tile, (here, there) = np.zeros(list(map(len, self.axes)), self.dtype.numpy), self._inside()
+        tile, (here, there) = np.full(list(map(len, self.axes)), cast(self.buffer.safe, self.dtype)), self._inside()
         tile[here] = self.buffer.array[there]
         return tile.reshape(self.shape)
 
@@ -110,7 +113,7 @@ def _reduce(name, src, dst, dim, clear=True, nan_propagate=False):
 def _scan(name, src, dst=None, dim=0, reverse=False, nan_propagate=False):
     src, dst, flipped = Box.of(src), Box.of(dst or src), (dim,) * reverse
     values = np.flip(cast(src.read(), total := dtypes.accumulator(src.dtype, dst.dtype)), flipped)
-    dst.write(np.flip(_FOLDS[name][nan_propagate].accumulate(values, dim, total.numpy), flipped))
+    dst.write(np.flip(_SCANS[name][nan_propagate].accumulate(values, dim, total.numpy), flipped))
 
 
 def _gemm(a, b, c, transpose_A=False, transpose_B=False, clear_accum=False, policy=None):
@@ -126,6 +129,59 @@ def _atomic(name, dst, value, return_prev=False, memory_order=None):
     old, value = dst.read(), Box.of(value).read() if isinstance(value, (Box, Buffer)) else value
     dst.write(_FOLDS[name][0](old, cast(value, dst.dtype)))
     return old[()]
+
+
+def _atomic_vector(count, dst, value):
+    _atomic("sum", dst.like((count,)), value.like((count,)))
+
+
+def _view(src, shape, dtype=None):
+    return Buffer(
+        src.array.reshape(-1).view(dtypes.lookup(dtype or src.dtype).numpy).reshape(shape), dtype or src.dtype
+    )
+
+
+def _safe_values(values):
+    for buffer, value in values.items():
+        buffer.safe = value
+
+
+def _layouts(layouts):
+    """For tensors that are only read."""
+    for buffer, layout in layouts.items():
+        places = layout(*np.indices(buffer.memory.shape))
+        buffer.array = buffer.memory.reshape([place.max() + 1 for place in places])[tuple(places)]
+
+
+def _im2col(image, col, row_step, column_step, size, stride, dilation, pad):
+    col, reach = Box.of(col), dilation * (size - 1) + 1
+    padded = np.pad(image.array.view(f"u{image.dtype.bytes}"), [(0, 0), (pad, pad), (pad, pad), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (reach, reach), (1, 2))
+    patches = windows[:, ::stride, ::stride, :, ::dilation, ::dilation].transpose(0, 1, 2, 4, 5, 3)
+    matrix = Buffer(patches.reshape(-1, size * size * padded.shape[3]).view(image.dtype.numpy), image.dtype)
+    _copy(matrix.box[row_step * col.shape[0], column_step * col.shape[1]], col)
+
+
+def _reducer(shape, dtype, op):
+    reducer = _allocate(shape, dtypes.accumulator(dtypes.lookup(dtype)))
+    reducer.declared, reducer.op = dtypes.lookup(dtype), op
+    return reducer
+
+
+def _reducer_init(reducer, init=None):
+    low, high = (-np.inf, np.inf) if reducer.dtype.is_float else (reducer.dtype.min, reducer.dtype.max)
+    identity = {"max": low, "min": high, "bitand": -1}.get(reducer.op, 0)
+    _fill(reducer, identity if init is None else init)
+
+
+def _reducer_update(place, value):
+    reducer = place.buffer
+    fold = _BITWISE.get(reducer.op) or _FOLDS[reducer.op][0]
+    place.write(fold(place.read(), cast(cast(value, reducer.declared), reducer.dtype)))
+
+
+def _finalize_reducer(reducer, dst):
+    Box.of(dst).write(cast(reducer.array, reducer.declared))
 
 
 def _extremum(name, a, b, nan_propagate=False):
@@ -151,10 +207,10 @@ T = SimpleNamespace(
     **{name: name for name in dtypes.ALL},
     **dict.fromkeys(("alloc_shared", "alloc_fragment", "alloc_local"), _allocate),
     **dict.fromkeys(("serial", "unroll", "vectorized"), range),
-    **dict.fromkeys(("use_swizzle", "sync_threads", "get_thread_binding"), lambda *_, **__: 0),
+    **dict.fromkeys(("use_swizzle", "sync_threads", "get_thread_binding", "import_source"), lambda *_, **__: 0),
     **{f"reduce_{name}": partial(_reduce, name) for name in (*_FOLDS, "abssum", "absmax")},
     **{f"atomic_{name}": partial(_atomic, name.replace("add", "sum")) for name in ("add", "max", "min")},
-    **{f"cum{name}": partial(_scan, name) for name in ("sum", "max")},
+    **{f"cum{name}": partial(_scan, name) for name in _SCANS},
     **{name: partial(_extremum, name) for name in ("max", "min")},
     **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "sqrt")},
     round=np.rint,
@@ -176,6 +232,16 @@ T = SimpleNamespace(
     fill=_fill,
     clear=_fill,
     gemm=_gemm,
+    **{f"atomic_addx{count}": partial(_atomic_vector, count) for count in (2, 4)},
+    view=_view,
+    reshape=_view,
+    annotate_safe_value=_safe_values,
+    annotate_layout=_layouts,
+    im2col=_im2col,
+    alloc_reducer=_reducer,
+    reducer_init=_reducer_init,
+    reducer_update=_reducer_update,
+    finalize_reducer=_finalize_reducer,
 )
 
 
@@ -196,10 +262,10 @@ class _ToPython(ast.NodeTransformer):
     def visit_Call(self, node):
         self.generic_visit(node)
         name = getattr(node.func, "attr", "")
-        if name.startswith(("copy", "transpose", "fill", "clear", "reduce", "cum", "gemm", "atomic")):
+        if name.startswith(("copy", "transpose", "fill", "clear", "reduce", "cum", "gemm", "atomic", "im2col", "fin")):
             for position, operand in enumerate(node.args):
                 if isinstance(operand, ast.Subscript):
-                    is_value = position and name.startswith(("fill", "atomic"))
+                    is_value = position and name.startswith(("fill", "atomic", "reducer")) and "addx" not in name
                     if not is_value or any(isinstance(key, ast.Slice) for key in ast.walk(operand.slice)):
                         operand.value = ast.Attribute(operand.value, "box", ast.Load())
         return node

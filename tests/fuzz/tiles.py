@@ -122,10 +122,12 @@ def reduce(d):
 
 
 def scan(d):
-    name = d.pick("cumsum", "cumsum", "cummax")
+    name = d.pick("cumsum", "cumsum", "cumsum", "cummax", "cummin", "cumprod")
     adds = name == "cumsum"
     src, shape, axis = _fold_operand(d, adds)
     limit, counts = src.limit * (shape[axis] if adds else 1), regions.lengths(d, shape)
+    if name == "cumprod":  # only products that wrap are the same in any order
+        name, limit, adds = ("cumprod", WILD, True) if src.dtype.is_integer else ("cummin", limit, False)
     if src.accepts(limit) and d.chance(35):
         operands = regions.written(d, src, shape, counts)
     else:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytile
 
-from . import integers, lanes, pipelines, regions, tiles
+from . import extras, integers, lanes, pipelines, regions, tiles
 from .case import Case
 from .draft import WILD, Draft, Index
 from .expressions import condition, index
@@ -212,6 +212,7 @@ _SIMPLE = [
     *[tiles.reduce, tiles.scan, lanes.per_thread, tiles.gemm] * 3,
     *[tiles.elementwise, integers.arithmetic] * 2,
     *[tiles.fill, tiles.store, tiles.atomic_region, lanes.vectorized, lanes.one_thread, lanes.local_tiles],
-    *[_scalar, _rare],
+    *[_scalar, _rare, extras.view, extras.view, extras.reducer, extras.reducer],
+    *[extras.annotated, extras.im2col, extras.vector_atomics],
 ]
 _COMPOUND = [_branch, _loop, _pipeline, _pipeline] * 3
