@@ -8,7 +8,7 @@ import os
 import tempfile
 
 # Latency comes first, while the caches are empty.
-GROUPS = ("latency", "memory", "fusion", "tensor", "hopper", "gradients", "examples", "sweep")
+GROUPS = ("latency", "memory", "fusion", "tensor", "hopper", "gradients", "tuning", "examples", "sweep")
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ from benchmarks.measure import check, header, row
 CALLS = 2000
 
 
-def _seconds(work: Callable[[], object]) -> float:
+def seconds(work: Callable[[], object]) -> float:
     gc.collect()  # or one compiler pays for a full collection that the other's objects brought on
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -35,7 +35,7 @@ def _ours(workload: str, *sizes: Any, pass_configs: Any = None, **how: Any) -> A
 def _first_result(compile_: Callable[..., Any], workload: str, shapes: list[Any], *sizes: Any, **how: Any) -> float:
     dtype = torch.float16 if workload in ("softmax", "matmul", "attention") else torch.float32
     tensors = [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
-    return _seconds(lambda: compile_(workload, *sizes, **how)(*tensors))
+    return seconds(lambda: compile_(workload, *sizes, **how)(*tensors))
 
 
 def _compile_times() -> None:
@@ -62,10 +62,10 @@ def _compile_times() -> None:
         if triton and workload == "row_scan":
             x, y = torch.randn(2, *sizes, device="cuda")
             triton.vector_add[(1,)](x, x, y, 7, 8)
-            others["Triton"] = _seconds(partial(triton.row_scan[(len(x),)], x, y, sizes[1], num_warps=8))
+            others["Triton"] = seconds(partial(triton.row_scan[(len(x),)], x, y, sizes[1], num_warps=8))
             check(y, x.double().cumsum(1), 1e-5)
         programs = [getattr(workloads, workload)(*sizes, **how) for _ in range(5)]
-        lowering = statistics.median(_seconds(partial(pytile.compile, p, pass_configs=configs)) for p in programs)
+        lowering = statistics.median(seconds(partial(pytile.compile, p, pass_configs=configs)) for p in programs)
         name = f"`{workload}`" + ", cp.async and mma.sync" * portable
         times = "; ".join(f"{peer} {theirs:.2f}" for peer, theirs in others.items())
         ratios = "; ".join(f"1/{theirs / ours:.1f}" for theirs in others.values())
@@ -99,7 +99,7 @@ def _call_costs() -> None:
         c.zero_()
         calls[name]()
         check(c, a + b, 0)
-        rounds[name].append(_seconds(lambda: [calls[name]() for _ in range(CALLS)]))
+        rounds[name].append(seconds(lambda: [calls[name]() for _ in range(CALLS)]))
     for name, times in rounds.items():
         row([name, f"{statistics.median(times) / CALLS * 1e6:.1f}"])
 
