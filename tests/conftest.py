@@ -4,9 +4,12 @@ import os
 import shutil
 
 import pytest
-import support
 
+import pytest_pytile
 from pytile import backends
+
+pytest_plugins = ["pytest_pytile"]  # for a checkout that is not installed
+backend = pytest_pytile.pytile_backend  # the same fixture, under a shorter name
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,23 +25,9 @@ def _environment(tmp_path_factory):
         yield
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (reason := support.why_no_gpu()):
-        pytest.skip(reason)
-
-
 def _require_emulator():
     if not any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++"))):
         pytest.skip("the emulator needs a C++ compiler")
-
-
-@pytest.fixture(params=["interpret", "emulate", pytest.param("cuda", marks=pytest.mark.gpu)])
-def backend(request, monkeypatch):
-    """Run the test on each back end in turn."""
-    if request.param == "emulate":
-        _require_emulator()
-    monkeypatch.setenv("PYTILE_BACKEND", request.param)
-    return request.param
 
 
 @pytest.fixture

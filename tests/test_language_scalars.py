@@ -6,13 +6,14 @@ import re
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from support import ROOT, poison, run
 from tracing import assert_refused, device, find
 
 import pytile
 import pytile.language as T
 from pytile import dtypes, ir
+from pytile.testing import assert_close
 
 
 def test_the_public_names_are_listed_and_documented():
@@ -107,8 +108,8 @@ def test_math_functions(backend):
 
     x = np.array([0.5, 1.25, 2.5, 3.5], "float32")
     want = [reference(x) for _, reference in cases]
-    assert_allclose(run(main, x, poison(len(cases), 4)), want, rtol=1e-5)
-    assert_allclose([[function(float(each)) for each in x] for function, _ in cases], want, rtol=1e-5)
+    assert_close(run(main, x, poison(len(cases), 4)), want, rtol=1e-5, atol=0)
+    assert_close([[function(float(each)) for each in x] for function, _ in cases], want, rtol=1e-5, atol=0)
 
 
 def test_python_numbers_give_python_numbers():

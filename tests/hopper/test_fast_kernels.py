@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from support import ints, normal
 
 import pytile
@@ -10,6 +10,7 @@ import pytile.language as T
 from benchmarks import tiles, workloads
 from pytile import dtypes, ops
 from pytile.ops import _attention_hopper, _matmul_hopper
+from pytile.testing import assert_close
 
 
 @pytest.fixture
@@ -84,4 +85,4 @@ def test_attention_of_odd_sizes(hopper, length, keys, size, causal):
     q, (k, v) = normal(1, 2, length, size, dtype="float16"), normal(2, 1, 1, keys, size, dtype="float16")
     scores = q.astype("float32") @ k.astype("float32").swapaxes(2, 3) / size**0.5
     weights = np.exp(scores) * (np.tri(length, keys) if causal else 1)
-    assert_allclose(ops.attention(q, k, v, causal), weights @ v / weights.sum(3, keepdims=True), atol=3e-3)
+    assert_close(ops.attention(q, k, v, causal), weights @ v / weights.sum(3, keepdims=True), rtol=0, atol=3e-3)

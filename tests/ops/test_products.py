@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from support import ints, normal
 
 import pytile
+from pytile.testing import assert_close
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,9 @@ def test_attention(backend, heads, key_heads, length, key_length, size, dtype, c
     q = normal(2, heads, length, size, dtype=dtype)
     k, v = (normal(2, key_heads, key_length, size, dtype=dtype) for _ in range(2))
     tolerance = {"float16": 4e-3, "bfloat16": 3e-2, "float32": 1e-5}[dtype]
-    assert_allclose(pytile.ops.attention(q, k, v, causal).astype("float64"), attention(q, k, v, causal), atol=tolerance)
+    assert_close(
+        pytile.ops.attention(q, k, v, causal).astype("float64"), attention(q, k, v, causal), rtol=0, atol=tolerance
+    )
 
 
 def test_attention_without_keys_is_zero(backend):

@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 from inspection import fallbacks, portable, remarks
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from support import call, ints, normal, poison
 
 import pytile
 import pytile.language as T
 from benchmarks import workloads
+from pytile.testing import assert_close
 
 Policy = T.GemmWarpPolicy
 
@@ -207,4 +208,4 @@ def test_attention(backend, causal, length, size, bm, threads):
     weight = np.exp(score - score.max(3, keepdims=True)) * (np.tri(length) if causal else 1)
     kernel = portable(workloads.attention(1, 2, length, size, causal, bm, 64, 2, threads))
     got = call(kernel, q, k, v, poison(*q.shape, dtype="float16"))
-    assert_allclose(got, weight / weight.sum(3, keepdims=True) @ v, atol=4e-3)
+    assert_close(got, weight / weight.sum(3, keepdims=True) @ v, rtol=0, atol=4e-3)

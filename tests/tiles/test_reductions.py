@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 from inspection import fallbacks, remarks
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from support import THREAD_COUNTS, call, ints, normal, poison, run
 
 import pytile
 import pytile.language as T
 from benchmarks import workloads
+from pytile.testing import assert_close
 
 REFERENCES = {
     "sum": np.sum,
@@ -92,7 +93,7 @@ def test_regions_with_a_run_time_extent_and_a_kept_axis(backend):
 def test_softmax_stays_in_registers_at_any_width(backend, rows, n, threads):
     x, kernel = normal(10, n), pytile.compile(workloads.softmax(10, n, rows, threads, "float32"))
     weight = np.exp(x - x.max(1, keepdims=True))
-    assert_allclose(call(kernel, x, poison(10, n)), weight / weight.sum(1, keepdims=True), rtol=1e-4)
+    assert_close(call(kernel, x, poison(10, n)), weight / weight.sum(1, keepdims=True), rtol=1e-4, atol=0)
     assert not fallbacks(kernel)
 
 
