@@ -6,19 +6,22 @@ Write kernels with `pytile.language`, and decorate them with `pytile.kernel`. `p
 from __future__ import annotations
 
 import importlib as _importlib
+import sys as _sys
+import types as _types
 import typing as _typing
 
-from pytile.compiled import JITKernel
 from pytile.errors import ArgumentError, BackendError, CompileError, Error, InternalError, KernelFault
-from pytile.jit import compile, jit, kernel
-from pytile.pass_configs import PassConfigKey
-from pytile.profiler import TensorSupplyType
 from pytile.version import VERSION as __version__
 
 if _typing.TYPE_CHECKING:
     from pytile import autotuner, language, ops, profiler, testing
+    from pytile import torch as torch  # not in __all__, where it would hide torch itself
     from pytile.autotuner import autotune
+    from pytile.compiled import JITKernel
     from pytile.fusion import TransposeParams, fuse
+    from pytile.jit import compile, jit, kernel
+    from pytile.pass_configs import PassConfigKey
+    from pytile.profiler import TensorSupplyType
 
 __all__ = [
     "ArgumentError",
@@ -44,18 +47,37 @@ __all__ = [
     "testing",
 ]
 
-
-def __getattr__(name: str) -> object:
-    if name in ("autotuner", "language", "ops", "profiler", "testing"):
-        return _importlib.import_module(f"pytile.{name}")
-    if name == "torch":  # not in __all__, where it would hide torch itself
-        return _importlib.import_module("pytile.torch")
-    if name in ("fuse", "TransposeParams"):
-        return getattr(_importlib.import_module("pytile.fusion"), name)
-    if name == "autotune":
-        return _importlib.import_module("pytile.autotuner").autotune
-    raise AttributeError(f"module 'pytile' has no attribute {name!r}")
+# Each of these names is imported from its module when it is first used, and so is each module.
+_HOMES = {
+    "JITKernel": "compiled",
+    "PassConfigKey": "pass_configs",
+    "TensorSupplyType": "profiler",
+    "autotune": "autotuner",
+    **dict.fromkeys(["TransposeParams", "fuse"], "fusion"),
+    **dict.fromkeys(["compile", "jit", "kernel"], "jit"),
+}
 
 
-def __dir__() -> list[str]:
-    return __all__
+class _Package(_types.ModuleType):
+    def __getattr__(self, name: str) -> object:
+        home = f"pytile.{_HOMES.get(name, name)}"
+        try:
+            module = _importlib.import_module(home) if name.isidentifier() and name[0] != "_" else None
+        except ModuleNotFoundError as error:
+            if error.name != home:
+                raise
+            module = None
+        if module is None:
+            raise AttributeError(f"module 'pytile' has no attribute {name!r}")
+        return vars(self).setdefault(name, getattr(module, name) if name in _HOMES else module)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        """Importing a module binds its name here, and the module `jit` must not take the decorator's place."""
+        if not (name in _HOMES and isinstance(value, _types.ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return __all__
+
+
+_sys.modules[__name__].__class__ = _Package

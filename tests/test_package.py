@@ -17,10 +17,14 @@ def test_the_public_names():
 def test_importing_loads_nothing_heavy(tmp_path):
     script = """
         import sys, pytile
-        print([name for name in ("torch", "cuda.bindings", "pytile.ops", "pytile.language") if name in sys.modules])
+        print([name for name in ("numpy", "pytile.ir") if name in sys.modules])
+        from pytile.jit import JITFunction
+        assert pytile.jit is pytile.kernel
+        heavy = "torch", "cuda.bindings", "tqdm", "pytile.ops", "pytile.language"
+        print([name for name in heavy if name in sys.modules])
         print(pytile.runtime.driver._start.cache_info().misses)
     """
-    assert run_python(tmp_path, script).split() == ["[]", "0"]
+    assert run_python(tmp_path, script).split() == ["[]", "[]", "0"]
 
 
 def test_every_package_and_header_is_distributed():
