@@ -53,7 +53,7 @@ def load(key: str) -> dict[str, bytes] | None:
 
 def store(key: str, parts: dict[str, bytes]) -> None:
     """Keep `parts` under `key`, if the disk and the size limit allow."""
-    path, data, room = _path(key), _encode(key, parts), _max_bytes() // _SHARDS
+    path, data, room = _path(key), _encode(key, parts), max_bytes() // _SHARDS
     if path is None or len(data) > room:
         return
     with suppress(OSError):
@@ -89,10 +89,10 @@ def directory() -> Path | None:
 def _path(key: str) -> Path | None:
     """Where the entry lives; None if the cache is switched off, or there is no home for it."""
     root = directory()
-    return root / f"v{FORMAT}" / key[0] / key if root and _max_bytes() else None
+    return root / f"v{FORMAT}" / key[0] / key if root and max_bytes() else None
 
 
-def _max_bytes() -> int:
+def max_bytes() -> int:
     text = os.environ.get("PYTILE_CACHE_MAX_BYTES", "")
     return int(text) if text.isdecimal() else DEFAULT_MAX_BYTES
 
