@@ -23,15 +23,15 @@ def main(arguments: list[str]) -> None:
         return
     if not name or name.startswith("-"):
         sys.exit(_USAGE)
+    if is_module and importlib.util.find_spec(name.partition(".")[0]) is None:
+        sys.exit(f"pytile.compat: no module named {name!r}")
+    if not is_module and not os.path.exists(name):
+        sys.exit(f"pytile.compat: cannot open {name!r}: no such file")
     install(subprocesses=True)
     sys.argv = [name, *rest]
     if is_module:
-        if importlib.util.find_spec(name.partition(".")[0]) is None:
-            sys.exit(f"pytile.compat: no module named {name!r}")
         runpy.run_module(name, run_name="__main__", alter_sys=True)
     else:
-        if not os.path.exists(name):
-            sys.exit(f"pytile.compat: cannot open {name!r}: no such file")
         sys.path.insert(0, os.path.dirname(os.path.realpath(name)))
         runpy.run_path(name, run_name="__main__")
 

@@ -56,6 +56,7 @@ class _Alias(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         exports, path = _exports(self.__name__), f"{self.__name__}.{name}"
+        value: Any
         if name in exports:
             source, original = exports[name]
             value = importlib.import_module(source)

@@ -58,11 +58,8 @@ def _make_tensor(ptr: object, shape: object, dtype: object = T.float32, strides:
 
 def _reinterpret(value: object, dtype: object) -> Any:
     """As `T.reinterpret`. TVM's null handle is None."""
-    return (
-        None
-        if dtype is NAMES["handle"] or (isinstance(dtype, str) and dtype == "handle")
-        else T.reinterpret(value, dtype)
-    )
+    is_handle = isinstance(dtype, _Pointer) or (isinstance(dtype, str) and dtype == "handle")
+    return None if is_handle else T.reinterpret(value, dtype)
 
 
 def _round(x: Any, rounding_mode: str = "ties-to-even") -> Any:
@@ -128,7 +125,7 @@ def _extents(which: str) -> list[Any]:
 _REDUCTIONS = [name for name in T.__all__ if name.startswith("reduce_")]
 _HINTS = """
     annotate_consumer_reg_alloc annotate_producer_reg_dealloc annotate_l2_hit_ratio annotate_min_blocks_per_sm
-    annotate_restrict_buffers annotate_pass_configs annotate_compile_flags
+    annotate_restrict_buffers annotate_pass_configs annotate_compile_flags func_attr
     pdl_sync pdl_trigger reads writes evaluate tma_store_arrive tma_store_wait
     ptx_commit_group ptx_wait_group warpgroup_fence_operand
 """

@@ -109,12 +109,8 @@ def _torch() -> tuple[Library, int | None]:
 
 
 def attach() -> None:
-    for additions, owner in (
-        (_Kernel, JITKernel),
-        (_Function, JITFunction),
-        (_Function, TunedFunction),
-        (_DType, DType),
-    ):
+    owners = {JITKernel: _Kernel, JITFunction: _Function, TunedFunction: _Function, DType: _DType}
+    for owner, additions in owners.items():
         for name, member in vars(additions).items():
             if name == "__call__" or not name.startswith("_"):
                 setattr(owner, name, member)

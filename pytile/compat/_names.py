@@ -6,22 +6,26 @@ import re
 
 ROOTS = ("tilelang", "tvm")
 _HOST, _TVM, _LAYOUTS = "pytile.compat._host", "pytile.compat._tvm", "pytile.compat._layouts"
+_EMITTER = "pytile.compat._emitter"
 _LANGUAGE = {
     "pytile.language": "*",
     "pytile.compat._language": "*",
     "pytile.compat._threads": "*",
     _LAYOUTS: "Fragment",
 }
-_AUTOTUNER = {"pytile.autotuner": "autotune set_autotune_inputs get_autotune_inputs"}
+_AUTOTUNER = {
+    "pytile.autotuner": "autotune set_autotune_inputs get_autotune_inputs",
+    "pytile.compat._tuner": "AutoTuner",
+}
 _TIR = {
     _TVM: "const reinterpret Cast PrimExpr Var IntImm FloatImm all any",
-    "pytile.language": "Select Min=min Max=max min max abs floordiv floormod if_then_else Buffer=Tensor",
+    "pytile.language": "Select Min=min Max=max min max abs floordiv floormod if_then_else call_extern Buffer",
 }
 _TENSORS = {
     _HOST: "torch_assert_close map_torch_type is_float8_dtype get_tensor_supply",
     "pytile.profiler": "TensorSupplyType",
 }
-_INTRINSICS = {_LAYOUTS: "get_swizzle_layout make_mma_swizzle_layout"}
+_INTRINSICS = {_LAYOUTS: "get_swizzle_layout make_mma_swizzle_layout", _EMITTER: "TensorCoreIntrinEmitter"}
 _DRIVER = {_HOST: "get_num_sms get_max_dynamic_shared_size_bytes=get_max_dynamic_shared_memory"}
 
 # For each module, its names by the module that has them: "name", "name=original", "name=." for that module itself,
@@ -52,6 +56,8 @@ MODULES: dict[str, dict[str, str]] = {
     "tilelang.cuda.intrinsics": _INTRINSICS,
     "tilelang.cuda.intrinsics.layout": {},
     "tilelang.cuda.intrinsics.layout.mma_layout": _INTRINSICS,
+    "tilelang.cuda.intrinsics.macro": {},
+    "tilelang.cuda.intrinsics.macro.mma_macro_generator": _INTRINSICS,
     "tilelang.cuda.language": _LANGUAGE,
     "tilelang.env": {_HOST: "TILELANG_CACHE_DIR"},
     "tilelang.jit": {"pytile": "JITKernel", _HOST: "jit compile par_compile"},
@@ -77,14 +83,14 @@ MODULES: dict[str, dict[str, str]] = {
 }
 
 _ALTERNATIVES = {
-    r"tilelang\.(lower|engine.*)": "compile with tilelang.compile, and read get_kernel_source(), get_ptx() or explain()",
+    r"tilelang\.(lower|engine.*)": "use tilelang.compile, and read get_kernel_source(), get_ptx() or explain()",
     r"tilelang\.carver\..*": "list the configurations yourself, and give them to tilelang.autotune",
     r"tilelang(\.cuda)?\.intrinsics.*|T\.(ptx_(mma|ldmatrix|wgmma)|mma_|wgmma_|tcgen05|gemm_|alloc_tmem).*": (
         "use T.gemm, which chooses the instructions and layouts"
     ),
     r"tilelang\.(transform|analysis|ir|tileop|tools).*": "a kernel's explain() shows what the compiler did",
     r"tilelang\.(rocm|metal|webgpu|ascend|cpu).*": "its target is CUDA, and PYTILE_BACKEND=interpret runs on the CPU",
-    r"T\.(ptx_cp_async|ptx_commit_group|ptx_wait_group|cp_async).*": "use T.copy in a T.Pipelined loop",
+    r"T\.(ptx_cp_async_|tma_).*": "use T.copy in a T.Pipelined loop",
     r"T\.(ldg|stg|lds|sts)\d+|T\.(Ramp|Broadcast|Shuffle|\w+\dx\d+)": "a T.vectorized loop makes wide accesses",
     r"T\.(u?int[124]|float[46]_\w+)": "pack the values in uint8, and take them apart with shifts and masks",
     r"T\.ieee_\w+": "the operators round to nearest, and T.call_extern calls CUDA's functions for other modes",

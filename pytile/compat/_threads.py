@@ -13,12 +13,13 @@ from pytile.errors import CompileError
 from pytile.frontend.buffers import Element
 from pytile.frontend.builder import current
 from pytile.frontend.values import as_value, describe
+from pytile.language._extern import Pointer
 from pytile.target import WARP
 
 # fmt: off
 __all__ = [
     "attr", "comm_reducer", "dp4a", "get_lane_idx", "get_warp_group_idx", "get_warp_idx", "get_warp_idx_sync",
-    "tvm_storage_sync", "tvm_thread_allreduce",
+    "ptx_cp_async", "shuffle_elect", "tvm_storage_sync", "tvm_thread_allreduce",
 ]
 # fmt: on
 
@@ -44,12 +45,34 @@ def get_warp_group_idx(warp_size: Any = None, warps_per_group: Any = None) -> An
     return get_warp_idx(warp_size) // (4 if warps_per_group is None else warps_per_group)
 
 
+def shuffle_elect(thread_extent: int) -> Any:
+    """True in one thread of each `thread_extent`; with 0, in one of the block."""
+    return (_thread() % thread_extent if thread_extent else _thread()) == 0
+
+
 def tvm_storage_sync(storage_scope: str) -> None:
     if storage_scope not in ("shared", "shared.dyn"):
-        raise CompileError(
-            f"only the block can be synchronised, not {describe(storage_scope)}; use two T.Kernel blocks"
-        )
+        raise CompileError(f"only a block has barriers, not {describe(storage_scope)}; use two T.Kernel blocks")
     T.sync_threads()
+
+
+@T.macro
+def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: int, predicate: object = True) -> None:
+    """One thread's copy of neighbouring elements, or of zeros. It is complete when the call returns."""
+    dst, src = (_run_from(pointer, num_elems) for pointer in (dst_access_ptr, src_access_ptr))
+    held = T.alloc_local(num_elems, src.dtype)
+    if predicate:
+        T.copy(src, held)
+    else:
+        T.clear(held)
+    T.copy(held, dst)
+
+
+def _run_from(pointer: object, count: int) -> Any:
+    if not isinstance(pointer, Pointer):
+        raise CompileError(f"T.ptx_cp_async takes what T.access_ptr gives, not {describe(pointer)}")
+    *outer, last = pointer.point
+    return pointer.view[(*outer, slice(last, last + count))]
 
 
 def _following(element: object, offset: int) -> Any:

@@ -11,15 +11,15 @@ from pytile.compat._host import jit
 
 class AutotuneResult(NamedTuple):
     kernel: pytile.JITKernel
-    config: dict[str, Any]
-    latency: float
+    config: dict[str, Any] | None
+    latency: float | None
     ref_latency: float | None
 
 
 class AutoTuner:
     """`AutoTuner.from_kernel(function, configs).set_compile_args(...).set_profile_args(...).run()`."""
 
-    def __init__(self, fn: Callable[..., Any], configs: object) -> None:
+    def __init__(self, fn: Callable[..., Any], configs: Any) -> None:
         self._function, self._configs = fn, configs
         self._compile_args: dict[str, Any] = {}
         self._profile_args: dict[str, Any] = {}

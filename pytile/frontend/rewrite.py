@@ -164,6 +164,8 @@ class _Rewriter:
         outer, self.scope = self.scope, _Function()
         body = self.block(node.body)
         self.locate(node)
+        for name in reversed(_references(node.args)):
+            body.insert(0, self.set(name, self.hook("reference", self.constant(name), self.name(name))))
         parameters = self.copy(node.args)
         given = {arg.arg for arg in ast.iter_child_nodes(node.args) if isinstance(arg, ast.arg)}
         own = [name for name in self.assigned_since(0) if name not in given]
@@ -380,6 +382,17 @@ class _Rewriter:
             case ast.Yield() | ast.YieldFrom() | ast.NamedExpr():
                 self.refuse(node, f"`{_UNSUPPORTED[type(node).__name__]}`")
         return self.copy(node)
+
+
+def _references(parameters: ast.arguments) -> list[str]:
+    """Those that are annotated `T.Ref`, or `T.Var` as in older TileLang programs."""
+    annotated = [arg for arg in ast.iter_child_nodes(parameters) if isinstance(arg, ast.arg)]
+    return [
+        arg.arg
+        for arg in annotated
+        if isinstance(arg.annotation, ast.Attribute)
+        and (arg.annotation.attr == "Ref" or ast.unparse(arg.annotation) == "T.Var")
+    ]
 
 
 def _has_three(call: ast.Call) -> bool:

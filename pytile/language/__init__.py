@@ -66,6 +66,7 @@ from pytile.language._program import (
     FragmentBuffer,
     Kernel,
     LocalBuffer,
+    Ref,
     SharedBuffer,
     StridedTensor,
     Tensor,
@@ -188,6 +189,7 @@ __all__ = [
     "Kernel", "StridedTensor", "Tensor", "const", "dynamic", "get_block_binding", "get_block_bindings",
     "get_thread_binding", "get_thread_bindings", "macro", "prim_func", "use_swizzle", "symbolic", "thread_binding",
     "Buffer", "FragmentBuffer", "LocalBuffer", "SharedBuffer",
+    "Ref",
     # buffers
     "alloc_buffer", "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared", "alloc_var", "empty",
     # loops

@@ -131,7 +131,8 @@ def _reduction(name: str, op: str, result: str, absolute: bool = False) -> Calla
 
 def _quantified(what: str, op: str, buffer: object) -> Any:
     region = regions.tile(buffer, f"the operand of {what}").region
-    builder, empty = current(), ir.TRUE if op == "and" else ir.FALSE
+    builder = current()
+    empty: ir.Expr = ir.TRUE if op == "and" else ir.FALSE
 
     def is_set(point: Point) -> ir.Expr:
         return ir.cast(regions.load(region, point), dtypes.bool_)

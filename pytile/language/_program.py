@@ -39,6 +39,10 @@ def macro(function: F) -> F:
     return Macro(plain)  # type: ignore[return-value]
 
 
+class Ref:
+    """`x: T.Ref`: the macro's parameter is the caller's own `T.alloc_var` or element, and assigning it stores there."""
+
+
 class _Tensor(AnyTensor):
     """`T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`: the type of a dense tensor parameter.
 

@@ -1,4 +1,4 @@
-"""Bitwise reductions, `any_of` and `all_of`; and sizes that are solved from an extent."""
+"""Bitwise reductions, `any_of` and `all_of`; sizes that are solved from an extent; parameters by reference."""
 
 import numpy as np
 import pytest
@@ -58,3 +58,23 @@ def test_a_dynamic_size_is_solved_from_an_extent(backend):
         np.testing.assert_array_equal(kernel(x), x[1::3])
     with pytest.raises(pytile.ArgumentError, match=r"`x` must have shape \(13,\) \(with n = 4"):
         kernel(ints(14))
+
+
+def test_a_reference_parameter_is_the_callers_own(backend):
+    @T.macro
+    def bump(place: T.Ref, copy):
+        for _ in range(2):
+            place += 1
+        copy += 100
+
+    @pytile.kernel
+    def kernel(y, constant: bool):
+        with T.Kernel(1, threads=1):
+            at = T.alloc_var("int32")
+            bump(0 if constant else at, at)
+            bump(y[at], y[0])
+            bump(y[-1], y[0])
+
+    np.testing.assert_array_equal(call(kernel, poison(4), False), [77, 77, 79, 79])
+    with pytest.raises(pytile.CompileError, match="`place` is a T.Ref"):
+        kernel(poison(4), True)

@@ -1,0 +1,118 @@
+"""The import hook and the command."""
+
+import importlib
+import os
+import subprocess
+import sys
+import textwrap
+from types import ModuleType
+
+import pytest
+from support import ROOT
+
+import pytile
+import pytile.compat
+from pytile.compat._names import MODULES
+
+
+def test_every_listed_name_resolves(tilelang):
+    for name in MODULES:
+        module = importlib.import_module(name)
+        for attribute in dir(module):
+            assert type(getattr(module, attribute)).__name__ != "_StandIn", (name, attribute)
+    assert callable(tilelang.jit), "the module of that name must not hide the function"
+    assert set(pytile.language.__all__) <= set(dir(tilelang.language))
+
+
+def test_every_name_of_its_own_is_documented(tilelang):
+    page = (ROOT / "docs/tilelang.md").read_text()
+    own = set(dir(tilelang.language)) - set(pytile.language.__all__)
+    assert [name for name in sorted(own) if f"`{name}`" not in page and f"T.{name}" not in page] == []
+
+
+def test_an_unsupported_name_gives_the_nearest_alternative(tilelang, T):
+    with pytest.raises(pytile.Error, match=r"does not support T\.alloc_sharde; the nearest name is T\.alloc_shared"):
+        T.alloc_sharde  # noqa: B018
+    with pytest.raises(AttributeError, match=r"does not support tilelang\.lower; use tilelang\.compile"):
+        tilelang.lower  # noqa: B018
+    assert not hasattr(T, "tcgen05_gemm")
+
+
+def test_in_a_kernel_the_error_has_its_line(tilelang, T):
+    def kernel():
+        with T.Kernel(1):
+            T.ptx_mma()
+
+    with pytest.raises(pytile.Error, match=r"use T\.gemm") as caught:
+        T.prim_func(kernel)
+    assert caught.value.loc.text.strip() == "T.ptx_mma()"
+
+
+def test_importing_an_unsupported_name_fails_only_when_it_is_used(tilelang):
+    from tilelang.carver.template import MatmulTemplate
+    from tilelang.layout import make_gemm_fragment_8x8
+
+    for use in (MatmulTemplate, lambda: MatmulTemplate.hints, lambda: bool(MatmulTemplate), make_gemm_fragment_8x8):
+        with pytest.raises(pytile.Error, match="does not support tilelang"):
+            use()
+    assert not hasattr(tilelang.layout, "make_gemm_fragment_8x8")
+
+
+def test_the_real_package_is_not_replaced_once_imported(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tilelang", ModuleType("tilelang"))
+    with pytest.raises(pytile.Error, match="imported already"):
+        pytile.compat.install()
+
+
+def command(*args, cwd):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(cwd / "site"), str(ROOT)])}
+    return subprocess.run(
+        [sys.executable, "-m", "pytile.compat", *args], cwd=cwd, env=environment, capture_output=True, text=True
+    )
+
+
+def test_the_command_runs_a_script_and_its_children(tmp_path):
+    (tmp_path / "site/tilelang").mkdir(parents=True)
+    (tmp_path / "site/tilelang/__init__.py").write_text("raise SystemExit('the installed one was imported')")
+    (tmp_path / "site/sitecustomize.py").write_text("import builtins; builtins.customised = True")
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/sibling.py").write_text("from tilelang import cdiv")
+    script = """
+        import subprocess, sys, sibling
+        print(__name__, sys.argv[1:], sibling.cdiv(7, 2), "torch" in sys.modules, flush=True)
+        subprocess.run([sys.executable, "-c", "import tilelang.language as T; print(T.int8, customised)"])
+        sys.exit(3)
+    """
+    (tmp_path / "app/script.py").write_text(textwrap.dedent(script))
+    result = command("app/script.py", "-m", "x", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (3, "__main__ ['-m', 'x'] 4 False\nint8 True\n"), result.stderr
+
+
+def test_the_command_runs_pytest(tmp_path):
+    tests = """
+        import tilelang.testing
+
+        def test_runs():
+            assert tilelang.next_power_of_2(5) == 8
+
+        @tilelang.testing.requires_rocm
+        def test_other_vendor():
+            raise AssertionError
+
+        @tilelang.testing.requires_cuda_compute_version_ge(99, 0)
+        def test_future():
+            raise AssertionError
+    """
+    (tmp_path / "test_it.py").write_text(textwrap.dedent(tests))
+    assert "1 passed, 2 skipped" in command("-m", "pytest", "-q", cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("args", "message"), [((), "usage:"), (("-m",), "usage:"), (("no.py",), "cannot open"), (("-m", "no"), "no module")]
+)
+def test_the_command_refuses_bad_arguments(args, message):
+    from pytile.compat.__main__ import main
+
+    with pytest.raises(SystemExit, match=message):
+        main(list(args))
+    assert "tilelang" not in sys.modules and "_startup" not in os.environ.get("PYTHONPATH", "")
