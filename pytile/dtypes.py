@@ -30,6 +30,7 @@ class DType(str):
     cast: ClassVar[Callable[[Any, DType], Any]]
 
     def __call__(self, value: Any) -> Any:
+        """`value` converted to this type."""
         return DType.cast(value, self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,22 +62,37 @@ def _define(name: str, kind: Kind, storage: Any, c_name: str) -> DType:
 
 
 bool_ = _define("bool", "bool", np.bool_, "bool")
+"""True or False, in a byte."""
 int8 = _define("int8", "int", np.int8, "pt::i8")
+"""A signed integer that wraps at 8 bits."""
 int16 = _define("int16", "int", np.int16, "pt::i16")
+"""A signed integer that wraps at 16 bits."""
 int32 = _define("int32", "int", np.int32, "int")
+"""A signed integer that wraps at 32 bits."""
 int64 = _define("int64", "int", np.int64, "pt::i64")
+"""A signed integer that wraps at 64 bits."""
 uint8 = _define("uint8", "uint", np.uint8, "pt::u8")
+"""An unsigned integer that wraps at 8 bits."""
 uint16 = _define("uint16", "uint", np.uint16, "pt::u16")
+"""An unsigned integer that wraps at 16 bits."""
 uint32 = _define("uint32", "uint", np.uint32, "unsigned")
+"""An unsigned integer that wraps at 32 bits."""
 uint64 = _define("uint64", "uint", np.uint64, "pt::u64")
+"""An unsigned integer that wraps at 64 bits."""
 float8_e4m3fn = _define("float8_e4m3fn", "float", ml_dtypes.float8_e4m3fn, "pt::e4m3")
+"""An 8-bit float with 3 mantissa bits. It reaches 448, and has no infinity."""
 float8_e5m2 = _define("float8_e5m2", "float", ml_dtypes.float8_e5m2, "pt::e5m2")
+"""An 8-bit float with 2 mantissa bits."""
 float16 = _define("float16", "float", np.float16, "pt::half")
+"""IEEE half precision: 10 mantissa bits. It reaches 65,504."""
 bfloat16 = _define("bfloat16", "float", ml_dtypes.bfloat16, "pt::bfloat16")
+"""A 16-bit float with 7 mantissa bits, and the range of float32."""
 float32 = _define("float32", "float", np.float32, "float")
+"""IEEE single precision."""
 float64 = _define("float64", "float", np.float64, "double")
-# A float32 in every respect, except that T.gemm uses only the first 10 mantissa bits of such operands.
+"""IEEE double precision."""
 tfloat32 = _define("tfloat32", "float", np.float32, "float")
+"""A float32 in every respect, except that T.gemm uses only the first 10 mantissa bits of such operands."""
 
 ALL: tuple[DType, ...] = tuple(_BY_NAME.values())
 _ALIASES = {

@@ -178,10 +178,27 @@ from pytile.language._warps import (
 )
 
 # Other spellings that TileLang kernels use.
-parallel, Serial, symbolic = Parallel, serial, dynamic
-mbarrier_arrive, mbarrier_wait_parity = barrier_arrive, barrier_wait
-half, float, double, float8_e4m3 = float16, float32, float64, float8_e4m3fn
-short, int, uint, long = int16, int32, uint32, int64
+parallel = Parallel
+Serial = serial
+symbolic = dynamic
+mbarrier_arrive = barrier_arrive
+mbarrier_wait_parity = barrier_wait
+half = float16
+"""Another name for `float16`."""
+float = float32
+"""Another name for `float32`."""
+double = float64
+"""Another name for `float64`."""
+float8_e4m3 = float8_e4m3fn
+"""Another name for `float8_e4m3fn`."""
+short = int16
+"""Another name for `int16`."""
+int = int32
+"""Another name for `int32`."""
+uint = uint32
+"""Another name for `uint32`."""
+long = int64
+"""Another name for `int64`."""
 
 # fmt: off
 __all__ = [

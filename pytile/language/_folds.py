@@ -1,10 +1,9 @@
-"""Reductions and scans. Each is one line at the end, naming an operator that has an entry in `IDENTITIES`."""
+"""Reductions and scans. Each is a short function at the end, naming an operator that has an entry in `IDENTITIES`."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
 from functools import partial, reduce
 from typing import Any
 
@@ -106,27 +105,20 @@ def _fold_per_thread(
     regions.per_thread(src.shape[:axis] + src.shape[axis + 1 :], line)
 
 
-def _reduction(name: str, op: str, result: str, absolute: bool = False) -> Callable[..., None]:
-    def reduction(
-        buffer: object,
-        out: object,
-        dim: int = -1,
-        clear: bool = True,
-        *,
-        nan_propagate: bool = False,
-        annotations: Annotations = None,
-    ) -> None:
-        hints(annotations)
-        src = regions.tile(buffer, f"the source of T.{name}")
-        dst = regions.tile_operand(out, f"the result of T.{name}")
-        _reduce(f"T.{name}", _operator(op, nan_propagate), src, dst, dim, flag(clear, "clear"), absolute)
-
-    reduction.__name__ = reduction.__qualname__ = name
-    reduction.__doc__ = (
-        f"Put {result} along `dim` in `out`, which drops that axis or keeps it with extent 1.\n\n"
-        "Without `clear`, the old value of `out` is folded in once. Extrema skip NaN unless `nan_propagate`."
-    )
-    return reduction
+def _reduction(
+    name: str,
+    op: str,
+    buffer: object,
+    out: object,
+    dim: int,
+    clear: bool,
+    nan_propagate: bool,
+    annotations: Annotations,
+) -> None:
+    hints(annotations)
+    src = regions.tile(buffer, f"the source of T.{name}")
+    dst = regions.tile_operand(out, f"the result of T.{name}")
+    _reduce(f"T.{name}", _operator(op, nan_propagate), src, dst, dim, flag(clear, "clear"), "_abs" in name)
 
 
 def _quantified(what: str, op: str, buffer: object) -> Any:
@@ -161,38 +153,115 @@ def all_of(buffer: object) -> Any:
     return _quantified("T.all_of", "and", buffer)
 
 
-def _prefix(name: str, op: str, result: str) -> Callable[..., None]:
-    def scan(
-        src: object,
-        dst: object = None,
-        dim: int = 0,
-        reverse: bool = False,
-        *,
-        nan_propagate: bool = False,
-        annotations: Annotations = None,
-    ) -> None:
-        hints(annotations)
-        source = regions.tile_operand(src, f"the source of T.{name}")
-        dest = source if dst is None else regions.tile_operand(dst, f"the destination of T.{name}")
-        _scan(f"T.{name}", _operator(op, nan_propagate), source, dest, dim, flag(reverse, "reverse"))
-
-    scan.__name__ = scan.__qualname__ = name
-    scan.__doc__ = (
-        f"The inclusive running {result} along `dim`, from the far end if `reverse`; in place without `dst`.\n\n"
-        "Extrema skip NaN unless `nan_propagate`."
-    )
-    return scan
+def _prefix(
+    name: str, op: str, src: object, dst: object, dim: int, reverse: bool, nan_propagate: bool, annotations: Annotations
+) -> None:
+    hints(annotations)
+    source = regions.tile_operand(src, f"the source of T.{name}")
+    dest = source if dst is None else regions.tile_operand(dst, f"the destination of T.{name}")
+    _scan(f"T.{name}", _operator(op, nan_propagate), source, dest, dim, flag(reverse, "reverse"))
 
 
-reduce_sum = _reduction("reduce_sum", "add", "the sum")
-reduce_max = _reduction("reduce_max", "max", "the maximum")
-reduce_min = _reduction("reduce_min", "min", "the minimum")
-reduce_abssum = _reduction("reduce_abssum", "add", "the sum of the absolute values", absolute=True)
-reduce_absmax = _reduction("reduce_absmax", "max", "the greatest absolute value", absolute=True)
-reduce_bitand = _reduction("reduce_bitand", "bitand", "the bitwise and")
-reduce_bitor = _reduction("reduce_bitor", "bitor", "the bitwise or")
-reduce_bitxor = _reduction("reduce_bitxor", "bitxor", "the bitwise xor")
-cumsum = _prefix("cumsum", "add", "sum")
-cummax = _prefix("cummax", "max", "maximum")
-cummin = _prefix("cummin", "min", "minimum")
-cumprod = _prefix("cumprod", "mul", "product")
+# Each is written out, so that editors can read its signature and its text.
+# fmt: off
+def reduce_sum(buffer: object, out: object, dim: int = -1, clear: bool = True, *,
+               nan_propagate: bool = False, annotations: Annotations = None) -> None:
+    """Put the sum along `dim` in `out`, which drops that axis or keeps it with extent 1.
+
+    Without `clear`, the old value of `out` is folded in once.
+    """
+    _reduction("reduce_sum", "add", buffer, out, dim, clear, nan_propagate, annotations)
+
+
+def reduce_max(buffer: object, out: object, dim: int = -1, clear: bool = True, *,
+               nan_propagate: bool = False, annotations: Annotations = None) -> None:
+    """Put the maximum along `dim` in `out`, which drops that axis or keeps it with extent 1.
+
+    Without `clear`, the old value of `out` is folded in once. NaN is skipped unless `nan_propagate`.
+    """
+    _reduction("reduce_max", "max", buffer, out, dim, clear, nan_propagate, annotations)
+
+
+def reduce_min(buffer: object, out: object, dim: int = -1, clear: bool = True, *,
+               nan_propagate: bool = False, annotations: Annotations = None) -> None:
+    """Put the minimum along `dim` in `out`, which drops that axis or keeps it with extent 1.
+
+    Without `clear`, the old value of `out` is folded in once. NaN is skipped unless `nan_propagate`.
+    """
+    _reduction("reduce_min", "min", buffer, out, dim, clear, nan_propagate, annotations)
+
+
+def reduce_abssum(buffer: object, out: object, dim: int = -1, clear: bool = True, *,
+                  nan_propagate: bool = False, annotations: Annotations = None) -> None:
+    """Put the sum of the absolute values along `dim` in `out`, which drops that axis or keeps it with extent 1.
+
+    Without `clear`, the old value of `out` is folded in once.
+    """
+    _reduction("reduce_abssum", "add", buffer, out, dim, clear, nan_propagate, annotations)
+
+
+def reduce_absmax(buffer: object, out: object, dim: int = -1, clear: bool = True, *,
+                  nan_propagate: bool = False, annotations: Annotations = None) -> None:
+    """Put the greatest absolute value along `dim` in `out`, which drops that axis or keeps it with extent 1.
+
+    Without `clear`, the old value of `out` is folded in once. NaN is skipped unless `nan_propagate`.
+    """
+    _reduction("reduce_absmax", "max", buffer, out, dim, clear, nan_propagate, annotations)
+
+
+def reduce_bitand(buffer: object, out: object, dim: int = -1, clear: bool = True, *,
+                  nan_propagate: bool = False, annotations: Annotations = None) -> None:
+    """Put the bitwise and along `dim` in `out`, which drops that axis or keeps it with extent 1.
+
+    Without `clear`, the old value of `out` is folded in once.
+    """
+    _reduction("reduce_bitand", "bitand", buffer, out, dim, clear, nan_propagate, annotations)
+
+
+def reduce_bitor(buffer: object, out: object, dim: int = -1, clear: bool = True, *,
+                 nan_propagate: bool = False, annotations: Annotations = None) -> None:
+    """Put the bitwise or along `dim` in `out`, which drops that axis or keeps it with extent 1.
+
+    Without `clear`, the old value of `out` is folded in once.
+    """
+    _reduction("reduce_bitor", "bitor", buffer, out, dim, clear, nan_propagate, annotations)
+
+
+def reduce_bitxor(buffer: object, out: object, dim: int = -1, clear: bool = True, *,
+                  nan_propagate: bool = False, annotations: Annotations = None) -> None:
+    """Put the bitwise xor along `dim` in `out`, which drops that axis or keeps it with extent 1.
+
+    Without `clear`, the old value of `out` is folded in once.
+    """
+    _reduction("reduce_bitxor", "bitxor", buffer, out, dim, clear, nan_propagate, annotations)
+
+
+def cumsum(src: object, dst: object = None, dim: int = 0, reverse: bool = False, *,
+           nan_propagate: bool = False, annotations: Annotations = None) -> None:
+    """The inclusive running sum along `dim`, from the far end if `reverse`; in place without `dst`."""
+    _prefix("cumsum", "add", src, dst, dim, reverse, nan_propagate, annotations)
+
+
+def cummax(src: object, dst: object = None, dim: int = 0, reverse: bool = False, *,
+           nan_propagate: bool = False, annotations: Annotations = None) -> None:
+    """The inclusive running maximum along `dim`, from the far end if `reverse`; in place without `dst`.
+
+    NaN is skipped unless `nan_propagate`.
+    """
+    _prefix("cummax", "max", src, dst, dim, reverse, nan_propagate, annotations)
+
+
+def cummin(src: object, dst: object = None, dim: int = 0, reverse: bool = False, *,
+           nan_propagate: bool = False, annotations: Annotations = None) -> None:
+    """The inclusive running minimum along `dim`, from the far end if `reverse`; in place without `dst`.
+
+    NaN is skipped unless `nan_propagate`.
+    """
+    _prefix("cummin", "min", src, dst, dim, reverse, nan_propagate, annotations)
+
+
+def cumprod(src: object, dst: object = None, dim: int = 0, reverse: bool = False, *,
+            nan_propagate: bool = False, annotations: Annotations = None) -> None:
+    """The inclusive running product along `dim`, from the far end if `reverse`; in place without `dst`."""
+    _prefix("cumprod", "mul", src, dst, dim, reverse, nan_propagate, annotations)
+# fmt: on

@@ -95,8 +95,18 @@ class _OnChip:
         return self(*as_tuple(key))
 
 
-Tensor, StridedTensor, Buffer = _Tensor(), _StridedTensor(), _Buffer()
-SharedBuffer, FragmentBuffer, LocalBuffer = _OnChip(), _OnChip(), _OnChip()
+Tensor = _Tensor()
+"""`T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`: the type of a dense tensor parameter."""
+StridedTensor = _StridedTensor()
+"""`T.StridedTensor(shape, strides, dtype)`: the type of a tensor parameter with strides, in elements."""
+Buffer = _Buffer()
+"""`T.Buffer(shape, dtype)`: `T.Tensor`, or with `strides`, `T.StridedTensor`."""
+SharedBuffer = _OnChip()
+"""`T.SharedBuffer(shape, dtype)`: tells readers that a macro's parameter is a shared tile."""
+FragmentBuffer = _OnChip()
+"""`T.FragmentBuffer(shape, dtype)`: tells readers that a macro's parameter is a fragment."""
+LocalBuffer = _OnChip()
+"""`T.LocalBuffer(shape, dtype)`: tells readers that a macro's parameter is a local buffer."""
 
 
 def _alias(declared: TensorType, data: object) -> Array:

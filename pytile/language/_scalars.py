@@ -209,59 +209,168 @@ def fma(a: object, b: object, c: object) -> Any:
     return _evaluate("fma", a, b, c)
 
 
-def _published(function: Callable[..., Any], name: str, doc: str) -> Callable[..., Any]:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return function
+@elementwise
+def _rounded(operator: str, x: object) -> Any:
+    scalar = operand(x)
+    is_float = scalar.dtype.is_float if isinstance(scalar, Value) else isinstance(scalar, float)
+    return _evaluate(operator, scalar) if is_float else scalar
 
 
-def _unary(name: str, doc: str) -> Callable[[Any], Any]:
-    return _published(lambda x: _evaluate(name, x), name, doc)
+def floor(x: object) -> Any:
+    """The greatest whole number not above `x`. The dtype is kept."""
+    return _rounded("floor", x)
 
 
-def _binary(name: str, doc: str) -> Callable[[Any, Any], Any]:
-    return _published(lambda a, b: _evaluate(name, a, b), name, doc)
+def ceil(x: object) -> Any:
+    """The least whole number not below `x`. The dtype is kept."""
+    return _rounded("ceil", x)
 
 
-def _rounding(name: str, operator: str, doc: str) -> Callable[[Any], Any]:
-    @elementwise
-    def function(x: object) -> Any:
-        scalar = operand(x)
-        is_float = scalar.dtype.is_float if isinstance(scalar, Value) else isinstance(scalar, float)
-        return _evaluate(operator, scalar) if is_float else scalar
-
-    return _published(function, name, f"{doc} The dtype is kept.")
+def trunc(x: object) -> Any:
+    """`x` without its fraction. The dtype is kept."""
+    return _rounded("trunc", x)
 
 
-floor = _rounding("floor", "floor", "The greatest whole number not above `x`.")
-ceil = _rounding("ceil", "ceil", "The least whole number not below `x`.")
-trunc = _rounding("trunc", "trunc", "`x` without its fraction.")
-round = _rounding("round", "rint", "The nearest whole number, ties to even.")
-exp = _unary("exp", "e to the power `x`.")
-exp2 = _unary("exp2", "2 to the power `x`.")
-exp10 = _unary("exp10", "10 to the power `x`.")
-expm1 = _unary("expm1", "`exp(x) - 1`, accurate near 0.")
-log = _unary("log", "The natural logarithm.")
-log2 = _unary("log2", "The logarithm to base 2.")
-log10 = _unary("log10", "The logarithm to base 10.")
-log1p = _unary("log1p", "`log(1 + x)`, accurate near 0.")
-sqrt = _unary("sqrt", "The square root.")
-rsqrt = _unary("rsqrt", "`1 / sqrt(x)`.")
-erf = _unary("erf", "The error function.")
-sin = _unary("sin", "The sine of `x` radians.")
-cos = _unary("cos", "The cosine of `x` radians.")
-tan = _unary("tan", "The tangent of `x` radians.")
-asin = _unary("asin", "The inverse sine, in radians.")
-acos = _unary("acos", "The inverse cosine, in radians.")
-atan = _unary("atan", "The inverse tangent, in radians.")
-sinh = _unary("sinh", "The hyperbolic sine.")
-cosh = _unary("cosh", "The hyperbolic cosine.")
-tanh = _unary("tanh", "The hyperbolic tangent.")
-asinh = _unary("asinh", "The inverse hyperbolic sine.")
-acosh = _unary("acosh", "The inverse hyperbolic cosine.")
-atanh = _unary("atanh", "The inverse hyperbolic tangent.")
-isnan = _unary("isnan", "Whether `x` is NaN.")
-isinf = _unary("isinf", "Whether `x` is infinite.")
-atan2 = _binary("atan2", "The angle of the point (b, a), in radians.")
-fmod = _binary("fmod", "The remainder of `a / b` for floats, with the sign of `a`.")
-copysign = _binary("copysign", "The magnitude of `a` with the sign of `b`.")
+def round(x: object) -> Any:
+    """The nearest whole number, ties to even. The dtype is kept."""
+    return _rounded("rint", x)
+
+
+def exp(x: object) -> Any:
+    """e to the power `x`."""
+    return _evaluate("exp", x)
+
+
+def exp2(x: object) -> Any:
+    """2 to the power `x`."""
+    return _evaluate("exp2", x)
+
+
+def exp10(x: object) -> Any:
+    """10 to the power `x`."""
+    return _evaluate("exp10", x)
+
+
+def expm1(x: object) -> Any:
+    """`exp(x) - 1`, accurate near 0."""
+    return _evaluate("expm1", x)
+
+
+def log(x: object) -> Any:
+    """The natural logarithm."""
+    return _evaluate("log", x)
+
+
+def log2(x: object) -> Any:
+    """The logarithm to base 2."""
+    return _evaluate("log2", x)
+
+
+def log10(x: object) -> Any:
+    """The logarithm to base 10."""
+    return _evaluate("log10", x)
+
+
+def log1p(x: object) -> Any:
+    """`log(1 + x)`, accurate near 0."""
+    return _evaluate("log1p", x)
+
+
+def sqrt(x: object) -> Any:
+    """The square root."""
+    return _evaluate("sqrt", x)
+
+
+def rsqrt(x: object) -> Any:
+    """`1 / sqrt(x)`."""
+    return _evaluate("rsqrt", x)
+
+
+def erf(x: object) -> Any:
+    """The error function."""
+    return _evaluate("erf", x)
+
+
+def sin(x: object) -> Any:
+    """The sine of `x` radians."""
+    return _evaluate("sin", x)
+
+
+def cos(x: object) -> Any:
+    """The cosine of `x` radians."""
+    return _evaluate("cos", x)
+
+
+def tan(x: object) -> Any:
+    """The tangent of `x` radians."""
+    return _evaluate("tan", x)
+
+
+def asin(x: object) -> Any:
+    """The inverse sine, in radians."""
+    return _evaluate("asin", x)
+
+
+def acos(x: object) -> Any:
+    """The inverse cosine, in radians."""
+    return _evaluate("acos", x)
+
+
+def atan(x: object) -> Any:
+    """The inverse tangent, in radians."""
+    return _evaluate("atan", x)
+
+
+def sinh(x: object) -> Any:
+    """The hyperbolic sine."""
+    return _evaluate("sinh", x)
+
+
+def cosh(x: object) -> Any:
+    """The hyperbolic cosine."""
+    return _evaluate("cosh", x)
+
+
+def tanh(x: object) -> Any:
+    """The hyperbolic tangent."""
+    return _evaluate("tanh", x)
+
+
+def asinh(x: object) -> Any:
+    """The inverse hyperbolic sine."""
+    return _evaluate("asinh", x)
+
+
+def acosh(x: object) -> Any:
+    """The inverse hyperbolic cosine."""
+    return _evaluate("acosh", x)
+
+
+def atanh(x: object) -> Any:
+    """The inverse hyperbolic tangent."""
+    return _evaluate("atanh", x)
+
+
+def isnan(x: object) -> Any:
+    """Whether `x` is NaN."""
+    return _evaluate("isnan", x)
+
+
+def isinf(x: object) -> Any:
+    """Whether `x` is infinite."""
+    return _evaluate("isinf", x)
+
+
+def atan2(a: object, b: object) -> Any:
+    """The angle of the point (b, a), in radians."""
+    return _evaluate("atan2", a, b)
+
+
+def fmod(a: object, b: object) -> Any:
+    """The remainder of `a / b` for floats, with the sign of `a`."""
+    return _evaluate("fmod", a, b)
+
+
+def copysign(a: object, b: object) -> Any:
+    """The magnitude of `a` with the sign of `b`."""
+    return _evaluate("copysign", a, b)

@@ -70,45 +70,67 @@ def match_all_sync(value: object, mask: object = ALL_LANES) -> Any:
     return select(match_any_sync(value, mask) == lanes, lanes, 0)
 
 
-def _tvm_shuffle(name: str, shuffle: Callable[..., Any]) -> Callable[..., Any]:
-    def function(mask: object, value: object, lane: object, width: int = WARP, warp_size: int = WARP) -> Any:
-        if static_int(warp_size, "warp_size") != WARP:
-            raise CompileError(f"a warp has {WARP} lanes, not {warp_size}")
-        return shuffle(value, lane, width, mask)
-
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`{shuffle.__name__}`, with the mask first."
-    return function
+def _tvm_shuffle(shuffle: Callable[..., Any], mask: object, value: object, lane: object, width: int, size: int) -> Any:
+    if static_int(size, "warp_size") != WARP:
+        raise CompileError(f"a warp has {WARP} lanes, not {size}")
+    return shuffle(value, lane, width, mask)
 
 
-tvm_warp_shuffle = _tvm_shuffle("tvm_warp_shuffle", shfl_sync)
-tvm_warp_shuffle_up = _tvm_shuffle("tvm_warp_shuffle_up", shfl_up)
-tvm_warp_shuffle_down = _tvm_shuffle("tvm_warp_shuffle_down", shfl_down)
-tvm_warp_shuffle_xor = _tvm_shuffle("tvm_warp_shuffle_xor", shfl_xor)
+def tvm_warp_shuffle(mask: object, value: object, lane: object, width: int = WARP, warp_size: int = WARP) -> Any:
+    """`shfl_sync`, with the mask first."""
+    return _tvm_shuffle(shfl_sync, mask, value, lane, width, warp_size)
 
 
-def _warp_reduction(name: str, op: str, result: str) -> Callable[[object], Any]:
-    def function(value: object) -> Any:
-        (thread, threads), given = _thread(f"T.{name}"), as_value(value, f"the value of T.{name}")
-        total = cast(given, dtypes.accumulator(given.dtype))
-        for distance in (16, 8, 4, 2, 1):
-            folded = apply(op, total, shfl_xor(total, distance) if threads % WARP == 0 else shfl_down(total, distance))
-            if threads % WARP:  # the last warp lacks lanes, so the others fold towards lane 0
-                folded = select((thread % WARP + distance < WARP) & (thread + distance < threads), folded, total)
-            total = named(folded, "total")
-        total = shfl_sync(total, 0) if threads % WARP else total
-        return cast(total, given.dtype) if given.dtype.is_float else total
-
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"The {result} of `value` over the warp, in each of its lanes. All of them must get here."
-    return function
+def tvm_warp_shuffle_up(mask: object, value: object, lane: object, width: int = WARP, warp_size: int = WARP) -> Any:
+    """`shfl_up`, with the mask first."""
+    return _tvm_shuffle(shfl_up, mask, value, lane, width, warp_size)
 
 
-warp_reduce_sum = _warp_reduction("warp_reduce_sum", "add", "sum")
-warp_reduce_max = _warp_reduction("warp_reduce_max", "max", "maximum")
-warp_reduce_min = _warp_reduction("warp_reduce_min", "min", "minimum")
-warp_reduce_bitand = _warp_reduction("warp_reduce_bitand", "bitand", "bitwise and")
-warp_reduce_bitor = _warp_reduction("warp_reduce_bitor", "bitor", "bitwise or")
+def tvm_warp_shuffle_down(mask: object, value: object, lane: object, width: int = WARP, warp_size: int = WARP) -> Any:
+    """`shfl_down`, with the mask first."""
+    return _tvm_shuffle(shfl_down, mask, value, lane, width, warp_size)
+
+
+def tvm_warp_shuffle_xor(mask: object, value: object, lane: object, width: int = WARP, warp_size: int = WARP) -> Any:
+    """`shfl_xor`, with the mask first."""
+    return _tvm_shuffle(shfl_xor, mask, value, lane, width, warp_size)
+
+
+def _warp_reduction(name: str, op: str, value: object) -> Any:
+    (thread, threads), given = _thread(f"T.{name}"), as_value(value, f"the value of T.{name}")
+    total = cast(given, dtypes.accumulator(given.dtype))
+    for distance in (16, 8, 4, 2, 1):
+        folded = apply(op, total, shfl_xor(total, distance) if threads % WARP == 0 else shfl_down(total, distance))
+        if threads % WARP:  # the last warp lacks lanes, so the others fold towards lane 0
+            folded = select((thread % WARP + distance < WARP) & (thread + distance < threads), folded, total)
+        total = named(folded, "total")
+    total = shfl_sync(total, 0) if threads % WARP else total
+    return cast(total, given.dtype) if given.dtype.is_float else total
+
+
+def warp_reduce_sum(value: object) -> Any:
+    """The sum of `value` over the warp, in each of its lanes. All of them must get here."""
+    return _warp_reduction("warp_reduce_sum", "add", value)
+
+
+def warp_reduce_max(value: object) -> Any:
+    """The maximum of `value` over the warp, in each of its lanes. All of them must get here."""
+    return _warp_reduction("warp_reduce_max", "max", value)
+
+
+def warp_reduce_min(value: object) -> Any:
+    """The minimum of `value` over the warp, in each of its lanes. All of them must get here."""
+    return _warp_reduction("warp_reduce_min", "min", value)
+
+
+def warp_reduce_bitand(value: object) -> Any:
+    """The bitwise and of `value` over the warp, in each of its lanes. All of them must get here."""
+    return _warp_reduction("warp_reduce_bitand", "bitand", value)
+
+
+def warp_reduce_bitor(value: object) -> Any:
+    """The bitwise or of `value` over the warp, in each of its lanes. All of them must get here."""
+    return _warp_reduction("warp_reduce_bitor", "bitor", value)
 
 
 def _count(what: str, predicate: Value) -> Any:
