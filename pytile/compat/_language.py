@@ -42,6 +42,9 @@ class _Pointer(Pointer):
     def __call__(self) -> None:
         """What stands for the array in a call of `compile`."""
 
+    def __repr__(self) -> str:
+        return "T.ptr, which only annotates parameters,"
+
 
 def _make_tensor(ptr: object, shape: object, dtype: object = T.float32, strides: object = None, **_: object) -> Any:
     """The tensor that a `T.ptr` parameter is. The argument must have that type."""

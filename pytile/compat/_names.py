@@ -94,7 +94,6 @@ _ALTERNATIVES = {
     r"T\.(ldg|stg|lds|sts)\d+|T\.(Ramp|Broadcast|Shuffle|\w+\dx\d+)": "a T.vectorized loop makes wide accesses",
     r"T\.(u?int[124]|float[46]_\w+)": "pack the values in uint8, and take them apart with shifts and masks",
     r"T\.ieee_\w+": "the operators round to nearest, and T.call_extern calls CUDA's functions for other modes",
-    r"T\.sync_grid": "end the T.Kernel there, and begin another",
     r"T\.float8_\w+": "the 8-bit floats are T.float8_e4m3fn and T.float8_e5m2",
     r"tvm\..*": "it has no TVM, apart from DataType and the scalar names of tirx; write with T.* instead",
 }

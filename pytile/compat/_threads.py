@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile.errors import CompileError
-from pytile.frontend.buffers import Element
+from pytile.frontend.buffers import Element, View
 from pytile.frontend.builder import current
 from pytile.frontend.values import as_value, describe
 from pytile.language._extern import Pointer
@@ -76,8 +76,10 @@ def _run_from(pointer: object, count: int) -> Any:
 
 
 def _following(element: object, offset: int) -> Any:
-    if not isinstance(element, Element):
-        raise CompileError(f"T.dp4a takes elements of buffers, not {describe(element)}")
+    if isinstance(element, View):
+        element = element[(0,) * element.ndim]
+    if not isinstance(element, Element) or not element.dtype.is_integer:
+        raise CompileError(f"T.dp4a takes buffers of integers, or elements of them, not {describe(element)}")
     *outer, last = element.point
     return element.view[(*outer, last + offset)]
 

@@ -14,6 +14,7 @@ from pytile.frontend.builder import Launch, current
 from pytile.frontend.loops import indices
 from pytile.frontend.macros import Macro
 from pytile.frontend.parameters import AnyTensor, TensorType, as_tuple, dynamic_size
+from pytile.frontend.phases import phases
 from pytile.frontend.rewrite import is_rewritten
 from pytile.frontend.trace import plain_function
 from pytile.frontend.values import Value, as_dtype, as_index, describe, fresh, static_int
@@ -205,7 +206,7 @@ class Kernel:
         # Panels would renumber the blocks, and those of a cluster would no longer be neighbours along x.
         order = launch.panel if launch.cluster == 1 else 0, launch.panel_order, launch.cluster
         loc = self._loc
-        builder.append(lambda: (ir.Kernel(*head, launch.freeze(), *order, loc=loc),))
+        builder.append(lambda: [ir.Kernel(*head, body, *order, loc=loc) for body in phases(launch.freeze())])
 
 
 def _cluster_size(cluster_dims: object) -> int:

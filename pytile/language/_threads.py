@@ -9,6 +9,7 @@ from pytile.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Element, View
 from pytile.frontend.builder import current
+from pytile.frontend.phases import GridBarrier
 from pytile.frontend.values import Value, as_index, as_value, cast, fresh, static_int, truth
 from pytile.language import _regions as regions
 from pytile.language._allocate import alloc_local
@@ -38,6 +39,13 @@ def _checked(what: str, buffer: ir.Buffer) -> ir.Buffer:
     if buffer.dtype.bits < 16:
         raise CompileError(f"{what} needs a dtype of 16 bits or more, and `{buffer.name}` holds {buffer.dtype}")
     return buffer
+
+
+def sync_grid() -> None:
+    """Wait for every block, by ending the launch and beginning another. Only global memory carries over."""
+    builder = current("T.sync_grid")
+    builder.block_wide("T.sync_grid")
+    builder.emit(GridBarrier)
 
 
 def _atomic(kind: Kind, dst: object, value: object, memory_order: object, wants_result: bool) -> Any:

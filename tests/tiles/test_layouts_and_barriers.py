@@ -153,7 +153,7 @@ def test_a_race_and_a_divergent_tile_operation_are_refused(interpret):
     @T.prim_func
     def divergent(y: T.Tensor((8,), "float32")):
         with T.Kernel(1):
-            if T.get_thread_binding() < 5:
+            if y[T.get_thread_binding()] < 5:
                 T.clear(y)
 
     for program, message, line in [(racy, "every value of `j`", "y[i] +="), (divergent, "whole block", "T.clear")]:
