@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import pytile
 import pytile.language as T
@@ -31,7 +31,23 @@ def _target_text(target: Any) -> Any:
 
 
 def jit(*function: Any, target: object = None, **options: Any) -> Any:
+    """Where the target is not supported, that is an error when the function is used, as it is in TileLang."""
+    try:
+        pytile.jit(target=_target_text(target))
+    except pytile.CompileError as error:
+        refused = _Refused(error.message)
+        return refused if function else lambda _: refused
     return pytile.jit(*function, target=_target_text(target), **options)
+
+
+class _Refused:
+    def __init__(self, message: str) -> None:
+        self._message = message
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise pytile.CompileError(self._message)
+
+    compile = get_kernel_source = get_tir = __call__
 
 
 def compile(func: Any = None, out_idx: Any = None, *, target: object = None, **options: Any) -> pytile.JITKernel:

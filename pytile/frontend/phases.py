@@ -42,7 +42,7 @@ def _resumed(before: Body, stretch: Body, barrier: Stmt) -> Body:
     """`stretch`, after those statements of `before` that set up what it uses."""
     needed, repeated = _needs(stretch), []
     for stmt in reversed(before):
-        made = {*visit.defined(stmt), *visit.written([stmt])}
+        made: set[ir.Var | ir.Buffer] = {*visit.defined(stmt), *visit.written([stmt])}
         made |= {stmt.buffer} if isinstance(stmt, (ir.Allocate, ir.Signals)) else set()
         if carried := made & needed:
             if not isinstance(stmt, (ir.Let, ir.Allocate, ir.Store)) or not visit.is_pure(*visit.operands(stmt)):

@@ -159,3 +159,9 @@ def test_a_threads_own_copy_fills_with_zeros_where_it_is_masked(backend, tilelan
     x = ints(6, 16, dtype="float16")
     want = x[::-1, 8:] * (np.arange(6) != 2)[:, None]
     np.testing.assert_array_equal(call(kernel, x, poison(6, 8, dtype="float16")), want)
+
+
+def test_a_function_for_another_target_fails_only_when_it_is_used(tilelang):
+    kernel = tilelang.jit(target={"kind": "cuda", "arch": "sm_75"})(print)
+    with pytest.raises(pytile.CompileError, match="unknown architecture 'sm_75'"):
+        kernel.compile()
