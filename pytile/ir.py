@@ -443,11 +443,12 @@ class Call(Stmt):
 class Extern(Call):
     """Call the user's own `function`, once for each thread or iteration; if it is `pure`, any number of times.
 
-    `template` has the dtype of each operand, or of what it points at.
+    `template` has the dtype of each operand, or of what it points at. If it `waits`, it may hold a block's barrier.
     """
 
     function: str = ""
     pure: bool = False
+    waits: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -20,6 +20,7 @@ from pytile.language._arguments import choice
 Mode = Literal["read", "write", "update"]
 _MODES: dict[str, Mode] = {"r": "read", "w": "write", "rw": "update"}
 _NO_RESULT = (None, "", "handle", "void")
+_BARRIER = re.compile(r"__syncthreads|\bbar(rier)?(\.cta)?\.(sync|red)\b")
 _FUNCTION = re.compile(r"(::)?[A-Za-z_]\w*(::[A-Za-z_]\w*)*(<[\w\s:,<>*+-]*>)?", re.ASCII)
 
 
@@ -135,7 +136,9 @@ def _call(what: str, args: Sequence[object], dtype: object, pure: bool) -> Any:
         return ir.Address(view.buffer, view.address(point), mode)
 
     exprs = tuple(address(each) if isinstance(each, Pointer) else each.use() for each in given)
-    builder.emit(ir.Extern, "extern", exprs, result, tuple(expr.dtype for expr in exprs), function=name, pure=pure)
+    waits = not pure and any(map(_BARRIER.search, (name, *(source.text for source in builder.sources))))
+    types = tuple(expr.dtype for expr in exprs)
+    builder.emit(ir.Extern, "extern", exprs, result, types, function=name, pure=pure, waits=waits)
     builder.on_device(what).has_externs = True
     for cell, array in cells.items():
         if any(pointer.view is cell and pointer.mode != "read" for pointer in pointers):

@@ -88,7 +88,7 @@ def _reducer(thing: object, what: str) -> _Reducer:
 
 
 def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: str | None = None) -> Any:
-    """An uninitialised fragment that many iterations of a `T.Parallel` loop may update at one element.
+    """A fragment that many iterations of a `T.Parallel` loop may update at one element. It starts at the identity.
 
     `op` is "sum", "max", "min", "bitand", "bitor" or "bitxor". `replication` has no effect.
     """
@@ -99,7 +99,9 @@ def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: st
     if kind.startswith("bit") and declared.is_float:
         raise CompileError(f"a {op} reducer needs an integer dtype, not {declared}")
     wide = dtypes.accumulator(declared) if declared.is_float or declared.bits >= 32 else dtypes.int32
-    return _Reducer(alloc_fragment(shape, wide), kind, declared)
+    reducer = _Reducer(alloc_fragment(shape, wide), kind, declared)
+    reducer_init(reducer)
+    return reducer
 
 
 def reducer_init(reducer: object, init: object = None) -> None:

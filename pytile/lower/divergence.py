@@ -121,6 +121,12 @@ def _influences(body: Body, ctx: Context, apart: object) -> Iterator[tuple[list[
 def _check(body: Body, ctx: Context, parted_at: Stmt | None) -> None:
     for stmt in body:
         needs_all = isinstance(stmt, ir.Barrier) and ctx.threads != ctx.user_threads
+        if isinstance(stmt, ir.Extern) and stmt.waits and ctx.threads != ctx.user_threads:
+            raise CompileError(
+                "the program's own C has a barrier, which the spare lanes of a block with tile operations would miss; "
+                f"give the block a multiple of {WARP} threads, or use T.sync_threads between calls",
+                stmt.loc,
+            )
         if isinstance(stmt, ir.Role):
             _check(stmt.body, ctx.teams[stmt.first], None)
             continue

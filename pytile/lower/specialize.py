@@ -136,6 +136,8 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[Value], ctx: Conte
         return "the block has no room for it"
     if visit.contains(kernel, (ir.Signals, ir.WaitGemms)):
         return "the kernel orders its own asynchronous work"
+    if any(isinstance(stmt, ir.Extern) and stmt.waits for stmt in visit.walk(kernel)):
+        return "the program's own C has a barrier, which it would not reach"
     if any(isinstance(s, ir.Loop) or (isinstance(s, ir.For) and visit.jumps_out(s.body)) for s in (*path, loop)):
         return "it, or a loop around it, may end early"
     producers = {

@@ -44,7 +44,9 @@ class Signature:
     def __init__(self, program: ir.Program, wide: bool) -> None:
         self.program, self.wide = program, wide
         self.inputs = [param for param in program.params if isinstance(param, Buffer)]
-        self.touched = {access.buffer.storage for access in visit.accesses(program.body)}
+        used = dict.fromkeys(access.buffer for access in visit.accesses(program.body))
+        self.touched = {buffer.storage for buffer in used}
+        self.wider_views = [view for view in used if view.dtype.bytes > view.storage.dtype.bytes]
         self.written = visit.written(program.body)
         self.outputs = [buffer for buffer in self.inputs if buffer in self.written]
         self.allocations = [
@@ -136,6 +138,12 @@ class Signature:
                 raise ArgumentError(f"`{buffer.name}` is read-only, but the kernel writes to it")
             if buffer in self.written and array.size and 0 in array.strides:
                 raise ArgumentError(f"`{buffer.name}` is broadcast (it has a stride of 0), but the kernel writes to it")
+        for view in self.wider_views:
+            if (base := call.arrays.get(view.storage)) and base.size and base.address % view.dtype.bytes:
+                raise ArgumentError(
+                    f"the kernel views `{view.storage.name}` as {view.dtype}, so its address must be a multiple of "
+                    f"{view.dtype.bytes}; pass a copy"
+                )
 
     def allocate(self, call: Call, shapes: Sequence[tuple[int, ...]]) -> None:
         """Add the outputs and scratch to the call, given their shapes. From here on, its arguments count as written."""

@@ -35,6 +35,7 @@ def applies(signature: Signature, call: Call) -> bool:
         and all(array.library is call.library for array in call.arrays.values())
         and (call.library is TORCH or (call.library is CUPY and all(map(binding.is_dense, present))))
         and readable.issuperset(signature.program.sizes)
+        and not (signature.wider_views and signature.variant(call).unaligned)  # whose entry takes any address
     )
 
 

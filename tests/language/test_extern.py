@@ -107,6 +107,36 @@ def test_each_iteration_and_each_thread_calls_once(compiled):
     assert calls.tolist() == [1] * 102 + [0] * 38
 
 
+def test_a_barrier_of_the_users_own(compiled):
+    prelude = """
+        __device__ void reverse(float* row, int t) {
+          const float mine = row[t];
+          __syncthreads();
+          row[127 - t] = mine;
+        }
+    """
+
+    @pytile.kernel
+    def main(x, threads):
+        y = T.empty((64, 64), "float32")
+        with T.Kernel(1, threads=threads, prelude=prelude):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(x[k, :, :], a)
+                T.gemm(a, a, c)
+            T.copy(c, y)
+            T.call_extern("handle", "reverse", y.data, T.get_thread_binding())
+        return y
+
+    x = ints(2, 64, 64, dtype="float16")
+    expected = np.einsum("kij,kjl->il", x, x, dtype="float32")
+    expected[:2] = expected[1::-1, ::-1].copy()
+    assert np.array_equal(main(x, 128), expected)
+    with pytest.raises(pytile.CompileError, match="multiple of 32 threads"):
+        main(x, 100)
+
+
 def test_an_output_that_only_the_function_writes(compiled):
     @pytile.kernel
     def main(n):

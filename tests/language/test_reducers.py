@@ -109,7 +109,6 @@ def test_a_reducer_that_each_trip_starts_and_reads(backend):
     def main(x: T.Tensor((3, 50), "float32")):
         with T.Kernel(1):
             greatest = T.alloc_reducer(1, "float32", "max")
-            T.reducer_init(greatest)
             for k in range(3):
                 for i in T.Parallel(50):
                     greatest[0] = T.max(greatest[0], x[k, i])

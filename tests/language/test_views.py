@@ -105,6 +105,8 @@ def test_global_views_of_dynamic_and_strided_tensors(backend):
     x, y = random_bits((5, 12), "int8")[:, :8], poison(10, dtype="int32")
     pytile.compile(main)(x, y)
     assert y.tobytes() == x.tobytes()
+    with pytest.raises(pytile.ArgumentError, match="multiple of 4"):
+        pytile.compile(main)(random_bits((5, 12), "int8")[:, 1:9], y)
 
 
 def test_dynamic_sizes_are_checked_before_the_launch(backend):
