@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -175,6 +176,7 @@ NAMES: dict[str, Any] = {
     "boolean": T.bool,
     "grid": _grid,
     "let": _let,
+    "sblock": lambda name="": contextlib.nullcontext(),
     "reduce": _reduce,
     "inc_max_nreg": lambda reg_count: T.set_max_nreg(reg_count, 1),
     "dec_max_nreg": lambda reg_count: T.set_max_nreg(reg_count, 0),

@@ -107,11 +107,15 @@ _scope = _Scope()
 
 
 @contextlib.contextmanager
-def attr(node: object, attr_key: str, value: object) -> Iterator[None]:
-    """`with T.attr(T.comm_reducer(...), "reduce_scope", ...)` names the operator of `tvm_thread_allreduce`."""
-    if attr_key != "reduce_scope" or not isinstance(node, comm_reducer):
-        raise CompileError(f'the one T.attr that pytile has is a "reduce_scope", not {describe(attr_key)}')
-    outer, _scope.reducer = _scope.reducer, node
+def attr(node: object, attr_key: str, value: Any) -> Iterator[None]:
+    """A "reduce_scope" names the operator of `tvm_thread_allreduce`; "pragma_import_c" is `T.import_source`."""
+    outer = _scope.reducer
+    if attr_key == "pragma_import_c":
+        T.import_source(value)
+    elif attr_key == "reduce_scope" and isinstance(node, comm_reducer):
+        _scope.reducer = node
+    else:
+        raise CompileError(f'T.attr takes "reduce_scope" or "pragma_import_c", not {describe(attr_key)}')
     try:
         yield
     finally:
