@@ -15,6 +15,13 @@ import pytest
 _MARKER = 'gpu(arch=None): needs an NVIDIA GPU; with "sm_90", that one or a later one; with "sm_90a", just that one'
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """pytest rewrites the asserts of every package that comes with a plugin. For the compiler that takes seconds."""
+    marked: set[str] = getattr(early_config.pluginmanager.rewrite_hook, "_must_rewrite", set())
+    marked -= {name for name in marked if name.partition(".")[0] == "pytile"}
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER)
 

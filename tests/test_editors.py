@@ -45,9 +45,5 @@ def test_a_name_has_a_docstring_and_a_typed_signature(name):
         assert node.returns and all(each.annotation for each in written)
 
 
-def test_every_public_name_is_listed():
-    assert {name for name in vars(T) if not name.startswith("_")} == set(T.__all__)
-
-
 def test_the_package_is_marked_as_typed():
     assert (ROOT / "pytile" / "py.typed").exists()

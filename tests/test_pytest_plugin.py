@@ -18,11 +18,23 @@ def run_pytest(folder, source, ini="", **environment):
     config.read(ROOT / "setup.cfg")
     (record := folder / "pytile_cuda-0.dist-info").mkdir()
     (record / "METADATA").write_text("Name: pytile-cuda\nVersion: 0\n")
+    (record / "RECORD").write_text("pytile/__init__.py,,\n")
+    (folder / "pytile").symlink_to(ROOT / "pytile")
     (record / "entry_points.txt").write_text("[pytest11]" + config["options.entry_points"]["pytest11"])
     (folder / "pytest.ini").write_text(f"[pytest]\n{ini}")
     (folder / "test_it.py").write_text(textwrap.dedent(source))
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), **environment}
-    command = [sys.executable, "-m", "pytest", "-v", "-rsE", "--strict-markers", "-p", "no:hypothesispytest"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-v",
+        "-rsE",
+        "--strict-markers",
+        "-p",
+        "no:hypothesispytest",
+        "test_it.py",
+    ]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True).stdout
 
 
@@ -32,6 +44,7 @@ def test_a_users_project(tmp_path):
 
         def test_each(pytile_backend):
             assert os.environ["PYTILE_BACKEND"] == pytile_backend
+            assert "@pytest_ar" not in vars(pytile.language), "pytest has rewritten the compiler"
 
         @pytest.mark.gpu("sm_80")
         def test_marked():
