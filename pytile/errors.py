@@ -56,8 +56,8 @@ class CompileError(Error):
     __module__ = "pytile"
 
 
-class FailedCheck(CompileError, AssertionError):
-    """An assertion, or a condition on sizes, is false while tracing."""
+class FailedCheck(CompileError, AssertionError, ValueError):
+    """An assertion is false, or a size is out of range, while tracing."""
 
     __module__ = "pytile"
 

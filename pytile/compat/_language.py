@@ -66,6 +66,11 @@ def _reinterpret(value: object, dtype: object) -> Any:
     return None if is_handle else T.reinterpret(value, dtype)
 
 
+def _clamp(dst: object, min_val: object, max_val: object) -> Any:
+    """Unlike `T.clamp`, TileLang's keeps NaN."""
+    return T.min(T.max(dst, min_val, nan_propagate=True), max_val, nan_propagate=True)
+
+
 def _round(x: Any, rounding_mode: str = "ties-to-even") -> Any:
     if rounding_mode == "ties-to-even":
         return T.round(x)
@@ -150,7 +155,7 @@ NAMES: dict[str, Any] = {
     "copy": _accepting(T.copy, "loop_layout"),
     "tma_copy": _accepting(T.tma_copy, "leader_scope_threads"),
     "print": _accepting(T.print, "warp_group_id warp_id"),
-    "clamp": _accepting(T.clamp, dst="x", min_val="low", max_val="high"),
+    "clamp": _clamp,
     "Select": _accepting(T.Select, true_value="if_true", false_value="if_false"),
     "atomic_store": _accepting(T.atomic_store, src="value"),
     "shfl_sync": _accepting(T.shfl_sync, srcLane="lane"),
@@ -197,7 +202,7 @@ NAMES: dict[str, Any] = {
     "likely": lambda condition: condition,
     "meta_var": lambda value: value,
     "align_up": lambda x, y: T.ceildiv(x, y) * y,
-    "clamp_symmetric": lambda x, bound: T.clamp(x, -bound, bound),
+    "clamp_symmetric": lambda x, bound: _clamp(x, -bound, bound),
     "truncdiv": _truncdiv,
     "truncmod": lambda a, b: a - _truncdiv(a, b) * b,
     "index_to_coordinates": _index_to_coordinates,

@@ -14,6 +14,7 @@ from pytile.target import BANK_ROW_BYTES, VECTOR_BYTES
 # fmt: off
 __all__ = [
     "Fragment", "get_swizzle_layout", "make_full_bank_swizzled_layout", "make_fully_replicated_layout_fragment",
+    "make_gemm_fragment_8x8", "make_gemm_fragment_8x8_transposed",
     "make_half_bank_swizzled_layout", "make_linear_layout", "make_mma_swizzle_layout",
     "make_quarter_bank_swizzled_layout", "make_swizzled_layout", "make_wgmma_swizzled_layout",
 ]
@@ -29,8 +30,17 @@ class Fragment(T.Layout):
     def _refuse(self, *indices: object) -> None:
         raise CompileError("pytile chooses which thread holds what, so a Fragment can only be given as a hint")
 
-    def replicate(self, replicate: int) -> Fragment:
+    def replicate(self, *args: object, **options: object) -> Fragment:
         return self
+
+    repeat = condense_rep_var = replicate
+
+
+def make_gemm_fragment_8x8() -> Fragment:
+    return Fragment((8, 8))
+
+
+make_gemm_fragment_8x8_transposed = make_gemm_fragment_8x8
 
 
 def make_linear_layout(buffer: object) -> T.Layout:

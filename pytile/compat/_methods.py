@@ -22,6 +22,7 @@ from pytile.runtime import arrays
 from pytile.runtime.library import Library
 
 _anonymous = itertools.count()
+_OWN_COMPILE: dict[type, Any] = {JITFunction: JITFunction.compile, TunedFunction: TunedFunction.compile}
 
 
 class _Kernel:
@@ -59,14 +60,17 @@ class _Kernel:
 
 
 class _Function:
-    compile: Any
+    def compile(self, /, *args: object, **kwargs: object) -> Any:
+        """As pytile's own, and a `T.Tensor(...)` may stand for an array."""
+        own = _OWN_COMPILE[type(self)]
+        return own(self, *map(_stand_in, args), **{name: _stand_in(value) for name, value in kwargs.items()})
 
     def get_kernel_source(self, /, *args: object, **kwargs: object) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
 
     def get_tir(self, /, *args: object, **kwargs: object) -> PrimFunc:
-        """The program that these arguments give. A `T.Tensor(...)` may stand for an array."""
-        kernel = self.compile(*map(_stand_in, args), **{name: _stand_in(value) for name, value in kwargs.items()})
+        """The program that these arguments give."""
+        kernel = self.compile(*args, **kwargs)
         results = len(kernel._program.results)
         return PrimFunc(kernel._program, "none" if not results else "one" if results == 1 else "list")
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from pytile import dtypes, ir, visit
 from pytile.dtypes import DType
-from pytile.errors import CompileError
+from pytile.errors import CompileError, FailedCheck
 from pytile.frontend.builder import Block, Mark, active, current
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.limits import MAX_EXPR_DEPTH, MAX_EXPR_NODES
@@ -294,7 +294,7 @@ def static_int(thing: object, what: str, least: int | None = None) -> int:
     if isinstance(number, bool) or not isinstance(number, (int, np.integer)):
         raise CompileError(f"{what} must be a constant integer, not {describe(thing)}")
     if least is not None and number < least:
-        raise CompileError(f"{what} must be at least {least}, not {number}")
+        raise FailedCheck(f"{what} must be at least {least}, not {number}")
     return int(number)
 
 

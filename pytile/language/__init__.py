@@ -145,6 +145,7 @@ from pytile.language._threads import (
     atomic_load,
     atomic_max,
     atomic_min,
+    atomic_or,
     atomic_store,
     ballot,
     shfl_down,
@@ -219,7 +220,7 @@ __all__ = [
     # threads
     "atomic_add", "atomic_load", "atomic_max", "atomic_min", "atomic_store", "ballot", "shfl_down", "shfl_sync",
     "shfl_up", "shfl_xor", "sync_threads", "atomic_addx2", "atomic_addx4",
-    "sync_grid",
+    "atomic_or", "sync_grid",
     # Hopper by hand
     "alloc_barrier", "barrier_arrive", "barrier_wait", "block_rank_in_cluster", "fence_proxy_async", "set_max_nreg",
     "tma_copy", "wait_wgmma", "wgmma_gemm", "ws", "mbarrier_arrive", "mbarrier_wait_parity",

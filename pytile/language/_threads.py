@@ -15,7 +15,7 @@ from pytile.language import _regions as regions
 from pytile.language._allocate import alloc_local
 from pytile.language._arguments import choice, flag
 
-Kind = Literal["add", "max", "min", "load", "store"]
+Kind = Literal["add", "max", "min", "bitor", "load", "store"]
 _ORDERS: dict[str, ir.MemoryOrder] = {order: order for order in get_args(ir.MemoryOrder)} | {"consume": "acquire"}
 _MEANINGLESS = {"load": ("release", "acq_rel"), "store": ("acquire", "consume", "acq_rel")}
 ALL_LANES = 0xFFFFFFFF
@@ -49,9 +49,11 @@ def sync_grid() -> None:
 
 
 def _atomic(kind: Kind, dst: object, value: object, memory_order: object, wants_result: bool) -> Any:
-    what = f"T.atomic_{kind}"
+    what = f"T.atomic_{kind.removeprefix('bit')}"
     place = regions.tile_operand(dst, f"the target of {what}")
     buffer = _checked(what, (place.view if isinstance(place, Element) else place).buffer)
+    if kind == "bitor" and not (buffer.dtype.is_integer and buffer.dtype.bits >= 32):
+        raise CompileError(f"{what} needs integers of 32 bits or more, and `{buffer.name}` holds {buffer.dtype}")
     orders = {name: order for name, order in _ORDERS.items() if name not in _MEANINGLESS.get(kind, ())}
     order = "relaxed" if memory_order is None else choice(memory_order, f"the memory_order of {what}", orders)
     if isinstance(place, View) or isinstance(value, View):
@@ -144,6 +146,11 @@ def atomic_max(dst: object, value: object, memory_order: str | None = None, retu
 def atomic_min(dst: object, value: object, memory_order: str | None = None, return_prev: bool = False) -> Any:
     """As `atomic_add`, keeping the lesser value."""
     return _atomic("min", dst, value, memory_order, flag(return_prev, "return_prev"))
+
+
+def atomic_or(dst: object, value: object, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    """As `atomic_add`, setting the bits of `value` in an integer of 32 bits or more."""
+    return _atomic("bitor", dst, value, memory_order, flag(return_prev, "return_prev"))
 
 
 def atomic_load(src: object, memory_order: str = "seq_cst") -> Any:

@@ -165,3 +165,14 @@ def test_a_function_for_another_target_fails_only_when_it_is_used(tilelang):
     kernel = tilelang.jit(target={"kind": "cuda", "arch": "sm_75"})(print)
     with pytest.raises(pytile.CompileError, match="unknown architecture 'sm_75'"):
         kernel.compile()
+
+
+def test_clamp_keeps_nan_and_a_type_may_stand_for_an_array(backend, tilelang, T):
+    @tilelang.jit
+    def kernel(x):
+        with T.Kernel(1):
+            for i in T.Parallel(len(x)):
+                x[i] = T.clamp_symmetric(x[i], 2)
+
+    compiled = kernel.compile(x=T.Tensor[(3,), T.float16])
+    np.testing.assert_array_equal(call(compiled, np.array([-5, np.nan, 1], "float16")), [-2, np.nan, 1])

@@ -78,3 +78,14 @@ def test_a_reference_parameter_is_the_callers_own(backend):
     np.testing.assert_array_equal(call(kernel, poison(4), False), [77, 77, 79, 79])
     with pytest.raises(pytile.CompileError, match="`place` is a T.Ref"):
         kernel(poison(4), True)
+
+
+def test_an_atomic_or(backend):
+    @pytile.kernel
+    def kernel(y):
+        with T.Kernel(2, threads=20) as block:
+            T.atomic_or(y[0], T.int64(1) << (block * 30 + T.get_thread_binding()))
+
+    assert call(kernel, np.ones(1, "int64")).item() == (2**20 - 1) * (2**30 + 1)
+    with pytest.raises(pytile.CompileError, match="T.atomic_or needs integers"):
+        kernel(poison(1))
