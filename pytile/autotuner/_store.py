@@ -46,6 +46,7 @@ def problem(
     function: JITFunction,
     arguments: Mapping[str, object],
     inputs: Sequence[object],
+    supply: object,
     configs: Sequence[Mapping[str, object]],
     backend: backends.Backend,
     settings: Settings,
@@ -57,7 +58,7 @@ def problem(
     gpu = backend.device
     return {
         "kernel": function._front.name,
-        "source": _digest(function._function, (statics, tuple(tuple(c.values()) for c in configs), checks)),
+        "source": _digest(function._function, (statics, tuple(tuple(c.values()) for c in configs), checks, supply)),
         "arguments": {name: _text(value) for name, value in arguments.items()},
         "inputs": [_text(value) for value in inputs if arrays.library_of(value)],
         "gpu": f"{gpu.name}, {gpu.multiprocessors} multiprocessors" if gpu else backend.name,

@@ -131,7 +131,7 @@ class TunedFunction:
         keyed = {key: value for key, value in arguments.items() if key not in self._unkeyed}
         keyed = {key: value for key, value in keyed.items() if not all(key in config for config in configs)}
         inputs = [] if self._unkeyed - self._front.scalar_parameters else INPUTS.get() or []
-        problem = _store.problem(self._inner, keyed, inputs, configs, backend, self._settings)
+        problem = _store.problem(self._inner, keyed, inputs, self._supply, configs, backend, self._settings)
         findings = _store.load(problem, configs)
         if findings is None or not _works(compile, findings.best):
             supply = functools.partial(self._inputs_of, given, {})

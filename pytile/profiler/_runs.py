@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytile import ir, testing, visit
-from pytile.errors import ArgumentError
+from pytile.errors import ArgumentError, KernelFault
 from pytile.profiler._clocks import Job, current_stream
 from pytile.runtime import arrays, driver, staging
 
@@ -50,8 +50,11 @@ class Snapshot:
     def __enter__(self) -> Snapshot:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.restore()
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with (
+            suppress(Exception) if isinstance(error, KernelFault) else nullcontext()
+        ):  # after a fault, a GPU copies nothing
+            self.restore()
 
 
 def copy_of(value: Any) -> Any:
@@ -151,7 +154,11 @@ def call_on_poison(kernel: JITKernel, *args: Any) -> Any:
     if backend.device and call.device is None:
         signature = copy.copy(signature)
         signature.unset = set()  # or the poison would stay on the host
-    return kernel._run(signature, call, backend, code)
+    results = kernel._run(signature, call, backend, code)
+    if backend.device:
+        with backend.device.current():  # so that a fault is this kernel's, and not the error of whoever comes next
+            backend.device.synchronize(call.library.stream(backend.device.ordinal))
+    return results
 
 
 def matched(got: Outcome, want: Outcome) -> list[tuple[str, Any, Any]]:

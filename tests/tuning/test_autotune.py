@@ -136,6 +136,37 @@ def test_when_none_works(interpret):
         tune(scale, ref_prog=lambda x: np.testing.assert_(False, "mine"))(ints(50))
 
 
+@pytest.mark.parametrize("backend", ["emulate"], indirect=True)
+def test_a_race_only_costs_its_configuration_on_the_emulator(backend):
+    @pytile.kernel
+    def store(y, threads):
+        with T.Kernel(1, threads=threads):
+            y[0] = T.get_thread_binding()
+
+    kernel = tune(store, [{"threads": 64}, {"threads": 1}]).compile(ints(1))
+    assert kernel.config == {"threads": 1} and "race" in kernel.trials[0].reason
+
+
+@pytest.mark.gpu
+def test_a_fault_on_the_gpu_names_its_configuration(tmp_path, cuda_torch):
+    script = """
+        import torch, pytile, pytile.language as T
+
+        @pytile.autotune([{"limit": 9}, {"limit": 0}], ref_prog=lambda y: y + 1)
+        @pytile.kernel
+        def count(y, limit):
+            with T.Kernel(1, threads=1):
+                T.device_assert(y[0] < limit)
+                y[0] += 1
+
+        try:
+            count(torch.zeros(1, device="cuda"))
+        except pytile.KernelFault as fault:
+            print(fault)
+    """
+    assert "The configuration in hand was limit=0" in run_python(tmp_path, script)
+
+
 def test_a_call_that_tunes_writes_once(backend):
     memory, x = ints(100), ints(50)
     want = memory.copy()

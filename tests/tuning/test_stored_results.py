@@ -60,6 +60,7 @@ def test_what_the_key_holds(tune, timed_gpu, monkeypatch):
         {"x": np.repeat(X, 2)[::2]},
         {"arguments": ["float16"]},
         {"threads": (32, 64)},
+        {"supply_prog": lambda params: [X]},
         {"edit": ("shifted(x[i])", "shifted(-x[i])")},
         {"edit": ("value + OFFSET", "value - OFFSET")},
         {"edit": ("OFFSET = 1", "OFFSET = 2")},
