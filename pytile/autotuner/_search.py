@@ -163,12 +163,22 @@ class Search:
             with _runs.repeatable(candidate.kernel, candidate.args) as job:
                 candidate.latency = self._time(job, self._best_time() * self.settings.give_up_factor)
         except KernelFault as error:
-            if self.backend.device:  # which nothing can use any more
+            if not self._survived():
                 error.message += f". The configuration in hand was {name_of(candidate.config)}"
                 raise
             candidate.error = error
         except (AssertionError, CompileError, InternalError, TimeoutError) as error:
             candidate.error = error
+
+    def _survived(self) -> bool:
+        """A failed assertion leaves a GPU usable. After any other fault, every call fails."""
+        try:
+            if gpu := self.backend.device:
+                with gpu.current():
+                    gpu.synchronize()
+        except KernelFault:
+            return False
+        return True
 
     def _reference_outcome(self, candidate: _Candidate) -> _runs.Outcome | None:
         if self.settings.reference is None or self.settings.skip_check:

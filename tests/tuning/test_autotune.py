@@ -147,24 +147,26 @@ def test_a_race_only_costs_its_configuration_on_the_emulator(backend):
     assert kernel.config == {"threads": 1} and "race" in kernel.trials[0].reason
 
 
-@pytest.mark.gpu
-def test_a_fault_on_the_gpu_names_its_configuration(tmp_path, cuda_torch):
-    script = """
-        import torch, pytile, pytile.language as T
+def test_a_failed_assertion_only_costs_its_configuration(backend):
+    @pytile.kernel
+    def count(y, limit):
+        with T.Kernel(1, threads=1):
+            y[0] += 1
+            T.device_assert(y[0] < limit, "too many")
 
-        @pytile.autotune([{"limit": 9}, {"limit": 0}], ref_prog=lambda y: y + 1)
-        @pytile.kernel
-        def count(y, limit):
-            with T.Kernel(1, threads=1):
-                T.device_assert(y[0] < limit)
-                y[0] += 1
+    tuned, y = tune(count, [{"limit": 0}, {"limit": 2}]), np.zeros(1, "int32")
+    tuned(y)
+    assert y[0] == 1 and "too many" in tuned.compile(y).trials[0].reason
 
-        try:
-            count(torch.zeros(1, device="cuda"))
-        except pytile.KernelFault as fault:
-            print(fault)
-    """
-    assert "The configuration in hand was limit=0" in run_python(tmp_path, script)
+
+def test_a_fault_that_ends_cuda_names_its_configuration(timed_gpu):
+    def cost(launch):
+        timed_gpu.sync_status |= 700 * (launch.block[0] == 64)
+        return 1
+
+    timed_gpu.cost = cost
+    with pytest.raises(pytile.KernelFault, match="The configuration in hand was threads=64"):
+        tune(scale, ref_prog=lambda x: x * 2)(ints(50))
 
 
 def test_a_call_that_tunes_writes_once(backend):
