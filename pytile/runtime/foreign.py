@@ -65,7 +65,7 @@ class Numba(Library):
         cuda = sys.modules["numba.cuda"]
         with cuda.gpus[device], _holding("Numba", dtype):
             array = self.describe(cuda.device_array(shape, dtype.numpy, stream=self._stream), "result")
-        return _cleared(array._replace(device=device), zeroed)
+        return _cleared(_as_result(array, device), zeroed)
 
     def stream(self, device: int) -> int:
         return _handle(int(self._stream))
@@ -95,7 +95,7 @@ class Jax(Library):
         if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
             raise ArgumentError(f"a result has dtype {dtype}, which JAX holds only with jax_enable_x64 set")
         value = jax.numpy.zeros(shape, dtype.numpy, device=self._place)
-        return self.describe(value if shape else value.copy(), "result")._replace(writable=True)  # scalars are shared
+        return _as_result(self.describe(value if shape else value.copy(), "result"), device)  # scalars are shared
 
 
 class Protocols(Library):
@@ -138,7 +138,7 @@ class Protocols(Library):
             with _holding(type(self._like).__name__, dtype):
                 make = namespace.zeros if zeroed else namespace.empty
                 value = make(shape, dtype=getattr(namespace, dtype.numpy.name), device=self._like.device)
-            return self.describe(value, "result")._replace(device=device, writable=True)
+            return _as_result(self.describe(value, "result"), device)
         nbytes, strides = math.prod(shape) * dtype.bytes, dense_strides(shape)
         if device is None:
             value = host_bytes(nbytes).view(dtype.numpy).reshape(shape)
@@ -225,6 +225,15 @@ def _has(value: object, attribute: str) -> bool:
 def _handle(stream: int) -> int:
     """One handle for the default stream."""
     return 0 if stream == LEGACY_STREAM else stream
+
+
+def _as_result(array: Array, device: int | None) -> Array:
+    """What a library has allocated in its own way, once it is seen to be what was asked for."""
+    if array.size and (array.device != device or array.strides != dense_strides(array.shape)):
+        raise ArgumentError(
+            f"{type(array.value).__name__} did not allocate a contiguous result on the device of the arguments"
+        )
+    return array._replace(device=device, writable=True)
 
 
 def _cleared(array: Array, zeroed: bool) -> Array:

@@ -43,13 +43,15 @@ def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence
                 f"{subject.name} {'writes to its arguments' if schema.written else 'has no results'}, and torch "
                 "differentiates only operators that return new tensors; make its outputs with T.empty or out_idx"
             )
-        rule = _backward.Rule(schema, _kernels.adapt(backward) or backward)
+        as_kernel = _kernels.adapt(backward)
+        rule = _backward.Rule(schema, as_kernel or backward)
+        backward = custom_op(f"{name}_backward", backward) if as_kernel else backward
     if stale := _LIBRARIES.pop(name, None):
         stale._destroy()
     operator = torch.library.custom_op(name, _runner(subject, schema), mutates_args=schema.written, schema=str(schema))
     operator.register_fake(lambda *args: _fake.results(subject, schema, schema.bind(args)))
     if rule:
-        rule.register(operator, custom_op(f"{name}_backward", backward) if _kernels.adapt(backward) else backward)
+        rule.register(operator, backward)
     if schema.written:
         _LIBRARIES[name] = _refuse_gradients(name, schema)
     return operator

@@ -187,6 +187,9 @@ def test_results_come_from_an_array_api_namespace(interpret, add):
     assert_array_equal(y.memory, x.memory * 2)
     with pytest.raises(pytile.ArgumentError, match="int8, which Standard cannot hold"):
         pytile.ops.cumsum(Standard(ints(4, dtype="int8")), 0)
+    x.empty = lambda shape, dtype, device: Standard(np.empty(shape, dtype)[::-1])
+    with pytest.raises(pytile.ArgumentError, match="did not allocate a contiguous result"):
+        add(out_idx=2)(x, x)
 
 
 def test_cupy_repeats_are_quick_and_follow_its_stream_and_device(fake_gpu, monkeypatch):
