@@ -95,7 +95,7 @@ def _cached(source: str, flags: tuple[str, ...]) -> Binary:
 def _run(source: str, flags: tuple[str, ...]) -> dict[str, bytes]:
     api = _bindings()
     names = [name.encode() for name in headers.sources()]
-    texts = [text.encode() for text in headers.sources().values()]
+    texts = [_place(name) + text.encode() for name, text in headers.sources().items()]
     (program,) = _checked(api.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names))
 
     def fetch(what: str) -> bytes:
@@ -117,6 +117,12 @@ def _run(source: str, flags: tuple[str, ...]) -> dict[str, bytes]:
         return {"cubin": fetch("CUBIN"), "ptx": fetch("PTX"), "log": log}
     finally:
         api.nvrtcDestroyProgram(program)
+
+
+def _place(header: str) -> bytes:
+    """A directive that tells profilers where a header's text is. NVRTC would say the working directory."""
+    path = "".join(f"\\{byte:03o}" for byte in bytes(headers.directory() / header))
+    return f'#line 1 "{path}"\n'.encode()
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:

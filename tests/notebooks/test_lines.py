@@ -11,6 +11,7 @@ import pytest
 
 import pytile
 import pytile.language as T
+from pytile import headers
 
 SCRIPT = """\
 import sys, numpy, pytile, pytile.language as T
@@ -46,6 +47,7 @@ def test_every_instruction_belongs_to_a_line_of_the_kernel():
     lines = {source[number - 1].strip() for number in numbers}
     assert {"T.copy(x[row, :], tile)", "T.reduce_sum(tile, total)", "y[row] = total[0]"} <= lines
     assert all(re.match(r"with T.Kernel|(tile|total) = |T\.|y\[row\]", line) for line in lines), lines
+    assert f'"{headers.directory() / "primitives.cuh"}"' in ptx
     assert b".debug_line" in kernel._usual().binary().cubin
     directives = re.findall(r"^#line (\d+)", kernel.get_kernel_source(), re.M)
     assert directives and all(a != b for a, b in zip(directives, directives[1:]))
