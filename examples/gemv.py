@@ -7,7 +7,7 @@ import pytile.language as T
 
 
 @pytile.jit
-def gemv(a, x, rows: int = 2, bk: int = 2048, threads: int = 128):
+def gemv(a, x, rows: int = 4, bk: int = 1024, threads: int = 128):
     """a @ x."""
     n, k = T.const("n, k")
     a: T.Tensor((n, k), "float16")

@@ -8,7 +8,7 @@ import pytile.language as T
 
 
 @pytile.jit
-def layer_norm_backward(dy, x, gain, means, scales, blocks: int = 264, rows: int = 1, threads: int = 256):
+def layer_norm_backward(dy, x, gain, means, scales, blocks: int = 132, rows: int = 2, threads: int = 512):
     """The gradients of x, the gain and the bias. `means` and `scales` are from the forward pass."""
     m, n = T.const("m, n")
     dy: T.Tensor((m, n), "float16")

@@ -8,7 +8,7 @@ import pytile.language as T
 
 
 @pytile.jit
-def top_k(scores, k: int, rows: int = 32, threads: int = 128):
+def top_k(scores, k: int, rows: int = 8, threads: int = 128):
     """The values in falling order, and their columns. Of equal values, the leftmost comes first. Scores are finite."""
     m, n = T.const("m, n")
     scores: T.Tensor((m, n), "float32")

@@ -24,8 +24,6 @@ from pytile.lower.context import Context
 from pytile.lower.copies import commit
 from pytile.lower.producers import Producer, Stretch, at_trip, find_producers, over_trips, rings_for, stretches_of
 
-_BY_HAND = ir.Signals, ir.WaitGemms
-
 
 def stage_count(loop: ir.For, ctx: Context) -> int:
     stages = min(loop.stages, ctx.stage_limit)
@@ -46,6 +44,12 @@ def trailing_gemms(work: list[Stmt], ringed: Container[Buffer]) -> list[Stmt]:
     touched |= {s.buffer for s in visit.walk(others) if isinstance(s, ir.Allocate) and s.buffer not in ringed}
     disturbed = any(access.buffer in touched for access in visit.accesses(gemms)) or visit.contains(others, ir.Gemm)
     return [] if disturbed else gemms
+
+
+def kept_in_flight(loop: ir.For, work: list[Stmt], ringed: Container[Buffer], ctx: Context) -> list[Stmt]:
+    """Those GEMMs, if a loop that loads with cp.async can spare a stage for them."""
+    orderly = not visit.jumps_out(loop.body) and not visit.contains(ctx.kernel.body, (ir.Signals, ir.WaitGemms))
+    return trailing_gemms(work, ringed) if orderly and min(loop.stages, ctx.stage_limit) >= 4 else []
 
 
 def unawaited(stmts: Iterable[Stmt], gemms: list[Stmt]) -> list[Stmt]:
@@ -91,8 +95,7 @@ def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context
         copies = [stmt for load, condition in some for stmt in build.when(condition, [load.loop])]
         return ir.If(ir.less(trip, main.stop), at_trip(copies, loop, trip, rings, trip % stages), loc=loc)
 
-    may_fly = stages >= 4 and not visit.jumps_out(loop.body) and not visit.contains(ctx.kernel.body, _BY_HAND)
-    flying = trailing_gemms([stmt for stretch in stretches for stmt in stretch.work], rings) if may_fly else []
+    flying = kept_in_flight(loop, [stmt for stretch in stretches for stmt in stretch.work], rings, ctx)
     ahead = stages - 1 - bool(flying)
     body: list[Stmt] = [ir.Wait(ahead - 1, tuple(rings.values()), loc=loc), ir.Barrier(loc=loc)]
     for stretch in stretches:

@@ -24,11 +24,14 @@ from pytile import dtypes, ir, visit
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.lower import build, engine, wgmma
 from pytile.lower.context import Context
+from pytile.lower.copies import is_load_like
 from pytile.lower.divergence import Value, dependents, prerequisites
-from pytile.lower.pipeline import drained, stage_count, trailing_gemms, unawaited
+from pytile.lower.pipeline import drained, kept_in_flight, stage_count, trailing_gemms, unawaited
 from pytile.lower.producers import Producer, Stretch, at_trip, find_producers, over_trips, rings_for, stretches_of
 from pytile.lower.signals import make_signals
 from pytile.target import MAX_THREADS, WARP, WARPGROUP
+
+_GATHERS = "it is not a plain copy of a box"
 
 
 class Plan(NamedTuple):
@@ -64,7 +67,10 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
     for loop, path in loops.items():
         plan = _plan(loop, path, body, hidden, ctx)
         if isinstance(plan, str):
-            ctx.remark(loop.loc, f"the loop gets no producer warp: {plan}", True)
+            # A gather loses nothing by cp.async, as long as a product is in flight meanwhile.
+            work = [stmt for stmt in loop.body if not is_load_like(stmt)]
+            as_fast = plan.endswith(_GATHERS) and kept_in_flight(loop, work, visit.written(loop.body), ctx)
+            ctx.remark(loop.loc, f"the loop gets no producer warp: {plan}", not as_fast)
         else:
             tiles = [frozenset(p.load.store.buffer for p in stretch.producers) for stretch in plan.stretches]
             sharing.setdefault((plan.stages, *tiles), []).append(plan)
@@ -148,7 +154,7 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[Value], ctx: Conte
     regions, allowed = {}, {}
     for load, _ in producers.values():
         pair, tile = engine.regions_of(load.loop, ctx), load.store.buffer
-        verdict = engine.legal_layouts(*pair, ctx) if pair else "it is not a plain copy of a box"
+        verdict = engine.legal_layouts(*pair, ctx) if pair else _GATHERS
         if load.loop.tma is False or isinstance(verdict, str) or not pair:
             return f"TMA cannot load `{tile.name}`: {'the copy forbids it' if load.loop.tma is False else verdict}"
         if not (

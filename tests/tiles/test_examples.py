@@ -68,9 +68,15 @@ def test_one_element_beyond_its_bound_fails_a_workload(load, torch, wrong):
         compare(got, (want, 0.001))
 
 
-@pytest.mark.parametrize("name", [name for name in WORKLOADS if name != "convolution"])
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_a_workload_neither_falls_back_nor_spills_at_full_size(interpret, load, monkeypatch, name):
     monkeypatch.setenv("PYTILE_ARCH", "sm_90a")
     kernel = load(name)[name].compile(**WORKLOADS[name])
     assert not fallbacks(kernel)
     assert not any(used.spill_store_bytes or used.warnings for used in kernel.resources().values())
+
+
+def test_a_gather_with_no_stage_to_spare_is_a_fallback(interpret, load, monkeypatch):
+    monkeypatch.setenv("PYTILE_ARCH", "sm_90a")
+    kernel = load("convolution")["convolution"].compile(**WORKLOADS["convolution"], bm=256, threads=512)
+    assert any("no producer warp" in text for text in fallbacks(kernel))
