@@ -87,7 +87,12 @@ def _folding(loop: ir.Parallel, parts: list[_Part], ctx: Context) -> ir.Parallel
     if not found:
         return loop
     parts += found.values()
-    loop = replace(loop, body=body, folds=tuple((part.buffer, part.update.kind) for part in parts))
+    # The accesses that bound an extent would no longer show it from inside a stretch.
+    extents = [
+        ctx.facts.simplify(ir.index_op("min", extent, shape[var])) for var, extent in zip(loop.vars, loop.extents)
+    ]
+    folds = tuple((part.buffer, part.update.kind) for part in parts)
+    loop = replace(loop, extents=tuple(extents), body=body, folds=folds)
     for axis, var in enumerate(loop.vars):
         loop = in_stretches(loop, axis, ctx) if shape[var] > MAX_BOUND else loop
     return loop
@@ -102,8 +107,8 @@ def _obstacle(part: _Part, loop: ir.Parallel, ctx: Context) -> str | None:
     forms = [ctx.facts.linear(index) for index in indices if len(visit.variables(index) & {*part.kept}) == 1]
     if not all(any(step_along(form, var) for form in forms) for var in part.kept):
         return "an index is not a multiple of one variable of the loop"
-    if max(part.buffer.extents, default=0) > MAX_BOUND:
-        return "the extent of a variable in its index has no known bound"
+    if part.buffer.size > max(part.update.buffer.size, ctx.threads):
+        return "the variables in its index may run far past its end"
     return None
 
 

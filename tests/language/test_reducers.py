@@ -104,6 +104,24 @@ def test_short_loops_conditions_and_run_time_extents(backend):
     assert not any("atomics" in text for text in fallbacks(kernel))
 
 
+def test_rows_and_columns_that_are_both_counted_at_run_time(backend):
+    m, n = T.dynamic("m, n")
+
+    @T.prim_func
+    def main(x: T.Tensor((m, n), "int32"), y: T.Tensor((2, 8), "int32")):
+        with T.Kernel(1, threads=64):
+            rows, first = T.alloc_reducer(8, "int32"), T.alloc_reducer(8, "int32")
+            for i, j in T.Parallel(m, n):
+                rows[i] += x[i, j]
+                if j < 8:
+                    first[j] += x[i, j]
+            T.finalize_reducer(rows, y[0, :])
+            T.finalize_reducer(first, y[1, :])
+
+    x = ints(5, 300, dtype="int32")
+    assert np.array_equal(run(main, x, poison(2, 8, dtype="int32")), [np.pad(x.sum(1), (0, 3)), x.sum(0)[:8]])
+
+
 def test_a_reducer_that_each_trip_starts_and_reads(backend):
     @T.prim_func
     def main(x: T.Tensor((3, 50), "float32")):
