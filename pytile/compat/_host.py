@@ -30,6 +30,15 @@ def _target_text(target: Any) -> Any:
     return str(target) if isinstance(target, Target) else target
 
 
+def _with_barriers(options: dict[str, Any]) -> dict[str, Any]:
+    """A program that does without barriers counts on TileLang's choice of which thread touches what."""
+    configs = options.get("pass_configs")
+    if not isinstance(configs, Mapping):
+        return options
+    kept = {key: value for key, value in configs.items() if key != pytile.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC}
+    return {**options, "pass_configs": kept}
+
+
 def jit(*function: Any, target: object = None, **options: Any) -> Any:
     """Where the target is not supported, that is an error when the function is used, as it is in TileLang."""
     try:
@@ -37,7 +46,7 @@ def jit(*function: Any, target: object = None, **options: Any) -> Any:
     except pytile.CompileError as error:
         refused = _Refused(error.message)
         return refused if function else lambda _: refused
-    return pytile.jit(*function, target=_target_text(target), **options)
+    return pytile.jit(*function, target=_target_text(target), **_with_barriers(options))
 
 
 class _Refused:
@@ -51,7 +60,7 @@ class _Refused:
 
 
 def compile(func: Any = None, out_idx: Any = None, *, target: object = None, **options: Any) -> pytile.JITKernel:
-    return pytile.compile(func, out_idx, _target_text(target), **options)
+    return pytile.compile(func, out_idx, _target_text(target), **_with_barriers(options))
 
 
 def cdiv(a: Any, b: Any) -> Any:

@@ -13,6 +13,7 @@ from pytile.errors import CompileError
 from pytile.frontend.buffers import Element, View
 from pytile.frontend.builder import current
 from pytile.frontend.values import as_value, describe
+from pytile.language import _warps
 from pytile.language._extern import Pointer
 from pytile.target import WARP
 
@@ -25,9 +26,7 @@ __all__ = [
 
 
 def _thread() -> Any:
-    width, height, _ = current().on_device("a thread's index").threads
-    x, y, z = T.get_thread_bindings()
-    return (z * height + y) * width + x
+    return _warps._thread("a thread's index")[0]
 
 
 def get_lane_idx(warp_size: Any = None) -> Any:

@@ -29,7 +29,7 @@ _MAX_PENDING = 24  # beyond this, indices are forgotten, so that the walk stays 
 
 
 def insert_barriers(body: Body, ctx: Context) -> Body:
-    if not ctx.options.barriers or ctx.threads == 1:
+    if ctx.threads == 1:
         return body
     walker = _Walker(ctx, Hazards(body, ctx))
     return walker.block(body, {}, _Scope(Owner("thread", (ctx.thread,))))[0]

@@ -42,6 +42,9 @@ class Hazards:
         self.in_tiles = {
             var for s in visit.walk(s for s in stmts if isinstance(s, ir.BLOCK_WIDE)) for var in visit.defined(s)
         }
+        # A program that places its own barriers cannot know of the compiler's scratch, or of tiles that share bytes.
+        own = [] if ctx.options.barriers else visit.accesses(ctx.kernel.body)
+        self.by_hand = {access.buffer for access in own if access.buffer.in_memory}
         written = visit.written(body)
         self.changing = {a.buffer for a in visit.accesses(body) if ctx.may_change(a.buffer, written)}
         self.changing |= ctx.offsets.keys()
@@ -82,7 +85,7 @@ class Hazards:
             return False
         if earlier.buffer is not later.buffer:
             return share_bytes(earlier.buffer, later.buffer, self.ctx)
-        if earlier.commutes and earlier.commutes == later.commutes:
+        if earlier.buffer in self.by_hand or (earlier.commutes and earlier.commutes == later.commutes):
             return False
         if earlier.indices is None or later.indices is None:
             return True

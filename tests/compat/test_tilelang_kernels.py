@@ -176,3 +176,15 @@ def test_clamp_keeps_nan_and_a_type_may_stand_for_an_array(backend, tilelang, T)
 
     compiled = kernel.compile(x=T.Tensor[(3,), T.float16])
     np.testing.assert_array_equal(call(compiled, np.array([-5, np.nan, 1], "float16")), [-2, np.nan, 1])
+
+
+def test_the_automatic_barriers_stay(backend, tilelang, T):
+    @tilelang.jit(pass_configs={tilelang.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: True})
+    def kernel(x, y):
+        with T.Kernel(1):
+            tile = T.alloc_shared(512, x.dtype)
+            T.copy(x, tile)
+            T.copy(tile[::-1], y)
+
+    x = ints(512)
+    np.testing.assert_array_equal(call(kernel, x, poison(512)), x[::-1])

@@ -248,8 +248,8 @@ def run(name, **options):
     return kernel
 
 
-# The barrier of a pipelined loop is part of the pipeline, and stays when automatic barriers are off.
-@pytest.mark.parametrize("name", [name for name in CORRECT if name != "pipelined product"])
+# The barriers of a pipelined loop and of a reduction's scratch are the compiler's own, and stay.
+@pytest.mark.parametrize("name", [name for name in CORRECT if name not in ("pipelined product", "column maximum")])
 def test_switching_barriers_off_is_caught(name):
     with pytest.raises(pytile.KernelFault, match="data race") as caught:
         run(name, pass_configs=NO_BARRIERS)

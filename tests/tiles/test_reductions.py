@@ -101,3 +101,18 @@ def test_softmax_stays_in_registers_at_any_width(backend, rows, n, threads):
 def test_a_row_is_spread_over_few_lanes_where_there_are_rows_enough(rows, lanes):
     kernel = pytile.compile(workloads.softmax(1024, 256, rows, 128, "float32"), arch="sm_80")
     assert f"reduces over {lanes} lanes by shuffle, and over 1 warps" in remarks(kernel)
+
+
+def test_a_program_without_automatic_barriers_keeps_those_inside_a_reduction(backend):
+    @pytile.kernel(pass_configs={"tl.disable_thread_storage_sync": True})
+    def kernel(x):
+        y = T.empty((2,), x.dtype)
+        with T.Kernel(1, threads=128):
+            tile, sums = T.alloc_fragment(x.shape, x.dtype), T.alloc_fragment(2, x.dtype)
+            T.copy(x, tile)
+            T.reduce_sum(tile, sums)
+            T.copy(sums, y)
+        return y
+
+    x = ints(2, 512)
+    np.testing.assert_array_equal(kernel(x), x.sum(1))
