@@ -20,6 +20,7 @@ from pytile.jit import JITFunction, _call_key
 from pytile.pass_configs import switches
 from pytile.profiler import TensorSupplyType, _inputs
 from pytile.runtime import arrays, dynamo, environment
+from pytile.runtime.fastpath import MISS
 from pytile.tracebacks import entry_point
 
 Config = dict[str, Any]
@@ -37,6 +38,7 @@ class _Choice(NamedTuple):
     arguments: Config
     findings: Findings | None = None
     reads: Dependencies = Dependencies(())
+    is_fixed: bool = False  # its kernel has no T.dynamic size, and so refuses any call that needs another choice
 
 
 class TunedFunction:
@@ -58,6 +60,11 @@ class TunedFunction:
             raise self._refuse(f"do_not_specialize names `{min(unknown)}`, which is not a parameter")
         self._choices: dict[Hashable, _Choice] = {}
         self._shown = function
+        self._defaults = {
+            p.name: p.default for p in self._front.signature.parameters.values() if p.default is not p.empty
+        }
+        # For a call like the last: its number of arguments, a function that serves it or gives MISS, and the rest.
+        self._last: tuple[int, Callable[..., Any], tuple[Any, ...]] = -1, function._shortcut, ()
         self._backend = environment.gpu_probe()[0]
         functools.update_wrapper(self, function._function, updated=())
 
@@ -75,10 +82,17 @@ class TunedFunction:
     @dynamo.opaque
     @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        count, shortcut, rest = self._last
+        if len(args) == count and not kwargs and (result := shortcut(*args, *rest)) is not MISS:
+            return result
         if self._front.is_factory:
             return self.compile(*args, **kwargs)
         choice = self._choose(args, kwargs, is_call=True)
-        return choice.function(*args, **kwargs, **choice.arguments)
+        result = choice.function(*args, **kwargs, **choice.arguments)
+        if choice.is_fixed and not kwargs:
+            others = {**self._defaults, **choice.arguments}
+            self._last = len(args), choice.function._shortcut, tuple([others[n] for n in self._names[len(args) :]])
+        return result
 
     @entry_point
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
@@ -110,8 +124,7 @@ class TunedFunction:
             given = signature.bind_partial(*args, **{k: v for k, v in kwargs.items() if k not in sizes}).arguments
         except TypeError as error:
             raise ArgumentError(f"{name}: {error}") from None
-        defaults = {p.name: p.default for p in signature.parameters.values() if p.default is not p.empty}
-        arguments = {**defaults, **given, **sizes}
+        arguments = {**self._defaults, **given, **sizes}
         configs = self._configs_for(args, kwargs, arguments)
         tunable = {key for config in configs for key in config}
         if tunable & given.keys():
@@ -140,7 +153,8 @@ class TunedFunction:
             compile(findings.best)
         function = functions(findings.best)
         assert function._latest
-        return _Choice(function, _arguments(configs[findings.best]), findings, function._latest.reads)
+        reads, is_fixed = function._latest.reads, not function._latest.kernel._program.sizes
+        return _Choice(function, _arguments(configs[findings.best]), findings, reads, is_fixed)
 
     def _configs_for(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], arguments: Mapping[str, Any]

@@ -84,6 +84,28 @@ def test_the_fastest_wins_and_slow_ones_get_few_runs(timed_gpu):
     assert not timed_gpu.memory
 
 
+@pytest.mark.parametrize("n", [None, T.dynamic("n")], ids=["fixed", "dynamic"])
+def test_repeated_calls_keep_to_the_choice_for_their_shape(timed_gpu, torch, monkeypatch, n):
+    @pytile.kernel
+    def fill(y, value=1, threads=8):
+        y: T.Tensor((y.shape[0] if n is None else n,), "float32")
+        with T.Kernel(1, threads=threads):
+            T.fill(y, value * FACTOR)
+
+    timed_gpu.pretend_torch_has_cuda(torch)
+    tuned, tensors = tune(fill), {size: torch.zeros(size, device="cuda:0") for size in (32, 64)}
+    for size, value, factor in [(32, (), 2), (64, (), 2), (32, (), 2), (32, (3,), 2), (32, (3,), 5), (32, (), 5)]:
+        timed_gpu.cost = lambda launch: 1 + abs(launch.block[0] - size)
+        monkeypatch.setitem(globals(), "FACTOR", factor)
+        for _ in range(3):
+            tuned(tensors[size].zero_(), *value)
+            assert timed_gpu.launches[-1].block[0] == size
+            assert set(tensors[size].tolist()) == {factor * (*value, 1)[0]}
+    if n is None:
+        monkeypatch.delattr(tuned.__class__, "_choose")
+        tuned(tensors[32])
+
+
 def test_a_close_race_is_run_again_in_turns(timed_gpu):
     """The first configuration meets a cool GPU."""
     timed_gpu.cost = lambda launch: {32: 101, 64: 100, 96: 300}[launch.block[0]] + 3 * (len(timed_gpu.launches) > 8)
