@@ -18,7 +18,7 @@ from pytile.frontend.builder import Builder, building
 from pytile.frontend.parameters import AnyTensor, Parameters, Pointer, TensorSpec, TensorType, WrongGuess
 from pytile.frontend.rewrite import rewritten
 from pytile.frontend.source import Surroundings, capture, closure_of, nested_code, statements
-from pytile.frontend.values import describe
+from pytile.frontend.values import Value, describe
 
 Returns = Literal["none", "one", "tuple", "list"]
 
@@ -108,7 +108,7 @@ class KernelFunction:
 
     def trace(self, arguments: Mapping[str, object], sizes: Mapping[str, int] = MappingProxyType({})) -> Traced:
         """The program for these arguments, of which each array is a `TensorSpec`, and these T.const sizes."""
-        consts = {name: int(size) for name, size in sizes.items()}
+        consts: dict[str, Any] = {name: size if isinstance(size, Value) else int(size) for name, size in sizes.items()}
         while True:  # each wrong guess settles one more size
             parameters = Parameters(list(self.signature.parameters), arguments, consts, self._hints(arguments))
             try:

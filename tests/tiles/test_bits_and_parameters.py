@@ -89,3 +89,17 @@ def test_an_atomic_or(backend):
     assert call(kernel, np.ones(1, "int64")).item() == (2**20 - 1) * (2**30 + 1)
     with pytest.raises(pytile.CompileError, match="T.atomic_or needs integers"):
         kernel(poison(1))
+
+
+def test_compile_makes_a_const_size_dynamic(backend):
+    @pytile.kernel
+    def kernel(x):
+        n = T.const("n")
+        x: T.Tensor(n, "float32")
+        with T.Kernel(T.ceildiv(n, 8), threads=8) as block:
+            x[block * 8 + T.get_thread_binding()] += 1
+
+    compiled = kernel.compile(n=T.dynamic("m"))
+    assert compiled is kernel.compile(n=T.dynamic("m")) and compiled is not kernel.compile(n=3)
+    for x in (ints(3), ints(19)):
+        np.testing.assert_array_equal(call(compiled, x), x + 1)
