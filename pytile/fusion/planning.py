@@ -32,6 +32,7 @@ POINTWISE_CHUNKS = 1
 
 _MIN_TILE = 1024  # elements; a smaller transpose stays within L1 anyway
 _MAX_WHOLE_AXIS = 256  # an unaligned axis up to this long lies whole in each tile
+_MIN_SKEWED_ROW = 48  # of the inputs; shorter ones do better as runs
 _MAX_STAGED = 32  # tiles; each has its own copy in the code
 _TMA_MAX_RANK, _TMA_MAX_BOX = 5, 256
 _TILE_ALIGNMENT = 1024  # the most that the compiler may put between two tiles
@@ -133,7 +134,9 @@ def _without_tma(domain: Domain, turn: _Turn, target: Target) -> Plan:
     source, destination = (domain.extents[axis] for axis in turn)
     if source * destination < _MIN_TILE:
         return _pointwise(domain)
-    if min(source, destination) <= _MAX_WHOLE_AXIS and len(before + after) <= _MAX_STAGED:
+    wants_skew = _MIN_SKEWED_ROW <= source < destination and not all(operand.has_aligned_rows for operand in after)
+    wants_skew &= destination > _MAX_WHOLE_AXIS
+    if min(source, destination) <= _MAX_WHOLE_AXIS and len(before + after) <= _MAX_STAGED and not wants_skew:
         # The shorter axis becomes axis 2, unless the other is short too and needs to be whole to be aligned.
         short, long = sorted(turn, key=lambda axis: domain.extents[axis])
         needs_whole = _lies_whole(domain, long, short) and not _lies_whole(domain, short, long)
@@ -142,6 +145,7 @@ def _without_tma(domain: Domain, turn: _Turn, target: Target) -> Plan:
     if not all(operand.has_aligned_rows for operand in before + after):
         width, length = min(each.vector for each in after), max(each.dtype.bytes for each in before + after)
         size1, size2 = (max(size // length, WARP) for size in SKEWED_TILE_BYTES)
+        size2 = -(-source // (-(-source // size2) * VECTOR_BYTES)) * VECTOR_BYTES  # the same tiles, less padding
         chunks = max(size1 * size2 // width // THREADS, 1)
         chosen = _realised(domain, turn, TransposeParams(False, False, False, size1, size2, chunks, width), target)
         if chosen.schedule == "skewed" and _shared_bytes(chosen) <= 2 * BLOCK_BYTES:

@@ -18,6 +18,7 @@ from pytile.fusion.tensors import Point, ShiftedTile, Tensors, Tile, moved, offs
 from pytile.target import BANK_ROW_BYTES, WARP
 
 _MAX_UNROLLED_STEPS = 256  # a thread's chunks times the fusion's steps
+_FEW_TILES = 16
 
 
 def _digits(number: Any, radices: Sequence[int]) -> list[Any]:
@@ -42,7 +43,10 @@ class _Grid:
         counts = [T.ceildiv(extent, self.sizes.get(axis, 1)) for axis, extent in enumerate(extents)]
         self.blocks = math.prod(counts)
         source, destination = plan.axes if plan.params.is_output_smem_transpose else plan.axes[::-1]
-        self.order = [destination, source, *(a for a in reversed(range(len(counts))) if a not in plan.axes)]
+        # Short unaligned rows share sectors between their tiles, which must then meet in L2.
+        is_short = plan.schedule == "skewed" and counts[source] <= _FEW_TILES
+        tiled = [source, destination] if is_short else [destination, source]
+        self.order = tiled + [axis for axis in reversed(range(len(counts))) if axis not in plan.axes]
         self.radices = [counts[axis] for axis in self.order]
 
     def origin(self, block: Any) -> Point:

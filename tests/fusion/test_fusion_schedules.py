@@ -225,3 +225,9 @@ def test_many_inputs_on_both_sides_and_many_outputs(backend, monkeypatch, count,
         return [total + n for n in range(count // 4)]
 
     assert_array_equal(pytile.fuse(function, tma=True)(*arrays), function(*arrays))
+
+
+def test_short_unaligned_rows_are_skewed_in_one_tile(backend):
+    x, fused = np.arange(301 * 97, dtype=np.int16).reshape(301, 97), pytile.fuse(turn)
+    assert fused.plan(x).tile_size2 == 112
+    np.testing.assert_array_equal(fused(x), x.T)
