@@ -192,11 +192,12 @@ def coalesced(
     replicate: bool = True,
     fold: int | None = None,
     across: bool = False,
+    run: int = 8,
 ) -> Layout:
     """A layout for any tile: vectors of `width` along `order[0]`, and lanes along the same axis first.
 
     Of all splits of the lanes and the warps over the axes it takes the one with the fewest slots,
-    counting a warp that strays over many short runs as somewhat more. `replicate` lets threads
+    counting a warp that strays over runs of fewer than `run` lanes as somewhat more. `replicate` lets threads
     that would hold only padding hold copies instead. If the tile is reduced along axis `fold`, the
     split with the fewest exchanges between threads wins a tie. With `across`, a warp whose lanes each
     take a row of their own is as good as one along a row.
@@ -208,7 +209,7 @@ def coalesced(
     def cost(choice: tuple[tuple[int, ...], tuple[int, ...]]) -> tuple[float, ...]:
         lanes, warps = choice
         slots = math.prod(-(-count // (a * b)) for count, a, b in zip(counts, lanes, warps, strict=True))
-        scattered = 1 if across and lanes[0] == 1 else min(8, counts[0]) / min(8, counts[0], lanes[0])
+        scattered = 1 if across and lanes[0] == 1 else min(run, counts[0]) / min(run, counts[0], lanes[0])
         runs = (-min(a, 2 * c - 1) for a, c in zip(lanes, counts, strict=True))
         # Further ties go to long runs of lanes, then to whole rows per warp.
         return (slots * scattered**0.5, *exchanges(lanes, warps), *runs, *warps)

@@ -59,6 +59,14 @@ def hoist_loads(body: Body) -> Body:
             return (stmt,)
         lets: list[Stmt] = []
 
+        def named(name: str, value: Expr) -> Var:
+            lets.append(let := ir.Let(Var(name, value.dtype), value, loc=stmt.loc))
+            return let.var
+
+        def bound(load: Expr, guards: tuple[Expr, ...], default: Expr) -> Var:
+            needed = ir.all_of(*(part for guard in guards for part in conjuncts(guard)))
+            return named("loaded", ir.op("select", needed, load, default))
+
         def free(expr: Expr, guards: tuple[Expr, ...]) -> Expr:
             below = visit.children(expr)
             if isinstance(expr, ir.Op) and expr.name in ("and", "or"):
@@ -68,18 +76,38 @@ def hoist_loads(body: Body) -> Body:
                 is_bare = type(then) is ir.Load and otherwise == ir.const(0, expr.dtype)
                 if not visit.is_pure(test) or (is_bare and not guards):
                     return expr
+                if filled := _filled_load(then, otherwise):
+                    inner, load, fill = filled
+                    if inner != ir.TRUE:
+                        fill = named("fill", ir.op("select", test, ir.const(0, fill.dtype), fill))
+                    return ir.cast(bound(load, (*guards, test, inner), fill), expr.dtype)
                 if is_bare and (loaded := free(then, (*guards, test))) is not then:
                     return loaded if isinstance(loaded, Var) else ir.op("select", test, loaded, otherwise)
                 return ir.op("select", test, free(then, (*guards, test)), free(otherwise, (*guards, negate(test))))
             expr = visit.with_children(expr, [free(child, guards) for child in below])
             if guards and isinstance(expr, ir.Load) and expr.buffer.scope == "global":
-                needed = ir.all_of(*(part for guard in guards for part in conjuncts(guard)))
-                value = ir.op("select", needed, expr, ir.const(0, expr.dtype))
-                lets.append(let := ir.Let(Var("loaded", expr.dtype), value, loc=stmt.loc))
-                return let.var
+                return bound(expr, guards, ir.const(0, expr.dtype))
             return expr
 
         freed = visit.map_operands(stmt, lambda expr: free(expr, ()))
         return (*lets, freed)
 
     return visit.rewrite(body, statement)
+
+
+def _filled_load(then: Expr, otherwise: Expr) -> tuple[Expr, ir.Load, Expr] | None:
+    """(its own guard, the load, the constant in its dtype), for a choice between a load and a constant other than 0.
+
+    The constant can then wait in the load's register. A choice made afterwards keeps a predicate for
+    each load in flight, and a thread has only seven.
+    """
+    value = then.args[0] if isinstance(then, ir.Op) and then.name == "cast" else then
+    guard: Expr = ir.TRUE
+    if isinstance(value, ir.Op) and value.name == "select" and value.args[2] == ir.const(0, value.dtype):
+        guard, value = value.args[:2]
+    if not (isinstance(value, ir.Load) and value.buffer.scope == "global" and visit.is_pure(guard, *value.indices)):
+        return None
+    if not isinstance(otherwise, ir.Const) or not otherwise.value:
+        return None
+    fill = ir.cast(otherwise, value.dtype)
+    return (guard, value, fill) if ir.cast(fill, otherwise.dtype) == otherwise else None

@@ -21,6 +21,7 @@ from pytile.lower.check import certain_accesses
 from pytile.lower.coalesce import Preference, prefer
 from pytile.lower.context import Context
 from pytile.lower.divergence import is_personal
+from pytile.target import WARP
 
 _MAX_POINTS = 1 << 22  # larger loops are swept, and reach their fragments through shared memory
 _MAX_REPLICATED = 32
@@ -167,7 +168,8 @@ class _Solver:
         fold = self.fold(site)
         # In shared memory, rows that are no whole number of vectors begin in different banks.
         across = fold == wish.axis and wish.urgency == 1 and site.shape[wish.axis] % 4 != 0
-        return layout.coalesced(site.shape, self.ctx.threads, order, wish.width, site.may_replicate, fold, across)
+        run = WARP if wish.urgency == 2 and wish.width == 1 else 8  # lanes that fill some sectors of global memory
+        return layout.coalesced(site.shape, self.ctx.threads, order, wish.width, site.may_replicate, fold, across, run)
 
     def fold(self, site: Site) -> int | None:
         """The axis along which a tile of a loop's shape is reduced, if any is."""

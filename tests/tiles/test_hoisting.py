@@ -36,3 +36,16 @@ def test_loads_under_nested_guards_keep_their_values(backend):
     want = [2 * padded[offsets[i] + 3 * i] if i < 20 else 9 if i % 2 else padded[127 - i] for i in range(128)]
     assert_array_equal(call(kernel, x.astype("float16"), at, 20, poison(128)), want)
     assert "loaded" in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("fill", [-np.inf, 0.1])  # float16 holds only the first
+def test_a_constant_for_a_failed_guard_differs_from_the_zero_past_the_edge(backend, fill):
+    @T.prim_func
+    def main(x: T.Tensor((2, 45), "float16"), n: T.int32, y: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(64, coalesced_width=1):
+                y[i] = x[1, i] if i < n else fill
+
+    x = ints(2, 45)
+    want = np.float32([*x[1], *[0] * 5, *[fill] * 14])
+    assert_array_equal(call(pytile.compile(main), x.astype("float16"), 50, poison(64)), want)
