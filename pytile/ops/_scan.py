@@ -3,8 +3,7 @@
 A block scans a tile in shared memory. Where lines are longer than a tile, the tiles along them
 form a chain (decoupled look-back, after Merrill and Garland): a block publishes its tile's own
 totals, folds those of the tiles before it back to the nearest one that knows its whole prefix, and
-publishes its own prefix in turn. Blocks draw their tiles from a counter, so none waits for a block
-that has not started.
+publishes its own prefix in turn.
 """
 
 from __future__ import annotations
@@ -20,17 +19,17 @@ from pytile.errors import ArgumentError
 from pytile.jit import compile
 from pytile.ops import _torch
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_flag, rounded_up
+from pytile.ops._links import draw_ticket, empty_links, publish, receive
 from pytile.target import BANK_ROW_BYTES, VECTOR_BYTES
 
-# A link of a chain is 64-bit words, each holding a state above 32 bits of the value, so it needs no fence.
-_EMPTY, _TOTAL, _PREFIX = 0, 1, 2
+_TOTAL, _PREFIX = 1, 2  # the states of a link
 
 _NARROW = 32  # arrays with up to this many columns are compiled for their exact width
 _TILE_BYTES = 16 * 1024  # what short lines are gathered to
 _WHOLE_LINE_BYTES = 48 * 1024  # the longest lines that take one tile
 _SHORT = 64  # the longest unaligned rows that a thread takes alone
 _THREADS = 256
-_ROW_VECTORS = 11  # for each thread, in a chain along a row: the best on an H100
+_ROW_VECTORS = 13  # for each thread, in a chain along a row: the best on an H100
 _WIDE = 1024  # columns, from which a strip of 64 wastes little at the edge
 
 
@@ -153,21 +152,11 @@ def scan_kernel(name: str, dtype: DType, kind: Lines, plan: Plan, reverse: bool,
             T.copy(tile, y[origin])
 
     def scan_chained(x: tensor, y: tensor) -> None:
-        chains, words = outer * strips, columns * max(1, held.bytes // 4)
-        links, counter = T.alloc_global((tiles, chains, words), T.uint64), T.alloc_global((1,), T.int32)
-        per_block = T.ceildiv(1024, words)
-        with T.Kernel(T.ceildiv(tiles * chains, per_block), threads=256) as block:
-            for n, c in T.Parallel(per_block, words):
-                number = block * per_block + n
-                links[number // chains, number % chains, c] = _EMPTY
-            if block == 0:
-                counter[0] = 0
-
+        chains = outer * strips
+        links, counter = empty_links((tiles, chains, columns), held)
         with T.Kernel(tiles * chains, threads=plan.threads):
-            op, ticket, carries = _Operator(name, held), T.alloc_shared(1, T.int32), T.alloc_shared(columns, held)
-            if T.get_thread_binding() == 0:
-                ticket[0] = T.atomic_add(counter[0], 1, return_prev=True)
-            drawn = T.clamp(ticket[0], 0, tiles * chains)  # which gives it the range and the width of an index
+            op, carries = _Operator(name, held), T.alloc_shared(columns, held)
+            drawn = draw_ticket(counter, tiles * chains)
             position, chain = drawn // chains, drawn % chains
             start = (tiles - 1 - position if reverse else position) * steps
             origin = chain // strips, start, chain % strips * columns
@@ -197,7 +186,7 @@ def _look_back(links: Any, position: Any, totals: Any, carries: Any, op: _Operat
     if thread < T.ceildiv(columns * window, 32) * 32:
         total = totals[column]
         if leads and position > 0:
-            _publish(links, position, column, _TOTAL, total)
+            publish(links, position, column, total, _TOTAL)
         carry = T.alloc_var(op.dtype, init=op.identity)
         start = T.alloc_var(position.dtype, init=position)
         searching = T.alloc_var(T.bool, init=position > 0)
@@ -222,32 +211,12 @@ def _look_back(links: Any, position: Any, totals: Any, carries: Any, op: _Operat
                     carry = T.if_then_else(prefixes >> other & 1 == 1, next_value, op(carry, next_value))
             start += window
         if leads:
-            _publish(links, position, column, _PREFIX, op(carry, total))
+            publish(links, position, column, op(carry, total), _PREFIX)
             carries[column] = carry
-
-
-def _unsigned(dtype: DType) -> DType:
-    return T.dtype(f"uint{dtype.bits}")
-
-
-@T.macro
-def _publish(links: Any, position: Any, column: Any, state: int, value: Any) -> None:
-    bits = T.uint64(T.reinterpret(value, _unsigned(value.dtype)) if value.dtype.is_float else value)
-    words = max(1, value.dtype.bytes // 4)
-    for word in list(range(words)):
-        T.atomic_store(links[position, column * words + word], bits >> 32 * word & 0xFFFFFFFF | state << 32, "relaxed")
 
 
 @T.macro
 def _read(links: Any, position: Any, column: Any, op: _Operator) -> tuple[Any, Any]:
-    """Wait for a link, and give whether it is a prefix, and its value. Before the chain lies the empty prefix."""
-    is_prefix, value = T.alloc_var(T.bool, init=True), T.alloc_var(op.dtype, init=op.identity)
-    count = max(1, op.dtype.bytes // 4)
-    while position >= 0:
-        words = [T.atomic_load(links[position, column * count + word], "relaxed") for word in range(count)]
-        if words[0] >> 32 != _EMPTY and words[0] >> 32 == words[-1] >> 32:
-            bits = words[0] & 0xFFFFFFFF | words[-1] << 32 if count > 1 else words[0] & 0xFFFFFFFF
-            is_prefix = words[0] >> 32 == _PREFIX
-            value = T.reinterpret(_unsigned(op.dtype)(bits), op.dtype) if op.dtype.is_float else op.dtype(bits)
-            break
-    return is_prefix, value
+    """Whether a link is a prefix, and its value. Before the chain lies the empty prefix."""
+    state, value = receive(links, position, column, op.identity)
+    return state != _TOTAL, value

@@ -1,13 +1,13 @@
 """How blocks meet the lines of an array, for operations that summarise each line and then transform it.
 
 A line that fits in registers is read once. A longer one is cut into chunks, and each chunk is read by
-two blocks. The first summarises it, and the last of a line's to finish merges the summaries. The second
-starts a little later, while the chunk is still in L2, and transforms it. Blocks draw their work from a
-counter, so none waits for a block that has not started.
+two blocks. The first summarises it, and that of a line's last chunk also merges the summaries. The second
+starts a little later, while the chunk is still in L2, and transforms it.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -16,13 +16,14 @@ import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, rounded_up
+from pytile.ops._links import draw_ticket, empty_links, publish, receive
 from pytile.target import WARP
 
 _STRIP = 32  # columns of a tile, when the axis is not the last
 _PER_THREAD = 32  # elements
 _GATHERED, _MOST_HELD, _CHUNK = 4096, 32768, 8192  # float32 elements of a tile
 _SHORT = 64  # the longest unaligned rows that a thread takes alone
-_LAG = 256  # chunks between the two reads, beyond a line's own: enough that the second seldom waits
+_LAG_BYTES = 12 << 20  # between the two reads, beyond a line's own: enough that the second seldom waits
 
 Element = Callable[[Any, Any, Any], Any]  # a value for each point of a tile
 
@@ -45,7 +46,7 @@ def _plan(lines: Lines, dtype: DType, tiles: int) -> Plan:
     inner, length = min(lines.inner, _STRIP), rounded_up(lines.length)
     words = dtypes.accumulator(dtype).bytes // 4 * tiles
     if length * inner * words > _MOST_HELD:
-        return Plan(Lines(1, _CHUNK // (inner * words) // 16 * 16, inner), 256, whole=False)
+        return Plan(Lines(1, _CHUNK // (inner * words // tiles) // 16 * 16, inner), _CHUNK // _PER_THREAD, whole=False)
     if lines.has_short_odd_rows(dtype, _SHORT // words):
         rows = 128 * max(1, _PER_THREAD // (lines.length * words))
         return Plan(Lines(rows, lines.length, 1), 128, staged=True)
@@ -119,7 +120,7 @@ class Operation(NamedTuple):
     """`summarise(walk, *tiles)` gives `summaries` fragments; `transform(walk, *tiles, *those)` gives an `Element`.
 
     `merge(parts, merged)` folds the summaries of a line's chunks, which lie along axis 1 of each of `parts`.
-    `padding` stands for the elements past a line's end.
+    `padding` stands for the elements past a line's end, and is the first summary of none; the others are 0.
     """
 
     summarise: Callable[..., Sequence[Any]]
@@ -141,41 +142,61 @@ def over_lines(kind: Lines, plan: Plan, operation: Operation, inputs: Sequence[A
         return
 
     chunks, wide = T.ceildiv(length, plan.tile.length), dtypes.accumulator(result.dtype)
-    # After the chunks' own summaries comes the merged one.
-    parts = [T.alloc_global((groups, chunks + 1, plan.tile.inner), wide) for _ in range(operation.summaries)]
-    counts = T.alloc_global((groups + 1,), T.int32)  # of each group's summaries that are written; then of tickets
-    with T.Kernel(T.ceildiv(groups + 1, 1024), threads=256) as block:
-        T.clear(counts[block * 1024 : (block + 1) * 1024])
-
+    # A group has a row of links for each chunk's summaries, and then one for the merged ones.
+    links, counter = empty_links((groups, chunks + 1, operation.summaries * plan.tile.inner), wide)
     tasks = groups * chunks
-    lag = T.min(chunks + _LAG, tasks)
+    lag = T.min(chunks + _LAG_BYTES // (math.prod(plan.tile) * result.dtype.bytes * len(inputs)), tasks)
     with T.Kernel(2 * (tasks + lag), threads=plan.threads):
-        leads, drawn = T.get_thread_binding() == 0, T.alloc_shared(2, T.int32)
-        if leads:
-            drawn[0] = T.atomic_add(counts[groups], 1, return_prev=True)
-        is_second = drawn[0] % 2 == 1
-        task = drawn[0] // 2 - (lag if is_second else 0)
+        ticket = draw_ticket(counter, 2 * (tasks + lag))
+        is_second = ticket % 2 == 1
+        task = ticket // 2 - (lag if is_second else 0)
         if 0 <= task < tasks:
-            group, chunk = divmod(T.clamp(task, 0, tasks), chunks)  # which gives it the range and width of an index
-            walk = Walk(kind, plan, result.dtype, group, chunk)
+            group, chunk = divmod(task, chunks)
+            walk, own = Walk(kind, plan, result.dtype, group, chunk), links[group, :, :]
             tiles = [walk.load(tensor, operation.padding) for tensor in inputs]
             if is_second:
-                if leads:
-                    while T.atomic_load(counts[group], "acquire") <= chunks:
-                        pass
-                merged = [walk.fragment() for _ in parts]
-                for part, summary in zip(parts, merged):
-                    T.copy(part[group, chunks, 0], summary)
-                _store(walk, result, operation.transform(walk, *tiles, *merged))
+                merged = _receive(walk, operation, own, 1, lambda i: chunks)
+                summaries = [walk.fragment() for _ in merged]
+                for part, summary in zip(merged, summaries):
+                    T.copy(part[0, :, :], summary)
+                _store(walk, result, operation.transform(walk, *tiles, *summaries))
             else:
-                for part, summary in zip(parts, operation.summarise(walk, *tiles)):
-                    T.copy(summary, part[group, chunk, 0])
-                if leads:
-                    drawn[1] = T.atomic_add(counts[group], 1, "acq_rel", return_prev=True)
-                if drawn[1] == chunks - 1:
-                    merged = [walk.fragment() for _ in parts]
-                    operation.merge([part[group : group + 1, :chunks, :] for part in parts], merged)
-                    for part, summary in zip(parts, merged):
-                        T.copy(summary, part[group, chunks, 0])
-                    if leads:
-                        T.atomic_add(counts[group], 1, "release")
+                _publish(walk, own, chunk, operation.summarise(walk, *tiles))
+                if chunk == chunks - 1:
+                    _merge(walk, operation, own, chunks)
+
+
+@T.macro
+def _publish(walk: Walk, links: Any, row: Any, summaries: Sequence[Any]) -> None:
+    for number, summary in enumerate(summaries):
+        for o, c in T.Parallel(*walk.kept):
+            publish(links, row, number * walk.tile.inner + c, summary[o, c])
+
+
+@T.macro
+def _receive(walk: Walk, operation: Operation, links: Any, rows: int, row_of: Callable[[Any], Any]) -> list[Any]:
+    """The summaries in some rows of links, along axis 1 of shared tiles. A negative row gives those of no elements."""
+    columns = walk.tile.inner
+    parts = [T.alloc_shared((1, rows, columns), walk.wide) for _ in range(operation.summaries)]
+    for i, c in T.Parallel(rows, columns, coalesced_width=1):
+        for number, part in enumerate(parts):
+            nothing = walk.wide(0 if number else operation.padding)
+            part[0, i, c] = receive(links, row_of(i), number * columns + c, nothing)[1]
+    return parts
+
+
+@T.macro
+def _merge(walk: Walk, operation: Operation, links: Any, chunks: Any) -> None:
+    """Fold the chunks' summaries a stretch at a time, each with the result so far in a last row of its own."""
+    rows, merged = walk.plan.threads // walk.tile.inner, [walk.fragment() for _ in range(operation.summaries)]
+    for first in T.serial(0, chunks, rows):
+
+        def row_of(i: Any) -> Any:
+            return first + i if i < rows and first + i < chunks else -1
+
+        parts = _receive(walk, operation, links, rows + 1, row_of)
+        if first > 0:
+            for part, summary in zip(parts, merged):
+                T.copy(summary, part[:, rows, :])
+        operation.merge(parts, merged)
+    _publish(walk, links, chunks, merged)
