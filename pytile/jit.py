@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import builtins
 import dataclasses
 import functools
 import inspect
 import numbers
-import operator
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -104,7 +102,7 @@ class _Match(NamedTuple):
 
     kernel: JITKernel
     positions: tuple[int, ...]
-    shortcut: Callable[..., Any]
+    dispatch: Callable[..., Any]
     reads: dependencies.Dependencies
 
 
@@ -112,7 +110,8 @@ class JITFunction:
     """A decorated function, with the kernels that it has been compiled to."""
 
     # Calls go straight to a generated function that has the decorated one's signature.
-    __call__: Callable[..., Any] = property(operator.attrgetter("_dispatch"))  # type: ignore[assignment]
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Callable[..., Any]
 
     def __init__(self, front: KernelFunction, out_idx: OutIdx, target: Target | None, options: Options) -> None:
         self._front, self._function = front, front.function
@@ -129,8 +128,7 @@ class JITFunction:
         self._by_call: dict[Hashable, _Match] = {}
         self._compilations = 0
         self._latest: _Match | None = None
-        self._shortcut: Callable[..., Any] = lambda *values: MISS
-        self._dispatch = self._dispatcher()
+        self.__call__ = self._dispatcher()
         functools.update_wrapper(self, self._function, updated=())
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -150,7 +148,7 @@ class JITFunction:
         Annotated tensors and run-time scalars may be left out. Keywords that name no parameter give `T.const` sizes.
         """
         if self._front.is_factory:
-            return self._dispatch(*args, **kwargs)
+            return self(*args, **kwargs)
         sizes: dict[str, Any] = {name: kwargs.pop(name) for name in list(kwargs) if name not in self._names}
         try:
             bound = self._front.signature.bind_partial(*args, **kwargs)
@@ -163,24 +161,18 @@ class JITFunction:
         key = tuple(_call_key(bound.arguments.get(name, _ARRAY), name) for _, name in self._keyed)
         return self._match((key, statics.freeze(sizes, "a size")), dict(bound.arguments), sizes).kernel
 
-    def _dispatcher(self) -> Callable[..., Any]:
-        """A function that leaves the binding of arguments to Python, and tries the last kernel first."""
+    def _dispatcher(self, shortcut: Callable[[PySource], None] = lambda source: None) -> Callable[..., Any]:
+        """A function that leaves the binding of arguments to Python, and first tries what `shortcut` prints."""
         parameters = self._front.signature.parameters.values()
         bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters])
-        values = ", ".join(self._names)
-        namespace: dict[str, Any] = {"_pytile_self": self, "_pytile_miss": MISS}
-        namespace.update(_pytile_error=Error, _pytile_trim=tracebacks.trim)
-        text = (
-            f"def dispatch{bare}:\n"
-            "    try:\n"
-            f"        _pytile_result = _pytile_self._shortcut({values})\n"
-            f"        return _pytile_self._resolve({values}) if _pytile_result is _pytile_miss else _pytile_result\n"
-            "    except _pytile_error as _pytile_caught:\n"
-            "        _pytile_trim(_pytile_caught)\n"
-            "        raise"
-        )
-        exec(builtins.compile(text, "<pytile dispatch>", "exec"), namespace)
-        dispatch = namespace["dispatch"]
+        source = PySource("_pytile_")
+        with source.block("try"):
+            shortcut(source)
+            source.line(f"return {source.constant(self._resolve)}({', '.join(self._names)})")
+        with source.block(f"except {source.constant(Error)} as {(caught := source.fresh())}"):
+            source.line(f"{source.constant(tracebacks.trim)}({caught})")
+            source.line("raise")
+        dispatch = source.define("dispatch", str(bare)[1:-1])
         optional = [p for p in parameters if p.default is not p.empty]
         dispatch.__defaults__ = tuple(p.default for p in optional if p.kind is not p.KEYWORD_ONLY)
         dispatch.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is p.KEYWORD_ONLY}
@@ -193,7 +185,7 @@ class JITFunction:
         match = self._by_call.get(key)
         if match is None or not match.reads.untouched():
             match = self._match(key, dict(zip(self._names, values)), {})
-        self._shortcut = match.shortcut
+        self.__call__ = match.dispatch
         return match.kernel if self._front.is_factory else match.kernel(*[values[at] for at in match.positions])
 
     def _match(self, key: Hashable, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
@@ -227,7 +219,8 @@ class JITFunction:
             )
 
         (kernel, positions), reads = dependencies.record(trace, self._function, key)
-        match = _Match(kernel, positions, self._make_shortcut(kernel, positions, arguments, static, reads), reads)
+        shortcut = functools.partial(self._print_shortcut, kernel, positions, arguments, static, reads)
+        match = _Match(kernel, positions, self._dispatcher(shortcut), reads)
         self._by_statics[key] = [*known, match]
         self._latest = match
         self._compilations += 1
@@ -260,39 +253,35 @@ class JITFunction:
         positions = tuple(self._names.index(param.name) for param in program.params)
         return JITKernel(program, returns, self._target, self._options), positions
 
-    def _make_shortcut(
+    def _print_shortcut(
         self,
         kernel: JITKernel,
         positions: tuple[int, ...],
         arguments: dict[str, object],
         static: dict[str, Any],
         reads: dependencies.Dependencies,
-    ) -> Callable[..., Any]:
-        """A function of all the arguments that serves a call with this kernel if it can, and else returns MISS."""
-        source = PySource()
-        constant, values = source.constant, [source.fresh("a") for _ in self._names]
-        miss = f"return {constant(MISS)}"
-        for name, value in zip(self._names, values):
-            if name not in static:
-                continue
-            example, key = arguments.get(name), static[name]
+        source: PySource,
+    ) -> None:
+        """Print code that serves a call with this kernel if it can, and else falls through."""
+        constant, conditions = source.constant, []
+        for name, key in static.items():
+            example = arguments.get(name)
+            same_type = f"{constant(type)}({name}) is {constant(type(example))}"
             if key is _ARRAY:
-                differs = f"{value} is None"  # the kernel's entries check the rest
+                conditions.append(f"{name} is not None")  # the kernel's entries check the rest
             elif type(example) in statics.PLAIN or (type(example) is float and example):
-                differs = f"type({value}) is not {constant(type(example))} or {value} != {constant(example)}"
+                conditions.append(f"{same_type} and {name} == {constant(example)}")
             else:
-                frozen = f"{constant(statics.freeze)}({value}, {constant(name)})"
-                differs = f"type({value}) is not {constant(type(example))} or {{{frozen}}} != {constant({key})}"
-            source.line(f"if {differs}: {miss}")
-        source.line(f"if not {constant(reads)}.untouched(): {miss}")
-        if self._front.is_factory:
-            source.line(f"return {constant(kernel)}")
-        else:
-            with source.block(f"for entry in {constant(kernel._entries)}"):
-                source.line(f"result = entry({', '.join(values[at] for at in positions)})")
-                source.line(f"if result is not {constant(MISS)}: return result")
-            source.line(miss)
-        return source.define("shortcut", *values)
+                frozen = f"{constant(statics.freeze)}({name}, {constant(name)})"
+                conditions.append(f"{same_type} and {{{frozen}}} == {constant({key})}")
+        with source.block(f"if {' and '.join([*conditions, f'{constant(reads)}.untouched()'])}"):
+            if self._front.is_factory:
+                source.line(f"return {constant(kernel)}")
+                return
+            entry, result = source.fresh(), source.fresh()
+            with source.block(f"for {entry} in {constant(kernel._entries)}"):
+                source.line(f"{result} = {entry}({', '.join(self._names[at] for at in positions)})")
+                source.line(f"if {result} is not {constant(MISS)}: return {result}")
 
 
 def _decorated(function: object, out_idx: OutIdx, target: Target | None, options: Options) -> JITFunction:

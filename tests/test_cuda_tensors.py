@@ -151,6 +151,19 @@ def test_a_forced_cpu_back_end_copies_to_the_host_and_back(put, thorough, monkey
     assert len(thorough) == 4
 
 
+def test_parameters_may_have_any_names(put, thorough):
+    @pytile.kernel
+    def named(entry, /, type: int, *, result, k1=(1,)):
+        with T.Kernel(1, threads=1):
+            result[0] = entry[0] * type + k1[0]
+
+    x, y = put(np.ones(1, np.int32)), put(np.zeros(1, np.int32))
+    for factor in (2, 2, 3, 3, 2):
+        named(x, factor, result=y)
+        assert get(y) == factor + 1
+    assert len(thorough) == 2
+
+
 def test_more_than_48_kb_of_shared_memory(put):
     kernel, x = pytile.compile(kernels.reverse_through_shared(20_000), out_idx=1), ints(20_000)
     for _ in range(2):

@@ -102,20 +102,6 @@ class Torch(Library):
         if value.requires_grad:
             autograd.cut_history(value)
 
-    def matcher(self, examples: list[Any]) -> Callable[..., bool] | None:
-        """One C function that is true only of tensors with the examples' kinds, devices, shapes and strides.
-
-        It is torch.compile's own guard, and takes a quarter of the time of asking each tensor. It keeps no tensor.
-        """
-        torch = self.module
-        if not examples or any(type(each) not in (torch.Tensor, torch.nn.Parameter) for each in examples):
-            return None
-        try:
-            check = torch._C._dynamo.guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            return check.check if check.check(*examples) is True else None
-        except (AttributeError, TypeError):
-            return None
-
     def stream(self, device: int) -> int:
         return self.stream_getter()(device)
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from ctypes import c_void_p
 from typing import Any
 
 from pytile import dtypes, ir
@@ -19,6 +20,7 @@ from pytile.runtime import autograd, binding, environment
 from pytile.runtime.arrays import CUPY, TORCH
 from pytile.runtime.binding import Call, Signature
 from pytile.runtime.hostcode import HostPrinter, Launcher
+from pytile.runtime.matcher import Matcher
 from pytile.runtime.pysource import tuple_text
 from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS
 
@@ -71,8 +73,10 @@ def entry(
             source.line(f"if {tensor}.requires_grad: {source.constant(autograd.cut_history)}({tensor})")
     stream = TORCH.stream_getter() if call.library is TORCH else call.library.stream
     source.line(f"stream = {source.constant(stream)}({call.device})")
-    handles = [source.constant(handle) for handle in launcher.handles]
-    printer.run(handles, *map(source.constant, (launcher.launch, launcher.recover, launcher.encode)))
+    is_native = hasattr(launcher.launch, "argtypes")
+    handles = [source.constant(c_void_p.from_param(each.value) if is_native else each) for each in launcher.handles]
+    launch, recover, encode = map(source.constant, (launcher.launch, launcher.recover, launcher.encode))
+    printer.run(handles, launch, recover, encode, is_native)
     results = ", ".join(objects[buffer] for buffer in lowered.results)
     source.line(f"return {source.constant(pack_results)}([{results}])" if results else "return None")
     return source.define("entry", *(objects[param] for param in lowered.params))
@@ -150,13 +154,14 @@ class _Guards:
     def _read_fixed(self, present: list[Buffer], call: Call) -> dict[Buffer, tuple[list[str], list[str] | None]]:
         """Check the dense torch tensors of constant shape: all at once, and one by one only if that fails."""
         fixed = [buffer for buffer in present if binding.is_dense(buffer) and not binding.run_time_axes(buffer)]
-        matches = call.library is TORCH and TORCH.matcher([call.arrays[buffer].value for buffer in fixed])
-        if not matches:
+        if call.library is not TORCH or not fixed:
             return {}
-        with self.source.block(
-            f"if not {self.source.constant(matches)}({', '.join(map(self.objects.__getitem__, fixed))})"
-        ):
-            return {buffer: self._read(buffer, call) for buffer in fixed}
+        matcher = self.source.constant(Matcher([call.arrays[buffer].value for buffer in fixed]))
+        tensors = ", ".join(self.objects[buffer] for buffer in fixed)
+        with self.source.block(f"if not {matcher}.matches({tensors})"):
+            geometry = {buffer: self._read(buffer, call) for buffer in fixed}
+            self.source.line(f"{matcher}.learn({tensors})")
+        return geometry
 
     def _read(self, buffer: Buffer, call: Call) -> tuple[list[str], list[str] | None]:
         """Check a tensor's kind, and take sizes from it. Give its extents and, unless it is dense, its strides."""

@@ -110,6 +110,7 @@ class HostPrinter:
         self._shapes: dict[Buffer, list[str]] | None = None  # only while planning
         self._settled: dict[Expr, str] = {}  # computed outside any loop or branch, so the run can use the plan's
         self._depth = 0
+        self._frame_parts = "parts"
 
     def name(self, node: Var | Buffer) -> str:
         """The variable that holds a scalar's value or a tensor's address."""
@@ -125,8 +126,9 @@ class HostPrinter:
         self._shapes, self._overflow_needs_wide = None, False
         return shapes
 
-    def run(self, handles: Sequence[str], launch: str, recover: str, encode: str) -> None:
-        """Print the run, given names for the fields of a `Launcher`."""
+    def run(self, handles: Sequence[str], launch: str, recover: str, encode: str, is_native: bool = False) -> None:
+        """Print the run, given names for the fields of a `Launcher`. `is_native`: `launch` is a C function."""
+        self._frame_parts = "converted" if is_native else "parts"
         handle = dict(zip(functions(self.program), handles, strict=True))
         self._on_launch = lambda stmt: self._launch(stmt, handle[stmt.function], launch, recover, encode)
         self._body(self.program.body)
@@ -246,7 +248,7 @@ class HostPrinter:
                 else:
                     fields.append(self.values([value])[0] + (".tobytes()" if value.dtype.is_float else ""))
             layout, offsets = _layout([parameter for parameter, _ in stmt.arguments])
-            source.line(f"buffer, config, params = {source.constant(_Frame(layout.size, offsets))}.parts")
+            source.line(f"buffer, config, params = {source.constant(_Frame(layout.size, offsets))}.{self._frame_parts}")
             source.line(f"{source.constant(layout.pack_into)}(buffer, 0, {', '.join(fields)})")
             with self._nested(f"if status := {launch}(config, {handle}, params, None)"):
                 source.line(f"{recover}(status, config, {handle}, params)")
@@ -261,6 +263,7 @@ class _Frame(threading.local):
         buffer, start = memoryview(memory)[skip:], ctypes.addressof(memory) + skip
         struct.pack_into(f"<{len(offsets)}Q", buffer, size, *(start + offset for offset in offsets))
         self.parts = buffer, ctypes.c_void_p(start), ctypes.c_void_p(start + size)
+        self.converted = buffer, *map(ctypes.c_void_p.from_param, (start, start + size))  # as each call would do anew
 
 
 def _layout(parameters: Sequence[Var | Buffer | ir.TensorMap]) -> tuple[struct.Struct, list[int]]:

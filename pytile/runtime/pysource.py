@@ -9,16 +9,20 @@ from typing import Any
 
 
 class PySource:
-    """The body of one function, and the objects that it names. Nothing a user wrote is ever pasted into it."""
+    """The body of one function, and the objects that it names.
 
-    def __init__(self) -> None:
+    Of what a user wrote, only the names of parameters are ever pasted into it. `mark` then keeps ours apart.
+    """
+
+    def __init__(self, mark: str = "") -> None:
+        self._mark = mark
         self._lines: list[str] = []
         self._depth = 1
         self._namespace: dict[str, Any] = {}
         self._numbers = itertools.count()
 
     def fresh(self, prefix: str = "v") -> str:
-        return f"{prefix}{next(self._numbers)}"
+        return f"{self._mark}{prefix}{next(self._numbers)}"
 
     def constant(self, value: object) -> str:
         """A name for `value`."""

@@ -7,6 +7,7 @@ import pytest
 from support import ROOT
 
 import pytile
+from pytile.runtime.matcher import Matcher
 
 
 @pytest.fixture(params=["cpu", "fake", pytest.param("real", marks=pytest.mark.gpu)])
@@ -63,10 +64,23 @@ def test_parameters_and_inference_tensors_can_be_written(torch, ones, add):
 
 def test_the_one_guard_for_many_tensors_misses_no_difference(torch):
     a, b = torch.ones(4, 4), torch.ones(4, 4)
-    matches = pytile.runtime.arrays.TORCH.matcher([a, b])
+    matches = Matcher([a, b]).matches
     assert matches(b.clone(), a)
     for other in (b.T, b[:3], b.double(), b[None], b.to("meta"), b.to_sparse(), torch._neg_view(b), b.numpy(), None):
         assert not matches(a, other)
+
+
+def test_the_guard_follows_a_change_of_habit(torch):
+    a, b = torch.ones(4), torch.ones(4)
+    matcher = Matcher([a, b, a.clone()])
+    with torch.inference_mode():
+        c = torch.ones(4)
+    for tensors in [(a, b, c), (a, b, a)]:
+        assert not matcher.matches(*tensors)
+        for _ in range(100):
+            matcher.learn(*tensors)
+        assert matcher.matches(*tensors)
+    assert matcher.matches(b, a, b) and not matcher.matches(a, b, torch.ones(5)) and not matcher.matches(a, b[1:], a)
 
 
 def test_the_training_example_follows_torchs_losses(torch, capsys):

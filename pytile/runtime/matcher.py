@@ -1,0 +1,53 @@
+"""Recognise several torch tensors in one C call, which takes a quarter of the time of asking each for its type."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from pytile.runtime.pysource import PySource
+
+_PATIENCE = 64  # calls that it missed, after which it takes the latest as its example
+
+
+class Matcher:
+    """`matches` is true only of tensors with the kinds, devices, shapes and strides of accepted ones. It keeps none.
+
+    It is torch.compile's own guard, which also tells apart what kernels do not: inference mode,
+    `requires_grad`, and which arguments are one object. So a miss proves nothing.
+    """
+
+    def __init__(self, examples: Sequence[Any]) -> None:
+        self.matches, self._misses = _guard(examples), 0
+
+    def learn(self, *tensors: Any) -> None:
+        """These were missed, and then accepted."""
+        self._misses += 1
+        if self._misses % _PATIENCE == 0:
+            self.matches = _guard(tensors)
+
+
+def _guard(examples: Sequence[Any]) -> Callable[..., bool]:
+    torch, identities = sys.modules["torch"], [id(each) for each in examples]
+    firsts = [identities.index(identity) for identity in identities]
+    distinct = [examples[at] for at in dict.fromkeys(firsts)]
+    if all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in distinct):
+        with suppress(AttributeError, TypeError):  # it is private to torch
+            guards = torch._C._dynamo.guards.TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+            if guards.check(*distinct) is True:
+                return guards.check if len(distinct) == len(examples) else _with_repeats(tuple(firsts))(guards.check)
+    return lambda *tensors: False
+
+
+@functools.cache
+def _with_repeats(firsts: tuple[int, ...]) -> Callable[..., Any]:
+    """A wrapper for a check of distinct tensors. Each argument must be the object at its position in `firsts`."""
+    source = PySource()
+    names = [source.fresh("a") for _ in firsts]
+    tests = [f"{name} is {names[first]}" for name, first in zip(names, firsts) if name != names[first]]
+    tests.append(f"check({', '.join(names[at] for at in dict.fromkeys(firsts))})")
+    source.line(f"return lambda {', '.join(names)}: {' and '.join(tests)}")
+    return source.define("repeats", "check")
