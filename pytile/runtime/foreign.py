@@ -41,7 +41,7 @@ class CuPy(Library):
             return self.describe((cupy.zeros if zeroed else cupy.empty)(shape, dtype.numpy), "result")
 
     def copy(self, destination: Any, source: Any) -> None:
-        bits = f"u{source.itemsize}"  # CuPy stores 8-bit floats, but has no code for them
+        bits = f"u{source.itemsize}"  # so that CuPy needs no code for the dtype
         with destination.device:
             destination.view(bits)[...] = source.view(bits)
 
