@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import pytile
 from pytile.compat._host import jit
 
+# These say how TileLang spreads a search over processes and GPUs.
+_SCHEDULING = "use_pipeline enable_grouped_compile group_compile_size benchmark_devices benchmark_multi_gpu".split()
+
 
 class AutotuneResult(NamedTuple):
     kernel: pytile.JITKernel
@@ -37,6 +40,7 @@ class AutoTuner:
         return self
 
     def run(self, warmup: int = 25, rep: int = 100, timeout: int = 30, **options: Any) -> AutotuneResult:
+        options = {name: value for name, value in options.items() if name not in _SCHEDULING}
         settings = {**self._profile_args, "warmup": warmup, "rep": rep, "timeout": timeout, **options}
         tuned = pytile.autotune(configs=self._configs, **settings)(jit(self._function, **self._compile_args))
         kernel = tuned.compile()

@@ -35,6 +35,8 @@ def settle_thread_branches(body: Body, thread_ids: Sequence[Var], extents: Seque
     if any(_is_counted(stmt) or (isinstance(stmt, ir.If) and _has_tiles([stmt])) for stmt in visit.walk(body)):
         branches = _Branches(body, thread_ids, extents)
         body = branches.settle(body, frozenset(range(len(branches.points))), in_role=False)
+    if not visit.contains(body, ir.Signals):
+        body = _lend_a_role(body)
     in_roles = {stmt for role in visit.walk(body) if isinstance(role, ir.Role) for stmt in role.body}
     for stmt in visit.walk(body):
         if isinstance(stmt, ir.SetRegisters) and stmt not in in_roles:
@@ -46,6 +48,25 @@ def settle_thread_branches(body: Body, thread_ids: Sequence[Var], extents: Seque
                 stmt.loc,
             )
     return body
+
+
+def _lend_a_role(body: Body) -> Body:
+    """Give the first role the work on memory that stands between roles, with all of them meeting before and after.
+
+    Only without mbarriers can no role be waiting for another at that moment.
+    """
+    holders = [at for at, stmt in enumerate(body) if visit.contains([stmt], ir.Role)]
+    if not holders:
+        return body
+    first = min((stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Role)), key=lambda role: role.first)
+
+    def rule(stmt: Stmt) -> Body | None:
+        if isinstance(stmt, (ir.Copy, ir.Fill)) and all(access.buffer.in_memory for access in stmt.effects()):
+            return ir.Barrier(loc=stmt.loc), replace(first, body=(stmt,), loc=stmt.loc), ir.Barrier(loc=stmt.loc)
+        return (stmt,) if isinstance(stmt, ir.Role) else None
+
+    start, stop = holders[0], holders[-1] + 1
+    return *body[:start], *visit.rewrite(body[start:stop], rule), *body[stop:]
 
 
 def _is_counted(stmt: Stmt) -> bool:

@@ -132,7 +132,7 @@ def test_the_builder_of_a_search(interpret, tilelang, T):
         return main
 
     tuner = AutoTuner.from_kernel(negate, [{"threads": 2000}, {"threads": 8}]).set_compile_args(out_idx=[1])
-    result, x = tuner.set_profile_args(ref_prog=lambda x: -x).run(warmup=1, rep=1), ints(8)
+    result, x = tuner.set_profile_args(ref_prog=lambda x: -x).run(warmup=1, rep=1, use_pipeline=True), ints(8)
     assert result.config == {"threads": 8} and result.latency > 0
     np.testing.assert_array_equal(result.kernel(x), -x)
 

@@ -89,3 +89,19 @@ def test_a_parallel_loop_in_such_a_branch_cannot_use_the_threads_own_values():
 
     with pytest.raises(pytile.CompileError, match="whole block must run this together"):
         kernel(poison(128))
+
+
+def test_without_mbarriers_a_copy_may_stand_between_roles(backend):
+    @pytile.kernel
+    def kernel(x, y):
+        with T.Kernel(1, threads=256):
+            tile = T.alloc_shared(300, x.dtype)
+            for row in range(3):
+                T.copy(x[row, :], tile)
+                with T.ws(0):
+                    T.copy(tile[::-1], y[row, 0, :])
+                with T.ws(1):
+                    T.copy(tile, y[row, 1, :])
+
+    x = ints(3, 300)
+    np.testing.assert_array_equal(call(kernel, x, poison(3, 2, 300)), np.stack([x[:, ::-1], x], 1))
