@@ -104,6 +104,7 @@ class _Match(NamedTuple):
     positions: tuple[int, ...]
     dispatch: Callable[..., Any]
     reads: dependencies.Dependencies
+    print_shortcut: Callable[[PySource], None]
 
 
 class JITFunction:
@@ -161,14 +162,16 @@ class JITFunction:
         key = tuple(_call_key(bound.arguments.get(name, _ARRAY), name) for _, name in self._keyed)
         return self._match((key, statics.freeze(sizes, "a size")), dict(bound.arguments), sizes).kernel
 
-    def _dispatcher(self, shortcut: Callable[[PySource], None] = lambda source: None) -> Callable[..., Any]:
+    def _dispatcher(
+        self, shortcut: Callable[[PySource], None] = lambda source: None, otherwise: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
         """A function that leaves the binding of arguments to Python, and first tries what `shortcut` prints."""
         parameters = self._front.signature.parameters.values()
         bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters])
         source = PySource("_pytile_")
         with source.block("try"):
             shortcut(source)
-            source.line(f"return {source.constant(self._resolve)}({', '.join(self._names)})")
+            source.line(f"return {source.constant(otherwise or self._resolve)}({', '.join(self._names)})")
         with source.block(f"except {source.constant(Error)} as {(caught := source.fresh())}"):
             source.line(f"{source.constant(tracebacks.trim)}({caught})")
             source.line("raise")
@@ -220,7 +223,7 @@ class JITFunction:
 
         (kernel, positions), reads = dependencies.record(trace, self._function, key)
         shortcut = functools.partial(self._print_shortcut, kernel, positions, arguments, static, reads)
-        match = _Match(kernel, positions, self._dispatcher(shortcut), reads)
+        match = _Match(kernel, positions, self._dispatcher(shortcut), reads, shortcut)
         self._by_statics[key] = [*known, match]
         self._latest = match
         self._compilations += 1

@@ -38,7 +38,7 @@ class _Choice(NamedTuple):
     arguments: Config
     findings: Findings | None = None
     reads: Dependencies = Dependencies(())
-    is_fixed: bool = False  # its kernel has no T.dynamic size, and so refuses any call that needs another choice
+    shortcut: Callable[..., Any] | None = None  # serves a call, or gives MISS if it may need another choice
 
 
 class TunedFunction:
@@ -60,11 +60,8 @@ class TunedFunction:
             raise self._refuse(f"do_not_specialize names `{min(unknown)}`, which is not a parameter")
         self._choices: dict[Hashable, _Choice] = {}
         self._shown = function
-        self._defaults = {
-            p.name: p.default for p in self._front.signature.parameters.values() if p.default is not p.empty
-        }
-        # For a call like the last: its number of arguments, a function that serves it or gives MISS, and the rest.
-        self._last: tuple[int, Callable[..., Any], tuple[Any, ...]] = -1, function._shortcut, ()
+        # For a call like the last: its number of arguments, and its choice's shortcut.
+        self._last: tuple[int, Callable[..., Any]] = -1, _miss
         self._backend = environment.gpu_probe()[0]
         functools.update_wrapper(self, function._function, updated=())
 
@@ -82,17 +79,15 @@ class TunedFunction:
     @dynamo.opaque
     @entry_point
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        count, shortcut, rest = self._last
-        if len(args) == count and not kwargs and (result := shortcut(*args, *rest)) is not MISS:
+        count, shortcut = self._last
+        if len(args) == count and not kwargs and (result := shortcut(*args)) is not MISS:
             return result
         if self._front.is_factory:
             return self.compile(*args, **kwargs)
         choice = self._choose(args, kwargs, is_call=True)
-        result = choice.function(*args, **kwargs, **choice.arguments)
-        if choice.is_fixed and not kwargs:
-            others = {**self._defaults, **choice.arguments}
-            self._last = len(args), choice.function._shortcut, tuple([others[n] for n in self._names[len(args) :]])
-        return result
+        if choice.shortcut and not kwargs:
+            self._last = len(args), choice.shortcut
+        return choice.function(*args, **kwargs, **choice.arguments)
 
     @entry_point
     def compile(self, /, *args: Any, **kwargs: Any) -> JITKernel:
@@ -124,7 +119,8 @@ class TunedFunction:
             given = signature.bind_partial(*args, **{k: v for k, v in kwargs.items() if k not in sizes}).arguments
         except TypeError as error:
             raise ArgumentError(f"{name}: {error}") from None
-        arguments = {**self._defaults, **given, **sizes}
+        defaults = {p.name: p.default for p in signature.parameters.values() if p.default is not p.empty}
+        arguments = {**defaults, **given, **sizes}
         configs = self._configs_for(args, kwargs, arguments)
         tunable = {key for config in configs for key in config}
         if tunable & given.keys():
@@ -152,9 +148,11 @@ class TunedFunction:
             _store.save(problem, findings)
             compile(findings.best)
         function = functions(findings.best)
-        assert function._latest
-        reads, is_fixed = function._latest.reads, not function._latest.kernel._program.sizes
-        return _Choice(function, _arguments(configs[findings.best]), findings, reads, is_fixed)
+        match, chosen = function._latest, _arguments(configs[findings.best])
+        assert match
+        shortcut = functools.partial(function._dispatcher(match.print_shortcut, _miss), **chosen)
+        takes_other_shapes = bool(match.kernel._program.sizes)
+        return _Choice(function, chosen, findings, match.reads, None if takes_other_shapes else shortcut)
 
     def _configs_for(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], arguments: Mapping[str, Any]
@@ -206,6 +204,10 @@ class TunedFunction:
                 inputs = [own[param.name] if param.name in own else next(random) for param in params]
             made[tuple(params)] = inputs
         return made[tuple(params)]
+
+
+def _miss(*values: object) -> object:
+    return MISS
 
 
 def _arguments(config: Mapping[str, Any]) -> Config:
