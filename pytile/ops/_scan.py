@@ -29,7 +29,7 @@ _TILE_BYTES = 16 * 1024  # what short lines are gathered to
 _WHOLE_LINE_BYTES = 48 * 1024  # the longest lines that take one tile
 _SHORT = 64  # the longest unaligned rows that a thread takes alone
 _THREADS = 256
-_ROW_VECTORS = 13  # for each thread, in a chain along a row: the best on an H100
+_ROW_VECTORS = 13, 5  # for each thread in a chain along a row, with cp.async and without: the best on an H100
 _WIDE = 1024  # columns, from which a strip of 64 wastes little at the edge
 
 
@@ -81,7 +81,7 @@ def choose_plan(lines: Lines, dtype: DType) -> Plan:
     length, vector = rounded_up(lines.length), VECTOR_BYTES // dtype.bytes
     if length * inner * dtype.bytes > _WHOLE_LINE_BYTES:
         # These lengths start the runs of neighbouring threads in different banks, and each tile on a whole vector.
-        run = _ROW_VECTORS * vector if inner == 1 else BANK_ROW_BYTES // dtype.bytes + 1
+        run = _row_vectors(lines, dtype) * vector if inner == 1 else BANK_ROW_BYTES // dtype.bytes + 1
         unit = vector // math.gcd(inner, vector)
         return Plan(Lines(1, run * max(unit, _THREADS // inner // unit * unit), inner), True, run)
     if lines.has_short_odd_rows(dtype, _SHORT):
@@ -91,6 +91,13 @@ def choose_plan(lines: Lines, dtype: DType) -> Plan:
         inner *= 2
     outer = 1 if lines.outer == 1 else max(1, _TILE_BYTES // (length * inner * dtype.bytes))
     return Plan(Lines(1 << outer.bit_length() - 1, length, inner), False)
+
+
+def _row_vectors(lines: Lines, dtype: DType) -> int:
+    """An odd number for each thread: the least that cuts a row into as few tiles as the most would."""
+    is_synchronous = dtype.bytes < 4 and lines.outer > 1 and lines.length * dtype.bytes % VECTOR_BYTES
+    vectors = T.ceildiv(lines.length * dtype.bytes, _THREADS * VECTOR_BYTES)
+    return T.ceildiv(vectors, T.ceildiv(vectors, _ROW_VECTORS[bool(is_synchronous)])) | 1
 
 
 class _Operator:

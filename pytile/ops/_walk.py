@@ -23,7 +23,7 @@ _STRIP = 32  # columns of a tile, when the axis is not the last
 _PER_THREAD = 32  # elements
 _GATHERED, _MOST_HELD, _CHUNK = 4096, 32768, 8192  # float32 elements of a tile
 _SHORT = 64  # the longest unaligned rows that a thread takes alone
-_LAG_BYTES = 12 << 20  # between the two reads, beyond a line's own: enough that the second seldom waits
+_LAG_BYTES = 6 << 20  # between the two reads, beyond a line's own: with less the second waits, with more it misses L2
 
 Element = Callable[[Any, Any, Any], Any]  # a value for each point of a tile
 
