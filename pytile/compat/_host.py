@@ -63,6 +63,21 @@ def compile(func: Any = None, out_idx: Any = None, *, target: object = None, **o
     return pytile.compile(func, out_idx, _target_text(target), **_with_barriers(options))
 
 
+class _Kernels(type):
+    def __call__(cls, *args: Any, **options: Any) -> pytile.JITKernel:
+        return compile(*args, **options)
+
+    def __instancecheck__(cls, thing: object) -> bool:
+        return isinstance(thing, pytile.JITKernel)
+
+    def __getitem__(cls, parameters: object) -> type:
+        return cls
+
+
+class JITKernel(metaclass=_Kernels):
+    """`pytile.JITKernel`, whose constructor is `compile`."""
+
+
 def cdiv(a: Any, b: Any) -> Any:
     return T.ceildiv(a, b)
 

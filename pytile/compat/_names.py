@@ -32,10 +32,10 @@ _DRIVER = {_HOST: "get_num_sms get_max_dynamic_shared_size_bytes=get_max_dynamic
 # or "*" for all that it exports.
 MODULES: dict[str, dict[str, str]] = {
     "tilelang": {
-        "pytile": "JITKernel PassConfigKey autotune",
+        "pytile": "PassConfigKey autotune",
         "pytile.profiler": "Profiler TensorSupplyType",
         "pytile.language": "Layout",
-        _HOST: "__version__ jit compile cdiv next_power_of_2 disable_cache enable_cache set_log_level par_compile",
+        _HOST: "__version__ JITKernel jit compile cdiv next_power_of_2 disable_cache enable_cache set_log_level par_compile",
         _LAYOUTS: "Fragment",
         _TVM: "DataType",
         "tvm": "tvm=.",
@@ -60,7 +60,7 @@ MODULES: dict[str, dict[str, str]] = {
     "tilelang.cuda.intrinsics.macro.mma_macro_generator": _INTRINSICS,
     "tilelang.cuda.language": _LANGUAGE,
     "tilelang.env": {_HOST: "TILELANG_CACHE_DIR"},
-    "tilelang.jit": {"pytile": "JITKernel", _HOST: "jit compile par_compile"},
+    "tilelang.jit": {_HOST: "JITKernel jit compile par_compile"},
     "tilelang.language": _LANGUAGE,
     "tilelang.language.dtypes": _LANGUAGE,
     "tilelang.language.fp8": {_HOST: "determine_fp8_type determine_torch_fp8_type"},

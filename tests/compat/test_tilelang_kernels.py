@@ -93,7 +93,8 @@ def test_a_pointer_parameter_gets_its_type_from_make_tensor(backend, tilelang, T
             for i in T.Parallel(n):
                 y[i] = 2 * x[i]
 
-    kernel, x = tilelang.compile(double, target={"kind": "cuda"}), ints(5)
+    kernel, x = tilelang.JITKernel(double, target={"kind": "cuda"}), ints(5)
+    assert isinstance(kernel, tilelang.JITKernel)
     np.testing.assert_array_equal(call(kernel, x, poison(5), 5), 2 * x)
     with pytest.raises(pytile.ArgumentError, match="must have shape"):
         kernel(x, poison(5), 6)
