@@ -35,7 +35,8 @@ MODULES: dict[str, dict[str, str]] = {
         "pytile": "PassConfigKey autotune",
         "pytile.profiler": "Profiler TensorSupplyType",
         "pytile.language": "Layout",
-        _HOST: "__version__ JITKernel jit compile cdiv next_power_of_2 disable_cache enable_cache set_log_level par_compile",
+        _HOST: """__version__ JITKernel jit compile par_compile cdiv next_power_of_2
+            disable_cache enable_cache set_log_level""",
         _LAYOUTS: "Fragment",
         _TVM: "DataType",
         "tvm": "tvm=.",
