@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import pytile
 import pytile.language as T
-from pytile import backends, target
+from pytile import backends, ir, target, visit
 from pytile.dtypes import DType
 from pytile.frontend import PrimFunc
 from pytile.profiler import TensorSupplyType, _inputs
 from pytile.target import MAX_THREADS, WARP
 from pytile.testing import assert_close
 
-F = TypeVar("F")
 __version__ = "0.1.15"  # the release whose language this follows
 TILELANG_CACHE_DIR = os.environ.get("TILELANG_CACHE_DIR", os.path.expanduser("~/.tilelang/cache"))
 
@@ -97,9 +98,26 @@ def set_log_level(level: str | int) -> None:
     logging.getLogger("pytile").setLevel(level.upper() if isinstance(level, str) else level)
 
 
-def simplify_prim_func(function: F) -> F:
-    """The function itself: every program is simplified."""
-    return function
+def apply_simplify(function: PrimFunc, inline_let: bool = False) -> PrimFunc:
+    """The program without the tensor parameters that it makes no use of, as in TileLang."""
+    program = function.program
+    used = {*program.results, *(access.buffer.storage for access in visit.accesses(program.body))}
+    params = tuple(
+        param
+        for param in program.params
+        if not isinstance(param, ir.Buffer) or param in used or visit.variables(*param.shape, *param.strides)
+    )
+    return replace(function, program=replace(program, params=params))
+
+
+def simplify_prim_func(prim_func: Callable[..., PrimFunc]) -> Callable[..., PrimFunc]:
+    """Decorate a function that makes a program, so that `apply_simplify` is applied to that."""
+
+    @functools.wraps(prim_func)
+    def factory(*args: Any, **kwargs: Any) -> PrimFunc:
+        return apply_simplify(prim_func(*args, **kwargs))  # by this name, `jit` knows a factory
+
+    return factory
 
 
 def par_compile(

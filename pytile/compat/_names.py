@@ -73,7 +73,7 @@ MODULES: dict[str, dict[str, str]] = {
     "tilelang.rocm.target": {_HOST: "check_hip_availability=_never target_is_gfx950=_never target_is_cdna=_never"},
     "tilelang.testing": {"pytile.compat._testing": "*", _HOST: "torch_assert_close"},
     "tilelang.transform": {"pytile": "PassConfigKey", _HOST: "simplify_prim_func"},
-    "tilelang.transform.simplify": {_HOST: "simplify_prim_func apply_simplify=simplify_prim_func"},
+    "tilelang.transform.simplify": {_HOST: "simplify_prim_func apply_simplify"},
     "tilelang.utils": _TENSORS,
     "tilelang.utils.device": {_HOST: "get_max_dynamic_shared_memory"},
     "tilelang.utils.target": {_HOST: "determine_target"},

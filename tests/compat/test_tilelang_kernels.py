@@ -189,3 +189,18 @@ def test_the_automatic_barriers_stay(backend, tilelang, T):
 
     x = ints(512)
     np.testing.assert_array_equal(call(kernel, x, poison(512)), x[::-1])
+
+
+def test_simplifying_drops_the_tensors_that_a_program_ignores(interpret, tilelang, T):
+    @tilelang.jit(out_idx=-1)
+    @tilelang.transform.simplify_prim_func
+    def add(with_bias):
+        @T.prim_func
+        def main(x: T.Tensor(1, "float32"), bias: T.Tensor(1, "float32"), y: T.Tensor(1, "float32")):
+            with T.Kernel(1):
+                y[0] = x[0] + (bias[0] if with_bias else 1)
+
+        return main
+
+    x = np.full(1, 5, "float32")
+    assert (add(False)(x), add(with_bias=True)(x, x)) == (6, 10)
