@@ -10,6 +10,7 @@ An update that does not fit stays an atomic, and `repair` takes it through share
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,10 +19,12 @@ from pytile import ir, visit
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.lower import build
 from pytile.lower.address import step_along
+from pytile.lower.coalesce import floor_power_of_two
 from pytile.lower.context import Context
 from pytile.lower.divergence import is_personal
 from pytile.lower.infer import loop_shape
 from pytile.lower.tiles import MAX_BOUND, in_stretches
+from pytile.target import WARP
 
 
 class _Part(NamedTuple):
@@ -94,7 +97,10 @@ def _folding(loop: ir.Parallel, parts: list[_Part], ctx: Context) -> ir.Parallel
     folds = tuple((part.buffer, part.update.kind) for part in parts)
     loop = replace(loop, extents=tuple(extents), body=body, folds=folds)
     for axis, var in enumerate(loop.vars):
-        loop = in_stretches(loop, axis, ctx) if shape[var] > MAX_BOUND else loop
+        if shape[var] > MAX_BOUND:
+            # Each slot gets a serial loop of its own, so the other axes must take their share of the threads.
+            others = math.prod(extent for other, extent in shape.items() if other is not var)
+            loop = in_stretches(loop, axis, 4 * max(WARP, floor_power_of_two(ctx.threads // others)), ctx)
     return loop
 
 

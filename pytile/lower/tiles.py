@@ -82,9 +82,9 @@ def _copy(copy: ir.Copy, ctx: Context) -> list[Stmt]:
     return prelude + [replace(loop, width=copy.width, tma=copy.tma) for loop in loops]
 
 
-def in_stretches(loop: ir.Parallel, axis: int, ctx: Context) -> ir.Parallel:
-    """Give an axis of any length a short constant one, which each point walks in a serial loop."""
-    old, length, sweep = loop.vars[axis], loop.extents[axis], 4 * ctx.threads
+def in_stretches(loop: ir.Parallel, axis: int, sweep: int, ctx: Context) -> ir.Parallel:
+    """Give an axis of any length the extent `sweep`, from which each point walks on in a serial loop."""
+    old, length = loop.vars[axis], loop.extents[axis]
     var, stretch = ctx.facts.counter(old.name, sweep), Var("stretch", old.dtype)
     along = stretch * sweep + var
     body = build.when(ir.less(along, length), visit.map_exprs(loop.body, lambda e: visit.substitute(e, {old: along})))
@@ -118,6 +118,6 @@ def _reduce(reduce: ir.Reduce, ctx: Context) -> list[Stmt]:
     folding = build.parallel(ctx, (*kept.shape[:axis], bound or length, *kept.shape[axis:]), fold, loc)
     return [
         ir.Allocate(part, loc=loc),
-        replace(folding if bound else in_stretches(folding, axis, ctx), folds=((part, reduce.op),)),
+        replace(folding if bound else in_stretches(folding, axis, 4 * ctx.threads, ctx), folds=((part, reduce.op),)),
         build.parallel(ctx, kept.shape, finish, loc),
     ]
