@@ -67,6 +67,10 @@ def _why_not(capability: int, is_exact: bool) -> str:
 @pytest.fixture(params=["interpret", "emulate", pytest.param("cuda", marks=pytest.mark.gpu)])
 def pytile_backend(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> str:
     """Run the test on each of pytile's back ends in turn, and give its name. One that is missing is skipped."""
+    if request.param not in ("interpret", "emulate", "cuda"):
+        pytest.fail(f"pytile's back ends are interpret, emulate and cuda, not {request.param!r}", pytrace=False)
+    if request.param == "cuda" and (reason := _why_not(0, False)):  # a test's own `parametrize` has no marker
+        pytest.skip(reason)
     if request.param == "emulate":
         from pytile.cpu import toolchain
         from pytile.errors import BackendError

@@ -75,7 +75,7 @@ class JITKernel:
             raise
 
     def __reduce__(self) -> tuple[object, ...]:
-        findings = {name: value for name, value in vars(self).items() if name in ("config", "latency", "ref_latency")}
+        findings = {name: getattr(self, name) for name in ("config", "latency", "ref_latency", "trials")}
         return JITKernel, (self._program, self._returns, self._target, self._options), findings
 
     def __repr__(self) -> str:
@@ -96,6 +96,7 @@ class JITKernel:
         """What NVRTC makes of the generated CUDA."""
         return self._usual().binary().ptx
 
+    @entry_point
     def explain(self) -> str:
         """Print and return each launch's size and cost, and the compiler's choices line by line."""
         text = explain.explain(self._usual(), self._program)

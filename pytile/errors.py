@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import copyreg
+import importlib
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,22 @@ class Loc:
         return "\n".join(lines)
 
 
+class Unexported(type):
+    """The metaclass of an error for pytile's own use, which users see under the name of its first base."""
+
+    def __init__(cls, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> None:
+        super().__init__(name, bases, namespace)
+        cls._home = cls.__module__, name
+        cls.__module__, cls.__name__, cls.__qualname__ = "pytile", bases[0].__name__, bases[0].__name__
+
+
+def _class_at(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+copyreg.pickle(Unexported, lambda cls: (_class_at, cls._home))  # a worker's errors are pickled
+
+
 class Error(Exception):
     """Base of everything that pytile raises. `loc` is the user's line, where there is one."""
 
@@ -56,10 +75,8 @@ class CompileError(Error):
     __module__ = "pytile"
 
 
-class FailedCheck(CompileError, AssertionError, ValueError):
+class FailedCheck(CompileError, AssertionError, ValueError, metaclass=Unexported):
     """An assertion is false, or a size is out of range, while tracing."""
-
-    __module__ = "pytile"
 
 
 class ArgumentError(Error):

@@ -107,7 +107,7 @@ class _Match(NamedTuple):
     print_shortcut: Callable[[PySource], None]
 
 
-class JITFunction:
+class JITFunction(pickling.NeverCopied):
     """A decorated function, with the kernels that it has been compiled to."""
 
     # Calls go straight to a generated function that has the decorated one's signature.
@@ -222,7 +222,8 @@ class JITFunction:
             )
 
         (kernel, positions), reads = dependencies.record(trace, self._function, key)
-        shortcut = functools.partial(self._print_shortcut, kernel, positions, arguments, static, reads)
+        examples = {name: arguments.get(name) for name in static if static[name] is not _ARRAY}  # no array is kept
+        shortcut = functools.partial(self._print_shortcut, kernel, positions, examples, static, reads)
         match = _Match(kernel, positions, self._dispatcher(shortcut), reads, shortcut)
         self._by_statics[key] = [*known, match]
         self._latest = match

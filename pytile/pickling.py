@@ -14,6 +14,17 @@ from typing import Any
 from pytile import dependencies
 
 
+class NeverCopied:
+    """As for a plain function, a copy is the thing itself. So a model that holds a kernel can be deep-copied."""
+
+    __slots__ = ()
+
+    def __deepcopy__(self, memo: object = None) -> Any:
+        return self
+
+    __copy__ = __deepcopy__
+
+
 def reduce(decorated: object, make: Callable[..., object], function: object, *options: object) -> tuple[object, ...]:
     """The `__reduce__` of an object that was made as `make(function, *options)`."""
     module = sys.modules.get(getattr(function, "__module__", ""))

@@ -88,10 +88,10 @@ def _require_close(
     def failure(text: str) -> AssertionError:
         return AssertionError(f"{label}: {text}" if label else text)
 
-    is_number = isinstance(expected, (int, float))
+    is_plain, is_number = isinstance(expected, (int, float)), isinstance(expected, (int, float, np.generic))
     if not (_on_gpu(actual) and _on_gpu(expected) and actual.device == expected.device):
         actual, expected = _on_host(actual, "actual"), _on_host(expected, "expected")
-    kinds = [str(each.dtype).removeprefix("torch.") for each in ((actual,) if is_number else (actual, expected))]
+    kinds = [str(each.dtype).removeprefix("torch.") for each in ((actual,) if is_plain else (actual, expected))]
     if check_dtype and kinds[0] != kinds[-1]:
         raise failure(f"actual has dtype {kinds[0]}, but expected has {kinds[1]}")
     if is_number:
@@ -181,3 +181,7 @@ def _pattern(indices: _NDArray, extent: int) -> str:
         return f"{texts[0]}, and again every {periods.pop()} up to {indices[-1]}, of {extent}"
     more = f", ... {indices[-1]} ({len(indices)} indices)" if len(runs) > _SHOWN else ""
     return f"{', '.join(texts)}{more} of {extent}"
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -18,6 +18,8 @@ from typing import Any, TypeVar
 
 from pytile.errors import Error, InternalError, Loc
 
+__tracebackhide__ = True  # pytest then leaves out the wrappers below, whatever the error
+
 F = TypeVar("F", bound=Callable[..., Any])
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -55,6 +57,10 @@ def entry_point(function: F) -> F:
             raise
 
     return call  # type: ignore[return-value]
+
+
+def is_entry_point(function: Callable[..., Any]) -> bool:
+    return function.__code__.co_filename == __file__
 
 
 def trim(error: Error) -> None:

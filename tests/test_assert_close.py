@@ -115,3 +115,10 @@ def test_torch_tensors_against_each_other_and_numpy(request, device, dtype):
     want[1, 2] = 50
     for other in want, torch.tensor(want, device=device):
         assert "axis 0: 1 of 2\n  axis 1: 2 of 3\n  [1, 2]: 5" in complaint(got, other)
+
+
+def test_a_numpy_scalar_is_one_number():
+    x = np.full(5, 2, "float32")
+    assert_close(x, x.mean(), check_dtype=True)
+    with pytest.raises(AssertionError, match="5 of 5 elements"):
+        assert_close(x, x.sum())

@@ -91,3 +91,14 @@ def test_the_least_architecture(fake_gpu, capability, marker, reason):
 
 def test_no_bug_in_pytile_skips_the_gpu_tests():
     assert bool(pytest_pytile._why_not(0, False)) == bool(why_no_gpu())
+
+
+def test_a_misspelt_back_end_fails_and_a_chosen_gpu_skips(tmp_path):
+    source = """
+        import pytest
+
+        @pytest.mark.parametrize("pytile_backend", ["emulator", "cuda"], indirect=True)
+        def test_it(pytile_backend): pass
+    """
+    output = run_pytest(tmp_path, source)
+    assert "not 'emulator'" in output and ("1 skipped, 1 error" if why_no_gpu() else "1 passed, 1 error") in output

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +15,7 @@ from pytile.jit import JITFunction
 from pytile.profiler import TensorSupplyType, _bench
 from pytile.tracebacks import entry_point
 
-__all__ = ["Trial", "TunedFunction", "autotune", "get_autotune_inputs", "set_autotune_inputs"]
+__all__ = ["Trial", "autotune", "get_autotune_inputs", "set_autotune_inputs"]
 
 
 @entry_point
@@ -23,7 +24,7 @@ def autotune(
     *,
     warmup: int = 25,
     rep: int = 100,
-    timeout: float = 100,
+    timeout: float | None = 100,
     ref_prog: Callable[..., Any] | None = None,
     rtol: float = 1e-2,
     atol: float = 1e-2,
@@ -48,7 +49,7 @@ def autotune(
             The key "pass_configs" tunes the compiler's switches.
         warmup: Runs of each configuration before it is timed.
         rep: Timed runs of each configuration, whose median counts.
-        timeout: Seconds that one configuration's runs may take. A slow one gets fewer. 0 is no limit.
+        timeout: Seconds that one configuration's runs may take. A slow one gets fewer. 0 or None is no limit.
         ref_prog: Gives the right results for the kernel's run-time arguments. Configurations that differ are skipped.
         rtol: With `atol` and `max_mismatched_ratio`, as in `pytile.testing.assert_close`.
         manual_check_prog: Replaces that comparison: it gets both lists of outputs, and raises AssertionError.
@@ -64,18 +65,26 @@ def autotune(
     if isinstance(configs, JITFunction):
         raise CompileError("autotune needs configurations: write @pytile.autotune(configs=[...])")
     _bench.check_backend(backend)
+    timeout = math.inf if timeout is None or timeout == 0 else timeout
     for name, value, least in [
         *[("warmup", warmup, 0), ("rep", rep, 1), ("timeout", timeout, 0), ("early_stop_factor", early_stop_factor, 1)],
         *[("rtol", rtol, 0), ("atol", atol, 0), ("max_mismatched_ratio", max_mismatched_ratio, 0)],
     ]:
-        if not value >= least:
+        if not isinstance(value, numbers.Real) or not float(value) >= least:
             raise ValueError(f"{name} must be {least} or more, not {value!r}")
+    for name, function in (
+        ("ref_prog", ref_prog),
+        ("manual_check_prog", manual_check_prog),
+        ("supply_prog", supply_prog),
+    ):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, not {type(function).__name__}")
     if manual_check_prog and not ref_prog:
         raise ValueError("manual_check_prog needs a ref_prog, whose results it is given")
     settings = Settings(
         warmup=int(warmup),
         rep=int(rep),
-        timeout=timeout or math.inf,
+        timeout=timeout,
         reference=ref_prog,
         check=manual_check_prog,
         skip_check=skip_check,
@@ -110,3 +119,7 @@ def set_autotune_inputs(*inputs: Any) -> Iterator[None]:
 def get_autotune_inputs() -> list[Any] | None:
     """What the innermost `set_autotune_inputs` was given."""
     return INPUTS.get()
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -41,7 +41,7 @@ class _Choice(NamedTuple):
     shortcut: Callable[..., Any] | None = None  # serves a call, or gives MISS if it may need another choice
 
 
-class TunedFunction:
+class TunedFunction(pickling.NeverCopied):
     """What `pytile.autotune` makes of a kernel function. It is called as that function is."""
 
     def __init__(
@@ -143,7 +143,7 @@ class TunedFunction:
         problem = _store.problem(self._inner, keyed, inputs, self._supply, configs, backend, self._settings)
         findings = _store.load(problem, configs)
         if findings is None or not _works(compile, findings.best):
-            supply = functools.partial(self._inputs_of, given, {})
+            supply = functools.partial(self._inputs_of, {**defaults, **given}, {})
             findings = Search(name, configs, compile, supply, backend, self._settings).run()
             _store.save(problem, findings)
             compile(findings.best)
@@ -196,7 +196,10 @@ class TunedFunction:
             return kernel._arrange(supplied)
         if tuple(params) not in made:
             if callable(self._supply):
-                inputs = kernel._arrange(list(self._supply(params)))
+                inputs = self._supply(params)
+                if not isinstance(inputs, Iterable) or arrays.library_of(inputs):
+                    raise self._refuse(f"supply_prog must return a list of arguments, not a {type(inputs).__name__}")
+                inputs = kernel._arrange(list(inputs))
             else:
                 advice = "supply inputs with pytile.autotuner.set_autotune_inputs, or with supply_prog"
                 wanted = [param for param in params if param.name not in own]

@@ -29,11 +29,18 @@ def main(arguments: list[str]) -> None:
         sys.exit(f"pytile.compat: cannot open {name!r}: no such file")
     install(subprocesses=True)
     sys.argv = [name, *rest]
-    if is_module:
-        runpy.run_module(name, run_name="__main__", alter_sys=True)
-    else:
-        sys.path.insert(0, os.path.dirname(os.path.realpath(name)))
-        runpy.run_path(name, run_name="__main__")
+    try:
+        if is_module:
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, os.path.dirname(os.path.realpath(name)))
+            runpy.run_path(name, run_name="__main__")
+    except Exception as error:  # shown as `python` would, from the program's first frame
+        entry = error.__traceback__ and error.__traceback__.tb_next
+        while entry and entry.tb_frame.f_globals is vars(runpy):
+            entry = entry.tb_next
+        sys.excepthook(type(error), error.with_traceback(entry), entry)
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from pytile.frontend import PrimFunc
 from pytile.profiler import TensorSupplyType, _inputs
 from pytile.target import MAX_THREADS, WARP
 from pytile.testing import assert_close
+from pytile.tracebacks import entry_point
 
 __version__ = "0.1.15"  # the release whose language this follows
 TILELANG_CACHE_DIR = os.environ.get("TILELANG_CACHE_DIR", os.path.expanduser("~/.tilelang/cache"))
@@ -40,6 +41,7 @@ def _with_barriers(options: dict[str, Any]) -> dict[str, Any]:
     return {**options, "pass_configs": kept}
 
 
+@entry_point
 def jit(*function: Any, target: object = None, **options: Any) -> Any:
     """Where the target is not supported, that is an error when the function is used, as it is in TileLang."""
     try:
@@ -54,17 +56,20 @@ class _Refused:
     def __init__(self, message: str) -> None:
         self._message = message
 
+    @entry_point
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         raise pytile.CompileError(self._message)
 
     compile = get_kernel_source = get_tir = __call__
 
 
+@entry_point
 def compile(func: Any = None, out_idx: Any = None, *, target: object = None, **options: Any) -> pytile.JITKernel:
     return pytile.compile(func, out_idx, _target_text(target), **_with_barriers(options))
 
 
 class _Kernels(type):
+    @entry_point
     def __call__(cls, *args: Any, **options: Any) -> pytile.JITKernel:
         return compile(*args, **options)
 
@@ -120,6 +125,7 @@ def simplify_prim_func(prim_func: Callable[..., PrimFunc]) -> Callable[..., Prim
     return factory
 
 
+@entry_point
 def par_compile(
     funcs: Iterable[PrimFunc], *args: Any, num_workers: int | None = None, ignore_error: bool = False, **options: Any
 ) -> list[pytile.JITKernel | None]:

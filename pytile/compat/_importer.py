@@ -14,10 +14,11 @@ from typing import Any, NoReturn
 
 from pytile.compat import _names
 from pytile.compat._names import ALTERNATIVES, MODULES, ROOTS
-from pytile.errors import Error
+from pytile.errors import Error, Unexported
+from pytile.tracebacks import entry_point
 
 
-class Unsupported(Error, AttributeError):
+class Unsupported(Error, AttributeError, metaclass=Unexported):
     """A name of TileLang's or TVM's that pytile does not have."""
 
 
@@ -54,6 +55,7 @@ def _unsupported(name: str) -> Unsupported:
 class _Alias(ModuleType):
     """A module of the table. Its names are looked up when first used, so that torch and pytest load only on demand."""
 
+    @entry_point
     def __getattr__(self, name: str) -> Any:
         exports, path = _exports(self.__name__), f"{self.__name__}.{name}"
         value: Any
@@ -89,6 +91,7 @@ def _is_function(module: str, name: str) -> bool:
 class _StandIn(ModuleType):
     """What importing an unsupported name gives. It fails when used, so a file that only imports it still runs."""
 
+    @entry_point
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__") and name.endswith("__"):
             raise AttributeError(name)
@@ -98,6 +101,7 @@ class _StandIn(ModuleType):
         if not isinstance(value, _StandIn):
             super().__setattr__(name, value)
 
+    @entry_point
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise _unsupported(self.__name__)
 
@@ -122,6 +126,7 @@ class _Finder:
 FINDER = _Finder()
 
 
+@entry_point
 def install(*, subprocesses: bool = False) -> None:
     """Make `import tilelang` and `import tvm` give pytile from now on, even where the real ones are installed.
 

@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from pytile import ir
 from pytile.autotuner._tuned import TunedFunction
 from pytile.compat._host import Target
+from pytile.compat._importer import Unsupported
 from pytile.compiled import JITKernel
 from pytile.dtypes import DType
 from pytile.frontend import PrimFunc
@@ -20,9 +21,20 @@ from pytile.jit import JITFunction
 from pytile.profiler import _inputs
 from pytile.runtime import arrays
 from pytile.runtime.library import Library
+from pytile.tracebacks import entry_point
 
 _anonymous = itertools.count()
 _OWN_COMPILE: dict[type, Any] = {JITFunction: JITFunction.compile, TunedFunction: TunedFunction.compile}
+# The other members of TileLang's compiled kernels, and what serves instead.
+_INSTEAD = {
+    "adapter torch_function": "call the kernel itself",
+    "artifact prim_func out_idx get_host_source host_source": "explain() shows the program and its launches",
+    "export_library from_database": "compiled code is cached on disk, and a kernel can be pickled for another process",
+    "export_sources print_source_code": "use get_kernel_source()",
+    "show_sass export_sass": "use get_ptx(), or ncu's source page",
+    "resource_usage n_regs n_spills n_max_threads": "use resources() or explain()",
+    "get_tuner_result update_tuner_result": "use its config, latency and ref_latency",
+}
 
 
 class _Kernel:
@@ -60,20 +72,24 @@ class _Kernel:
 
 
 class _Function:
+    @entry_point
     def compile(self, /, *args: object, **kwargs: object) -> Any:
         """As pytile's own, and a `T.Tensor(...)` may stand for an array."""
         own = _OWN_COMPILE[type(self)]
         return own(self, *map(_stand_in, args), **{name: _stand_in(value) for name, value in kwargs.items()})
 
+    @entry_point
     def get_kernel_source(self, /, *args: object, **kwargs: object) -> str:
         return self.compile(*args, **kwargs).get_kernel_source()
 
+    @entry_point
     def get_tir(self, /, *args: object, **kwargs: object) -> PrimFunc:
         """The program that these arguments give."""
         kernel = self.compile(*args, **kwargs)
         results = len(kernel._program.results)
         return PrimFunc(kernel._program, "none" if not results else "one" if results == 1 else "list")
 
+    @entry_point
     def par_compile(self, configs: Iterable[Any], num_workers: int | None = None) -> list[JITKernel]:
         """`compile` for each dict of keywords, or tuple of arguments, in threads."""
 
@@ -112,7 +128,20 @@ def _torch() -> tuple[Library, int | None]:
     return arrays.TORCH, torch.cuda.current_device() if torch.cuda.is_available() else None
 
 
+def _refusal(name: str, advice: str) -> property:
+    """A `__getattr__` would slow every call of a kernel."""
+
+    @entry_point
+    def refuse(kernel: JITKernel) -> NoReturn:
+        raise Unsupported(f"pytile does not support JITKernel.{name}; {advice}")
+
+    return property(refuse)
+
+
 def attach() -> None:
+    for names, advice in _INSTEAD.items():
+        for name in names.split():
+            setattr(JITKernel, name, _refusal(name, advice))
     owners = {JITKernel: _Kernel, JITFunction: _Function, TunedFunction: _Function, DType: _DType}
     for owner, additions in owners.items():
         for name, member in vars(additions).items():

@@ -12,6 +12,7 @@ from pytile.frontend.bindings import Binding, Merged, merge
 from pytile.frontend.builder import Block, Builder, Mark, current
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.values import Scalar, Value, apply, is_scalar, select, truth
+from pytile.tracebacks import entry_point
 
 Thunk = Callable[[], Any]
 
@@ -155,6 +156,7 @@ def compare(left: object, names: Sequence[str], *rights: Thunk) -> Any:
     return both(result, lambda: compare(right, names[1:], *rights[1:])) if names[1:] else result
 
 
+@entry_point
 @elementwise
 def if_then_else(condition: object, if_true: Any, if_false: Any) -> Any:
     """`if_true if condition else if_false`. Only the chosen side is evaluated."""

@@ -251,8 +251,12 @@ def current(what: str = "this operation") -> Builder:
     """The builder of the trace that this thread is running."""
     builder = active.builder
     if builder is None:
-        raise CompileError(f"{what} works only inside a function under @pytile.kernel or @T.prim_func")
+        raise CompileError(only_in_kernels(what))
     return builder
+
+
+def only_in_kernels(what: str) -> str:
+    return f"{what} works only inside a function under @pytile.kernel or @T.prim_func"
 
 
 @contextmanager

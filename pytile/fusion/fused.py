@@ -43,6 +43,7 @@ def fuse(
 def fuse(
     *, tma: bool | None = None, params: TransposeParams | None = None
 ) -> Callable[[Callable[..., Any]], Fusion]: ...
+@entry_point
 def fuse(
     function: Callable[..., Any] | None = None, /, *, tma: bool | None = None, params: TransposeParams | None = None
 ) -> Any:
@@ -56,6 +57,7 @@ def fuse(
     if params is not None:
         check(params, tma)
 
+    @entry_point
     def decorate(function: Callable[..., Any]) -> Fusion:
         if not callable(function):
             raise CompileError(f"pytile.fuse takes a function, not {function!r}; give its options by keyword")
@@ -74,7 +76,7 @@ class _Scheduled(NamedTuple):
     plans: list[planning.Plan]
 
 
-class Fusion:
+class Fusion(pickling.NeverCopied):
     """A fused function, with the kernels that it has been compiled to."""
 
     def __init__(self, function: Callable[..., Any], tma: bool | None, params: TransposeParams | None) -> None:

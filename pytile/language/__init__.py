@@ -19,6 +19,7 @@ from pytile.dtypes import (
 )
 from pytile.dtypes import bool_ as bool
 from pytile.frontend.branches import if_then_else
+from pytile.language import _exports
 from pytile.language._allocate import (
     alloc_buffer,
     alloc_fragment,
@@ -250,3 +251,4 @@ __all__ = [
     "uint", "long",
 ]
 # fmt: on
+_exports.export(globals())

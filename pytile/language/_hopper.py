@@ -14,6 +14,7 @@ from pytile.frontend.values import Value, as_index, cast, static_int
 from pytile.language import _regions as regions
 from pytile.language._arguments import Annotations, flag, hints
 from pytile.language._tiles import GemmWarpPolicy, check_eviction_policy, copy_regions, emit_copy, emit_gemm
+from pytile.tracebacks import entry_point
 
 _MOST_ARRIVALS = 2**20 - 1
 _REGISTER_COUNTS = range(24, 257, 8)
@@ -22,6 +23,7 @@ _REGISTER_COUNTS = range(24, 257, 8)
 class ws:
     """`with T.ws(*warpgroups)`: only these neighbouring groups of 128 threads run the body, beside the other roles."""
 
+    @entry_point
     def __init__(self, *warpgroups: object) -> None:
         given = as_tuple(*warpgroups) if len(warpgroups) == 1 else warpgroups
         groups = sorted(static_int(group, "a warpgroup of T.ws", least=0) for group in given)
@@ -29,6 +31,7 @@ class ws:
             raise CompileError(f"T.ws takes one or more neighbouring warpgroups, each once; not {tuple(groups)}")
         self._threads = range(groups[0] * target.WARPGROUP, (groups[-1] + 1) * target.WARPGROUP)
 
+    @entry_point
     def __enter__(self) -> None:
         builder, threads = current("T.ws"), self._threads
         launch = builder.block_wide("T.ws")

@@ -75,6 +75,7 @@ class _StridedTensor(AnyTensor):
 class _Buffer(_Tensor):
     """`T.Buffer(shape, dtype, data=None, strides=None)`: `T.Tensor`, or with `strides`, `T.StridedTensor`."""
 
+    @entry_point
     def __call__(
         self, shape: object, dtype: object = dtypes.float32, data: object = None, strides: object = None
     ) -> Any:
@@ -154,6 +155,7 @@ class Kernel:
     `prelude` is CUDA C, as for `import_source`.
     """
 
+    @entry_point
     def __init__(
         self, *grid: object, threads: object = 128, cluster_dims: object = None, prelude: str | None = None
     ) -> None:
@@ -178,6 +180,7 @@ class Kernel:
                 "round the grid up"
             )
 
+    @entry_point
     def __enter__(self) -> Any:
         builder = current("T.Kernel")
         if builder.launch is not None:

@@ -9,7 +9,7 @@ from pytile import dtypes, ir, visit
 from pytile.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Array, Element
-from pytile.frontend.builder import Block, current
+from pytile.frontend.builder import Block, Builder, current
 from pytile.frontend.values import Value, as_dtype, cast, describe, static_int
 from pytile.language import _regions as regions
 from pytile.language._allocate import alloc_fragment
@@ -30,16 +30,22 @@ _OPERATORS: dict[str, ir.AtomicKind] = {
 class _Reducer(Array):
     """Its buffer is at least 32 bits wide; `declared` is the dtype of the values and of the result."""
 
-    __slots__ = ("declared", "is_final", "op", "read_in")
+    __slots__ = ("declared", "is_final", "op", "read_in", "touches")
 
     def __init__(self, tile: Array, op: ir.AtomicKind, declared: DType) -> None:
         super().__init__(tile.buffer, tile.scope)
         self.op, self.declared, self.is_final = op, declared, False
         self.read_in: Block | None = None  # the parallel loop that last read it
+        self.touches = 0
 
     def __getitem__(self, key: object) -> Any:
         self.read_in = _parallel_loop()
-        return super().__getitem__(key)
+        item = super().__getitem__(key)
+        return _Running(self, item.point) if self.read_in and not self.is_final and type(item) is Element else item
+
+    def touch(self) -> Builder:
+        self.touches += 1
+        return super().touch()
 
     def store(self, point: Sequence[Value], value: object) -> None:
         loop, expr = _parallel_loop(), cast(value, self.dtype, f"a value stored in `{self.buffer.name}`").use()
@@ -59,6 +65,23 @@ class _Reducer(Array):
 
     def rounded(self, value: object, what: str) -> Value:
         return cast(cast(value, self.declared, what), self.dtype)
+
+
+class _Running(Element):
+    """The `r[i]` of `r[i] += f()`. If `f` leaves `r` alone it is read afterwards, so the update is one statement."""
+
+    __slots__ = ("tile", "touches")
+
+    def __init__(self, tile: _Reducer, point: Sequence[Value]) -> None:
+        super().__init__(tile, point)
+        self.tile, self.touches = tile, tile.touches
+
+    def use(self) -> ir.Expr:
+        builder, mark = current(), self.mark
+        is_untouched = self.touches == self.tile.touches and not (builder.launch and builder.launch.has_views)
+        if mark and mark.epoch != builder.epoch and mark.block is builder.block and is_untouched:
+            self.expr, self.mark = ir.Load(self.tile.buffer, self.tile.address(self.point)), builder.mark()
+        return super().use()
 
 
 def _parallel_loop() -> Block | None:

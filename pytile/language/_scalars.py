@@ -21,8 +21,10 @@ from pytile.frontend.elementwise import elementwise
 from pytile.frontend.values import Value, apply, as_dtype, as_value, build, operand
 from pytile.language._arguments import flag
 from pytile.operators import OPERATORS
+from pytile.tracebacks import entry_point
 
 DType.cast = values.cast
+DType.__call__ = entry_point(DType.__call__)  # type: ignore[method-assign]
 
 
 def dtype(spec: object) -> DType:

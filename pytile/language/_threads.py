@@ -35,7 +35,7 @@ def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None
 
 def _checked(what: str, buffer: ir.Buffer) -> ir.Buffer:
     if not buffer.in_memory:
-        raise CompileError(f"{what} works on global or shared memory, and `{buffer.name}` is a {buffer.scope}")
+        raise CompileError(f"{what} works on global or shared memory, and `{buffer.name}` is a {buffer.scope} buffer")
     if buffer.dtype.bits < 16:
         raise CompileError(f"{what} needs a dtype of 16 bits or more, and `{buffer.name}` holds {buffer.dtype}")
     return buffer

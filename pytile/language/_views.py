@@ -13,6 +13,7 @@ from pytile.frontend.builder import current
 from pytile.frontend.parameters import TensorType, as_tuple
 from pytile.frontend.remap import Indices, Rule
 from pytile.frontend.values import Value, as_dtype, as_index, cast, describe, static_int
+from pytile.tracebacks import entry_point
 
 
 def _whole(thing: object, what: str) -> Array:
@@ -125,7 +126,7 @@ def annotate_safe_value(safe_value_map: object) -> None:
         tensor = array.buffer
         if tensor.scope != "global":
             raise CompileError(
-                f"only a global tensor can be read past its edge, and `{tensor.name}` is a {tensor.scope}"
+                f"only a global tensor can be read past its edge, and `{tensor.name}` is a {tensor.scope} buffer"
             )
         value = cast(given, tensor.dtype, "a safe value")
         expr = value.pure()
@@ -140,6 +141,7 @@ class Layout:
     Those are indices into a dense array that is just large enough for them.
     """
 
+    @entry_point
     def __init__(self, shape: object, forward_fn: Callable[..., object]) -> None:
         if not callable(forward_fn):
             raise CompileError(f"T.Layout takes a shape and a function of the indices, not {describe(forward_fn)}")

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import count
 
 from pytile import ir, visit
-from pytile.errors import CompileError
+from pytile.errors import CompileError, Unexported
 from pytile.ir import Body, Buffer
 from pytile.lower.context import Context
 from pytile.target import BANK_ROW_BYTES, MAX_REGISTERS, VECTOR_BYTES
@@ -17,8 +17,8 @@ _ASYNCHRONOUS = ir.BulkLoad, ir.WaitGemms
 _MAX_LOCAL_BYTES = 32 * 1024  # the driver reserves this much for every thread that the GPU can hold
 
 
-class OutOfSharedMemory(CompileError):
-    __module__ = "pytile"
+class OutOfSharedMemory(CompileError, metaclass=Unexported):
+    """Fewer pipeline stages may still fit."""
 
 
 def footprint(buffer: Buffer) -> int:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from pytile.profiler import _bench, _inputs, _runs
 from pytile.profiler._bench import do_bench
 from pytile.profiler._inputs import TensorSupplyType
+from pytile.tracebacks import entry_point
 
 if TYPE_CHECKING:
     from pytile.compiled import JITKernel
@@ -27,10 +28,12 @@ class Profiler:
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         return self.func(*args, **kwargs)
 
+    @entry_point
     def run_once(self, func: _Function | None = None) -> Any:
         """What the kernel, or `func`, returns for random inputs."""
         return (func or self.func)(*self._get_inputs(reader=func))
 
+    @entry_point
     def do_bench(
         self,
         func: _Function | None = None,
@@ -59,6 +62,7 @@ class Profiler:
         with runs as job:
             return summarise(_bench.sample(job, (warmup, rep, n_warmup, n_repeat), backend, early_stop_baseline))
 
+    @entry_point
     def assert_allclose(
         self,
         reference_program: _Function,
@@ -76,6 +80,7 @@ class Profiler:
         if note := _runs.require_match(got, want, rtol, atol, max_mismatched_ratio):
             logging.getLogger("pytile").warning("pytile: in %s, %s", self.func._program.name, note)
 
+    @entry_point
     def manual_assert_close(
         self,
         reference_program: _Function,
@@ -87,6 +92,7 @@ class Profiler:
             raise TypeError("manual_assert_close needs a manual_check_prog")
         _runs.check_by_hand(*self._outcomes(reference_program, input_tensors), manual_check_prog)
 
+    @entry_point
     def assert_consistent(self, repeat: int = 10, input_tensors: Sequence[Any] | None = None) -> None:
         """Raise an AssertionError if repeated runs differ by more than rounding, as a race would make them."""
         __tracebackhide__ = True
@@ -113,3 +119,7 @@ class Profiler:
         params = _inputs.parameters(self.func._program, sizes)
         advice = "give input_tensors, or dynamic_symbolic_constraints for sizes"
         return _inputs.make(params, self.supply_type, advice, reader, sizes, ordinal)
+
+
+def __dir__() -> list[str]:
+    return __all__

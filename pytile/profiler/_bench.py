@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import numbers
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -9,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from pytile.profiler._clocks import FLUSH_MIB, Job, clock
+from pytile.tracebacks import entry_point
 
 Backend = Literal["event", "cupti", "cudagraph", "wall"]
 ReturnMode = Literal["min", "max", "mean", "median", "all"]
@@ -24,6 +27,7 @@ _SHORTEST_MS = 0.05  # that a run is taken to cost, with its flush, in deciding 
 PROBES = 3  # runs that estimate the time
 
 
+@entry_point
 def do_bench(
     fn: Callable[[], object],
     warmup: float = 25,
@@ -57,8 +61,8 @@ def summary(return_mode: str, quantiles: Sequence[float] | None) -> Callable[[li
         raise ValueError(f"return_mode must be one of {', '.join(_SUMMARIES)}, not {return_mode!r}")
     if quantiles is None:
         return _SUMMARIES[return_mode]
-    if not all(0 <= each <= 1 for each in quantiles):
-        raise ValueError(f"quantiles lie between 0 and 1, and {quantiles!r} do not")
+    if np.ndim(quantiles) != 1 or not all(isinstance(each, numbers.Real) and 0 <= each <= 1 for each in quantiles):
+        raise ValueError(f"quantiles must be a list of numbers between 0 and 1, not {quantiles!r}")
     return lambda times: np.quantile(times, quantiles[0] if len(quantiles) == 1 else quantiles).tolist()
 
 
@@ -86,8 +90,8 @@ def sample(
 ) -> list[float]:
     """The times of the runs that count. `budget` is warmup and rep in milliseconds, then in runs."""
     check_backend(backend)
-    if not all(0 <= each < float("inf") for each in (*budget, flush_mib)):
-        raise ValueError("warmup, rep, the numbers of runs and cache_size must be finite, and 0 or more")
+    if not all(isinstance(each, numbers.Real) and 0 <= float(each) < math.inf for each in (*budget, flush_mib)):
+        raise ValueError("warmup, rep, the numbers of runs and cache_size must be finite numbers, 0 or more")
     warmup, rep, warmup_runs, runs = budget
     with clock("wall" if backend == "wall" else "event", job.ordinal, job.stream, flush_mib) as probe:
         probe(job, 1)  # compiles and loads
@@ -97,8 +101,8 @@ def sample(
         if give_up_above is not None and min(times) > give_up_above:
             return times
         cost = max(min(times), _SHORTEST_MS)
-        probe(job, warmup_runs or int(warmup / cost))
-        runs = runs or max(int(rep / cost), 1)
+        probe(job, math.ceil(warmup_runs) or int(warmup / cost))
+        runs = math.ceil(runs) or max(int(rep / cost), 1)
         if backend in ("event", "wall"):
             return probe(job, runs)
     with clock(backend, job.ordinal, job.stream, flush_mib) as measure:

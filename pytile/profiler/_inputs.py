@@ -11,7 +11,7 @@ import numpy as np
 
 from pytile import backends, ir, visit
 from pytile.dtypes import DType
-from pytile.errors import ArgumentError
+from pytile.errors import ArgumentError, Unexported
 from pytile.profiler._clocks import cuda_torch
 
 
@@ -39,7 +39,7 @@ class Param(NamedTuple):
         return self.dtype.as_torch()
 
 
-class CannotSupply(ArgumentError, ValueError):
+class CannotSupply(ArgumentError, ValueError, metaclass=Unexported):
     """No argument can be made up for a parameter."""
 
 

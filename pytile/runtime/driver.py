@@ -16,7 +16,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_
 from typing import Any
 
 from pytile import ir, target
-from pytile.errors import BackendError, Error, KernelFault
+from pytile.errors import BackendError, Error, KernelFault, Unexported
 from pytile.runtime import nvrtc, tensormaps
 from pytile.target import Target
 
@@ -97,7 +97,7 @@ class Driver:
         return self.query("cuCtxGetCurrent", c_void_p).value
 
 
-class ForkError(BackendError):
+class ForkError(BackendError, metaclass=Unexported):
     """There is a GPU, but this process has lost the use of it."""
 
 

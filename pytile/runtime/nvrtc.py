@@ -20,6 +20,8 @@ from pytile.version import VERSION
 _REMEMBERED = 256  # binaries kept in memory
 _OLDEST = (12, 4)  # the first NVRTC with -minimal
 _LINE_INFO = "--generate-line-info"  # for profilers and sanitizers; the instructions stay the same
+# The made-up file of a notebook's cell is named for the process, or for the count of cells, and no tool can open it.
+_CELL = re.compile(r"ipykernel_\d+[/\\]+\d+\.py|<ipython-input-\d+-\w+>")
 _compiling: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # a lock for each source in hand
 _compiling_lock = threading.Lock()
 
@@ -84,7 +86,7 @@ def compile(source: str, target: Target, options: Options) -> Binary:
 @functools.lru_cache(_REMEMBERED)
 def _cached(source: str, flags: tuple[str, ...]) -> Binary:
     included = [text for header in headers.sources().items() for text in header]
-    key = cache.key("nvrtc", VERSION, _version_text(), " ".join(flags), source, *included)
+    key = cache.key("nvrtc", VERSION, _version_text(), " ".join(flags), _CELL.sub("<cell>", source), *included)
     parts = cache.load(key)
     if parts is None:
         parts = _run(source, flags)

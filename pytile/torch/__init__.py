@@ -103,3 +103,7 @@ def _refuse_gradients(name: str, schema: _schema.Schema) -> Any:
     for key in ("AutogradCPU", "AutogradCUDA"):
         library.impl(short, guard, key, with_keyset=True)
     return library
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -174,7 +174,8 @@ def _sketch(kernel: Kernel, parameters: list[Parameter]) -> ir.Program:
             first = first or error
     raise CompileError(
         f"{kernel.name} could not be traced without its arguments, so its schema is unknown; "
-        "give custom_op the arguments of one call, as in example=(x, y, 128)"
+        "give custom_op the arguments of one call, as in example=(x, y, 128). "
+        f"The first attempt gave {type(first).__name__}: {first}"
     ) from first
 
 

@@ -116,3 +116,22 @@ def test_the_command_refuses_bad_arguments(args, message):
     with pytest.raises(SystemExit, match=message):
         main(list(args))
     assert "tilelang" not in sys.modules and "_startup" not in os.environ.get("PYTHONPATH", "")
+
+
+def test_a_kernels_unsupported_member_names_an_alternative(tilelang, T):
+    @T.prim_func
+    def main():
+        with T.Kernel(1):
+            pass
+
+    kernel = tilelang.compile(main)
+    with pytest.raises(pytile.Error, match=r"does not support JITKernel\.n_regs; use resources"):
+        kernel.n_regs  # noqa: B018
+    assert not hasattr(kernel, "adapter")
+
+
+def test_the_command_shows_only_the_programs_frames(tmp_path):
+    (script := tmp_path / "script.py").write_text("import tilelang\ntilelang.lower\n")
+    done = subprocess.run([sys.executable, "-m", "pytile.compat", script], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1 and "\npytile.Error: pytile does not support tilelang.lower" in done.stderr
+    assert "script.py" in done.stderr and done.stderr.count("File ") <= 1 + (sys.version_info < (3, 11))

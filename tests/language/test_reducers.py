@@ -173,3 +173,25 @@ def test_running_products_and_minima(backend, dtype, threads, dim, reverse):
 )
 def test_refusals(body, words):
     assert_refused(device, body, words)
+
+
+def test_an_update_may_add_what_a_macro_with_effects_gives(backend):
+    @T.macro
+    def noted(seen, i, j, value):
+        seen[i, j] = value
+        return value * 2
+
+    @T.prim_func
+    def main(x: T.Tensor((8, 9), "int32"), seen: T.Tensor((8, 9), "int32"), y: T.Tensor((2, 8), "int32")):
+        with T.Kernel(1, threads=48):
+            rows, bins = T.alloc_reducer((8,), "int32"), T.alloc_reducer((8,), "int32", op="max")
+            T.reducer_init(bins, 0)
+            for i, j in T.Parallel(8, 9):
+                rows[i] += noted(seen, i, j, x[i, j])
+                bins[j % 8] = T.max(bins[j % 8], noted(seen, i, j, x[i, j]))
+            T.finalize_reducer(rows, y[0, :])
+            T.finalize_reducer(bins, y[1, :])
+
+    x = ints(8, 9, dtype="int32", low=0, high=99)
+    most = [x[:, j::8].max() for j in range(8)]
+    assert np.array_equal(run(main, x, x * 0, poison(2, 8, dtype="int32")), 2 * np.stack([x.sum(1), most]))

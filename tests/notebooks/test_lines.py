@@ -1,5 +1,6 @@
 """The cubin says which Python line each instruction came from, and NVIDIA's tools show it."""
 
+import linecache
 import os
 import re
 import shutil
@@ -51,6 +52,17 @@ def test_every_instruction_belongs_to_a_line_of_the_kernel():
     assert b".debug_line" in kernel._usual().binary().cubin
     directives = re.findall(r"^#line (\d+)", kernel.get_kernel_source(), re.M)
     assert directives and all(a != b for a, b in zip(directives, directives[1:]))
+
+
+def test_a_restarted_notebook_finds_its_kernels_on_disk(interpret, cold_cache, monkeypatch):
+    def entries_after(file):
+        monkeypatch.setitem(linecache.cache, file, (0, None, SCRIPT.splitlines(True), file))
+        exec(compile(SCRIPT.rpartition("\nshift(")[0], file, "exec"), names := {})
+        names["shift"].compile(*names["numpy"].ones((2, 32), "float32")).get_ptx()
+        return len(list(cold_cache.glob("v1/*/*")))
+
+    cells = "/tmp/ipykernel_41/1234.py", "/tmp/ipykernel_97/1234.py", "/tmp/ipykernel_97/55.py", "/tmp/module.py"
+    assert list(map(entries_after, cells)) == [1, 1, 1, 2]
 
 
 def under(tool, folder, shift, *options):

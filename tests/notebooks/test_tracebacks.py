@@ -1,5 +1,6 @@
 """A traceback ends at the user's line, and holds none of the compiler's frames."""
 
+import pickle
 import sys
 import traceback
 from pathlib import Path
@@ -122,3 +123,38 @@ def test_what_python_prints(tmp_path):
     errors = start_python(tmp_path, script).communicate()[1]
     assert "line 7, in kernel" in errors and "pytile.CompileError: NameError" in errors
     assert str(Path(pytile.__file__).parent) not in errors and errors.count("NameError") == 1
+
+
+def test_no_name_of_the_language_shows_its_frames_outside_a_kernel():
+    refused = {}
+    for name in T.__all__:
+        thing = getattr(T, name)
+        for count in range(9):
+            try:
+                thing(*[object()] * count)
+            except pytile.Error as error:
+                refused[name] = error.message
+                assert len(traceback.extract_tb(error.__traceback__)) <= 1 + (sys.version_info < (3, 11)), name
+            except (TypeError, ValueError):
+                pass
+    assert set(T.__all__) - set(refused) <= {"Ref", "GemmWarpPolicy", "Select", "if_then_else"}
+    for name in "copy", "get_block_binding", "activemask":
+        assert refused[name].startswith(f"T.{name} works only inside a function under @pytile.kernel")
+    assert "must be a scalar" in refused["exp"] and T.parallel is T.Parallel
+    assert pickle.loads(pickle.dumps([T.exp, T.copy, T.Serial])) == [T.exp, T.copy, T.Serial]
+
+
+def test_an_error_goes_by_a_public_name_and_can_leave_a_worker():
+    @pytile.kernel
+    def scalar(n: T.int32, most=1):
+        assert most < 2
+        with T.Kernel(1):
+            pass
+
+    for call in lambda: pytile.compile(too_large()), lambda: scalar(0, 2), scalar.compile().get_profiler().run_once:
+        with pytest.raises(pytile.Error) as caught:
+            call()
+        error = caught.value
+        assert traceback.format_exception_only(error)[0].startswith(("pytile.CompileError: ", "pytile.ArgumentError: "))
+        again = pickle.loads(pickle.dumps(error))
+        assert (type(again), str(again), again.loc) == (type(error), str(error), error.loc)

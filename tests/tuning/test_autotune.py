@@ -1,5 +1,7 @@
 """pytile.autotune: what it chooses, what it skips, and what it leaves untouched."""
 
+import copy
+import pickle
 import threading
 
 import numpy as np
@@ -344,3 +346,30 @@ def test_gpu_arrays_are_tuned_in_place(cuda_torch, library):
     assert_close(on_gpu[0], total + 3 * x)
     trials = tune(scale, [{}, {"stop": 40}], ref_prog=lambda x: x * 2).compile(on_gpu[1]).trials
     assert trials[0].latency > 0 and "40:50" in trials[1].reason
+
+
+def test_a_scalar_that_is_left_to_its_default_is_an_input(interpret):
+    @pytile.autotune(THREADS, ref_prog=lambda x, factor: x * factor, timeout=None, progress=False)
+    @pytile.kernel
+    def times(x, factor: T.float32 = 3, threads=8):
+        y = T.empty(x.shape, x.dtype)
+        with T.Kernel(1, threads=threads):
+            for i in T.Parallel(x.shape[0]):
+                y[i] = x[i] * factor
+        return y
+
+    x = ints(50)
+    assert_close(times(x), x * 3)
+    kernel = times.compile(x)
+    assert len(kernel.trials) == 3 and pickle.loads(pickle.dumps(kernel)).trials == kernel.trials
+    model = [times, times._inner, pytile.fuse(lambda x: x + 1)]
+    assert copy.deepcopy(model) == model
+    assert_close(copy.deepcopy(kernel)(x, 2), x * 2)
+
+
+@pytest.mark.parametrize(
+    "options", [{"warmup": "3"}, {"rtol": None}, {"ref_prog": 3}, {"supply_prog": []}, {"supply_prog": lambda _: None}]
+)
+def test_an_option_of_the_wrong_type_is_named(interpret, options):
+    with pytest.raises((TypeError, ValueError, pytile.CompileError), match=f"{min(options)} must"):
+        pytile.autotune(THREADS, progress=False, **options)(scale)(ints(9))

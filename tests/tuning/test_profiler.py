@@ -67,7 +67,16 @@ def test_nothing_is_timed_during_a_capture(timed_gpu):
 
 
 @pytest.mark.parametrize(
-    "options", [{"return_mode": "best"}, {"backend": "npu"}, {"quantiles": [50]}, {"rep": -1}, {"device": "mps"}]
+    "options",
+    [
+        {"return_mode": "best"},
+        {"backend": "npu"},
+        {"quantiles": [50]},
+        {"rep": -1},
+        {"device": "mps"},
+        {"quantiles": 0.5},
+        {"rep": "3"},
+    ],
 )
 def test_bad_options_are_refused_before_any_run(options):
     with pytest.raises(ValueError, match=min(options)):
