@@ -31,6 +31,12 @@ def _require_emulator():
 
 
 @pytest.fixture
+def cxx():
+    """Skip the test where the emulator cannot be built."""
+    _require_emulator()
+
+
+@pytest.fixture
 def interpret(monkeypatch):
     """Run the test on the interpreter alone."""
     monkeypatch.setenv("PYTILE_BACKEND", "interpret")

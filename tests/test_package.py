@@ -1,7 +1,10 @@
 """The package as a user meets it: its names, what importing it loads, and the quickstart."""
 
 import configparser
+import importlib
+import re
 
+import pytest
 from support import ROOT, run_python
 
 import pytile
@@ -12,6 +15,26 @@ def test_the_public_names():
     assert pytile.jit is pytile.kernel
     assert callable(pytile.ops.cumsum) and callable(pytile.language.Kernel)
     assert all(hasattr(pytile, name) for name in pytile.__all__) and not hasattr(pytile, "autotuned")
+
+
+@pytest.mark.parametrize(
+    "module, names",
+    {
+        "autotuner": "Trial autotune get_autotune_inputs set_autotune_inputs",
+        "compat": "install",
+        "ops": "attention cummax cumsum matmul rms_norm softmax",
+        "profiler": "Profiler TensorSupplyType do_bench",
+        "testing": "assert_close",
+        "torch": "custom_op",
+    }.items(),
+)
+def test_a_public_module_offers_just_what_the_manual_lists(module, names):
+    if module == "torch":
+        pytest.importorskip("torch", reason="torch is optional, and is not installed")
+    found = importlib.import_module(f"pytile.{module}")
+    (row,) = re.findall(rf"^\| `pytile\.{module}` \|(.*)", (ROOT / "docs/running.md").read_text("utf-8"), re.M)
+    assert [name for name in dir(found) if name[0] != "_"] == sorted(found.__all__) == names.split()
+    assert sorted(re.findall(r"`(\w+)`", row)) == names.split()
 
 
 def test_importing_loads_nothing_heavy(tmp_path):
