@@ -123,7 +123,8 @@ class Search:
             for candidate in self.candidates:
                 if candidate.error is None:
                     self._try(candidate)
-                bar.set_postfix_str(f"best {self._best_time():.4g} ms", refresh=False)
+                if candidate.latency is not None:
+                    bar.set_postfix_str(f"best {self._best_time():.4g} ms", refresh=False)
                 bar.update()
             best = self._choose()
             bar.set_postfix_str(f"{best.latency:.4g} ms with {name_of(best.config)}", refresh=False)

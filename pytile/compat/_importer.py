@@ -9,13 +9,16 @@ import sys
 from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from pytile.compat import _names
 from pytile.compat._names import ALTERNATIVES, MODULES, ROOTS
 from pytile.errors import Error, Unexported
 from pytile.tracebacks import entry_point
+
+_FOLDER = os.path.dirname(__file__)
+_LANGUAGE = MODULES["tilelang.language"]  # the modules that give the `T.*` names
 
 
 class Unsupported(Error, AttributeError, metaclass=Unexported):
@@ -52,7 +55,19 @@ def _unsupported(name: str) -> Unsupported:
     return Unsupported(f"pytile does not support {_short(name)}; {advice}")
 
 
-class _Alias(ModuleType):
+def _imported(name: str) -> ModuleType:
+    install()
+    importlib.import_module("tilelang")
+    return importlib.import_module(name)
+
+
+class _Made(ModuleType):
+    def __reduce__(self) -> tuple[object, ...]:
+        """A function that is sent by value, as from a notebook, takes along the modules that it names."""
+        return _imported, (self.__name__,)
+
+
+class _Alias(_Made):
     """A module of the table. Its names are looked up when first used, so that torch and pytest load only on demand."""
 
     @entry_point
@@ -64,6 +79,8 @@ class _Alias(ModuleType):
             value = importlib.import_module(source)
             if original != ".":
                 value = value.NAMES[original] if hasattr(value, "NAMES") else getattr(value, original)
+            if source in _LANGUAGE and isinstance(value, FunctionType) and _FOLDER in value.__code__.co_filename:
+                value = entry_point(value)
         elif name == "__all__":
             value = [each for each in exports if not each.startswith("_")]
         elif path in MODULES:
@@ -88,7 +105,7 @@ def _is_function(module: str, name: str) -> bool:
     return _exports(module).get(name, ("", "."))[1] != "."
 
 
-class _StandIn(ModuleType):
+class _StandIn(_Made):
     """What importing an unsupported name gives. It fails when used, so a file that only imports it still runs."""
 
     @entry_point

@@ -112,6 +112,7 @@ def _stand_in(value: object) -> object:
 class _DType:
     lanes = 1
 
+    @entry_point
     def __call__(self: Any, *value: object) -> Any:
         """A cast; or, of nothing, a new size."""
         return DType.cast(*value, self) if value else Value(ir.Var(f"size{next(_anonymous)}", self))  # type: ignore[call-arg,arg-type]

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import traceback
 from types import ModuleType
 
 import pytest
@@ -135,3 +136,23 @@ def test_the_command_shows_only_the_programs_frames(tmp_path):
     done = subprocess.run([sys.executable, "-m", "pytile.compat", script], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1 and "\npytile.Error: pytile does not support tilelang.lower" in done.stderr
     assert "script.py" in done.stderr and done.stderr.count("File ") <= 1 + (sys.version_info < (3, 11))
+
+
+def test_a_local_kernel_reaches_a_process_that_has_not_installed_the_hook(tilelang, T):
+    cloudpickle = pytest.importorskip("cloudpickle", reason="the test extra has it")
+
+    @tilelang.jit
+    def speak():
+        with T.Kernel(threads=1):
+            T.print(T.align_up(5, 4))
+
+    command = [sys.executable, "-c", "import pickle, sys; print(pickle.load(sys.stdin.buffer).get_kernel_source())"]
+    done = subprocess.run(command, cwd=ROOT, input=cloudpickle.dumps(speak), capture_output=True)
+    assert b"speak_kernel" in done.stdout, done.stderr
+
+
+def test_outside_a_kernel_its_own_names_show_no_frames(T):
+    for function in T.copy, T.grid:
+        with pytest.raises(pytile.CompileError) as caught:
+            function("a", "b")
+        assert len(traceback.extract_tb(caught.value.__traceback__)) <= 1 + (sys.version_info < (3, 11))
