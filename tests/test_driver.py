@@ -80,6 +80,21 @@ def test_each_call_gets_exactly_its_variant(fake_gpu, empty):
 
 
 @pytest.mark.parametrize("out_idx", [None, 1])
+def test_a_narrow_view_counts_its_own_elements_for_64_bit_indices(fake_gpu, empty, torch, out_idx):
+    m = T.dynamic("m")
+
+    @T.prim_func
+    def main(x: T.Tensor((m,), "int8"), y: T.Tensor((m, 2**13), "int64")):
+        with T.Kernel(m, threads=1) as row:
+            T.view(y, (m, 2**16), "int8")[row, 0] = x[row]
+
+    kernel = pytile.compile(main, out_idx=out_idx)
+    for rows, wide in [(2, False), (2**15, True), (2**15 - 2**9, False)] * 2:
+        kernel(*[empty(rows, dtype=torch.int8), empty(rows, 2**13, dtype=torch.int64)][:out_idx])
+        assert fake_gpu.launches[-1].code.variant.wide == wide
+
+
+@pytest.mark.parametrize("out_idx", [None, 1])
 def test_large_tensors_get_64_bit_indices(fake_gpu, empty, torch, out_idx):
     m, n = T.dynamic("m"), T.dynamic("n")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 from pytile import arith, dtypes, ir, visit
 from pytile.errors import CompileError, FailedCheck
 from pytile.frontend.buffers import Array, Cell, shape_text
-from pytile.frontend.builder import current
+from pytile.frontend.builder import Block, current
 from pytile.frontend.parameters import TensorType, as_tuple
 from pytile.frontend.remap import Indices, Rule
 from pytile.frontend.values import Value, as_dtype, as_index, cast, describe, static_int
+from pytile.target import WIDE_ELEMENTS
 from pytile.tracebacks import entry_point
 
 
@@ -22,23 +24,30 @@ def _whole(thing: object, what: str) -> Array:
     return thing
 
 
+def _host_block() -> Block:
+    """The innermost branch or loop of the host's code around this point, or else the whole function."""
+    builder = current()
+    inner = builder.launch.block if builder.launch else builder.block
+    return next((block for block in inner.outwards() if block.runtime), builder.root)
+
+
 def _require(holds: ir.Expr, message: str) -> None:
     """Check a condition on sizes: now if they are known, and else on the host, before the launch."""
     builder, holds = current(), arith.simplify(holds)
     if holds == ir.FALSE:
         raise FailedCheck(message)
     if holds != ir.TRUE:
-        builder.insert(builder.mark(builder.root), ir.Assert, holds, message)
+        builder.insert(builder.mark(_host_block()), ir.Assert, holds, message)
 
 
 def _bytes(buffer: ir.Buffer) -> ir.Expr:
     return ir.product(ir.cast(extent, dtypes.int64) for extent in buffer.shape) * buffer.dtype.bytes
 
 
-def _reach(tensor: ir.Buffer) -> ir.Expr:
-    """The bytes from a tensor's first element to the end of its last."""
-    steps = [ir.cast(extent - 1, dtypes.int64) * stride for extent, stride in zip(tensor.shape, tensor.strides)]
-    return sum(steps, ir.const(1, dtypes.int64)) * tensor.dtype.bytes
+def _reach(tensor: ir.Buffer, sign: int) -> ir.Expr:
+    """How many bytes a tensor's memory goes on from its first element's address: forwards, or with -1 backwards."""
+    steps = [ir.cast(extent - 1, dtypes.int64) * stride * sign for extent, stride in zip(tensor.shape, tensor.strides)]
+    return sum((ir.index_op("max", step, 0) for step in steps), ir.const(sign > 0, dtypes.int64)) * tensor.dtype.bytes
 
 
 def _require_dense(tensor: ir.Buffer, need: str) -> None:
@@ -82,9 +91,11 @@ def _view(what: str, src: object, shape: object, dtype: object, strides: object)
         f"and the view would be {shape_text(new.shape)} {kind}",
     )
     if strides is not None:
-        _require(ir.index_op("le", _reach(new), _reach(old)), f"these strides reach past the end of `{old.name}`")
+        for sign, edge in ((1, "end"), (-1, "start")):
+            fits = ir.op("or", ir.equal(_bytes(old), 0), ir.index_op("le", _reach(new, sign), _reach(old, sign)))
+            _require(fits, f"these strides reach past the {edge} of `{old.name}`")
     builder.unnamed.add(new)
-    return Array(new, source.scope)
+    return Array(new, _host_block() if old.scope == "global" else source.scope)  # it lasts as far as its checks hold
 
 
 # ---------------------------------------------------------------------------------- annotations
@@ -198,7 +209,8 @@ def _rearranged(tensor: ir.Buffer, layout: Callable[..., object]) -> _Rearranged
         shape = TensorType.of(layout.shape, tensor.dtype).shape
         same = ir.all_of(*map(ir.equal, shape, tensor.shape)) if len(shape) == len(tensor.shape) else ir.FALSE
         _require(same, f"the layout is for {shape_text(shape)}, but `{tensor.name}` is {shape_text(tensor.shape)}")
-    point = tuple(ir.Var("i", extent.dtype) for extent in tensor.shape)
+    is_wide = math.prod(ir.static(extent) or 1 for extent in tensor.shape) >= WIDE_ELEMENTS  # or constants would wrap
+    point = tuple(ir.Var("i", dtypes.int64 if is_wide else extent.dtype) for extent in tensor.shape)
     places = _traced(layout, point)
     if places == point:
         return None
@@ -237,7 +249,7 @@ def _greatest(place: ir.Expr, point: tuple[ir.Var, ...], shape: Indices) -> ir.E
     """The most that one of a layout's indices can be."""
     facts = arith.Facts()
     facts.declare_defined(ir.Parallel(point, shape, ()))
-    last = {var: extent - 1 for var, extent in zip(point, shape, strict=True)}
+    last = {var: ir.cast(extent - 1, var.dtype) for var, extent in zip(point, shape, strict=True)}
 
     def greatest(expr: ir.Expr) -> ir.Expr:
         names = visit.variables(expr)

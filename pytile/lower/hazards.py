@@ -45,6 +45,9 @@ class Hazards:
         # A program that places its own barriers cannot know of the compiler's scratch, or of tiles that share bytes.
         own = [] if ctx.options.barriers else visit.accesses(ctx.kernel.body)
         self.by_hand = {access.buffer for access in own if access.buffer.in_memory}
+        # Nor can it put one between the reads and the writes of a single operation.
+        moves = [s for s in visit.walk(ctx.kernel.body) if isinstance(s, (ir.Copy, ir.Scan, ir.Reduce))] if own else []
+        self.by_hand -= {s.dst.buffer for s in moves if s.src.buffer is s.dst.buffer and s.src != s.dst}
         written = visit.written(body)
         self.changing = {a.buffer for a in visit.accesses(body) if ctx.may_change(a.buffer, written)}
         self.changing |= ctx.offsets.keys()

@@ -100,10 +100,10 @@ def _lives(body: Body, ctx: Context) -> dict[Buffer, tuple[int, int]]:
     forever = 0, next(clock)
     lives |= {stmt.buffer: forever for stmt in body if isinstance(stmt, ir.Signals)}
     for load in visit.walk(body):
-        if isinstance(load, ir.BulkLoad) and (tile := load.dst.buffer) not in ctx.rings:
+        if isinstance(load, ir.BulkLoad):
             # It may land as late as its wait; a multicast, as early as another block gets to it.
-            first, last = forever if load.multicast else lives[tile]
-            lives[tile] = first, max(last, last_wait.get(load.signals, forever[1]))
+            first, last = forever if load.multicast else lives.get(load.dst.buffer, forever)
+            lives[load.dst.buffer] = first, max(last, last_wait.get(load.signals, forever[1]))
     # A ring is filled from the start, and is done with when its consumers are.
     return lives | {ring: (0, lives.get(ring, forever)[1]) for ring in ctx.rings}
 

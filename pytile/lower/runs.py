@@ -71,6 +71,8 @@ def _is_narrow_run(region: Region) -> bool:
 
 def _merged(tensor: Buffer, rows: int, columns: int) -> Buffer:
     shape, strides = list(tensor.shape), list(tensor.strides)
-    shape[rows], strides[rows] = shape[rows] * shape[columns], ir.ONE
+    count, width = ir.static(shape[rows]), ir.static(shape[columns]) or 0
+    shape[rows] = shape[rows] * width if count is None else ir.const(count * width)  # which may need 64 bits
+    strides[rows] = ir.ONE
     del shape[columns], strides[columns]
     return replace(tensor, shape=tuple(shape), strides=tuple(strides), base=tensor.storage)

@@ -47,6 +47,7 @@ class Signature:
         used = dict.fromkeys(access.buffer for access in visit.accesses(program.body))
         self.touched = {buffer.storage for buffer in used}
         self.wider_views = [view for view in used if view.dtype.bytes > view.storage.dtype.bytes]
+        self.wide_from = wide_from(program)
         self.written = visit.written(program.body)
         self.outputs = [buffer for buffer in self.inputs if buffer in self.written]
         self.allocations = [
@@ -81,7 +82,7 @@ class Signature:
             elif param in self.touched:
                 raise ArgumentError(f"`{param.name}` is None, but the kernel uses it")
         origins = {var: var.name for var in scalars}
-        if not self.wide and any(_reach(array.shape, array.strides) >= WIDE_ELEMENTS for array in given.values()):
+        if not self.wide and any(_reach(a.shape, a.strides) >= self.wide_from[buffer] for buffer, a in given.items()):
             raise NeedsWide
         self._read_sizes(given, scalars, origins)
         for buffer, array in given.items():
@@ -150,7 +151,7 @@ class Signature:
         for stmt, shape in zip(self.allocations, shapes, strict=True):
             if any(extent < 0 for extent in shape):
                 raise ArgumentError(f"these arguments give `{stmt.buffer.name}` the shape {shape}", stmt.loc)
-            if not self.wide and max((*shape, math.prod(shape))) >= WIDE_ELEMENTS:
+            if not self.wide and (max((0, *shape)) >= WIDE_ELEMENTS or math.prod(shape) >= self.wide_from[stmt.buffer]):
                 raise NeedsWide
         for stmt, shape in zip(self.allocations, shapes):
             allocate = call.library.allocate if stmt.buffer in self.program.results else call.library.scratch
@@ -178,11 +179,20 @@ class Signature:
         return [(a, b) for i, a in enumerate(used) for b in used[:i] if a in self.written or b in self.written]
 
 
+def wide_from(program: ir.Program) -> dict[Buffer, int]:
+    """The reach at which each tensor needs 64-bit indices. A view with a narrower dtype has more elements than it."""
+    limits = dict.fromkeys(program.tensors, WIDE_ELEMENTS)
+    for view in (access.buffer for access in visit.accesses(program.body)):
+        if (tensor := view.storage) in limits:
+            limits[tensor] = min(limits[tensor], WIDE_ELEMENTS * view.dtype.bytes // tensor.dtype.bytes)
+    return limits
+
+
 def is_always_wide(program: ir.Program) -> bool:
     """Whether constant extents and strides alone call for 64-bit indices."""
     return any(
-        _reach([ir.static(e) or 1 for e in buffer.shape], [ir.static(s) or 0 for s in buffer.strides]) >= WIDE_ELEMENTS
-        for buffer in program.tensors
+        _reach([ir.static(e) or 1 for e in buffer.shape], [ir.static(s) or 0 for s in buffer.strides]) >= limit
+        for buffer, limit in wide_from(program).items()
     )
 
 

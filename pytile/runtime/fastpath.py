@@ -131,8 +131,11 @@ class _Guards:
             self.require(*(f"{extent} >= 0" for extent in shape if not extent.isdecimal() and extent not in sizes))
             spans[buffer] = self._product(shape)
         if not binding.is_always_wide(program):
-            reaches = dict.fromkeys([*sizes, *spans.values(), *(e for shape in shapes.values() for e in shape)])
-            self.expect(variant.wide, *(f"{n} >= {WIDE_ELEMENTS}" for n in reaches if not n.isdecimal()))
+            extents = [e for shape in shapes.values() for e in shape]
+            limits = dict.fromkeys([*sizes, *spans.values(), *extents], WIDE_ELEMENTS)
+            for buffer, span in spans.items():
+                limits[span] = min(limits[span], signature.wide_from[buffer])
+            self.expect(variant.wide, *(f"{n} >= {limit}" for n, limit in limits.items() if not n.isdecimal()))
         self._alignment(variant, shapes)
         self.expect(variant.aliased, *(self._overlap(a, b, spans) for a, b in signature.hazards()))
         return shapes

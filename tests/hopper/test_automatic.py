@@ -217,6 +217,25 @@ def test_loops_over_the_same_tile_share_their_stages(backend, trips):
     assert "no producer warp" not in plan(main) and plan(main).count("shared `tile` [3, 64, 64] at") == 1
 
 
+def test_stages_last_until_their_last_load_even_if_nothing_reads_it(backend):
+    @T.prim_func
+    def main(x: ROWS, y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=256):
+            a, b, ones = (T.alloc_shared((64, 64), "float16") for _ in "abc")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for right in (b, ones):
+                for k in T.Pipelined(4, num_stages=2):
+                    T.copy(x[k, :, :], a)
+                    T.copy(x[3 - k, :, :], b)
+                    T.gemm(a, right, total)
+                T.fill(ones, 1)
+            T.copy(total, y)
+
+    x = ints(4, 64, 64)
+    assert_array_equal(run(main, x.astype("float16"), poison(64, 64)), np.sum(x @ (x[::-1] + 1), axis=0))
+
+
 @pytest.mark.parametrize("stages, threads", [(4, 256), (5, 128)])
 def test_a_gather_runs_ahead_of_a_product_in_flight(backend, stages, threads):
     @T.prim_func

@@ -123,6 +123,34 @@ def test_dynamic_sizes_are_checked_before_the_launch(backend):
     assert x.all() and not call(kernel, poison(12)).any()
 
 
+def test_a_view_is_checked_only_in_the_hosts_branch_that_makes_it(backend):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(x: T.Tensor((n,), "float32")):
+        if n % 2 == 0:
+            with T.Kernel(1):
+                T.fill(T.reshape(x, (n // 4, 4)), 4)
+        else:
+            with T.Kernel(1):
+                T.fill(x, 1)
+
+    kernel = pytile.compile(main)
+    assert (call(kernel, poison(8)) == 4).all() and (call(kernel, poison(7)) == 1).all()
+    with pytest.raises(pytile.KernelFault, match="logical bit count"):
+        kernel(poison(10))
+
+
+def test_a_layout_of_more_than_32_bits_of_elements():
+    @T.prim_func
+    def main(x: T.Tensor((2**16, 2**16), "int8"), y: T.Tensor((1,), "int8")):
+        with T.Kernel(1, threads=1):
+            T.annotate_layout({x: lambda i, j: j * 2**16 + i})
+            y[0] = x[3, 2**16 - 1]
+
+    assert f" = x[{2**32 - 2**16 + 3}ll];" in pytile.compile(main, arch="sm_80").get_kernel_source()
+
+
 def test_a_safe_value(backend):
     @T.prim_func
     def main(x: T.Tensor((3, 5), "float32"), edge: T.float32, y: T.Tensor((3, 6, 8), "float32")):
@@ -217,7 +245,8 @@ def test_im2col_pads_the_matrix_with_zeros(backend):
         ("T.reshape(T.alloc_shared(8, 'int8'), (n, 2))", "constant integer"),
         ("T.view(T.alloc_shared(8, 'int8'), dtype='bool')", "bool"),
         ("T.view(T.alloc_shared(8, 'int8'), strides=(1,))", "has no strides"),
-        ("T.view(m, strides=(9, 1))", "reach past"),
+        ("T.view(m, strides=(9, 1))", "reach past the end"),
+        ("T.view(m, strides=(-8, 1))", "reach past the start"),
         ("T.reshape(T.view(m, (8, 4), strides=(1, 8)), 32)", "not contiguous"),
         ("s = T.alloc_shared(8, 'int32')\nT.clear(T.view(s, 32, 'int8'))\nT.atomic_add(s[0], 1)", "also updated as"),
         ("T.annotate_safe_value([x])", "takes a dict"),

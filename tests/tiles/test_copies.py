@@ -118,3 +118,31 @@ def test_narrow_rows_are_copied_as_one_run(backend, row):
     want = [x[1, i] if 0 <= i < 104 else np.zeros(3) for i in range(row, row + 64)]
     assert_array_equal(call(kernel, x, row // 8, poison(64, 3)), want)
     assert "pt::copy_async<4>" in kernel.get_kernel_source()
+
+
+def test_a_run_of_narrow_rows_may_lie_past_32_bits():
+    @T.prim_func
+    def main(x: T.Tensor((2**30, 3), "int8"), y: T.Tensor((16, 3), "int8")):
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_shared((16, 3), "int8")
+            T.copy(x[2**30 - 16, 0], tile)
+            T.copy(tile, y)
+
+    source = pytile.compile(main, arch="sm_80").get_kernel_source()
+    (load,) = (line for line in source.splitlines() if "copy_async<16>" in line)
+    assert str(3 * (2**30 - 16)) in load and load.endswith("true);")
+
+
+def test_a_program_without_automatic_barriers_keeps_the_one_inside_an_overlapping_copy(backend):
+    @T.prim_func
+    def main(x: T.Tensor((1024,), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared(1024, "float32")
+            T.copy(x, tile)
+            T.sync_threads()
+            T.copy(tile[::-1], tile)
+            T.sync_threads()
+            T.copy(tile, x)
+
+    x = ints(1024)
+    assert_array_equal(run(main, x, pass_configs={"tl.disable_thread_storage_sync": True}), x[::-1])
