@@ -25,6 +25,10 @@ def loop_header(d, most=4):
     form = d.pick("count", "count", "steps", "run-time count", "run-time count", "run-time steps")
     if form == "count":
         return f"for {name} in {kind}({trips})", Index(name, 0, max(trips - 1, 0)), trips
+    if form == "run-time count" and kind == "T.serial" and trips:
+        d.features.add("T.Persistent")
+        tiles = f"[{within(d, most + 1).text}, 3], 3, {trips % 3}, group_size={1 + trips % 2}"
+        return f"for {name}, {name}_column in T.Persistent({tiles})", Index(name, 0, most - 1), most
     if form == "run-time count":
         return f"for {name} in {kind}({within(d, most + 1).text})", Index(name, 0, most - 1), most
     step = d.pick(1, 2, 3, -1, -2)

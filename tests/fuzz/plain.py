@@ -194,6 +194,10 @@ def _points(*extents, coalesced_width=None):
     return range(*extents) if len(extents) == 1 else itertools.product(*map(range, extents))
 
 
+def _persistent(domain, wave_size, index, group_size):
+    return sorted(_points(*domain), key=lambda point: point[-1] // group_size)[index::wave_size]
+
+
 def _launch(block, *grid, threads):
     for point in itertools.product(*map(range, grid)):
         block(*point)
@@ -220,6 +224,7 @@ T = SimpleNamespace(
     StridedTensor=lambda shape, strides, dtype: (shape, strides, dtype),
     Kernel=_launch,
     Parallel=_points,
+    Persistent=_persistent,
     Pipelined=lambda *bounds, num_stages: range(*bounds),
     GemmWarpPolicy=SimpleNamespace(FullRow=None, FullCol=None),
     alloc_var=lambda dtype, init: cast(init, dtype),
