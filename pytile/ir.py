@@ -271,6 +271,7 @@ class Buffer:
     A fragment is one tile spread over the block's registers; a local is per thread, and a mutable
     scalar is a local of shape (). `base` is the global tensor whose memory this one views.
     An `addressed` one is pointed into by an `Extern`, and so must lie in row-major order.
+    A `scratch` one is the front end's own, so the program cannot place its barriers.
     """
 
     name: str
@@ -280,6 +281,7 @@ class Buffer:
     strides: tuple[Expr, ...] = ()
     base: Buffer | None = None
     addressed: bool = False
+    scratch: bool = False
 
     @property
     def storage(self) -> Buffer:

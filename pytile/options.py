@@ -27,7 +27,7 @@ class Variant:
     `unaligned` holds the positions, in `Program.tensors`, of the tensors whose pointer, or one of
     whose run-time strides other than the last, is not a positive multiple of 16 bytes;
     and of those with a run-time shape that is empty, which no tensor map can describe. `aliased`: a tensor
-    argument that is written overlaps another. `wide`: some tensor reaches `target.WIDE_ELEMENTS`.
+    argument that is written overlaps another. `wide`: some tensor or view reaches `target.WIDE_ELEMENTS`.
     """
 
     unaligned: frozenset[int] = frozenset()

@@ -108,5 +108,5 @@ def _temporary(like: Region, stmt: Stmt) -> Region:
             stmt.loc,
         )
     scope = buffer.scope if isinstance(stmt, ir.Gemm) else "fragment"
-    spare = ir.on_chip(f"{buffer.name}_temp", buffer.dtype, extents, scope)
+    spare = replace(ir.on_chip(f"{buffer.name}_temp", buffer.dtype, extents, scope), scratch=True)
     return Region(spare, (ir.ZERO,) * len(extents), tuple(ir.Span(*span) for span in enumerate(like.shape)))

@@ -142,6 +142,7 @@ def _count(what: str, predicate: Value) -> Any:
         raise CompileError(f"{what} is a vote of the whole block; move it out of the T.ws")
     counts = alloc_shared(-(-threads // WARP), dtypes.int32)
     builder.name_once(counts.buffer, "votes")
+    object.__setattr__(counts.buffer, "scratch", True)  # buffers hash by identity, so this is safe
     votes = cast(apply("popcount", ballot(predicate)), dtypes.int32).use()
     post = ir.Store(counts.buffer, ((thread // WARP).use(),), votes, loc=builder.loc)
     builder.emit(ir.If, (thread % WARP == 0).use(), (post,))

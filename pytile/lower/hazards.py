@@ -42,12 +42,7 @@ class Hazards:
         self.in_tiles = {
             var for s in visit.walk(s for s in stmts if isinstance(s, ir.BLOCK_WIDE)) for var in visit.defined(s)
         }
-        # A program that places its own barriers cannot know of the compiler's scratch, or of tiles that share bytes.
-        own = [] if ctx.options.barriers else visit.accesses(ctx.kernel.body)
-        self.by_hand = {access.buffer for access in own if access.buffer.in_memory}
-        # Nor can it put one between the reads and the writes of a single operation.
-        moves = [s for s in visit.walk(ctx.kernel.body) if isinstance(s, (ir.Copy, ir.Scan, ir.Reduce))] if own else []
-        self.by_hand -= {s.dst.buffer for s in moves if s.src.buffer is s.dst.buffer and s.src != s.dst}
+        self.by_hand = set() if ctx.options.barriers else _ordered_by_hand(ctx.kernel.body)
         written = visit.written(body)
         self.changing = {a.buffer for a in visit.accesses(body) if ctx.may_change(a.buffer, written)}
         self.changing |= ctx.offsets.keys()
@@ -122,6 +117,19 @@ class Hazards:
                 else:
                     common[atom] = common.get(atom, 0) + sign * coefficient
         return terms + [(c, self.ctx.facts.bounds(atom)) for atom, c in common.items() if c]
+
+
+def _ordered_by_hand(body: Body) -> set[Buffer]:
+    """The buffers that a program with its own barriers can look after.
+
+    It cannot know of scratch, or of tiles that share bytes, nor put a barrier inside one operation.
+    """
+    own = {access.buffer for access in visit.accesses(body) if access.buffer.in_memory and not access.buffer.scratch}
+    for stmt in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.BLOCK_WIDE)):
+        used = {access.buffer for access in visit.accesses([stmt])}
+        moves_within = isinstance(stmt, (ir.Copy, ir.Scan, ir.Reduce)) and len(used) == 1 and stmt.src != stmt.dst
+        own -= used if moves_within or any(buffer.scratch for buffer in used) else set()
+    return own
 
 
 def _total(terms: list[tuple[int, Range]]) -> Range:

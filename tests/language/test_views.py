@@ -141,6 +141,24 @@ def test_a_view_is_checked_only_in_the_hosts_branch_that_makes_it(backend):
         kernel(poison(10))
 
 
+def test_the_temporaries_of_views_need_no_automatic_barriers(backend):
+    @pytile.kernel(pass_configs={"tl.disable_thread_storage_sync": True})
+    def kernel(x, y):
+        with T.Kernel(1, threads=64):
+            tile, total = T.alloc_shared((32, 16), x.dtype), T.alloc_fragment((16, 16), y.dtype)
+            wide = T.reshape(tile, (16, 32))
+            T.copy(x, tile)
+            T.sync_threads()
+            T.copy(wide[::-1, :16], tile[:16, :])
+            T.sync_threads()
+            T.gemm(wide, tile, total, clear_accum=True)
+            T.copy(total, y)
+
+    x = ints(32, 16)
+    moved = np.concatenate([x.reshape(16, 32)[::-1, :16], x[16:]])
+    assert np.array_equal(call(kernel, x.astype("float16"), poison(16, 16)), moved.reshape(16, 32) @ moved)
+
+
 def test_a_layout_of_more_than_32_bits_of_elements():
     @T.prim_func
     def main(x: T.Tensor((2**16, 2**16), "int8"), y: T.Tensor((1,), "int8")):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import ints, poison, run
+from support import call, ints, poison, run
 from tracing import assert_refused, device
 
 import pytile
@@ -126,3 +126,14 @@ def test_vector_atomics(backend, dtype, count):
 )
 def test_refusals(body, words):
     assert_refused(device, body, words)
+
+
+def test_a_vote_of_the_block_needs_no_automatic_barriers(backend):
+    @pytile.kernel(pass_configs={"tl.disable_thread_storage_sync": True})
+    def kernel(y):
+        with T.Kernel(1, threads=64):
+            tx = T.get_thread_binding()
+            for turn in range(3):
+                y[turn, tx] = T.syncthreads_count(tx < 20 * turn)
+
+    assert (call(kernel, poison(3, 64)).T == [0, 20, 40]).all()
