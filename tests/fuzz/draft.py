@@ -17,6 +17,7 @@ EXACT = 1 << 23  # float32 adds whole numbers below this without rounding
 MOST_ELEMENTS = 2048
 DTYPES = [dtypes.float32] * 5 + [dtypes.int32] * 4 + [dtypes.float16] * 3 + list(dtypes.ALL)
 _SCOPES = ["fragment"] * 3 + ["shared"] * 2 + ["global"]
+_TVM_SCOPES = {"shared": "shared.dyn", "fragment": "local.fragment", "local": "local"}
 _FINITE = {dtypes.float8_e4m3fn: 256, dtypes.float8_e5m2: 1 << 15, dtypes.float16: 1 << 15}
 
 
@@ -108,6 +109,11 @@ class Draft:
 
     def chance(self, percent):
         return self.between(0, 99) >= 100 - percent
+
+    @property
+    def respells(self):
+        """True now and then, for a construct that has a second spelling."""
+        return self.names % 7 == 0
 
     def rarely(self, percent):
         """The chance of an obstacle to Hopper's paths, which a program takes only if it has none of many."""
@@ -205,7 +211,7 @@ class Draft:
             self.parameters.append(f'{name}: T.StridedTensor({declared}, ({", ".join(strides)},), "{dtype}")')
             self.features.add("strided argument")
         else:
-            self.parameters.append(f'{name}: T.Tensor({declared}, "{dtype}")')
+            self.parameters.append(f'{name}: T.{"Buffer" if self.respells else "Tensor"}({declared}, "{dtype}")')
         self.arguments[name] = argument
         self.features.add(str(dtype))
         dynamic = not all(map(str.isdigit, sizes))
@@ -238,7 +244,8 @@ class Draft:
             buffer = self.tensor(shape, dtype, limit, spare, self.block)
         else:
             buffer = Buffer(self.name(scope[0].upper()), scope, tuple(shape), dtype, limit, spare)
-            self.emit(f'{buffer.name} = T.alloc_{scope}({tuple(shape)}, "{dtype}")', scope, str(dtype))
+            allocator, option = ("buffer", f', scope="{_TVM_SCOPES[scope]}"') if self.respells else (scope, "")
+            self.emit(f'{buffer.name} = T.alloc_{allocator}({tuple(shape)}, "{dtype}"{option})', scope, str(dtype))
         return buffer
 
     def source(self, arch, options):

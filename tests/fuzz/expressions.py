@@ -146,6 +146,8 @@ def value(d, dtype, depth=2):
     elif kind == "integer" and dtype.is_integer:
         symbol = d.pick("//", "%", "&", "|", "^", "<<", ">>")
         text, limit = f"({a.text} {symbol} {b.text})", WILD if symbol == "<<" else 2 * limit
+        if symbol in ("<<", ">>") and d.respells:
+            text = f"T.shift_{'left' if symbol == '<<' else 'right'}({a.text}, {b.text})"
     elif kind == "integer" and d.chance(50):
         rounded = f"T.{d.pick('floor', 'ceil', 'trunc', 'round')}({a.text})"
         text, limit = d.pick((rounded, limit), (f"({a.text} / abs({b.text}))", WILD), (f"T.sqrt({a.text})", WILD))

@@ -303,6 +303,8 @@ def per_thread(d, leaves=False):
 def _shuffle(d):
     v, name, width = value(d, d.dtype(), 1), d.name("v"), d.pick(32, 32, 16, 4)
     calls = [f"T.shfl_up({v.text}, {d.between(0, 5)}, {width})", f"T.shfl_sync({v.text}, 0, {width})"]
+    if d.respells:
+        calls[1] = f"T.tvm_warp_shuffle(0xFFFFFFFF, {v.text}, 0, {width}, 32)"
     if d.threads % 32 == 0:  # in a partial warp these would read lanes that are not there
         calls += [f"T.shfl_{kind}({v.text}, {within(d, width).text}, {width})" for kind in ("xor", "down", "sync")]
     if d.chance(20):

@@ -203,13 +203,13 @@ def _launch(block, *grid, threads):
         block(*point)
 
 
-def _allocate(shape, dtype):
+def _allocate(shape, dtype, scope=None):
     return Buffer(np.zeros(shape, dtypes.lookup(dtype).numpy), dtype)
 
 
 T = SimpleNamespace(
     **{name: name for name in dtypes.ALL},
-    **dict.fromkeys(("alloc_shared", "alloc_fragment", "alloc_local"), _allocate),
+    **dict.fromkeys(("alloc_shared", "alloc_fragment", "alloc_local", "alloc_buffer"), _allocate),
     **dict.fromkeys(("serial", "unroll", "vectorized"), range),
     **dict.fromkeys(("use_swizzle", "sync_threads", "get_thread_binding", "import_source"), lambda *_, **__: 0),
     **{f"reduce_{name}": partial(_reduce, name) for name in (*_FOLDS, "abssum", "absmax")},
@@ -220,7 +220,10 @@ T = SimpleNamespace(
     round=np.rint,
     prim_func=lambda function: function,
     dynamic=lambda name, dtype: name,
-    Tensor=lambda shape, dtype: (shape, (), dtype),
+    **dict.fromkeys(("Tensor", "Buffer"), lambda shape, dtype: (shape, (), dtype)),
+    **dict.fromkeys(("assume", "no_set_max_nreg", "disable_warp_group_reg_alloc"), lambda *_: None),
+    shift_left=lambda a, b: a << b,
+    shift_right=lambda a, b: a >> b,
     StridedTensor=lambda shape, strides, dtype: (shape, strides, dtype),
     Kernel=_launch,
     Parallel=_points,

@@ -106,6 +106,9 @@ def _kernel(d, most_steps):
         scope.indices += [Index(name, 0, n - 1) for name, n in zip(names, grid)]
         ids = [f"T.get_thread_binding({axis})" for axis in range(len(threads))]
         d.thread = d.bind(_number(ids, threads))._replace(varying=True)
+        if d.respells:
+            for hint in (f"assume(bx < {grid[0]})", "no_set_max_nreg()", "disable_warp_group_reg_alloc()"):
+                d.emit(f"T.{hint}", "hints")
         if len(grid) > 1 and d.chance(40):
             d.emit(f'T.use_swizzle({d.between(1, 3)}, order="{d.pick("row", "column")}")', "use_swizzle")
         if not d.block.high and d.chance(12):
