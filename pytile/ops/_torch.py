@@ -12,10 +12,15 @@ def must_see(*values: object) -> bool:
     if torch is not None:
         for value in values:
             if isinstance(value, torch.Tensor) and (
-                (value.requires_grad and torch.is_grad_enabled()) or torch.compiler.is_compiling()
+                (value.requires_grad and torch.is_grad_enabled()) or _is_traced(torch)
             ):
                 return True
     return False
+
+
+def _is_traced(torch: Any) -> bool:
+    """make_fx, and whatever else watches the dispatcher, puts a mode on its stack."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def operators() -> Any:
