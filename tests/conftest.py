@@ -12,6 +12,11 @@ pytest_plugins = ["pytest_pytile"]  # for a checkout that is not installed
 backend = pytest_pytile.pytile_backend  # the same fixture, under a shorter name
 
 
+def pytest_configure(config):
+    if config.getoption("dist", None) == "load":  # which leaves one worker with all the fuzzers, and the others idle
+        config.option.dist = "worksteal"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _environment(tmp_path_factory):
     """Keep the user's settings and cache out of the suite. Subprocesses inherit all of this."""
