@@ -38,7 +38,7 @@ def test_a_tensor_saved_for_backward_is_not_silently_changed(ones, add):
 @pytest.mark.parametrize("index", [..., 0])
 def test_no_gradient_flows_through_overwritten_values(torch, ones, index, monkeypatch):
     add = pytile.compile(kernels.add(8))
-    if ones(1).is_cuda and not torch.cuda.is_available():  # the mock gives memory only to what it allocates
+    if type(ones(1)) is not torch.Tensor:  # the mock gives memory only to what it allocates
         monkeypatch.setattr(pytile.runtime.driver.get().library, "execute", False)
     for _ in range(2):
         leaf, other = ones(*[8] if index is ... else [2, 8]).requires_grad_(), ones(8)
