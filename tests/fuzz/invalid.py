@@ -161,6 +161,7 @@ def _edit(source, pick):
 
 def _spoil_argument(source, pick):
     name, declared = pick(re.findall(r"^    (?!unused)(\w+): T\.(.*),$", source, re.MULTILINE))
+    declared = declared.replace("Buffer", "Tensor")
     ways = list(_BAD_ARRAYS if "Tensor" in declared else _BAD_SCALARS)
     if "Tensor((d" in declared:  # any length is right
         ways.remove("longer")

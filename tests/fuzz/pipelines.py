@@ -95,7 +95,8 @@ def _plan(d, shape, dtype, limit, trips):
 
 def _load(d, tile, source, axis, counter):
     shift = d.pick(counter.text, counter.text, counter.text, within(d, counter.high + 2).text)
-    if d.chance(25):
+    reads_tile = any(f"{each.name}[" in shift for each in d.scope.buffers if each.storage == tile.storage)
+    if d.chance(25) or reads_tile:  # a loop that read it while writing it would race
         shift = d.bind(Index(shift, 0, 0)).text
     starts = ["0", "0", "0", "8", "1"]
     if not d.chance(d.rarely(100)):  # a negative constant would count from the end
