@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -305,8 +304,3 @@ def _count(distance: ir.Expr, step: int) -> ir.Expr:
 def shape_text(shape: Sequence[ir.Expr]) -> str:
     extents = [str(e.value) if isinstance(e, ir.Const) else e.name if isinstance(e, ir.Var) else "?" for e in shape]
     return f"({', '.join(extents)}{',' * (len(extents) == 1)})"
-
-
-def static_bytes(buffer: ir.Buffer) -> int | None:
-    """The size of a buffer whose shape is constant."""
-    return math.prod(buffer.extents) * buffer.dtype.bytes if len(buffer.extents) == len(buffer.shape) else None

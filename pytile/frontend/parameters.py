@@ -13,6 +13,7 @@ from pytile.dtypes import DType
 from pytile.errors import ArgumentError, CompileError, Loc
 from pytile.frontend.buffers import Array, shape_text
 from pytile.frontend.builder import active, current
+from pytile.frontend.sizes import in_sizes
 from pytile.frontend.values import Value, as_index, describe
 
 
@@ -88,13 +89,9 @@ def dynamic_size(name: str, dtype: DType) -> Value:
 
 def _host_expr(thing: object, what: str) -> ir.Expr:
     """An integer in terms of sizes and scalar parameters alone, which can be evaluated before the program runs."""
-    value, builder = as_index(thing, what), active.builder
-    expr = value.use()
-    if builder is None or value.scope is None:
-        return expr
-    *_, expr = builder.expansions(expr)
-    known = {*builder.sizes, *builder.parameters.declared.values()}
-    if not visit.is_pure(expr) or not visit.variables(expr) <= known:
+    value = as_index(thing, what)
+    expr = value.use() if active.builder is None or value.scope is None else in_sizes(value.use())
+    if expr is None:
         raise CompileError(f"{what} must be made of constants, T.dynamic sizes and scalar parameters")
     return expr
 

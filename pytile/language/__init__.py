@@ -29,6 +29,7 @@ from pytile.language._allocate import (
     alloc_var,
     empty,
 )
+from pytile.language._annotations import Layout, annotate_layout, annotate_safe_value
 from pytile.language._debug import device_assert, print
 from pytile.language._extern import access_ptr, address_of, call_extern, call_pure_extern, import_source
 from pytile.language._folds import (
@@ -157,7 +158,7 @@ from pytile.language._threads import (
     sync_threads,
 )
 from pytile.language._tiles import GemmWarpPolicy, clear, copy, fill, gemm, transpose
-from pytile.language._views import Layout, annotate_layout, annotate_safe_value, reshape, view
+from pytile.language._views import reshape, view
 from pytile.language._warps import (
     activemask,
     all_sync,

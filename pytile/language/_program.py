@@ -9,17 +9,19 @@ from typing import Any, TypeVar
 from pytile import arith, dtypes, ir, target
 from pytile.errors import CompileError
 from pytile.frontend import KernelFunction, PrimFunc
-from pytile.frontend.buffers import Array, Memory, shape_text, static_bytes
+from pytile.frontend.buffers import shape_text
 from pytile.frontend.builder import Launch, current
 from pytile.frontend.loops import indices
 from pytile.frontend.macros import Macro
 from pytile.frontend.parameters import AnyTensor, TensorType, as_tuple, dynamic_size
 from pytile.frontend.phases import phases
 from pytile.frontend.rewrite import is_rewritten
+from pytile.frontend.sizes import in_sizes, require
 from pytile.frontend.trace import plain_function
 from pytile.frontend.values import Value, as_dtype, as_index, describe, fresh, static_int
 from pytile.language._arguments import Annotations, choice, flag, hints
 from pytile.language._extern import import_source
+from pytile.language._views import alias
 from pytile.tracebacks import entry_point
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -53,7 +55,7 @@ class _Tensor(AnyTensor):
     @entry_point
     def __call__(self, shape: object, dtype: object = dtypes.float32, data: object = None) -> Any:
         declared = TensorType.of(shape, as_dtype(dtype))
-        return declared if data is None else _alias(declared, data)
+        return declared if data is None else alias(declared, data)
 
     @entry_point
     def __getitem__(self, key: object) -> Any:
@@ -109,21 +111,6 @@ FragmentBuffer = _OnChip()
 """`T.FragmentBuffer(shape, dtype)`: tells readers that a macro's parameter is a fragment."""
 LocalBuffer = _OnChip()
 """`T.LocalBuffer(shape, dtype)`: tells readers that a macro's parameter is a local buffer."""
-
-
-def _alias(declared: TensorType, data: object) -> Array:
-    builder = current("a tensor that views another")
-    if not isinstance(data, Memory) or data.buffer.scope != "global":
-        raise CompileError(f"data must be the `.data` of a global tensor, not {describe(data)}")
-    base = data.buffer.storage
-    view = declared.buffer("view", base)
-    if base.strides != ir.dense_strides(base.shape):
-        raise CompileError(f"`{base.name}` is not contiguous, so its memory cannot be viewed in another shape")
-    wanted, available = static_bytes(view), static_bytes(base)
-    if wanted is not None and available is not None and wanted > available:
-        raise CompileError(f"this view takes {wanted} bytes, but `{base.name}` has only {available}")
-    builder.unnamed.add(view)
-    return Array(view, builder.root)
 
 
 def _sizes(names: object, make: Callable[[str], Any]) -> Any:
@@ -268,8 +255,11 @@ def thread_binding(
     axes |= {f"blockIdx.{name}": axis for name, axis in zip("xyz", zip(launch.blocks, launch.grid), strict=False)}
     var, extent = choice(thread, "thread", axes)
     first, end = (as_index(bound, "a bound").use() for bound in ((0, start) if stop is None else (start, stop)))
+    complaint = f"{thread} runs from 0 to {shape_text([extent])[1:-2]} in this T.Kernel; give that range"
     if ir.static(first) != 0 or ir.static(arith.simplify(end - extent)):
-        raise CompileError(f"{thread} runs from 0 to {shape_text([extent])[1:-2]} in this T.Kernel; give that range")
+        raise CompileError(complaint)
+    if agrees := in_sizes(ir.equal(end, extent)):
+        require(agrees, complaint)
     return indices([var], launch.block)
 
 

@@ -141,6 +141,47 @@ def test_a_view_is_checked_only_in_the_hosts_branch_that_makes_it(backend):
         kernel(poison(10))
 
 
+def test_a_view_after_an_early_return_is_checked_only_if_it_is_reached(backend):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(x: T.Tensor((n,), "float32")):
+        if n % 2:
+            return
+        with T.Kernel(1):
+            T.fill(T.reshape(x, (n // 4, 4)), 4)
+
+    kernel = pytile.compile(main)
+    assert (call(kernel, poison(8)) == 4).all() and (call(kernel, poison(7)) == poison(7)).all()
+    with pytest.raises(pytile.KernelFault, match="logical bit count"):
+        kernel(poison(10))
+
+
+@pytest.mark.parametrize(
+    "make, right, wrong, words",
+    [
+        (lambda x, a, b: T.reshape(x, (a, b)), (2, 4), (-2, -4), "negative"),
+        (lambda x, a, b: T.reshape(x, (a, b)), (2, 4), (2**62 + 2, 4), "as large as this"),
+        (lambda x, a, b: T.view(x, (2, 4), strides=(a, b)), (4, 1), (2**62, 1), "past the end"),
+        (lambda x, a, b: T.view(x, (2, 4), strides=(a, b)), (4, 1), (-(2**62), 1), "past the start"),
+        (lambda x, a, b: T.Tensor((a, b), "int32", x.data), (2, 4), (3, 4), "more bytes than `x` has"),
+        (lambda x, a, b: T.Tensor((a, b), "int32", x.data), (2, 4), (-3, 4), "negative"),
+    ],
+)
+def test_a_view_of_run_time_sizes_cannot_leave_its_memory(backend, make, right, wrong, words):
+    @pytile.kernel
+    def kernel(x, a: T.int64, b: T.int64):
+        with T.Kernel(1, threads=1):
+            x[0] = 1
+        with T.Kernel(1, threads=1):
+            make(x, a, b)[1, 2] = 6
+
+    x = np.zeros(8, "int32")
+    with pytest.raises(pytile.KernelFault, match=words):
+        kernel(x, *wrong)
+    assert not x.any() and call(kernel, x, *right).tolist() == [1, 0, 0, 0, 0, 0, 6, 0]
+
+
 def test_the_temporaries_of_views_need_no_automatic_barriers(backend):
     @pytile.kernel(pass_configs={"tl.disable_thread_storage_sync": True})
     def kernel(x, y):

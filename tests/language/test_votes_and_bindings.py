@@ -87,6 +87,18 @@ def test_other_spellings(backend):
     )
 
 
+def test_a_bindings_run_time_extent_must_be_the_launchs(backend):
+    @pytile.kernel
+    def kernel(y, n: T.int32):
+        with T.Kernel(1, threads=8):
+            for i in T.thread_binding(0, n, thread="threadIdx.x"):
+                y[i] = i
+
+    assert call(kernel, poison(8), 8).tolist() == list(range(8))
+    with pytest.raises(pytile.KernelFault, match="runs from 0 to 8"):
+        kernel(poison(8), 4)
+
+
 @pytest.mark.parametrize("dtype, count", [("float16", 2), ("float32", 4), ("int32", 4)])
 def test_vector_atomics(backend, dtype, count):
     add = T.atomic_addx2 if count == 2 else T.atomic_addx4
