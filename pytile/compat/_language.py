@@ -12,13 +12,14 @@ from typing import Any
 import ml_dtypes
 
 import pytile.language as T
+from pytile import ir
 from pytile.compat._tvm import Var
 from pytile.errors import CompileError
 from pytile.frontend import PrimFunc
 from pytile.frontend.builder import current
 from pytile.frontend.loops import Grid
-from pytile.frontend.parameters import Handle, Pointer, TensorType, as_tuple
-from pytile.frontend.values import Scalar, Value, as_value, describe, named
+from pytile.frontend.parameters import Handle, Pointer, TensorType, as_tuple, dynamic_size
+from pytile.frontend.values import Scalar, Value, as_condition, describe, named
 
 
 def _accepting(function: Callable[..., Any], hints: str = "", **renamed: str) -> Callable[..., Any]:
@@ -98,9 +99,14 @@ def _index_to_coordinates(index: Any, shape: object) -> list[Any]:
     return point[::-1]
 
 
+def _is_dynamic(value: Value) -> bool:
+    """Whether `T.dynamic` gave it. Every kernel of the process has that same object."""
+    return isinstance(value.expr, ir.Var) and value is dynamic_size(value.expr.name, value.dtype)
+
+
 def _let(var: object, value: object) -> None:
     """Give a value to what `T.int32()` made."""
-    if type(var) is not Value or var.scope is not None:
+    if type(var) is not Value or var.scope is not None or _is_dynamic(var):
         raise CompileError(f"T.let binds a new variable, such as T.int32(), not {describe(var)}; use `name = value`")
     current("T.let").sizes.pop(var.expr, None)  # type: ignore[call-overload]
     bound = named(T.cast(value, var.dtype), "value")
@@ -208,9 +214,9 @@ NAMES: dict[str, Any] = {
     "index_to_coordinates": _index_to_coordinates,
     "max_value": functools.partial(_limit, 1),
     "min_value": functools.partial(_limit, -1),
-    "And": lambda a, b: as_value(a) & b,
-    "Or": lambda a, b: as_value(a) | b,
-    "Not": lambda a: as_value(a) == 0,
+    "And": lambda a, b: as_condition(a) & as_condition(b),
+    "Or": lambda a, b: as_condition(a) | as_condition(b),
+    "Not": lambda a: ~as_condition(a),
     "bitwise_and": lambda a, b: a & b,
     "bitwise_or": lambda a, b: a | b,
     "bitwise_xor": lambda a, b: a ^ b,

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytile.language as T
 from pytile import ir
-from pytile.frontend.values import Scalar, Value, apply, as_value
+from pytile.frontend.values import Scalar, Value, apply, as_condition, as_value
 
 DataType, Cast, reinterpret = T.dtype, T.Cast, T.reinterpret
 PrimExpr = Scalar
@@ -15,7 +15,8 @@ PrimExpr = Scalar
 
 class _Variables(type):
     def __call__(cls, name: str, dtype: object = T.int32) -> Any:
-        return T.dynamic(name, dtype)
+        size = T.dynamic(name, dtype)
+        return Value(size.expr) if isinstance(size, Value) else size  # a copy, which `T.let` may change
 
     def __instancecheck__(cls, thing: object) -> bool:
         return isinstance(thing, Value) and isinstance(thing.expr, ir.Var)
@@ -33,8 +34,8 @@ IntImm = FloatImm = T.Cast
 
 
 def all(*conditions: object) -> Any:
-    return functools.reduce(functools.partial(apply, "and"), conditions)
+    return functools.reduce(functools.partial(apply, "and"), map(as_condition, conditions))
 
 
 def any(*conditions: object) -> Any:
-    return functools.reduce(functools.partial(apply, "or"), conditions)
+    return functools.reduce(functools.partial(apply, "or"), map(as_condition, conditions))

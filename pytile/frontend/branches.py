@@ -128,7 +128,8 @@ def _contains(item: Any, collection: Any) -> Any:
     if not isinstance(item, Scalar) and not (is_listed and any(isinstance(each, Scalar) for each in collection)):
         return item in collection
     if isinstance(collection, range) and collection.step == 1:
-        return apply("and", item >= collection.start, item < collection.stop)
+        within = apply("and", item >= collection.start, item < collection.stop)
+        return apply("and", within, item == apply("floor", item)) if item.dtype.is_float else within
     found: Any = False
     for each in collection:
         found = apply("or", found, item == each)

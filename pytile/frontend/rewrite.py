@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 from pytile.errors import CompileError, Loc
 from pytile.frontend import hooks
-from pytile.frontend.source import PerCode, Source, Surroundings, capture, nested_code
+from pytile.frontend.source import PerCode, Source, Surroundings, capture, nested_code, parameter_nodes
 
 # These are not identifiers, so no name of the user's can collide with them.
 _HOOKS, _LOCS, _SURROUNDINGS, _CALL, _BUILDER = ".hooks", ".locs", ".surroundings", ".call", ".builder"
@@ -167,7 +167,7 @@ class _Rewriter:
         for name in reversed(_references(node.args)):
             body.insert(0, self.set(name, self.hook("reference", self.constant(name), self.name(name))))
         parameters = self.copy(node.args)
-        given = {arg.arg for arg in ast.iter_child_nodes(node.args) if isinstance(arg, ast.arg)}
+        given = parameter_nodes(node.args)
         own = [name for name in self.assigned_since(0) if name not in given]
         result = self.definition(node.name, parameters)
         result.decorator_list = [self.expr(decorator) for decorator in node.decorator_list]
@@ -386,13 +386,16 @@ class _Rewriter:
 
 def _references(parameters: ast.arguments) -> list[str]:
     """Those that are annotated `T.Ref`, or `T.Var` as in older TileLang programs."""
-    annotated = [arg for arg in ast.iter_child_nodes(parameters) if isinstance(arg, ast.arg)]
-    return [
-        arg.arg
-        for arg in annotated
-        if isinstance(arg.annotation, ast.Attribute)
-        and (arg.annotation.attr == "Ref" or ast.unparse(arg.annotation) == "T.Var")
-    ]
+    return [name for name, arg in parameter_nodes(parameters).items() if _is_reference(arg.annotation)]
+
+
+def _is_reference(annotation: ast.expr | None) -> bool:
+    match annotation:
+        case ast.Name(id="Ref") | ast.Attribute(attr="Ref") | ast.Attribute(value=ast.Name(id="T"), attr="Var"):
+            return True
+        case ast.Constant(value=str(quoted)):
+            return quoted.rpartition(".")[2] == "Ref"
+    return False
 
 
 def _has_three(call: ast.Call) -> bool:

@@ -83,6 +83,10 @@ def statements(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
         yield from statements([*getattr(stmt, "body", ()), *getattr(stmt, "orelse", ())])
 
 
+def parameter_nodes(parameters: ast.arguments) -> dict[str, ast.arg]:
+    return {arg.arg: arg for arg in ast.iter_child_nodes(parameters) if isinstance(arg, ast.arg)}
+
+
 def capture(function: FunctionType) -> Source:
     follow_reloads()
     code = function.__code__

@@ -17,7 +17,7 @@ from pytile.frontend.buffers import Array
 from pytile.frontend.builder import Builder, building
 from pytile.frontend.parameters import AnyTensor, Parameters, Pointer, TensorSpec, TensorType, WrongGuess
 from pytile.frontend.rewrite import rewritten
-from pytile.frontend.source import Surroundings, capture, closure_of, nested_code, statements
+from pytile.frontend.source import Surroundings, capture, closure_of, nested_code, parameter_nodes, statements
 from pytile.frontend.values import Value, describe
 
 Returns = Literal["none", "one", "tuple", "list"]
@@ -79,7 +79,7 @@ class KernelFunction:
         self.name = self.function.__name__
         self.signature = inspect.signature(self.function, follow_wrapped=False)
         self._source = source = capture(self.function)
-        self._nodes = {arg.arg: arg for arg in ast.iter_child_nodes(source.tree.args) if isinstance(arg, ast.arg)}
+        self._nodes = parameter_nodes(source.tree.args)
         self.loc = source.loc(source.tree)
         postponed = {
             name: node.annotation

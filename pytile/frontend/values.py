@@ -346,6 +346,11 @@ def truth(thing: object) -> Value | bool:
     return bool(value.expr.value) if isinstance(value.expr, ir.Const) else value
 
 
+def as_condition(thing: object, what: str = "a condition") -> Value:
+    """A bool value: whether a scalar is not 0."""
+    return as_value(truth(as_value(thing, what)))
+
+
 def select(condition: Value, if_true: object, if_false: object) -> Value:
     """One of two scalars; the other is not evaluated."""
     arms = [operand(arm, "each side of a run-time choice") for arm in (if_true, if_false)]

@@ -74,6 +74,7 @@ def test_scalar_spellings(backend, tilelang, T):
                     T.round(value / 2, "ties-away-from-zero"),
                     tirx.reinterpret("uint8", value) >> tirx.const(DataType("int8").bits // 2, "uint8"),
                     total[0],
+                    tirx.all(value, 2) + 2 * T.And(value, 2) + 4 * T.Or(value, 0),
                 )
                 for at, result in enumerate(results):
                     y[at, row] = result
@@ -81,8 +82,22 @@ def test_scalar_spellings(backend, tilelang, T):
     x = np.array([[-7, -5, -1, 0], [1, 3, 5, 100]], "int8")
     v = x.ravel().astype("int32")
     want = [np.trunc(v / -3), np.fmod(v, 3), -(-v // 4) * 4, v.clip(-2, 3), np.sign(v) * ((abs(v) + 1) // 2)]
-    want += [v % 256 >> 4, np.full(8, 1 + v[:4] @ v[4:])]
-    np.testing.assert_array_equal(call(kernel, x, poison(7, 8, dtype="int32")), want)
+    want += [v % 256 >> 4, np.full(8, 1 + v[:4] @ v[4:]), 7 * (v != 0)]
+    np.testing.assert_array_equal(call(kernel, x, poison(8, 8, dtype="int32")), want)
+
+
+def test_let_leaves_the_dynamic_size_of_that_name_alone(interpret, tilelang, T):
+    @tilelang.jit
+    def kernel(y, make):
+        with T.Kernel(1):
+            n = make("n", "int32")
+            T.let(n, 3)
+            T.fill(y, n)
+
+    assert call(kernel, poison(2), T.Var).tolist() == [3, 3]
+    with pytest.raises(pytile.CompileError, match="binds a new variable"):
+        kernel(poison(2), T.dynamic)
+    assert repr(T.dynamic("n")) == "<run-time int32 n>"
 
 
 def test_a_pointer_parameter_gets_its_type_from_make_tensor(backend, tilelang, T):

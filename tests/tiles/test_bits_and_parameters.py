@@ -80,6 +80,21 @@ def test_a_reference_parameter_is_the_callers_own(backend):
         kernel(poison(4), True)
 
 
+def test_other_spellings_of_a_reference(interpret):
+    from pytile.language import Ref
+
+    @T.macro
+    def mark(bare: Ref, quoted: "T.Ref"):
+        bare, quoted = 1, 2  # noqa: F841
+
+    @pytile.kernel
+    def kernel(y):
+        with T.Kernel(1, threads=1):
+            mark(y[0], y[1])
+
+    assert call(kernel, poison(2)).tolist() == [1, 2]
+
+
 def test_an_atomic_or(backend):
     @pytile.kernel
     def kernel(y):
