@@ -33,8 +33,6 @@ from pytile.language._annotations import Layout, annotate_layout, annotate_safe_
 from pytile.language._debug import device_assert, print
 from pytile.language._extern import access_ptr, address_of, call_extern, call_pure_extern, import_source
 from pytile.language._folds import (
-    all_of,
-    any_of,
     cummax,
     cummin,
     cumprod,
@@ -83,6 +81,7 @@ from pytile.language._program import (
     thread_binding,
     use_swizzle,
 )
+from pytile.language._quantifiers import all_of, any_of
 from pytile.language._reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from pytile.language._scalars import (
     Cast,

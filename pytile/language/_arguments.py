@@ -13,6 +13,8 @@ from pytile.frontend.values import Value, describe, static_int
 
 T = TypeVar("T")
 Annotations = Mapping[str, object] | None
+_EVICTION_POLICIES = dict.fromkeys(("evict_normal", "evict_first", "evict_last"))
+_KEEPS_NAN = {"max": "max_nan", "min": "min_nan"}
 
 
 def flag(thing: object, what: str) -> bool:
@@ -48,3 +50,13 @@ def axis_number(dim: object, rank: int, what: str) -> int:
     if not -rank <= number < rank:
         raise CompileError(f"dim={number} is out of range: {what} has {rank} {'axis' if rank == 1 else 'axes'}")
     return number % rank
+
+
+def check_eviction_policy(eviction_policy: object) -> None:
+    if eviction_policy is not None:
+        choice(eviction_policy, "eviction_policy", _EVICTION_POLICIES)
+
+
+def keeping_nan(op: str, nan_propagate: object) -> str:
+    """The operator that keeps NaN, if that is asked for and `op` would skip it."""
+    return _KEEPS_NAN.get(op, op) if flag(nan_propagate, "nan_propagate") else op

@@ -12,8 +12,8 @@ from pytile.frontend.parameters import as_tuple
 from pytile.frontend.teams import MISPLACED_REGISTERS
 from pytile.frontend.values import Value, as_index, cast, static_int
 from pytile.language import _regions as regions
-from pytile.language._arguments import Annotations, flag, hints
-from pytile.language._tiles import GemmWarpPolicy, check_eviction_policy, copy_regions, emit_copy, emit_gemm
+from pytile.language._arguments import Annotations, check_eviction_policy, flag, hints
+from pytile.language._tiles import GemmWarpPolicy, emit_copy, emit_gemm
 from pytile.tracebacks import entry_point
 
 _MOST_ARRIVALS = 2**20 - 1
@@ -162,7 +162,7 @@ def tma_copy(
     launch = builder.block_wide("T.tma_copy")
     check_eviction_policy(eviction_policy)
     hints(annotations)
-    source, dest = copy_regions("T.tma_copy", src, dst)
+    source, dest = regions.of_copy("T.tma_copy", src, dst)
     a, b, shares = source.buffer, dest.buffer, flag(multicast, "multicast")
     if {a.scope, b.scope} != {"global", "shared"}:
         raise CompileError(f"T.tma_copy goes between global and shared memory, not {a.scope} to {b.scope}; use T.copy")

@@ -11,8 +11,7 @@ from pytile.frontend.builder import current
 from pytile.frontend.parameters import as_tuple
 from pytile.frontend.values import as_index, static_int
 from pytile.language import _regions as regions
-from pytile.language._arguments import Annotations, hints
-from pytile.language._tiles import check_eviction_policy
+from pytile.language._arguments import Annotations, check_eviction_policy, hints
 
 
 def _pair(thing: object, what: str, least: int) -> list[int]:

@@ -13,11 +13,11 @@ from pytile.frontend.builder import Block, Builder, current
 from pytile.frontend.values import Value, as_dtype, cast, describe, static_int
 from pytile.language import _regions as regions
 from pytile.language._allocate import alloc_fragment
-from pytile.language._arguments import Annotations, choice, hints
+from pytile.language._arguments import Annotations, choice, hints, keeping_nan
 from pytile.language._tiles import copy, fill
-from pytile.operators import IDENTITIES
+from pytile.operators import IDENTITIES, OPERATORS
 
-_OPERATORS: dict[str, ir.AtomicKind] = {
+_KINDS: dict[str, ir.AtomicKind] = {
     "sum": "add",
     "max": "max",
     "min": "min",
@@ -116,10 +116,10 @@ def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: st
     `op` is "sum", "max", "min", "bitand", "bitor" or "bitxor". `replication` has no effect.
     """
     current("T.alloc_reducer").block_wide("T.alloc_reducer")
-    kind, declared = choice(op, "op", _OPERATORS), as_dtype(dtype)
+    kind, declared = choice(op, "op", _KINDS), as_dtype(dtype)
     if replication is not None:
         choice(replication, "replication", {"all": None, "none": None})
-    if kind.startswith("bit") and declared.is_float:
+    if not OPERATORS[kind].accepts(declared):
         raise CompileError(f"a {op} reducer needs an integer dtype, not {declared}")
     wide = dtypes.accumulator(declared) if declared.is_float or declared.bits >= 32 else dtypes.int32
     reducer = _Reducer(alloc_fragment(shape, wide), kind, declared)
@@ -130,7 +130,7 @@ def alloc_reducer(shape: object, dtype: object, op: str = "sum", replication: st
 def reducer_init(reducer: object, init: object = None) -> None:
     """Start a reduction from `init`, or from the operator's identity."""
     tile = _reducer(reducer, "T.reducer_init")
-    identity = IDENTITIES.get(f"{tile.op}_nan", IDENTITIES[tile.op])  # an infinity, where there is one
+    identity = IDENTITIES[keeping_nan(tile.op, True)]  # an infinity, where there is one
     value = identity(tile.dtype if tile.declared.is_float else tile.declared)
     fill(tile, (value or 0) if init is None else tile.rounded(init, "init"))
     tile.is_final = False

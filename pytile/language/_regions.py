@@ -33,6 +33,10 @@ def tile(thing: object, what: str) -> View:
     return operand
 
 
+def operands(what: str, src: object, dst: object) -> tuple[Operand, Operand]:
+    return tile_operand(src, f"the source of {what}"), tile_operand(dst, f"the destination of {what}")
+
+
 def is_unit(axis: Axis) -> bool:
     return ir.static(axis.span.extent) == 1
 
@@ -128,6 +132,10 @@ def paired(src: View, dst: View, exact: bool = False) -> tuple[ir.Region, ir.Reg
         else:
             extents.append(have if dest_yields else ir.index_op("min", have, room))
     return _resized(a, extents), _resized(b, extents)
+
+
+def of_copy(what: str, src: object, dst: object) -> tuple[ir.Region, ir.Region]:
+    return paired(*boxes(*operands(what, src, dst)))
 
 
 def _resized(view: View, extents: Sequence[ir.Expr]) -> ir.Region:

@@ -19,7 +19,7 @@ from pytile.frontend.branches import if_then_else
 from pytile.frontend.builder import current
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.values import Value, apply, as_dtype, as_value, build, operand
-from pytile.language._arguments import flag
+from pytile.language._arguments import keeping_nan
 from pytile.operators import OPERATORS
 from pytile.tracebacks import entry_point
 
@@ -128,7 +128,7 @@ def shift_right(a: Any, b: Any) -> Any:
 
 def _extremum(name: str, things: tuple[object, ...], nan_propagate: object) -> Any:
     numbers = _plain(*things)
-    operator = f"{name}_nan" if flag(nan_propagate, "nan_propagate") else name
+    operator = keeping_nan(name, nan_propagate)
     if numbers is not None and not any(number != number for number in numbers):
         return getattr(builtins, name)(numbers)
     return reduce(lambda a, b: _evaluate(operator, a, b), things)

@@ -9,11 +9,10 @@ from pytile import dtypes, ir
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Element, View, shape_text
 from pytile.frontend.builder import current
-from pytile.frontend.values import as_value, cast, describe, static_int, truth
+from pytile.frontend.values import as_condition, cast, describe, static_int
 from pytile.language import _regions as regions
-from pytile.language._arguments import Annotations, choice, flag, hints, vector_width
+from pytile.language._arguments import Annotations, check_eviction_policy, choice, flag, hints, vector_width
 
-_EVICTION_POLICIES = dict.fromkeys(("evict_normal", "evict_first", "evict_last"))
 _WANTS_TMA = {"tma": True, "cp_async": False, "sync": False}
 
 
@@ -26,19 +25,6 @@ def emit_copy(what: str, src: ir.Region, dst: ir.Region, width: int | None = Non
         builder.block_wide(what)
         if not regions.is_empty(dst):
             builder.emit(ir.Copy, src, dst, width, tma)
-
-
-def _operands(what: str, src: object, dst: object) -> tuple[regions.Operand, regions.Operand]:
-    return regions.tile_operand(src, f"the source of {what}"), regions.tile_operand(dst, f"the destination of {what}")
-
-
-def copy_regions(what: str, src: object, dst: object) -> tuple[ir.Region, ir.Region]:
-    return regions.paired(*regions.boxes(*_operands(what, src, dst)))
-
-
-def check_eviction_policy(eviction_policy: object) -> None:
-    if eviction_policy is not None:
-        choice(eviction_policy, "eviction_policy", _EVICTION_POLICIES)
 
 
 def copy(
@@ -59,12 +45,12 @@ def copy(
     width = vector_width(coalesced_width, annotations)
     check_eviction_policy(eviction_policy)
     tma = None if prefer_instruction is None else choice(prefer_instruction, "prefer_instruction", _WANTS_TMA)
-    emit_copy("T.copy", *copy_regions("T.copy", src, dst), width, False if flag(disable_tma, "disable_tma") else tma)
+    emit_copy("T.copy", *regions.of_copy("T.copy", src, dst), width, False if flag(disable_tma, "disable_tma") else tma)
 
 
 def transpose(src: object, dst: object) -> None:
     """Copy a tile with its last two axes swapped."""
-    source, dest = _operands("T.transpose", src, dst)
+    source, dest = regions.operands("T.transpose", src, dst)
     exact = all(isinstance(each, View) and each.buffer.scope != "global" for each in (source, dest))
     emit_copy("T.transpose", *regions.paired(*regions.boxes(source, dest, transposed=True), exact))
 
@@ -156,5 +142,5 @@ def emit_gemm(
         raise CompileError(f"{what} multiplies floats into a float, or integers into int32; not {x} @ {y} into {z}")
     if not isinstance(policy, int) or policy not in tuple(GemmWarpPolicy):
         raise CompileError(f"policy must be a member of T.GemmWarpPolicy, not {describe(policy)}")
-    clears = as_value(truth(as_value(clear_accum, "clear_accum"))).pure()
+    clears = as_condition(clear_accum, "clear_accum").pure()
     builder.emit(ir.Gemm, a, b, c, clears, _POLICIES[policy], asynchronous)

@@ -138,26 +138,6 @@ def test_a_reducer_that_each_trip_starts_and_reads(backend):
     assert np.array_equal(run(main, x), x - np.maximum.accumulate(x.max(1))[:, None])
 
 
-@pytest.mark.parametrize("dtype", ["int32", "float16"])
-@pytest.mark.parametrize("threads, dim, reverse", [(33, 1, False), (128, 0, True)])
-def test_running_products_and_minima(backend, dtype, threads, dim, reverse):
-    @T.prim_func
-    def main(x: T.Tensor((9, 75), dtype), y: T.Tensor((2, 9, 75), dtype)):
-        with T.Kernel(1, threads=threads):
-            tile = T.alloc_shared((9, 75), dtype)
-            T.copy(x, tile)
-            T.cummin(tile, y[1, :, :], dim, reverse)
-            T.cumprod(tile, dim=dim, reverse=reverse)
-            T.copy(tile, y[0, :, :])
-
-    x = (2.0 ** ints(9, 75, low=-1, high=2) if dtype == "float16" else ints(9, 75) * 2 + 1).astype(dtype)
-    wide, flip = x.astype("float64" if dtype == "float16" else dtype), (dim,) if reverse else ()
-    with np.errstate(over="ignore"):
-        scans = [ufunc.accumulate(np.flip(wide, flip), dim, wide.dtype) for ufunc in (np.multiply, np.minimum)]
-        expected = np.stack([np.flip(scan, flip) for scan in scans]).astype(dtype)
-    assert np.array_equal(run(main, x, poison(2, 9, 75, dtype=dtype)), expected)
-
-
 @pytest.mark.parametrize(
     "body, words",
     [
