@@ -3,32 +3,33 @@
 from __future__ import annotations
 
 import importlib
-import statistics
 import sys
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from benchmarks import peers
-from benchmarks.measure import header, in_turns, row
+from benchmarks import measure, peers, workers
+from benchmarks.tables import Table
 
 FOLDER = Path(__file__).parent.parent / "examples"
-NAMES = (
-    "layer_norm",
-    "layer_norm_backward",
-    "gemv",
-    "int4_gemm",
-    "fp8_gemm",
-    "stream_k",
-    "grouped_gemm",
-    "attention_backward",
-    "varlen_attention",
-    "split_kv_decoding",
-    "linear_attention",
-    "top_k",
-    "convolution",
-)
+# Each example, and its FULL size in words.
+SIZES = {
+    "layer_norm": "16384 x 4096",
+    "layer_norm_backward": "16384 x 4096",
+    "gemv": "14336 x 8192",
+    "int4_gemm": "1024 x 8192 x 8192",
+    "fp8_gemm": "4096 x 4096 x 7168",
+    "stream_k": "2560 x 2048 x 16384",
+    "grouped_gemm": "16384 x 4096 x 4096, 8 experts",
+    "attention_backward": "32 x 4096 x 128, causal",
+    "varlen_attention": "24 sequences of up to 3000, 16 heads of 128",
+    "split_kv_decoding": "8 caches of up to 16384, 8 x 8 heads of 128",
+    "linear_attention": "128 x 2048 x 128",
+    "top_k": "8 of 256, 131072 rows",
+    "convolution": "64 x 56 x 56 x 256, 256 filters of 3 x 3",
+}
 
 
 def microseconds(name: str) -> list[float]:
@@ -38,21 +39,22 @@ def microseconds(name: str) -> list[float]:
     example, ported = importlib.import_module(name), peers.on_tilelang(FOLDER / f"{name}.py")
     with torch.device("cuda"):
         arguments = example.inputs(**example.FULL)
-        expected = example.reference(*arguments)
+        expected = None if workers.rehearsing else example.reference(*arguments)
     works = [partial(getattr(module, name), *arguments) for module in (example, ported) if module]
     for work in works:
-        importlib.import_module("checking").compare(results := work(), expected)
+        results = work()
+        if not workers.rehearsing:
+            importlib.import_module("checking").compare(results, expected)
         for result in [results] if isinstance(results, torch.Tensor) else results:
             result.fill_(torch.nan if result.is_floating_point() else -1)  # the next kernel may be given this memory
-    return [1000 * time for time in in_turns(works)]
+    return [1000 * time for time in measure.in_turns(works)]
 
 
-def run() -> None:
-    header("The examples, in microseconds", "Example", "pytile", "TileLang", "Ratio")
-    ratios = []
-    for name in NAMES:
-        ours, *others = microseconds(name)
-        ratios += [other / ours for other in others]
-        row([f"`{name}`", round(ours), *([round(others[0]), ratios[-1]] if others else ["", ""])])
-    if ratios:
-        row(["geometric mean", "", "", statistics.geometric_mean(ratios)])
+def _row(name: str) -> list[object]:
+    ours, *others = microseconds(name)
+    return [SIZES[name], round(ours), *([round(others[0]), others[0] / ours] if others else [])]
+
+
+def report() -> Iterator[Table]:
+    rows = {f"`{name}`": [partial(_row, name)] for name in SIZES}
+    yield Table("The examples, in microseconds", ["Example", "Size", "pytile", "TileLang", "Ratio"], rows, mean=True)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,8 @@ import torch
 
 import pytile
 import pytile.language as T
-from benchmarks.measure import check, header, milliseconds, row
+from benchmarks.measure import check, of_a_copy, seconds
+from benchmarks.tables import Table, label
 
 Function = Callable[..., Any]
 
@@ -62,39 +62,27 @@ def _strategy(function: Function, inputs: list[torch.Tensor], output_side: bool)
     return fused if fused.plan(*inputs) == wish else None
 
 
-def _first_call(work: Function, inputs: list[torch.Tensor]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work(*inputs)
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
-def _measure(function: Function, inputs: list[torch.Tensor]) -> list[object]:
+def _measure(function: Function, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[object]:
+    inputs = [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
     plain = example_in_torch if function is example else function
     torch.compiler.reset()
     ours, theirs = pytile.fuse(function), torch.compile(lambda *xs: plain(*xs).contiguous(), dynamic=False)
-    seconds = [_first_call(work, inputs) for work in (ours, theirs)]
-    want = plain(*inputs).float()
-    source = torch.randint(0, 255, ((len(inputs) + 1) * inputs[0].nbytes // 2,), device="cuda", dtype=torch.uint8)
-    copy = milliseconds(partial(torch.empty_like(source).copy_, source))
+    first_calls = [seconds(partial(work, *inputs)) for work in (ours, theirs)]
+    want, moved = plain(*inputs).float(), (len(inputs) + 1) * inputs[0].nbytes
 
-    def ratio(work: Function | None, tolerance: float = 0) -> object:
-        if work is None:
-            return ""
-        check(work(*inputs), want, tolerance)
-        return copy / milliseconds(partial(work, *inputs))
+    def ratio(work: Function | None, tolerance: float = 0) -> float | None:
+        return work and of_a_copy(partial(work, *inputs), moved, lambda got: check(got, want, tolerance))
 
     schedules = [ours, *(_strategy(function, inputs, side) for side in (False, True))]
     # torch.compile keeps intermediate values in float32, so it rounds differently.
-    return [*map(ratio, schedules), ratio(theirs, 1e-2), *seconds]
+    return [*map(ratio, schedules), ratio(theirs, 1e-2), *first_calls]
 
 
-def run() -> None:
-    columns = ["No TMA (default)", "TMA, input side", "TMA, output side", "torch.compile"]
-    columns += ["First call, s", "torch.compile's, s"]
-    header("`pytile.fuse`, as a fraction of a device copy", "Work", *columns)
-    for function, shapes, dtype in CASES:
-        inputs = [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
-        name = "`max(a + b, 0).T * c`" if function is example else function.__name__.replace("_", " ")
-        row([f"{name}, {' x '.join(map(str, shapes[0]))} {str(dtype)[6:]}", *_measure(function, inputs)])
+def report() -> Iterator[Table]:
+    columns = ["Work", "No TMA (default)", "TMA, input side", "TMA, output side", "torch.compile"]
+    names = {example: "`max(a + b, 0).T * c`", transpose: "transpose", to_nhwc: "to NHWC", to_nchw: "to NCHW"}
+    rows = {
+        f"{names[function]}, {label(shapes[0], dtype)}": [partial(_measure, function, shapes, dtype)]
+        for function, shapes, dtype in CASES
+    }
+    yield Table("`pytile.fuse`", [*columns, "First call, s", "torch.compile's, s"], rows, cold=True)

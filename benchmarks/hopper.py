@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import statistics
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -10,7 +10,8 @@ from torch.nn.attention import SDPBackend
 
 import pytile
 from benchmarks import peers, products, tiles, workloads
-from benchmarks.measure import header, row
+from benchmarks.products import COLUMNS, HEADS, name
+from benchmarks.tables import Table
 
 SQUARES = [(4096, 4096, 4096), (8192, 8192, 8192), (4000, 4008, 4040)]
 # Tokens, outputs and inputs of the linear layers of models with 768, 2048, 4096 and 8192 channels.
@@ -28,44 +29,37 @@ LAYERS = [
     (2048, 10240, 8192),
     (2048, 8192, 28672),
 ]
-HEADS = (4, 32, 4096, 128)
 DTYPES = (torch.float16, torch.bfloat16)
 
 
-def _ready_made_matmul(problem: products.Problem) -> float:
-    return problem.compare(
-        "`ops.matmul`", partial(pytile.ops.matmul, *problem.inputs), cuBLAS=products.cublas(problem)
-    )[0]
+def _matmul(sizes: tuple[int, int, int], dtype: torch.dtype, weight: bool = False) -> list[object]:
+    problem = products.matmul(*sizes, dtype, weight)
+    return ["cuBLAS", *problem.compare(partial(pytile.ops.matmul, *problem.inputs), products.cublas(problem))]
 
 
-def _ready_made() -> None:
-    for dtype in DTYPES:
-        for sizes in SQUARES:
-            _ready_made_matmul(products.matmul(*sizes, dtype))
-    ratios = [_ready_made_matmul(products.matmul(*sizes, torch.bfloat16, weight=True)) for sizes in LAYERS]
-    row([f"those {len(LAYERS)} layers, geometric mean", "", "", statistics.geometric_mean(ratios)])
+def _attention(shape: tuple[int, ...], dtype: torch.dtype, causal: bool) -> list[object]:
+    problem = products.attention(shape, causal, dtype)
+    cudnn = products.torch_attention(SDPBackend.CUDNN_ATTENTION, problem.inputs, causal)
+    return ["cuDNN", *problem.compare(partial(pytile.ops.attention, *problem.inputs, causal), cudnn)]
+
+
+def _plain(workload: str, sizes: tuple[int, ...], tile: dict[str, int]) -> list[object]:
+    problem = products.matmul(*sizes) if workload == "matmul" else products.attention(sizes[:4], sizes[4])
+    theirs = problem.bound(peers.tilelang_kernel(workload, *sizes, **tile))
+    return ["TileLang", *problem.compare(problem.plain(getattr(workloads, workload)(*sizes, **tile)), theirs)]
+
+
+def report() -> Iterator[Table]:
+    rows = {name("ops.matmul", sizes, dtype): [partial(_matmul, sizes, dtype)] for dtype in DTYPES for sizes in SQUARES}
     others = [((4, 32, 4096, 64), torch.float16), ((4, 32, 4001, 128), torch.float16)]
     for shape, dtype in [*((HEADS, dtype) for dtype in DTYPES), *others]:
         for causal in (False, True):
-            problem = products.attention(shape, causal, dtype)
-            cudnn = products.torch_attention(SDPBackend.CUDNN_ATTENTION, problem.inputs, causal)
-            problem.compare("`ops.attention`", partial(pytile.ops.attention, *problem.inputs, causal), cuDNN=cudnn)
-
-
-def _plain() -> None:
-    cases = [("matmul", sizes, tiles.HOPPER_MATMUL) for sizes in SQUARES]
-    cases += [("attention", (*HEADS, causal), tiles.HOPPER_ATTENTION) for causal in (False, True)]
-    for name, sizes, tile in cases:
-        problem = products.matmul(*sizes) if name == "matmul" else products.attention(sizes[:4], sizes[4])
-        theirs = problem.bound(peers.tilelang_kernel(name, *sizes, **tile))
-        ours = problem.plain(getattr(workloads, name)(*sizes, **tile))
-        problem.compare(f"`{name}`", ours, TileLang=theirs)
-
-
-def run() -> None:
-    if torch.cuda.get_device_capability() != (9, 0):
-        print("\nThe rows for TMA and wgmma need an sm_90 GPU.")
-        return
-    header("TMA and wgmma, float16 unless named, in TFLOP/s", "Work", "pytile", "Peer", "Ratio")
-    _ready_made()
-    _plain()
+            rows[name("ops.attention", shape, dtype, causal)] = [partial(_attention, shape, dtype, causal)]
+    for sizes in SQUARES:
+        rows[name("matmul", sizes)] = [partial(_plain, "matmul", sizes, tiles.HOPPER_MATMUL)]
+    for causal in (False, True):
+        job = partial(_plain, "attention", (*HEADS, causal), tiles.HOPPER_ATTENTION)
+        rows[name("attention", HEADS, causal=causal)] = [job]
+    yield Table("Products on Hopper", COLUMNS, rows)
+    layers = {name("ops.matmul", sizes): [partial(_matmul, sizes, torch.bfloat16, weight=True)] for sizes in LAYERS}
+    yield Table("Linear layers, in bfloat16", COLUMNS, layers, mean=True)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import statistics
 import time
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,62 +16,56 @@ import torch
 import pytile
 import pytile.language as T
 from benchmarks import peers, tiles, workloads
-from benchmarks.measure import check, header, row
+from benchmarks.measure import check, seconds
+from benchmarks.tables import Table
 
 CALLS = 2000
+_ROWS, _SQUARE, _HEADS = (4096, 8192), (4096, 4096), (2, 32, 4096, 128)
+_OPERANDS = [(4096, 2048), (2048, 4096), _SQUARE]
+# A workload, the shapes of its tensors, its sizes and its tile.
+KERNELS = [
+    ("vector_add", [1 << 24] * 3, (1 << 24,), {"threads": 256}),
+    ("row_scan", [_ROWS] * 2, _ROWS, {}),
+    ("softmax", [_ROWS] * 2, _ROWS, {}),
+    ("transpose", [_SQUARE] * 2, _SQUARE, {}),
+    ("matmul", _OPERANDS, (*_SQUARE, 2048), tiles.HOPPER_MATMUL),
+    ("attention", [_HEADS] * 4, (*_HEADS, True), tiles.HOPPER_ATTENTION),
+    ("matmul", _OPERANDS, (*_SQUARE, 2048), tiles.MATMUL),
+    ("attention", [_HEADS] * 4, (*_HEADS, False), tiles.ATTENTION),
+]
 
 
-def seconds(work: Callable[[], object]) -> float:
-    gc.collect()  # or one compiler pays for a full collection that the other's objects brought on
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
+def _is_portable(tile: dict[str, int]) -> bool:
+    return tile in (tiles.MATMUL, tiles.ATTENTION)
 
 
-def _ours(workload: str, *sizes: Any, pass_configs: Any = None, **how: Any) -> Any:
-    return pytile.compile(getattr(workloads, workload)(*sizes, **how), pass_configs=pass_configs)
+@functools.cache
+def warm_up() -> bool:
+    """Have each compiler load its libraries. Tells whether TileLang is among them."""
+    peers.pytile_kernel("vector_add", 77)(*(torch.randn(77, device="cuda") for _ in range(3)))
+    return peers.tilelang_kernel("vector_add", 77) is not None
 
 
-def _first_result(compile_: Callable[..., Any], workload: str, shapes: list[Any], *sizes: Any, **how: Any) -> float:
+def _triton_scan(triton: Any) -> float:
+    x, y = torch.randn(2, *_ROWS, device="cuda")
+    triton.vector_add[(1,)](x, x, y, 7, 8)
+    taken = seconds(partial(triton.row_scan[(len(x),)], x, y, _ROWS[1], num_warps=8))
+    check(y, x.double().cumsum(1), 1e-5)
+    return taken
+
+
+def _compile_times(workload: str, shapes: list[Any], sizes: tuple[Any, ...], tile: dict[str, int]) -> list[object]:
+    has_tilelang, triton = warm_up(), peers.triton_kernels()
     dtype = torch.float16 if workload in ("softmax", "matmul", "attention") else torch.float32
     tensors = [torch.randn(shape, device="cuda", dtype=dtype) for shape in shapes]
-    return seconds(lambda: compile_(workload, *sizes, **how)(*tensors))
-
-
-def _compile_times() -> None:
-    header("Definition to first result, in seconds", "Work", "pytile", "Peer", "Ratio", "Lowering alone")
-    triton, square, heads = peers.triton_kernels(), (4096, 4096), (4, 32, 4096, 128)
-    has_tilelang = peers.tilelang_kernel("vector_add", 77) is not None
-    _first_result(_ours, "vector_add", [77] * 3, 77)  # each compiler has now loaded its libraries
-    for workload, shapes, sizes, how in [
-        ("vector_add", [1 << 24] * 3, (1 << 24,), {"threads": 256}),
-        ("row_scan", [(4096, 8192)] * 2, (4096, 8192), {}),
-        ("softmax", [(4096, 8192)] * 2, (4096, 8192), {}),
-        ("transpose", [square] * 2, square, {}),
-        ("matmul", [(4096, 2048), (2048, 4096), square], (*square, 2048), tiles.HOPPER_MATMUL),
-        ("attention", [(2, *heads[1:])] * 4, (2, *heads[1:], True), tiles.HOPPER_ATTENTION),
-        ("matmul", [(4096, 2048), (2048, 4096), square], (*square, 2048), tiles.MATMUL),
-        ("attention", [(2, *heads[1:])] * 4, (2, *heads[1:], False), tiles.ATTENTION),
-    ]:
-        portable = how in (tiles.MATMUL, tiles.ATTENTION)
-        configs = tiles.PORTABLE if portable else None
-        ours = _first_result(partial(_ours, pass_configs=configs), workload, shapes, *sizes, **how)
-        others = {}
-        if has_tilelang:
-            others["TileLang"] = _first_result(peers.tilelang_kernel, workload, shapes, *sizes, **how)
-        if triton and workload == "row_scan":
-            x, y = torch.randn(2, *sizes, device="cuda")
-            triton.vector_add[(1,)](x, x, y, 7, 8)
-            others["Triton"] = seconds(partial(triton.row_scan[(len(x),)], x, y, sizes[1], num_warps=8))
-            check(y, x.double().cumsum(1), 1e-5)
-        programs = [getattr(workloads, workload)(*sizes, **how) for _ in range(5)]
-        lowering = statistics.median(seconds(partial(pytile.compile, p, pass_configs=configs)) for p in programs)
-        name = f"`{workload}`" + ", cp.async and mma.sync" * portable
-        times = "; ".join(f"{peer} {theirs:.2f}" for peer, theirs in others.items())
-        ratios = "; ".join(f"1/{theirs / ours:.1f}" for theirs in others.values())
-        row([name, f"{ours:.3f}", times, ratios, f"{lowering:.3f}"])
+    configs = tiles.PORTABLE if _is_portable(tile) else None
+    ours = seconds(lambda: peers.pytile_kernel(workload, *sizes, pass_configs=configs, **tile)(*tensors))
+    theirs = seconds(lambda: peers.tilelang_kernel(workload, *sizes, **tile)(*tensors)) if has_tilelang else None
+    programs = [getattr(workloads, workload)(*sizes, **tile) for _ in range(5)]
+    gc.collect()
+    lowerings = timeit.repeat(lambda: pytile.compile(programs.pop(), pass_configs=configs), gc.enable, number=1)
+    in_triton = _triton_scan(triton) if triton and workload == "row_scan" else None
+    return [f"{ours:.3f}", f"{statistics.median(lowerings):.3f}", theirs, in_triton]
 
 
 @pytile.kernel
@@ -79,31 +75,53 @@ def _add(a, b, c, block: int = 1024):
             c[bx * block + i] = a[bx * block + i] + b[bx * block + i]
 
 
-def _call_costs() -> None:
-    header(f"One call with three tensors, in microseconds (the median of 9 rounds of {CALLS})", "Call", "Time")
+_CALLERS = (
+    "pytile, through the decorator",
+    "pytile, a compiled kernel",
+    "Triton, through the decorator",
+    "TileLang, a compiled kernel",
+    "`torch.add(out=)`",
+)
+
+
+def _microseconds(call: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        call()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / CALLS * 1e6
+
+
+@functools.cache
+def _call_costs() -> dict[str, str]:
+    """All the callers take turns, so that they meet the same host."""
     a, b, c = (torch.randn(1024, device="cuda") for _ in range(3))
-    compiled, theirs, triton = (
-        _ours("vector_add", 1024),
-        peers.tilelang_kernel("vector_add", 1024),
-        peers.triton_kernels(),
-    )
-    calls = {
-        "pytile, through the decorator": lambda: _add(a, b, c),
-        "pytile, a compiled kernel": lambda: compiled(a, b, c),
-        "Triton, through the decorator": triton and (lambda: triton.vector_add[(1,)](a, b, c, 1024, 1024)),
-        "TileLang, a compiled kernel": theirs and (lambda: theirs(a, b, c)),
-        "`torch.add(out=)`": lambda: torch.add(a, b, out=c),
-    }
-    rounds: dict[str, list[float]] = {name: [] for name, call in calls.items() if call}
-    for name in list(rounds) * 9:
+    compiled, theirs = (build("vector_add", 1024) for build in (peers.pytile_kernel, peers.tilelang_kernel))
+    triton = peers.triton_kernels()
+    calls = [
+        lambda: _add(a, b, c),
+        lambda: compiled(a, b, c),
+        triton and (lambda: triton.vector_add[(1,)](a, b, c, 1024, 1024)),
+        theirs and (lambda: theirs(a, b, c)),
+        lambda: torch.add(a, b, out=c),
+    ]
+    present = {name: call for name, call in zip(_CALLERS, calls, strict=True) if call}
+    rounds: dict[str, list[float]] = {name: [] for name in present}
+    for name, call in list(present.items()) * 9:
         c.zero_()
-        calls[name]()
+        call()
         check(c, a + b, 0)
-        rounds[name].append(seconds(lambda: [calls[name]() for _ in range(CALLS)]))
-    for name, times in rounds.items():
-        row([name, f"{statistics.median(times) / CALLS * 1e6:.1f}"])
+        rounds[name].append(_microseconds(call))
+    return {name: f"{statistics.median(times):.1f}" for name, times in rounds.items()}
 
 
-def run() -> None:
-    _compile_times()
-    _call_costs()
+def report() -> Iterator[Table]:
+    rows = {
+        f"`{kernel[0]}`" + ", with cp.async and mma.sync" * _is_portable(kernel[3]): [partial(_compile_times, *kernel)]
+        for kernel in KERNELS
+    }
+    columns = ["Kernel", "pytile", "Its lowering alone", "TileLang", "Triton"]
+    yield Table("Definition to first result, in seconds", columns, rows, cold=True)
+    rows = {name: [lambda name=name: _call_costs().get(name)] for name in _CALLERS}
+    yield Table("One call, in microseconds", ["Call", "Time"], rows, cold=True)

@@ -2,103 +2,116 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 import pytile
-from benchmarks import peers, workloads
-from benchmarks.measure import check, header, milliseconds, row
+from benchmarks import arrays, peers
+from benchmarks.arrays import Case
+from benchmarks.measure import RUNS, check, of_a_copy
+from benchmarks.tables import Job, Peer, Table, label
 
-Work = Callable[[], torch.Tensor]
-
-
-def _random(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=dtype)
+VECTOR, ROWS, SHORT_ROWS, WIDE_ROWS, SQUARE = (1 << 28,), (16384, 8192), (1 << 20, 96), (32768, 8192), (16384, 16384)
 
 
-def _compare(name: str, moved: int, want: torch.Tensor, tolerance: float, ours: Work, **others: Work | None) -> None:
-    source = torch.randint(0, 255, (moved // 2,), device="cuda", dtype=torch.uint8)
-    copy = milliseconds(partial(torch.empty_like(source).copy_, source))
-
-    def ratio(work: Work, runs: int) -> float:
-        check(work(), want, tolerance)
-        return copy / milliseconds(work, runs)
-
-    listed = [f"{peer} {ratio(work, 5 if peer == 'torch' else 30):.2f}" for peer, work in others.items() if work]
-    row([name, ratio(ours, 30), ", ".join(listed)])
+def _running_maximum(x: torch.Tensor) -> torch.Tensor:
+    """In two levels, because torch gives a whole vector to one block."""
+    parts = x.view(16384, -1).cummax(1).values
+    parts[1:] = torch.maximum(parts[1:], parts[:-1, -1:].cummax(0).values)
+    return parts.view(-1)
 
 
-def _torch_scan(op: str, x: torch.Tensor, dim: int) -> torch.Tensor:
-    return x.cumsum(dim) if op == "cumsum" else x.cummax(dim).values
+@functools.cache
+def _weight() -> torch.Tensor:
+    return torch.randn(WIDE_ROWS[1], device="cuda", dtype=torch.float16)
 
 
-def _whole_array_scans() -> None:
-    for op, shape, dim in [
-        ("cumsum", (1 << 28,), 0),
-        ("cummax", (1 << 28,), 0),
-        ("cumsum", (16384, 8192), 1),
-        ("cumsum", (1 << 20, 96), 1),
-        ("cumsum", (16384, 8192), 0),
-        ("cumsum", (1 << 20, 96), 0),
+def _weighted_rms_norm(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return torch.rms_norm(x, weight.shape, weight, 1e-6)
+
+
+def _cub(case: Case, op: str) -> float | None:
+    scan = peers.cub_scan(op)
+    return scan and case.ratio(scan, RUNS)
+
+
+def _compared(case: Case) -> list[Job]:
+    return [partial(case.ratio, runs=RUNS), Peer(case.compiled_ratio, RUNS), Peer(case.ratio, case.in_torch, RUNS)]
+
+
+def _whole_arrays() -> dict[str, list[Job]]:
+    sums = Case(VECTOR, torch.float32, *arrays.ROW_SUMS, apart=None)
+    maxima = sums._replace(
+        ours=partial(pytile.ops.cummax, dim=0), reference=_running_maximum, in_torch=lambda x: x.cummax(0).values
+    )
+    rows = {
+        f"`ops.cumsum`, {label(VECTOR)}": [*_compared(sums), Peer(_cub, sums, "cumsum")],
+        f"`ops.cumsum`, {label(VECTOR)}, `deterministic=True`": [
+            partial(sums.ratio, partial(sums.ours, deterministic=True), RUNS)
+        ],
+        f"`ops.cummax`, {label(VECTOR)}": [*_compared(maxima), Peer(_cub, maxima, "cummax")],
+    }
+    for way, work in (("along rows", arrays.ROW_SUMS), ("down columns", arrays.COLUMN_SUMS)):
+        for shape in (ROWS, SHORT_ROWS):
+            rows[f"`ops.cumsum` {way}, {label(shape)}"] = _compared(Case(shape, torch.float32, *work))
+    softmax = Case(WIDE_ROWS, torch.float16, *arrays.SOFTMAX)
+    rms_norm = softmax._replace(
+        ours=lambda x: pytile.ops.rms_norm(x, _weight()),
+        reference=lambda x: _weighted_rms_norm(x, _weight().double()),
+        in_torch=lambda x: _weighted_rms_norm(x, _weight()),
+    )
+    rows[f"`ops.softmax`, {label(WIDE_ROWS, torch.float16)}"] = _compared(softmax)
+    ours, _, eager = _compared(rms_norm)
+    compiled = Peer(rms_norm.ratio, lambda x: peers.torch_compiled(_weighted_rms_norm)(x, _weight()), RUNS)
+    rows[f"`ops.rms_norm`, {label(WIDE_ROWS, torch.float16)}"] = [ours, compiled, eager]
+    return rows
+
+
+# The number of a plain kernel's inputs, its reference, and the tolerance.
+_PLAIN: dict[str, tuple[int, Callable[..., torch.Tensor], float]] = {
+    "row_scan": (1, lambda x: x.double().cumsum(1), 1e-5),
+    "softmax": (1, lambda x: x.float().softmax(1), 2e-3),
+    "vector_add": (2, torch.add, 0),
+    "transpose": (1, lambda x: x.T.float(), 0),
+}
+
+
+def _plain(compiler: Callable[..., Any], name: str, shape: tuple[int, ...], dtype: str, **how: Any) -> float | None:
+    """A kernel of workloads.py, which is the same source for both compilers."""
+    if (kernel := compiler(name, *shape, dtype=dtype, **how)) is None:
+        return None
+    count, reference, tolerance = _PLAIN[name]
+    inputs = [torch.randn(shape, device="cuda", dtype=getattr(torch, dtype)) for _ in range(count)]
+    out = torch.full_like(inputs[0], torch.nan)
+
+    def work() -> torch.Tensor:
+        kernel(*inputs, out)
+        return out
+
+    return of_a_copy(work, (count + 1) * out.nbytes, lambda got: check(got, reference(*inputs), tolerance))
+
+
+def _plain_kernels() -> dict[str, list[Job]]:
+    rows = {}
+    for name, shape, dtype, how in [
+        ("row_scan", ROWS, "float32", {}),
+        ("row_scan", SHORT_ROWS, "float32", {"rows": 32}),
+        ("softmax", WIDE_ROWS, "float16", {}),
+        ("vector_add", VECTOR, "float32", {}),
+        ("transpose", SQUARE, "float32", {}),
+        ("transpose", SQUARE, "bfloat16", {}),
     ]:
-        x = _random(*shape)
-        want, scan = _torch_scan(op, x.double(), dim), partial(getattr(pytile.ops, op), x, dim)
-        name = f"`ops.{op}`, {' x '.join(map(str, shape))}" + (f", dim {dim}" if len(shape) > 1 else "")
-        cub = peers.cub_scan(op, x) if len(shape) == 1 else None
-        _compare(name, 2 * x.nbytes, want, 1e-4, scan, torch=partial(_torch_scan, op, x, dim), CUB=cub)
-        if op == "cumsum" and len(shape) == 1:
-            _compare("the same, `deterministic=True`", 2 * x.nbytes, want, 1e-4, partial(scan, deterministic=True))
+        ours = [partial(_plain, peers.pytile_kernel, name, shape, dtype, threads=n, **how) for n in (96, 256)]
+        # TileLang's scans and reductions need a power of two of threads.
+        theirs = Peer(_plain, peers.tilelang_kernel, name, shape, dtype, threads=256, **how)
+        rows[f"`{name}`, {label(shape, dtype != 'float32' and dtype)}"] = [*ours, theirs]
+    return rows
 
 
-def _normalisations() -> None:
-    x, weight = _random(32768, 8192, dtype=torch.float16), _random(8192, dtype=torch.float16)
-    ours, theirs = partial(pytile.ops.softmax, x), partial(x.softmax, 1)
-    _compare("`ops.softmax`, 32768 x 8192 float16", 2 * x.nbytes, x.float().softmax(1), 2e-3, ours, torch=theirs)
-    ours, theirs = partial(pytile.ops.rms_norm, x, weight), partial(torch.rms_norm, x, (8192,), weight, 1e-6)
-    want = torch.rms_norm(x.float(), (8192,), weight.float(), 1e-6)
-    _compare("`ops.rms_norm`, 32768 x 8192 float16", 2 * x.nbytes, want, 2e-3, ours, torch=theirs)
-
-
-def _plain(
-    name: str, inputs: list[torch.Tensor], want: torch.Tensor, tolerance: float, *sizes: int, **how: Any
-) -> None:
-    """A kernel of workloads.py, from the same source on both compilers."""
-
-    def bound(kernel: Any) -> Work:
-        out = torch.full(want.shape, torch.nan, device="cuda", dtype=inputs[0].dtype)
-
-        def work() -> torch.Tensor:
-            kernel(*inputs, out)
-            return out
-
-        return work
-
-    # TileLang's scans and reductions need a power of two of threads.
-    theirs = peers.tilelang_kernel(name, *sizes, **how) if how["threads"] == 256 else None
-    label = f"`{name}`, {' x '.join(map(str, sizes))} {str(inputs[0].dtype)[6:]}, {how['threads']} threads"
-    ours = bound(pytile.compile(getattr(workloads, name)(*sizes, **how)))
-    _compare(label, (len(inputs) + 1) * inputs[0].nbytes, want, tolerance, ours, TileLang=theirs and bound(theirs))
-
-
-def _plain_kernels() -> None:
-    for threads in (256, 96):
-        for m, n, rows in ((16384, 8192, 1), (1 << 20, 96, 32)):
-            x = _random(m, n)
-            _plain("row_scan", [x], x.double().cumsum(1), 1e-5, m, n, rows=rows, threads=threads)
-        x = _random(32768, 8192, dtype=torch.float16)
-        _plain("softmax", [x], x.float().softmax(1), 2e-3, *x.shape, threads=threads)
-        a, b = _random(1 << 28), _random(1 << 28)
-        _plain("vector_add", [a, b], a + b, 0, len(a), threads=threads)
-    for dtype in ("float32", "bfloat16"):
-        x = _random(16384, 16384, dtype=getattr(torch, dtype))
-        _plain("transpose", [x], x.T.float(), 0, *x.shape, threads=256, dtype=dtype)
-
-
-def run() -> None:
-    header("As a fraction of a device copy; float32 unless named", "Work", "pytile", "Peers")
-    _whole_array_scans()
-    _normalisations()
-    _plain_kernels()
+def report() -> Iterator[Table]:
+    yield Table("Whole arrays", ["Work", "pytile", "torch.compile", "torch", "CUB"], _whole_arrays())
+    yield Table("Plain kernels", ["Work", "96 threads", "256 threads", "TileLang, 256 threads"], _plain_kernels())

@@ -1,4 +1,4 @@
-"""The peers that are not part of torch. Each is None where it is not installed."""
+"""The compilers and libraries that are compared. Each that is not part of torch is None where it is not installed."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+import pytile
+from benchmarks import workers, workloads
 
 _HERE = Path(__file__).parent
 
@@ -39,13 +42,34 @@ def on_tilelang(source: Path) -> Any:
     return module
 
 
+def pytile_kernel(workload: str, *args: object, pass_configs: Any = None, **kwargs: object) -> Any:
+    return pytile.compile(getattr(workloads, workload)(*args, **kwargs), pass_configs=pass_configs)
+
+
 def tilelang_kernel(workload: str, *args: object, **kwargs: object) -> Any:
     """A workload compiled by TileLang; None if that is missing."""
-    if (workloads := on_tilelang(_HERE / "workloads.py")) is None:
+    if (ported := on_tilelang(_HERE / "workloads.py")) is None:
         return None
     import tilelang
 
-    return tilelang.compile(getattr(workloads, workload)(*args, **kwargs))
+    return tilelang.compile(getattr(ported, workload)(*args, **kwargs))
+
+
+def _inductor(graph: Any, inputs: list[torch.Tensor]) -> Callable[..., Any]:
+    """torch.compile's default back end, except that a rehearsal runs nothing.
+
+    Inductor times its candidate kernels in the first run, and would choose badly on a GPU that others are using.
+    """
+    compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
+    return lambda *arguments: [None] if workers.rehearsing else compiled(*arguments)
+
+
+@functools.cache
+def torch_compiled(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """A function of one result, compiled afresh for each shape and dtype."""
+    compiled = torch.compile(function, backend=_inductor, dynamic=False, fullgraph=True)
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+    return compiled
 
 
 @functools.cache
@@ -67,14 +91,15 @@ def _cub() -> ctypes.CDLL | None:
     return ctypes.CDLL(str(library))
 
 
-def cub_scan(op: str, x: torch.Tensor) -> Callable[[], torch.Tensor] | None:
+def cub_scan(op: str) -> Callable[[torch.Tensor], torch.Tensor] | None:
     """CUB's inclusive scan of a float32 vector. Building it needs nvcc."""
     if (library := _cub()) is None:
         return None
-    y, scratch = torch.empty_like(x), torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
-    pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, y, scratch)]
+    scratch = torch.empty(64 << 20, dtype=torch.uint8, device="cuda")
 
-    def scan() -> torch.Tensor:
+    def scan(x: torch.Tensor) -> torch.Tensor:
+        y = torch.empty_like(x)
+        pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, y, scratch)]
         if library.scan(op == "cummax", *pointers, ctypes.c_size_t(scratch.numel()), x.numel()):
             raise RuntimeError("CUB's scan failed")
         return y

@@ -1,4 +1,4 @@
-"""Operands, checked timings and table rows for matrix products and attention."""
+"""Operands and checked timings for matrix products and attention."""
 
 from __future__ import annotations
 
@@ -11,27 +11,26 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import pytile
-from benchmarks.measure import check, in_turns, row
+from benchmarks.measure import check, in_turns
+from benchmarks.tables import label
 
+COLUMNS = ("Work", "Peer", "TFLOP/s", "Ratio")
+HEADS = (4, 32, 4096, 128)
 Work = Callable[[], torch.Tensor]
 
 
 class Problem(NamedTuple):
-    name: str
     inputs: list[torch.Tensor]
     want: torch.Tensor  # in float32
     operations: float
 
-    def compare(self, label: str, ours: Work, **peers: Work | None) -> list[float]:
-        """Print a row for each peer, and return our speed against each."""
-        works = {"pytile": ours} | {name: work for name, work in peers.items() if work}
-        for work in works.values():
+    def compare(self, ours: Work, *peers: Work | None) -> list[object]:
+        """Our TFLOP/s, and then our speed against each peer that is installed."""
+        works = [ours, *filter(None, peers)]
+        for work in works:
             check(work(), self.want, 4e-3 if self.inputs[0].dtype is torch.float16 else 2e-2)
-        time, *others = in_turns(list(works.values()))
-        for name, other in zip(list(works)[1:], others):
-            rates = [round(self.operations / each / 1e9) for each in (time, other)]
-            row([f"{label}, {self.name}", rates[0], f"{name} {rates[1]}", other / time])
-        return [other / time for other in others]
+        time, *others = in_turns(works)
+        return [round(self.operations / time / 1e9), *(other / time for other in others)]
 
     def bound(self, kernel: Any) -> Work | None:
         """A kernel of workloads.py, which takes its output last."""
@@ -48,22 +47,22 @@ class Problem(NamedTuple):
         return work
 
 
-def _name(sizes: tuple[int, ...], dtype: torch.dtype) -> str:
-    return " x ".join(map(str, sizes)) + (" bfloat16" if dtype is torch.bfloat16 else "")
+def name(work: str, sizes: tuple[int, ...], dtype: torch.dtype = torch.float16, causal: bool = False) -> str:
+    return f"`{work}`, {label(sizes, dtype is not torch.float16 and dtype)}" + ", causal" * causal
 
 
 def matmul(m: int, n: int, k: int, dtype: torch.dtype = torch.float16, weight: bool = False) -> Problem:
     """With `weight`, the second operand is the transpose of a contiguous matrix, as in a linear layer."""
     a, b = torch.randn(m, k, device="cuda", dtype=dtype), torch.randn(k, n, device="cuda", dtype=dtype)
     b = b.T.contiguous().T if weight else b
-    return Problem(_name((m, n, k), dtype), [a, b], a.float() @ b.float(), 2 * m * n * k)
+    return Problem([a, b], a.float() @ b.float(), 2 * m * n * k)
 
 
 def attention(shape: tuple[int, ...], causal: bool, dtype: torch.dtype = torch.float16) -> Problem:
     inputs = [torch.randn(shape, device="cuda", dtype=dtype) for _ in range(3)]
     want = torch_attention(SDPBackend.EFFICIENT_ATTENTION, [x.float() for x in inputs], causal)()
     operations = 4 * inputs[0].numel() * shape[2] / (2 if causal else 1)
-    return Problem(_name(shape, dtype) + (", causal" if causal else ""), inputs, want, operations)
+    return Problem(inputs, want, operations)
 
 
 def torch_attention(backend: SDPBackend, inputs: list[torch.Tensor], causal: bool) -> Work:

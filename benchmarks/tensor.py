@@ -2,22 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
+
 from torch.nn.attention import SDPBackend
 
 from benchmarks import products, tiles, workloads
-from benchmarks.measure import header
+from benchmarks.tables import Table
 
 
-def run() -> None:
-    header("cp.async and mma.sync, float16, in TFLOP/s", "Work", "pytile", "Peer", "Ratio")
+def _matmul(sizes: tuple[int, int, int], tile: dict[str, int]) -> list[object]:
+    problem = products.matmul(*sizes)
+    piped, serial = (
+        problem.plain(workloads.matmul(*sizes, **how), tiles.PORTABLE) for how in (tile, tile | {"stages": 0})
+    )
+    return ["cuBLAS", *problem.compare(piped, products.cublas(problem), serial)]
+
+
+def _attention(causal: bool) -> list[object]:
+    problem = products.attention(products.HEADS, causal)
+    ours = problem.plain(workloads.attention(*products.HEADS, causal, **tiles.ATTENTION), tiles.PORTABLE)
+    flash = products.torch_attention(SDPBackend.FLASH_ATTENTION, problem.inputs, causal)
+    return ["torch's flash backend", *problem.compare(ours, flash)]
+
+
+def report() -> Iterator[Table]:
+    rows = {}
     for sizes, tile in (((4096, 4096, 4096), tiles.MATMUL), ((4000, 4008, 4040), tiles.WIDE_MATMUL)):
-        problem = products.matmul(*sizes)
-        piped, serial = (
-            problem.plain(workloads.matmul(*sizes, **how), tiles.PORTABLE) for how in (tile, tile | {"stages": 0})
-        )
-        problem.compare("`matmul`", piped, **{"cuBLAS": products.cublas(problem), "itself, unpipelined": serial})
+        rows[products.name("matmul", sizes)] = [partial(_matmul, sizes, tile)]
     for causal in (False, True):
-        problem = products.attention(shape := (4, 32, 4096, 128), causal)
-        ours = problem.plain(workloads.attention(*shape, causal, **tiles.ATTENTION), tiles.PORTABLE)
-        flash = products.torch_attention(SDPBackend.FLASH_ATTENTION, problem.inputs, causal)
-        problem.compare("`attention`", ours, **{"torch's flash backend": flash})
+        rows[products.name("attention", products.HEADS, causal=causal)] = [partial(_attention, causal)]
+    yield Table("Products without wgmma", [*products.COLUMNS, "Gain from pipelining"], rows)

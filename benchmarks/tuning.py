@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import itertools
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,9 @@ import torch
 
 import pytile
 from benchmarks import peers, products, workloads
-from benchmarks.latency import seconds
-from benchmarks.measure import check, header, in_turns, row
+from benchmarks.latency import warm_up
+from benchmarks.measure import check, in_turns, seconds
+from benchmarks.tables import Table
 
 SIZES = 4096, 4096, 1024  # which no other group compiles
 SPACE = {"bm": (64, 128), "bn": (128, 256), "bk": (32, 64), "stages": (2, 3), "threads": (128, 256)}
@@ -50,18 +53,23 @@ def _theirs() -> Any:
         return tuner.set_profile_args(ref_prog=_reference, cache_input_tensors=True).run().kernel
 
 
-def run() -> None:
-    title = f"Tuning {len(CONFIGS)} matmul configurations, each checked, on {len(os.sched_getaffinity(0))} cores"
-    header(title, "Tuner", "Seconds", "Against pytile", "The winner's TFLOP/s")
+_TUNERS = {"pytile": _ours, "pytile, from its stored result": _ours, "TileLang's `AutoTuner`": _theirs}
+
+
+@functools.cache
+def _results() -> dict[str, list[object]]:
+    """Each tuner's seconds, and the speed of its winner. The winners take turns."""
     problem = products.matmul(*SIZES)
     pytile.compile(workloads.vector_add(78), out_idx=-1).get_profiler().assert_allclose(torch.add)  # loads libraries
-    tuners = {"pytile": _ours, "pytile, from its stored result": _ours}
-    if peers.tilelang_kernel("vector_add", 78) is not None:
-        tuners["TileLang"] = _theirs
+    tuners = {name: tune for name, tune in _TUNERS.items() if warm_up() or tune is _ours}
     winners: list[Any] = []
     times = [seconds(lambda: winners.append(tune())) for tune in tuners.values()]
     for winner in winners:
         check(winner(*problem.inputs), problem.want, 4e-3)
-    speeds = in_turns([lambda winner=winner: winner(*problem.inputs) for winner in winners])
-    for name, taken, milliseconds in zip(tuners, times, speeds):
-        row([name, taken, taken / times[0], round(problem.operations / milliseconds / 1e9)])
+    speeds = in_turns([functools.partial(winner, *problem.inputs) for winner in winners])
+    return {name: [taken, round(problem.operations / ms / 1e9)] for name, taken, ms in zip(tuners, times, speeds)}
+
+
+def report() -> Iterator[Table]:
+    rows = {name: [lambda name=name: _results().get(name)] for name in _TUNERS}
+    yield Table(f"Tuning {len(CONFIGS)} configurations", ["Tuner", "Seconds", "The winner's TFLOP/s"], rows, cold=True)
