@@ -18,8 +18,8 @@ from pytile.errors import CompileError
 from pytile.frontend import PrimFunc
 from pytile.frontend.builder import current
 from pytile.frontend.loops import Grid
-from pytile.frontend.parameters import Handle, Pointer, TensorType, as_tuple, dynamic_size
-from pytile.frontend.values import Scalar, Value, as_condition, describe, named
+from pytile.frontend.parameters import Handle, Pointer, TensorType, dynamic_size
+from pytile.frontend.values import Scalar, Value, as_condition, as_tuple, describe, named
 
 
 def _accepting(function: Callable[..., Any], hints: str = "", **renamed: str) -> Callable[..., Any]:

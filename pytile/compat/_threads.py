@@ -13,8 +13,8 @@ from pytile.errors import CompileError
 from pytile.frontend.buffers import Element, View
 from pytile.frontend.builder import current
 from pytile.frontend.values import as_value, describe
-from pytile.language import _warps
 from pytile.language._extern import Pointer
+from pytile.language._launch import thread_number
 from pytile.target import WARP
 
 # fmt: off
@@ -26,7 +26,7 @@ __all__ = [
 
 
 def _thread() -> Any:
-    return _warps._thread("a thread's index")[0]
+    return thread_number("a thread's index")[0]
 
 
 def get_lane_idx(warp_size: Any = None) -> Any:

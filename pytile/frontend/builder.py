@@ -71,6 +71,7 @@ class Block:
         self.parent, self.kind, self.runtime, self.number = parent, kind, runtime, number
         self.depth: int = 0 if parent is None else parent.depth + (kind != "call")
         self.in_parallel: bool = kind == "parallel" or (parent is not None and parent.in_parallel)
+        self.in_role: bool = kind == "role" or (parent is not None and parent.in_role)
         self.entries: list[ir.Stmt | Deferred] = []
         self.inserted: dict[int, list[ir.Stmt]] = {}
         self.closed = False
@@ -230,6 +231,12 @@ class Builder:
         launch = self.on_device(what)
         if self.block.in_parallel:
             raise CompileError(f"{what} is done by the whole block together; move it out of the T.Parallel loop")
+        return launch
+
+    def by_threads(self, what: str) -> Launch:
+        launch = self.on_device(what)
+        if self.block.in_parallel:
+            raise CompileError(f"{what} is done by threads, not by iterations; move it out of the T.Parallel loop")
         return launch
 
     def at_top_level(self, what: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pytile import dtypes, ir, visit
 from pytile.arith import as_multiple
@@ -14,7 +14,7 @@ from pytile.errors import ArgumentError, CompileError, Loc
 from pytile.frontend.buffers import Array, shape_text
 from pytile.frontend.builder import active, current
 from pytile.frontend.sizes import in_sizes
-from pytile.frontend.values import Value, as_index, describe
+from pytile.frontend.values import Value, as_index, as_tuple, describe
 
 
 class TensorSpec(NamedTuple):
@@ -75,10 +75,6 @@ class Guess(int):
 
 class WrongGuess(BaseException):
     """Trace again: a T.const size is now known to differ from its guess."""
-
-
-def as_tuple(shape: Any) -> tuple[Any, ...]:
-    return tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
 
 
 @cache

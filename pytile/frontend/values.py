@@ -262,6 +262,15 @@ def operand(thing: object, what: str = "an operand") -> Operand:
     raise CompileError(f"{what} must be a scalar, not {describe(thing)}")
 
 
+def as_tuple(shape: Any) -> tuple[Any, ...]:
+    return tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
+
+
+def spread(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The `*args` of a function that also takes them as one tuple or list."""
+    return as_tuple(args[0]) if len(args) == 1 else args
+
+
 def as_dtype(spec: object) -> DType:
     dtype = dtypes.lookup(spec)
     if dtype is None:

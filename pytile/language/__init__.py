@@ -30,6 +30,17 @@ from pytile.language._allocate import (
     empty,
 )
 from pytile.language._annotations import Layout, annotate_layout, annotate_safe_value
+from pytile.language._atomics import (
+    atomic_add,
+    atomic_addx2,
+    atomic_addx4,
+    atomic_load,
+    atomic_max,
+    atomic_min,
+    atomic_or,
+    atomic_store,
+)
+from pytile.language._barriers import sync_grid, sync_threads, syncthreads_and, syncthreads_count, syncthreads_or
 from pytile.language._debug import device_assert, print
 from pytile.language._extern import access_ptr, address_of, call_extern, call_pure_extern, import_source
 from pytile.language._folds import (
@@ -51,7 +62,6 @@ from pytile.language._hopper import (
     alloc_barrier,
     barrier_arrive,
     barrier_wait,
-    block_rank_in_cluster,
     fence_proxy_async,
     set_max_nreg,
     tma_copy,
@@ -60,11 +70,20 @@ from pytile.language._hopper import (
     ws,
 )
 from pytile.language._im2col import im2col
+from pytile.language._launch import (
+    Kernel,
+    block_rank_in_cluster,
+    get_block_binding,
+    get_block_bindings,
+    get_thread_binding,
+    get_thread_bindings,
+    thread_binding,
+    use_swizzle,
+)
 from pytile.language._loops import Parallel, Persistent, Pipelined, serial, unroll, vectorized
 from pytile.language._program import (
     Buffer,
     FragmentBuffer,
-    Kernel,
     LocalBuffer,
     Ref,
     SharedBuffer,
@@ -72,14 +91,8 @@ from pytile.language._program import (
     Tensor,
     const,
     dynamic,
-    get_block_binding,
-    get_block_bindings,
-    get_thread_binding,
-    get_thread_bindings,
     macro,
     prim_func,
-    thread_binding,
-    use_swizzle,
 )
 from pytile.language._quantifiers import all_of, any_of
 from pytile.language._reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
@@ -139,35 +152,20 @@ from pytile.language._scalars import (
     tanh,
     trunc,
 )
-from pytile.language._threads import (
-    atomic_add,
-    atomic_addx2,
-    atomic_addx4,
-    atomic_load,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_store,
-    ballot,
-    shfl_down,
-    shfl_sync,
-    shfl_up,
-    shfl_xor,
-    sync_grid,
-    sync_threads,
-)
 from pytile.language._tiles import GemmWarpPolicy, clear, copy, fill, gemm, transpose
 from pytile.language._views import reshape, view
 from pytile.language._warps import (
     activemask,
     all_sync,
     any_sync,
+    ballot,
     ballot_sync,
     match_all_sync,
     match_any_sync,
-    syncthreads_and,
-    syncthreads_count,
-    syncthreads_or,
+    shfl_down,
+    shfl_sync,
+    shfl_up,
+    shfl_xor,
     tvm_warp_activemask,
     tvm_warp_shuffle,
     tvm_warp_shuffle_down,
@@ -206,41 +204,44 @@ long = int64
 # fmt: off
 __all__ = [
     # programs
-    "Kernel", "StridedTensor", "Tensor", "const", "dynamic", "get_block_binding", "get_block_bindings",
-    "get_thread_binding", "get_thread_bindings", "macro", "prim_func", "use_swizzle", "symbolic", "thread_binding",
-    "Buffer", "FragmentBuffer", "LocalBuffer", "SharedBuffer",
-    "Ref",
+    "Buffer", "FragmentBuffer", "LocalBuffer", "Ref", "SharedBuffer", "StridedTensor", "Tensor", "const", "dynamic",
+    "macro", "prim_func", "symbolic",
+    # launches
+    "Kernel", "block_rank_in_cluster", "get_block_binding", "get_block_bindings", "get_thread_binding",
+    "get_thread_bindings", "thread_binding", "use_swizzle",
     # buffers
     "alloc_buffer", "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared", "alloc_var", "empty",
     # loops
-    "Parallel", "Persistent", "Pipelined", "serial", "unroll", "vectorized", "parallel", "Serial",
+    "Parallel", "Persistent", "Pipelined", "Serial", "parallel", "serial", "unroll", "vectorized",
     # tiles
-    "GemmWarpPolicy", "clear", "copy", "fill", "gemm", "transpose", "cummax", "cumsum", "reduce_absmax",
-    "reduce_abssum", "reduce_max", "reduce_min", "reduce_sum", "im2col", "cummin", "cumprod",
-    "reduce_bitand", "reduce_bitor", "reduce_bitxor", "all_of", "any_of",
-    # threads
-    "atomic_add", "atomic_load", "atomic_max", "atomic_min", "atomic_store", "ballot", "shfl_down", "shfl_sync",
-    "shfl_up", "shfl_xor", "sync_threads", "atomic_addx2", "atomic_addx4",
-    "atomic_or", "sync_grid",
+    "GemmWarpPolicy", "all_of", "any_of", "clear", "copy", "fill", "gemm", "im2col", "transpose",
+    # reductions and scans
+    "cummax", "cummin", "cumprod", "cumsum", "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor",
+    "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum",
+    # reducers
+    "alloc_reducer", "finalize_reducer", "reducer_init", "reducer_update",
+    # atomics
+    "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max", "atomic_min", "atomic_or",
+    "atomic_store",
+    # barriers
+    "sync_grid", "sync_threads", "syncthreads_and", "syncthreads_count", "syncthreads_or",
+    # warps
+    "activemask", "all_sync", "any_sync", "ballot", "ballot_sync", "match_all_sync", "match_any_sync", "shfl_down",
+    "shfl_sync", "shfl_up", "shfl_xor", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
+    "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max",
+    "warp_reduce_min", "warp_reduce_sum",
     # Hopper by hand
-    "alloc_barrier", "barrier_arrive", "barrier_wait", "block_rank_in_cluster", "fence_proxy_async", "set_max_nreg",
-    "tma_copy", "wait_wgmma", "wgmma_gemm", "ws", "mbarrier_arrive", "mbarrier_wait_parity",
+    "alloc_barrier", "barrier_arrive", "barrier_wait", "fence_proxy_async", "mbarrier_arrive", "mbarrier_wait_parity",
+    "set_max_nreg", "tma_copy", "wait_wgmma", "wgmma_gemm", "ws",
     # scalars
     "Cast", "Select", "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bind", "cast", "ceil",
     "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "dtype", "erf", "exp", "exp2", "exp10", "expm1", "floor",
     "floordiv", "floormod", "fma", "fmod", "infinity", "isfinite", "isinf", "isnan", "log", "log1p", "log2", "log10",
     "max", "min", "popcount", "pow", "reinterpret", "round", "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh",
     "trunc", "if_then_else", "shift_left", "shift_right",
-    # views and hints
-    "Layout", "annotate_layout", "annotate_safe_value", "reshape", "view", "assume", "disable_warp_group_reg_alloc",
-    "no_set_max_nreg",
-    # votes
-    "activemask", "all_sync", "any_sync", "ballot_sync", "match_all_sync", "match_any_sync", "syncthreads_and",
-    "syncthreads_count", "syncthreads_or", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
-    "tvm_warp_shuffle_up", "tvm_warp_shuffle_xor", "warp_reduce_bitand", "warp_reduce_bitor", "warp_reduce_max",
-    "warp_reduce_min", "warp_reduce_sum",
-    # reducers
-    "alloc_reducer", "finalize_reducer", "reducer_init", "reducer_update",
+    # views, annotations and hints
+    "Layout", "annotate_layout", "annotate_safe_value", "assume", "disable_warp_group_reg_alloc", "no_set_max_nreg",
+    "reshape", "view",
     # the user's own CUDA C
     "access_ptr", "address_of", "call_extern", "call_pure_extern", "import_source",
     # debugging

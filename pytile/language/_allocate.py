@@ -8,8 +8,8 @@ from pytile import dtypes, ir
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Array, Cell, Variable
 from pytile.frontend.builder import current
-from pytile.frontend.parameters import TensorType, as_tuple
-from pytile.frontend.values import as_dtype, cast, static_int
+from pytile.frontend.parameters import TensorType
+from pytile.frontend.values import as_dtype, as_tuple, cast, spread, static_int
 from pytile.language._arguments import choice
 
 _SCOPES: dict[str, ir.Scope] = {
@@ -77,7 +77,7 @@ def empty(*shape: object, dtype: object = None) -> Any:
         shape, dtype = shape[:-1], shape[-1]
     if not shape:
         raise CompileError("T.empty needs a shape")
-    return _global("T.empty", shape[0] if len(shape) == 1 else shape, dtypes.float32 if dtype is None else dtype)
+    return _global("T.empty", spread(shape), dtypes.float32 if dtype is None else dtype)
 
 
 def alloc_global(shape: object, dtype: object) -> Any:

@@ -11,10 +11,10 @@ from pytile import arith, dtypes, ir, visit
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Array, shape_text
 from pytile.frontend.builder import current
-from pytile.frontend.parameters import TensorType, as_tuple
+from pytile.frontend.parameters import TensorType
 from pytile.frontend.remap import Indices, Rule
 from pytile.frontend.sizes import in_sizes, require
-from pytile.frontend.values import Value, as_index, cast, describe
+from pytile.frontend.values import Value, as_index, as_tuple, cast, describe
 from pytile.language._views import is_sound, require_dense, size_in_bytes, whole
 from pytile.target import WIDE_ELEMENTS
 from pytile.tracebacks import entry_point

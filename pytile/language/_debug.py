@@ -7,7 +7,7 @@ from pytile.errors import CompileError
 from pytile.frontend.buffers import View
 from pytile.frontend.builder import current
 from pytile.frontend.loops import nest
-from pytile.frontend.values import as_value, describe, truth
+from pytile.frontend.values import as_condition, as_value, describe
 from pytile.language import _regions as regions
 
 
@@ -54,6 +54,6 @@ def _print_region(region: ir.Region, lead: tuple[str, ...]) -> None:
 def device_assert(condition: object, msg: str = "") -> None:
     """Stop the program with a `KernelFault` if it gets here and `condition` is false."""
     builder, text = current("T.device_assert"), _text(msg)
-    holds = truth(as_value(condition, "the condition"))
-    if holds is not True:
-        builder.emit(ir.Assert, as_value(holds).use(), text)
+    holds = as_condition(condition, "the condition").use()
+    if holds != ir.TRUE:
+        builder.emit(ir.Assert, holds, text)

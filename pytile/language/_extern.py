@@ -11,8 +11,7 @@ from pytile import dtypes, ir
 from pytile.errors import CompileError, Loc
 from pytile.frontend.buffers import Array, Cell, Element, Memory, View
 from pytile.frontend.builder import current
-from pytile.frontend.parameters import as_tuple
-from pytile.frontend.values import Value, as_dtype, as_index, as_value, describe, fresh, is_scalar, static_int
+from pytile.frontend.values import Value, as_dtype, as_index, as_tuple, as_value, describe, fresh, is_scalar, static_int
 from pytile.language import _regions as regions
 from pytile.language._allocate import alloc_local
 from pytile.language._arguments import choice

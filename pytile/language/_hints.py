@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from pytile import ir
 from pytile.errors import CompileError
 from pytile.frontend.builder import current
-from pytile.frontend.values import as_value, truth
+from pytile.frontend.values import as_condition
 
 
 def assume(cond: object) -> None:
     """Promise that `cond` holds here. The code does not rely on it; one that is known to be false is an error."""
     current("T.assume")
-    if truth(as_value(cond, "the condition of T.assume")) is False:
+    if as_condition(cond, "the condition of T.assume").expr == ir.FALSE:
         raise CompileError("this assumption is false")
 
 

@@ -7,10 +7,9 @@ from typing import Any
 from pytile import dtypes, ir, target
 from pytile.errors import CompileError
 from pytile.frontend import signals
-from pytile.frontend.builder import Builder, Launch, current
-from pytile.frontend.parameters import as_tuple
+from pytile.frontend.builder import Builder, Kind, current
 from pytile.frontend.teams import MISPLACED_REGISTERS
-from pytile.frontend.values import Value, as_index, cast, static_int
+from pytile.frontend.values import as_index, as_tuple, cast, spread, static_int
 from pytile.language import _regions as regions
 from pytile.language._arguments import Annotations, check_eviction_policy, flag, hints
 from pytile.language._tiles import GemmWarpPolicy, emit_copy, emit_gemm
@@ -25,8 +24,7 @@ class ws:
 
     @entry_point
     def __init__(self, *warpgroups: object) -> None:
-        given = as_tuple(*warpgroups) if len(warpgroups) == 1 else warpgroups
-        groups = sorted(static_int(group, "a warpgroup of T.ws", least=0) for group in given)
+        groups = sorted(static_int(group, "a warpgroup of T.ws", least=0) for group in spread(warpgroups))
         if not groups or groups != list(range(groups[0], groups[0] + len(groups))):
             raise CompileError(f"T.ws takes one or more neighbouring warpgroups, each once; not {tuple(groups)}")
         self._threads = range(groups[0] * target.WARPGROUP, (groups[-1] + 1) * target.WARPGROUP)
@@ -35,7 +33,7 @@ class ws:
     def __enter__(self) -> None:
         builder, threads = current("T.ws"), self._threads
         launch = builder.block_wide("T.ws")
-        if any(block.kind == "role" for block in builder.block.outwards()):
+        if builder.block.in_role:
             raise CompileError("a T.ws cannot be inside another; put them one after the other")
         if launch.threads[1:] != (1, 1):
             raise CompileError("T.ws needs a one-dimensional block; give T.Kernel one number of threads")
@@ -66,7 +64,7 @@ def _span(threads: range) -> str:
     return f"threads {threads.start} to {threads[-1]}"
 
 
-def _is_directly_in(builder: Builder, kind: str) -> bool:
+def _is_directly_in(builder: Builder, kind: Kind) -> bool:
     """Whether what is emitted now goes into the own body of the nearest block of that kind."""
     block = next(block for block in builder.block.outwards() if block.kind != "call" or block.has_exits)
     return block.kind == kind and not block.has_exits
@@ -82,12 +80,6 @@ def set_max_nreg(reg_count: int, is_inc: int) -> None:
     if count not in _REGISTER_COUNTS:
         raise CompileError(f"reg_count must be a multiple of 8 from 24 to 256, not {count}")
     builder.emit(ir.SetRegisters, count, flag(is_inc, "is_inc"))
-
-
-def block_rank_in_cluster() -> Any:
-    """This block's place in its cluster: its x index modulo `cluster_dims`."""
-    launch = current().on_device("a block's rank")
-    return cast(Value(launch.blocks[0] % launch.cluster, launch.block), dtypes.int32)
 
 
 # ---------------------------------------------------------------------------------- mbarriers
@@ -111,17 +103,10 @@ def alloc_barrier(arrive_count: object) -> Any:
     return signals.Signals(buffer, launch.block)
 
 
-def _per_thread(what: str) -> tuple[Builder, Launch]:
-    builder = current(what)
-    launch = builder.on_device(what)
-    if builder.block.in_parallel:
-        raise CompileError(f"{what} is done by threads, not by iterations; move it out of the T.Parallel loop")
-    return builder, launch
-
-
 def barrier_arrive(mbarrier: object, cta_id: object = None) -> None:
     """Each thread that gets here arrives once: in its own block, or in block `cta_id` of the cluster."""
-    builder, launch = _per_thread("T.barrier_arrive")
+    builder = current("T.barrier_arrive")
+    launch = builder.by_threads("T.barrier_arrive")
     rank = None if cta_id is None else as_index(cta_id, "cta_id")
     if rank is not None:
         known = ir.static(rank.expr)
@@ -135,7 +120,8 @@ def barrier_arrive(mbarrier: object, cta_id: object = None) -> None:
 
 def barrier_wait(mbarrier: object, parity: object) -> None:
     """Wait for the end of the phase that has this parity. On a new mbarrier, 0 waits and 1 passes at once."""
-    builder, _ = _per_thread("T.barrier_wait")
+    builder = current("T.barrier_wait")
+    builder.by_threads("T.barrier_wait")
     bit = cast(as_index(parity, "parity"), dtypes.int32).pure()
     builder.emit(ir.Await, *signals.address(mbarrier, "T.barrier_wait"), bit)
 

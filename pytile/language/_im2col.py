@@ -8,8 +8,7 @@ from pytile import ir
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Array
 from pytile.frontend.builder import current
-from pytile.frontend.parameters import as_tuple
-from pytile.frontend.values import as_index, static_int
+from pytile.frontend.values import as_index, as_tuple, static_int
 from pytile.language import _regions as regions
 from pytile.language._arguments import Annotations, check_eviction_policy, hints
 

@@ -10,8 +10,7 @@ from typing import Any
 from pytile import ir
 from pytile.errors import CompileError
 from pytile.frontend.loops import Grid, Range
-from pytile.frontend.parameters import as_tuple
-from pytile.frontend.values import LoneIndex, Value, apply, as_index, named, static_int
+from pytile.frontend.values import LoneIndex, Value, apply, as_index, as_tuple, named, spread, static_int
 from pytile.language._arguments import Annotations, flag, hints, vector_width
 
 
@@ -20,9 +19,7 @@ def Parallel(*extents: object, coalesced_width: object = None, annotations: Anno
 
     `coalesced_width` is a hint: how many neighbouring points one thread takes.
     """
-    sizes = [
-        as_index(each, "an extent of T.Parallel") for each in (as_tuple(*extents) if len(extents) == 1 else extents)
-    ]
+    sizes = [as_index(each, "an extent of T.Parallel") for each in spread(extents)]
     if not sizes:
         raise CompileError("T.Parallel needs at least one extent")
     if any((ir.static(size.expr) or 0) < 0 for size in sizes):

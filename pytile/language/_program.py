@@ -1,31 +1,23 @@
-"""Programs and launches: the decorators, parameter types, sizes, and `T.Kernel`."""
+"""What a program is declared with: the decorators, parameter types and sizes."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pytile import arith, dtypes, ir, target
+from pytile import dtypes
 from pytile.errors import CompileError
 from pytile.frontend import KernelFunction, PrimFunc
-from pytile.frontend.buffers import shape_text
-from pytile.frontend.builder import Launch, current
-from pytile.frontend.loops import indices
+from pytile.frontend.builder import current
 from pytile.frontend.macros import Macro
-from pytile.frontend.parameters import AnyTensor, TensorType, as_tuple, dynamic_size
-from pytile.frontend.phases import phases
+from pytile.frontend.parameters import AnyTensor, TensorType, dynamic_size
 from pytile.frontend.rewrite import is_rewritten
-from pytile.frontend.sizes import in_sizes, require
 from pytile.frontend.trace import plain_function
-from pytile.frontend.values import Value, as_dtype, as_index, describe, fresh, static_int
-from pytile.language._arguments import Annotations, choice, flag, hints
-from pytile.language._extern import import_source
+from pytile.frontend.values import as_dtype, as_tuple, describe
 from pytile.language._views import alias
 from pytile.tracebacks import entry_point
 
 F = TypeVar("F", bound=Callable[..., Any])
-_LARGEST_CLUSTER = 8  # on every GPU that has clusters
 
 
 @entry_point
@@ -46,7 +38,17 @@ class Ref:
     """`x: T.Ref`: the macro's parameter is the caller's own `T.alloc_var` or element, and assigning it stores there."""
 
 
-class _Tensor(AnyTensor):
+class _Annotation:
+    """It takes its arguments in parentheses or in brackets."""
+
+    __call__: Callable[..., Any]
+
+    @entry_point
+    def __getitem__(self, key: object) -> Any:
+        return self(*as_tuple(key))
+
+
+class _Tensor(_Annotation, AnyTensor):
     """`T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`: the type of a dense tensor parameter.
 
     With `data=other.data` it gives a tensor that views the memory of `other`.
@@ -57,21 +59,13 @@ class _Tensor(AnyTensor):
         declared = TensorType.of(shape, as_dtype(dtype))
         return declared if data is None else alias(declared, data)
 
-    @entry_point
-    def __getitem__(self, key: object) -> Any:
-        return self(*as_tuple(key))
 
-
-class _StridedTensor(AnyTensor):
+class _StridedTensor(_Annotation, AnyTensor):
     """`T.StridedTensor(shape, strides, dtype)`: the type of a tensor parameter with strides, in elements."""
 
     @entry_point
     def __call__(self, shape: object, strides: object, dtype: object = dtypes.float32) -> Any:
         return TensorType.of(shape, as_dtype(dtype), strides)
-
-    @entry_point
-    def __getitem__(self, key: object) -> Any:
-        return self(*as_tuple(key))
 
 
 class _Buffer(_Tensor):
@@ -86,17 +80,13 @@ class _Buffer(_Tensor):
         return Tensor(shape, dtype, data) if strides is None else StridedTensor(shape, strides, dtype)
 
 
-class _OnChip:
+class _OnChip(_Annotation):
     """`T.SharedBuffer(shape, dtype)` and its like: the annotation of a macro's parameter. It is for readers alone."""
 
     @entry_point
     def __call__(self, shape: object, dtype: object = dtypes.float32) -> Any:
         as_dtype(dtype)
         return self
-
-    @entry_point
-    def __getitem__(self, key: object) -> Any:
-        return self(*as_tuple(key))
 
 
 Tensor = _Tensor()
@@ -132,141 +122,3 @@ def dynamic(names: str, dtype: object = dtypes.int32) -> Any:
     if kind not in (dtypes.int32, dtypes.int64):
         raise CompileError(f"a dynamic size is an int32 or an int64, not {kind}")
     return _sizes(names, lambda name: dynamic_size(name, kind))
-
-
-class Kernel:
-    """`with T.Kernel(*grid, threads=128) as (bx, by)`: launch a grid of blocks, and yield their indices, x first.
-
-    `threads` is a count from 1 to 1024, or up to three extents with such a product. With `cluster_dims`,
-    that many neighbouring blocks along x run together; it must divide the grid's x.
-    `prelude` is CUDA C, as for `import_source`.
-    """
-
-    @entry_point
-    def __init__(
-        self, *grid: object, threads: object = 128, cluster_dims: object = None, prelude: str | None = None
-    ) -> None:
-        self._prelude = prelude
-        extents = as_tuple(grid[0]) if len(grid) == 1 else grid
-        if not 1 <= len(extents) <= 3:
-            raise CompileError(f"a grid has 1 to 3 extents, not {len(extents)}")
-        self._grid = [as_index(extent, "a grid's extent") for extent in extents]
-        for extent in self._grid:
-            if (ir.static(extent.expr) or 0) < 0:
-                raise CompileError(f"a grid's extent cannot be negative, as {ir.static(extent.expr)} is")
-        counts = [static_int(count, "threads") for count in as_tuple(128 if threads is None else threads)]
-        if not 1 <= len(counts) <= 3:
-            raise CompileError(f"threads has 1 to 3 extents, not {len(counts)}")
-        if min(counts) < 1 or math.prod(counts) > target.MAX_THREADS:
-            raise CompileError(f"a block holds 1 to {target.MAX_THREADS} threads, not {' x '.join(map(str, counts))}")
-        self._threads = (*counts, 1, 1)[:3]
-        self._cluster = _cluster_size(1 if cluster_dims is None else cluster_dims)
-        if (columns := ir.static(self._grid[0].expr) or 0) % self._cluster:
-            raise CompileError(
-                f"the grid has {columns} blocks along x, which is not a multiple of cluster_dims={self._cluster}; "
-                "round the grid up"
-            )
-
-    @entry_point
-    def __enter__(self) -> Any:
-        builder = current("T.Kernel")
-        if builder.launch is not None:
-            raise CompileError("a T.Kernel cannot be inside another; launch them one after the other")
-        builder.parameters.require_consts()
-        import_source(self._prelude)
-        self._extents, self._loc = tuple(extent.pure() for extent in self._grid), builder.loc
-        blocks = tuple(fresh(f"b{axis}", extent.dtype) for axis, extent in zip("xyz", self._extents, strict=False))
-        thread_ids = tuple(fresh(f"t{axis}", dtypes.int32) for axis in "xyz")
-        block = builder.open("kernel", runtime=False)
-        builder.launch = Launch(blocks, thread_ids, block, self._extents, self._threads, self._cluster)
-        builder.has_launched = True
-        builder.epoch += 1
-        return indices(blocks, builder.block)
-
-    def __exit__(self, error: object, *_: object) -> None:
-        if error is not None:
-            return
-        builder = current()
-        launch, builder.launch = builder.on_device("T.Kernel"), None
-        builder.close()
-        builder.epoch += 1
-        if builder.skip == "gone":
-            builder.skip = None
-        head = builder.name, self._extents, launch.blocks, self._threads, launch.thread_ids
-        # Panels would renumber the blocks, and those of a cluster would no longer be neighbours along x.
-        order = launch.panel if launch.cluster == 1 else 0, launch.panel_order, launch.cluster
-        loc = self._loc
-        builder.append(lambda: [ir.Kernel(*head, body, *order, loc=loc) for body in phases(launch.freeze())])
-
-
-def _cluster_size(cluster_dims: object) -> int:
-    dims = [static_int(extent, "cluster_dims") for extent in as_tuple(cluster_dims)]
-    if not dims or dims[1:] not in ([], [1], [1, 1]) or not 1 <= dims[0] <= _LARGEST_CLUSTER:
-        raise CompileError(
-            f"cluster_dims is n or (n, 1, 1), with n from 1 to {_LARGEST_CLUSTER}; not {describe(cluster_dims)}"
-        )
-    return dims[0]
-
-
-def get_thread_bindings() -> tuple[Any, ...]:
-    """This thread's index in its block along x, y and z."""
-    launch = current().on_device("a thread's index")
-    return tuple(Value(var, launch.block) for var in launch.thread_ids)
-
-
-def get_block_bindings() -> tuple[Any, ...]:
-    """This block's index along each axis of the grid, x first."""
-    launch = current().on_device("a block's index")
-    return tuple(Value(var, launch.block) for var in launch.blocks)
-
-
-def _along(bindings: tuple[Any, ...], dim: object) -> Any:
-    axis = static_int(dim, "dim", least=0)
-    if axis >= len(bindings):
-        raise CompileError(f"dim must be below {len(bindings)}, not {axis}")
-    return bindings[axis]
-
-
-def get_thread_binding(dim: int = 0) -> Any:
-    """This thread's index in its block, along one axis."""
-    return _along(get_thread_bindings(), dim)
-
-
-def get_block_binding(dim: int = 0) -> Any:
-    """This block's index in the grid, along one axis."""
-    return _along(get_block_bindings(), dim)
-
-
-def thread_binding(
-    start: object, stop: object = None, thread: str | None = None, *, annotations: Annotations = None
-) -> Any:
-    """The index that `thread` names, such as "threadIdx.x" or "blockIdx.y", whose range must be `start` to `stop`.
-
-    A `for` over it runs its body once, with that index.
-    """
-    hints(annotations)
-    if thread is None and isinstance(stop, str):
-        stop, thread = None, stop
-    launch = current().on_device("T.thread_binding")
-    threads = zip(launch.thread_ids, map(ir.const, launch.threads), strict=True)
-    axes: dict[str, tuple[ir.Var, ir.Expr]] = {
-        f"threadIdx.{name}": axis for name, axis in zip("xyz", threads, strict=True)
-    }
-    axes |= {f"blockIdx.{name}": axis for name, axis in zip("xyz", zip(launch.blocks, launch.grid), strict=False)}
-    var, extent = choice(thread, "thread", axes)
-    first, end = (as_index(bound, "a bound").use() for bound in ((0, start) if stop is None else (start, stop)))
-    complaint = f"{thread} runs from 0 to {shape_text([extent])[1:-2]} in this T.Kernel; give that range"
-    if ir.static(first) != 0 or ir.static(arith.simplify(end - extent)):
-        raise CompileError(complaint)
-    if agrees := in_sizes(ir.equal(end, extent)):
-        require(agrees, complaint)
-    return indices([var], launch.block)
-
-
-def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
-    """Run the blocks in panels of `panel_size` rows or columns, so that neighbours share the L2 cache. A hint."""
-    launch = current().on_device("T.use_swizzle")
-    panel = static_int(panel_size, "panel_size", least=0)
-    by_rows = choice(order, "order", {"row": True, "column": False, "col": False})
-    if flag(enable, "enable"):
-        launch.panel, launch.panel_order = panel, "row" if by_rows else "column"

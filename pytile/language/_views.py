@@ -9,9 +9,9 @@ from pytile import dtypes, ir
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Array, Cell, Memory, shape_text
 from pytile.frontend.builder import current
-from pytile.frontend.parameters import TensorType, as_tuple
+from pytile.frontend.parameters import TensorType
 from pytile.frontend.sizes import host_block, require
-from pytile.frontend.values import as_dtype, describe, static_int
+from pytile.frontend.values import as_dtype, as_tuple, describe, static_int
 
 _MOST_ELEMENTS = 2**56  # more than any memory holds, and few enough that counts of bytes do not wrap
 

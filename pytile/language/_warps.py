@@ -1,4 +1,4 @@
-"""Votes and reductions across a warp or a block, built from the shuffles and the ballot."""
+"""What the lanes of a warp do together: shuffles and the ballot, and the votes and reductions made of them."""
 
 from __future__ import annotations
 
@@ -6,24 +6,69 @@ from collections.abc import Callable
 from typing import Any
 
 from pytile import dtypes, ir
+from pytile.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend.builder import current
-from pytile.frontend.values import Value, apply, as_index, as_value, cast, named, select, static_int, truth
-from pytile.language._allocate import alloc_shared
+from pytile.frontend.values import (
+    Value,
+    apply,
+    as_condition,
+    as_index,
+    as_value,
+    cast,
+    fresh,
+    named,
+    select,
+    static_int,
+)
+from pytile.language._launch import thread_number
 from pytile.language._scalars import reinterpret
-from pytile.language._threads import ALL_LANES, ballot, shfl_down, shfl_sync, shfl_up, shfl_xor
 from pytile.target import WARP
 
-
-def _holds(predicate: object) -> Value:
-    return as_value(truth(as_value(predicate, "the predicate")))
+ALL_LANES = 0xFFFFFFFF
 
 
-def _thread(what: str) -> tuple[Any, int]:
-    """This thread's number in its block, and the number of threads."""
-    launch = current(what).on_device(what)
-    (x, y, z), (width, height, depth) = launch.thread_ids, launch.threads
-    return Value((z * height + y) * width + x, launch.block), width * height * depth
+def _warp_call(what: str, name: str, dtype: DType, mask: object, *operands: Value) -> Value:
+    builder = current(what)
+    builder.by_threads(what)
+    lanes = cast(as_index(mask, "mask"), dtypes.uint32)
+    result = fresh(name, dtype)
+    builder.emit(ir.Call, name, tuple(each.use() for each in (lanes, *operands)), result)
+    return Value(result, builder.block)
+
+
+def _shuffle(what: str, name: str, value: object, lane: object, width: object, mask: object) -> Value:
+    lanes = static_int(width, "width", least=1)
+    if lanes > WARP or lanes & (lanes - 1):
+        raise CompileError(f"the width of {what} must be a power of two up to {WARP}, not {lanes}")
+    sent = as_value(value, f"the value of {what}")
+    other = cast(as_index(lane, f"the lane of {what}"), dtypes.int32)
+    return _warp_call(what, name, sent.dtype, mask, sent, other, as_value(lanes))
+
+
+def shfl_sync(value: object, lane: object, width: int = 32, mask: object = ALL_LANES) -> Any:
+    """The `value` of lane `lane`, in this thread's group of `width` lanes. Every lane in `mask` must get here."""
+    return _shuffle("T.shfl_sync", "shuffle", value, lane, width, mask)
+
+
+def shfl_xor(value: object, delta: object, width: int = 32, mask: object = ALL_LANES) -> Any:
+    """The `value` of the lane whose number is this one's xor `delta`."""
+    return _shuffle("T.shfl_xor", "shuffle_xor", value, delta, width, mask)
+
+
+def shfl_up(value: object, delta: object, width: int = 32, mask: object = ALL_LANES) -> Any:
+    """The `value` of the lane `delta` below, or this lane's own if its group has none."""
+    return _shuffle("T.shfl_up", "shuffle_up", value, delta, width, mask)
+
+
+def shfl_down(value: object, delta: object, width: int = 32, mask: object = ALL_LANES) -> Any:
+    """The `value` of the lane `delta` above, or this lane's own if its group has none."""
+    return _shuffle("T.shfl_down", "shuffle_down", value, delta, width, mask)
+
+
+def ballot(predicate: object, mask: object = ALL_LANES) -> Any:
+    """A uint32 with bit k set if `predicate` holds in lane k of the warp."""
+    return _warp_call("T.ballot", "ballot", dtypes.uint32, mask, as_condition(predicate, "the predicate"))
 
 
 def ballot_sync(predicate: object, mask: object = ALL_LANES) -> Any:
@@ -38,7 +83,7 @@ def any_sync(predicate: object, mask: object = ALL_LANES) -> Any:
 
 def all_sync(predicate: object, mask: object = ALL_LANES) -> Any:
     """An int32: 1 if `predicate` holds in every lane of `mask`, else 0."""
-    return cast(ballot(~_holds(predicate), mask) == 0, dtypes.int32)
+    return cast(ballot(~as_condition(predicate, "the predicate"), mask) == 0, dtypes.int32)
 
 
 def activemask() -> Any:
@@ -97,7 +142,7 @@ def tvm_warp_shuffle_xor(mask: object, value: object, lane: object, width: int =
 
 
 def _warp_reduction(name: str, op: str, value: object) -> Any:
-    (thread, threads), given = _thread(f"T.{name}"), as_value(value, f"the value of T.{name}")
+    (thread, threads), given = thread_number(f"T.{name}"), as_value(value, f"the value of T.{name}")
     total = cast(given, dtypes.accumulator(given.dtype))
     for distance in (16, 8, 4, 2, 1):
         folded = apply(op, total, shfl_xor(total, distance) if threads % WARP == 0 else shfl_down(total, distance))
@@ -131,35 +176,3 @@ def warp_reduce_bitand(value: object) -> Any:
 def warp_reduce_bitor(value: object) -> Any:
     """The bitwise or of `value` over the warp, in each of its lanes. All of them must get here."""
     return _warp_reduction("warp_reduce_bitor", "bitor", value)
-
-
-def _count(what: str, predicate: Value) -> Any:
-    """Each warp posts its count, and after a barrier each thread adds them up."""
-    builder = current(what)
-    builder.block_wide(what)
-    thread, threads = _thread(what)
-    if any(block.kind == "role" for block in builder.block.outwards()):
-        raise CompileError(f"{what} is a vote of the whole block; move it out of the T.ws")
-    counts = alloc_shared(-(-threads // WARP), dtypes.int32)
-    builder.name_once(counts.buffer, "votes")
-    object.__setattr__(counts.buffer, "scratch", True)  # buffers hash by identity, so this is safe
-    votes = cast(apply("popcount", ballot(predicate)), dtypes.int32).use()
-    post = ir.Store(counts.buffer, ((thread // WARP).use(),), votes, loc=builder.loc)
-    builder.emit(ir.If, (thread % WARP == 0).use(), (post,))
-    builder.emit(ir.Barrier)
-    return named(as_value(sum(counts)), "count")
-
-
-def syncthreads_count(predicate: object) -> Any:
-    """A barrier that gives the number of threads in which `predicate` holds."""
-    return _count("T.syncthreads_count", _holds(predicate))
-
-
-def syncthreads_and(predicate: object) -> Any:
-    """A barrier that gives 1 if `predicate` holds in every thread, else 0."""
-    return cast(_count("T.syncthreads_and", ~_holds(predicate)) == 0, dtypes.int32)
-
-
-def syncthreads_or(predicate: object) -> Any:
-    """A barrier that gives 1 if `predicate` holds in any thread, else 0."""
-    return cast(_count("T.syncthreads_or", _holds(predicate)) != 0, dtypes.int32)

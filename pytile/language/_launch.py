@@ -1,0 +1,171 @@
+"""`T.Kernel`, and what its body can ask about the launch or set."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pytile import arith, dtypes, ir, target
+from pytile.errors import CompileError
+from pytile.frontend.buffers import shape_text
+from pytile.frontend.builder import Launch, current
+from pytile.frontend.loops import indices
+from pytile.frontend.phases import phases
+from pytile.frontend.sizes import in_sizes, require
+from pytile.frontend.values import Value, as_index, as_tuple, cast, describe, fresh, spread, static_int
+from pytile.language._arguments import Annotations, choice, flag, hints
+from pytile.language._extern import import_source
+from pytile.tracebacks import entry_point
+
+_LARGEST_CLUSTER = 8  # on every GPU that has clusters
+
+
+class Kernel:
+    """`with T.Kernel(*grid, threads=128) as (bx, by)`: launch a grid of blocks, and yield their indices, x first.
+
+    `threads` is a count from 1 to 1024, or up to three extents with such a product. With `cluster_dims`,
+    that many neighbouring blocks along x run together; it must divide the grid's x.
+    `prelude` is CUDA C, as for `import_source`.
+    """
+
+    @entry_point
+    def __init__(
+        self, *grid: object, threads: object = 128, cluster_dims: object = None, prelude: str | None = None
+    ) -> None:
+        self._prelude = prelude
+        extents = spread(grid)
+        if not 1 <= len(extents) <= 3:
+            raise CompileError(f"a grid has 1 to 3 extents, not {len(extents)}")
+        self._grid = [as_index(extent, "a grid's extent") for extent in extents]
+        for extent in self._grid:
+            if (ir.static(extent.expr) or 0) < 0:
+                raise CompileError(f"a grid's extent cannot be negative, as {ir.static(extent.expr)} is")
+        counts = [static_int(count, "threads") for count in as_tuple(128 if threads is None else threads)]
+        if not 1 <= len(counts) <= 3:
+            raise CompileError(f"threads has 1 to 3 extents, not {len(counts)}")
+        if min(counts) < 1 or math.prod(counts) > target.MAX_THREADS:
+            raise CompileError(f"a block holds 1 to {target.MAX_THREADS} threads, not {' x '.join(map(str, counts))}")
+        self._threads = (*counts, 1, 1)[:3]
+        self._cluster = _cluster_size(1 if cluster_dims is None else cluster_dims)
+        if (columns := ir.static(self._grid[0].expr) or 0) % self._cluster:
+            raise CompileError(
+                f"the grid has {columns} blocks along x, which is not a multiple of cluster_dims={self._cluster}; "
+                "round the grid up"
+            )
+
+    @entry_point
+    def __enter__(self) -> Any:
+        builder = current("T.Kernel")
+        if builder.launch is not None:
+            raise CompileError("a T.Kernel cannot be inside another; launch them one after the other")
+        builder.parameters.require_consts()
+        import_source(self._prelude)
+        self._extents, self._loc = tuple(extent.pure() for extent in self._grid), builder.loc
+        blocks = tuple(fresh(f"b{axis}", extent.dtype) for axis, extent in zip("xyz", self._extents, strict=False))
+        thread_ids = tuple(fresh(f"t{axis}", dtypes.int32) for axis in "xyz")
+        block = builder.open("kernel", runtime=False)
+        builder.launch = Launch(blocks, thread_ids, block, self._extents, self._threads, self._cluster)
+        builder.has_launched = True
+        builder.epoch += 1
+        return indices(blocks, builder.block)
+
+    def __exit__(self, error: object, *_: object) -> None:
+        if error is not None:
+            return
+        builder = current()
+        launch, builder.launch = builder.on_device("T.Kernel"), None
+        builder.close()
+        builder.epoch += 1
+        if builder.skip == "gone":
+            builder.skip = None
+        head = builder.name, self._extents, launch.blocks, self._threads, launch.thread_ids
+        # Panels would renumber the blocks, and those of a cluster would no longer be neighbours along x.
+        order = launch.panel if launch.cluster == 1 else 0, launch.panel_order, launch.cluster
+        loc = self._loc
+        builder.append(lambda: [ir.Kernel(*head, body, *order, loc=loc) for body in phases(launch.freeze())])
+
+
+def _cluster_size(cluster_dims: object) -> int:
+    dims = [static_int(extent, "cluster_dims") for extent in as_tuple(cluster_dims)]
+    if not dims or dims[1:] not in ([], [1], [1, 1]) or not 1 <= dims[0] <= _LARGEST_CLUSTER:
+        raise CompileError(
+            f"cluster_dims is n or (n, 1, 1), with n from 1 to {_LARGEST_CLUSTER}; not {describe(cluster_dims)}"
+        )
+    return dims[0]
+
+
+def get_thread_bindings() -> tuple[Any, ...]:
+    """This thread's index in its block along x, y and z."""
+    launch = current().on_device("a thread's index")
+    return tuple(Value(var, launch.block) for var in launch.thread_ids)
+
+
+def get_block_bindings() -> tuple[Any, ...]:
+    """This block's index along each axis of the grid, x first."""
+    launch = current().on_device("a block's index")
+    return tuple(Value(var, launch.block) for var in launch.blocks)
+
+
+def _along(bindings: tuple[Any, ...], dim: object) -> Any:
+    axis = static_int(dim, "dim", least=0)
+    if axis >= len(bindings):
+        raise CompileError(f"dim must be below {len(bindings)}, not {axis}")
+    return bindings[axis]
+
+
+def get_thread_binding(dim: int = 0) -> Any:
+    """This thread's index in its block, along one axis."""
+    return _along(get_thread_bindings(), dim)
+
+
+def get_block_binding(dim: int = 0) -> Any:
+    """This block's index in the grid, along one axis."""
+    return _along(get_block_bindings(), dim)
+
+
+def thread_binding(
+    start: object, stop: object = None, thread: str | None = None, *, annotations: Annotations = None
+) -> Any:
+    """The index that `thread` names, such as "threadIdx.x" or "blockIdx.y", whose range must be `start` to `stop`.
+
+    A `for` over it runs its body once, with that index.
+    """
+    hints(annotations)
+    if thread is None and isinstance(stop, str):
+        stop, thread = None, stop
+    launch = current().on_device("T.thread_binding")
+    threads = zip(launch.thread_ids, map(ir.const, launch.threads), strict=True)
+    axes: dict[str, tuple[ir.Var, ir.Expr]] = {
+        f"threadIdx.{name}": axis for name, axis in zip("xyz", threads, strict=True)
+    }
+    axes |= {f"blockIdx.{name}": axis for name, axis in zip("xyz", zip(launch.blocks, launch.grid), strict=False)}
+    var, extent = choice(thread, "thread", axes)
+    first, end = (as_index(bound, "a bound").use() for bound in ((0, start) if stop is None else (start, stop)))
+    complaint = f"{thread} runs from 0 to {shape_text([extent])[1:-2]} in this T.Kernel; give that range"
+    if ir.static(first) != 0 or ir.static(arith.simplify(end - extent)):
+        raise CompileError(complaint)
+    if agrees := in_sizes(ir.equal(end, extent)):
+        require(agrees, complaint)
+    return indices([var], launch.block)
+
+
+def thread_number(what: str) -> tuple[Any, int]:
+    """This thread's number in its block, and the number of threads."""
+    launch = current(what).on_device(what)
+    (x, y, z), (width, height, depth) = launch.thread_ids, launch.threads
+    return Value((z * height + y) * width + x, launch.block), width * height * depth
+
+
+def block_rank_in_cluster() -> Any:
+    """This block's place in its cluster: its x index modulo `cluster_dims`."""
+    launch = current().on_device("a block's rank")
+    return cast(Value(launch.blocks[0] % launch.cluster, launch.block), dtypes.int32)
+
+
+def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:
+    """Run the blocks in panels of `panel_size` rows or columns, so that neighbours share the L2 cache. A hint."""
+    launch = current().on_device("T.use_swizzle")
+    panel = static_int(panel_size, "panel_size", least=0)
+    by_rows = choice(order, "order", {"row": True, "column": False, "col": False})
+    if flag(enable, "enable"):
+        launch.panel, launch.panel_order = panel, "row" if by_rows else "column"
