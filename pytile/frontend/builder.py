@@ -236,7 +236,10 @@ class Builder:
     def by_threads(self, what: str) -> Launch:
         launch = self.on_device(what)
         if self.block.in_parallel:
-            raise CompileError(f"{what} is done by threads, not by iterations; move it out of the T.Parallel loop")
+            raise CompileError(
+                f"{what} is done by threads, not by iterations, and nothing says which thread runs what; "
+                "move it out of the T.Parallel loop"
+            )
         return launch
 
     def at_top_level(self, what: str) -> None:
