@@ -16,6 +16,7 @@ from pytile.dtypes import DType
 from pytile.ir import Const, Expr, Op, Var
 
 Range = tuple[int, int]  # both ends included
+Terms = frozenset[tuple[Expr, int]]  # a sum of coefficient x atom
 
 
 class Linear(NamedTuple):
@@ -42,8 +43,12 @@ class Linear(NamedTuple):
 
     def divided(self, divisor: int) -> tuple[Linear, Linear]:
         """(q, r) with self = q x divisor + r, where q takes the terms that are multiples."""
-        quotient = {a: c // divisor for a, c in self.terms.items() if c % divisor == 0}
-        rest = {a: c for a, c in self.terms.items() if c % divisor}
+        quotient, rest = {}, {}
+        for atom, coefficient in self.terms.items():
+            if coefficient % divisor:
+                rest[atom] = coefficient
+            else:
+                quotient[atom] = coefficient // divisor
         return Linear(quotient, self.constant // divisor), Linear(rest, self.constant % divisor)
 
     @property
@@ -54,16 +59,23 @@ class Linear(NamedTuple):
     @property
     def atom(self) -> Expr | None:
         """The atom that it equals, if it is just that."""
-        return next(iter(self.terms)) if not self.constant and list(self.terms.values()) == [1] else None
+        if self.constant or len(self.terms) != 1:
+            return None
+        ((atom, coefficient),) = self.terms.items()
+        return atom if coefficient == 1 else None
 
     def build(self, dtype: DType) -> Expr:
         """The form as an expression: positive terms first, larger steps first."""
+        if (atom := self.atom) is not None:
+            return ir.cast(atom, dtype)
         terms = sorted(self.terms.items(), key=lambda term: (term[1] < 0, -abs(term[1])))
         leads = self.constant > 0 and bool(terms) and terms[0][1] < 0
         result: Expr = ir.const(self.constant if leads else 0, dtype)
         for atom, coefficient in terms:
-            term = ir.cast(atom, dtype) * ir.const(abs(coefficient), dtype)
-            result = result + term if coefficient > 0 else result - term
+            term = ir.cast(atom, dtype)
+            if abs(coefficient) != 1:
+                term = ir.index_op("mul", term, ir.const(abs(coefficient), dtype))
+            result = ir.index_op("add" if coefficient > 0 else "sub", result, term)
         if not self.constant:
             return result
         rest = ir.const(0 if leads else abs(self.constant), dtype)
@@ -79,7 +91,7 @@ def fits(bounds: Range, dtype: DType) -> bool:
 
 
 def product_range(a: Range, b: Range) -> Range:
-    corners = [x * y for x in a for y in b]
+    corners = a[0] * b[0], a[0] * b[1], a[1] * b[0], a[1] * b[1]
     return min(corners), max(corners)
 
 
@@ -113,12 +125,18 @@ def _by_constant(atom: Expr | None, name: str) -> tuple[Expr, int] | None:
 
 
 class Facts:
-    """What is known about integer values at some point of a program."""
+    """What is known about integer values at some point of a program.
 
-    def __init__(self) -> None:
-        self._ranges: dict[Expr, Range] = {}
-        self._limits: dict[frozenset[tuple[Expr, int]], int] = {}  # a sum of terms is at most this
-        self._fixed: set[Var] = set()
+    Facts made by `assuming` leave to their `outer` ones every expression whose variables the assumption does not name.
+    """
+
+    def __init__(self, outer: Facts | None = None, limits: Mapping[Terms, int] | None = None) -> None:
+        self._outer = outer
+        self._ranges: dict[Var, Range] = outer._ranges if outer else {}
+        self._fixed: set[Var] = outer._fixed if outer else set()
+        self._limits: dict[Terms, int] = {**(outer._limits if outer else {}), **(limits or {})}  # of sums, from above
+        self._limited_atoms = {atom for terms in self._limits for atom, _ in terms}
+        self._narrowed = visit.variables(*(atom for terms in limits or () for atom, _ in terms))
         self._forms: dict[Expr, Linear] = {}
         self._atom_bounds: dict[Expr, Range] = {}
         self._simplified: dict[Expr, Expr] = {}
@@ -129,9 +147,21 @@ class Facts:
         new = (low, max(low, high))
         if self._ranges.setdefault(var, new) != new:
             self._ranges[var] = new
-            self._forms.clear()
-            self._atom_bounds.clear()
-            self._simplified.clear()
+            self._forget()
+
+    def _forget(self) -> None:
+        self._forms.clear()
+        self._atom_bounds.clear()
+        self._simplified.clear()
+        if self._outer:
+            self._outer._forget()
+
+    def _deciding(self, expr: Expr) -> Facts:
+        """The outermost facts that know as much about the expression as these."""
+        facts = self
+        while facts._outer and facts._narrowed.isdisjoint(expr.variables):
+            facts = facts._outer
+        return facts
 
     def fix(self, var: Var) -> None:
         """Keep a variable's range, however it is later defined."""
@@ -163,7 +193,7 @@ class Facts:
 
     def assuming(self, condition: Expr) -> Facts:
         """The facts where `condition` holds."""
-        limits: dict[frozenset[tuple[Expr, int]], int] = {}
+        limits: dict[Terms, int] = {}
         for part in conjuncts(condition):
             if (gap := self.gap(part)) is not None and gap.terms and visit.is_pure(part):
                 assert isinstance(part, Op)
@@ -172,18 +202,13 @@ class Facts:
                     key = frozenset((atom, coefficient // unit) for atom, coefficient in form.terms.items())
                     most = (-form.constant - (part.name == "lt")) // unit
                     limits[key] = min(most, limits.get(key, most), self._limits.get(key, most))
-        if not limits:
-            return self
-        narrower = Facts()
-        narrower._ranges, narrower._fixed = self._ranges, self._fixed
-        narrower._limits = self._limits | limits
-        return narrower
+        return Facts(self, limits) if limits else self
 
     # ------------------------------------------------------------------ ranges
 
     def bounds(self, expr: Expr) -> Range:
         """The range of an integer or bool expression's value."""
-        if not is_index(expr.dtype):
+        if type(expr) is Var or not is_index(expr.dtype):
             return self._bounds_of_atom(expr)
         bounds = self.span(self.linear(expr))
         return bounds if fits(bounds, expr.dtype) else (expr.dtype.min, expr.dtype.max)
@@ -192,10 +217,10 @@ class Facts:
         """The range of a form, without wrapping."""
         low = high = 0
         for atom, coefficient in form.terms.items():
-            a, b = self._bounds_of_atom(atom)
+            a, b = self._atom_bounds.get(atom) or self._bounds_of_atom(atom)
             low += coefficient * (a if coefficient > 0 else b)
             high += coefficient * (b if coefficient > 0 else a)
-        if self._limits and len(form.terms) > 1:
+        if len(form.terms) > 1 and self._limited_atoms.issuperset(form.terms):
             low, high = self._limited(form.terms, low, high)
         return low + form.constant, high + form.constant
 
@@ -211,11 +236,19 @@ class Facts:
         if type(atom) is Const:
             return int(atom.value), int(atom.value)
         if (bounds := self._atom_bounds.get(atom)) is None:
-            bounds = self._operator_bounds(atom) if type(atom) is Op else self._ranges.get(atom)
-            if bounds is None or not fits(bounds, atom.dtype):
-                bounds = atom.dtype.min, atom.dtype.max
-            self._atom_bounds[atom] = bounds = self._limited({atom: 1}, *bounds) if self._limits else bounds
+            facts = self._deciding(atom)
+            bounds = self._atom_bounds[atom] = self._find_bounds(atom) if facts is self else facts._bounds_of_atom(atom)
         return bounds
+
+    def _find_bounds(self, atom: Expr) -> Range:
+        whole = atom.dtype.min, atom.dtype.max
+        if type(atom) is Var:
+            bounds: Range | None = self._ranges.setdefault(atom, whole)  # so that a later declaration is a change
+        else:
+            bounds = self._operator_bounds(atom) if type(atom) is Op else None
+        if bounds is None or not fits(bounds, atom.dtype):
+            bounds = whole
+        return self._limited({atom: 1}, *bounds) if atom in self._limited_atoms else bounds
 
     def _operator_bounds(self, expr: Op) -> Range | None:
         if expr.args[-1].dtype.is_float:
@@ -275,17 +308,20 @@ class Facts:
     # ------------------------------------------------------------------ simplification
 
     def simplify(self, expr: Expr) -> Expr:
-        kind = type(expr)
-        if kind is Const:
+        if type(expr) is Const:
             return expr
-        if is_index(expr.dtype) and (kind is Op or kind is Var):
-            if (known := self._simplified.get(expr)) is None:
-                known = self._simplified[expr] = self.linear(expr).build(expr.dtype)
-            return known
-        return self._simplify_node(expr)
+        if (known := self._simplified.get(expr)) is None:
+            if (facts := self._deciding(expr)) is not self:
+                known = facts.simplify(expr)
+            elif is_index(expr.dtype) and type(expr) in (Op, Var):
+                known = self.linear(expr).build(expr.dtype)
+            else:
+                known = self._simplify_node(expr)
+            self._simplified[expr] = known
+        return known
 
     def _simplify_node(self, expr: Expr) -> Expr:
-        expr = visit.with_children(expr, [self.simplify(child) for child in visit.children(expr)])
+        expr = visit.map_children(expr, self.simplify)
         if type(expr) is not Op:
             return expr
         if expr.name == "select" and expr.args[1] == expr.args[2]:
@@ -294,11 +330,8 @@ class Facts:
             return negate(expr.args[0])
         if (gap := self.gap(expr)) is not None:
             low, high = self.span(gap)
-            outcomes = {
-                ir.op(expr.name, ir.const(n), ir.ZERO)
-                for n in (-1, 0, 1)
-                if max(min(low, 1), -1) <= n <= min(max(high, -1), 1)
-            }
+            signs = range(max(min(low, 1), -1), min(max(high, -1), 1) + 1)
+            outcomes = {ir.op(expr.name, ir.const(sign), ir.ZERO) for sign in signs}
             return outcomes.pop() if len(outcomes) == 1 else expr
         return expr
 
@@ -307,7 +340,11 @@ class Facts:
         if type(expr) is Const:
             return Linear({}, int(expr.value))
         if (form := self._forms.get(expr)) is None:
-            form = self._forms[expr] = self._linear_op(expr) if type(expr) is Op else self._opaque(expr)
+            if (facts := self._deciding(expr)) is not self:
+                form = facts.linear(expr)
+            else:
+                form = self._linear_op(expr) if type(expr) is Op else self._opaque(expr)
+            self._forms[expr] = form
         return form
 
     def _opaque(self, expr: Expr) -> Linear:
@@ -389,7 +426,7 @@ class Facts:
     def _rejoin(self, form: Linear) -> Linear:
         """Put digits back together: x // d * d + x % d is x, and x // d % e * d + x % d is x % (d * e)."""
         for atom, coefficient in form.terms.items():
-            if (low := _by_constant(atom, "mod")) is None:
+            if type(atom) is not Op or (low := _by_constant(atom, "mod")) is None:
                 continue
             value, place = low
             for other, factor in form.terms.items():

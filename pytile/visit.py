@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pytile import ir
 from pytile.ir import Access, Address, Body, Buffer, Expr, Load, Op, Region, Stmt, Var
@@ -14,34 +14,46 @@ from pytile.ir import Access, Address, Body, Buffer, Expr, Load, Op, Region, Stm
 S = TypeVar("S", bound=Stmt)
 
 
-def _find_fields(node: Any) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The names of a statement type's operand fields, and of its bodies."""
+class _Fields(NamedTuple):
+    """The names of a statement type's fields."""
+
+    every: tuple[str, ...]
+    operands: tuple[str, ...]
+    bodies: tuple[str, ...]
+
+
+def _find_fields(node: Any) -> _Fields:
     fields = dataclasses.fields(node)
-    return (
+    return _Fields(
+        tuple(f.name for f in fields),
         tuple(f.name for f in fields if "Expr" in str(f.type) or f.type == "Region"),
         tuple(f.name for f in fields if f.type == "Body"),
     )
 
 
-_fields: Callable[[type], tuple[tuple[str, ...], tuple[str, ...]]] = cache(_find_fields)
+_fields: Callable[[type], _Fields] = cache(_find_fields)
 
 
 def bodies(stmt: Stmt) -> list[Body]:
-    return [getattr(stmt, name) for name in _fields(type(stmt))[1]]
+    names = _fields(type(stmt)).bodies
+    return [getattr(stmt, name) for name in names] if names else []
 
 
-def walk(body: Iterable[Stmt]) -> Iterator[Stmt]:
+def walk(body: Iterable[Stmt]) -> list[Stmt]:
     """Every statement, outer before inner, in program order."""
+    found = []
     for stmt in body:
-        yield stmt
-        for name in _fields(type(stmt))[1]:
-            yield from walk(getattr(stmt, name))
+        found.append(stmt)
+        for name in _fields(type(stmt)).bodies:
+            if inner := getattr(stmt, name):
+                found += walk(inner)
+    return found
 
 
 def operands(stmt: Stmt) -> list[Expr]:
     """The expressions that a statement evaluates itself."""
     found: list[Expr] = []
-    for name in _fields(type(stmt))[0]:
+    for name in _fields(type(stmt)).operands:
         value = getattr(stmt, name)
         if isinstance(value, Expr):
             found.append(value)
@@ -63,6 +75,16 @@ def defined(stmt: Stmt) -> tuple[Var, ...]:
     return stmt.blocks + stmt.thread_ids if isinstance(stmt, ir.Kernel) else ()
 
 
+def definitions(body: Iterable[Stmt]) -> set[Var]:
+    """The variables that the statements bind, at any depth."""
+    return {var for stmt in walk(body) for var in defined(stmt)}
+
+
+def expressions(body: Iterable[Stmt]) -> list[Expr]:
+    """The operands of the statements, at any depth."""
+    return [expr for stmt in walk(body) for expr in operands(stmt)]
+
+
 def children(expr: Expr) -> tuple[Expr, ...]:
     if type(expr) is Op:
         return expr.args
@@ -78,23 +100,41 @@ def nodes(*exprs: Expr) -> list[Expr]:
     return found
 
 
+def elements(*exprs: Expr) -> list[Load | Address]:
+    """The loads and addresses among the nodes."""
+    found, pending = [], list(exprs)
+    for expr in pending:
+        if type(expr) is Load or type(expr) is Address:
+            found.append(expr)
+            pending += expr.indices
+        elif type(expr) is Op and expr.loaded:
+            pending += expr.args
+    return found
+
+
 def variables(*exprs: Expr) -> set[Var]:
-    return {node for node in nodes(*exprs) if type(node) is Var}
+    found: set[Var] = set()
+    for expr in exprs:
+        found |= expr.variables
+    return found
 
 
 def is_pure(*exprs: Expr) -> bool:
     """Whether the expressions read no buffer, and so have one value wherever their variables are in scope."""
-    return not any(type(node) is Load for node in nodes(*exprs))
+    for expr in exprs:
+        if expr.loaded:
+            return False
+    return True
 
 
 @lru_cache(4096)  # most statements go through many passes unchanged
 def own_accesses(stmt: Stmt) -> tuple[Access, ...]:
     """What a statement reads and writes, without the statements inside it."""
     found = []
-    for node in nodes(*operands(stmt)):
-        if type(node) is Load:
+    for node in elements(*operands(stmt)):
+        if isinstance(node, Load):
             found.append(Access(node.buffer, node.indices, True, False))
-        elif type(node) is Address:
+        else:
             found.append(Access(node.buffer, None, node.mode != "write", node.mode != "read"))
     return (*found, *stmt.effects())
 
@@ -109,7 +149,13 @@ def written(body: Iterable[Stmt]) -> set[Buffer]:
 
 
 def contains(body: Iterable[Stmt], kinds: type | tuple[type, ...]) -> bool:
-    return any(isinstance(stmt, kinds) for stmt in walk(body))
+    for stmt in body:
+        if isinstance(stmt, kinds):
+            return True
+        for name in _fields(type(stmt)).bodies:
+            if contains(getattr(stmt, name), kinds):
+                return True
+    return False
 
 
 def jumps_out(body: Iterable[Stmt]) -> bool:
@@ -124,12 +170,17 @@ def with_children(expr: Expr, new: Sequence[Expr]) -> Expr:
     """`expr` with other children; an operation on constants is folded."""
     if all(map(operator.is_, new, children(expr))):
         return expr
-    if isinstance(expr, Op):
+    if type(expr) is Op:
         return ir.op(expr.name, *new, dtype=expr.dtype)
-    if isinstance(expr, Address):
+    if type(expr) is Address:
         return Address(expr.buffer, tuple(new), expr.mode)
-    assert isinstance(expr, Load)
+    assert type(expr) is Load
     return Load(expr.buffer, tuple(new))
+
+
+def map_children(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    below = children(expr)
+    return with_children(expr, list(map(rule, below))) if below else expr
 
 
 def transform(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
@@ -138,56 +189,80 @@ def transform(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     return rule(with_children(expr, [transform(child, rule) for child in below]) if below else expr)
 
 
+def map_elements(expr: Expr, rule: Callable[[Load | Address], Expr]) -> Expr:
+    """Apply `rule` to every load and address, inner before outer."""
+    if type(expr) is Op and expr.loaded:
+        return with_children(expr, [map_elements(arg, rule) for arg in expr.args])
+    if type(expr) is not Load and type(expr) is not Address:
+        return expr
+    if not is_pure(*expr.indices):
+        expr = dataclasses.replace(expr, indices=tuple(map_elements(index, rule) for index in expr.indices))
+    return rule(expr)
+
+
 def substitute(expr: Expr, values: Mapping[Any, Expr]) -> Expr:
     """Replace variables."""
     if type(expr) is Var:
         return values.get(expr, expr)
-    below = children(expr)
-    return with_children(expr, [substitute(child, values) for child in below]) if below else expr
+    if values.keys().isdisjoint(expr.variables):
+        return expr
+    return with_children(expr, [substitute(child, values) for child in children(expr)])
+
+
+def _changed(stmt: S, changes: dict[str, Any]) -> S:
+    """As `dataclasses.replace`, in half the time."""
+    new = object.__new__(type(stmt))
+    for name in _fields(type(stmt)).every:
+        object.__setattr__(new, name, changes[name] if name in changes else getattr(stmt, name))
+    return new
 
 
 def map_operands(stmt: S, rule: Callable[[Expr], Expr]) -> S:
     """The statement with `rule` applied to each of its operands."""
     changes: dict[str, Any] = {}
-    for name in _fields(type(stmt))[0]:
+    for name in _fields(type(stmt)).operands:
         old = new = getattr(stmt, name)
         if isinstance(old, Expr):
             new = rule(old)
         elif isinstance(old, Region):
-            spans = tuple(span._replace(extent=rule(span.extent)) for span in old.spans)
+            spans = tuple(ir.Span(axis, rule(extent), step) for axis, extent, step in old.spans)
             new = Region(old.buffer, tuple(map(rule, old.origin)), spans)
-        elif old is not None:
-            new = tuple(rule(item) if isinstance(item, Expr) else item for item in old)
+        elif old:
+            new = tuple([rule(item) if isinstance(item, Expr) else item for item in old])
         if new is not old and new != old:
             changes[name] = new
-    return dataclasses.replace(stmt, **changes) if changes else stmt
+    return _changed(stmt, changes) if changes else stmt
 
 
-def map_bodies(stmt: S, rule: Callable[[Body], Iterable[Stmt]]) -> S:
-    """The statement with `rule` applied to each body that it holds."""
+def map_bodies(stmt: S, rule: Callable[..., Iterable[Stmt]], *more: object) -> S:
+    """The statement with each body that it holds replaced by `rule(body, *more)`."""
     changes: dict[str, Any] = {}
-    for name in _fields(type(stmt))[1]:
+    for name in _fields(type(stmt)).bodies:
         old = getattr(stmt, name)
-        if (new := tuple(rule(old))) != old:
+        if (new := tuple(rule(old, *more))) != old:
             changes[name] = new
-    return dataclasses.replace(stmt, **changes) if changes else stmt
+    return _changed(stmt, changes) if changes else stmt
 
 
 def rewrite(body: Iterable[Stmt], rule: Callable[[Stmt], Iterable[Stmt] | None]) -> Body:
     """Replace each statement by what `rule` gives; where it gives None, keep it and look inside."""
     result: list[Stmt] = []
     for stmt in body:
-        replacement = rule(stmt)
-        if replacement is None:
-            result.append(map_bodies(stmt, lambda inner: rewrite(inner, rule)))
-        else:
+        if (replacement := rule(stmt)) is not None:
             result += replacement
+        else:
+            result.append(map_bodies(stmt, rewrite, rule) if _fields(type(stmt)).bodies else stmt)
     return tuple(result)
 
 
 def map_exprs(body: Iterable[Stmt], rule: Callable[[Expr], Expr]) -> Body:
     """Apply `rule` to every operand of every statement."""
-    return tuple(map_bodies(map_operands(stmt, rule), lambda inner: map_exprs(inner, rule)) for stmt in body)
+    return tuple([map_bodies(map_operands(stmt, rule), map_exprs, rule) for stmt in body])
+
+
+def substitute_in(body: Iterable[Stmt], values: Mapping[Any, Expr]) -> Body:
+    """Replace variables in every statement."""
+    return map_exprs(body, lambda expr: substitute(expr, values)) if values else tuple(body)
 
 
 Element = tuple[Buffer, tuple[Expr, ...]]
@@ -199,10 +274,14 @@ def redirect(body: Iterable[Stmt], rule: Callable[[Buffer, tuple[Expr, ...]], El
     For a region the rule sees the origin, and may put new axes in front of it.
     """
 
-    def on_node(node: Expr) -> Expr:
-        if type(node) is Load:
-            return Load(*rule(node.buffer, node.indices))
-        return Address(*rule(node.buffer, node.indices), node.mode) if type(node) is Address else node
+    def on_element(node: Load | Address) -> Expr:
+        buffer, indices = rule(node.buffer, node.indices)
+        if buffer is node.buffer and indices is node.indices:
+            return node
+        return Load(buffer, indices) if isinstance(node, Load) else Address(buffer, indices, node.mode)
+
+    def on_operand(expr: Expr) -> Expr:
+        return map_elements(expr, on_element)
 
     def on_region(region: Region) -> Region:
         buffer, origin = rule(region.buffer, region.origin)
@@ -210,12 +289,18 @@ def redirect(body: Iterable[Stmt], rule: Callable[[Buffer, tuple[Expr, ...]], El
         return Region(buffer, origin, tuple(span._replace(axis=span.axis + added) for span in region.spans))
 
     def on_stmt(stmt: Stmt) -> Stmt:
-        stmt = map_operands(stmt, lambda expr: transform(expr, on_node))
+        stmt = map_operands(stmt, on_operand)
+        changes: dict[str, Any] = {}
         if isinstance(stmt, (ir.Store, ir.Atomic)):
             buffer, indices = rule(stmt.buffer, stmt.indices)
-            return dataclasses.replace(stmt, buffer=buffer, indices=indices)
-        values = {name: getattr(stmt, name) for name in _fields(type(stmt))[0]}
-        regions: dict[str, Any] = {name: on_region(v) for name, v in values.items() if isinstance(v, Region)}
-        return dataclasses.replace(stmt, **regions) if regions else map_bodies(stmt, lambda b: redirect(b, rule))
+            if buffer is not stmt.buffer or indices is not stmt.indices:
+                changes = {"buffer": buffer, "indices": indices}
+        for name in _fields(type(stmt)).operands:
+            if isinstance(region := getattr(stmt, name), Region):
+                changes[name] = on_region(region)
+        return _changed(stmt, changes) if changes else map_bodies(stmt, block)
 
-    return tuple(map(on_stmt, body))
+    def block(stmts: Iterable[Stmt]) -> Body:
+        return tuple(map(on_stmt, stmts))
+
+    return block(body)

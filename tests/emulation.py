@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from pytile import ir, target
+from pytile import dtypes, ir, target
 from pytile.cpu import emulator
 
 needs_compiler = pytest.mark.skipif(
@@ -51,7 +51,7 @@ def emulate(body, threads=64, blocks=1, uninitialised=(), launches=1, **argument
     """Run `body`, whose first line is line 1 of "user.py". Arrays whose name begins with "c" are const."""
     parameters = []
     for name, value in arguments.items():
-        c_type = next(dtype.c_name for dtype in ir.dtypes.ALL if dtype.numpy == value.dtype)
+        c_type = next(dtype.c_name for dtype in dtypes.ALL if dtype.numpy == value.dtype)
         const = "const " if name.startswith("c") else ""
         parameters.append(f"pt::ptr<{const}{c_type}> {name}" if isinstance(value, np.ndarray) else f"{c_type} {name}")
     source = f"""#include <copy.cuh>
