@@ -56,8 +56,7 @@ def in_bounds(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> list[Exp
 
 def step_along(form: Linear, var: Var) -> int | None:
     """How much a form grows with `var`; None if not at a constant rate."""
-    others = (atom for atom in form.terms if atom is not var)
-    return None if var in visit.variables(*others) else form.terms.get(var, 0)
+    return None if any(var in atom.variables and atom is not var for atom in form.terms) else form.terms.get(var, 0)
 
 
 def vector_width(buffer: Buffer, indices: Sequence[Expr], lane: Var, ctx: Context) -> int:
@@ -73,22 +72,22 @@ def vector_width(buffer: Buffer, indices: Sequence[Expr], lane: Var, ctx: Contex
 
 
 def flatten(body: Body, ctx: Context) -> Body:
-    def on_node(node: Expr) -> Expr:
-        if type(node) is ir.Address:
-            return ir.Address(*address(node.buffer, node.indices, ctx), node.mode)
-        if type(node) is not ir.Load:
+    def on_element(node: ir.Load | ir.Address) -> Expr:
+        if node.buffer in ctx.origins:
             return node
+        if isinstance(node, ir.Address):
+            return ir.Address(*address(node.buffer, node.indices, ctx), node.mode)
         exists = ir.all_of(*in_bounds(node.buffer, node.indices, ctx))
         return ir.op("select", exists, ir.Load(*address(node.buffer, node.indices, ctx)), ir.const(0, node.dtype))
 
     def on_stmt(stmt: Stmt) -> Iterable[Stmt]:
         if isinstance(stmt, ir.Allocate):
             return (replace(stmt, buffer=ctx.flat(stmt.buffer), offset=ctx.offsets.get(stmt.buffer)),)
-        stmt = visit.map_operands(stmt, lambda expr: visit.transform(expr, on_node))
-        if isinstance(stmt, (ir.Store, ir.Atomic)):
+        stmt = visit.map_operands(stmt, lambda expr: visit.map_elements(expr, on_element))
+        if isinstance(stmt, (ir.Store, ir.Atomic)) and stmt.buffer not in ctx.origins:
             exists = ir.all_of(*in_bounds(stmt.buffer, stmt.indices, ctx))
             buffer, indices = address(stmt.buffer, stmt.indices, ctx)
             return guarded(replace(stmt, buffer=buffer, indices=indices), exists)
-        return (visit.map_bodies(stmt, lambda inner: visit.rewrite(inner, on_stmt)),)
+        return (visit.map_bodies(stmt, visit.rewrite, on_stmt),)
 
     return visit.rewrite(body, on_stmt)

@@ -41,17 +41,16 @@ def distribute_loops(body: Body, ctx: Context) -> Body:
         )
         return (ir.Phase(thread_code, loc=stmt.loc),)
 
-    return _to_registers(visit.rewrite(body, distribute), {}, ctx)
+    return _to_registers(visit.rewrite(body, distribute), lambda held, indices: held.slot(indices), ctx)
 
 
-def _to_registers(body: Body, point: dict[Var, Expr], ctx: Context) -> Body:
-    def slot(buffer: Buffer, indices: tuple[Expr, ...]) -> visit.Element:
+def _to_registers(body: Body, slot: Callable[[Layout, tuple[Expr, ...]], Expr | int], ctx: Context) -> Body:
+    def register(buffer: Buffer, indices: tuple[Expr, ...]) -> visit.Element:
         if buffer.scope != "fragment":
             return buffer, indices
-        element = [visit.substitute(index, point) for index in indices]
-        return ctx.flat(buffer), (ir.as_index(ctx.layouts[buffer].slot(element)),)
+        return ctx.flat(buffer), (ir.as_index(slot(ctx.layouts[buffer], indices)),)
 
-    return visit.redirect(body, slot)
+    return visit.redirect(body, register)
 
 
 def _point(loop: ir.Parallel, coordinates: Sequence[Expr | int]) -> dict[Var, Expr]:
@@ -61,14 +60,37 @@ def _point(loop: ir.Parallel, coordinates: Sequence[Expr | int]) -> dict[Var, Ex
 def _at(body: Body, loop: ir.Parallel, point: dict[Var, Expr], axes: Iterable[int], ctx: Context) -> Body:
     """The body at a point, if that lies within the loop's extents on these axes."""
     inside = ir.all_of(*(ir.less(point[loop.vars[axis]], loop.extents[axis]) for axis in axes))
-    return build.when(ctx.facts.simplify(inside), visit.map_exprs(body, lambda expr: visit.substitute(expr, point)))
+    return build.when(ctx.facts.simplify(inside), visit.substitute_in(body, point))
 
 
 def at_slot(body: Body, loop: ir.Parallel, layout: Layout, digits: Sequence[Expr], ctx: Context) -> Body:
     """Statements of a loop, at the point that each thread has in one slot."""
-    # An element's slot is the same in all the threads, so thread 0's point will do to find it.
-    body = _to_registers(body, _point(loop, layout.coordinates(0, digits)), ctx)
-    return _at(body, loop, _point(loop, layout.coordinates(ctx.thread, digits)), range(len(loop.vars)), ctx)
+    own: dict[tuple[Expr, int, int], Expr] = {
+        (loop.vars[axis or 0], extent, stride): digit for (extent, axis, stride), digit in zip(layout.slots, digits)
+    }
+
+    def slot(held: Layout, indices: tuple[Expr, ...]) -> Expr | int:
+        wanted = [(indices[axis or 0], extent, stride) for extent, axis, stride in held.slots]
+        if all(digit in own for digit in wanted):
+            return _join([own[digit] for digit in wanted], [digit.extent for digit in held.slots])
+        # An element's slot is the same in all the threads, so thread 0's point will do to find it.
+        point = _point(loop, layout.coordinates(0, digits))
+        return held.slot([visit.substitute(index, point) for index in indices])
+
+    body = _to_registers(body, slot, ctx)
+    assert layout.thread_count == ctx.threads
+    ragged = [axis for axis, extent in enumerate(loop.extents) if layout.coverage(axis) > (ir.static(extent) or 0)]
+    if not ragged and visit.variables(*visit.expressions(body)).isdisjoint(loop.vars):
+        return body
+    return _at(body, loop, _point(loop, layout.coordinates(ctx.thread, digits)), ragged, ctx)
+
+
+def _join(digits: Sequence[Expr], extents: Sequence[int]) -> Expr:
+    """The number that has these mixed-radix digits, minor first."""
+    number, place = ir.as_index(0), 1
+    for digit, extent in zip(digits, extents, strict=True):
+        number, place = digit * place + number, place * extent
+    return number
 
 
 def _vector_factors(loop: ir.Parallel, layout: Layout) -> list[int]:

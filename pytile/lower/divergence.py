@@ -28,7 +28,7 @@ def varies(ctx: Context, *exprs: Expr) -> bool:
 
 
 def _sources(*exprs: Expr) -> list[object]:
-    return [node.buffer if type(node) is ir.Load else node for node in visit.nodes(*exprs)]
+    return [source for expr in exprs for source in (*expr.variables, *expr.loaded)]
 
 
 def diverges(stmt: Stmt, ctx: Context) -> bool:
@@ -60,10 +60,9 @@ def is_first_thread(branch: Stmt, ctx: Context) -> bool:
 
 def is_personal(loop: ir.Parallel, ctx: Context) -> bool:
     """Whether a parallel loop uses per-thread state from outside, which fixes the thread of each point."""
-    inside = list(visit.walk([loop]))
-    own: set[object] = {var for stmt in inside for var in visit.defined(stmt)}
-    own |= {stmt.buffer for stmt in inside if isinstance(stmt, ir.Allocate)}
-    used: set[object] = {*visit.variables(*(expr for stmt in inside for expr in visit.operands(stmt)))}
+    own: set[object] = {*visit.definitions([loop])}
+    own |= {stmt.buffer for stmt in visit.walk(loop.body) if isinstance(stmt, ir.Allocate)}
+    used: set[object] = {*visit.variables(*visit.expressions([loop]))}
     used |= {access.buffer for access in visit.accesses(loop.body)}
     return bool((used - own) & ctx.varying)
 

@@ -25,22 +25,21 @@ def hoist_divisions(body: Body) -> Body:
         names = dict(names)
         for stmt in stmts:
             if not isinstance(stmt, ir.For):
-                yield visit.map_bodies(stmt, lambda inner: block(inner, names))
+                yield visit.map_bodies(stmt, block, names)
                 continue
-            inside = {var for inner in visit.walk([stmt]) for var in visit.defined(inner)}
+            inside = visit.definitions([stmt])
             lets: list[Stmt] = []
 
             def named(node: Expr, inside: set[Var] = inside, lets: list[Stmt] = lets) -> Expr:
-                if _is_division(node) and node not in names and not visit.variables(node) & inside:
+                if _is_division(node) and node not in names and inside.isdisjoint(node.variables):
                     lets.append(let := ir.Let(Var("part", node.dtype), node))
                     names[node] = let.var
                 return names.get(node, node)
 
             (loop,) = visit.map_exprs([stmt], lambda expr: visit.transform(expr, named))
-            yield from (*lets, visit.map_bodies(loop, lambda inner: block(inner, names)))
+            yield from (*lets, visit.map_bodies(loop, block, names))
 
-    operands = (expr for stmt in visit.walk(body) for expr in visit.operands(stmt))
-    return tuple(block(body, {})) if any(map(_is_division, visit.nodes(*operands))) else body
+    return tuple(block(body, {})) if any(map(_is_division, visit.nodes(*visit.expressions(body)))) else body
 
 
 def _is_division(node: Expr) -> bool:
@@ -55,7 +54,7 @@ def hoist_loads(body: Body) -> Body:
     def statement(stmt: Stmt) -> Body | None:
         if not isinstance(stmt, (ir.Store, ir.Let)):
             return None
-        if not any(access.reads and access.buffer.scope == "global" for access in visit.own_accesses(stmt)):
+        if not any(buffer.scope == "global" for operand in visit.operands(stmt) for buffer in operand.loaded):
             return (stmt,)
         lets: list[Stmt] = []
 
@@ -69,7 +68,7 @@ def hoist_loads(body: Body) -> Body:
 
         def free(expr: Expr, guards: tuple[Expr, ...]) -> Expr:
             below = visit.children(expr)
-            if isinstance(expr, ir.Op) and expr.name in ("and", "or"):
+            if not expr.loaded or (isinstance(expr, ir.Op) and expr.name in ("and", "or")):
                 return expr
             if isinstance(expr, ir.Op) and expr.name == "select":
                 test, then, otherwise = below

@@ -29,7 +29,7 @@ def choose_operators(body: Body, facts: Facts, unrolled: frozenset[Var] = frozen
             then = choose_operators(stmt.then, facts.assuming(stmt.condition), unrolled)
             return replace(result, then=then, otherwise=choose_operators(stmt.otherwise, facts, unrolled))
         known = unrolled | {stmt.var} if isinstance(stmt, ir.For) and stmt.kind == "unrolled" else unrolled
-        return visit.map_bodies(result, lambda block: choose_operators(block, facts, known))
+        return visit.map_bodies(result, choose_operators, facts, known)
 
     return tuple(map(choose, body))
 
@@ -44,7 +44,7 @@ def _constant_last(pointer: Expr, facts: Facts, unrolled: frozenset[Var]) -> Exp
 
 def _constant_apart(expr: Expr, facts: Facts, unrolled: frozenset[Var]) -> Expr:
     """In guards, `i * 32 + lane < n` becomes `i * 32 < n - lane`, which takes one instruction for each i."""
-    if not unrolled or type(expr) is not Op:
+    if type(expr) is not Op or unrolled.isdisjoint(expr.variables):
         return expr
     if expr.name in ("lt", "le") and (gap := facts.gap(expr)) and visit.is_pure(expr):
         constant, dtype = _constant_part(gap, unrolled), expr.args[0].dtype
@@ -55,7 +55,7 @@ def _constant_apart(expr: Expr, facts: Facts, unrolled: frozenset[Var]) -> Expr:
 
 
 def _constant_part(form: Linear, unrolled: frozenset[Var]) -> Linear:
-    known = {atom: c for atom, c in form.terms.items() if visit.is_pure(atom) and visit.variables(atom) <= unrolled}
+    known = {atom: c for atom, c in form.terms.items() if not atom.loaded and atom.variables <= unrolled}
     return Linear(known, form.constant)
 
 
@@ -66,18 +66,18 @@ def _choose(expr: Expr, facts: Facts, is_offset: bool = False) -> tuple[Expr, Ra
     """
     if type(expr) is ir.Const:
         return expr, (0, 0) if expr.dtype.is_float else (int(expr.value), int(expr.value))
-    below = visit.children(expr)
     if not isinstance(expr, Op):
-        result = visit.with_children(expr, [_choose(child, facts, is_offset=True)[0] for child in below])
+        result = visit.map_children(expr, lambda index: _choose(index, facts, is_offset=True)[0])
         return result, facts.bounds(expr) if expr.dtype.is_integer else (0, 0)
     name, dtype = expr.name, expr.dtype
-    chosen = [_choose(child, facts, is_offset and name in ("add", "mul", "select")) for child in below]
-    args = tuple(arg for arg, _ in chosen)
+    within_offset = is_offset and name in ("add", "mul", "select")
+    args, ranges = zip(*[_choose(arg, facts, within_offset) for arg in expr.args])
     if not dtype.is_integer:
         return Op(name, args, dtype), (0, 0)
-    a, b = chosen[0][1], chosen[-1][1]
+    a, b = ranges[0], ranges[-1]
     if name in ("add", "sub", "mul"):
-        span = {"add": (a[0] + b[0], a[1] + b[1]), "sub": (a[0] - b[1], a[1] - b[0]), "mul": product_range(a, b)}[name]
+        addend = (-b[1], -b[0]) if name == "sub" else b
+        span = product_range(a, b) if name == "mul" else (a[0] + addend[0], a[1] + addend[1])
         if is_offset and name != "sub" and a[0] >= 0 and b[0] >= 0:
             span = span[0], min(span[1], dtype.max)
         if fits(span, dtype):

@@ -34,7 +34,7 @@ def snapshot_host_scalars(kernel: ir.Kernel) -> tuple[Body, ir.Kernel]:
                 values.setdefault(ir.Load(buffer, ()), Var(buffer.name, buffer.dtype))
     if not values:
         return (), kernel
-    body = visit.map_exprs(kernel.body, lambda expr: visit.transform(expr, lambda node: values.get(node, node)))
+    body = visit.map_exprs(kernel.body, lambda expr: visit.map_elements(expr, lambda load: values.get(load, load)))
     return tuple(ir.Let(var, load, loc=kernel.loc) for load, var in values.items()), replace(kernel, body=body)
 
 
@@ -42,26 +42,24 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
     blocks = Var("block_x"), Var("block_y"), Var("block_z")
     grid, indices = lay_out_grid(blocks, body, ctx)
     body = locate_assertions(body, ctx)
-    used = visit.variables(*(expr for stmt in visit.walk(body) for expr in visit.operands(stmt)))
+    used = visit.variables(*visit.expressions(body))
     prologue: Body = tuple(
         ir.Let(var, ir.cast(i, var.dtype)) for var, i in zip(ctx.kernel.blocks, indices, strict=False) if var in used
     )
-    on_device = {ctx.thread, *blocks, *(var for stmt in visit.walk(prologue + body) for var in visit.defined(stmt))}
+    on_device = {ctx.thread, *blocks, *visit.definitions(prologue + body)}
     scalars: dict[Expr, Var] = {}
 
     def hoist(expr: Expr) -> Expr:
-        if isinstance(expr, Var) and expr not in on_device:
+        if expr.variables <= on_device:
+            return expr
+        if isinstance(expr, Var):
             return scalars.setdefault(expr, expr)
-        if (
-            isinstance(expr, ir.Op)
-            and (len(scalars) < MAX_HOISTED or expr in scalars)
-            and _is_invariant(expr, on_device)
-        ):
+        if (len(scalars) < MAX_HOISTED or expr in scalars) and _is_invariant(expr, on_device):
             if expr not in scalars:
                 scalars[expr] = Var("_".join(dict.fromkeys(_words(expr)))[:32], expr.dtype)
                 ctx.facts.declare(scalars[expr], *ctx.facts.bounds(expr))
             return scalars[expr]
-        return visit.with_children(expr, [hoist(child) for child in visit.children(expr)])
+        return visit.map_children(expr, hoist)
 
     prologue, body = visit.map_exprs(prologue, hoist), visit.map_exprs(body, hoist)
     body = hoist_loads(hoist_divisions(body))
@@ -73,8 +71,8 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
     written = [ctx.origins[access.buffer] for access in accesses if access.writes]
     restrict = frozenset(flat for tensor, flat in tensors.items() if not any(ctx.may_alias(tensor, w) for w in written))
     arguments = [ir.Argument(flat, tensor) for tensor, flat in tensors.items()]
-    operands = visit.nodes(*(expr for stmt in visit.walk(body) for expr in visit.operands(stmt)))
-    arguments += [ir.Argument(node, node.tensor) for node in dict.fromkeys(operands) if isinstance(node, ir.TensorMap)]
+    maps = [operand for operand in visit.expressions(body) if isinstance(operand, ir.TensorMap)]
+    arguments += [ir.Argument(each, each.tensor) for each in dict.fromkeys(maps)]
     arguments += [ir.Argument(var, value) for value, var in scalars.items()]
     rank: dict[object, int] = {param: n for n, param in enumerate(dict.fromkeys((*program.params, *program.tensors)))}
     arguments.sort(key=lambda argument: rank.get(argument.value, len(rank)))
@@ -98,10 +96,9 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
 
 
 def _is_invariant(expr: Expr, on_device: set[Var]) -> bool:
-    return expr.dtype.is_integer and not any(
-        node.dtype.is_float or not isinstance(node, (Var, ir.Const, ir.Op)) or node in on_device
-        for node in visit.nodes(expr)
-    )
+    if not isinstance(expr, ir.Op) or expr.loaded or not on_device.isdisjoint(expr.variables):
+        return False
+    return expr.dtype.is_integer and not any(node.dtype.is_float for node in visit.nodes(expr))
 
 
 def _words(expr: Expr) -> Iterator[str]:

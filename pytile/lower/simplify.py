@@ -30,10 +30,13 @@ def _simplify(body: Body, facts: Facts, values: dict[Var, Expr], names: dict[Exp
     names = dict(names)
 
     def named(expr: Expr) -> Expr:
-        return names.get(expr) or visit.with_children(expr, [named(child) for child in visit.children(expr)])
+        return names.get(expr) or visit.map_children(expr, named)
+
+    def simplified(expr: Expr) -> Expr:
+        return facts.simplify(visit.substitute(expr, values))
 
     for stmt in body:
-        stmt = visit.map_operands(stmt, lambda expr: facts.simplify(visit.substitute(expr, values) if values else expr))
+        stmt = visit.map_operands(stmt, simplified)
         if isinstance(stmt, ir.If):
             test = stmt.condition
             if isinstance(test, ir.Const):
@@ -43,18 +46,17 @@ def _simplify(body: Body, facts: Facts, values: dict[Var, Expr], names: dict[Exp
                 otherwise = stmt.otherwise and tuple(
                     _simplify(stmt.otherwise, facts.assuming(negate(test)), values, names)
                 )
-                yield ir.If(named(test), then, otherwise, loc=stmt.loc)
+                yield ir.If(named(test) if names else test, then, otherwise, loc=stmt.loc)
         elif isinstance(stmt, ir.For) and (counted := _counted(stmt, facts)):
             yield from _simplify(counted, facts, values, names)
         elif isinstance(stmt, ir.For) and _runs_once(stmt):
             yield from _simplify(stmt.body, facts, values | {stmt.var: stmt.start}, names)
         elif isinstance(stmt, ir.Phase):
-            yield from (replace(s, loc=s.loc or stmt.loc) for s in _simplify(stmt.body, facts, values, names))
+            yield from (s if s.loc else replace(s, loc=stmt.loc) for s in _simplify(stmt.body, facts, values, names))
         else:
             facts.declare_defined(stmt)
-            inner = _inside(stmt, facts)
             result = visit.map_operands(stmt, named) if names else stmt
-            yield visit.map_bodies(result, lambda block, inner=inner: _simplify(block, inner, values, names))  # type: ignore[misc]
+            yield visit.map_bodies(result, _simplify, _inside(stmt, facts), values, names)
             if isinstance(stmt, ir.Let) and isinstance(stmt.value, Op) and visit.is_pure(stmt.value):
                 names[stmt.value] = stmt.var
 
@@ -88,7 +90,7 @@ def _prune(body: Body, used: set[Var | Buffer]) -> Body:
     """Walk backwards, dropping unused bindings and buffers and empty blocks."""
     kept: list[Stmt] = []
     for stmt in reversed(body):
-        stmt = visit.map_bodies(stmt, lambda block: _prune(block, used))
+        stmt = visit.map_bodies(stmt, _prune, used)
         if isinstance(stmt, ir.Let) and stmt.var not in used:
             continue
         if isinstance(stmt, ir.Allocate) and stmt.buffer not in used:
@@ -99,8 +101,7 @@ def _prune(body: Body, used: set[Var | Buffer]) -> Body:
             stmt = ir.If(negate(stmt.condition), stmt.otherwise, loc=stmt.loc)
         if isinstance(stmt, (ir.Store, ir.Atomic)):
             used.add(stmt.buffer)
-        for node in visit.nodes(*visit.operands(stmt)):
-            if isinstance(node, (Var, ir.Load, ir.Address)):
-                used.add(node if isinstance(node, Var) else node.buffer)
+        for operand in visit.operands(stmt):
+            used.update(operand.variables, operand.loaded, [operand.buffer] if type(operand) is ir.Address else ())
         kept.append(stmt)
     return tuple(reversed(kept))
