@@ -16,6 +16,7 @@ from dataclasses import replace
 from functools import reduce
 
 from pytile import ir, visit
+from pytile.errors import Loc
 from pytile.ir import Body, Expr, Stmt, Var
 from pytile.layout import Digit, Layout
 from pytile.lower import build
@@ -23,6 +24,8 @@ from pytile.lower.context import Context
 from pytile.lower.infer import link
 from pytile.operators import IDENTITIES
 from pytile.target import WARP
+
+_FEW_WARPS = 12  # whose results a thread reads and folds in fewer instructions than a round of shuffles takes
 
 
 def finish_reductions(body: Body, ctx: Context) -> Body:
@@ -32,10 +35,7 @@ def finish_reductions(body: Body, ctx: Context) -> Body:
 
     def finish(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, ir.Allocate) and stmt.buffer in unfinished:
-            registers, dtype = ctx.flat(stmt.buffer), stmt.buffer.dtype
-            identity = ir.const(IDENTITIES[unfinished[stmt.buffer][1]](dtype), dtype)
-            start = build.repeat(ctx, "slot", registers.size, lambda slot: [ir.Store(registers, (slot,), identity)])
-            return stmt, ir.Phase(start, loc=stmt.loc)
+            return stmt, _start(stmt.buffer, unfinished[stmt.buffer][1], stmt.loc, ctx)
         if not isinstance(stmt, ir.Parallel):
             return None
         read = dict.fromkeys(access.buffer for access in visit.accesses(stmt.body))
@@ -46,6 +46,12 @@ def finish_reductions(body: Body, ctx: Context) -> Body:
     return visit.rewrite(body, finish) if unfinished else body
 
 
+def _start(part: ir.Buffer, op: str, loc: Loc | None, ctx: Context) -> Stmt:
+    registers, identity = ctx.flat(part), ir.const(IDENTITIES[op](part.dtype), part.dtype)
+    fill = build.repeat(ctx, "slot", registers.size, lambda slot: [ir.Store(registers, (slot,), identity)])
+    return ir.Phase(fill, loc=loc)
+
+
 def _finish(part: ir.Buffer, loop: ir.Parallel, op: str, ctx: Context) -> Iterable[Stmt]:
     assert isinstance(loop.layout, Layout)
     loc = loop.loc
@@ -53,12 +59,17 @@ def _finish(part: ir.Buffer, loop: ir.Parallel, op: str, ctx: Context) -> Iterab
     registers, held = ctx.flat(part), ctx.layouts[part]
 
     # The thread digits as the warps' results see them: a new last axis numbers the warps of a row.
-    lane_bits, warps, place, digits = 0, 1, 1, []
+    # In `dealt`, the lanes of a row take one of those results each.
+    lane_bits, warps, place = 0, 1, 1
+    digits: list[Digit] = []
+    dealt: list[Digit] = []
     for digit in loop.layout.threads:
         if digit.axis is None or digit.axis in kept:
             digits.append(digit if digit.axis is None else digit._replace(axis=kept[digit.axis]))
+            dealt.append(digits[-1])
         else:
             lanes = max(1, min(digit.extent, WARP // place))
+            dealt += [Digit(lanes, len(held.shape), 1 << lane_bits.bit_count()), Digit(digit.extent // lanes, None)]
             lane_bits |= (lanes - 1) * place
             digits += [Digit(lanes, None), Digit(digit.extent // lanes, len(held.shape), warps)]
             warps *= digit.extent // lanes
@@ -69,8 +80,9 @@ def _finish(part: ir.Buffer, loop: ir.Parallel, op: str, ctx: Context) -> Iterab
         args = (ir.Load(registers, (slot,)), ir.Combiner(op, part.dtype))
         return ir.Call("reduce_lanes", args, folded, (lane_bits, part.dtype)), ir.Store(registers, (slot,), folded)
 
+    shuffles = ir.Phase(build.repeat(ctx, "slot", held.slot_count, across_lanes), loc=loc)
     if lane_bits:
-        yield ir.Phase(build.repeat(ctx, "slot", held.slot_count, across_lanes), loc=loc)
+        yield shuffles
     ctx.remark(loc, f"reduces over {1 << lane_bits.bit_count()} lanes by shuffle, and over {warps} warps")
     if warps > 1:
         scratch = ir.on_chip(f"{part.name}_warps", part.dtype, (*held.shape, warps), "shared")
@@ -78,10 +90,18 @@ def _finish(part: ir.Buffer, loop: ir.Parallel, op: str, ctx: Context) -> Iterab
         def publish(point: tuple[Expr, ...]) -> Body:
             return (ir.Store(scratch, point, ir.Load(part, point[:-1])),)
 
+        def take(point: tuple[Expr, ...]) -> Body:
+            return (ir.Store(part, point[:-1], ir.Load(scratch, point)),)
+
         def collect(point: tuple[Expr, ...]) -> Body:
             values: list[Expr] = [ir.Load(scratch, (*point, ir.const(warp))) for warp in range(warps)]
             return (ir.Store(part, point, reduce(lambda a, b: ir.op(op, a, b), values)),)
 
         yield ir.Allocate(scratch, loc=loc)
         yield build.parallel(ctx, scratch.extents, publish, loc, Layout.of(scratch.extents, digits, held.slots))
-        yield build.parallel(ctx, held.shape, collect, loc, held)
+        if _FEW_WARPS < warps <= 1 << lane_bits.bit_count():
+            yield _start(part, op, loc, ctx)
+            yield build.parallel(ctx, scratch.extents, take, loc, Layout.of(scratch.extents, dealt, held.slots))
+            yield replace(shuffles)
+        else:
+            yield build.parallel(ctx, held.shape, collect, loc, held)
