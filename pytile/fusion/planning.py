@@ -28,7 +28,6 @@ BLOCK_BYTES = 64 * 1024  # of all the staged tiles, so that a multiprocessor hol
 ROW_BYTES = 256  # along axis 2
 SKEWED_TILE_BYTES = (256, 256)  # along the outputs' rows, and along the inputs'
 SKEW_BYTES = 32  # a sector: the unit in which L2 is written
-POINTWISE_CHUNKS = 1
 
 _MIN_TILE = 1024  # elements; a smaller transpose stays within L1 anyway
 _MAX_WHOLE_AXIS = 256  # an unaligned axis up to this long lies whole in each tile
@@ -88,8 +87,7 @@ def plan(domain: Domain, target: Target, tma: bool | None, params: TransposePara
 
 def _pointwise(domain: Domain) -> Plan:
     width = min(operand.vector for operand in domain.operands if operand.axes or operand.is_output)
-    chunks = POINTWISE_CHUNKS if len(domain.operands) <= _MAX_STAGED else 1
-    return Plan(domain, TransposeParams(False, False, False, THREADS * chunks * width, 1, chunks, width), "pointwise")
+    return Plan(domain, TransposeParams(False, False, False, THREADS * width, 1, 1, width), "pointwise")
 
 
 # ---------------------------------------------------------------------------------- groups

@@ -15,19 +15,11 @@ from pytile.fusion import planning
 from pytile.fusion.domain import Operand
 from pytile.fusion.planning import Plan
 from pytile.fusion.tensors import Point, ShiftedTile, Tensors, Tile, moved, offset
+from pytile.layout import split
 from pytile.target import BANK_ROW_BYTES, WARP
 
 _MAX_UNROLLED_STEPS = 256  # a thread's chunks times the fusion's steps
 _FEW_TILES = 16
-
-
-def _digits(number: Any, radices: Sequence[int]) -> list[Any]:
-    """Least significant first. The last is unbounded, so that a number past the end lies outside every tensor."""
-    digits = []
-    for radix in radices[:-1]:
-        digits.append(number % radix)
-        number = number // radix
-    return [*digits, number]
 
 
 def _threads(work: int) -> int:
@@ -50,7 +42,7 @@ class _Grid:
         self.radices = [counts[axis] for axis in self.order]
 
     def origin(self, block: Any) -> Point:
-        tile = dict(zip(self.order, _digits(block, self.radices), strict=True))
+        tile = dict(zip(self.order, split(block, self.radices), strict=True))
         return [T.bind(tile[axis] * self.sizes.get(axis, 1)) for axis in range(len(tile))]
 
 
@@ -75,9 +67,9 @@ def _compute_flat(plan: Plan, tensors: Tensors, chunk: Any, element: Any) -> Non
     order = first.axes[::-1] or [0]
     row, *outer = (domain.extents[axis] for axis in order)
     if row % width:
-        digits = _digits(number, [row, *outer])
+        digits = split(number, [row, *outer])
     else:  # a chunk lies within a row, which this spelling shows the compiler
-        digits = _digits(chunk, [row // width, *outer])
+        digits = split(chunk, [row // width, *outer])
         digits[0] = digits[0] * width + element
     point = [digits[order.index(axis)] for axis in range(len(order))]
     tensors.compute(
@@ -145,7 +137,7 @@ def skewed(plan: Plan, tensors: Tensors) -> None:
         tiles = {operand: ShiftedTile(tensors, plan, operand, origin) for operand in plan.routes}
         _transfer(tiles, plan.domain.inputs)
         for worker in T.Parallel(work, coalesced_width=1):
-            lane, along2, line = _digits(worker, [lanes, params.tile_size2, row // lanes])
+            lane, along2, line = split(worker, [lanes, params.tile_size2, row // lanes])
             if origin[plan.axes[1]] + along2 < extent2:
                 start = offset(output, moved(origin, plan.axes, 0, along2))
                 ahead = (line * lanes + lane) * width
