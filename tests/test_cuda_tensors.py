@@ -56,6 +56,23 @@ def test_a_warm_kernel_still_refuses_bad_arguments(put):
     assert_array_equal(get(out), poison(64))
 
 
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_warm_kernel_refuses_a_tensor_whose_storage_is_freed(put, is_dynamic):
+    kernel = pytile.compile(kernels.doubled_rows() if is_dynamic else kernels.reverse_through_shared(8))
+    x, y = (put(ints(3, 8) if is_dynamic else ints(8)) for _ in range(2))
+    kernel(x, y)
+    y.untyped_storage().resize_(0)
+    with pytest.raises(pytile.ArgumentError, match="`y` is a tensor with no memory"):
+        kernel(x, y)
+
+
+def test_a_warm_kernel_is_not_left_out_of_a_trace(put, torch):
+    kernel, x = pytile.compile(kernels.doubled_rows(), out_idx=1), put(ints(3, 8))
+    kernel(x)
+    with pytest.raises(pytile.ArgumentError, match="being traced"):
+        torch.jit.trace(lambda x: kernel(x), x)
+
+
 def test_dynamic_shapes_and_allocated_outputs(put, thorough):
     kernel = pytile.compile(kernels.doubled_rows(), out_idx=1)
     for shape in [(3, 8), (2, 7), (5, 200), (1, 1), (4, 129), (0, 4), (3, 0)]:

@@ -135,8 +135,9 @@ class TunedFunction(pickling.NeverCopied):
         def compile(at: int) -> JITKernel:
             return functions(at).compile(*args, **kwargs, **_arguments(configs[at]))
 
-        tensors = [value for value in INPUTS.get() or given.values() if arrays.library_of(value)]
-        backend = backends.choose(arrays.describe(tensors[0], "input").device if tensors else None)
+        named = [("input", value) for value in INPUTS.get() or ()] or given.items()
+        devices = (arrays.describe(value, label).device for label, value in named if arrays.library_of(value))
+        backend = backends.choose(next(devices, None))
         keyed = {key: value for key, value in arguments.items() if key not in self._unkeyed}
         keyed = {key: value for key, value in keyed.items() if not all(key in config for config in configs)}
         inputs = [] if self._unkeyed - self._front.scalar_parameters else INPUTS.get() or []

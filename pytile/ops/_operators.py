@@ -15,6 +15,7 @@ from pytile import dtypes
 from pytile.errors import ArgumentError
 from pytile.ops import _attention, _gradients, _matmul, _rows, _scan
 from pytile.ops._arrays import axis_of, require_flag, require_number
+from pytile.ops._torch import needs_gradient
 
 _OPS = torch.ops.pytile
 
@@ -23,7 +24,7 @@ def scan(op: str, x: Any, dim: Any, reverse: bool, deterministic: bool) -> Any:
     options = axis_of(x.dim(), dim), require_flag(reverse, "reverse"), require_flag(deterministic, "deterministic")
     if op == "sum":
         return _OPS.cumsum.default(x, *options)
-    return _without_gradient("cummax", (x,), options, lambda *arguments: _scan.run_scan("max", *arguments))
+    return _without_gradient("cummax", [x], *options)
 
 
 def softmax(x: Any, dim: Any) -> Any:
@@ -40,7 +41,8 @@ def matmul(a: Any, b: Any, tf32: bool) -> Any:
 
 
 def attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
-    return _without_gradient("attention", (q, k, v), (require_flag(causal, "causal"),), _attention.run_attention)
+    tensors = [_tensor(q, "q"), _tensor(k, "k"), _tensor(v, "v")]
+    return _without_gradient("attention", tensors, require_flag(causal, "causal"))
 
 
 def _tensor(value: Any, name: str) -> Any:
@@ -49,20 +51,19 @@ def _tensor(value: Any, name: str) -> Any:
     try:
         return torch.from_dlpack(value)
     except Exception as error:
-        raise ArgumentError(f"`{name}` must be a torch tensor, as autograd is recording this call") from error
+        raise ArgumentError(f"`{name}` must be a torch tensor, as torch is recording this call") from error
 
 
-def _without_gradient(name: str, tensors: tuple[Any, ...], options: tuple[Any, ...], run: Callable[..., Any]) -> Any:
-    if torch.compiler.is_compiling():
-        return getattr(_OPS, name).default(*tensors, *options)
-    warnings.warn(
-        f"pytile.ops.{name} has no gradient, so nothing before it will be trained through it. "
-        "If that is meant, detach its inputs or use torch.no_grad()",
-        RuntimeWarning,
-        stacklevel=4,
-    )
-    with torch.no_grad():
-        return run(*tensors, *options)
+def _without_gradient(name: str, tensors: list[Any], *options: object) -> Any:
+    if not torch.compiler.is_compiling() and needs_gradient(tensors):
+        warnings.warn(
+            f"pytile.ops.{name} has no gradient, so nothing before it will be trained through it. "
+            "If that is meant, detach its inputs or use torch.no_grad()",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+        tensors = [tensor.detach() for tensor in tensors]
+    return getattr(_OPS, name).default(*tensors, *options)
 
 
 def _like_first(x: Any, *rest: object) -> Any:

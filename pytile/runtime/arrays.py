@@ -11,7 +11,7 @@ import numpy as np
 
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.runtime import autograd, foreign
+from pytile.runtime import autograd, foreign, tracers
 from pytile.runtime.library import Array, Library, dtype_of, element_strides, host_bytes, tidy_array
 from pytile.target import VECTOR_BYTES
 
@@ -59,6 +59,8 @@ class Torch(Library):
 
     def describe(self, value: Any, name: str) -> Array:
         dtype = dtype_of(value.dtype, name)
+        if is_watched := tracers.are_watching():
+            tracers.refuse_recording(name)
         if not (value.is_cuda or value.is_cpu):
             raise ArgumentError(f"`{name}` is on the device {value.device}; kernels take CUDA and CPU tensors")
         if value.is_nested or value.layout is not self.module.strided:
@@ -72,7 +74,8 @@ class Torch(Library):
         if not address and value.numel():
             raise ArgumentError(f"`{name}` is a tensor with no memory of its own, as under torch.compile or vmap")
         device = value.get_device() if value.is_cuda else None
-        return tidy_array(value, self, dtype, value.shape, value.stride(), address, device, True)
+        shape = tuple(map(int, value.shape)) if is_watched else value.shape  # jit.trace makes tensors of extents
+        return tidy_array(value, self, dtype, shape, value.stride(), address, device, True)
 
     def allocate(self, shape: tuple[int, ...], dtype: DType, device: int | None, zeroed: bool = False) -> Array:
         return self.describe(self.allocator(dtype, device, zeroed)(shape), "result")

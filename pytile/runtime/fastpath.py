@@ -16,7 +16,7 @@ from typing import Any
 from pytile import dtypes, ir
 from pytile.ir import Buffer, Var
 from pytile.options import Variant
-from pytile.runtime import autograd, binding, environment
+from pytile.runtime import autograd, binding, environment, tracers
 from pytile.runtime.arrays import CUPY, TORCH
 from pytile.runtime.binding import Call, Signature
 from pytile.runtime.hostcode import HostPrinter, Launcher
@@ -58,6 +58,8 @@ def entry(
         guards = _Guards(printer, signature, objects)
         probe, allowed = environment.gpu_probe()
         guards.require(f"{source.constant(probe)}() in {source.constant(allowed)}")
+        if call.library is TORCH:
+            guards.expect(False, *(f"{source.constant(is_watched)}()" for is_watched in tracers.probes()))
         shapes = guards.arguments(call, variant)
     with source.block("except Exception"):
         source.line(f"return {source.constant(MISS)}")
@@ -126,6 +128,7 @@ class _Guards:
             if size in program.params or size.dtype is not (dtypes.int64 if variant.wide else dtypes.int32):
                 self.require(f"0 <= {name} <= {size.dtype.max}")
         spans = {buffer: self._span(buffer, *geometry[buffer]) for buffer in present}
+        self.require(*(self._has_memory(buffer, span) for buffer, span in spans.items() if span != "0"))
         shapes = self.printer.plan(variant.wide)
         for buffer, shape in shapes.items():
             self.require(*(f"{extent} >= 0" for extent in shape if not extent.isdecimal() and extent not in sizes))
@@ -208,6 +211,11 @@ class _Guards:
             distinct = f" > {0 if buffer in self.signature.written else -1}"
             self.require(f"({extent} == 1 or {extent} > 1 and {actual} == {wanted}{distinct})")
         return self.source.assign(" + ".join(["1", *(f"({e} - 1) * {s}" for e, s in zip(shape, strides))]))
+
+    def _has_memory(self, buffer: Buffer, span: str) -> str:
+        """A tensor keeps its shape when its storage is freed, as FSDP's parameters do."""
+        address = self.printer.name(buffer)
+        return address if span.isdecimal() else f"({address} or not {span})"
 
     def _product(self, factors: list[str]) -> str:
         if all(factor.isdecimal() for factor in factors):

@@ -86,10 +86,3 @@ def test_the_guard_follows_a_change_of_habit(torch):
 def test_the_training_example_follows_torchs_losses(torch, capsys):
     runpy.run_path(str(ROOT / "examples/train.py"), run_name="__main__")
     assert capsys.readouterr().out.endswith("losses match torch's.\n")
-
-
-def test_make_fx_records_a_ready_made_kernel(torch, interpret):
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    graph, x = make_fx(lambda x: pytile.ops.cumsum(x, 0))(torch.ones(5)), torch.arange(5.0)
-    assert torch.equal(graph(x), x.cumsum(0))
