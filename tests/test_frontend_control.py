@@ -76,6 +76,8 @@ BRANCHES = [
     "return 0 <= x[t] < n <= 3",
     "return (t in (1, 4)) + 2 * (x[t] not in {0, 7}) + 4 * (t in range(2, 5))",
     "return x[t] / 2 in range(-1, 3)",
+    "return (7 in x) + 2 * (7 in x[:3])",
+    "return x[x[t] % 4 :][1] if t > 2 else -1",
     "return 1 if t > 2 and [0] and not None else 2",
     "return x[t] if n > 0 else 1 // 0 if False else 5",
     "return min(x[t], n, 2) + max([t, 4]) + abs(x[t]) + any(x[k] == t for k in range(8)) + all([t, n])",

@@ -9,6 +9,7 @@ from typing import Any
 from pytile import dtypes, ir, visit
 from pytile.errors import Loc
 from pytile.frontend.bindings import Binding, Merged, merge
+from pytile.frontend.buffers import View
 from pytile.frontend.builder import Block, Builder, Mark, current
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.values import Scalar, Value, apply, is_scalar, select, truth
@@ -85,6 +86,12 @@ class Branch:
         return Merged(self._names[at], incoming, self._before, after)
 
 
+def _is_from_before(thing: object, side: Block) -> bool:
+    """Whether it is a scalar that needs no name which `side` defines."""
+    scope = thing.scope if isinstance(thing, Value) else None
+    return is_scalar(thing) and (scope is None or scope.number < side.number)
+
+
 def choose(test: object, if_true: Thunk, if_false: Thunk) -> Any:
     """`a if test else b`: a select, or an `If` where a side has statements of its own."""
     condition = truth(test)
@@ -99,7 +106,7 @@ def choose(test: object, if_true: Thunk, if_false: Thunk) -> Any:
         incoming.append((builder.mark(), result))
         builder.close()
     (then, a), (otherwise, b) = incoming
-    if builder.emitted == emitted and is_scalar(a) and is_scalar(b):
+    if builder.emitted == emitted and _is_from_before(a, then.block) and _is_from_before(b, otherwise.block):
         return select(condition, a, b)
     _append_if(builder, condition_expr(builder, condition), then.block, otherwise.block, before.loc)
     return merge("choice", incoming, before, builder.mark())
@@ -125,7 +132,8 @@ def negate(thing: object) -> Value | bool:
 
 def _contains(item: Any, collection: Any) -> Any:
     is_listed = isinstance(collection, (tuple, list))
-    if not isinstance(item, Scalar) and not (is_listed and any(isinstance(each, Scalar) for each in collection)):
+    has_values = isinstance(collection, View) or (is_listed and any(isinstance(each, Scalar) for each in collection))
+    if not isinstance(item, Scalar) and not has_values:
         return item in collection
     if isinstance(collection, range) and collection.step == 1:
         within = apply("and", item >= collection.start, item < collection.stop)

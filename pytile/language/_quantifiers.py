@@ -17,8 +17,8 @@ _MOST_TERMS = 16  # that `any_of` and `all_of` write as one expression, which a 
 
 
 def _quantified(what: str, op: str, buffer: object) -> Any:
-    region = regions.tile(buffer, f"the operand of {what}").region
-    builder = current()
+    view = regions.tile(buffer, f"the operand of {what}")
+    builder, region = current(), view.region
     empty: ir.Expr = ir.TRUE if op == "and" else ir.FALSE
 
     def is_set(point: Point) -> ir.Expr:
@@ -27,7 +27,7 @@ def _quantified(what: str, op: str, buffer: object) -> Any:
     counts = [ir.static(extent) for extent in region.shape]
     if None not in counts and math.prod(counts) <= _MOST_TERMS:  # type: ignore[arg-type]
         points = itertools.product(*(map(ir.const, range(count or 0)) for count in counts))
-        result = Value(reduce(partial(ir.op, op), map(is_set, points), empty), builder.block)
+        result = Value(reduce(partial(ir.op, op), map(is_set, points), empty), view.scope)
         result.derive((), reads=True)
         return result
     so_far = ir.Region.whole(ir.on_chip("found", dtypes.bool_, (), "local"))

@@ -25,6 +25,18 @@ def test_bitwise_reductions(backend, op):
         kernel(ints(5, 37), poison(5))
 
 
+def test_any_of_on_one_side_of_a_condition(backend):
+    @pytile.kernel
+    def kernel(x, rows, y):
+        with T.Kernel(1, threads=4):
+            t = T.get_thread_binding()
+            y[0, t] = t > 0 and T.any_of(x[t, :])
+            y[1, t] = T.all_of(x[rows[t], :]) if t < 3 else True
+
+    x = np.int32([[1, 1], [0, 0], [0, 5], [2, 3]])
+    assert call(kernel, x, np.int32([3, 2, 0, 1]), poison(2, 4)).tolist() == [[0, 0, 1, 1], [1, 0, 1, 1]]
+
+
 @pytest.mark.parametrize(("width", "scope"), [(3, "shared"), (40, "shared"), (3, "local"), (40, "fragment")])
 def test_any_of_and_all_of(backend, width, scope):
     @pytile.kernel
