@@ -2,6 +2,7 @@
 
 `source` captures the function, `rewrite` turns its control flow into calls of `hooks`, and `trace`
 runs it on symbolic `values` and `buffers`, whose operations add statements to the `builder`.
+When the trace has ended, `launches` lists the steps that finish each kernel.
 """
 
 from pytile.frontend.parameters import TensorSpec

@@ -5,16 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from pytile import ir, visit
 from pytile.errors import CompileError, Error, Loc
 from pytile.frontend import limits
 from pytile.frontend.exits import Exit, remove_exits
-from pytile.frontend.remap import Rule, remap
-from pytile.frontend.teams import settle_thread_branches
-from pytile.frontend.views import merge_views
+from pytile.frontend.launches import Launch
 from pytile.frontend.watch import Watcher
 
 if TYPE_CHECKING:
@@ -25,43 +22,6 @@ Kind = Literal["call", "kernel", "role", "parallel", "loop", "branch"]
 Skip = Literal["break", "continue", "return", "gone"]
 Deferred = Callable[[], Iterable[ir.Stmt]]
 _WRITE_NOTHING = (ir.Let, ir.Allocate, ir.Print, ir.Assert)
-
-
-@dataclass
-class Launch:
-    """What the body of a `T.Kernel` can ask about it, or set."""
-
-    blocks: tuple[ir.Var, ...]
-    thread_ids: tuple[ir.Var, ...]
-    block: Block
-    grid: tuple[ir.Expr, ...]
-    threads: tuple[int, ...]
-    cluster: int
-    roles: dict[range, Loc] = field(default_factory=dict)  # the threads of each, and where it first appears
-    panel: int = 0
-    panel_order: Literal["row", "column"] = "row"
-    safe_values: dict[ir.Buffer, Rule] = field(default_factory=dict)
-    layouts: dict[ir.Buffer, Rule] = field(default_factory=dict)  # of global tensors
-    has_views: bool = False  # of on-chip buffers
-    has_externs: bool = False
-
-    def freeze(self) -> ir.Body:
-        body = remap(remap(self.block.freeze(), self.safe_values), self.layouts)
-        body = settle_thread_branches(body, self.thread_ids, self.threads)
-        body = _without_unused_results(body) if self.has_externs else body
-        return merge_views(body) if self.has_views else body
-
-
-def _without_unused_results(body: ir.Body) -> ir.Body:
-    """Programs give a dtype even to a function that returns nothing."""
-    used = visit.variables(*(expr for stmt in visit.walk(body) for expr in visit.operands(stmt)))
-
-    def drop(stmt: ir.Stmt) -> ir.Body | None:
-        if not isinstance(stmt, ir.Extern) or stmt.result in used:
-            return None
-        return () if stmt.pure else (replace(stmt, result=None),)
-
-    return visit.rewrite(body, drop)
 
 
 class Block:

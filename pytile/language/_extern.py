@@ -19,7 +19,6 @@ from pytile.language._arguments import choice
 Mode = Literal["read", "write", "update"]
 _MODES: dict[str, Mode] = {"r": "read", "w": "write", "rw": "update"}
 _NO_RESULT = (None, "", "handle", "void")
-_BARRIER = re.compile(r"__syncthreads|\bbar(rier)?(\.cta)?\.(sync|red)\b")
 _FUNCTION = re.compile(r"(::)?[A-Za-z_]\w*(::[A-Za-z_]\w*)*(<[\w\s:,<>*+-]*>)?", re.ASCII)
 
 
@@ -107,7 +106,7 @@ def call_pure_extern(*args: object, dtype: object = None) -> Any:
 
 def _call(what: str, args: Sequence[object], dtype: object, pure: bool) -> Any:
     builder = current(what)
-    builder.on_device(what)
+    builder.on_device(what).has_externs = True
     if dtype is None and len(args) > 1 and isinstance(args[1], str):
         dtype, *args = args
     elif dtype is None and args and (args[0] in _NO_RESULT or dtypes.lookup(args[0])):
@@ -135,10 +134,8 @@ def _call(what: str, args: Sequence[object], dtype: object, pure: bool) -> Any:
         return ir.Address(view.buffer, view.address(point), mode)
 
     exprs = tuple(address(each) if isinstance(each, Pointer) else each.use() for each in given)
-    waits = not pure and any(map(_BARRIER.search, (name, *(source.text for source in builder.sources))))
     types = tuple(expr.dtype for expr in exprs)
-    builder.emit(ir.Extern, "extern", exprs, result, types, function=name, pure=pure, waits=waits)
-    builder.on_device(what).has_externs = True
+    builder.emit(ir.Extern, "extern", exprs, result, types, function=name, pure=pure)
     for cell, array in cells.items():
         if any(pointer.view is cell and pointer.mode != "read" for pointer in pointers):
             cell[()] = array[0]

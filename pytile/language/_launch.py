@@ -8,9 +8,9 @@ from typing import Any
 from pytile import arith, dtypes, ir, target
 from pytile.errors import CompileError
 from pytile.frontend.buffers import shape_text
-from pytile.frontend.builder import Launch, current
+from pytile.frontend.builder import current
+from pytile.frontend.launches import Launch
 from pytile.frontend.loops import indices
-from pytile.frontend.phases import phases
 from pytile.frontend.sizes import in_sizes, require
 from pytile.frontend.values import Value, as_index, as_tuple, cast, describe, fresh, spread, static_int
 from pytile.language._arguments import Annotations, choice, flag, hints
@@ -60,11 +60,11 @@ class Kernel:
             raise CompileError("a T.Kernel cannot be inside another; launch them one after the other")
         builder.parameters.require_consts()
         import_source(self._prelude)
-        self._extents, self._loc = tuple(extent.pure() for extent in self._grid), builder.loc
-        blocks = tuple(fresh(f"b{axis}", extent.dtype) for axis, extent in zip("xyz", self._extents, strict=False))
+        grid = tuple(extent.pure() for extent in self._grid)
+        blocks = tuple(fresh(f"b{axis}", extent.dtype) for axis, extent in zip("xyz", grid, strict=False))
         thread_ids = tuple(fresh(f"t{axis}", dtypes.int32) for axis in "xyz")
         block = builder.open("kernel", runtime=False)
-        builder.launch = Launch(blocks, thread_ids, block, self._extents, self._threads, self._cluster)
+        builder.launch = Launch(blocks, thread_ids, block, grid, self._threads, self._cluster, builder.loc)
         builder.has_launched = True
         builder.epoch += 1
         return indices(blocks, builder.block)
@@ -78,11 +78,7 @@ class Kernel:
         builder.epoch += 1
         if builder.skip == "gone":
             builder.skip = None
-        head = builder.name, self._extents, launch.blocks, self._threads, launch.thread_ids
-        # Panels would renumber the blocks, and those of a cluster would no longer be neighbours along x.
-        order = launch.panel if launch.cluster == 1 else 0, launch.panel_order, launch.cluster
-        loc = self._loc
-        builder.append(lambda: [ir.Kernel(*head, body, *order, loc=loc) for body in phases(launch.freeze())])
+        builder.append(lambda: launch.kernels(builder.name, builder.sources))
 
 
 def _cluster_size(cluster_dims: object) -> int:

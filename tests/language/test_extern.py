@@ -107,7 +107,8 @@ def test_each_iteration_and_each_thread_calls_once(compiled):
     assert calls.tolist() == [1] * 102 + [0] * 38
 
 
-def test_a_barrier_of_the_users_own(compiled):
+@pytest.mark.parametrize("is_late", [False, True], ids=["prelude", "imported after the call"])
+def test_a_barrier_of_the_users_own(compiled, is_late):
     prelude = """
         __device__ void reverse(float* row, int t) {
           const float mine = row[t];
@@ -119,7 +120,7 @@ def test_a_barrier_of_the_users_own(compiled):
     @pytile.kernel
     def main(x, threads):
         y = T.empty((64, 64), "float32")
-        with T.Kernel(1, threads=threads, prelude=prelude):
+        with T.Kernel(1, threads=threads, prelude=None if is_late else prelude):
             a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
             T.clear(c)
             for k in T.Pipelined(2, num_stages=2):
@@ -127,6 +128,7 @@ def test_a_barrier_of_the_users_own(compiled):
                 T.gemm(a, a, c)
             T.copy(c, y)
             T.call_extern("handle", "reverse", y.data, T.get_thread_binding())
+            T.import_source(prelude)
         return y
 
     x = ints(2, 64, 64, dtype="float16")
