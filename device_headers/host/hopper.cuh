@@ -111,11 +111,8 @@ template <class T, bool Turned> Operand operand(ptr<unsigned> words) {
 
 template <int N, class A, class B, bool TurnedA, bool TurnedB, class D, class Left>
 void checked_wgmma(ptr<D> d, Left a, u64 b, bool accumulate) {
-  constexpr bool integers = is_integer<A> && is_integer<B> && sizeof(A) == 1 && sizeof(B) == 1;
-  constexpr bool fp8 = is_narrow_float<A> && is_narrow_float<B> && sizeof(A) == 1 && sizeof(B) == 1;
-  static_assert(integers ? same<D, int>
-                         : same<D, float> && (fp8 || (same<A, B> && (is_narrow_float<A> || same<A, float>))));
-  static_assert(__CUDA_ARCH__ == 900 && 8 <= N && N <= 256 && N % (integers && N > 32 ? 16 : 8) == 0);
+  static_assert(multiplies<A, B, D>);
+  static_assert(__CUDA_ARCH__ == 900 && 8 <= N && N <= 256 && N % (are_int8<A, B> && N > 32 ? 16 : 8) == 0);
   wgmma(N, d.area, d.at, operand<A, TurnedA>(a), operand<B, TurnedB>(b), accumulate);
 }
 

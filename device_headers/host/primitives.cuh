@@ -222,14 +222,21 @@ constexpr Format format = same<T, half>       ? Format::f16
                           : same<T, u8>       ? Format::u8
                           : same<T, e4m3>     ? Format::e4m3
                                               : Format::e5m2;
+
+template <class A, class B> constexpr bool are_bytes = sizeof(A) == 1 && sizeof(B) == 1;
+template <class A, class B> constexpr bool are_int8 = are_bytes<A, B> && is_integer<A> && is_integer<B>;
+template <class A, class B> constexpr bool are_fp8 = are_bytes<A, B> && is_narrow_float<A> && is_narrow_float<B>;
+
+// Whether tensor cores multiply A by B into C.
+template <class A, class B, class C>
+constexpr bool multiplies =
+    are_int8<A, B> ? same<C, int>
+                   : same<C, float> && (are_fp8<A, B> || (same<A, B> && (is_narrow_float<A> || same<A, float>)));
 }  // namespace host
 
 template <class A, class B, class C> PT_DEVICE void mma(ptr<C> c, ptr<unsigned> a, ptr<unsigned> b) {
-  constexpr bool integers = is_integer<A> && is_integer<B> && sizeof(A) == 1 && sizeof(B) == 1;
-  constexpr bool fp8 = is_narrow_float<A> && is_narrow_float<B> && sizeof(A) == 1 && sizeof(B) == 1;
-  static_assert(integers ? same<C, int>
-                         : same<C, float> && (fp8 || (same<A, B> && (is_narrow_float<A> || same<A, float>))));
-  static_assert(!fp8 || __CUDA_ARCH__ >= 890, "8-bit float operands need sm_89");
+  static_assert(host::multiplies<A, B, C>);
+  static_assert(!host::are_fp8<A, B> || __CUDA_ARCH__ >= 890, "8-bit float operands need sm_89");
   host::mma(host::format<A>, host::format<B>, c.area, c.at, a.area, a.at, b.area, b.at);
 }
 

@@ -18,7 +18,7 @@ from pytile.errors import CompileError
 from pytile.frontend import PrimFunc
 from pytile.frontend.builder import current
 from pytile.frontend.loops import Grid
-from pytile.frontend.parameters import Handle, Pointer, TensorType, dynamic_size
+from pytile.frontend.parameters import AnyPointer, Handle, TensorType, dynamic_size
 from pytile.frontend.values import Scalar, Value, as_condition, as_tuple, describe, named
 
 
@@ -40,7 +40,7 @@ def _kernel(*grid: object, **options: Any) -> T.Kernel:
     return T.Kernel(*(grid or (1,)), **options)
 
 
-class _Pointer(Pointer):
+class _Pointer(AnyPointer):
     def __call__(self) -> None:
         """What stands for the array in a call of `compile`."""
 

@@ -203,7 +203,7 @@ class _Interpreter:
 
     def check(self, stmt: ir.Assert, lanes: Lanes) -> Lanes:
         if not self.value(stmt.condition, lanes).all():
-            raise KernelFault(f"assertion failed: {stmt.message}" if stmt.message else "assertion failed")
+            raise KernelFault(stmt.failure)
         return lanes
 
     # ------------------------------------------------------------------ control flow

@@ -109,6 +109,14 @@ class Loop:
         self.builder.close()
         self.builder.epoch += 1
 
+    def goes_on(self) -> bool:
+        """End an iteration that Python unrolls, and say whether another may follow."""
+        builder = self.builder
+        builder.loc, skip = self.loc, builder.skip
+        if skip in ("break", "continue"):
+            builder.skip = None
+        return skip in (None, "continue")
+
     def _after(self, name: str, carried: Carried, held: object) -> Any:
         if not self.block.runtime:
             return carried.before if held is carried else held
@@ -133,14 +141,10 @@ class Unrolled(Loop):
         self.items = items
 
     def __iter__(self) -> Iterator[Any]:
-        builder = self.builder
         for item in self.items:
-            builder.step()
+            self.builder.step()
             yield item
-            builder.loc, skip = self.loc, builder.skip
-            if skip in ("break", "continue"):
-                builder.skip = None
-            if skip not in (None, "continue"):
+            if not self.goes_on():
                 return
 
     def enter(self, *held: Any) -> Sequence[Any]:
@@ -256,10 +260,7 @@ class While(Loop):
                 self._close_as_loop(block)
                 return
             builder.close_inline()
-            builder.loc, skip = self.loc, builder.skip
-            if skip in ("break", "continue"):
-                builder.skip = None
-            if skip not in (None, "continue"):
+            if not self.goes_on():
                 return
         raise CompileError(f"this `while` is unrolled, and has not ended within the limit of {MAX_WHILE_TRIPS} trips")
 

@@ -57,7 +57,7 @@ class AnyTensor:
     """The base of `T.Tensor` itself, which as an annotation takes the argument's own type."""
 
 
-class Pointer(AnyTensor):
+class AnyPointer(AnyTensor):
     """The base of `T.ptr`: a tensor parameter whose type `T.make_tensor` gives."""
 
 

@@ -15,7 +15,7 @@ from pytile.dtypes import DType
 from pytile.errors import ArgumentError, CompileError, Error
 from pytile.frontend.buffers import Array
 from pytile.frontend.builder import Builder, building
-from pytile.frontend.parameters import AnyTensor, Parameters, Pointer, TensorSpec, TensorType, WrongGuess
+from pytile.frontend.parameters import AnyPointer, AnyTensor, Parameters, TensorSpec, TensorType, WrongGuess
 from pytile.frontend.rewrite import rewritten
 from pytile.frontend.source import Surroundings, capture, closure_of, nested_code, parameter_nodes, statements
 from pytile.frontend.values import Value, describe
@@ -97,10 +97,9 @@ class KernelFunction:
         }
         self.is_factory = self._makes_prim_func()
         declared = {} if self.is_factory else self._declared()
-        self._scalars = {name: kind for name, kind in declared.items() if isinstance(kind, DType)}
-        self.scalar_parameters = frozenset(self._scalars)
+        self.scalar_types = {name: kind for name, kind in declared.items() if isinstance(kind, DType)}
+        self.scalar_parameters = frozenset(self.scalar_types)
         self.tensor_parameters = frozenset(declared) - self.scalar_parameters
-        self.scalar_types: Mapping[str, DType] = self._scalars
         typed = (
             name for name in self.tensor_parameters if isinstance(declared[name], TensorType) or name in self._bare
         )
@@ -131,8 +130,8 @@ class KernelFunction:
             if name not in self.scalar_parameters and name not in self._bare:
                 annotation = self._annotations[name]
                 if dtype := dtypes.lookup(annotation):  # nothing here is static, so `int` can only mean int32
-                    self._scalars[name] = dtype
-                elif not isinstance(annotation, (TensorType, Pointer)):
+                    self.scalar_types[name] = dtype
+                elif not isinstance(annotation, (TensorType, AnyPointer)):
                     raise CompileError(
                         f"annotate the parameter `{name}` with T.Tensor(shape, dtype), or with a dtype such as T.int32",
                         self._source.loc(self._nodes[name]),
@@ -229,11 +228,11 @@ class KernelFunction:
     def _argument(self, parameters: Parameters, parameter: inspect.Parameter) -> object:
         name = parameter.name
         annotation, given = self._annotations[name], parameters.arguments.get(name)
-        if name in self._scalars:
+        if name in self.scalar_types:
             return parameters.scalar(name, self._scalar_var(name))
         if isinstance(annotation, TensorType):
             return parameters.tensor(name, annotation)
-        if isinstance(annotation, Pointer):
+        if isinstance(annotation, AnyPointer):
             return parameters.pointer(name)
         if isinstance(given, TensorSpec) or isinstance(annotation, AnyTensor) and name not in self._bare:
             return parameters.tensor(name, None)
@@ -249,7 +248,7 @@ class KernelFunction:
         """A scalar parameter is the T.dynamic size of the same name, if the signature has one."""
         types = [each for each in self._annotations.values() if isinstance(each, TensorType)]
         sizes = visit.variables(*(expr for each in types for expr in each.shape + each.strides))
-        dtype = self._scalars[name]
+        dtype = self.scalar_types[name]
         return next((size for size in sizes if (size.name, size.dtype) == (name, dtype)), ir.Var(name, dtype))
 
 
