@@ -24,6 +24,8 @@ from pytile.lower.context import Context
 from pytile.lower.copies import commit
 from pytile.lower.producers import Producer, Stretch, at_trip, find_producers, over_trips, rings_for, stretches_of
 
+_STAGES_TO_SPARE_ONE = 4  # with fewer, a product in flight costs the loads more than it gains
+
 
 def stage_count(loop: ir.For, ctx: Context) -> int:
     stages = min(loop.stages, ctx.stage_limit)
@@ -32,7 +34,7 @@ def stage_count(loop: ir.For, ctx: Context) -> int:
     return stages
 
 
-def trailing_gemms(work: list[Stmt], ringed: Container[Buffer]) -> list[Stmt]:
+def _trailing_gemms(work: list[Stmt], ringed: Container[Buffer]) -> list[Stmt]:
     """The GEMMs that end an iteration, if the next can begin while they run."""
     gemms: list[Stmt] = []
     for stmt in reversed(work):
@@ -46,10 +48,13 @@ def trailing_gemms(work: list[Stmt], ringed: Container[Buffer]) -> list[Stmt]:
     return [] if disturbed else gemms
 
 
-def kept_in_flight(loop: ir.For, work: list[Stmt], ringed: Container[Buffer], ctx: Context) -> list[Stmt]:
-    """Those GEMMs, if a loop that loads with cp.async can spare a stage for them."""
+def kept_in_flight(
+    loop: ir.For, work: list[Stmt], ringed: Container[Buffer], ctx: Context, at_any_cost: bool = False
+) -> list[Stmt]:
+    """Those GEMMs, if the loop can spare the stage that they hold."""
     orderly = not visit.jumps_out(loop.body) and not visit.contains(ctx.kernel.body, (ir.Signals, ir.WaitGemms))
-    return trailing_gemms(work, ringed) if orderly and min(loop.stages, ctx.stage_limit) >= 4 else []
+    spares = at_any_cost or min(loop.stages, ctx.stage_limit) >= _STAGES_TO_SPARE_ONE
+    return _trailing_gemms(work, ringed) if orderly and spares else []
 
 
 def unawaited(stmts: Iterable[Stmt], gemms: list[Stmt]) -> list[Stmt]:

@@ -26,12 +26,10 @@ from pytile.lower import build, engine, wgmma
 from pytile.lower.context import Context
 from pytile.lower.copies import is_load_like
 from pytile.lower.divergence import Value, dependents, prerequisites
-from pytile.lower.pipeline import drained, kept_in_flight, stage_count, trailing_gemms, unawaited
+from pytile.lower.pipeline import drained, kept_in_flight, stage_count, unawaited
 from pytile.lower.producers import Producer, Stretch, at_trip, find_producers, over_trips, rings_for, stretches_of
 from pytile.lower.signals import make_signals
-from pytile.target import MAX_THREADS, WARP, WARPGROUP
-
-_GATHERS = "it is not a plain copy of a box"
+from pytile.target import BANK_ROW_BYTES, MAX_THREADS, WARP, WARPGROUP
 
 
 class Plan(NamedTuple):
@@ -43,6 +41,11 @@ class Plan(NamedTuple):
     stages: int
     repeats: bool
     needs: list[Expr]
+
+
+class _Refusal(NamedTuple):
+    reason: str
+    gathers: bool = False  # a copy is no box, so no producer could have made it
 
 
 class _Ring(NamedTuple):
@@ -66,11 +69,11 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
     sharing: dict[Hashable, list[Plan]] = {}
     for loop, path in loops.items():
         plan = _plan(loop, path, body, hidden, ctx)
-        if isinstance(plan, str):
+        if isinstance(plan, _Refusal):
             # A gather loses nothing by cp.async, as long as a product is in flight meanwhile.
             work = [stmt for stmt in loop.body if not is_load_like(stmt)]
-            as_fast = plan.endswith(_GATHERS) and kept_in_flight(loop, work, visit.written(loop.body), ctx)
-            ctx.remark(loop.loc, f"the loop gets no producer warp: {plan}", not as_fast)
+            as_fast = plan.gathers and kept_in_flight(loop, work, visit.written(loop.body), ctx)
+            ctx.remark(loop.loc, f"the loop gets no producer warp: {plan.reason}", not as_fast)
         else:
             tiles = [frozenset(p.load.store.buffer for p in stretch.producers) for stretch in plan.stretches]
             sharing.setdefault((plan.stages, *tiles), []).append(plan)
@@ -136,39 +139,42 @@ def _skeleton(body: Body, producers: dict[ir.For, Body], needed: set[Value], jum
             yield replace(around, stages=0) if isinstance(around, ir.For) else around
 
 
-def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[Value], ctx: Context) -> Plan | str:
+def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[Value], ctx: Context) -> Plan | _Refusal:
     stages = min(loop.stages, ctx.stage_limit)
     if ctx.threads + WARPGROUP > MAX_THREADS or stages < 2:
-        return "the block has no room for it"
+        return _Refusal("the block has no room for it")
     if visit.contains(kernel, (ir.Signals, ir.WaitGemms)):
-        return "the kernel orders its own asynchronous work"
+        return _Refusal("the kernel orders its own asynchronous work")
     if any(isinstance(stmt, ir.Extern) and stmt.waits for stmt in visit.walk(kernel)):
-        return "the program's own C has a barrier, which it would not reach"
+        return _Refusal("the program's own C has a barrier, which it would not reach")
     if any(isinstance(s, ir.Loop) or (isinstance(s, ir.For) and visit.jumps_out(s.body)) for s in (*path, loop)):
-        return "it, or a loop around it, may end early"
+        return _Refusal("it, or a loop around it, may end early")
     producers = {
         copy: verdict for copy, verdict in find_producers(loop, kernel, ctx).items() if isinstance(verdict, Producer)
     }
     if not producers:
-        return "none of its copies can run ahead"
+        return _Refusal("none of its copies can run ahead")
     regions, allowed = {}, {}
     for load, _ in producers.values():
         pair, tile = engine.regions_of(load.loop, ctx), load.store.buffer
-        verdict = engine.legal_layouts(*pair, ctx) if pair else _GATHERS
-        if load.loop.tma is False or isinstance(verdict, str) or not pair:
-            return f"TMA cannot load `{tile.name}`: {'the copy forbids it' if load.loop.tma is False else verdict}"
-        if not (
-            verdict := [layout for layout in verdict if tile.size * layout.itemsize % (8 * layout.span or 128) == 0]
-        ):
-            return f"the stages of `{tile.name}` would not be aligned for TMA"
-        regions[tile], allowed[tile] = pair, verdict
+        cannot = f"TMA cannot load `{tile.name}`"
+        if load.loop.tma is False:
+            return _Refusal(f"{cannot}: the copy forbids it")
+        if not pair:
+            return _Refusal(f"{cannot}: it is not a plain copy of a box", gathers=True)
+        if isinstance(layouts := engine.legal_layouts(*pair, ctx), str):
+            return _Refusal(f"{cannot}: {layouts}")
+        regions[tile] = pair
+        allowed[tile] = [each for each in layouts if tile.size * each.itemsize % (8 * each.span or BANK_ROW_BYTES) == 0]
+        if not allowed[tile]:
+            return _Refusal(f"the stages of `{tile.name}` would not be aligned for TMA")
     needs = [expr for stmt in (*path, loop) for expr in visit.operands(stmt)]
     needs += [start for src, _ in regions.values() for start in src.origin]
     needs += [test for _, test in producers.values()]
     if not hidden.isdisjoint(prerequisites(needs, (), ctx)):
-        return "its bounds or addresses depend on values that only the user's threads have"
+        return _Refusal("its bounds or addresses depend on values that only the user's threads have")
     if obstacle := engine.claim(list(regions.values()), ctx):
-        return obstacle
+        return _Refusal(obstacle)
     ctx.allowed.update(allowed)
     repeats = any(isinstance(stmt, ir.For) for stmt in path)
     return Plan(loop, stretches_of(loop, producers), regions, stage_count(loop, ctx), repeats, needs)
@@ -235,8 +241,8 @@ class _Splitter:
 
     def consumer(self) -> Body:
         trip, work = self.trips.var, [stmt for stretch in self.stretches for stmt in stretch.work]
-        # A product in flight holds a stage. With few of those, warpgroups do better to cover each other's waits.
-        flying = trailing_gemms(work, self.rings) if self.stages >= 4 or self.ctx.threads <= WARPGROUP else []
+        # A lone warpgroup has no other to cover its waits.
+        flying = kept_in_flight(self.loop, work, self.rings, self.ctx, at_any_cost=self.ctx.threads <= WARPGROUP)
         last_use: dict[int, Stmt | None] = {}
         for at, stretch in enumerate(self.stretches):
             tiles = {producer.load.store.buffer for producer in stretch.producers}
