@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from pytile import ir, visit
 from pytile.arith import ceildiv
@@ -19,6 +20,7 @@ from pytile.lower.coalesce import floor_power_of_two
 from pytile.lower.context import Context
 from pytile.lower.vectorize import MAX_LANES
 
+_SHARED_DIVISIONS = 8
 _MAX_UNROLLED_TRIPS = 8
 _MAX_UNROLLED_COPIES = 24  # asynchronous copies hold no registers, and fold their addresses when unrolled
 _BYTES_IN_FLIGHT = 32  # for each thread
@@ -93,20 +95,41 @@ def _join(digits: Sequence[Expr], extents: Sequence[int]) -> Expr:
     return number
 
 
-def _vector_factors(loop: ir.Parallel, layout: Layout) -> list[int]:
-    """How much of each slot digit the vector loop takes.
+class _Part(NamedTuple):
+    """Some values of a layout's first slot digit, and how much of each slot digit their vector loop takes."""
 
-    Usually that is a run of neighbouring elements. Work within registers needs no neighbours, so
-    there the rest of the row joins in, and more lanes share what is common to them.
+    first: range
+    factors: list[int]
+
+
+def _parts(loop: ir.Parallel, layout: Layout) -> list[_Part]:
+    """A vector is usually a run of neighbouring elements.
+
+    Work within registers needs no neighbours, so there the rest of the row joins in, and more lanes share
+    what is common to them. A division gains so much from it that a row's ragged end gets a loop of its own.
     """
-    factors = [1] * len(layout.slots)
+    if not layout.slots:
+        return [_Part(range(1), [])]
+    (extent, axis, stride), factors = layout.slots[0], [1] * len(layout.slots)
+    in_registers = not any(access.buffer.in_memory for access in visit.accesses(loop.body))
+    whole = min(extent, layout.shape[axis or 0] // stride)
+    if in_registers and layout.width == 1 and whole > 1 and _divides(loop):
+        lanes = min(floor_power_of_two(whole), _SHARED_DIVISIONS)
+        cut = whole - whole % lanes
+        parts = _Part(range(cut), [lanes, *factors[1:]]), _Part(range(cut, extent), factors)
+        return [part for part in parts if part.first]
     if layout.width > 1:
         factors[0] = math.gcd(layout.width, floor_power_of_two(loop.width or MAX_LANES), MAX_LANES)
-    if factors and not layout.is_padded and not any(access.buffer.in_memory for access in visit.accesses(loop.body)):
+    if in_registers and not layout.is_padded:
         for position, digit in enumerate(layout.slots):
-            if digit.axis == layout.slots[0].axis and factors[position] == 1:
+            if digit.axis == axis and factors[position] == 1:
                 factors[position] = math.gcd(digit.extent, MAX_LANES // math.prod(factors))
-    return factors
+    return [_Part(range(extent), factors)]
+
+
+def _divides(loop: ir.Parallel) -> bool:
+    nodes = visit.nodes(*visit.expressions(loop.body))
+    return any(isinstance(node, ir.Op) and node.name == "div" for node in nodes)
 
 
 def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
@@ -127,15 +150,15 @@ def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
         return build.guarded(stmt, is_first) if seen else None
 
     body = visit.rewrite(loop.body, once) if every_replica else loop.body
-    factors = _vector_factors(loop, layout)
 
-    def nest(majors: tuple[Expr, ...]) -> Body:
+    def nest(part: _Part, majors: tuple[Expr, ...] = ()) -> Body:
+        first, factors = part
         position = len(layout.slots) - len(majors) - 1
         if position < 0:
 
             def lane(v: Expr) -> Body:
                 digits = [m * f + minor for m, f, minor in zip(majors, factors, split(v, [*factors, 1]))]
-                return at_slot(body, loop, layout, digits, ctx)
+                return at_slot(body, loop, layout, [d + first.start for d in digits[:1]] + digits[1:], ctx)
 
             return build.repeat(ctx, "v", math.prod(factors), lane, "vector")
         extent, axis, _ = layout.slots[position]
@@ -144,9 +167,11 @@ def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
         else:
             kind = "unrolled" if layout.slot_count <= 8 * _MAX_UNROLLED_TRIPS else "batched"
         name = loop.vars[axis or 0].name
-        return build.repeat(ctx, name, extent // factors[position], lambda major: nest((major, *majors)), kind)
+        count = (extent if position else len(first)) // factors[position]
+        return build.repeat(ctx, name, count, lambda major: nest(part, (major, *majors)), kind)
 
-    return nest(()) if every_replica else build.when(is_first, nest(()))
+    stmts = tuple(stmt for part in _parts(loop, layout) for stmt in nest(part))
+    return stmts if every_replica else build.when(is_first, stmts)
 
 
 def _swept(loop: ir.Parallel, sweep: Sweep, ctx: Context) -> Body:

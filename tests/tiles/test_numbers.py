@@ -267,3 +267,20 @@ def test_division_by_a_shared_divisor_is_correctly_rounded(backend):
     for x, d in cases:
         with np.errstate(all="ignore"):
             assert_same_floats(call(kernel, x, d, np.zeros_like(x)), x / d[:, None])
+
+
+@pytest.mark.parametrize("length, shared", [(1215, 8), (159, 4)])
+def test_a_ragged_row_in_registers_shares_its_divisor(backend, length, shared):
+    @T.prim_func
+    def main(x: T.Tensor((2, length), "float32"), d: T.float32, y: T.Tensor((2, length), "float32")):
+        with T.Kernel(2, threads=32) as bx:
+            tile = T.alloc_fragment((length,), "float32")
+            T.copy(x[bx, :], tile)
+            for j in T.Parallel(length):
+                twice = tile[j] + tile[j]
+                tile[j] = twice / d
+            T.copy(tile, y[bx, :])
+
+    kernel, x = pytile.compile(main), floats_between(100, 154, 2, length)
+    assert f"pt::divide_all<{shared}>" in kernel.get_kernel_source()
+    assert_same_floats(call(kernel, x, 3.0, np.zeros_like(x)), (x + x) / np.float32(3))
