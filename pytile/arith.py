@@ -314,7 +314,9 @@ class Facts:
             if (facts := self._deciding(expr)) is not self:
                 known = facts.simplify(expr)
             elif is_index(expr.dtype) and type(expr) in (Op, Var):
-                known = self.linear(expr).build(expr.dtype)
+                form = self.linear(expr)
+                known = form.build(expr.dtype)
+                self._forms.setdefault(known, form)
             else:
                 known = self._simplify_node(expr)
             self._simplified[expr] = known

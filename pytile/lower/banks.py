@@ -74,8 +74,7 @@ def _requests(body: Body, vector: ir.For | None, times: int, ctx: Context) -> It
     for stmt in body:
         uses: list[tuple[Buffer, tuple[Expr, ...], bool]] = [
             (node.buffer, node.indices, isinstance(stmt, ir.Call) and stmt.name in ("load_matrix", "store_matrix"))
-            for node in visit.nodes(*visit.operands(stmt))
-            if isinstance(node, (ir.Load, ir.Address))
+            for node in visit.elements(*visit.operands(stmt))
         ]
         if isinstance(stmt, ir.Store):
             uses.append((stmt.buffer, stmt.indices, False))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pytile import dtypes, ir, visit
 from pytile.ir import Access, Stmt, Var
-from pytile.lower.address import vector_width
+from pytile.lower.address import dense_offset, step_along, vector_width
 from pytile.lower.context import Context
 from pytile.target import VECTOR_BYTES
 
@@ -31,6 +31,9 @@ def widest(access: Access, var: Var, ctx: Context) -> int:
         return 0
     most = width = VECTOR_BYTES // access.buffer.dtype.bytes
     high = ctx.facts.bounds(var)[1]
+    if high > 0 and (high + 1) % most == 0:  # whole vectors: at a constant step, `var` itself can stand for the lane
+        if step_along(ctx.facts.linear(dense_offset(access.buffer, access.indices, ctx)), var) is not None:
+            return vector_width(access.buffer, access.indices, var, ctx)
     while width:
         lane, vector = ctx.facts.counter("lane", max(width, 2)), Var("vector", var.dtype)
         ctx.facts.declare(vector, 0, high // width)

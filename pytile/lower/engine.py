@@ -85,11 +85,11 @@ def _cut(tile: Region, layout: Panels, parts: int, ctx: Context) -> Cut | None:
     shared_along = len(box) - 1 if extents[-1] // box[-1] % parts == 0 else 0
     if len(box) > 1 and box[0] > 1:
         least = 1 if shared_along else parts
-        box[0] = max((n for n in range(1, _MAX_EXTENT + 1) if box[0] % (n * least) == 0), default=0)
+        box[0] = next((n for n in range(min(box[0], _MAX_EXTENT), 0, -1) if box[0] % (n * least) == 0), 0)
     if not all(0 < extent <= _MAX_EXTENT for extent in box):
         return None
     cut = Cut(tuple(box), tuple(extent // size for extent, size in zip(extents, box, strict=True)), shared_along)
-    numbers = [ctx.facts.counter("box", count) for count in cut.counts]
+    numbers = [ctx.facts.counter("box", count) if count > 1 else ir.ZERO for count in cut.counts]
     corner = tile.at([number * size for number, size in zip(numbers, box, strict=True)])
     start = ctx.facts.linear(layout.start(dense_offset(tile.buffer, corner, ctx))).content * layout.itemsize
     aligned = start % (8 * layout.span or BANK_ROW_BYTES) == 0
