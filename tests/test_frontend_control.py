@@ -383,6 +383,7 @@ def test_long_chains_need_no_deep_recursion(interpret):
         ("state = type('State', (), {})()\nif t:\n    state.k = 1", "a Python State"),
         ("ks = iter((1, 2))\nfor i in range(n):\n    y[i] = next(ks)", "changes inside"),
         ("k = 0\ndef bump():\n    nonlocal k\n    k += 1 #!\nfor i in range(n):\n    bump()", "the name `k`"),
+        ("seen = []\nadd = seen.append\nfor k in range(3):\n    add(k)", "a Python list from outside"),
         ("for k in (1, 2):\n    if t:\n        break", "needs a run-time loop"),
         ("for i in T.Parallel(8):\n    break", "no order"),
         ("for i in T.Parallel(8):\n    return", "cannot leave a T.Parallel"),

@@ -7,7 +7,7 @@ assign therefore holds a `Binding`, which finds the right value when it is read,
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import BuiltinFunctionType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from pytile import ir
@@ -21,7 +21,7 @@ from pytile.frontend.values import LoneIndex, Value, describe, is_scalar, named,
 
 _IMMUTABLE = frozenset(
     {Value, Element, LoneIndex, Array, View, int, float, bool, str, DType, tuple, range, type(None), type}
-    | {FunctionType, BuiltinFunctionType, ModuleType}
+    | {FunctionType, ModuleType}
 )
 Incoming = Sequence[tuple[Mark, Any]]  # the paths that meet: where each ends, and the value there
 
@@ -128,7 +128,9 @@ def read(held: Any) -> Any:
         return read(held.resolve())
     if isinstance(held, Variable):
         return held.value()
-    if builder := active.builder:
+    if isinstance(held, (BuiltinFunctionType, MethodType)):  # as after `add = items.append`
+        read(held.__self__)
+    elif builder := active.builder:
         builder.watcher.seen(held, builder.loc)
     return held
 

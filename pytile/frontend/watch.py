@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 from pytile.errors import CompileError, Loc
 
+_COLLECTIONS = (list, set, deque, bytearray)
+
 
 class _Sighting(NamedTuple):
     subject: object
@@ -22,7 +24,7 @@ class _Sighting(NamedTuple):
 def _contents(subject: object) -> Sequence[object]:
     if isinstance(subject, dict):
         return (*subject, *subject.values())
-    if isinstance(subject, (list, set, deque)):
+    if isinstance(subject, _COLLECTIONS):
         return tuple(subject)
     return tuple(getattr(subject, "__dict__", {}).values())
 
@@ -32,7 +34,7 @@ def _has_changed(sighting: _Sighting) -> bool:
         return True
     now = _contents(sighting.subject)
     # An instance may gain attributes harmlessly, as cached properties do.
-    if len(now) != len(sighting.contents) and isinstance(sighting.subject, (dict, list, set, deque)):
+    if len(now) != len(sighting.contents) and isinstance(sighting.subject, (dict, *_COLLECTIONS)):
         return True
     return any(old is not new for old, new in zip(sighting.contents, now, strict=False))
 

@@ -8,9 +8,9 @@ from typing import Any
 from pytile import dtypes, ir, visit
 from pytile.dtypes import DType
 from pytile.errors import CompileError
-from pytile.frontend.buffers import Array, Element
+from pytile.frontend.buffers import Array, Element, View
 from pytile.frontend.builder import Block, Builder, current
-from pytile.frontend.values import Value, as_dtype, cast, describe, static_int
+from pytile.frontend.values import Value, as_dtype, build, cast, describe, static_int
 from pytile.language import _regions as regions
 from pytile.language._allocate import alloc_fragment
 from pytile.language._arguments import Annotations, choice, hints, keeping_nan
@@ -43,6 +43,9 @@ class _Reducer(Array):
         item = super().__getitem__(key)
         return _Running(self, item.point) if self.read_in and not self.is_final and type(item) is Element else item
 
+    def _slice(self, keys: Sequence[object]) -> View:
+        return _Part(self, super()._slice(keys))
+
     def touch(self) -> Builder:
         self.touches += 1
         return super().touch()
@@ -65,6 +68,30 @@ class _Reducer(Array):
 
     def rounded(self, value: object, what: str) -> Value:
         return cast(cast(value, self.declared, what), self.dtype)
+
+
+class _Part(View):
+    """A slice of a reducer, as in `r[i][j] += x`, or its element behind a `T.Ref`. Its elements are the reducer's."""
+
+    __slots__ = ("tile",)
+
+    def __init__(self, tile: _Reducer, view: View) -> None:
+        super().__init__(view.buffer, view.scope, view.origin, view.axes)
+        self.tile = tile
+
+    def __getitem__(self, key: object) -> Any:
+        item = super().__getitem__(key)
+        return self.tile[self._in_tile(item.point)] if isinstance(item, Element) else item
+
+    def _slice(self, keys: Sequence[object]) -> View:
+        return _Part(self.tile, super()._slice(keys))
+
+    def store(self, point: Sequence[Value], value: object) -> None:
+        self.tile.store(self._in_tile(point), value)
+
+    def _in_tile(self, point: Sequence[Value]) -> list[Value]:
+        origin = Value(ir.ZERO, self.scope)
+        return [build(index, origin, *point) for index in self.address(point)]
 
 
 class _Running(Element):

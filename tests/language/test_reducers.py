@@ -155,6 +155,25 @@ def test_refusals(body, words):
     assert_refused(device, body, words)
 
 
+def test_a_reducer_is_updated_through_its_slices_and_references(backend):
+    @T.macro
+    def bump(place: T.Ref):
+        place += 100
+
+    @T.prim_func
+    def main(x: T.Tensor((2, 50), "int32"), y: T.Tensor((2, 4), "int32")):
+        with T.Kernel(1, threads=48):
+            bins = T.alloc_reducer((2, 4), "int32")
+            for i, j in T.Parallel(2, 50):
+                bins[i][x[i, j]] += 1
+                T.reducer_update(bins[:, ::-1][i][3 - x[i, j]], 10)
+                bump(bins[i, x[i, j]])
+            T.finalize_reducer(bins, y)
+
+    x = ints(2, 50, dtype="int32", low=0, high=4)
+    assert np.array_equal(run(main, x, poison(2, 4, dtype="int32")), [111 * np.bincount(row, minlength=4) for row in x])
+
+
 def test_an_update_may_add_what_a_macro_with_effects_gives(backend):
     @T.macro
     def noted(seen, i, j, value):
