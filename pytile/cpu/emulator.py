@@ -1,6 +1,6 @@
 """The emulator: generated CUDA, run on the CPU by a machine that checks every access.
 
-The text is the one that NVRTC gets. Only the primitives header differs: its twin, and the machine,
+The text is the one that NVRTC gets. Only the headers with inline PTX differ: their twins, and the machine,
 are in `device_headers/host`. The structures below mirror those at the top of its `state.h`.
 """
 
