@@ -96,9 +96,10 @@ class _Walker:
             elif scope.records and not isinstance(stmt, ir.BulkStore):  # whose wait brings its own barrier
                 in_flight = isinstance(stmt, ir.BulkLoad) or (isinstance(stmt, ir.Parallel) and stmt.asynchronous)
                 pending = self.merged(pending, (t for t in touches if not (in_flight and t.writes)))
-            if is_control and not parts:
-                stmt, pending = self.control(stmt, pending, scope)
-                stmts = (stmt,)
+            if isinstance(stmt, ir.If) and not parts:
+                stmts, pending = self.branch(stmt, pending, scope)
+            elif isinstance(stmt, (ir.For, ir.Loop)) and not parts:
+                stmts, pending = self.loop(stmt, pending, scope)
             result += stmts
         return tuple(result), pending
 
@@ -119,25 +120,33 @@ class _Walker:
             result = dict.fromkeys(vague)
         return result
 
-    def control(self, stmt: Stmt, pending: Pending, scope: _Scope) -> tuple[Stmt, Pending]:
-        """A branch or a loop that the threads present take together."""
-        if isinstance(stmt, ir.If):
-            (then, after_then), (otherwise, after) = (
-                self.block(b, pending, scope) for b in (stmt.then, stmt.otherwise)
-            )
-            return replace(stmt, then=then, otherwise=otherwise), self.merged(after_then, after)
-        assert isinstance(stmt, (ir.For, ir.Loop))
-        inner = _Scope(scope.owner, scope.records)
-        body, after = self.block(stmt.body, pending, inner)
-        after = self.merged(after, inner.jumps)
-        if scope.records:
-            carried = dict.fromkeys(touch._replace(stale=True) for touch in after)
-            body, survivors = self.block(body, carried, again := _Scope(scope.owner, records=False))
-            after = self.merged(self.merged(after, survivors), again.jumps)
-        runs = isinstance(stmt, ir.Loop) or (
-            stmt.step == ir.ONE and self.ctx.facts.simplify(ir.less(stmt.start, stmt.stop)) == ir.TRUE
+    def branch(self, branch: ir.If, pending: Pending, scope: _Scope) -> tuple[Body, Pending]:
+        """A branch that the threads present take together."""
+        (then, after_then), (otherwise, after) = (
+            self.block(b, pending, scope) for b in (branch.then, branch.otherwise)
         )
-        return replace(stmt, body=body), after if runs else self.merged(after, pending)
+        return (replace(branch, then=then, otherwise=otherwise),), self.merged(after_then, after)
+
+    def loop(self, loop: ir.For | ir.Loop, pending: Pending, scope: _Scope) -> tuple[Body, Pending]:
+        """Likewise a loop. Its body gets the barriers that it needs itself; what came earlier gets one before it."""
+
+        def through(body: Body, entering: Pending, records: bool) -> tuple[Body, Pending]:
+            body, left = self.block(body, entering, inner := _Scope(scope.owner, records))
+            return body, self.merged(left, inner.jumps)
+
+        after: Pending = {}
+        if scope.records:
+            body, after = through(loop.body, {}, True)
+            body, survivors = through(body, dict.fromkeys(touch._replace(stale=True) for touch in after), False)
+            loop, after = replace(loop, body=body), self.merged(after, survivors)
+        count = len(self.inserted)
+        survivors = through(loop.body, pending, False)[1]
+        if len(self.inserted) > count:
+            return (self.barrier(loop), loop), after
+        runs = isinstance(loop, ir.Loop) or (
+            loop.step == ir.ONE and self.ctx.facts.simplify(ir.less(loop.start, loop.stop)) == ir.TRUE
+        )
+        return (loop,), self.merged(after, survivors if runs else pending)
 
     def narrowed(self, stmt: Stmt, owner: Owner) -> Owner:
         """The owner inside a branch: one thread, if the condition names it."""

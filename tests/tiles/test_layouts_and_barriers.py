@@ -174,3 +174,19 @@ def test_a_loop_that_can_hold_no_barrier_tells_of_a_possible_race(shift):
             T.copy(tile, y)
 
     assert sum("may race on `tile`" in text for text in fallbacks(pytile.compile(main))) == shift
+
+
+@pytest.mark.parametrize("rows", [0, 1, 4])
+def test_a_loop_that_only_reads_a_tile_has_its_barrier_before_it(backend, rows):
+    @T.prim_func
+    def main(x: T.Tensor((4, 64), "float32"), count: T.int32, y: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=64):
+            tile, total = T.alloc_shared((4, 64), "float32"), T.alloc_var("float32")
+            T.copy(x, tile)
+            for row in T.serial(count):
+                total += tile[row, 63 - T.get_thread_binding()]
+            y[T.get_thread_binding()] = total + tile[3, 0]
+
+    kernel, x = pytile.compile(main), ints(4, 64)
+    assert_array_equal(call(kernel, x, rows, poison(64)), x[:rows, ::-1].sum(0) + x[3, 0])
+    assert barriers(kernel) == 1 and "\n  pt::sync();" in kernel.get_kernel_source()
