@@ -38,6 +38,9 @@ def inline_indices(body: Body, ctx: Context) -> Body:
             if keep_names and isinstance(stmt, ir.Let) and is_index(stmt.var.dtype):
                 parts, stmt = _dear_parts_named(stmt, ctx)
                 yield from parts
+            elif isinstance(stmt, ir.Let) and is_index(stmt.var.dtype) and not _is_small_index(stmt.value):
+                parts, stmt = _factor_shown(stmt, ctx)
+                yield from parts
             facts.declare_defined(stmt)
             if isinstance(stmt, ir.Let) and _is_small_index(stmt.value) and not (keep_names and _is_dear(stmt.value)):
                 values[stmt.var] = stmt.value
@@ -82,6 +85,16 @@ def _dear_parts_named(let: ir.Let, ctx: Context) -> tuple[list[ir.Let], ir.Let]:
     names: dict[Expr, Expr] = {binding.value: binding.var for binding in bindings}
     rest = form._replace(terms={names.get(atom, atom): factor for atom, factor in form.terms.items()})
     return bindings, replace(let, value=rest.build(let.var.dtype))
+
+
+def _factor_shown(let: ir.Let, ctx: Context) -> tuple[list[ir.Let], ir.Let]:
+    """Bind a multiple's quotient on its own, so that its uses still show how they are aligned."""
+    form = ctx.facts.linear(let.value)
+    if not form.terms or form.content == 1:
+        return [], let
+    quotient = ir.Let(Var(let.var.name, let.var.dtype), form.divided(form.content)[0].build(let.var.dtype), loc=let.loc)
+    ctx.facts.declare_defined(quotient)
+    return [quotient], replace(let, value=quotient.var * ir.const(form.content, let.var.dtype))
 
 
 def _is_dear(value: Expr) -> bool:

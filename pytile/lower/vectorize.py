@@ -141,7 +141,8 @@ class _Vectorizer:
             ):
                 enabled += self.at([part], 0)
             elif step == 1:
-                exact = room.build(dtypes.int32 if fits(self.facts.span(room), dtypes.int32) else dtypes.int64)
+                reach = self.facts.assuming(ir.all_of(*enabled)).span(room)  # the count matters only where they hold
+                exact = room.build(dtypes.int32 if fits(reach, dtypes.int32) else dtypes.int64)
                 first = ir.cast(ir.index_op("max", ir.index_op("min", exact, self.lanes), 0), dtypes.int32)
                 count = self.facts.simplify(first if count is None else ir.op("min", count, first))
             else:

@@ -158,3 +158,34 @@ def test_a_guarded_read_of_shared_memory_runs_ahead_only_where_that_is_harmless(
     kernel, x = pytile.compile(main), ints(64)
     assert ("side" in kernel.get_kernel_source()) == ahead
     assert_array_equal(call(kernel, x, poison(32, 64)), np.tril(np.tile(2 * np.roll(x, -shift), (32, 1))))
+
+
+@pytest.mark.parametrize("start", [0, 249, -3, 2**29 - 1, -(2**29)])
+def test_a_window_at_any_start_counts_its_lanes_in_32_bits(backend, start):
+    n = T.dynamic("n")
+
+    @T.prim_func
+    def main(x: T.Tensor((n,), "float32"), first: T.int32, y: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(64):
+                y[i] = x[first * 4 + i]
+
+    kernel, x = pytile.compile(main), ints(1001)
+    want = [x[k] if 0 <= k < 1001 else 0 for k in range(start * 4, start * 4 + 64)]
+    assert_array_equal(call(kernel, x, start, poison(64)), want)
+    assert "i64" not in kernel.get_kernel_source() and 16 in access_widths(kernel, "ld.global")
+
+
+def test_a_long_index_still_shows_its_alignment(backend):
+    @T.prim_func
+    def main(x: T.Tensor((1024,), "float32"), step: T.int32, y: T.Tensor((32, 4), "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(32):
+                at = sum([(i * step + k) % (k + 2) for k in range(9)]) * 4
+                for v in T.vectorized(4):
+                    y[i, v] = x[at + v]
+
+    kernel, x = pytile.compile(main), ints(1024)
+    rows = sum((np.arange(32) * 5 + k) % (k + 2) for k in range(9))
+    assert_array_equal(call(kernel, x, 5, poison(32, 4)), x.reshape(-1, 4)[rows])
+    assert access_widths(kernel, "ld.global") == {16}
