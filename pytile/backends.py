@@ -28,6 +28,11 @@ class Backend(NamedTuple):
     excuse: str = ""
 
     @property
+    def runs_cuda(self) -> bool:
+        """Whether it runs the generated code, as the GPU and the emulator do. The interpreter runs the tile IR."""
+        return self.name != "interpret"
+
+    @property
     def target(self) -> Target:
         """The architecture to compile for, unless the user has named one."""
         return environment.target_without_gpu() if self.device is None else self.device.target
@@ -53,41 +58,48 @@ def choose(ordinal: int | None = None) -> Backend:
 
 def able_to_run(program: ir.Program, backend: Backend) -> Backend:
     """The interpreter cannot call the user's own C. Where nobody asked for it, the emulator takes over."""
-    if backend.name != "interpret" or not (calls := extern.calls(program)):
+    if backend.runs_cuda or not (calls := extern.calls(program)):
         return backend
     if not backend.excuse:
         raise BackendError(
             f"the interpreter cannot call the C function `{calls[0].function}`; use a GPU, or PYTILE_BACKEND=emulate",
             calls[0].loc,
         )
-    _announce_emulator(backend.excuse)
+    _announce("kernels that call C on the emulator", backend.excuse, "emulate")
     return Backend("emulate")
 
 
 @functools.cache
-def _announce_emulator(excuse: str) -> None:
-    logging.getLogger("pytile").warning(
-        "pytile: running kernels that call C on the emulator, because %s. PYTILE_BACKEND=emulate hides this note.",
-        excuse,
-    )
+def _announce(what: str, excuse: str, name: str) -> None:
+    note = "pytile: running %s, because %s. PYTILE_BACKEND=%s hides this note."
+    logging.getLogger("pytile").warning(note, what, excuse, name)
+
+
+def build(code: Specialisation, backend: Backend) -> None:
+    """Do now what the first run would have to: NVRTC's work, or the C++ compiler's."""
+    if backend.device:
+        code.binary()
+    elif backend.runs_cuda:
+        code.emulated()
+
+
+def run(signature: Signature, call: Call, backend: Backend, code: Specialisation) -> None:
+    if backend.device:
+        run_on_gpu(signature, call, code, backend.device)
+    elif backend.runs_cuda:
+        emulate(signature, call, code)
+    else:
+        interpret(signature, call, backend.excuse)
 
 
 def interpret(signature: Signature, call: Call, excuse: str) -> None:
     if excuse:
-        _announce_interpreter(excuse)
+        _announce("kernels on the NumPy interpreter", excuse, "interpret")
     values: dict[ir.Var | ir.Buffer, Any] = dict.fromkeys(signature.program.tensors)
     values.update((var, python_value(value, var.dtype)) for var, value in call.scalars.items())
     with staging.on_host(signature, call) as arrays:
         values.update((buffer, array.as_numpy()) for buffer, array in arrays.items())
         interpreter.run(signature.program, values)
-
-
-@functools.cache
-def _announce_interpreter(excuse: str) -> None:
-    logging.getLogger("pytile").warning(
-        "pytile: running kernels on the NumPy interpreter, because %s. PYTILE_BACKEND=interpret hides this note.",
-        excuse,
-    )
 
 
 def emulate(signature: Signature, call: Call, code: Specialisation) -> None:

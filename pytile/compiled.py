@@ -149,17 +149,13 @@ class JITKernel:
         target = self._target or backend.target
         code = self._specialise(target, Variant(wide=signature.wide))
         signature.allocate(call, code.plan(call.scalars))
-        if backend.name != "interpret":
+        if backend.runs_cuda:
             code = self._specialise(target, signature.variant(call))
         return signature, call, backend, code
 
     def _run(self, signature: Signature, call: Call, backend: backends.Backend, code: Specialisation) -> Any:
-        if backend.name == "interpret":
-            backends.interpret(signature, call, backend.excuse)
-        elif backend.device is None:
-            backends.emulate(signature, call, code)
-        else:
-            backends.run_on_gpu(signature, call, code, backend.device)
+        backends.run(signature, call, backend, code)
+        if backend.device:
             self._add_entry(signature, call, code, backend.device)
         results = [call.arrays.get(buffer) for buffer in signature.program.results]
         return self._pack_results([None if array is None else array.value for array in results])

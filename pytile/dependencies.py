@@ -14,6 +14,7 @@ import dis
 import functools
 import operator
 import sys
+import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
@@ -27,7 +28,9 @@ from pytile.frontend.macros import Macro
 from pytile.frontend.source import PerCode, capture, nested_code
 from pytile.runtime import statics
 from pytile.runtime.pysource import PySource
-from pytile.tracebacks import is_installed, is_pytile, is_standard
+from pytile.tracebacks import callers_level, is_installed, is_pytile, is_standard
+
+MANY_COMPILATIONS = 64  # of one function, at which it warns
 
 R = TypeVar("R")
 _ABSENT = object()
@@ -77,9 +80,19 @@ def state(function: object, others: object) -> list[tuple[str, object]]:
     return [(name, vars(value)["__wrapped__"] if isinstance(value, Macro) else value) for name, value in found]
 
 
-def advice(change: str) -> str:
-    """For the warning about a function that is compiled very often."""
-    return change and f"It reads `{change}`, and each change to that compiles it again: pass it as a run-time argument"
+class Tally:
+    """Counts a function's compilations, and warns of very many. `advice` is for those that its arguments cause."""
+
+    def __init__(self, name: str, advice: str) -> None:
+        self._name, self._advice, self._count = name, advice, 0
+
+    def add(self, change: str) -> None:
+        """`change` names what it reads, if a change to that caused this one."""
+        self._count += 1
+        if self._count == MANY_COMPILATIONS:
+            reads = f"It reads `{change}`, and each change to that compiles it again: pass it as a run-time argument"
+            message = f"{self._name} has been compiled {MANY_COMPILATIONS} times. {reads if change else self._advice}"
+            warnings.warn(message, RuntimeWarning, stacklevel=callers_level())
 
 
 class _Fact(NamedTuple):

@@ -7,7 +7,6 @@ import functools
 import inspect
 import numbers
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
@@ -24,7 +23,10 @@ from pytile.runtime.pysource import PySource
 from pytile.target import Target
 from pytile.tracebacks import entry_point
 
-MANY_COMPILATIONS = 64  # of one function, at which it warns
+_ADVICE = (
+    "Each new shape or static argument compiles it again: "
+    "declare sizes with T.dynamic, and annotate scalars with a dtype such as T.int32"
+)
 _REMEMBERED_CALLS = 4096  # distinct shapes per function; T.dynamic kernels may meet any number
 _ARRAY = object()  # stands for any array among the static arguments
 
@@ -127,7 +129,7 @@ class JITFunction(pickling.NeverCopied):
         self._lock = threading.RLock()
         self._by_statics: dict[Hashable, list[_Match]] = {}
         self._by_call: dict[Hashable, _Match] = {}
-        self._compilations = 0
+        self._compilations = dependencies.Tally(front.name, _ADVICE)
         self._latest: _Match | None = None
         self.__call__ = self._dispatcher()
         functools.update_wrapper(self, self._function, updated=())
@@ -227,14 +229,7 @@ class JITFunction(pickling.NeverCopied):
         match = _Match(kernel, positions, self._dispatcher(shortcut), reads, shortcut)
         self._by_statics[key] = [*known, match]
         self._latest = match
-        self._compilations += 1
-        if self._compilations == MANY_COMPILATIONS:
-            advice = dependencies.advice(next((change for _, change in changes if change), "")) or (
-                "Each new shape or static argument compiles it again: "
-                "declare sizes with T.dynamic, and annotate scalars with a dtype such as T.int32"
-            )
-            message = f"{self._front.name} has been compiled {MANY_COMPILATIONS} times. {advice}"
-            warnings.warn(message, RuntimeWarning, stacklevel=tracebacks.callers_level())
+        self._compilations.add(next((change for _, change in changes if change), ""))
         return match
 
     def _call_factory(self, arguments: dict[str, Any]) -> JITKernel:

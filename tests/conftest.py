@@ -1,12 +1,12 @@
 """What every test runs under: a private cache, a verified IR, and the choice of back end."""
 
 import os
-import shutil
 
 import pytest
 
 import pytest_pytile
-from pytile import backends
+from pytile import BackendError, backends
+from pytile.cpu import toolchain
 
 pytest_plugins = ["pytest_pytile"]  # for a checkout that is not installed
 backend = pytest_pytile.pytile_backend  # the same fixture, under a shorter name
@@ -30,15 +30,13 @@ def _environment(tmp_path_factory):
         yield
 
 
-def _require_emulator():
-    if not any(map(shutil.which, (os.environ.get("CXX", "c++"), "g++", "clang++"))):
-        pytest.skip("the emulator needs a C++ compiler")
-
-
 @pytest.fixture
 def cxx():
     """Skip the test where the emulator cannot be built."""
-    _require_emulator()
+    try:
+        toolchain.compiler()
+    except BackendError as error:
+        pytest.skip(error.message)
 
 
 @pytest.fixture
@@ -60,11 +58,10 @@ def cold_cache(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def fake_gpu(monkeypatch):
+def fake_gpu(cxx, monkeypatch):
     """A mock of the driver, in place of any real one."""
     from fake_gpu import FakeGpu
 
-    _require_emulator()
     return FakeGpu(monkeypatch)
 
 

@@ -13,7 +13,7 @@ from support import ints
 
 import pytile
 import pytile.language as T
-from pytile.jit import MANY_COMPILATIONS
+from pytile.dependencies import MANY_COMPILATIONS
 
 pytestmark = pytest.mark.usefixtures("interpret")
 

@@ -170,7 +170,7 @@ def test_without_a_usable_gpu_the_interpreter_says_so_once(fake_gpu, monkeypatch
     vars(fake_gpu).update(defect)
     if "missing" in defect:
         monkeypatch.setattr(driver, "_open_library", no_library)
-    backends._announce_interpreter.cache_clear()
+    backends._announce.cache_clear()
     kernel, a = pytile.compile(kernels.add(8), out_idx=2), ints(8)
     for forced, notes in [("interpret", 0), ("", 1), ("", 1)]:
         monkeypatch.setenv("PYTILE_BACKEND", forced)

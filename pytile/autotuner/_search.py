@@ -144,15 +144,15 @@ class Search:
             return
         candidate.args = self.supply(candidate.kernel)
         try:
-            code = candidate.kernel._prepare(candidate.args)[-1]
+            *_, backend, code = candidate.kernel._prepare(candidate.args)
         except BackendError:
             raise
         except Error as error:
             candidate.error = error
             return
-        if self.backend.name != "interpret":
+        if backend.runs_cuda:
             code.source  # noqa: B018 (printing holds the GIL too)
-            candidate.built = pool.submit(code.binary if self.backend.device else code.emulated)
+            candidate.built = pool.submit(backends.build, code, backend)
 
     def _try(self, candidate: _Candidate) -> None:
         expected = self._reference_outcome(candidate)  # its errors are no fault of the configuration

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
@@ -27,12 +26,15 @@ from pytile.fusion.domain import Parameter, domains
 from pytile.fusion.params import TransposeParams, check
 from pytile.fusion.schedules import SCHEDULES
 from pytile.fusion.tensors import Tensors
-from pytile.jit import MANY_COMPILATIONS
 from pytile.options import Options
 from pytile.runtime import arrays, dynamo, statics
 from pytile.runtime.fastpath import MISS
 from pytile.target import VECTOR_BYTES, Target
 from pytile.tracebacks import entry_point
+
+_ADVICE = (
+    "Each new shape or Python number compiles it again: pass numbers that vary as NumPy scalars, such as np.float32(x)"
+)
 
 
 @overload
@@ -84,7 +86,7 @@ class Fusion(pickling.NeverCopied):
         self._name = getattr(function, "__name__", "").strip("<>") or "fusion"
         self._lock = threading.RLock()
         self._kernels: dict[Hashable, tuple[JITKernel, list[int], Dependencies]] = {}
-        self._compilations = 0
+        self._compilations = dependencies.Tally(self._name, _ADVICE)
         self._latest: tuple[int, Sequence[Callable[..., Any]], Dependencies] = 0, (), Dependencies(())
         dynamo.tell_torch()
         functools.update_wrapper(self, function, updated=())
@@ -149,14 +151,7 @@ class Fusion(pickling.NeverCopied):
                     error.loc = graph.definition(self._function)
                     raise
                 self._kernels[key] = kernel, scheduled.positions, reads
-                self._compilations += 1
-                if self._compilations == MANY_COMPILATIONS:
-                    advice = dependencies.advice(change) or (
-                        "Each new shape or Python number compiles it again: "
-                        "pass numbers that vary as NumPy scalars, such as np.float32(x)"
-                    )
-                    message = f"{self._name} has been compiled {MANY_COMPILATIONS} times. {advice}"
-                    warnings.warn(message, RuntimeWarning, stacklevel=tracebacks.callers_level())
+                self._compilations.add(change)
             return self._kernels[key]
 
     def _schedule(self, args: Sequence[object], kwargs: Mapping[str, object], target: Target | None) -> _Scheduled:
@@ -229,13 +224,11 @@ def _scalar(name: str, value: Any) -> Parameter:
 
 def _key(value: Any) -> Hashable:
     """What of an argument the schedule depends on."""
-    if arrays.TORCH.owns(value):
+    if arrays.TORCH.owns(value):  # which is asked directly, for speed
         try:
             return value.dtype, value.shape, value.stride(), value.data_ptr() % VECTOR_BYTES > 0, value.get_device()
         except RuntimeError:  # it has no plain memory, which `describe` will say
             return None
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.strides, value.ctypes.data % VECTOR_BYTES > 0
     if isinstance(value, graph.FusedArray):
         return graph.FusedArray
     if arrays.library_of(value):

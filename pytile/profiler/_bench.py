@@ -6,7 +6,7 @@ import math
 import numbers
 import statistics
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def do_bench(
     backend: Backend = "event",
     return_mode: ReturnMode = "mean",
     device: Any = None,
-    cache_size: int = FLUSH_MIB,
+    cache_size: float = FLUSH_MIB,
     early_stop_baseline: float | None = None,
 ) -> Any:
     """The time of `fn()` in milliseconds, from about `rep` ms of runs after `warmup` ms of them.
@@ -67,7 +67,7 @@ def summary(return_mode: str, quantiles: Sequence[float] | None) -> Callable[[li
 
 
 def check_backend(backend: str) -> None:
-    if backend not in ("event", "cupti", "cudagraph", "wall"):
+    if backend not in get_args(Backend):
         raise ValueError(f"backend must be event, cupti, cudagraph or wall, not {backend!r}")
 
 
@@ -86,7 +86,7 @@ def sample(
     budget: tuple[float, float, int, int],
     backend: str,
     give_up_above: float | None = None,
-    flush_mib: int = FLUSH_MIB,
+    flush_mib: float = FLUSH_MIB,
 ) -> list[float]:
     """The times of the runs that count. `budget` is warmup and rep in milliseconds, then in runs."""
     check_backend(backend)

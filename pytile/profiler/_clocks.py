@@ -43,8 +43,7 @@ def current_stream(device: Device) -> int:
     if (torch := cuda_torch()) and torch.cuda.is_initialized():
         if stream := arrays.TORCH.stream(device.ordinal):
             return stream
-    cupy = sys.modules.get("cupy")
-    return cupy.cuda.get_current_stream(device.ordinal).ptr if cupy else 0
+    return arrays.CUPY.stream(device.ordinal) if sys.modules.get("cupy") else 0
 
 
 def refuse_capture(device: Device, stream: int) -> None:
@@ -54,7 +53,7 @@ def refuse_capture(device: Device, stream: int) -> None:
 
 
 @contextmanager
-def clock(kind: str, ordinal: int | None, stream: int | None = None, flush_mib: int = FLUSH_MIB) -> Iterator[Clock]:
+def clock(kind: str, ordinal: int | None, stream: int | None = None, flush_mib: float = FLUSH_MIB) -> Iterator[Clock]:
     """The clock that `do_bench` calls `kind`, or the nearest that this process has. None means the current one."""
     device = backends.choose(ordinal).device
     if device is None:
@@ -67,12 +66,13 @@ def clock(kind: str, ordinal: int | None, stream: int | None = None, flush_mib: 
     with device.current(), ExitStack() as resources:
         stream = current_stream(device) if stream is None else stream
         refuse_capture(device, stream)
+        flush_bytes = int(flush_mib * 2**20)
         if kind == "wall":
             yield _Wall(device)
         elif kind == "cupti" and cuda_torch():
-            yield _Cupti(device, flush_mib << 20)
+            yield _Cupti(device, flush_bytes)
         else:
-            events = _Events(device, c_void_p(stream), flush_mib << 20, resources)
+            events = _Events(device, c_void_p(stream), flush_bytes, resources)
             yield _Graphs(events) if kind == "cudagraph" and cuda_torch() else events
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pytile import ir, testing, visit
 from pytile.errors import ArgumentError, KernelFault
 from pytile.profiler._clocks import Job, current_stream
-from pytile.runtime import arrays, driver, staging
+from pytile.runtime import arrays, binding, driver, staging
 
 if TYPE_CHECKING:
     from pytile.compiled import JITKernel
@@ -51,9 +51,8 @@ class Snapshot:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with (
-            suppress(Exception) if isinstance(error, KernelFault) else nullcontext()
-        ):  # after a fault, a GPU copies nothing
+        # After a fault, a GPU copies nothing.
+        with suppress(Exception) if isinstance(error, KernelFault) else nullcontext():
             self.restore()
 
 
@@ -134,8 +133,7 @@ def outcome(function: Callable[..., Any], kernel: JITKernel, args: Sequence[Any]
     program = kernel._program
     written = Effects.of(program, args).written
     with Snapshot(args, written):
-        returned = function(*_accepted_by(function, program, args))
-        results = [] if returned is None else list(returned) if isinstance(returned, (list, tuple)) else [returned]
+        results = binding.listed(function(*_accepted_by(function, program, args)))
         if written:  # a result may be an argument, or a view of one
             results = [copy_of(result) for result in results]
         return Outcome(results, {program.params[at].name: copy_of(args[at]) for at in written})

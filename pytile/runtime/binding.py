@@ -224,6 +224,11 @@ def to_scalar(value: Any, param: Var) -> Any:
     raise ArgumentError(f"`{param.name}` has type {dtype} and takes {wanted}, not {type(value).__name__}")
 
 
+def listed(returned: Any) -> list[Any]:
+    """What a kernel, or a function that stands for one, has returned: nothing, one result, or several."""
+    return [] if returned is None else list(returned) if isinstance(returned, (list, tuple)) else [returned]
+
+
 def _precedence(array: Array) -> tuple[bool, bool]:
     """The first array to have a library of its own, or failing that a stream, decides the call's."""
     return not array.library.has_arrays, array.library.ordering == "none"

@@ -12,7 +12,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from ctypes import c_int, c_size_t, c_uint64, c_void_p
+from ctypes import c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from pytile import dtypes, ir
@@ -41,10 +41,10 @@ def watching(device: Device, program: ir.Program, handles: Sequence[c_void_p]) -
         if handle.value not in watched:
             return device.launch(config, handle, params, extra)
         contents, position = watched[handle.value]
-        stream, driver, capturing = c_void_p(hostcode.stream_of(config)), device.driver, c_int()
+        stream = hostcode.stream_of(config)
         with device.current():
-            driver.call("cuStreamIsCapturing", stream, ctypes.byref(capturing))
-            if capturing.value:  # nobody waits for a graph, so with no journal the kernel uses printf and traps
+            # Nobody waits for a graph, so with no journal the kernel uses printf and traps.
+            if device.is_capturing(stream):
                 return device.launch(config, handle, params, extra)
             idle = _idle.setdefault(device, [])
             journal = _take(idle) or _Journal(device)
@@ -76,7 +76,7 @@ class _Journal:
         size = c_size_t(8 * self._capacity)
         self._host = device.driver.query("cuMemHostAlloc", c_void_p, size, _PORTABLE_AND_MAPPED).value
         self._words = memoryview((c_uint64 * self._capacity).from_address(self._host)).cast("B").cast("Q")
-        self.address = device.driver.query("cuMemAlloc_v2", c_uint64, c_size_t(32)).value
+        self.address = device.allocate(32)
         self._reset()
 
     def _reset(self) -> None:
@@ -85,11 +85,11 @@ class _Journal:
         self._device.upload(self.address, ctypes.addressof(counters), ctypes.sizeof(counters))
         self._device.synchronize()
 
-    def report(self, journal: ir.Journal, stream: c_void_p) -> None:
+    def report(self, journal: ir.Journal, stream: int) -> None:
         """Wait for the launch, print what it printed, and raise its fault."""
         self.is_clean, words, crash = False, self._words, None
         try:
-            self._device.driver.call("cuStreamSynchronize", stream)
+            self._device.synchronize(stream)
         except KernelFault as fault:
             crash = fault
         failure = self._failure(journal, crash) if words[0] else crash

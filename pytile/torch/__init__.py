@@ -11,6 +11,7 @@ import torch
 
 from pytile import ir
 from pytile.errors import ArgumentError, CompileError
+from pytile.runtime import binding
 from pytile.torch import _backward, _fake, _kernels, _schema
 from pytile.tracebacks import entry_point
 
@@ -69,8 +70,7 @@ def _runner(subject: _kernels.Kernel, schema: _schema.Schema) -> Callable[..., A
         if kernel not in checked:
             schema.check(kernel._program)
             checked[kernel] = _aliases(kernel._program)
-        returned = call()
-        results = [] if returned is None else returned if isinstance(returned, (tuple, list)) else [returned]
+        results = binding.listed(call())
         return schema.pack([_copy(each) if shared else each for each, shared in zip(results, checked[kernel])])
 
     return run

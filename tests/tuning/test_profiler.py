@@ -60,6 +60,12 @@ def test_events_time_each_run_after_a_flush(timed_gpu, options, want):
     assert not timed_gpu.memory and set(timed_gpu.events) == {"destroyed"}
 
 
+def test_the_flush_may_be_any_size(timed_gpu):
+    kernel, x = double(64), ints(64)
+    assert do_bench(lambda: kernel(x), _n_warmup=1, _n_repeat=1, cache_size=1.5) == pytest.approx(1)
+    assert timed_gpu.flushes == len(timed_gpu.launches)
+
+
 def test_nothing_is_timed_during_a_capture(timed_gpu):
     timed_gpu.capturing.add(0)
     with pytest.raises(pytile.BackendError, match="while a CUDA graph is captured"):
