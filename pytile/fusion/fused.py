@@ -226,7 +226,7 @@ def _key(value: Any) -> Hashable:
     """What of an argument the schedule depends on."""
     if arrays.TORCH.owns(value):  # which is asked directly, for speed
         try:
-            return value.dtype, value.shape, value.stride(), value.data_ptr() % VECTOR_BYTES > 0, value.get_device()
+            return arrays.TORCH.fingerprint(value), value.data_ptr() % VECTOR_BYTES > 0, value.get_device()
         except RuntimeError:  # it has no plain memory, which `describe` will say
             return None
     if isinstance(value, graph.FusedArray):

@@ -53,6 +53,8 @@ class Torch(Library):
 
     def fingerprint(self, value: Any) -> Hashable:
         try:
+            if tracers.are_watching():  # whose extents may be symbols or tensors
+                return value.dtype, tuple(map(int, value.shape)), tuple(map(int, value.stride()))
             return value.dtype, value.shape, value.stride()
         except RuntimeError:  # sparse or nested, which `describe` will say
             return None

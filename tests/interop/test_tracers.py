@@ -22,13 +22,14 @@ def x(request, torch):
     return torch.tensor([3.0, 1.0, 4.0, 2.0], device=request.param)
 
 
-@pytest.fixture(params=["make_fx", "pre_dispatch", "jit.trace"])
+@pytest.fixture(params=["make_fx", "pre_dispatch", "symbolic", "jit.trace"])
 def trace(request, torch):
     from torch.fx.experimental.proxy_tensor import make_fx
 
     if request.param == "jit.trace":
         return lambda function, x: torch.jit.trace(lambda x: function(x), x)
-    return lambda function, x: make_fx(lambda x: function(x), pre_dispatch=request.param == "pre_dispatch")(x)
+    options = {"pre_dispatch": {"pre_dispatch": True}, "symbolic": {"tracing_mode": "symbolic"}}.get(request.param, {})
+    return lambda function, x: make_fx(lambda x: function(x), **options)(x)
 
 
 def direct_calls(x):
