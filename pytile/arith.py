@@ -208,7 +208,7 @@ class Facts:
 
     def bounds(self, expr: Expr) -> Range:
         """The range of an integer or bool expression's value."""
-        if type(expr) is Var or not is_index(expr.dtype):
+        if type(expr) is Const or type(expr) is Var or not is_index(expr.dtype):
             return self._bounds_of_atom(expr)
         bounds = self.span(self.linear(expr))
         return bounds if fits(bounds, expr.dtype) else (expr.dtype.min, expr.dtype.max)
@@ -330,7 +330,7 @@ class Facts:
             return expr.args[1]
         if expr.name == "not":
             return negate(expr.args[0])
-        if (gap := self.gap(expr)) is not None:
+        if expr.dtype is dtypes.bool_ and (gap := self.gap(expr)) is not None:
             low, high = self.span(gap)
             signs = range(max(min(low, 1), -1), min(max(high, -1), 1) + 1)
             outcomes = {ir.op(expr.name, ir.const(sign), ir.ZERO) for sign in signs}

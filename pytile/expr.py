@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 from pytile import dtypes
@@ -274,7 +274,7 @@ def index_op(name: str, left: Expr | int, right: Expr | int) -> Expr:
         if (b.value == 0 and name in ("add", "sub")) or (b.value == 1 and name in ("mul", "floordiv")):
             return a
         if (b.value == 0 and name == "mul") or (b.value == 1 and name == "mod"):
-            return Const(0, a.dtype)
+            return const(0, a.dtype)
     return op(name, a, b)
 
 
@@ -328,15 +328,14 @@ class Buffer:
     base: Buffer | None = None
     addressed: bool = False
     scratch: bool = False
+    extents: tuple[int, ...] = field(init=False, repr=False)  # the shape of an on-chip buffer
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "extents", tuple(int(n.value) for n in self.shape if isinstance(n, Const)))
 
     @property
     def storage(self) -> Buffer:
         return self.base or self
-
-    @property
-    def extents(self) -> tuple[int, ...]:
-        """The shape of an on-chip buffer."""
-        return tuple(int(extent.value) for extent in self.shape if isinstance(extent, Const))
 
     @property
     def size(self) -> int:

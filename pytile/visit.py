@@ -139,8 +139,16 @@ def own_accesses(stmt: Stmt) -> tuple[Access, ...]:
     return (*found, *stmt.effects())
 
 
+@lru_cache(4096)
+def _all_accesses(stmt: Stmt) -> tuple[Access, ...]:
+    found = list(own_accesses(stmt))
+    for inner in bodies(stmt):
+        found += accesses(inner)
+    return tuple(found)
+
+
 def accesses(body: Iterable[Stmt]) -> list[Access]:
-    return [access for stmt in walk(body) for access in own_accesses(stmt)]
+    return [access for stmt in body for access in _all_accesses(stmt)]
 
 
 def written(body: Iterable[Stmt]) -> set[Buffer]:
@@ -180,7 +188,8 @@ def with_children(expr: Expr, new: Sequence[Expr]) -> Expr:
 
 def map_children(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
     below = children(expr)
-    return with_children(expr, list(map(rule, below))) if below else expr
+    new = tuple(map(rule, below))
+    return expr if new == below else with_children(expr, new)
 
 
 def transform(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:

@@ -25,11 +25,14 @@ def shown_aligned(size: Expr, ctx: Context) -> Expr:
 
 def dense_offset(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> Expr:
     """The element's offset before any swizzle."""
-    in_global = buffer.scope == "global"
-    dtype = ctx.index_dtype if in_global else dtypes.int32
+    if buffer.scope == "global":
+        dtype, strides = ctx.index_dtype, [shown_aligned(stride, ctx) for stride in buffer.strides]
+    else:
+        dtype, strides = dtypes.int32, [*ir.dense_strides(buffer.shape)]
     offset: Expr = ir.const(0, dtype)
-    for index, stride in zip(indices, buffer.strides if in_global else ir.dense_strides(buffer.shape), strict=True):
-        offset = offset + ir.cast(index, dtype) * ir.cast(shown_aligned(stride, ctx), dtype)
+    for index, stride in zip(indices, strides, strict=True):
+        if index is not ir.ZERO:
+            offset = offset + ir.cast(index, dtype) * ir.cast(stride, dtype)
     return offset
 
 

@@ -84,7 +84,7 @@ def _requests(body: Body, vector: ir.For | None, times: int, ctx: Context) -> It
                 width = min(lanes, vector_width(buffer, indices, vector.var, ctx)) if vector else 1
                 width = VECTOR_BYTES // buffer.dtype.bytes if is_matrix else max(width, 1)
                 values = {team.thread: np.arange(WARP) % ctx.threads for team in (ctx, *ctx.teams.values())}
-                offsets = np.broadcast_to(index_values(dense_offset(buffer, indices, ctx), values), WARP)
+                offsets = np.full(WARP, index_values(dense_offset(buffer, indices, ctx), values))
                 whole = is_matrix or (vector is not None and vector.kind == "async")
                 yield buffer, Request(tuple(offsets.tolist()), width, whole), times * max(1, lanes // width)
         for inner in visit.bodies(stmt):

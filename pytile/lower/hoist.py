@@ -39,7 +39,8 @@ def hoist_divisions(body: Body) -> Body:
             (loop,) = visit.map_exprs([stmt], lambda expr: visit.transform(expr, named))
             yield from (*lets, visit.map_bodies(loop, block, names))
 
-    return tuple(block(body, {})) if any(map(_is_division, visit.nodes(*visit.expressions(body)))) else body
+    looped = visit.expressions(stmt for stmt in body if visit.contains([stmt], ir.For))
+    return tuple(block(body, {})) if any(map(_is_division, visit.nodes(*looped))) else body
 
 
 def _is_division(node: Expr) -> bool:

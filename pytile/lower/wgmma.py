@@ -117,6 +117,8 @@ def accumulator_layout(shape: Sequence[int], grid: Grid) -> Layout:
 
 
 def expand_wgmmas(body: Body, ctx: Context) -> Body:
+    if not visit.contains(body, (ir.Gemm, ir.WaitGemms)):
+        return body
     gemms = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Gemm) and stmt.asynchronous]
     operands = {region.buffer: None for gemm in gemms for region in (gemm.a, gemm.b) if region.buffer.in_memory}
 
@@ -185,7 +187,7 @@ def _may_be_converted_as_is(sums: Buffer, later: Body) -> bool:
     It does not if the sums only feed arithmetic until a loop rewrites them all, as in a softmax.
     """
     for stmt in later:
-        nodes = visit.nodes(*(expr for inner in visit.walk([stmt]) for expr in visit.operands(inner)))
+        nodes = visit.nodes(*visit.expressions([stmt]))
         computed = [arg for node in nodes if isinstance(node, ir.Op) and node.name in _ARITHMETIC for arg in node.args]
         loads = [sum(isinstance(n, ir.Load) and n.buffer is sums for n in group) for group in (nodes, computed)]
         if loads[0] > loads[1] or visit.jumps_out([stmt]):
