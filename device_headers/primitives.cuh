@@ -67,6 +67,14 @@ template <class T> PT_DEVICE u16 narrow_fma(u16 a, u16 b, u16 c) {
 // Truncates and saturates; NaN gives 0.
 PT_DEVICE int float_to_int(float x) { return __float2int_rz(x); }
 
+// 1 / x, correctly rounded for 2^-100 < |x| < 2^100. These are the instructions of ptxas's own reciprocal,
+// without its branch to a subroutine for the rest of the range, which is slow to compile.
+PT_DEVICE float moderate_reciprocal(float x) {
+  float r;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x));
+  return fmaf(r, fmaf(-x, r, 1.0f), r);
+}
+
 // The maximum and minimum, or NaN if either operand is.
 PT_DEVICE float max_or_nan(float a, float b) { float r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
 PT_DEVICE float min_or_nan(float a, float b) { float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }

@@ -153,7 +153,7 @@ template <class T> PT_DEVICE T floordiv(T a, T b) {
 // element, and branches after each. Given the rounded reciprocal, one correction by the remainder is exact
 // (Markstein) as long as nothing is subnormal or overflows; anything near that is divided the usual way.
 template <int N> PT_DEVICE void divide_all(ptr<float> values, float divisor) {
-  const float reciprocal = 1.0f / divisor;
+  const float reciprocal = moderate_reciprocal(divisor);
   const bool moderate = fabsf(divisor) > 0x1p-100f && fabsf(divisor) < 0x1p100f;
   const float least = moderate ? fmaxf(0x1p-100f * fabsf(reciprocal), 0x1p-120f) : nan<float>();
   float quotients[N], smallest = infinity<float>();

@@ -269,6 +269,27 @@ def test_division_by_a_shared_divisor_is_correctly_rounded(backend):
             assert_same_floats(call(kernel, x, d, np.zeros_like(x)), x / d[:, None])
 
 
+@pytest.mark.gpu
+def test_the_reciprocal_of_a_shared_divisor_is_correctly_rounded_for_every_mantissa():
+    hardest = 2 - 2.0**-23  # also as a constant, which ptxas may fold in a way of its own
+
+    @T.prim_func
+    def main(x: T.Tensor((2**23,), "float32"), y: T.Tensor((2**23,), "float32"), z: T.Tensor((1,), "float32")):
+        with T.Kernel(2**13, threads=256) as bx:
+            for i in T.Parallel(1024):
+                y[bx * 1024 + i] = T.call_pure_extern("float32", "pt::moderate_reciprocal", x[bx * 1024 + i])
+            if bx == 0:
+                z[0] = T.call_pure_extern("float32", "pt::moderate_reciprocal", T.float32(hardest))
+
+    kernel = pytile.compile(main)
+    for sign, exponent in [(0, 127), (1, 128), (0, 27), (1, 226)]:
+        x = (np.arange(2**23, dtype="uint32") | np.uint32(sign << 31 | exponent << 23)).view("float32")
+        y, z = np.zeros_like(x), np.zeros(1, "float32")
+        kernel(x, y, z)
+        assert_array_equal(y, 1 / x)
+        assert z[0] == 1 / np.float32(hardest)
+
+
 @pytest.mark.parametrize("length, shared", [(1215, 8), (159, 4)])
 def test_a_ragged_row_in_registers_shares_its_divisor(backend, length, shared):
     @T.prim_func
