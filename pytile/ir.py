@@ -246,20 +246,24 @@ class Parallel(Stmt):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Copy(Stmt):
+class _Transfer(Stmt):
+    src: Region
+    dst: Region
+
+    def effects(self) -> Iterator[Access]:
+        yield Access(self.src.buffer, None, True, False)
+        yield Access(self.dst.buffer, None, False, True)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Copy(_Transfer):
     """Copy between regions of equal shape, converting the dtype.
 
     `tma` asks for the copy engine wherever it is legal, or forbids it; None leaves it to the compiler.
     """
 
-    src: Region
-    dst: Region
     width: int | None = None
     tma: bool | None = None
-
-    def effects(self) -> Iterator[Access]:
-        yield Access(self.src.buffer, None, True, False)
-        yield Access(self.dst.buffer, None, False, True)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -386,22 +390,16 @@ class Await(Stmt):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class BulkLoad(Stmt):
+class BulkLoad(_Transfer):
     """Start a copy from global to shared memory, of one dtype. The mbarrier's phase cannot end until it has landed.
 
     It is no arrival, and the first thread of those that run it must still arrive. With `multicast`,
     every block of the cluster runs it with equal operands, and each fetches a part for all.
     """
 
-    src: Region
-    dst: Region
     signals: Buffer
     index: Expr
     multicast: bool = False
-
-    def effects(self) -> Iterator[Access]:
-        yield Access(self.src.buffer, None, True, False)
-        yield Access(self.dst.buffer, None, False, True)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -431,15 +429,8 @@ class SetRegisters(Stmt):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class BulkStore(Stmt):
+class BulkStore(_Transfer):
     """Start a copy from shared to global memory with the copy engine. The barrier pass places its wait."""
-
-    src: Region
-    dst: Region
-
-    def effects(self) -> Iterator[Access]:
-        yield Access(self.src.buffer, None, True, False)
-        yield Access(self.dst.buffer, None, False, True)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -119,6 +119,11 @@ def variables(*exprs: Expr) -> set[Var]:
     return found
 
 
+def loaded(*exprs: Expr) -> set[Buffer]:
+    """The buffers that the expressions read."""
+    return {buffer for expr in exprs for buffer in expr.loaded}
+
+
 def is_pure(*exprs: Expr) -> bool:
     """Whether the expressions read no buffer, and so have one value wherever their variables are in scope."""
     for expr in exprs:
@@ -149,6 +154,18 @@ def _all_accesses(stmt: Stmt) -> tuple[Access, ...]:
 
 def accesses(body: Iterable[Stmt]) -> list[Access]:
     return [access for stmt in body for access in _all_accesses(stmt)]
+
+
+def certain_accesses(body: Body) -> Iterator[tuple[Stmt, Access]]:
+    """The accesses that every run of `body` makes."""
+    for stmt in body:
+        yield from ((stmt, access) for access in stmt.effects())
+        pending = operands(stmt)
+        for expr in pending:
+            if isinstance(expr, Load):
+                yield stmt, Access(expr.buffer, expr.indices, True, False)
+            lazy = isinstance(expr, Op) and expr.name in ("select", "and", "or")
+            pending += children(expr)[: 1 if lazy else None]
 
 
 def written(body: Iterable[Stmt]) -> set[Buffer]:

@@ -23,7 +23,7 @@ def emit(program: ir.Program) -> str:
     """The CUDA source of all the program's launches."""
     launches = [stmt for stmt in visit.walk(program.body) if isinstance(stmt, ir.Launch)]
     calls = [stmt for launch in launches for stmt in visit.walk(launch.function.body) if isinstance(stmt, ir.Call)]
-    headers = {"scalar.cuh", *(PRIMITIVES[call.name].header for call in calls)} - {"primitives.cuh"}
+    headers = {"scalar.cuh", *(PRIMITIVES[call.name] for call in calls)} - {"primitives.cuh"}
     headers |= {"journal.cuh" for launch in launches if launch.function.journal}
     headers |= {"prelude.cuh" for _ in program.sources}
     includes = "".join(f"#include <{header}>\n" for header in sorted(headers))
@@ -98,7 +98,7 @@ class _Printer:
         cluster = f"__cluster_dims__({function.cluster}, 1, 1) " if function.cluster > 1 else ""
         head = f'extern "C" __global__ void {cluster}__launch_bounds__({bounds}) {function.name}'
         self.write(f"{head}({','.join(parameters)}) {{")
-        used = visit.variables(*(expr for stmt in visit.walk(function.body) for expr in visit.operands(stmt)))
+        used = visit.variables(*visit.expressions(function.body))
         with self.nested():
             for var, source in zip(
                 (function.thread, *function.blocks),
@@ -152,15 +152,14 @@ class _Printer:
                     self.braced("} else", stmt.otherwise)
             case ir.For():
                 self.loop(stmt)
-            case ir.Loop() if self.may_fail:  # it may be waiting for a thread that has failed
-                stop = "stop_thread" if self.stops else "stop_launch"
+            case ir.Loop():
                 self.write("while (true) {")
-                self.write(f"  if (pt::has_failed({self.journal})) pt::{stop}();")
                 with self.nested():
+                    if self.may_fail:  # it may be waiting for a thread that has failed
+                        stop = "stop_thread" if self.stops else "stop_launch"
+                        self.write(f"if (pt::has_failed({self.journal})) pt::{stop}();")
                     self.block(stmt.body)
                 self.write("}")
-            case ir.Loop():
-                self.braced("while (true)", stmt.body)
             case ir.Break() | ir.Continue():
                 self.write(f"{type(stmt).__name__.lower()};")
             case ir.Barrier() if self.stops:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from pytile import ir, visit
 from pytile.errors import CompileError
 from pytile.ir import Access, Body, Expr, Stmt
@@ -14,26 +12,14 @@ def check_loops(body: Body, ctx: Context) -> Body:
     for loop in visit.walk(body):
         if isinstance(loop, ir.Parallel):
             _check_races(loop, ctx)
-            for stmt, access in certain_accesses(loop.body):
+            for stmt, access in visit.certain_accesses(loop.body):
                 _check_range(stmt, access, loop, ctx)
     return body
 
 
-def certain_accesses(body: Body) -> Iterator[tuple[Stmt, Access]]:
-    """The accesses that every run of `body` makes."""
-    for stmt in body:
-        yield from ((stmt, access) for access in stmt.effects())
-        pending = visit.operands(stmt)
-        for expr in pending:
-            if isinstance(expr, ir.Load):
-                yield stmt, Access(expr.buffer, expr.indices, True, False)
-            lazy = isinstance(expr, ir.Op) and expr.name in ("select", "and", "or")
-            pending += visit.children(expr)[: 1 if lazy else None]
-
-
 def _check_races(loop: ir.Parallel, ctx: Context) -> None:
     moving = {var for var, extent in zip(loop.vars, loop.extents, strict=True) if ctx.facts.bounds(extent)[1] > 1}
-    inner = {var for stmt in visit.walk(loop.body) for var in visit.defined(stmt)}
+    inner = visit.definitions(loop.body)
     for store in loop.body:
         if not isinstance(store, ir.Store) or store.buffer.scope == "local" or not visit.is_pure(*store.indices):
             continue

@@ -71,9 +71,7 @@ def as_tile_load(loop: ir.Parallel, ctx: Context) -> TileLoad | str:
     if found is None or found[0].buffer.scope != "global":
         return "cp.async can only copy an element unchanged or write zero"
     source, guard = found
-    read = {
-        node.buffer.scope for node in visit.nodes(*source.indices, *store.indices, guard) if isinstance(node, ir.Load)
-    }
+    read = {buffer.scope for buffer in visit.loaded(*source.indices, *store.indices, guard)}
     if is_personal(loop, ctx) or read & {"shared", "fragment"}:
         return "its guard or indices depend on a tile or on per-thread state"
     loop = replace(loop, body=(store,), asynchronous=True)
@@ -109,7 +107,7 @@ def _part_for(tile: ir.Buffer, loop: ir.Parallel, ctx: Context) -> ir.Parallel:
     """The loop with only its stores to one tile, over new variables."""
     kept = visit.rewrite(loop.body, lambda s: () if isinstance(s, ir.Store) and s.buffer is not tile else None)
     names = {var: replace(var) for var in loop.vars}
-    part = replace(loop, vars=tuple(names.values()), body=visit.map_exprs(kept, lambda e: visit.substitute(e, names)))
+    part = replace(loop, vars=tuple(names.values()), body=visit.substitute_in(kept, names))
     ctx.facts.declare_defined(part)
     ctx.varying.update(new for old, new in names.items() if old in ctx.varying)
     return part

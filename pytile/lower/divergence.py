@@ -28,7 +28,7 @@ def varies(ctx: Context, *exprs: Expr) -> bool:
 
 
 def _sources(*exprs: Expr) -> list[object]:
-    return [source for expr in exprs for source in (*expr.variables, *expr.loaded)]
+    return [*visit.variables(*exprs), *visit.loaded(*exprs)]
 
 
 def diverges(stmt: Stmt, ctx: Context) -> bool:

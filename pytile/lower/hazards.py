@@ -36,12 +36,9 @@ class Touch(NamedTuple):
 class Hazards:
     def __init__(self, body: Body, ctx: Context) -> None:
         self.ctx = ctx
-        stmts = list(visit.walk(body))
-        loops = [stmt for stmt in stmts if isinstance(stmt, (ir.For, ir.Loop))]
-        self.in_loops = {var for stmt in visit.walk(loops) for var in visit.defined(stmt)}
-        self.in_tiles = {
-            var for s in visit.walk(s for s in stmts if isinstance(s, ir.BLOCK_WIDE)) for var in visit.defined(s)
-        }
+        stmts = visit.walk(body)
+        self.in_loops = visit.definitions(stmt for stmt in stmts if isinstance(stmt, (ir.For, ir.Loop)))
+        self.in_tiles = visit.definitions(stmt for stmt in stmts if isinstance(stmt, ir.BLOCK_WIDE))
         self.by_hand = set() if ctx.options.barriers else _ordered_by_hand(ctx.kernel.body)
         written = visit.written(body)
         self.changing = {a.buffer for a in visit.accesses(body) if ctx.may_change(a.buffer, written)}
@@ -110,7 +107,7 @@ class Hazards:
         terms = []
         for form, sign in ((first, 1), (second, -1)):
             for atom, coefficient in form.terms.items():
-                names = visit.variables(atom)
+                names = atom.variables
                 differs = names & self.ctx.varying or names & self.in_tiles or (stale and names & self.in_loops)
                 if differs or not visit.is_pure(atom):
                     terms.append((sign * coefficient, self.ctx.facts.bounds(atom)))

@@ -17,7 +17,6 @@ from pytile import ir, layout, visit
 from pytile.ir import Access, Body, Buffer, Stmt
 from pytile.layout import Layout, Sweep
 from pytile.lower.address import dense_offset
-from pytile.lower.check import certain_accesses
 from pytile.lower.coalesce import Preference, prefer
 from pytile.lower.context import Context
 from pytile.lower.divergence import is_personal
@@ -87,7 +86,7 @@ def infer_layouts(body: Body, ctx: Context) -> Body:
 def loop_shape(loop: ir.Parallel, ctx: Context) -> tuple[int, ...]:
     """The most that each extent can be, going by its range and by the on-chip buffers that it indexes."""
     shape = [max(1, ctx.facts.bounds(extent)[1]) for extent in loop.extents]
-    for _, access in certain_accesses(loop.body):
+    for _, access in visit.certain_accesses(loop.body):
         if access.buffer.scope != "global":
             for index, extent in zip(access.indices or (), access.buffer.extents, strict=False):
                 if index in loop.vars:

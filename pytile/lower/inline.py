@@ -52,12 +52,11 @@ def inline_indices(body: Body, ctx: Context) -> Body:
             if isinstance(stmt, ir.Role):
                 outside, as_member = values.copy(), {ctx.thread: ctx.teams[stmt.first].thread + stmt.first}
                 values.update({var: visit.substitute(value, as_member) for var, value in outside.items()})
-                yield visit.map_bodies(stmt, lambda inner: block(inner, True))
+                yield visit.map_bodies(stmt, block, True)
                 values.update(outside)
                 continue
             over_tile = isinstance(stmt, ir.Parallel) or (isinstance(stmt, ir.For) and stmt.kind == "vector")
-            keeps = keep_names and not over_tile
-            yield visit.map_bodies(stmt, lambda inner, keeps=keeps: block(inner, keeps))  # type: ignore[misc]
+            yield visit.map_bodies(stmt, block, keep_names and not over_tile)
 
     return tuple(block(body, True))
 

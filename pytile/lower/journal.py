@@ -36,5 +36,5 @@ def make_journal(body: Body, ctx: Context) -> ir.Journal | None:
 
 def _is_waited_for(stmt: Stmt) -> bool:
     if isinstance(stmt, ir.Call):
-        return PRIMITIVES[stmt.name].header == "hopper.cuh"
+        return PRIMITIVES[stmt.name] == "hopper.cuh"
     return isinstance(stmt, ir.Barrier) and stmt.team is not None

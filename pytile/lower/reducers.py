@@ -52,20 +52,20 @@ def fold_reducers(body: Body, ctx: Context) -> Body:
             yield from (_combination(part, ctx) for part in due)
 
     def inside(stmt: Stmt, parts: list[_Part]) -> Stmt:
-        return visit.map_bodies(stmt, lambda inner: block(inner, stmt, parts))
+        return visit.map_bodies(stmt, block, stmt, parts)
 
     return tuple(block(body, None, [])) if _updates(body) else body
 
 
 def _can_wait(part: _Part, stmt: Stmt) -> bool:
     """Whether a statement does nothing with a reducer but update it, and control then always reaches its end."""
-    reducer, inside = part.update.buffer, list(visit.walk([stmt]))
-    defined = {var for inner in inside for var in visit.defined(inner)}.difference(part.kept)
+    reducer = part.update.buffer
+    defined = visit.definitions([stmt]).difference(part.kept)
     return not (
         visit.jumps_out([stmt])
         or visit.variables(*part.update.indices) & defined
         or any(access.buffer is reducer and not access.atomic for access in visit.accesses([stmt]))
-        or any(isinstance(inner, ir.Allocate) and inner.buffer is reducer for inner in inside)
+        or any(isinstance(inner, ir.Allocate) and inner.buffer is reducer for inner in visit.walk([stmt]))
     )
 
 

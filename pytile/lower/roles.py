@@ -163,9 +163,12 @@ def _check_scope(section: list[Stmt], lasting: list[Stmt], after: Body) -> None:
             )
 
 
-def in_each_role(run: Pass) -> Pass:
-    """A pass that sees one team of threads at a time: each role, and the block outside them."""
+def in_each_role(*passes: Pass) -> list[Pass]:
+    """The passes, made to see one team of threads at a time: each role, and the block outside them."""
+    return list(map(_in_each_role, passes))
 
+
+def _in_each_role(run: Pass) -> Pass:
     @wraps(run)
     def each(body: Body, ctx: Context) -> Body:
         if not ctx.teams:
@@ -198,7 +201,7 @@ def open_roles(body: Body, ctx: Context) -> Body:
             if loads and isinstance(stmt, ir.If) and is_first_thread(stmt, team):
                 # Only after an election does ptxas know that one lane is left, and issue TMA without a loop over lanes.
                 elected = Var("elected", dtypes.bool_)
-                alone = visit.map_exprs(stmt.then, lambda expr: visit.substitute(expr, {team.thread: ir.ZERO}))
+                alone = visit.substitute_in(stmt.then, {team.thread: ir.ZERO})
                 election = ir.Call("elect", result=elected), ir.If(elected, alone)
                 stmt = ir.If(ir.equal(warp, role.first // WARP), election, loc=stmt.loc)
             yield stmt

@@ -23,7 +23,7 @@ def speculate_loads(body: Body, ctx: Context) -> Body:
             if isinstance(stmt, ir.Parallel):
                 yield _in_loop(stmt, whole - ctx.foreign, ctx)
             else:
-                yield visit.map_bodies(stmt, lambda inner, whole=whole: block(inner, whole))  # type: ignore[misc]
+                yield visit.map_bodies(stmt, block, whole)
             whole |= set(_written_whole(stmt))
 
     return tuple(block(body, frozenset()))
@@ -65,8 +65,9 @@ def _in_loop(loop: ir.Parallel, whole: frozenset[Buffer], ctx: Context) -> Stmt:
                 return ir.op("select", node.args[0], *map(ahead, node.args[1:]))
             return node
 
-        if isinstance(stmt, (ir.Store, ir.Let)):
+        reads_shared = any(buffer.scope == "shared" for buffer in visit.loaded(*visit.operands(stmt)))
+        if reads_shared and isinstance(stmt, (ir.Store, ir.Let)):
             stmt = visit.map_operands(stmt, lambda expr: visit.transform(expr, choice))
         return (*lets, stmt)
 
-    return visit.map_bodies(loop, lambda body: visit.rewrite(body, statement))
+    return visit.map_bodies(loop, visit.rewrite, statement)

@@ -87,7 +87,7 @@ def in_stretches(loop: ir.Parallel, axis: int, sweep: int, ctx: Context) -> ir.P
     old, length = loop.vars[axis], loop.extents[axis]
     var, stretch = ctx.facts.counter(old.name, sweep), Var("stretch", old.dtype)
     along = stretch * sweep + var
-    body = build.when(ir.less(along, length), visit.map_exprs(loop.body, lambda e: visit.substitute(e, {old: along})))
+    body = build.when(ir.less(along, length), visit.substitute_in(loop.body, {old: along}))
     zero, one = ir.const(0, old.dtype), ir.const(1, old.dtype)
     walk = ir.For(stretch, zero, ir.cast(ceildiv(length, sweep), old.dtype), one, body, "batched", loc=loop.loc)
     ctx.facts.declare_defined(walk)

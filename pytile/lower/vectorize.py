@@ -40,7 +40,7 @@ def check_vector_loops(body: Body, ctx: Context) -> Body:
     def check(loop: Stmt) -> Iterable[Stmt] | None:
         if not isinstance(loop, ir.For) or loop.kind != "vector":
             return None
-        loop = visit.map_bodies(loop, lambda inner: check_vector_loops(inner, ctx))
+        loop = visit.map_bodies(loop, check_vector_loops, ctx)
         extent = ir.static(loop.stop) or 0
         lanes = min(extent & -extent, MAX_LANES)
         simple = ir.static(loop.start) == 0 and ir.static(loop.step) == 1 and lanes > 1
@@ -49,7 +49,7 @@ def check_vector_loops(body: Body, ctx: Context) -> Body:
         var, inner = loop.var, loop.body
 
         def at(index: Expr) -> Body:
-            return visit.map_exprs(inner, lambda expr: visit.substitute(expr, {var: ir.cast(index, var.dtype)}))
+            return visit.substitute_in(inner, {var: ir.cast(index, var.dtype)})
 
         def vector(major: Expr) -> Body:
             return build.repeat(ctx, "v", lanes, lambda v: at(major * lanes + v), "vector")
@@ -62,7 +62,7 @@ def check_vector_loops(body: Body, ctx: Context) -> Body:
 def _independent(loop: ir.For, ctx: Context) -> bool:
     if not all(isinstance(s, (ir.Let, ir.Store, ir.If)) or atomic_width(s, ctx) > 1 for s in visit.walk(loop.body)):
         return False
-    inner = {var for stmt in visit.walk(loop.body) for var in visit.defined(stmt)}
+    inner = visit.definitions(loop.body)
     accesses = visit.accesses(loop.body)
     for store in visit.walk(loop.body):
         if isinstance(store, (ir.Store, ir.Atomic)):
@@ -93,7 +93,7 @@ def vectorize_loops(body: Body, ctx: Context) -> Body:
 
 def _with_bound_limits(stmt: Stmt) -> Body:
     """A loop's bounds hold no `Load`: where a binding that became an array left one, read it first."""
-    stmt = visit.map_bodies(stmt, lambda body: visit.rewrite(body, _with_bound_limits))
+    stmt = visit.map_bodies(stmt, visit.rewrite, _with_bound_limits)
     if not isinstance(stmt, ir.For):
         return (stmt,)
     held = {bound: Var("limit", bound.dtype) for bound in visit.operands(stmt) if not visit.is_pure(bound)}
@@ -154,7 +154,7 @@ class _Vectorizer:
             if isinstance(stmt, ir.Allocate):
                 yield from self.block_with_private(stmt, body[position + 1 :], count)
                 return
-            yield from self.statement(visit.map_exprs([stmt], lambda e: visit.substitute(e, self.per_lane))[0], count)
+            yield from self.statement(visit.substitute_in([stmt], self.per_lane)[0], count)
 
     def block_with_private(self, allocate: ir.Allocate, rest: Body, count: Expr | None) -> Iterator[Stmt]:
         """A local inside the loop gets a copy for each lane."""
@@ -244,6 +244,8 @@ class _Vectorizer:
         loaded: dict[tuple[Expr, tuple[Expr, ...]], Expr] = {}
 
         def fetch(expr: Expr, when: tuple[Expr, ...]) -> Expr:
+            if self.lane not in expr.variables:
+                return expr
             if isinstance(expr, ir.Load):
                 width, mask = self.plan(expr.buffer, expr.indices, when, count)
                 if width > 1 and (expr, when) not in loaded:
