@@ -46,8 +46,9 @@ def run(modules: Sequence[str], count: int, pattern: re.Pattern[str] | str = "")
         print(f"\n[{time.monotonic() - start:.0f} s] {text}", file=sys.stderr, flush=True)
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        with contextlib.closing(Workers(Path(caches), modules)) as workers:
-            workers.rehearse([place for _, rows in plan for places in rows.values() for place in places], count)
+        everything = [place for _, rows in plan for places in rows.values() for place in places]
+        with contextlib.closing(Workers(Path(caches), everything, count)) as workers:
+            workers.rehearse()
             note("Compiled.")
             for table, rows in (entry for entry in plan if entry[1]):
                 for line in table.lines((row, values(places)) for row, places in rows.items()):

@@ -59,6 +59,11 @@ def _row_sums(x: torch.Tensor) -> torch.Tensor:
     return x.T.contiguous().cumsum(0).T if x.shape[-1] <= 128 else x.cumsum(-1)
 
 
+def _normalised(x: torch.Tensor) -> torch.Tensor:
+    """torch's rms_norm gives a block to each row, however short."""
+    return x * (x.square().mean(1, keepdim=True) + 1e-6).rsqrt()
+
+
 def _softmax(x: torch.Tensor) -> torch.Tensor:
     return x.softmax(1)
 
@@ -71,5 +76,5 @@ def _rms_norm(x: torch.Tensor) -> torch.Tensor:
 ROW_SUMS = partial(pytile.ops.cumsum, dim=-1), _row_sums, lambda x: x.cumsum(-1, dtype=x.dtype)
 COLUMN_SUMS = partial(pytile.ops.cumsum, dim=0), _column_sums, lambda x: x.cumsum(0, dtype=x.dtype), (1, 1)
 SOFTMAX = pytile.ops.softmax, _softmax, _softmax
-RMS_NORM = pytile.ops.rms_norm, _rms_norm, _rms_norm
+RMS_NORM = pytile.ops.rms_norm, _normalised, _rms_norm
 TRANSPOSE = pytile.fuse(lambda x: x.T), lambda x: x.T, lambda x: x.T.contiguous(), (0, 1)

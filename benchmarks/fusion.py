@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -37,7 +38,7 @@ def example_in_torch(a: Any, b: Any, c: Any) -> Any:
     return torch.relu(a + b).transpose(0, 1) * c
 
 
-# What is computed, the shape of each input, and their dtype. The example is first, while no compiler has run.
+# What is computed, the shape of each input, and their dtype.
 CASES: list[tuple[Function, list[tuple[int, ...]], torch.dtype]] = [
     (example, [(16384, 16384)] * 3, torch.bfloat16),
     (transpose, [(16384, 16384)], torch.float32),
@@ -60,6 +61,13 @@ def _strategy(function: Function, inputs: list[torch.Tensor], output_side: bool)
     wish = dataclasses.replace(plan, use_tma_load=True, use_tma_store=output_side, is_output_smem_transpose=output_side)
     fused = pytile.fuse(function, params=wish)
     return fused if fused.plan(*inputs) == wish else None
+
+
+@functools.cache
+def _warm_up() -> None:
+    """Have both compilers load their libraries."""
+    for compiled in (pytile.fuse(lambda x: x + 1), torch.compile(lambda x: x + 1)):
+        compiled(torch.ones(77, device="cuda"))
 
 
 def _measure(function: Function, shapes: list[tuple[int, ...]], dtype: torch.dtype) -> list[object]:
@@ -85,4 +93,4 @@ def report() -> Iterator[Table]:
         f"{names[function]}, {label(shapes[0], dtype)}": [partial(_measure, function, shapes, dtype)]
         for function, shapes, dtype in CASES
     }
-    yield Table("`pytile.fuse`", [*columns, "First call, s", "torch.compile's, s"], rows, cold=True)
+    yield Table("`pytile.fuse`", [*columns, "First call, s", "torch.compile's, s"], rows, cold=_warm_up)

@@ -42,13 +42,15 @@ def _is_portable(tile: dict[str, int]) -> bool:
 @functools.cache
 def warm_up() -> bool:
     """Have each compiler load its libraries. Tells whether TileLang is among them."""
-    peers.pytile_kernel("vector_add", 77)(*(torch.randn(77, device="cuda") for _ in range(3)))
+    a, b, c = (torch.randn(77, device="cuda") for _ in range(3))
+    peers.pytile_kernel("vector_add", 77)(a, b, c)
+    if triton := peers.triton_kernels():
+        triton.vector_add[(1,)](a, b, c, 7, 8)
     return peers.tilelang_kernel("vector_add", 77) is not None
 
 
 def _triton_scan(triton: Any) -> float:
     x, y = torch.randn(2, *_ROWS, device="cuda")
-    triton.vector_add[(1,)](x, x, y, 7, 8)
     taken = seconds(partial(triton.row_scan[(len(x),)], x, y, _ROWS[1], num_warps=8))
     check(y, x.double().cumsum(1), 1e-5)
     return taken
@@ -94,9 +96,13 @@ def _microseconds(call: Callable[[], object]) -> float:
 
 
 @functools.cache
-def _call_costs() -> dict[str, str]:
-    """All the callers take turns, so that they meet the same host."""
-    a, b, c = (torch.randn(1024, device="cuda") for _ in range(3))
+def _operands() -> list[torch.Tensor]:
+    return [torch.randn(1024, device="cuda") for _ in range(3)]
+
+
+@functools.cache
+def _callers() -> dict[str, Callable[[], object]]:
+    a, b, c = _operands()
     compiled, theirs = (build("vector_add", 1024) for build in (peers.pytile_kernel, peers.tilelang_kernel))
     triton = peers.triton_kernels()
     calls = [
@@ -106,7 +112,13 @@ def _call_costs() -> dict[str, str]:
         theirs and (lambda: theirs(a, b, c)),
         lambda: torch.add(a, b, out=c),
     ]
-    present = {name: call for name, call in zip(_CALLERS, calls, strict=True) if call}
+    return {name: call for name, call in zip(_CALLERS, calls, strict=True) if call}
+
+
+@functools.cache
+def _call_costs() -> dict[str, str]:
+    """All the callers take turns, so that they meet the same host."""
+    (a, b, c), present = _operands(), _callers()
     rounds: dict[str, list[float]] = {name: [] for name in present}
     for name, call in list(present.items()) * 9:
         c.zero_()
@@ -122,6 +134,6 @@ def report() -> Iterator[Table]:
         for kernel in KERNELS
     }
     columns = ["Kernel", "pytile", "Its lowering alone", "TileLang", "Triton"]
-    yield Table("Definition to first result, in seconds", columns, rows, cold=True)
+    yield Table("Definition to first result, in seconds", columns, rows, cold=warm_up)
     rows = {name: [lambda name=name: _call_costs().get(name)] for name in _CALLERS}
-    yield Table("One call, in microseconds", ["Call", "Time"], rows, cold=True)
+    yield Table("One call, in microseconds", ["Call", "Time"], rows, cold=_callers)

@@ -37,8 +37,16 @@ def milliseconds(work: Callable[[], object], runs: int = RUNS) -> float:
     if workers.rehearsing:
         return 1.0
     (first,) = _times(work, 1)
+    if first > _PATIENCE:
+        return first
     torch.cuda._sleep(20_000_000)  # lets the host run ahead, so that the events time the GPU alone
-    return statistics.median(_times(work, max(1, min(runs, int(_PATIENCE / first)))))
+    return statistics.median(_times(work, min(runs, int(_PATIENCE / first))))
+
+
+def fastest(work: Callable[[], object], runs: int = 10) -> float:
+    """The least time of a few runs, which is enough to choose among kernels. A slow one is run once."""
+    (first,) = _times(work, 1)
+    return first if first * runs > _PATIENCE else min(_times(work, runs))
 
 
 def in_turns(works: Sequence[Callable[[], object]], rounds: int = 5) -> list[float]:

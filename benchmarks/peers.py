@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 import pytile
-from benchmarks import workers, workloads
+from benchmarks import measure, workers, workloads
 
 _HERE = Path(__file__).parent
 
@@ -59,7 +59,11 @@ def _inductor(graph: Any, inputs: list[torch.Tensor]) -> Callable[..., Any]:
     """torch.compile's default back end, except that a rehearsal runs nothing.
 
     Inductor times its candidate kernels in the first run, and would choose badly on a GPU that others are using.
+    Its own timer runs each at least seven times, and some of its scans take a second.
     """
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    benchmarker.benchmark_gpu = lambda work, **options: measure.fastest(work)
     compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
     return lambda *arguments: [None] if workers.rehearsing else compiled(*arguments)
 

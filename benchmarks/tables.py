@@ -23,7 +23,7 @@ class Table(NamedTuple):
     title: str
     columns: Sequence[str]
     rows: dict[str, Sequence[Job]]  # by the text of the first cell
-    cold: bool = False  # it times compilers, so nothing is compiled ahead
+    cold: Job | None = None  # if it times compilers: the warm-up that alone is run ahead of it
     paired: bool = False  # a cell holds two values: ours, and the peer's in brackets
     mean: bool = False  # it ends with the geometric mean of the last column
 
@@ -70,6 +70,8 @@ def read(text: str) -> dict[str, list[list[str]]]:
 
 def replaced(page: str, output: str) -> str:
     """A page with the tables that a run printed in place of its own. A table that was cut short is refused."""
+    kept = re.findall(r"^(?:\|.*\||\*\*.+\*\*)$", output, re.MULTILINE)  # its errors may lie among the rows
+    output = "".join(line + ("\n" if line[0] == "|" else "\n\n") for line in kept)
     old, new = read(page), read(output)
     for title, rows in new.items():
         if title not in old:

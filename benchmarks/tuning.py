@@ -72,4 +72,6 @@ def _results() -> dict[str, list[object]]:
 
 def report() -> Iterator[Table]:
     rows = {name: [lambda name=name: _results().get(name)] for name in _TUNERS}
-    yield Table(f"Tuning {len(CONFIGS)} configurations", ["Tuner", "Seconds", "The winner's TFLOP/s"], rows, cold=True)
+    yield Table(
+        f"Tuning {len(CONFIGS)} configurations", ["Tuner", "Seconds", "The winner's TFLOP/s"], rows, cold=warm_up
+    )

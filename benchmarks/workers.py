@@ -10,18 +10,20 @@ import functools
 import importlib
 import multiprocessing
 import os
-import queue
 import sys
+import tempfile
 import traceback
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.tables import Job, Table
+from benchmarks.tables import Job, Peer, Table
 
-COMPILING_SECONDS = 90  # the most that a job may take when it compiles,
-MEASURING_SECONDS = 10  # and when it does not
+JOB_SECONDS = 120  # the most that a job may take, with its compiling
+PEER_SECONDS = 10  # and the most that a peer may take once it is compiled
 
 rehearsing = False  # whether this process is running a job only to compile, beside others
 
@@ -60,6 +62,9 @@ def tables_of(module: str) -> dict[str, Table]:
 
 def _attempt(place: Place) -> object:
     try:
+        if rehearsing:
+            (place.table().cold or place.job())()
+            return None
         return place.job()()
     except WrongResult as error:
         return Failure("wrong", str(error))
@@ -102,7 +107,7 @@ class _Worker:
         self.alive = True
 
     def run(self, place: Place, rehearsal: bool = False) -> object:
-        seconds = MEASURING_SECONDS if place in self.rehearsed else COMPILING_SECONDS
+        seconds = PEER_SECONDS if isinstance(place.job(), Peer) and not rehearsal else JOB_SECONDS
         result, usable = Failure("stopped", f"it gave no answer in {seconds} s"), False
         try:
             self._pipe.send((place, rehearsal))
@@ -112,7 +117,8 @@ class _Worker:
             result = Failure("failed", "its process died")
         if not usable:
             self.stop()
-        elif rehearsal and not isinstance(result, Failure):
+            return result if isinstance(result, Failure) else Failure("failed", "it left CUDA unusable")
+        if rehearsal and not isinstance(result, Failure):
             self.rehearsed.add(place)
         return result
 
@@ -123,54 +129,51 @@ class _Worker:
 
 
 class Workers:
-    """Processes that share their compilers' caches, and one with caches of its own for the cold tables."""
+    """Up to `count` processes that share their compilers' caches, and one with its own for the cold tables."""
 
-    def __init__(self, caches: Path, modules: Sequence[str]) -> None:
-        self._caches, self._modules = caches, modules
+    def __init__(self, caches: Path, places: Sequence[Place], count: int) -> None:
+        self._caches, self._count = caches, count
+        self._modules = list(dict.fromkeys(place.module for place in places))
+        self._unmeasured = dict.fromkeys(places)
         self._warm: list[_Worker] = []
         self._cold: _Worker | None = None
-        self._fatal: dict[Place, object] = {}  # the rehearsals that cost a process, which are not tried again
+        self._failures: dict[Place, Failure] = {}  # of rehearsals
 
-    def rehearse(self, places: Sequence[Place], count: int) -> None:
-        """Compile for these jobs in `count` processes. When this returns, the GPU is idle."""
-        ahead = [place for place in places if not place.table().cold]
-        if len(ahead) < len(places):
-            self._cold_worker()  # which starts meanwhile
-        team = [self._hire() for _ in range(min(count, len(ahead)))]
-        waiting: queue.SimpleQueue[Place | None] = queue.SimpleQueue()
-        for place in [*ahead, *[None] * len(team)]:
-            waiting.put(place)
+    def rehearse(self) -> None:
+        """Compile, in parallel, for each job that no living process is ready for. The GPU is idle afterwards."""
+        wanted = [place for place in self._unmeasured if place not in self._failures and not self._ready_for(place)]
+        cold = deque(place for place in wanted if place.table().cold)
+        warm = deque(place for place in wanted if not place.table().cold)
+        self._warm = [worker for worker in self._warm if worker.alive]
+        if not self._warm:
+            hires = range(min(self._count, len(warm)))
+            self._warm = [_Worker(self._caches, self._modules, TORCHINDUCTOR_COMPILE_THREADS="1") for _ in hires]
+        if cold and not (self._cold and self._cold.alive):
+            self._cold = _Worker(Path(tempfile.mkdtemp(dir=self._caches)), self._modules)
+        shifts = [(worker, warm) for worker in self._warm] + ([(self._cold, cold)] if self._cold else [])
+        with ThreadPoolExecutor(self._count + 1) as threads:
+            list(threads.map(lambda shift: self._work_through(*shift), shifts))
 
-        def keep_busy(worker: _Worker) -> None:
-            while worker.alive and (place := waiting.get()):
-                result = worker.run(place, rehearsal=True)
-                if not worker.alive:
-                    self._fatal[place] = result
+    def _work_through(self, worker: _Worker, waiting: deque[Place]) -> None:
+        with suppress(IndexError):  # of the empty queue, which other threads share
+            while worker.alive:
+                place = waiting.popleft()
+                if isinstance(result := worker.run(place, rehearsal=True), Failure):
+                    self._failures[place] = result
 
-        with ThreadPoolExecutor(count) as threads:
-            list(threads.map(keep_busy, team))
+    def _ready_for(self, place: Place) -> _Worker | None:
+        workers = filter(None, [*self._warm, self._cold])
+        return next((worker for worker in workers if worker.alive and place in worker.rehearsed), None)
 
     def measure(self, place: Place) -> object:
         """A job's result, or a Failure. Nothing else runs meanwhile."""
-        if place in self._fatal:
-            return self._fatal[place]
-        if place.table().cold:
-            return self._cold_worker().run(place)
-        living = [worker for worker in self._warm if worker.alive] or [self._hire()]
-        worker = next((worker for worker in living if place in worker.rehearsed), living[0])
-        if place not in worker.rehearsed and isinstance(result := worker.run(place, rehearsal=True), Failure):
-            return result
-        return worker.run(place)
+        if place in self._failures and "out of memory" in self._failures[place].reason.lower():
+            del self._failures[place]  # there may be enough, now that the others are idle
+        while place not in self._failures and not self._ready_for(place):
+            self.rehearse()
+        del self._unmeasured[place]
+        return worker.run(place) if (worker := self._ready_for(place)) else self._failures[place]
 
     def close(self) -> None:
         for worker in filter(None, [*self._warm, self._cold]):
             worker.stop()
-
-    def _hire(self) -> _Worker:
-        self._warm.append(_Worker(self._caches / "warm", self._modules, TORCHINDUCTOR_COMPILE_THREADS="1"))
-        return self._warm[-1]
-
-    def _cold_worker(self) -> _Worker:
-        if self._cold is None or not self._cold.alive:
-            self._cold = _Worker(self._caches / "cold", self._modules)
-        return self._cold

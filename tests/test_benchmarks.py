@@ -20,6 +20,7 @@ JOBS = """
 
     def fine():
         rehearsed.append(workers.rehearsing)
+        os.makedirs(os.environ["TRITON_CACHE_DIR"], exist_ok=True)
         return 0.5 if rehearsed[0] else "not compiled ahead"
 
     def wrong():
@@ -29,13 +30,13 @@ JOBS = """
         time.sleep(0 if workers.rehearsing else 60)
 
     def cold():
-        return [str(rehearsed), os.path.basename(os.path.dirname(os.environ["TRITON_CACHE_DIR"]))]
+        return [str(rehearsed), os.listdir(os.path.dirname(os.environ["TRITON_CACHE_DIR"])) or "empty"]
 
     def report():
         peers = {"hangs": Peer(hangs), "dies": Peer(os._exit, 1), "raises": Peer(int, "x"), "wrong": Peer(wrong)}
         yield Table("Peers", ["Peer", "Speed"], {name: [fine, peer] for name, peer in peers.items()}, paired=True)
         yield Table("Mean", ["Job", "Speed"], {"slow": [lambda: 1.0], "fine": [lambda: 4.0]}, mean=True)
-        yield Table("Cold", ["Job", "Rehearsals", "Caches"], {"cold": [cold]}, cold=True)
+        yield Table("Cold", ["Job", "Rehearsals", "Caches"], {"cold": [cold]}, cold=lambda: rehearsed.append("warm-up"))
         yield Table("Ours", ["Job", "Speed"], {"wrong": [wrong]})
 """
 
@@ -45,7 +46,7 @@ def jobs(tmp_path, monkeypatch):
     (tmp_path / "made_up_jobs.py").write_text(textwrap.dedent(JOBS))
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(workers, "MEASURING_SECONDS", 3)
+    monkeypatch.setattr(workers, "PEER_SECONDS", 3)
     return ["made_up_jobs"]
 
 
@@ -58,7 +59,7 @@ def test_no_failure_of_a_peer_stops_a_run(jobs, capsys):
         "0.50 (failed)",
         "0.50 (wrong)",
     ]
-    assert found["Cold"][1:] == [["cold", "[]", "cold"]]
+    assert found["Cold"][1:] == [["cold", "['warm-up']", "empty"]]
     assert found["Mean"][2:] == [["fine", "4.00"], ["geometric mean", "2.00"]]
 
 
@@ -80,7 +81,9 @@ def test_the_page_holds_the_tables_that_the_benchmark_prints(torch):
 def test_a_runs_tables_replace_those_of_the_page():
     page = "Text.\n\n**A**\n\n| x | y |\n|---|---|\n| p | 1 |\n| q | 2 |\n\nMore.\n\n**B**\n\n| x |\n|---|\n| p |\n"
     run = "A GPU\n\n**A**\n\n| x | y |\n|---|---|\n| p | 3 |\n"
-    assert tables.replaced(page, run + "| q | 2 |\n\n[3 s] Measured.\n") == page.replace("| 1 |", "| 3 |")
+    assert tables.replaced(page, run + "a compiler complains\n| q | 2 |\n\n[3 s] Measured.\n") == page.replace(
+        "| 1 |", "| 3 |"
+    )
     with pytest.raises(ValueError, match="lacks the row q"):
         tables.replaced(page, run)
     with pytest.raises(ValueError, match="no table"):
