@@ -73,3 +73,20 @@ def test_digits_come_apart_and_together(written, simple):
 def test_a_product_that_may_wrap_is_not_divided_out():
     halved = Facts().simplify(VARS[0] * 4 // 2)
     assert index_values(halved, {VARS[0]: 2**30}) == 0
+
+
+def test_a_range_declared_again_under_an_assumption_holds_outside_it_too():
+    outer, (a, b, _) = Facts(), VARS
+    outer.declare(a, 0, 3)
+    assert outer.simplify(a % 4) is a
+    inner = outer.assuming(ir.less(b, 5))
+    inner.declare(a, 0, 7)
+    assert outer.simplify(a % 4) == inner.simplify(a % 4) == a % 4
+
+
+def test_an_assumption_narrows_only_its_own_facts():
+    outer = Facts()
+    a, b = outer.counter("a", 100), outer.counter("b", 10)
+    inner = outer.assuming(ir.less(a, 5)).assuming(ir.less(b, 2))
+    assert [inner.bounds(a * 2), inner.bounds(a + b), inner.bounds(b)] == [(0, 8), (0, 5), (0, 1)]
+    assert [outer.bounds(a * 2), outer.bounds(a + b), outer.bounds(b)] == [(0, 198), (0, 108), (0, 9)]

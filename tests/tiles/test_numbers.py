@@ -305,3 +305,14 @@ def test_a_ragged_row_in_registers_shares_its_divisor(backend, length, shared):
     kernel, x = pytile.compile(main), floats_between(100, 154, 2, length)
     assert f"pt::divide_all<{shared}>" in kernel.get_kernel_source()
     assert_same_floats(call(kernel, x, 3.0, np.zeros_like(x)), (x + x) / np.float32(3))
+
+
+def test_constants_that_differ_only_in_sign_stay_apart(backend):
+    @T.prim_func
+    def main(y: T.Tensor((2, 2), "float32")):
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(2):
+                y[0, i] = T.copysign(1.0, T.if_then_else(i == 0, T.float32(np.nan), T.float32(-np.nan)))
+                y[1, i] = T.copysign(1.0, T.if_then_else(i == 0, T.float32(0.0), T.float32(-0.0)))
+
+    assert_array_equal(run(main, np.zeros((2, 2), "float32")), [[1, -1], [1, -1]])
