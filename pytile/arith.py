@@ -182,14 +182,15 @@ class Facts:
             start, stop, step = self.bounds(stmt.start), self.bounds(stmt.stop), self.bounds(stmt.step)
             low = start[0] if step[0] >= 0 else min(start[0], stop[0] + 1)
             self.declare(stmt.var, low, start[1] if step[1] <= 0 else max(start[1] * (step[0] < 0), stop[1] - 1))
-        elif isinstance(stmt, (ir.Parallel, ir.Callback, ir.Kernel)):
-            names, extents = (stmt.blocks, stmt.grid) if isinstance(stmt, ir.Kernel) else (stmt.vars, stmt.extents)
-            for var, extent in zip(names, extents, strict=True):
-                self.declare(var, 0, self.bounds(extent)[1] - 1)
+        elif isinstance(stmt, (ir.Parallel, ir.Callback)):
+            self.declare_below(stmt.vars, stmt.extents)
+        elif isinstance(stmt, ir.Kernel):
+            self.declare_below(stmt.blocks, stmt.grid)
 
-    def learn(self, body: Iterable[ir.Stmt]) -> None:
-        for stmt in visit.walk(body):
-            self.declare_defined(stmt)
+    def declare_below(self, names: Iterable[Var], extents: Iterable[Expr]) -> None:
+        """Note that each variable runs from 0 up to its extent."""
+        for var, extent in zip(names, extents, strict=True):
+            self.declare(var, 0, self.bounds(extent)[1] - 1)
 
     def assuming(self, condition: Expr) -> Facts:
         """The facts where `condition` holds."""

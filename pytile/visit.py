@@ -6,6 +6,7 @@ import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from pytile import ir
@@ -59,7 +60,7 @@ def operands(stmt: Stmt) -> list[Expr]:
             found.append(value)
         elif isinstance(value, Region):
             found += value.origin + value.shape
-        elif value is not None:
+        elif value:
             found += [item for item in value if isinstance(item, Expr)]
     return found
 
@@ -146,14 +147,14 @@ def own_accesses(stmt: Stmt) -> tuple[Access, ...]:
 
 @lru_cache(4096)
 def _all_accesses(stmt: Stmt) -> tuple[Access, ...]:
-    found = list(own_accesses(stmt))
-    for inner in bodies(stmt):
-        found += accesses(inner)
-    return tuple(found)
+    found = own_accesses(stmt)
+    for name in _fields(type(stmt)).bodies:
+        found += tuple(accesses(getattr(stmt, name)))
+    return found
 
 
 def accesses(body: Iterable[Stmt]) -> list[Access]:
-    return [access for stmt in body for access in _all_accesses(stmt)]
+    return list(chain.from_iterable(map(_all_accesses, body)))
 
 
 def certain_accesses(body: Body) -> Iterator[tuple[Stmt, Access]]:

@@ -167,7 +167,7 @@ def _traced(layout: Callable[..., object], point: tuple[ir.Var, ...]) -> Indices
 def _greatest(place: ir.Expr, point: tuple[ir.Var, ...], shape: Indices) -> ir.Expr:
     """The most that one of a layout's indices can be."""
     facts = arith.Facts()
-    facts.declare_defined(ir.Parallel(point, shape, ()))
+    facts.declare_below(point, shape)
     last = {var: ir.cast(extent - 1, var.dtype) for var, extent in zip(point, shape, strict=True)}
 
     def greatest(expr: ir.Expr) -> ir.Expr:

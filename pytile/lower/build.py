@@ -25,7 +25,7 @@ def parallel(
     """A parallel loop whose statements are `body(coordinates)`."""
     bounds = tuple(map(ir.as_index, extents))
     names = tuple(Var("ijkl"[min(axis, 3)], bound.dtype) for axis, bound in enumerate(bounds))
-    ctx.facts.declare_defined(ir.Parallel(names, bounds, ()))
+    ctx.facts.declare_below(names, bounds)
     point = tuple(ir.ZERO if bound == ir.ONE else name for name, bound in zip(names, bounds, strict=True))
     return ir.Parallel(names, bounds, tuple(body(point)), layout=layout, loc=loc)
 

@@ -139,7 +139,7 @@ def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
     picks_register = [digit.axis is not None and loop.vars[digit.axis] in indexing for digit in layout.slots]
     registers = math.prod(digit.extent for digit, picks in zip(layout.slots, picks_register, strict=True) if picks)
 
-    replica = zip(layout.threads, layout.thread_digits(ctx.thread), strict=True)
+    replica = zip(layout.threads, layout.thread_digits(ctx.thread), strict=True) if layout.replicas > 1 else ()
     is_first = ir.all_of(*(ir.equal(value, 0) for digit, value in replica if digit.axis is None))
     every_replica = any(access.writes for access in on_fragments)
 
@@ -149,7 +149,7 @@ def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
         )
         return build.guarded(stmt, is_first) if seen else None
 
-    body = visit.rewrite(loop.body, once) if every_replica else loop.body
+    body = visit.rewrite(loop.body, once) if every_replica and layout.replicas > 1 else loop.body
 
     def nest(part: _Part, majors: tuple[Expr, ...] = ()) -> Body:
         first, factors = part

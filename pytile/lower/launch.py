@@ -42,7 +42,8 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
     blocks = Var("block_x"), Var("block_y"), Var("block_z")
     grid, indices = lay_out_grid(blocks, body, ctx)
     body = locate_assertions(body, ctx)
-    used = visit.variables(*visit.expressions(body))
+    operands = visit.expressions(body)
+    used, maps = visit.variables(*operands), [each for each in operands if isinstance(each, ir.TensorMap)]
     prologue: Body = tuple(
         ir.Let(var, ir.cast(i, var.dtype)) for var, i in zip(ctx.kernel.blocks, indices, strict=False) if var in used
     )
@@ -71,7 +72,6 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
     written = [ctx.origins[access.buffer] for access in accesses if access.writes]
     restrict = frozenset(flat for tensor, flat in tensors.items() if not any(ctx.may_alias(tensor, w) for w in written))
     arguments = [ir.Argument(flat, tensor) for tensor, flat in tensors.items()]
-    maps = [operand for operand in visit.expressions(body) if isinstance(operand, ir.TensorMap)]
     arguments += [ir.Argument(each, each.tensor) for each in dict.fromkeys(maps)]
     arguments += [ir.Argument(var, value) for value, var in scalars.items()]
     rank: dict[object, int] = {param: n for n, param in enumerate(dict.fromkeys((*program.params, *program.tensors)))}

@@ -73,7 +73,7 @@ def _lives(body: Body, ctx: Context) -> dict[Buffer, tuple[int, int]]:
     """The first and last moment of each shared buffer in use. A use in a loop lasts for the whole loop."""
     lives: dict[Buffer, tuple[int, int]] = {}
     last_wait: dict[Buffer, int] = {}  # of each mbarrier
-    clock = count()
+    clock, has_signals = count(), visit.contains(body, ir.Await)
     lingering: set[Buffer] = set()  # a program that places its own waits may put them in a later iteration
     if visit.contains(ctx.kernel.body, (ir.Await, ir.WaitGemms)):
         lingering = {a.buffer for a in visit.accesses(s for s in visit.walk(body) if isinstance(s, _ASYNCHRONOUS))}
@@ -92,7 +92,7 @@ def _lives(body: Body, ctx: Context) -> dict[Buffer, tuple[int, int]]:
                 first, last = lives.get(buffer, (start, end))
                 lives[buffer] = min(first, start), max(last, end)
             outer |= used | inner
-            if not isinstance(stmt, (ir.If, ir.Role)):
+            if has_signals and not isinstance(stmt, (ir.If, ir.Role)):
                 last_wait.update({wait.signals: end for wait in visit.walk([stmt]) if isinstance(wait, ir.Await)})
         return outer - {stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate)}.difference(lingering)
 

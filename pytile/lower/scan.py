@@ -56,7 +56,7 @@ def _plan(scan: ir.Scan, ctx: Context) -> Plan:
     length = extents[scan.axis]
     lines = math.prod(extents) // length
     point = [Var("i", extent.dtype) for extent in scan.src.shape]
-    ctx.facts.declare_defined(ir.Parallel(tuple(point), scan.src.shape, ()))
+    ctx.facts.declare_below(point, scan.src.shape)
     run = max(widest(Access(r.buffer, r.at(point), True, False), point[scan.axis], ctx) for r in (scan.src, scan.dst))
     width = min(max(run, 1), floor_power_of_two(length))
     chunks = -(-length // width)
@@ -96,7 +96,7 @@ def _expand(scan: ir.Scan, ctx: Context) -> Iterable[Stmt]:
 
     def callback(region: Region, move: Callable[[tuple[Expr, ...], Expr, Expr], Body]) -> ir.Callback:
         line, chunk = Var("line", index), Var("chunk", index)
-        facts.declare_defined(ir.Callback((line, chunk), (lines, chunks), ()))
+        facts.declare_below((line, chunk), (lines, chunks))
         point: list[Expr] = []
         rest: Expr = line
         for extent in reversed(others[1:]):

@@ -65,7 +65,7 @@ def may_overlap(src: Region, dst: Region, ctx: Context) -> bool:
         return src != dst and ctx.may_alias(src.buffer, dst.buffer)
     points = [[Var("i", extent.dtype) for extent in region.shape] for region in (src, dst)]
     for point, region in zip(points, (src, dst), strict=True):
-        ctx.facts.declare_defined(ir.Parallel(tuple(point), region.shape, ()))
+        ctx.facts.declare_below(point, region.shape)
     gaps = [ctx.facts.bounds(a - b) for a, b in zip(src.at(points[0]), dst.at(points[1]), strict=True)]
     return all(low <= 0 <= high for low, high in gaps)
 
