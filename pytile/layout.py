@@ -184,47 +184,48 @@ class Sweep:
         return f"{self.threads} threads along axis {self.order[0]}, {self.width} at a time along axis {self.axis}"
 
 
+class Usage(NamedTuple):
+    """What makes one layout of a tile dearer than another, beside its number of slots."""
+
+    run: int = 8  # neighbouring lanes that should take neighbouring vectors
+    across: bool = False  # a warp whose lanes each take a row of their own is as good
+    fold: int | None = None  # the axis along which the tile is reduced
+
+
+_EXCHANGE, _BARRIER = 1 / 4, 1 / 2  # the cost of a value from another thread, and of a barrier, in slots
+
+
 def coalesced(
-    shape: Sequence[int],
-    threads: int,
-    order: Sequence[int],
-    width: int,
-    replicate: bool = True,
-    fold: int | None = None,
-    across: bool = False,
-    run: int = 8,
+    shape: Sequence[int], threads: int, order: Sequence[int], width: int, replicate: bool = True, usage: Usage = Usage()
 ) -> Layout:
     """A layout for any tile: vectors of `width` along `order[0]`, and lanes along the same axis first.
 
-    Of all splits of the lanes and the warps over the axes it takes the one with the fewest slots,
-    counting a warp that strays over runs of fewer than `run` lanes as somewhat more. `replicate` lets threads
-    that would hold only padding hold copies instead. If the tile is reduced along axis `fold`, the
-    split with the fewest exchanges between threads wins a tie. With `across`, a warp whose lanes each
-    take a row of their own is as good as one along a row.
+    Of all splits of the lanes and the warps over the axes it takes the one with the least work for a thread,
+    counting short runs of lanes as somewhat more. `replicate` lets threads that would hold only padding
+    hold copies instead.
     """
     if not shape:
         return Layout.replicated(shape, threads)
-    counts = [-(-shape[axis] // (width if axis == order[0] else 1)) for axis in order]
+    units = [width if axis == order[0] else 1 for axis in order]
+    counts = [-(-shape[axis] // unit) for axis, unit in zip(order, units, strict=True)]
+    run = min(usage.run, counts[0])
 
     def cost(choice: tuple[tuple[int, ...], tuple[int, ...]]) -> tuple[float, ...]:
         lanes, warps = choice
-        slots = math.prod(-(-count // (a * b)) for count, a, b in zip(counts, lanes, warps, strict=True))
-        scattered = 1 if across and lanes[0] == 1 else min(run, counts[0]) / min(run, counts[0], lanes[0])
+        slots = [-(-count // (a * b)) * unit for count, a, b, unit in zip(counts, lanes, warps, units, strict=True)]
+        work: float = math.prod(slots)
+        if usage.fold is not None:
+            at = order.index(usage.fold)
+            exchanges = work / slots[at] * (math.log2(lanes[at]) + warps[at] - 1)
+            work += _EXCHANGE * exchanges + _BARRIER * (warps[at] > 1)
+        scattered = 1 if usage.across and lanes[0] == 1 else run / min(run, lanes[0])
         runs = (-min(a, 2 * c - 1) for a, c in zip(lanes, counts, strict=True))
-        # Further ties go to long runs of lanes, then to whole rows per warp.
-        return (slots * scattered**0.5, *exchanges(lanes, warps), *runs, *warps)
-
-    def exchanges(lanes: tuple[int, ...], warps: tuple[int, ...]) -> tuple[float, ...]:
-        """Whether a reduction needs shared memory, and how many values each thread then gets from others."""
-        if fold is None:
-            return ()
-        at = order.index(fold)
-        results = math.prod(-(-counts[n] // (lanes[n] * warps[n])) for n in range(len(order)) if n != at)
-        return warps[at] > 1, results * (math.log2(lanes[at]) + warps[at] - 1)
+        # Ties go to long runs of lanes, then to whole rows per warp.
+        return (work * scattered**0.5, *runs, *warps)
 
     choices = [(a, b) for a in _factorings(WARP, counts) for b in _factorings(threads // WARP, counts)]
     lanes, warps = min(choices, key=cost)
-    strides = [width if axis == order[0] else 1 for axis in order]
+    strides = list(units)
     digits = []
     for factors in (lanes, warps):
         for position, axis in enumerate(order):

@@ -166,9 +166,10 @@ class _Solver:
         order = sorted(wish.order, key=lambda axis: axis != wish.axis)
         fold = self.fold(site)
         # In shared memory, rows that are no whole number of vectors begin in different banks.
-        across = fold == wish.axis and wish.urgency == 1 and site.shape[wish.axis] % 4 != 0
-        run = WARP if wish.urgency == 2 and wish.width == 1 else 8  # lanes that fill some sectors of global memory
-        return layout.coalesced(site.shape, self.ctx.threads, order, wish.width, site.may_replicate, fold, across, run)
+        across = fold == wish.axis and wish.urgency == 1 and (wish.width == 1 or site.shape[wish.axis] % 4 != 0)
+        run = max(8, WARP // wish.width) if wish.urgency >= 2 else 8  # lanes that fill some sectors of global memory
+        usage = layout.Usage(run, across, fold)
+        return layout.coalesced(site.shape, self.ctx.threads, order, wish.width, site.may_replicate, usage)
 
     def fold(self, site: Site) -> int | None:
         """The axis along which a tile of a loop's shape is reduced, if any is."""
