@@ -126,7 +126,8 @@ def start_copies_early(body: Body, ctx: Context) -> Body:
             wanted = isinstance(stmt, ir.Parallel) and not stmt.asynchronous and is_load_like(stmt)
             load = as_tile_load(stmt, ctx) if wanted and isinstance(stmt, ir.Parallel) else None
             busy = tuple(other.store.buffer for other in in_flight)
-            joins = isinstance(stmt, ir.Allocate) or (isinstance(load, TileLoad) and load.store.buffer not in busy)
+            is_idle = isinstance(stmt, ir.Allocate) or (isinstance(stmt, ir.Let) and visit.is_pure(stmt.value))
+            joins = is_idle or (isinstance(load, TileLoad) and load.store.buffer not in busy)
             if in_flight and not joins:
                 yield commit()
                 yield ir.Wait(0, busy, loc=in_flight[-1].loop.loc)

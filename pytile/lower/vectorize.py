@@ -142,6 +142,8 @@ class _Vectorizer:
                 enabled += self.at([part], 0)
             elif step == 1:
                 reach = self.facts.assuming(ir.all_of(*enabled)).span(room)  # the count matters only where they hold
+                if reach[0] >= self.lanes:
+                    continue
                 exact = room.build(dtypes.int32 if fits(reach, dtypes.int32) else dtypes.int64)
                 first = ir.cast(ir.index_op("max", ir.index_op("min", exact, self.lanes), 0), dtypes.int32)
                 count = self.facts.simplify(first if count is None else ir.op("min", count, first))
@@ -333,7 +335,7 @@ class _Vectorizer:
                 some = ir.index_op("max", ir.index_op("min", mask.first - start, width), 0)
                 valid = ir.op("select", mask.enabled, some, ir.ZERO)
             copy = ir.Call("copy_async", (to, source_at, valid), template=(width,), loc=store.loc)
-            is_last = self.ends_memory(source, start, width)
+            is_last = ir.FALSE if mask.first is None else self.ends_memory(source, start, width)
             return (copy,) if is_last == ir.FALSE else (ir.If(is_last, (replace(copy, name="copy_last"),), (copy,)),)
 
         pieces = build.repeat(self.ctx, "piece", self.lanes // width, piece)
