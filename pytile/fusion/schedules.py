@@ -100,9 +100,10 @@ def tiled(plan: Plan, tensors: Tensors) -> None:
         for worker in T.Parallel(work, coalesced_width=1):
             for turn in loop(chunks):
                 chunk = worker // size1 * chunks + turn
-                if row % chunks == 0 or chunk < row:
-                    for element in T.vectorized(width):
-                        _compute_in_tile(plan, tensors, tiles, origin, worker % size1, chunk * width + element)
+                if row % chunks:  # repeat the last chunk: behind a branch, each load would wait for the one before
+                    chunk = T.min(chunk, row - 1)
+                for element in T.vectorized(width):
+                    _compute_in_tile(plan, tensors, tiles, origin, worker % size1, chunk * width + element)
         _transfer(tiles, plan.domain.outputs)
 
 
