@@ -10,8 +10,9 @@ from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.jit import compile
 from pytile.ops._arrays import Lines, dense, empty_like
+from pytile.ops._lines import Operation, kernel_for, over_lines
 from pytile.ops._rows import to_factors
-from pytile.ops._walk import Element, Operation, Plan, Walk, kernel_for, over_lines
+from pytile.ops._walk import Element, Plan, Walk
 
 _ROWS, _COLUMNS = 16, 128  # of a tile, when columns are summed
 _ENOUGH_BLOCKS = 1024
@@ -22,8 +23,8 @@ def softmax_backward(dy: Any, y: Any, dim: int) -> Any:
     gradient, result = dense(dy, "dy"), dense(y, "y")
     lines, dx = Lines.along(result, dim), empty_like(gradient)
     if dx.size:
-        run = kernel_for(softmax_backward_kernel, lines, dx.dtype, tiles=2)
-        run(gradient.argument(lines), result.argument(lines), dx.argument(lines))
+        run, shape = kernel_for(softmax_backward_kernel, lines, dx.dtype, tiles=2)
+        run(gradient.argument(shape), result.argument(shape), dx.argument(shape), lines.length)
     return dx.value
 
 
@@ -33,9 +34,9 @@ def rms_norm_backward(dy: Any, x: Any, weight: Any, eps: float) -> tuple[Any, An
     lines, dx = Lines.along(array, -1), empty_like(array)
     factors = empty_like(array, array.shape[:-1], dtypes.accumulator(array.dtype))
     if dx.size:
-        run = kernel_for(rms_norm_backward_kernel, lines, dx.dtype, scale and scale.dtype, tiles=2)
-        inputs = gradient.argument(lines), array.argument(lines), scale and scale.argument()
-        run(*inputs, dx.argument(lines), factors.argument(lines[:1]), eps)
+        run, shape = kernel_for(rms_norm_backward_kernel, lines, dx.dtype, scale and scale.dtype, tiles=2)
+        inputs = gradient.argument(shape), array.argument(shape), scale and scale.argument()
+        run(*inputs, dx.argument(shape), factors.argument(lines[:1]), lines.length, eps)
     return dx.value, factors.value
 
 
@@ -51,8 +52,8 @@ def rms_norm_weight_backward(weight: Any, dy: Any, x: Any, factors: Any) -> Any:
 
 
 @cache
-def softmax_backward_kernel(dtype: DType, kind: Lines, plan: Plan) -> Any:
-    tensor = kind.tensor(dtype)
+def softmax_backward_kernel(dtype: DType, plan: Plan) -> Any:
+    tensor, index = plan.tensor(dtype), plan.length_dtype
 
     def summarise(walk: Walk, dy: Any, y: Any) -> list[Any]:
         return [walk.sums(lambda *at: dy[at] * y[at])]
@@ -61,19 +62,22 @@ def softmax_backward_kernel(dtype: DType, kind: Lines, plan: Plan) -> Any:
         return lambda o, i, c: y[o, i, c] * (dy[o, i, c] - total[o, c])
 
     @T.prim_func
-    def softmax_backward(dy: tensor, y: tensor, dx: tensor) -> None:
-        over_lines(kind, plan, Operation(summarise, transform), [dy, y], dx)
+    def softmax_backward(dy: tensor, y: tensor, dx: tensor, steps: index) -> None:
+        over_lines(plan, Operation(summarise, transform), [dy, y], dx, steps)
 
     return compile(softmax_backward)
 
 
 @cache
-def rms_norm_backward_kernel(dtype: DType, weight_dtype: DType | None, kind: Lines, plan: Plan) -> Any:
-    tensor, wide, (outer, length, _) = kind.tensor(dtype), dtypes.accumulator(dtype), kind.symbolic()
+def rms_norm_backward_kernel(dtype: DType, weight_dtype: DType | None, plan: Plan) -> Any:
+    tensor, index, wide = plan.tensor(dtype), plan.length_dtype, dtypes.accumulator(dtype)
+    outer, length, _ = plan.kind.symbolic()
     weights, per_line = T.Tensor((length,), weight_dtype or dtype), T.Tensor((outer,), wide)
 
     @T.prim_func
-    def rms_norm_backward(dy: tensor, x: tensor, weight: weights, dx: tensor, factors: per_line, eps: wide) -> None:
+    def rms_norm_backward(
+        dy: tensor, x: tensor, weight: weights, dx: tensor, factors: per_line, steps: index, eps: wide
+    ) -> None:
         def weigh(walk: Walk, scaled: Any) -> None:
             scale = walk.along(weight) if weight_dtype else lambda *at: 1
             for o, i, c in T.Parallel(*walk.tile):
@@ -88,12 +92,12 @@ def rms_norm_backward_kernel(dtype: DType, weight_dtype: DType | None, kind: Lin
                 weigh(walk, scaled)
             to_factors(walk, factor, eps)
             for o, c in T.Parallel(*walk.kept):
-                pull[o, c] *= factor[o, c] * factor[o, c] / length
-                if walk.origin[1] == 0:
+                pull[o, c] *= factor[o, c] * factor[o, c] / walk.length
+                if walk.origin[1] <= 0:
                     factors[walk.origin[0] + o] = factor[o, c]
             return lambda o, i, c: (scaled[o, i, c] - values[o, i, c] * pull[o, c]) * factor[o, c]
 
-        over_lines(kind, plan, Operation(summarise, transform, 2), [dy, x], dx)
+        over_lines(plan, Operation(summarise, transform, 2), [dy, x], dx, steps)
 
     return compile(rms_norm_backward)
 

@@ -14,7 +14,8 @@ from pytile.errors import ArgumentError
 from pytile.jit import compile
 from pytile.ops import _torch
 from pytile.ops._arrays import Lines, dense, empty_like, require_float, require_number
-from pytile.ops._walk import Element, Operation, Plan, Walk, kernel_for, over_lines
+from pytile.ops._lines import Operation, kernel_for, over_lines
+from pytile.ops._walk import Element, Plan, Walk
 
 
 def softmax(x: Any, dim: int = -1) -> Any:
@@ -29,8 +30,8 @@ def run_softmax(x: Any, dim: int) -> Any:
     require_float(array, "x")
     lines, y = Lines.along(array, dim), empty_like(array)
     if array.size:
-        run = kernel_for(softmax_kernel, lines, array.dtype)
-        run(array.argument(lines), y.argument(lines))
+        run, shape = kernel_for(softmax_kernel, lines, array.dtype)
+        run(array.argument(shape), y.argument(shape), lines.length)
     return y.value
 
 
@@ -49,8 +50,8 @@ def run_rms_norm(x: Any, weight: Any, eps: float) -> Any:
         raise ArgumentError(f"`weight` must have shape {(lines.length,)}, like the last axis of `x`, not {scale.shape}")
     eps, y = require_number(eps, "eps"), empty_like(array)
     if array.size:
-        run = kernel_for(rms_norm_kernel, lines, array.dtype, scale and scale.dtype)
-        run(array.argument(lines), scale and scale.argument(), y.argument(lines), eps)
+        run, shape = kernel_for(rms_norm_kernel, lines, array.dtype, scale and scale.dtype)
+        run(array.argument(shape), scale and scale.argument(), y.argument(shape), lines.length, eps)
     return y.value
 
 
@@ -96,12 +97,12 @@ def _normalised(walk: Walk, tile: Any, peak: Any, total: Any) -> Element:
 
 
 @cache
-def softmax_kernel(dtype: DType, kind: Lines, plan: Plan) -> Any:
-    tensor = kind.tensor(dtype)
+def softmax_kernel(dtype: DType, plan: Plan) -> Any:
+    tensor, index = plan.tensor(dtype), plan.length_dtype
 
     @T.prim_func
-    def softmax(x: tensor, y: tensor) -> None:
-        over_lines(kind, plan, Operation(_peak_and_total, _normalised, 2, _merge_softmax, -math.inf), [x], y)
+    def softmax(x: tensor, y: tensor, steps: index) -> None:
+        over_lines(plan, Operation(_peak_and_total, _normalised, 2, _merge_softmax, -math.inf), [x], y, steps)
 
     return compile(softmax)
 
@@ -114,12 +115,12 @@ def to_factors(walk: Walk, squares: Any, eps: Any) -> None:
 
 
 @cache
-def rms_norm_kernel(dtype: DType, weight_dtype: DType | None, kind: Lines, plan: Plan) -> Any:
-    tensor, wide = kind.tensor(dtype), dtypes.accumulator(dtype)
-    weights = T.Tensor((kind.symbolic()[1],), weight_dtype or dtype)
+def rms_norm_kernel(dtype: DType, weight_dtype: DType | None, plan: Plan) -> Any:
+    tensor, index, wide = plan.tensor(dtype), plan.length_dtype, dtypes.accumulator(dtype)
+    weights = T.Tensor((plan.kind.symbolic()[1],), weight_dtype or dtype)
 
     @T.prim_func
-    def rms_norm(x: tensor, weight: weights, y: tensor, eps: wide) -> None:
+    def rms_norm(x: tensor, weight: weights, y: tensor, steps: index, eps: wide) -> None:
         def summarise(walk: Walk, tile: Any) -> list[Any]:
             return [walk.sums(lambda *at: tile[at] * tile[at])]
 
@@ -128,6 +129,6 @@ def rms_norm_kernel(dtype: DType, weight_dtype: DType | None, kind: Lines, plan:
             scale = walk.along(weight) if weight_dtype else lambda *at: 1
             return lambda o, i, c: tile[o, i, c] * factor[o, c] * scale(o, i, c)
 
-        over_lines(kind, plan, Operation(summarise, transform), [x], y)
+        over_lines(plan, Operation(summarise, transform), [x], y, steps)
 
     return compile(rms_norm)
