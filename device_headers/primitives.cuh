@@ -269,10 +269,7 @@ template <int Count, bool Transposed, class T> PT_DEVICE void load_matrix(ptr<un
 
 // Four bytes of registers as one operand word, low element first.
 template <class T> PT_DEVICE unsigned pack_word(ptr<T> from) {
-  detail::Pack<T, 4 / sizeof(T)> pack;
-#pragma unroll
-  for (int i = 0; i < 4 / sizeof(T); ++i) pack.at[i] = from[i];
-  return bit_cast<unsigned>(pack);
+  return *(const unsigned*)from;
 }
 
 namespace detail {

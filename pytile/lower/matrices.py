@@ -25,6 +25,13 @@ def store_matrices(body: Body, ctx: Context) -> Body:
     return visit.rewrite(body, lambda stmt: _as_matrices(stmt, ctx) if isinstance(stmt, ir.Parallel) else None)
 
 
+def _copied_registers(value: Expr, loop: ir.Parallel, ctx: Context) -> ir.Buffer | None:
+    """The registers of a fragment that the loop stores as it is. Read as words, they are also kept as words."""
+    if isinstance(value, ir.Load) and value.indices == loop.vars and ctx.layouts.get(value.buffer) == loop.layout:
+        return ctx.flat(value.buffer)
+    return None
+
+
 def _as_matrices(loop: ir.Parallel, ctx: Context) -> Iterable[Stmt]:
     layout, store = loop.layout, loop.body[0] if len(loop.body) == 1 else None
     if not isinstance(layout, Layout) or not isinstance(store, ir.Store) or loop.width or len(loop.vars) != 2:
@@ -55,6 +62,8 @@ def _as_matrices(loop: ir.Parallel, ctx: Context) -> Iterable[Stmt]:
     if transposed and not is_contiguous(down):
         return (loop,)
 
+    ready = _copied_registers(store.value, loop, ctx)
+
     def piece(number: Expr) -> Iterator[Stmt]:
         values = ir.on_chip(f"{store.buffer.name}_v", store.buffer.dtype, [8], "local")
         words = ir.on_chip("words", dtypes.uint32, [4], "local")
@@ -67,7 +76,8 @@ def _as_matrices(loop: ir.Parallel, ctx: Context) -> Iterable[Stmt]:
 
         def pack(n: Expr) -> Body:
             word = Var("word", dtypes.uint32)
-            return ir.Call("pack_word", (ir.Address(values, (n * 2,)),), word), ir.Store(words, (n,), word)
+            pair = ir.Address(ready, (number * 8 + n * 2,)) if ready else ir.Address(values, (n * 2,))
+            return ir.Call("pack_word", (pair,), word), ir.Store(words, (n,), word)
 
         # Lane 8q + r points at row r of matrix q: the place of slot 2q of the thread that begins that row.
         # Transposed, it points at column r.
@@ -76,8 +86,9 @@ def _as_matrices(loop: ir.Parallel, ctx: Context) -> Iterable[Stmt]:
         first[across] += ctx.thread % 8 if transposed else 0
         point = {var: ir.cast(ir.as_index(at), var.dtype) for var, at in zip(loop.vars, first, strict=True)}
         to = ir.Address(store.buffer, tuple(visit.substitute(index, point) for index in store.indices), "write")
-        yield from (ir.Allocate(values), ir.Allocate(words))
-        yield from (*build.repeat(ctx, "v", 8, compute), *build.repeat(ctx, "word", 4, pack))
+        if not ready:
+            yield from (ir.Allocate(values), *build.repeat(ctx, "v", 8, compute))
+        yield from (ir.Allocate(words), *build.repeat(ctx, "word", 4, pack))
         yield ir.Call("store_matrix", (to, ir.Address(words, (ir.ZERO,))), template=(True,) if transposed else ())
 
     ctx.remark(loop.loc, f"writes `{store.buffer.name}` with stmatrix")
