@@ -43,6 +43,8 @@ PT_DEVICE bool elect() {
 }
 
 PT_DEVICE void sync_warp() { __syncwarp(); }
+// The first meeting of a cluster. It orders only what publish_barriers covers, and so spares a fence of the whole GPU.
+PT_DEVICE void start_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 PT_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // ------------------------------------------------------------------ the copy engine
@@ -124,6 +126,7 @@ template <int Pending> PT_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_gr
 
 // Ends a basic block, with a loop that ptxas cannot remove. When ptxas 13.0 fuses two conversions of an accumulator
 // that a later block stores, it puts the result at the top of their block: without this, above the wgmma_wait.
+// It also moves a wgmma_wait above any work in its block, which then overlaps no product.
 PT_DEVICE void end_block() {
   asm volatile("{ .reg .pred p; .reg .u32 now; again: mov.u32 now, %clock; setp.eq.u32 p, now, -1; @p bra again; }" ::: "memory");
 }

@@ -16,9 +16,9 @@ _BY_HEADER = {
     "reduce.cuh": "reduce_lanes",
     "scan.cuh": "segment_totals scan_segments",
     "hopper.cuh": """
-        init_barrier publish_barriers expect_bytes arrive arrive_at await_phase elect sync_warp sync_cluster fence_async
+        init_barrier publish_barriers expect_bytes arrive arrive_at await_phase elect sync_warp fence_async
         load_tile load_tile_multicast store_tile commit_stores wait_stores set_registers store_matrix
-        matrix_descriptor wgmma wgmma_fence wgmma_commit wgmma_wait end_block keep
+        start_cluster sync_cluster matrix_descriptor wgmma wgmma_fence wgmma_commit wgmma_wait end_block keep
     """,
 }
 PRIMITIVES = {name: header for header, names in _BY_HEADER.items() for name in names.split()}

@@ -32,6 +32,7 @@ PT_DEVICE void await_phase(ptr<u64> barrier, int parity, PT_CALLER) {
 PT_DEVICE void end_block() {}
 PT_DEVICE bool elect() { return thread_index() % 32 == 0; }
 PT_DEVICE void sync_warp(PT_CALLER) { PT_MARKED(sync_warp()); }
+PT_DEVICE void start_cluster(PT_CALLER) { PT_MARKED(sync_cluster()); }
 PT_DEVICE void sync_cluster(PT_CALLER) { PT_MARKED(sync_cluster()); }
 
 // ------------------------------------------------------------------ the copy engine

@@ -28,6 +28,7 @@ from pytile.lower.repair import repair_conflicts
 from pytile.lower.roles import Pass, in_each_role, open_roles, separate_roles
 from pytile.lower.runs import join_rows
 from pytile.lower.scan import expand_scans, separate_scans
+from pytile.lower.shares import find_shares
 from pytile.lower.signals import expand_signals, gather_signals
 from pytile.lower.simplify import simplify_body
 from pytile.lower.specialize import specialize_warps
@@ -45,6 +46,7 @@ PASSES: tuple[Pass, ...] = (
     # Understand the program.
     separate_roles,
     inline_indices,
+    find_shares,
     find_divergence,
     check_loops,
     check_vector_loops,

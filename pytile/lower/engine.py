@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from pytile import dtypes, ir, visit
@@ -202,9 +203,16 @@ def expand_transfers(body: Body, ctx: Context) -> Body:
     def expand(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, (ir.BulkLoad, ir.BulkStore)):
             return (ir.If(ir.equal(ctx.thread, 0), tuple(_transfer(stmt, ctx)), loc=stmt.loc),)
+        if isinstance(stmt, ir.For) and _is_open_ended(stmt) and visit.contains(stmt.body, ir.BulkLoad):
+            # NVRTC would unroll it, for no gain and for more registers than a loading role keeps.
+            return (replace(stmt, kind="rolled", body=visit.rewrite(stmt.body, expand)),)
         return None
 
     return visit.rewrite(body, expand)
+
+
+def _is_open_ended(loop: ir.For) -> bool:
+    return loop.kind == "serial" and None in (ir.static(loop.start), ir.static(loop.stop))
 
 
 def _transfer(copy: ir.BulkLoad | ir.BulkStore, ctx: Context) -> Iterable[Stmt]:

@@ -96,24 +96,27 @@ def insert_fences(body: Body, ctx: Context) -> Body:
     def hands_on(stmt: Stmt) -> bool:
         return visit.contains([stmt], (ir.Barrier, ir.Arrive))
 
-    def block(stmts: Body, dirty: bool) -> tuple[Body, bool]:
+    def block(stmts: Body, dirty: bool, at_jumps: list[bool]) -> tuple[Body, bool]:
+        """`at_jumps` is told how things stand wherever the innermost loop may be left or begun again."""
         result: list[Stmt] = []
         for stmt in stmts:
             if dirty and hands_on(stmt):
                 result.append(ir.Call("fence_async", loc=stmt.loc))
                 dirty = False
             if isinstance(stmt, ir.If) and hands_on(stmt):
-                (then, a), (otherwise, b) = block(stmt.then, False), block(stmt.otherwise, False)
+                (then, a), (otherwise, b) = block(stmt.then, False, at_jumps), block(stmt.otherwise, False, at_jumps)
                 stmt, dirty = replace(stmt, then=then, otherwise=otherwise), a or b
             elif isinstance(stmt, (ir.For, ir.Loop)) and hands_on(stmt):
-                inner, dirty = block(stmt.body, False)
-                dirty |= visit.jumps_out(stmt.body) and dirties(stmt)
-                stmt = replace(stmt, body=block(inner, True)[0] if dirty else inner)
+                at_own_jumps: list[bool] = []
+                inner, dirty = block(stmt.body, False, at_own_jumps)
+                dirty |= any(at_own_jumps)
+                stmt = replace(stmt, body=block(inner, True, [])[0] if dirty else inner)
             elif isinstance(stmt, ir.Call) and stmt.name == "fence_async":
                 dirty = False
             else:
                 dirty |= isinstance(stmt, ir.Role) or dirties(stmt)
+                at_jumps.append(dirty and visit.jumps_out([stmt]))
             result.append(stmt)
         return tuple(result), dirty
 
-    return block(body, False)[0]
+    return block(body, False, [])[0]

@@ -50,7 +50,7 @@ def expand_signals(body: Body, ctx: Context) -> Body:
                 for each in signals
                 for index, count in enumerate(each.counts)
             ]
-            ready = ir.Call("sync_cluster", loc=stmt.loc) if in_cluster else ir.Barrier(loc=stmt.loc)
+            ready = ir.Call("start_cluster", loc=stmt.loc) if in_cluster else ir.Barrier(loc=stmt.loc)
             return (*build.when(ir.equal(ctx.thread, 0), [*setup, ir.Call("publish_barriers", loc=stmt.loc)]), ready)
         return () if isinstance(stmt, ir.Signals) else None
 

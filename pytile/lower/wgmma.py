@@ -144,6 +144,8 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
                 running = started[-stmt.pending :] if stmt.pending else []
                 ready = [c for c in in_scope if c not in running and c not in finished]
                 finished += ready
+                if _overlaps_work(stmts[:position]):
+                    yield ir.Phase((ir.Call("end_block"),), loc=stmt.loc)
                 yield replace(stmt, operands=tuple(operands), results=tuple(ready))
             elif not isinstance(stmt, ir.WaitGemms):
                 again = [stmt.body] if isinstance(stmt, (ir.For, ir.Loop)) else []
@@ -179,6 +181,16 @@ def _is_independent(gemm: ir.Gemm, chain: list[ir.Gemm]) -> bool:
     """Only products of one shape may queue on one accumulator, so each of a chain has its own."""
     mine = {gemm.a.buffer, gemm.c.buffer}
     return not any(other.c.buffer in mine or other.a.buffer is gemm.c.buffer for other in chain)
+
+
+def _overlaps_work(before: Body) -> bool:
+    """Whether a wait follows loops that were put beside a product. Within a basic block, ptxas moves it above them."""
+    works = False
+    for stmt in reversed(before):
+        if isinstance(stmt, (ir.Gemm, ir.WaitGemms)):
+            return works and isinstance(stmt, ir.WaitGemms) and stmt.pending > 0
+        works |= isinstance(stmt, ir.Parallel)
+    return False
 
 
 def _may_be_converted_as_is(sums: Buffer, later: Body) -> bool:

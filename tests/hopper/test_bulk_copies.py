@@ -121,6 +121,33 @@ def test_the_engine_makes_all_the_writes_to_a_tensor_or_none(backend, other):
     assert all("instead of TMA" in text for text in engine_remarks(main))
 
 
+@pytest.mark.parametrize(
+    ("second", "stride", "apart"), [(16, 32, True), (48, 32, True), (24, 32, False), (16, 16, False)], ids=str
+)
+def test_roles_store_with_the_engine_only_where_they_cannot_meet(hopper, second, stride, apart):
+    @T.prim_func
+    def main(y: T.Tensor((96, 32), "float32")):
+        with T.Kernel(1, threads=256):
+            done = T.alloc_barrier(128)
+            for role, first in [(0, 0), (1, second)]:
+                with T.ws(role):
+                    tile = T.alloc_shared((16, 32), "float32")
+                    T.fill(tile, role + 1)
+                    if role == 1:
+                        T.barrier_wait(done, 0)
+                    for turn in T.serial(2):
+                        T.tma_copy(tile, y[turn * stride + first, 0])
+                    T.sync_threads()
+                    if role == 0:
+                        T.barrier_arrive(done)
+
+    want = poison(96, 32)
+    for value, first in [(1, 0), (1, stride), (2, second), (2, second + stride)]:
+        want[first : first + 16] = value
+    assert_array_equal(run(main, poison(96, 32)), want)
+    assert {"instead of TMA" not in text for text in engine_remarks(main)} == {apart}
+
+
 def test_a_release_covers_a_stored_tile(backend):
     @T.prim_func
     def main(flag: T.Tensor((1,), "int32"), y: T.Tensor((16, 32), "float32")):

@@ -138,6 +138,53 @@ def test_an_operand_lasts_until_a_wait_in_the_next_iteration(hopper):
     assert_array_equal(run(main, x.astype("float16"), poison(64, 64, dtype="float16"), poison(64, 64)), sum(x @ x))
 
 
+@pytest.mark.parametrize("after_writing", [False, True])
+def test_a_loop_that_ends_after_a_write_is_followed_by_a_fence(hopper, after_writing):
+    @T.prim_func
+    def main(y: TILE, z: TILE, last: T.int32):
+        with T.Kernel(1, threads=128):
+            tile, turn = T.alloc_shared((64, 64), "float32"), T.alloc_var("int32")
+            while True:
+                T.fill(tile, turn)
+                if after_writing and turn == last:
+                    break
+                T.tma_copy(tile, y)
+                if turn == last:
+                    break
+                turn += 1
+            T.tma_copy(tile, z)
+
+    y, z = poison(64, 64), poison(64, 64)
+    pytile.compile(main)(y, z, 2)
+    assert (y == 2 - after_writing).all() and (z == 2).all()
+    assert (pytile.compile(main, arch="sm_90a").get_kernel_source().count("fence_async") > 1) == after_writing
+
+
+def test_a_wait_stays_below_the_work_that_overlaps_its_product():
+    @T.prim_func
+    def main(x: HALVES, y: TILE):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((64, 64), "float16")
+            early, late = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            T.copy(x, tile)
+            T.wgmma_gemm(tile, tile, early, clear_accum=True)
+            T.wgmma_gemm(tile, tile, late, transpose_B=True, clear_accum=True)
+            T.wait_wgmma(1)
+            for i, j in T.Parallel(64, 64):
+                early[i, j] = T.exp2(early[i, j] * 2)
+            T.wait_wgmma(0)
+            for i, j in T.Parallel(64, 64):
+                y[i, j] = early[i, j] + late[i, j]
+
+    source = pytile.compile(main, arch="sm_90a").get_kernel_source()
+    assert re.findall(r"wgmma_wait<\d>|exp2|end_block", source)[:4] == [
+        "wgmma_wait<1>",
+        "exp2",
+        "end_block",
+        "wgmma_wait<0>",
+    ]
+
+
 def test_registers_are_given_up_before_any_wait():
     """An increase blocks until the decrease is made, which must therefore not wait for the other role."""
 

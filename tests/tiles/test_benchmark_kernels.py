@@ -65,9 +65,7 @@ def test_products_are_pipelined_on_tensor_cores(arch, name):
 
 @architectures
 @pytest.mark.parametrize("name", PRODUCTS)
-def test_products_do_not_spill(request, arch, name):
-    if (arch, name) == ("sm_80", "attention"):
-        request.applymarker(pytest.mark.xfail(reason="the tile is tuned for an H100, and needs one more register here"))
+def test_products_do_not_spill(arch, name):
     assert not spilled_bytes(product(name, arch))
 
 
