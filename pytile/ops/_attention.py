@@ -55,8 +55,8 @@ def run_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
     flat = [array.argument((batch * array.shape[1], *array.shape[2:])) for array in (queries, keys, values, out)]
     suits_wgmma = out.dtype.bytes == 2 and size <= hopper.MAX_SIZE
     if suits_wgmma and (multiprocessors := hopper_multiprocessors(queries, keys, values, out)):
-        run = hopper.attention_kernel(out.dtype, size, heads // key_heads, causal)
-        run(*flat, min(multiprocessors, hopper.work_items(batch * heads, length, causal)))
+        plan, blocks = hopper.choose_plan(batch * heads, length, size, causal, multiprocessors)
+        hopper.attention_kernel(out.dtype, size, heads // key_heads, causal, plan)(*flat, blocks)
     elif out.size:
         attention_kernel(out.dtype, size, heads // key_heads, causal, choose_plan(length, size, out.dtype))(*flat)
     return out.value

@@ -1,191 +1,241 @@
 """Attention on sm_90a, with the roles written out, after FlashAttention-3 (Shah et al.).
 
-A persistent block has one thread that loads and two warpgroups with 64 queries each. A warpgroup
-starts the next scores and the last weights' product together, and takes the softmax while the
-second runs. The two take turns at starting, so one's softmax also hides behind the other's products.
-Keys are walked from the last tile back, so only the first step needs a mask.
+A persistent block has one thread that loads, and two to four warpgroups with 64 queries each. A
+warpgroup starts the next scores and the last weights' product together, and takes the softmax while
+the second runs. That goes on from one tile of queries into the next, so a block's very first product
+is of zeros. The warpgroups take turns at starting, so one's softmax also hides behind the others'
+products. Keys are walked from the last tile back, so that masks come first.
 """
 
 from __future__ import annotations
 
 import math
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import pytile.language as T
-from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.jit import compile
+from pytile.ops._arrays import REMEMBERED_SHAPES
+from pytile.ops._rings import Ring, warp_arrives
+from pytile.target import WARPGROUP
 
-ROWS = 128  # queries of a tile; and its keys, so that a causal mask cuts only one tile
-_STAGES = 2
-MAX_SIZE = 128  # of a head
+MAX_SIZE = 256  # of a head
+# By the number of warpgroups: the registers of the loading threads and of the others, and the speed at small heads,
+# where a softmax takes longer than one other warpgroup's products.
+_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
+_SPEEDS = {2: 1.0, 3: 1.2, 4: 1.11}
 
 
-def work_items(heads: int, length: int, causal: bool) -> int:
+class Plan(NamedTuple):
+    groups: int
+    columns: int  # keys of a tile
+    width: int  # the head size, padded
+
+    @property
+    def rows(self) -> int:
+        return 64 * self.groups
+
+
+def plans(size: int) -> list[Plan]:
+    """Those that registers and shared memory have room for."""
+    width = T.ceildiv(size, 32) * 32
+    if width <= 64:
+        return [Plan(2, 128, width), Plan(3, 128, width), Plan(4, 64, width)]
+    return [Plan(2, 128 if width <= 128 else 96 if width <= 192 else 80, width)]
+
+
+@lru_cache(REMEMBERED_SHAPES)
+def choose_plan(heads: int, length: int, size: int, causal: bool, multiprocessors: int) -> tuple[Plan, int]:
+    """The plan, and the number of its blocks."""
+
+    def items(plan: Plan) -> int:
+        return heads * _items_of_head(T.ceildiv(length, plan.rows), causal)
+
+    def time(plan: Plan) -> float:
+        return T.ceildiv(items(plan), multiprocessors) * plan.rows / _SPEEDS[plan.groups]
+
+    best = min(plans(size), key=time)
+    return best, min(items(best), multiprocessors)
+
+
+def _items_of_head(tiles: Any, causal: bool) -> Any:
     """Under a causal mask an item is a late tile of queries and an early one, so that all items take as long."""
-    return heads * T.ceildiv(T.ceildiv(length, ROWS), 2 if causal else 1)
+    return T.ceildiv(tiles, 2) if causal else tiles
 
 
 @cache
-def attention_kernel(dtype: DType, size: int, group: int, causal: bool) -> Any:
+def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Plan) -> Any:
     heads, key_heads, length, key_length = (T.dynamic(name) for name in ("heads", "key_heads", "length", "key_length"))
     like_q, like_k = T.Tensor((heads, length, size), dtype), T.Tensor((key_heads, key_length, size), dtype)
-    columns, width = ROWS, -(-size // 64) * 64
-    scale, tiles = math.log2(math.e) / math.sqrt(size), T.ceildiv(length, ROWS)
+    rows, (groups, columns, width) = plan.rows, plan[:3]
+    scale, tiles = math.log2(math.e) / math.sqrt(size), T.ceildiv(length, rows)
+    is_wide = width > 128  # and leaves shared memory no room for results
+    holds_queries = groups == 2 and not is_wide  # in registers, which spares shared memory's bandwidth
+
+    def keys_seen(queries: Any) -> Any:
+        return T.min(key_length, queries) if causal else key_length
 
     @T.macro
-    def for_each_tile(block: Any, blocks: Any, work: Any) -> None:
-        """Call `work(head, first query, number of key tiles)` for the block's share."""
-        per_head = work_items(1, length, causal)
-        for item in range(block, heads * per_head, blocks):
-            head, early = T.max(item // per_head, 0), item % per_head
-            late = tiles - 1 - early
+    def for_each_tile(block: Any, blocks: Any, work: Callable[[Any, Any, Any], None]) -> None:
+        """Call `work(head, tile of queries, number of key tiles)` for the block's share."""
+        per_head, item = T.int32(T.max(_items_of_head(tiles, causal), 1)), T.alloc_var(T.int32, init=block)
+        while item < heads * per_head:
+            head = T.int32(T.uint32(item) // T.uint32(per_head))
+            early = item - head * per_head
+            late = T.int32(tiles) - 1 - early
             for half in T.serial(T.if_then_else(early < late, 2, 1)) if causal else [0]:
-                first = T.clamp(T.if_then_else(half == 0, late, early), 0, tiles) * ROWS
-                seen = T.min(key_length, first + ROWS) if causal else key_length
-                work(head, first, T.ceildiv(seen, columns))
+                tile = T.clamp(T.if_then_else(half == 0, late, early), 0, tiles)
+                work(head, tile, T.ceildiv(keys_seen((tile + 1) * rows), columns))
+            item += blocks
+
+    @T.macro
+    def load(q: Any, k: Any, v: Any, rings: list[Ring], block: Any, blocks: Any) -> None:
+        queries, keys, values = rings
+        owed = T.alloc_local((1,), T.int32)  # the head whose first values are due; beyond the last, they are zeros
+        owed[0] = key_heads
+
+        @T.macro
+        def load_tile(head: Any, tile: Any, steps: Any) -> None:
+            queries.fill(q[head, tile * rows, 0])
+            keys.fill(k[head // group, (steps - 1) * columns, 0])
+            values.fill(v[owed[0], 0, 0])
+            for step in range(steps - 1, 0, -1):
+                keys.fill(k[head // group, (step - 1) * columns, 0])
+                values.fill(v[head // group, step * columns, 0])
+            owed[0] = head // group
+
+        for_each_tile(block, blocks, load_tile)
+        values.fill(v[owed[0], 0, 0])
+
+    @T.macro
+    def attend(out: Any, rings: list[Ring], turns: Any, block: Any, blocks: Any) -> None:
+        queries, keys, values = rings
+        score, weight = T.alloc_fragment((rows, columns), T.float32), T.alloc_fragment((rows, columns), dtype)
+        sums = T.alloc_fragment((rows, width), T.float32)
+        held = T.alloc_fragment((rows, width), dtype) if holds_queries else None
+        o_tile = None if is_wide else T.alloc_shared((rows, width), dtype)
+        peak, shift, decay, norm = (T.alloc_fragment((rows,), T.float32) for _ in range(4))
+        totals = T.alloc_fragment((rows, 8), T.float32)  # each thread's own, until a tile ends
+        side, turn = T.get_thread_binding() // WARPGROUP - 1, T.alloc_local((1,), T.int32)
+        last = T.alloc_local((2,), T.int32)  # the head and the tile that `sums` belongs to
+        turn[0], last[0], last[1] = T.if_then_else(side == 0, 1, 0), -1, 0
+        for fragment in (weight, sums, totals):
+            T.clear(fragment)
+
+        def start_values() -> None:
+            values.wait()
+            T.wgmma_gemm(weight, values.tile(), sums)
+
+        def find_scores() -> None:
+            """The next keys' scores. The product of the last weights and their values is left in flight."""
+            keys.wait()
+            T.barrier_wait(turns[side], turn[0])
+            left = held if holds_queries else queries.tile()
+            T.wgmma_gemm(left, keys.tile(), score, transpose_B=True, clear_accum=True)
+            start_values()
+            warp_arrives(turns[(side + 1) % groups])
+            turn[0] = 1 - turn[0]
+            T.wait_wgmma(1)
+            keys.advance()
+            keys.release()
+
+        def finish_values() -> None:
+            T.wait_wgmma(0)
+            values.advance()
+            values.release()
+
+        @T.macro
+        def mask(first: Any, start: Any) -> None:
+            if start + columns > keys_seen(first + 1):
+                for i, j in T.Parallel(rows, columns):
+                    if j >= keys_seen(first + i + 1) - start:
+                        score[i, j] = -T.infinity(T.float32)
+
+        @T.macro
+        def softmax(is_first: bool) -> None:
+            if not is_first:
+                T.copy(peak, decay)
+            T.reduce_max(score, peak, dim=1, clear=is_first)
+            for i in T.Parallel(rows):
+                shift[i] = T.if_then_else(peak[i] == -T.infinity(T.float32), 0, peak[i] * scale)
+                if not is_first:
+                    decay[i] = T.exp2(decay[i] * scale - shift[i])
+            for i, j in T.Parallel(rows, columns):
+                score[i, j] = T.exp2(score[i, j] * scale - shift[i])
+            for i, j in T.Parallel(rows, 8):
+                first, *others = (score[i, j + column] for column in range(0, columns, 8))
+                totals[i, j] = sum(others, first if is_first else totals[i, j] * decay[i] + first)
+
+        @T.macro
+        def find_norm() -> None:
+            T.reduce_sum(totals, norm, dim=1)
+            for i in T.Parallel(rows):
+                norm[i] = 1 / norm[i]
+
+        @T.macro
+        def store() -> None:
+            if last[0] >= 0:
+                # TMA stores cannot start at a negative index, and these are the proof that this one does not.
+                head, first = T.max(last[0], 0), T.clamp(last[1], 0, tiles) * rows
+                for i, j in T.Parallel(rows, width):
+                    if is_wide:
+                        out[head, first + i, j] = sums[i, j] * norm[i]
+                    else:
+                        o_tile[i, j] = sums[i, j] * norm[i]
+                if not is_wide:
+                    T.copy(o_tile, out[head, first, 0])
+
+        @T.macro
+        def attend_tile(head: Any, tile: Any, steps: Any) -> None:
+            queries.wait()
+            if holds_queries:
+                T.copy(queries.tile(), held)
+                queries.advance()
+                queries.release(by_threads=True)
+            find_scores()
+            find_norm()
+            mask(tile * rows, (steps - 1) * columns)
+            softmax(is_first=True)
+            finish_values()
+            T.copy(score, weight)
+            store()
+            T.clear(sums)
+            last[0], last[1] = head, tile
+            for step in range(steps - 2, -1, -1):
+                find_scores()
+                if causal and rows != columns:
+                    mask(tile * rows, step * columns)
+                softmax(is_first=False)
+                finish_values()
+                for i, j in T.Parallel(rows, width):
+                    sums[i, j] *= decay[i]
+                T.copy(score, weight)
+            if not holds_queries:
+                queries.advance()
+                queries.release()
+
+        for_each_tile(block, blocks, attend_tile)
+        start_values()
+        T.wait_wgmma(0)
+        find_norm()
+        store()
 
     @T.prim_func
     def attention(q: like_q, k: like_k, v: like_k, out: like_q, blocks: T.int32) -> None:
-        with T.Kernel(blocks, threads=384) as block:
-            queries = _Ring(1, ROWS, width, dtype)
-            keys, values = (_Ring(_STAGES, columns, width, dtype) for _ in range(2))
-            turns = T.alloc_barrier([4, 4])
-            thread = T.get_thread_binding()
-
-            @T.macro
-            def load(head: Any, first: Any, steps: Any) -> None:
-                # A tile of keys is needed a step before its values.
-                _load(keys, k[head // group, (steps - 1) * columns, 0])
-                _load(queries, q[head, first, 0])
-                for step in range(steps - 1, -1, -1):
-                    if step > 0:
-                        _load(keys, k[head // group, (step - 1) * columns, 0])
-                    _load(values, v[head // group, step * columns, 0])
-
+        with T.Kernel(blocks, threads=WARPGROUP * (1 + groups)) as block:
+            readers = groups * (WARPGROUP if holds_queries else 4)
+            rings = [Ring(1 if holds_queries or is_wide else 2, [(rows, width)], dtype, readers)]
+            rings += [Ring(4 if groups == 4 else 2, [(columns, width)], dtype, 4 * groups) for _ in "kv"]
+            turns = T.alloc_barrier([4] * groups)
             with T.ws(0):
-                T.set_max_nreg(40, 0)
-                if thread == 0:
-                    for_each_tile(block, blocks, load)
-
-            with T.ws(1, 2):
-                T.set_max_nreg(232, 1)
-                score, weight = T.alloc_fragment((ROWS, columns), T.float32), T.alloc_fragment((ROWS, columns), dtype)
-                sums, o_tile = T.alloc_fragment((ROWS, width), T.float32), T.alloc_shared((ROWS, width), dtype)
-                peak, shift, decay, total = (T.alloc_fragment((ROWS,), T.float32) for _ in range(4))
-                side, turn = thread // 128 - 1, T.alloc_local((1,), T.int32)
-                turn[0] = 1
-
-                @T.macro
-                def start_scores() -> None:
-                    T.wgmma_gemm(_tile(queries), _await(keys), score, transpose_B=True, clear_accum=True)
-
-                def await_turn() -> None:
-                    T.barrier_wait(turns[side], turn[0] + side)
-
-                def pass_turn() -> None:
-                    _arrive(turns[1 - side])
-                    turn[0] = 1 - turn[0]
-
-                @T.macro
-                def softmax() -> None:
-                    T.copy(peak, decay)
-                    T.reduce_max(score, peak, dim=1, clear=False)
-                    for i in T.Parallel(ROWS):
-                        shift[i] = T.if_then_else(peak[i] == -T.infinity(T.float32), 0, peak[i] * scale)
-                        decay[i] = T.exp2(decay[i] * scale - shift[i])
-                        total[i] *= decay[i]
-                    for i, j in T.Parallel(ROWS, columns):
-                        score[i, j] = T.exp2(score[i, j] * scale - shift[i])
-                    T.reduce_sum(score, total, dim=1, clear=False)
-
-                @T.macro
-                def attend(head: Any, first: Any, steps: Any) -> None:
-                    _await(queries)
-                    start_scores()
-                    T.clear(sums)
-                    T.clear(total)
-                    T.fill(peak, -T.infinity(T.float32))
-                    T.wait_wgmma(0)
-                    _release(keys)
-                    start = (steps - 1) * columns
-                    for i, j in T.Parallel(ROWS, columns):
-                        if start + j >= key_length or (causal and start + j > first + i):
-                            score[i, j] = -T.infinity(T.float32)
-                    softmax()
-                    T.copy(score, weight)
-                    await_turn()
-                    for _ in range(steps - 1):
-                        start_scores()
-                        T.wgmma_gemm(weight, _await(values), sums)
-                        pass_turn()
-                        T.wait_wgmma(1)
-                        _release(keys)
-                        softmax()
-                        T.wait_wgmma(0)
-                        _release(values)
-                        for i, j in T.Parallel(ROWS, width):
-                            sums[i, j] *= decay[i]
-                        T.copy(score, weight)
-                        await_turn()
-                    _release(queries)
-                    T.wgmma_gemm(weight, _await(values), sums)
-                    pass_turn()
-                    T.wait_wgmma(0)
-                    _release(values)
-                    for i in T.Parallel(ROWS):
-                        total[i] = 1 / total[i]
-                    for i, j in T.Parallel(ROWS, width):
-                        o_tile[i, j] = sums[i, j] * total[i]
-                    T.copy(o_tile, out[head, first, 0])
-
-                for_each_tile(block, blocks, attend)
+                T.set_max_nreg(_REGISTERS[groups][0], 0)
+                if T.get_thread_binding() == 0:
+                    load(q, k, v, rings, block, blocks)
+            with T.ws(*range(1, 1 + groups)):
+                T.set_max_nreg(_REGISTERS[groups][1], 1)
+                attend(out, rings, turns, block, blocks)
 
     # Fast math only flushes weights that are 2^126 times smaller than the largest.
     return compile(attention, pass_configs={"tl.enable_fast_math": True})
-
-
-class _Ring:
-    """Stages of a tile with their mbarriers. Each thread counts its uses through two rounds: a stage and a parity."""
-
-    def __init__(self, stages: int, rows: int, columns: int, dtype: DType) -> None:
-        self.stages, self.tiles = stages, T.alloc_shared((stages, rows, columns), dtype)
-        self.full, self.empty = T.alloc_barrier([1] * stages), T.alloc_barrier([8] * stages)
-        self.uses = T.alloc_local((1,), dtypes.int32)
-        self.uses[0] = 0
-
-    @property
-    def stage(self) -> Any:
-        return self.uses[0] % self.stages
-
-    def advance(self) -> None:
-        self.uses[0] = (self.uses[0] + 1) % (2 * self.stages)
-
-
-def _tile(ring: _Ring) -> Any:
-    return ring.tiles[ring.stage, :, :]
-
-
-def _load(ring: _Ring, origin: Any) -> None:
-    T.barrier_wait(ring.empty[ring.stage], ring.uses[0] // ring.stages + 1)
-    T.tma_copy(origin, _tile(ring), barrier=ring.full[ring.stage])
-    T.barrier_arrive(ring.full[ring.stage])
-    ring.advance()
-
-
-def _await(ring: _Ring) -> Any:
-    T.barrier_wait(ring.full[ring.stage], ring.uses[0] // ring.stages)
-    return _tile(ring)
-
-
-def _release(ring: _Ring) -> None:
-    _arrive(ring.empty[ring.stage])
-    ring.advance()
-
-
-@T.macro
-def _arrive(barrier: Any) -> None:
-    """One lane arrives for each warp."""
-    if T.get_thread_binding() % 32 == 0:
-        T.barrier_arrive(barrier)

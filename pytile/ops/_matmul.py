@@ -11,6 +11,7 @@ from pytile.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.jit import compile
 from pytile.ops import _matmul_hopper as hopper
+from pytile.ops import _matmul_plans as plans
 from pytile.ops import _torch
 from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
 from pytile.runtime import arrays
@@ -56,8 +57,9 @@ def run_matmul(a: Any, b: Any, tf32: bool) -> Any:
     # wgmma reads only 16-bit operands across K.
     suits_wgmma = held.bytes == 2 or ((held.bytes == 1 or held is dtypes.tfloat32) and turn_b and not turn_a)
     if suits_wgmma and (multiprocessors := hopper_multiprocessors(left, right, c)):
-        plan = hopper.choose_plan(m, n, k, c.dtype, multiprocessors)
-        hopper.matmul_kernel(held, c.dtype, turn_a, turn_b, plan)(*operands)
+        problem = plans.Problem(m, n, k * held.bytes, c.dtype, turn_b, (_straddles(left), _straddles(right)))
+        plan, _, clusters, slices = plans.choose_schedule(problem, multiprocessors)
+        hopper.matmul_kernel(held, c.dtype, turn_a, turn_b, plan)(*operands, clusters, slices)
     elif c.size:
         matmul_kernel(held, c.dtype, turn_a, turn_b, choose_plan(m, n, held))(*operands)
     return c.value
@@ -72,6 +74,10 @@ def _matrix(value: Any, name: str) -> tuple[Array, bool]:
         return dense(array, name), False
     turned = value.T if array.library.has_views else value
     return array._replace(value=turned, shape=array.shape[::-1], strides=array.strides[::-1]), True
+
+
+def _straddles(matrix: Array) -> bool:
+    return bool((matrix.address | matrix.shape[1] * matrix.dtype.bytes) % plans.DEPTH_BYTES)
 
 
 def choose_plan(m: int, n: int, dtype: DType) -> Plan:

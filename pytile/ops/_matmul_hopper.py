@@ -1,58 +1,31 @@
 """Matrix products on sm_90a, with the roles written out.
 
-A persistent block has one thread that loads and two warpgroups that multiply. The loads run on into
-the next tile while the results leave through stmatrix and TMA. The blocks of a cluster take tiles
-one above another, and each fetches half of their common operand for both.
+A persistent block has one thread that loads, and two warpgroups that each multiply half of a tile
+and never wait for the other. A finished half waits in registers, and leaves in parts through
+stmatrix and TMA while the next is multiplied. The blocks of a cluster take tiles one above
+another, and each fetches half of their common operand for both.
 """
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.jit import compile
-from pytile.ops._arrays import REMEMBERED_SHAPES
+from pytile.ops._matmul_plans import DEPTH_BYTES, MAX_SLICES, Plan
+from pytile.ops._rings import Ring
 from pytile.target import TARGETS
 
-_DEPTH_BYTES = 128  # of a tile along K: one row of the widest swizzle
 _SHARED_BYTES = TARGETS["sm_90a"].shared_bytes - 1024
 _MAX_STAGES = 8
-_SHORT = 2048  # a product up to this long spends a good part of its time on results
-_DEFERRED_STEPS = 4  # time for the part before to leave shared memory
-# Tiles, with the time that each takes for a given product against the first. Smaller ones load more per product.
-_TILES = {(128, 256): 1.0, (128, 192): 1.08, (128, 128): 1.12, (128, 64): 1.6, (64, 128): 1.6, (64, 64): 2.2}
-
-
-class Plan(NamedTuple):
-    """The counts are constants of the kernel, since dividing by run-time values costs a few percent."""
-
-    rows: int
-    columns: int
-    across: int  # tiles in a row of the result
-    blocks: int
-    cluster: int
-    parts: int  # in which a tile leaves, so that it takes less room from the stages
-    defers: bool  # the last part waits in registers, and leaves during the next tile's products
-
-
-@lru_cache(REMEMBERED_SHAPES)
-def choose_plan(m: int, n: int, k: int, result: DType, multiprocessors: int) -> Plan:
-    def time(tile: tuple[int, int]) -> float:
-        waves = T.ceildiv(T.ceildiv(m, tile[0]) * T.ceildiv(n, tile[1]), multiprocessors)
-        return waves * tile[0] * tile[1] * _TILES[tile]
-
-    return plan_for(min(_TILES, key=time), m, n, k, result, multiprocessors)
-
-
-def plan_for(tile: tuple[int, int], m: int, n: int, k: int, result: DType, multiprocessors: int) -> Plan:
-    rows, columns = tile
-    cluster = 2 if T.ceildiv(m, rows) % 2 == 0 else 1
-    parts = max(1, rows * columns * result.bytes // 32768) if columns != 192 else 3
-    blocks = max(1, multiprocessors // cluster) * cluster
-    return Plan(rows, columns, T.ceildiv(n, columns), blocks, cluster, parts, parts == 2 and k <= _SHORT)
+_BAND = 16  # tiles, one above another, that are in work at one time
+_PART_STEPS = 2  # time for a part to leave shared memory
+_SUMMED = 8, 64  # the tile of a block that adds up the slices
+_SUMMED_AT_ONCE = 8  # slices whose loads are in flight together
 
 
 @cache
@@ -60,77 +33,124 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
     m, n, k = T.dynamic("m"), T.dynamic("n"), T.dynamic("k")
     order_a, order_b = slice(None, None, -1 if turn_a else 1), slice(None, None, -1 if turn_b else 1)
     left, right, product = T.Tensor((m, k)[order_a], dtype), T.Tensor((k, n)[order_b], dtype), T.Tensor((m, n), result)
-    rows, columns, tiles_across, blocks, cluster, parts, defers = plan
-    depth, width = _DEPTH_BYTES // dtype.bytes, columns // parts
-    a_shape, b_shape = [rows, depth][order_a], [depth, columns][order_b]
-    stages = min(_MAX_STAGES, (_SHARED_BYTES - rows * width * result.bytes) // ((rows + columns) * _DEPTH_BYTES))
+    rows, columns, cluster, is_sliced = plan
+    wide = dtypes.accumulator(dtype, result)
+    stored = wide if is_sliced else result
+    (own_rows, own_columns), (width, waiting) = plan.half, plan.parts(stored)
+    depth = DEPTH_BYTES // dtype.bytes
+    stages = (_SHARED_BYTES - 2 * own_rows * width * stored.bytes) // ((rows + columns) * DEPTH_BYTES)
+    downs, acrosses, tall = T.ceildiv(m, rows * cluster), T.ceildiv(n, columns), _BAND // cluster
+
+    @T.macro
+    def for_each_tile(block: Any, clusters: Any, work: Callable[[Any, Any], None]) -> None:
+        """Call `work(band, place in it)` for the cluster's share. T.Persistent would divide four times for each."""
+        place = T.alloc_var(T.int32, init=block // cluster)
+        for band in range(T.ceildiv(downs, tall)):
+            count = T.min(tall, downs - band * tall) * acrosses
+            while place < count:
+                work(band, place)
+                place += clusters
+            place -= count
+
+    def coordinates(band: Any, place: Any) -> tuple[Any, Any]:
+        """Every other band runs backwards, so that it starts on columns that are still in L2."""
+        height = T.clamp(downs - band * tall, 1, tall)
+        across = T.int32(T.uint32(place) // T.uint32(height))
+        return band * tall + place - across * height, T.if_then_else(band % 2 == 0, across, acrosses - 1 - across)
+
+    def corner(down: Any, across: Any, block: Any) -> tuple[Any, Any]:
+        # TMA stores cannot start at a negative index, and T.clamp is the proof that these do not.
+        return (T.clamp(down, 0, downs) * cluster + block % cluster) * rows, T.clamp(across, 0, acrosses) * columns
+
+    @T.macro
+    def load(a: Any, b: Any, ring: Ring, block: Any, clusters: Any, skipped: Any, steps: Any) -> None:
+        @T.macro
+        def load_tile(band: Any, place: Any) -> None:
+            top, first = corner(*coordinates(band, place), block)
+            for step in range(skipped, skipped + steps):
+                ring.fill(a[(top, step * depth)[order_a]], b[(step * depth, first)[order_b]])
+
+        for_each_tile(block, clusters, load_tile)
+
+    @T.macro
+    def multiply(c: Callable[[Any, Any], Any], ring: Ring, block: Any, clusters: Any, steps: Any, half: int) -> None:
+        below, beside = half * (rows - own_rows), half * (columns - own_columns)
+        of_a = [slice(below, below + own_rows), slice(None)][order_a]
+        of_b = [slice(None), slice(beside, beside + own_columns)][order_b]
+        sums = T.alloc_fragment((own_rows, own_columns), wide)
+        c_tile = T.alloc_shared((own_rows, width), stored)
+        held = {start: T.alloc_fragment((own_rows, width), stored) for start in waiting}
+        last = T.alloc_local((2,), T.int32)  # the coordinates of the tile that was finished last
+        last[0], last[1] = -1, 0
+
+        def store(values: Any, start: int, top: Any, first: Any) -> None:
+            T.copy(values, c_tile)
+            T.tma_copy(c_tile, c(top + below, first + beside + start))
+
+        @T.macro
+        def multiply_tile(band: Any, place: Any) -> None:
+            for step in range(steps):
+                ring.wait()
+                T.wgmma_gemm(ring.tile(0, of_a), ring.tile(1, of_b), sums, turn_a, turn_b, clear_accum=step == 0)
+                T.wait_wgmma(1)
+                if step > 0:
+                    ring.release()
+                ring.advance()
+                if held and step <= len(held) * _PART_STEPS and last[0] >= 0:
+                    for number, start in list(enumerate(held, 1)):
+                        if step == T.min(number * _PART_STEPS, steps - 1):
+                            store(held[start], start, *corner(last[0], last[1], block))
+            last[0], last[1] = coordinates(band, place)
+            at = corner(last[0], last[1], block)
+            T.wait_wgmma(0)
+            ring.release()
+            for start in list(range(0, own_columns, width)):
+                if start in held:
+                    T.copy(sums[:, start : start + width], held[start])
+                else:
+                    store(sums[:, start : start + width], start, *at)
+
+        for_each_tile(block, clusters, multiply_tile)
+        if held and last[0] >= 0:
+            at = corner(last[0], last[1], block)
+            for start in held:
+                store(held[start], start, *at)
 
     @T.prim_func
-    def matmul(a: left, b: right, c: product) -> None:
-        steps, grid = T.ceildiv(k, depth), [T.ceildiv(m, rows * cluster), tiles_across]
-        with T.Kernel(blocks, threads=384, cluster_dims=cluster) as block:
-            a_tiles = T.alloc_shared((stages, *a_shape), dtype)
-            b_tiles = T.alloc_shared((stages, *b_shape), dtype)
-            full, empty = T.alloc_barrier([1] * stages), T.alloc_barrier([8 * cluster] * stages)
-            turn = T.alloc_var(T.int32)  # counts the steps through two rounds of the stages: a stage, and a parity
-            thread = T.get_thread_binding()
+    def matmul(a: left, b: right, c: product, clusters: T.int32, slices: T.int32) -> None:
+        count = T.clamp(slices, 1, MAX_SLICES) if is_sliced else 1
+        steps = T.ceildiv(k, depth * count)
+        partial = T.alloc_global((count, m, n), wide) if is_sliced else None
+        with T.Kernel(clusters * cluster, count, threads=384, cluster_dims=cluster) as (block, own):
 
+            def destination(row: Any, column: Any) -> Any:
+                return partial[own, row, column] if is_sliced else c[row, column]
+
+            shapes = [rows, depth][order_a], [depth, columns][order_b]
+            ring = Ring(min(stages, _MAX_STAGES), shapes, dtype, readers=8, cluster=cluster)
             with T.ws(0):
                 T.set_max_nreg(40, 0)
-                if thread == 0:
-                    for down, across in T.Persistent(grid, blocks // cluster, block // cluster):
-                        top = (down * cluster + block % cluster) * rows
-                        for step in range(steps):
-                            stage = turn % stages
-                            T.barrier_wait(empty[stage], turn // stages + 1)
-                            from_a, from_b = (top, step * depth)[order_a], (step * depth, across * columns)[order_b]
-                            T.tma_copy(a[from_a], a_tiles[stage, :, :], barrier=full[stage])
-                            T.tma_copy(b[from_b], b_tiles[stage, :, :], barrier=full[stage], multicast=cluster > 1)
-                            T.barrier_arrive(full[stage])
-                            turn = (turn + 1) % (2 * stages)
-
-            with T.ws(1, 2):
-                T.set_max_nreg(232, 1)
-                sums = T.alloc_fragment((rows, columns), dtypes.accumulator(dtype, result))
-                c_tile = T.alloc_shared((rows, width), result)
-                last_part = T.alloc_fragment((rows, width), result)
-                last_down, last_across = T.alloc_var(T.int32, init=-1), T.alloc_var(T.int32)
-
-                @T.macro
-                def store(values: Any, part: int) -> None:
-                    # TMA stores cannot start at a negative index, and T.clamp is the proof that these do not.
-                    top = T.clamp(last_down, 0, grid[0]) * (rows * cluster) + block % cluster * rows
-                    T.copy(values, c_tile)
-                    T.tma_copy(c_tile, c[top, T.clamp(last_across, 0, grid[1]) * columns + part * width])
-
-                for down, across in T.Persistent(grid, blocks // cluster, block // cluster):
-                    for step in range(steps):
-                        stage = turn % stages
-                        T.barrier_wait(full[stage], turn // stages)
-                        operands = a_tiles[stage, :, :], b_tiles[stage, :, :]
-                        T.wgmma_gemm(*operands, sums, turn_a, turn_b, clear_accum=step == 0)
-                        T.wait_wgmma(1)
-                        if step > 0:
-                            _release(empty[(turn + stages - 1) % stages], cluster)
-                        turn = (turn + 1) % (2 * stages)
-                        if defers and last_down >= 0 and step == T.min(_DEFERRED_STEPS, steps - 1):
-                            store(last_part, parts - 1)
-                    T.wait_wgmma(0)
-                    _release(empty[(turn + stages - 1) % stages], cluster)
-                    last_down, last_across = down, across
-                    for part in list(range(parts - defers)):
-                        store(sums[:, part * width : (part + 1) * width], part)
-                    if defers:
-                        T.copy(sums[:, columns - width :], last_part)
-                if defers and last_down >= 0:
-                    store(last_part, parts - 1)
+                if T.get_thread_binding() == 0:
+                    load(a, b, ring, block, clusters, own * steps, steps)
+            for half in (0, 1):
+                with T.ws(1 + half):
+                    T.set_max_nreg(232, 1)
+                    multiply(destination, ring, block, clusters, steps, half)
+        if is_sliced:
+            _add_up(partial, c)
 
     return compile(matmul)
 
 
 @T.macro
-def _release(empty: Any, cluster: int) -> None:
-    """Each warp tells each block of the cluster that it has read a stage."""
-    lane = T.get_thread_binding() % 32
-    if lane < cluster:
-        T.barrier_arrive(empty, cta_id=lane if cluster > 1 else None)
+def _add_up(partial: Any, c: Any) -> None:
+    """The sum of the slices, in a fixed order. This is a launch of its own."""
+    slices, m, n = partial.shape
+    with T.Kernel(T.ceildiv(n, _SUMMED[1]), T.ceildiv(m, _SUMMED[0]), threads=64) as (bx, by):
+        sums = T.alloc_fragment(_SUMMED, partial.dtype)
+        T.clear(sums)
+        for first in range(0, slices, _SUMMED_AT_ONCE):
+            for i, j in T.Parallel(*_SUMMED):
+                at = by * _SUMMED[0] + i, bx * _SUMMED[1] + j
+                sums[i, j] = sum((partial[(first + more, *at)] for more in range(_SUMMED_AT_ONCE)), sums[i, j])
+        T.copy(sums, c[by * _SUMMED[0], bx * _SUMMED[1]])

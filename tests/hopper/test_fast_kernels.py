@@ -9,7 +9,7 @@ import pytile
 import pytile.language as T
 from benchmarks import tiles, workloads
 from pytile import dtypes, ops
-from pytile.ops import _attention_hopper, _matmul_hopper
+from pytile.ops import _attention_hopper, _matmul, _matmul_hopper, _matmul_plans
 from pytile.testing import assert_close
 
 
@@ -18,24 +18,33 @@ def for_hopper(interpret, monkeypatch):
     monkeypatch.setenv("PYTILE_ARCH", "sm_90a")
 
 
-def assert_clean(kernel):
+def assert_clean(kernel, threads=384):
     assert [remark.text for remark in kernel.remarks if remark.fallback] == []
     (used,) = kernel.resources().values()
     assert used[1:] == (0, 0, 0, ())
-    assert used.registers == 168  # all that 384 threads can have: with fewer, an increase would wait for ever
+    assert used.registers == 65536 // threads // 8 * 8  # all there are: with fewer, an increase would wait for ever
     assert all(word in kernel.get_ptx() for word in ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg.inc"))
 
 
-@pytest.mark.parametrize(("tile", "k"), [*((tile, 4096) for tile in _matmul_hopper._TILES), ((128, 256), 512)], ids=str)
-def test_matmul_by_hand(for_hopper, tile, k):
-    plan = _matmul_hopper.plan_for(tile, 4096, 4096, k, dtypes.float16, 132)
-    assert_clean(_matmul_hopper.matmul_kernel(dtypes.float16, dtypes.float16, False, False, plan))
+@pytest.mark.parametrize(
+    ("dtype", "plan"),
+    [
+        ("float16", (128, 256, 2)),
+        ("float8_e4m3fn", (128, 256, 1)),
+        ("bfloat16", (256, 176, 2)),
+        ("float16", (64, 64, 1)),
+    ],
+    ids=str,
+)
+def test_matmul_by_hand(for_hopper, dtype, plan):
+    dtype, plan = T.dtype(dtype), _matmul_plans.Plan(*plan)
+    assert_clean(_matmul_hopper.matmul_kernel(dtype, _matmul.RESULTS[dtype], False, plan[:3] != (128, 256, 2), plan))
 
 
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize(("size", "causal"), [(64, False), (64, True), (128, False), (128, True), (256, True)])
 def test_attention_by_hand(for_hopper, size, causal):
-    assert_clean(_attention_hopper.attention_kernel(dtypes.float16, size, 1, causal))
+    plan, _ = _attention_hopper.choose_plan(128, 4096, size, causal, 132)
+    assert_clean(_attention_hopper.attention_kernel(dtypes.float16, size, 1, causal, plan), 128 * (1 + plan.groups))
 
 
 def test_plain_matmul(for_hopper):
@@ -79,9 +88,57 @@ def test_matmul_of_odd_sizes(hopper, sizes, dtype, turned):
 
 
 @pytest.mark.parametrize(
-    ("length", "keys", "size", "causal"), [(1, 1, 8, False), (260, 130, 40, True), (100, 300, 72, False)]
+    ("plan", "sizes"),
+    [((128, 256, 2), (300, 520, 8)), ((128, 128, 1), (1100, 136, 200)), ((256, 144, 1), (260, 296, 72))],
+    ids=str,
 )
-def test_attention_of_odd_sizes(hopper, length, keys, size, causal):
+def test_matmul_with_several_tiles_for_each_block(hopper, monkeypatch, plan, sizes):
+    """Results wait for the next tile's steps, of which there may be too few; the second band is short and reversed."""
+    monkeypatch.setattr(_matmul_plans, "choose_schedule", lambda *_: (_matmul_plans.Plan(*plan), None, 2, 1))
+    m, n, k = sizes
+    a, b = ints(m, k, low=-1, high=2), ints(n, k, low=-1, high=2)
+    assert_array_equal(ops.matmul(a.astype("float16"), b.astype("float16").T), a @ b.T)
+
+
+@pytest.mark.parametrize(("dtype", "slices"), [("float16", 5), ("int8", 2)])
+def test_matmul_in_slices_of_k(hopper, monkeypatch, dtype, slices):
+    """The last of five slices lies wholly beyond K."""
+    schedule = _matmul_plans.Plan(64, 64, 1, is_sliced=True), 1, 4, slices
+    monkeypatch.setattr(_matmul_plans, "choose_schedule", lambda *_: schedule)
+    a, b = ints(70, 464, low=-1, high=2), ints(72, 464, low=-1, high=2)
+    assert_array_equal(ops.matmul(a.astype(dtype), b.astype(dtype).T), a @ b.T)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "straddles", "want"),
+    [
+        ((4096, 4096, 4096), False, ((128, 256, 1, False), 4, 128, 1)),
+        ((4000, 4008, 4040), True, ((128, 256, 2, False), 4, 64, 1)),
+        ((512, 11008, 4096), False, ((256, 176, 1, False), 1, 126, 1)),
+        ((64, 64, 65536), False, ((64, 64, 1, True), 1, 1, 64)),
+    ],
+)
+def test_the_waves_of_a_matmul_are_nearly_full(sizes, straddles, want):
+    m, n, k = sizes
+    problem = _matmul_plans.Problem(m, n, 2 * k, dtypes.float16, True, (straddles, straddles))
+    assert _matmul_plans.choose_schedule(problem, 132) == want
+
+
+@pytest.mark.parametrize(
+    ("length", "keys", "size", "causal", "groups"),
+    [
+        (1, 1, 8, False, 2),
+        (260, 130, 40, True, 2),
+        (400, 390, 64, True, 3),
+        (270, 200, 24, True, 4),
+        (100, 300, 72, False, 2),
+        (130, 170, 200, True, 2),
+    ],
+)
+def test_attention_of_odd_sizes(hopper, monkeypatch, length, keys, size, causal, groups):
+    """One block takes all the tiles, so that each one's products overlap the next one's."""
+    (plan,) = (plan for plan in _attention_hopper.plans(size) if plan.groups == groups)
+    monkeypatch.setattr(_attention_hopper, "choose_plan", lambda *_: (plan, 1))
     q, (k, v) = normal(1, 2, length, size, dtype="float16"), normal(2, 1, 1, keys, size, dtype="float16")
     scores = q.astype("float32") @ k.astype("float32").swapaxes(2, 3) / size**0.5
     weights = np.exp(scores) * (np.tri(length, keys) if causal else 1)

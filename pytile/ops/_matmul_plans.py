@@ -1,0 +1,101 @@
+"""Choose the tiles of a matrix product on sm_90a, by a model of the time that their waves take.
+
+Times are in units of one element of a tile in one step along K. They are fitted to an H100, where a unit is 13 ps.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import pytile.language as T
+from pytile import dtypes
+from pytile.dtypes import DType
+from pytile.ops._arrays import REMEMBERED_SHAPES
+from pytile.target import WARPGROUP
+
+DEPTH_BYTES = 128  # of a step along K: one row of the widest swizzle, and one line of the cache
+MAX_SLICES = 64
+_PART = 64  # columns of results that leave together, at most
+_FRAGMENT_REGISTERS = 176  # for sums, and for results that wait
+_TILES = [
+    *((128, columns) for columns in range(256, 63, -16)),
+    *((256, columns) for columns in range(176, 143, -16)),
+    (64, 128),
+    (64, 64),
+]
+
+_LOAD = 36  # what a row or a column of the operands adds to a step
+_READ = 30  # and a row again, on its way into the tensor cores
+_FETCH = {False: 110, True: 196}  # fetching one, beside the products; by whether it straddles two lines of the cache
+_IDLE_PART = 20_000  # a part that leaves while the tensor cores stand idle
+_CLUSTER = 70_000  # starting and ending a cluster
+_LAUNCH, _PARTIAL_SUM = 250_000, 0.2  # adding up slices, and each element of one
+
+
+class Problem(NamedTuple):
+    m: int
+    n: int
+    k_bytes: int
+    result: DType
+    turn_b: bool
+    straddles: tuple[bool, bool]  # whether each operand's rows can start within a line of the cache
+
+
+class Plan(NamedTuple):
+    rows: int
+    columns: int
+    cluster: int
+    is_sliced: bool = False  # several blocks share each tile's K, and another launch adds up their results
+
+    @property
+    def half(self) -> tuple[int, int]:
+        """The shape of a warpgroup's share of a tile."""
+        return (self.rows // 2, self.columns) if self.rows > 64 else (self.rows, self.columns // 2)
+
+    def parts(self, result: DType) -> tuple[int, range]:
+        """The width of a half's parts, and the first columns of those that can wait in registers."""
+        rows, columns = self.half
+        width = math.gcd(columns, _PART)
+        room = 4 * (_FRAGMENT_REGISTERS * WARPGROUP - rows * columns) // (rows * width * result.bytes)
+        return width, range(width, columns, width)[: room if width > 16 else 0]
+
+
+class Schedule(NamedTuple):
+    plan: Plan
+    waves: int
+    clusters: int  # the fewest that need no more waves: idle multiprocessors leave their power to the rest
+    slices: int
+
+
+@lru_cache(REMEMBERED_SHAPES)
+def choose_schedule(problem: Problem, multiprocessors: int) -> Schedule:
+    return min(schedules(problem, multiprocessors), key=lambda schedule: _time(schedule, problem))
+
+
+def schedules(problem: Problem, multiprocessors: int) -> Iterator[Schedule]:
+    for rows, columns in _TILES:
+        if not problem.turn_b and columns % _PART:
+            continue  # a tile with K down its columns is slow unless it is whole panels
+        for cluster in range(1, min(2, multiprocessors) + 1):
+            count, room = (
+                T.ceildiv(problem.m, rows * cluster) * T.ceildiv(problem.n, columns),
+                multiprocessors // cluster,
+            )
+            waves = T.ceildiv(count, room)
+            yield Schedule(Plan(rows, columns, cluster), waves, T.ceildiv(count, waves), 1)
+            if room // count > 1:
+                yield Schedule(Plan(rows, columns, cluster, True), 1, count, min(room // count, MAX_SLICES))
+
+
+def _time(schedule: Schedule, problem: Problem) -> float:
+    plan, waves, _, slices = schedule
+    rows, columns, cluster, is_sliced = plan
+    width, waiting = plan.parts(dtypes.float32 if is_sliced else problem.result)
+    fetching = rows * _FETCH[problem.straddles[0]] + columns // cluster * _FETCH[problem.straddles[1]]
+    step = max(rows * columns + _LOAD * (rows + columns) + _READ * rows, fetching)
+    idle_parts = waves * (plan.half[1] // width - len(waiting)) + len(waiting)
+    time = waves * T.ceildiv(problem.k_bytes, DEPTH_BYTES * slices) * step + idle_parts * _IDLE_PART
+    return time + (cluster > 1) * _CLUSTER + is_sliced * (_LAUNCH + _PARTIAL_SUM * slices * problem.m * problem.n)
