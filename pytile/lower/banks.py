@@ -45,10 +45,11 @@ def choose_swizzles(body: Body, ctx: Context) -> Body:
         made = requests.get(buffer, Counter())
         choices: list[Swizzle | Panels | None] = [*ctx.allowed.get(buffer, [None, *_candidates(buffer)])]
         best, cycles = choices[0], _cycles(made, buffer, choices[0])
+        toll = 0 if buffer in ctx.allowed else _toll(made, buffer)
         ideal = sum(times * _phases(request.width * buffer.dtype.bytes) for request, times in made.items())
         for swizzle in filter(None, choices[1:]) if ctx.options.swizzle else ():
             if cycles > ideal and all(swizzle.unit >= request.width for request in made if request.whole):
-                if (swizzled := _cycles(made, buffer, swizzle)) < cycles:
+                if (swizzled := _cycles(made, buffer, swizzle)) + (0 if best else toll) < cycles:
                     best, cycles = swizzle, swizzled
         if best:
             ctx.swizzles[buffer] = best
@@ -56,6 +57,13 @@ def choose_swizzles(body: Body, ctx: Context) -> Body:
         text = f"shared `{buffer.name}` {list(buffer.extents)} at byte {offset}: {best or 'dense'}; {conflicts}"
         ctx.remark(places.get(buffer), text)
     return body
+
+
+def _toll(requests: Counter[Request], buffer: Buffer) -> int:
+    """What a swizzle's arithmetic costs, in cycles. Where rows fit the banks evenly, most of it leaves the loops."""
+    row = buffer.extents[-1] * buffer.dtype.bytes if buffer.extents else 1
+    is_even = len(buffer.extents) < 2 or row % BANK_ROW_BYTES == 0 or BANK_ROW_BYTES % row == 0
+    return 0 if is_even else sum(times for request, times in requests.items() if request.width == 1)
 
 
 def _candidates(buffer: Buffer) -> Iterator[Swizzle]:

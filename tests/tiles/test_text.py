@@ -5,7 +5,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from inspection import portable
+from inspection import portable, remarks
 from numpy.testing import assert_array_equal
 from support import poison, run
 
@@ -113,3 +113,19 @@ def test_explain_gives_each_fallback_at_its_line():
     parts = explained(portable(workloads.matmul(64, 64, 53, 64, 64, 32), arch="sm_80"))
     assert "fallback: the copy stays synchronous" in parts["T.copy(a[by * bm, step * bk], a_tile)"]
     assert "fallback" not in parts["T.copy(b[step * bk, bx * bn], b_tile)"]
+
+
+def test_a_swizzle_must_save_more_than_its_arithmetic_costs():
+    def walk(columns, by_rows):
+        @T.prim_func
+        def main(x: T.Tensor((64, columns), "float32"), y: T.Tensor((64,), "float32")):
+            with T.Kernel(1, threads=64):
+                tile, total, thread = T.alloc_shared(x.shape, "float32"), T.alloc_var("float32"), T.get_thread_binding()
+                T.copy(x, tile)
+                for k in T.serial(8):
+                    total += tile[thread, k] if by_rows else tile[thread // 20 * 8 + k, thread % 20]
+                y[thread] = total
+
+        return remarks(pytile.compile(main, arch="sm_80"))
+
+    assert "dense; " in walk(20, by_rows=False) and "swizzled" in walk(48, by_rows=True)
