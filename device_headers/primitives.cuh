@@ -110,6 +110,8 @@ template <int N, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) {
   *(Word*)to = bit_cast<Word>(pack);
 }
 
+template <class T> PT_DEVICE void prefetch(ptr<T> line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 // Start copying N elements (4, 8 or 16 bytes, aligned) from global to shared memory. `valid` is a bool
 // for all or none, or the number of elements to read; the rest are written as zeros, and need not exist.
 template <int N, class T, class Source, class Valid = bool>

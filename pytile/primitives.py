@@ -2,13 +2,13 @@
 
 What a call reads and writes is on its `Address` operands. Tile IR may hold only these, and lowering makes the rest:
 the shuffles (a lane mask, a value, a lane or a distance, and a width), `ballot` (a lane mask and a predicate),
-and `extern`, which is any function of the user's.
+`prefetch`, and `extern`, which is any function of the user's.
 """
 
 _BY_HEADER = {
     "primitives.cuh": """
         shuffle shuffle_xor shuffle_up shuffle_down ballot
-        load store accumulate copy_async commit_async wait_async load_matrix pack_word mma
+        load store accumulate prefetch copy_async commit_async wait_async load_matrix pack_word mma
     """,
     "prelude.cuh": "extern",
     "copy.cuh": "load_first store_first accumulate_first copy_last",

@@ -123,6 +123,11 @@ template <int N, class T, class Source> PT_DEVICE void load(ptr<T> to, ptr<Sourc
 
 template <int N, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) { load<N>(to, from); }
 
+// It reads nothing, but its address must be the tensor's.
+template <class T> PT_DEVICE void prefetch(ptr<T> line) {
+  if ((u64)(line.at - line.area->begin) >= (u64)line.area->bytes) host::read(line.area, line.at, sizeof(T));
+}
+
 template <int N, class T, class Source, class Valid = bool>
 PT_DEVICE void copy_async(ptr<T> to, ptr<Source> from, Valid valid = true) {
   static_assert(N * sizeof(T) == 4 || N * sizeof(T) == 8 || N * sizeof(T) == 16);

@@ -57,7 +57,7 @@ from pytile.language._folds import (
     reduce_min,
     reduce_sum,
 )
-from pytile.language._hints import assume, disable_warp_group_reg_alloc, no_set_max_nreg
+from pytile.language._hints import assume, disable_warp_group_reg_alloc, no_set_max_nreg, prefetch
 from pytile.language._hopper import (
     alloc_barrier,
     barrier_arrive,
@@ -241,6 +241,7 @@ __all__ = [
     "trunc", "if_then_else", "shift_left", "shift_right",
     # views, annotations and hints
     "Layout", "annotate_layout", "annotate_safe_value", "assume", "disable_warp_group_reg_alloc", "no_set_max_nreg",
+    "prefetch",
     "reshape", "view",
     # the user's own CUDA C
     "access_ptr", "address_of", "call_extern", "call_pure_extern", "import_source",

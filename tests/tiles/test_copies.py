@@ -146,3 +146,28 @@ def test_a_program_without_automatic_barriers_keeps_the_one_inside_an_overlappin
 
     x = ints(1024)
     assert_array_equal(run(main, x, pass_configs={"tl.disable_thread_storage_sync": True}), x[::-1])
+
+
+@pytest.mark.parametrize("row", [-1, 0, 2, 3, 2**31 - 1])
+def test_a_prefetch_changes_nothing_and_stops_at_the_edge(backend, row):
+    @T.prim_func
+    def main(x: T.Tensor((3, T.dynamic("n")), "float32"), at: T.int32, y: T.Tensor((40,), "float32")):
+        with T.Kernel(1, threads=33):
+            for k in T.Parallel(8):
+                T.prefetch(x[at, k * 32 - 32])
+            T.prefetch(y[T.get_thread_binding() * 2])
+            T.copy(x[1, 0:40], y)
+
+    kernel, x = pytile.compile(main), ints(3, 100)
+    assert_array_equal(call(kernel, x, row, poison(40)), x[1, :40])
+    assert "prefetch.global.L2" in kernel.get_ptx()
+
+
+@pytest.mark.parametrize("operand", [lambda x: x[0:4], lambda x: T.alloc_shared(4, "float32")[0], lambda x: x[0] + 1])
+def test_a_prefetch_takes_an_element_of_a_tensor(operand):
+    def main(x: T.Tensor((8,), "float32")):
+        with T.Kernel(1):
+            T.prefetch(operand(x))
+
+    with pytest.raises(pytile.CompileError, match=r"T\.prefetch takes"):
+        pytile.compile(T.prim_func(main))
