@@ -19,6 +19,7 @@ MAX_REGISTERS = 255  # of a thread
 REGISTER_FILE = 65536  # of a multiprocessor
 VECTOR_BYTES = 16  # the widest access by one thread
 BANK_ROW_BYTES = 128  # 32 banks of 4 bytes
+LINE_BYTES, SECTOR_BYTES = 128, 32  # of L2: what a prefetch brings, and the unit that is written
 
 # A tensor with an extent, a stride or a span of this many elements needs 64-bit indices. The
 # distance from 2^31 leaves room for tiles that overhang the tensor's edge.

@@ -65,7 +65,7 @@ def hopper_multiprocessors(*operands: Array) -> int:
         return 0 < array.size < WIDE_ELEMENTS and not any(offset % VECTOR_BYTES for offset in offsets)
 
     apart = len({array.device for array in operands}) > 1  # which the plain kernel will report
-    usable = backend.name != "interpret" and backend.target.has_wgmma and all(map(suits, operands)) and not apart
+    usable = backend.runs_cuda and backend.target.has_wgmma and all(map(suits, operands)) and not apart
     return backend.multiprocessors if usable else 0
 
 
@@ -107,10 +107,6 @@ class Lines(NamedTuple):
         shape, axis = array.shape or (1,), axis_of(len(array.shape), dim)
         return Lines(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
 
-    def has_short_odd_rows(self, dtype: DType, most: int) -> bool:
-        """Whether the lines are rows of at most `most` elements, which a kernel must know to join them into vectors."""
-        return self.inner == 1 < self.outer and self.length <= most and self.length * dtype.bytes % VECTOR_BYTES != 0
-
     def kind(self, most_fixed: int) -> Lines:
         """What a kernel is compiled for: one line or row, and a narrow `inner`; 0 stands for any other size."""
         return Lines(int(self.outer == 1), 0, self.inner if self.inner <= most_fixed else 0)
@@ -123,6 +119,11 @@ class Lines(NamedTuple):
         """The annotation for a kind. A single outer slice has no stride, so that its length need not be aligned."""
         outer, length, inner = shape = self.symbolic()
         return T.StridedTensor(shape, (0 if self.outer else length * inner, inner, 1), dtype)
+
+
+def index_dtype(size: int) -> DType:
+    """For the extents of an array of this size, where a kernel takes it flat and them as scalars."""
+    return T.int64 if size >= WIDE_ELEMENTS else T.int32
 
 
 def rounded_up(extent: int) -> int:

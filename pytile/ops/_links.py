@@ -44,11 +44,13 @@ def draw_ticket(counter: Any, tickets: Any) -> Any:
 
 
 @T.macro
-def publish(links: Any, row: Any, column: Any, value: Any, state: int = 1) -> None:
+def publish(links: Any, row: Any, column: Any, value: Any, state: Any = 1) -> None:
     bits = T.uint64(T.reinterpret(value, _unsigned(value.dtype)) if value.dtype.is_float else value)
     count = _words(value.dtype)
     for word in list(range(count)):
-        T.atomic_store(links[row, column * count + word], bits >> 32 * word & 0xFFFFFFFF | state << 32, "relaxed")
+        T.atomic_store(
+            links[row, column * count + word], bits >> 32 * word & 0xFFFFFFFF | T.uint64(state) << 32, "relaxed"
+        )
 
 
 @T.macro

@@ -1,16 +1,17 @@
 """pytile.ops.cumsum and cummax, across the plans that they choose."""
 
+import math
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support import ints, normal, scan_reference
 
 import pytile
-from pytile.ops import _scan
-from pytile.ops._arrays import Lines
+from pytile.ops import _chains, _scan, _scan_columns, _scan_rows
 
 SHAPES = [((100_003,), 0), ((300, 96), 1), ((1500, 96), 0), ((4, 50, 7), 1), ((2, 9000, 3), -2), ((3, 70), 0)]
-SHAPES += [((700, 7), 1), ((2, 25_001), 1)]
+SHAPES += [((700, 7), 1), ((2, 25_001), 1), ((230, 131), 0)]
 
 
 @pytest.mark.parametrize("shape, dim", SHAPES)
@@ -39,13 +40,42 @@ def test_nan_spreads_along_a_chain(backend):
     assert_array_equal(pytile.ops.cummax(x, 0), np.maximum.accumulate(x))
 
 
-@pytest.mark.parametrize("in_order", [False, True])
-@pytest.mark.parametrize("columns", [1, 5, 32])
-def test_chains_longer_than_a_window(backend, columns, in_order):
-    x = ints(1, 8 * 70, columns)
-    y, plan = np.empty_like(x), _scan.Plan(Lines(1, 8, columns), chained=True, run=2, threads=64)
-    _scan.scan_kernel("sum", pytile.language.float32, Lines(1, 0, columns), plan, False, in_order)(x, y)
-    assert_array_equal(y, x.cumsum(1))
+@pytest.fixture
+def small_tiles(monkeypatch):
+    """Tiles of one vector a thread, so that small arrays have many."""
+    for module in (_scan_rows, _scan_columns):
+        monkeypatch.setattr(module, "TILE_BYTES", 4096)
+        monkeypatch.setattr(module, "SHORT_TILE_BYTES", 4096)
+    monkeypatch.setattr(_chains, "_AHEAD_BYTES", 8192)
+    monkeypatch.setattr(_scan, "_plan", _scan._plan.__wrapped__)
+
+
+@pytest.mark.parametrize(
+    "dtype, op, reverse, shapes",
+    [
+        (
+            "int16",
+            "cumsum",
+            False,
+            [(n * 3 % 140 + 1, n) for n in (1, 2, 3, 7, 8, 9, 15, 16, 17, 255, 257, 2047, 2049)],
+        ),
+        ("float32", "cummax", True, [(n * 3 % 70 + 2, n) for n in (2, 3, 4, 5, 255, 1023, 1024, 1025, 2500)]),
+        ("int8", "cumsum", True, [(2, n, 5) for n in (1, 2, 3, 816, 817, 1700)] + [(99, 3, 33), (5, 3, 700)]),
+        ("float32", "cummax", True, [(2, 61, n) for n in (129, 130, 136, 167, 169)] + [(2, 2, 999)]),
+        ("float16", "cummax", False, [(2, 43, n) for n in (209, 223, 224, 225)] + [(2, 90, 65), (1, 3, 1001)]),
+    ],
+)
+def test_no_line_leaks_into_the_next_wherever_tiles_end(backend, small_tiles, dtype, op, reverse, shapes):
+    for shape in shapes:
+        x = ints(*shape, low=-120, high=-1, dtype=dtype)
+        got = getattr(pytile.ops, op)(x, 1, reverse=reverse, deterministic=True)
+        assert_array_equal(got, scan_reference(x, op, 1, reverse), str(shape))
+
+
+@pytest.mark.parametrize("shape, dim", [((9, 1001), 1), ((700, 7), 0), ((40, 131), 0), ((40, 160), 0)])
+def test_an_array_that_starts_anywhere(backend, small_tiles, shape, dim):
+    x = ints(np.prod(shape) + 1, dtype="int16")[1:].reshape(shape)
+    assert_array_equal(pytile.ops.cumsum(x, dim), scan_reference(x, "cumsum", dim))
 
 
 def test_views_empty_arrays_and_scalars(backend):
@@ -65,7 +95,7 @@ def test_bad_arguments_are_named(arguments, name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(1 << 25,), (1 << 18, 96), (1 << 22, 3)])
+@pytest.mark.parametrize("shape", [(1 << 25,), (1 << 18, 96), (1 << 22, 3), (1 << 16, 259)])
 def test_deterministic_sums_repeat_their_bits(cuda_torch, shape):
     x = cuda_torch.randn(shape, device="cuda")
     first = pytile.ops.cumsum(x, 0, deterministic=True)
@@ -74,7 +104,20 @@ def test_deterministic_sums_repeat_their_bits(cuda_torch, shape):
 
 
 @pytest.mark.gpu
-def test_more_than_two_billion_elements(cuda_torch):
-    x = cuda_torch.randint(-3, 4, (2**31 + 12345,), device="cuda", dtype=cuda_torch.int8)
+@pytest.mark.parametrize("dtype, reverse", [("int16", False), ("int64", True), ("float32", True)])
+def test_blocks_that_wait_for_one_another(cuda_torch, dtype, reverse):
+    """Only a GPU runs blocks together, so that a tile has to look back further than one link."""
+    for shape in [(1, 9_000_001, 1), (70, 130_003, 1), (1, 3_000_001, 3), (2, 50_001, 97), (1, 35_001, 259)]:
+        x = cuda_torch.randint(-3, 4, shape, device="cuda").to(getattr(cuda_torch, dtype))
+        y = pytile.ops.cumsum(x, 1, reverse, deterministic=True)
+        x, y = (each.flip(1) if reverse else each for each in (x, y))
+        assert cuda_torch.equal(y[:, 0], x[:, 0]) and cuda_torch.equal(y[:, 1:] - y[:, :-1], x[:, 1:]), shape
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("row", [(), (3,), (259,), (2**28 + 1,)])
+def test_more_than_two_billion_elements(cuda_torch, row):
+    shape = (2**31 + 12345) // math.prod(row) + 1, *row
+    x = cuda_torch.randint(-3, 4, shape, device="cuda", dtype=cuda_torch.int8)
     y = pytile.ops.cumsum(x, 0)
-    assert y[0] == x[0] and cuda_torch.equal(y[1:] - y[:-1], x[1:])
+    assert cuda_torch.equal(y[0], x[0]) and cuda_torch.equal(y[1:] - y[:-1], x[1:])
