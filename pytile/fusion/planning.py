@@ -24,6 +24,7 @@ from pytile.target import (
 # What `python -m benchmarks fusion` decides.
 THREADS = 256  # at most; a larger tile takes them several turns
 TILE_BYTES = 32 * 1024  # of one tensor
+GATHERED_BYTES = 20 * 1024  # of one tensor, where threads load its elements one by one
 BLOCK_BYTES = 64 * 1024  # of all the staged tiles, so that a multiprocessor holds several blocks
 ROW_BYTES = 256  # along axis 2
 SKEWED_TILE_BYTES = (256, 256)  # along the outputs' rows, and along the inputs'
@@ -163,17 +164,23 @@ def _sized(domain: Domain, turn: _Turn, output_side: bool, for_tma: bool = False
     plain, swizzled = _groups(domain, axis1, axis2)
     width, extent2 = min(operand.vector for operand in swizzled), domain.extents[axis2]
     size2 = ROW_BYTES // VECTOR_BYTES * width
-    if not for_tma and _lies_whole(domain, axis2, axis1):
+    # Unaligned inputs go straight to registers, so there each thread should have all its loads in flight at once.
+    gathers = output_side and not for_tma and not all(each.has_aligned_rows for each in plain)
+    if (gathers and extent2 <= _MAX_WHOLE_AXIS) or (not for_tma and _lies_whole(domain, axis2, axis1)):
         size2, width = extent2, min(width, extent2 & -extent2)
     else:
         size2 = min(size2, max(_ceil_power_of_two(extent2), *(operand.vector for operand in swizzled)))
     column = [size2 * operand.dtype.bytes for operand in plain + swizzled]
     size1 = max(min(_ceil_power_of_two(domain.extents[axis1]), _TMA_MAX_BOX if for_tma else TILE_BYTES), WARP)
-    while size1 > WARP and (size1 * max(column) > TILE_BYTES or size1 * sum(column) > BLOCK_BYTES):
+    most = GATHERED_BYTES if gathers else TILE_BYTES
+    while size1 > WARP and (size1 * max(column) > most or size1 * sum(column) > BLOCK_BYTES):
         size1 //= 2
     row = size2 // width
-    chunks = min(max(size1 * row // THREADS, 1), row, BANK_ROW_BYTES // VECTOR_BYTES)
-    chunks = max(count for count in range(1, chunks + 1) if row % count == 0)
+    if gathers:
+        chunks = -(-row // max(THREADS // size1, 1))
+    else:
+        chunks = min(max(size1 * row // THREADS, 1), row, BANK_ROW_BYTES // VECTOR_BYTES)
+        chunks = max(count for count in range(1, chunks + 1) if row % count == 0)
     return TransposeParams(False, False, output_side, size1, size2, chunks, width)
 
 
