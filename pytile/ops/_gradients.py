@@ -71,17 +71,15 @@ def softmax_backward_kernel(dtype: DType, plan: Plan) -> Any:
 @cache
 def rms_norm_backward_kernel(dtype: DType, weight_dtype: DType | None, plan: Plan) -> Any:
     tensor, index, wide = plan.tensor(dtype), plan.length_dtype, dtypes.accumulator(dtype)
-    outer, length, _ = plan.kind.symbolic()
-    weights, per_line = T.Tensor((length,), weight_dtype or dtype), T.Tensor((outer,), wide)
+    weights, per_line = plan.weights(weight_dtype), T.Tensor(plan.kind.symbolic()[:1], wide)
 
     @T.prim_func
     def rms_norm_backward(
         dy: tensor, x: tensor, weight: weights, dx: tensor, factors: per_line, steps: index, eps: wide
     ) -> None:
         def weigh(walk: Walk, scaled: Any) -> None:
-            scale = walk.along(weight) if weight_dtype else lambda *at: 1
             for o, i, c in T.Parallel(*walk.tile):
-                scaled[o, i, c] *= scale(o, i, c)
+                scaled[o, i, c] *= walk.weight(o, i, c)
 
         def summarise(walk: Walk, scaled: Any, values: Any) -> list[Any]:
             weigh(walk, scaled)
@@ -97,7 +95,9 @@ def rms_norm_backward_kernel(dtype: DType, weight_dtype: DType | None, plan: Pla
                     factors[walk.origin[0] + o] = factor[o, c]
             return lambda o, i, c: (scaled[o, i, c] - values[o, i, c] * pull[o, c]) * factor[o, c]
 
-        over_lines(plan, Operation(summarise, transform, 2), [dy, x], dx, steps)
+        over_lines(
+            plan, Operation(summarise, transform, 2, weight=weight if weight_dtype else None), [dy, x], dx, steps
+        )
 
     return compile(rms_norm_backward)
 

@@ -18,9 +18,10 @@ from pytile.ops._arrays import REMEMBERED_SHAPES, Lines
 from pytile.ops._links import draw_ticket, empty_links, publish, receive
 from pytile.ops._walk import Element, Plan, Walk, choose_plan, count_chunks, walk_of
 
-_LAG_BYTES = 6 << 20  # between the two reads, beyond a line's own: with less the second waits, with more it misses L2
+# Between a chunk's two reads lie its line's bytes and some more. With fewer the second read waits, and with more than
+# fit in L2, beside as many that are written, it goes to memory.
+_LEAST_LAG, _MOST_LAG, _IN_CACHE = 4 << 20, 6 << 20, 8 << 20
 _FEWEST_MERGED = 8
-_SECOND_VECTOR = 4
 
 
 @lru_cache(REMEMBERED_SHAPES)
@@ -40,6 +41,7 @@ class Operation(NamedTuple):
 
     `merge(parts, merged)` folds the summaries of a line's chunks, which lie along axis 1 of each of `parts`.
     `padding` stands for the elements past a line's end, and is the first summary of none; the others are 0.
+    `weight` has a value for each position in a line, which `walk.weight` gives as an `Element`; without it, 1.
     """
 
     summarise: Callable[..., Sequence[Any]]
@@ -47,6 +49,7 @@ class Operation(NamedTuple):
     summaries: int = 1
     merge: Callable[[Sequence[Any], Sequence[Any]], None] = add_up
     padding: float = 0
+    weight: Any = None
 
 
 @T.macro
@@ -55,7 +58,7 @@ def over_lines(plan: Plan, operation: Operation, inputs: Sequence[Any], result: 
     groups, dtype = T.ceildiv(outer, plan.tile.outer) * T.ceildiv(inner, plan.tile.inner), result.dtype
     if plan.whole:
         with T.Kernel(groups, threads=plan.threads) as group:
-            walk = walk_of(plan, extents, result, group, 0)
+            walk = walk_of(plan, extents, result, operation.weight, group, 0)
             fetched = [walk.fetch(tensor) for tensor in inputs]
             tiles = [walk.read(each, operation.padding) for each in fetched]
             walk.write(result, operation.transform(walk, *tiles, *operation.summarise(walk, *tiles)), fetched[0])
@@ -66,14 +69,14 @@ def over_lines(plan: Plan, operation: Operation, inputs: Sequence[Any], result: 
     links, counter = empty_links(
         (groups, tree.root + 1, operation.summaries * plan.tile.inner), dtypes.accumulator(dtype)
     )
-    lag = T.min(chunks + _LAG_BYTES // (math.prod(plan.tile) * dtype.bytes * len(inputs)), tasks)
+    size = math.prod(plan.tile) * dtype.bytes * len(inputs)
+    lag = T.min(T.clamp(_IN_CACHE // size, chunks + _LEAST_LAG // size, chunks + _MOST_LAG // size), tasks)
     with T.Kernel(tasks + lag, threads=plan.threads):
         ticket = draw_ticket(counter, tasks + lag)
         group, chunk = divmod(T.max(T.min(ticket, tasks - 1), 0), chunks)
         earlier_group, earlier_chunk = divmod(T.max(ticket - lag, 0), chunks)
-        new = walk_of(plan, extents, result, group, chunk)
-        earlier = walk_of(plan, extents, result, earlier_group, earlier_chunk)
-        earlier.width = earlier.width and _SECOND_VECTOR
+        new = walk_of(plan, extents, result, operation.weight, group, chunk)
+        earlier = walk_of(plan, extents, result, operation.weight, earlier_group, earlier_chunk)
         fetched, again = [new.fetch(tensor) for tensor in inputs], [earlier.fetch(tensor) for tensor in inputs]
         if ticket < tasks:
             summaries = operation.summarise(new, *(new.read(each, operation.padding) for each in fetched))

@@ -117,7 +117,7 @@ def to_factors(walk: Walk, squares: Any, eps: Any) -> None:
 @cache
 def rms_norm_kernel(dtype: DType, weight_dtype: DType | None, plan: Plan) -> Any:
     tensor, index, wide = plan.tensor(dtype), plan.length_dtype, dtypes.accumulator(dtype)
-    weights = T.Tensor((plan.kind.symbolic()[1],), weight_dtype or dtype)
+    weights = plan.weights(weight_dtype)
 
     @T.prim_func
     def rms_norm(x: tensor, weight: weights, y: tensor, steps: index, eps: wide) -> None:
@@ -126,9 +126,8 @@ def rms_norm_kernel(dtype: DType, weight_dtype: DType | None, plan: Plan) -> Any
 
         def transform(walk: Walk, tile: Any, factor: Any) -> Element:
             to_factors(walk, factor, eps)
-            scale = walk.along(weight) if weight_dtype else lambda *at: 1
-            return lambda o, i, c: tile[o, i, c] * factor[o, c] * scale(o, i, c)
+            return lambda o, i, c: tile[o, i, c] * factor[o, c] * walk.weight(o, i, c)
 
-        over_lines(plan, Operation(summarise, transform), [x], y, steps)
+        over_lines(plan, Operation(summarise, transform, weight=weight if weight_dtype else None), [x], y, steps)
 
     return compile(rms_norm)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import pytile.language as T
 from pytile import dtypes
@@ -16,15 +16,18 @@ from pytile.dtypes import DType
 from pytile.ops._arrays import Lines, rounded_up
 from pytile.target import VECTOR_BYTES, WARP, WIDE_ELEMENTS
 
+# What `python -m benchmarks sweep` decides. Tiles are counted in float32 elements.
 _NARROW = 32  # arrays with up to this many columns are compiled for their exact width
 _STRIP, _WIDEST_STRIP = 32, 256  # columns
-_PER_THREAD = 32  # float32 elements, like the next two
-_GATHERED, _GATHERED_RUN = 4096, 8192  # what short lines are gathered to
-_LONGEST_ROW, _MOST_HELD = 32768, 16384  # of a tile that spans its lines
+_PER_THREAD = 32
+_GATHERED, _GATHERED_ODD = 4096, 8192  # what short lines are gathered to, if their rows are aligned and if not
+_LONGEST_ROW, _LARGEST_RUN, _LARGEST_STRIP = 32768, 16384, 8192  # that is read once
 _SHORT = 256  # longer unaligned rows go straight to registers
-_CHUNK_BYTES, _CHUNK_THREADS = 16 * 1024, 128
-_CUT_BYTES = 128  # a row is cut at cache lines, since a warp that straddles them moves a tenth less
-_COLUMN_VECTOR = 2  # each of a thread's columns costs it a reduction
+_CHUNK_BYTES, _CHUNK_THREADS = 16 * 1024, 128  # of a run
+_STRIP_CHUNK, _STRIP_THREADS = 8192, 256
+_CUT_BYTES = 128  # a row is cut at cache lines, since warps that straddle them move a tenth less
+_COLUMNS_HELD = 4  # by a thread, at most: each costs it a reduction
+_STAGE = None
 
 Element = Callable[[Any, Any, Any], Any]  # a value for each point of a tile
 
@@ -36,9 +39,17 @@ class Plan(NamedTuple):
     tile: Lines
     threads: int
     whole: bool  # a tile spans its lines; otherwise it is a chunk of them
-    is_run: bool = False
+    route: Literal["direct", "staged", "run"] = "direct"  # a strip straight to registers or through shared memory
     unit: int = 1  # a known divisor of the lines' length
     length_dtype: DType = dtypes.int32
+
+    @property
+    def is_run(self) -> bool:
+        return self.route == "run"
+
+    def weights(self, dtype: DType | None) -> Any:
+        """The annotation for a value at each position in a line. An absent one has no size for a call to look for."""
+        return T.Tensor((self.kind.symbolic()[1],), dtype) if dtype else T.Tensor((1,), T.float32)
 
     def tensor(self, dtype: DType) -> Any:
         return T.Tensor((T.dynamic("size"),), dtype) if self.is_run else self.kind.tensor(dtype)
@@ -57,26 +68,41 @@ class Plan(NamedTuple):
 
 def choose_plan(lines: Lines, dtype: DType, tiles: int) -> Plan:
     """For an operation that holds that many `tiles` in registers."""
-    inner, length = lines.inner if lines.inner <= _NARROW else _STRIP, rounded_up(lines.length)
-    words, vector = dtypes.accumulator(dtype).bytes // 4 * tiles, VECTOR_BYTES // dtype.bytes
-    whole = length * inner * words <= (_LONGEST_ROW if inner == 1 else _MOST_HELD)
-    is_odd = inner % vector and (inner > 1 or (length <= _SHORT and lines.length % vector))
-    is_run = lines.inner <= _NARROW and bool(is_odd or not whole)
-    if whole:
-        while inner < min(lines.inner, _WIDEST_STRIP) and 2 * inner * length * words <= _GATHERED:
-            inner *= 2
-        gathered = max(1, (_GATHERED_RUN if is_run else _GATHERED) // (length * inner * words))
-        tile = Lines(1 if lines.outer == 1 else 1 << gathered.bit_length() - 1, length, inner)
-        warps = T.ceildiv(math.prod(tile) * words, WARP * _PER_THREAD)
-        threads = WARP * (warps if tile.outer == 1 else 1 << (warps - 1).bit_length())
+    length, vector = rounded_up(lines.length), VECTOR_BYTES // dtype.bytes
+    words = dtypes.accumulator(dtype).bytes // 4 * tiles
+    is_odd = (lines.length if lines.inner == 1 else lines.inner) % vector != 0
+    if lines.inner > _NARROW:
+        return _plan_strips(lines, words, is_odd)
+    if length * lines.inner * words > (_LONGEST_ROW if lines.inner == 1 else _LARGEST_RUN):
+        elements, cut = _CHUNK_BYTES // max(dtype.bytes, 2) // tiles, _rows_between_cuts(lines.inner, dtype)
+        tile = Lines(1, max(elements // lines.inner // cut, 1) * cut, lines.inner)
+        plan = Plan(lines, tile, _CHUNK_THREADS, False, unit=1 if is_odd or lines.inner > 1 else vector)
+    elif is_odd and (lines.inner > 1 or length <= _SHORT):
+        plan = _plan_whole(lines, lines.inner, words, _GATHERED_ODD)
     else:
-        elements, cut = _CHUNK_BYTES // max(dtype.bytes, 2) // tiles, _rows_between_cuts(inner, dtype)
-        tile, threads = Lines(1, max(elements // inner // cut, 1) * cut, inner), _CHUNK_THREADS
-    if not is_run:
-        return Plan(lines.kind(_NARROW), tile, threads, whole)
-    unit = vector if not whole and inner == 1 and lines.length % vector == 0 else 1
-    index = dtypes.int64 if math.prod(lines) >= WIDE_ELEMENTS else dtypes.int32
-    return Plan(Lines(0, 0, inner), tile, threads, whole, True, unit, index)
+        return _plan_whole(lines, lines.inner, words, _GATHERED)
+    length_dtype = dtypes.int64 if math.prod(lines) >= WIDE_ELEMENTS else dtypes.int32
+    return plan._replace(kind=Lines(0, 0, lines.inner), route="run", length_dtype=length_dtype)
+
+
+def _plan_strips(lines: Lines, words: int, is_odd: bool) -> Plan:
+    """Unaligned strips share sectors with their neighbours, so they are as wide as they can be."""
+    columns, column = _STRIP, rounded_up(lines.length) * words
+    if columns * column > _LARGEST_STRIP:
+        tile = Lines(1, _STRIP_CHUNK // (columns * words), columns)
+        staged = not is_odd if _STAGE is None else _STAGE
+        return Plan(lines.kind(_NARROW), tile, _STRIP_THREADS, False, "staged" if staged else "direct")
+    while is_odd and columns < min(lines.inner, _WIDEST_STRIP) and 2 * columns * column <= _GATHERED_ODD:
+        columns *= 2
+    return _plan_whole(lines, columns, words, _GATHERED)
+
+
+def _plan_whole(lines: Lines, columns: int, words: int, gathered: int) -> Plan:
+    length = rounded_up(lines.length)
+    outer = 1 if lines.outer == 1 else 1 << max(1, gathered // (length * columns * words)).bit_length() - 1
+    warps = T.ceildiv(outer * length * columns * words, WARP * _PER_THREAD)
+    threads = WARP * (warps if outer == 1 else 1 << (warps - 1).bit_length())
+    return Plan(lines.kind(_NARROW), Lines(outer, length, columns), threads, True)
 
 
 def _rows_between_cuts(inner: int, dtype: DType) -> int:
@@ -91,8 +117,11 @@ def count_chunks(plan: Plan, length: Any, dtype: DType) -> Any:
     return T.max(T.ceildiv(length + early, plan.tile.length), 1)  # a positive divisor is a cheap one
 
 
-def walk_of(plan: Plan, extents: tuple[Any, ...], like: Any, group: Any, chunk: Any) -> Walk:
-    return (_Run if plan.is_run else _Strip)(plan, extents, like, group, chunk)
+def walk_of(plan: Plan, extents: tuple[Any, ...], like: Any, weight: Any, group: Any, chunk: Any) -> Walk:
+    walk = (_Run if plan.is_run else _Strip)(plan, extents, like, group, chunk)
+    if weight is not None:
+        walk.weight = walk.along(weight)
+    return walk
 
 
 class Walk:
@@ -103,7 +132,8 @@ class Walk:
         self.plan, self.wide, strips = plan, dtypes.accumulator(dtype), T.ceildiv(inner, plan.tile.inner)
         self.dtype, self.tile, self.kept = dtype, plan.tile, (plan.tile.outer, plan.tile.inner)
         self.origin = group // strips * plan.tile.outer, chunk * plan.tile.length, group % strips * plan.tile.inner
-        self.width = _COLUMN_VECTOR if plan.tile.inner > 1 else None
+        self.weight: Element = lambda *at: 1
+        self.width = _COLUMNS_HELD if plan.tile.inner > 1 and not plan.whole else None
 
     def fragment(self, element: Element | None = None) -> Any:
         """A tile of these values; without any, one value for each line."""
@@ -141,14 +171,14 @@ def _filled(walk: Walk, element: Element) -> Any:
 
 class _Strip(Walk):
     def fetch(self, tensor: Any) -> Any:
-        if self.plan.whole:
+        if self.plan.route == "direct":
             return tensor
         T.copy(tensor[self.origin], held := T.alloc_shared(self.tile, tensor.dtype))
         return held
 
     @T.macro
     def read(self, fetched: Any, padding: float | None) -> Any:
-        first, start, column = self.origin if self.plan.whole else (0, 0, 0)
+        first, start, column = self.origin if self.plan.route == "direct" else (0, 0, 0)
 
         def element(o: Any, i: Any, c: Any) -> Any:
             inside = not padding or self.origin[1] + i < self.length
@@ -209,8 +239,12 @@ class _Run(Walk):
         if self.base + self.high > self.end // self.vector * self.vector:  # the array ends within a vector
             last = self.high // self.vector * self.vector
             T.copy(tensor[self.base + last : self.base + last + self.vector], held[last : last + self.vector])
-        if self.plan.whole:
-            return self.fragment(lambda o, i, c: _chosen(i < self.length, held, self._place(o, i, c), padding))
+
+        def masked(o: Any, i: Any, c: Any) -> Any:
+            return held[self._place(o, i, c)] if 0 <= self.origin[1] + i < self.length else padding
+
+        if self.plan.whole or (padding and self.dtype is dtypes.float8_e4m3fn):  # which holds no infinity
+            return self.fragment(masked)
         if padding is not None and self.high - self.low < self.size:
             T.fill(held[: self.low], padding)
             T.fill(held[self.high : self.size], padding)
@@ -230,8 +264,3 @@ class _Run(Walk):
             place = (stop if end else first - 1) * vector + k
             if self.low <= place < self.high and (end or first <= stop):
                 tensor[self.base + place] = held[place]
-
-
-@T.macro
-def _chosen(inside: Any, held: Any, place: Any, padding: float | None) -> Any:
-    return held[place] if inside else padding

@@ -46,7 +46,8 @@ def test_softmax(backend, shape, dim, dtype):
 @pytest.mark.parametrize("shape", [(3, 36_863), (2, 1100, 33)])
 def test_a_block_summarises_one_chunk_and_transforms_another(backend, monkeypatch, shape):
     """With no more lag than a line, as in a large array. One row leaves its last chunk empty, and the others do not."""
-    monkeypatch.setattr(_lines, "_LAG_BYTES", 0)
+    monkeypatch.setattr(_lines, "_MOST_LAG", 0)
+    monkeypatch.setattr(_lines, "_LEAST_LAG", 0)
     monkeypatch.setattr(_rows, "softmax_kernel", _rows.softmax_kernel.__wrapped__)
     x = normal(*shape)
     assert_allclose(pytile.ops.softmax(x, 1), softmax(x, 1), rtol=1e-5)
@@ -56,6 +57,12 @@ def test_a_block_summarises_one_chunk_and_transforms_another(backend, monkeypatc
 def test_an_array_that_starts_off_a_vector(backend, length):
     x = normal(2 * length + 1, dtype="float16")[1:].reshape(2, length)
     assert_allclose(pytile.ops.softmax(x), softmax(x, 1), rtol=TOLERANCES["float16"], atol=1e-7)
+
+
+def test_a_dtype_without_infinities_is_padded_too(backend):
+    x = np.full((1, 33_001), -448.0)
+    x[0, -1] = -416
+    assert_allclose(pytile.ops.softmax(x.astype("float8_e4m3fn")).astype("float64"), x > -448)
 
 
 def test_lengths_share_kernels():
@@ -86,6 +93,15 @@ def test_rms_norm(backend, shape, dtype, weighted):
     exact = x.astype("float64")
     want = exact / np.sqrt((exact**2).mean(-1, keepdims=True) + 0.01) * (weight if weighted else 1)
     assert_allclose(pytile.ops.rms_norm(x, weight, 0.01).astype("float64"), want, rtol=TOLERANCES[dtype], atol=1e-7)
+
+
+@pytest.mark.parametrize("length", [97, 33_001])
+def test_a_second_call_without_a_weight_takes_the_fast_path(fake_gpu, torch, monkeypatch, length):
+    fake_gpu.pretend_torch_has_cuda(torch)
+    x = torch.zeros((2, length), device="cuda:0").fill_(3)
+    pytile.ops.rms_norm(x)
+    monkeypatch.delattr(pytile.JITKernel, "_prepare")
+    assert_allclose(pytile.ops.rms_norm(x).tolist(), 1, rtol=1e-6)
 
 
 def test_bad_arguments_are_named():
