@@ -77,7 +77,7 @@ def _matrix(value: Any, name: str) -> tuple[Array, bool]:
 
 
 def _straddles(matrix: Array) -> bool:
-    return bool((matrix.address | matrix.shape[1] * matrix.dtype.bytes) % plans.DEPTH_BYTES)
+    return bool((matrix.address | matrix.shape[1] * matrix.dtype.bytes) % plans.SECTOR_BYTES)
 
 
 def choose_plan(m: int, n: int, dtype: DType) -> Plan:

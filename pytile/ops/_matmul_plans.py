@@ -16,7 +16,8 @@ from pytile.dtypes import DType
 from pytile.ops._arrays import REMEMBERED_SHAPES
 from pytile.target import WARPGROUP
 
-DEPTH_BYTES = 128  # of a step along K: one row of the widest swizzle, and one line of the cache
+DEPTH_BYTES = 128  # of a step along K: one row of the widest swizzle
+SECTOR_BYTES = 32  # the unit in which the cache hands out data
 MAX_SLICES = 64
 _PART = 64  # columns of results that leave together, at most
 _FRAGMENT_REGISTERS = 176  # for sums, and for results that wait
@@ -29,7 +30,8 @@ _TILES = [
 
 _LOAD = 36  # what a row or a column of the operands adds to a step
 _READ = 30  # and a row again, on its way into the tensor cores
-_FETCH = {False: 110, True: 196}  # fetching one, beside the products; by whether it straddles two lines of the cache
+_STRADDLING = 196  # fetching one that straddles sectors; this runs beside the products
+_BYTE = 0.033  # of the operands, from device memory
 _IDLE_PART = 20_000  # a part that leaves while the tensor cores stand idle
 _CLUSTER = 70_000  # starting and ending a cluster
 _LAUNCH, _PARTIAL_SUM = 250_000, 0.2  # adding up slices, and each element of one
@@ -41,7 +43,7 @@ class Problem(NamedTuple):
     k_bytes: int
     result: DType
     turn_b: bool
-    straddles: tuple[bool, bool]  # whether each operand's rows can start within a line of the cache
+    straddles: tuple[bool, bool]  # whether each operand's rows can start within a sector
 
 
 class Plan(NamedTuple):
@@ -94,8 +96,11 @@ def _time(schedule: Schedule, problem: Problem) -> float:
     plan, waves, _, slices = schedule
     rows, columns, cluster, is_sliced = plan
     width, waiting = plan.parts(dtypes.float32 if is_sliced else problem.result)
-    fetching = rows * _FETCH[problem.straddles[0]] + columns // cluster * _FETCH[problem.straddles[1]]
+    fetching = _STRADDLING * (rows * problem.straddles[0] + columns // cluster * problem.straddles[1])
     step = max(rows * columns + _LOAD * (rows + columns) + _READ * rows, fetching)
     idle_parts = waves * (plan.half[1] // width - len(waiting)) + len(waiting)
     time = waves * T.ceildiv(problem.k_bytes, DEPTH_BYTES * slices) * step + idle_parts * _IDLE_PART
-    return time + (cluster > 1) * _CLUSTER + is_sliced * (_LAUNCH + _PARTIAL_SUM * slices * problem.m * problem.n)
+    time += (cluster > 1) * _CLUSTER
+    floor = _BYTE * problem.k_bytes * (problem.m + problem.n)
+    time = max(time, floor) + min(time, floor) / 10  # the two never overlap perfectly
+    return time + is_sliced * (_LAUNCH + _PARTIAL_SUM * slices * problem.m * problem.n)
