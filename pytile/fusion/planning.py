@@ -14,6 +14,7 @@ from pytile.target import (
     BANK_ROW_BYTES,
     MAX_PARAMETER_BYTES,
     MAX_TENSOR_MAPS,
+    SECTOR_BYTES,
     TENSOR_MAP_BYTES,
     VECTOR_BYTES,
     WARP,
@@ -28,10 +29,10 @@ GATHERED_BYTES = 20 * 1024  # of one tensor, where threads load its elements one
 BLOCK_BYTES = 64 * 1024  # of all the staged tiles, so that a multiprocessor holds several blocks
 ROW_BYTES = 256  # along axis 2
 SKEWED_TILE_BYTES = (256, 256)  # along the outputs' rows, and along the inputs'
-SKEW_BYTES = 32  # a sector: the unit in which L2 is written
 
 _MIN_TILE = 1024  # elements; a smaller transpose stays within L1 anyway
 _MAX_WHOLE_AXIS = 256  # an unaligned axis up to this long lies whole in each tile
+_MAX_GATHERED_AXIS = 352  # and so do the outputs' rows up to this long, if the inputs' are longer and unaligned
 _MIN_SKEWED_ROW = 48  # of the inputs; shorter ones do better as runs
 _MAX_STAGED = 32  # tiles; each has its own copy in the code
 _TMA_MAX_RANK, _TMA_MAX_BOX = 5, 256
@@ -135,7 +136,9 @@ def _without_tma(domain: Domain, turn: _Turn, target: Target) -> Plan:
         return _pointwise(domain)
     wants_skew = _MIN_SKEWED_ROW <= source < destination and not all(operand.has_aligned_rows for operand in after)
     wants_skew &= destination > _MAX_WHOLE_AXIS
-    if min(source, destination) <= _MAX_WHOLE_AXIS and len(before + after) <= _MAX_STAGED and not wants_skew:
+    is_short = min(source, destination) <= _MAX_WHOLE_AXIS
+    is_short |= destination <= _MAX_GATHERED_AXIS < source and not all(each.has_aligned_rows for each in before)
+    if is_short and len(before + after) <= _MAX_STAGED and not wants_skew:
         # The shorter axis becomes axis 2, unless the other is short too and needs to be whole to be aligned.
         short, long = sorted(turn, key=lambda axis: domain.extents[axis])
         needs_whole = _lies_whole(domain, long, short) and not _lies_whole(domain, short, long)
@@ -166,7 +169,7 @@ def _sized(domain: Domain, turn: _Turn, output_side: bool, for_tma: bool = False
     size2 = ROW_BYTES // VECTOR_BYTES * width
     # Unaligned inputs go straight to registers, so there each thread should have all its loads in flight at once.
     gathers = output_side and not for_tma and not all(each.has_aligned_rows for each in plain)
-    if (gathers and extent2 <= _MAX_WHOLE_AXIS) or (not for_tma and _lies_whole(domain, axis2, axis1)):
+    if (gathers and extent2 <= _MAX_GATHERED_AXIS) or (not for_tma and _lies_whole(domain, axis2, axis1)):
         size2, width = extent2, min(width, extent2 & -extent2)
     else:
         size2 = min(size2, max(_ceil_power_of_two(extent2), *(operand.vector for operand in swizzled)))
@@ -232,7 +235,7 @@ def _skewed(bare: Plan) -> Plan | None:
         return None
     if all(each.has_aligned_rows for each in before + after) or any(_is_run(bare, each) for each in before):
         return None
-    skew = max(SKEW_BYTES // min(each.dtype.bytes for each in domain.outputs), params.elements_per_chunk)
+    skew = max(SECTOR_BYTES // min(each.dtype.bytes for each in domain.outputs), params.elements_per_chunk)
     if params.tile_size1 % skew or skew % params.elements_per_chunk or params.tile_size2 % VECTOR_BYTES:
         return None
     routes: dict[Operand, Route] = dict.fromkeys(before, "shifted")

@@ -135,6 +135,14 @@ def test_an_input_may_have_an_outputs_name(backend):
     assert_array_equal(pytile.fuse(lambda out: out + 1)(x), x + 1)
 
 
+@pytest.mark.parametrize("rows", [67, 134, 200, 301])
+def test_each_thread_gathers_its_share_of_unaligned_rows_in_one_turn(backend, rows):
+    x, fused = numbered(rows, 371, dtype="bfloat16"), pytile.fuse(turn)
+    plan = fused.plan(x)
+    assert plan.tile_size2 == rows and plan.tile_size1 * rows <= 256 * plan.chunks_per_thread * plan.elements_per_chunk
+    assert_array_equal(fused(x), x.T, strict=True)
+
+
 def test_a_tile_spans_a_few_channels():
     plan = pytile.fuse(lambda x: x.permute(0, 2, 3, 1)).plan(np.empty((8, 3, 224, 224), "float32"))
     assert plan.tile_size2 == 3 and plan.tile_size1 > 224
