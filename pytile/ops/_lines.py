@@ -83,8 +83,9 @@ def over_lines(plan: Plan, operation: Operation, inputs: Sequence[Any], result: 
             _publish(new, links[group, :, :], chunk, summaries)
             _merge(new, operation, links[group, :, :], tree, chunk)
         if ticket >= lag:
+            tiles = [earlier.read(each, None) for each in again]  # before the wait, or ptxas loads them one by one
             merged = _receive(earlier, operation, links[earlier_group, :, :], tree.root, 1, 1)
-            tiles, summaries = [earlier.read(each, None) for each in again], [earlier.fragment() for _ in merged]
+            summaries = [earlier.fragment() for _ in merged]
             for part, summary in zip(merged, summaries):
                 T.copy(part[0, :, :], summary)
             earlier.write(result, operation.transform(earlier, *tiles, *summaries), again[0])

@@ -13,21 +13,22 @@ from typing import Any, Literal, NamedTuple
 import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
-from pytile.ops._arrays import Lines, rounded_up
-from pytile.target import VECTOR_BYTES, WARP, WIDE_ELEMENTS
+from pytile.ops._arrays import Lines, index_dtype, rounded_up
+from pytile.ops._window import Window
+from pytile.target import SECTOR_BYTES, VECTOR_BYTES, WARP
 
-# What `python -m benchmarks sweep` decides. Tiles are counted in float32 elements.
+# The best on an H100. Tiles are counted in float32 elements.
 _NARROW = 32  # arrays with up to this many columns are compiled for their exact width
 _STRIP, _WIDEST_STRIP = 32, 256  # columns
 _PER_THREAD = 32
 _GATHERED, _GATHERED_ODD = 4096, 8192  # what short lines are gathered to, if their rows are aligned and if not
-_LONGEST_ROW, _LARGEST_RUN, _LARGEST_STRIP = 32768, 16384, 8192  # that is read once
+_MOST_HELD = 32768  # in one block's registers
+_LARGEST_RUN, _LARGEST_STRIP = 16384, 8192  # of several columns; larger ones do better in chunks
 _SHORT = 256  # longer unaligned rows go straight to registers
-_CHUNK_BYTES, _CHUNK_THREADS = 16 * 1024, 128  # of a run
-_STRIP_CHUNK, _STRIP_THREADS = 8192, 256
+_CHUNK_BYTES = 16 * 1024  # of a run
+_STRIP_CHUNK, _CHUNK_THREADS = 8192, 128
 _CUT_BYTES = 128  # a row is cut at cache lines, since warps that straddle them move a tenth less
 _COLUMNS_HELD = 4  # by a thread, at most: each costs it a reduction
-_STAGE = None
 
 Element = Callable[[Any, Any, Any], Any]  # a value for each point of a tile
 
@@ -73,7 +74,7 @@ def choose_plan(lines: Lines, dtype: DType, tiles: int) -> Plan:
     is_odd = (lines.length if lines.inner == 1 else lines.inner) % vector != 0
     if lines.inner > _NARROW:
         return _plan_strips(lines, words, is_odd)
-    if length * lines.inner * words > (_LONGEST_ROW if lines.inner == 1 else _LARGEST_RUN):
+    if length * lines.inner * words > (_MOST_HELD if lines.inner == 1 else _LARGEST_RUN):
         elements, cut = _CHUNK_BYTES // max(dtype.bytes, 2) // tiles, _rows_between_cuts(lines.inner, dtype)
         tile = Lines(1, max(elements // lines.inner // cut, 1) * cut, lines.inner)
         plan = Plan(lines, tile, _CHUNK_THREADS, False, unit=1 if is_odd or lines.inner > 1 else vector)
@@ -81,17 +82,17 @@ def choose_plan(lines: Lines, dtype: DType, tiles: int) -> Plan:
         plan = _plan_whole(lines, lines.inner, words, _GATHERED_ODD)
     else:
         return _plan_whole(lines, lines.inner, words, _GATHERED)
-    length_dtype = dtypes.int64 if math.prod(lines) >= WIDE_ELEMENTS else dtypes.int32
-    return plan._replace(kind=Lines(0, 0, lines.inner), route="run", length_dtype=length_dtype)
+    return plan._replace(kind=Lines(0, 0, lines.inner), route="run", length_dtype=index_dtype(math.prod(lines)))
 
 
 def _plan_strips(lines: Lines, words: int, is_odd: bool) -> Plan:
     """Unaligned strips share sectors with their neighbours, so they are as wide as they can be."""
     columns, column = _STRIP, rounded_up(lines.length) * words
-    if columns * column > _LARGEST_STRIP:
+    if columns * column > (_MOST_HELD if is_odd else _LARGEST_STRIP):
         tile = Lines(1, _STRIP_CHUNK // (columns * words), columns)
-        staged = not is_odd if _STAGE is None else _STAGE
-        return Plan(lines.kind(_NARROW), tile, _STRIP_THREADS, False, "staged" if staged else "direct")
+        if is_odd:  # cp.async would take no more than an element
+            return Plan(lines.kind(_NARROW), tile, _STRIP_CHUNK // _PER_THREAD, False)
+        return Plan(lines.kind(_NARROW), tile, _CHUNK_THREADS, False, "staged")
     while is_odd and columns < min(lines.inner, _WIDEST_STRIP) and 2 * columns * column <= _GATHERED_ODD:
         columns *= 2
     return _plan_whole(lines, columns, words, _GATHERED)
@@ -106,8 +107,8 @@ def _plan_whole(lines: Lines, columns: int, words: int, gathered: int) -> Plan:
 
 
 def _rows_between_cuts(inner: int, dtype: DType) -> int:
-    """The fewest rows of `inner` columns that fill whole vectors; for single elements, a cache line."""
-    span = _CUT_BYTES if inner == 1 else 2 * VECTOR_BYTES
+    """The fewest rows of `inner` columns that fill whole sectors; for single elements, a cache line."""
+    span = _CUT_BYTES if inner == 1 else SECTOR_BYTES
     return span // math.gcd(span, inner * dtype.bytes)
 
 
@@ -194,28 +195,21 @@ class _Strip(Walk):
 
 
 class _Run(Walk):
-    """Its shared tile is a window of the flat array from `base`, in which its own elements lie from `low` to `high`."""
+    """Its origin lies `shift` elements into its window. A line's first chunk has its origin before the line."""
 
     def __init__(self, plan: Plan, extents: tuple[Any, ...], like: Any, group: Any, chunk: Any) -> None:
         super().__init__(plan, extents, like, group, chunk)
-        (first, start, _), (lines, steps, inner), dtype = self.origin, plan.tile, self.dtype
-        self.vector, self.size = VECTOR_BYTES // dtype.bytes, math.prod(plan.tile)
-        row, self.shift = first * self.length, 0  # among all the array's rows; the origin's place in the window
+        (first, start, _), (lines, steps, inner) = self.origin, plan.tile
+        vector, size = VECTOR_BYTES // self.dtype.bytes, math.prod(plan.tile)
+        row, self.shift = first * self.length, 0
         if not plan.whole:
-            cut = _rows_between_cuts(inner, dtype) // plan.unit
+            cut = _rows_between_cuts(inner, self.dtype) // plan.unit
             start -= first * (self.length // plan.unit) % cut * plan.unit
             self.origin = first, start, 0
-        elif lines * inner % self.vector:
-            self.shift, self.size = row * inner % self.vector, self.size + self.vector
-        self.end = like.shape[0]
-        self.base = T.bind(T.clamp((row + start) * inner // self.vector, 0, self.end // self.vector)) * self.vector
-        self.low = T.bind(self.shift + T.max(-start, 0) * inner)
-        rest = T.clamp(self.length - start, 0, steps)
-        self.high = T.bind(T.clamp(self.end - self.base, 0, self.shift + lines * rest * inner))
-
-    def _exists(self, k: Any) -> Any:
-        """Whether the array holds all of the vector at a place. Said this way, it spares a guard for each element."""
-        return self.base + (k // self.vector + 1) * self.vector <= self.end
+        elif lines * inner % vector:
+            self.shift, size = row * inner % vector, size + vector
+        low, high = T.max(-start, 0) * inner, lines * T.clamp(self.length - start, 0, steps) * inner
+        self.window = Window(like, (row + start) * inner, self.shift + low, self.shift + high, size)
 
     def _place(self, o: Any, i: Any, c: Any) -> Any:
         return self.shift + (o * self.length + i) * self.tile.inner + c
@@ -226,41 +220,28 @@ class _Run(Walk):
         T.copy(vector, held := T.alloc_shared(self.tile.length, vector.dtype))
         return lambda o, i, c: held[i]
 
-    @T.macro
     def fetch(self, tensor: Any) -> Any:
-        held = T.alloc_shared(self.size, tensor.dtype)
-        for k in T.Parallel(self.size):
-            held[k] = tensor[self.base + k] if k // self.vector * self.vector < self.high and self._exists(k) else 0
-        return tensor, held
+        return tensor, self.window.fetch(tensor)
 
     @T.macro
     def read(self, fetched: Any, padding: float | None) -> Any:
-        tensor, held = fetched
-        if self.base + self.high > self.end // self.vector * self.vector:  # the array ends within a vector
-            last = self.high // self.vector * self.vector
-            T.copy(tensor[self.base + last : self.base + last + self.vector], held[last : last + self.vector])
+        (tensor, held), window = fetched, self.window
+        window.finish(tensor, held)
 
         def masked(o: Any, i: Any, c: Any) -> Any:
             return held[self._place(o, i, c)] if 0 <= self.origin[1] + i < self.length else padding
 
         if self.plan.whole or (padding and self.dtype is dtypes.float8_e4m3fn):  # which holds no infinity
             return self.fragment(masked)
-        if padding is not None and self.high - self.low < self.size:
-            T.fill(held[: self.low], padding)
-            T.fill(held[self.high : self.size], padding)
+        if padding is not None and window.high - window.low < window.size:
+            T.fill(held[: window.low], padding)
+            T.fill(held[window.high : window.size], padding)
         return self.fragment(lambda *at: held[self._place(*at)])
 
     @T.macro
     def write(self, tensor: Any, element: Element, spent: Any) -> None:
-        held, vector = spent[1], self.vector
+        _, held = spent
         for o, i, c in T.Parallel(*self.tile, coalesced_width=self.width):
             if not self.plan.whole or i < self.length:
                 held[self._place(o, i, c)] = element(o, i, c)
-        first, stop = T.ceildiv(self.low, vector), self.high // vector
-        for k in T.Parallel(self.size):
-            if first <= k // vector < stop and self._exists(k):
-                tensor[self.base + k] = held[k]
-        for end, k in T.Parallel(2, vector, coalesced_width=1):  # the vectors that it shares with its neighbours
-            place = (stop if end else first - 1) * vector + k
-            if self.low <= place < self.high and (end or first <= stop):
-                tensor[self.base + place] = held[place]
+        self.window.store(held, tensor)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytile.layout import Swizzle, coalesced, split
+from pytile.layout import Swizzle, Usage, coalesced, split
 
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
@@ -30,6 +30,11 @@ def test_each_element_is_held_once_per_replica_and_can_be_found(shape, warps, wi
 def test_short_rows_stay_within_a_warp():
     layout = coalesced((32, 96), 128, (1, 0), 4)
     assert layout.threads[0] == (8, 1, 4) and not layout.is_padded
+
+
+def test_a_reduction_down_columns_gives_each_thread_few_of_them():
+    layout = coalesced((100, 32), 128, (1, 0), 2, usage=Usage(fold=0))
+    assert layout.project((32,), {1: 0}).slot_count == 2
 
 
 @pytest.mark.parametrize("swizzle", [Swizzle(8, 8, 64), Swizzle(4, 8, 256), Swizzle(1, 32, 32)])
