@@ -122,7 +122,8 @@ def target(d, extents, scopes=None):
     extra = len(buffer.shape) - len(shape)
     leading, forms = [regions.offset(d, size - 1) for size in buffer.shape[:extra]], []
     for size, n in zip(buffer.shape[extra:], shape):
-        odd = [f"{n - 1} - {{}}", f"({{}} + {d.between(1, 9)}) % {n}", "{} * 2" if 2 * n <= size else "{}"]
+        turned = f"({{}} + {d.between(1, 9)}) % {n}"  # which for n = 1 would drop the variable, and so be refused
+        odd = [f"{n - 1} - {{}}", turned if n > 1 else "{}", "{} * 2" if 2 * n <= size else "{}"]
         form = d.pick(*odd, "({} ^ 1)" if n % 2 == 0 else "{}") if d.chance(20) else "{}"
         start = regions.offset(d, 0 if "*" in form else size - n, buffer.scope == "global")
         forms.append(form if start == "0" else f"{start} + {form}")
