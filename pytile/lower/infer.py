@@ -65,8 +65,7 @@ def infer_layouts(body: Body, ctx: Context) -> Body:
         elif site := _site(loop, ctx):
             sites.append(site)
         else:
-            wish = prefer(loop, ctx)
-            chosen[loop] = Sweep(wish.order, wish.axis, wish.width, ctx.threads)
+            chosen[loop] = _sweep(loop, ctx)
     chosen |= _Solver(sites, ctx).solve()
 
     def apply(stmt: Stmt) -> Iterable[Stmt] | None:
@@ -81,6 +80,18 @@ def infer_layouts(body: Body, ctx: Context) -> Body:
         return (replace(stmt, layout=chosen[stmt]),) if isinstance(stmt, ir.Parallel) else None
 
     return visit.rewrite(body, apply)
+
+
+def _sweep(loop: ir.Parallel, ctx: Context) -> Sweep:
+    """Where it costs no turn, each turn takes whole rows. A thread then keeps its column, and divides only once."""
+    wish = prefer(loop, ctx)
+    counts = [
+        -(-(ir.static(loop.extents[axis]) or 0) // (wish.width if axis == wish.axis else 1)) for axis in wish.order
+    ]
+    row, total = next((count for count in counts if count > 1), 1), math.prod(counts)
+    fewer = ctx.threads // row * row
+    is_free = fewer and total > ctx.threads and -(-total // fewer) == -(-total // ctx.threads)
+    return Sweep(wish.order, wish.axis, wish.width, fewer if is_free else ctx.threads)
 
 
 def loop_shape(loop: ir.Parallel, ctx: Context) -> tuple[int, ...]:

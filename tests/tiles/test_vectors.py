@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from emulation import aligned
-from inspection import access_widths
+from inspection import access_widths, remarks
 from numpy.testing import assert_array_equal
 from support import call, ints, normal, poison, run
 
@@ -189,3 +189,15 @@ def test_a_long_index_still_shows_its_alignment(backend):
     rows = sum((np.arange(32) * 5 + k) % (k + 2) for k in range(9))
     assert_array_equal(call(kernel, x, 5, poison(32, 4)), x.reshape(-1, 4)[rows])
     assert access_widths(kernel, "ld.global") == {16}
+
+
+@pytest.mark.parametrize("rows, threads", [(194, 255), (195, 255), (256, 256), (15, 256)])
+def test_a_turn_takes_whole_rows_where_that_adds_no_turn(backend, rows, threads):
+    @T.prim_func
+    def main(x: T.Tensor((rows, 128), "float32"), y: T.Tensor((rows, 68), "float32")):
+        with T.Kernel(1, threads=256):
+            T.copy(x[:, 0:68], y)
+
+    kernel, x = pytile.compile(main), ints(rows, 128)
+    assert_array_equal(call(kernel, x, poison(rows, 68)), x[:, :68])
+    assert f"{threads} threads along axis 1" in remarks(kernel)
