@@ -21,8 +21,8 @@ TILE_BYTES = 52 << 10  # the most with which four blocks share a multiprocessor
 SHORT_TILE_BYTES = 20 << 10  # what short lines are gathered to
 
 _TOTAL, _PREFIX = 1, 2  # the states of a link
-_AHEAD_BYTES = 3 << 20  # of prefetches; from about twice that, L2 drops lines before they are used
-_FEW_CHAINS = 32  # with more, a tile's predecessor has a head start, and prefetches only cost
+_AHEAD_BYTES = 2 << 20  # of prefetches; from about three times that, L2 drops lines before they are used
+_FEW_CHAINS = 128  # with more, a tile's predecessor has a head start, and prefetches only cost
 
 
 class Scan(NamedTuple):
@@ -55,8 +55,12 @@ class Chains:
     Unless `tiles` is the constant 1, making this launches a kernel that clears the links.
     """
 
-    def __init__(self, scan: Scan, count: Any, tiles: Any, columns: int) -> None:
-        self.scan, self.count, self.tiles, self.columns, self.blocks = scan, count, tiles, columns, count * tiles
+    def __init__(self, scan: Scan, count: Any, tiles: Any, columns: int, threads: int = THREADS) -> None:
+        self.scan, self.tiles, self.columns, self.threads = scan, tiles, columns, threads
+        self.count, self.blocks = (
+            T.max(count, 1),
+            count * tiles,
+        )  # a divisor that is known to be positive is a cheap one
         self.are_linked = not isinstance(tiles, int) or tiles > 1
         if self.are_linked:
             self.links, self.counter = empty_links((tiles, count, columns), scan.held)
@@ -76,7 +80,9 @@ def prefetch(
     """
     if chains.are_linked and chains.count <= _FEW_CHAINS:
         ahead, line = _AHEAD_BYTES // (math.prod(shape) * x.dtype.bytes), LINE_BYTES // x.dtype.bytes
-        later, other = divmod(position * chains.count + chain + ahead, chains.count)
+        later, other = position + ahead // chains.count, chain + ahead % chains.count
+        wraps = other >= chains.count
+        later, other = later + wraps, other - chains.count if wraps else other
         if later < chains.tiles:
             for i, k in T.Parallel(shape[0], T.ceildiv(shape[1], line)):
                 T.prefetch(x[row_of(later, other, i) + k * line])
@@ -89,7 +95,7 @@ def look_back(chains: Chains, position: Any, chain: Any, totals: Any, restarts: 
     Where a tile `restarts` the scan, its totals are its prefix already.
     """
     scan, links, (used,), thread = chains.scan, chains.links[:, chain, :], totals.shape, T.get_thread_binding()
-    window = min(WARP, 1 << (THREADS // chains.columns).bit_length() - 1)
+    window = min(WARP, 1 << (chains.threads // chains.columns).bit_length() - 1)
     lane, column = thread % window, T.min(thread // window, used - 1)
     leads = lane == 0 and thread < used * window  # spare teams shadow the last one
     carries = T.alloc_shared(chains.columns, scan.held)

@@ -7,7 +7,6 @@ run of a column twice: for its total, and then, knowing what came before, for it
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -16,31 +15,20 @@ from pytile.dtypes import DType
 from pytile.jit import compile
 from pytile.ops._arrays import Lines, index_dtype, rounded_up
 from pytile.ops._chains import SHORT_TILE_BYTES, THREADS, TILE_BYTES, Chains, Scan, look_back, prefetch
+from pytile.ops._window import Window
 from pytile.target import BANK_ROW_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 
-_NARROW = 128  # columns. Wider tiles have too many links to read, so strips take over
-_STRIP_BYTES = 256
+# What `python -m benchmarks sweep` decides. A wider tile has more links to read, and a narrower strip more edges.
+_NARROW_BYTES, _NARROW_SKEWED_BYTES = 256, 768  # the longest rows that a tile takes whole
+_STRIP_BYTES, _WIDE = 256, 1024  # an aligned array with fewer columns than that has strips of half the width
 
 
 def plan_columns(scan: Scan, lines: Lines) -> tuple[Any, ...]:
     """A kernel and its scalars."""
     row = lines.inner * scan.dtype.bytes
-    is_narrow = lines.inner <= _NARROW and (row <= _STRIP_BYTES or row % SECTOR_BYTES)
-    return (_plan_stretches if is_narrow or lines.length * row <= TILE_BYTES - VECTOR_BYTES else _plan_strips)(
-        scan, lines
-    )
-
-
-@T.macro
-def _store(y: Any, to: Any, value: Callable[[Any], Any], low: Any, high: Any) -> None:
-    """Store a vector at `to`, as far as that lies between `low` and `high`."""
-    vector = VECTOR_BYTES // y.dtype.bytes
-    if low <= to and to + vector <= high:
-        for v in T.vectorized(vector):
-            y[to + v] = value(v)
-    else:
-        for v in T.serial(T.max(low - to, 0), T.min(high - to, vector)):
-            y[to + v] = value(v)
+    is_narrow = row <= (_NARROW_SKEWED_BYTES if row % SECTOR_BYTES else _NARROW_BYTES) and lines.inner <= 2 * THREADS
+    is_small = lines.length * row <= TILE_BYTES - VECTOR_BYTES
+    return (_plan_stretches if is_narrow or is_small else _plan_strips)(scan, lines)
 
 
 # ---------------------------------------------------------------------------------- stretches of whole rows
@@ -51,19 +39,17 @@ def _plan_stretches(scan: Scan, lines: Lines) -> tuple[Any, ...]:
     capacity = (SHORT_TILE_BYTES if 4 * length * inner * itemsize < SHORT_TILE_BYTES else TILE_BYTES) // itemsize
     room = capacity - VECTOR_BYTES // itemsize  # a tile starts anywhere in its first vector
     slices = min(max(room // (length * inner), 1), outer)
-    runs = max(THREADS // (slices * inner), 1)
-    if length * inner <= room:
-        run, columns = T.ceildiv(length, runs) | 1, 0
-        runs = T.ceildiv(length, run)
+    columns = 0 if length * inner <= room else 1 << (inner - 1).bit_length()
+    # Narrow elements are more work for their bytes, so they must not leave half of the threads idle.
+    threads = 2 * THREADS if columns > THREADS // (2 if itemsize > 2 else 4) else THREADS
+    runs = max(threads // (slices * inner), 1)
+    if columns:
+        run = _best_run(room // (runs * inner), inner, itemsize)
     else:
-        run, columns = _best_run(room // (runs * inner), inner, itemsize), 1 << (inner - 1).bit_length()
-    return (
-        _stretches_kernel(scan, capacity, columns, index_dtype(math.prod(lines) + capacity)),
-        *lines,
-        slices,
-        runs,
-        run,
-    )
+        run = T.ceildiv(length, runs) | 1
+        runs = T.ceildiv(length, run)
+    kernel = _stretches_kernel(scan, capacity, columns, threads, index_dtype(math.prod(lines) + capacity))
+    return kernel, *lines, slices, runs, run
 
 
 def _best_run(most: int, inner: int, itemsize: int) -> int:
@@ -78,7 +64,7 @@ def _best_run(most: int, inner: int, itemsize: int) -> int:
 
 
 @cache
-def _stretches_kernel(scan: Scan, capacity: int, columns: int, index: DType) -> Any:
+def _stretches_kernel(scan: Scan, capacity: int, columns: int, threads: int, index: DType) -> Any:
     """A tile is `runs * run` rows of each of some `slices`. With `columns`, the most in a row, tiles form chains."""
     size, vector = T.dynamic("size"), VECTOR_BYTES // scan.dtype.bytes
     flat = T.Tensor((size,), scan.dtype)
@@ -87,29 +73,29 @@ def _stretches_kernel(scan: Scan, capacity: int, columns: int, index: DType) -> 
     def scan_columns(
         x: flat, y: flat, outer: index, length: index, inner: T.int32, slices: T.int32, runs: T.int32, run: T.int32
     ) -> None:
-        steps, lines, width = T.int32(runs) * run, T.int32(slices) * inner, T.min(inner, THREADS)
-        chains = Chains(scan, T.ceildiv(outer, slices), T.ceildiv(length, steps) if columns else 1, columns)
+        steps, lines, width = T.int32(runs) * run, T.int32(slices) * inner, T.clamp(inner, 1, threads)
+        chains = Chains(scan, T.ceildiv(outer, slices), T.ceildiv(length, steps) if columns else 1, columns, threads)
 
         def origin_of(position: Any, chain: Any, _: Any = 0) -> Any:
             return (chain * length * slices + scan.nth(position, chains.tiles) * index(steps)) * inner
 
-        with T.Kernel(chains.blocks, threads=THREADS) as block:
+        with T.Kernel(chains.blocks, threads=threads) as block:
             (position, chain), thread = chains.take(block), T.get_thread_binding()
             rows = T.int32(T.min(length - scan.nth(position, chains.tiles) * index(steps), steps))
-            low = origin_of(position, chain)
-            high = low + T.min(outer - chain * slices, slices) * rows * inner
+            origin, elements = origin_of(position, chain), T.min(outer - chain * slices, slices) * rows * inner
             prefetch(x, chains, position, chain, (1, capacity), origin_of)
-            tile, start = T.alloc_shared(capacity, scan.dtype), low // vector * vector
-            for k in T.Parallel(capacity):
-                tile[k] = x[start + k] if k // vector * vector < high - start else 0
+            low = T.int32(origin % vector)
+            window = Window(x, origin, low, T.clamp(low + T.int32(elements), 0, capacity), capacity)
+            tile = window.fetch(x)
+            window.finish(x, tile)
             team, first_column = divmod(thread, width)
-            number, first_slice = divmod(team, slices)  # of the thread's run
-            count = T.min(run, rows - number * run) if team < THREADS // width else 0
+            number, first_slice = divmod(team, T.max(slices, 1))  # of the thread's run
+            count = T.min(run, rows - number * run) if team < threads // width else 0
 
             @T.macro
             def walk(o: Any, c: Any, carry: Any = None) -> Any:
                 total = T.alloc_var(scan.held, init=scan.identity if carry is None else carry)
-                first = T.int32(low - start) + (o * rows + scan.nth(number * run, rows)) * inner + c
+                first = low + (o * rows + scan.nth(number * run, rows)) * inner + c
                 for step in T.serial(count):
                     at = first + (-step if scan.reverse else step) * inner
                     total = scan(total, scan.held(tile[at]))
@@ -119,7 +105,7 @@ def _stretches_kernel(scan: Scan, capacity: int, columns: int, index: DType) -> 
 
             carry = T.alloc_var(scan.held, init=scan.identity)
             if columns > 0 or runs > 1:  # then each thread has one run at most
-                through = _across_runs(scan, walk(first_slice, first_column), lines, runs)
+                through = _across_runs(scan, walk(first_slice, first_column), lines, runs, threads)
                 if thread >= lines:
                     carry = through[thread - lines]
                 if columns:
@@ -128,21 +114,19 @@ def _stretches_kernel(scan: Scan, capacity: int, columns: int, index: DType) -> 
             o, c = T.alloc_var(T.int32, init=first_slice), T.alloc_var(T.int32, init=first_column)
             while o < slices:
                 walk(o, c, carry)
-                c += THREADS
+                c += threads
                 if c >= inner:
                     c = first_column
-                    o += THREADS // width
-            for chunk in T.Parallel(capacity // vector, coalesced_width=1):
-                if chunk * vector < high - start:
-                    _store(y, start + chunk * vector, lambda v: tile[chunk * vector + v], low, high)
+                    o += threads // width
+            window.store(tile, y)
 
     return compile(scan_columns)
 
 
 @T.macro
-def _across_runs(scan: Scan, total: Any, lines: Any, runs: Any) -> Any:
+def _across_runs(scan: Scan, total: Any, lines: Any, runs: Any, threads: int) -> Any:
     """A shared tile with, for each thread, the fold of its total and those of every `lines`th thread before it."""
-    through, thread = T.alloc_shared(THREADS, scan.held), T.get_thread_binding()
+    through, thread = T.alloc_shared(threads, scan.held), T.get_thread_binding()
     through[thread] = total
     distance = T.alloc_var(T.int32, init=lines)
     while distance < runs * lines:
@@ -159,7 +143,11 @@ def _across_runs(scan: Scan, total: Any, lines: Any, runs: Any) -> Any:
 def _plan_strips(scan: Scan, lines: Lines) -> tuple[Any, ...]:
     (outer, length, inner), itemsize = lines, scan.dtype.bytes
     sector, vector, is_skewed = SECTOR_BYTES // itemsize, VECTOR_BYTES // itemsize, inner * itemsize % SECTOR_BYTES != 0
-    halo, rows, most = sector * is_skewed, length + is_skewed, _STRIP_BYTES // itemsize
+    halo, rows, most = (
+        sector * is_skewed,
+        length + is_skewed,
+        _STRIP_BYTES // itemsize // (1 if is_skewed or inner >= _WIDE else 2),
+    )
     while (2 * most + vector) * rounded_up(rows) * itemsize <= TILE_BYTES:
         most *= 2
     strips = T.ceildiv(inner, most - halo)
@@ -190,7 +178,7 @@ def _strips_kernel(
     @T.prim_func
     def scan_strips(x: flat, y: flat, outer: index, length: index, width: index) -> None:
         inner, rows = (width, length + 1) if is_skewed else (width * vector, length)
-        strips = T.ceildiv(inner, owned)
+        strips = T.max(T.ceildiv(inner, owned), 1)
         chains = Chains(scan, outer * strips, T.ceildiv(rows, steps) if is_chained else 1, columns)
 
         def origin_of(position: Any, chain: Any, i: Any = 0) -> Any:
@@ -206,14 +194,21 @@ def _strips_kernel(
             tile = T.alloc_shared((steps, columns + vector * is_skewed), scan.dtype)
 
             def loaded_from(i: Any) -> Any:
-                return (corner + i * inner) // vector * vector
+                return (corner + i * inner) // vector
 
             for i, k in T.Parallel(*tile.shape):
-                tile[i, k] = x[loaded_from(i) + k] if top + i < rows else 0
-            if top + steps >= length if scan.reverse else is_skewed and corner < low:
-                for i, k in T.Parallel(steps if scan.reverse else 1, tile.shape[1]):  # what would come first
-                    if not low <= loaded_from(i) + k < high:
-                        tile[i, k] = scan.identity
+                at = T.clamp(loaded_from(i) + k // vector, 0, size // vector) * vector
+                tile[i, k] = x[at + k % vector] if top + i < rows and at + vector <= size else 0
+            if is_skewed and top + steps >= length and high > size // vector * vector:
+                for last, k in T.Parallel(2, tile.shape[1]):  # the array ends within a vector of these rows
+                    i = length - 1 + last - top
+                    if 0 <= i < steps:
+                        tile[i, k] = x[loaded_from(i) * vector + k]
+            if top + steps > length if scan.reverse else is_skewed and corner < low:
+                first = T.int32(T.max(length - top, 0)) if scan.reverse else 0  # these would come before the lines
+                for i, k in T.Parallel(steps - first if scan.reverse else 1, tile.shape[1]):
+                    if not low <= loaded_from(first + i) * vector + k < high:
+                        tile[first + i, k] = scan.identity
 
             @T.macro
             def walk(r: Any, c: Any, carry: Any = None) -> Any:
@@ -243,6 +238,12 @@ def _strips_kernel(
                 to = ((row + left) // unit * unit // vector + chunk) * vector
                 at = (halo // vector - (row + left) % unit // vector + chunk) * vector
                 if to < (row + inner) // unit * unit and top + i < rows:
-                    _store(y, to, lambda v: tile[i, at + v], *((low, high) if is_skewed else (to, to + vector)))
+                    inside = T.clamp(to // vector, 0, size // vector) * vector
+                    if inside + vector <= size and (not is_skewed or low <= to <= high - vector):
+                        for v in T.vectorized(vector):
+                            y[inside + v] = tile[i, at + v]
+                    elif is_skewed:
+                        for v in T.serial(T.max(low - to, 0), T.min(high - to, vector)):
+                            y[to + v] = tile[i, at + v]
 
     return compile(scan_strips)

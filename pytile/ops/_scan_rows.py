@@ -15,8 +15,10 @@ from pytile.dtypes import DType
 from pytile.jit import compile
 from pytile.ops._arrays import Lines, index_dtype
 from pytile.ops._chains import SHORT_TILE_BYTES, THREADS, TILE_BYTES, Chains, Scan, look_back, prefetch
+from pytile.ops._window import Window
 from pytile.target import VECTOR_BYTES, WARP
 
+_LONE_TILE_BYTES = 28 << 10  # of a single chain, whose blocks wait for the slowest of many loads
 _MANY_CHAINS = 16  # of which a short last one leaves few blocks idle
 
 
@@ -27,7 +29,7 @@ def plan_rows(scan: Scan, lines: Lines) -> tuple[Any, ...]:
     span = max(group, SHORT_TILE_BYTES // VECTOR_BYTES // group * group)  # in vectors, as those are
     if size < span * vector * (_MANY_CHAINS if span > most else 1):
         span = T.ceildiv(size, vector)
-    tiles = T.ceildiv(span, most)
+    tiles = T.ceildiv(span, most if span * vector < size else min(most, _LONE_TILE_BYTES // VECTOR_BYTES))
     vectors = T.ceildiv(span, tiles * THREADS) | 1  # an odd number starts neighbouring runs in different banks
     # Restarts also keep out the zeros past the array's end, which come first in reverse.
     restarts = lines.outer > 1 or (scan.reverse and scan.operator != "sum")
@@ -58,9 +60,9 @@ def _kernel(scan: Scan, vectors: int, is_chained: bool, restarts: bool, index: D
             (position, chain), thread = chains.take(block), T.get_thread_binding()
             origin, start = origin_of(position, chain), origin_of(position, 0)
             prefetch(x, chains, position, chain, (1, capacity), origin_of)
-            tile, first = T.alloc_shared(capacity, scan.dtype), scan.nth(thread, THREADS) * run
-            for k in T.Parallel(capacity):
-                tile[k] = x[origin + k] if k < span * vector - start else 0
+            window = Window(x, origin, 0, T.clamp(T.min(span * vector - start, size - origin), 0, capacity), capacity)
+            tile, first = window.fetch(x), scan.nth(thread, THREADS) * run
+            window.finish(x, tile)
             ahead = to_next_row(start + first, run)
 
             @T.macro
@@ -93,9 +95,7 @@ def _kernel(scan: Scan, vectors: int, is_chained: bool, restarts: bool, index: D
                 before = look_back(chains, position, chain, through[THREADS - 1 :], is_cut)
                 carry = scan(before[0], carry) if runs_behind > thread else carry
             walk(carry)
-            for k in T.Parallel(capacity):
-                if k < span * vector - start:
-                    y[origin + k] = tile[k]
+            window.store(tile, y)
 
     return compile(scan_rows)
 
