@@ -17,6 +17,7 @@ from pytile.lower.place import OutOfSharedMemory
 from pytile.lower.placements import Placement, placements
 from pytile.lower.roles import Pass
 from pytile.lower.verify import verify
+from pytile.lower.workers import clamp_threads
 from pytile.options import Options, Variant
 from pytile.target import WARP, WIDE_ELEMENTS, Target
 
@@ -53,6 +54,10 @@ class Lowering:
             return None
         snapshots, kernel = snapshot_host_scalars(stmt)
         self.host_names += visit.definitions(snapshots)
+        if self.options.vectorize and (smaller := clamp_threads(kernel, self.facts, self.target)) is not kernel:
+            text = f"runs on {smaller.threads[0]} of the {math.prod(kernel.threads)} threads: its tiles need no more"
+            self.remarks.append(ir.Remark(kernel.loc, text, False))
+            kernel = smaller
         body, ctx = self.with_stages_that_fit(kernel)
         launch = make_launch(body, _function_name(kernel.name, len(self.placements)), self.program, ctx)
         self.remarks += dict.fromkeys(ctx.remarks)

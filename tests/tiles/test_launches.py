@@ -120,3 +120,38 @@ def test_blocks_start_in_the_order_that_keeps_short_writes_together(backend):
     assert "along y first" in remarks(kernel)
     assert_array_equal(call(kernel, x, poison(300, 70, dtype="float16")), x.T)
     assert "along y first" not in remarks(pytile.compile(workloads.transpose(512, 512, 128, 32)))
+
+
+def doubled(blocks, threads, way):
+    @T.prim_func
+    def main(x: T.Tensor((3, 100), "int32"), y: T.Tensor((3, 100), "int32")):
+        with T.Kernel(blocks, threads=threads) as row:
+            if row < 3:
+                if way == "own state":
+                    count = T.alloc_var("int32")
+                    for i in T.Parallel(200):
+                        count += 1
+                        y[row, i] = x[row, i] * (count + 1)
+                else:
+                    for i in T.Parallel(100):
+                        y[row, i] = x[row, i] * 2
+                if way == "every thread":
+                    T.atomic_add(y[row, 0], 1)
+                elif way == "last thread" and T.get_thread_binding() == threads - 1:
+                    y[row, 0] += threads
+
+    return main
+
+
+@pytest.mark.parametrize("way", ["tiles", "own state", "every thread", "last thread"])
+def test_idle_threads_are_left_out_only_where_the_kernel_cannot_tell(backend, way):
+    kernel, x = pytile.compile(doubled(1024, 260, way)), ints(3, 100, dtype="int32")
+    want = 2 * x + (260 * np.eye(1, 100, dtype="int32") if "thread" in way else 0)
+    assert_array_equal(call(kernel, x, poison(3, 100, dtype="int32")), want)
+    assert ("runs on 128 of the 260 threads" in remarks(kernel)) == (way == "tiles")
+
+
+@pytest.mark.parametrize("blocks, threads, vectorize", [(1023, 1000, True), (4096, 256, True), (4096, 1000, False)])
+def test_a_small_grid_or_block_keeps_its_threads(blocks, threads, vectorize):
+    kernel = pytile.compile(doubled(blocks, threads, "tiles"), pass_configs={"pytile.disable_vectorize": not vectorize})
+    assert "runs on" not in remarks(kernel)
