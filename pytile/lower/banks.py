@@ -41,11 +41,13 @@ def choose_swizzles(body: Body, ctx: Context) -> Body:
     }
     for buffer, request, times in _requests(body, None, 1, ctx):
         requests.setdefault(buffer, Counter())[request] += times
+    # A product loads from the same places in each step along K, so their arithmetic leaves that loop.
+    multiplies = any(isinstance(stmt, ir.Call) and stmt.name == "mma" for stmt in visit.walk(body))
     for buffer, offset in ctx.offsets.items():
         made = requests.get(buffer, Counter())
         choices: list[Swizzle | Panels | None] = [*ctx.allowed.get(buffer, [None, *_candidates(buffer)])]
         best, cycles = choices[0], _cycles(made, buffer, choices[0])
-        toll = 0 if buffer in ctx.allowed else _toll(made, buffer)
+        toll = 0 if multiplies or buffer in ctx.allowed else _toll(made, buffer)
         ideal = sum(times * _phases(request.width * buffer.dtype.bytes) for request, times in made.items())
         for swizzle in filter(None, choices[1:]) if ctx.options.swizzle else ():
             if cycles > ideal and all(swizzle.unit >= request.width for request in made if request.whole):
