@@ -16,6 +16,7 @@ from pytile.ops import _torch
 from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
 from pytile.runtime import arrays
 from pytile.runtime.arrays import Array
+from pytile.target import SECTOR_BYTES
 
 _ENOUGH_BLOCKS = 128  # about one for each multiprocessor of a large GPU
 RESULTS = {
@@ -77,7 +78,7 @@ def _matrix(value: Any, name: str) -> tuple[Array, bool]:
 
 
 def _straddles(matrix: Array) -> bool:
-    return bool((matrix.address | matrix.shape[1] * matrix.dtype.bytes) % plans.SECTOR_BYTES)
+    return bool((matrix.address | matrix.shape[1] * matrix.dtype.bytes) % SECTOR_BYTES)
 
 
 def choose_plan(m: int, n: int, dtype: DType) -> Plan:

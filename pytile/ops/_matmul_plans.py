@@ -17,7 +17,6 @@ from pytile.ops._arrays import REMEMBERED_SHAPES
 from pytile.target import WARPGROUP
 
 DEPTH_BYTES = 128  # of a step along K: one row of the widest swizzle
-SECTOR_BYTES = 32  # the unit in which the cache hands out data
 MAX_SLICES = 64
 _PART = 64  # columns of results that leave together, at most
 _FRAGMENT_REGISTERS = 176  # for sums, and for results that wait

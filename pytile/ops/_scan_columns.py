@@ -19,14 +19,14 @@ from pytile.ops._window import Window
 from pytile.target import BANK_ROW_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 
 # What `python -m benchmarks sweep` decides. A wider tile has more links to read, and a narrower strip more edges.
-_NARROW_BYTES, _NARROW_SKEWED_BYTES = 256, 768  # the longest rows that a tile takes whole
+_NARROW_BYTES, _NARROW_COLUMNS = 256, 160  # the longest rows that a tile takes whole: of whole sectors, and others
 _STRIP_BYTES, _WIDE = 256, 1024  # an aligned array with fewer columns than that has strips of half the width
 
 
 def plan_columns(scan: Scan, lines: Lines) -> tuple[Any, ...]:
     """A kernel and its scalars."""
     row = lines.inner * scan.dtype.bytes
-    is_narrow = row <= (_NARROW_SKEWED_BYTES if row % SECTOR_BYTES else _NARROW_BYTES) and lines.inner <= 2 * THREADS
+    is_narrow = lines.inner <= _NARROW_COLUMNS if row % SECTOR_BYTES else row <= _NARROW_BYTES
     is_small = lines.length * row <= TILE_BYTES - VECTOR_BYTES
     return (_plan_stretches if is_narrow or is_small else _plan_strips)(scan, lines)
 

@@ -29,7 +29,9 @@ def plan_rows(scan: Scan, lines: Lines) -> tuple[Any, ...]:
     span = max(group, SHORT_TILE_BYTES // VECTOR_BYTES // group * group)  # in vectors, as those are
     if size < span * vector * (_MANY_CHAINS if span > most else 1):
         span = T.ceildiv(size, vector)
-    tiles = T.ceildiv(span, most if span * vector < size else min(most, _LONE_TILE_BYTES // VECTOR_BYTES))
+    if span * vector >= size and not scan.in_order:  # whose longer look-back wants the fewest tiles
+        most = min(most, _LONE_TILE_BYTES // VECTOR_BYTES)
+    tiles = T.ceildiv(span, most)
     vectors = T.ceildiv(span, tiles * THREADS) | 1  # an odd number starts neighbouring runs in different banks
     # Restarts also keep out the zeros past the array's end, which come first in reverse.
     restarts = lines.outer > 1 or (scan.reverse and scan.operator != "sum")
