@@ -24,7 +24,7 @@ from pytile.target import WARPGROUP
 MAX_SIZE = 256  # of a head
 # By the number of warpgroups: the registers of the loading threads and of the others, and the speed at small heads,
 # where a softmax takes longer than one other warpgroup's products.
-_REGISTERS = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
+_REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
 _SPEEDS = {2: 1.0, 3: 1.2, 4: 1.11}
 
 
@@ -80,15 +80,16 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
     @T.macro
     def for_each_tile(block: Any, blocks: Any, work: Callable[[Any, Any, Any], None]) -> None:
         """Call `work(head, tile of queries, number of key tiles)` for the block's share."""
-        per_head, item = T.int32(T.max(_items_of_head(tiles, causal), 1)), T.alloc_var(T.int32, init=block)
-        while item < heads * per_head:
+        per_head, halves = T.int32(T.max(_items_of_head(tiles, causal), 1)), 2 if causal else 1
+        place = T.alloc_var(T.int32, init=block * halves)  # all that lasts through the work, to spare registers
+        while place < heads * per_head * halves:
+            item, half = divmod(place, halves)
             head = T.int32(T.uint32(item) // T.uint32(per_head))
             early = item - head * per_head
             late = T.int32(tiles) - 1 - early
-            for half in T.serial(T.if_then_else(early < late, 2, 1)) if causal else [0]:
-                tile = T.clamp(T.if_then_else(half == 0, late, early), 0, tiles)
-                work(head, tile, T.ceildiv(keys_seen((tile + 1) * rows), columns))
-            item += blocks
+            tile = T.clamp(T.if_then_else(half == 0, late, early), 0, tiles)
+            place += T.if_then_else(causal and half == 0 and early < late, 1, blocks * halves - half)
+            work(head, tile, T.ceildiv(keys_seen((tile + 1) * rows), columns))
 
     @T.macro
     def load(q: Any, k: Any, v: Any, rings: list[Ring], block: Any, blocks: Any) -> None:
@@ -118,9 +119,9 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
         o_tile = None if is_wide else T.alloc_shared((rows, width), dtype)
         peak, shift, decay, norm = (T.alloc_fragment((rows,), T.float32) for _ in range(4))
         totals = T.alloc_fragment((rows, 8), T.float32)  # each thread's own, until a tile ends
-        side, turn = T.get_thread_binding() // WARPGROUP - 1, T.alloc_local((1,), T.int32)
+        side = T.get_thread_binding() // WARPGROUP - 1
         last = T.alloc_local((2,), T.int32)  # the head and the tile that `sums` belongs to
-        turn[0], last[0], last[1] = T.if_then_else(side == 0, 1, 0), -1, 0
+        last[0], last[1] = -1, 0
         for fragment in (weight, sums, totals):
             T.clear(fragment)
 
@@ -131,12 +132,11 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
         def find_scores() -> None:
             """The next keys' scores. The product of the last weights and their values is left in flight."""
             keys.wait()
-            T.barrier_wait(turns[side], turn[0])
+            T.barrier_wait(turns[side], keys.uses + T.if_then_else(side == 0, 1, 0))
             left = held if holds_queries else queries.tile()
             T.wgmma_gemm(left, keys.tile(), score, transpose_B=True, clear_accum=True)
             start_values()
             warp_arrives(turns[(side + 1) % groups])
-            turn[0] = 1 - turn[0]
             T.wait_wgmma(1)
             keys.advance()
             keys.release()

@@ -42,6 +42,11 @@ class Ring:
         """A tile of the present stage, or a part of one."""
         return self._tiles[number][(self._place()[0], *part)]
 
+    @property
+    def uses(self) -> Any:
+        """How often this thread has advanced, modulo twice the stages."""
+        return self._uses[0]
+
     def advance(self) -> None:
         self._uses[0] = (self._uses[0] + 1) % (2 * self._stages)
 
