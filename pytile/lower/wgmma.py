@@ -30,6 +30,8 @@ from pytile.target import MAX_REGISTERS, MAX_THREADS, REGISTER_FILE, VECTOR_BYTE
 ROWS, _MAX_COLUMNS, _DEPTH_BYTES = 64, 256, 32
 _ARITHMETIC = ("add", "sub", "mul", "div", "max", "min")
 _BESIDE_SUMS = 32  # ptxas refuses an instruction unless a thread starts with this many registers more than its sums
+# ptxas merges two products of one group that have equal operands and start from zero, and loses the second's sums.
+_APART = ir.Call("wgmma_fence")
 
 
 def runs(plan: ir.GemmPlan | None) -> bool:
@@ -231,7 +233,12 @@ def _descriptor(region: Region, side: int, outer: Expr, k: Expr, ctx: Context) -
 
 def _expand_chain(chain: list[ir.Gemm], results: list[Buffer], warp: Expr, ctx: Context) -> Iterator[Stmt]:
     preparations, products = zip(*(_expand(gemm, warp, ctx) for gemm in chain))
-    yield from itertools.chain(*preparations, [ir.Call("wgmma_fence")], *products, [ir.Call("wgmma_commit")])
+    yield from itertools.chain(*preparations, [ir.Call("wgmma_fence")])
+    for position, gemm in enumerate(chain):
+        if any(earlier.b.buffer is gemm.b.buffer for earlier in chain[:position]):
+            yield _APART
+        yield from products[position]
+    yield ir.Call("wgmma_commit")
     if not chain[0].asynchronous:
         yield from wait(0, results, ctx)
 
@@ -258,6 +265,8 @@ def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> tuple[Body, Body]:
             left = a.result
         yield (b := _descriptor(gemm.b, 1, group // down * columns + part * width, step * depth, ctx))
         assert left and b.result
+        if in_registers and rows > 1:  # two rows of tiles may hold the same values
+            yield from build.when(ir.all_of(ir.equal(step, 0), ir.less(0, row), ir.equal(part, 0)), [_APART])
         to = ir.Address(sums, ((row * columns + part * width) // 2,), "update")
         accumulate = ir.op("or", ir.less(0, step), ir.op("not", gemm.clear))
         turned = not in_registers and _is_turned(gemm.a, 0), _is_turned(gemm.b, 1)

@@ -1,5 +1,7 @@
 """Plain loops of copies and GEMMs become TMA, wgmma and a producer warp, or step down and say why."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -348,3 +350,30 @@ def test_neighbouring_products_share_a_wait_unless_one_feeds_the_other(backend, 
     want = [a @ a + a @ a.T, 0 * a] if feeds else [a @ a, a @ a.T]
     assert_array_equal(run(main, a.astype("float16"), poison(2, 64, 64)), want)
     assert pytile.compile(main, arch="sm_90a").get_ptx().count("wgmma.wait_group") == waits
+
+
+@pytest.mark.parametrize("clear_accum", [False, True])
+@pytest.mark.parametrize("twice", ["rows", "products"])
+def test_equal_products_each_keep_their_sums(backend, monkeypatch, twice, clear_accum):
+    """ptxas would merge them, unless a fence stands between."""
+    monkeypatch.setenv("PYTILE_ARCH", "sm_90a")
+    rows, count = (128, 1) if twice == "rows" else (64, 2)
+
+    @T.prim_func
+    def main(b: T.Tensor((16, 16), "float16"), c: T.Tensor((count, rows, 16), "float32")):
+        with T.Kernel(1, threads=128):
+            left = (T.alloc_fragment if twice == "rows" else T.alloc_shared)((rows, 16), "float16")
+            right, sums = T.alloc_shared((16, 16), "float16"), [T.alloc_fragment((rows, 16), "float32") for _ in "ab"]
+            T.copy(b, right)
+            T.fill(left, 2)
+            for each in sums[:count]:
+                T.clear(each)
+            for each in sums[:count]:
+                T.gemm(left, right, each, transpose_B=True, clear_accum=clear_accum)
+            for number, each in enumerate(sums[:count]):
+                T.copy(each, c[number, :, :])
+
+    b = ints(16, 16, dtype="float16")
+    assert_array_equal(run(main, b, poison(count, rows, 16)), np.broadcast_to(2 * b.sum(1), (count, rows, 16)))
+    ptx = pytile.compile(main, arch="sm_90a").get_ptx()
+    assert re.findall(r"wgmma\.(fence|mma_async)", ptx) == ["fence", "mma_async"] * 2
