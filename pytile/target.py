@@ -17,6 +17,7 @@ MAX_TENSOR_MAPS = 24  # which leave a quarter of the parameter space to the rest
 MAX_HOISTED = 32  # values that the host computes for a kernel, beside those that the program names
 MAX_REGISTERS = 255  # of a thread
 REGISTER_FILE = 65536  # of a multiprocessor
+RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block's shared memory
 VECTOR_BYTES = 16  # the widest access by one thread
 BANK_ROW_BYTES = 128  # 32 banks of 4 bytes
 LINE_BYTES, SECTOR_BYTES = 128, 32  # of L2: what a prefetch brings, and the unit that is written
@@ -35,6 +36,11 @@ class Target:
     shared_bytes: int  # the most that one block can have
 
     @property
+    def multiprocessor_shared_bytes(self) -> int:
+        """What the blocks on one multiprocessor divide among them."""
+        return self.shared_bytes + RESERVED_SHARED_BYTES
+
+    @property
     def has_tma(self) -> bool:
         """The copy engine, and with it mbarriers that count bytes, clusters and stmatrix."""
         return self.capability >= 90
@@ -43,6 +49,16 @@ class Target:
     def has_wgmma(self) -> bool:
         """Warpgroup GEMMs and setmaxnreg."""
         return self.arch == "sm_90a"
+
+    @property
+    def has_multicast(self) -> bool:
+        """TMA loads into several blocks at once. On sm_120 and sm_121 the driver stands in, with gigabytes of stack."""
+        return self.has_tma and self.capability // 10 != 12
+
+    @property
+    def has_tensor_map_erratum(self) -> bool:
+        """The driver's maps of small tensors need `tensormaps.confined`."""
+        return self.capability >= 100
 
     @property
     def has_vector_atomics(self) -> bool:
@@ -54,10 +70,14 @@ class Target:
         return self.capability >= 89
 
 
-_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+_SHARED_KIB = {
+    **dict.fromkeys((80, 87), 163),
+    **dict.fromkeys((86, 88, 89, 120, 121), 99),
+    **dict.fromkeys((90, 100, 103, 107, 110), 227),
+}
 TARGETS = {
     f"sm_{capability}{suffix}": Target(f"sm_{capability}{suffix}", capability, kib * 1024)
-    for capability, kib in _SHARED_KIB.items()
+    for capability, kib in sorted(_SHARED_KIB.items())
     for suffix in (("", "a") if capability >= 90 else ("",))
 }
 DEFAULT = TARGETS["sm_90a"]  # where neither the user nor a GPU names one
