@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Iterator, Sequence
@@ -83,6 +84,14 @@ class Driver:
         if ordinal is None:
             ordinal = self.query("cuCtxGetDevice", c_int).value if self.current_context() else 0
         return self._devices.get(ordinal) or self._devices.setdefault(ordinal, Device(self, ordinal))
+
+    def devices(self) -> Iterator[Device]:
+        """All the GPUs that pytile supports. Listing them makes no context."""
+        for ordinal in itertools.count():
+            if self.library.cuDeviceGet(byref(c_int()), ordinal):
+                return
+            with suppress(BackendError):
+                yield self.device(ordinal)
 
     def device_of(self, address: int) -> int | None:
         """The number of the GPU that a pointer belongs to; None if CUDA does not know the pointer."""
@@ -192,7 +201,8 @@ class Device:
         tile = narrow(*box), narrow(*[1] * rank), _NOT_INTERLEAVED, _MAP_SWIZZLES[swizzle]
         with self.current():
             self.driver.call("cuTensorMapEncodeTiled", result, *tensor, *tile, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
-        return ctypes.string_at(result, tensormaps.BYTES)
+        encoded = ctypes.string_at(result, tensormaps.BYTES)
+        return tensormaps.confined(encoded, itemsize, dims, strides) if self.target.has_tensor_map_erratum else encoded
 
     def recover(self, status: int, config: c_void_p, function: c_void_p, params: c_void_p) -> None:
         """Deal with a failed `launch`. Launches do not ask which context is current: the wrong one fails them."""

@@ -10,6 +10,7 @@ from pytile.target import VECTOR_BYTES
 
 BYTES, ALIGNMENT = 128, 64
 _REMEMBERED = 1024  # for each map of a launch; a model calls one kernel with the weights of every layer
+_FETCH_AHEAD_BIT, _FETCH_AHEAD_BYTES = 85, 128 << 10  # the bit is safe only for a tensor of at least this span
 
 # (address, itemsize, dims, strides, box, swizzle). The fastest axis is first, and has no stride; strides count bytes.
 Encoder = Callable[[int, int, Sequence[int], Sequence[int], Sequence[int], int], bytes]
@@ -18,6 +19,18 @@ Encoder = Callable[[int, int, Sequence[int], Sequence[int], Sequence[int], int],
 def unknowns(tensor: ir.Buffer) -> list[ir.Expr]:
     """The extents and strides that only a call decides."""
     return [expr for expr in dict.fromkeys(tensor.shape + tensor.strides) if ir.static(expr) is None]
+
+
+def confined(encoded: bytes, itemsize: int, dims: Sequence[int], strides: Sequence[int]) -> bytes:
+    """A map for sm_100 or later, with which TMA stays within a small tensor's memory.
+
+    The driver misjudges the span of a tensor that is not dense, and the kernel then faults now and then (release
+    notes of driver 595.71.05, "Known issues"). No version is known to be free of that, so none is exempt.
+    """
+    span = itemsize + sum((extent - 1) * stride for extent, stride in zip(dims, (itemsize, *strides), strict=True))
+    if span >= _FETCH_AHEAD_BYTES:
+        return encoded
+    return (int.from_bytes(encoded, "little") & ~(1 << _FETCH_AHEAD_BIT)).to_bytes(BYTES, "little")
 
 
 def maker(parameter: ir.TensorMap, tensor: ir.Buffer) -> Callable[..., bytes]:
