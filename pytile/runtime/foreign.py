@@ -28,7 +28,7 @@ class CuPy(Library):
         return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
     def fingerprint(self, value: Any) -> Hashable:
-        return value.dtype, value.shape, value.strides
+        return value.dtype, value.shape, value.strides, value.data.device_id
 
     def describe(self, value: Any, name: str) -> Array:
         dtype = dtype_of(value.dtype, name)
@@ -90,11 +90,13 @@ class Jax(Library):
         array = dlpack.describe(value, self, name)
         return array._replace(library=Jax(*value.devices()), writable=False)
 
+    def holds(self, dtype: DType) -> bool:
+        return sys.modules["jax"].dtypes.canonicalize_dtype(dtype.numpy) == dtype.numpy
+
     def allocate(self, shape: tuple[int, ...], dtype: DType, device: int | None, zeroed: bool = False) -> Array:
-        jax = sys.modules["jax"]
-        if jax.dtypes.canonicalize_dtype(dtype.numpy) != dtype.numpy:
+        if not self.holds(dtype):
             raise ArgumentError(f"a result has dtype {dtype}, which JAX holds only with jax_enable_x64 set")
-        value = jax.numpy.zeros(shape, dtype.numpy, device=self._place)
+        value = sys.modules["jax"].numpy.zeros(shape, dtype.numpy, device=self._place)
         return _as_result(self.describe(value if shape else value.copy(), "result"), device)  # scalars are shared
 
 
@@ -147,7 +149,7 @@ class Protocols(Library):
         if nbytes:
             with gpu.current():
                 address = gpu.allocate(nbytes)
-        array = tidy_array(None, self, dtype, shape, strides, address, device, True)
+        array = tidy_array(None, Protocols(ordering="stream"), dtype, shape, strides, address, device, True)
         return _cleared(array._replace(value=DeviceArray(array)), zeroed)
 
     def stream(self, device: int) -> int:
@@ -155,13 +157,16 @@ class Protocols(Library):
 
 
 class DeviceArray:
-    """A dense result on a GPU, for a caller whose library pytile cannot allocate in. It has both protocols."""
+    """A dense result on a GPU, for a caller whose library pytile cannot allocate in. It has both protocols.
+
+    It belongs to the default stream, which is made to wait for the kernel. An argument's stream would not do: that
+    is promised to exist only as long as the argument does.
+    """
 
     def __init__(self, array: Array) -> None:
         assert array.device is not None
         self.shape, self.dtype = array.shape, array.dtype.numpy
-        self._array = array._replace(library=Protocols())  # which keeps no argument alive
-        self._gpu, self._stream = driver.get().device(array.device), array.library.stream(array.device)
+        self._array, self._gpu = array, driver.get().device(array.device)
         if array.address:
             weakref.finalize(self, self._gpu.free, array.address).atexit = False
 
@@ -170,8 +175,8 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        data, stream = (self._array.address, False), self._stream or LEGACY_STREAM
-        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "stream": stream}
+        data = self._array.address, False
+        return {"version": 3, "shape": self.shape, "typestr": self.dtype.str, "data": data, "stream": LEGACY_STREAM}
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._gpu.ordinal
@@ -181,9 +186,9 @@ class DeviceArray:
     ) -> object:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("this array is exported only as it is; copy it afterwards")
-        if stream != -1 and _handle(stream or 0) != self._stream:
+        if stream and stream not in (-1, LEGACY_STREAM):
             with self._gpu.current():
-                self._gpu.order(self._stream, stream or 0)
+                self._gpu.order(0, stream)
         return dlpack.export(self._array._replace(owner=self))
 
 

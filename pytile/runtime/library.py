@@ -79,12 +79,12 @@ class Library(ABC):
         """Whether this is one of its arrays. The library itself is never imported to find out."""
 
     def fingerprint(self, value: Any) -> Hashable:
-        """A cheap value that differs whenever the dtype, shape or strides do."""
+        """A cheap value that differs whenever the dtype, shape, strides or device do."""
         try:
             array = self.describe(value, "")
         except ArgumentError:  # which will be raised again, with the parameter's name
             return None
-        return Library, array.dtype, array.shape, array.strides
+        return Library, array.dtype, array.shape, array.strides, array.device
 
     @abstractmethod
     def describe(self, value: Any, name: str) -> Array:
@@ -93,6 +93,10 @@ class Library(ABC):
     @abstractmethod
     def allocate(self, shape: tuple[int, ...], dtype: DType, device: int | None, zeroed: bool = False) -> Array:
         """A dense array, aligned for vector accesses."""
+
+    def holds(self, dtype: DType) -> bool:
+        """False for the 64-bit dtypes of a library that is set to do without them."""
+        return True
 
     def scratch(self, shape: tuple[int, ...], dtype: DType, device: int | None, zeroed: bool = False) -> Array:
         """An array that the caller never sees, so that the library need not know its dtype."""
