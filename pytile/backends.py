@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections.abc import Callable
+from contextlib import suppress
 from ctypes import c_void_p
 from typing import Any, NamedTuple
 
 from pytile import extern, ir
 from pytile.conversions import python_value
 from pytile.cpu import emulator, interpreter
-from pytile.errors import BackendError
+from pytile.errors import BackendError, CompileError
 from pytile.runtime import driver, environment, hostcode, staging, streams
 from pytile.runtime.binding import Call, Signature
 from pytile.runtime.driver import Device
@@ -54,6 +56,22 @@ def choose(ordinal: int | None = None) -> Backend:
         if forced or ordinal is not None or isinstance(error, driver.ForkError):
             raise
         return Backend("interpret", excuse=error.message)
+
+
+def lower_for(ordinal: int | None, lower: Callable[[Target], Specialisation]) -> Specialisation:
+    """A program lowered for that GPU, ahead of its calls.
+
+    With no GPU named, its arrays may yet come from any. So what the current one refuses is an error only if all do.
+    """
+    backend = choose(ordinal)
+    try:
+        return lower(backend.target)
+    except CompileError:
+        others = backend.device.driver.devices() if backend.device and ordinal is None else ()
+        for target in dict.fromkeys(device.target for device in others if device.target != backend.target):
+            with suppress(CompileError):
+                return lower(target)
+        raise
 
 
 def able_to_run(program: ir.Program, backend: Backend) -> Backend:

@@ -45,10 +45,10 @@ def _give(reference, value):
 
 
 class FakeGpu:
-    """Two GPUs of one compute capability. With `execute` off, launches are only recorded."""
+    """Two GPUs, of one compute capability unless the `second` has its own. With `execute` off, launches are only recorded."""
 
-    def __init__(self, monkeypatch, capability=(9, 0), version=13000):
-        self.capability, self.version = capability, version
+    def __init__(self, monkeypatch, capability=(9, 0), version=13000, second=None):
+        self.capability, self.second, self.version = capability, second, version
         self.execute, self.init_status, self.sync_status = True, 0, 0
         self.launches, self.modules, self.functions, self.memory = [], [], [], {}
         self.tensor_maps = []  # the arguments of each encoding
@@ -118,7 +118,8 @@ class FakeGpu:
         return _give(device, ordinal) if ordinal < 2 else INVALID_VALUE
 
     def cuDeviceGetAttribute(self, value, attribute, device):
-        return _give(value, dict(zip((16, 75, 76), (MULTIPROCESSORS, *self.capability)))[attribute])
+        answers = (2 * MULTIPROCESSORS, *self.second) if self.second and device.value else None
+        return _give(value, dict(zip((16, 75, 76), answers or (MULTIPROCESSORS, *self.capability)))[attribute])
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         return _give(context, _CONTEXT_BASE + device.value)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -54,8 +54,8 @@ class Torch(Library):
     def fingerprint(self, value: Any) -> Hashable:
         try:
             if tracers.are_watching():  # whose extents may be symbols or tensors
-                return value.dtype, tuple(map(int, value.shape)), tuple(map(int, value.stride()))
-            return value.dtype, value.shape, value.stride()
+                return value.dtype, tuple(map(int, value.shape)), tuple(map(int, value.stride())), value.get_device()
+            return value.dtype, value.shape, value.stride(), value.get_device()
         except RuntimeError:  # sparse or nested, which `describe` will say
             return None
 
@@ -132,6 +132,12 @@ def library_of(value: object) -> Library | None:
         if library.owns(value):
             return library
     return None
+
+
+def device_among(arguments: Mapping[str, object]) -> int | None:
+    """The GPU of the first of these arguments that is an array on one."""
+    devices = (describe(value, name).device for name, value in arguments.items() if library_of(value))
+    return next((device for device in devices if device is not None), None)
 
 
 def describe(value: object, name: str) -> Array:
