@@ -52,7 +52,7 @@ PT_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cl
 // A kernel takes one as `const __grid_constant__ pt::TensorMap`.
 struct alignas(64) TensorMap { u64 words[16]; };
 
-// Lets the copy engine and wgmma see this thread's ordinary writes to shared memory. A barrier must follow.
+// Orders this thread's reads and writes of shared memory before those of TMA and wgmma. A barrier must follow.
 PT_DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // One instruction for each rank. The coordinates count elements, fastest axis first, and are operands 0 to 4.
@@ -67,9 +67,16 @@ PT_DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" :::
 #define PT_AT_RANK(n, text, ...) \
   if constexpr (rank == n) asm volatile(text ::"r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]), __VA_ARGS__ : "memory")
 
+// On sm_120 and sm_121, a load to `shared::cluster` is a call into the driver, which reserves gigabytes of stack for it.
+#if __CUDA_ARCH__ >= 1200
+#define PT_OWN_SHARED ".shared::cta"
+#else
+#define PT_OWN_SHARED ".shared::cluster"
+#endif
+
 // Start loading a box; what lies outside the tensor becomes zeros. The barrier is told of the whole box's bytes.
 template <class T, class... Int> PT_DEVICE void load_tile(ptr<T> to, const TensorMap& map, ptr<u64> barrier, Int... at) {
-  PT_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];",
+  PT_BY_RANK("cp.async.bulk.tensor", PT_OWN_SHARED ".global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];",
       "r"(detail::shared_address(to)), "l"(&map), "r"(detail::shared_address(barrier)));
 }
 
@@ -86,6 +93,7 @@ template <class T, class... Int> PT_DEVICE void store_tile(const TensorMap& map,
 }
 #undef PT_BY_RANK
 #undef PT_AT_RANK
+#undef PT_OWN_SHARED
 
 PT_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 

@@ -2,7 +2,7 @@
 
 What a call reads and writes is on its `Address` operands. Tile IR may hold only these, and lowering makes the rest:
 the shuffles (a lane mask, a value, a lane or a distance, and a width), `ballot` (a lane mask and a predicate),
-`prefetch`, and `extern`, which is any function of the user's.
+`prefetch`, `fence_async`, and `extern`, which is any function of the user's.
 """
 
 _BY_HEADER = {

@@ -95,6 +95,21 @@ class Access {
     claim();
   }
 
+  // The start of a tile load. The threads' own accesses come before it only by way of their proxy fences.
+  void write_async() {
+    std::vector<Stamp> earlier;
+    for (const auto* history : {&page->reads, &page->writes, &page->updates})
+      for (size_t cell = first; cell < end && !history->empty(); ++cell)
+        for (const Stamp& other : {(*history)[cell].first, (*history)[cell].second})
+          if (!is_fenced(other, true)) earlier.push_back(other);
+    write(nullptr);  // a race is the worse fault, so it is reported first
+    if (!earlier.empty())
+      fault(earlier[0].site,
+            "missing fence: %s starts a tile load over %s, which %s has used. Each reader and writer must run "
+            "fence_async after its access and before the barrier",
+            me(), describe(&buffer, at), agent_name(earlier[0].agent));
+  }
+
   // The end of the copy that `write` began.
   void land() {
     for (size_t cell = first; cell < end; ++cell) page->writes[cell] = {stamp, {}};
@@ -143,13 +158,13 @@ class Access {
   bool is_past_in_cluster(Stamp other) const { return other.time < oldest || follows_in_cluster(other); }
   bool is_past(Stamp other) const { return is_past_in_cluster(other) || (self->known.facts && is_acquired(other)); }
 
-  // Whether the copy engine and wgmma can see a write. They see a tile load's without a fence.
-  bool is_fenced(Stamp write, bool if_none) const {
-    if (write.time < oldest) return if_none;
-    if (write.agent >= launch->thread_count) return true;
-    const auto& fences = thread_of(write.agent).proxy_fences;
-    const auto next = std::lower_bound(fences.begin(), fences.end(), write.time);
-    return next != fences.end() && is_past({*next, write.agent});
+  // Whether TMA and wgmma come after an access. They follow a tile load without a fence.
+  bool is_fenced(Stamp access, bool if_none) const {
+    if (access.time < oldest) return if_none;
+    if (access.agent >= launch->thread_count) return true;
+    const auto& fences = thread_of(access.agent).proxy_fences;
+    const auto next = std::lower_bound(fences.begin(), fences.end(), access.time);
+    return next != fences.end() && is_past({*next, access.agent});
   }
 
   void check_fenced(Stamp write, size_t cell) const {

@@ -81,7 +81,7 @@ void load_tile(Area* to_area, char* to, const Box& box, Area* barrier_area, char
     for_each_chunk(load, [&](char* in_tile, Area* tensor, const char* in_tensor, int valid) {
       check_range(load.tile, in_tile, 16, "writes");
       check_read_first(tensor, in_tensor, valid);
-      Access(load.tile, in_tile, 16, in_flight).write(nullptr);
+      Access(load.tile, in_tile, 16, in_flight).write_async();
     });
     gather(barrier.arrivals, *self);
     barrier.loads.push_back(load);

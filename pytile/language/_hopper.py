@@ -189,5 +189,10 @@ def wait_wgmma(id: int) -> None:
 
 
 def fence_proxy_async() -> None:
-    """Nothing: the compiler places the fences between ordinary writes and the copy engine or wgmma."""
-    current("T.fence_proxy_async").on_device("T.fence_proxy_async")
+    """Order this thread's accesses to shared memory before later ones by TMA or wgmma.
+
+    The compiler places the fences that tile operations need. This is for TMA or wgmma in the program's own C.
+    """
+    builder = current("T.fence_proxy_async")
+    builder.on_device("T.fence_proxy_async")
+    builder.emit(ir.Call, "fence_async")

@@ -12,7 +12,7 @@ from pytile.lower.copies import split_loads, start_copies_early
 from pytile.lower.distribute import distribute_loops
 from pytile.lower.divergence import assign_threads, find_divergence
 from pytile.lower.engine import expand_transfers
-from pytile.lower.fences import await_stores, insert_fences
+from pytile.lower.fences import insert_fences
 from pytile.lower.gemm import select_gemms
 from pytile.lower.infer import infer_layouts
 from pytile.lower.inline import inline_indices
@@ -33,6 +33,7 @@ from pytile.lower.signals import expand_signals, gather_signals
 from pytile.lower.simplify import simplify_body
 from pytile.lower.specialize import specialize_warps
 from pytile.lower.speculate import speculate_loads
+from pytile.lower.stores import await_stores
 from pytile.lower.tiles import expand_tiles
 from pytile.lower.vectorize import check_vector_loops, vectorize_loops
 from pytile.lower.wgmma import expand_wgmmas
@@ -61,7 +62,8 @@ PASSES: tuple[Pass, ...] = (
     # Order the accesses to memory.
     gather_signals,
     place_buffers,
-    *in_each_role(await_stores, insert_barriers, insert_fences),
+    *in_each_role(await_stores, insert_barriers),
+    insert_fences,
     # Write each thread's code.
     *in_each_role(store_matrices, distribute_loops),
     choose_swizzles,

@@ -10,6 +10,7 @@ Neighbouring loads share one mbarrier. A load by hand that the engine cannot mak
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 
 from pytile import dtypes, ir, visit
 from pytile.errors import CompileError
@@ -30,9 +31,12 @@ def check_bulk_loads(body: Body, ctx: Context) -> Body:
             return (visit.map_bodies(stmt, lambda inner: visit.rewrite(inner, lambda s: check(s, True))),)
         if not isinstance(stmt, ir.BulkLoad):
             return None
+        if stmt.multicast and not ctx.target.has_multicast:
+            ctx.remark(stmt.loc, f"each block loads the whole tile: {ctx.target.arch} has no multicast", True)
+            stmt = replace(stmt, multicast=False)
         verdict = engine.claim([(stmt.src, stmt.dst)], ctx, ctx.kernel.cluster if stmt.multicast else 1)
         if verdict is None:
-            return None
+            return (stmt,)
         if alone:
             raise CompileError(
                 f"TMA cannot make this copy: {verdict}. Run it on all the role's threads, "

@@ -1,122 +1,146 @@
-"""Order ordinary accesses to shared memory against those of the copy engine and of wgmma.
+"""Put a proxy fence between the threads' own accesses to a shared tile and those of TMA or wgmma.
 
-`await_stores` lets a bulk store run on until its tile, or its place in the tensor, is needed again.
-`insert_fences` puts a proxy fence between a thread's writes and the barrier that hands them on:
-
-    s[:] = f                    s[:] = f
-    barrier             ->      fence_async; barrier
+    s[:] = f                    s[:] = f                    f[:] = s                f[:] = s
+    barrier             ->      fence_async; barrier        arrive(empty)   ->      fence_async; arrive(empty)
     BulkStore(s, y)             BulkStore(s, y)
-                                if tid == 0: wait_stores
+
+A barrier or an arrival orders nothing across proxies, whether the threads wrote the tile or only read what TMA will
+overwrite. Each thread fences as late as it can: at the last handover before the asynchronous access, and ahead of a
+loop for what came before the loop. So a loop in which only wgmma reads the stages has no fence.
 """
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from pytile import ir, visit
-from pytile.ir import Body, Stmt
+from pytile.ir import Body, Buffer, Stmt
 from pytile.lower.context import Context
+from pytile.lower.dataflow import Flow
 from pytile.lower.divergence import diverges
 from pytile.lower.place import share_bytes
-from pytile.lower.tiles import may_overlap
 
 
-class Flight(NamedTuple):
-    """A store that has not been waited for."""
-
-    store: ir.BulkStore
-    earlier: bool = False  # it is from an earlier iteration of some loop
-    has_read: bool = False  # its tile is free, but the tensor may not be written yet
+class _Use(NamedTuple):
+    tile: Buffer
+    writes: bool
 
 
-InFlight = frozenset[Flight]
-
-
-def _is_control(stmt: Stmt, ctx: Context) -> bool:
-    """Whether a statement is a branch or a loop in which all threads could wait."""
-    is_control = isinstance(stmt, (ir.If, ir.For, ir.Loop))
-    return is_control and visit.contains([stmt], ir.BLOCK_WIDE) and not diverges(stmt, ctx)
-
-
-def await_stores(body: Body, ctx: Context) -> Body:
-    if not visit.contains(body, ir.BulkStore):
-        return body
-
-    def wait(written: bool, before: Stmt) -> Stmt:
-        call = ir.Call("wait_stores", template=(written,))
-        return ir.Phase((ir.If(ir.equal(ctx.thread, 0), (call,)),), loc=before.loc)
-
-    def needs_tile(stmt: Stmt, flight: Flight) -> bool:
-        tile = flight.store.src.buffer
-        hands_over = tile in ctx.foreign and visit.contains([stmt], (ir.Arrive, ir.Barrier))
-        hands_over |= isinstance(stmt, ir.Role)  # whose body is out of sight, and may reuse the bytes
-        return hands_over or any(b.scope == "shared" and share_bytes(b, tile, ctx) for b in visit.written([stmt]))
-
-    def needs_tensor(stmt: Stmt, flight: Flight) -> bool:
-        store, earlier, _ = flight
-        if not isinstance(stmt, ir.BulkStore) or stmt.dst.buffer is not store.dst.buffer:
-            return False
-        return earlier or stmt.dst == store.dst or may_overlap(stmt.dst, store.dst, ctx)
-
-    def block(stmts: Body, flying: InFlight) -> tuple[Body, InFlight]:
-        result: list[Stmt] = []
-        for stmt in stmts:
-            if isinstance(stmt, ir.If) and _is_control(stmt, ctx):
-                (then, a), (otherwise, b) = block(stmt.then, flying), block(stmt.otherwise, flying)
-                stmt, flying = replace(stmt, then=then, otherwise=otherwise), a | b
-            elif isinstance(stmt, (ir.For, ir.Loop)) and _is_control(stmt, ctx):
-                flying |= {
-                    Flight(store, earlier=True) for store in visit.walk(stmt.body) if isinstance(store, ir.BulkStore)
-                }
-                stmt = replace(stmt, body=block(stmt.body, flying)[0])
-            elif any(needs_tensor(stmt, each) or (not each.has_read and needs_tile(stmt, each)) for each in flying):
-                # An earlier iteration's stores are long written, so waiting for that now costs nothing.
-                written = any(each.earlier or needs_tensor(stmt, each) for each in flying)
-                result += [wait(written, stmt), ir.Barrier(loc=stmt.loc)]
-                flying = frozenset(() if written else (each._replace(has_read=True) for each in flying))
-            result.append(stmt)
-            flying |= {Flight(stmt)} if isinstance(stmt, ir.BulkStore) else set()
-        return tuple(result), flying
-
-    body, flying = block(body, frozenset())
-    return (*body, wait(False, body[-1])) if flying else body
+Uses = frozenset[_Use]
+_NONE: Uses = frozenset()
 
 
 def insert_fences(body: Body, ctx: Context) -> Body:
-    tiles = [tile for tile in ctx.allowed if tile in ctx.offsets]
-    if not tiles:
+    if not ctx.target.has_tma:
+        return visit.rewrite(body, lambda stmt: () if _is_fence(stmt) else None)
+    if not ctx.allowed:
         return body
+    handovers = _Handovers(body, ctx)
+    handovers.backward(body, _NONE)
+    unfenced = _Unfenced(body, handovers, ctx)
+    unfenced.forward(body, _NONE)
 
-    def dirties(stmt: Stmt) -> bool:
-        """Whether it writes, as threads do, where the engine or wgmma will come."""
-        plain = visit.rewrite([stmt], lambda inner: () if isinstance(inner, ir.BulkLoad) else None)
-        return any(b.scope == "shared" and share_bytes(b, tile, ctx) for b in visit.written(plain) for tile in tiles)
+    def fenced(stmt: Stmt) -> Iterable[Stmt] | None:
+        if stmt not in unfenced.fenced:
+            return None
+        return ir.Call("fence_async", loc=stmt.loc), visit.map_bodies(stmt, visit.rewrite, fenced)
 
-    def hands_on(stmt: Stmt) -> bool:
-        return visit.contains([stmt], (ir.Barrier, ir.Arrive))
+    return visit.rewrite(body, fenced) if unfenced.fenced else body
 
-    def block(stmts: Body, dirty: bool, at_jumps: list[bool]) -> tuple[Body, bool]:
-        """`at_jumps` is told how things stand wherever the innermost loop may be left or begun again."""
-        result: list[Stmt] = []
-        for stmt in stmts:
-            if dirty and hands_on(stmt):
-                result.append(ir.Call("fence_async", loc=stmt.loc))
-                dirty = False
-            if isinstance(stmt, ir.If) and hands_on(stmt):
-                (then, a), (otherwise, b) = block(stmt.then, False, at_jumps), block(stmt.otherwise, False, at_jumps)
-                stmt, dirty = replace(stmt, then=then, otherwise=otherwise), a or b
-            elif isinstance(stmt, (ir.For, ir.Loop)) and hands_on(stmt):
-                at_own_jumps: list[bool] = []
-                inner, dirty = block(stmt.body, False, at_own_jumps)
-                dirty |= any(at_own_jumps)
-                stmt = replace(stmt, body=block(inner, True, [])[0] if dirty else inner)
-            elif isinstance(stmt, ir.Call) and stmt.name == "fence_async":
-                dirty = False
-            else:
-                dirty |= isinstance(stmt, ir.Role) or dirties(stmt)
-                at_jumps.append(dirty and visit.jumps_out([stmt]))
-            result.append(stmt)
-        return tuple(result), dirty
 
-    return block(body, False, [])[0]
+def _is_fence(stmt: Stmt) -> bool:
+    return isinstance(stmt, ir.Call) and stmt.name == "fence_async"
+
+
+def _is_asynchronous(stmt: Stmt) -> bool:
+    """Whether a statement's own accesses go through the async proxy."""
+    is_operand = isinstance(stmt, ir.Call) and stmt.name == "matrix_descriptor"
+    return is_operand or isinstance(stmt, (ir.BulkLoad, ir.BulkStore, ir.WaitGemms))
+
+
+def _uses(stmts: Iterable[Stmt]) -> Uses:
+    accesses = (access for stmt in stmts for access in visit.own_accesses(stmt))
+    return frozenset(_Use(access.buffer, access.writes) for access in accesses if access.buffer.scope == "shared")
+
+
+def _asynchronous_uses(body: Iterable[Stmt]) -> Uses:
+    return _uses(stmt for stmt in visit.walk(body) if _is_asynchronous(stmt) and not isinstance(stmt, ir.WaitGemms))
+
+
+class _Handovers(Flow[Uses]):
+    """Backwards: the asynchronous uses that may come before the next barrier. `wanted` has them for each handover.
+
+    An `open` handover reaches threads whose way the walk does not follow, so any asynchronous use may come next.
+    """
+
+    def __init__(self, body: Body, ctx: Context) -> None:
+        super().__init__()
+        self.every = _asynchronous_uses(body)
+        self.open = set(_open_handovers(body, False, ctx))
+        self.wanted: dict[Stmt, Uses] = {}
+
+    def enters(self, stmt: Stmt) -> bool:
+        return not isinstance(stmt, ir.Parallel)
+
+    def transfer(self, stmt: Stmt, coming: Uses) -> Uses:
+        if stmt in self.open:
+            self.wanted[stmt] = self.every
+            return self.every
+        if isinstance(stmt, ir.Barrier):
+            self.wanted[stmt] = self.wanted.get(stmt, _NONE) | coming
+            return _NONE
+        if isinstance(stmt, ir.Role):  # whose barriers do not stop the other threads
+            is_closed = self.open.isdisjoint(visit.walk(stmt.body))
+            return coming | _asynchronous_uses(stmt.body) if is_closed else self.every
+        return coming | _asynchronous_uses([stmt]) if _is_asynchronous(stmt) else coming
+
+
+def _open_handovers(body: Body, parted: bool, ctx: Context) -> Iterator[Stmt]:
+    for stmt in body:
+        releases = isinstance(stmt, ir.Atomic) and stmt.order not in ("relaxed", "acquire") and bool(ctx.teams)
+        if releases or isinstance(stmt, ir.Arrive) or (isinstance(stmt, ir.Barrier) and (parted or stmt.team)):
+            yield stmt
+        elif not isinstance(stmt, ir.Parallel):
+            for inner in visit.bodies(stmt):
+                yield from _open_handovers(inner, parted or diverges(stmt, ctx), ctx)
+
+
+class _Unfenced(Flow[Uses]):
+    """Forwards: a thread's own uses since its last fence. `fenced` are the statements that get one before them."""
+
+    def __init__(self, body: Body, handovers: _Handovers, ctx: Context) -> None:
+        super().__init__()
+        self.wanted, self.ctx = handovers.wanted, ctx
+        self.loaded_once = _loaded_once(body)
+        self.fenced: set[Stmt] = set()
+
+    def enters(self, stmt: Stmt) -> bool:
+        return not isinstance(stmt, ir.Parallel) and any(s in self.wanted or _is_fence(s) for s in visit.walk([stmt]))
+
+    def transfer(self, stmt: Stmt, unfenced: Uses) -> Uses:
+        if _is_fence(stmt):
+            return _NONE
+        if not self.enters(stmt):
+            return unfenced | _uses(inner for inner in visit.walk([stmt]) if not _is_asynchronous(inner))
+        # One lane may hand over for its warp, so all threads fence before they part.
+        is_ahead = not isinstance(stmt, (ir.If, ir.Role)) or diverges(stmt, self.ctx)
+        if unfenced and is_ahead:
+            coming = _NONE.union(*(self.wanted.get(inner, _NONE) for inner in visit.walk([stmt])))
+            if any(self.clash(own, later) for own in unfenced for later in coming):
+                self.fenced.add(stmt)
+        return (_NONE if stmt in self.fenced else unfenced) | _uses([stmt])
+
+    def clash(self, own: _Use, later: _Use) -> bool:
+        if own.tile is later.tile:
+            return own.writes or (later.writes and own.tile not in self.loaded_once)
+        return (own.writes or later.writes) and share_bytes(own.tile, later.tile, self.ctx)
+
+
+def _loaded_once(body: Body) -> set[Buffer]:
+    """The tiles that one TMA load, outside all loops, alone writes. No read of them comes before it."""
+    stmts = visit.walk(body)
+    loads = {stmt.dst.buffer: stmt for stmt in stmts if isinstance(stmt, ir.BulkLoad)}
+    others = (stmt for stmt in stmts if not (isinstance(stmt, ir.BulkLoad) and loads[stmt.dst.buffer] is stmt))
+    rewritten = visit.written(stmt for stmt in stmts if isinstance(stmt, (ir.For, ir.Loop)))
+    return loads.keys() - rewritten - {use.tile for use in _uses(others) if use.writes}

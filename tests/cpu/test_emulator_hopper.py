@@ -108,7 +108,16 @@ FAULTS = {
         "data race.*a tile load wrote, with no wait for its mbarrier", 1, 2,
     ),
     "load_over_a_read": case(
-        "FILL sync(); if (tid == 64) y[0] = tile[0];\nLOAD await_phase(bar, 0);", "data race", 1, 2
+        "FILL fence_async(); sync(); if (tid == 64) y[0] = tile[0];\nLOAD await_phase(bar, 0);", "data race", 1, 2
+    ),
+    "load_over_an_unfenced_read": case(
+        "FILL fence_async(); sync();\nif (tid == 64) y[0] = tile[0];\nsync(); LOAD await_phase(bar, 0);",
+        "missing fence.*tile load.*thread 64", 2, 3,
+    ),
+    "load_over_an_unfenced_write": case("FILL sync();\nLOAD await_phase(bar, 0);", "missing fence.*tile load", 1, 2),
+    "only_the_loader_fences": case(
+        "FILL fence_async(); sync();\nif (tid == 64) y[0] = tile[0];\nsync(); fence_async(); LOAD",
+        "missing fence.*thread 64", 2, 3,
     ),
     "load_of_a_written_tensor": case("if (tid == 64) x[9] = half(5.5f);\nLOAD await_phase(bar, 0);", "data race", 1, 2),
     "exit_with_a_load": case("LOAD", "early exit.*tile load is in flight", 1),
@@ -161,7 +170,7 @@ FAULTS = {
         "data race|uninitialised", 2, cluster=2,
     ),
     "multicast_over_a_peers_read": case(
-        "FILL sync_cluster(); if (bx % 2 && tid == 5) y[bx] = tile[0]; sync();\n"
+        "FILL fence_async(); sync_cluster(); if (bx % 2 && tid == 5) y[bx] = tile[0]; sync();\n"
         "if (bx % 2 == 0 && !tid) load_tile_multicast(tile, from, bar, 3, 0, 0);",
         "data race.*rank 1", 1, 2, cluster=2,
     ),

@@ -51,7 +51,8 @@ def test_each_name_becomes_its_node():
     assert (kernel.cluster, signals.counts, signals.buffer.name) == (2, (1, 128), "bars")
     assert (producer.first, producer.count, consumer.first, consumer.count) == (0, 128, 128, 256)
     fewer, load, arrive = producer.body
-    more, wait, gemm, wait_gemms, store = consumer.body
+    more, wait, gemm, wait_gemms, fence, store = consumer.body
+    assert fence.name == "fence_async"
     assert (fewer.count, fewer.increase, more.count, more.increase) == (24, False, 240, True)
     assert load.multicast and load.index == ir.ZERO and load.signals is arrive.signals is wait.signals is signals.buffer
     assert arrive.rank.dtype == wait.parity.dtype == "int32"
