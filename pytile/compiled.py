@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from pytile import backends, codegen, explain, ir, lower, tracebacks
 from pytile.errors import ArgumentError, Error
 from pytile.options import Options, Variant
 from pytile.profiler import Profiler, TensorSupplyType
-from pytile.runtime import binding, dynamo, fastpath
+from pytile.runtime import autograd, binding, dynamo, fastpath
 from pytile.runtime.binding import Call, NeedsWide, Signature
 from pytile.runtime.driver import Device
 from pytile.runtime.fastpath import MISS
@@ -45,8 +46,18 @@ class JITKernel:
     ref_latency: float | None = None
     trials: tuple[Any, ...] = ()
 
-    def __init__(self, program: ir.Program, returns: str, target: Target | None, options: Options) -> None:
-        self._program, self._target, self._options = program, target, options
+    def __init__(
+        self,
+        program: ir.Program,
+        returns: str,
+        target: Target | None,
+        options: Options,
+        *,
+        device: int | None = None,
+        lazy: bool = False,
+    ) -> None:
+        """The program is lowered at once, unless `lazy`: for `target`, or else for `device`, the GPU of its arrays."""
+        self._program, self._target, self._options, self._device = program, target, options, device
         self._returns, self._pack_results = returns, _RESULT_FORMS[returns]
         self._arity = len(program.params)
         self._always_wide = binding.is_always_wide(program)
@@ -56,9 +67,10 @@ class JITKernel:
         self._entries: list[Callable[..., Any]] = []
         self._entry_keys: set[object] = set()
         dynamo.tell_torch()
-        usual = self._usual()
         if target is not None:
-            usual.binary()
+            self._usual().binary()
+        elif not lazy:
+            self._usual()
 
     @dynamo.opaque
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
@@ -69,7 +81,9 @@ class JITKernel:
                 result = entry(*args)
                 if result is not MISS:
                     return result
-            return self._run(*self._prepare(args))
+            if autograd.in_forward_mode():
+                autograd.refuse_tangents(self._program.name, {each.name: arg for each, arg in self._used(args).items()})
+            return self._run_recorded(args) if autograd.is_recording(args) else self._run(*self._prepare(args))
         except Error as error:  # as `entry_point` does, without the cost of its call
             tracebacks.trim(error)
             raise
@@ -160,6 +174,22 @@ class JITKernel:
         results = [call.arrays.get(buffer) for buffer in signature.program.results]
         return self._pack_results([None if array is None else array.value for array in results])
 
+    def _run_recorded(self, args: Sequence[object]) -> Any:
+        """Serve a call on tensors that require grad, and leave autograd a node that refuses a backward pass."""
+        with autograd.suspended():
+            returned = self(*args)
+        used, signature = self._used(args), self._signature(self._always_wide)
+        results = zip(signature.program.results, binding.listed(returned))
+        made = [array for buffer, array in results if buffer not in signature.inputs]
+        autograd.record_call(self._program.name, used.values(), map(used.get, signature.outputs), made)
+        return returned
+
+    def _used(self, args: Sequence[object]) -> dict[ir.Buffer, object]:
+        """The arrays whose elements the program reads or writes."""
+        signature = self._signature(self._always_wide)
+        given = dict(zip(signature.program.params, args))
+        return {buffer: given[buffer] for buffer in signature.inputs if buffer in signature.touched}
+
     def _add_entry(self, signature: Signature, call: Call, code: Specialisation, device: Device) -> None:
         """Let later calls like this one skip the thorough path."""
         kinds = tuple((buffer, type(array.value)) for buffer, array in call.arrays.items())
@@ -173,7 +203,8 @@ class JITKernel:
                 )
 
     def _usual(self) -> Specialisation:
-        return self._specialise(self._target or backends.choose().target, Variant(wide=self._always_wide))
+        lowered = functools.partial(self._specialise, variant=Variant(wide=self._always_wide))
+        return lowered(self._target) if self._target else backends.lower_for(self._device, lowered)
 
     def _signature(self, wide: bool) -> Signature:
         with self._lock:

@@ -76,6 +76,7 @@ class _Scheduled(NamedTuple):
     outputs: list[graph.FusedArray]
     returns: Returns
     plans: list[planning.Plan]
+    device: int | None
 
 
 class Fusion(pickling.NeverCopied):
@@ -146,7 +147,9 @@ class Fusion(pickling.NeverCopied):
                     lambda: self._schedule(args, kwargs, target), self._function, key
                 )
                 try:
-                    kernel = JITKernel(self._program(scheduled), scheduled.returns, target, Options())
+                    kernel = JITKernel(
+                        self._program(scheduled), scheduled.returns, target, Options(), device=scheduled.device
+                    )
                 except CompileError as error:  # past a limit; a line of the schedule would mean nothing to the user
                     error.loc = graph.definition(self._function)
                     raise
@@ -166,9 +169,10 @@ class Fusion(pickling.NeverCopied):
             values[at] = graph.Argument(given[at].shape if at in given else (), parameter.dtype, len(parameters))
             parameters.append(parameter)
         outputs, returns = graph.trace(self._function, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
-        target = target or backends.choose(next(iter(given.values())).device).target
+        device = next(iter(given.values())).device
+        target = target or backends.choose(device).target
         plans = [planning.plan(domain, target, self._tma, self._params) for domain in domains(outputs, parameters)]
-        return _Scheduled(parameters, positions, outputs, returns, plans)
+        return _Scheduled(parameters, positions, outputs, returns, plans, device)
 
     def _positional_names(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[str]:
         try:
@@ -226,7 +230,7 @@ def _key(value: Any) -> Hashable:
     """What of an argument the schedule depends on."""
     if arrays.TORCH.owns(value):  # which is asked directly, for speed
         try:
-            return arrays.TORCH.fingerprint(value), value.data_ptr() % VECTOR_BYTES > 0, value.get_device()
+            return arrays.TORCH.fingerprint(value), value.data_ptr() % VECTOR_BYTES > 0
         except RuntimeError:  # it has no plain memory, which `describe` will say
             return None
     if isinstance(value, graph.FusedArray):

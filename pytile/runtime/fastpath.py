@@ -2,7 +2,7 @@
 
 An entry is made after a call has been checked thoroughly, for calls like it: the same types,
 device and variant. It explains nothing. At the first surprise it returns MISS, having done nothing,
-and the thorough path takes over.
+and the thorough path takes over. A call that autograd would record is such a surprise.
 """
 
 from __future__ import annotations
@@ -60,6 +60,7 @@ def entry(
         guards.require(f"{source.constant(probe)}() in {source.constant(allowed)}")
         if call.library is TORCH:
             guards.expect(False, *(f"{source.constant(is_watched)}()" for is_watched in tracers.probes()))
+            guards.require(f"{source.constant(TORCH.module.autograd.forward_ad)}._current_level < 0")
         shapes = guards.arguments(call, variant)
     with source.block("except Exception"):
         source.line(f"return {source.constant(MISS)}")
@@ -71,8 +72,6 @@ def entry(
     if call.library is TORCH and signature.outputs:
         written = [objects[buffer] for buffer in signature.outputs]
         source.line(f"{source.constant(autograd.version_counter())}({tuple_text(written)})")
-        for tensor in written:
-            source.line(f"if {tensor}.requires_grad: {source.constant(autograd.cut_history)}({tensor})")
     stream = TORCH.stream_getter() if call.library is TORCH else call.library.stream
     source.line(f"stream = {source.constant(stream)}({call.device})")
     is_native = hasattr(launcher.launch, "argtypes")
@@ -120,7 +119,10 @@ class _Guards:
                 self.source.line(f"{self.printer.name(param)} = 0")
         present = [buffer for buffer in signature.inputs if buffer in call.arrays]
         geometry = self._read_fixed(present, call)
-        geometry |= {buffer: self._read(buffer, call) for buffer in present if buffer not in geometry}
+        others = [buffer for buffer in present if buffer not in geometry]
+        geometry |= {buffer: self._read(buffer, call) for buffer in others}
+        if call.library is TORCH:
+            self._not_recording(others)
         for buffer in present:
             self.source.line(f"{self.printer.name(buffer)} = {self.objects[buffer]}.{_ADDRESS[call.library]}")
         sizes = [self.printer.name(size) for size in program.sizes]
@@ -166,8 +168,19 @@ class _Guards:
         tensors = ", ".join(self.objects[buffer] for buffer in fixed)
         with self.source.block(f"if not {matcher}.matches({tensors})"):
             geometry = {buffer: self._read(buffer, call) for buffer in fixed}
+            self._not_recording(fixed)
             self.source.line(f"{matcher}.learn({tensors})")
+        with self.source.block(f"elif {matcher}.has_met_gradients and {self._grad_mode()}"):
+            self._not_recording(fixed)
         return geometry
+
+    def _not_recording(self, buffers: list[Buffer]) -> None:
+        flags = [f"{self.objects[buffer]}.requires_grad" for buffer in buffers if buffer.dtype.is_float]
+        if flags:
+            self.expect(False, f"({' or '.join(flags)}) and {self._grad_mode()}")
+
+    def _grad_mode(self) -> str:
+        return f"{self.source.constant(TORCH.module.is_grad_enabled)}()"
 
     def _read(self, buffer: Buffer, call: Call) -> tuple[list[str], list[str] | None]:
         """Check a tensor's kind, and take sizes from it. Give its extents and, unless it is dense, its strides."""

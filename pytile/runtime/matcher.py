@@ -17,17 +17,24 @@ class Matcher:
     """`matches` is true only of tensors with the kinds, devices, shapes and strides of accepted ones. It keeps none.
 
     It is torch.compile's own guard, which also tells apart what kernels do not: inference mode,
-    `requires_grad`, and which arguments are one object. So a miss proves nothing.
+    `requires_grad`, and which arguments are one object. So a miss proves nothing, and a match proves that
+    no tensor requires grad, unless it `has_met_gradients`.
     """
 
     def __init__(self, examples: Sequence[Any]) -> None:
-        self.matches, self._misses = _guard(examples), 0
+        self.has_met_gradients, self._misses = False, 0
+        self._follow(examples)
 
     def learn(self, *tensors: Any) -> None:
         """These were missed, and then accepted."""
         self._misses += 1
         if self._misses % _PATIENCE == 0:
-            self.matches = _guard(tensors)
+            self._follow(tensors)
+
+    def _follow(self, examples: Sequence[Any]) -> None:
+        if any(each.requires_grad for each in examples):  # first, and for good: other threads may be matching
+            self.has_met_gradients = True
+        self.matches = _guard(examples)
 
 
 def _guard(examples: Sequence[Any]) -> Callable[..., bool]:

@@ -10,14 +10,12 @@ from typing import Any
 import torch
 
 from pytile import ir
-from pytile.errors import ArgumentError, CompileError
-from pytile.runtime import binding
+from pytile.errors import CompileError
+from pytile.runtime import autograd, binding
 from pytile.torch import _backward, _fake, _kernels, _schema
 from pytile.tracebacks import entry_point
 
 __all__ = ["custom_op"]
-
-_LIBRARIES: dict[str, Any] = {}  # what is registered beside each operator lasts as long as its library
 
 
 @entry_point
@@ -47,14 +45,11 @@ def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence
         as_kernel = _kernels.adapt(backward)
         rule = _backward.Rule(schema, as_kernel or backward)
         backward = custom_op(f"{name}_backward", backward) if as_kernel else backward
-    if stale := _LIBRARIES.pop(name, None):
-        stale._destroy()
     operator = torch.library.custom_op(name, _runner(subject, schema), mutates_args=schema.written, schema=str(schema))
     operator.register_fake(lambda *args: _fake.results(subject, schema, schema.bind(args)))
     if rule:
         rule.register(operator, backward)
-    if schema.written:
-        _LIBRARIES[name] = _refuse_gradients(name, schema)
+    autograd.guard_operator(operator)
     return operator
 
 
@@ -83,26 +78,6 @@ def _aliases(program: ir.Program) -> list[bool]:
 
 def _copy(tensor: Any) -> Any:
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _refuse_gradients(name: str, schema: _schema.Schema) -> Any:
-    """torch would run a mutating operator under autograd and keep each tensor's old history. Do as `out=` does."""
-    namespace, short = name.split("::")
-    overload, library = getattr(getattr(torch.ops, namespace), short).default, torch.library.Library(namespace, "IMPL")
-
-    def guard(keyset: Any, *args: Any) -> Any:
-        for parameter, value in zip(schema.parameters, args):
-            if getattr(value, "requires_grad", False) and torch.is_grad_enabled():
-                raise ArgumentError(
-                    f"`{parameter.name}` requires grad, but {name} writes to its arguments and so has no gradient; "
-                    "detach it, or call the operator under torch.no_grad()"
-                )
-        with torch._C._AutoDispatchBelowAutograd():
-            return overload.redispatch(keyset & torch._C._after_autograd_keyset, *args)
-
-    for key in ("AutogradCPU", "AutogradCUDA"):
-        library.impl(short, guard, key, with_keyset=True)
-    return library
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,4 @@
-"""A kernel that writes a tensor in place, as autograd sees it; and the example that trains a model."""
+"""A kernel that is called directly, as autograd sees it; and the example that trains a model."""
 
 import runpy
 
@@ -7,6 +7,8 @@ import pytest
 from support import ROOT
 
 import pytile
+import pytile.language as T
+from pytile.runtime import autograd
 from pytile.runtime.matcher import Matcher
 
 
@@ -28,7 +30,7 @@ def test_a_tensor_saved_for_backward_is_not_silently_changed(ones, add):
     for _ in range(2):  # the second call takes the quick path
         weight, saved, spare = ones(8).requires_grad_(), ones(2, 8), ones(8)
         loss = (weight * saved).sum()
-        add(saved[0], weight, spare)
+        add(saved[0], weight.detach(), spare)
         loss.backward(retain_graph=True)
         add(spare, spare, saved[1])
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
@@ -62,12 +64,152 @@ def test_parameters_and_inference_tensors_can_be_written(torch, ones, add):
         assert x.tolist() == [2] * 8
 
 
+@pytile.kernel
+def double(x, block=32):
+    y, signs = T.empty(x.shape, x.dtype), T.empty(x.shape, "int8")
+    with T.Kernel(1, threads=block):
+        for i in T.Parallel(x.shape[0]):
+            y[i], signs[i] = x[i] * 2, x[i] < 0
+    return y, signs
+
+
+@pytile.kernel
+def momentum_step(weight, velocity, gradient):
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel(weight.shape[0]):
+            velocity[i] = velocity[i] / 2 + gradient[i]
+            weight[i] -= velocity[i] / 4
+
+
+def refuses_backward(torch, result, x):
+    for differentiate in (lambda y: y.backward(retain_graph=True), lambda y: torch.autograd.grad(y, x)):
+        with pytest.raises(RuntimeError, match="called directly.*custom_op.*detach"):
+            differentiate(result.sum() + x.sum())
+
+
+@pytest.mark.parametrize("way", ["decorated", "compiled", "dynamic", "tuned", "fused"])
+def test_results_refuse_a_backward_pass(torch, ones, way):
+    plain = ones(8)
+    if way == "tuned" and type(plain) is not torch.Tensor:
+        pytest.skip("the mock GPU has no clock")
+    kernel = {
+        "decorated": lambda: lambda x: double(x)[0],
+        "compiled": lambda: lambda x: double.compile(plain)(x=x)[0],
+        "dynamic": lambda: lambda x, add=pytile.compile(kernels.add(T.dynamic("n")), out_idx=2): add(plain, x),
+        "tuned": lambda: lambda x, f=pytile.autotune([{"block": 64}], warmup=1, rep=1)(double): f(x)[0],
+        "fused": lambda: pytile.fuse(lambda x: x * 2).compile(plain),
+    }[way]()
+    x = ones(8).requires_grad_()
+    for habit in (plain, x):  # the quick path learns each
+        with torch.no_grad():
+            assert not any(kernel(habit).requires_grad for _ in range(70 if x.is_cuda else 2))
+        y = kernel(x)
+        assert y.tolist() == [2] * 8
+        refuses_backward(torch, y, x)
+        assert not kernel(x.detach()).requires_grad
+
+
+def test_a_result_that_no_backward_pass_reaches_does_no_harm(torch, ones):
+    x = ones(8).requires_grad_()
+    y, signs = double(x)
+    (x * y.detach() + x * signs).sum().backward()
+    assert x.grad.tolist() == [2] * 8
+
+
+@pytest.mark.parametrize("kind", ["whole", "row", "chunk", "parameter", "viewed parameter"])
+def test_written_arguments_refuse_a_backward_pass(torch, ones, add, kind):
+    for _ in range(2):
+        x, whole = ones(8).requires_grad_(), ones(8) if kind in ("whole", "parameter") else ones(2, 8)
+        out = whole.unbind()[1] if kind == "chunk" else whole[0] if whole.ndim > 1 else whole
+        add(x, ones(8), out.requires_grad_("parameter" in kind))
+        assert out.tolist() == [2] * 8
+        refuses_backward(torch, out, x)
+        refuses_backward(torch, whole, x)
+
+
+@pytest.mark.parametrize("grad_mode", [False, True])
+def test_an_optimiser_leaves_its_parameters_as_they_were(torch, ones, grad_mode):
+    weight, velocity = ones(8).requires_grad_(), ones(8).zero_()
+    for expected in (0.5, 0, -0.25):
+        weight.grad = None
+        (weight * weight).sum().backward()
+        with torch.set_grad_enabled(grad_mode):
+            momentum_step(weight, velocity, ones(8).copy_(weight.grad))
+        assert weight.is_leaf and weight.requires_grad and weight.tolist() == [expected] * 8
+
+
+def test_a_function_of_the_users_own_may_call_kernels(torch, interpret):
+    class Double(torch.autograd.Function):
+        forward = backward = jvp = staticmethod(lambda ctx, x: double(x.contiguous())[0])
+
+    x = torch.ones(8, requires_grad=True)
+    (first,) = torch.autograd.grad((Double.apply(x) ** 2).sum(), x, create_graph=True)
+    assert first.tolist() == [8] * 8
+    refuses_backward(torch, first, x)
+    with torch.autograd.forward_ad.dual_level():
+        dual = Double.apply(torch.autograd.forward_ad.make_dual(x, torch.ones(8)))
+        assert torch.autograd.forward_ad.unpack_dual(dual).tangent.tolist() == [2] * 8
+
+
+@pytest.mark.parametrize("way", ["reentrant", "recomputed", "compiled"])
+def test_checkpoints_and_compiled_functions_refuse_too(torch, interpret, way):
+    from torch.utils.checkpoint import checkpoint
+
+    def residual(x):
+        return double(x.exp())[0] + x
+
+    x = torch.ones(8, requires_grad=True)
+    compiled = way == "compiled" and torch.compile(residual, backend="aot_eager")
+    y = compiled(x) if compiled else checkpoint(residual, x, use_reentrant=way == "reentrant")
+    with pytest.raises(RuntimeError, match="custom_op"):
+        y.sum().backward()
+
+
+def test_forward_mode_is_refused_before_anything_is_written(torch, ones, add):
+    forward, x, out = torch.autograd.forward_ad, ones(8), ones(8)
+    add(x, x, ones(8))
+    with forward.dual_level(), torch.no_grad():
+        add(x, x, ones(8))
+        dual = forward.make_dual(ones(8), ones(8))
+        for name, args in {"b": (x, dual, out), "c": (x, x, dual)}.items():
+            with pytest.raises(pytile.ArgumentError, match=f"`{name}` has a tangent"):
+                add(*args)
+    assert out.tolist() == [1] * 8
+
+
+def test_function_transforms_are_refused(torch, interpret):
+    def total(x):
+        return (double(x)[0] + x).sum()
+
+    for transform in (torch.func.grad, torch.func.jacfwd, torch.func.jacrev, torch.func.hessian):
+        with pytest.raises(pytile.ArgumentError):
+            transform(total)(torch.ones(8))
+
+
+def test_versions_are_counted_where_torch_takes_one_tensor_at_a_time(torch, interpret, add, monkeypatch, request):
+    increment = torch._C._increment_version
+
+    def of_one(tensor):
+        if not isinstance(tensor, torch.Tensor):
+            raise RuntimeError("increment_version expect a Tensor as input")
+        increment((tensor,))
+
+    monkeypatch.setattr(torch._C, "_increment_version", of_one)
+    monkeypatch.setattr(torch.autograd.graph, "increment_version", of_one)
+    autograd.version_counter.cache_clear()
+    request.addfinalizer(autograd.version_counter.cache_clear)
+    x, out = torch.ones(8), torch.ones(8)
+    add(x, x, out)
+    assert (x._version, out._version) == (0, 1)
+
+
 def test_the_one_guard_for_many_tensors_misses_no_difference(torch):
     a, b = torch.ones(4, 4), torch.ones(4, 4)
     matches = Matcher([a, b]).matches
     assert matches(b.clone(), a)
     for other in (b.T, b[:3], b.double(), b[None], b.to("meta"), b.to_sparse(), torch._neg_view(b), b.numpy(), None):
         assert not matches(a, other)
+    assert not matches(a, b.requires_grad_())
 
 
 def test_the_guard_follows_a_change_of_habit(torch):

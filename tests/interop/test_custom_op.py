@@ -200,6 +200,34 @@ def test_a_mutating_operator_refuses_to_be_differentiated(torch, draw, register)
         loss.backward()
 
 
+def test_forward_mode_is_refused(torch, draw, register):
+    operator, add, forward = register(cube, cube_backward), register(kernels.add(8)), torch.autograd.forward_ad
+    x, row = draw(3, 5), draw(8)
+    for attempt in [
+        lambda: torch.func.jvp(operator, (x,), (x,)),
+        lambda: torch.func.jacfwd(lambda x: operator(x) + x)(x),
+        lambda: torch.func.jvp(torch.vmap(operator), (x[None],), (x[None],)),
+        lambda: torch.func.jvp(lambda a: torch.func.jvp(lambda b: operator(a) * b, (x,), (x,))[1], (x,), (x,)),
+    ]:
+        with pytest.raises(pytile.ArgumentError, match="`x` has a tangent"):
+            attempt()
+    with forward.dual_level():
+        torch.testing.assert_close(operator(x), x**3)
+        with pytest.raises(pytile.ArgumentError, match="`x` has a tangent"):
+            operator(forward.make_dual(x, x))
+        with pytest.raises(pytile.ArgumentError, match="`c` has a tangent"):
+            add(row, row, forward.make_dual(row.clone(), row))
+
+
+@pytest.mark.parametrize("backward", [cube_backward, lambda dy, x, scale: cube_backward(dy.contiguous(), x, scale)])
+def test_a_backward_kernel_refuses_a_second_derivative(torch, draw, register, backward):
+    x = draw(3, 5, grad=True)
+    (first,) = torch.autograd.grad((register(cube, backward)(x) + x * x).sum(), x, create_graph=True)
+    torch.testing.assert_close(first, 3 * x * x + 2 * x)
+    with pytest.raises(RuntimeError, match="no autograd formula|called directly"):
+        first.sum().backward()
+
+
 def test_an_autotuned_function_keeps_its_tunables(torch, draw, register, compiled):
     operator = register(pytile.autotune(configs=[{"block": 7}, {"block": 64}], warmup=1, rep=1)(cube), cube_backward)
     assert schema(operator) == "(Tensor x, float scale=1., Tensor? bias=None) -> Tensor"
