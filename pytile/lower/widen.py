@@ -14,7 +14,9 @@ from pytile import dtypes, ir, visit
 from pytile.ir import Body, Buffer, Expr, Op, Stmt, Var
 
 
-def widen(program: ir.Program) -> ir.Program:
+def widen(program: ir.Program, wide_variant: bool = True) -> ir.Program:
+    if not wide_variant:
+        return program
     wider: dict[Var, Var] = {}
     tensors: dict[Buffer, Buffer] = {}
 
