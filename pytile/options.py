@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
 class Options:
-    """The user's switches. Only the first two can change a result."""
+    """The user's switches. `stated` names those that were given, whether or not with their default values."""
 
+    # These can change a result.
     fast_math: bool = False
     barriers: bool = True
+    wide: bool = False  # 64-bit indices, however small the tensors are
+    standard: str = "c++17"
+    directives: str = ""  # what -D and -U say, as lines that go before the user's own C
+
+    # These change only speed.
     vectorize: bool = True
     swizzle: bool = True
     async_copy: bool = True
@@ -18,6 +24,14 @@ class Options:
     tma: bool = True
     wgmma: bool = True
     warp_specialize: bool = True
+
+    stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+
+    def over(self, weaker: Options) -> Options:
+        """These options where they are stated, and the weaker ones elsewhere. Directives add up."""
+        chosen = {name: getattr(self, name) for name in self.stated}
+        chosen["directives"] = weaker.directives + self.directives.removeprefix(weaker.directives)
+        return replace(weaker, **chosen, stated=self.stated | weaker.stated)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Mapping
+import shlex
+from collections.abc import Iterator, Mapping
 from enum import Enum
+from typing import Any
 
 import numpy as np
 
@@ -33,13 +35,17 @@ class PassConfigKey(str, Enum):
     TL_DISABLE_TMA_LOWER = "tl.disable_tma_lower"
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
+    TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
+    TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
+
+    # This is refused, unless it is empty.
+    TIR_ADD_LOWER_PASS = "tirx.add_lower_pass"
 
     # This switches off instructions that pytile does not emit.
     TL_DISABLE_VECTORIZE_256 = "tl.disable_vectorize_256"
 
-    # These steer passes that pytile does not have. They are accepted so that kernels port unchanged.
+    # These steer passes that pytile does not have, and change the result of no valid program.
     CUDA_KERNELS_OUTPUT_DIR = "cuda.kernels_output_dir"
-    TIR_ADD_LOWER_PASS = "tirx.add_lower_pass"
     TIR_DISABLE_CSE = "tirx.disable_cse_tir"
     TIR_DISABLE_STORAGE_REWRITE = "tirx.disable_storage_rewrite"
     TIR_ENABLE_DEBUG = "tirx.enable_debug"
@@ -48,9 +54,7 @@ class PassConfigKey(str, Enum):
     TIR_NOALIAS = "tirx.noalias"
     TIR_SIMPLIFY = "tirx.Simplify"
     TL_AST_PRINT_ENABLE = "tl.ast_print_enable"
-    TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
     TL_DEBUG_MERGE_SHARED_MEMORY_ALLOCATIONS = "tl.debug_merge_shared_memory_allocations"
-    TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
     TL_DISABLE_BUFFER_INIT_CHECK = "tl.disable_buffer_init_check"
     TL_DISABLE_DATA_RACE_CHECK = "tl.disable_data_race_check"
     TL_DISABLE_LOOP_UNSWITCHING = "tl.disable_loop_unswitching"
@@ -110,40 +114,89 @@ _SWITCHES = {
 }
 
 
-# These say how TileLang builds and logs, and these flags of nvcc's cannot change a result.
+# These say how TileLang builds and logs.
 _IDLE_KEYWORDS = ("execution_backend", "target_host", "verbose", "debug_root_path")
-_IDLE_FLAG = re.compile(r"-O\d|-W.*|-U__CUDA_NO_\w+|-DNDEBUG|-DENABLE_BF16|--expt-.*|--ptxas-options=.*|--?std=.*")
+# These flags of nvcc's, and of ptxas's, decide speed, diagnostics, or what the compiler lets pass.
+_IDLE_FLAG = re.compile(
+    r"-O\d|-w|-W[\w+-]+(=[\w-]+)?|--?expt-[\w-]+|-lineinfo|--generate-line-info|--?extra-device-vectorization"
+)
+_IDLE_PTXAS_FLAG = re.compile(
+    r"-v|--verbose|-O\d|--opt-level=\d|--?warn-[\w-]+|--register-usage-level=\d+|--?maxrregcount=\d+"
+    r"|--allow-expensive-optimizations=\w+"
+)
+# A flag's value may be joined to it, or be the next word.
+_VALUED_FLAG = re.compile(r"(-D|-U|-Xptxas|--?std|--define-macro|--undefine-macro|--ptxas-options)=?(.*)")
+_MACRO = re.compile(r"([A-Za-z_]\w*)(\([\w\s,.]*\))?(?:=(.*[^\\]|))?", re.ASCII)
+_STANDARDS = ("c++17", "c++20")  # the bundled headers need the first
 
 
 def options_from(pass_configs: Mapping[str, object] | None, /, **keywords: object) -> Options:
-    return Options(**switches(pass_configs, **keywords))
-
-
-def switches(pass_configs: Mapping[str, object] | None, /, **keywords: object) -> dict[str, bool]:
-    """The fields of Options that are set. Where two keys disagree about a fast path, it is off."""
+    """Where two keys disagree about a fast path, it is off."""
     if pass_configs is not None and not isinstance(pass_configs, Mapping):
         raise CompileError(f"pass_configs must be a dict, not {type(pass_configs).__name__}")
-    fields = _fields_of_flags(keywords.pop("compile_flags", None))
+    configs = {_key(name): value for name, value in (pass_configs or {}).items()}
+    flags = {
+        PassConfigKey.TL_DEVICE_COMPILE_FLAGS.value: configs.pop(PassConfigKey.TL_DEVICE_COMPILE_FLAGS, None),
+        "compile_flags": keywords.pop("compile_flags", None),
+    }
     if unknown := keywords.keys() - set(_IDLE_KEYWORDS):
         raise CompileError(f"`{min(unknown)}` is not an option; give out_idx, target, arch or pass_configs")
-    for name, value in (pass_configs or {}).items():
-        key = _key(name)
-        if key in _SWITCHES:
-            if not isinstance(value, (int, np.integer, np.bool_)) or value not in (0, 1):
-                raise CompileError(f"pass_configs[{key.value!r}] must be True or False, not {value!r}")
-            field, when_true = _SWITCHES[key]
-            fields[field] = fields.get(field, True) and bool(value) == when_true
-    return fields
+    fields: dict[str, Any] = {}
+    for key, value in configs.items():
+        _apply_key(fields, key, value)
+    for option, given in flags.items():
+        for flag, value in _split(option, given):
+            if not _apply_flag(fields, flag, value):
+                raise CompileError(
+                    f"{option} has {f'{flag} {value}'.strip()!r}, which pytile cannot honour; leave it out. "
+                    "It takes -D, -U, -std=c++17, -std=c++20 and --use_fast_math, and `arch` names the GPU"
+                )
+    return Options(**fields, stated=frozenset(fields))
 
 
-def _fields_of_flags(flags: object) -> dict[str, bool]:
-    fields = {}
-    for flag in " ".join(map(str, flags if isinstance(flags, (list, tuple)) else [flags or ""])).split():
-        if flag in ("--use_fast_math", "-use_fast_math"):
+def _apply_key(fields: dict[str, Any], key: PassConfigKey, value: object) -> None:
+    if key in _SWITCHES:
+        if not isinstance(value, (int, np.integer, np.bool_)) or value not in (0, 1):
+            raise CompileError(f"pass_configs[{key.value!r}] must be True or False, not {value!r}")
+        field, when_true = _SWITCHES[key]
+        fields[field] = fields.get(field, True) and bool(value) == when_true
+    elif key is PassConfigKey.TL_CONFIG_INDEX_BITWIDTH and value is not None:
+        if value not in (32, 64):
+            raise CompileError(f"pass_configs[{key.value!r}] must be 32 or 64, not {value!r}")
+        fields["wide"] = value == 64
+    elif key is PassConfigKey.TIR_ADD_LOWER_PASS and value:
+        raise CompileError(f"pytile cannot run the TVM passes of {key.value!r}; write their effect in the kernel")
+
+
+def _split(option: str, given: object) -> Iterator[tuple[str, str]]:
+    """Each flag of a string or a list of strings, with its value."""
+    try:
+        words = iter(shlex.split(" ".join(map(str, given if isinstance(given, (list, tuple)) else [given or ""]))))
+    except ValueError as error:
+        raise CompileError(f"{option} cannot be split as a shell would: {error}") from None
+    for word in words:
+        match = _VALUED_FLAG.fullmatch(word)
+        yield (match[1], match[2] or next(words, "")) if match else (word, "")
+
+
+def _apply_flag(fields: dict[str, Any], flag: str, value: str) -> bool:
+    """Whether the flag is honoured, or has nothing to honour."""
+    match flag:
+        case "--use_fast_math" | "-use_fast_math":
             fields["fast_math"] = True
-        elif not _IDLE_FLAG.fullmatch(flag):
-            raise CompileError(f"compile_flags has {flag!r}, which pytile cannot honour; use arch and pass_configs")
-    return fields
+        case "-std" | "--std" if value in _STANDARDS:
+            fields["standard"] = value
+        case "-D" | "--define-macro" | "-U" | "--undefine-macro" if macro := _MACRO.fullmatch(value):
+            name, parameters, text = macro.groups()
+            lines = f"#undef {name}\n"
+            if flag in ("-D", "--define-macro"):
+                lines += f"#define {name}{parameters or ''} {1 if text is None else text}\n"
+            fields["directives"] = fields.get("directives", "") + lines
+        case "-Xptxas" | "--ptxas-options":
+            return all(map(_IDLE_PTXAS_FLAG.fullmatch, re.split(r"[,\s]+", value)))
+        case _:
+            return bool(_IDLE_FLAG.fullmatch(flag))
+    return True
 
 
 def _key(name: object) -> PassConfigKey:

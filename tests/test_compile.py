@@ -195,7 +195,7 @@ def test_several_outputs_come_back_in_the_order_asked_for(backend):
         ({"tl.disable_tma_lower": True, "pytile.disable_wgmma": True}, Options(tma=False, wgmma=False)),
         ({"pytile.disable_tma": True, "tl.disable_warp_specialized": 1}, Options(tma=False, warp_specialize=False)),
         ({"tl.disable_wgmma": True, "pytile.disable_warp_specialize": 1}, Options(wgmma=False, warp_specialize=False)),
-        ({"tl.disable_vectorize_256": True, "tl.config_index_bitwidth": 64, "tl.enable_fast_math": False}, Options()),
+        ({"tl.disable_vectorize_256": True, "tl.config_index_bitwidth": 32, "tl.enable_fast_math": False}, Options()),
     ],
 )
 def test_pass_configs(configs, options):

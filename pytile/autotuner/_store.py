@@ -63,7 +63,7 @@ def problem(
         "inputs": [_text(value) for value in inputs if arrays.library_of(value)],
         "gpu": f"{gpu.name}, {gpu.multiprocessors} multiprocessors" if gpu else backend.name,
         "arch": (function._target or backend.target).arch,
-        "options": dict(sorted(options)),
+        "options": dict(sorted(option for option in options if option[0] != "stated")),
         "tolerances": [repr(float(x)) for x in (settings.rtol, settings.atol, settings.allowed_share) if checks],
         "configs": [{name: _text(value) for name, value in config.items()} for config in configs],
     }

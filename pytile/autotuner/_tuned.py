@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 import threading
@@ -17,7 +16,7 @@ from pytile.compiled import JITKernel
 from pytile.dependencies import Dependencies
 from pytile.errors import ArgumentError, CompileError
 from pytile.jit import JITFunction, _call_key
-from pytile.pass_configs import switches
+from pytile.pass_configs import options_from
 from pytile.profiler import TensorSupplyType, _inputs
 from pytile.runtime import arrays, dynamo, environment
 from pytile.runtime.fastpath import MISS
@@ -172,7 +171,7 @@ class TunedFunction(pickling.NeverCopied):
             raise self._refuse("configs must be a list of one or more dicts, or a function that returns one")
         static = set(self._names) - self._front.scalar_parameters - self._front.tensor_parameters
         for config in configs:
-            switches(config.get(_PASS_CONFIGS))
+            options_from(config.get(_PASS_CONFIGS))
             for key in _arguments(config):
                 if key not in static:
                     known = ", ".join(name for name in self._names if name in static) or "none"
@@ -185,7 +184,7 @@ class TunedFunction(pickling.NeverCopied):
     def _variant(self, config: Config) -> JITFunction:
         """A function of its own, so that the kernels that lose are dropped, and count towards no warning."""
         inner = self._inner
-        options = dataclasses.replace(inner._options, **switches(config.get(_PASS_CONFIGS)))
+        options = options_from(config.get(_PASS_CONFIGS)).over(inner._options)
         return JITFunction(self._front, inner._out_idx, inner._target, options)
 
     def _inputs_of(self, given: Mapping[str, Any], made: dict[Hashable, list[Any]], kernel: JITKernel) -> list[Any]:

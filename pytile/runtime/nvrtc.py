@@ -70,7 +70,8 @@ def version() -> tuple[int, int]:
 
 def compile(source: str, target: Target, options: Options) -> Binary:
     """Compile against the bundled headers. Threads share the work on one source, and compile others in parallel."""
-    flags = [f"--gpu-architecture={target.arch}", "--std=c++17", "--minimal", "--ptxas-options=-v", _LINE_INFO]
+    flags = [f"--gpu-architecture={target.arch}", f"--std={options.standard}"]
+    flags += ["--minimal", "--ptxas-options=-v", _LINE_INFO]
     if options.fast_math:
         flags.append("--use_fast_math")
     if version() >= (12, 9):
