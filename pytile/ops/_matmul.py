@@ -9,11 +9,11 @@ import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.jit import compile
 from pytile.ops import _matmul_hopper as hopper
 from pytile.ops import _matmul_plans as plans
 from pytile.ops import _torch
 from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
+from pytile.ops._compile import compile_lazily
 from pytile.runtime import arrays
 from pytile.runtime.arrays import Array
 from pytile.target import SECTOR_BYTES
@@ -58,9 +58,10 @@ def run_matmul(a: Any, b: Any, tf32: bool) -> Any:
     # wgmma reads only 16-bit operands across K.
     suits_wgmma = held.bytes == 2 or ((held.bytes == 1 or held is dtypes.tfloat32) and turn_b and not turn_a)
     if suits_wgmma and (multiprocessors := hopper_multiprocessors(left, right, c)):
-        problem = plans.Problem(m, n, k * held.bytes, c.dtype, turn_b, (_straddles(left), _straddles(right)))
+        straddles, is_fp8 = (_straddles(left), _straddles(right)), held.is_float and held.bytes == 1
+        problem = plans.Problem(m, n, k * held.bytes, c.dtype, turn_b, straddles, promotes=is_fp8)
         plan, _, clusters, slices = plans.choose_schedule(problem, multiprocessors)
-        hopper.matmul_kernel(held, c.dtype, turn_a, turn_b, plan)(*operands, clusters, slices)
+        hopper.matmul_kernel(held, c.dtype, turn_a, turn_b, plan, is_fp8)(*operands, clusters, slices)
     elif c.size:
         matmul_kernel(held, c.dtype, turn_a, turn_b, choose_plan(m, n, held))(*operands)
     return c.value
@@ -111,4 +112,4 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
             T.copy(sums, c_tile)
             T.copy(c_tile, c[by * plan.rows, bx * plan.columns])
 
-    return compile(matmul)
+    return compile_lazily(matmul)

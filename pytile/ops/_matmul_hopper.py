@@ -15,7 +15,7 @@ from typing import Any
 import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
-from pytile.jit import compile
+from pytile.ops._compile import compile_lazily
 from pytile.ops._matmul_plans import DEPTH_BYTES, MAX_SLICES, Plan
 from pytile.ops._rings import Ring
 from pytile.target import TARGETS
@@ -29,14 +29,15 @@ _SUMMED_AT_ONCE = 8  # slices whose loads are in flight together
 
 
 @cache
-def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan: Plan) -> Any:
+def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan: Plan, promotes: bool = False) -> Any:
+    """If it `promotes` its sums, wgmma starts each step from zero, and the threads add up the steps."""
     m, n, k = T.dynamic("m"), T.dynamic("n"), T.dynamic("k")
     order_a, order_b = slice(None, None, -1 if turn_a else 1), slice(None, None, -1 if turn_b else 1)
     left, right, product = T.Tensor((m, k)[order_a], dtype), T.Tensor((k, n)[order_b], dtype), T.Tensor((m, n), result)
     rows, columns, cluster, is_sliced = plan
     wide = dtypes.accumulator(dtype, result)
     stored = wide if is_sliced else result
-    (own_rows, own_columns), (width, waiting) = plan.half, plan.parts(stored)
+    (own_rows, own_columns), (width, waiting) = plan.half, plan.parts(stored, promotes)
     depth = DEPTH_BYTES // dtype.bytes
     stages = (_SHARED_BYTES - 2 * own_rows * width * stored.bytes) // ((rows + columns) * DEPTH_BYTES)
     downs, acrosses, tall = T.ceildiv(m, rows * cluster), T.ceildiv(n, columns), _BAND // cluster
@@ -78,6 +79,7 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
         of_a = [slice(below, below + own_rows), slice(None)][order_a]
         of_b = [slice(None), slice(beside, beside + own_columns)][order_b]
         sums = T.alloc_fragment((own_rows, own_columns), wide)
+        step_sums = T.alloc_fragment(sums.shape, wide) if promotes else sums
         c_tile = T.alloc_shared((own_rows, width), stored)
         held = {start: T.alloc_fragment((own_rows, width), stored) for start in waiting}
         last = T.alloc_local((2,), T.int32)  # the coordinates of the tile that was finished last
@@ -89,21 +91,32 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
 
         @T.macro
         def multiply_tile(band: Any, place: Any) -> None:
+            if promotes:
+                T.clear(sums)
             for step in range(steps):
                 ring.wait()
-                T.wgmma_gemm(ring.tile(0, of_a), ring.tile(1, of_b), sums, turn_a, turn_b, clear_accum=step == 0)
-                T.wait_wgmma(1)
-                if step > 0:
+                operands = ring.tile(0, of_a), ring.tile(1, of_b)
+                T.wgmma_gemm(*operands, step_sums, turn_a, turn_b, clear_accum=promotes or step == 0)
+                if promotes:  # meanwhile the other warpgroup has the tensor cores
+                    T.wait_wgmma(0)
+                    ring.advance()
                     ring.release()
-                ring.advance()
+                    for i, j in T.Parallel(*sums.shape):
+                        sums[i, j] += step_sums[i, j]
+                else:
+                    T.wait_wgmma(1)
+                    if step > 0:
+                        ring.release()
+                    ring.advance()
                 if held and step <= len(held) * _PART_STEPS and last[0] >= 0:
                     for number, start in list(enumerate(held, 1)):
                         if step == T.min(number * _PART_STEPS, steps - 1):
                             store(held[start], start, *corner(last[0], last[1], block))
             last[0], last[1] = coordinates(band, place)
             at = corner(last[0], last[1], block)
-            T.wait_wgmma(0)
-            ring.release()
+            if not promotes:
+                T.wait_wgmma(0)
+                ring.release()
             for start in list(range(0, own_columns, width)):
                 if start in held:
                     T.copy(sums[:, start : start + width], held[start])
@@ -139,7 +152,7 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
         if is_sliced:
             _add_up(partial, c)
 
-    return compile(matmul)
+    return compile_lazily(matmul)
 
 
 @T.macro

@@ -43,6 +43,7 @@ class Problem(NamedTuple):
     result: DType
     turn_b: bool
     straddles: tuple[bool, bool]  # whether each operand's rows can start within a sector
+    promotes: bool = False  # wgmma would carry the sums in fewer bits than float32, as it does for 8-bit floats
 
 
 class Plan(NamedTuple):
@@ -56,11 +57,15 @@ class Plan(NamedTuple):
         """The shape of a warpgroup's share of a tile."""
         return (self.rows // 2, self.columns) if self.rows > 64 else (self.rows, self.columns // 2)
 
-    def parts(self, result: DType) -> tuple[int, range]:
+    def spare_registers(self, promotes: bool) -> int:
+        """What the sums leave of a warpgroup's registers for fragments. To promote them takes a second set."""
+        return _FRAGMENT_REGISTERS * WARPGROUP - math.prod(self.half) * (1 + promotes)
+
+    def parts(self, result: DType, promotes: bool) -> tuple[int, range]:
         """The width of a half's parts, and the first columns of those that can wait in registers."""
         rows, columns = self.half
         width = math.gcd(columns, _PART)
-        room = 4 * (_FRAGMENT_REGISTERS * WARPGROUP - rows * columns) // (rows * width * result.bytes)
+        room = 4 * self.spare_registers(promotes) // (rows * width * result.bytes)
         return width, range(width, columns, width)[: room if width > 16 else 0]
 
 
@@ -81,20 +86,23 @@ def schedules(problem: Problem, multiprocessors: int) -> Iterator[Schedule]:
         if not problem.turn_b and columns % _PART:
             continue  # a tile with K down its columns is slow unless it is whole panels
         for cluster in range(1, min(2, multiprocessors) + 1):
+            plan = Plan(rows, columns, cluster)
+            if plan.spare_registers(problem.promotes) < 0:
+                continue
             count, room = (
                 T.ceildiv(problem.m, rows * cluster) * T.ceildiv(problem.n, columns),
                 multiprocessors // cluster,
             )
             waves = T.ceildiv(count, room)
-            yield Schedule(Plan(rows, columns, cluster), waves, T.ceildiv(count, waves), 1)
+            yield Schedule(plan, waves, T.ceildiv(count, waves), 1)
             if room // count > 1:
-                yield Schedule(Plan(rows, columns, cluster, True), 1, count, min(room // count, MAX_SLICES))
+                yield Schedule(plan._replace(is_sliced=True), 1, count, min(room // count, MAX_SLICES))
 
 
 def _time(schedule: Schedule, problem: Problem) -> float:
     plan, waves, _, slices = schedule
     rows, columns, cluster, is_sliced = plan
-    width, waiting = plan.parts(dtypes.float32 if is_sliced else problem.result)
+    width, waiting = plan.parts(dtypes.float32 if is_sliced else problem.result, problem.promotes)
     fetching = _STRADDLING * (rows * problem.straddles[0] + columns // cluster * problem.straddles[1])
     step = max(rows * columns + _LOAD * (rows + columns) + _READ * rows, fetching)
     idle_parts = waves * (plan.half[1] // width - len(waiting)) + len(waiting)

@@ -73,3 +73,12 @@ def test_bad_arguments_are_named():
         pytile.ops.matmul(normal(2, 3), normal(4, 2))
     with pytest.raises(pytile.ArgumentError, match="`k`"):
         pytile.ops.attention(normal(1, 3, 4, 8), normal(1, 2, 4, 8), normal(1, 2, 4, 8))
+
+
+@pytest.mark.parametrize("sizes", [(8, 16, 16384), (200, 400, 384)])
+def test_long_sums_of_8_bit_floats_are_carried_in_float32(backend, sizes):
+    """wgmma keeps some 14 bits of such a sum, and would drop the ones that follow a large term."""
+    m, n, k = sizes
+    a, b = np.ones((m, k), "float8_e4m3fn"), np.ones((n, k), "float8_e4m3fn")
+    a[:, :128], b[:, :128] = 256, 64
+    assert_array_equal(pytile.ops.matmul(a, b.T), 128 * 256 * 64 + k - 128)

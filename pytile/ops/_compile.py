@@ -1,0 +1,12 @@
+"""How the ready-made kernels are compiled: each for the GPU of its arrays, when it first meets them."""
+
+from __future__ import annotations
+
+from pytile.compiled import JITKernel
+from pytile.frontend import PrimFunc
+from pytile.options import Options
+
+
+def compile_lazily(function: PrimFunc, fast_math: bool = False) -> JITKernel:
+    """`pytile.compile` would lower it at once for the current GPU, which may be another."""
+    return JITKernel(function.program, function.returns, None, Options(fast_math=fast_math), lazy=True)
