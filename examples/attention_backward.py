@@ -1,16 +1,17 @@
 """The gradients of causal attention. A block owns a tile of keys, and recomputes the weights of each query on it."""
 
 import torch
-from checking import HALF, SUM, check, normal
+from checking import HALF, SUM, check, has_shared, normal
 
 import pytile
 import pytile.language as T
 
 LOG2E = 1.4426950408889634
+BM, BN, THREADS = (64, 128, 256) if has_shared(146) else (32, 64, 128)
 
 
 @pytile.jit
-def attention_backward(dout, q, k, v, out, log_totals, bm: int = 64, bn: int = 128, threads: int = 256):
+def attention_backward(dout, q, k, v, out, log_totals, bm: int = BM, bn: int = BN, threads: int = THREADS):
     """The gradients of q, k and v. `log_totals` is the logarithm of each query's softmax denominator.
 
     Blocks add to q's gradient in no fixed order, so it is in float32.

@@ -9,8 +9,15 @@ import os
 
 import torch
 
+import pytile
+
 HALF = 2.0**-11  # the unit roundoff of float16
 SUM = 2.0**-18  # for work in float32: 64 roundoffs, since the errors of a long sum grow like the root of its length
+
+
+def has_shared(kib):
+    """Whether a block can have this much shared memory. That is 99 KB on most GPUs outside data centres."""
+    return pytile.device_properties().shared_bytes >= kib * 1024
 
 
 def normal(*shape, dtype=torch.float16):

@@ -5,14 +5,16 @@ out[t] = q[t] @ state[t]
 """
 
 import torch
-from checking import HALF, check, normal
+from checking import HALF, check, has_shared, normal
 
 import pytile
 import pytile.language as T
 
+CHUNK = 64 if has_shared(153) else 32
+
 
 @pytile.jit
-def linear_attention(q, k, v, gates, chunk: int = 64, bv: int = 128, threads: int = 256):
+def linear_attention(q, k, v, gates, chunk: int = CHUNK, bv: int = 128, threads: int = 256):
     """The gates are logarithms, and none is positive. A block takes one head, and `bv` columns of its values."""
     heads, length, size, width = T.const("heads, length, size, width")
     q: T.Tensor((heads, length, size), "float16")

@@ -17,6 +17,7 @@ if _typing.TYPE_CHECKING:
     from pytile import autotuner, language, ops, profiler, testing
     from pytile import torch as torch  # not in __all__, where it would hide torch itself
     from pytile.autotuner import autotune
+    from pytile.backends import device_properties
     from pytile.compiled import JITKernel
     from pytile.fusion import TransposeParams, fuse
     from pytile.jit import compile, jit, kernel
@@ -38,6 +39,7 @@ __all__ = [
     "autotune",
     "autotuner",
     "compile",
+    "device_properties",
     "fuse",
     "jit",
     "kernel",
@@ -53,6 +55,7 @@ _HOMES = {
     "PassConfigKey": "pass_configs",
     "TensorSupplyType": "profiler",
     "autotune": "autotuner",
+    "device_properties": "backends",
     **dict.fromkeys(["TransposeParams", "fuse"], "fusion"),
     **dict.fromkeys(["compile", "jit", "kernel"], "jit"),
 }

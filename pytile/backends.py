@@ -13,11 +13,12 @@ from pytile import extern, ir
 from pytile.conversions import python_value
 from pytile.cpu import emulator, interpreter
 from pytile.errors import BackendError, CompileError
-from pytile.runtime import driver, environment, hostcode, staging, streams
+from pytile.runtime import arrays, driver, environment, hostcode, staging, streams
 from pytile.runtime.binding import Call, Signature
 from pytile.runtime.driver import Device
 from pytile.specialisation import Specialisation
 from pytile.target import Target
+from pytile.tracebacks import entry_point
 
 _CPU_MULTIPROCESSORS = 4  # few, so that persistent kernels loop even on small inputs
 
@@ -56,6 +57,21 @@ def choose(ordinal: int | None = None) -> Backend:
         if forced or ordinal is not None or isinstance(error, driver.ForkError):
             raise
         return Backend("interpret", excuse=error.message)
+
+
+class DeviceProperties(NamedTuple):
+    """What a kernel's tiles and grid may have to suit. `shared_bytes` is the most that one block can have."""
+
+    arch: str
+    multiprocessors: int
+    shared_bytes: int
+
+
+@entry_point
+def device_properties(like: object = None) -> DeviceProperties:
+    """Those of the GPU that holds the array `like`, or of the current one. A CPU back end stands for `PYTILE_ARCH`."""
+    backend = choose(None if like is None else arrays.describe(like, "like").device)
+    return DeviceProperties(backend.target.arch, backend.multiprocessors, backend.target.shared_bytes)
 
 
 def lower_for(ordinal: int | None, lower: Callable[[Target], Specialisation]) -> Specialisation:
