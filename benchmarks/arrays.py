@@ -72,9 +72,14 @@ def _rms_norm(x: torch.Tensor) -> torch.Tensor:
     return torch.rms_norm(x, x.shape[1:], None, 1e-6)
 
 
+def _narrow_sums(x: torch.Tensor, dim: int, deterministic: bool = False) -> torch.Tensor:
+    """In the input's own dtype, so that as many bytes move as in the copy that it is measured against."""
+    return pytile.ops.cumsum(x, dim, dtype=x.dtype, deterministic=deterministic)
+
+
 # The fields of a Case, after its shape and dtype.
-ROW_SUMS = partial(pytile.ops.cumsum, dim=-1), _row_sums, lambda x: x.cumsum(-1, dtype=x.dtype)
-COLUMN_SUMS = partial(pytile.ops.cumsum, dim=0), _column_sums, lambda x: x.cumsum(0, dtype=x.dtype), (1, 1)
+ROW_SUMS = partial(_narrow_sums, dim=-1), _row_sums, lambda x: x.cumsum(-1, dtype=x.dtype)
+COLUMN_SUMS = partial(_narrow_sums, dim=0), _column_sums, lambda x: x.cumsum(0, dtype=x.dtype), (1, 1)
 SOFTMAX = pytile.ops.softmax, _softmax, _softmax
 RMS_NORM = pytile.ops.rms_norm, _normalised, _rms_norm
 TRANSPOSE = pytile.fuse(lambda x: x.T), lambda x: x.T, lambda x: x.T.contiguous(), (0, 1)

@@ -12,7 +12,7 @@ import pytile.language as T
 from pytile import backends
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.jit import compile
+from pytile.ops._compile import compile_lazily
 from pytile.runtime import arrays
 from pytile.runtime.library import Array, dense_strides
 from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS
@@ -49,7 +49,7 @@ def _gather_kernel(dtype: DType, rank: int) -> Any:
             for i in T.Parallel(1024):
                 y[block * 1024 + i] = x[point(block * 1024 + i)]
 
-    return compile(gather)
+    return compile_lazily(gather)
 
 
 def empty_like(array: Array, shape: tuple[int, ...] | None = None, dtype: DType | None = None) -> Array:

@@ -10,10 +10,10 @@ import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.jit import compile
 from pytile.ops import _attention_hopper as hopper
 from pytile.ops import _torch
 from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
+from pytile.ops._compile import compile_lazily
 
 _DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 _MAX_SLICE = 256  # a larger head is taken in slices
@@ -130,4 +130,4 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
             T.copy(o_tile, out[head, first, own_slice * width])
 
     # Fast math only flushes weights that float16 could not hold anyway.
-    return compile(attention, pass_configs={"tl.enable_fast_math": dtype is dtypes.float16})
+    return compile_lazily(attention, fast_math=dtype is dtypes.float16)

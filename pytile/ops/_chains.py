@@ -14,21 +14,31 @@ import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.ops._links import draw_ticket, empty_links, publish, receive
-from pytile.target import LINE_BYTES, WARP
+from pytile.target import LINE_BYTES, RESERVED_SHARED_BYTES, WARP, Target
 
 THREADS = 256
-TILE_BYTES = 52 << 10  # the most with which four blocks share a multiprocessor
 SHORT_TILE_BYTES = 20 << 10  # what short lines are gathered to
 
+_RESIDENT_BLOCKS = 4  # on a multiprocessor, so that some load while others scan or wait
+_BESIDE_TILE_BYTES = 4 << 10  # a block's other shared memory
 _TOTAL, _PREFIX = 1, 2  # the states of a link
 _AHEAD_BYTES = 2 << 20  # of prefetches; from about three times that, L2 drops lines before they are used
 _FEW_CHAINS = 128  # with more, a tile's predecessor has a head start, and prefetches only cost
 
 
+def largest_tile(target: Target) -> int:
+    """In bytes: 52 KB where a multiprocessor has 228, and 20 KB where it has 100."""
+    return target.multiprocessor_shared_bytes // _RESIDENT_BLOCKS - RESERVED_SHARED_BYTES - _BESIDE_TILE_BYTES
+
+
 class Scan(NamedTuple):
-    """What to compute. With `in_order`, the folds of tiles are combined in one order on every run."""
+    """What to compute. With `in_order`, the folds of tiles are combined in one order on every run.
+
+    Elements go from `source` to `dtype` as they are loaded, so tiles and vectors are measured in the result's.
+    """
 
     operator: str
+    source: DType
     dtype: DType
     reverse: bool
     in_order: bool

@@ -1,4 +1,4 @@
-"""The backward passes of the normalisations."""
+"""The backward passes of the normalisations and of `cummax`."""
 
 from __future__ import annotations
 
@@ -8,14 +8,15 @@ from typing import Any
 import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
-from pytile.jit import compile
 from pytile.ops._arrays import Lines, dense, empty_like
+from pytile.ops._compile import compile_lazily
 from pytile.ops._lines import Operation, kernel_for, over_lines
 from pytile.ops._rows import to_factors
 from pytile.ops._walk import Element, Plan, Walk
 
 _ROWS, _COLUMNS = 16, 128  # of a tile, when columns are summed
 _ENOUGH_BLOCKS = 1024
+_FAN = 32  # partial sums of a segment that one thread adds up
 
 
 def softmax_backward(dy: Any, y: Any, dim: int) -> Any:
@@ -51,6 +52,44 @@ def rms_norm_weight_backward(weight: Any, dy: Any, x: Any, factors: Any) -> Any:
     return dw.value
 
 
+def sum_segments(values: Any, ages: Any, dim: int, reverse: bool) -> None:
+    """Leave each segment's sum at its first element, in the dense `values`. `ages` counts from there, along `dim`.
+
+    Each launch is one level of a tree, so the order is fixed and rounding does not grow with a segment's length.
+    """
+    sums, offsets = dense(values, "dy"), dense(ages, "ages")
+    _, length, inner = Lines.along(sums, dim)
+    stride, flat = 1, (sums.size,)
+    while stride < length and sums.size:
+        distance = stride * (-inner if reverse else inner)
+        sum_segments_kernel(sums.dtype, offsets.dtype)(
+            sums.argument(flat), offsets.argument(flat), stride, distance, stride * _FAN - 1
+        )
+        stride *= _FAN
+
+
+@cache
+def sum_segments_kernel(dtype: DType, age_dtype: DType) -> Any:
+    """Partial sums lie `stride` steps, or `distance` elements, apart. Where `age & mask` is 0, one takes the next."""
+    size = T.dynamic("size")
+    values, offsets = T.Tensor((size,), dtype), T.Tensor((size,), age_dtype)
+
+    @T.prim_func
+    def sum_segments(sums: values, ages: offsets, stride: T.int64, distance: T.int64, mask: T.int64) -> None:
+        with T.Kernel(T.ceildiv(size, 256), threads=256) as block:
+            at = block * 256 + T.get_thread_binding()
+            if at < size and ages[at] & mask == 0:
+                total = T.alloc_var(dtype, init=sums[at])
+                for k in T.serial(1, _FAN):
+                    other = at + k * distance
+                    if not 0 <= other < size or ages[other] != ages[at] + k * stride:
+                        break
+                    total += sums[other]
+                sums[at] = total
+
+    return compile_lazily(sum_segments)
+
+
 @cache
 def softmax_backward_kernel(dtype: DType, plan: Plan) -> Any:
     tensor, index = plan.tensor(dtype), plan.length_dtype
@@ -65,7 +104,7 @@ def softmax_backward_kernel(dtype: DType, plan: Plan) -> Any:
     def softmax_backward(dy: tensor, y: tensor, dx: tensor, steps: index) -> None:
         over_lines(plan, Operation(summarise, transform), [dy, y], dx, steps)
 
-    return compile(softmax_backward)
+    return compile_lazily(softmax_backward)
 
 
 @cache
@@ -99,7 +138,7 @@ def rms_norm_backward_kernel(dtype: DType, weight_dtype: DType | None, plan: Pla
             plan, Operation(summarise, transform, 2, weight=weight if weight_dtype else None), [dy, x], dx, steps
         )
 
-    return compile(rms_norm_backward)
+    return compile_lazily(rms_norm_backward)
 
 
 @cache
@@ -133,4 +172,4 @@ def weight_backward_kernel(dtype: DType, weight_dtype: DType) -> Any:
         with T.Kernel(T.ceildiv(columns, 32), threads=256) as strip:
             T.copy(sum_columns(lambda row, j: parts[row, strip * 32 + j], (32, 32), 0, groups, 32), dw[strip * 32])
 
-    return compile(rms_norm_weight_backward)
+    return compile_lazily(rms_norm_weight_backward)

@@ -1,13 +1,13 @@
 """The ready-made kernels as torch operators, in the namespace `pytile`, with their gradients.
 
-The functions check what the dispatcher would otherwise refuse in its own words.
+The functions check what the dispatcher would otherwise refuse in its own words. A backward pass is made of
+operators that have gradients themselves; where the fused kernel has none, `create_graph=True` gets torch's own.
 """
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -15,16 +15,20 @@ from pytile import dtypes
 from pytile.errors import ArgumentError
 from pytile.ops import _attention, _gradients, _matmul, _rows, _scan
 from pytile.ops._arrays import axis_of, require_flag, require_number
-from pytile.ops._torch import needs_gradient
+from pytile.runtime import arrays, autograd
+from pytile.runtime.library import dtype_of
 
 _OPS = torch.ops.pytile
 
 
-def scan(op: str, x: Any, dim: Any, reverse: bool, deterministic: bool) -> Any:
-    options = axis_of(x.dim(), dim), require_flag(reverse, "reverse"), require_flag(deterministic, "deterministic")
-    if op == "sum":
-        return _OPS.cumsum.default(x, *options)
-    return _without_gradient("cummax", [x], *options)
+def cumsum(x: Any, dim: Any, reverse: bool, deterministic: bool, dtype: Any) -> Any:
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        dtype = _as_torch(dtype)
+    return _OPS.cumsum.default(x, *_scan_options(x, dim, reverse, deterministic), dtype)
+
+
+def cummax(x: Any, dim: Any, reverse: bool, deterministic: bool) -> Any:
+    return _OPS.cummax.default(x, *_scan_options(x, dim, reverse, deterministic))
 
 
 def softmax(x: Any, dim: Any) -> Any:
@@ -41,8 +45,16 @@ def matmul(a: Any, b: Any, tf32: bool) -> Any:
 
 
 def attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
-    tensors = [_tensor(q, "q"), _tensor(k, "k"), _tensor(v, "v")]
-    return _without_gradient("attention", tensors, require_flag(causal, "causal"))
+    return _OPS.attention.default(_tensor(q, "q"), _tensor(k, "k"), _tensor(v, "v"), require_flag(causal, "causal"))
+
+
+def _scan_options(x: Any, dim: Any, reverse: bool, deterministic: bool) -> tuple[int, bool, bool]:
+    return axis_of(x.dim(), dim), require_flag(reverse, "reverse"), require_flag(deterministic, "deterministic")
+
+
+@torch.compiler.assume_constant_result
+def _as_torch(dtype: Any) -> Any:
+    return _scan.require_sum_dtype(dtype).as_torch()
 
 
 def _tensor(value: Any, name: str) -> Any:
@@ -54,20 +66,13 @@ def _tensor(value: Any, name: str) -> Any:
         raise ArgumentError(f"`{name}` must be a torch tensor, as torch is recording this call") from error
 
 
-def _without_gradient(name: str, tensors: list[Any], *options: object) -> Any:
-    if not torch.compiler.is_compiling() and needs_gradient(tensors):
-        warnings.warn(
-            f"pytile.ops.{name} has no gradient, so nothing before it will be trained through it. "
-            "If that is meant, detach its inputs or use torch.no_grad()",
-            RuntimeWarning,
-            stacklevel=4,
-        )
-        tensors = [tensor.detach() for tensor in tensors]
-    return getattr(_OPS, name).default(*tensors, *options)
-
-
 def _like_first(x: Any, *rest: object) -> Any:
     return x.new_empty(x.shape)
+
+
+def _stand_in(x: Any) -> Any:
+    """What to save of a tensor whose shape and dtype are all that a backward pass needs."""
+    return x.new_empty(()).expand(x.shape)
 
 
 def _define(
@@ -94,6 +99,56 @@ def _define(
 
     if backward:
         operator.register_autograd(differentiate, setup_context=remember)
+    autograd.guard_operator(operator)
+
+
+def _wide(*tensors: Any) -> Any:
+    """The dtype in which sums over these are carried."""
+    return torch.float64 if any(each.dtype == torch.float64 for each in tensors) else torch.float32
+
+
+def _sums_like(x: Any, dim: int, reverse: bool, deterministic: bool, dtype: Any = None) -> Any:
+    return x.new_empty(x.shape, dtype=dtype or _scan.default_sum_dtype(dtype_of(x.dtype, "x"), arrays.TORCH).as_torch())
+
+
+def _cumsum_backward(_: object, dy: Any, like: Any, dim: int, reverse: bool, deterministic: bool, *rest: object) -> Any:
+    dtype = None if dy.dtype == like.dtype else _wide(dy, like)
+    return (_OPS.cumsum.default(dy, dim, not reverse, deterministic, dtype),)
+
+
+def _cummax_backward(_: object, dy: Any, x: Any, dim: int, reverse: bool, deterministic: bool) -> tuple[Any, ...]:
+    """As in torch, a result's gradient goes to the last element so far that equals it, or that is NaN."""
+    if not x.dim():
+        return (dy,)
+    x = x.detach().half() if x.element_size() == 1 else x.detach()  # torch cannot compare 8-bit floats
+    is_peak = (x == _OPS.cummax.default(x, dim, reverse, False)) | x.isnan()
+    steps = _places(x, dim, torch.int32 if x.shape[dim] < 2**31 else torch.int64)
+    steps = steps.flip(0) if reverse else steps
+    ages = steps - _OPS.cummax.default(torch.where(is_peak, steps, 0), dim, reverse, False)
+    return (_OPS.cummax_backward.default(dy.to(_wide(dy)), ages, dim, reverse),)
+
+
+def _places(x: Any, dim: int, dtype: Any) -> Any:
+    """The index along `dim`, to broadcast with `x`."""
+    return torch.arange(x.shape[dim], dtype=dtype, device=x.device).view(-1, *[1] * (x.dim() - 1 - dim % x.dim()))
+
+
+def _sum_at_peaks(dy: Any, ages: Any, dim: int, reverse: bool) -> Any:
+    sums = dy.clone(memory_format=torch.contiguous_format)
+    _gradients.sum_segments(sums, ages, dim, reverse)
+    return sums.masked_fill_(ages != 0, 0)
+
+
+def _spread_from_peaks(_: object, gradient: Any, ages: Any, dim: int, reverse: bool) -> tuple[Any, ...]:
+    """The transpose of `_sum_at_peaks`."""
+    return gradient.gather(dim, _places(ages, dim, torch.int64) + (ages if reverse else -ages)), None
+
+
+def _softmax_backward(_: object, dy: Any, y: Any, dim: int) -> tuple[Any, ...]:
+    if not torch.is_grad_enabled():
+        return (_OPS.softmax_backward.default(dy, y, dim),)
+    dy, y = dy.to(_wide(y)), y.to(_wide(y))
+    return (y * (dy - (dy * y).sum(dim, keepdim=True)),)
 
 
 def _product_like(a: Any, b: Any, tf32: bool) -> Any:
@@ -112,27 +167,53 @@ def _matmul_backward(needed: tuple[bool, ...], dy: Any, a: Any, b: Any, tf32: bo
 
 
 def _rms_norm_backward(needed: tuple[bool, ...], dy: Any, x: Any, weight: Any, eps: float) -> tuple[Any, ...]:
+    if torch.is_grad_enabled():
+        dy, x = dy.to(_wide(x)), x.to(_wide(x))
+        factor = (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+        unit, scaled = x * factor, dy if weight is None else dy * weight.to(x.dtype)
+        dx = (scaled - unit * (unit * scaled).mean(-1, keepdim=True)) * factor
+        return dx, torch.atleast_1d(dy * unit).sum_to_size(weight.shape) if needed[1] else None
     dy, x = dy.contiguous(), x.contiguous()
     dx, factors = _OPS.rms_norm_backward.default(dy, x, weight, eps)
     return dx, _OPS.rms_norm_weight_backward.default(weight, dy, x, factors) if needed[1] else None
 
 
 def _with_factors(dy: Any, *rest: object) -> tuple[Any, Any]:
-    wide = torch.float64 if dy.dtype == torch.float64 else torch.float32
-    return dy.new_empty(dy.shape), dy.new_empty(dy.shape[:-1], dtype=wide)
+    return dy.new_empty(dy.shape), dy.new_empty(dy.shape[:-1], dtype=_wide(dy))
 
 
-_SCAN = "(Tensor x, int dim, bool reverse, bool deterministic) -> Tensor"
+def _refuse_attention_backward(*tensors: Any) -> NoReturn:
+    """An operator, so that torch.compile can trace the backward pass, and only running it fails."""
+    raise RuntimeError(
+        "pytile.ops.attention has no gradient, and this backward pass goes through it. To train, use "
+        "torch.nn.functional.scaled_dot_product_attention, or a kernel of your own with pytile.torch.custom_op; "
+        "if no gradient is meant to pass, detach() q, k and v"
+    )
+
+
 _define(
-    f"cumsum{_SCAN}",
-    lambda *arguments: _scan.run_scan("sum", *arguments),
-    backward=lambda _, dy, dim, reverse, deterministic: (_OPS.cumsum.default(dy, dim, not reverse, deterministic),),
+    "cumsum(Tensor x, int dim, bool reverse, bool deterministic, ScalarType? dtype=None) -> Tensor",
+    _scan.run_cumsum,
+    _sums_like,
+    _cumsum_backward,
+    lambda inputs, output: (_stand_in(inputs[0]),),
 )
-_define(f"cummax{_SCAN}", lambda *arguments: _scan.run_scan("max", *arguments))
+_define(
+    "cummax(Tensor x, int dim, bool reverse, bool deterministic) -> Tensor",
+    _scan.run_cummax,
+    backward=_cummax_backward,
+    save=lambda inputs, output: inputs[:1],
+)
+_define(
+    "cummax_backward(Tensor dy, Tensor ages, int dim, bool reverse) -> Tensor",
+    _sum_at_peaks,
+    backward=_spread_from_peaks,
+    save=lambda inputs, output: inputs[1:2],
+)
 _define(
     "softmax(Tensor x, int dim) -> Tensor",
     _rows.run_softmax,
-    backward=lambda _, dy, y, dim: (_OPS.softmax_backward.default(dy, y, dim),),
+    backward=_softmax_backward,
     save=lambda inputs, output: (output,),
 )
 _define("softmax_backward(Tensor dy, Tensor y, int dim) -> Tensor", _gradients.softmax_backward)
@@ -158,4 +239,14 @@ _define(
     _matmul_backward,
     lambda inputs, output: inputs[:2],
 )
-_define("attention(Tensor q, Tensor k, Tensor v, bool causal) -> Tensor", _attention.run_attention)
+_define(
+    "attention(Tensor q, Tensor k, Tensor v, bool causal) -> Tensor",
+    _attention.run_attention,
+    backward=lambda _, dy, q, k, v, causal: _OPS.attention_backward.default(dy, q, k, v),
+    save=lambda inputs, output: tuple(map(_stand_in, inputs[:3])),
+)
+_define(
+    "attention_backward(Tensor dy, Tensor q, Tensor k, Tensor v) -> (Tensor, Tensor, Tensor)",
+    _refuse_attention_backward,
+    lambda dy, *inputs: tuple(map(_like_first, inputs)),
+)

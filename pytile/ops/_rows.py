@@ -11,9 +11,9 @@ import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.jit import compile
 from pytile.ops import _torch
 from pytile.ops._arrays import Lines, dense, empty_like, require_float, require_number
+from pytile.ops._compile import compile_lazily
 from pytile.ops._lines import Operation, kernel_for, over_lines
 from pytile.ops._walk import Element, Plan, Walk
 
@@ -104,7 +104,7 @@ def softmax_kernel(dtype: DType, plan: Plan) -> Any:
     def softmax(x: tensor, y: tensor, steps: index) -> None:
         over_lines(plan, Operation(_peak_and_total, _normalised, 2, _merge_softmax, -math.inf), [x], y, steps)
 
-    return compile(softmax)
+    return compile_lazily(softmax)
 
 
 @T.macro
@@ -130,4 +130,4 @@ def rms_norm_kernel(dtype: DType, weight_dtype: DType | None, plan: Plan) -> Any
 
         over_lines(plan, Operation(summarise, transform, weight=weight if weight_dtype else None), [x], y, steps)
 
-    return compile(rms_norm)
+    return compile_lazily(rms_norm)

@@ -12,9 +12,9 @@ from typing import Any
 
 import pytile.language as T
 from pytile.dtypes import DType
-from pytile.jit import compile
 from pytile.ops._arrays import Lines, index_dtype, rounded_up
-from pytile.ops._chains import SHORT_TILE_BYTES, THREADS, TILE_BYTES, Chains, Scan, look_back, prefetch
+from pytile.ops._chains import SHORT_TILE_BYTES, THREADS, Chains, Scan, look_back, prefetch
+from pytile.ops._compile import compile_lazily
 from pytile.ops._window import Window
 from pytile.target import BANK_ROW_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 
@@ -23,20 +23,20 @@ _NARROW_BYTES, _NARROW_COLUMNS = 256, 160  # the longest rows that a tile takes 
 _STRIP_BYTES, _WIDE = 256, 1024  # an aligned array with fewer columns than that has strips of half the width
 
 
-def plan_columns(scan: Scan, lines: Lines) -> tuple[Any, ...]:
+def plan_columns(scan: Scan, lines: Lines, tile_bytes: int) -> tuple[Any, ...]:
     """A kernel and its scalars."""
     row = lines.inner * scan.dtype.bytes
     is_narrow = lines.inner <= _NARROW_COLUMNS if row % SECTOR_BYTES else row <= _NARROW_BYTES
-    is_small = lines.length * row <= TILE_BYTES - VECTOR_BYTES
-    return (_plan_stretches if is_narrow or is_small else _plan_strips)(scan, lines)
+    is_small = lines.length * row <= tile_bytes - VECTOR_BYTES
+    return (_plan_stretches if is_narrow or is_small else _plan_strips)(scan, lines, tile_bytes)
 
 
 # ---------------------------------------------------------------------------------- stretches of whole rows
 
 
-def _plan_stretches(scan: Scan, lines: Lines) -> tuple[Any, ...]:
+def _plan_stretches(scan: Scan, lines: Lines, tile_bytes: int) -> tuple[Any, ...]:
     (outer, length, inner), itemsize = lines, scan.dtype.bytes
-    capacity = (SHORT_TILE_BYTES if 4 * length * inner * itemsize < SHORT_TILE_BYTES else TILE_BYTES) // itemsize
+    capacity = (SHORT_TILE_BYTES if 4 * length * inner * itemsize < SHORT_TILE_BYTES else tile_bytes) // itemsize
     room = capacity - VECTOR_BYTES // itemsize  # a tile starts anywhere in its first vector
     slices = min(max(room // (length * inner), 1), outer)
     columns = 0 if length * inner <= room else 1 << (inner - 1).bit_length()
@@ -67,11 +67,11 @@ def _best_run(most: int, inner: int, itemsize: int) -> int:
 def _stretches_kernel(scan: Scan, capacity: int, columns: int, threads: int, index: DType) -> Any:
     """A tile is `runs * run` rows of each of some `slices`. With `columns`, the most in a row, tiles form chains."""
     size, vector = T.dynamic("size"), VECTOR_BYTES // scan.dtype.bytes
-    flat = T.Tensor((size,), scan.dtype)
+    source, flat = T.Tensor((size,), scan.source), T.Tensor((size,), scan.dtype)
 
     @T.prim_func
     def scan_columns(
-        x: flat, y: flat, outer: index, length: index, inner: T.int32, slices: T.int32, runs: T.int32, run: T.int32
+        x: source, y: flat, outer: index, length: index, inner: T.int32, slices: T.int32, runs: T.int32, run: T.int32
     ) -> None:
         steps, lines, width = T.int32(runs) * run, T.int32(slices) * inner, T.clamp(inner, 1, threads)
         chains = Chains(scan, T.ceildiv(outer, slices), T.ceildiv(length, steps) if columns else 1, columns, threads)
@@ -85,7 +85,7 @@ def _stretches_kernel(scan: Scan, capacity: int, columns: int, threads: int, ind
             origin, elements = origin_of(position, chain), T.min(outer - chain * slices, slices) * rows * inner
             prefetch(x, chains, position, chain, (1, capacity), origin_of)
             low = T.int32(origin % vector)
-            window = Window(x, origin, low, T.clamp(low + T.int32(elements), 0, capacity), capacity)
+            window = Window(y, origin, low, T.clamp(low + T.int32(elements), 0, capacity), capacity)
             tile = window.fetch(x)
             window.finish(x, tile)
             team, first_column = divmod(thread, width)
@@ -120,7 +120,7 @@ def _stretches_kernel(scan: Scan, capacity: int, columns: int, threads: int, ind
                     o += threads // width
             window.store(tile, y)
 
-    return compile(scan_columns)
+    return compile_lazily(scan_columns)
 
 
 @T.macro
@@ -140,7 +140,7 @@ def _across_runs(scan: Scan, total: Any, lines: Any, runs: Any, threads: int) ->
 # ---------------------------------------------------------------------------------- strips of columns
 
 
-def _plan_strips(scan: Scan, lines: Lines) -> tuple[Any, ...]:
+def _plan_strips(scan: Scan, lines: Lines, tile_bytes: int) -> tuple[Any, ...]:
     (outer, length, inner), itemsize = lines, scan.dtype.bytes
     sector, vector, is_skewed = SECTOR_BYTES // itemsize, VECTOR_BYTES // itemsize, inner * itemsize % SECTOR_BYTES != 0
     halo, rows, most = (
@@ -148,12 +148,12 @@ def _plan_strips(scan: Scan, lines: Lines) -> tuple[Any, ...]:
         length + is_skewed,
         _STRIP_BYTES // itemsize // (1 if is_skewed or inner >= _WIDE else 2),
     )
-    while (2 * most + vector) * rounded_up(rows) * itemsize <= TILE_BYTES:
+    while (2 * most + vector) * rounded_up(rows) * itemsize <= tile_bytes:
         most *= 2
     strips = T.ceildiv(inner, most - halo)
     columns = min(most, rounded_up(T.ceildiv(inner, strips * sector)) * sector + halo)
     runs = max(1, THREADS // columns)
-    longest = TILE_BYTES // ((columns + vector * is_skewed) * itemsize * runs)
+    longest = tile_bytes // ((columns + vector * is_skewed) * itemsize * runs)
     tiles = T.ceildiv(rows, longest * runs)
     run = min(longest, rounded_up(T.ceildiv(rows, tiles * runs)))
     index = index_dtype(math.prod(lines) + run * runs * inner)
@@ -173,10 +173,11 @@ def _strips_kernel(
     """
     size, vector = T.dynamic("size"), VECTOR_BYTES // scan.dtype.bytes
     halo, unit = (SECTOR_BYTES // scan.dtype.bytes,) * 2 if is_skewed else (0, vector)
-    flat, steps, owned = T.Tensor((size,), scan.dtype), runs * run, columns - halo
+    source, flat = T.Tensor((size,), scan.source), T.Tensor((size,), scan.dtype)
+    steps, owned = runs * run, columns - halo
 
     @T.prim_func
-    def scan_strips(x: flat, y: flat, outer: index, length: index, width: index) -> None:
+    def scan_strips(x: source, y: flat, outer: index, length: index, width: index) -> None:
         inner, rows = (width, length + 1) if is_skewed else (width * vector, length)
         strips = T.max(T.ceildiv(inner, owned), 1)
         chains = Chains(scan, outer * strips, T.ceildiv(rows, steps) if is_chained else 1, columns)
@@ -246,4 +247,4 @@ def _strips_kernel(
                         for v in T.serial(T.max(low - to, 0), T.min(high - to, vector)):
                             y[to + v] = tile[i, at + v]
 
-    return compile(scan_strips)
+    return compile_lazily(scan_strips)

@@ -12,9 +12,9 @@ from typing import Any
 
 import pytile.language as T
 from pytile.dtypes import DType
-from pytile.jit import compile
 from pytile.ops._arrays import Lines, index_dtype
-from pytile.ops._chains import SHORT_TILE_BYTES, THREADS, TILE_BYTES, Chains, Scan, look_back, prefetch
+from pytile.ops._chains import SHORT_TILE_BYTES, THREADS, Chains, Scan, look_back, prefetch
+from pytile.ops._compile import compile_lazily
 from pytile.ops._window import Window
 from pytile.target import VECTOR_BYTES, WARP
 
@@ -22,10 +22,10 @@ _LONE_TILE_BYTES = 28 << 10  # of a single chain, whose blocks wait for the slow
 _MANY_CHAINS = 16  # of which a short last one leaves few blocks idle
 
 
-def plan_rows(scan: Scan, lines: Lines) -> tuple[Any, ...]:
+def plan_rows(scan: Scan, lines: Lines, tile_bytes: int) -> tuple[Any, ...]:
     """A kernel and its scalars. A chain of tiles spans some whole rows, which end on a whole vector."""
     vector, size = VECTOR_BYTES // scan.dtype.bytes, math.prod(lines)
-    group, most = math.lcm(lines.length, vector) // vector, TILE_BYTES // VECTOR_BYTES
+    group, most = math.lcm(lines.length, vector) // vector, tile_bytes // VECTOR_BYTES
     span = max(group, SHORT_TILE_BYTES // VECTOR_BYTES // group * group)  # in vectors, as those are
     if size < span * vector * (_MANY_CHAINS if span > most else 1):
         span = T.ceildiv(size, vector)
@@ -43,11 +43,11 @@ def plan_rows(scan: Scan, lines: Lines) -> tuple[Any, ...]:
 def _kernel(scan: Scan, vectors: int, is_chained: bool, restarts: bool, index: DType) -> Any:
     """`heads` has a bit for each element that starts a row, in a vector whose first one does."""
     vector, size = VECTOR_BYTES // scan.dtype.bytes, T.dynamic("size")
-    flat, run = T.Tensor((size,), scan.dtype), vectors * vector
+    source, flat, run = T.Tensor((size,), scan.source), T.Tensor((size,), scan.dtype), vectors * vector
     capacity = THREADS * run
 
     @T.prim_func
-    def scan_rows(x: flat, y: flat, length: index, span: index, heads: T.int32) -> None:
+    def scan_rows(x: source, y: flat, length: index, span: index, heads: T.int32) -> None:
         tiles = T.ceildiv(span, vectors * THREADS) if is_chained else 1
         chains = Chains(scan, T.ceildiv(size, span * vector), tiles, 1)
 
@@ -62,7 +62,7 @@ def _kernel(scan: Scan, vectors: int, is_chained: bool, restarts: bool, index: D
             (position, chain), thread = chains.take(block), T.get_thread_binding()
             origin, start = origin_of(position, chain), origin_of(position, 0)
             prefetch(x, chains, position, chain, (1, capacity), origin_of)
-            window = Window(x, origin, 0, T.clamp(T.min(span * vector - start, size - origin), 0, capacity), capacity)
+            window = Window(y, origin, 0, T.clamp(T.min(span * vector - start, size - origin), 0, capacity), capacity)
             tile, first = window.fetch(x), scan.nth(thread, THREADS) * run
             window.finish(x, tile)
             ahead = to_next_row(start + first, run)
@@ -99,7 +99,7 @@ def _kernel(scan: Scan, vectors: int, is_chained: bool, restarts: bool, index: D
             walk(carry)
             window.store(tile, y)
 
-    return compile(scan_rows)
+    return compile_lazily(scan_rows)
 
 
 @T.macro

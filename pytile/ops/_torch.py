@@ -5,8 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from pytile.errors import ArgumentError
-from pytile.runtime import tracers
+from pytile.runtime import autograd, tracers
 
 
 def must_see(*values: object) -> bool:
@@ -17,14 +16,7 @@ def must_see(*values: object) -> bool:
         return False
     if torch.compiler.is_compiling():
         return True
-    forward = torch.autograd.forward_ad
-    if forward._current_level >= 0 and any(forward.unpack_dual(each).tangent is not None for each in tensors):
-        raise ArgumentError("pytile.ops has no forward-mode derivatives, and would drop a tangent; pass the primal")
-    return needs_gradient(tensors) or tracers.are_watching()
-
-
-def needs_gradient(tensors: list[Any]) -> bool:
-    return sys.modules["torch"].is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    return autograd.is_recording(tensors) or autograd.in_forward_mode() or tracers.are_watching()
 
 
 def operators() -> Any:

@@ -74,7 +74,10 @@ class Torch(Library):
         except RuntimeError:
             address = 0
         if not address and value.numel():
-            raise ArgumentError(f"`{name}` is a tensor with no memory of its own, as under torch.compile or vmap")
+            raise ArgumentError(
+                f"`{name}` is a tensor with no memory of its own, as under torch.compile or torch.func; "
+                "register the kernel with pytile.torch.custom_op"
+            )
         device = value.get_device() if value.is_cuda else None
         shape = tuple(map(int, value.shape)) if is_watched else value.shape  # jit.trace makes tensors of extents
         return tidy_array(value, self, dtype, shape, value.stride(), address, device, True)
@@ -104,8 +107,6 @@ class Torch(Library):
 
     def announce_write(self, value: Any) -> None:
         autograd.version_counter()((value,))
-        if value.requires_grad:
-            autograd.cut_history(value)
 
     def stream(self, device: int) -> int:
         return self.stream_getter()(device)

@@ -66,6 +66,17 @@ def test_results_are_freed_with_their_last_user(fake_gpu, wrap, add):
     assert len(fake_gpu.memory) == 1
 
 
+@pytest.mark.parametrize("stream", [A, 2])
+def test_a_result_outlives_the_stream_of_its_argument(fake_gpu, add, stream):
+    """The interface promises a stream only while its array exists, and 2 is another stream in each thread."""
+    x = Interface(upload(fake_gpu, ints(64)), stream=stream)
+    y = add(out_idx=2)(x, x)
+    assert fake_gpu.log[-2:] == [("launch", stream), ("wait", 0, stream)]
+    assert y.__cuda_array_interface__["stream"] == 1
+    y.__dlpack__(stream=B)
+    assert fake_gpu.log[-1] == ("wait", B, 0)
+
+
 def test_ops_and_fusions(fake_gpu, wrap):
     x = upload(fake_gpu, ints(6, 20))
     assert_array_equal(download(pytile.ops.cumsum(wrap(x[::2, 1::3]), 1)), x[::2, 1::3].cumsum(1))
@@ -186,7 +197,7 @@ def test_results_come_from_an_array_api_namespace(interpret, add):
     assert type(y) is Standard
     assert_array_equal(y.memory, x.memory * 2)
     with pytest.raises(pytile.ArgumentError, match="int8, which Standard cannot hold"):
-        pytile.ops.cumsum(Standard(ints(4, dtype="int8")), 0)
+        pytile.ops.cumsum(Standard(ints(4, dtype="int8")), 0, dtype="int8")
     x.empty = lambda shape, dtype, device: Standard(np.empty(shape, dtype)[::-1])
     with pytest.raises(pytile.ArgumentError, match="did not allocate a contiguous result"):
         add(out_idx=2)(x, x)

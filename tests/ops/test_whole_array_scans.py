@@ -21,11 +21,17 @@ def test_any_shape_axis_and_direction(backend, op, reverse, shape, dim):
     assert_array_equal(getattr(pytile.ops, op)(x, dim, reverse=reverse), scan_reference(x, op, dim, reverse))
 
 
+def in_own_dtype(op, x, dim, **options):
+    return (
+        pytile.ops.cumsum(x, dim, dtype=x.dtype, **options) if op == "cumsum" else pytile.ops.cummax(x, dim, **options)
+    )
+
+
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int64", "float64"])
 @pytest.mark.parametrize("op", ["cumsum", "cummax"])
 def test_chains_carry_every_width(backend, op, dtype):
     x = (ints(140_000, dtype="int64", low=-(2**33), high=2**33)).astype(dtype)
-    assert_array_equal(getattr(pytile.ops, op)(x, 0), scan_reference(x, op))
+    assert_array_equal(in_own_dtype(op, x, 0), scan_reference(x, op))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -44,8 +50,8 @@ def test_nan_spreads_along_a_chain(backend):
 def small_tiles(monkeypatch):
     """Tiles of one vector a thread, so that small arrays have many."""
     for module in (_scan_rows, _scan_columns):
-        monkeypatch.setattr(module, "TILE_BYTES", 4096)
         monkeypatch.setattr(module, "SHORT_TILE_BYTES", 4096)
+    monkeypatch.setattr(_scan, "largest_tile", lambda target: 4096)
     monkeypatch.setattr(_chains, "_AHEAD_BYTES", 8192)
     monkeypatch.setattr(_scan, "_plan", _scan._plan.__wrapped__)
 
@@ -68,14 +74,61 @@ def small_tiles(monkeypatch):
 def test_no_line_leaks_into_the_next_wherever_tiles_end(backend, small_tiles, dtype, op, reverse, shapes):
     for shape in shapes:
         x = ints(*shape, low=-120, high=-1, dtype=dtype)
-        got = getattr(pytile.ops, op)(x, 1, reverse=reverse, deterministic=True)
+        got = in_own_dtype(op, x, 1, reverse=reverse, deterministic=True)
         assert_array_equal(got, scan_reference(x, op, 1, reverse), str(shape))
 
 
 @pytest.mark.parametrize("shape, dim", [((9, 1001), 1), ((700, 7), 0), ((40, 131), 0), ((40, 160), 0)])
-def test_an_array_that_starts_anywhere(backend, small_tiles, shape, dim):
-    x = ints(np.prod(shape) + 1, dtype="int16")[1:].reshape(shape)
-    assert_array_equal(pytile.ops.cumsum(x, dim), scan_reference(x, "cumsum", dim))
+@pytest.mark.parametrize("dtype", ["int16", None])
+def test_an_array_that_starts_anywhere(backend, small_tiles, shape, dim, dtype):
+    x = ints(np.prod(shape) + 1, dtype="int16", low=0, high=30_000)[1:].reshape(shape)
+    assert_array_equal(pytile.ops.cumsum(x, dim, dtype=dtype), x.cumsum(dim, dtype))
+
+
+@pytest.mark.parametrize(
+    "dtype, shape, reverse",
+    [
+        ("int32", (1, 5001, 1), False),
+        ("bool", (37, 101, 1), True),
+        ("uint8", (2, 401, 3), True),
+        ("int8", (2, 50, 163), True),
+        ("uint32", (2, 50, 64), False),
+    ],
+)
+def test_integers_are_summed_in_64_bits_as_in_numpy(backend, small_tiles, dtype, shape, reverse):
+    x, order = ints(*shape, low=-(2**31), high=2**31, dtype="int64"), np.s_[:, :: -1 if reverse else 1]
+    x = x > 0 if dtype == "bool" else x.astype(dtype)
+    got, expected = pytile.ops.cumsum(x, 1, reverse), x[order].cumsum(1)[order]
+    assert got.dtype == expected.dtype
+    assert_array_equal(got, expected)
+
+
+@pytest.mark.parametrize(
+    "source, dtype", [("float16", "float32"), ("float32", np.int16), ("int64", "int8"), ("bool", float), ("int8", int)]
+)
+def test_each_element_is_converted_to_the_dtype_first(backend, source, dtype):
+    x = (ints(3, 301, low=0, high=2000) / 4).astype(source)
+    got, expected = pytile.ops.cumsum(x, 1, dtype=dtype), x.cumsum(1, dtype)
+    assert got.dtype == expected.dtype
+    assert_array_equal(got, expected)
+
+
+def test_torchs_integers_are_summed_in_int64(interpret, torch):
+    for dtype in (torch.bool, torch.uint8, torch.int32):
+        x = torch.full((300,), 200).to(dtype)
+        torch.testing.assert_close(pytile.ops.cumsum(x, 0), x.cumsum(0))
+    torch.testing.assert_close(pytile.ops.cumsum(x, 0, dtype=torch.int8), x.cumsum(0, dtype=torch.int8))
+
+
+@pytest.mark.parametrize("dtype, large", [("int32", 2**30), ("int32", -(2**30)), ("uint32", 2**31 - 1)])
+def test_jax_without_64_bits_gets_32_unless_they_overflow(interpret, dtype, large):
+    jnp = pytest.importorskip("jax.numpy")
+    fits = pytile.ops.cumsum(jnp.array([large, 0, large - 1 if large > 0 else large], dtype), 0)
+    assert fits.dtype == dtype and fits[2] == jnp.array(2 * large - (large > 0), dtype)
+    x = jnp.full(5, large, dtype)
+    with pytest.raises(pytile.ArgumentError, match=f'jax_enable_x64.*dtype="{dtype}"'):
+        pytile.ops.cumsum(x, 0)
+    assert_array_equal(pytile.ops.cumsum(x, 0, dtype=dtype), x.cumsum())
 
 
 def test_views_empty_arrays_and_scalars(backend):
@@ -86,12 +139,10 @@ def test_views_empty_arrays_and_scalars(backend):
     assert_array_equal(pytile.ops.cummax(x > 3, 1), np.maximum.accumulate(x > 3, 1))
 
 
-@pytest.mark.parametrize(
-    "arguments, name", [((ints(4), 1), "dim"), ((ints(4), 0.0), "dim"), (([1], 0), "x"), ((ints(4) > 0, 0), "x")]
-)
-def test_bad_arguments_are_named(arguments, name):
+@pytest.mark.parametrize("name, value", [("dim", 1), ("dim", 0.0), ("x", [1]), ("dtype", bool), ("dtype", "complex64")])
+def test_bad_arguments_are_named(name, value):
     with pytest.raises(pytile.ArgumentError, match=f"`{name}`"):
-        pytile.ops.cumsum(*arguments)
+        pytile.ops.cumsum(**{"x": ints(4), "dim": 0, name: value})
 
 
 @pytest.mark.gpu
@@ -104,13 +155,16 @@ def test_deterministic_sums_repeat_their_bits(cuda_torch, shape):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype, reverse", [("int16", False), ("int64", True), ("float32", True)])
-def test_blocks_that_wait_for_one_another(cuda_torch, dtype, reverse):
+@pytest.mark.parametrize(
+    "dtype, result, reverse",
+    [("int16", "int16", False), ("int32", None, False), ("int64", None, True), ("float32", None, True)],
+)
+def test_blocks_that_wait_for_one_another(cuda_torch, dtype, result, reverse):
     """Only a GPU runs blocks together, so that a tile has to look back further than one link."""
     for shape in [(1, 9_000_001, 1), (70, 130_003, 1), (1, 3_000_001, 3), (2, 50_001, 97), (1, 35_001, 259)]:
         x = cuda_torch.randint(-3, 4, shape, device="cuda").to(getattr(cuda_torch, dtype))
-        y = pytile.ops.cumsum(x, 1, reverse, deterministic=True)
-        x, y = (each.flip(1) if reverse else each for each in (x, y))
+        y = pytile.ops.cumsum(x, 1, reverse, dtype=result, deterministic=True)
+        x, y = (each.flip(1) if reverse else each for each in (x.to(y.dtype), y))
         assert cuda_torch.equal(y[:, 0], x[:, 0]) and cuda_torch.equal(y[:, 1:] - y[:, :-1], x[:, 1:]), shape
 
 
@@ -119,5 +173,5 @@ def test_blocks_that_wait_for_one_another(cuda_torch, dtype, reverse):
 def test_more_than_two_billion_elements(cuda_torch, row):
     shape = (2**31 + 12345) // math.prod(row) + 1, *row
     x = cuda_torch.randint(-3, 4, shape, device="cuda", dtype=cuda_torch.int8)
-    y = pytile.ops.cumsum(x, 0)
+    y = pytile.ops.cumsum(x, 0, dtype=x.dtype)
     assert cuda_torch.equal(y[0], x[0]) and cuda_torch.equal(y[1:] - y[:-1], x[1:])
