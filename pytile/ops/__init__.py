@@ -1,7 +1,7 @@
 """Ready-made kernels over whole arrays, written in the language.
 
-They take NumPy arrays and torch tensors, and return new arrays of the same library, device and
-dtype. An input that is not contiguous is copied first.
+They take NumPy arrays and torch tensors, and return new arrays of the same library and device.
+An input that is not contiguous is copied first.
 """
 
 from pytile.ops._attention import attention

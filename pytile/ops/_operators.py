@@ -117,15 +117,26 @@ def _cumsum_backward(_: object, dy: Any, like: Any, dim: int, reverse: bool, det
 
 
 def _cummax_backward(_: object, dy: Any, x: Any, dim: int, reverse: bool, deterministic: bool) -> tuple[Any, ...]:
-    """As in torch, a result's gradient goes to the last element so far that equals it, or that is NaN."""
     if not x.dim():
         return (dy,)
-    x = x.detach().half() if x.element_size() == 1 else x.detach()  # torch cannot compare 8-bit floats
-    is_peak = (x == _OPS.cummax.default(x, dim, reverse, False)) | x.isnan()
-    steps = _places(x, dim, torch.int32 if x.shape[dim] < 2**31 else torch.int64)
-    steps = steps.flip(0) if reverse else steps
-    ages = steps - _OPS.cummax.default(torch.where(is_peak, steps, 0), dim, reverse, False)
+    ages = _OPS.cummax_ages.default(x.detach(), dim, reverse)
     return (_OPS.cummax_backward.default(dy.to(_wide(dy)), ages, dim, reverse),)
+
+
+def _ages(x: Any, dim: int, reverse: bool) -> Any:
+    """How many steps ago the scan met each of its results: as in torch, the last element that equals it or is NaN.
+
+    This is an operator so that torch.compile cannot compare an `x` that it has left unrounded.
+    """
+    x = x.half() if x.element_size() == 1 else x  # torch cannot compare 8-bit floats
+    is_peak = (x == _scan.run_cummax(x, dim, reverse, False)) | x.isnan()
+    steps = _places(x, dim, _age_dtype(x, dim))
+    steps = steps.flip(0) if reverse else steps
+    return (steps - _scan.run_cummax(torch.where(is_peak, steps, 0), dim, reverse, False)).contiguous()
+
+
+def _age_dtype(x: Any, dim: int) -> Any:
+    return torch.int32 if x.shape[dim] < 2**31 else torch.int64
 
 
 def _places(x: Any, dim: int, dtype: Any) -> Any:
@@ -203,6 +214,11 @@ _define(
     _scan.run_cummax,
     backward=_cummax_backward,
     save=lambda inputs, output: inputs[:1],
+)
+_define(
+    "cummax_ages(Tensor x, int dim, bool reverse) -> Tensor",
+    _ages,
+    lambda x, dim, reverse: x.new_empty(x.shape, dtype=_age_dtype(x, dim)),
 )
 _define(
     "cummax_backward(Tensor dy, Tensor ages, int dim, bool reverse) -> Tensor",
