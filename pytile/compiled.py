@@ -209,7 +209,7 @@ class JITKernel:
     def _signature(self, wide: bool) -> Signature:
         with self._lock:
             if wide not in self._signatures:
-                self._signatures[wide] = Signature(lower.widen(self._program) if wide else self._program, wide)
+                self._signatures[wide] = Signature(lower.widen(self._program, wide), wide)
             return self._signatures[wide]
 
     def _specialise(self, target: Target, variant: Variant) -> Specialisation:

@@ -9,15 +9,20 @@ Axes of extent 1 go, and axes that are neighbours in every tensor become one.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import permutations
-from typing import Any, NamedTuple
+from itertools import count, permutations
+from typing import NamedTuple
 
+from pytile import ir
 from pytile.dtypes import DType
+from pytile.errors import CompileError
 from pytile.frontend import TensorSpec
-from pytile.fusion.graph import Argument, FusedArray, Permuted, Pointwise
+from pytile.fusion.graph import TOO_LARGE, Argument, Constant, FusedArray, Graph, Permuted, Pointwise
 from pytile.target import VECTOR_BYTES
+
+_MAX_STEPS = 30_000  # of all the domains
+_MAX_SEARCHED = 50_000  # arrays, in looking for reads that outputs could share
 
 Axes = tuple[int | None, ...]  # the domain's axis for each of an array's; None where the extent is 1
 
@@ -64,18 +69,19 @@ class Operand:
 
 
 class Step(NamedTuple):
-    """A function of the values of earlier steps."""
+    """An operator on the values of earlier steps."""
 
-    function: Callable[..., Any]
+    name: str
+    dtype: DType
     sources: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Domain:
-    """The work of one launch. At each point, a step reads an operand, takes the scalar at a position, or computes."""
+    """The work of one launch. A step is a read of an operand, the scalar at a position, a constant or an operator."""
 
     extents: tuple[int, ...]
-    steps: tuple[Operand | int | Step, ...]
+    steps: tuple[Operand | int | ir.Const | Step, ...]
     results: dict[Operand, int]  # the step whose value each output gets
 
     @property
@@ -102,65 +108,84 @@ class Domain:
         return operand.strides[outer] == operand.strides[inner] * self.extents[inner]
 
 
-def domains(outputs: Sequence[FusedArray], parameters: Sequence[Parameter]) -> list[Domain]:
+def domains(graph: Graph, parameters: Sequence[Parameter]) -> list[Domain]:
     """A domain for each set of outputs whose shapes are permutations of one another. Empty outputs need none."""
-    drafts: dict[tuple[int, ...], _Draft] = {}
-    for position, output in enumerate(outputs):
+    drafts, work = dict[tuple[int, ...], _Draft](), _Work(graph, parameters)
+    for position, output in enumerate(graph.outputs):
         if 0 not in output.shape:
             extents = [extent for extent in output.shape if extent > 1]
-            drafts.setdefault(tuple(sorted(extents)), _Draft(extents, parameters)).add(position, output)
+            drafts.setdefault(tuple(sorted(extents)), _Draft(extents, work)).add(position, output)
     return [_merged(Domain(tuple(d.extents or [1]), tuple(d.steps), d.results)) for d in drafts.values()]
 
 
 def _sources(array: FusedArray, axes: Axes) -> list[tuple[FusedArray, Axes]]:
     if isinstance(array, Permuted):
-        return [(array.source, tuple(axes[array.order.index(axis)] for axis in range(array.ndim)))]
-    return [
-        (each, tuple(axes[axis] if each.shape[axis] > 1 else None for axis in range(-each.ndim, 0)))
-        for each in (array.operands if isinstance(array, Pointwise) else ())
-    ]
+        return [(array.operands[0], tuple(axes[array.order.index(axis)] for axis in range(array.ndim)))]
+    return [(each, axes if each.shape == array.shape else _kept(each, axes)) for each in array.operands]
 
 
-def _in_order(root: FusedArray, root_axes: Axes) -> Iterator[tuple[FusedArray, Axes]]:
-    """Each array under `root` after its sources, once for each way in which it is laid. Chains may be long."""
+def _kept(broadcast: FusedArray, axes: Axes) -> Axes:
+    return tuple(axes[axis] if broadcast.shape[axis] > 1 else None for axis in range(-broadcast.ndim, 0))
+
+
+def _in_order(
+    root: FusedArray, root_axes: Axes, known: Container[tuple[int, Axes]] = ()
+) -> Iterator[tuple[FusedArray, Axes]]:
+    """Each array under `root` after its sources, once for each new way in which it is laid. Chains may be long."""
     seen, stack = set(), [(root, root_axes, False)]
     while stack:
         array, axes, is_ready = stack.pop()
         if is_ready:
             yield array, axes
-        elif (id(array), axes) not in seen:
-            seen.add((id(array), axes))
+        elif (key := (array.serial, axes)) not in seen and key not in known:
+            seen.add(key)
             stack += [(array, axes, True), *((*source, False) for source in reversed(_sources(array, axes)))]
+
+
+class _Work:
+    """What the drafts of one graph share: its parameters, and the count of what they have done."""
+
+    def __init__(self, graph: Graph, parameters: Sequence[Parameter]) -> None:
+        self.parameters = parameters
+        self.positions = {argument.serial: at for at, argument in enumerate(graph.arguments)}
+        self.steps, self.search = count(1), iter(range(_MAX_SEARCHED))
 
 
 class _Draft:
     """A domain to which outputs are still being added."""
 
-    def __init__(self, extents: list[int], parameters: Sequence[Parameter]) -> None:
-        self.extents, self.parameters = extents, parameters
-        self.steps: list[Operand | int | Step] = []
+    def __init__(self, extents: list[int], work: _Work) -> None:
+        self.extents, self._work = extents, work
+        self.steps: list[Operand | int | ir.Const | Step] = []
         self.results: dict[Operand, int] = {}
         self._numbers: dict[tuple[int, Axes], int] = {}
         self._read_along: dict[int, Axes] = {}
 
     def add(self, position: int, output: FusedArray) -> None:
         output_axes = self._lay(output)
-        for array, axes in _in_order(output, output_axes):
-            if (id(array), axes) not in self._numbers:
-                self._numbers[id(array), axes] = self._number(array, axes)
+        for array, axes in _in_order(output, output_axes, self._numbers):
+            if next(self._work.steps) > _MAX_STEPS:
+                raise CompileError(
+                    f"this fusion takes over {_MAX_STEPS:,} steps for each element, as a value is computed again "
+                    f"for each permutation in which it is used; {TOO_LARGE}"
+                )
+            self._numbers[array.serial, axes] = self._number(array, axes)
         dense = [math.prod(output.shape[axis + 1 :]) for axis in range(output.ndim)]
         operand = Operand(position, True, output.dtype, self._strides(output_axes, dense))
-        self.results[operand] = self._numbers[id(output), output_axes]
+        self.results[operand] = self._numbers[output.serial, output_axes]
 
     def _number(self, array: FusedArray, axes: Axes) -> int:
-        sources = tuple(self._numbers[id(source), along] for source, along in _sources(array, axes))
+        sources = tuple(self._numbers[source.serial, along] for source, along in _sources(array, axes))
         if isinstance(array, Pointwise):
-            self.steps.append(Step(array.function, sources))
+            self.steps.append(Step(array.name, array.dtype, sources))
+        elif isinstance(array, Constant):
+            self.steps.append(array.value)
         elif isinstance(array, Argument):
-            _, dtype, spec, aligned = self.parameters[array.position]
-            self._read_along.setdefault(array.position, axes)
-            read = spec and Operand(array.position, False, dtype, self._strides(axes, spec.strides), aligned)
-            self.steps.append(read or array.position)
+            position = self._work.positions[array.serial]
+            _, dtype, spec, aligned = self._work.parameters[position]
+            self._read_along.setdefault(array.serial, axes)
+            read = spec and Operand(position, False, dtype, self._strides(axes, spec.strides), aligned)
+            self.steps.append(read or position)
         else:
             return sources[0]
         return len(self.steps) - 1
@@ -172,11 +197,13 @@ class _Draft:
     def _lay(self, output: FusedArray) -> Axes:
         """Any pairing of equal extents is right. This one lets the output share the reads of its largest inputs."""
         own = tuple(axis if extent > 1 else None for axis, extent in enumerate(output.shape))
-        reads = [(array, axes) for array, axes in _in_order(output, own) if isinstance(array, Argument)]
+        has_choice = self.results and len(set(self.extents)) < len(self.extents)
+        searched = zip(self._work.search, _in_order(output, own)) if has_choice else ()
+        reads = [(array, axes) for _, (array, axes) in searched if isinstance(array, Argument)]
         paired: dict[int, int] = {}
         wishes: list[tuple[int | None, int | None]] = []
         for array, axes in sorted(reads, key=lambda read: -math.prod(read[0].shape)):
-            wishes += zip(axes, self._read_along.get(array.position, ()), strict=False)
+            wishes += zip(axes, self._read_along.get(array.serial, ()), strict=False)
         wishes += [(mine, theirs) for mine in own for theirs in range(len(self.extents))]
         for mine, theirs in wishes:
             if mine is not None and theirs is not None and output.shape[mine] == self.extents[theirs]:

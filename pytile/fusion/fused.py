@@ -10,26 +10,17 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-import pytile.language as T
-from pytile import backends, dependencies, dtypes, ir, pickling, tracebacks
+from pytile import dependencies, dtypes, pickling, tracebacks
 from pytile import target as targets
 from pytile.compiled import JITKernel
 from pytile.dependencies import Dependencies
 from pytile.errors import ArgumentError, CompileError, Error
-from pytile.frontend import TensorSpec
-from pytile.frontend.bindings import bind
-from pytile.frontend.builder import Builder, building
-from pytile.frontend.parameters import Parameters
-from pytile.frontend.trace import Returns
-from pytile.fusion import graph, planning
-from pytile.fusion.domain import Parameter, domains
+from pytile.fusion import graph
+from pytile.fusion.executable import Executable, layout_of
 from pytile.fusion.params import TransposeParams, check
-from pytile.fusion.schedules import SCHEDULES
-from pytile.fusion.tensors import Tensors
-from pytile.options import Options
-from pytile.runtime import arrays, dynamo, statics
+from pytile.runtime import arrays, autograd, dynamo, statics
 from pytile.runtime.fastpath import MISS
-from pytile.target import VECTOR_BYTES, Target
+from pytile.runtime.library import dtype_of
 from pytile.tracebacks import entry_point
 
 _ADVICE = (
@@ -68,15 +59,16 @@ def fuse(
     return decorate if function is None else decorate(function)
 
 
-class _Scheduled(NamedTuple):
-    """A traced call. `positions` says where the parameters are among its arguments, keywords last."""
+class Trace(NamedTuple):
+    """A run of the function. `positions` says where the graph's arguments are among the call's, keywords last."""
 
-    parameters: list[Parameter]
+    executable: Executable
     positions: list[int]
-    outputs: list[graph.FusedArray]
-    returns: Returns
-    plans: list[planning.Plan]
-    device: int | None
+    reads: Dependencies
+
+    def pick(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[Any]:
+        values = (*args, *kwargs.values())
+        return [values[at] for at in self.positions]
 
 
 class Fusion(pickling.NeverCopied):
@@ -86,7 +78,8 @@ class Fusion(pickling.NeverCopied):
         self._function, self._tma, self._params = function, tma, params
         self._name = getattr(function, "__name__", "").strip("<>") or "fusion"
         self._lock = threading.RLock()
-        self._kernels: dict[Hashable, tuple[JITKernel, list[int], Dependencies]] = {}
+        self._traces: dict[Hashable, Trace] = {}
+        self._was_redefined = False
         self._compilations = dependencies.Tally(self._name, _ADVICE)
         self._latest: tuple[int, Sequence[Callable[..., Any]], Dependencies] = 0, (), Dependencies(())
         dynamo.tell_torch()
@@ -111,21 +104,26 @@ class Fusion(pickling.NeverCopied):
             raise
 
     def _call(self, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Any:
-        values = (*args, *kwargs.values())
-        key = (None, *kwargs, *map(_key, values))
-        known = self._kernels.get(key)
+        values, key = (*args, *kwargs.values()), _call_key(args, kwargs)
+        known = self._traces.get(key)
         if known is None and any(isinstance(value, graph.FusedArray) for value in values):  # inside another fusion
             return self._function(*args, **kwargs)
-        kernel, positions, reads = known if known and known[2].untouched() else self._compile(key, args, kwargs, None)
+        executable, positions, reads = known if known and known.reads.untouched() else self._trace(args, kwargs)
+        arguments = [values[at] for at in positions]
+        if autograd.may_differentiate(arguments):
+            from pytile.fusion import gradients
+
+            return gradients.call(executable, arguments)
+        kernel = executable.kernel(arguments, key)
         if not kwargs and all(map(arrays.library_of, args)):  # the kernel's entries then check all that the key holds
             self._latest = len(args), kernel._entries, reads
-        return kernel(*[values[at] for at in positions])
+        return kernel(*arguments)
 
     @entry_point
     def plan(self, /, *args: object, arch: str | None = None, **kwargs: object) -> TransposeParams:
         """How a call with these arguments is scheduled, on `arch` or else where it would run."""
-        target = None if arch is None else targets.named(arch)
-        plans = self._schedule(args, kwargs, target).plans
+        target, trace = None if arch is None else targets.named(arch), self._trace(args, kwargs)
+        plans = trace.executable.plans(trace.pick(args, kwargs), target)
         if not plans:  # every output is empty, and nothing is launched
             return TransposeParams(False, False, False, 1, 1, 1, 1)
         return max(plans, key=lambda plan: plan.domain.size).params
@@ -133,46 +131,45 @@ class Fusion(pickling.NeverCopied):
     @entry_point
     def compile(self, /, *args: object, arch: str | None = None, **kwargs: object) -> JITKernel:
         """The kernel that a call would use, without running it. It takes the arrays and NumPy scalars alone."""
-        target = None if arch is None else targets.named(arch)
-        key = (target, *kwargs, *map(_key, (*args, *kwargs.values())))
-        return self._compile(key, args, kwargs, target)[0]
+        target, trace = None if arch is None else targets.named(arch), self._trace(args, kwargs)
+        return trace.executable.kernel(trace.pick(args, kwargs), _call_key(args, kwargs), target)
 
-    def _compile(
-        self, key: Hashable, args: Sequence[object], kwargs: Mapping[str, object], target: Target | None
-    ) -> tuple[JITKernel, list[int], Dependencies]:
+    def _trace(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Trace:
+        key = _call_key(args, kwargs)
         with self._lock:
-            change = self._kernels[key][2].changed() if key in self._kernels else ""
-            if change or key not in self._kernels:
-                scheduled, reads = dependencies.record(
-                    lambda: self._schedule(args, kwargs, target), self._function, key
+            old = self._traces.get(key)
+            change = old.reads.changed() if old else ""
+            if change or not old:
+                (new, positions), reads = dependencies.record(
+                    lambda: self._run_function(args, kwargs), self._function, key
                 )
-                try:
-                    kernel = JITKernel(
-                        self._program(scheduled), scheduled.returns, target, Options(), device=scheduled.device
-                    )
-                except CompileError as error:  # past a limit; a line of the schedule would mean nothing to the user
-                    error.loc = graph.definition(self._function)
-                    raise
-                self._kernels[key] = kernel, scheduled.positions, reads
-                self._compilations.add(change)
-            return self._kernels[key]
+                if old and (old.executable.returns, old.executable.graph.structure()) == (
+                    new.returns,
+                    new.graph.structure(),
+                ):
+                    new = old.executable
+                else:
+                    self._was_redefined |= bool(old)
+                    self._compilations.add(change)
+                self._traces[key] = Trace(new, positions, reads)
+            return self._traces[key]
 
-    def _schedule(self, args: Sequence[object], kwargs: Mapping[str, object], target: Target | None) -> _Scheduled:
+    def _may_have_changed(self, latest: Trace) -> bool:
+        """Whether a change to what the function reads may have made some earlier call compute something else."""
+        with self._lock:
+            others = (trace for trace in self._traces.values() if trace.executable is not latest.executable)
+            return self._was_redefined or any(trace.reads.changed() for trace in others)
+
+    def _run_function(self, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Executable, list[int]]:
         values, names = [*args, *kwargs.values()], [*self._positional_names(args, kwargs), *kwargs]
         positions = [at for at, value in enumerate(values) if _is_run_time(value)]
-        given = {at: arrays.describe(values[at], names[at]) for at in positions if arrays.library_of(values[at])}
-        if not given:
+        if not any(map(arrays.library_of, values)):
             raise ArgumentError(f"{self._name} needs a NumPy array, or one of another library, among its arguments")
-        parameters: list[Parameter] = []
         for at in positions:
-            parameter = _array(names[at], given[at]) if at in given else _scalar(names[at], values[at])
-            values[at] = graph.Argument(given[at].shape if at in given else (), parameter.dtype, len(parameters))
-            parameters.append(parameter)
-        outputs, returns = graph.trace(self._function, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
-        device = next(iter(given.values())).device
-        target = target or backends.choose(device).target
-        plans = [planning.plan(domain, target, self._tma, self._params) for domain in domains(outputs, parameters)]
-        return _Scheduled(parameters, positions, outputs, returns, plans, device)
+            values[at] = _argument(names[at], values[at])
+        traced, returns = graph.trace(self._function, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
+        loc = graph.definition(self._function)
+        return Executable(self._name, loc, traced, returns, self._tma, self._params), positions
 
     def _positional_names(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[str]:
         try:
@@ -189,60 +186,34 @@ class Fusion(pickling.NeverCopied):
             names += [f"{name}[{at}]" for at in range(len(args))] if is_many else [name]
         return names[: len(args)]
 
-    def _program(self, scheduled: _Scheduled) -> ir.Program:
-        """Trace the schedules. No `def` could spell the parameters, so they are declared as the front end would."""
-        specs = {each.name: each.spec for each in scheduled.parameters}
-        declared, loc = Parameters(list(specs), specs, {}, {}), graph.definition(self._function)
-        builder = Builder(self._name, loc, declared)
-        with building(builder):
-            parameters = [
-                declared.tensor(name, None) if spec else declared.scalar(name, ir.Var(name, dtype))
-                for name, dtype, spec, _ in scheduled.parameters
-            ]
-            outputs = [
-                bind(f"out[{at}]" if scheduled.returns != "one" else "out", None, T.empty(output.shape, output.dtype))
-                for at, output in enumerate(scheduled.outputs)
-            ]
-            for plan in scheduled.plans:
-                SCHEDULES[plan.schedule](plan, Tensors(plan.domain, parameters, outputs))
-            results = tuple(output.buffer for output in outputs)
-            return ir.Program(self._name, *declared.signature(), builder.root.freeze(), results, loc)
-
 
 def _is_run_time(value: object) -> bool:
     is_number = isinstance(value, np.generic) and not isinstance(value, (str, bytes))
     return is_number or arrays.library_of(value) is not None
 
 
-def _array(name: str, array: arrays.Array) -> Parameter:
-    spec = TensorSpec(array.shape, array.dtype, array.strides)
-    return Parameter(name, array.dtype, spec, array.address % VECTOR_BYTES == 0)
-
-
-def _scalar(name: str, value: Any) -> Parameter:
+def _argument(name: str, value: Any) -> graph.Argument:
+    if autograd.is_transformed(value):  # it has no memory until torch.func unwraps it
+        return graph.Argument(name, tuple(value.shape), dtype_of(value.dtype, name))
+    if arrays.library_of(value):
+        array = arrays.describe(value, name)
+        return graph.Argument(name, array.shape, array.dtype)
     dtype = dtypes.lookup(value.dtype)
     if dtype is None:
         raise ArgumentError(f"`{name}` has dtype {value.dtype}, which kernels do not support")
-    return Parameter(name, dtype)
+    return graph.Argument(name, (), dtype)
+
+
+def _call_key(args: Sequence[object], kwargs: Mapping[str, object]) -> Hashable:
+    return tuple(kwargs), *map(_key, args), *map(_key, kwargs.values())
 
 
 def _key(value: Any) -> Hashable:
-    """What of an argument the schedule depends on."""
-    if arrays.TORCH.owns(value):  # which is asked directly, for speed
-        try:
-            return arrays.TORCH.fingerprint(value), value.data_ptr() % VECTOR_BYTES > 0
-        except RuntimeError:  # it has no plain memory, which `describe` will say
-            return None
+    """What of an argument the graph and its schedule depend on."""
     if isinstance(value, graph.FusedArray):
         return graph.FusedArray
-    if arrays.library_of(value):
-        try:
-            array = arrays.describe(value, "")
-        except ArgumentError:  # which will be raised again, with the parameter's name
-            return None
-        return array.dtype, array.shape, array.strides, array.address % VECTOR_BYTES > 0, array.device
-    if _is_run_time(value):
-        return value.dtype
+    if arrays.TORCH.owns(value) or _is_run_time(value):  # torch is asked first, for speed
+        return layout_of(value)
     if isinstance(value, (tuple, list)) and any(map(arrays.library_of, value)):
         raise ArgumentError("a fusion takes each array as an argument of its own; unpack the sequence with *")
     return statics.freeze(value, "an argument")

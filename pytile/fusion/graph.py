@@ -1,23 +1,39 @@
-"""Run a function on symbolic arrays, and keep the graph of what it does to them."""
+"""Run a function on symbolic arrays, and keep the graph of what it does to them.
+
+A node is an argument, a constant, a permutation, or one row of the operator table. A function of scalars that takes
+several rows, as `T.sigmoid` does, is run on stand-ins for the elements, and its expression is taken apart.
+"""
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import linecache
 import operator
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from pytile import ir
+from pytile import dtypes, ir
 from pytile.dtypes import DType
 from pytile.errors import CompileError, Error, Loc
+from pytile.frontend import branches, values
 from pytile.frontend.elementwise import WholeArray
 from pytile.frontend.trace import Returns
 from pytile.frontend.values import Value, as_dtype, as_value, cast, describe
+from pytile.fusion import promotion
+from pytile.language import reinterpret
 from pytile.runtime import arrays
 
+MAX_OPERATIONS = 5_000  # on arrays, in one run of a function
+TOO_LARGE = "split it into several fusions, or write a kernel with a run-time loop"
+
+_CHOICE, _REINTERPRET = inspect.unwrap(branches.if_then_else), inspect.unwrap(reinterpret)
+_serials = itertools.count()
+_operations: ContextVar[Iterator[int] | None] = ContextVar("operations of a fusion", default=None)
 _FUSIBLE = "pytile.fuse takes operators, the scalar functions of pytile.language, astype, transpose, permute and .T"
 
 
@@ -37,12 +53,18 @@ def _refused(what: str, advice: str = _FUSIBLE) -> Callable[..., NoReturn]:
 
 
 class FusedArray(WholeArray):
-    """What the function under `pytile.fuse` has in place of an array."""
+    """What the function under `pytile.fuse` has in place of an array. Its `serial` is above those of its `operands`.
+
+    A choice between Python numbers is promoted as they are, and `numbers` holds them.
+    """
 
     __array_ufunc__ = None  # NumPy numbers then defer to the reflected operators
 
-    def __init__(self, shape: tuple[int, ...], dtype: DType) -> None:
+    numbers: frozenset[tuple[type, promotion.Number]] = frozenset()
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, operands: Sequence[FusedArray] = ()) -> None:
         self.shape, self.dtype, self.ndim = shape, dtype, len(shape)
+        self.operands, self.serial = operands, next(_serials)
 
     def __repr__(self) -> str:
         return f"<fused array {self.shape} {self.dtype}>"
@@ -53,16 +75,8 @@ class FusedArray(WholeArray):
         return self.shape[0]
 
     def lift(self, function: Callable[..., Any], *args: Any, **options: Any) -> FusedArray:
-        given = (*args, *options.values())
-        if any(map(arrays.library_of, given)):
-            raise CompileError("an array from outside the function cannot be fused; pass it as an argument")
-
-        def of_elements(*elements: Value) -> Value:
-            supply = iter(elements)
-            filled = [next(supply) if isinstance(each, FusedArray) else each for each in given]
-            return as_value(function(*filled[: len(args)], **dict(zip(options, filled[len(args) :], strict=True))))
-
-        return Pointwise(of_elements, [each for each in given if isinstance(each, FusedArray)])
+        _count_operation()
+        return _lifted(inspect.unwrap(function), args, options)
 
     def astype(self, dtype: object) -> FusedArray:
         """The elements converted to `dtype`."""
@@ -126,29 +140,148 @@ class FusedArray(WholeArray):
 
 
 class Argument(FusedArray):
-    """The array or run-time scalar at `position` among those of the call."""
+    """An array or a run-time scalar of the call."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: DType, position: int) -> None:
+    def __init__(self, name: str, shape: tuple[int, ...], dtype: DType) -> None:
         super().__init__(shape, dtype)
-        self.position = position
+        self.label = name
+
+
+class Constant(FusedArray):
+    def __init__(self, value: ir.Const, shape: tuple[int, ...] = ()) -> None:
+        super().__init__(shape, value.dtype)
+        self.value = value
 
 
 class Permuted(FusedArray):
     def __init__(self, source: FusedArray, order: Sequence[int]) -> None:
-        super().__init__(tuple(source.shape[axis] for axis in order), source.dtype)
-        self.source, self.order = source, order
+        _count_operation()
+        super().__init__(tuple(source.shape[axis] for axis in order), source.dtype, [source])
+        self.order = order
 
 
 class Pointwise(FusedArray):
-    """A function of one element of each operand. Trying it on stand-ins gives the dtype, and any error now."""
+    """The operator `name` at every element. The operands, and `shape` if it is given, broadcast together."""
 
-    def __init__(self, function: Callable[..., Value], operands: Sequence[FusedArray]) -> None:
-        dtype = function(*(Value(ir.Var("element", operand.dtype)) for operand in operands)).dtype
-        super().__init__(_broadcast([operand.shape for operand in operands]), dtype)
-        self.function, self.operands = function, operands
+    __match_args__ = ("name", "operands")
+
+    def __init__(self, name: str, operands: Sequence[FusedArray], dtype: DType, shape: tuple[int, ...] = ()) -> None:
+        super().__init__(_broadcast([shape, *(each.shape for each in operands)]), dtype, operands)
+        self.name = name
+
+
+class Graph(NamedTuple):
+    """What is computed, for arguments of certain shapes and dtypes."""
+
+    arguments: Sequence[Argument]
+    outputs: Sequence[FusedArray]
+
+    def structure(self) -> object:
+        """A value that is equal for two graphs only if they compute the same."""
+        nodes = in_order([*self.arguments, *self.outputs])
+        places = {node.serial: at for at, node in enumerate(nodes)}
+
+        def numbered(arrays: Sequence[FusedArray]) -> list[int]:
+            return [places[each.serial] for each in arrays]
+
+        details = [[vars(node).get(field) for field in ("shape", "dtype", "name", "order", "value")] for node in nodes]
+        return details, [numbered(node.operands) for node in nodes], numbered(self.arguments), numbered(self.outputs)
+
+
+def in_order(outputs: Sequence[FusedArray]) -> list[FusedArray]:
+    """The outputs and all that they are computed from, each after its operands."""
+    found, pending = dict[int, FusedArray](), list(outputs)
+    while pending:
+        if (array := pending.pop()).serial not in found:
+            found[array.serial] = array
+            pending += array.operands
+    return [found[serial] for serial in sorted(found)]
+
+
+def converted(array: FusedArray, dtype: DType) -> FusedArray:
+    """A cast, which constants and choices between them take now."""
+    match array:
+        case _ if array.dtype is dtype:
+            return array
+        case Constant():
+            return Constant(ir.const(array.value.value, dtype), array.shape)
+        case Pointwise("select", [test, Constant() as a, Constant() as b]):
+            return Pointwise("select", [test, converted(a, dtype), converted(b, dtype)], dtype)
+    return Pointwise("cast", [array], dtype)
+
+
+def expanded(array: FusedArray, shape: tuple[int, ...]) -> FusedArray:
+    return array if array.shape == shape else Pointwise("cast", [array], array.dtype, shape)
+
+
+def _lifted(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> FusedArray:
+    """A function of scalars at every element."""
+    given = [_typed_if_numpy(each) for each in (*args, *options.values())]
+    if any(arrays.library_of(each) for each in given if not isinstance(each, (FusedArray, int, float, str))):
+        raise CompileError("an array from outside the function cannot be fused; pass it as an argument")
+    shape = _broadcast([each.shape for each in given if isinstance(each, FusedArray)])
+    places = [at for at, each in enumerate(given) if isinstance(each, FusedArray) or values.is_scalar(each)]
+    if function is _REINTERPRET or any(isinstance(each, DType) for each in given):  # a conversion names its dtype
+        places = []
+    elif function is _CHOICE:  # whose condition is not promoted
+        places = [at for at in places if at != (0 if args else [*options].index("condition"))]
+    numbers = frozenset().union(*(_numbers_in(given[at]) for at in places))
+    typed = [given[at].dtype for at in places if not _numbers_in(given[at])]
+    dtype, nodes = promotion.result_type(typed, [number for _, number in numbers]), dict[ir.Expr, FusedArray]()
+    for at, each in enumerate(given):
+        if isinstance(each, FusedArray):
+            array = converted(each, dtype) if each.numbers and at in places else each
+            given[at] = Value(ir.Var("element", array.dtype))
+            nodes[given[at].expr] = array
+
+    def call(*promoted: object) -> Value:
+        for at, each in zip(places, promoted):
+            given[at] = each
+        return as_value(function(*given[: len(args)], **dict(zip(options, given[len(args) :]))))
+
+    operands = [values.operand(given[at]) for at in places]
+    value = promotion.evaluate(function, call, operands, dtype) if places else call()
+    result = expanded(_node(value.expr, nodes), shape)
+    if function is _CHOICE and not typed:
+        result.numbers = numbers
+    return result
+
+
+def _typed_if_numpy(thing: object) -> object:
+    """A NumPy scalar counts as an array of its dtype."""
+    dtype = dtypes.lookup(thing.dtype) if isinstance(thing, np.generic) else None
+    return cast(thing.item(), dtype) if dtype and isinstance(thing, np.generic) else thing
+
+
+def _numbers_in(operand: Any) -> frozenset[tuple[type, promotion.Number]]:
+    """The Python numbers that an operand may be, each with its type, as 1 and 1.0 are equal."""
+    if isinstance(operand, FusedArray):
+        return operand.numbers
+    number = values.operand(operand)
+    return frozenset(() if isinstance(number, Value) else [(type(number), number)])
+
+
+def _node(expr: ir.Expr, nodes: dict[ir.Expr, FusedArray]) -> FusedArray:
+    """The array of an expression's values, given the arrays of its variables."""
+    if isinstance(expr, ir.Const):
+        return Constant(expr)
+    if expr not in nodes:
+        if not isinstance(expr, ir.Op):
+            raise CompileError("a run-time value from outside the function cannot be fused; pass it as an argument")
+        operands = [_node(each, nodes) for each in expr.args]
+        is_cast = expr.name == "cast"
+        nodes[expr] = converted(operands[0], expr.dtype) if is_cast else Pointwise(expr.name, operands, expr.dtype)
+    return nodes[expr]
+
+
+def _count_operation() -> None:
+    if (counter := _operations.get()) and next(counter) >= MAX_OPERATIONS:
+        raise CompileError(f"a fusion may do {MAX_OPERATIONS:,} operations on arrays at most; {TOO_LARGE}")
 
 
 def _broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+    if len(distinct := set(shapes) - {()}) < 2:
+        return distinct.pop() if distinct else ()
     result = []
     for axis in range(-max(map(len, shapes)), 0):
         extents = {shape[axis] for shape in shapes if -axis <= len(shape)} - {1}
@@ -158,10 +291,10 @@ def _broadcast(shapes: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
     return tuple(result)
 
 
-def trace(
-    function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]
-) -> tuple[list[FusedArray], Returns]:
-    """The arrays that `function` returns, and the form in which it does."""
+def trace(function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Graph, Returns]:
+    """What `function` computes from the `Argument`s among these, and the form in which it returns that."""
+    arguments = [each for each in (*args, *kwargs.values()) if isinstance(each, Argument)]
+    outer = _operations.set(itertools.count())
     try:
         returned = function(*args, **kwargs)
     except Error as error:
@@ -169,6 +302,8 @@ def trace(
         raise
     except Exception as error:
         raise CompileError(f"{type(error).__name__}: {error}", _blame(error, function)) from error
+    finally:
+        _operations.reset(outer)
     form: Returns = "tuple" if isinstance(returned, tuple) else "list" if isinstance(returned, list) else "one"
     outputs = [returned] if form == "one" else list(returned)
     for output in outputs or [returned]:
@@ -177,7 +312,11 @@ def trace(
                 f"a fusion returns arrays computed from its arguments, alone or in a tuple; not {describe(output)}",
                 definition(function),
             )
-    return outputs, form
+    own = {each.serial for each in arguments}
+    if any(isinstance(each, Argument) and each.serial not in own for each in in_order(outputs)):
+        message = "this fusion uses an array that was kept from another call; pass it as an argument"
+        raise CompileError(message, definition(function))
+    return Graph(arguments, outputs), form
 
 
 def definition(function: Callable[..., Any]) -> Loc:

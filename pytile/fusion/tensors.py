@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytile.language as T
+from pytile import ir
 from pytile.frontend.bindings import bind
 from pytile.frontend.buffers import Array
 from pytile.frontend.parameters import TensorType
+from pytile.frontend.values import Value, build
 from pytile.fusion.domain import Domain, Operand, Step
 from pytile.fusion.planning import Plan
 
@@ -66,7 +68,10 @@ class Tensors:
         values: list[Any] = []
         for number, step in enumerate(steps):
             if isinstance(step, Step):
-                value = step.function(*(values[source] for source in step.sources))
+                operands = [values[source] for source in step.sources]
+                value = build(ir.op(step.name, *(each.use() for each in operands), dtype=step.dtype), *operands)
+            elif isinstance(step, ir.Const):
+                value = Value(step)
             elif isinstance(step, Operand):
                 buffer, index = place(step)
                 value = buffer[index]

@@ -35,9 +35,23 @@ def is_recording(values: Iterable[Any]) -> bool:
     return any(isinstance(value, torch.Tensor) and value.requires_grad for value in values)
 
 
+def may_differentiate(values: Sequence[Any]) -> bool:
+    """Whether autograd, in either mode, or torch.func may be following these."""
+    torch = sys.modules.get("torch")
+    if torch is not None and (in_forward_mode() or torch._C._are_functorch_transforms_active()):
+        return any(isinstance(value, torch.Tensor) for value in values)
+    return is_recording(values)
+
+
+def is_transformed(value: object) -> bool:
+    """Whether this is one of the wrappers that torch.func puts around tensors."""
+    torch = sys.modules.get("torch")
+    return bool(torch and isinstance(value, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(value))
+
+
 def suspended() -> AbstractContextManager[object]:
     """`torch.no_grad()`, without an import of torch."""
-    return sys.modules["torch"].no_grad() if "torch" in sys.modules else nullcontext()
+    return torch.no_grad() if (torch := sys.modules.get("torch")) else nullcontext()
 
 
 # ---------------------------------------------------------------------------------- forward mode
@@ -45,7 +59,7 @@ def suspended() -> AbstractContextManager[object]:
 
 def in_forward_mode() -> bool:
     """Whether any tensor could have a tangent."""
-    return "torch" in sys.modules and sys.modules["torch"].autograd.forward_ad._current_level >= 0
+    return (torch := sys.modules.get("torch")) is not None and torch.autograd.forward_ad._current_level >= 0
 
 
 def refuse_tangents(what: str, arguments: Mapping[str, Any]) -> None:
@@ -127,11 +141,6 @@ def poison(results: Iterable[Any], sources: Sequence[Any], message: str) -> Any:
     if not wholes:
         return None
     return _without_gradient().apply(message, len(wholes), *wholes.values(), *sources)[0].grad_fn
-
-
-def cut_history(tensor: Any) -> None:
-    if is_recording([tensor]):
-        record_call("a kernel", [tensor], [tensor], [])
 
 
 def _differentiable(values: Iterable[Any]) -> list[Any]:

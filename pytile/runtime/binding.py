@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from pytile import dtypes, ir, visit
@@ -211,7 +212,8 @@ def to_scalar(value: Any, param: Var) -> Any:
     dtype = param.dtype
     if isinstance(value, (numbers.Integral, np.bool_)) and not isinstance(value, np.timedelta64):
         value = int(value)
-        low, high = (-(2**1023), 2**1023) if dtype.is_float else (dtype.min, dtype.max)
+        high = int(float(ml_dtypes.finfo(dtype.numpy).max)) if dtype.is_float else dtype.max
+        low = -high if dtype.is_float else dtype.min
         if not low <= value <= high:
             shown = value if value.bit_length() < 128 else "a huge integer"
             raise ArgumentError(f"`{param.name}` is {shown}, which does not fit {dtype}")

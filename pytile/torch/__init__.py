@@ -12,7 +12,7 @@ import torch
 from pytile import ir
 from pytile.errors import CompileError
 from pytile.runtime import autograd, binding
-from pytile.torch import _backward, _fake, _kernels, _schema
+from pytile.torch import _backward, _derived, _fake, _kernels, _schema
 from pytile.tracebacks import entry_point
 
 __all__ = ["custom_op"]
@@ -28,6 +28,7 @@ def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence
 
     `backward` is a kernel or a function. It takes the gradient of each result and then, by name,
     any of the kernel's arguments and `output`. It returns the gradients of the tensor arguments.
+    A fusion needs none.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII):
         raise CompileError(f'an operator has a name like "namespace::name", not {name!r}')
@@ -49,6 +50,8 @@ def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence
     operator.register_fake(lambda *args: _fake.results(subject, schema, schema.bind(args)))
     if rule:
         rule.register(operator, backward)
+    elif isinstance(subject, _kernels.Fused):
+        _derived.register(name, operator, subject, schema)
     autograd.guard_operator(operator)
     return operator
 

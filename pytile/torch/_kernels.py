@@ -16,7 +16,7 @@ from pytile.errors import CompileError
 from pytile.frontend import PrimFunc, TensorSpec
 from pytile.frontend.parameters import TensorType
 from pytile.fusion import graph
-from pytile.fusion.fused import Fusion
+from pytile.fusion.fused import Fusion, Trace
 from pytile.jit import JITFunction, compile
 
 Arguments = Mapping[str, Any]
@@ -52,7 +52,7 @@ def adapt(kernel: object, example: Sequence[object] | None = None) -> Kernel | N
     if isinstance(kernel, JITKernel):
         return _Compiled(kernel)
     if isinstance(kernel, Fusion):
-        return _Fused(kernel)
+        return Fused(kernel)
     if isinstance(kernel, TunedFunction):
         return _Tuned(kernel, example)
     return _Decorated(kernel) if isinstance(kernel, JITFunction) else None
@@ -113,20 +113,25 @@ class _Tuned(_Decorated):
         return functools.partial(function, **arguments)
 
 
-class _Fused(Kernel):
+class Fused(Kernel):
     def __init__(self, fusion: Fusion) -> None:
-        self._fusion, self.name, self.signature = fusion, fusion._name, inspect.signature(fusion._function)
+        self.fusion, self.name, self.signature = fusion, fusion._name, inspect.signature(fusion._function)
 
     def trace(self, arguments: Arguments, size: int | None = None) -> ir.Program:
         """A program with the right parameters and results, and no body."""
         specs = {name: value for name, value in arguments.items() if isinstance(value, TensorSpec)}
-        symbols = {name: graph.Argument(spec.shape, spec.dtype, at) for at, (name, spec) in enumerate(specs.items())}
+        symbols = {name: graph.Argument(name, spec.shape, spec.dtype) for name, spec in specs.items()}
         call = self._spread(
-            lambda *args, **kwargs: graph.trace(self._fusion._function, args, kwargs), {**arguments, **symbols}
+            lambda *args, **kwargs: graph.trace(self.fusion._function, args, kwargs), {**arguments, **symbols}
         )
         params = tuple(TensorType.of(spec.shape, spec.dtype).buffer(name) for name, spec in specs.items())
-        results = tuple(TensorType.of(output.shape, output.dtype).buffer("out") for output in call()[0])
+        results = tuple(TensorType.of(output.shape, output.dtype).buffer("out") for output in call()[0].outputs)
         return ir.Program(self.name, params, (), (), results)
 
     def prepare(self, arguments: Arguments) -> tuple[JITKernel, Callable[[], Any]]:
-        return self._spread(self._fusion.compile, arguments)(), self._spread(self._fusion, arguments)
+        return self._spread(self.fusion.compile, arguments)(), self._spread(self.fusion, arguments)
+
+    def traced(self, arguments: Arguments) -> tuple[Trace, list[str]]:
+        """The fusion's trace for a call, and the names of its graph's arguments."""
+        trace = self._spread(lambda *args, **kwargs: self.fusion._trace(args, kwargs), arguments)()
+        return trace, [each.label for each in trace.executable.graph.arguments]

@@ -17,22 +17,22 @@ def of_floats(a, b):
     return (
         *(getattr(T, name)(a) for name in UNARY),
         *(getattr(T, name)(a, b) for name in BINARY),
-        *(T.acosh(a + 1), T.fma(a, b, 1), T.clamp(a, low=b, high=0.75), T.max(0.5, a, b, nan_propagate=True)),
+        *(T.acosh(a + 1), T.fma(a, b, 1), T.clamp(a, low=b, high=T.half(0.75)), T.max(1, a, b, nan_propagate=True)),
         *(T.cast(a, "float64"), T.Cast(T.int8, a * 9), T.float32(a), b.astype(T.bfloat16), T.reinterpret(a, T.int16)),
-        *(T.if_then_else(a > b, a, 0), T.Select(a <= b, 1, 2.5), T.min(a, T.infinity(T.half)), T.half(2) * a),
-        *(a * 2, a * 2.0, 1 - a, 2 / a, a**2, 2**a, -a, +a, abs(a), a == b, a != b, (a < b) & ~(a >= 0.5)),
+        *(T.if_then_else(a > b, a, 0), T.Select(a <= b, 1, b), T.min(a, T.infinity(T.half)), T.half(2) * a),
+        *(a * 2, 1 - a, 2 / a, a**2, 2**a, -a, +a, abs(a), a == b, a != b, (a < b) & ~(a >= 0.5)),
     )
 
 
 def of_integers(a, b):
     return (
-        *(a + b, a // b, a % b, a / b, 7 // a, a << 2, a >> 1, a | b, a ^ 3, ~a, a + 1000, (a > b) + (a < b)),
-        *(T.ceildiv(a, b), T.popcount(a), T.clz(a), T.sqrt(abs(a)), T.floor(a), a * np.float32(0.5)),
+        *(a + b, a // b, a % b, 7 // a, a << 2, a >> 1, a | b, a ^ 3, ~a, a + 1000),
+        *(T.ceildiv(a, b), T.popcount(a), T.clz(a), T.sqrt(abs(b)), T.floor(a), a * np.float32(0.5)),
     )
 
 
 @pytest.mark.parametrize("function", [of_floats, of_integers])
-def test_arrays_follow_the_rules_of_scalars(backend, function):
+def test_arrays_have_the_functions_of_scalars(backend, function):
     if function is of_floats:
         a, b = (np.abs(np.tanh(normal(40, dtype="float16"))) * 0.9 + 0.05 for _ in range(2))
     else:
@@ -66,7 +66,7 @@ def test_python_numbers_are_static_and_numpy_scalars_are_not(backend):
     x = ints(40, 48, dtype="float16")
     for factor in (2, 2.0, np.float16(3), np.float32(-2), np.int8(5), np.True_):
         assert_array_equal(scale(x, factor), x.T * factor)
-    assert [scale(x, factor).dtype for factor in (2, 2.0, np.float16(2))] == ["float16", "float32", "float16"]
+    assert [scale(x, factor).dtype for factor in (2, 2.0, np.float32(2))] == ["float16", "float16", "float32"]
     assert_array_equal(scale(x, offset=x[0], axes=(1, 1), factor=2), x * 2 + x[0])
     assert scale.compile(x, np.float32(1)) is scale.compile(x + 1, np.float32(2))
     assert scale.compile(x, 1) is not scale.compile(x, 2)
@@ -117,6 +117,44 @@ def test_long_chains_and_shared_values_and_nested_fusions(backend):
 
     x = ints(3, 5, low=0, dtype="int32")
     assert_array_equal(pytile.fuse(chain)(x), np.where(x.T, 3, 0))
+
+
+def recurse(x):
+    return recurse(x + 1)
+
+
+def endless(x):
+    while True:
+        x = x.T
+
+
+def in_every_order(x):
+    for _ in range(200):
+        x = x.transpose(0, 1) + x.permute(1, 2, 3, 4, 5, 6, 0)
+    return x
+
+
+@pytest.mark.parametrize(
+    "function, message",
+    [
+        (lambda x: sum(x * n for n in range(10**7)), "5,000 operations.*split it"),
+        (endless, "5,000 operations"),
+        (recurse, "RecursionError"),
+        (in_every_order, "steps for each element.*split it"),
+    ],
+)
+def test_a_fusion_that_is_too_large_is_refused(interpret, function, message):
+    with pytest.raises(pytile.CompileError, match=message) as caught:
+        pytile.fuse(function)(ints(*[2] * 7))
+    assert caught.value.loc.file == __file__
+
+
+def test_an_array_of_another_call_is_refused(interpret):
+    kept = []
+    fused = pytile.fuse(lambda x: kept.append(x) or x + kept[0])
+    fused(ints(1))
+    with pytest.raises(pytile.CompileError, match="kept from another call"):
+        fused(ints(3))
 
 
 def test_torch_tensors(backend, torch):

@@ -1,0 +1,116 @@
+"""A fusion as a function that torch can differentiate, in either mode and to any order. This imports torch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from pytile.errors import CompileError
+from pytile.fusion import derivatives
+from pytile.fusion.derivatives import Derived
+from pytile.fusion.executable import Executable
+from pytile.runtime import autograd, binding
+
+Values = Sequence[Any]  # one for each of a graph's arguments or outputs; None where there is no derivative
+
+
+def call(executable: Executable, values: Values) -> Any:
+    results = Fusion.apply(executable, *values)
+    return results[0] if executable.returns == "one" else list(results) if executable.returns == "list" else results
+
+
+def pull_back(executable: Executable, values: Values, wanted: Sequence[bool], gradients: Values) -> list[Any]:
+    """The gradients of the wanted arguments, given those of the outputs. Only the values that it reads are needed."""
+    totals: list[Any] = [None] * len(values)
+    derivative = _derivative(executable, derivatives.reverse, _where(wanted), _where(map(_is_given, gradients)))
+    for at, term in _evaluate(*derivative, values, gradients):
+        term = term.sum_to_size(executable.graph.arguments[at].shape)
+        totals[at] = term if totals[at] is None else totals[at] + term
+    dtypes = (argument.dtype.as_torch() for argument in executable.graph.arguments)
+    return [None if total is None else total.to(dtype) for total, dtype in zip(totals, dtypes)]
+
+
+class Fusion(torch.autograd.Function):
+    @staticmethod
+    def forward(executable: Executable, *values: Any) -> tuple[Any, ...]:
+        return tuple(binding.listed(executable(*values)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        """Keep only what the gradient reads: a transpose needs nothing, and its argument may be overwritten."""
+        executable, *values = inputs
+        reads: Sequence[int] = ()
+        if wanted := _where(ctx.needs_input_grad[1:]):
+            with suppress(CompileError):  # it is for a backward pass to raise, if there is ever one
+                reads = _derivative(executable, derivatives.reverse, wanted, tuple(range(len(output))))[1].reads
+        tensors = [value if isinstance(value, torch.Tensor) else None for value in values]
+        ctx.executable = executable
+        ctx.others = {at: copy.copy(value) for at, value in enumerate(values) if tensors[at] is None}
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*(tensor if at in reads else None for at, tensor in enumerate(tensors)))
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        return None, *pull_back(ctx.executable, _saved(ctx), ctx.needs_input_grad[1:], gradients)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+        derivative = _derivative(ctx.executable, derivatives.forward, _where(map(_is_given, tangents)))
+        found = dict(_evaluate(*derivative, _saved(ctx), tangents))
+        return tuple(map(found.get, range(len(ctx.executable.graph.outputs))))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], executable: Executable, *values: Any) -> tuple[Any, Any]:
+        axes, size = in_dims[1:], info.batch_size
+        positions = _where(axis is not None for axis in axes)
+        if (key := ("batched", positions, size)) not in executable.derived:
+            executable.derived[key] = executable.relative(
+                "batched", derivatives.batched(executable.graph, positions, size)
+            )
+        batched = executable.derived[key]
+        arguments = [
+            value if axis is None else value.movedim(axis, 0).view(argument.shape)
+            for value, axis, argument in zip(values, axes, batched.graph.arguments)
+        ]
+        results, plain = _run(batched, arguments), executable.graph.outputs
+        out_dims = tuple(None if new is old else 0 for new, old in zip(batched.graph.outputs, plain))
+        return tuple(
+            y if axis is None else y.view(size, *old.shape) for y, axis, old in zip(results, out_dims, plain)
+        ), out_dims
+
+
+def _derivative(executable: Executable, derive: Callable[..., Derived], *how: Hashable) -> tuple[Executable, Derived]:
+    if (derive, how) not in executable.derived:
+        with executable.located():
+            derived = derive(executable.graph, *how)
+        executable.derived[derive, how] = executable.relative(derive.__name__, derived.graph), derived
+    return executable.derived[derive, how]
+
+
+def _evaluate(executable: Executable, derived: Derived, values: Values, seeds: Values) -> list[tuple[int, Any]]:
+    """The terms of a derivative, each after the position of its owner."""
+    if not derived.owners:
+        return []
+    arguments = [*(seeds[at].resolve_neg() for at in derived.seeds), *(values[at] for at in derived.reads)]
+    return list(zip(derived.owners, _run(executable, arguments)))
+
+
+def _run(executable: Executable, values: Values) -> tuple[Any, ...]:
+    return Fusion.apply(executable, *values) if autograd.may_differentiate(values) else executable(*values)
+
+
+def _saved(ctx: Any) -> list[Any]:
+    return [ctx.others.get(at, tensor) for at, tensor in enumerate(ctx.saved_tensors)]
+
+
+def _is_given(derivative: Any) -> bool:
+    return derivative is not None and not derivative._is_zerotensor()
+
+
+def _where(flags: Any) -> tuple[int, ...]:
+    return tuple(at for at, flag in enumerate(flags) if flag)
