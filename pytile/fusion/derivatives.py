@@ -50,7 +50,7 @@ def _is_the_result(y: Any, *operands: Any) -> tuple[Any, ...]:
     return tuple((each == y) | (T.isnan(each) & T.isnan(y)) for each in operands)
 
 
-_EXTREMA = ("min", "max", "min_nan", "max_nan")
+_EXTREMA = ("min", "max", "min_nan", "max_nan", "min_first", "max_first")
 
 # For each operator that gives floats: `d` times the slope of the result `y` along each operand. Both modes use these.
 SLOPES: dict[str, Rule] = {
