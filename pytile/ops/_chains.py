@@ -112,7 +112,7 @@ def look_back(chains: Chains, position: Any, chain: Any, totals: Any, restarts: 
 
     def read(start: Any, wanted: Any) -> tuple[Any, Any]:
         """Which lanes of the team found a prefix, and this lane's value. Before the chain lies the empty prefix."""
-        state, value = receive(links, T.if_then_else(wanted, start + lane, -1), column, scan.identity)
+        state, value = receive(links, T.if_then_else(wanted, position.dtype(start + lane), -1), column, scan.identity)
         return T.ballot(state != _TOTAL) >> (thread % WARP - lane) & (1 << window) - 1, value
 
     if thread < T.ceildiv(used * window, WARP) * WARP:

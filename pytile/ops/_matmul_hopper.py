@@ -57,7 +57,8 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
         """Every other band runs backwards, so that it starts on columns that are still in L2."""
         height = T.clamp(downs - band * tall, 1, tall)
         across = T.int32(T.uint32(place) // T.uint32(height))
-        return band * tall + place - across * height, T.if_then_else(band % 2 == 0, across, acrosses - 1 - across)
+        down = T.int32(band * tall + place - across * height)  # the casts spare 64-bit arithmetic on `place`
+        return down, T.int32(T.if_then_else(band % 2 == 0, across, acrosses - 1 - across))
 
     def corner(down: Any, across: Any, block: Any) -> tuple[Any, Any]:
         # TMA stores cannot start at a negative index, and T.clamp is the proof that these do not.
