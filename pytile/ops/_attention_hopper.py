@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile.dtypes import DType
-from pytile.jit import compile
 from pytile.ops._arrays import REMEMBERED_SHAPES
+from pytile.ops._compile import compile_lazily
 from pytile.ops._rings import Ring, warp_arrives
 from pytile.target import WARPGROUP
 
@@ -238,4 +238,4 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
                 attend(out, rings, turns, block, blocks)
 
     # Fast math only flushes weights that are 2^126 times smaller than the largest.
-    return compile(attention, pass_configs={"tl.enable_fast_math": True})
+    return compile_lazily(attention, fast_math=True)

@@ -30,7 +30,7 @@ def assert_clean(kernel, threads=384):
     ("dtype", "plan"),
     [
         ("float16", (128, 256, 2)),
-        ("float8_e4m3fn", (128, 256, 1)),
+        ("float8_e4m3fn", (128, 176, 1)),
         ("bfloat16", (256, 176, 2)),
         ("float16", (64, 64, 1)),
     ],
@@ -38,7 +38,8 @@ def assert_clean(kernel, threads=384):
 )
 def test_matmul_by_hand(for_hopper, dtype, plan):
     dtype, plan = T.dtype(dtype), _matmul_plans.Plan(*plan)
-    assert_clean(_matmul_hopper.matmul_kernel(dtype, _matmul.RESULTS[dtype], False, plan[:3] != (128, 256, 2), plan))
+    turn_b, promotes = plan[:3] != (128, 256, 2), dtype.bytes == 1
+    assert_clean(_matmul_hopper.matmul_kernel(dtype, _matmul.RESULTS[dtype], False, turn_b, plan, promotes))
 
 
 @pytest.mark.parametrize(("size", "causal"), [(64, False), (64, True), (128, False), (128, True), (256, True)])
