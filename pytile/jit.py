@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, overload
 
-from pytile import dependencies, ir, pickling, tracebacks
+from pytile import backends, dependencies, ir, pickling, tracebacks
 from pytile import target as targets
 from pytile.compiled import JITKernel
 from pytile.errors import ArgumentError, CompileError, Error
@@ -32,6 +32,7 @@ _ARRAY = object()  # stands for any array among the static arguments
 
 OutIdx = int | Sequence[int] | None
 PassConfigs = Mapping[str, object] | None
+_Traced = tuple[ir.Program, str, tuple[int, ...]]  # with the form of its results, and the positions of its arguments
 
 
 @entry_point
@@ -131,6 +132,7 @@ class JITFunction(pickling.NeverCopied):
         self._by_call: dict[Hashable, _Match] = {}
         self._compilations = dependencies.Tally(front.name, _ADVICE)
         self._latest: _Match | None = None
+        self._is_revised = False
         self.__call__ = self._dispatcher()
         functools.update_wrapper(self, self._function, updated=())
 
@@ -142,7 +144,8 @@ class JITFunction(pickling.NeverCopied):
 
     def _repr_html_(self) -> str | None:
         """In a notebook: the kernel that was compiled last, while a call could still use it."""
-        return None if self._latest is None or self._latest.reads.changed() else self._latest.kernel._repr_html_()
+        latest = self._latest
+        return latest.kernel._repr_html_() if latest and not latest.reads.broken() else None
 
     @entry_point
     def compile(self, /, *args: object, **kwargs: object) -> JITKernel:
@@ -163,6 +166,14 @@ class JITFunction(pickling.NeverCopied):
                 raise ArgumentError(f"{self._front.name}.compile is missing `{name}`")
         key = tuple(_call_key(bound.arguments.get(name, _ARRAY), name) for _, name in self._keyed)
         return self._match((key, statics.freeze(sizes, "a size")), dict(bound.arguments), sizes).kernel
+
+    def _stands(self, /, *args: object, **kwargs: object) -> bool:
+        """Trace this call if need be, and say whether no change to what the function reads has altered a program."""
+        try:
+            self.compile(*args, **kwargs)
+        except CompileError:
+            return False
+        return not self._is_revised
 
     def _dispatcher(
         self, shortcut: Callable[[PySource], None] = lambda source: None, otherwise: Callable[..., Any] | None = None
@@ -209,48 +220,59 @@ class JITFunction(pickling.NeverCopied):
 
     def _find_or_compile(self, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
         static = {name: self._static_key(name, arguments.get(name, _ARRAY)) for _, name in self._keyed}
-        key = tuple(static.values())
-        changes = [(match, match.reads.changed()) for match in self._by_statics.get(key, [])]
-        known = [match for match, change in changes if not change]
-        if not sizes:
-            stand_ins = {**dict.fromkeys(self._front.scalar_parameters, 0), **arguments}
-            for match in known if len(stand_ins) == len(self._names) else ():
-                if match.kernel._accepts([stand_ins[self._names[at]] for at in match.positions]):
-                    return match
+        device = None if self._front.is_factory else arrays.device_among(arguments)
+        slot = tuple(static.values()), self._target or backends.choose(device).target
+        stand_ins = {**dict.fromkeys(self._front.scalar_parameters, 0), **arguments}
+        is_call = not sizes and len(stand_ins) == len(self._names)
+        any_fits = self._front.is_factory or not is_call
+        matches = self._by_statics.setdefault(slot, [])
+        fitting = [
+            (match, match.reads.changed())
+            for match in matches
+            if any_fits or match.kernel._accepts([stand_ins[self._names[at]] for at in match.positions])
+        ]
+        for match, change in fitting:
+            if is_call and not change:
+                return match
 
-        def trace() -> tuple[JITKernel, tuple[int, ...]]:
-            return (
-                (self._call_factory(arguments), ()) if self._front.is_factory else self._trace(arguments, sizes, static)
-            )
-
-        (kernel, positions), reads = dependencies.record(trace, self._function, key)
         examples = {name: arguments.get(name) for name in static if static[name] is not _ARRAY}  # no array is kept
+        own = {name: value for name, value in examples.items() if statics.has_identity(value)}
+        (program, returns, positions), reads = dependencies.record(
+            lambda: self._call_factory(arguments) if self._front.is_factory else self._trace(arguments, sizes, static),
+            self._function,
+            tuple(key for name, key in static.items() if name not in own),
+            {**self._front.surroundings, **own},
+        )
+        for match, _ in fitting:
+            if match.kernel._returns == returns and dependencies.same_program(match.kernel._program, program):
+                match.reads.renew(reads)
+                return match
+
+        kernel = JITKernel(program, returns, self._target, self._options, device=device)
         shortcut = functools.partial(self._print_shortcut, kernel, positions, examples, static, reads)
-        match = _Match(kernel, positions, self._dispatcher(shortcut), reads, shortcut)
-        self._by_statics[key] = [*known, match]
-        self._latest = match
-        self._compilations.add(next((change for _, change in changes if change), ""))
+        self._latest = match = _Match(kernel, positions, self._dispatcher(shortcut), reads, shortcut)
+        outdated = [old for old, change in fitting if change and is_call]
+        matches[:] = [*(old for old in matches if old not in outdated), match]
+        self._compilations.add(next((change for _, change in fitting if change), ""))
+        self._is_revised |= any(change for _, change in fitting)
         return match
 
-    def _call_factory(self, arguments: dict[str, Any]) -> JITKernel:
+    def _call_factory(self, arguments: dict[str, Any]) -> _Traced:
         bound = self._front.signature.bind_partial()
         bound.arguments.update(arguments)
         program = self._function(*bound.args, **bound.kwargs)
         if not isinstance(program, PrimFunc):
             raise CompileError(f"{self._front.name} must return a @T.prim_func, not {type(program).__name__}")
-        return _compile(program, self._out_idx, self._target, self._options)
+        return *_finished(program, self._out_idx), ()
 
-    def _trace(
-        self, arguments: dict[str, object], sizes: dict[str, int], static: dict[str, Any]
-    ) -> tuple[JITKernel, tuple[int, ...]]:
+    def _trace(self, arguments: dict[str, object], sizes: dict[str, int], static: dict[str, Any]) -> _Traced:
         traced = dict(arguments)
         for name, value in arguments.items():
             if static.get(name) is _ARRAY:
                 array = arrays.describe(value, name)
                 traced[name] = TensorSpec(array.shape, array.dtype, array.strides)
         program, returns = self._front.trace(traced, sizes)
-        positions = tuple(self._names.index(param.name) for param in program.params)
-        return JITKernel(program, returns, self._target, self._options), positions
+        return program, returns, tuple(self._names.index(param.name) for param in program.params)
 
     def _print_shortcut(
         self,
@@ -304,9 +326,13 @@ def _target(target: object, arch: object) -> Target | None:
 
 
 def _compile(function: PrimFunc, out_idx: OutIdx, target: Target | None, options: Options) -> JITKernel:
+    return JITKernel(*_finished(function, out_idx), target, options)
+
+
+def _finished(function: PrimFunc, out_idx: OutIdx) -> tuple[ir.Program, str]:
+    """The program to compile, and the form of its results."""
     program = _with_outputs(function.program, out_idx)
-    returns = function.returns if program is function.program else "one" if len(program.results) == 1 else "list"
-    return JITKernel(program, returns, target, options)
+    return program, function.returns if program is function.program else "one" if len(program.results) == 1 else "list"
 
 
 def _with_outputs(program: ir.Program, out_idx: Any) -> ir.Program:

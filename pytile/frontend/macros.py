@@ -17,7 +17,8 @@ class Macro:
     """A rewritten function. It is not itself a function, whose code `%autoreload` would replace with the plain one."""
 
     def __init__(self, function: FunctionType) -> None:
-        self._rewritten = rewritten(function, Surroundings(function, capture(function)))
+        self.surroundings = Surroundings(function, capture(function))
+        self._rewritten = rewritten(function, self.surroundings)
         functools.update_wrapper(self, function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

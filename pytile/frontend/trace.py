@@ -87,7 +87,7 @@ class KernelFunction:
             if node.annotation and type(self.signature.parameters[name].annotation) is str
         }
         names = {node.id for each in postponed.values() for node in ast.walk(each) if isinstance(node, ast.Name)}
-        self._surroundings = Surroundings(self.function, source, names)
+        self.surroundings = Surroundings(self.function, source, names)
         self._annotations = {name: parameter.annotation for name, parameter in self.signature.parameters.items()}
         self._annotations.update({name: self._evaluate(node) for name, node in postponed.items()})
         self._bare = {
@@ -145,7 +145,7 @@ class KernelFunction:
         if isinstance(node, ast.Constant):
             return node.value
         try:
-            return eval(compile(ast.Expression(node), self._source.file, "eval"), self._namespace, self._surroundings)
+            return eval(compile(ast.Expression(node), self._source.file, "eval"), self._namespace, self.surroundings)
         except Error as error:
             error.loc = error.loc or self._source.loc(node)
             raise
@@ -157,7 +157,7 @@ class KernelFunction:
     @property
     def _namespace(self) -> dict[str, Any]:
         """Globals for an annotation: a comprehension in it sees no locals."""
-        return {**self.function.__globals__, **self._surroundings}
+        return {**self.function.__globals__, **self.surroundings}
 
     def _declared(self) -> dict[str, object]:
         """The run-time parameters, each with its dtype if it is a scalar."""
@@ -206,7 +206,7 @@ class KernelFunction:
 
     @cached_property
     def _rewritten(self) -> FunctionType:
-        return rewritten(self.function, self._surroundings)
+        return rewritten(self.function, self.surroundings)
 
     def _trace(self, builder: Builder) -> Traced:
         with building(builder):
