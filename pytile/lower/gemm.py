@@ -16,7 +16,7 @@ from pytile import dtypes, ir, visit
 from pytile.dtypes import DType
 from pytile.ir import Body, Buffer, Expr, Region, Stmt
 from pytile.layout import Layout
-from pytile.lower import build, mma, wgmma
+from pytile.lower import build, mma, short_sums, wgmma
 from pytile.lower.context import Context
 from pytile.lower.tiles import temporary
 
@@ -28,7 +28,12 @@ def select_gemms(body: Body, ctx: Context) -> Body:
     gemms = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Gemm)]
     chained = any(gemm.a.buffer.scope == "fragment" for gemm in gemms)
     flying = {gemm.c.buffer for gemm in gemms if gemm.asynchronous}
-    body = visit.rewrite(body, lambda stmt: _select(stmt, chained, flying, ctx) if isinstance(stmt, ir.Gemm) else None)
+    long = short_sums.find_long(body, ctx) if gemms else set()
+
+    def select(stmt: Stmt) -> Iterable[Stmt] | None:
+        return _select(stmt, chained, flying, stmt in long, ctx) if isinstance(stmt, ir.Gemm) else None
+
+    body = visit.rewrite(body, select)
 
     def zero_padding(stmt: Stmt) -> Iterable[Stmt] | None:
         # The instruction also multiplies the slots that lie beyond the tile.
@@ -57,18 +62,18 @@ def _is_whole(region: Region) -> bool:
     return len(region.origin) == 2 and replace(region, spans=tuple(sorted(region.spans))) == Region.whole(region.buffer)
 
 
-def _select(gemm: ir.Gemm, chained: bool, flying: set[Buffer], ctx: Context) -> Iterator[Stmt]:
+def _select(gemm: ir.Gemm, chained: bool, flying: set[Buffer], is_long: bool, ctx: Context) -> Iterator[Stmt]:
     loc, result = gemm.loc, gemm.c
     dtype = dtypes.accumulator(gemm.a.buffer.dtype, gemm.b.buffer.dtype, result.buffer.dtype)
     obstacle = _obstacle(gemm, dtype, ctx)
     in_place = result == Region.whole(result.buffer) and result.buffer.dtype is dtype
     in_place &= result.buffer not in (gemm.a.buffer, gemm.b.buffer)
-    plan = None if obstacle else _plan(gemm, chained, ctx)
+    plan = None if obstacle else _plan(gemm, chained, is_long, ctx)
     if plan and result.buffer in ctx.layouts:
         needed = _accumulator_layout(result.shape, plan)
         in_place &= result.buffer in ctx.accumulators and ctx.layouts[result.buffer] == needed
     was_asynchronous = gemm.asynchronous
-    if result.buffer in flying and not (in_place and wgmma.runs(plan)):
+    if result.buffer in flying and not (in_place and wgmma.runs(plan) and not is_long):
         yield ir.WaitGemms(0, loc=loc)  # only wgmma can queue behind the products in flight
     gemm = replace(gemm, plan=plan, asynchronous=gemm.asynchronous and in_place and wgmma.runs(plan))
     if not in_place:
@@ -93,18 +98,22 @@ def _select(gemm: ir.Gemm, chained: bool, flying: set[Buffer], ctx: Context) -> 
             yield from (ir.Allocate(held.buffer, loc=loc), ir.Copy(region, held, loc=loc))
     gemm = replace(gemm, a=operands[0], b=operands[1])
 
-    yield from _multiply_add(gemm, ctx) if obstacle else [gemm]
+    if obstacle:
+        yield from _multiply_add(gemm, ctx)
+    else:
+        yield from short_sums.in_parts(gemm, ctx) if is_long and wgmma.runs(plan) else [gemm]
     if not in_place:
         yield ir.Copy(gemm.c, result, loc=loc)
     if was_asynchronous and not gemm.asynchronous and ctx.target.has_wgmma and wgmma.has_warpgroups(ctx):
         yield ir.Phase((ir.Call("wgmma_commit"),), loc=loc)  # an empty group, so that the program's waits count right
 
 
-def _plan(gemm: ir.Gemm, chained: bool, ctx: Context) -> ir.GemmPlan:
+def _plan(gemm: ir.Gemm, chained: bool, is_long: bool, ctx: Context) -> ir.GemmPlan:
     """wgmma where it can be had, else mma.sync, on the warps of any earlier GEMM into the same fragment."""
     earlier = ctx.accumulators.get(gemm.c.buffer)
     if ctx.target.has_wgmma and ctx.options.wgmma:
-        verdict = wgmma.plan(gemm, ctx)
+        width = short_sums.columns_at_a_time(gemm, ctx) if is_long and wgmma.has_warpgroups(ctx) else 0
+        verdict = width if isinstance(width, str) else wgmma.plan(gemm, ctx)
         if not isinstance(verdict, str):
             return verdict
         is_loss = (ir.static(gemm.c.shape[0]) or 0) >= wgmma.ROWS  # for fewer rows, mma.sync is the right instruction

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -47,6 +48,18 @@ def share_registers(body: Body, ctx: Context) -> Body:
         return (ir.Call("set_registers", template=(stmt.count, stmt.increase), loc=stmt.loc),)
 
     return visit.rewrite(body, expand) if ctx.teams else body
+
+
+def room_for_fragments(ctx: Context) -> int:
+    """The registers that a thread of a kernel with wgmma can have for its fragments, at one block a multiprocessor."""
+    threads = math.prod(ctx.kernel.threads)
+    stmts = list(visit.walk(ctx.kernel.body))
+    if any(isinstance(stmt, ir.Role) for stmt in stmts):
+        asked = (stmt.count for stmt in stmts if isinstance(stmt, ir.SetRegisters))
+        most = max((REGISTER_FILE // threads, *asked))
+    else:
+        most = (REGISTER_FILE - _PRODUCER * WARPGROUP) // threads
+    return min(most // 8 * 8, _MOST) - _BESIDE_FRAGMENTS
 
 
 def _requests_first(role: ir.Role) -> ir.Role:

@@ -48,7 +48,8 @@ def least_registers(body: Body) -> int:
     return max((int(call.template[0]) // 2 + _BESIDE_SUMS for call in calls), default=0)
 
 
-def _extents(gemm: ir.Gemm) -> list[int]:
+def extents(gemm: ir.Gemm) -> list[int]:
+    """M, N and K."""
     return [ir.static(extent) or 0 for extent in (*gemm.c.shape, gemm.a.shape[1])]
 
 
@@ -61,15 +62,21 @@ def _instruction_columns(columns: int, gemm: ir.Gemm, ctx: Context) -> int:
     return max((n for n in range(unit, most + 1, unit) if columns % n == 0), default=0)
 
 
+def warpgroup_grid(rows: int, ctx: Context) -> tuple[int, int]:
+    """The warpgroups down an accumulator's rows, as many as can be, and along its columns."""
+    groups = ctx.threads // WARPGROUP
+    down = math.gcd(groups, rows // ROWS) or 1
+    return down, groups // down
+
+
 def plan(gemm: ir.Gemm, ctx: Context) -> ir.GemmPlan | str:
     """The plan, with the operands' layouts narrowed to what it needs; or why there is none."""
-    (m, n, k), groups = _extents(gemm), ctx.threads // WARPGROUP
+    m, n, k = extents(gemm)
     if not has_warpgroups(ctx):
         return f"it needs whole warpgroups of {WARPGROUP} threads"
     if m % ROWS or k * gemm.a.buffer.dtype.bytes % _DEPTH_BYTES:
         return f"it needs a multiple of {ROWS} rows, and of {_DEPTH_BYTES} bytes along K"
-    down = max(count for count in range(1, groups + 1) if groups % count == 0 and m // ROWS % count == 0)
-    across = groups // down
+    down, across = warpgroup_grid(m, ctx)
     width = _instruction_columns(n // across, gemm, ctx) if n % across == 0 else 0
     if not width:
         return f"{n} columns do not divide into instructions for {across} warpgroups"
@@ -246,7 +253,7 @@ def _expand_chain(chain: list[ir.Gemm], results: list[Buffer], warp: Expr, ctx: 
 def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> tuple[Body, Body]:
     """What readies a GEMM's registers, and its instructions."""
     assert gemm.plan is not None
-    (m, n, k), (warps, across), sums = _extents(gemm), gemm.plan.grid, ctx.flat(gemm.c.buffer)
+    (m, n, k), (warps, across), sums = extents(gemm), gemm.plan.grid, ctx.flat(gemm.c.buffer)
     down, dtype, in_registers = warps // 4, gemm.a.buffer.dtype, gemm.a.buffer.scope == "fragment"
     rows, columns, depth = m // (ROWS * down), n // across, _DEPTH_BYTES // dtype.bytes
     width, steps, group = _instruction_columns(columns, gemm, ctx), k // depth, warp // 4
