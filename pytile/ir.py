@@ -44,6 +44,7 @@ from pytile.expr import (  # noqa: F401 (the whole IR is reached through this mo
     static,
 )
 from pytile.layout import Layout, Sweep
+from pytile.options import Options
 
 
 class Access(NamedTuple):
@@ -196,9 +197,14 @@ class Continue(Stmt):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Barrier(Stmt):
-    """Wait for the whole block; inside a `Role`, for its threads. Lowering names a role's `team`: (id, threads)."""
+    """Wait for the whole block; inside a `Role`, for its threads. Lowering names a role's `team`: (id, threads).
+
+    One that `joins` roles waits for that many threads instead: those of every role, each at such a barrier of its own.
+    Within a loop, the threads that have left it are not waited for.
+    """
 
     team: tuple[int, int] | None = None
+    joins: int = 0
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -323,8 +329,8 @@ class GemmPlan(NamedTuple):
 class Gemm(Stmt):
     """c = (0 if clear else c) + a @ b, summed in `dtypes.accumulator(a, b, c)` and converted once.
 
-    The regions are (M, K), (K, N) and (M, N), all constant; `c` is in a fragment. If both
-    operands are tfloat32 their 13 low mantissa bits are ignored, as tensor cores ignore them.
+    The regions are (M, K), (K, N) and (M, N), all constant; `c` is in a fragment. With `tf32`, the
+    operands are 32-bit floats whose 13 low mantissa bits are ignored, as tensor cores ignore them.
     `clear` is a bool that holds no `Load`. If `asynchronous`, the program leaves the operands
     and `c` alone, but for further GEMMs into `c`, until a `WaitGemms` covers it.
     """
@@ -336,6 +342,7 @@ class Gemm(Stmt):
     policy: Literal["square", "rows", "columns"] = "square"
     asynchronous: bool = False
     plan: GemmPlan | None = None
+    tf32: bool = False
 
     def effects(self) -> Iterator[Access]:
         yield Access(self.a.buffer, None, True, False)
@@ -460,6 +467,14 @@ class Wait(Stmt):
         return (Access(buffer, None, False, True) for buffer in self.buffers)
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Check(Stmt):
+    """The emulator faults with `message` if `condition` is false. The GPU's code has no trace of it."""
+
+    condition: Expr
+    message: str
+
+
 BLOCK_WIDE = (Parallel, Copy, Fill, Reduce, Scan, Gemm, BulkLoad, BulkStore, WaitGemms, SetRegisters, Phase, Wait)
 
 # ---------------------------------------------------------------------------------- programs
@@ -555,6 +570,7 @@ class Program:
     results: tuple[Buffer, ...] = ()
     loc: Loc | None = None
     sources: tuple[Source, ...] = ()
+    options: Options = Options()  # what the function says of its own compilation; the caller's go over them
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:

@@ -41,7 +41,7 @@ class Specialisation:
 
     def emulated(self) -> emulator.Module:
         if self._emulated is None:
-            source = self.source
+            source = codegen.emit(self.program, checked=True)
             complaint = "the emulator, which runs plain C++ but no inline PTX, refuses the program's own CUDA C:"
             with extern.blaming_user(self.program, complaint):
                 self._emulated = emulator.load(source, self.functions, self.target)

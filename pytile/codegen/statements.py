@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from pytile import dtypes, ir, visit
 from pytile.codegen import extern, wgmma
@@ -19,8 +20,8 @@ _WIDE, _SIGNED = {"float": (dtypes.float64, "%g"), "uint": (dtypes.uint64, "%llu
 _MAX_PRINTED = 30  # device printf takes 32 arguments
 
 
-def emit(program: ir.Program) -> str:
-    """The CUDA source of all the program's launches."""
+def emit(program: ir.Program, checked: bool = False) -> str:
+    """The CUDA source of all the program's launches. The emulator's is `checked`: it has the `Check` statements too."""
     launches = [stmt for stmt in visit.walk(program.body) if isinstance(stmt, ir.Launch)]
     calls = [stmt for launch in launches for stmt in visit.walk(launch.function.body) if isinstance(stmt, ir.Call)]
     headers = {"scalar.cuh", *(PRIMITIVES[call.name] for call in calls)} - {"primitives.cuh"}
@@ -30,7 +31,7 @@ def emit(program: ir.Program) -> str:
     includes += "".join(dict.fromkeys(wgmma.definition(call) for call in calls if call.name == "wgmma"))
     includes += extern.definitions(program.sources)
     reserved = extern.reserved(program.sources, calls)
-    return "\n".join([includes, *(_Printer(reserved).function(launch) for launch in launches)])
+    return "\n".join([includes, *(_Printer(reserved).function(launch, checked) for launch in launches)])
 
 
 def without_repeated_lines(source: str) -> str:
@@ -43,6 +44,13 @@ def without_repeated_lines(source: str) -> str:
             number = line.split()[1]
         kept.append(line)
     return "\n".join(kept)
+
+
+def _without_checks(body: Body) -> Iterator[Stmt]:
+    for stmt in body:
+        stmt = visit.map_bodies(stmt, _without_checks)
+        if not isinstance(stmt, ir.Check) and not (isinstance(stmt, ir.If) and not stmt.then + stmt.otherwise):
+            yield stmt
 
 
 class _Printer:
@@ -75,16 +83,18 @@ class _Printer:
             yield
         self.depth -= 1
 
-    def function(self, launch: ir.Launch) -> str:
+    def function(self, launch: ir.Launch, checked: bool) -> str:
         function, self.loc = launch.function, launch.loc
-        written = visit.written(function.body)
+        if not checked and visit.contains(function.body, ir.Check):
+            function = replace(function, body=tuple(_without_checks(function.body)))
+        changing = {access.buffer for access in visit.accesses(function.body) if access.writes or access.atomic}
         externs = [stmt for stmt in visit.walk(function.body) if isinstance(stmt, ir.Extern)]
         self.addressed = {arg.buffer for call in externs for arg in call.args if isinstance(arg, ir.Address)}
         parameters = []
         for parameter, _ in launch.arguments:
             c_type = parameter.dtype.c_name
             if isinstance(parameter, Buffer):
-                c_type = f"pt::ptr<{'' if parameter in written else 'const '}{c_type}>"
+                c_type = f"pt::ptr<{'' if parameter in changing else 'const '}{c_type}>"
                 c_type += " __restrict__" if parameter in function.restrict else ""
             elif isinstance(parameter, ir.TensorMap):
                 c_type = "const __grid_constant__ pt::TensorMap"
@@ -172,6 +182,8 @@ class _Printer:
                 self.print(stmt)
             case ir.Assert():
                 self.check(stmt)
+            case ir.Check():
+                self.write(f"if (!({self.text(stmt.condition)})) pt::fail({string(stmt.message)});")
             case _:
                 raise InternalError(f"{type(stmt).__name__} is not thread IR", stmt.loc)
 

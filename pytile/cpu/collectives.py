@@ -43,10 +43,10 @@ def scan(stmt: ir.Scan, src: Window, dst: Window) -> None:
     dst.write(convert(convert(np.flip(result, flipped), total), dst.dtype))
 
 
-def gemm(a: Window, b: Window, c: Window, clear: bool) -> None:
+def gemm(a: Window, b: Window, c: Window, clear: bool, tf32: bool) -> None:
     total = dtypes.accumulator(a.dtype, b.dtype, c.dtype)
     left, right = a.read(), b.read()
-    if a.dtype is b.dtype is dtypes.tfloat32:
+    if tf32 or a.dtype is b.dtype is dtypes.tfloat32:
         left, right = _as_tf32(left), _as_tf32(right)
     result = convert(left, total) @ convert(right, total)
     if not clear:

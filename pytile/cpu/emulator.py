@@ -118,7 +118,7 @@ def encode_tensor_map(
     return struct.pack("=8sQ5q5q5iii4x", b"pt.tiled", *fields)
 
 
-def load(source: str, functions: Sequence[ir.Function], target: Target) -> Module:
+def load(source: str, functions: Sequence[ir.Function], target: Target, standard: str = "c++17") -> Module:
     """Compile `source`, which defines `functions`."""
     toolchain.compiler()
     with _machine_lock:
@@ -128,7 +128,7 @@ def load(source: str, functions: Sequence[ir.Function], target: Target) -> Modul
         f"{{ pt::host::enter({function.name}, pt_slots); }}\n"
         for function in functions
     )
-    return Module(toolchain.kernels(f"{source}\n{entries}", target.capability), functions)
+    return Module(toolchain.kernels(f"{source}\n{entries}", target.capability, standard), functions)
 
 
 class Module:

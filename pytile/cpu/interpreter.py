@@ -52,6 +52,7 @@ class _Interpreter:
             elif value is not None:
                 self.buffers[key] = Memory(key, value)
         self.continued: list[Lanes] = []  # who has hit `Continue` in this iteration of the innermost loop
+        self.parted = 0  # how many branches around the present statement some lanes have not taken
         self.can_fault: dict[Expr, bool] = {}
         self.needs_turns: dict[ir.Parallel, bool] = {}
         self.block: roles.Block | None = None  # only in a kernel with roles or mbarriers
@@ -162,9 +163,9 @@ class _Interpreter:
             if lanes is None:
                 break
             try:
-                if lanes.active is not None and isinstance(stmt, (ir.Barrier, *ir.BLOCK_WIDE)):
+                if lanes.active is not None and isinstance(stmt, ir.BLOCK_WIDE):
                     if not (isinstance(stmt, ir.BulkLoad) and lanes.threads.tolist() == [self.leader]):
-                        self.require_all(lanes, "barrier" if isinstance(stmt, ir.Barrier) else "tile operation")
+                        self.require_all(lanes, "tile operation")
                 lanes = _STATEMENTS.get(type(stmt), _Interpreter.unknown)(self, stmt, lanes)
             except KernelFault as fault:
                 fault.loc = fault.loc or stmt.loc
@@ -175,6 +176,13 @@ class _Interpreter:
         whose, count = ("role", len(self.team)) if self.team else ("block", lanes.space.size)
         if lanes.shape[0] < count:
             raise KernelFault(f"divergent {what}: only {lanes.shape[0]} of the {whose}'s {count} threads reach it")
+
+    def barrier(self, stmt: ir.Barrier, lanes: Lanes) -> Lanes:
+        if stmt.joins or self.parted:  # in a loop, those who have left are not waited for
+            self.require_all(lanes, "barrier")
+        if stmt.joins:
+            self.signals.meet(len(self.team), stmt.loc, stmt.joins)
+        return lanes
 
     def unknown(self, stmt: ir.Stmt, lanes: Lanes) -> Lanes:
         raise InternalError(f"{type(stmt).__name__} is not a statement of tile IR", stmt.loc)
@@ -214,7 +222,9 @@ class _Interpreter:
         if taken is None or taken is lanes:
             return self.body(stmt.otherwise if taken is None else stmt.then, lanes)
         skipped = lanes.where(~test)
+        self.parted += 1
         after = self.body(stmt.then, taken), self.body(stmt.otherwise, skipped)
+        self.parted -= 1
         return lanes if after == (taken, skipped) else union(after)
 
     def iterate(self, body: ir.Body, lanes: Lanes) -> Lanes | None:
@@ -396,7 +406,7 @@ class _Interpreter:
 
     def gemm(self, stmt: ir.Gemm, lanes: Lanes) -> Lanes:
         a, b, c = (self.window(region, lanes) for region in (stmt.a, stmt.b, stmt.c))
-        collectives.gemm(a, b, c, bool(self.uniform(stmt.clear, lanes)))
+        collectives.gemm(a, b, c, bool(self.uniform(stmt.clear, lanes)), stmt.tf32)
         return lanes
 
 
@@ -437,9 +447,10 @@ _STATEMENTS: dict[type, Callable[[_Interpreter, Any, Lanes], Lanes | None]] = {
     ir.Reduce: _Interpreter.reduce,
     ir.Scan: _Interpreter.scan,
     ir.Gemm: _Interpreter.gemm,
+    ir.Barrier: _Interpreter.barrier,
     ir.Arrive: _Interpreter.arrive,
     ir.Await: _Interpreter.wait,
     ir.BulkLoad: _Interpreter.bulk_load,
     roles.Meet: _Interpreter.meet,
-    **dict.fromkeys((ir.Barrier, ir.Signals, ir.WaitGemms, ir.SetRegisters), lambda self, stmt, lanes: lanes),
+    **dict.fromkeys((ir.Signals, ir.WaitGemms, ir.SetRegisters), lambda self, stmt, lanes: lanes),
 }

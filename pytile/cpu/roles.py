@@ -8,6 +8,7 @@ for k in ...:                    threads 0 to 127:        threads 128 to 255:
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -108,7 +109,7 @@ class Block:
             for stmt in kernel.body
             if isinstance(stmt, ir.Signals)
         }
-        self._threads, self._met = math.prod(kernel.threads), 0
+        self._threads, self._met = math.prod(kernel.threads), Counter[int]()
 
     def mbarrier(self, signals: ir.Buffer, index: int) -> _Mbarrier:
         if not 0 <= index < signals.size:
@@ -140,12 +141,13 @@ class Block:
 
         self.turns.wait(lambda: barrier.phase % 2 != parity % 2, complaint)
 
-    def meet(self, threads: int, loc: Loc | None) -> None:
-        """A team reaches a barrier of the whole block."""
-        everyone = self._met - self._met % self._threads + self._threads
-        self._met += threads
+    def meet(self, threads: int, loc: Loc | None, joins: int = 0) -> None:
+        """A team reaches a barrier of the whole block, or one that `joins` that many threads within roles."""
+        size = joins or self._threads
+        everyone = self._met[joins] // size * size + size
+        self._met[joins] += threads
         self.turns.wait(
-            lambda: self._met >= everyone,
+            lambda: self._met[joins] >= everyone,
             lambda: KernelFault(f"some roles never reach this barrier of the whole block ({self.name})", loc),
         )
 

@@ -54,10 +54,11 @@ def machine() -> ctypes.CDLL:
         ) from None
 
 
-def kernels(source: str, capability: int) -> ctypes.CDLL:
+def kernels(source: str, capability: int, standard: str = "c++17") -> ctypes.CDLL:
     """CUDA source, compiled against the CPU twin of the primitives. `machine` must have been loaded."""
+    flags = [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={capability * 10}", f"-std={standard}"]
     try:
-        return _load(_build(source, [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={capability * 10}"]), ctypes.RTLD_LOCAL)
+        return _load(_build(source, flags), ctypes.RTLD_LOCAL)
     except subprocess.CalledProcessError as failure:
         raise InternalError(f"the emulator cannot compile the generated CUDA:\n{failure.stderr[:4000]}") from None
 

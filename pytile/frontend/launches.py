@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 from pytile import ir, visit
 from pytile.errors import Loc
+from pytile.frontend.meetings import settle_meetings
 from pytile.frontend.phases import phases
 from pytile.frontend.remap import Rule, remap
+from pytile.frontend.spreads import settle_spreads
 from pytile.frontend.teams import settle_thread_branches
 from pytile.frontend.views import merge_views
 
@@ -38,11 +41,17 @@ class Launch:
     layouts: dict[ir.Buffer, Rule] = field(default_factory=dict)  # of global tensors
     has_views: bool = False  # of on-chip buffers
     has_externs: bool = False
+    checks: list[Callable[[ir.Body], None]] = field(default_factory=list)  # of the body as it was traced
 
     def kernels(self, name: str, sources: Sequence[ir.Source]) -> list[ir.Kernel]:
-        body = remap(self.block.freeze(), self.safe_values)
+        body = self.block.freeze()
+        for check in self.checks:
+            check(body)
+        body = remap(body, self.safe_values)
         body = remap(body, self.layouts)
         body = settle_thread_branches(body, self.thread_ids, self.threads)
+        body = settle_meetings(body, self.thread_ids)
+        body = settle_spreads(body, self.thread_ids, math.prod(self.threads))
         if self.has_externs:
             body = _settle_externs(body, sources)
         if self.has_views:

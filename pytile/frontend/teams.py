@@ -19,6 +19,7 @@ from dataclasses import replace
 
 from pytile import ir, visit
 from pytile.errors import CompileError
+from pytile.frontend.meetings import OWN_BARRIER, BareBarrier
 from pytile.ir import Body, Expr, Stmt, Var
 from pytile.target import WARPGROUP
 
@@ -79,14 +80,14 @@ def _checked(stmt: Stmt, threads: Threads) -> Stmt:
 
 
 def _has_tiles(body: Sequence[Stmt]) -> bool:
-    return any(isinstance(stmt, ir.BLOCK_WIDE) or _is_counted(stmt) for stmt in visit.walk(body))
+    return any(isinstance(stmt, (*ir.BLOCK_WIDE, BareBarrier)) or _is_counted(stmt) for stmt in visit.walk(body))
 
 
 class _Branches:
     def __init__(self, body: Body, thread_ids: Sequence[Var], extents: Sequence[int]) -> None:
         self.ids = tuple(thread_ids)
         self.points = [point[::-1] for point in itertools.product(*map(range, reversed(extents)))]
-        self.may_part = visit.contains(body, ir.Signals) and tuple(extents[1:]) == (1, 1)
+        self.is_flat, self.has_signals = tuple(extents[1:]) == (1, 1), visit.contains(body, ir.Signals)
         self.roles = {range(s.first, s.first + s.count) for s in visit.walk(body) if isinstance(s, ir.Role)}
         self.of_thread: dict[Var, Expr] = {}  # the names that follow from the thread's index alone
         self.personal: set[Var] = set(self.ids)  # those that may differ between threads
@@ -98,6 +99,24 @@ class _Branches:
                     self.personal.add(stmt.var)
             elif isinstance(stmt, (ir.Atomic, ir.Call)):
                 self.personal.update(visit.defined(stmt))
+        bare = dict(self.bare_barriers(body, frozenset(range(len(self.points)))))
+        teams = set(bare.values())
+        # These stand in branches that wait for each other.
+        self.joining = {stmt for stmt, threads in bare.items() if any(map(threads.isdisjoint, teams))}
+
+    def bare_barriers(self, body: Body, threads: Threads) -> Iterator[tuple[Stmt, Threads]]:
+        """Each with the threads that may come to it."""
+        for stmt in body if threads and visit.contains(body, BareBarrier) else ():
+            if isinstance(stmt, BareBarrier):
+                yield stmt, threads
+            elif isinstance(stmt, ir.Role):
+                yield from self.bare_barriers(stmt.body, frozenset(range(stmt.first, stmt.first + stmt.count)))
+            elif isinstance(stmt, ir.If) and (taking := self.takers(stmt, threads)) is not None:
+                yield from self.bare_barriers(stmt.then, taking)
+                yield from self.bare_barriers(stmt.otherwise, threads - taking)
+            else:
+                for inner in visit.bodies(stmt):
+                    yield from self.bare_barriers(inner, threads)
 
     def is_personal(self, expr: Expr) -> bool:
         return any(
@@ -135,7 +154,8 @@ class _Branches:
                 return (_checked(stmt, threads),)
             if self.takers(stmt, threads) is None:
                 return None
-            for way in (self.as_roles, self.shared) if self.may_part and not in_role else (self.shared,):
+            waits = self.has_signals or not self.joining.isdisjoint(visit.walk([stmt]))
+            for way in (self.as_roles, self.shared) if waits and self.is_flat and not in_role else (self.shared,):
                 try:
                     return tuple(way([stmt], threads))
                 except _Declined:
@@ -173,6 +193,12 @@ class _Branches:
                 yield from self.shared(stmt.otherwise, threads - taking, ir.all_of(guard, ir.op("not", stmt.condition)))
             elif isinstance(stmt, ir.Parallel) and self.uses_own_state(stmt):
                 raise _Declined  # its points would go to threads that are not in the branch
+            elif stmt in self.joining:
+                raise CompileError(
+                    "branches on the thread's index can meet at a bare T.sync_threads() only if each is taken by whole "
+                    f"neighbouring warpgroups; move it between two such sets of branches, or, {OWN_BARRIER}",
+                    stmt.loc,
+                )
             elif isinstance(stmt, (*ir.BLOCK_WIDE, ir.Allocate, ir.Barrier)):
                 yield _checked(stmt, threads)
             elif isinstance(stmt, ir.Let):

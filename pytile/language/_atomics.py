@@ -8,6 +8,7 @@ from pytile import ir
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Element, View
 from pytile.frontend.builder import current
+from pytile.frontend.spreads import Spread
 from pytile.frontend.values import Value, cast, fresh
 from pytile.language import _regions as regions
 from pytile.language._allocate import alloc_local
@@ -58,13 +59,13 @@ def _atomic_region(what: str, kind: Kind, place: regions.Operand, value: object,
         operand = scalar if src is None else ir.cast(regions.load(src, point), dst.buffer.dtype)
         return (ir.Atomic(kind, dst.buffer, dst.at(point), operand, order, loc=builder.loc),)
 
-    if src is not None and regions.is_local(src):
+    if builder.block.in_parallel if src is None else regions.is_local(src):
         regions.per_thread(dst.shape, update)
         return
     builder.block_wide(f"{what} on a region")
     extents = dst.shape or (ir.ONE,)
     point = regions.counters(extents)
-    builder.emit(ir.Parallel, point, extents, update(point[: len(dst.shape)]))
+    builder.emit(Spread, point, extents, update(point[: len(dst.shape)]))
 
 
 def atomic_add(
@@ -72,6 +73,7 @@ def atomic_add(
 ) -> Any:
     """Add to an element or a region of global or shared memory, indivisibly for each element.
 
+    The block updates a region once, unless an operand differs between threads: then each thread does.
     With `return_prev` it gives an element's old value. `use_tma` is a hint.
     """
     flag(use_tma, "use_tma")

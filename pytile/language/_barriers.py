@@ -7,6 +7,7 @@ from typing import Any
 from pytile import dtypes, ir
 from pytile.errors import CompileError
 from pytile.frontend.builder import current
+from pytile.frontend.meetings import BareBarrier
 from pytile.frontend.phases import GridBarrier
 from pytile.frontend.values import Value, apply, as_condition, as_value, cast, named, static_int
 from pytile.language._allocate import alloc_shared
@@ -25,6 +26,13 @@ def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None
     builder.block_wide("T.sync_threads")
     count = None if arrive_count is None else static_int(arrive_count, "arrive_count", least=1)
     builder.emit(ir.Barrier, None if count is None else (0, count))
+
+
+def sync_roles() -> None:
+    """TileLang's bare `T.sync_threads()`: where each role has one, they all meet there."""
+    builder = current("T.sync_threads")
+    builder.block_wide("T.sync_threads")
+    builder.emit(BareBarrier)
 
 
 def sync_grid() -> None:

@@ -17,6 +17,7 @@ from pytile.lower.gemm import select_gemms
 from pytile.lower.infer import infer_layouts
 from pytile.lower.inline import inline_indices
 from pytile.lower.kernels import Lowered, Lowering
+from pytile.lower.lockstep import keep_threads_together
 from pytile.lower.matrices import store_matrices
 from pytile.lower.mma import expand_mmas
 from pytile.lower.pipeline import pipeline_loops
@@ -58,7 +59,7 @@ PASSES: tuple[Pass, ...] = (
     *in_each_role(pipeline_loops, use_copy_engine, start_copies_early),
     # Decide which thread holds what.
     *in_each_role(infer_layouts, repair_conflicts, finish_reductions, expand_scans),
-    *in_each_role(expand_mmas, expand_wgmmas, assign_threads),
+    *in_each_role(expand_mmas, expand_wgmmas, assign_threads, keep_threads_together),
     # Order the accesses to memory.
     gather_signals,
     place_buffers,

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pytile import dtypes, ir, visit
 from pytile.arith import Linear
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
+from pytile.lower.axes import has_axes, statement_checks
 from pytile.lower.build import guarded
 from pytile.lower.context import Context
 from pytile.target import VECTOR_BYTES
@@ -75,6 +76,8 @@ def vector_width(buffer: Buffer, indices: Sequence[Expr], lane: Var, ctx: Contex
 
 
 def flatten(body: Body, ctx: Context) -> Body:
+    tiles: list[Buffer] = []  # those so far whose indices the emulator must check
+
     def on_element(node: ir.Load | ir.Address) -> Expr:
         if node.buffer in ctx.origins:
             return node
@@ -83,14 +86,20 @@ def flatten(body: Body, ctx: Context) -> Body:
         exists = ir.all_of(*in_bounds(node.buffer, node.indices, ctx))
         return ir.op("select", exists, ir.Load(*address(node.buffer, node.indices, ctx)), ir.const(0, node.dtype))
 
+    def flattened(stmt: Stmt) -> Stmt:
+        return visit.map_operands(stmt, lambda expr: visit.map_elements(expr, on_element))
+
     def on_stmt(stmt: Stmt) -> Iterable[Stmt]:
         if isinstance(stmt, ir.Allocate):
+            tiles.extend([stmt.buffer] * has_axes(stmt.buffer, ctx))
             return (replace(stmt, buffer=ctx.flat(stmt.buffer), offset=ctx.offsets.get(stmt.buffer)),)
-        stmt = visit.map_operands(stmt, lambda expr: visit.map_elements(expr, on_element))
+        checks = [flattened(replace(check, loc=stmt.loc)) for check in statement_checks(stmt, ctx)] if tiles else []
+        stmt = flattened(stmt)
         if isinstance(stmt, (ir.Store, ir.Atomic)) and stmt.buffer not in ctx.origins:
             exists = ir.all_of(*in_bounds(stmt.buffer, stmt.indices, ctx))
             buffer, indices = address(stmt.buffer, stmt.indices, ctx)
-            return guarded(replace(stmt, buffer=buffer, indices=indices), exists)
-        return (visit.map_bodies(stmt, visit.rewrite, on_stmt),)
+            checks = [each for check in checks for each in guarded(check, exists)]
+            return (*checks, *guarded(replace(stmt, buffer=buffer, indices=indices), exists))
+        return (*checks, visit.map_bodies(stmt, visit.rewrite, on_stmt))
 
     return visit.rewrite(body, on_stmt)

@@ -7,8 +7,8 @@
                                            y[k, :] = s[::-1]
 
 The walk carries the accesses that no barrier has covered. A branch that only some threads take is
-cut in two around a barrier. Within a loop whose trip count differs between threads there can be none,
-nor within one, in such a branch, whose end the other threads cannot foresee.
+cut in two around a barrier. A loop that threads still leave at different times needs none inside:
+`lockstep` has rewritten those that do.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from pytile.arith import conjuncts, negate
 from pytile.ir import Body, Expr, Stmt, Var
 from pytile.lower.build import guarded
 from pytile.lower.context import Context
-from pytile.lower.divergence import diverges
+from pytile.lower.divergence import diverges, ends_on_data
 from pytile.lower.hazards import Hazards, Owner, Touch
 
 Pending = dict[Touch, None]  # an ordered set
@@ -33,16 +33,6 @@ def insert_barriers(body: Body, ctx: Context) -> Body:
         return body
     walker = _Walker(ctx, Hazards(body, ctx))
     return walker.block(body, {}, _Scope(Owner("thread", (ctx.thread,))))[0]
-
-
-def _ends_on_data(stmt: Stmt) -> bool:
-    """Whether a statement is a loop that may never end, or that jumps on what memory holds."""
-    return isinstance(stmt, ir.Loop) or (isinstance(stmt, ir.For) and _jumps_on_data(stmt.body))
-
-
-def _jumps_on_data(body: Body) -> bool:
-    exits = (stmt for stmt in body if isinstance(stmt, ir.If) and visit.jumps_out([stmt]))
-    return any(not visit.is_pure(way.condition) or _jumps_on_data(way.then + way.otherwise) for way in exits)
 
 
 @dataclass
@@ -85,8 +75,6 @@ class _Walker:
             if not isinstance(stmt, (ir.Wait, ir.WaitGemms)) and self.clashes(pending, touches):
                 result.append(self.barrier(stmt))
                 pending = {}
-            if parts and scope.records and not isinstance(stmt, ir.If):
-                self.remark_on_races(stmt, touches)
             stmts: Body = (stmt,)
             if isinstance(stmt, ir.If) and parts and scope.records:
                 tested = self.hazards.touches(stmt, owner, inside=False)
@@ -102,16 +90,6 @@ class _Walker:
                 stmts, pending = self.loop(stmt, pending, scope)
             result += stmts
         return tuple(result), pending
-
-    def remark_on_races(self, loop: Stmt, touches: list[Touch]) -> None:
-        """Tell of a loop that can hold no barrier, and may need one."""
-        shared = [touch for touch in touches if touch.buffer.scope == "shared"]
-        for write in self.merged({}, (touch._replace(stale=True) for touch in shared if touch.writes)):
-            # Under one spelling, as in `s[i] += 1`, a thread almost always keeps to elements of its own.
-            others = (t for t in shared if t.buffer is write.buffer and t.indices != write.indices)
-            if self.clashes({write: None}, others) and not visit.contains([loop], (ir.Barrier, ir.Await)):
-                text = f"threads may race on `{write.buffer.name}`: a loop that they leave apart gets no barrier"
-                self.ctx.remark(loop.loc, text, True)
 
     def merged(self, pending: Pending, more: Iterable[Touch]) -> Pending:
         result = pending | dict.fromkeys(more)
@@ -162,7 +140,7 @@ class _Walker:
 
     def partial_branch(self, branch: ir.If, pending: Pending, owner: Owner) -> tuple[Body, Pending]:
         """A branch that only some threads take. Its two sides run one after the other."""
-        self.private.update(filter(_ends_on_data, visit.walk([branch])))
+        self.private.update(filter(ends_on_data, visit.walk([branch])))
         inner = _Scope(owner)
         then, pending = self.block(branch.then, pending, inner)
         otherwise, pending = self.block(branch.otherwise, pending, inner)

@@ -9,45 +9,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
-from pytile import dtypes, ir, visit
+from pytile import dtypes, influence, ir, visit
 from pytile.errors import CompileError
+from pytile.influence import Value
 from pytile.ir import Body, Expr, Stmt
 from pytile.lower.build import guarded
 from pytile.lower.context import Context
 from pytile.target import WARP
 
-Value = ir.Var | ir.Buffer
-_ALWAYS = object()  # a cause of variation that needs no cause itself
-
 
 def varies(ctx: Context, *exprs: Expr) -> bool:
-    return not ctx.varying.isdisjoint(_sources(*exprs))
-
-
-def _sources(*exprs: Expr) -> list[object]:
-    return [*visit.variables(*exprs), *visit.loaded(*exprs)]
+    return not ctx.varying.isdisjoint(influence.sources(*exprs))
 
 
 def diverges(stmt: Stmt, ctx: Context) -> bool:
     """Whether threads that enter a branch or a loop together may part inside it."""
-    return varies(ctx, *_deciders(stmt))
+    return varies(ctx, *influence.deciders(stmt))
 
 
-def _deciders(stmt: Stmt) -> list[Expr]:
-    """The values that decide a thread's way through a branch or a loop."""
-    if isinstance(stmt, (ir.For, ir.Loop)):
-        return [*visit.operands(stmt), *_exit_conditions(stmt.body)]
-    return [stmt.condition] if isinstance(stmt, ir.If) else []
-
-
-def _exit_conditions(body: Body) -> Iterator[Expr]:
-    for stmt in body:
-        if isinstance(stmt, ir.If) and visit.jumps_out([stmt]):
-            yield stmt.condition
-            yield from _exit_conditions(stmt.then + stmt.otherwise)
+def ends_on_data(stmt: Stmt) -> bool:
+    """Whether a statement is a loop that may never end, or that jumps on what memory holds."""
+    return isinstance(stmt, ir.Loop) or (isinstance(stmt, ir.For) and not visit.is_pure(*influence.deciders(stmt)))
 
 
 def is_first_thread(branch: Stmt, ctx: Context) -> bool:
@@ -60,11 +45,7 @@ def is_first_thread(branch: Stmt, ctx: Context) -> bool:
 
 def is_personal(loop: ir.Parallel, ctx: Context) -> bool:
     """Whether a parallel loop uses per-thread state from outside, which fixes the thread of each point."""
-    own: set[object] = {*visit.definitions([loop])}
-    own |= {stmt.buffer for stmt in visit.walk(loop.body) if isinstance(stmt, ir.Allocate)}
-    used: set[object] = {*visit.variables(*visit.expressions([loop]))}
-    used |= {access.buffer for access in visit.accesses(loop.body)}
-    return bool((used - own) & ctx.varying)
+    return not ctx.varying.isdisjoint(influence.inputs(loop))
 
 
 def find_divergence(body: Body, ctx: Context) -> Body:
@@ -77,44 +58,12 @@ def find_divergence(body: Body, ctx: Context) -> Body:
 
 def dependents(roots: Iterable[Value], body: Body, ctx: Context) -> set[Value]:
     """The roots, and the variables and locals that depend on them or on which thread runs."""
-    return _reached([_ALWAYS, *roots], _edges(body, ctx))
+    return influence.dependents(roots, body, ctx.threads)
 
 
 def prerequisites(exprs: Iterable[Expr], body: Body, ctx: Context) -> set[Value]:
     """The variables and buffers that some expressions depend on, through values and through control flow."""
-    return _reached(_sources(*exprs), [(effect, cause) for cause, effect in _edges(body, ctx)])
-
-
-def _edges(body: Body, ctx: Context) -> list[tuple[object, object]]:
-    return [(cause, effect) for causes, effect in _influences(body, ctx, apart=object()) for cause in causes]
-
-
-def _reached(found: list[object], edges: list[tuple[object, object]]) -> set[Value]:
-    onward: dict[object, list[object]] = {}
-    for start, end in edges:
-        onward.setdefault(start, []).append(end)
-    for item in found:
-        found += onward.pop(item, ())
-    return {item for item in found if isinstance(item, (ir.Var, ir.Buffer))}
-
-
-def _influences(body: Body, ctx: Context, apart: object) -> Iterator[tuple[list[object], object]]:
-    """Pairs of causes and what varies if one of them does. `apart` varies if only some threads run `body`."""
-    for stmt in body:
-        if isinstance(stmt, ir.Let):
-            yield _sources(stmt.value) + ([] if visit.is_pure(stmt.value) else [apart]), stmt.var
-        elif isinstance(stmt, ir.Store):
-            if stmt.buffer.scope == "local":
-                yield [*_sources(*visit.operands(stmt)), apart], stmt.buffer
-        else:
-            always = isinstance(stmt, (ir.Parallel, ir.Call)) or (isinstance(stmt, ir.Atomic) and ctx.threads > 1)
-            parting, inside = [_ALWAYS] if always else _sources(*_deciders(stmt)), object()
-            yield from ((parting, var) for var in visit.defined(stmt))
-            if isinstance(stmt, ir.Extern):
-                yield from ((parting, local) for local in visit.written([stmt]) if local.scope == "local")
-            yield [*parting, apart], inside
-            for inner in visit.bodies(stmt):
-                yield from _influences(inner, ctx, inside)
+    return influence.prerequisites(exprs, body, ctx.threads)
 
 
 def _check(body: Body, ctx: Context, parted_at: Stmt | None) -> None:

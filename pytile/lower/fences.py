@@ -99,7 +99,11 @@ class _Handovers(Flow[Uses]):
 def _open_handovers(body: Body, parted: bool, ctx: Context) -> Iterator[Stmt]:
     for stmt in body:
         releases = isinstance(stmt, ir.Atomic) and stmt.order not in ("relaxed", "acquire") and bool(ctx.teams)
-        if releases or isinstance(stmt, ir.Arrive) or (isinstance(stmt, ir.Barrier) and (parted or stmt.team)):
+        if (
+            releases
+            or isinstance(stmt, ir.Arrive)
+            or (isinstance(stmt, ir.Barrier) and (parted or stmt.team or stmt.joins))
+        ):
             yield stmt
         elif not isinstance(stmt, ir.Parallel):
             for inner in visit.bodies(stmt):

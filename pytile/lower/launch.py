@@ -69,8 +69,7 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
 
     accesses = [access for access in visit.accesses(body) if access.buffer.scope == "global"]
     tensors = {ctx.origins[access.buffer]: access.buffer for access in accesses}
-    written = [ctx.origins[access.buffer] for access in accesses if access.writes]
-    restrict = frozenset(flat for tensor, flat in tensors.items() if not any(ctx.may_alias(tensor, w) for w in written))
+    restrict = frozenset(tensors[tensor] for tensor in _unchanging(body, accesses, ctx))
     arguments = [ir.Argument(flat, tensor) for tensor, flat in tensors.items()]
     arguments += [ir.Argument(each, each.tensor) for each in dict.fromkeys(maps)]
     arguments += [ir.Argument(var, value) for value, var in scalars.items()]
@@ -93,6 +92,20 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
         journal,
     )
     return ir.Launch(function, grid, tuple(arguments), loc=ctx.kernel.loc)
+
+
+def _unchanging(body: Body, accesses: list[ir.Access], ctx: Context) -> set[Buffer]:
+    """The tensors that nothing writes during the launch, as far as the program lets on.
+
+    An atomic load says that someone else may be writing. If it acquires, it speaks for whatever else they wrote.
+    """
+    written = visit.written(body)
+    for stmt in visit.walk(body):
+        if isinstance(stmt, ir.Atomic) and stmt.order != "relaxed" and stmt.buffer not in written:
+            return set()
+    changing = {ctx.origins[access.buffer] for access in accesses if access.writes or access.atomic}
+    tensors = {ctx.origins[access.buffer] for access in accesses}
+    return {tensor for tensor in tensors if not any(ctx.may_alias(tensor, other) for other in changing)}
 
 
 def _is_invariant(expr: Expr, on_device: set[Var]) -> bool:

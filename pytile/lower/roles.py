@@ -23,7 +23,8 @@ from pytile.lower.divergence import is_first_thread
 from pytile.target import WARP
 
 Pass = Callable[[Body, Context], Body]
-_MEETING = 15  # the named barrier at which all roles meet
+_MEETING = 15  # the named barrier at which all threads meet between roles
+_JOINING = 14  # and that at which the roles do from within
 
 
 def separate_roles(body: Body, ctx: Context) -> Body:
@@ -193,6 +194,8 @@ def open_roles(body: Body, ctx: Context) -> Body:
         def name_barrier(stmt: Stmt) -> Iterable[Stmt] | None:
             if not isinstance(stmt, ir.Barrier):
                 return None
+            if stmt.joins:
+                return (replace(stmt, team=(_JOINING, stmt.joins)),)
             return (replace(stmt, team=(_MEETING, ctx.threads) if stmt.team else (roles.index(role) + 1, role.count)),)
 
         yield ir.Let(team.thread, ctx.thread - role.first)

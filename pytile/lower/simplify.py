@@ -47,6 +47,8 @@ def _simplify(body: Body, facts: Facts, values: dict[Var, Expr], names: dict[Exp
                     _simplify(stmt.otherwise, facts.assuming(negate(test)), values, names)
                 )
                 yield ir.If(named(test) if names else test, then, otherwise, loc=stmt.loc)
+        elif isinstance(stmt, ir.Check) and stmt.condition == ir.TRUE:
+            continue
         elif isinstance(stmt, ir.For) and (counted := _counted(stmt, facts)):
             yield from _simplify(counted, facts, values, names)
         elif isinstance(stmt, ir.For) and _runs_once(stmt):

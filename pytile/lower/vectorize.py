@@ -20,6 +20,7 @@ from pytile.arith import conjuncts, fits, negate
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.lower import build
 from pytile.lower.address import address, in_bounds, step_along, vector_width
+from pytile.lower.axes import element_checks
 from pytile.lower.coalesce import atomic_width
 from pytile.lower.context import Context
 from pytile.lower.copies import MIN_ASYNC_BYTES, copied_element
@@ -227,7 +228,16 @@ class _Vectorizer:
                 return (ir.Call(name, pointers, template=(width,)),)
             return (ir.Call(f"{name}_first", (*pointers, mask.first - start), template=(width,)),)
 
-        return build.when(mask.enabled, build.repeat(self.ctx, "piece", self.lanes // width, piece))
+        pieces = build.repeat(self.ctx, "piece", self.lanes // width, piece)
+        return build.when(mask.enabled, (*self.checks(element, mask.first), *pieces))
+
+    def checks(self, element: visit.Element, count: Expr | None) -> Iterator[Stmt]:
+        """Those of a vector access's first lane and its last."""
+        buffer, indices = element
+        some, last = (ir.TRUE, self.lanes - 1) if count is None else (ir.less(0, count), count - 1)
+        if next(element_checks(buffer, indices, some, self.ctx), None):
+            for lane in (0, last):
+                yield from element_checks(buffer, self.at(indices, lane), some, self.ctx)
 
     def shares_divisor(self, expr: Expr, store: ir.Store | ir.Atomic) -> bool:
         """Whether the lanes divide by one float32, and so can share the work of an exact division."""
@@ -339,6 +349,7 @@ class _Vectorizer:
             return (copy,) if is_last == ir.FALSE else (ir.If(is_last, (replace(copy, name="copy_last"),), (copy,)),)
 
         pieces = build.repeat(self.ctx, "piece", self.lanes // width, piece)
+        pieces = (*self.checks((store.buffer, store.indices), None), *pieces)
         if count is None:
             return pieces
         return (ir.If(ir.less(count, self.lanes), tuple(self.store(store, count)), pieces),)

@@ -162,20 +162,6 @@ def test_a_race_and_a_divergent_tile_operation_are_refused(interpret):
         assert line in error.value.loc.text
 
 
-@pytest.mark.parametrize("shift", [0, 1])
-def test_a_loop_that_can_hold_no_barrier_tells_of_a_possible_race(shift):
-    @T.prim_func
-    def main(y: T.Tensor((64,), "float32")):
-        with T.Kernel(1, threads=64):
-            tile, t = T.alloc_shared((64,), "float32"), T.get_thread_binding()
-            T.copy(y, tile)
-            for _ in range(t):
-                tile[t] += tile[(t + shift) % 64]
-            T.copy(tile, y)
-
-    assert sum("may race on `tile`" in text for text in fallbacks(pytile.compile(main))) == shift
-
-
 @pytest.mark.parametrize("rows", [0, 1, 4])
 def test_a_loop_that_only_reads_a_tile_has_its_barrier_before_it(backend, rows):
     @T.prim_func
