@@ -122,3 +122,17 @@ def test_a_numpy_scalar_is_one_number():
     assert_close(x, x.mean(), check_dtype=True)
     with pytest.raises(AssertionError, match="5 of 5 elements"):
         assert_close(x, x.sum())
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16", "float16"])
+def test_the_default_atol_shrinks_with_small_values(dtype):
+    small = np.full(9, 4e-6 if dtype == "float16" else 4e-8).astype(dtype)
+    assert "9 of 9" in complaint(np.zeros(9, dtype), small)
+    assert_close(np.zeros(9, dtype), small, atol=1e-5)
+    assert_close(small, 0)
+
+
+def test_no_allowance_excuses_a_nan():
+    got = np.ones(200)
+    got[7] = np.nan
+    assert "but not by a NaN" in complaint(got, 1, max_mismatched_ratio=0.5)

@@ -13,6 +13,7 @@ from pytile.autotuner._tuned import INPUTS, Configs, TunedFunction
 from pytile.errors import CompileError
 from pytile.jit import JITFunction
 from pytile.profiler import TensorSupplyType, _bench
+from pytile.testing._tolerances import Asked
 from pytile.tracebacks import entry_point
 
 __all__ = ["Trial", "autotune", "get_autotune_inputs", "set_autotune_inputs"]
@@ -26,9 +27,9 @@ def autotune(
     rep: int = 100,
     timeout: float | None = 100,
     ref_prog: Callable[..., Any] | None = None,
-    rtol: float = 1e-2,
-    atol: float = 1e-2,
-    max_mismatched_ratio: float = 0.01,
+    rtol: float | None = None,
+    atol: float | None = None,
+    max_mismatched_ratio: float = 0.0,
     manual_check_prog: Callable[..., Any] | None = None,
     skip_check: bool = False,
     supply_type: TensorSupplyType = TensorSupplyType.Auto,
@@ -51,9 +52,10 @@ def autotune(
         rep: Timed runs of each configuration, whose median counts.
         timeout: Seconds that one configuration's runs may take. A slow one gets fewer. 0 or None is no limit.
         ref_prog: Gives the right results for the kernel's run-time arguments. Configurations that differ are skipped.
-        rtol: With `atol` and `max_mismatched_ratio`, as in `pytile.testing.assert_close`.
+            Without it, they are checked against each other.
+        rtol: With `atol` and `max_mismatched_ratio`, as in `Profiler.assert_allclose`.
         manual_check_prog: Replaces that comparison: it gets both lists of outputs, and raises AssertionError.
-        skip_check: Only time `ref_prog`.
+        skip_check: Check nothing, and only time `ref_prog`.
         supply_type: What random inputs hold, where a call has no inputs of its own.
         supply_prog: Makes the inputs, from a list of the parameters, each with a `name`, `shape` and `dtype`.
         cache_input_tensors: Has no effect: inputs are always shared, and put back after each run.
@@ -66,10 +68,13 @@ def autotune(
         raise CompileError("autotune needs configurations: write @pytile.autotune(configs=[...])")
     _bench.check_backend(backend)
     timeout = math.inf if timeout is None or timeout == 0 else timeout
-    for name, value, least in [
-        *[("warmup", warmup, 0), ("rep", rep, 1), ("timeout", timeout, 0), ("early_stop_factor", early_stop_factor, 1)],
-        *[("rtol", rtol, 0), ("atol", atol, 0), ("max_mismatched_ratio", max_mismatched_ratio, 0)],
-    ]:
+    limits = (
+        ("warmup", warmup, 0),
+        ("rep", rep, 1),
+        ("timeout", timeout, 0),
+        ("early_stop_factor", early_stop_factor, 1),
+    )
+    for name, value, least in limits:
         if not isinstance(value, numbers.Real) or not float(value) >= least:
             raise ValueError(f"{name} must be {least} or more, not {value!r}")
     for name, function in (
@@ -88,9 +93,7 @@ def autotune(
         reference=ref_prog,
         check=manual_check_prog,
         skip_check=skip_check,
-        rtol=rtol,
-        atol=atol,
-        allowed_share=max_mismatched_ratio,
+        tolerances=Asked.checked(rtol, atol, max_mismatched_ratio),
         give_up_factor=early_stop_factor if early_stop else math.inf,
         clock=backend,
         progress=progress,

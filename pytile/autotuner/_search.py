@@ -7,11 +7,10 @@ GIL would leave the GPU idle between its events.
 
 from __future__ import annotations
 
-import functools
 import logging
 import os
 import statistics
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -20,11 +19,15 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from pytile import backends
+from pytile.autotuner._jury import Jury
 from pytile.compiled import JITKernel
 from pytile.errors import BackendError, CompileError, Error, InternalError, KernelFault
 from pytile.profiler import _clocks, _runs
 from pytile.profiler._bench import PROBES
 from pytile.profiler._clocks import Clock, Job
+from pytile.profiler._referee import Referee
+from pytile.runtime import autograd
+from pytile.testing._tolerances import Asked
 
 _CLOSE = 1.05  # of the best time, within which a configuration is timed again
 _FINALISTS, _ROUNDS = 4, 3
@@ -56,9 +59,7 @@ class Settings:
     reference: Callable[..., Any] | None
     check: Callable[..., Any] | None
     skip_check: bool
-    rtol: float
-    atol: float
-    allowed_share: float
+    tolerances: Asked
     give_up_factor: float
     clock: str
     progress: bool
@@ -72,7 +73,7 @@ class _Candidate:
     built: Future[Any] | None = None
     latency: float | None = None
     error: Exception | None = None
-    note: str = ""  # of mismatches that the allowance let through
+    note: str = ""  # of what the check let through
 
 
 def name_of(config: dict[str, Any]) -> str:
@@ -103,11 +104,13 @@ class Search:
     ) -> None:
         self.name, self.compile, self.supply, self.backend, self.settings = name, compile, supply, backend, settings
         self.candidates = [_Candidate(config) for config in configs]
-        self._expected: tuple[Hashable, _runs.Outcome] | None = None
+        self._referee: Referee | None = None
+        self._jury = None if settings.skip_check or settings.reference else Jury(settings.tolerances)
         self._resources = ExitStack()
         self._clock: Clock | None = None
 
     def run(self) -> Findings:
+        """Find the fastest configuration of those that are right."""
         if gpu := self.backend.device:
             _clocks.refuse_capture(gpu, _clocks.current_stream(gpu))
         count, pool = len(self.candidates), ThreadPoolExecutor(_threads(), "pytile-nvrtc")
@@ -126,13 +129,29 @@ class Search:
                 if candidate.latency is not None:
                     bar.set_postfix_str(f"best {self._best_time():.4g} ms", refresh=False)
                 bar.update()
+            self._hear_jury()
             best = self._choose()
             bar.set_postfix_str(f"{best.latency:.4g} ms with {name_of(best.config)}", refresh=False)
             ref_latency = self._time_reference(best)
-        for remark in filter(None, (self._skipped(), best.note)):
+        for remark in filter(None, (self._skipped(), best.note, self._jury and self._jury.note(name_of(best.config)))):
             logging.getLogger("pytile").warning("pytile: in tuning %s, %s", self.name, remark)
         trials = tuple(Trial(c.config, c.latency, _reason(c.error) if c.error else "") for c in self.candidates)
         return Findings(next(at for at, each in enumerate(self.candidates) if each is best), trials, ref_latency)
+
+    def upholds(self, findings: Findings) -> bool:
+        """Whether the winner of an earlier search passes this one's check. Nothing is timed."""
+        if gpu := self.backend.device:
+            _clocks.refuse_capture(gpu, _clocks.current_stream(gpu))
+        rivals = [at for at, trial in enumerate(findings.trials) if trial.latency is not None and self._jury]
+        chosen = {at: self.candidates[at] for at in (findings.best, *rivals)}
+        with ThreadPoolExecutor(_threads(), "pytile-nvrtc") as pool:
+            for at, candidate in chosen.items():
+                self._start(at, candidate, pool)
+            for at, candidate in chosen.items():
+                if candidate.error is None:
+                    self._try(candidate, findings.trials[at].latency)
+        self._hear_jury()
+        return chosen[findings.best].error is None
 
     def _start(self, at: int, candidate: _Candidate, pool: ThreadPoolExecutor) -> None:
         try:
@@ -144,7 +163,8 @@ class Search:
             return
         candidate.args = self.supply(candidate.kernel)
         try:
-            *_, backend, code = candidate.kernel._prepare(candidate.args)
+            with autograd.suspended():
+                *_, backend, code = candidate.kernel._prepare(candidate.args)
         except BackendError:
             raise
         except Error as error:
@@ -154,13 +174,15 @@ class Search:
             code.source  # noqa: B018 (printing holds the GIL too)
             candidate.built = pool.submit(backends.build, code, backend)
 
-    def _try(self, candidate: _Candidate) -> None:
-        expected = self._reference_outcome(candidate)  # its errors are no fault of the configuration
+    def _try(self, candidate: _Candidate, known_latency: float | None = None) -> None:
+        referee = self._referee_of(candidate)  # the reference's errors are no fault of the configuration
         try:
             if candidate.built:
                 candidate.built.result()
-            if expected:
-                self._check(candidate, expected)
+            self._check(candidate, referee)
+            if known_latency is not None:
+                candidate.latency = known_latency
+                return
             with _runs.repeatable(candidate.kernel, candidate.args) as job:
                 candidate.latency = self._time(job, self._best_time() * self.settings.give_up_factor)
         except KernelFault as error:
@@ -181,21 +203,37 @@ class Search:
             return False
         return True
 
-    def _reference_outcome(self, candidate: _Candidate) -> _runs.Outcome | None:
+    def _referee_of(self, candidate: _Candidate) -> Referee | None:
         if self.settings.reference is None or self.settings.skip_check:
             return None
-        key = tuple(map(id, candidate.args))
-        if self._expected is None or self._expected[0] != key:
-            self._expected = key, _runs.outcome(self.settings.reference, candidate.kernel, candidate.args)
-        return self._expected[1]
+        if self._referee is None or [*map(id, self._referee.args)] != [*map(id, candidate.args)]:
+            self._referee = Referee(self.settings.reference, candidate.kernel._program, candidate.args)
+        return self._referee
 
-    def _check(self, candidate: _Candidate, expected: _runs.Outcome) -> None:
-        settings, kernel = self.settings, candidate.kernel
-        got = _runs.outcome(functools.partial(_runs.call_on_poison, kernel), kernel, candidate.args)
-        if settings.check:
-            _runs.check_by_hand(got, expected, settings.check)
-        else:
-            candidate.note = _runs.require_match(got, expected, settings.rtol, settings.atol, settings.allowed_share)
+    def _check(self, candidate: _Candidate, referee: Referee | None) -> None:
+        if self._jury:
+            self._jury.hear(name_of(candidate.config), candidate.kernel, candidate.args)
+        elif referee and self.settings.check:
+            referee.check_by_hand(candidate.kernel, self.settings.check)
+        elif referee:
+            candidate.note = referee.check(candidate.kernel, self.settings.tolerances)
+
+    def _hear_jury(self) -> None:
+        """Skip the configurations that the others show to be wrong. Those that are left must agree."""
+        if self._jury is None:
+            return
+        standing = [candidate for candidate in self.candidates if candidate.latency is not None]
+        names = {name_of(candidate.config) for candidate in standing}
+        verdicts = self._jury.verdicts(names)
+        for candidate in standing:
+            if reason := verdicts.get(name_of(candidate.config)):
+                candidate.latency, candidate.error = None, AssertionError(reason)
+        if dispute := self._jury.dispute(names - verdicts.keys()):
+            raise CompileError(
+                f"the configurations of {self.name} disagree; give autotune a ref_prog, so that it can tell which are "
+                f"right, or skip_check=True if they are meant to. {dispute}",
+                standing[0].kernel._program.loc,
+            )
 
     def _measure(self, job: Job, runs: int) -> list[float]:
         if self._clock is None:

@@ -1,7 +1,7 @@
 """Tuning results on disk: one JSON file for each problem. docs/tuning.md describes the format.
 
-Every later release must find and read these files. So a change to what `problem` gives, or to a file's
-fields, is a new format in a folder of its own; and this one's reader stays.
+Every later release must find and read these files. So a change to what `problem` gives, or to the meaning
+of a field, is a new format in a folder of its own; and this one's reader stays.
 """
 
 from __future__ import annotations
@@ -27,8 +27,10 @@ from pytile.errors import ArgumentError
 from pytile.jit import JITFunction
 from pytile.options import Options
 from pytile.runtime import arrays
+from pytile.testing._tolerances import Asked
 
 FORMAT = 1
+_DEFAULT = "0.01"  # how the format spells a tolerance that is left to its default
 _DEEPEST = 8  # containers inside containers, which may be a cycle
 
 Problem = dict[str, Any]
@@ -55,7 +57,7 @@ def problem(
     checks = () if settings.skip_check or not settings.reference else (settings.reference, settings.check)
     statics = tuple(value for value in arguments.values() if not arrays.library_of(value))
     options = dataclasses.asdict(function._options).items() - dataclasses.asdict(Options()).items()
-    gpu = backend.device
+    gpu, tolerances = backend.device, zip(settings.tolerances, Asked())
     return {
         "kernel": function._front.name,
         "source": _digest(function._function, (statics, tuple(tuple(c.values()) for c in configs), checks, supply)),
@@ -64,13 +66,22 @@ def problem(
         "gpu": f"{gpu.name}, {gpu.multiprocessors} multiprocessors" if gpu else backend.name,
         "arch": (function._target or backend.target).arch,
         "options": dict(sorted(option for option in options if option[0] != "stated")),
-        "tolerances": [repr(float(x)) for x in (settings.rtol, settings.atol, settings.allowed_share) if checks],
+        "tolerances": [_DEFAULT if x == default else repr(float(x)) for x, default in tolerances if checks],
         "configs": [{name: _text(value) for name, value in config.items()} for config in configs],
     }
 
 
-def load(problem: Problem, configs: Sequence[dict[str, Any]]) -> Findings | None:
-    """What an earlier search found; None if there is no sound record of one."""
+def check_of(settings: Settings) -> str | None:
+    """The check that a winner has to pass, in words; None if there is none."""
+    if settings.skip_check:
+        return None
+    against = "the other configurations" if not settings.reference else "manual" if settings.check else "the reference"
+    given = (f"{name}={float(x)!r}" for name, x in settings.tolerances._asdict().items() if x is not None)
+    return ", ".join([against, *given])
+
+
+def load(problem: Problem, configs: Sequence[dict[str, Any]]) -> tuple[Findings, object] | None:
+    """What an earlier search found, and the check that its winner passed; None if there is no sound record of one."""
     path = _path(problem)
     if path is None or os.environ.get("PYTILE_RETUNE", "0") not in ("", "0"):
         return None
@@ -81,19 +92,20 @@ def load(problem: Problem, configs: Sequence[dict[str, Any]]) -> Findings | None
         best = record["best"]
         is_sound = type(best) is int and best >= 0 and trials[best].latency is not None
         if record["format"] == FORMAT and record["problem"] == problem and is_sound:
-            return Findings(best, trials, _time(record["ref_latency"]))
+            return Findings(best, trials, _time(record["ref_latency"])), record.get("checked")
     except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
         pass
     return None
 
 
-def save(problem: Problem, findings: Findings) -> None:
+def save(problem: Problem, findings: Findings, checked: str | None) -> None:
     if (path := _path(problem)) is None:
         return
     record = {
         "format": FORMAT,
         "problem": problem,
         "best": findings.best,
+        "checked": checked,
         "ref_latency": findings.ref_latency,
         "trials": [{"latency": trial.latency, "reason": trial.reason} for trial in findings.trials],
     }

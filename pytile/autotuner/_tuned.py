@@ -100,7 +100,12 @@ class TunedFunction(pickling.NeverCopied):
 
     def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_call: bool) -> _Choice:
         given = [*zip(self._names, args), *kwargs.items()]
-        key = self._backend(), *[name if name in self._unkeyed else (name, _call_key(v, name)) for name, v in given]
+        inputs = INPUTS.get()
+        place = (
+            self._backend(),
+            arrays.device_among({f"input {at}": x for at, x in enumerate(inputs)}) if inputs else None,
+        )
+        key = place, *[name if name in self._unkeyed else (name, _call_key(v, name)) for name, v in given]
         choice = self._choices.get(key)
         if choice is None or choice.reads.changed():
             with _TUNING:
@@ -141,12 +146,16 @@ class TunedFunction(pickling.NeverCopied):
         keyed = {key: value for key, value in keyed.items() if not all(key in config for config in configs)}
         inputs = [] if self._unkeyed - self._front.scalar_parameters else INPUTS.get() or []
         problem = _store.problem(self._inner, keyed, inputs, self._supply, configs, backend, self._settings)
-        findings = _store.load(problem, configs)
+        supply = functools.partial(
+            self._inputs_of, {**defaults, **given}, {}, backend.device and backend.device.ordinal
+        )
+        search = functools.partial(Search, name, configs, compile, supply, backend, self._settings)
+        check, (findings, passed) = _store.check_of(self._settings), _store.load(problem, configs) or (None, None)
         if findings is None or not _works(compile, findings.best):
-            supply = functools.partial(self._inputs_of, {**defaults, **given}, {})
-            findings = Search(name, configs, compile, supply, backend, self._settings).run()
-            _store.save(problem, findings)
-            compile(findings.best)
+            _store.save(problem, findings := search().run(), check)
+        elif check not in (None, passed):  # it won under a check that may have been weaker
+            _store.save(problem, findings := findings if search().upholds(findings) else search().run(), check)
+        compile(findings.best)
         function = functions(findings.best)
         match, chosen = function._latest, _arguments(configs[findings.best])
         assert match
@@ -187,7 +196,9 @@ class TunedFunction(pickling.NeverCopied):
         options = options_from(config.get(_PASS_CONFIGS)).over(inner._options)
         return JITFunction(self._front, inner._out_idx, inner._target, options)
 
-    def _inputs_of(self, given: Mapping[str, Any], made: dict[Hashable, list[Any]], kernel: JITKernel) -> list[Any]:
+    def _inputs_of(
+        self, given: Mapping[str, Any], made: dict[Hashable, list[Any]], ordinal: int | None, kernel: JITKernel
+    ) -> list[Any]:
         """Configurations with the same parameters share their inputs, through `made`."""
         params, supplied = _inputs.parameters(kernel._program), INPUTS.get()
         own = {} if self._front.is_factory else given
@@ -203,7 +214,8 @@ class TunedFunction(pickling.NeverCopied):
             else:
                 advice = "supply inputs with pytile.autotuner.set_autotune_inputs, or with supply_prog"
                 wanted = [param for param in params if param.name not in own]
-                random = iter(_inputs.make(wanted, self._supply, advice, self._settings.reference) if wanted else ())
+                reader = self._settings.reference
+                random = iter(_inputs.make(wanted, self._supply, advice, reader, ordinal=ordinal) if wanted else ())
                 inputs = [own[param.name] if param.name in own else next(random) for param in params]
             made[tuple(params)] = inputs
         return made[tuple(params)]

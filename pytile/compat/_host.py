@@ -11,14 +11,18 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
+import numpy as np
+
 import pytile
 import pytile.language as T
 from pytile import backends, ir, target, visit
 from pytile.dtypes import DType
 from pytile.frontend import PrimFunc
 from pytile.profiler import TensorSupplyType, _inputs
+from pytile.runtime import arrays
 from pytile.target import MAX_THREADS, WARP
-from pytile.testing import assert_close
+from pytile.testing import _tolerances, assert_close
+from pytile.testing._compare import Expected, dtype_name
 from pytile.tracebacks import entry_point
 
 __version__ = "0.1.15"  # the release whose language this follows
@@ -219,12 +223,35 @@ def torch_assert_close(
     tensor_a: Any,
     tensor_b: Any,
     rtol: float = 1e-2,
-    atol: float = 1e-3,
+    atol: float | None = None,
     max_mismatched_ratio: float = 0.001,
     verbose: bool = False,
     equal_nan: bool = True,
-    **checks: object,
+    check_device: bool = True,
+    check_dtype: bool = True,
+    check_layout: bool = True,
+    check_stride: bool = False,
+    base_name: str = "LHS",
+    ref_name: str = "RHS",
 ) -> bool:
-    """`pytile.testing.assert_close` with TileLang's defaults, which let one element in a thousand differ."""
-    assert_close(tensor_a, tensor_b, rtol, atol, equal_nan=equal_nan, max_mismatched_ratio=max_mismatched_ratio)
+    """`pytile.testing.assert_close` with TileLang's defaults, which let one element in a thousand differ.
+
+    Its `atol` of 0.001 shrinks with the expected values, if all of them are under 1.
+    """
+    __tracebackhide__ = True
+    if check_device or check_stride:
+        a, b = (_place_and_strides(each) for each in (tensor_a, tensor_b))
+        for what, is_checked, ours, theirs in zip(("device", "strides"), (check_device, check_stride), a, b):
+            if is_checked and ours != theirs:
+                raise AssertionError(f"{base_name} has the {what} {ours}, but {ref_name} has {theirs}")
+    if atol is None:
+        atol = _tolerances.shrunk(1e-3, dtype_name(tensor_a, base_name), Expected(tensor_b))
+    options = {"equal_nan": equal_nan, "max_mismatched_ratio": max_mismatched_ratio, "check_dtype": check_dtype}
+    assert_close(tensor_a, tensor_b, rtol, atol, **options)  # type: ignore[arg-type]
     return True
+
+
+def _place_and_strides(value: Any) -> tuple[str, tuple[int, ...]]:
+    """A sparse tensor is refused, so layouts are always equal."""
+    array = arrays.describe(value if arrays.library_of(value) else np.asarray(value), "tensor")
+    return "cpu" if array.device is None else f"cuda:{array.device}", array.strides

@@ -6,9 +6,13 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pytile.profiler import _bench, _inputs, _runs
+from pytile.profiler import _bench, _inputs, _outputs, _runs
 from pytile.profiler._bench import do_bench
 from pytile.profiler._inputs import TensorSupplyType
+from pytile.profiler._referee import Referee
+from pytile.runtime import autograd
+from pytile.testing import _tolerances
+from pytile.testing._compare import Expected
 from pytile.tracebacks import entry_point
 
 if TYPE_CHECKING:
@@ -67,17 +71,18 @@ class Profiler:
         self,
         reference_program: _Function,
         input_tensors: Sequence[Any] | None = None,
-        atol: float = 1e-2,
-        rtol: float = 1e-2,
-        max_mismatched_ratio: float = 0.01,
+        atol: float | None = None,
+        rtol: float | None = None,
+        max_mismatched_ratio: float = 0.0,
     ) -> None:
-        """Raise an AssertionError that says where the kernel and the reference differ.
+        """Raise an AssertionError that says where the kernel and the reference differ, or the kernel writes nothing.
 
+        Without `atol`, an error is judged against the size of the reference's values. `rtol` suits the kernel's dtypes.
         Mismatches that `max_mismatched_ratio` lets through are logged.
         """
         __tracebackhide__ = True
-        got, want = self._outcomes(reference_program, input_tensors)
-        if note := _runs.require_match(got, want, rtol, atol, max_mismatched_ratio):
+        asked = _tolerances.Asked.checked(rtol, atol, max_mismatched_ratio)
+        if note := self._referee(reference_program, input_tensors).check(self.func, asked):
             logging.getLogger("pytile").warning("pytile: in %s, %s", self.func._program.name, note)
 
     @entry_point
@@ -90,21 +95,22 @@ class Profiler:
         """Call `manual_check_prog` with a list of the kernel's outputs and a list of the reference's."""
         if manual_check_prog is None:
             raise TypeError("manual_assert_close needs a manual_check_prog")
-        _runs.check_by_hand(*self._outcomes(reference_program, input_tensors), manual_check_prog)
+        self._referee(reference_program, input_tensors).check_by_hand(self.func, manual_check_prog)
 
     @entry_point
     def assert_consistent(self, repeat: int = 10, input_tensors: Sequence[Any] | None = None) -> None:
         """Raise an AssertionError if repeated runs differ by more than rounding, as a race would make them."""
         __tracebackhide__ = True
         args = self._get_inputs(input_tensors)
-        first = _runs.outcome(self.func, self.func, args)
-        want = _runs.Outcome([*first.results, *first.written.values()], {})
+        first = [(each, Expected(each.runs[0], each.name)) for each in _outputs.observe(self.func, args)]
         for _ in range(repeat):
-            _runs.require_match(_runs.outcome(self.func, self.func, args), want, None, None, 0)
+            for (output, expected), again in zip(first, _outputs.observe(self.func, args)):
+                tolerance = _tolerances.for_rounding(_tolerances.Asked(), str(expected.dtype), expected)
+                for run in again.runs:
+                    expected.require(run, tolerance, ignored=output.unwritten)
 
-    def _outcomes(self, reference: _Function, given: Sequence[Any] | None) -> tuple[_runs.Outcome, _runs.Outcome]:
-        args = self._get_inputs(given, reference)
-        return _runs.outcome(self.func, self.func, args), _runs.outcome(reference, self.func, args)
+    def _referee(self, reference: _Function, given: Sequence[Any] | None) -> Referee:
+        return Referee(reference, self.func._program, self._get_inputs(given, reference))
 
     def _get_inputs(
         self,
@@ -114,7 +120,8 @@ class Profiler:
         ordinal: int | None = None,
     ) -> list[Any]:
         if given is not None:
-            self.func._prepare(args := self.func._arrange(given))  # which refuses bad ones by name
+            with autograd.suspended():
+                self.func._prepare(args := self.func._arrange(given))  # which refuses bad ones by name
             return args
         params = _inputs.parameters(self.func._program, sizes)
         advice = "give input_tensors, or dynamic_symbolic_constraints for sizes"

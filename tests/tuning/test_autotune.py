@@ -79,7 +79,7 @@ def test_the_fastest_wins_and_slow_ones_get_few_runs(timed_gpu):
     tuned, x = tune(scale, warmup=2, rep=10), ints(50)
     kernel = tuned.compile(x)
     assert (kernel.config, kernel.latency, [t.latency for t in kernel.trials]) == ({"threads": 64}, 2, [3, 2, 5])
-    assert [sum(each.block[0] == threads for each in timed_gpu.launches) for threads in (32, 64, 96)] == [16, 16, 4]
+    assert [sum(each.block[0] == threads for each in timed_gpu.launches) for threads in (32, 64, 96)] == [17, 17, 5]
     timed_gpu.launches.clear()
     tuned(x)
     assert [launch.block[0] for launch in timed_gpu.launches] == [64]
@@ -110,7 +110,7 @@ def test_repeated_calls_keep_to_the_choice_for_their_shape(timed_gpu, torch, mon
 
 def test_a_close_race_is_run_again_in_turns(timed_gpu):
     """The first configuration meets a cool GPU."""
-    timed_gpu.cost = lambda launch: {32: 101, 64: 100, 96: 300}[launch.block[0]] + 3 * (len(timed_gpu.launches) > 8)
+    timed_gpu.cost = lambda launch: {32: 101, 64: 100, 96: 300}[launch.block[0]] + 3 * (len(timed_gpu.launches) > 9)
     assert tune(scale).compile(ints(50)).config == {"threads": 64}
 
 
@@ -118,7 +118,7 @@ def test_the_timeout_cuts_runs_short(timed_gpu):
     by_threads(timed_gpu, {32: 2000, 64: 250})
     trials = tune(scale, THREADS[:2], timeout=1, warmup=0, rep=1000).compile(ints(50)).trials
     assert "longer than the timeout" in trials[0].reason and trials[1].latency == 250
-    assert len(timed_gpu.launches) == 4 + 4 + 4
+    assert len(timed_gpu.launches) == 5 + 5 + 4
 
 
 def test_configurations_compile_at_the_same_time(timed_gpu, monkeypatch):
@@ -368,7 +368,7 @@ def test_a_scalar_that_is_left_to_its_default_is_an_input(interpret):
 
 
 @pytest.mark.parametrize(
-    "options", [{"warmup": "3"}, {"rtol": None}, {"ref_prog": 3}, {"supply_prog": []}, {"supply_prog": lambda _: None}]
+    "options", [{"warmup": "3"}, {"rtol": "1"}, {"ref_prog": 3}, {"supply_prog": []}, {"supply_prog": lambda _: None}]
 )
 def test_an_option_of_the_wrong_type_is_named(interpret, options):
     with pytest.raises((TypeError, ValueError, pytile.CompileError), match=f"{min(options)} must"):

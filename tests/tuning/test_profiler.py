@@ -102,7 +102,10 @@ def test_a_kernel_is_checked_and_timed_on_random_inputs(backend):
 
 
 def test_mismatches_that_are_allowed_are_not_silent(interpret, caplog):
-    double(200).get_profiler().assert_allclose(lambda x: x * 2 + (np.arange(200) == 7))
+    profiler = double(200).get_profiler()
+    with pytest.raises(AssertionError, match="1 of 200"):
+        profiler.assert_allclose(lambda x: x * 2 + (np.arange(200) == 7))
+    profiler.assert_allclose(lambda x: x * 2 + (np.arange(200) == 7), max_mismatched_ratio=0.01)
     assert "1 elements of the result differ" in caplog.text
 
 

@@ -31,12 +31,35 @@ def tune(timed_gpu, tmp_path):
     return tune
 
 
-def test_format_1_still_opens(tune, results):
+def test_format_1_still_opens(tune, results, timed_gpu):
+    """The sample does not say what check its winner passed, so that is run once, and nothing is timed."""
     shutil.copytree(FORMAT_1 / "v1", results / "v1")
-    kernel, searched = tune()
-    assert not searched and (kernel.config, kernel.latency) == ({"threads": 64}, 1.5) and kernel.ref_latency > 0
+    kernel, _ = tune()
+    assert [launch.block[0] for launch in timed_gpu.launches] == [64] and not tune()[1]
+    assert (kernel.config, kernel.latency) == ({"threads": 64}, 1.5) and kernel.ref_latency > 0
     assert [trial.latency for trial in kernel.trials] == [3, 1.5, None] and "1024" in kernel.trials[2].reason
     assert_close(kernel(X), X + 1)
+
+
+def test_a_winner_of_a_weaker_check_is_not_trusted(tune, results):
+    """64 threads are the fastest, and leave the last element out."""
+    edit = "T.Parallel(x.shape[0])", "T.Parallel(x.shape[0] - threads // 64)"
+    assert tune(edit=edit, ref_prog=None, skip_check=True)[0].config == {"threads": 64}
+    assert tune(edit=edit, ref_prog=None)[0].config == {"threads": 32}
+
+    before = set(results.glob("v1/*"))
+    assert tune(edit=edit)[0].config == {"threads": 32}
+    (path,) = set(results.glob("v1/*")) - before
+    record = json.loads(path.read_text())
+    del record["checked"]
+    path.write_text(json.dumps(record | {"best": 1, "trials": [{"latency": 1, "reason": ""}] * 3}))
+    assert tune(edit=edit)[0].config == {"threads": 32}
+
+
+def test_a_result_that_no_reference_checked_keeps_its_times_if_the_configurations_agree(tune, timed_gpu):
+    unchecked, _ = tune(ref_prog=None, skip_check=True)
+    assert tune(ref_prog=None)[0].trials == unchecked.trials and len(timed_gpu.launches) == 2
+    assert not tune(ref_prog=None)[1] and not tune(ref_prog=None, skip_check=True)[1]
 
 
 def test_another_process_finds_the_result(tmp_path, interpret):

@@ -1,0 +1,78 @@
+"""How large an array's values are, which is what an error must be judged against.
+
+A sum that cancels to nearly 0 is as far off as its neighbours are, so its own size says nothing. Nor does one figure
+for a whole array: the rows of a causal attention, or the channels of a product, differ by orders of magnitude. So the
+array is taken for a matrix, whose last axis gives the columns, and
+
+    typical[row, column] = of_row[row] * of_column[column] / overall
+
+Each figure is an upper quartile, which neither outliers nor a dead half of the values can move.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pytile.testing._report import NDArray
+
+_QUANTILE = 0.75
+_SAMPLES, _SAMPLES_OF_A_LINE = 4096, 48
+_FEWEST = 12  # of a line's values, for it to have a size of its own
+_APART = 256  # a greatest value that is this far above the next is a mask's, such as -1e30
+
+
+def _magnitudes(values: NDArray) -> NDArray:
+    """With 0 for what is not finite."""
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(abs(values.astype(float)), posinf=0)
+
+
+def _ceiling(magnitudes: NDArray) -> float:
+    """The greatest magnitude that is not a mask's."""
+    greatest = magnitudes.max(initial=0)
+    below = magnitudes[magnitudes < greatest].max(initial=0)
+    return float(below if 0 < below < greatest / _APART else greatest)
+
+
+def peak(values: NDArray) -> float:
+    return _ceiling(_magnitudes(values))
+
+
+class TypicalSizes:
+    """Indexed by flat positions. Zeros do not count, so `overall` is 0 only if there is nothing else."""
+
+    def __init__(self, values: NDArray) -> None:
+        self._random = np.random.default_rng(0)
+        flat = values.reshape(-1)
+        sample = _magnitudes(self._some(flat, _SAMPLES))
+        if np.count_nonzero(sample) < _FEWEST:
+            sample = _magnitudes(flat)
+        greatest = sample.max(initial=0)
+        self._mask = greatest if greatest > _ceiling(sample) else np.inf
+        self.overall = float(self._quartiles(sample[None], 1, 0.0)[0]) if sample.size else 0.0
+        self._width = values.shape[-1] if values.ndim and flat.size else 1
+        matrix = flat.reshape(-1, self._width)
+        self._rows, self._columns = self._factors(matrix), self._factors(matrix.T)
+
+    def __getitem__(self, at: NDArray) -> NDArray:
+        row, column = np.divmod(at, self._width)
+        return self.overall * self._rows[row] * self._columns[column]
+
+    def _some(self, lines: NDArray, count: int) -> NDArray:
+        """At random, since a stride could fall in with the data's own period."""
+        length = lines.shape[-1]
+        return lines if length <= count else lines[..., self._random.choice(length, count, replace=False)]
+
+    def _factors(self, lines: NDArray) -> NDArray:
+        """How each line compares with all of them, at the same places."""
+        if lines.shape[1] < _FEWEST or not self.overall:
+            return np.broadcast_to(1.0, len(lines))
+        sample = _magnitudes(self._some(lines, _SAMPLES_OF_A_LINE))
+        common = self._quartiles(self._some(sample.reshape(1, -1), _SAMPLES), 1, self.overall)[0]
+        return self._quartiles(sample, _FEWEST, common) / common
+
+    def _quartiles(self, lines: NDArray, fewest: int, otherwise: float) -> NDArray:
+        ordered = np.sort(np.where(lines == self._mask, 0, lines))
+        counts = np.count_nonzero(ordered, axis=1)
+        at = lines.shape[1] - 1 - (np.maximum(counts - 1, 0) * (1 - _QUANTILE)).astype(int)
+        return np.where(counts < fewest, otherwise, ordered[np.arange(len(lines)), at])
