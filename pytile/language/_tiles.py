@@ -127,7 +127,9 @@ def emit_gemm(
     policy: object,
     clear_accum: object,
     asynchronous: bool,
+    exact: bool = True,
 ) -> None:
+    """Unless `exact`, float32 operands are multiplied as tfloat32 ones are."""
     what = "T.wgmma_gemm" if asynchronous else "T.gemm"
     a = _matrix(what, A, "A", transpose_A, ("shared", "fragment"))
     b = _matrix(what, B, "B", transpose_B, ("shared", "fragment"))
@@ -143,4 +145,5 @@ def emit_gemm(
     if not isinstance(policy, int) or policy not in tuple(GemmWarpPolicy):
         raise CompileError(f"policy must be a member of T.GemmWarpPolicy, not {describe(policy)}")
     clears = as_condition(clear_accum, "clear_accum").pure()
-    builder.emit(ir.Gemm, a, b, c, clears, _POLICIES[policy], asynchronous)
+    tf32 = all(dtype is dtypes.tfloat32 or (dtype is dtypes.float32 and not exact) for dtype in (x, y))
+    builder.emit(ir.Gemm, a, b, c, clears, _POLICIES[policy], asynchronous, tf32=tf32)

@@ -48,11 +48,11 @@ def _obstacle(gemm: ir.Gemm, dtype: DType, ctx: Context) -> tuple[str, bool] | N
     a, b = gemm.a.buffer.dtype, gemm.b.buffer.dtype
     if not ctx.options.tensor_cores:
         return "tensor cores are switched off", False
-    if a is b and a in (dtypes.float32, dtypes.float64):
+    if a is b and a in (dtypes.float32, dtypes.float64) and not gemm.tf32:
         return f"{a} is kept exact" + ("; T.tfloat32 tiles use tensor cores" if a is dtypes.float32 else ""), False
     if {a, b} <= _FP8 and not ctx.target.has_fp8_mma:
         return f"{ctx.target.arch} has no fp8 tensor cores", True
-    in_float = {a, b} <= _FP8 or (a is b and a in (dtypes.float16, dtypes.bfloat16, dtypes.tfloat32))
+    in_float = gemm.tf32 or {a, b} <= _FP8 or (a is b and a in (dtypes.float16, dtypes.bfloat16))
     if (in_float and dtype is dtypes.float32) or ({a, b} <= _INT8 and dtype is dtypes.int32):
         return None
     return f"no tensor core multiplies {a} by {b} into {dtype}", True
@@ -136,11 +136,10 @@ def _pin(region: Region, layout: Layout, ctx: Context) -> bool:
 
 def _multiply_add(gemm: ir.Gemm, ctx: Context) -> Iterator[Stmt]:
     c: Buffer = gemm.c.buffer
-    is_tf32 = gemm.a.buffer.dtype is gemm.b.buffer.dtype is dtypes.tfloat32
 
     def element(region: Region, *point: Expr) -> Expr:
         value: Expr = ir.Load(region.buffer, region.at(point))
-        return ir.cast(_as_tf32(value) if is_tf32 else value, c.dtype)
+        return ir.cast(_as_tf32(value) if gemm.tf32 else value, c.dtype)
 
     def step(k: Expr) -> Body:
         def update(at: tuple[Expr, ...]) -> Body:
