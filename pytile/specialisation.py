@@ -18,7 +18,7 @@ class Specialisation:
 
     def __init__(self, program: ir.Program, target: Target, variant: Variant, options: Options) -> None:
         self.target, self.variant, self.options = target, variant, options
-        lowered = lower.lower(program, target, variant, options)
+        lowered = lower.lower(extern.with_directives(program, options.directives), target, variant, options)
         self.program, self.remarks, self.placements = lowered.program, lowered.remarks, lowered.placements
         self.functions = hostcode.functions(self.program)
         self.plan = hostcode.planner(self.program, variant.wide)
@@ -44,7 +44,7 @@ class Specialisation:
             source = codegen.emit(self.program, checked=True)
             complaint = "the emulator, which runs plain C++ but no inline PTX, refuses the program's own CUDA C:"
             with extern.blaming_user(self.program, complaint):
-                self._emulated = emulator.load(source, self.functions, self.target)
+                self._emulated = emulator.load(source, self.functions, self.target, self.options.standard)
         return self._emulated
 
     def launcher(self, device: Device) -> Launcher:
