@@ -29,7 +29,7 @@ def autotune(
     ref_prog: Callable[..., Any] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
-    max_mismatched_ratio: float = 0.0,
+    max_mismatched_ratio: float | None = None,
     manual_check_prog: Callable[..., Any] | None = None,
     skip_check: bool = False,
     supply_type: TensorSupplyType = TensorSupplyType.Auto,

@@ -27,7 +27,6 @@ from pytile.errors import ArgumentError
 from pytile.jit import JITFunction
 from pytile.options import Options
 from pytile.runtime import arrays
-from pytile.testing._tolerances import Asked
 
 FORMAT = 1
 _DEFAULT = "0.01"  # how the format spells a tolerance that is left to its default
@@ -57,7 +56,7 @@ def problem(
     checks = () if settings.skip_check or not settings.reference else (settings.reference, settings.check)
     statics = tuple(value for value in arguments.values() if not arrays.library_of(value))
     options = dataclasses.asdict(function._options).items() - dataclasses.asdict(Options()).items()
-    gpu, tolerances = backend.device, zip(settings.tolerances, Asked())
+    gpu = backend.device
     return {
         "kernel": function._front.name,
         "source": _digest(function._function, (statics, tuple(tuple(c.values()) for c in configs), checks, supply)),
@@ -66,7 +65,7 @@ def problem(
         "gpu": f"{gpu.name}, {gpu.multiprocessors} multiprocessors" if gpu else backend.name,
         "arch": (function._target or backend.target).arch,
         "options": dict(sorted(option for option in options if option[0] != "stated")),
-        "tolerances": [_DEFAULT if x == default else repr(float(x)) for x, default in tolerances if checks],
+        "tolerances": [_DEFAULT if x is None else repr(float(x)) for x in settings.tolerances if checks],
         "configs": [{name: _text(value) for name, value in config.items()} for config in configs],
     }
 

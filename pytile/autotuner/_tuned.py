@@ -107,7 +107,9 @@ class TunedFunction(pickling.NeverCopied):
         )
         key = place, *[name if name in self._unkeyed else (name, _call_key(v, name)) for name, v in given]
         choice = self._choices.get(key)
-        if choice is None or choice.reads.changed():
+        if choice is None or (
+            choice.reads.changed() and not choice.function._stands(*args, **kwargs, **choice.arguments)
+        ):
             with _TUNING:
                 if self._choices.get(key) is choice:  # or another thread has just chosen
                     self._choices[key] = self._decide(args, kwargs, is_call)

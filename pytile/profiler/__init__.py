@@ -73,7 +73,7 @@ class Profiler:
         input_tensors: Sequence[Any] | None = None,
         atol: float | None = None,
         rtol: float | None = None,
-        max_mismatched_ratio: float = 0.0,
+        max_mismatched_ratio: float | None = None,
     ) -> None:
         """Raise an AssertionError that says where the kernel and the reference differ, or the kernel writes nothing.
 

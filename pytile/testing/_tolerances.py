@@ -35,14 +35,13 @@ class Asked(NamedTuple):
 
     rtol: float | None = None
     atol: float | None = None
-    max_mismatched_ratio: float = 0.0
+    max_mismatched_ratio: float | None = None
 
     @staticmethod
-    def checked(rtol: float | None, atol: float | None, max_mismatched_ratio: float) -> Asked:
+    def checked(rtol: float | None, atol: float | None, max_mismatched_ratio: float | None) -> Asked:
         asked = Asked(rtol, atol, max_mismatched_ratio)
         for name, value in asked._asdict().items():
-            is_default = value is None and name != "max_mismatched_ratio"
-            if not is_default and not (isinstance(value, numbers.Real) and float(value) >= 0):
+            if value is not None and not (isinstance(value, numbers.Real) and float(value) >= 0):
                 raise ValueError(f"{name} must be 0 or more, not {value!r}")
         return asked
 
@@ -72,22 +71,25 @@ def for_rounding(asked: Asked, actual: str, expected: Expected) -> Tolerance:
     return Tolerance(
         rtol if asked.rtol is None else asked.rtol,
         shrunk(atol, actual, expected) if asked.atol is None else asked.atol,
-        asked.max_mismatched_ratio,
+        asked.max_mismatched_ratio or 0.0,
     )
 
 
 def for_kernel(asked: Asked, actual: str, expected: Expected, working: Collection[str]) -> Tolerance:
-    """For the output of a kernel that rounds to the `working` formats on its way."""
-    excused, is_default = asked.max_mismatched_ratio, asked.rtol is None and asked.atol is None
+    """For the output of a kernel that rounds to the `working` formats on its way. A given ratio replaces the tail."""
+    excused, has_tail = asked.max_mismatched_ratio or 0.0, asked.max_mismatched_ratio is None
     if actual not in _FORMATS:
         is_quantised = actual in ("int8", "uint8") and _coarsest(working)  # a near tie may go either way
-        step = Tolerance(0, 1) if is_quantised and is_default else None
+        step = Tolerance(0, 1) if is_quantised and has_tail and asked.atol != 0 else None
         return Tolerance(asked.rtol or 0, asked.atol or 0, excused, tail=step)
     stored, coarsest = _coarsest({actual, expected.dtype}), _coarsest({actual, expected.dtype, *working})
     assert stored and coarsest
     rtol = _FORMATS[coarsest].kernel_rtol if asked.rtol is None else asked.rtol
-    if asked.atol is not None:
-        return Tolerance(rtol, asked.atol, excused)
-    atol = _resolution(stored) if expected.typical.overall else _FORMATS[stored].atol
-    has_tail = is_default and coarsest not in ("float32", "float64")
-    return Tolerance(rtol, atol, excused, rtol, Tolerance(rtol, atol, of_typical=_TAIL * rtol) if has_tail else None)
+    if asked.atol is None:
+        usual = Tolerance(
+            rtol, _resolution(stored) if expected.typical.overall else _FORMATS[stored].atol, excused, rtol
+        )
+    else:
+        usual = Tolerance(rtol, asked.atol, excused)
+    reach = rtol if coarsest in ("float32", "float64") else _TAIL * rtol
+    return usual._replace(tail=usual._replace(of_typical=reach)) if has_tail else usual

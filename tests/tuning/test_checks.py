@@ -170,6 +170,16 @@ def test_errors_are_judged_against_the_size_of_the_values(interpret, scale):
             check_array(wrong, want)
 
 
+def test_a_given_atol_spares_a_few_roundings_of_large_sums_unless_the_ratio_is_given_too(interpret):
+    want = normal(N) * 100
+    want[:3] = 0
+    profiler = copied.compile(want).get_profiler()
+    profiler.assert_allclose(lambda x: want, [np.where(want, want, 0.2)], atol=0.01)
+    for error, options in (0.2, {"max_mismatched_ratio": 0}), (0.2, {"rtol": 0}), (5, {}):
+        with pytest.raises(AssertionError, match="3 of 1030"):
+            profiler.assert_allclose(lambda x: want, [np.where(want, want, error)], atol=0.01, **options)
+
+
 def test_neither_large_rows_nor_outliers_nor_masks_hide_an_error(interpret):
     rows = normal(64, 64) * np.float32(10) ** np.linspace(-6, 6, 64, dtype="float32")[:, None]
     outliers = np.where(np.arange(64) % 16 == 0, 1e6, 1e-4).astype("float32") * normal(64, 64)
