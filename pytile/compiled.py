@@ -57,10 +57,11 @@ class JITKernel:
         lazy: bool = False,
     ) -> None:
         """The program is lowered at once, unless `lazy`: for `target`, or else for `device`, the GPU of its arrays."""
-        self._program, self._target, self._options, self._device = program, target, options, device
+        self._program, self._target, self._device = program, target, device
+        self._options = options.over(program.options)
         self._returns, self._pack_results = returns, _RESULT_FORMS[returns]
         self._arity = len(program.params)
-        self._always_wide = binding.is_always_wide(program)
+        self._always_wide = self._options.wide or binding.is_always_wide(program)
         self._lock = threading.RLock()
         self._signatures: dict[bool, Signature] = {}
         self._specialisations: dict[tuple[Target, Variant], Specialisation] = {}

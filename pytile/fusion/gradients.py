@@ -62,7 +62,11 @@ class Fusion(torch.autograd.Function):
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
         derivative = _derivative(ctx.executable, derivatives.forward, _where(map(_is_given, tangents)))
         found = dict(_evaluate(*derivative, _saved(ctx), tangents))
-        return tuple(map(found.get, range(len(ctx.executable.graph.outputs))))
+        zeros = next(each for each in tangents if each is not None).new_zeros
+        for at, output in enumerate(ctx.executable.graph.outputs):
+            if at not in found:  # torch takes None only for an output that can have no tangent
+                found[at] = zeros(output.shape, dtype=output.dtype.as_torch()) if output.dtype.is_float else None
+        return tuple(found[at] for at in sorted(found))
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], executable: Executable, *values: Any) -> tuple[Any, Any]:

@@ -84,7 +84,7 @@ def test_against_differences(interpret, torch, draw):
     @pytile.fuse
     def fused(x, bias, gain, count, power, shift):
         hidden = T.tanh(x + bias) * gain
-        return (hidden**power).permute(2, 0, 1), (hidden > 0.5) + 1, T.sin(bias).T * count + shift, x
+        return (hidden**power).permute(2, 0, 1), T.sin(bias).T * count + shift, x, (hidden > 0.5) + 1
 
     inputs = draw(2, 1, 3), draw(2, 1), draw(), torch.tensor([2, 3]), 3, np.float64(0.5)
     function = lambda *tensors: fused(*tensors, *inputs[3:])  # noqa: E731
