@@ -43,6 +43,9 @@ class Executable:
     def __call__(self, *values: Any) -> Any:
         return self.kernel(values, tuple(map(layout_of, values)))(*values)
 
+    def computes_as(self, other: Executable) -> bool:
+        return self.returns == other.returns and self.graph.structure() == other.graph.structure()
+
     def relative(self, suffix: str, graph: Graph) -> Executable:
         """The executable of a graph that was made from this one. A schedule that was chosen by hand is not its."""
         return Executable(f"{self.name}_{suffix}", self.loc, graph, "tuple", self._tma, None)

@@ -143,15 +143,12 @@ class Fusion(pickling.NeverCopied):
                 (new, positions), reads = dependencies.record(
                     lambda: self._run_function(args, kwargs), self._function, key
                 )
-                if old and (old.executable.returns, old.executable.graph.structure()) == (
-                    new.returns,
-                    new.graph.structure(),
-                ):
-                    new = old.executable
+                if old and old.executable.computes_as(new):
+                    old.reads.renew(reads)
                 else:
+                    self._traces[key] = Trace(new, positions, reads)
                     self._was_redefined |= bool(old)
                     self._compilations.add(change)
-                self._traces[key] = Trace(new, positions, reads)
             return self._traces[key]
 
     def _may_have_changed(self, latest: Trace) -> bool:

@@ -29,6 +29,7 @@ from pytile.language import reinterpret
 from pytile.runtime import arrays
 
 MAX_OPERATIONS = 5_000  # on arrays, in one run of a function
+MAX_ARRAYS = 1_000  # that one operation takes, or that a function returns
 TOO_LARGE = "split it into several fusions, or write a kernel with a run-time loop"
 
 _CHOICE, _REINTERPRET = inspect.unwrap(branches.if_then_else), inspect.unwrap(reinterpret)
@@ -76,6 +77,8 @@ class FusedArray(WholeArray):
 
     def lift(self, function: Callable[..., Any], *args: Any, **options: Any) -> FusedArray:
         _count_operation()
+        if len(args) > MAX_ARRAYS:
+            raise CompileError(f"an operation of a fusion takes {MAX_ARRAYS:,} operands at most; {TOO_LARGE}")
         return _lifted(inspect.unwrap(function), args, options)
 
     def astype(self, dtype: object) -> FusedArray:
@@ -227,17 +230,16 @@ def _lifted(function: Callable[..., Any], args: Sequence[Any], options: Mapping[
         places = [at for at in places if at != (0 if args else [*options].index("condition"))]
     numbers = frozenset().union(*(_numbers_in(given[at]) for at in places))
     typed = [given[at].dtype for at in places if not _numbers_in(given[at])]
-    dtype, nodes = promotion.result_type(typed, [number for _, number in numbers]), dict[ir.Expr, FusedArray]()
+    dtype, nodes = promotion.result_type(typed, [number for _, number in numbers]), dict[int, FusedArray]()
     for at, each in enumerate(given):
         if isinstance(each, FusedArray):
             array = converted(each, dtype) if each.numbers and at in places else each
             given[at] = Value(ir.Var("element", array.dtype))
-            nodes[given[at].expr] = array
+            nodes[id(given[at].expr)] = array
 
     def call(*promoted: object) -> Value:
-        for at, each in zip(places, promoted):
-            given[at] = each
-        return as_value(function(*given[: len(args)], **dict(zip(options, given[len(args) :]))))
+        filled = list((dict(enumerate(given)) | dict(zip(places, promoted))).values())
+        return as_value(function(*filled[: len(args)], **dict(zip(options, filled[len(args) :]))))
 
     operands = [values.operand(given[at]) for at in places]
     value = promotion.evaluate(function, call, operands, dtype) if places else call()
@@ -261,17 +263,26 @@ def _numbers_in(operand: Any) -> frozenset[tuple[type, promotion.Number]]:
     return frozenset(() if isinstance(number, Value) else [(type(number), number)])
 
 
-def _node(expr: ir.Expr, nodes: dict[ir.Expr, FusedArray]) -> FusedArray:
-    """The array of an expression's values, given the arrays of its variables."""
-    if isinstance(expr, ir.Const):
-        return Constant(expr)
-    if expr not in nodes:
-        if not isinstance(expr, ir.Op):
+def _node(root: ir.Expr, nodes: dict[int, FusedArray]) -> FusedArray:
+    """The array of an expression's values, given the array of each variable under its `id`. It may be deep."""
+    pending = [root]
+    while pending:
+        expr = pending.pop()
+        if id(expr) in nodes:
+            continue
+        if isinstance(expr, ir.Const):
+            nodes[id(expr)] = Constant(expr)
+        elif not isinstance(expr, ir.Op):
             raise CompileError("a run-time value from outside the function cannot be fused; pass it as an argument")
-        operands = [_node(each, nodes) for each in expr.args]
-        is_cast = expr.name == "cast"
-        nodes[expr] = converted(operands[0], expr.dtype) if is_cast else Pointwise(expr.name, operands, expr.dtype)
-    return nodes[expr]
+        elif missing := [each for each in expr.args if id(each) not in nodes]:
+            pending += [expr, *missing]
+        elif expr.name == "cast":
+            nodes[id(expr)] = converted(nodes[id(expr.args[0])], expr.dtype)
+        else:
+            if expr is not root:  # which has been counted
+                _count_operation()
+            nodes[id(expr)] = Pointwise(expr.name, [nodes[id(each)] for each in expr.args], expr.dtype)
+    return nodes[id(root)]
 
 
 def _count_operation() -> None:
@@ -306,6 +317,8 @@ def trace(function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[
         _operations.reset(outer)
     form: Returns = "tuple" if isinstance(returned, tuple) else "list" if isinstance(returned, list) else "one"
     outputs = [returned] if form == "one" else list(returned)
+    if len(outputs) > MAX_ARRAYS:
+        raise CompileError(f"a fusion returns {MAX_ARRAYS:,} arrays at most; {TOO_LARGE}", definition(function))
     for output in outputs or [returned]:
         if not isinstance(output, FusedArray):
             raise CompileError(

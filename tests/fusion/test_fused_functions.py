@@ -82,6 +82,14 @@ def test_a_repeated_call_does_not_trace(interpret):
     assert traces == [(3, 4), (4, 3)]
 
 
+def test_a_function_that_must_run_again_keeps_its_kernel(interpret, tmp_path):
+    (path := tmp_path / "scale").write_text("2")
+    fused, x = pytile.fuse(lambda x: x * int(path.read_text())), ints(4)
+    assert fused.compile(x) is fused.compile(x)
+    path.write_text("3")
+    assert_array_equal(fused(x), x * 3)
+
+
 def test_many_compilations_warn(interpret):
     fused = pytile.fuse(lambda x, n: x + n)
     with pytest.warns(RuntimeWarning, match="NumPy scalars"):
@@ -139,6 +147,8 @@ def in_every_order(x):
     [
         (lambda x: sum(x * n for n in range(10**7)), "5,000 operations.*split it"),
         (endless, "5,000 operations"),
+        (lambda x: T.max(*[x] * 10**5), "1,000 operands"),
+        (lambda x: [x] * 10**5, "1,000 arrays"),
         (recurse, "RecursionError"),
         (in_every_order, "steps for each element.*split it"),
     ],
