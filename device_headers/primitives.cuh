@@ -56,6 +56,14 @@ PT_DEVICE u16 float_to_half(float x) { u16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h
 PT_DEVICE u16 float_to_bfloat16(float x) { u16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
 PT_DEVICE float half_to_float(u16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
 
+// From sm_89 on. The instruction converts a pair; x is its lower half.
+template <class T> PT_DEVICE u8 saturate_to_fp8(float x) {
+  u16 r;
+  if constexpr (same<T, e4m3>) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(r) : "f"(0.0f), "f"(x));
+  else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(r) : "f"(0.0f), "f"(x));
+  return (u8)r;
+}
+
 // a * b + c on the bits of halves or bfloat16s, rounded once.
 template <class T> PT_DEVICE u16 narrow_fma(u16 a, u16 b, u16 c) {
   u16 r;

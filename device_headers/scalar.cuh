@@ -21,24 +21,29 @@ struct bfloat16 {
   PT_DEVICE operator float() const { return bit_cast<float>((unsigned)bits << 16); }
 };
 
-// Rounds to nearest even. The hardware's conversion is not used, because it saturates infinities.
-template <int Mantissa, int Bias, unsigned Overflow> PT_DEVICE u8 float_to_fp8(float x) {
-  constexpr int dropped = 23 - Mantissa;
-  constexpr unsigned least_normal = (128u - Bias) << 23, subnormal_grid = least_normal + (dropped << 23);
+// Rounds to nearest even, and saturates: infinities too. Before sm_89 no instruction does it.
+template <class T> PT_DEVICE u8 float_to_fp8(float x) {
+#if __CUDA_ARCH__ >= 890
+  return saturate_to_fp8<T>(x);
+#else
+  constexpr int dropped = same<T, e4m3> ? 20 : 21;
+  constexpr unsigned bias = same<T, e4m3> ? 7 : 15, largest = same<T, e4m3> ? 0x7e : 0x7b;
+  constexpr unsigned least_normal = (128u - bias) << 23, subnormal_grid = least_normal + (dropped << 23);
   unsigned bits = bit_cast<unsigned>(x), size = bits & 0x7fffffff, code;
+  if (size > 0x7f800000) return 0x7f;
   if (size < least_normal) {
     code = bit_cast<unsigned>(bit_cast<float>(size) + bit_cast<float>(subnormal_grid)) - subnormal_grid;
   } else {
-    code = (size - ((127u - Bias) << 23) + (1u << (dropped - 1)) - 1 + (size >> dropped & 1)) >> dropped;
-    code = size > 0x7f800000 ? 0x7f : code < Overflow ? code : Overflow;
+    code = (size - ((127u - bias) << 23) + (1u << (dropped - 1)) - 1 + (size >> dropped & 1)) >> dropped;
   }
-  return (u8)(code | (bits >> 24 & 0x80));
+  return (u8)((code < largest ? code : largest) | (bits >> 24 & 0x80));
+#endif
 }
 
 struct e4m3 {
   u8 bits;
   e4m3() = default;
-  PT_DEVICE explicit e4m3(float x) : bits(float_to_fp8<3, 7, 0x7f>(x)) {}
+  PT_DEVICE explicit e4m3(float x) : bits(float_to_fp8<e4m3>(x)) {}
   PT_DEVICE operator float() const {
     unsigned size = bits & 0x7f;
     return half_to_float((u16)((bits & 0x80) << 8 | (size == 0x7f ? 0x7e00 : size << 7))) * 256.0f;
@@ -48,7 +53,7 @@ struct e4m3 {
 struct e5m2 {
   u8 bits;
   e5m2() = default;
-  PT_DEVICE explicit e5m2(float x) : bits(float_to_fp8<2, 15, 0x7c>(x)) {}
+  PT_DEVICE explicit e5m2(float x) : bits(float_to_fp8<e5m2>(x)) {}
   PT_DEVICE operator float() const { return half_to_float((u16)(bits << 8)); }
 };
 
@@ -198,6 +203,9 @@ template <class T> PT_DEVICE T min(T a, T b) {
   else if constexpr (same<T, double>) return fmin(a, b);
   else return a < b ? a : b;
 }
+// Python's max and min keep the first operand unless the second is beyond it.
+template <class T> PT_DEVICE T max_first(T a, T b) { return b > a ? b : a; }
+template <class T> PT_DEVICE T min_first(T a, T b) { return b < a ? b : a; }
 template <class T> PT_DEVICE T max_nan(T a, T b) {
   if constexpr (same<T, float>) return max_or_nan(a, b);
   else return a > b || a != a ? a : b;

@@ -367,6 +367,8 @@ class Facts:
         a = self.linear(expr.args[0])
         if name == "cast":
             return a if dtype is dtypes.int32 else self.exact(expr.args[0])
+        if name in ("typed", "untyped"):
+            return a
         if name == "neg":
             return a.times(-1)
         b = self.linear(expr.args[-1])

@@ -9,12 +9,14 @@ import numpy as np
 from pytile import dtypes
 from pytile.dtypes import DType
 
+_LARGEST = {dtypes.float8_e4m3fn: np.float32(448), dtypes.float8_e5m2: np.float32(57344)}
+
 
 def convert(value: Any, to: DType) -> Any:
     """A NumPy array or scalar, cast to `to`.
 
     Integers wrap. Floats become integers by truncation, saturating, with NaN as 0. Everything
-    becomes a float by one rounding to nearest even.
+    becomes a float by one rounding to nearest even. An 8-bit float saturates, infinities included.
     """
     source = value.dtype
     if source == to.numpy:
@@ -27,6 +29,8 @@ def convert(value: Any, to: DType) -> Any:
             return _truncate(value, to)
         if to.is_narrow_float:
             value = _to_odd_float32(value)
+        if largest := _LARGEST.get(to):
+            value = np.clip(value, -largest, largest)
         return value.astype(to.numpy)
 
 

@@ -13,7 +13,7 @@ _BY_NAME: dict[str, DType] = {}
 
 
 class DType(str):
-    """A scalar type. It equals its name, and calling it inside a kernel is a cast."""
+    """A scalar type. It equals its name and NumPy's and torch's type, and calling it inside a kernel is a cast."""
 
     kind: Kind
     bits: int
@@ -32,6 +32,20 @@ class DType(str):
     def __call__(self, value: Any) -> Any:
         """`value` converted to this type."""
         return DType.cast(value, self)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, str):
+            return str.__eq__(self, other)
+        if isinstance(other, type) and (issubclass(other, np.generic) or other in (bool, int, float)):
+            return other is self.numpy.type or (other.__name__ in np.sctypeDict and self.numpy == np.dtype(other))
+        if isinstance(other, np.dtype):
+            return self.numpy == other
+        return str(other) == f"torch.{self.numpy.name}" if type(other).__module__ == "torch" else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
     def __reduce__(self) -> tuple[Any, ...]:
         return lookup, (str(self),)

@@ -248,8 +248,8 @@ def op(name: str, *args: Expr, dtype: DType | None = None) -> Expr:
         folded = _INTEGER_FOLDS[name](*values)
         return Const(dtype.wrap(folded) if dtype.is_integer else folded, dtype)
     value = python_value(evaluate(name, [scalar(value, first.dtype) for value in values], dtype), dtype)
-    if name == "reinterpret" and value != value:
-        return Op(name, args, dtype)  # a Python float would not keep the NaN's bits
+    if name == "reinterpret" and (value != value or (math.isinf(value) and dtype.bits == 8)):
+        return Op(name, args, dtype)  # a Python float would not keep the NaN's bits, nor convert to that infinity
     return Const(value, dtype)
 
 
@@ -318,6 +318,7 @@ class Buffer:
     scalar is a local of shape (). `base` is the global tensor whose memory this one views.
     An `addressed` one is pointed into by an `Extern`, and so must lie in row-major order.
     A `scratch` one is the front end's own, so the program cannot place its barriers.
+    One that `joins` is a scalar that each side of a branch writes, and that is read once, after them.
     """
 
     name: str
@@ -328,6 +329,7 @@ class Buffer:
     base: Buffer | None = None
     addressed: bool = False
     scratch: bool = False
+    joins: bool = False
     extents: tuple[int, ...] = field(init=False, repr=False)  # the shape of an on-chip buffer
 
     def __post_init__(self) -> None:

@@ -118,6 +118,10 @@ OPERATORS: dict[str, Operator] = {
     "max": _extremum("max", np.fmax),
     "min_nan": _extremum("min_nan", np.minimum),
     "max_nan": _extremum("max_nan", np.maximum),
+    "min_first": _extremum("min_first", lambda a, b: np.where(b < a, b, a)[()]),
+    "max_first": _extremum("max_first", lambda a, b: np.where(b > a, b, a)[()]),
+    # These change no bits, and last until `widen`. They say that a value wraps from here on, or is exact.
+    **dict.fromkeys(("typed", "untyped"), Operator(1, np.positive, c_int="{0}", python="{0}")),
     "bitand": _bitwise("&", np.bitwise_and),
     "bitor": _bitwise("|", np.bitwise_or),
     "bitxor": _bitwise("^", np.bitwise_xor),

@@ -96,6 +96,16 @@ using host::float_to_bfloat16;
 using host::float_to_half;
 using host::half_to_float;
 
+// From the formats' definitions: count the steps of x's own binade, and add those of the binades below it.
+template <class T> PT_DEVICE u8 saturate_to_fp8(float x) {
+  constexpr int mantissa = same<T, e4m3> ? 3 : 2, least = same<T, e4m3> ? -6 : -14;
+  if (x != x) return 0x7f;
+  const float size = __builtin_fminf(__builtin_fabsf(x), same<T, e4m3> ? 448.0f : 57344.0f);
+  const int own = (int)(bit_cast<unsigned>(size) >> 23) - 127, exponent = own > least ? own : least;
+  const int steps = (int)__builtin_rintf(__builtin_ldexpf(size, mantissa - exponent));
+  return (u8)(((exponent - least) << mantissa) + steps + (bit_cast<unsigned>(x) >> 31 << 7));
+}
+
 // Rounding twice does no harm for a lone product or a lone sum, which is all that this is used for.
 template <class T> PT_DEVICE u16 narrow_fma(u16 a, u16 b, u16 c) {
   auto wide = [](u16 x) { return same<T, half> ? half_to_float(x) : bit_cast<float>((unsigned)x << 16); };

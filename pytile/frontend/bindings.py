@@ -10,14 +10,24 @@ from collections.abc import Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from pytile import ir
+from pytile import dtypes, ir
 from pytile.dtypes import DType
 from pytile.errors import CompileError, Loc
 from pytile.frontend.buffers import Array, Element, Variable, View
 from pytile.frontend.builder import Block, Mark, active, current
-from pytile.frontend.promotion import common_dtype
 from pytile.frontend.signals import Signals
-from pytile.frontend.values import LoneIndex, Value, describe, is_scalar, named, operand, out_of_scope, split
+from pytile.frontend.values import (
+    LoneIndex,
+    Operand,
+    Real,
+    Value,
+    describe,
+    is_scalar,
+    named,
+    one_of,
+    operand,
+    out_of_scope,
+)
 
 _IMMUTABLE = frozenset(
     {Value, Element, LoneIndex, Array, View, int, float, bool, str, DType, tuple, range, type(None), type}
@@ -103,21 +113,24 @@ def merge(name: str, incoming: Incoming, before: Mark, after: Mark) -> Any:
             f"`{name}` would be {' or '.join(map(describe, things))}, by a condition that is known only at run time; "
             "only scalars and tuples of them can be chosen so"
         )
-    operands = [operand(thing) for thing in things]
-    dtype = common_dtype(*split(operands))
-    cell, var = ir.on_chip(name, dtype, (), "local"), ir.Var(name, dtype)
-    builder.insert(before, ir.Allocate, cell)
-    for (mark, _), each in zip(incoming, operands, strict=True):
-        if isinstance(each, Value):
-            each.settle()
-            if not _is_visible(each.scope, mark):
-                raise out_of_scope(f"`{name}`")
-            expr = ir.cast(each.expr if each.scope else each.use(), dtype)
-        else:
-            expr = ir.const(each, dtype)
-        builder.insert(mark, ir.Store, cell, (), expr)
-    builder.insert(after, ir.Let, var, ir.Load(cell, ()))
-    return Value(var, after.block)
+
+    def pick(dtype: DType, operands: Sequence[Operand]) -> Value:
+        cell, var = ir.Buffer(name, dtype, (), "local", joins=True), ir.Var(name, dtype)
+        builder.insert(before, ir.Allocate, cell)
+        for (mark, _), each in zip(incoming, operands, strict=True):
+            if isinstance(each, Value):
+                each = each.weak.double() if dtype is dtypes.float64 and isinstance(each.weak, Real) else each
+                each.settle()
+                if not _is_visible(each.scope, mark):
+                    raise out_of_scope(f"`{name}`")
+                expr = ir.cast(each.expr if each.scope else each.use(), dtype)
+            else:
+                expr = ir.const(each, dtype)
+            builder.insert(mark, ir.Store, cell, (), expr)
+        builder.insert(after, ir.Let, var, ir.Load(cell, ()))
+        return Value(var, after.block)
+
+    return one_of(pick, [operand(thing) for thing in things], lazy=True)
 
 
 def read(held: Any) -> Any:

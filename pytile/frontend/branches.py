@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from pytile import dtypes, ir, visit
+from pytile.dtypes import DType
 from pytile.errors import Loc
 from pytile.frontend.bindings import Binding, Merged, merge
 from pytile.frontend.buffers import View
@@ -131,6 +132,8 @@ def negate(thing: object) -> Value | bool:
 
 
 def _contains(item: Any, collection: Any) -> Any:
+    if isinstance(item, DType) and isinstance(collection, (Set, Mapping)):
+        return any(item == each for each in collection)  # it equals NumPy's and torch's, whose hashes differ
     is_listed = isinstance(collection, (tuple, list))
     has_values = isinstance(collection, View) or (is_listed and any(isinstance(each, Scalar) for each in collection))
     if not isinstance(item, Scalar) and not has_values:

@@ -14,10 +14,11 @@ from pytile.frontend.values import Scalar, Value, as_index, cast, inner, out_of_
 
 
 class Axis(NamedTuple):
-    """An axis of a view. It is `open` if no bound was written for its end, which is then the buffer's edge."""
+    """An axis of a view. It is `open` if no bound was written for its end, and `whole` if none was written at all."""
 
     span: ir.Span
     open: bool
+    whole: bool = False
 
 
 class View:
@@ -55,13 +56,13 @@ class View:
 
     def __getitem__(self, key: object) -> Any:
         keys = self._spread(key)
-        if any(type(each) is slice for each in keys):
+        if slice in map(type, keys):
             return self._slice(keys)
         return Element(self, self._point(keys))
 
     def __setitem__(self, key: object, value: object) -> None:
         keys = self._spread(key)
-        if any(type(each) is slice for each in keys):
+        if slice in map(type, keys):
             raise CompileError(
                 f"an assignment writes one element, so `{self.buffer.name}` needs {self.ndim} integer indices here; "
                 "write a slice with T.copy or T.fill"
@@ -117,7 +118,7 @@ class View:
         """Refuse a box that is known to reach outside an on-chip buffer."""
         if self.buffer.scope == "global":
             return
-        for (axis, extent, step), _ in self.axes:
+        for axis, extent, step in self.region.spans:
             size, start, count = self.buffer.extents[axis], ir.static(self.origin[axis]), ir.static(extent)
             if not count:
                 continue
@@ -192,7 +193,8 @@ class View:
             count = _count(stop - start if step > 0 else start - stop, abs(step))
             starts.append(start)
             reaches_edge = key.stop is None and (axis.open if step > 0 else isinstance(self, Array))
-            axes.append(Axis(ir.Span(axis.span.axis, count, axis.span.step * step), reaches_edge))
+            is_whole = axis.whole and key.start is None and key.stop is None
+            axes.append(Axis(ir.Span(axis.span.axis, count, axis.span.step * step), reaches_edge, is_whole))
         scope = self.scope
         for value in used:
             scope = inner(scope, value.scope) or scope
@@ -208,7 +210,7 @@ class Array(View):
 
     def __init__(self, buffer: ir.Buffer, scope: Block) -> None:
         whole = ir.Region.whole(buffer)
-        super().__init__(buffer, scope, whole.origin, [Axis(span, True) for span in whole.spans])
+        super().__init__(buffer, scope, whole.origin, [Axis(span, True, True) for span in whole.spans])
 
     @property
     def strides(self) -> tuple[Any, ...]:

@@ -6,27 +6,37 @@ from collections.abc import Sequence
 from functools import reduce
 
 from pytile import dtypes
+from pytile.conversions import scalar
 from pytile.dtypes import DType
 from pytile.errors import CompileError
 from pytile.operators import OPERATORS
 
 Number = int | float
 _MODULAR = frozenset({"add", "sub", "mul", "bitand", "bitor", "bitxor"})  # a wrapped operand gives the same result
-_KEEP_BOOL = frozenset({"bitand", "bitor", "bitxor", "min", "max", "min_nan", "max_nan", "and", "or", "not"})
-_BY_VALUE = frozenset({"lt", "le", "eq", "ne"})
+_KEEP_BOOL = frozenset({"bitand", "bitor", "bitxor", "min", "max", "and", "or", "not"}) | {
+    f"{extremum}_{kind}" for extremum in ("min", "max") for kind in ("nan", "first")
+}
+BY_VALUE = frozenset({"lt", "le", "eq", "ne"})
 
 
 def _holding(low: int, high: int) -> DType | None:
     return next((d for d in (dtypes.int32, dtypes.int64, dtypes.uint64) if d.min <= low and high <= d.max), None)
 
 
+def _holds_integers(dtype: DType, typed: Sequence[DType], numbers: Sequence[Number]) -> bool:
+    """Whether a narrow float holds each integer among the operands exactly."""
+    if any(each.is_integer and each.bits >= dtype.bits for each in typed):
+        return False
+    return all(float(scalar(number, dtype)) == number for number in numbers)
+
+
 def common_dtype(typed: Sequence[DType], numbers: Sequence[Number], modular: bool = False) -> DType:
-    """Where typed values and Python numbers meet. A Python int that does not fit widens the type."""
+    """Where typed values and Python numbers meet. An integer that does not fit widens the type."""
     dtype = reduce(dtypes.promote, typed, typed[0]) if typed else dtypes.bool_
     if any(type(number) is float for number in numbers):
         return dtype if dtype is dtypes.float64 else dtypes.float32
     if dtype.is_float:
-        return dtype
+        return dtypes.float32 if dtype.is_narrow_float and not _holds_integers(dtype, typed, numbers) else dtype
     for number in numbers:
         if dtype.min <= number <= dtype.max and (dtype.is_integer or type(number) is bool):
             continue
@@ -46,7 +56,7 @@ def operation_dtype(name: str, typed: Sequence[DType], numbers: Sequence[Number]
         if not operator.c_float:
             raise CompileError(f"the operation `{name}` takes integers, not {dtype}; cast or reinterpret the value")
         return dtype
-    if name in _BY_VALUE:
+    if name in BY_VALUE:
         # C would compare -1 with an unsigned value as a huge number.
         if dtype.kind == "uint" and any(operand.kind == "int" for operand in typed):
             return _holding(-1, dtype.max) or dtype

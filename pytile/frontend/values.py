@@ -2,22 +2,31 @@
 
 A value that reads memory stays an expression, so that `y[i] = a[i] + b[i]` is one statement. It
 remembers where Python evaluated it; if it is used after memory may have changed, a `Let` goes there.
+
+A Python number has no dtype until it meets one. A value that is made from such numbers keeps that freedom in `weak`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from functools import cache, partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pytile import dtypes, ir, visit
+from pytile.arith import is_index
 from pytile.dtypes import DType
 from pytile.errors import CompileError, FailedCheck
 from pytile.frontend.builder import Block, Mark, active, current
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.limits import MAX_EXPR_DEPTH, MAX_EXPR_NODES
-from pytile.frontend.promotion import Number, common_dtype, operation_dtype
+from pytile.frontend.promotion import BY_VALUE, Number, common_dtype, operation_dtype
+from pytile.operators import OPERATORS
+
+_STEPPED = frozenset(
+    {"floor", "ceil", "trunc", "rint", "floordiv", "mod", "fmod"}
+)  # a last bit can move the result far
 
 
 def _binary(name: str) -> tuple[Callable[[Any, Any], Value], Callable[[Any, Any], Value]]:
@@ -40,7 +49,7 @@ class Scalar:
 
     def astype(self, dtype: object) -> Value:
         """The value converted to `dtype`."""
-        return cast(self, as_dtype(dtype))
+        return convert(self, as_dtype(dtype))
 
     __add__, __radd__ = _binary("add")
     __sub__, __rsub__ = _binary("sub")
@@ -86,6 +95,20 @@ class Scalar:
     def __invert__(self) -> Value:
         return apply("not" if self.dtype is dtypes.bool_ else "invert", self)
 
+    def __round__(self, digits: None = None) -> Value:
+        if digits is not None:
+            raise CompileError("`round` takes no digits for a run-time value; write `T.round(x * 100) / 100`")
+        return _whole("rint", self)
+
+    def __floor__(self) -> Value:
+        return _whole("floor", self)
+
+    def __ceil__(self) -> Value:
+        return _whole("ceil", self)
+
+    def __trunc__(self) -> Value:
+        return to_int(self)
+
     def __bool__(self) -> bool:
         expr = self.value().expr
         if isinstance(expr, ir.Op) and expr.name == "eq" and expr.args[0].dtype.is_integer:
@@ -123,6 +146,29 @@ class Scalar:
         return expr.value
 
 
+class Choice(NamedTuple):
+    """One of these Python ints, which is promoted as they would be."""
+
+    numbers: tuple[int, ...]
+
+
+class Real(NamedTuple):
+    """A Python float. It is a float32, but `double` gives it as a float64 wherever that would show."""
+
+    double: Callable[[], Value]
+
+
+class Power(NamedTuple):
+    """An integer that a negative exponent makes a fraction, as in Python. `real` is the number in either case."""
+
+    is_fraction: Value
+    real: Value
+
+
+class Spelt(NamedTuple):
+    """A constant that was cast, and so is no Python int."""
+
+
 class Value(Scalar):
     """An immutable scalar.
 
@@ -130,11 +176,12 @@ class Value(Scalar):
     have none. `mark` is set while `expr` reads memory, and is where it has the right value.
     """
 
-    __slots__ = ("depth", "expr", "mark", "nodes", "scope")
+    __slots__ = ("depth", "expr", "mark", "nodes", "scope", "weak")
 
     def __init__(self, expr: ir.Expr, scope: Block | None = None) -> None:
         self.expr, self.scope = expr, scope
         self.mark: Mark | None = None
+        self.weak: Choice | Real | Power | Spelt | None = None
         self.nodes = self.depth = 1
 
     def value(self) -> Value:
@@ -218,6 +265,13 @@ def build(expr: ir.Expr, *operands: Value) -> Value:
     return value
 
 
+def _weakly(value: Value, weak: Choice | Real | Power | Spelt | None) -> Value:
+    """The same expression, with another standing among Python's numbers."""
+    copy = Value(value.expr, value.scope)
+    copy.mark, copy.nodes, copy.depth, copy.weak = value.mark, value.nodes, value.depth, weak
+    return copy
+
+
 def fresh(name: str, dtype: DType) -> ir.Var:
     """A variable that takes the name which the user binds it to."""
     var = ir.Var(name, dtype)
@@ -231,7 +285,7 @@ def named(value: Value, name: str) -> Value:
     if type(expr) is ir.Var:
         builder.name_once(expr, name)
     elif type(expr) is not ir.Const:
-        return Value(builder.let(name, expr, value.mark is None), builder.block)
+        return _weakly(Value(builder.let(name, expr, value.mark is None), builder.block), value.weak)
     return value if type(value) in (Value, LoneIndex) else Value(expr, value.scope)
 
 
@@ -312,37 +366,167 @@ def static_int(thing: object, what: str, least: int | None = None) -> int:
 
 @elementwise
 def cast(thing: object, dtype: DType, what: str = "the value to convert") -> Value:
+    """A conversion, such as a store makes."""
     scalar = operand(thing, what)
     if not isinstance(scalar, Value):
         return Value(ir.const(scalar, dtype))
+    if (weak := scalar.weak) is not None:
+        scalar = _weakly(scalar, None)
+        if isinstance(weak, Real) and (dtype is dtypes.float64 or not dtype.is_float):
+            scalar = weak.double()
+        elif isinstance(weak, Power) and dtype.is_integer:
+            return select(weak.is_fraction, cast(weak.real, dtype), cast(scalar, dtype))
+        elif isinstance(weak, Power):
+            return cast(weak.real, dtype)
+        elif isinstance(weak, Spelt) and dtype is scalar.dtype:
+            scalar.weak = weak
     return scalar if scalar.expr.dtype is dtype else build(ir.cast(scalar.use(), dtype), scalar)
 
 
+@elementwise
+def convert(thing: object, dtype: DType) -> Value:
+    """A cast that the program spells out. An integer wraps at that width from here on, even if it was an index."""
+    scalar = operand(thing, "the value to convert")
+    value = cast(scalar, dtype)
+    if not is_index(dtype):
+        return value
+    if type(value.expr) is ir.Const:
+        return _weakly(value, Spelt())
+    assert isinstance(scalar, Value)
+    is_data = isinstance(scalar.expr, ir.Load) or not is_index(scalar.dtype)
+    return value if is_data else build(ir.op("typed", value.use()), value)
+
+
+def to_int(scalar: Scalar) -> Value:
+    """`int(x)`: an exact integer, which no longer wraps at the width of `x`."""
+    value = scalar.value()
+    source = value.dtype
+    if source is dtypes.uint64:
+        return value
+    is_short = source is dtypes.int32 or (source.bits < 32 and not source.is_float)
+    value = cast(value, dtypes.int32 if is_short else dtypes.int64)
+    return build(ir.op("untyped", value.use()), value)
+
+
+def _whole(rounding: str, scalar: Scalar) -> Value:
+    value = scalar.value()
+    return to_int(apply(rounding, value) if value.dtype.is_float or isinstance(value.weak, Power) else value)
+
+
 def split(operands: Sequence[Operand]) -> tuple[list[DType], list[Number]]:
-    """The dtypes of the symbolic operands, and the plain numbers."""
-    return (
-        [each.expr.dtype for each in operands if isinstance(each, Value)],
-        [each for each in operands if not isinstance(each, Value)],
-    )
+    """The dtypes of the typed operands, and the Python numbers that the others may be."""
+    typed: list[DType] = []
+    numbers: list[Number] = []
+    for each in operands:
+        if not isinstance(each, Value):
+            numbers += (each,)
+        elif type(each.weak) is Choice:
+            numbers += each.weak.numbers
+        else:
+            typed += (each.expr.dtype,)
+    return typed, numbers
+
+
+def _is_real(operands: Sequence[Operand]) -> bool:
+    """Whether no float among them has a dtype."""
+    for each in operands:
+        if isinstance(each, Value) and each.expr.dtype.is_float and type(each.weak) is not Real:
+            return False
+    return True
+
+
+def _powers(operands: Sequence[Operand]) -> list[Power | None]:
+    return [each.weak if isinstance(each, Value) and isinstance(each.weak, Power) else None for each in operands]
+
+
+def _as_reals(operands: Sequence[Operand]) -> list[Operand]:
+    return [weak.real if weak else each for each, weak in zip(operands, _powers(operands), strict=True)]
+
+
+def _as_integers(operands: Sequence[Operand]) -> list[Operand]:
+    pairs = zip(operands, _powers(operands), strict=True)
+    return [_weakly(each, None) if weak and isinstance(each, Value) else each for each, weak in pairs]
 
 
 @elementwise
 def apply(name: str, *things: object) -> Value:
     """An entry of the operator table, on operands promoted to one dtype."""
     operands = [operand(thing) for thing in things]
-    dtype = operation_dtype(name, *split(operands))
-    values = [cast(each, dtype) for each in operands]
-    return build(ir.op(name, *[value.use() for value in values]), *values)
+    for each in operands:
+        if type(each) is Value and type(each.weak) is Power:
+            return _apply_to_powers(name, operands)
+    typed, numbers = split(operands)
+    if name in BY_VALUE and dtypes.uint64 in typed and (ordered := _compare_signs(name, operands)) is not None:
+        return ordered
+    dtype = operation_dtype(name, typed, numbers)
+    is_short = len(operands) == 1 and bool(typed) and typed[0].bits < 32  # NumPy's math on these is no finer either
+    if dtype is not dtypes.float32 or is_short or not _is_real(operands):
+        return _apply_in(dtype, name, operands)
+    double = _apply_in(dtypes.float64, name, operands)
+    if double.dtype is dtypes.bool_:
+        return double
+    return _weakly(cast(double, dtype) if name in _STEPPED else _apply_in(dtype, name, operands), Real(lambda: double))
+
+
+def _apply_in(dtype: DType, name: str, operands: Sequence[Operand]) -> Value:
+    values = [
+        each if type(each) is Value and each.expr.dtype is dtype and each.weak is None else cast(each, dtype)
+        for each in operands
+    ]
+    exprs = [value.use() for value in values]
+    if name[:3] in ("min", "max") and not dtype.is_float:
+        name = name[:3]  # the kinds differ only in NaN and the sign of zero
+    if dtype is dtypes.float8_e5m2 and name == "neg":  # rounding the result would saturate an infinity
+        flipped = ir.op("bitxor", ir.op("reinterpret", *exprs, dtype=dtypes.uint8), ir.const(0x80, dtypes.uint8))
+        return build(ir.op("reinterpret", flipped, dtype=dtype), *values)
+    if dtype.is_integer and Spelt in [type(each.weak) for each in operands if type(each) is Value] and is_index(dtype):
+        if all(type(expr) is ir.Const for expr in exprs):
+            return _weakly(Value(ir.op(name, *exprs)), Spelt())
+        exprs = [ir.Op("typed", (expr,), dtype) if type(expr) is ir.Const else expr for expr in exprs]
+    return build(ir.op(name, *exprs), *values)
+
+
+def _apply_to_powers(name: str, operands: Sequence[Operand]) -> Value:
+    if not OPERATORS[name].c_float:
+        return apply(name, *_as_integers(operands))  # Python would refuse a fraction
+    real = apply(name, *_as_reals(operands))
+    if not OPERATORS[name].c_int or any(as_value(each).dtype.is_float for each in operands):
+        return real
+    whole = apply(name, *_as_integers(operands))
+    is_fraction = reduce(partial(apply, "or"), [weak.is_fraction for weak in _powers(operands) if weak])
+    either = select(is_fraction, real, whole)
+    return either if whole.dtype is dtypes.bool_ else _weakly(whole, Power(is_fraction, either))
+
+
+def _compare_signs(name: str, operands: Sequence[Operand]) -> Value | None:
+    """A comparison of a uint64 with an integer that may be negative, which no one type can make."""
+    for at, each in enumerate(operands):
+        if each.dtype.kind == "int" if isinstance(each, Value) else type(each) is int and each < 0:
+            if_negative = name == "ne" or (name != "eq" and at == 0)
+            if not isinstance(each, Value):
+                return as_value(if_negative)
+            return select(apply("lt", each, 0), if_negative, _apply_in(dtypes.uint64, name, operands))
+    return None
 
 
 @elementwise
 def power(base: object, exponent: object) -> Value:
-    exponent = operand(exponent)
+    """`base ** exponent`. Of integers it is an integer, unless the exponent is negative."""
+    base, exponent = operand(base), operand(exponent)
     if type(exponent) is int and exponent == 2:
         return apply("mul", base, base)
-    if type(exponent) is int and exponent < 0 and not as_value(base).dtype.is_float:
-        exponent = float(exponent)
-    return apply("pow", base, exponent)
+    if as_value(base).dtype.is_float or as_value(exponent).dtype.is_float:
+        return apply("pow", base, exponent)
+    is_fraction = exponent.dtype.kind == "int" and truth(exponent < 0) if isinstance(exponent, Value) else exponent < 0
+    if is_fraction is False:
+        return apply("pow", base, exponent)
+    real = apply("exp2", exponent) if type(base) is int and base == 2 else apply("pow", base * 1.0, exponent)
+    if not isinstance(is_fraction, Value) or any(_powers([exponent])):
+        return real
+    whole = apply("pow", base, exponent)
+    if isinstance(whole.weak, Power):
+        is_fraction = apply("or", is_fraction, whole.weak.is_fraction)
+    return _weakly(whole, Power(is_fraction, select(is_fraction, real, _weakly(whole, None))))
 
 
 def truth(thing: object) -> Value | bool:
@@ -360,13 +544,35 @@ def as_condition(thing: object, what: str = "a condition") -> Value:
     return as_value(truth(as_value(thing, what)))
 
 
+def one_of(pick: Callable[[DType, Sequence[Operand]], Value], arms: Sequence[Operand], lazy: bool = False) -> Value:
+    """What a run-time choice among scalars gives. `pick` makes that choice in a dtype; if `lazy`, also later."""
+    if any(powers := _powers(arms)):
+        real = one_of(pick, _as_reals(arms), lazy)
+        if any(as_value(arm).dtype.is_float for arm in arms):
+            return real
+        is_fraction = pick(dtypes.bool_, [weak.is_fraction if weak else False for weak in powers])
+        return _weakly(one_of(pick, _as_integers(arms), lazy), Power(is_fraction, real))
+    typed, numbers = split(arms)
+    value = pick(common_dtype(typed, numbers), arms)
+    if value.dtype is dtypes.float32 and _is_real(arms):
+        double = cache(partial(pick, dtypes.float64, arms))
+        if not lazy:
+            double()
+        return _weakly(value, Real(double))
+    if not typed and value.dtype.is_integer:
+        return _weakly(value, Choice(tuple(dict.fromkeys(map(int, numbers)))))
+    return value
+
+
 def select(condition: Value, if_true: object, if_false: object) -> Value:
     """One of two scalars; the other is not evaluated."""
-    arms = [operand(arm, "each side of a run-time choice") for arm in (if_true, if_false)]
-    dtype = common_dtype(*split(arms))
-    a, b = (cast(arm, dtype) for arm in arms)
-    if b.expr == ir.FALSE:
-        return apply("and", condition, a)
-    if a.expr == ir.TRUE:
-        return apply("or", condition, b)
-    return build(ir.op("select", condition.use(), a.use(), b.use()), condition, a, b)
+
+    def pick(dtype: DType, arms: Sequence[Operand]) -> Value:
+        a, b = (cast(arm, dtype) for arm in arms)
+        if b.expr == ir.FALSE:
+            return apply("and", condition, a)
+        if a.expr == ir.TRUE:
+            return apply("or", condition, b)
+        return build(ir.op("select", condition.use(), a.use(), b.use()), condition, a, b)
+
+    return one_of(pick, [operand(arm, "each side of a run-time choice") for arm in (if_true, if_false)])

@@ -119,7 +119,7 @@ def _contribution(expr: ir.Expr, old: ir.Load, op: str) -> ir.Expr | None:
     """x, if `expr` is `op(old, x)` in some order."""
     if not isinstance(expr, ir.Op) or visit.nodes(expr).count(old) != 1:
         return None
-    if expr.name == op:
+    if expr.name.removesuffix("_first") == op:  # Python's `max(r[i], x)` skips a NaN too
         first, other = expr.args if old in visit.nodes(expr.args[0]) else expr.args[::-1]
     elif (expr.name, op) == ("sub", "add"):
         first, other = expr.args[0], ir.op("neg", expr.args[1])

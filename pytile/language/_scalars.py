@@ -18,12 +18,13 @@ from pytile.frontend import values
 from pytile.frontend.branches import if_then_else
 from pytile.frontend.builder import current
 from pytile.frontend.elementwise import elementwise
+from pytile.frontend.pythonic import to_float
 from pytile.frontend.values import Value, apply, as_dtype, as_value, build, operand
 from pytile.language._arguments import keeping_nan
 from pytile.operators import OPERATORS
 from pytile.tracebacks import entry_point
 
-DType.cast = values.cast
+DType.cast = values.convert
 DType.__call__ = entry_point(DType.__call__)  # type: ignore[method-assign]
 
 
@@ -34,7 +35,7 @@ def dtype(spec: object) -> DType:
 
 def cast(value: object, dtype: object) -> Any:
     """`value` converted: floats truncate to integers, and round to the nearest even narrower float."""
-    return values.cast(value, as_dtype(dtype))
+    return values.convert(value, as_dtype(dtype))
 
 
 def Cast(dtype: object, value: object) -> Any:
@@ -69,6 +70,8 @@ def infinity(dtype: object = dtypes.float32) -> Any:
     kind = as_dtype(dtype)
     if not kind.is_float or kind is dtypes.float8_e4m3fn:
         raise CompileError(f"{kind} has no infinity")
+    if kind is dtypes.float8_e5m2:  # which a cast would saturate
+        return reinterpret(values.cast(0x7C, dtypes.uint8), kind)
     return values.cast(math.inf, kind)
 
 
@@ -170,10 +173,9 @@ def pow(base: Any, exponent: Any) -> Any:
 def _in_float32(x: object, formula: Callable[[Any], Any]) -> Any:
     """A formula of several steps, rounded once to the operand's own float type."""
     scalar = operand(x)
-    if not isinstance(scalar, Value):
-        return formula(scalar)
-    result = formula(values.cast(scalar, dtypes.promote(scalar.dtype, dtypes.float32)))
-    return values.cast(result, scalar.dtype) if scalar.dtype.is_float else result
+    if not isinstance(scalar, Value) or not scalar.dtype.is_narrow_float:
+        return formula(scalar if not isinstance(scalar, Value) else to_float(scalar))
+    return values.cast(formula(to_float(scalar)), scalar.dtype)
 
 
 def sigmoid(x: object) -> Any:
@@ -214,7 +216,10 @@ def fma(a: object, b: object, c: object) -> Any:
 @elementwise
 def _rounded(operator: str, x: object) -> Any:
     scalar = operand(x)
-    is_float = scalar.dtype.is_float if isinstance(scalar, Value) else isinstance(scalar, float)
+    if isinstance(scalar, Value):
+        is_float = scalar.dtype.is_float or isinstance(scalar.weak, values.Power)
+    else:
+        is_float = isinstance(scalar, float)
     return _evaluate(operator, scalar) if is_float else scalar
 
 

@@ -17,9 +17,10 @@ from pytile.lower.place import OutOfSharedMemory
 from pytile.lower.placements import Placement, placements
 from pytile.lower.roles import Pass
 from pytile.lower.verify import verify
+from pytile.lower.widen import size_ranges
 from pytile.lower.workers import clamp_threads
 from pytile.options import Options, Variant
-from pytile.target import WARP, WIDE_ELEMENTS, Target
+from pytile.target import WARP, Target
 
 _MAX_RETRIED_STAGES = 16  # each retry lowers the kernel again, with one stage less
 
@@ -109,11 +110,9 @@ class Lowering:
 
 
 def _facts_of_sizes(program: ir.Program, variant: Variant) -> Facts:
-    """What the launcher checks of the sizes that it reads from tensors. Only a stride may be negative."""
-    facts, most = Facts(), 2**48 if variant.wide else WIDE_ELEMENTS
-    extents = {extent for tensor in program.tensors for extent in tensor.shape}
-    for size in set(program.sizes) - set(program.params):
-        facts.declare(size, 0 if size in extents else -most, most)
+    facts = Facts()
+    for size, bounds in size_ranges(program, variant.wide).items():
+        facts.declare(size, *bounds)
     return facts
 
 

@@ -7,8 +7,8 @@
                                     pack(buffer, 0, v1, 1, 1, 128, 1, 1, 0, stream, address, v1)
                                     if status := launch(config, function, params, None): ...
 
-The code is printed twice. The *plan* has no effects: it finds the shapes to allocate and checks the
-grids, so that a call is refused before its first launch or not at all. The *run* does the work.
+The code is printed twice. The *plan* has no effects: it finds the shapes to allocate, and checks the grids and what
+`widen` assumed, so that a call is refused before its first launch or not at all. The *run* does the work.
 Integers and bools are Python's; floats are NumPy scalars, which round as the interpreter's do.
 """
 
@@ -28,6 +28,7 @@ from pytile.dtypes import DType
 from pytile.errors import ArgumentError, CompileError, InternalError, KernelFault
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.operators import OPERATORS, evaluate
+from pytile.proofs import Widened
 from pytile.runtime import tensormaps
 from pytile.runtime.binding import NeedsWide
 from pytile.runtime.pysource import PySource, tuple_text
@@ -122,6 +123,10 @@ class HostPrinter:
         """Print the plan, and give each allocated buffer's extents. Unless `wide`, an overflow raises NeedsWide."""
         shapes: dict[Buffer, list[str]] = {}
         self._shapes, self._overflow_needs_wide, self._on_launch = shapes, not wide, self._check_grid
+        if isinstance(self.program, Widened) and (proof := self.program.proof):
+            arguments, constant = ", ".join(map(self.name, proof.arguments)), self.source.constant
+            error = f"{constant(proof.refusal)}({arguments})" if wide else constant(NeedsWide)
+            self.source.line(f"if not {constant(proof.holds)}({arguments}): raise {error}")
         self._body(_needed_to_plan(self.program.body))
         self._shapes, self._overflow_needs_wide = None, False
         return shapes

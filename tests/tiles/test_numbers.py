@@ -79,19 +79,21 @@ INDEX_FORMULAS = [
     lambda i: i * 2**24 // 2**24,
     lambda i: (i * 2**24 + 5) % 3,
     lambda i: (i + 2147483600 < i) * 1,
+    lambda i: (i * 2**24 + 2**30) % 7 + (i << 25 >> 26),
     lambda i: (i - 128 >> 2) + (i - 128 & 7),
 ]
 
 
-def test_index_arithmetic_is_simplified_without_changing_it(backend):
+@pytest.mark.parametrize("cast, model", [(lambda i: i, object), (T.int32, "int32")], ids=["exact", "wrapping"])
+def test_index_arithmetic_is_simplified_without_changing_it(backend, cast, model):
     @T.prim_func
     def main(y: T.Tensor((len(INDEX_FORMULAS), 256), "int32")):
         with T.Kernel(1, threads=32):
             for i in T.Parallel(256):
                 for number, formula in enumerate(INDEX_FORMULAS):
-                    y[number, i] = formula(i)
+                    y[number, i] = formula(cast(i))
 
-    want = [formula(np.arange(256, dtype="int32")) for formula in INDEX_FORMULAS]
+    want = [formula(np.arange(256).astype(model)) for formula in INDEX_FORMULAS]
     assert_array_equal(pytile.compile(main, out_idx=0)(), want)
 
 
@@ -127,6 +129,12 @@ def assert_same_floats(got, want, message=""):
     assert_array_equal(got, want, message)
 
 
+def rounded(x, dtype):
+    """As NumPy converts, but that 8-bit floats saturate."""
+    largest = float(ml_dtypes.finfo(dtype).max) if "float8" in dtype else np.inf
+    return np.clip(x, -largest, largest).astype(dtype)
+
+
 def saturated(x, dtype):
     limits = np.iinfo(dtype)
     exact = [0 if value != value else int(max(min(value, limits.max), limits.min)) for value in x.tolist()]
@@ -140,7 +148,7 @@ def test_every_narrow_pattern_to_every_kind_of_dtype(backend, source):
         exact = x.astype("float32")
         for target, got in zip(targets, converted(x, targets)):
             if "float" in target:
-                assert_same_floats(got, exact.astype(target), target)
+                assert_same_floats(got, x if source == target else rounded(exact, target), target)
             elif "float" in source and target != "bool":
                 assert_array_equal(got, saturated(exact, target), target)
             else:
@@ -150,11 +158,43 @@ def test_every_narrow_pattern_to_every_kind_of_dtype(backend, source):
 @pytest.mark.parametrize("source", ["float32", "float64"])
 @pytest.mark.parametrize("target", NARROW_FLOATS)
 def test_floats_round_once_on_both_sides_of_every_tie(backend, source, target):
+    check_every_tie(source, target)
+
+
+@pytest.mark.parametrize("target", NARROW_FLOATS[:2])
+def test_8_bit_floats_round_alike_with_and_without_their_instruction(cxx, monkeypatch, target):
+    monkeypatch.setenv("PYTILE_BACKEND", "emulate")
+    monkeypatch.setenv("PYTILE_ARCH", "sm_80")
+    check_every_tie("float32", target)
+
+    @T.prim_func
+    def main(x: T.Tensor((1,), "float64"), y: T.Tensor((1,), target)):
+        with T.Kernel(1, threads=1):
+            y[0] = x[0]
+
+    assert "satfinite" in pytile.compile(main, arch="sm_89").get_ptx()
+    assert "satfinite" not in pytile.compile(main, arch="sm_80").get_ptx()
+
+
+def test_8_bit_constants_and_arguments_saturate_and_infinity_can_be_named(backend):
+    @T.prim_func
+    def main(given: T.float8_e5m2, y: T.Tensor((5,), "float8_e5m2")):
+        with T.Kernel(1, threads=1):
+            y[0], y[1], y[2] = given, -1e9, np.inf
+            y[3], y[4] = T.infinity(y.dtype), -T.infinity(y.dtype)
+
+    got = run(main, 1e6, np.zeros(5, "float8_e5m2"))
+    assert got.astype("float32").tolist() == [57344, -57344, 57344, np.inf, -np.inf]
+
+
+def check_every_tie(source, target):
     codes = patterns(target)[: len(patterns(target)) // 2]
     with np.errstate(invalid="ignore"):
         count = np.isfinite(codes).sum()
-    # The code after the largest finite one is what overflow gives: infinity, or NaN where there is none.
-    low, high, grid = codes[:count], codes[1 : count + 1], codes[:count].astype("float64")
+    # The code after the largest finite one is what overflow gives, but 8-bit floats saturate.
+    low, high, grid = codes[:count], codes[1 : count + 1].copy(), codes[:count].astype("float64")
+    if "float8" in target:
+        high[-1] = low[-1]
     ties = (grid + np.diff(grid, append=2 * grid[-1] - grid[-2]) / 2).astype(source)
     x = np.concatenate([np.nextafter(ties, 0), ties, np.nextafter(ties, np.inf), np.array([np.inf], source)])
     want = np.concatenate([low, np.where(np.arange(count) % 2, high, low), high, high[-1:]])
@@ -180,7 +220,7 @@ def test_integers_reach_the_short_ranges_without_float64(backend, source):
     x = np.array([0, 17, 464, 465, 2049, 2051, 61439, 61440, 65519, 65520, 2**24 + 1, 2**31 - 1], source)
     with np.errstate(over="ignore"):
         for target, got in zip(NARROW_FLOATS, converted(x, NARROW_FLOATS)):
-            assert_same_floats(got, x.astype("float64").astype(target), target)
+            assert_same_floats(got, rounded(x.astype("float64"), target), target)
 
     @T.prim_func
     def main(x: T.Tensor((1,), source), y: T.Tensor((1,), "float16")):
