@@ -260,7 +260,8 @@ class JITFunction(pickling.NeverCopied):
     def _call_factory(self, arguments: dict[str, Any]) -> _Traced:
         bound = self._front.signature.bind_partial()
         bound.arguments.update(arguments)
-        program = self._function(*bound.args, **bound.kwargs)
+        with self._front.surroundings.lent():
+            program = self._function(*bound.args, **bound.kwargs)
         if not isinstance(program, PrimFunc):
             raise CompileError(f"{self._front.name} must return a @T.prim_func, not {type(program).__name__}")
         return *_finished(program, self._out_idx), ()

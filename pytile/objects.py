@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import gc
 import operator
 from collections import deque
 from contextlib import suppress
@@ -10,11 +12,20 @@ from typing import Any
 
 ABSENT: Any = object()
 CONTAINERS = (dict, list, set, deque)
+CACHED = type(functools.cache(len))
 
 
 def inherited(kind: type, name: str) -> Any:
     """What a class, or the first of its bases that has it, holds under a name."""
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), ABSENT)
+
+
+def module_of(kind: type) -> str:
+    return str(getattr(kind, "__module__", ""))
+
+
+def package_of(kind: type) -> str:
+    return module_of(kind).partition(".")[0]
 
 
 def namespace(thing: object) -> dict[str, Any] | None:
@@ -63,3 +74,12 @@ def contents(container: Any) -> tuple[Any, ...]:
 
 def identical(a: tuple[object, ...], b: tuple[object, ...]) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a, b))
+
+
+def cached(function: Any) -> tuple[object, ...]:
+    """The keys and results in a `functools.cache`, in an order that a hit does not change."""
+    parts = [
+        each for each in gc.get_referents(function) if each is not vars(function) and each is not function.__wrapped__
+    ]
+    items = [item for each in parts for item in (contents(each) if type(each) is dict else (each,))]
+    return tuple(sorted((item for item in items if type(item).__name__ != "_lru_list_elem"), key=id))

@@ -12,6 +12,7 @@ from types import FunctionType
 from typing import Any
 
 from pytile import dependencies
+from pytile.frontend.imported import text_of
 
 
 class NeverCopied:
@@ -38,12 +39,13 @@ def reduce(decorated: object, make: Callable[..., object], function: object, *op
         return make, (function, *options)
     # A pickler that sends functions by value, as cloudpickle does, sends neither their text nor what only
     # their annotations name.
-    file, namespace = function.__code__.co_filename, function.__globals__
+    namespace = function.__globals__
     read = (
         dependencies.global_names(function) if "<" in function.__qualname__ or not hasattr(module, "__file__") else ()
     )
+    text = text_of(function.__code__, namespace)
     values = {name: namespace[name] for name in read if name in namespace and namespace[name] is not decorated}
-    return _remade, (make, function, options, values, linecache.getlines(file, namespace))
+    return _remade, (make, function, options, values, list(text.lines if text else ()))
 
 
 def _imported(module: str, name: str) -> object:

@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pytile.errors import CompileError
+from pytile.frontend.imported import PerCode, nested_code
 from pytile.frontend.macros import Macro
-from pytile.frontend.source import PerCode, capture, nested_code
+from pytile.frontend.source import capture
 from pytile.objects import ABSENT, CONTAINERS, in_cell
 from pytile.runtime import statics
 from pytile.tracebacks import is_installed, is_pytile, is_standard

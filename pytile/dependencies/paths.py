@@ -20,7 +20,8 @@ from types import CodeType, FunctionType
 from typing import Any, Literal, NamedTuple
 
 from pytile.errors import CompileError
-from pytile.frontend.source import PerCode, capture, nested_code
+from pytile.frontend.imported import PerCode, nested_code
+from pytile.frontend.source import capture
 
 
 class Step(NamedTuple):

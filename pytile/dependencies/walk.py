@@ -47,7 +47,6 @@ _MOST_BYTES = 1 << 20
 
 _WHOLE = Path()
 _NONE: Mapping[str, object] = MappingProxyType({})
-_CACHED = type(functools.cache(len))
 _BUFFERS = (np.ndarray, bytearray, array.array)
 # Native classes whose instances hold only references, which never change.
 _HOLDERS = (
@@ -269,7 +268,7 @@ class _Walk:
                 self._whole_module(name, value)
         elif isinstance(value, type):
             self._class(name, value)
-        elif kind is _CACHED:
+        elif kind is objects.CACHED:
             self._cache(name, value)
         elif kind is weakref.ref:
             self.later(self.escape, name, self._read(name, "object", weakref.ref.__call__, value))
@@ -320,7 +319,7 @@ class _Walk:
         """A trace that leaves a `functools.cache` as it was has not run the function behind it."""
         if function.cache_parameters()["maxsize"] == 0:
             self.escape(name, function.__wrapped__)
-        for item in self._read(name, "items", _cached, function):
+        for item in self._read(name, "items", objects.cached, function):
             self.later(self.escape, name, item)
 
     def _ours(self, name: str, value: object) -> None:
@@ -397,12 +396,3 @@ def _described(read: Callable[..., Any], *operands: object) -> str:
 def _elements(buffer: Any) -> tuple[object, ...]:
     elements = np.asarray(buffer)
     return elements.shape, elements.dtype.str, elements.tobytes()
-
-
-def _cached(function: Any) -> tuple[object, ...]:
-    """The keys and results in a `functools.cache`, in an order that a hit does not change."""
-    parts = [
-        each for each in gc.get_referents(function) if each is not vars(function) and each is not function.__wrapped__
-    ]
-    items = [item for each in parts for item in (objects.contents(each) if type(each) is dict else (each,))]
-    return tuple(sorted((item for item in items if type(item).__name__ != "_lru_list_elem"), key=id))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from pytile import ir, visit
 from pytile.errors import CompileError, Error, Loc
@@ -13,6 +14,7 @@ from pytile.frontend import limits
 from pytile.frontend.exits import Exit, remove_exits
 from pytile.frontend.launches import Launch
 from pytile.frontend.watch import Watcher
+from pytile.options import Options
 
 if TYPE_CHECKING:
     from pytile.frontend.parameters import Parameters
@@ -73,17 +75,19 @@ class Mark(NamedTuple):
 class Builder:
     """The state of one trace. `loc` is the user's statement that is running."""
 
-    def __init__(self, name: str, loc: Loc, parameters: Parameters) -> None:
+    def __init__(self, name: str, loc: Loc, parameters: Parameters, watcher: Watcher | None = None) -> None:
         self.name, self.loc, self.parameters = name, loc, parameters
         self.root = self.block = Block(None, "call", False, 0)
         self.launch: Launch | None = None
         self.has_launched = False
         self.skip: Skip | None = None
-        self.watcher = Watcher()
+        self.watcher = watcher or Watcher()
+        self.options = Options()  # what the function says of its own compilation
+        self.allowance = itertools.chain(itertools.repeat(True, limits.MAX_ITEMS), iter(_too_many_items, None))
         self.sources: list[ir.Source] = []
         self.unnamed: set[ir.Var | ir.Buffer] = set()
         self.sizes: dict[ir.Var, Loc] = {}  # the T.dynamic variables that are used, and where first
-        self.epoch = self.emitted = self.statements = self.steps = self.call_depth = self._blocks = 0
+        self.epoch = self.emitted = self.statements = self.steps = self.operations = self.call_depth = self._blocks = 0
         self._definitions: dict[ir.Var, tuple[int, ir.Expr]] = {}
 
     # ------------------------------------------------------------------ statements
@@ -97,6 +101,8 @@ class Builder:
     def append(self, entry: ir.Stmt | Deferred) -> None:
         self.block.entries.append(entry)
         self.emitted += 1
+        if type(entry) is not ir.Let:  # which may be the name of a part of a long expression
+            self.operations = 0
         self.count(1)
 
     def mark(self, block: Block | None = None) -> Mark:
@@ -119,6 +125,8 @@ class Builder:
     def exit(self, block: Block) -> None:
         """Skip, at run time, to the end of a block around this one."""
         block.has_exits = True
+        if block.kind == "call" and self.launch:
+            self.watcher.may_skip_rest(list(self.block.outwards()).index(block))
         self.emit(Exit)
         self.skip = "gone"
 
@@ -146,13 +154,15 @@ class Builder:
         self.block = block = Block(self.block, kind, runtime, self._blocks)
         if block.depth > limits.MAX_NESTING:
             raise CompileError(f"blocks nest past the limit of {limits.MAX_NESTING}; an `elif` counts as one level")
-        self.watcher.open()
+        self.watcher.open(runtime or kind == "loop")  # a `while` is known to be one only at its end
         return block
 
     def close(self) -> None:
         """End the innermost block. The caller appends whatever holds it."""
         block = self.block
         assert block.parent is not None
+        if block.kind == "call" and block.has_exits:
+            self.watcher.judge()
         self.watcher.close(block.runtime)
         block.closed = True
         self.block = block.parent
@@ -175,11 +185,19 @@ class Builder:
             )
 
     def step(self) -> None:
-        self.steps += 1
+        self.steps, self.operations = self.steps + 1, 0
         if self.steps > limits.MAX_STEPS:
             raise CompileError(
                 f"the program is past the limit of {limits.MAX_STEPS} unrolled iterations and macro calls; "
                 "use a run-time loop (range or T.serial)"
+            )
+
+    def operate(self) -> None:
+        self.operations += 1
+        if self.operations > limits.MAX_OPERATIONS:
+            raise CompileError(
+                f"this statement is past the limit of {limits.MAX_OPERATIONS} operations on run-time values, since "
+                "Python unrolls a comprehension or a helper's loop; use a `for` statement over range or T.serial"
             )
 
     def on_device(self, what: str) -> Launch:
@@ -208,6 +226,13 @@ class Builder:
                 f"{what} belongs at the top level of the function: "
                 "outside T.Kernel and run-time control flow, and before any early return"
             )
+
+
+def _too_many_items() -> NoReturn:
+    raise CompileError(
+        f"comprehensions and built-in functions are past the limit of {limits.MAX_ITEMS} items; "
+        "use a `for` statement over range or T.serial, or work the value out before the kernel"
+    )
 
 
 class _Active(threading.local):

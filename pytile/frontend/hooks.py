@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from typing import Any
 
-from pytile import dtypes, ir
+from pytile import ir
 from pytile.dtypes import DType
 from pytile.errors import FailedCheck
 from pytile.frontend.bindings import Unusable, assign, assign_nonlocal, bind, read, reference, target
@@ -16,14 +16,17 @@ from pytile.frontend.branches import Branch, both, call_lazily, choose, compare,
 from pytile.frontend.buffers import View
 from pytile.frontend.builder import current
 from pytile.frontend.calls import Call
+from pytile.frontend.identity import get, is_, is_not
 from pytile.frontend.loops import Range, While, for_loop
-from pytile.frontend.values import Scalar, Value, apply, cast, truth
+from pytile.frontend.names import annotated_reference, arrived, counted, drawn, load
+from pytile.frontend.pythonic import extremum, to_float
+from pytile.frontend.values import Scalar, Value, apply, convert, to_int, truth
 
 # fmt: off
 __all__ = [
     "Branch", "Call", "While", "assign", "assign_nonlocal", "bind", "both", "builtin", "call_lazily", "check", "choose",
     "compare", "declare", "either", "for_loop", "negate", "operator", "read", "reference", "target", "truth",
-    "typed", "unassigned",
+    "typed", "unassigned", "annotated_reference", "arrived", "counted", "drawn", "get", "is_", "is_not", "load",
 ]
 # fmt: on
 
@@ -48,7 +51,7 @@ def declare(name: str, held: object, annotation: object) -> Any:
 
 def typed(value: object, annotation: object) -> object:
     """The value of `name: annotation = value`."""
-    return cast(value, annotation) if isinstance(annotation, DType) else value
+    return convert(value, annotation) if isinstance(annotation, DType) else value
 
 
 def _any_symbolic(things: Iterable[object]) -> bool:
@@ -64,7 +67,7 @@ def _extremum(name: str, *things: Any, **options: Any) -> Any:
     items = list(things[0] if len(things) == 1 else things)
     if "key" in options or not _any_symbolic(items):
         return getattr(builtins, name)(items, **options)
-    return reduce(partial(apply, name), items)
+    return reduce(partial(extremum, name), items)
 
 
 def _quantifier(name: str, decisive: bool, things: Iterable[object]) -> Any:
@@ -79,20 +82,10 @@ def _quantifier(name: str, decisive: bool, things: Iterable[object]) -> Any:
 
 
 def _conversion(plain: Callable[..., Any], symbolic: Callable[[Scalar], Any]) -> Callable[..., Any]:
-    def convert(*args: Any, **options: Any) -> Any:
+    def converted(*args: Any, **options: Any) -> Any:
         return symbolic(args[0]) if len(args) == 1 and isinstance(args[0], Scalar) else plain(*args, **options)
 
-    return convert
-
-
-def _to_int(value: Scalar) -> Any:
-    return value if value.dtype.is_integer else cast(value, dtypes.int32)
-
-
-def _next(iterator: Any, *default: object) -> Any:
-    builder = current()
-    builder.watcher.advanced(iterator, builder.loc)
-    return next(iterator, *default)
+    return converted
 
 
 BUILTINS: dict[str, Callable[..., Any]] = {
@@ -102,11 +95,9 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "any": partial(_quantifier, "or", True),
     "all": partial(_quantifier, "and", False),
     "bool": _conversion(bool, truth),
-    "int": _conversion(int, _to_int),
-    "float": _conversion(float, lambda value: cast(value, dtypes.promote(value.dtype, dtypes.float32))),
-    "round": _conversion(round, lambda value: _to_int(apply("rint", value) if value.dtype.is_float else value)),
+    "int": _conversion(int, to_int),
+    "float": _conversion(float, to_float),
     "len": lambda sized: sized.__len__() if isinstance(sized, View) else len(sized),
-    "next": _next,
 }
 
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
 
+from pytile.frontend import references
 from pytile.frontend.rewrite import rewritten
 from pytile.frontend.source import Surroundings, capture
 
@@ -17,7 +18,7 @@ class Macro:
     """A rewritten function. It is not itself a function, whose code `%autoreload` would replace with the plain one."""
 
     def __init__(self, function: FunctionType) -> None:
-        self.surroundings = Surroundings(function, capture(function))
+        self.surroundings = Surroundings(function, capture(function), references.names_in_signature(function))
         self._rewritten = rewritten(function, self.surroundings)
         functools.update_wrapper(self, function)
 

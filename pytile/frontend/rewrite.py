@@ -19,11 +19,12 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from pytile.errors import CompileError, Loc
-from pytile.frontend import hooks
-from pytile.frontend.source import PerCode, Source, Surroundings, capture, nested_code, parameter_nodes
+from pytile.frontend import hooks, references
+from pytile.frontend.imported import PerCode, nested_code
+from pytile.frontend.source import HOOKS, Source, Surroundings, capture, parameter_nodes
 
 # These are not identifiers, so no name of the user's can collide with them.
-_HOOKS, _LOCS, _SURROUNDINGS, _CALL, _BUILDER = ".hooks", ".locs", ".surroundings", ".call", ".builder"
+_LOCS, _SURROUNDINGS, _REFERENCES, _CALL, _BUILDER = ".locs", ".surroundings", ".references", ".call", ".builder"
 _LOAD, _STORE = ast.Load(), ast.Store()
 _IN_PLACE = {
     **{"Add": "iadd", "Sub": "isub", "Mult": "imul", "Div": "itruediv", "FloorDiv": "ifloordiv", "Mod": "imod"},
@@ -34,11 +35,8 @@ _UNSUPPORTED = {
     **{"Try": "try", "TryStar": "try", "Match": "match", "ClassDef": "class", "Global": "global", "Delete": "del"},
     **{"AsyncFunctionDef": "async", "TypeAlias": "type", "Yield": "yield", "YieldFrom": "yield", "NamedExpr": ":="},
 }
+_CONSUMERS = frozenset("all any dict enumerate filter frozenset list map max min set sorted sum tuple zip".split())
 _REWRITTEN: PerCode[tuple[CodeType, list[Loc]]] = PerCode()
-
-
-def is_rewritten(function: FunctionType) -> bool:
-    return _HOOKS in function.__code__.co_freevars
 
 
 def rewritten(function: FunctionType, surroundings: Surroundings) -> FunctionType:
@@ -46,7 +44,8 @@ def rewritten(function: FunctionType, surroundings: Surroundings) -> FunctionTyp
     original = function.__code__
     code, locs = _REWRITTEN.get(original) or _REWRITTEN.put(original, _compile(function))
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
-    cells.update({_HOOKS: CellType(hooks), _LOCS: CellType(locs), _SURROUNDINGS: CellType(surroundings)})
+    cells.update({HOOKS: CellType(hooks), _LOCS: CellType(locs), _SURROUNDINGS: CellType(surroundings)})
+    cells[_REFERENCES] = CellType(references.of_function(function, surroundings))
     closure = tuple(cells[name] for name in code.co_freevars)
     result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
@@ -61,7 +60,9 @@ def _compile(function: FunctionType) -> tuple[CodeType, list[Loc]]:
         inner = rewriter.function(source.tree)
         inner.name, inner.decorator_list = ".kernel", []
         inner.args.defaults, inner.args.kw_defaults = [], [None] * len(inner.args.kwonlyargs)
-        outer = rewriter.definition(".outer", rewriter.parameters(*original.co_freevars, _HOOKS, _LOCS, _SURROUNDINGS))
+        outer = rewriter.definition(
+            ".outer", rewriter.parameters(*original.co_freevars, HOOKS, _LOCS, _SURROUNDINGS, _REFERENCES)
+        )
         outer.body = [inner]
         module = compile(ast.Module([outer], []), source.file, "exec", dont_inherit=True)
     except RecursionError:
@@ -132,7 +133,7 @@ class _Rewriter:
         return ast.Call(self.attribute(owner, name), list(args), [], **self.at)
 
     def hook(self, name: str, *args: ast.expr) -> ast.expr:
-        return self.call(_HOOKS, name, *args)
+        return self.call(HOOKS, name, *args)
 
     def set(self, name: str, value: ast.expr) -> ast.stmt:
         return ast.Assign([self.name(name, _STORE)], value, **self.at)
@@ -164,10 +165,14 @@ class _Rewriter:
         outer, self.scope = self.scope, _Function()
         body = self.block(node.body)
         self.locate(node)
-        for name in reversed(_references(node.args)):
-            body.insert(0, self.set(name, self.hook("reference", self.constant(name), self.name(name))))
         parameters = self.copy(node.args)
         given = parameter_nodes(node.args)
+        head: list[ast.stmt] = [ast.Expr(self.hook("arrived", *map(self.name, given)), **self.at)]
+        for name, arg in given.items():
+            if is_reference := self.is_reference(arg, is_outermost=node is self.source.tree):
+                head += self.when(
+                    is_reference, [self.set(name, self.hook("reference", self.constant(name), self.name(name)))]
+                )
         own = [name for name in self.assigned_since(0) if name not in given]
         result = self.definition(node.name, parameters)
         result.decorator_list = [self.expr(decorator) for decorator in node.decorator_list]
@@ -176,11 +181,24 @@ class _Rewriter:
             self.set(_CALL, self.hook("Call", self.constant(node.name))),
             self.set(_BUILDER, self.attribute(_CALL, "builder")),
             ast.Assign([self.names(own, _STORE)], self.hook("unassigned", *map(self.constant, own)), **self.at),
+            *head,
             *body,
             ast.Return(self.call(_CALL, "finish"), **self.at),
         ]
         self.scope = outer
         return result
+
+    def is_reference(self, arg: ast.arg, is_outermost: bool) -> ast.expr | None:
+        """A test of whether a parameter is annotated `T.Ref`; None if it cannot be."""
+        found = list(references.candidates(arg.annotation))
+        if not found:
+            return None
+        if is_outermost:
+            return ast.Compare(self.constant(arg.arg), [ast.In()], [self.name(_REFERENCES)], **self.at)
+        self.in_annotation = True
+        pairs = [[self.constant(ast.unparse(each)), self.thunk(self.expr(each))] for each in found]
+        self.in_annotation = False
+        return self.hook("annotated_reference", *(ast.Tuple(pair, _LOAD, **self.at) for pair in pairs))
 
     def block(self, body: Sequence[ast.stmt]) -> list[ast.stmt]:
         result: list[ast.stmt] = []
@@ -231,10 +249,8 @@ class _Rewriter:
     def on_AugAssign(self, node: ast.AugAssign) -> list[ast.stmt]:
         if not isinstance(node.target, ast.Name):
             return [ast.AugAssign(self.place(node.target), node.op, self.expr(node.value), **self.at)]
-        function = ast.Attribute(
-            self.attribute(_HOOKS, "operator"), _IN_PLACE[type(node.op).__name__], _LOAD, **self.at
-        )
-        operands = [self.hook("read", self.name(node.target.id)), self.expr(node.value)]
+        function = ast.Attribute(self.attribute(HOOKS, "operator"), _IN_PLACE[type(node.op).__name__], _LOAD, **self.at)
+        operands = [self.hook("load", self.name(node.target.id)), self.expr(node.value)]
         return self.store(node.target, ast.Call(function, operands, [], **self.at))
 
     def on_AnnAssign(self, node: ast.AnnAssign) -> list[ast.stmt]:
@@ -334,8 +350,22 @@ class _Rewriter:
             return self.expr(node)
         return self.copy(node) if isinstance(node, ast.AST) and node._fields else node
 
-    def is_module(self, name: str) -> bool:
-        return name not in self.bound and not self.in_annotation and isinstance(self.globals.get(name), ModuleType)
+    def module(self, node: ast.expr) -> ModuleType | None:
+        """The module that a global, or a dotted name from one, stands for."""
+        found = None
+        if isinstance(node, ast.Name) and node.id not in self.bound and not self.in_annotation:
+            found = self.globals.get(node.id)
+        elif isinstance(node, ast.Attribute) and (package := self.module(node.value)):
+            found = vars(package).get(node.attr)
+        return found if isinstance(found, ModuleType) else None
+
+    def drawn(self, argument: ast.expr, function: ast.expr, name: str) -> ast.expr:
+        """An argument, rewritten already, of what may be a built-in function that takes all its items."""
+        return (
+            argument
+            if isinstance(argument, ast.Starred)
+            else self.hook("drawn", argument, function, self.constant(name))
+        )
 
     def condition(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""
@@ -356,9 +386,9 @@ class _Rewriter:
             case ast.Name(id=name) if self.in_annotation and name not in self.bound:
                 return ast.Subscript(self.name(_SURROUNDINGS), self.constant(name), _LOAD, **self.at)
             case ast.Name():
-                return self.hook("read", node)
-            case ast.Attribute(value=ast.Name(id=name), ctx=ast.Load()) if self.is_module(name):
-                return node
+                return self.hook("load", node)
+            case ast.Attribute(ctx=ast.Load()) if module := self.module(node.value):
+                return node if module.__name__ == "pytile.language" else self.hook("load", node)
             case ast.Attribute(ctx=ast.Load()) | ast.Subscript(ctx=ast.Load()):
                 return self.hook("read", self.copy(node))
             case ast.BoolOp():
@@ -368,6 +398,8 @@ class _Rewriter:
             case ast.IfExp():
                 sides = (self.thunk(self.expr(side)) for side in (node.body, node.orelse))
                 return self.hook("choose", self.condition(node.test), *sides)
+            case ast.Compare(ops=[ast.Is() | ast.IsNot() as op], comparators=[right]):
+                return self.hook("is_" if isinstance(op, ast.Is) else "is_not", self.expr(node.left), self.expr(right))
             case ast.Compare(ops=[_, _, *_] | [ast.In() | ast.NotIn()]):
                 names = self.constant(tuple(type(op).__name__ for op in node.ops))
                 rights = (self.thunk(self.expr(right)) for right in node.comparators)
@@ -375,27 +407,23 @@ class _Rewriter:
             case ast.Call(func=ast.Name(id="if_then_else") | ast.Attribute(attr="if_then_else")) if _has_three(node):
                 sides = (self.thunk(self.expr(side)) for side in node.args[1:])
                 return self.hook("call_lazily", self.expr(node.func), self.condition(node.args[0]), *sides)
-            case ast.Call(func=ast.Name(id=name)) if name in hooks.BUILTINS:
+            case ast.Call(func=ast.Name(id=name)) if name in hooks.BUILTINS or name in _CONSUMERS:
                 call = self.copy(node)
-                call.func = self.hook("builtin", self.constant(name), call.func)
+                if name in _CONSUMERS:
+                    call.args = [self.drawn(each, self.expr(node.func), name) for each in call.args]
+                if name in hooks.BUILTINS:
+                    call.func = self.hook("builtin", self.constant(name), call.func)
                 return call
+            case ast.Call(func=ast.Attribute(attr="get"), args=[ast.Name() | ast.Attribute(), *_], keywords=[]):
+                return self.hook("get", *map(self.expr, (node.func, *node.args)))
+            case ast.GeneratorExp() | ast.ListComp() | ast.SetComp() | ast.DictComp():
+                comprehension = self.copy(node)
+                for clause in comprehension.generators:
+                    clause.iter = self.hook("counted", clause.iter)
+                return comprehension
             case ast.Yield() | ast.YieldFrom() | ast.NamedExpr():
                 self.refuse(node, f"`{_UNSUPPORTED[type(node).__name__]}`")
         return self.copy(node)
-
-
-def _references(parameters: ast.arguments) -> list[str]:
-    """Those that are annotated `T.Ref`, or `T.Var` as in older TileLang programs."""
-    return [name for name, arg in parameter_nodes(parameters).items() if _is_reference(arg.annotation)]
-
-
-def _is_reference(annotation: ast.expr | None) -> bool:
-    match annotation:
-        case ast.Name(id="Ref") | ast.Attribute(attr="Ref") | ast.Attribute(value=ast.Name(id="T"), attr="Var"):
-            return True
-        case ast.Constant(value=str(quoted)):
-            return quoted.rpartition(".")[2] == "Ref"
-    return False
 
 
 def _has_three(call: ast.Call) -> bool:

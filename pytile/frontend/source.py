@@ -6,35 +6,21 @@ import __future__
 import ast
 import builtins
 import inspect
-import linecache
 import symtable
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CodeType, FunctionType
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from pytile.errors import CompileError, Loc
+from pytile.frontend.imported import PerCode, nested_code, text_of
 from pytile.frontend.reloading import follow_reloads
 
-T = TypeVar("T")
-
-
-class PerCode(Generic[T]):
-    """A cache by the identity of code objects: two that are equal may still differ in their annotations."""
-
-    def __init__(self) -> None:
-        self._entries: dict[int, tuple[weakref.ref[CodeType], T]] = {}
-
-    def get(self, code: CodeType) -> T | None:
-        entry = self._entries.get(id(code))
-        return entry[1] if entry else None
-
-    def put(self, code: CodeType, value: T) -> T:
-        key, entries = id(code), self._entries
-        entries[key] = weakref.ref(code, lambda _: entries.pop(key, None)), value
-        return value
+HOOKS = ".hooks"  # the free variable that marks rewritten code
+_POSTPONED = __future__.annotations.compiler_flag
 
 
 @dataclass(frozen=True)
@@ -55,16 +41,11 @@ class Source:
         return Loc(self.file, node.lineno, text, start, end or len(text))
 
 
-_LINES: PerCode[Sequence[str]] = PerCode()
 _SOURCES: PerCode[Source] = PerCode()
 
 
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """A code object and all those inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
+def is_rewritten(function: FunctionType) -> bool:
+    return HOOKS in function.__code__.co_freevars
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:
@@ -92,23 +73,36 @@ def capture(function: FunctionType) -> Source:
     code = function.__code__
     if source := _SOURCES.get(code):
         return source
-    lines = _LINES.get(code)
-    if lines is None:
-        linecache.checkcache(code.co_filename)
-        lines = linecache.getlines(code.co_filename, function.__globals__)
-        for inner in nested_code(code):  # a factory's kernels keep this text, even if the file is edited later
-            _LINES.put(inner, lines)
-    tree = _parse_definition(lines, code.co_firstlineno)
+    text = text_of(code, function.__globals__)
+    if text is None:
+        raise _edited(code)
+    tree = _parse_definition(text.lines, code.co_firstlineno)
     if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
         raise CompileError(
             f"cannot find the source of `{code.co_name}`: a kernel is a plain `def` in a file or a notebook cell, "
             "not a lambda or text given to exec, and its file must not have changed since it was imported",
             Loc(code.co_filename, code.co_firstlineno),
         )
-    annotated = [stmt for stmt in statements(tree.body) if isinstance(stmt, ast.AnnAssign)]
-    names = {node.id for stmt in annotated for node in ast.walk(stmt.annotation) if isinstance(node, ast.Name)}
+    body = list(statements(tree.body))
+    annotated = [stmt for stmt in body if isinstance(stmt, ast.AnnAssign)]
+    if not text.is_sure and (annotated or code.co_flags & _POSTPONED):
+        raise _edited(code)
+    inner = [arg for stmt in body if isinstance(stmt, ast.FunctionDef) for arg in parameter_nodes(stmt.args).values()]
+    names = [name for each in (*annotated, *inner) if each.annotation for name in _names_in(each.annotation)]
     bare = [stmt for stmt in annotated if stmt.value is None]
-    return _SOURCES.put(code, Source(code.co_filename, lines, tree, bare, frozenset(names)))
+    return _SOURCES.put(code, Source(code.co_filename, text.lines, tree, bare, frozenset(names)))
+
+
+def _edited(code: CodeType) -> CompileError:
+    return CompileError(
+        f"the source of `{code.co_name}` is lost, because its file has changed since it was imported; "
+        "reload the module with importlib.reload, or restart Python",
+        Loc(code.co_filename, code.co_firstlineno),
+    )
+
+
+def _names_in(annotation: ast.expr) -> list[str]:
+    return [node.id for node in ast.walk(annotation) if isinstance(node, ast.Name)]
 
 
 def _indentation(line: str) -> int:
@@ -138,18 +132,31 @@ def _parse_definition(lines: Sequence[str], first: int) -> ast.stmt | None:
 class Surroundings(dict[str, Any]):
     """What the names in a function's annotations mean where it is defined.
 
-    Python keeps no closure for a name that appears only in postponed annotations, so its value is
-    taken from the frames that are defining the function. Any other name is a global.
+    Python keeps no closure for a name that appears only in postponed annotations, nor from 3.14 in those of local
+    variables. So its value is taken from the frames that are defining the function. Any other name is a global.
     """
 
-    def __init__(self, function: FunctionType, source: Source, signature_names: Iterable[str] = ()) -> None:
+    def __init__(self, function: FunctionType, source: Source, signature_names: Collection[str] = ()) -> None:
         code = function.__code__
         self._globals, self._lost = function.__globals__, set[str]()
         wanted = source.annotation_names.difference(code.co_varnames, code.co_cellvars).union(signature_names)
         self.update({name: value for name, value in closure_of(function).items() if name in wanted})
-        if wanted and code.co_flags & __future__.annotations.compiler_flag:
+        self._code = code
+        if wanted and (code.co_flags & _POSTPONED or sys.version_info >= (3, 14) or signature_names):
             if not self._search_frames(function, wanted):
+                factory = _FACTORY.get()
+                if factory is not None and any(each is code for each in nested_code(factory._code)):
+                    self.update({name: factory[name] for name in wanted - set(self) if name in factory})
                 self._lost = _enclosing_locals(source) - set(self)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Let the functions that a factory defines meanwhile see these names, whose frames may have ended."""
+        token = _FACTORY.set(self)
+        try:
+            yield
+        finally:
+            _FACTORY.reset(token)
 
     def _search_frames(self, function: FunctionType, wanted: frozenset[str]) -> bool:
         """Whether every function around `function` is still running."""
@@ -168,14 +175,17 @@ class Surroundings(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         if name in self._lost:
             raise CompileError(
-                f"`{name}` belongs to a function that has returned, and postponed annotations did not keep it; "
-                "mention it in the body of the function around the kernel, or drop `from __future__ import annotations`"
+                f"`{name}` belongs to a function that has returned, and Python did not keep it for an annotation; "
+                "mention it in the body of the function around the kernel"
             )
         if name in self._globals:
             return self._globals[name]
         if hasattr(builtins, name):
             return getattr(builtins, name)
         raise NameError(f"name {name!r} is not defined")
+
+
+_FACTORY: ContextVar[Surroundings | None] = ContextVar("factory", default=None)
 
 
 def _enclosing_locals(source: Source) -> set[str]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import ast
 import inspect
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from types import FunctionType, MappingProxyType
 from typing import Any, Literal, NamedTuple
 
@@ -15,10 +16,13 @@ from pytile.dtypes import DType
 from pytile.errors import ArgumentError, CompileError, Error
 from pytile.frontend.buffers import Array
 from pytile.frontend.builder import Builder, building
+from pytile.frontend.equivalence import same_program
+from pytile.frontend.imported import nested_code
 from pytile.frontend.parameters import AnyPointer, AnyTensor, Parameters, TensorSpec, TensorType, WrongGuess
 from pytile.frontend.rewrite import rewritten
-from pytile.frontend.source import Surroundings, capture, closure_of, nested_code, parameter_nodes, statements
+from pytile.frontend.source import Surroundings, capture, closure_of, parameter_nodes, statements
 from pytile.frontend.values import Value, describe
+from pytile.frontend.watch import Watcher, without_side_effects
 
 Returns = Literal["none", "one", "tuple", "list"]
 
@@ -50,6 +54,22 @@ def plain_function(function: object, decorator: str) -> FunctionType:
     return function
 
 
+def _signature(function: FunctionType) -> inspect.Signature:
+    """From 3.14 an annotation may name what only a type checker has. They are then all taken as postponed."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        try:
+            function.__annotations__  # noqa: B018
+        except NameError:
+            return inspect.signature(function, follow_wrapped=False, annotation_format=annotationlib.Format.STRING)
+    return inspect.signature(function, follow_wrapped=False)
+
+
+def _same(a: Traced, b: Traced) -> bool:
+    return a.returns == b.returns and same_program(a.program, b.program)
+
+
 def _is_dotted(node: ast.expr) -> bool:
     return isinstance(node, ast.Name) or (isinstance(node, ast.Attribute) and _is_dotted(node.value))
 
@@ -77,7 +97,7 @@ class KernelFunction:
     def __init__(self, function: object) -> None:
         self.function = plain_function(function, "a kernel decorator")
         self.name = self.function.__name__
-        self.signature = inspect.signature(self.function, follow_wrapped=False)
+        self.signature = _signature(self.function)
         self._source = source = capture(self.function)
         self._nodes = parameter_nodes(source.tree.args)
         self.loc = source.loc(source.tree)
@@ -107,11 +127,14 @@ class KernelFunction:
 
     def trace(self, arguments: Mapping[str, object], sizes: Mapping[str, int] = MappingProxyType({})) -> Traced:
         """The program for these arguments, of which each array is a `TensorSpec`, and these T.const sizes."""
+        return without_side_effects(partial(self._with_sizes, arguments, sizes), _same)
+
+    def _with_sizes(self, arguments: Mapping[str, object], sizes: Mapping[str, int], watcher: Watcher) -> Traced:
         consts: dict[str, Any] = {name: size if isinstance(size, Value) else int(size) for name, size in sizes.items()}
         while True:  # each wrong guess settles one more size
             parameters = Parameters(list(self.signature.parameters), arguments, consts, self._hints(arguments))
             try:
-                return self._trace(Builder(self.name, self.loc, parameters))
+                return self._trace(Builder(self.name, self.loc, parameters, watcher.restarted()))
             except WrongGuess:
                 continue
             except CompileError as error:
@@ -121,8 +144,12 @@ class KernelFunction:
 
     def sketch(self, arguments: Mapping[str, object], size: int) -> Traced:
         """Like `trace`, with every T.const size equal to `size`, so that annotated tensors can be left out."""
-        parameters = Parameters(list(self.signature.parameters), arguments, _Sizes(size), {})
-        return self._trace(Builder(self.name, self.loc, parameters))
+
+        def trace(watcher: Watcher) -> Traced:
+            parameters = Parameters(list(self.signature.parameters), arguments, _Sizes(size), {})
+            return self._trace(Builder(self.name, self.loc, parameters, watcher))
+
+        return without_side_effects(trace, _same)
 
     def prim_func(self) -> PrimFunc:
         """The program of a function whose parameters are all annotated."""
@@ -219,7 +246,14 @@ class KernelFunction:
             params, sizes = builder.parameters.signature()
             returns, results = _results(returned)
             program = ir.Program(
-                self.name, params, sizes, builder.root.freeze(), results, self.loc, tuple(builder.sources)
+                self.name,
+                params,
+                sizes,
+                builder.root.freeze(),
+                results,
+                self.loc,
+                tuple(builder.sources),
+                builder.options,
             )
             for result in set(results) - set(program.tensors):
                 raise CompileError(f"`{result.name}` cannot be returned: only parameters and T.empty tensors can")

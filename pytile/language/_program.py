@@ -11,7 +11,7 @@ from pytile.frontend import KernelFunction, PrimFunc
 from pytile.frontend.builder import current
 from pytile.frontend.macros import Macro
 from pytile.frontend.parameters import AnyTensor, TensorType, dynamic_size
-from pytile.frontend.rewrite import is_rewritten
+from pytile.frontend.source import is_rewritten
 from pytile.frontend.trace import plain_function
 from pytile.frontend.values import as_dtype, as_tuple, describe
 from pytile.language._views import alias

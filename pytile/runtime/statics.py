@@ -94,7 +94,7 @@ def _may_hide_state(kind: type) -> bool:
     """Whether two instances may be equal and still differ in an attribute."""
     if kind.__eq__ is object.__eq__ or not (kind.__dictoffset__ or objects.slots(kind)):
         return False
-    package = kind.__module__.partition(".")[0]
+    package = objects.package_of(kind)
     return package != "pytile" and package not in sys.stdlib_module_names and not issubclass(kind, Enum)
 
 

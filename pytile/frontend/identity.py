@@ -1,0 +1,50 @@
+"""`is` and `dict.get`, which Python would answer for the symbol and not for what it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pytile import dtypes
+from pytile.dtypes import DType
+from pytile.errors import CompileError
+from pytile.frontend.keys import key_of
+from pytile.frontend.values import Scalar
+
+
+def is_(left: Any, right: Any) -> Any:
+    """`left is right`. Of all numbers, only True and False have an identity that their value decides."""
+    if left is None or right is None:
+        return left is right
+    if type(left) is DType or type(right) is DType:  # `x.dtype is torch.float32`
+        return bool(left == right)
+    symbols = [each for each in (left, right) if isinstance(each, Scalar)]
+    if not symbols or left is right:
+        return left is right
+    other = right if symbols[0] is left else left
+    if not isinstance(other, (Scalar, int, float)):
+        return False
+    truths = [_is_truth(left), _is_truth(right)]
+    if not any(truths):
+        raise CompileError("`is` cannot compare numbers that are known only at run time; use == or !=")
+    return all(truths) and left == right
+
+
+def _is_truth(number: object) -> bool:
+    return number.dtype is dtypes.bool_ if isinstance(number, Scalar) else isinstance(number, bool)
+
+
+def is_not(left: Any, right: Any) -> Any:
+    """`left is not right`."""
+    same = is_(left, right)
+    return not same if isinstance(same, bool) else ~same
+
+
+def get(method: Any, key: object, *default: object) -> Any:
+    """`table.get(key)`, given the method. A dtype equals NumPy's and torch's, though it cannot hash as they all do."""
+    table = getattr(method, "__self__", None)
+    if type(key) is DType and isinstance(table, Mapping) and key not in table:
+        key = next((each for each in table if key == each), key)
+    if isinstance(table, dict) and isinstance(key, Scalar):
+        key_of(key.value().expr, is_size=False)
+    return method(key, *default)
