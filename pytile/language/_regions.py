@@ -9,6 +9,7 @@ from pytile.errors import CompileError
 from pytile.frontend.buffers import Array, Axis, Element, Variable, View, shape_text
 from pytile.frontend.builder import current
 from pytile.frontend.loops import ForKind, nest
+from pytile.frontend.sizes import require
 from pytile.frontend.values import describe
 
 Operand = View | Element
@@ -118,6 +119,7 @@ def paired(src: View, dst: View, exact: bool = False) -> tuple[ir.Region, ir.Reg
     """Two regions of equal shape. Unless `exact`, a slice that is written shorter than the other side is honoured."""
     a, b = aligned(src, dst)
     exact = exact or all(isinstance(view, Array) and view.buffer.scope != "global" for view in (src, dst))
+    _require_fit(a, b, f"the shapes of {described(src)} and {described(dst)} differ")
     extents = []
     for source, dest in zip(a.axes, b.axes, strict=True):
         have, room = source.span.extent, dest.span.extent
@@ -132,6 +134,35 @@ def paired(src: View, dst: View, exact: bool = False) -> tuple[ir.Region, ir.Reg
         else:
             extents.append(have if dest_yields else ir.index_op("min", have, room))
     return _resized(a, extents), _resized(b, extents)
+
+
+def _require_fit(src: View, dst: View, complaint: str) -> None:
+    """Refuse shapes that no edge explains. A tile may reach past a tensor's edge, but not fall short of its data."""
+    complaint += "; slice both to the part that is meant, or use T.reshape or T.transpose"
+    directions = set()
+    for source, dest in zip(src.axes, dst.axes, strict=True):
+        have, room = source.span.extent, dest.span.extent
+        if source.whole and dest.whole and src.buffer.scope == "global":
+            fits = ir.equal(have, room) if dst.buffer.scope == "global" else ir.index_op("le", have, room)
+            _require(ir.TRUE if have == room else fits, complaint)
+        is_origin = any(
+            x.open and not x.whole and view.buffer.scope == "global" for x, view in ((source, src), (dest, dst))
+        )
+        if isinstance(have, ir.Const) and isinstance(room, ir.Const) and have.value != room.value and not is_origin:
+            directions.add(have.value > room.value)
+    if len(directions) > 1:  # longer on one axis and shorter on another
+        raise CompileError(complaint)
+
+
+def _require(holds: ir.Expr, complaint: str) -> None:
+    """The host checks sizes, unless the kernel may never get here."""
+    builder = current()
+    kernel = builder.on_device("a tile operation").block
+    inside = (block for block in builder.block.outwards() if block.number >= kernel.number)
+    if isinstance(holds, ir.Const) or not any(block.runtime or block.has_exits for block in inside):
+        require(holds, complaint)
+    else:
+        builder.emit(ir.Assert, holds, complaint)
 
 
 def of_copy(what: str, src: object, dst: object) -> tuple[ir.Region, ir.Region]:
