@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from pytile import arith, dtypes, ir, visit
 from pytile.errors import CompileError
@@ -113,14 +116,36 @@ def annotate_layout(layout_map: object) -> None:
     """`{buffer: layout}`, with a `T.Layout` or a function of the indices.
 
     On a global tensor it says where the elements lie in the tensor's memory, in this whole `T.Kernel`.
-    On an on-chip buffer it has no effect: the compiler chooses those layouts from the accesses.
+    The compiler chooses the layouts of on-chip buffers, so there it is refused if a device function could tell.
     """
     launch = current().on_device("T.annotate_layout")
     for array, layout in _entries(layout_map, "T.annotate_layout"):
         if not callable(layout):
             raise CompileError(f"the layout of `{array.buffer.name}` must be a T.Layout, not {describe(layout)}")
-        if array.buffer.scope == "global" and (rule := _rearranged(array.buffer, layout)):
+        if array.buffer.scope != "global":
+            launch.checks.append(partial(_require_unobserved, array.buffer, layout))
+        elif rule := _rearranged(array.buffer, layout):
             _annotate(launch.layouts, array.buffer, rule, "a layout")
+
+
+def _require_unobserved(tile: ir.Buffer, layout: Callable[..., object], body: ir.Body) -> None:
+    """Only a pointer shows where a tile's elements lie, and a tile that is pointed into is row-major."""
+    for call in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Extern)):
+        pointed = (arg.buffer.storage for arg in call.args if isinstance(arg, ir.Address))
+        if tile.storage in pointed and not _is_row_major(layout, tile.extents):
+            raise CompileError(
+                f"`{call.function}` gets a pointer into `{tile.name}`, whose elements lie in row-major order whatever "
+                "T.annotate_layout says; remove that annotation, and index the tile as the function expects it",
+                call.loc,
+            )
+
+
+def _is_row_major(layout: Callable[..., object], extents: Sequence[int]) -> bool:
+    try:
+        places = np.array([as_tuple(layout(*point)) for point in np.ndindex(*extents)], int)
+        return bool((np.ravel_multi_index(tuple(places.T), places.max(0) + 1) == np.arange(len(places))).all())
+    except (CompileError, TypeError, ValueError):  # it is no function of plain ints
+        return False
 
 
 def _rearranged(tensor: ir.Buffer, layout: Callable[..., object]) -> _Rearranged | None:

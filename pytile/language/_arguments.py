@@ -14,6 +14,24 @@ from pytile.frontend.values import Value, describe, static_int
 T = TypeVar("T")
 Annotations = Mapping[str, object] | None
 _EVICTION_POLICIES = dict.fromkeys(("evict_normal", "evict_first", "evict_last"))
+# The annotations that change what an operation does in TileLang, and what says the same here.
+_MEANINGFUL = {
+    "nan_propagate": "pass nan_propagate=True",
+    "memory_order": "pass memory_order=",
+    "seed": "give the first value to T.reducer_init",
+    "safe_value_map": "use T.annotate_safe_value",
+    "layout_map": "use T.annotate_layout",
+    "pragma_import_c": "use T.import_source",
+    "parallel_loop_predicate": "put the condition in an `if`",
+    **dict.fromkeys(("barrier", "emit_arrive"), "use T.tma_copy with barrier=, and T.barrier_arrive"),
+    **dict.fromkeys(("cluster_mask", "dst_block"), "blocks share a load through T.tma_copy with multicast=True"),
+    **dict.fromkeys(("is_gather4", "is_scatter4", "gather4_rows", "gather4_col"), "copy each row by itself"),
+    **dict.fromkeys(("use_2cta", "sf_a_granularity_k", "sf_b_granularity_k", "sf_layout"), "use a plain T.gemm"),
+    **dict.fromkeys(
+        ("software_pipeline_order", "software_pipeline_stage", "tl_pipeline_order", "tl_pipeline_stage"),
+        "use T.Pipelined with num_stages",
+    ),
+}
 _KEEPS_NAN = {"max": "max_nan", "min": "min_nan"}
 
 
@@ -32,11 +50,13 @@ def choice(thing: object, what: str, options: Mapping[str, T]) -> T:
 
 
 def hints(annotations: object) -> Mapping[str, object]:
-    """An `annotations=` argument. Its entries are hints, and those that mean nothing here are passed over."""
+    """An `annotations=` argument. Those of its entries that would change a result are refused; the others are hints."""
     if annotations is None:
         return {}
     if not isinstance(annotations, Mapping) or not all(isinstance(key, str) for key in annotations):
         raise CompileError(f"annotations must be a dict with string keys, not {describe(annotations)}")
+    if key := next((key for key in annotations if key in _MEANINGFUL), None):
+        raise CompileError(f"the annotation {key!r} would change the result, so it is no hint; {_MEANINGFUL[key]}")
     return annotations
 
 
