@@ -18,6 +18,7 @@ from pytile.compiled import JITKernel
 from pytile.profiler import _outputs
 from pytile.profiler._outputs import Output
 from pytile.profiler._referee import unwritten
+from pytile.profiler._runs import Effects
 from pytile.runtime import arrays
 from pytile.testing import _tolerances
 from pytile.testing._compare import Expected, dtype_name, on_host
@@ -46,11 +47,11 @@ class Jury:
         self._asked = asked
         self._versions: dict[Hashable, list[_Version]] = {}
 
-    def hear(self, name: str, kernel: JITKernel, args: Sequence[Any]) -> None:
+    def hear(self, name: str, kernel: JITKernel, args: Sequence[Any], effects: Effects) -> None:
         """Run a configuration. Raises AssertionError if its outputs depend on what their memory held before."""
         program = kernel._program
         working, is_unordered = _outputs.working_formats(program), _draws_tickets(program)
-        for output in _outputs.observe(kernel, args):
+        for output in _outputs.observe(kernel, args, effects):
             if (first := output.runs[0]) is None:
                 continue
             own = _Version(output, Expected(first, output.name), working, is_unordered)

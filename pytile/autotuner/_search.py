@@ -70,6 +70,7 @@ class _Candidate:
     config: dict[str, Any]
     kernel: JITKernel = field(init=False)
     args: Sequence[Any] = ()
+    effects: _runs.Effects | None = None
     built: Future[Any] | None = None
     latency: float | None = None
     error: Exception | None = None
@@ -84,6 +85,10 @@ def _reason(error: Exception) -> str:
     if not isinstance(error, Error):
         return f"{type(error).__name__}: {error}".rstrip(": ")
     return error.message + (f" ({os.path.basename(error.loc.file)}, line {error.loc.line})" if error.loc else "")
+
+
+def _are_same(args: Sequence[Any], others: Sequence[Any]) -> bool:
+    return [*map(id, args)] == [*map(id, others)]
 
 
 def _threads() -> int:
@@ -170,6 +175,7 @@ class Search:
         except Error as error:
             candidate.error = error
             return
+        candidate.effects = _runs.Effects.of(candidate.kernel._program, candidate.args)
         if backend.runs_cuda:
             code.source  # noqa: B018 (printing holds the GIL too)
             candidate.built = pool.submit(backends.build, code, backend)
@@ -206,13 +212,20 @@ class Search:
     def _referee_of(self, candidate: _Candidate) -> Referee | None:
         if self.settings.reference is None or self.settings.skip_check:
             return None
-        if self._referee is None or [*map(id, self._referee.args)] != [*map(id, candidate.args)]:
-            self._referee = Referee(self.settings.reference, candidate.kernel._program, candidate.args)
+        if self._referee is None or not _are_same(self._referee.args, candidate.args):
+            program = candidate.kernel._program
+            self._referee = Referee(self.settings.reference, program, candidate.args, self._effects_on(candidate.args))
         return self._referee
+
+    def _effects_on(self, args: Sequence[Any]) -> _runs.Effects:
+        """A configuration may lack a store altogether, as when none of its blocks fits."""
+        return _runs.Effects.joined(c.effects for c in self.candidates if c.effects and _are_same(c.args, args))
 
     def _check(self, candidate: _Candidate, referee: Referee | None) -> None:
         if self._jury:
-            self._jury.hear(name_of(candidate.config), candidate.kernel, candidate.args)
+            self._jury.hear(
+                name_of(candidate.config), candidate.kernel, candidate.args, self._effects_on(candidate.args)
+            )
         elif referee and self.settings.check:
             referee.check_by_hand(candidate.kernel, self.settings.check)
         elif referee:
@@ -280,7 +293,7 @@ class Search:
     def _time_reference(self, best: _Candidate) -> float | None:
         if self.settings.reference is None:
             return None
-        with _runs.repeatable_function(self.settings.reference, best.kernel, best.args) as job:
+        with _runs.repeatable_function(self.settings.reference, self._effects_on(best.args), best.args) as job:
             if job.ordinal is not None and self.backend.device:
                 return self._time(job, self._best_time())
             with _clocks.clock("wall", None) as wall:

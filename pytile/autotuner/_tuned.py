@@ -149,7 +149,7 @@ class TunedFunction(pickling.NeverCopied):
         inputs = [] if self._unkeyed - self._front.scalar_parameters else INPUTS.get() or []
         problem = _store.problem(self._inner, keyed, inputs, self._supply, configs, backend, self._settings)
         supply = functools.partial(
-            self._inputs_of, {**defaults, **given}, {}, backend.device and backend.device.ordinal
+            self._inputs_of, {**defaults, **given}, {}, backend.device.ordinal if backend.device else None
         )
         search = functools.partial(Search, name, configs, compile, supply, backend, self._settings)
         check, (findings, passed) = _store.check_of(self._settings), _store.load(problem, configs) or (None, None)

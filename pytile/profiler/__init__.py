@@ -62,7 +62,7 @@ class Profiler:
         if func is None or func is self.func:
             runs = _runs.repeatable(self.func, args)
         else:
-            runs = _runs.repeatable_function(func, self.func, args)
+            runs = _runs.repeatable_function(func, _runs.Effects.of(self.func._program, args), args)
         with runs as job:
             return summarise(_bench.sample(job, (warmup, rep, n_warmup, n_repeat), backend, early_stop_baseline))
 
@@ -102,15 +102,17 @@ class Profiler:
         """Raise an AssertionError if repeated runs differ by more than rounding, as a race would make them."""
         __tracebackhide__ = True
         args = self._get_inputs(input_tensors)
-        first = [(each, Expected(each.runs[0], each.name)) for each in _outputs.observe(self.func, args)]
+        effects = _runs.Effects.of(self.func._program, args)
+        first = [(each, Expected(each.runs[0], each.name)) for each in _outputs.observe(self.func, args, effects)]
         for _ in range(repeat):
-            for (output, expected), again in zip(first, _outputs.observe(self.func, args)):
+            for (output, expected), again in zip(first, _outputs.observe(self.func, args, effects)):
                 tolerance = _tolerances.for_rounding(_tolerances.Asked(), str(expected.dtype), expected)
                 for run in again.runs:
                     expected.require(run, tolerance, ignored=output.unwritten)
 
     def _referee(self, reference: _Function, given: Sequence[Any] | None) -> Referee:
-        return Referee(reference, self.func._program, self._get_inputs(given, reference))
+        program, args = self.func._program, self._get_inputs(given, reference)
+        return Referee(reference, program, args, _runs.Effects.of(program, args))
 
     def _get_inputs(
         self,

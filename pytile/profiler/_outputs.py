@@ -39,11 +39,10 @@ class Output(NamedTuple):
     unwritten: NDArray | None  # a mask, unless there is no such element
 
 
-def observe(kernel: JITKernel, args: Sequence[Any], spare_arguments: bool = False) -> list[Output]:
+def observe(kernel: JITKernel, args: Sequence[Any], effects: Effects, spare_arguments: bool = False) -> list[Output]:
     """The results, then the written arguments, which are left as they were."""
     program = kernel._program
-    effects = Effects.of(program, args)
-    spoiled = () if spare_arguments else overwritten(program, args)
+    spoiled = () if spare_arguments else overwritten(program, args, effects)
     buffers = [*program.results, *(program.params[at] for at in effects.written)]
     poisoned = {*(program.params[at] for at in spoiled), *(set(program.tensors) - set(program.params))}
     reads_poison = any(each.reads and each.buffer.storage in poisoned for each in visit.accesses(program.body))
@@ -73,9 +72,8 @@ def observe(kernel: JITKernel, args: Sequence[Any], spare_arguments: bool = Fals
     ]
 
 
-def overwritten(program: ir.Program, args: Sequence[Any]) -> tuple[int, ...]:
-    """The positions of the arguments that the kernel writes, and reads under no name."""
-    effects = Effects.of(program, args)
+def overwritten(program: ir.Program, args: Sequence[Any], effects: Effects) -> tuple[int, ...]:
+    """The positions of the written arguments that the kernel reads under no name."""
     read = {access.buffer.storage for access in visit.accesses(program.body) if access.reads}
     tensors = {at: arrays.describe(arg, "input") for at, arg in enumerate(args) if arrays.library_of(arg)}
     inputs = [array for at, array in tensors.items() if program.params[at] in read]

@@ -46,15 +46,17 @@ class _Answer(NamedTuple):
 class Referee:
     """A reference's answer for some arguments. Making one calls it, and leaves the arguments as they were."""
 
-    def __init__(self, reference: Callable[..., Any], program: ir.Program, args: Sequence[Any]) -> None:
-        self._reference, self._program, self.args = reference, program, args
+    def __init__(
+        self, reference: Callable[..., Any], program: ir.Program, args: Sequence[Any], effects: Effects
+    ) -> None:
+        self._reference, self._program, self.args, self._effects = reference, program, args, effects
         self._answer = self._ask()
         self._expected: dict[str, Expected] = {}
 
     def check(self, kernel: JITKernel, asked: _tolerances.Asked) -> str:
         """Raise AssertionError if the kernel is wrong. Gives a note of the mismatches that were excused, or ""."""
         __tracebackhide__ = True
-        outputs, notes = _outputs.observe(kernel, self.args), []
+        outputs, notes = _outputs.observe(kernel, self.args, self._effects), []
         working = _outputs.working_formats(kernel._program)
         for at, (output, theirs) in enumerate(zip(outputs, self._answer.for_outputs(outputs))):
             if theirs is None and (theirs := self._written_besides(output)) is None:
@@ -70,21 +72,20 @@ class Referee:
 
     def check_by_hand(self, kernel: JITKernel, check: Callable[..., Any]) -> None:
         """The function sees each poison in the elements that are unwritten, unless the reference leaves them too."""
-        outputs = _outputs.observe(kernel, self.args)
+        outputs = _outputs.observe(kernel, self.args, self._effects)
         partial = [at for at, each in enumerate(outputs) if each.position is not None and each.unwritten is not None]
         if partial and all(self._gaps(outputs, at) is None for at in partial):
-            outputs = _outputs.observe(kernel, self.args, spare_arguments=True)
+            outputs = _outputs.observe(kernel, self.args, self._effects, spare_arguments=True)
         pairs = [pair for pair in zip(outputs, self._answer.for_outputs(outputs)) if pair[1] is not None]
         for run in range(len(outputs[0].runs)):
             check([ours.runs[run] for ours, _ in pairs], [theirs for _, theirs in pairs])
 
     def _ask(self, poison: int | None = None) -> _Answer:
-        program, args = self._program, self.args
-        written = Effects.of(program, args).written
+        args, effects, written = self.args, self._effects, self._effects.written
         with Snapshot(args, written):
             if poison is not None:
-                _outputs.poison_arguments(args, _outputs.overwritten(program, args), poison)
-            results = binding.listed(self._reference(*accepted_by(self._reference, program, args)))
+                _outputs.poison_arguments(args, _outputs.overwritten(self._program, args, effects), poison)
+            results = binding.listed(self._reference(*accepted_by(self._reference, effects, args)))
             if written:  # a result may be an argument, or a view of one
                 results = [copy_of(result) for result in results]
             return _Answer(results, {at: copy_of(args[at]) for at in written})

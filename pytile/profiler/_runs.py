@@ -29,6 +29,11 @@ class Effects(NamedTuple):
         written = tuple(at for at, param in enumerate(program.params) if param in writes and args[at] is not None)
         return Effects(written, tuple(at for at in written if program.params[at] in reads))
 
+    @staticmethod
+    def joined(several: Iterable[Effects]) -> Effects:
+        """Those of kernels that stand for each other: what one writes is an output of all."""
+        return Effects(*(tuple(sorted(set().union(*positions))) for positions in zip(*several)))
+
 
 class Snapshot:
     """Copies of some of the arguments, which can be put back. As a context, it puts them back at the end."""
@@ -95,17 +100,16 @@ def repeatable(kernel: JITKernel, args: Sequence[Any]) -> Iterator[Job]:
 
 
 @contextmanager
-def repeatable_function(function: Callable[..., Any], kernel: JITKernel, args: Sequence[Any]) -> Iterator[Job]:
-    """The same for a function that stands in for the kernel."""
-    effects, taken = Effects.of(kernel._program, args), accepted_by(function, kernel._program, args)
+def repeatable_function(function: Callable[..., Any], effects: Effects, args: Sequence[Any]) -> Iterator[Job]:
+    """The same for a function that stands in for a kernel with these effects."""
+    taken = accepted_by(function, effects, args)
     ordinal = next((arrays.describe(arg, "input").device for arg in args if arrays.library_of(arg)), None)
     with Snapshot(args, effects.written) as snapshot:
         yield Job(lambda: function(*taken), lambda: snapshot.restore(effects.updated), ordinal)
 
 
-def accepted_by(function: Callable[..., Any], program: ir.Program, args: Sequence[Any]) -> list[Any]:
+def accepted_by(function: Callable[..., Any], effects: Effects, args: Sequence[Any]) -> list[Any]:
     """All the arguments; or, for a reference that takes fewer, those that are not the kernel's outputs."""
-    effects = Effects.of(program, args)
     pure = [arg for at, arg in enumerate(args) if at not in effects.written or at in effects.updated]
     unwritten = [arg for at, arg in enumerate(args) if at not in effects.written]
     for choice in args, pure, unwritten:

@@ -13,6 +13,7 @@ from pytile.testing import _report, _sizes
 from pytile.testing._report import NDArray
 
 _CHUNK = 1 << 24  # elements compared at once, which bounds the temporaries
+_PEAK_SAMPLES = 1 << 20
 _RARE = 0.01  # the share of elements that may be in the tail of the errors
 
 
@@ -59,6 +60,12 @@ class Expected:
     @cached_property
     def typical(self) -> _sizes.TypicalSizes:
         return _sizes.TypicalSizes(self.host)
+
+    @cached_property
+    def peak(self) -> float:
+        """The greatest magnitude; of a sample, if there are very many values."""
+        flat = (self.values if on_gpu(self.values) else self.host).reshape(-1)
+        return _sizes.peak(on_host(flat[:: len(flat) // _PEAK_SAMPLES | 1], "expected"))
 
     def failure(self, text: str) -> AssertionError:
         return AssertionError(f"{self.label}: {text}" if self.label else text)

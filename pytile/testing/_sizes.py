@@ -16,9 +16,14 @@ import numpy as np
 from pytile.testing._report import NDArray
 
 _QUANTILE = 0.75
-_SAMPLES, _SAMPLES_OF_A_LINE = 4096, 48
+_SAMPLES, _LINES, _SAMPLES_OF_A_LINE = 4096, 128, 48
 _FEWEST = 12  # of a line's values, for it to have a size of its own
 _APART = 256  # a greatest value that is this far above the next is a mask's, such as -1e30
+
+
+def _some(length: int, count: int) -> NDArray:
+    """Positions at random, since a stride could fall in with the data's own period. They are the same each time."""
+    return np.arange(length) if length <= count else np.random.default_rng(0).choice(length, count, replace=False)
 
 
 def _magnitudes(values: NDArray) -> NDArray:
@@ -42,34 +47,28 @@ class TypicalSizes:
     """Indexed by flat positions. Zeros do not count, so `overall` is 0 only if there is nothing else."""
 
     def __init__(self, values: NDArray) -> None:
-        self._random = np.random.default_rng(0)
         flat = values.reshape(-1)
-        sample = _magnitudes(self._some(flat, _SAMPLES))
+        sample = _magnitudes(flat[_some(len(flat), _SAMPLES)])
         if np.count_nonzero(sample) < _FEWEST:
-            sample = _magnitudes(flat)
+            nonzero = flat[flat != 0]
+            sample = _magnitudes(nonzero[_some(len(nonzero), _SAMPLES)])
         greatest = sample.max(initial=0)
         self._mask = greatest if greatest > _ceiling(sample) else np.inf
         self.overall = float(self._quartiles(sample[None], 1, 0.0)[0]) if sample.size else 0.0
-        self._width = values.shape[-1] if values.ndim and flat.size else 1
-        matrix = flat.reshape(-1, self._width)
-        self._rows, self._columns = self._factors(matrix), self._factors(matrix.T)
+        self._matrix = flat.reshape(-1, values.shape[-1] if values.ndim and flat.size else 1)
 
     def __getitem__(self, at: NDArray) -> NDArray:
-        row, column = np.divmod(at, self._width)
-        return self.overall * self._rows[row] * self._columns[column]
+        rows, columns = np.divmod(at, self._matrix.shape[1])
+        return self._factors(self._matrix, rows) * self._factors(self._matrix.T, columns) * self.overall
 
-    def _some(self, lines: NDArray, count: int) -> NDArray:
-        """At random, since a stride could fall in with the data's own period."""
-        length = lines.shape[-1]
-        return lines if length <= count else lines[..., self._random.choice(length, count, replace=False)]
-
-    def _factors(self, lines: NDArray) -> NDArray:
-        """How each line compares with all of them, at the same places."""
+    def _factors(self, lines: NDArray, wanted: NDArray) -> NDArray:
+        """How some lines compare with all of them, at the same places."""
         if lines.shape[1] < _FEWEST or not self.overall:
-            return np.broadcast_to(1.0, len(lines))
-        sample = _magnitudes(self._some(lines, _SAMPLES_OF_A_LINE))
-        common = self._quartiles(self._some(sample.reshape(1, -1), _SAMPLES), 1, self.overall)[0]
-        return self._quartiles(sample, _FEWEST, common) / common
+            return np.ones(len(wanted))
+        places, (distinct, inverse) = _some(lines.shape[1], _SAMPLES_OF_A_LINE), np.unique(wanted, return_inverse=True)
+        own, others = (_magnitudes(lines[np.ix_(each, places)]) for each in (distinct, _some(len(lines), _LINES)))
+        common = self._quartiles(others.reshape(1, -1), 1, self.overall)[0]
+        return self._quartiles(own, _FEWEST, common)[inverse] / common
 
     def _quartiles(self, lines: NDArray, fewest: int, otherwise: float) -> NDArray:
         ordered = np.sort(np.where(lines == self._mask, 0, lines))

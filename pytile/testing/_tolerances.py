@@ -9,7 +9,6 @@ from typing import NamedTuple
 import ml_dtypes
 
 from pytile import dtypes
-from pytile.testing import _sizes
 from pytile.testing._compare import Expected, Tolerance
 
 
@@ -59,9 +58,9 @@ def _resolution(name: str) -> float:
 def shrunk(atol: float, actual: str, expected: Expected) -> float:
     """An `atol` that is meant for values near 1, for these. Where 0 is expected there is no size to go by."""
     name = _coarsest({actual, expected.dtype})
-    if name is None or not 0 < (peak := _sizes.peak(expected.host)) < 1:
+    if name is None or not 0 < expected.peak < 1:
         return atol
-    return min(atol, max(atol * peak, _resolution(name)))
+    return min(atol, max(atol * expected.peak, _resolution(name)))
 
 
 def for_rounding(asked: Asked, actual: str, expected: Expected) -> Tolerance:

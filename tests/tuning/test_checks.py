@@ -70,8 +70,8 @@ def test_one_unwritten_element_fails_whatever_it_should_hold(backend, dtype):
 def test_the_tuner_skips_what_leaves_gaps(backend, reference):
     x, y = np.full(N, -1, "int32"), np.full(2 * N, -1, "int32")[::2]
     for function, args in (copied, [x]), (copy_to, [x, y]):
-        kernel = tune(function, "stop", [1024, 1024 + 1, N], ref_prog=reference).compile(*args)
-        assert skipped(kernel) == [True, True, False] and "1024:1030" in kernel.trials[0].reason
+        kernel = tune(function, "stop", [0, 1024, N], ref_prog=reference).compile(*args)
+        assert skipped(kernel) == [True, True, False] and "1024:1030" in kernel.trials[1].reason
     assert (y == -1).all()
 
 
