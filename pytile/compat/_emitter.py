@@ -16,6 +16,13 @@ from pytile.target import WARP
 
 _ROWS = 16  # of an instruction's tile
 _QUAD = 4  # the lanes that share a row
+_TF32 = 0xFFFFE000  # the bits of a float32 that tensor cores read
+
+
+def _operand(value: Any) -> Any:
+    if not value.dtype.is_float or value.dtype.bits != 32:
+        return value
+    return T.reinterpret(T.reinterpret(value, T.uint32) & T.uint32(_TF32), T.float32)
 
 
 @dataclass
@@ -97,10 +104,10 @@ class TensorCoreIntrinEmitter:
             for k in T.unroll(2 * self._word):
                 half, at = divmod(k, self._word)
                 for row in T.unroll(rows):
-                    a[row] = T.shfl_sync(A_local_buf[self._slot_of_a(row, half, at)], quad * _QUAD + source)
+                    a[row] = T.shfl_sync(_operand(A_local_buf[self._slot_of_a(row, half, at)]), quad * _QUAD + source)
                 for column in T.unroll(2 * columns):
                     group, pair = divmod(column, 2)
-                    held = B_local_buf[self._slot_of_b(group, half, at)]
+                    held = _operand(B_local_buf[self._slot_of_b(group, half, at)])
                     b = wide(T.shfl_sync(held, (2 * member + pair) * _QUAD + source))
                     for row in T.unroll(rows):
                         sums[self._slot_of_c(row, group, pair)] += a[row] * b

@@ -16,8 +16,10 @@ import numpy as np
 import pytile
 import pytile.language as T
 from pytile import backends, ir, target, visit
+from pytile.compat._keywords import with_barriers
 from pytile.dtypes import DType
 from pytile.frontend import PrimFunc
+from pytile.jit import _target
 from pytile.profiler import TensorSupplyType, _inputs
 from pytile.runtime import arrays
 from pytile.target import MAX_THREADS, WARP
@@ -36,15 +38,6 @@ def _target_text(target: Any) -> Any:
     return str(target) if isinstance(target, Target) else target
 
 
-def _with_barriers(options: dict[str, Any]) -> dict[str, Any]:
-    """A program that does without barriers counts on TileLang's choice of which thread touches what."""
-    configs = options.get("pass_configs")
-    if not isinstance(configs, Mapping):
-        return options
-    kept = {key: value for key, value in configs.items() if key != pytile.PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC}
-    return {**options, "pass_configs": kept}
-
-
 @entry_point
 def jit(*function: Any, target: object = None, **options: Any) -> Any:
     """Where the target is not supported, that is an error when the function is used, as it is in TileLang."""
@@ -53,7 +46,7 @@ def jit(*function: Any, target: object = None, **options: Any) -> Any:
     except pytile.CompileError as error:
         refused = _Refused(error.message)
         return refused if function else lambda _: refused
-    return pytile.jit(*function, target=_target_text(target), **_with_barriers(options))
+    return pytile.jit(*function, target=_target_text(target), **with_barriers(options))
 
 
 class _Refused:
@@ -69,7 +62,7 @@ class _Refused:
 
 @entry_point
 def compile(func: Any = None, out_idx: Any = None, *, target: object = None, **options: Any) -> pytile.JITKernel:
-    return pytile.compile(func, out_idx, _target_text(target), **_with_barriers(options))
+    return pytile.compile(func, out_idx, _target_text(target), **with_barriers(options))
 
 
 class _Kernels(type):
@@ -193,7 +186,8 @@ def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) 
 
 
 def get_target_compute_version(target: object = None) -> str:
-    return "{}.{}".format(*divmod(backends.choose().target.capability, 10))
+    named = _target(_target_text(target), None)
+    return "{}.{}".format(*divmod((named or backends.choose().target).capability, 10))
 
 
 def parse_compute_version(compute_version: str) -> tuple[int, int]:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,57 +11,28 @@ import ml_dtypes
 
 import pytile.language as T
 from pytile import ir
+from pytile.compat._keywords import accepting
+from pytile.compat._programs import Pointer
 from pytile.compat._tvm import Var
 from pytile.errors import CompileError
 from pytile.frontend import PrimFunc
 from pytile.frontend.builder import current
 from pytile.frontend.loops import Grid
-from pytile.frontend.parameters import AnyPointer, Handle, TensorType, dynamic_size
+from pytile.frontend.parameters import dynamic_size
 from pytile.frontend.values import Scalar, Value, as_condition, as_tuple, describe, named
 
 
-def _accepting(function: Callable[..., Any], hints: str = "", **renamed: str) -> Callable[..., Any]:
-    """`function`, which also takes TileLang's names for its parameters, and keywords that change only speed there."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **options: Any) -> Any:
-        return function(*args, **{renamed.get(k, k): value for k, value in options.items() if k not in hints.split()})
-
-    return call
-
-
 def _hint(*args: object, **options: object) -> None:
-    """Nothing: this steers a choice that pytile makes for itself."""
+    """Nothing: this steers a choice that pytile makes for itself, or waits for what is complete."""
 
 
 def _kernel(*grid: object, **options: Any) -> T.Kernel:
     return T.Kernel(*(grid or (1,)), **options)
 
 
-class _Pointer(AnyPointer):
-    def __call__(self) -> None:
-        """What stands for the array in a call of `compile`."""
-
-    def __repr__(self) -> str:
-        return "T.ptr, which only annotates parameters,"
-
-
-def _make_tensor(ptr: object, shape: object, dtype: object = T.float32, strides: object = None, **_: object) -> Any:
-    """The tensor that a `T.ptr` parameter is. The argument must have that type."""
-    builder = current("T.make_tensor")
-    if not isinstance(ptr, Handle):
-        raise CompileError(
-            f"T.make_tensor takes a parameter that is annotated T.ptr, not {describe(ptr)}; "
-            "instead of a table of pointers, pass one tensor and a table of offsets"
-        )
-    if ptr.name in builder.parameters.declared:
-        raise CompileError(f"`{ptr.name}` is a tensor already; T.view gives it another shape or dtype")
-    return builder.parameters.tensor(ptr.name, TensorType.of(shape, T.dtype(dtype), strides))
-
-
 def _reinterpret(value: object, dtype: object) -> Any:
     """As `T.reinterpret`. TVM's null handle is None."""
-    is_handle = isinstance(dtype, _Pointer) or (isinstance(dtype, str) and dtype == "handle")
+    is_handle = isinstance(dtype, Pointer) or (isinstance(dtype, str) and dtype == "handle")
     return None if is_handle else T.reinterpret(value, dtype)
 
 
@@ -140,8 +109,7 @@ def _extents(which: str) -> list[Any]:
 _REDUCTIONS = [name for name in T.__all__ if name.startswith("reduce_")]
 _HINTS = """
     annotate_consumer_reg_alloc annotate_producer_reg_dealloc annotate_l2_hit_ratio annotate_min_blocks_per_sm
-    annotate_restrict_buffers annotate_pass_configs annotate_compile_flags func_attr
-    pdl_sync pdl_trigger reads writes evaluate tma_store_arrive tma_store_wait
+    annotate_restrict_buffers pdl_sync pdl_trigger reads writes evaluate tma_store_arrive tma_store_wait
     ptx_commit_group ptx_wait_group warpgroup_fence_operand
 """
 # Formats that kernels mention in tables and comparisons. Using one as a dtype is an error.
@@ -154,27 +122,19 @@ NAMES: dict[str, Any] = {
     **dict.fromkeys(_HINTS.split(), _hint),
     **{name: name for name in _FOREIGN_DTYPES.split()},
     # The same functions, with more keywords.
-    **{name: _accepting(getattr(T, name), "batch") for name in _REDUCTIONS},
-    **{name: _accepting(getattr(T, name), "annotations") for name in "clear fill transpose".split()},
-    **{name: _accepting(getattr(T, name), "annotations") for name in "atomic_add atomic_max atomic_min".split()},
-    "Parallel": _accepting(T.Parallel, "loop_layout prefer_async"),
-    "copy": _accepting(T.copy, "loop_layout"),
-    "tma_copy": _accepting(T.tma_copy, "leader_scope_threads"),
-    "print": _accepting(T.print, "warp_group_id warp_id"),
+    **{name: accepting(getattr(T, name), "batch") for name in _REDUCTIONS},
+    **{name: accepting(getattr(T, name), "annotations") for name in "clear fill transpose".split()},
+    "print": accepting(T.print, "warp_group_id warp_id"),
     "clamp": _clamp,
-    "Select": _accepting(T.Select, true_value="if_true", false_value="if_false"),
-    "atomic_store": _accepting(T.atomic_store, src="value"),
-    "shfl_sync": _accepting(T.shfl_sync, srcLane="lane"),
+    "Select": accepting(T.Select, true_value="if_true", false_value="if_false"),
+    "atomic_store": accepting(T.atomic_store, src="value"),
+    "shfl_sync": accepting(T.shfl_sync, srcLane="lane"),
     "reinterpret": _reinterpret,
     "round": _round,
     # Other spellings.
     "PrimExpr": Scalar,
     "PrimFunc": PrimFunc,
     "Var": Var,
-    "ptr": _Pointer(),
-    "handle": _Pointer(),
-    "make_tensor": _make_tensor,
-    "match_buffer": _make_tensor,
     "Kernel": _kernel,
     "ClusterKernel": _kernel,
     "get_cluster_size": lambda: current().on_device("T.get_cluster_size").cluster,
@@ -182,12 +142,10 @@ NAMES: dict[str, Any] = {
     "Unroll": T.unroll,
     "Vectorized": T.vectorized,
     "WarpSpecialize": T.ws,
-    "async_copy": _accepting(T.copy, "loop_layout"),
     "c2d_im2col": T.im2col,
     "boolean": T.bool,
     "grid": _grid,
     "let": _let,
-    "sblock": lambda name="": contextlib.nullcontext(),
     "reduce": _reduce,
     "inc_max_nreg": lambda reg_count: T.set_max_nreg(reg_count, 1),
     "dec_max_nreg": lambda reg_count: T.set_max_nreg(reg_count, 0),

@@ -11,11 +11,14 @@ _LANGUAGE = {
     "pytile.language": "*",
     "pytile.compat._language": "*",
     "pytile.compat._threads": "*",
+    "pytile.compat._programs": "*",
+    "pytile.compat._schedules": "*",
+    "pytile.compat._tiles": "*",
     _LAYOUTS: "Fragment",
 }
 _AUTOTUNER = {
-    "pytile.autotuner": "autotune set_autotune_inputs get_autotune_inputs",
-    "pytile.compat._tuner": "AutoTuner",
+    "pytile.autotuner": "set_autotune_inputs get_autotune_inputs",
+    "pytile.compat._tuner": "autotune AutoTuner",
 }
 _TIR = {
     _TVM: "const reinterpret Cast PrimExpr Var IntImm FloatImm all any",
@@ -32,7 +35,8 @@ _DRIVER = {_HOST: "get_num_sms get_max_dynamic_shared_size_bytes=get_max_dynamic
 # or "*" for all that it exports.
 MODULES: dict[str, dict[str, str]] = {
     "tilelang": {
-        "pytile": "PassConfigKey autotune",
+        "pytile": "PassConfigKey",
+        "pytile.compat._tuner": "autotune",
         "pytile.profiler": "Profiler TensorSupplyType",
         "pytile.language": "Layout",
         _HOST: """__version__ JITKernel jit compile par_compile cdiv next_power_of_2

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import pytile.language as T
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Element, View
-from pytile.frontend.builder import current
+from pytile.frontend.builder import Builder, current
 from pytile.frontend.values import as_value, describe
+from pytile.language._barriers import sync_roles
 from pytile.language._extern import Pointer
 from pytile.language._launch import thread_number
 from pytile.target import WARP
@@ -20,7 +21,7 @@ from pytile.target import WARP
 # fmt: off
 __all__ = [
     "attr", "comm_reducer", "dp4a", "get_lane_idx", "get_warp_group_idx", "get_warp_idx", "get_warp_idx_sync",
-    "ptx_cp_async", "shuffle_elect", "tvm_storage_sync", "tvm_thread_allreduce",
+    "ptx_cp_async", "shuffle_elect", "sync_threads", "tvm_storage_sync", "tvm_thread_allreduce",
 ]
 # fmt: on
 
@@ -49,18 +50,26 @@ def shuffle_elect(thread_extent: int) -> Any:
     return (_thread() % thread_extent if thread_extent else _thread()) == 0
 
 
+def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None:
+    """Without a count, the barriers of different roles are one barrier."""
+    if barrier_id is None and arrive_count is None:
+        sync_roles()
+    else:
+        T.sync_threads(barrier_id, arrive_count)
+
+
 def tvm_storage_sync(storage_scope: str) -> None:
     if storage_scope not in ("shared", "shared.dyn"):
         raise CompileError(f"only a block has barriers, not {describe(storage_scope)}; use two T.Kernel blocks")
-    T.sync_threads()
+    sync_roles()
 
 
 @T.macro
-def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: int, predicate: object = True) -> None:
+def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: int, predicate: object = None) -> None:
     """One thread's copy of neighbouring elements, or of zeros. It is complete when the call returns."""
     dst, src = (_run_from(pointer, num_elems) for pointer in (dst_access_ptr, src_access_ptr))
     held = T.alloc_local(num_elems, src.dtype)
-    if predicate:
+    if predicate is None or predicate:
         T.copy(src, held)
     else:
         T.clear(held)
@@ -74,19 +83,24 @@ def _run_from(pointer: object, count: int) -> Any:
     return pointer.view[(*outer, slice(last, last + count))]
 
 
-def _following(element: object, offset: int) -> Any:
-    if isinstance(element, View):
-        element = element[(0,) * element.ndim]
-    if not isinstance(element, Element) or not element.dtype.is_integer:
-        raise CompileError(f"T.dp4a takes buffers of integers, or elements of them, not {describe(element)}")
-    *outer, last = element.point
-    return element.view[(*outer, last + offset)]
+def _element(thing: object, what: str, sizes: Sequence[int]) -> Element:
+    element = thing[(0,) * thing.ndim] if isinstance(thing, View) else thing
+    if not isinstance(element, Element) or not element.dtype.is_integer or element.dtype.bits not in sizes:
+        raise CompileError(f"T.dp4a takes {what}, as a buffer or its element; not {describe(thing)}")
+    return element
+
+
+def _signed_bytes(thing: object) -> list[Any]:
+    """The four bytes from an element on, whatever its dtype."""
+    first = _element(thing, "integers", (8, 16, 32, 64))
+    (*outer, last), size = first.point, first.dtype.bytes
+    return [T.int32(T.int8(first.view[(*outer, last + at // size)] >> at % size * 8)) for at in range(4)]
 
 
 def dp4a(A: object, B: object, C: object) -> None:
-    """Add to the element `C` the products of the four integers from `A` on and the four from `B` on."""
-    products = (T.int32(_following(A, at)) * T.int32(_following(B, at)) for at in range(4))
-    total = _following(C, 0)
+    """Add to the element `C` the products of the four signed bytes from `A` on and the four from `B` on."""
+    products = (a * b for a, b in zip(_signed_bytes(A), _signed_bytes(B)))
+    total = _element(C, "a sum of 32 bits", (32,))
     total.view.store(total.point, sum(products, total))
 
 
@@ -98,34 +112,30 @@ class comm_reducer(NamedTuple):
     identity: Sequence[object]
 
 
-class _Scope(threading.local):
-    reducer: comm_reducer | None = None
+_reducers: WeakKeyDictionary[Builder, comm_reducer | None] = WeakKeyDictionary()  # of each trace
 
 
-_scope = _Scope()
+def attr(node: object, attr_key: str, value: Any) -> contextlib.ExitStack:
+    """A "reduce_scope" names the operator of `tvm_thread_allreduce`; "pragma_import_c" is `T.import_source`.
 
-
-@contextlib.contextmanager
-def attr(node: object, attr_key: str, value: Any) -> Iterator[None]:
-    """A "reduce_scope" names the operator of `tvm_thread_allreduce`; "pragma_import_c" is `T.import_source`."""
-    outer = _scope.reducer
+    It holds from here on: to the end of its `with`, if it has one.
+    """
+    scope, builder = contextlib.ExitStack(), current("T.attr")
     if attr_key == "pragma_import_c":
         T.import_source(value)
     elif attr_key == "reduce_scope" and isinstance(node, comm_reducer):
-        _scope.reducer = node
+        scope.callback(_reducers.__setitem__, builder, _reducers.get(builder))
+        _reducers[builder] = node
     else:
         raise CompileError(f'T.attr takes "reduce_scope" or "pragma_import_c", not {describe(attr_key)}')
-    try:
-        yield
-    finally:
-        _scope.reducer = outer
+    return scope
 
 
 def tvm_thread_allreduce(
     count: Any, value: object, predicate: object, out: object, *axes: Any, dtype: str = ""
 ) -> None:
     """Fold `value` over the threads that differ only along `axes`, and store the result in each one's `out`."""
-    launch, reducer = current().on_device("T.tvm_thread_allreduce"), _scope.reducer
+    launch, reducer = current().on_device("T.tvm_thread_allreduce"), _reducers.get(current())
     if reducer is None:
         raise CompileError('T.tvm_thread_allreduce belongs in `with T.attr(T.comm_reducer(...), "reduce_scope", ...)`')
     if int(count) != 1 or not isinstance(out, Element):

@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import pytile
 from pytile.compat._host import jit
+from pytile.compat._keywords import with_barriers
+from pytile.jit import JITFunction
+from pytile.tracebacks import entry_point
 
 # These say how TileLang spreads a search over processes and GPUs.
 _SCHEDULING = "use_pipeline enable_grouped_compile group_compile_size benchmark_devices benchmark_multi_gpu".split()
+
+
+@entry_point
+def autotune(configs: Any, **options: Any) -> Any:
+    """`pytile.autotune`. As under `jit`, no configuration does without the automatic barriers."""
+
+    def kept(given: Any) -> Any:
+        return [with_barriers(config) for config in given] if isinstance(given, Iterable) else given
+
+    if isinstance(configs, JITFunction) or not callable(configs):
+        return pytile.autotune(kept(configs), **options)
+    return pytile.autotune(functools.wraps(configs)(lambda *args, **kwargs: kept(configs(*args, **kwargs))), **options)
 
 
 class AutotuneResult(NamedTuple):
@@ -42,6 +58,6 @@ class AutoTuner:
     def run(self, warmup: int = 25, rep: int = 100, timeout: int = 30, **options: Any) -> AutotuneResult:
         options = {name: value for name, value in options.items() if name not in _SCHEDULING}
         settings = {**self._profile_args, "warmup": warmup, "rep": rep, "timeout": timeout, **options}
-        tuned = pytile.autotune(configs=self._configs, **settings)(jit(self._function, **self._compile_args))
+        tuned = autotune(self._configs, **settings)(jit(self._function, **self._compile_args))
         kernel = tuned.compile()
         return AutotuneResult(kernel, kernel.config, kernel.latency, kernel.ref_latency)

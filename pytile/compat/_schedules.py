@@ -1,0 +1,172 @@
+"""Schedules that a TileLang program gives: which thread runs a point, and when a pipeline runs a statement.
+
+pytile makes its own. That gives the same result unless the program can tell the two apart, which is then an error.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import pytile.language as T
+from pytile import ir, visit
+from pytile.errors import CompileError, Loc
+from pytile.frontend.builder import current
+from pytile.language._arguments import Annotations, hints
+
+__all__ = ["Parallel", "Pipelined", "annotate_layout", "parallel"]
+
+_OF_A_LAYOUT = "this loop has a layout", "write it as a serial loop over T.get_thread_binding()"
+_PRODUCER = -1  # the stage of a copy that a warp of its own makes, in step with its readers
+
+# ---------------------------------------------------------------------------------- threads
+
+
+def Parallel(
+    *extents: object,
+    coalesced_width: object = None,
+    loop_layout: object = None,
+    prefer_async: object = None,
+    annotations: Annotations = None,
+) -> Any:
+    if hints(annotations).get("parallel_loop_layout", loop_layout) is not None:
+        forbid_ties(*_OF_A_LAYOUT)
+    return T.Parallel(*extents, coalesced_width=coalesced_width, annotations=annotations)
+
+
+parallel = Parallel
+
+
+def annotate_layout(layout_map: Mapping[Any, object]) -> None:
+    """A fragment's layout is also that of the loops which walk it."""
+    T.annotate_layout(layout_map)
+    if fragments := {array.buffer.storage for array in layout_map if array.buffer.scope == "fragment"}:
+        forbid_ties(*_OF_A_LAYOUT, fragments)
+
+
+def forbid_ties(reason: str, cure: str, buffers: Collection[ir.Buffer] = ()) -> None:
+    """The parallel loops that touch the buffers, or else this statement's, must not care who runs each point."""
+    builder = current("T.Parallel")
+    launch, here = builder.on_device("T.Parallel"), builder.loc
+
+    def check(body: ir.Body) -> None:
+        own = _of_threads(body, launch.thread_ids)
+        outside = visit.rewrite(body, lambda stmt: () if isinstance(stmt, ir.Parallel) else None)
+        read_outside = {access.buffer.storage for access in visit.accesses(outside) if access.reads}
+        for loop in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)):
+            touched = {access.buffer.storage for access in visit.accesses(loop.body)}
+            is_meant = not touched.isdisjoint(buffers) if buffers else loop.loc == here
+            if is_meant and (name := next(_ties(loop, own, read_outside), None)):
+                raise CompileError(
+                    f"{reason}, and through `{name}` the result depends on which thread runs each point; "
+                    f"pytile chooses that itself, so {cure}",
+                    here if loop.loc is None or loop.loc.file != here.file else loop.loc,
+                )
+
+    launch.checks.append(check)
+
+
+def _ties(loop: ir.Parallel, own: set[object], read_outside: set[ir.Buffer]) -> Iterator[str]:
+    """What a point takes from its thread, or leaves with it."""
+    yield from sorted(var.name for var in visit.variables(*visit.expressions(loop.body)) if var in own)
+    inner = {stmt.buffer for stmt in visit.walk(loop.body) if isinstance(stmt, ir.Allocate)}
+    written, carried = visit.written(loop.body), _read_first(loop.body)
+    for buffer in dict.fromkeys(access.buffer.storage for access in visit.accesses(loop.body)):
+        if buffer.scope == "local" and buffer not in inner:
+            takes = buffer in carried and (buffer in own or buffer in written)
+            if takes or (buffer in written and buffer in read_outside):
+                yield buffer.name
+
+
+def _of_threads(body: ir.Body, thread_ids: Sequence[ir.Var]) -> set[object]:
+    """The variables and the locals that may differ between threads, outside parallel loops."""
+    own: set[object] = set(thread_ids)
+
+    def scan(stmts: ir.Body, is_apart: bool) -> None:
+        for stmt in stmts:
+            if not isinstance(stmt, ir.Parallel):
+                operands = visit.operands(stmt)
+                sources = {*visit.variables(*operands), *(buffer.storage for buffer in visit.loaded(*operands))}
+                differs = isinstance(stmt, (ir.Call, ir.Atomic)) or not own.isdisjoint(sources)
+                own.update(visit.defined(stmt) if differs else ())
+                if differs or is_apart:
+                    own.update(
+                        a.buffer.storage for a in visit.own_accesses(stmt) if a.writes and a.buffer.scope == "local"
+                    )
+                for inner in visit.bodies(stmt):
+                    scan(inner, is_apart or differs)
+
+    count = 0
+    while count < len(own):
+        count = len(own)
+        scan(body, False)
+    return own
+
+
+def _read_first(body: Sequence[ir.Stmt]) -> set[ir.Buffer]:
+    """The buffers that the statements read before they write any of them."""
+    seen: dict[ir.Buffer, bool] = {}
+    for stmt in visit.walk(body):
+        for access in sorted(visit.own_accesses(stmt), key=lambda access: not access.reads):
+            seen.setdefault(access.buffer.storage, access.reads)
+    return {buffer for buffer, reads in seen.items() if reads}
+
+
+# ---------------------------------------------------------------------------------- pipelines
+
+
+def Pipelined(
+    start: object,
+    stop: object = None,
+    num_stages: int = 0,
+    order: Any = None,
+    stage: Any = None,
+    sync: Any = None,
+    group: Any = None,
+    *,
+    annotations: Annotations = None,
+) -> Any:
+    loop = T.Pipelined(start, stop, num_stages, order, stage, sync, group, annotations=annotations)
+    if order or stage:
+        if len(order or ()) != len(stage or ()):
+            raise CompileError("the order and the stage of T.Pipelined must have one length")
+        builder = current("T.Pipelined")
+        check = partial(_require_serial_meaning, builder.loc, list(zip(stage, order)), group)
+        builder.on_device("a T.Pipelined with a schedule").checks.append(check)
+    return loop
+
+
+def _require_serial_meaning(
+    loc: Loc, slots: Sequence[tuple[int, int]], groups: Sequence[Sequence[int]] | None, body: ir.Body
+) -> None:
+    """In each step the statements run by their `order`, each for the iteration that lies `stage` steps back."""
+    cure = "leave out order and stage, and write the statements in the order that is meant"
+    if groups:
+        slots = [slot for _, slot in sorted((at, slot) for group, slot in zip(groups, slots) for at in group)]
+    for loop in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.For) and stmt.loc == loc):
+        if (stmts := _scheduled(loop.body, len(slots))) is None:
+            raise CompileError(f"the schedule has {len(slots)} statements, which this loop does not; {cure}", loc)
+        carried = _read_first(loop.body)
+        placed = [(stmt, slot) for stmt, slot in zip(stmts, slots) if slot[0] != _PRODUCER]
+        for (first, early), (second, late) in itertools.combinations(placed, 2):
+            for buffer in _contested(first, second):
+                # Each iteration in flight has its own copy of a tile that it fills itself.
+                is_renamed = buffer.scope != "global" and buffer not in carried
+                if late < early or not (is_renamed or (late[0] - 1, late[1]) < early):
+                    raise CompileError(f"this schedule changes the order of two uses of `{buffer.name}`; {cure}", loc)
+
+
+def _scheduled(body: ir.Body, count: int) -> list[ir.Stmt] | None:
+    """The statements that a schedule of this length numbers. It may leave out names that can be recomputed."""
+    written = visit.written(body)
+    everything = [stmt for stmt in body if not isinstance(stmt, ir.Allocate)]
+    needed = [stmt for stmt in everything if not isinstance(stmt, ir.Let) or visit.loaded(stmt.value) & written]
+    return next((stmts for stmts in (needed, everything) if len(stmts) == count), None)
+
+
+def _contested(first: ir.Stmt, second: ir.Stmt) -> list[ir.Buffer]:
+    """The buffers that both use, and one writes."""
+    ours, theirs = ([access.buffer.storage for access in visit.accesses([stmt])] for stmt in (first, second))
+    return [buffer for buffer in ours if buffer in theirs and buffer in visit.written([first, second])]
