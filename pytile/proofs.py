@@ -20,6 +20,10 @@ class Proof(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Widened(ir.Program):
-    """A program in which every integer has its final width, provided that `proof` holds."""
+    """A program in which every integer has its final width, provided that `proof` holds.
+
+    A wide one also knows the proof of the `usual` variant, since it takes the calls for which that fails.
+    """
 
     proof: Proof | None = None
+    usual: Proof | None = None

@@ -50,6 +50,8 @@ def common_dtype(typed: Sequence[DType], numbers: Sequence[Number], modular: boo
 
 def operation_dtype(name: str, typed: Sequence[DType], numbers: Sequence[Number]) -> DType:
     """The dtype to which the operands of an entry of the operator table are cast."""
+    if name == "bitand" and any(dtypes.int64.max < number <= dtypes.uint64.max for number in numbers):
+        typed = [dtypes.uint64 if each.is_integer else each for each in typed]  # whatever it masks, that is the result
     dtype = common_dtype(typed, numbers, name in _MODULAR)
     operator = OPERATORS[name]
     if dtype.is_float:

@@ -459,6 +459,10 @@ def apply(name: str, *things: object) -> Value:
     if name in BY_VALUE and dtypes.uint64 in typed and (ordered := _compare_signs(name, operands)) is not None:
         return ordered
     dtype = operation_dtype(name, typed, numbers)
+    if dtype.kind == "uint" and name[:3] in ("min", "max") and any(each.kind == "int" for each in typed):
+        return _extremum_of_signs(name[:3], dtype, operands)
+    if dtype is dtypes.int64 and max(numbers, default=0) > dtype.max:  # it wraps, so the result is no Python int
+        operands = [each if isinstance(each, Value) else convert(each, dtype) for each in operands]
     is_short = len(operands) == 1 and bool(typed) and typed[0].bits < 32  # NumPy's math on these is no finer either
     if dtype is not dtypes.float32 or is_short or not _is_real(operands):
         return _apply_in(dtype, name, operands)
@@ -509,6 +513,16 @@ def _compare_signs(name: str, operands: Sequence[Operand]) -> Value | None:
     return None
 
 
+def _extremum_of_signs(name: str, unsigned: DType, operands: Sequence[Operand]) -> Value:
+    """The lesser or the greater of an unsigned value and one that may be negative."""
+    if unsigned is not dtypes.uint64:
+        return _apply_in(dtypes.int64 if unsigned.bits == 32 else dtypes.int32, name, operands)
+    a, b = sorted(map(as_value, operands), key=lambda value: value.dtype is unsigned)
+    if name == "max":  # no type holds both, but the result is like one of them
+        return _apply_in(unsigned, name, [apply("max", a, 0), b])
+    return _apply_in(dtypes.int64, name, [a, apply("min", b, dtypes.int64.max)])
+
+
 @elementwise
 def power(base: object, exponent: object) -> Value:
     """`base ** exponent`. Of integers it is an integer, unless the exponent is negative."""
@@ -520,7 +534,10 @@ def power(base: object, exponent: object) -> Value:
     is_fraction = exponent.dtype.kind == "int" and truth(exponent < 0) if isinstance(exponent, Value) else exponent < 0
     if is_fraction is False:
         return apply("pow", base, exponent)
-    real = apply("exp2", exponent) if type(base) is int and base == 2 else apply("pow", base * 1.0, exponent)
+    if type(base) is int and base > 0 and base.bit_count() == 1:  # a GPU's `pow` need not be exact
+        real = apply("exp2", apply("mul", exponent, float(base.bit_length() - 1)))
+    else:
+        real = apply("pow", base * 1.0, exponent)
     if not isinstance(is_fraction, Value) or any(_powers([exponent])):
         return real
     whole = apply("pow", base, exponent)

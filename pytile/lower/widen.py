@@ -44,7 +44,12 @@ _HARMLESS = -(2**32) + WIDE_ELEMENTS, 2**31 + 2**30  # an index that wraps from 
 
 def widen(program: ir.Program, wide: bool) -> Widened:
     """The program of the usual variant, or of the `wide` one."""
-    return _Widening(program, wide).result()
+    widening = _Widening(program, wide)
+    result = widening.result()
+    if wide and widening.scalars and (usual := _Widening(program, False).result().proof):
+        arguments = tuple(widening.variables.get(var, var) for var in usual.arguments)
+        return replace(result, usual=usual._replace(arguments=arguments))
+    return result
 
 
 def size_ranges(program: ir.Program, wide: bool) -> dict[Var, Range]:

@@ -28,7 +28,7 @@ from pytile.dtypes import DType
 from pytile.errors import ArgumentError, CompileError, InternalError, KernelFault
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.operators import OPERATORS, evaluate
-from pytile.proofs import Widened
+from pytile.proofs import Proof, Widened
 from pytile.runtime import tensormaps
 from pytile.runtime.binding import NeedsWide
 from pytile.runtime.pysource import PySource, tuple_text
@@ -126,10 +126,18 @@ class HostPrinter:
         if isinstance(self.program, Widened) and (proof := self.program.proof):
             arguments, constant = ", ".join(map(self.name, proof.arguments)), self.source.constant
             error = f"{constant(proof.refusal)}({arguments})" if wide else constant(NeedsWide)
-            self.source.line(f"if not {constant(proof.holds)}({arguments}): raise {error}")
+            self.source.line(f"if not {self._holds(proof)}: raise {error}")
         self._body(_needed_to_plan(self.program.body))
         self._shapes, self._overflow_needs_wide = None, False
         return shapes
+
+    def reasons_to_be_wide(self) -> list[str]:
+        """Conditions on a call's scalars, besides their sizes, under which the usual variant cannot take it."""
+        usual = self.program.usual if isinstance(self.program, Widened) else None
+        return [f"not {self._holds(usual)}"] if usual else []
+
+    def _holds(self, proof: Proof) -> str:
+        return f"{self.source.constant(proof.holds)}({', '.join(map(self.name, proof.arguments))})"
 
     def run(self, handles: Sequence[str], launch: str, recover: str, encode: str, is_native: bool = False) -> None:
         """Print the run, given names for the fields of a `Launcher`. `is_native`: `launch` is a C function."""

@@ -38,7 +38,7 @@ FAST_PATHS = {
 HOPPER_PATHS = {"wgmma": "^wgmma m64", "TMA": "^copies .* with TMA", "producer warp": "^a producer warp"}
 
 
-_LIMITS = re.compile("needs a temporary tile|bytes of shared memory|its memory is also updated as")
+_LIMITS = re.compile("needs a temporary tile|bytes of shared memory|its memory is also updated as|can pass 64 bits")
 _CALL_OF_C = re.compile(r"T\.call_extern.*  # means ")  # the interpreter runs the comment instead
 
 
@@ -151,7 +151,7 @@ def check(source, backend):
 
 def is_limit(error):
     """Whether this is how a valid program is refused for being past a limit."""
-    return isinstance(error, pytile.CompileError) and bool(_LIMITS.search(error.message))
+    return isinstance(error, (pytile.CompileError, pytile.ArgumentError)) and bool(_LIMITS.search(error.message))
 
 
 def runs_as_python(case):

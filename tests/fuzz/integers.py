@@ -1,4 +1,4 @@
-"""Integer arithmetic that wraps: mixed widths, extreme operands, and the tests from which ranges are inferred.
+"""Integer arithmetic, exact and wrapping: mixed widths, extreme operands, and the tests from which ranges are inferred.
 
 Subexpressions are reused, so that the simplifier finds terms to cancel, and some use host scalars alone.
 """

@@ -54,7 +54,7 @@ def agree(program, rival):
     """The fast paths that the program took; none if it is past a limit."""
     try:
         return case.check(program.source, rival)
-    except pytile.CompileError as error:
+    except (pytile.CompileError, pytile.ArgumentError) as error:
         if not case.is_limit(error):
             raise
         return set()

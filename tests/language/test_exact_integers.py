@@ -67,11 +67,16 @@ def masked_hash(i, n, p, d):
     return h * 0x45D9F3B & 0xFFFFFFFF
 
 
+def masked_to_64_bits(i, n, p, d):
+    return (i * 6364136223846793005 + 1442695040888963407 & 0xFFFFFFFFFFFFFFFF) >> 33
+
+
 def made_an_int(i, n, p, d):
     return int(d) * 1_000_000 % 1_000_003
 
 
-EXACT = [product, compared, with_a_parameter, offset_by_data, joined, shifted, congruential, masked_hash, made_an_int]
+EXACT = [product, compared, with_a_parameter, offset_by_data, joined, shifted, made_an_int]
+EXACT += [congruential, masked_hash, masked_to_64_bits]
 
 
 @pytest.mark.parametrize("wide", [False, True], ids=["usual", "wide"])
@@ -149,7 +154,7 @@ def gather(table, ids, first: T.int32):
             y[3, j] = table[ids[0] << 12 | j]
             y[4, j] = table[(ids[0] * 8192 + 2 * j) >> 1] if start + j >= 0 else -1
         for k in range(start, start + 4):
-            y[5, k % 4] = table[k] if T.get_thread_binding() == 0 else table[k]
+            y[5, k % 4] = table[k]
     return y
 
 

@@ -111,7 +111,7 @@ def test_unsigned_and_signed_values_compare_by_value(backend, dtype):
         return forwards, backwards
 
     def extrema(i, v):
-        return min(v, i - 2) + (max(i - 2, v) == v)
+        return min(v, i - 2) + (max(i - 2, v) == v) + T.min(i - 2, v)
 
     comparisons = operator.lt, operator.le, operator.gt, operator.eq, operator.ne
     formulas = [extrema, *(formula for function in comparisons for formula in formula_of(function))]
