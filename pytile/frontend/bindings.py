@@ -7,14 +7,14 @@ assign therefore holds a `Binding`, which finds the right value when it is read,
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from pytile import dtypes, ir
 from pytile.dtypes import DType
 from pytile.errors import CompileError, Loc
 from pytile.frontend.buffers import Array, Element, Variable, View
-from pytile.frontend.builder import Block, Mark, active, current
+from pytile.frontend.builder import Block, Mark, current
 from pytile.frontend.signals import Signals
 from pytile.frontend.values import (
     LoneIndex,
@@ -141,10 +141,6 @@ def read(held: Any) -> Any:
         return read(held.resolve())
     if isinstance(held, Variable):
         return held.value()
-    if isinstance(held, (BuiltinFunctionType, MethodType)):  # as after `add = items.append`
-        read(held.__self__)
-    elif builder := active.builder:
-        builder.watcher.seen(held, builder.loc)
     return held
 
 

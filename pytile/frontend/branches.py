@@ -13,6 +13,7 @@ from pytile.frontend.bindings import Binding, Merged, merge
 from pytile.frontend.buffers import View
 from pytile.frontend.builder import Block, Builder, Mark, current
 from pytile.frontend.elementwise import elementwise
+from pytile.frontend.identity import is_, is_not
 from pytile.frontend.values import Scalar, Value, apply, is_scalar, select, truth
 from pytile.tracebacks import entry_point
 
@@ -154,8 +155,8 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "GtE": operator.ge,
     "Eq": operator.eq,
     "NotEq": operator.ne,
-    "Is": operator.is_,
-    "IsNot": operator.is_not,
+    "Is": is_,
+    "IsNot": is_not,
     "In": _contains,
     "NotIn": lambda item, collection: negate(_contains(item, collection)),
 }

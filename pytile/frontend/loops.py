@@ -304,7 +304,4 @@ def for_loop(over: Any, names: Sequence[str]) -> Loop:
         return Serial(over, names)
     if isinstance(over, Grid):
         return Parallel(over, names)
-    if isinstance(over, Iterator):
-        builder = current()
-        builder.watcher.advanced(over, builder.loc)
     return Unrolled(over, names)

@@ -20,6 +20,7 @@ from pytile.dtypes import DType
 from pytile.errors import CompileError, FailedCheck
 from pytile.frontend.builder import Block, Mark, active, current
 from pytile.frontend.elementwise import elementwise
+from pytile.frontend.keys import key_of
 from pytile.frontend.limits import MAX_EXPR_DEPTH, MAX_EXPR_NODES
 from pytile.frontend.promotion import BY_VALUE, Number, common_dtype, operation_dtype
 from pytile.operators import OPERATORS
@@ -127,9 +128,7 @@ class Scalar:
 
     def __hash__(self) -> int:
         value = self.value()
-        if value.scope is not None and not isinstance(value.expr, ir.Const):
-            self._constant("a key of a dict or set")
-        return hash(value.expr)
+        return key_of(value.expr, is_size=value.scope is None)
 
     def __getitem__(self, key: object) -> Any:
         raise CompileError(
@@ -220,6 +219,8 @@ class Value(Scalar):
 
     def derive(self, operands: Sequence[Value], reads: bool = False) -> None:
         """Take on the scope, the size and the reads of the values that `expr` was just built from."""
+        if builder := active.builder:
+            builder.operate()
         for operand in operands:
             self.scope = inner(self.scope, operand.scope)
             self.nodes += operand.nodes
@@ -228,7 +229,7 @@ class Value(Scalar):
             reads = reads or operand.mark is not None
         if reads:
             self.mark = current().mark()
-        if (self.depth > MAX_EXPR_DEPTH or self.nodes > MAX_EXPR_NODES) and (builder := active.builder):
+        if (self.depth > MAX_EXPR_DEPTH or self.nodes > MAX_EXPR_NODES) and builder:
             self.expr = builder.let("value", self.expr, not reads)
             self.scope, self.mark, self.nodes, self.depth = builder.block, None, 1, 1
 
