@@ -140,12 +140,21 @@ def poison(results: Iterable[Any], sources: Sequence[Any], message: str) -> Any:
             whole.requires_grad_(False)
     if not wholes:
         return None
-    return _without_gradient().apply(message, len(wholes), *wholes.values(), *sources)[0].grad_fn
+    return _without_gradient().apply(message, len(wholes), *wholes.values(), *map(_with_history, sources))[0].grad_fn
 
 
 def _differentiable(values: Iterable[Any]) -> list[Any]:
     kind = sys.modules["torch"].Tensor
     return [value for value in values if isinstance(value, kind) and value.is_floating_point()]
+
+
+def _with_history(tensor: Any) -> Any:
+    """The tensor; or its base, if it is a view, such as `chunk` makes, that a write has left with no history."""
+    try:
+        tensor.grad_fn  # noqa: B018
+    except RuntimeError:
+        return tensor._base
+    return tensor
 
 
 def _whole(tensor: Any) -> Any:

@@ -194,13 +194,15 @@ class _Guards:
             self.require(f"{tensor}.dtype is {constant(example.dtype)}", f"{tensor}.get_device() == {call.device}")
             if dense:
                 self.require(f"{tensor}.is_contiguous()")
-            if not dense or math.prod(ir.static(extent) or 1 for extent in buffer.shape) == 1:
-                self.require(f"not {tensor}.is_neg()")  # as `z.conj().imag` is, contiguous if z has one element
         if all(isinstance(extent, ir.Const) for extent in buffer.shape):
             self.require(f"{tensor}.shape == {constant(example.shape)}")
             shape = self.printer.values(buffer.shape)
         else:
             shape = self._unpack(buffer.shape, f"{tensor}.shape")
+        if call.library is TORCH and (not dense or math.prod(ir.static(e) or 1 for e in buffer.shape) == 1):
+            # `z.conj().imag` is negated lazily, and is contiguous only if z has one element.
+            is_single = [f"{extent} == 1" for extent in shape] if dense else []
+            self.expect(False, " and ".join([*is_single, f"{tensor}.is_neg()"]))
         return shape, None if dense else self._unpack(buffer.strides, f"{tensor}.stride()")
 
     def _unpack(self, declared: Sequence[ir.Expr], actual: str) -> list[str]:

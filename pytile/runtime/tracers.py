@@ -24,7 +24,7 @@ def are_watching() -> bool:
 def refuse_recording(name: str) -> None:
     """Raise if the tensor `name` is going into a graph that would lack the kernel."""
     make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if make_fx and make_fx.get_proxy_mode():
+    if make_fx and make_fx.get_innermost_proxy_mode():
         tracer = "make_fx or torch.export"
     elif sys.modules["torch"]._C._is_tracing() and not _inside_autograd_function():
         tracer = "torch.jit.trace"

@@ -127,6 +127,14 @@ def test_written_arguments_refuse_a_backward_pass(torch, ones, add, kind):
         refuses_backward(torch, whole, x)
 
 
+def test_kernels_may_pass_values_between_the_rows_of_one_tensor(torch, ones, add):
+    x, (first, second, third) = ones(8).requires_grad_(), ones(3, 8)
+    add(x, x, first)
+    add(first, second, third)
+    assert third.tolist() == [3] * 8
+    refuses_backward(torch, third, x)
+
+
 @pytest.mark.parametrize("grad_mode", [False, True])
 def test_an_optimiser_leaves_its_parameters_as_they_were(torch, ones, grad_mode):
     weight, velocity = ones(8).requires_grad_(), ones(8).zero_()
@@ -201,6 +209,13 @@ def test_versions_are_counted_where_torch_takes_one_tensor_at_a_time(torch, inte
     x, out = torch.ones(8), torch.ones(8)
     add(x, x, out)
     assert (x._version, out._version) == (0, 1)
+
+
+def test_a_warm_kernel_refuses_one_element_that_is_negated_lazily(torch, ones):
+    add, x = pytile.compile(kernels.add(T.dynamic("n")), out_idx=2), ones(1)
+    add(x, x)
+    with pytest.raises(pytile.ArgumentError, match="negated lazily"):
+        add(x, torch._neg_view(x))
 
 
 def test_the_one_guard_for_many_tensors_misses_no_difference(torch):
