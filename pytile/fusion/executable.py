@@ -93,7 +93,7 @@ class Executable:
                 for at, output in enumerate(self.graph.outputs)
             ]
             for plan in plans:
-                SCHEDULES[plan.schedule](plan, Tensors(plan.domain, inputs, outputs))
+                SCHEDULES[plan.schedule](plan, Tensors(plan.domain, inputs, outputs, self.loc))
             results = tuple(output.buffer for output in outputs)
             return ir.Program(self.name, *declared.signature(), builder.root.freeze(), results, self.loc)
 

@@ -219,7 +219,7 @@ def expanded(array: FusedArray, shape: tuple[int, ...]) -> FusedArray:
 
 def _lifted(function: Callable[..., Any], args: Sequence[Any], options: Mapping[str, Any]) -> FusedArray:
     """A function of scalars at every element."""
-    given = [_typed_if_numpy(each) for each in (*args, *options.values())]
+    given: list[Any] = [_typed_if_numpy(each) for each in (*args, *options.values())]
     if any(arrays.library_of(each) for each in given if not isinstance(each, (FusedArray, int, float, str))):
         raise CompileError("an array from outside the function cannot be fused; pass it as an argument")
     shape = _broadcast([each.shape for each in given if isinstance(each, FusedArray)])

@@ -17,7 +17,6 @@ import numpy as np
 
 from pytile import dtypes
 from pytile.dtypes import DType
-from pytile.frontend.branches import if_then_else
 from pytile.frontend.values import Value, as_dtype, as_value, cast
 
 Number = int | float
@@ -76,8 +75,7 @@ def _compare_unlike(comparison: Callable[..., Any], a: Value | Number, b: Value 
     """Compare integers that no one dtype holds."""
     if not isinstance(a, Value) or not isinstance(b, Value):  # the number is beyond every element, and so beyond 0
         return as_value(comparison(*(0 if isinstance(each, Value) else each for each in (a, b))))
-    signed, if_negative = (a, comparison(-1, 0)) if a.dtype.kind == "int" else (b, comparison(0, -1))
-    return if_then_else(signed < 0, if_negative, comparison(cast(a, dtypes.uint64), cast(b, dtypes.uint64)))
+    return comparison(a, b)  # which the language does by value
 
 
 @cache

@@ -73,7 +73,8 @@ def _compute_flat(plan: Plan, tensors: Tensors, chunk: Any, element: Any) -> Non
         digits[0] = digits[0] * width + element
     point = [digits[order.index(axis)] for axis in range(len(order))]
     tensors.compute(
-        lambda each: (tensors.flat(each), number) if each.strides == first.strides else tensors.place(each, point)
+        lambda each: (tensors.flat(each), number) if each.strides == first.strides else tensors.place(each, point),
+        point,
     )
 
 
@@ -115,7 +116,7 @@ def _transfer(tiles: Mapping[Operand, Tile | ShiftedTile], operands: Sequence[Op
 
 def _compute_in_tile(plan: Plan, tensors: Tensors, tiles: Mapping[Operand, Tile], origin: Point, *at: Any) -> None:
     point = moved(origin, plan.axes, *at)
-    tensors.compute(lambda each: tiles[each].place(*at) if each in tiles else tensors.place(each, point))
+    tensors.compute(lambda each: tiles[each].place(*at) if each in tiles else tensors.place(each, point), point)
 
 
 # ---------------------------------------------------------------------------------- skewed
@@ -155,12 +156,14 @@ def skewed(plan: Plan, tensors: Tensors) -> None:
 def _gather(
     plan: Plan, tensors: Tensors, tiles: Mapping[Operand, ShiftedTile], origin: Point, address: Any, *at: Any
 ) -> None:
+    point = moved(origin, plan.axes, *at)
+
     def place(operand: Operand) -> tuple[Any, Any]:
         if operand.strides == plan.domain.outputs[0].strides:
             return tensors.flat(operand), address
-        return tiles[operand].place(*at) if operand in tiles else tensors.place(operand, moved(origin, plan.axes, *at))
+        return tiles[operand].place(*at) if operand in tiles else tensors.place(operand, point)
 
-    tensors.compute(place)
+    tensors.compute(place, point)
 
 
 SCHEDULES = {"pointwise": pointwise, "tiled": tiled, "skewed": skewed}

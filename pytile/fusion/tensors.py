@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import pytile.language as T
 from pytile import ir
+from pytile.errors import Loc
 from pytile.frontend.bindings import bind
 from pytile.frontend.buffers import Array
+from pytile.frontend.builder import current
 from pytile.frontend.parameters import TensorType
 from pytile.frontend.values import Value, build
 from pytile.fusion.domain import Domain, Operand, Step
 from pytile.fusion.planning import Plan
+
+_NEGATIVE_POWER = "an integer to a negative power is no integer; make the base a float, as in 2.0 ** n"
 
 Point = Sequence[Any]  # an index along each of a domain's axes
 
@@ -30,8 +36,8 @@ def moved(point: Point, axes: Sequence[int], *steps: Any) -> Point:
 class Tensors:
     """The program's parameters and outputs, seen along the axes of one domain."""
 
-    def __init__(self, domain: Domain, parameters: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self.domain, self._parameters, self._outputs = domain, parameters, outputs
+    def __init__(self, domain: Domain, parameters: Sequence[Any], outputs: Sequence[Any], loc: Loc) -> None:
+        self.domain, self._parameters, self._outputs, self._loc = domain, parameters, outputs, loc
         self._views: dict[object, Array] = {}
 
     def name(self, operand: Operand) -> str:
@@ -61,14 +67,16 @@ class Tensors:
         """The buffer and the index of an operand's element in global memory."""
         return self.of(operand), tuple(point[axis] for axis in operand.axes) or 0
 
-    def compute(self, place: Callable[[Operand], tuple[Array, Any]]) -> None:
-        """Do the fusion's work at one point, given where each operand's element is."""
+    def compute(self, place: Callable[[Operand], tuple[Array, Any]], point: Point) -> None:
+        """Do the fusion's work at a point, which may be past the edge, given where each operand's element is."""
         steps, results = self.domain.steps, self.domain.results
         uses = Counter([*results.values(), *(n for step in steps if isinstance(step, Step) for n in step.sources)])
         values: list[Any] = []
         for number, step in enumerate(steps):
             if isinstance(step, Step):
                 operands = [values[source] for source in step.sources]
+                if step.name == "pow" and step.dtype.kind == "int":
+                    self._require_whole_power(point, *operands)
                 value = build(ir.op(step.name, *(each.use() for each in operands), dtype=step.dtype), *operands)
             elif isinstance(step, ir.Const):
                 value = Value(step)
@@ -81,6 +89,13 @@ class Tensors:
         for output, number in results.items():
             buffer, index = place(output)
             buffer[index] = values[number]
+
+    def _require_whole_power(self, point: Point, base: Any, exponent: Any) -> None:
+        """As in NumPy, a fraction is an error. It would be truncated to 0."""
+        if ir.static(exponent.expr) is None:
+            is_past_edge = reduce(or_, (index >= extent for index, extent in zip(point, self.domain.extents)))
+            current().loc = self._loc
+            T.device_assert((exponent >= 0) | (abs(base) == 1) | is_past_edge, _NEGATIVE_POWER)
 
 
 def _shared(tensors: Tensors, operand: Operand, shape: Sequence[int]) -> Array:

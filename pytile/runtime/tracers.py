@@ -23,10 +23,11 @@ def are_watching() -> bool:
 
 def refuse_recording(name: str) -> None:
     """Raise if the tensor `name` is going into a graph that would lack the kernel."""
-    make_fx = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if make_fx and make_fx.get_innermost_proxy_mode():
+    torch = sys.modules["torch"]
+    proxy = torch._C._TorchDispatchModeKey.PROXY
+    if torch._C._get_dispatch_mode(proxy) or torch._ops._get_dispatch_mode_pre_dispatch(proxy):
         tracer = "make_fx or torch.export"
-    elif sys.modules["torch"]._C._is_tracing() and not _inside_autograd_function():
+    elif torch._C._is_tracing() and not _inside_autograd_function():
         tracer = "torch.jit.trace"
     else:
         return

@@ -10,7 +10,7 @@ import torch
 from pytile.errors import CompileError
 from pytile.fusion import gradients
 from pytile.fusion.fused import Trace
-from pytile.runtime import autograd, tracers
+from pytile.runtime import autograd
 from pytile.torch._kernels import Fused
 from pytile.torch._schema import Schema
 
@@ -49,7 +49,7 @@ def register(name: str, operator: Any, fused: Fused, schema: Schema) -> None:
     autograd.guard_operator(backward)
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.traced = None if tracers.are_watching() else fused.traced(schema.bind(inputs))
+        ctx.traced = None if _is_traced() else fused.traced(schema.bind(inputs))
         ctx.others = {at: value for at, value in enumerate(inputs) if not isinstance(value, torch.Tensor)}
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(None if at in ctx.others else value for at, value in enumerate(inputs)))
@@ -57,9 +57,14 @@ def register(name: str, operator: Any, fused: Fused, schema: Schema) -> None:
     def differentiate(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
         inputs = [ctx.others.get(at, tensor) for at, tensor in enumerate(ctx.saved_tensors)]
         wanted = list(ctx.needs_input_grad)
-        if ctx.traced and not tracers.are_watching():
+        if ctx.traced and not _is_traced():
             return tuple(pull_back(ctx.traced, inputs, wanted, seeds)[: len(wanted)])
         found = iter(backward(wanted, *seeds, *inputs))
         return tuple(next(found) if is_wanted else None for is_wanted in wanted)
 
     operator.register_autograd(differentiate, setup_context=remember)
+
+
+def _is_traced() -> bool:
+    """Whether this thread is under a dispatch mode, as it is in torch.compile, torch.export and make_fx."""
+    return bool(torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch())

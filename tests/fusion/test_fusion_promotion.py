@@ -93,3 +93,13 @@ def test_where_numpy_has_no_answer(interpret, function, dtype, values, result, e
     got = pytile.fuse(function)(np.array(values, getattr(ml_dtypes, dtype, dtype)))
     assert got.dtype == result
     assert_allclose(got.astype("float64"), np.array(expected, got.dtype).astype("float64"), rtol=1e-15)
+
+
+@pytest.mark.parametrize("shape", [(5,), (40, 72), (259, 67)])
+def test_a_negative_power_of_an_integer_is_a_fault(backend, shape):
+    fused, x = pytile.fuse(lambda x: 2 ** (x.T - 1) * (-1) ** -x.T), np.full(shape, 3, "int32")
+    assert_array_equal(fused(x), np.full(shape[::-1], -4, "int32"), strict=True)  # whatever lies past the edge
+    x.flat[-1] = 0
+    with pytest.raises(pytile.KernelFault, match="make the base a float") as caught:
+        fused(x)
+    assert caught.value.loc.file == __file__

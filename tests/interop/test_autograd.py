@@ -195,12 +195,10 @@ def test_function_transforms_are_refused(torch, interpret):
 
 
 def test_versions_are_counted_where_torch_takes_one_tensor_at_a_time(torch, interpret, add, monkeypatch, request):
-    increment = torch._C._increment_version
-
     def of_one(tensor):
         if not isinstance(tensor, torch.Tensor):
             raise RuntimeError("increment_version expect a Tensor as input")
-        increment((tensor,))
+        tensor.mul_(1)
 
     monkeypatch.setattr(torch._C, "_increment_version", of_one)
     monkeypatch.setattr(torch.autograd.graph, "increment_version", of_one)
