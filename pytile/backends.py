@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from ctypes import c_void_p
 from typing import Any, NamedTuple
 
 from pytile import extern, ir
 from pytile.conversions import python_value
 from pytile.cpu import emulator, interpreter
+from pytile.cpu.memory import poison
 from pytile.errors import BackendError, CompileError
 from pytile.runtime import arrays, driver, environment, hostcode, staging, streams
 from pytile.runtime.binding import Call, Signature
@@ -126,18 +127,28 @@ def run(signature: Signature, call: Call, backend: Backend, code: Specialisation
         interpret(signature, call, backend.excuse)
 
 
+@contextmanager
+def _on_host(signature: Signature, call: Call) -> Iterator[dict[ir.Buffer, arrays.Array]]:
+    """Fresh memory is often zeros, or the last call's right answer, which would hide an element that nothing writes."""
+    with staging.on_host(signature, call) as touched:
+        for buffer, array in (call.arrays if call.device is None else touched).items():
+            if buffer in signature.unset:
+                array.as_numpy()[...] = poison(buffer.dtype)
+        yield touched
+
+
 def interpret(signature: Signature, call: Call, excuse: str) -> None:
     if excuse:
         _announce("kernels on the NumPy interpreter", excuse, "interpret")
     values: dict[ir.Var | ir.Buffer, Any] = dict.fromkeys(signature.program.tensors)
     values.update((var, python_value(value, var.dtype)) for var, value in call.scalars.items())
-    with staging.on_host(signature, call) as arrays:
+    with _on_host(signature, call) as arrays:
         values.update((buffer, array.as_numpy()) for buffer, array in arrays.items())
-        interpreter.run(signature.program, values)
+        interpreter.run(signature.program, values, signature.unset)
 
 
 def emulate(signature: Signature, call: Call, code: Specialisation) -> None:
-    with staging.on_host(signature, call) as arrays:
+    with _on_host(signature, call) as arrays:
         bounds = {buffer: array.bounds for buffer, array in arrays.items()}
         allocations = [
             emulator.Allocation(buffer.name, start, stop - start, buffer not in signature.unset)

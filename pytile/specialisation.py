@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from pytile import codegen, extern, ir, lower
-from pytile.cpu import emulator
+from pytile.cpu import emulator, polls
 from pytile.options import Options, Variant
 from pytile.runtime import hostcode, journal, nvrtc
 from pytile.runtime.driver import Device
@@ -41,7 +41,7 @@ class Specialisation:
 
     def emulated(self) -> emulator.Module:
         if self._emulated is None:
-            source = codegen.emit(self.program, checked=True)
+            source = codegen.emit(polls.with_endless_loops_checked(self.program), checked=True)
             complaint = "the emulator, which runs plain C++ but no inline PTX, refuses the program's own CUDA C:"
             with extern.blaming_user(self.program, complaint):
                 self._emulated = emulator.load(source, self.functions, self.target, self.options.standard)

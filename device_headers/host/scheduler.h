@@ -62,17 +62,18 @@ inline void release_delayed() {
 
 // ------------------------------------------------------------------ spinning
 // A block is stuck if it polls on and on, yet changes nothing that it could be waiting for and reads nothing new.
+// One that does change something, such as a count of its polls, gets several times as long.
 
-constexpr u64 suspicious_polls = 1 << 16;
+constexpr u64 suspicious_polls = 1 << 16, busy_patience = 4;
+inline u64 stale_polls;  // since the cluster last read anything new
 
-inline void note_progress() {
-  launch->idle_polls = 0;
-  if (!launch->read_while_idle.empty()) launch->read_while_idle = {};
-}
+inline void note_progress() { launch->idle_polls = 0; }
 
 inline void note_read(const char* at) {
-  if (launch->idle_polls > suspicious_polls && launch->read_while_idle.insert(at).second)
-    launch->idle_polls = suspicious_polls + 1;
+  if (stale_polls > suspicious_polls && launch->read_while_idle.insert(at).second) {
+    stale_polls = suspicious_polls + 1;
+    launch->idle_polls = 0;
+  }
 }
 
 const char* describe(const Area* area, const char* at);
@@ -81,8 +82,10 @@ const char* describe(const Area* area, const char* at);
 inline void poll(const Area* area, const char* at, Kind kind) {
   auto& last = launch->last_poll;
   if (kind == atomic || last.kind != atomic || !launch->idle_polls) last = {self, area, at, self->site, kind};
-  launch->idle_polls += kind == atomic ? 1 : 256;
-  if (launch->idle_polls > (1 << 20) + (1 << 12) * (u64)launch->request.threads) {
+  const u64 weight = kind == atomic ? 1 : 256, limit = (1 << 20) + (1 << 12) * (u64)launch->request.threads;
+  launch->idle_polls += weight;
+  stale_polls += weight;
+  if (launch->idle_polls > limit || stale_polls > busy_patience * limit) {
     self = last.thread;
     self->site = last.site;
     fault(0,
@@ -143,7 +146,8 @@ inline void run_cluster(int x, int y, int z) {
   launch->mbarriers.clear();
   launch->async_reads.clear();
   launch->async_readers.clear();
-  note_progress();
+  launch->idle_polls = stale_polls = 0;
+  launch->read_while_idle = {};
   for (Declaration& declaration : launch->declarations) declaration.life.assign(launch->thread_count, 0);
   for (Block& block : launch->blocks) start_block(block, {0, x + block.rank, y, z});
   for (auto& runnable = launch->runnable; !runnable.empty();) {

@@ -1,7 +1,7 @@
 """The emulator: generated CUDA, run on the CPU by a machine that checks every access.
 
-The text is the one that NVRTC gets. Only the headers with inline PTX differ: their twins, and the machine,
-are in `device_headers/host`. The structures below mirror those at the top of its `state.h`.
+The text is the one that NVRTC gets, with its `Check` statements. The headers with inline PTX have twins, which
+with the machine are in `device_headers/host`. The structures below mirror those at the top of its `state.h`.
 """
 
 from __future__ import annotations

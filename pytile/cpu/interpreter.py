@@ -4,8 +4,8 @@ Blocks run one after another, x fastest. Within a block, per-thread code runs in
 statement reads in every lane before it writes in any. A `Parallel` runs the same way over its
 points, and the other block-wide statements are operations on whole arrays.
 
-Roles, and the blocks of a cluster, take turns instead: each runs until it has to wait. Bulk loads
-and asynchronous GEMMs are complete at once.
+Roles, and the blocks of a cluster, take turns instead: each runs until it has to wait. So does a
+block that polls, with those after it. Bulk loads and asynchronous GEMMs are complete at once.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from typing import Any
@@ -25,136 +25,42 @@ from pytile import ir, visit
 from pytile.conversions import convert, python_value, scalar
 from pytile.cpu import collectives, roles
 from pytile.cpu.lanes import Lanes, Space, Varying, union
-from pytile.cpu.memory import Local, Memory, Window, poison, view_of
+from pytile.cpu.polls import Watch
+from pytile.cpu.races import Races
+from pytile.cpu.state import State
+from pytile.cpu.study import Study
 from pytile.cpu.turns import Turns
 from pytile.errors import InternalError, KernelFault
-from pytile.ir import Buffer, Const, Expr, Load, Op, Var
-from pytile.operators import evaluate
+from pytile.ir import Buffer
 
-_MOST_POINTS = 1 << 22  # of a Parallel at once, to bound the memory that its values take
+_MOST_POINTS = 1 << 18  # of a Parallel at once, to bound the memory that its values take
+_MOST_CLUSTERS = 264  # that run side by side: two for each multiprocessor of an H100
+_PATIENCE = 1024  # trips that find memory unchanged, after which even a loop that is busy otherwise lets a block start
 
 
-def run(program: ir.Program, values: Mapping[Any, Any]) -> None:
-    """Run `program`, given a number for each scalar parameter and size, and an array for each of its tensors."""
+def run(program: ir.Program, values: Mapping[Any, Any], unset: Collection[Buffer] = ()) -> None:
+    """Run `program`, given a number for each scalar parameter and size, and an array for each of its tensors.
+
+    It is a fault to read an element of an `unset` tensor before writing it.
+    """
+    read = {access.buffer.storage for access in visit.accesses(program.body) if access.reads}
     with np.errstate(all="ignore"):
-        _Interpreter(values).body(program.body, Space((1,), 1).everyone)
+        _Interpreter(values, read.intersection(unset)).body(program.body, Space((1,), 1).everyone)
 
 
-class _Interpreter:
-    """The state of one run. A statement's method returns the lanes that go on to the next statement."""
+class _Interpreter(State):
+    """Runs statements. A statement's method returns the lanes that go on to the next statement."""
 
-    def __init__(self, values: Mapping[Any, Any]) -> None:
-        self.variables: dict[Var, Any] = {}
-        self.buffers: dict[Buffer, Any] = {}
-        for key, value in values.items():
-            if isinstance(key, Var):
-                self.variables[key] = scalar(value, key.dtype)
-            elif value is not None:
-                self.buffers[key] = Memory(key, value)
+    def __init__(self, values: Mapping[Any, Any], unwritten: Collection[Buffer]) -> None:
+        super().__init__(values, unwritten)
         self.continued: list[Lanes] = []  # who has hit `Continue` in this iteration of the innermost loop
         self.parted = 0  # how many branches around the present statement some lanes have not taken
-        self.can_fault: dict[Expr, bool] = {}
-        self.needs_turns: dict[ir.Parallel, bool] = {}
-        self.block: roles.Block | None = None  # only in a kernel with roles or mbarriers
+        self.in_parallel = False
+        self.study: Study | None = None  # of the present kernel
+        self.studies: dict[ir.Kernel, Study] = {}
+        self.block: roles.Block | None = None  # only in a kernel whose roles or blocks take turns
         self.team: list[int] = []  # only while roles are apart: the threads that this interpreter runs
-
-    # ------------------------------------------------------------------ expressions
-
-    def value(self, expr: Expr, lanes: Lanes) -> Any:
-        if type(expr) is Var:
-            bound = self.variables[expr]
-            return bound.seen_by(lanes) if type(bound) is Varying else bound
-        if type(expr) is Const:
-            return expr.dtype.numpy.type(expr.value)
-        if type(expr) is Load:
-            return self.storage(expr.buffer, lanes).load(self.indices(expr.indices, lanes), lanes)
-        assert isinstance(expr, Op)
-        if expr.name == "select":
-            return self.select(expr, lanes, *expr.args)
-        if expr.name == "and":
-            return self.select(expr, lanes, *expr.args, ir.FALSE)
-        if expr.name == "or":
-            return self.select(expr, lanes, expr.args[0], ir.TRUE, expr.args[1])
-        return evaluate(expr.name, self.values(expr.args, lanes), expr.dtype)
-
-    def values(self, exprs: Iterable[Expr], lanes: Lanes) -> list[Any]:
-        return [self.value(expr, lanes) for expr in exprs]
-
-    def indices(self, exprs: Iterable[Expr], lanes: Lanes) -> list[Any]:
-        # NumPy would take bools for a mask.
-        return [index.astype(np.int32) if index.dtype.kind == "b" else index for index in self.values(exprs, lanes)]
-
-    def select(self, expr: Op, lanes: Lanes, *operands: Expr) -> Any:
-        test, sides = self.value(operands[0], lanes), operands[1:]
-        if not test.shape:
-            return self.value(sides[0] if test else sides[1], lanes)
-        if expr not in self.can_fault:
-            self.can_fault[expr] = any(type(n) is Load and n.buffer.scope != "global" for n in visit.nodes(*sides))
-        if not self.can_fault[expr]:
-            return evaluate("select", (test, *self.values(sides, lanes)), expr.dtype)
-        result = np.empty(lanes.shape, expr.dtype.numpy)
-        for side, taken in zip(sides, (test, ~test), strict=True):
-            if (part := lanes.where(taken)) is not None:
-                result.reshape(-1)[lanes.flat(taken)] = part.flat(self.value(side, part))
-        return result
-
-    def uniform(self, expr: Expr, lanes: Lanes) -> Any:
-        """An operand of a block-wide statement, or of host code."""
-        value = self.value(expr, lanes)
-        if not value.shape:
-            return value
-        if value.tobytes() != value.flat[0].tobytes() * value.size:
-            raise KernelFault("an operand of this tile operation differs between the threads of the block")
-        return value.flat[0]
-
-    def integers(self, exprs: Iterable[Expr], lanes: Lanes) -> list[int]:
-        return [int(expr.value if type(expr) is Const else self.uniform(expr, lanes)) for expr in exprs]
-
-    def bind(self, var: Var, value: Any, lanes: Lanes) -> None:
-        if value.shape:
-            value = value.flat[0] if value.size == 1 else Varying(value, lanes)
-        self.variables[var] = value
-
-    # ------------------------------------------------------------------ memory
-
-    def storage(self, buffer: Buffer, lanes: Lanes) -> Any:
-        if buffer.base is None:
-            return self.buffers[buffer]
-        shape = [max(extent, 0) for extent in self.integers(buffer.shape, lanes)]
-        strides = self.integers(buffer.strides or ir.dense_strides(buffer.shape), lanes)
-        return Memory(buffer, view_of(self.buffers[buffer.base].array, buffer, shape, strides))
-
-    def window(self, region: ir.Region, lanes: Lanes) -> Window:
-        extents = self.integers(region.shape, lanes)
-        spans = [(span.axis, extent, span.step) for span, extent in zip(region.spans, extents, strict=True)]
-        memory: Memory = self.storage(region.buffer, lanes)
-        return memory.window(self.integers(region.origin, lanes), spans)
-
-    def allocate(self, stmt: ir.Allocate, lanes: Lanes) -> Lanes:
-        buffer = stmt.buffer
-        if buffer.scope == "global" and buffer in self.buffers:
-            if stmt.zeroed:
-                self.buffers[buffer].array[...] = 0
-            return lanes
-        initial = 0 if stmt.zeroed else poison(buffer.dtype)
-        array = np.full(self.integers(buffer.shape, lanes), initial, buffer.dtype.numpy)
-        self.buffers[buffer] = Local(buffer, array, lanes.space) if buffer.scope == "local" else Memory(buffer, array)
-        return lanes
-
-    def store(self, stmt: ir.Store, lanes: Lanes) -> Lanes:
-        value = self.value(stmt.value, lanes)
-        self.storage(stmt.buffer, lanes).store(self.indices(stmt.indices, lanes), value, lanes)
-        return lanes
-
-    def atomic(self, stmt: ir.Atomic, lanes: Lanes) -> Lanes:
-        memory, indices = self.storage(stmt.buffer, lanes), self.indices(stmt.indices, lanes)
-        if stmt.value is None:
-            old = memory.load(indices, lanes)
-        else:
-            old = memory.update(stmt.kind, indices, self.value(stmt.value, lanes), lanes, stmt.result is not None)
-        if stmt.result is not None:
-            self.bind(stmt.result, old, lanes)
-        return lanes
+        self.admit: Callable[[], bool] = lambda: False  # lets a later cluster start, if there is one and room for it
 
     # ------------------------------------------------------------------ per-thread statements
 
@@ -166,6 +72,7 @@ class _Interpreter:
                 if lanes.active is not None and isinstance(stmt, ir.BLOCK_WIDE):
                     if not (isinstance(stmt, ir.BulkLoad) and lanes.threads.tolist() == [self.leader]):
                         self.require_all(lanes, "tile operation")
+                self.loc = stmt.loc
                 lanes = _STATEMENTS.get(type(stmt), _Interpreter.unknown)(self, stmt, lanes)
             except KernelFault as fault:
                 fault.loc = fault.loc or stmt.loc
@@ -176,6 +83,11 @@ class _Interpreter:
         whose, count = ("role", len(self.team)) if self.team else ("block", lanes.space.size)
         if lanes.shape[0] < count:
             raise KernelFault(f"divergent {what}: only {lanes.shape[0]} of the {whose}'s {count} threads reach it")
+
+    def is_by_each_thread(self, stmt: ir.Store, lanes: Lanes) -> bool:
+        if self.in_parallel or self.study is None or lanes.shape[0] == 1:
+            return False
+        return stmt in self.study.stores_of_threads
 
     def barrier(self, stmt: ir.Barrier, lanes: Lanes) -> Lanes:
         if stmt.joins or self.parted:  # in a loop, those who have left are not waited for
@@ -229,41 +141,71 @@ class _Interpreter:
 
     def iterate(self, body: ir.Body, lanes: Lanes) -> Lanes | None:
         """Run a loop's body once; the result is everyone who has not hit `Break`."""
-        if self.block is not None:
-            self.block.turns.check()
+        self.advance()
         outer, self.continued = self.continued, []
         running = union([self.body(body, lanes), *self.continued])
         self.continued = outer
         return running
 
-    def loop(self, stmt: ir.Loop, lanes: Lanes) -> Lanes:
+    def advance(self) -> None:
+        """Tell the other jobs that this one is getting on, unless it is going round a loop that is stuck."""
+        if self.block is not None:
+            self.block.turns.check()
+            if not any(watch.stuck for watch in self.watches):
+                self.block.turns.progress()
+
+    def loop(self, stmt: ir.For | ir.Loop, lanes: Lanes) -> Lanes:
+        """A loop that may be waiting is watched, from each trip to the next."""
+        outer, buffers = self.watches, self.study.watched(stmt) if self.study else None
+        watch = None if buffers is None else Watch(buffers)
+        self.watches += (watch,) if watch else ()
         running: Lanes | None = lanes
-        while running is not None:
-            running = self.iterate(stmt.body, running)
+        for enter in self.trips(stmt, lanes) if isinstance(stmt, ir.For) else itertools.repeat(_everyone):
+            if running is None or (entering := enter(running)) is None:
+                break
+            running = self.iterate(stmt.body, entering)
+            if watch and running:
+                watch.end_trip(math.prod(running.shape))
+                self.poll(stmt, watch)
+        self.watches = outer
+        self.advance()
         return lanes
 
-    def counted_loop(self, stmt: ir.For, lanes: Lanes) -> Lanes:
+    def poll(self, loop: ir.For | ir.Loop, watch: Watch) -> None:
+        """Let others run if a loop is waiting for them, and fault if they cannot help it."""
+        assert self.study
+        if isinstance(loop, ir.For):  # its variable moves on
+            watch.stuck = 0
+        if not watch.waited or not (watch.stuck or any(buffer.in_memory for buffer in watch.buffers)):
+            return
+        if self.block is not None:
+            is_due = watch.stuck > 1 or watch.waited % _PATIENCE == 0
+            if is_due and watch.buffers & self.study.polled and self.admit():
+                self.block.turns.progress()
+            if self.block.turns.give_way(idle=watch.stuck > 0):
+                return
+        if watch.stuck > 1:
+            raise KernelFault(watch.complaint())
+
+    def trips(self, stmt: ir.For, lanes: Lanes) -> Iterator[Callable[[Lanes], Lanes | None]]:
+        """For each trip, a function that picks those of the running lanes that make it, and sets their variable."""
         bounds = self.values((stmt.start, stmt.stop, stmt.step), lanes)
-        number, running = stmt.var.dtype.numpy.type, lanes
         if not any(bound.shape for bound in bounds):
             for index in range(*map(int, bounds)) if bounds[2] else ():
-                self.variables[stmt.var] = number(index)
-                if (rest := self.iterate(stmt.body, running)) is None:
-                    break
-                running = rest
-            return lanes
+                self.variables[stmt.var] = stmt.var.dtype.numpy.type(index)
+                yield _everyone
+            return
         ranges = zip(*(lanes.flat(bound).tolist() for bound in bounds), strict=True)
         counts = [min(max(-((start - stop) // step), 0), sys.maxsize) if step else 0 for start, stop, step in ranges]
         trips = Varying(np.array(counts, np.int64).reshape(lanes.shape), lanes)
-        for trip in itertools.count():
-            if (entering := running.where(trips.seen_by(running) > trip)) is None:
-                break
-            start, step = self.values((stmt.start, stmt.step), entering)
-            self.bind(stmt.var, start + scalar(trip, stmt.var.dtype) * step, entering)
-            if (rest := self.iterate(stmt.body, entering)) is None:
-                break
-            running = rest
-        return lanes
+
+        def enter(trip: int, running: Lanes) -> Lanes | None:
+            if entering := running.where(trips.seen_by(running) > trip):
+                start, step = self.values((stmt.start, stmt.step), entering)
+                self.bind(stmt.var, start + scalar(trip, stmt.var.dtype) * step, entering)
+            return entering
+
+        yield from (functools.partial(enter, trip) for trip in itertools.count())
 
     def next_iteration(self, stmt: ir.Continue, lanes: Lanes) -> None:
         self.continued.append(lanes)
@@ -276,14 +218,14 @@ class _Interpreter:
         for var, ids in zip(stmt.thread_ids, _coordinates(threads.positions, stmt.threads), strict=False):
             self.bind(var, convert(ids if ids.any() else ids[0], var.dtype), threads)
         places = (tuple(_coordinates(block, grid)) for block in range(math.prod(grid)))
-        if roles.are_needed(stmt):
-            plan = roles.plan(stmt)
-            while cluster := list(itertools.islice(places, stmt.cluster)):
-                self.run_cluster(stmt, plan, cluster, threads)
+        self.study = self.studies.get(stmt) or self.studies.setdefault(stmt, Study(stmt))
+        if roles.are_needed(stmt) or self.study.polled:
+            self.take_turns(stmt, places, threads)
         else:
             for where in places:
                 with self.at(stmt, where):
                     self.body(stmt.body, threads)
+        self.study = None
         return host
 
     @contextmanager
@@ -293,7 +235,7 @@ class _Interpreter:
         try:
             yield
         except KernelFault as fault:
-            raise KernelFault(f"{fault.message} ({_block_name(where)})", fault.loc) from None
+            raise _in_block(fault, _block_name(where)) from None
 
     # ------------------------------------------------------------------ roles and mbarriers
 
@@ -308,19 +250,34 @@ class _Interpreter:
         other.variables, other.continued = dict(self.variables), []
         return other
 
-    def run_cluster(self, kernel: ir.Kernel, plan: roles.Plan, places: list[tuple[int, ...]], threads: Lanes) -> None:
-        turns, blocks = Turns(), list[roles.Block]()
-        blocks += [roles.Block(kernel, _block_name(where), blocks, turns) for where in places]
+    def take_turns(self, kernel: ir.Kernel, places: Iterator[tuple[int, ...]], threads: Lanes) -> None:
+        """Run the clusters one after another, but start the next early where one is waiting for it."""
+        plan, turns, workers = roles.plan(kernel), Turns(), 1
+        clusters = iter(lambda: list(itertools.islice(places, kernel.cluster)), [])
 
         def run_block(block: roles.Block, where: tuple[int, ...]) -> None:
             own = self.fork()
-            own.block, own.buffers = block, dict(self.buffers)
+            own.block, own.buffers, own.admit = block, dict(self.buffers), admit
             with own.at(kernel, where):
                 own.body(plan.before, threads)
                 own.run_teams(plan, threads, turns)
                 own.body(plan.after, threads)
 
-        turns.run(functools.partial(run_block, *each) for each in zip(blocks, places, strict=True))
+        def work(queue: Iterable[list[tuple[int, ...]]]) -> None:
+            for cluster in queue:
+                blocks: list[roles.Block] = []
+                blocks += [roles.Block(kernel, _block_name(where), blocks, turns) for where in cluster]
+                turns.together(functools.partial(run_block, *each) for each in zip(blocks, cluster, strict=True))
+
+        def admit() -> bool:
+            nonlocal workers
+            if workers == _MOST_CLUSTERS or not (cluster := next(clusters, None)):
+                return False
+            workers += 1
+            turns.start([functools.partial(work, itertools.chain([cluster], clusters))])
+            return True
+
+        turns.run([functools.partial(work, clusters)])
 
     def run_teams(self, plan: roles.Plan, threads: Lanes, turns: Turns) -> None:
         parts = [(self.fork(), Lanes(threads.space, np.array(team.threads)), team) for team in plan.teams]
@@ -330,7 +287,7 @@ class _Interpreter:
             try:
                 own.body(team.body, lanes)
             except KernelFault as fault:  # it goes to the owner of `turns`, and not through this block's job
-                raise KernelFault(f"{fault.message} ({self.signals.name})", fault.loc) from None
+                raise _in_block(fault, self.signals.name) from None
 
         turns.together(functools.partial(run_team, *part) for part in parts)
         for var in plan.defined:
@@ -356,6 +313,7 @@ class _Interpreter:
     def wait(self, stmt: ir.Await, lanes: Lanes) -> Lanes:
         for operands, _ in self.tally(stmt, lanes):
             self.signals.wait(stmt.signals, stmt.loc, *operands)
+        self.advance()
         return lanes
 
     def meet(self, stmt: roles.Meet, lanes: Lanes) -> Lanes:
@@ -372,9 +330,13 @@ class _Interpreter:
     def parallel(self, stmt: ir.Parallel, lanes: Lanes) -> Lanes:
         shape = tuple(max(extent, 0) for extent in self.integers(stmt.extents, lanes))
         count, threads, leader = math.prod(shape), lanes.shape[0], self.leader
-        if stmt not in self.needs_turns:
-            self.needs_turns[stmt] = _needs_turns(stmt.body)
-        most = threads if self.needs_turns[stmt] else _MOST_POINTS // threads * threads
+        assert self.study
+        groups, most = self.study.suspects(stmt, self.buffers), self.study.points_at_once(stmt, _MOST_POINTS)
+        if groups and count > 1:
+            personal = self.study.is_personal(stmt)
+            memories = [{buffer: self.storage(buffer, lanes) for buffer in group} for group in groups]
+            self.races, most = Races(stmt, shape, personal, memories), 0 if personal else most
+        most, self.in_parallel = max(most // threads, 1) * threads, True
         for first in range(0, count, most):
             if count <= most:
                 space = Space(shape or (1,), threads, leader)
@@ -384,7 +346,11 @@ class _Interpreter:
                 coordinates = np.unravel_index(first + space.everyone.positions, shape)
             for var, coordinate in zip(stmt.vars, coordinates, strict=False):
                 self.bind(var, convert(coordinate, var.dtype), space.everyone)
+            if self.races:
+                self.races.begin(first)
             self.body(stmt.body, space.everyone)
+            space.close()
+        self.races, self.in_parallel = None, False
         return lanes
 
     def copy(self, stmt: ir.Copy | ir.BulkLoad, lanes: Lanes) -> Lanes:
@@ -421,10 +387,13 @@ def _block_name(where: tuple[int, ...]) -> str:
     return f"block {', '.join(map(str, where))}"
 
 
-def _needs_turns(body: ir.Body) -> bool:
-    """Whether a thread must run its points one at a time: they update its state, or talk to its warp."""
-    own = {stmt.buffer for stmt in visit.walk(body) if isinstance(stmt, ir.Allocate)}
-    return visit.contains(body, ir.Call) or any(buffer.scope == "local" for buffer in visit.written(body) - own)
+def _in_block(fault: KernelFault, name: str) -> KernelFault:
+    first, *rest = fault.message.split("\n")
+    return KernelFault("\n".join([f"{first} ({name})", *rest]), fault.loc)
+
+
+def _everyone(lanes: Lanes) -> Lanes:
+    return lanes
 
 
 _STATEMENTS: dict[type, Callable[[_Interpreter, Any, Lanes], Lanes | None]] = {
@@ -436,7 +405,7 @@ _STATEMENTS: dict[type, Callable[[_Interpreter, Any, Lanes], Lanes | None]] = {
     ir.Print: _Interpreter.print,
     ir.Assert: _Interpreter.check,
     ir.If: _Interpreter.branch,
-    ir.For: _Interpreter.counted_loop,
+    ir.For: _Interpreter.loop,
     ir.Loop: _Interpreter.loop,
     ir.Break: lambda self, stmt, lanes: None,
     ir.Continue: _Interpreter.next_iteration,

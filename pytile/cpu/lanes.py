@@ -24,6 +24,10 @@ class Space:
         self.shape, self.size, self.threads, self.first = shape, math.prod(shape), threads, first
         self.everyone = Lanes(self, None)
 
+    def close(self) -> None:
+        """Break the cycle through `everyone`, so that its arrays go now and not at some later collection."""
+        del self.everyone
+
     @cached_property
     def axes(self) -> tuple[Any, ...]:
         """The coordinates, as one thin array for each axis."""

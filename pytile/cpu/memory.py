@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from pytile import dtypes
 from pytile.conversions import scalar
 from pytile.cpu.lanes import Lanes, Space, rows
 from pytile.dtypes import DType
@@ -14,13 +16,15 @@ from pytile.errors import KernelFault
 from pytile.ir import Buffer
 from pytile.operators import OPERATORS, evaluate
 
+_WORDS = {word.bytes: word for word in (dtypes.uint8, dtypes.uint16, dtypes.uint32, dtypes.uint64)}
+
 
 def poison(dtype: DType) -> Any:
     """What stands in for an undefined value: something that no test expects."""
     return scalar(float("nan") if dtype.is_float else 0xCDCDCDCDCDCDCDCD, dtype)
 
 
-def view_of(base: Any, buffer: Buffer, shape: Sequence[int], strides: Sequence[int]) -> Any:
+def _view_of(base: Any, buffer: Buffer, shape: Sequence[int], strides: Sequence[int]) -> Any:
     """The bytes of `base`, seen as `buffer`. `strides` count elements."""
     if 0 in shape:
         return np.empty(shape, buffer.dtype.numpy)
@@ -62,6 +66,17 @@ def _out_of_range(buffer: Buffer, what: str, axis: int) -> KernelFault:
     )
 
 
+def _twin(buffer: Buffer) -> Buffer:
+    return replace(buffer, dtype=_WORDS[buffer.dtype.bytes])
+
+
+def _unwritten(buffer: Buffer) -> KernelFault:
+    return KernelFault(
+        f"uninitialised read: this uses an element of '{buffer.storage.name}' that nothing has written; T.empty and "
+        "T.alloc_global do not clear their memory, so write it first, in an earlier T.Kernel if blocks share it"
+    )
+
+
 def _scatter(array: Any, indices: Sequence[Any], value: Any, lanes: Lanes) -> None:
     if value.shape and np.broadcast(value, *indices).shape != np.broadcast(0, *indices).shape:
         if not indices:
@@ -92,16 +107,37 @@ class Local:
 
 
 class Memory:
-    """A buffer of which the block has one: a global tensor, a shared tile or a fragment."""
+    """A buffer of which the block has one: a global tensor, a shared tile or a fragment.
 
-    def __init__(self, buffer: Buffer, array: Any) -> None:
-        self.buffer, self.array = buffer, array
+    If it has `blanks`, that is a twin in which only the bytes that nothing has written yet are not 0.
+    """
+
+    def __init__(self, buffer: Buffer, array: Any, blanks: Memory | None = None) -> None:
+        self.buffer, self.array, self.blanks = buffer, array, blanks
+
+    @classmethod
+    def unwritten(cls, buffer: Buffer, array: Any) -> Memory:
+        """A dense tensor of which no element may be read before it is written."""
+        twin = _twin(buffer)
+        return cls(buffer, array, cls(twin, np.full(array.shape, twin.dtype.max, twin.dtype.numpy)))
+
+    def view(self, buffer: Buffer, shape: Sequence[int], strides: Sequence[int]) -> Memory:
+        blanks = self.blanks and self.blanks.view(_twin(buffer), shape, strides)
+        return Memory(buffer, _view_of(self.array, buffer, shape, strides), blanks)
+
+    def locate(self, indices: Sequence[Any], lanes: Lanes) -> tuple[Any, tuple[Any, ...]]:
+        """The lanes that are within the buffer, and their indices into `array[None]`, which always has an axis."""
+        inside = _inside(self.buffer, self.array.shape, indices)
+        kept = slice(None) if inside is None else lanes.flat(inside)
+        return kept, tuple(lanes.flat(index)[kept].astype(np.intp) for index in (np.intp(0), *indices))
 
     def _is_whole(self, indices: Sequence[Any], lanes: Lanes) -> bool:
         """Whether this is `tile[i, j]` in a loop over all of `tile`, which needs no index arrays."""
         return self.array.shape == lanes.shape and all(a is b for a, b in zip(indices, lanes.space.axes, strict=False))
 
     def load(self, indices: Sequence[Any], lanes: Lanes) -> Any:
+        if self.blanks and self.blanks.load(indices, lanes).any():
+            raise _unwritten(self.buffer)
         if self._is_whole(indices, lanes):
             return self.array.copy()
         inside, zero = _inside(self.buffer, self.array.shape, indices), self.buffer.dtype.numpy.type(0)
@@ -112,6 +148,8 @@ class Memory:
         return np.where(inside, self.array[tuple(np.where(inside, index, 0) for index in indices)], zero)
 
     def store(self, indices: Sequence[Any], value: Any, lanes: Lanes) -> None:
+        if self.blanks:
+            self.blanks.store(indices, np.uint8(0), lanes)
         if self._is_whole(indices, lanes):
             self.array[...] = value
         elif (inside := _inside(self.buffer, self.array.shape, indices)) is None:
@@ -122,11 +160,12 @@ class Memory:
 
     def update(self, name: str, indices: Sequence[Any], value: Any, lanes: Lanes, want_old: bool) -> Any:
         """Fold each lane's value into its element with the operator `name`, in lane order."""
-        dtype, inside = self.buffer.dtype, _inside(self.buffer, self.array.shape, indices)
-        kept = slice(None) if inside is None else lanes.flat(inside)
-        array = self.array[None]  # so that even a tensor of shape () has an index
-        where = tuple(lanes.flat(index)[kept].astype(np.intp) for index in (np.intp(0), *indices))
-        values = lanes.flat(value)[kept]
+        kept, where = self.locate(indices, lanes)
+        dtype, array, values = self.buffer.dtype, self.array[None], lanes.flat(value)[kept]
+        if self.blanks and name == "store":
+            self.blanks.array[None][where] = 0
+        elif self.blanks and self.blanks.array[None][where].any():
+            raise _unwritten(self.buffer)
         if not want_old and not dtype.is_narrow_float and name != "store":
             with np.errstate(all="ignore"):
                 OPERATORS[name].numpy.at(array, where, values)  # type: ignore[attr-defined]
@@ -144,7 +183,7 @@ class Memory:
         """A region, given its origin and each span's axis, extent and step."""
         shape = tuple(max(extent, 0) for _, extent, _ in spans)
         if 0 in shape:
-            return Window(self.buffer.dtype, shape, None, ())
+            return Window(self.buffer, shape, None, ())
         limits, forgiving = self.array.shape, self.buffer.scope == "global"
         where: list[Any] = list(origin)
         part = []
@@ -161,10 +200,10 @@ class Memory:
             if type(index) is int and not 0 <= index < limits[axis]:
                 if not forgiving:
                     raise _out_of_range(self.buffer, f"index {index}", axis)
-                return Window(self.buffer.dtype, shape, None, ())
+                return Window(self.buffer, shape, None, ())
         axes = sorted(span[0] for span in spans)
         view = self.array[(*where, ...)].transpose([axes.index(span[0]) for span in spans])
-        return Window(self.buffer.dtype, shape, view, tuple(part))
+        return Window(self.buffer, shape, view, tuple(part), self.blanks and self.blanks.window(origin, spans).view)
 
 
 def _turns(cells: Any) -> list[Any]:
@@ -178,10 +217,15 @@ def _turns(cells: Any) -> list[Any]:
 class Window:
     """A region as a tile of `shape`. `view` is the memory that exists, and `part` its place in the tile."""
 
-    def __init__(self, dtype: DType, shape: tuple[int, ...], view: Any, part: tuple[slice, ...]) -> None:
-        self.dtype, self.shape, self.view, self.part = dtype, shape, view, part
+    def __init__(
+        self, buffer: Buffer, shape: tuple[int, ...], view: Any, part: tuple[slice, ...], blanks: Any = None
+    ) -> None:
+        self.buffer, self.dtype, self.shape = buffer, buffer.dtype, shape
+        self.view, self.part, self.blanks = view, part, blanks
 
     def read(self) -> Any:
+        if self.blanks is not None and self.blanks.any():
+            raise _unwritten(self.buffer)
         if self.view is not None and self.view.shape == self.shape:
             return self.view
         tile = np.zeros(self.shape, self.dtype.numpy)
@@ -191,6 +235,8 @@ class Window:
 
     def write(self, tile: Any) -> None:
         """Store a tile of this shape, or a scalar, that has this dtype."""
+        if self.blanks is not None:
+            self.blanks[...] = 0
         if self.view is not None:
             # NumPy mishandles an overlap between vectors whose steps differ.
             tile = tile.copy() if np.may_share_memory(tile, self.view) else tile

@@ -14,6 +14,7 @@ import numpy as np
 from pytile.errors import KernelFault
 
 Job = Callable[[], object]
+_IDLE_ROUNDS = 3  # of all the jobs, in which none does anything new, before they are held to be stuck
 
 
 class _Cancelled(BaseException):
@@ -38,11 +39,12 @@ class Turns:
         self._yielded = threading.Semaphore(0)
         self._error: BaseException | None = None
         self._cancelled = False
+        self._idle_turns = 0
 
     def run(self, jobs: Iterable[Job]) -> None:
         """Run the jobs to their ends. Raise the first error, or the complaints if all of them wait for ever."""
         try:
-            self._start(jobs)
+            self.start(jobs)
             while self._tasks:
                 self._choose().go.release()
                 self._yielded.acquire()
@@ -50,6 +52,9 @@ class Turns:
                     raise self._error
                 if self._tasks[0].done:
                     self._tasks.popleft().thread.join()
+                    self.progress()
+                else:
+                    self._tasks.rotate(-1)
         finally:
             # The jobs write to the caller's arrays, so they must have ended before any exception leaves.
             self._cancelled = True
@@ -61,15 +66,22 @@ class Turns:
     def wait(self, is_ready: Callable[[], bool], complaint: Callable[[], KernelFault] | None = None) -> None:
         """Let the others run until `is_ready`. `complaint` says what is wrong if that time never comes."""
         if not is_ready():
-            task = self._local.task
-            task.is_ready, task.complaint = is_ready, complaint
-            self._yielded.release()
-            task.go.acquire()
-            self.check()
+            self._switch(is_ready, complaint)
+
+    def give_way(self, idle: bool) -> bool:
+        """Let each of the others have a turn. The result is False once all that can run have long been `idle`."""
+        self._idle_turns += idle
+        if len(self._tasks) > 1:
+            self._switch(lambda: True, None)
+        return self._idle_turns <= _IDLE_ROUNDS * len(self._tasks)
+
+    def progress(self) -> None:
+        """A job has done something new."""
+        self._idle_turns = 0
 
     def together(self, jobs: Iterable[Job]) -> None:
         """Start more jobs, and wait for them."""
-        tasks = self._start(jobs)
+        tasks = self.start(jobs)
         self.wait(lambda: all(task.done for task in tasks))
 
     def check(self) -> None:
@@ -77,12 +89,20 @@ class Turns:
         if self._cancelled:
             raise _Cancelled
 
-    def _start(self, jobs: Iterable[Job]) -> list[_Task]:
+    def start(self, jobs: Iterable[Job]) -> list[_Task]:
+        """Start more jobs. Each first runs when all those before it have had a turn."""
         tasks = [_Task(job, self._main) for job in jobs]
         for task in tasks:
             task.thread.start()
             self._tasks.append(task)
         return tasks
+
+    def _switch(self, is_ready: Callable[[], bool], complaint: Callable[[], KernelFault] | None) -> None:
+        task = self._local.task
+        task.is_ready, task.complaint = is_ready, complaint
+        self._yielded.release()
+        task.go.acquire()
+        self.check()
 
     def _main(self, task: _Task) -> None:
         self._local.task = task

@@ -272,6 +272,9 @@ def per_thread(d, leaves=False):
                         with d.nested(f"if {k.text} == {d.scalar(d.between(0, 1)).text}"):
                             d.emit(d.pick("break", "continue"))
                         lockstep(d)
+            elif kind == "loop" and scope.depth < 4 and d.chance(30):
+                with d.nested(f"for _ in range({d.thread.text} % 3)", "loop that threads leave apart"):
+                    lockstep(d)
             elif kind in ("define", "assign"):
                 (define if kind == "define" else assign)(d, True)
             elif kind == "loop":

@@ -97,4 +97,4 @@ def test_an_interruption_stops_a_role_that_is_running(monkeypatch):
 
     monkeypatch.setattr(turns.threading, "Semaphore", Interrupting)
     with pytest.raises(KeyboardInterrupt):
-        interpret("with T.ws(1):\n    while n > 0:\n        y[0] += 1")
+        interpret("with T.ws(1):\n    while y[0] >= 0:\n        y[0] += 1")

@@ -1,7 +1,10 @@
 """Iterations of T.Parallel that meet at an element are refused or found; those that only seem to, work."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 from support import call
 
 import pytile
@@ -145,3 +148,154 @@ def gathered(total, y, t):
 @pytest.mark.parametrize("use", [added, added_to_a_region, shuffled, kept_apart, gathered])
 def test_threads_may_combine_their_shares(backend, use):
     assert call(pytile.compile(summed(use)), X, 0 * X).sum() == X.sum()
+
+
+@T.macro
+def histogram(x, out, i):
+    out[x[i] % 7] += 1
+
+
+@T.macro
+def scattered(x, out, i):
+    out[x[i] // 2] = x[i]
+
+
+@T.macro
+def gathered_in_place(x, out, i):
+    other = out[x[i] % N]
+    y = other + 1
+    out[i] = y
+
+
+@T.macro
+def read_after_anothers_write(x, out, i):
+    out[i] = x[i]
+    out[i] += out[x[i] % N] * 0
+
+
+@T.macro
+def greatest_so_far(x, out, i):
+    if x[i] > out[0]:
+        out[0] = x[i]
+
+
+@T.macro
+def counted_and_read(x, out, i):
+    if out[0] < 1000:
+        T.atomic_add(out[0], 1)
+
+
+@T.macro
+def in_different_trips(x, out, i):
+    for k in range(2):
+        if x[i] == k + 1:
+            out[0] += 1
+
+
+@pytest.mark.parametrize("scope", ["global", "shared"])
+@pytest.mark.parametrize(
+    "body",
+    [histogram, scattered, gathered_in_place, read_after_anothers_write, greatest_so_far, counted_and_read]
+    + [in_different_trips],
+)
+def test_the_interpreter_finds_a_collision_that_depends_on_data(interpret, body, scope):
+    with pytest.raises(pytile.KernelFault, match=r"data race: the iteration with i = \d+ .* serial loop") as fault:
+        call(pytile.compile(looped(body, scope)), X, 0 * X)
+    assert "out[" in fault.value.loc.text
+
+
+def test_a_collision_shows_both_lines(interpret):
+    with pytest.raises(pytile.KernelFault) as fault:
+        call(pytile.compile(looped(gathered_in_place, "local.fragment")), X, 0 * X)
+    assert "other = out[x[i] % N]" in str(fault.value) and "out[i] = y" in str(fault.value)
+
+
+def test_arguments_that_overlap_collide(interpret):
+    @T.macro
+    def reverse(x, out, i):
+        out[i] = x[N - 1 - i] + i
+
+    kernel, both = pytile.compile(looped(reverse)), X.copy()
+    with pytest.raises(pytile.KernelFault, match="data race"):
+        kernel(both, both)
+
+
+@T.macro
+def equal_values(x, out, i):
+    out[i // 2] = (x[i] - 1) // 2
+
+
+@T.macro
+def a_flag(x, out, i):
+    if x[i] % 3 == 0:
+        out[0] = 1
+
+
+@T.macro
+def a_permutation(x, out, i):
+    out[N - x[i]] += x[i]
+
+
+@T.macro
+def reads_only_where_it_is_safe(x, out, i):
+    if i < N // 2:
+        out[i] = out[x[i] - 1] + 1 if x[i] > 0 else out[0]
+
+
+@pytest.mark.parametrize("scope", ["global", "shared"])
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (equal_values, (X - 1) * (X <= N // 2)),
+        (a_flag, X == 1),
+        (a_permutation, X[::-1]),
+        (reads_only_where_it_is_safe, X <= N // 2),
+    ],
+)
+def test_iterations_that_agree_or_keep_apart_work(backend, body, expected, scope):
+    assert_array_equal(call(pytile.compile(looped(body, scope)), X, 0 * X), expected)
+
+
+def test_the_iterations_of_one_thread_are_in_order(backend):
+    @T.macro
+    def by_thread(x, out, i):
+        out[T.get_thread_binding()] += x[i]
+
+    assert_array_equal(call(pytile.compile(looped(by_thread)), X, 0 * X)[:64], X.reshape(-1, 64).sum(0))
+
+
+@T.macro
+def stored_by_some(total, y, t):
+    if t % 2 == 0:
+        y[0] = total
+
+
+@T.macro
+def counted_by_some(total, y, t):
+    if total > 0:
+        y[0] += 1
+
+
+@pytest.mark.parametrize("use", [stored_by_some, counted_by_some])
+def test_the_interpreter_finds_threads_that_collide(interpret, use):
+    with pytest.raises(pytile.KernelFault, match=r"data race: threads 0 and \d .* y\[0\]"):
+        call(pytile.compile(summed(use)), X, 0 * X)
+
+
+def test_the_interpreters_memory_does_not_grow_with_the_extent(interpret):
+    @T.prim_func
+    def main(n: T.int32, y: T.Tensor((8,), "int32")):
+        with T.Kernel(1):
+            for i in T.Parallel(n):
+                y[i % 8] = i % 8 + 1
+
+    def peak(n):
+        tracemalloc.start()
+        try:
+            assert_array_equal(call(kernel, n, 0 * X[:8]), X[:8])
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    kernel = pytile.compile(main)
+    assert peak(2**22) < 1.2 * peak(2**19)
