@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
@@ -88,6 +88,8 @@ class Builder:
         self.unnamed: set[ir.Var | ir.Buffer] = set()
         self.sizes: dict[ir.Var, Loc] = {}  # the T.dynamic variables that are used, and where first
         self.epoch = self.emitted = self.statements = self.steps = self.operations = self.call_depth = self._blocks = 0
+        self.decisions = 0  # the `if` statements whose conditions were static
+        self._counted_at = loc
         self._definitions: dict[ir.Var, tuple[int, ir.Expr]] = {}
 
     # ------------------------------------------------------------------ statements
@@ -178,11 +180,35 @@ class Builder:
 
     def count(self, statements: int) -> None:
         self.statements += statements
+        self._counted_at = self.loc
         if self.statements > limits.MAX_STATEMENTS:
-            raise CompileError(
-                f"the program is past the limit of {limits.MAX_STATEMENTS} statements after unrolling; "
-                "use a run-time loop (range or T.serial)"
-            )
+            raise self._too_long()
+
+    def _too_long(self) -> CompileError:
+        return CompileError(
+            f"the program is past the limit of {limits.MAX_STATEMENTS} statements after unrolling; "
+            "use a run-time loop (range or T.serial)",
+            self._counted_at,
+        )
+
+    def forecast(self, over: Any) -> Any:
+        """What a `for` runs over. One that is bound to pass the limit is refused without being traced that far."""
+        return self._forecast(over) if type(over) in (list, tuple) else over
+
+    def _forecast(self, items: Sequence[Any]) -> Iterator[Any]:
+        start, decisions, sizes = self.statements, self.decisions, set[int]()
+        for done, item in enumerate(items, 1):
+            before = self.statements
+            yield item
+            sizes.add(size := self.statements - before)
+            is_steady = len(sizes) == 1 and done > 1 and self.decisions == decisions
+            if is_steady and self.statements - start >= limits.FORECAST_AFTER:
+                if self.statements + size * (len(items) - done) > limits.MAX_STATEMENTS:
+                    raise self._too_long()
+
+    def note(self, branch: Any) -> Any:
+        self.decisions += branch.then is not branch.otherwise
+        return branch
 
     def step(self) -> None:
         self.steps, self.operations = self.steps + 1, 0

@@ -1,8 +1,8 @@
 """Rewrite the syntax that Python cannot overload into calls of `hooks`; the rest runs as it is.
 
-    if x > 0:                   s = Branch(read(x) > 0, ("y",), (y,))
+    if x > 0:                   s = Branch(load(x) > 0, ("y",), (y,))
         y = x + 1       ->      if s.then:
-                                    y = assign("y", y, read(x) + 1)
+                                    y = assign("y", y, load(x) + 1)
                                 y, = s.switch(y)
                                 y, = s.finish(y)
 
@@ -270,7 +270,9 @@ class _Rewriter:
         test, then, otherwise = self.condition(node.test), self.block(node.body), self.block(node.orelse)
         names, self.at = self.assigned_since(start), at
         return [
-            self.set(branch, self.hook("Branch", test, self.constant(names), self.names(names))),
+            self.set(
+                branch, self.call(_BUILDER, "note", self.hook("Branch", test, self.constant(names), self.names(names)))
+            ),
             *self.when(self.attribute(branch, "then"), then),
             self.exchange(branch, "switch", names),
             *self.when(self.attribute(branch, "otherwise"), otherwise),
@@ -287,7 +289,7 @@ class _Rewriter:
         self.scope.loops.pop()
         names, self.at = self.assigned_since(start), at
         if isinstance(node, ast.For):
-            made = self.hook("for_loop", self.expr(node.iter), self.constant(names))
+            made = self.hook("for_loop", self.call(_BUILDER, "forecast", self.expr(node.iter)), self.constant(names))
         else:
             made = self.hook("While", self.constant(names), self.constant(isinstance(node.test, ast.Constant)))
             body = self.when(self.call(loop, "test", self.condition(node.test)), body)

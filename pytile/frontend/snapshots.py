@@ -99,7 +99,8 @@ class _Snapshot:
         elif isinstance(thing, CellType):
             self._pending.append(objects.in_cell(thing))
         elif type(thing) is objects.CACHED:
-            self._pending += objects.cached(thing)
+            # A new result may be changed by its taker. The next trace will see to that, so nothing is put back.
+            self._add("a cached result", functools.partial(_mutable_results, thing), lambda before: None)
         else:
             self._instance(thing)
 
@@ -184,6 +185,11 @@ def _uncached(kind: type, own: dict[str, Any]) -> tuple[Any, ...]:
     """An instance's attributes, without those that a `cached_property` fills in."""
     names = [name for name in own if not isinstance(objects.inherited(kind, name), functools.cached_property)]
     return (*names, *map(own.get, names))
+
+
+def _mutable_results(cache: Any) -> tuple[Any, ...]:
+    held = (each for each in objects.cached(cache) if not (is_inert(type(each)) or isinstance(each, (tuple, type))))
+    return tuple(each for each in held if objects.module_of(type(each)) != "functools")
 
 
 def _checksum(buffer: Any) -> tuple[Any, ...]:

@@ -74,11 +74,6 @@ class Watcher:
         if body and id(subject) not in body.sightings:
             body.sightings[id(subject)] = _Sighting(subject, snapshots.take(subject, loc.file), loc)
 
-    def seen(self, subject: object, loc: Loc) -> None:
-        """Nothing: `reached` covers it."""
-
-    advanced = seen
-
     def changed(self, subject: object, loc: Loc) -> None:
         """A statement assigns an item or an attribute of `subject`, or the nonlocal of that name."""
         if self._is_older(subject, self._bodies[-1]):
