@@ -140,7 +140,8 @@ class _Guards:
             limits = dict.fromkeys([*sizes, *spans.values(), *extents], WIDE_ELEMENTS)
             for buffer, span in spans.items():
                 limits[span] = min(limits[span], signature.wide_from[buffer])
-            self.expect(variant.wide, *(f"{n} >= {limit}" for n, limit in limits.items() if not n.isdecimal()))
+            huge = [f"{n} >= {limit}" for n, limit in limits.items() if not n.isdecimal()]
+            self.expect(variant.wide, *huge, *self.printer.reasons_to_be_wide())
         self._alignment(variant, shapes)
         self.expect(variant.aliased, *(self._overlap(a, b, spans) for a, b in signature.hazards()))
         return shapes

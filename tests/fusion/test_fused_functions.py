@@ -7,6 +7,7 @@ from support import ints, normal
 
 import pytile
 import pytile.language as T
+from pytile import dtypes
 
 UNARY = """abs acos asin asinh atan atanh ceil cos cosh erf exp exp2 exp10 expm1 floor isfinite isinf isnan log log2
 log10 log1p round rsqrt sigmoid sin sinh sqrt tan tanh trunc""".split()
@@ -37,24 +38,19 @@ def test_arrays_have_the_functions_of_scalars(backend, function):
         a, b = (np.abs(np.tanh(normal(40, dtype="float16"))) * 0.9 + 0.05 for _ in range(2))
     else:
         a, b = ints(40, dtype="int8"), ints(40, dtype="int16")
-    seen = []
 
     @pytile.kernel
     def by_hand(a, b):
-        out = T.empty((100, 40), T.float64)
+        out, kinds = T.empty((100, 40), T.float64), T.empty((100, 40), T.int8)
         with T.Kernel(1):
             T.clear(out)
             for i in T.Parallel(40):
-                for row, value in enumerate(note(function(a[i], b[i]))):
-                    out[row, i] = value
-        return out
+                for row, value in enumerate(function(a[i], b[i])):
+                    out[row, i], kinds[row, i] = value, dtypes.ALL.index(value.dtype)
+        return out, kinds
 
-    def note(values):
-        seen.extend(value.dtype for value in values)
-        return values
-
-    want, got = by_hand(a, b), pytile.fuse(function)(a, b)
-    assert [str(each.dtype) for each in got] == seen
+    (want, kinds), got = by_hand(a, b), pytile.fuse(function)(a, b)
+    assert [str(each.dtype) for each in got] == [dtypes.ALL[kind] for kind in kinds[: len(got), 0]]
     assert_array_equal([each.astype("float64") for each in got], want[: len(got)])
 
 
