@@ -6,13 +6,20 @@ import functools
 import gc
 import operator
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from types import CellType, MemberDescriptorType
-from typing import Any
+from typing import Any, TypeVar
 
+R = TypeVar("R")
 ABSENT: Any = object()
 CONTAINERS = (dict, list, set, deque)
 CACHED = type(functools.cache(len))
+
+
+def per_class(find: Callable[[type], R]) -> Callable[[type], R]:
+    """Remember what `find` says of each class."""
+    return functools.lru_cache(1024)(find)  # type: ignore[return-value]
 
 
 def inherited(kind: type, name: str) -> Any:

@@ -1,6 +1,6 @@
 """Facts about what a trace could read, printed as one chain of tests that is quick enough for every call:
 
-get("BLOCK", absent) is k1 and get("gelu", absent) is k2 and getattr(k2, "__code__") is k3 and ...
+get("BLOCK", absent) is k1 and get("gelu", absent) is k2 and k2.__code__ is k3 and ...
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from pytile.objects import ABSENT, identical
+from pytile.objects import ABSENT, identical, in_cell
 from pytile.runtime import statics
 from pytile.runtime.pysource import PySource
 from pytile.tracebacks import callers_level
@@ -56,6 +56,10 @@ class Fact(NamedTuple):
         now = now if alike(now, self.value) or (now is ABSENT and self.comparison == "variable") else self.value
         if self.comparison == "items":
             return f"{constant(identical)}({read}, {constant(now)})"
+        if self.read is in_cell and now is not ABSENT:
+            read = f"{constant(self.operands[0])}.cell_contents"
+        elif self.read is getattr and self.operands[1] in ("__code__", "__defaults__", "__wrapped__"):
+            read = f"{constant(self.operands[0])}.{self.operands[1]}"
         return f"{read} is {constant(now)}"
 
 

@@ -38,6 +38,7 @@ _CONSTANT = _under(
     types.(?:GenericAlias|UnionType) typing torch.(?:Size|device|dtype|finfo|iinfo|layout|memory_format)
     """
 )
+READ_SETTINGS = frozenset({"isEnabledFor", "getEffectiveLevel"})  # the methods of a logger that do not just write
 _REFLECTIVE = _under("builtins.(?:dir|getattr|hasattr|vars) operator.(?:attrgetter|methodcaller)")
 
 

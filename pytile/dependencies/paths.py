@@ -180,7 +180,8 @@ def _annotated_names(function: FunctionType) -> Iterator[list[str]]:
     while pending:
         node, names = pending.pop(), list[str]()
         while isinstance(node, ast.Attribute):
-            node, names = node.value, [node.attr, *names]
+            names.insert(0, node.attr)
+            node = node.value
         if isinstance(node, ast.Name):
             yield [node.id, *names]
         else:

@@ -49,12 +49,12 @@ _WHOLE = Path()
 _NONE: Mapping[str, object] = MappingProxyType({})
 _BUFFERS = (np.ndarray, bytearray, array.array)
 # Native classes whose instances hold only references, which never change.
-_HOLDERS = (
+_HOLDERS: tuple[Any, ...] = (
     *(tuple, frozenset, slice, MappingProxyType, functools.partial, property, staticmethod, classmethod),
     *(operator.attrgetter, operator.itemgetter, operator.methodcaller, type({}.keys()), type({}.values())),
     type({}.items()),
 )
-_TRANSPARENT = (*SCALARS, *CONTAINERS, *_BUFFERS, *_HOLDERS, SimpleNamespace, np.generic)
+_TRANSPARENT: tuple[Any, ...] = (*SCALARS, *CONTAINERS, *_BUFFERS, *_HOLDERS, SimpleNamespace, np.generic)
 _ONLY_WRITE = (list.append, list.extend, deque.append, deque.extend, set.add)
 _CALLED_BY_LIBRARIES = frozenset({"get", "items", "keys", "values", "_missing_"})
 
@@ -88,6 +88,8 @@ class _Walk:
             while self._pending:
                 self._pending.popleft()()
             self._reflects |= not self._named.isdisjoint(("__dict__", "__getattribute__"))
+            for method in self._named & libraries.READ_SETTINGS:
+                raise Unwatchable(method)
             for kind in self._classes:  # code that was found later may name more of their members
                 self._members(kind)
             for function in self._functions if self._reflects else ():
@@ -116,7 +118,7 @@ class _Walk:
 
     def enter(self, function: FunctionType, variables: Mapping[str, object] = _NONE, is_traced: bool = False) -> None:
         """Follow the paths of a function. The parameters that are not among `variables` get what has escaped."""
-        if not self._is_new(function, *map(id, variables.values())):
+        if not self._is_new(function, is_traced, *map(id, variables.values())):
             return
         name, code, namespace = function.__name__, function.__code__, function.__globals__
         if libraries.is_pure(function):  # it may wrap the user's

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any
 
-from pytile import ir
+from pytile import ir, objects
 from pytile.errors import Loc
 
 
@@ -37,7 +36,7 @@ def same_program(first: ir.Program, second: ir.Program) -> bool:
     return True
 
 
-@functools.cache
+@objects.per_class
 def _fields(kind: type) -> tuple[str, ...]:
     """Those to compare; none where `==` says it all."""
     is_node = dataclasses.is_dataclass(kind) and kind not in (ir.Const, Loc)

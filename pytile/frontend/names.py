@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
-from pytile.frontend import references
+from pytile.frontend import identity, references
 from pytile.frontend.bindings import read
 from pytile.frontend.buffers import Array, View
 from pytile.frontend.builder import active, current
@@ -28,9 +28,10 @@ def load(held: Any) -> Any:
         return held
     value = read(held)
     if not is_inert(type(value)) and (builder := active.builder):
+        builder.watcher.reached(value, builder.loc)
         if type(value) is FunctionType:
             references.check_helper(value)
-        builder.watcher.reached(value, builder.loc)
+            return identity.guarded(value)
     return value
 
 

@@ -353,12 +353,12 @@ class _Rewriter:
         return self.copy(node) if isinstance(node, ast.AST) and node._fields else node
 
     def module(self, node: ast.expr) -> ModuleType | None:
-        """The module that a global, or a dotted name from one, stands for."""
-        found = None
-        if isinstance(node, ast.Name) and node.id not in self.bound and not self.in_annotation:
-            found = self.globals.get(node.id)
-        elif isinstance(node, ast.Attribute) and (package := self.module(node.value)):
-            found = vars(package).get(node.attr)
+        """The module that a dotted name begins with, if that is a global."""
+        if isinstance(node, ast.Attribute):
+            return self.module(node.value)
+        if not isinstance(node, ast.Name) or node.id in self.bound or self.in_annotation:
+            return None
+        found = self.globals.get(node.id)
         return found if isinstance(found, ModuleType) else None
 
     def drawn(self, argument: ast.expr, function: ast.expr, name: str) -> ast.expr:
@@ -390,7 +390,9 @@ class _Rewriter:
             case ast.Name():
                 return self.hook("load", node)
             case ast.Attribute(ctx=ast.Load()) if module := self.module(node.value):
-                return node if module.__name__ == "pytile.language" else self.hook("load", node)
+                if module.__name__ == "pytile.language":
+                    return node
+                return self.hook("load", node if isinstance(node.value, ast.Name) else self.copy(node))
             case ast.Attribute(ctx=ast.Load()) | ast.Subscript(ctx=ast.Load()):
                 return self.hook("read", self.copy(node))
             case ast.BoolOp():

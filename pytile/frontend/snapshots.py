@@ -45,7 +45,7 @@ def _same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and type(a) in _NUMBERS and a == b)
 
 
-@functools.lru_cache(1024)
+@objects.per_class
 def is_inert(kind: type) -> bool:
     """Whether nothing that matters can change through its instances."""
     if kind in (*_NUMBERS, bool, range, type(None), object, CodeType) or issubclass(
@@ -139,7 +139,8 @@ class _Snapshot:
         if isinstance(thing, CONTAINERS):
             self._add(what, functools.partial(objects.contents, thing), functools.partial(_refill, thing))
         elif isinstance(thing, (np.ndarray, bytearray, array.array)):
-            self._add(what, functools.partial(_checksum, thing))
+            if np.asarray(thing).flags.writeable:
+                self._add(what, functools.partial(_checksum, thing))
         elif isinstance(thing, (GeneratorType, FrameType)):
             self._add("a Python generator", functools.partial(_progress, thing))
         elif isinstance(thing, (Iterator, random.Random)):

@@ -88,7 +88,8 @@ def capture(function: FunctionType) -> Source:
     if not text.is_sure and (annotated or code.co_flags & _POSTPONED):
         raise _edited(code)
     inner = [arg for stmt in body if isinstance(stmt, ast.FunctionDef) for arg in parameter_nodes(stmt.args).values()]
-    names = [name for each in (*annotated, *inner) if each.annotation for name in _names_in(each.annotation)]
+    annotations = [*(stmt.annotation for stmt in annotated), *(arg.annotation for arg in inner if arg.annotation)]
+    names = [node.id for each in annotations for node in ast.walk(each) if isinstance(node, ast.Name)]
     bare = [stmt for stmt in annotated if stmt.value is None]
     return _SOURCES.put(code, Source(code.co_filename, text.lines, tree, bare, frozenset(names)))
 
@@ -99,10 +100,6 @@ def _edited(code: CodeType) -> CompileError:
         "reload the module with importlib.reload, or restart Python",
         Loc(code.co_filename, code.co_firstlineno),
     )
-
-
-def _names_in(annotation: ast.expr) -> list[str]:
-    return [node.id for node in ast.walk(annotation) if isinstance(node, ast.Name)]
 
 
 def _indentation(line: str) -> int:

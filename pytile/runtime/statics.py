@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import struct
 import sys
 from collections import defaultdict
@@ -89,7 +88,7 @@ def _compared(value: Any, name: str, depth: int) -> Hashable:
     return value
 
 
-@functools.lru_cache(1024)
+@objects.per_class
 def _may_hide_state(kind: type) -> bool:
     """Whether two instances may be equal and still differ in an attribute."""
     if kind.__eq__ is object.__eq__ or not (kind.__dictoffset__ or objects.slots(kind)):

@@ -4,10 +4,11 @@ import functools
 
 import numpy as np
 import pytest
-from tracing import assert_refused, device, run_cell
+from tracing import assert_refused, device, find, run_cell
 
 import pytile
 import pytile.language as T
+from pytile import ir
 
 X = np.array([3, 0, -2, 1, 0, 5, -1, 1], "int32")
 TESTS = [
@@ -33,6 +34,14 @@ def test_is_means_what_it_does_in_python(backend, test):
 
 def test_the_identity_of_numbers_is_refused():
     assert_refused(device, "y[t] = x[t] is n", "use ==")
+
+
+def test_a_plain_helper_cannot_ask_whether_a_run_time_value_is_true():
+    cell = run_cell("sign = lambda v: 1 if (v > 0) is True else 0\npick = lambda v, flag: v if flag is True else 0")
+    for call in ("sign(x[t])", "pick(1, t > 0)"):
+        assert_refused(lambda body: device(body, **cell), f"y[t] = {call}", "@T.macro")
+    (store,) = find(device("y[t] = pick(t, True) * 0 + sign(3)", **cell), ir.Store)
+    assert store.buffer.name == "y"
 
 
 SIZED = """

@@ -89,6 +89,7 @@ TRACED_AGAIN = {
     "a tensor's element": ("t = torch.ones(())", "t.item()", "t.numpy().fill(2)"),
     "a huge array's sum": ("W = np.eye(1, 10**6)", "float(W.sum())", "W[0, -1] = 1"),
     "a file": ("p = folder / 'n'\np.write_text('1')", "int(p.read_text())", "p.write_text('2')"),
+    "a logger's level": ("import logging\nlog = logging.Logger('a', 1)", "log.getEffectiveLevel()", "log.setLevel(2)"),
     "globals": ("N = 1", "globals()['N']", "N = 2"),
     "eval": ("N = 1\nf = lambda: eval('N')", "f()", "N = 2"),
     "a context variable": ("v = contextvars.ContextVar('v', default=1)", "v.get()", "v.set(2)"),
