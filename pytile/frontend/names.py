@@ -22,7 +22,7 @@ _BOUNDLESS = (
 )
 
 
-def load(held: Any) -> Any:
+def load(held: Any, is_called: bool = False) -> Any:
     """Evaluate a name, through which Python state may then change."""
     if type(held) in _SETTLED:
         return held
@@ -31,7 +31,7 @@ def load(held: Any) -> Any:
         builder.watcher.reached(value, builder.loc)
         if type(value) is FunctionType:
             references.check_helper(value)
-            return identity.guarded(value)
+            return identity.guarded(value) if is_called else value
     return value
 
 

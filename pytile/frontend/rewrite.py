@@ -420,6 +420,11 @@ class _Rewriter:
                 return call
             case ast.Call(func=ast.Attribute(attr="get"), args=[ast.Name() | ast.Attribute(), *_], keywords=[]):
                 return self.hook("get", *map(self.expr, (node.func, *node.args)))
+            case ast.Call(func=ast.Name() | ast.Attribute()):
+                call = self.copy(node)
+                if isinstance(call.func, ast.Call) and getattr(call.func.func, "attr", "") == "load":
+                    call.func.args.append(self.constant(True))  # `is_called`
+                return call
             case ast.GeneratorExp() | ast.ListComp() | ast.SetComp() | ast.DictComp():
                 comprehension = self.copy(node)
                 for clause in comprehension.generators:

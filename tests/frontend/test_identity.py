@@ -40,8 +40,8 @@ def test_a_plain_helper_cannot_ask_whether_a_run_time_value_is_true():
     cell = run_cell("sign = lambda v: 1 if (v > 0) is True else 0\npick = lambda v, flag: v if flag is True else 0")
     for call in ("sign(x[t])", "pick(1, t > 0)"):
         assert_refused(lambda body: device(body, **cell), f"y[t] = {call}", "@T.macro")
-    (store,) = find(device("y[t] = pick(t, True) * 0 + sign(3)", **cell), ir.Store)
-    assert store.buffer.name == "y"
+    (store,) = find(device("y[t] = pick(5, True) + sign(3) + (sign is sign)", **cell), ir.Store)
+    assert store.value == ir.const(7)
 
 
 SIZED = """
