@@ -23,6 +23,7 @@ PAST_64_BITS = (
 _BITS = 128  # nothing is known of a value that may pass them
 _UNKNOWN = -(2**_BITS), 2**_BITS
 _REMEMBERED_CALLS = 1024
+_ORDERS = {"lt": {-1}, "le": {-1, 0}, "eq": {0}, "ne": {-1, 1}}  # the signs of a difference for which each holds
 
 
 def within(bounds: Range, limits: Range) -> bool:
@@ -34,25 +35,46 @@ class Ranges:
 
     def __init__(self, readings: Readings, scalars: Mapping[Var, Range], data: Range = _UNKNOWN) -> None:
         self._readings, self._data = readings, data
-        self._known: dict[tuple[Expr | Name, Use], Range] = {
+        self._known: dict[tuple[Expr, Use], Range] = {
             (var, use): bounds for var, bounds in scalars.items() for use in Use
         }
-        for name, definition in readings.definitions.items():  # in order, so that a chain of names is no recursion
-            if isinstance(definition, Counter):
-                self._known[name, Use.VALUE] = _counted(*map(self.of, definition))
-                continue
-            for use in Use if any(readings.origin(value) & TYPED for value in definition) else (Use.VALUE,):
-                self._known[name, use] = _hull(*(self.of(readings.reading(value, use)) for value in definition))
 
     def of(self, reading: Reading) -> Range:
+        try:
+            return self._of(reading)
+        except RecursionError:  # an unrolled loop can chain thousands of names; in order, each takes one step
+            for name in self._readings.definitions:
+                for use in Use:
+                    self._of(self._readings.reading(name if isinstance(name, Var) else ir.Load(name, ()), use))
+            return self._of(reading)
+
+    def _of(self, reading: Reading) -> Range:
         expr, use = reading
         if type(expr) is ir.Const:
             return int(expr.value), int(expr.value)
-        if type(expr) is not Op:
-            return self._known.get((name_of(expr) or expr, use)) or self._of_data(expr)
         if (bounds := self._known.get(reading)) is None:
-            bounds = self._known[reading] = self._of_operation(expr, use)
+            bounds = self._of_operation(expr, use) if type(expr) is Op else self._of_leaf(expr, use)
+            self._known[reading] = bounds
         return bounds
+
+    def _of_leaf(self, expr: Expr, use: Use) -> Range:
+        name = name_of(expr)
+        definition = name and self._readings.definitions.get(name)
+        if isinstance(definition, Counter):
+            return _counted(*map(self._of, definition))
+        if definition:
+            return _hull(*[self._of(self._readings.reading(value, use)) for value in definition])
+        return self._of_data(expr)
+
+    def _truth(self, condition: Expr) -> Range:
+        """The range of a bool. For a call's own sizes this makes `T.ceildiv` exact."""
+        if type(condition) is not Op or condition.name not in _ORDERS or not is_index(condition.args[0].dtype):
+            return 0, 1
+        a, b = map(self._of, self._readings.beside_an_index(condition))
+        if not fits(_hull(a, b), dtypes.int64):
+            return 0, 1
+        signs = {sign for sign, can in ((-1, a[0] < b[1]), (0, a[0] <= b[1] and b[0] <= a[1]), (1, a[1] > b[0])) if can}
+        return int(signs <= _ORDERS[condition.name]), int(not signs.isdisjoint(_ORDERS[condition.name]))
 
     def _of_data(self, expr: Expr) -> Range:
         return max(expr.dtype.min, self._data[0]), min(expr.dtype.max, self._data[1])
@@ -64,10 +86,10 @@ class Ranges:
         if source.dtype.is_float or not (is_arithmetic(op) or op.name in ("cast", "typed")):
             return self._of_data(op)
         if not is_index(source.dtype):
-            bounds = self._of_data(source)
+            bounds = self._truth(source) if source.dtype is dtypes.bool_ else self._of_data(source)
             return bounds if fits(bounds, op.dtype) else self._of_data(op)
         readings = self._readings.operands(op, use)[op.name == "select" :]
-        a, b = self.of(readings[0]), self.of(readings[-1])
+        a, b = self._of(readings[0]), self._of(readings[-1])
         if op.name in ("floordiv", "shr", "min", "max", "abs", "pow") and not fits(_hull(a, b), dtypes.int64):
             if op.name not in ("floordiv", "shr") or self._readings.origin(op) & TYPED or _UNKNOWN in (a, b):
                 a = b = _UNKNOWN  # an operand that 64 bits cannot hold may have wrapped
@@ -80,7 +102,8 @@ class Ranges:
 
 
 def _hull(*ranges: Range) -> Range:
-    return min(low for low, _ in ranges), max(high for _, high in ranges)
+    lows, highs = zip(*ranges)
+    return min(lows), max(highs)
 
 
 def _counted(start: Range, stop: Range, step: Range) -> Range:
@@ -100,6 +123,8 @@ def _quotient(a: Range, b: Range) -> Range:
 
 
 def _remainder(a: Range, b: Range) -> Range:
+    if b[0] == b[1] > 0 and a[0] // b[0] == a[1] // b[0]:
+        return a[0] % b[0], a[1] % b[0]
     most = max(b[1] - 1, 0)
     return min(b[0] + 1, 0), min(most, a[1]) if a[0] >= 0 else most
 

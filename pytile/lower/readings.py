@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from pytile import dtypes, ir, visit
 from pytile.arith import is_index
+from pytile.errors import Loc
 from pytile.ir import Buffer, Expr, Op, Var
 
 # What a value is made from, as a set of bits. With none of them, it is made from Python's ints.
@@ -71,9 +72,13 @@ class Readings:
         self.definitions: dict[Name, list[Expr] | Counter] = {}
         self._origins: dict[Expr | Name, int] = {var: PARAMETER for var in program.params if isinstance(var, Var)}
         self._origins.update(dict.fromkeys(program.sizes, INDEX))
+        self._operands: dict[tuple[Op, Use], list[Reading]] = {}
+        self.places: dict[Name, Loc | None] = {}  # of the `Let` statements
+        self.thread_ids: set[Var] = set()
         for stmt in visit.walk(program.body):
             if isinstance(stmt, ir.Let) and is_index(stmt.var.dtype):
                 self._define(stmt.var, stmt.value)
+                self.places[stmt.var] = stmt.loc
             elif isinstance(stmt, ir.Store) and is_join(stmt.buffer):
                 self._define(stmt.buffer, stmt.value)
             elif isinstance(stmt, ir.For):
@@ -82,6 +87,7 @@ class Readings:
                 for var, extent in zip(stmt.vars, stmt.extents, strict=True):
                     self._count(var, ir.ZERO, extent)
             elif isinstance(stmt, ir.Kernel):
+                self.thread_ids.update(stmt.thread_ids)
                 extents = (*stmt.grid, *map(ir.const, stmt.threads))
                 for var, extent in zip(stmt.blocks + stmt.thread_ids, extents, strict=True):
                     self._count(var, ir.ZERO, extent)
@@ -141,6 +147,11 @@ class Readings:
 
     def operands(self, op: Op, use: Use) -> list[Reading]:
         """How an operation reads each of its operands."""
+        if (found := self._operands.get((op, use))) is None:
+            found = self._operands[op, use] = self._find_operands(op, use)
+        return found
+
+    def _find_operands(self, op: Op, use: Use) -> list[Reading]:
         if op.name == "untyped" or not self.is_exact(op, use):
             return [Reading(arg, Use.VALUE) for arg in op.args]
         if op.name in RING or _aligns(op):

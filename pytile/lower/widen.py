@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from functools import cached_property
+from typing import Any
 
 from pytile import dtypes, ir, visit
 from pytile.arith import Range, is_index
@@ -75,15 +76,9 @@ class _Widening:
         self.assumptions: dict[Assumption, Loc | None] = {}
         self.loc = program.loc
         self.variables = {size: Var(size.name, int64) for size in program.sizes if wide}  # sizes, then counters
-        self.thread_ids: set[Var] = set()
         self.tensors: dict[Buffer, Buffer] = {}
-        self.places: dict[Name, Loc | None] = {}
-        self.forms: dict[Name, dict[tuple[Expr, ...], Name]] = {}  # each name's versions, by what they are given
+        self.forms: dict[Name, dict[tuple[Expr, ...], Any]] = {}  # each name's versions, by what they are given
         self.done: dict[tuple[Expr | Name, Use, int], Expr] = {}
-        for stmt in visit.walk(program.body):
-            if isinstance(stmt, ir.Kernel):
-                self.thread_ids.update(stmt.thread_ids)
-            self.places.update(dict.fromkeys(visit.defined(stmt), stmt.loc))
 
     def result(self) -> Widened:
         program = self.program
@@ -91,13 +86,12 @@ class _Widening:
         tensors = {buffer: self.tensor(buffer) for buffer in program.tensors}
         params = tuple(tensors[p] if isinstance(p, Buffer) else self.variables.get(p, p) for p in program.params)
         body = self.block(program.body)
-        if any(self.tensor(a.buffer) is not a.buffer for a in visit.accesses(program.body)):
+        if any(old is not new for old, new in self.tensors.items()):
             body = visit.redirect(body, lambda buffer, indices: (self.tensor(buffer), indices))
         scalars = {var: self.variables.get(var, var) for var in self.scalars}
         proof = proof_of(self.assumptions, self.readings, scalars) if self.assumptions else None
-        kept = {each.name: getattr(program, each.name) for each in fields(ir.Program)}
-        changed = {"params": params, "sizes": sizes, "body": body, "results": tuple(map(self.tensor, program.results))}
-        return Widened(**kept | changed, proof=proof)
+        same = Widened(**{each.name: getattr(program, each.name) for each in fields(ir.Program)}, proof=proof)
+        return replace(same, params=params, sizes=sizes, body=body, results=tuple(map(self.tensor, program.results)))
 
     # ------------------------------------------------------------------ ranges
 
@@ -241,16 +235,21 @@ class _Widening:
 
     def indices(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
         """An index outside an on-chip buffer is a fault, but one outside a tensor must be seen to be."""
-        found = []
+        found: list[Expr] = []
+        self.tensor(buffer)  # a view is met nowhere else
         for index in indices:
+            if type(index) is ir.Const:
+                found.append(index)
+                continue
             reading = self.readings.reading(index, Use.ADDRESS)
-            is_narrow = buffer.scope != "global" or (not self.wide and self.is_within(reading, _HARMLESS))
-            is_narrow = is_narrow and index.dtype is int32
-            found.append(index if type(index) is ir.Const else self.low(reading, 32 if is_narrow else 64))
+            is_narrow = index.dtype is int32 and (
+                buffer.scope != "global" or (not self.wide and self.is_within(reading, _HARMLESS))
+            )
+            found.append(self.low(reading, 32 if is_narrow else 64))
         return tuple(found)
 
     def bound(self, expr: Expr) -> Expr:
-        return self.whole(self.readings.as_bound(expr))
+        return expr if type(expr) is ir.Const else self.whole(self.readings.as_bound(expr))
 
     # ------------------------------------------------------------------ names
 
@@ -259,7 +258,7 @@ class _Widening:
         if var not in self.variables:
             counter = self.readings.definitions[var]
             assert isinstance(counter, Counter)
-            if var.dtype is int64 or var in self.thread_ids:
+            if var.dtype is int64 or var in self.readings.thread_ids:
                 is_kept = True
             else:
                 limits = int32.min + 1, int32.max - 1  # a bound lies one step beyond
@@ -284,7 +283,7 @@ class _Widening:
         """Find a version of a name with the lowest `bits` of this reading. The first of its own type is the name."""
         values, forms = self.readings.definitions[name], self.forms.setdefault(name, {})
         assert isinstance(values, list)
-        self.loc = self.places.get(name, self.loc)
+        self.loc = self.readings.places.get(name, self.loc)
         new = tuple(self.low(self.readings.reading(value, use), bits) for value in values)
         if new not in forms:
             is_first = new[0].dtype is name.dtype and name not in forms.values()
@@ -336,7 +335,7 @@ class _Widening:
             yield replace(stmt, buffer=self.tensor(stmt.buffer)) if stmt.buffer.scope == "global" else stmt
         elif isinstance(stmt, (ir.Store, ir.Atomic)):
             indices = self.indices(stmt.buffer, stmt.indices)
-            yield replace(stmt, indices=indices, value=stmt.value and self.value(stmt.value))
+            yield replace(visit.map_operands(replace(stmt, indices=()), self.value), indices=indices)
         elif isinstance(stmt, ir.For):
             var = self.counter(stmt.var)
             start, stop, step = (ir.cast(self.limit(e, stmt.var), var.dtype) for e in visit.operands(stmt))
@@ -352,26 +351,26 @@ class _Widening:
                 stmt, lambda part: self.whole(Reading(part, Use.VALUE)) if is_index(part.dtype) else self.value(part)
             )
         else:
-            yield self.with_regions(stmt)
+            yield self.with_operands(stmt)
 
-    def versions(self, name: Name, value: Expr) -> Iterator[tuple[Name, Expr]]:
+    def versions(self, name: Name, value: Expr) -> Iterator[tuple[Any, Expr]]:
         """Each version of a name, with what it is given where the name was given `value`."""
         values = self.readings.definitions[name]
         assert isinstance(values, list)
         return ((version, new[values.index(value)]) for new, version in self.forms.get(name, {}).items())
 
-    def with_regions(self, stmt: Stmt) -> Stmt:
-        changes: dict[str, object] = {}
-        for each in fields(stmt):
-            old = getattr(stmt, each.name)
-            if isinstance(old, ir.Region):
-                spans = tuple(span._replace(extent=self.bound(span.extent)) for span in old.spans)
-                changes[each.name] = ir.Region(old.buffer, self.indices(old.buffer, old.origin), spans)
-            elif isinstance(old, Expr) and old not in visit.defined(stmt):
-                changes[each.name] = self.value(old)
-            elif type(old) is tuple and old and all(isinstance(item, Expr) for item in old):
-                changes[each.name] = tuple(map(self.value, old))
-        return replace(stmt, **changes) if changes else stmt  # type: ignore[arg-type]
+    def region(self, region: ir.Region) -> ir.Region:
+        spans = tuple([ir.Span(axis, self.bound(extent), step) for axis, extent, step in region.spans])
+        return ir.Region(region.buffer, self.indices(region.buffer, region.origin), spans)
+
+    def with_operands(self, stmt: Stmt) -> Stmt:
+        regions = {
+            name: getattr(stmt, name) for name in stmt.__dataclass_fields__ if type(getattr(stmt, name)) is ir.Region
+        }
+        if not regions:
+            return visit.map_operands(stmt, self.value)
+        bare = visit.map_operands(replace(stmt, **dict.fromkeys(regions)), self.value)
+        return replace(bare, **{name: self.region(region) for name, region in regions.items()})  # type: ignore[arg-type]
 
 
 def _rebuilt(op: Op, *args: Expr) -> Expr:

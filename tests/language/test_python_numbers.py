@@ -161,7 +161,7 @@ def test_a_dtype_equals_numpys():
     for other in (np.float32, np.dtype("float32"), "float32"):
         assert T.float32 == other and other == T.float32 and not T.float32 != other
         assert T.float16 != other and other != T.float16
-    assert T.int64 == np.longlong and T.float64 == float and T.bool == bool
+    assert T.int64 == np.longlong and T.float64 in [float] and T.bool in [bool]
     assert T.float32 not in (np.floating, np.generic, float, None, 4)
 
 
