@@ -6,6 +6,7 @@ Only casts are shared with pytile. There are no threads, so this is for programs
 
 import ast
 import itertools
+import operator
 from functools import partial
 from types import SimpleNamespace
 
@@ -16,11 +17,20 @@ from pytile.conversions import convert
 
 _FOLDS = {"sum": (np.add, np.add), "max": (np.fmax, np.maximum), "min": (np.fmin, np.minimum)}
 _SCANS = {**_FOLDS, "prod": (np.multiply, np.multiply)}
+_ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv"}
 _BITWISE = {"bitand": np.bitwise_and, "bitor": np.bitwise_or, "bitxor": np.bitwise_xor}
 
 
 def cast(value, dtype):
     return convert(np.asarray(value)[()], dtypes.lookup(dtype))
+
+
+def _saturating(function, *operands, **options):
+    """NumPy's arithmetic on 8-bit floats overflows, where a kernel's is done in float32 and cast back."""
+    dtype = dtypes.lookup(getattr(operands[0], "dtype", None))
+    if dtype is None or not dtype.is_float or dtype.bits > 8:
+        return function(*operands, **options)
+    return cast(function(*map(np.float32, operands), **options), dtype)
 
 
 class Buffer:
@@ -215,9 +225,9 @@ T = SimpleNamespace(
     **{f"reduce_{name}": partial(_reduce, name) for name in (*_FOLDS, "abssum", "absmax")},
     **{f"atomic_{name}": partial(_atomic, name.replace("add", "sum")) for name in ("add", "max", "min")},
     **{f"cum{name}": partial(_scan, name) for name in _SCANS},
-    **{name: partial(_extremum, name) for name in ("max", "min")},
-    **{name: getattr(np, name) for name in ("floor", "ceil", "trunc", "sqrt")},
-    round=np.rint,
+    **{name: partial(_saturating, partial(_extremum, name)) for name in ("max", "min")},
+    **{name: partial(_saturating, getattr(np, name)) for name in ("floor", "ceil", "trunc", "sqrt")},
+    round=partial(_saturating, np.rint),
     prim_func=lambda function: function,
     dynamic=lambda name, dtype: name,
     **dict.fromkeys(("Tensor", "Buffer"), lambda shape, dtype: (shape, (), dtype)),
@@ -259,6 +269,12 @@ class _ToPython(ast.NodeTransformer):
     def visit_Import(self, node):
         return None
 
+    def visit_BinOp(self, node):
+        self.generic_visit(node)
+        if (name := _ARITHMETIC.get(type(node.op))) is None:
+            return node
+        return ast.Call(ast.Name(name, ast.Load()), [node.left, node.right], [])
+
     def visit_With(self, node):
         self.generic_visit(node)
         (item,) = node.items
@@ -281,7 +297,7 @@ class _ToPython(ast.NodeTransformer):
 
 def run(source, **arguments):
     """Run `main` on arrays and numbers."""
-    names = {"T": T}
+    names = {name: partial(_saturating, getattr(operator, name)) for name in (*_ARITHMETIC.values(), "abs")} | {"T": T}
     exec(compile(ast.fix_missing_locations(_ToPython().visit(ast.parse(source))), "<plain>", "exec"), names)
     for name, array in arguments.items():
         if isinstance(array, np.ndarray):
