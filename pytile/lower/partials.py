@@ -14,10 +14,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytile import influence, ir, visit
+from pytile.arith import conjuncts
 from pytile.errors import CompileError
-from pytile.ir import Body, Buffer, Stmt
+from pytile.ir import Body, Buffer, Expr, Stmt
 from pytile.lower.context import Context
 from pytile.lower.divergence import diverges, varies
+
+Flows = list[tuple[object, object]]  # from a thread's variable or local to one that is computed from it
 
 
 class _Placed(NamedTuple):
@@ -46,11 +49,14 @@ def check_partials(body: Body, ctx: Context) -> None:
         return
     placed = list(_placed(body, ()))
     flows = [(source, target) for each in placed for target in _targets(each) for source in _sources(each.stmt)]
+    flows += [(ctx.thread, p.stmt.result) for p in placed if isinstance(p.stmt, (ir.Atomic, ir.Call)) and p.stmt.result]
     for variable, loop in updated.items():
         parts = influence.reached([variable], flows)
         updates = [p for p in placed if p.loop and isinstance(p.stmt, ir.Store) and p.stmt.buffer is variable]
         uses = [p for p in placed if not _targets(p) and not parts.isdisjoint(_sources(p.stmt))]
         mistakes = [use for use in uses if _takes_for_the_blocks(use, updates, parts, ctx)]
+        if _is_blocks_own(variable, updates, flows, ctx):
+            mistakes += [use for use in uses if _steers_the_block(use, updates, parts, flows, ctx)]
         if mistakes and not any(_combines(use) for use in uses if use not in mistakes):
             where = f" on line {loop.loc.line}" if loop.loc else ""
             raise CompileError(
@@ -98,10 +104,52 @@ def _takes_for_the_blocks(use: _Placed, updates: list[_Placed], parts: set[influ
     if all(update.loop and _points(update.loop) == 1 for update in updates):
         return False
     branches = [outer for outer in use.around if diverges(outer, ctx)]
-    if any(_is_for_one_thread(branch, stmt, ctx) for branch in branches):
-        return bool(sums)
     is_common = isinstance(stmt, ir.Store) and not branches and not varies(ctx, *stmt.indices)
-    return is_common and any(_differs(update) for update in updates)
+    is_alone = any(_is_for_one_thread(branch, stmt, ctx) for branch in branches)
+    return (is_common or is_alone) and any(_differs(update) for update in updates)
+
+
+def _is_blocks_own(variable: Buffer, updates: list[_Placed], flows: Flows, ctx: Context) -> bool:
+    """Whether nothing shows that the program means a variable to differ between threads."""
+    return not _knows_thread([variable], flows, ctx) and not _follows_a_point(updates, ctx)
+
+
+def _knows_thread(values: list[object], flows: Flows, ctx: Context) -> bool:
+    return ctx.thread in influence.reached(values, [(target, source) for source, target in flows])
+
+
+def _steers_the_block(
+    use: _Placed, updates: list[_Placed], parts: set[influence.Value], flows: Flows, ctx: Context
+) -> bool:
+    """Whether a share decides where a store goes, or whether it happens, with nothing else to tell threads apart."""
+    stmt = use.stmt
+    if use.loop or not isinstance(stmt, (ir.Store, ir.If)):
+        return False
+    stores = [s for s in visit.walk([stmt]) if isinstance(s, ir.Store) and s.buffer.scope != "local"]
+    stores = [store for store in stores if not _knows_thread(influence.sources(*store.indices), flows, ctx)]
+    adds = any(isinstance(u.stmt, ir.Store) and _is_sum(u.stmt.value) and _accumulates(u, parts) for u in updates)
+    if isinstance(stmt, ir.Store):
+        return bool(stores) and adds and not parts.isdisjoint(influence.sources(*stmt.indices))
+    # `if count > 0: flag[0] = 1` holds for the block if it does for any thread.
+    tests = [test for test in conjuncts(stmt.condition) if not parts.isdisjoint(influence.sources(test))]
+    in_else = not set(stores).isdisjoint(visit.walk(stmt.otherwise))
+    return bool(stores) and any(map(_differs, updates)) and (in_else or not all(_asks_for_any(t, adds) for t in tests))
+
+
+def _is_sum(value: Expr) -> bool:
+    while isinstance(value, ir.Op) and value.name == "cast":
+        value = value.args[0]
+    return isinstance(value, ir.Op) and value.name in ("add", "sub", "mul")
+
+
+def _asks_for_any(test: Expr, adds: bool) -> bool:
+    """Whether a test of the total may come out as it does for some share. If the variable `adds`, few do."""
+    if not isinstance(test, ir.Op):
+        return True
+    zeros = [isinstance(arg, ir.Const) and not arg.value for arg in test.args]
+    if adds:
+        return (test.name == "ne" and any(zeros)) or (test.name == "lt" and zeros[0])
+    return not (test.name == "not" or (test.name == "eq" and any(zeros)))
 
 
 def _accumulates(update: _Placed, parts: set[influence.Value]) -> bool:
@@ -133,9 +181,13 @@ def _may_gather(store: ir.Store, loop: ir.Parallel, sums: list[_Placed], ctx: Co
     others: set[Buffer] = {buffer for buffer in store.value.loaded if buffer.scope != "local"}
     if _points(loop) == ctx.user_threads and not others:
         return True
-    # Where each thread has one point, a variable can follow that point through several steps.
-    repeats = len(sums) > 1 or any(isinstance(s, (ir.For, ir.Loop)) for u in sums for s in u.around)
-    return repeats and all(update.loop and _points(update.loop) == _points(loop) for update in sums)
+    return _follows_a_point(sums, ctx) and all(update.loop and _points(update.loop) == _points(loop) for update in sums)
+
+
+def _follows_a_point(updates: list[_Placed], ctx: Context) -> bool:
+    """Where each thread has one point, a variable can follow that point through several steps."""
+    repeats = len(updates) > 1 or any(isinstance(s, (ir.For, ir.Loop)) for u in updates for s in u.around)
+    return repeats and all(update.loop and _points(update.loop) <= ctx.user_threads for update in updates)
 
 
 def _is_for_one_thread(branch: Stmt, inner: Stmt, ctx: Context) -> bool:

@@ -110,11 +110,48 @@ def used_in_another_loop(total, y, t):
         y[i] = y[i] // total
 
 
-@pytest.mark.parametrize("use", [stored, stored_by_one_thread, added_by_one_thread, used_in_another_loop])
+@T.macro
+def compared(total, y, t):
+    if total > 5000:
+        y[0] = 1
+
+
+@T.macro
+def as_an_index(total, y, t):
+    y[total % N] = 1
+
+
+@pytest.mark.parametrize(
+    "use", [stored, stored_by_one_thread, added_by_one_thread, used_in_another_loop, compared, as_an_index]
+)
 def test_a_threads_share_is_not_the_blocks_total(use):
     with pytest.raises(pytile.CompileError, match="its own `total`.*T.alloc_reducer") as error:
         pytile.compile(summed(use), arch="sm_80")
     assert "total" in error.value.loc.text
+
+
+def flagged(use):
+    @T.prim_func
+    def main(x: T.Tensor((N,), "int32"), y: T.Tensor((N,), "int32")):
+        with T.Kernel(1, threads=32):
+            found = T.alloc_var("int32")
+            for i in T.Parallel(N):
+                if x[i] == 77:
+                    found = 1
+            use(found, y, T.get_thread_binding())
+
+    return main
+
+
+def test_a_flag_in_a_variable_is_each_threads_own(backend):
+    @T.macro
+    def by_any(found, y, t):
+        if found:
+            y[0] = 1
+
+    assert call(pytile.compile(flagged(by_any)), X, 0 * X)[0] == 1
+    with pytest.raises(pytile.CompileError, match="its own `found`"):
+        pytile.compile(flagged(stored_by_one_thread))
 
 
 @T.macro
