@@ -231,7 +231,7 @@ class _Run(Walk):
         def masked(o: Any, i: Any, c: Any) -> Any:
             return held[self._place(o, i, c)] if 0 <= self.origin[1] + i < self.length else padding
 
-        if self.plan.whole or (padding and self.dtype is dtypes.float8_e4m3fn):  # which holds no infinity
+        if self.plan.whole or (padding and self.dtype.bits == 8):  # a cast to these gives no infinity
             return self.fragment(masked)
         if padding is not None and window.high - window.low < window.size:
             T.fill(held[: window.low], padding)
