@@ -45,7 +45,7 @@ def _give(reference, value):
 
 
 class FakeGpu:
-    """Two GPUs, of one compute capability unless the `second` has its own. With `execute` off, launches are only recorded."""
+    """Two GPUs, alike unless the `second` has a capability of its own. Without `execute`, it only records launches."""
 
     def __init__(self, monkeypatch, capability=(9, 0), version=13000, second=None):
         self.capability, self.second, self.version = capability, second, version
