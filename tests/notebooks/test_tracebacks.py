@@ -80,9 +80,11 @@ def test_a_fault(backend):
 
 def test_a_bad_annotation():
     def define():
+        @T.prim_func
         def main(x: T.Tensor[(4,), "float33"]): ...  # noqa: F821  # here
 
-    assert frames(lambda: define()) == ["define"]
+    is_lazy = sys.version_info >= (3, 14)
+    assert frames(lambda: define()) == ["define", *["__annotate__"] * is_lazy]
 
 
 def test_a_bad_argument_ends_at_the_call():
