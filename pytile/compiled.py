@@ -12,7 +12,7 @@ from pytile import backends, codegen, explain, ir, lower, tracebacks
 from pytile.errors import ArgumentError, Error
 from pytile.options import Options, Variant
 from pytile.profiler import Profiler, TensorSupplyType
-from pytile.runtime import autograd, binding, dynamo, fastpath
+from pytile.runtime import autograd, binding, checks, dynamo, fastpath
 from pytile.runtime.binding import Call, NeedsWide, Signature
 from pytile.runtime.driver import Device
 from pytile.runtime.fastpath import MISS
@@ -139,9 +139,9 @@ class JITKernel:
                 binding.to_scalar(value, param)
         try:
             try:
-                self._signature(self._always_wide).bind(args)
+                _bind(self._signature(self._always_wide), args)
             except NeedsWide:
-                self._signature(wide=True).bind(args)
+                _bind(self._signature(wide=True), args)
         except ArgumentError:
             return False
         return True
@@ -158,14 +158,16 @@ class JITKernel:
         return self._prepare_as(self._signature(wide=True), args)
 
     def _prepare_as(self, signature: Signature, args: Sequence[object]) -> _Prepared:
-        call = signature.bind(args)
-        signature.check_memory(call)
+        call = _bind(signature, args)
+        checks.enforce(signature, checks.of_memory(signature, call))
         backend = backends.able_to_run(signature.program, backends.choose(call.device))
         target = self._target or backend.target
         code = self._specialise(target, Variant(wide=signature.wide))
-        signature.allocate(call, code.plan(call.scalars))
+        shapes = code.plan(call.scalars)
+        checks.enforce(signature, checks.of_allocations(signature, shapes))
+        signature.allocate(call, shapes)
         if backend.runs_cuda:
-            code = self._specialise(target, signature.variant(call))
+            code = self._specialise(target, checks.variant(signature, call))
         return signature, call, backend, code
 
     def _run(self, signature: Signature, call: Call, backend: backends.Backend, code: Specialisation) -> Any:
@@ -198,10 +200,8 @@ class JITKernel:
         with self._lock:
             if key not in self._entry_keys and fastpath.applies(signature, call):
                 self._entry_keys.add(key)
-                launcher = code.launcher(device)
-                self._entries.append(
-                    fastpath.entry(signature, code.program, code.variant, call, launcher, self._pack_results)
-                )
+                parts = code.program, code.variant, code.launcher(device), self._pack_results
+                self._entries.append(fastpath.entry(signature, call, *parts, always_wide=self._always_wide))
 
     def _usual(self) -> Specialisation:
         lowered = functools.partial(self._specialise, variant=Variant(wide=self._always_wide))
@@ -219,3 +219,9 @@ class JITKernel:
                 program = self._signature(variant.wide).program
                 self._specialisations[target, variant] = Specialisation(program, target, variant, self._options)
             return self._specialisations[target, variant]
+
+
+def _bind(signature: Signature, args: Sequence[object]) -> Call:
+    call = signature.bind(args)
+    checks.enforce(signature, checks.of_declarations(signature, call))
+    return call

@@ -9,20 +9,24 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import c_void_p
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 from pytile import dtypes, ir
 from pytile.ir import Buffer, Var
 from pytile.options import Variant
-from pytile.runtime import autograd, binding, environment, tracers
+from pytile.runtime import autograd, binding, checks, environment, tracers
 from pytile.runtime.arrays import CUPY, TORCH
-from pytile.runtime.binding import Call, Signature
+from pytile.runtime.binding import Call, NeedsWide, Signature
 from pytile.runtime.hostcode import HostPrinter, Launcher
+from pytile.runtime.library import dense_strides
 from pytile.runtime.matcher import Matcher
 from pytile.runtime.pysource import tuple_text
-from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS
+from pytile.runtime.terms import Term, divides, negated
+from pytile.target import VECTOR_BYTES
 
 MISS = object()
 _ADDRESS = {TORCH: "data_ptr()", CUPY: "data.ptr"}
@@ -35,19 +39,19 @@ def applies(signature: Signature, call: Call) -> bool:
     return (
         call.device is not None
         and all(array.library is call.library for array in call.arrays.values())
-        and (call.library is TORCH or (call.library is CUPY and all(map(binding.is_dense, present))))
+        and (call.library is TORCH or (call.library is CUPY and signature.dense.issuperset(present)))
         and readable.issuperset(signature.program.sizes)
-        and not (signature.wider_views and signature.variant(call).unaligned)  # whose entry takes any address
     )
 
 
 def entry(
     signature: Signature,
+    call: Call,
     lowered: ir.Program,
     variant: Variant,
-    call: Call,
     launcher: Launcher,
     pack_results: Callable[[list[Any]], Any],
+    always_wide: bool,
 ) -> Callable[..., Any]:
     """The entry for calls like `call`. It takes the program's parameters by position."""
     assert call.device is not None
@@ -55,13 +59,7 @@ def entry(
     source = printer.source
     objects = {param: source.fresh("a") for param in (*lowered.params, *lowered.tensors)}
     with source.block("try"):
-        guards = _Guards(printer, signature, objects)
-        probe, allowed = environment.gpu_probe()
-        guards.require(f"{source.constant(probe)}() in {source.constant(allowed)}")
-        if call.library is TORCH:
-            guards.expect(False, *(f"{source.constant(is_watched)}()" for is_watched in tracers.probes()))
-            guards.require(f"{source.constant(TORCH.module.autograd.forward_ad)}._current_level < 0")
-        shapes = guards.arguments(call, variant)
+        shapes = _FutureCall(printer, signature, call, objects).check(variant, always_wide)
     with source.block("except Exception"):
         source.line(f"return {source.constant(MISS)}")
     for stmt in signature.allocations:
@@ -91,60 +89,70 @@ def _allocator(signature: Signature, call: Call, stmt: ir.Allocate) -> Callable[
     return lambda shape: allocate(shape, *options).value
 
 
-class _Guards:
-    """Prints the checks of `binding.Signature`, specialised to one variant."""
+class _FutureCall(Call):
+    """A call like `example`, described by `Term`s. Making one prints what reads the arguments and pins their kinds."""
 
-    def __init__(self, printer: HostPrinter, signature: Signature, objects: dict[Var | Buffer, str]) -> None:
+    def __init__(self, printer: HostPrinter, signature: Signature, example: Call, objects: dict[Any, str]) -> None:
+        super().__init__({}, {}, example.library, example.device, example.origins)
         self.printer, self.source, self.signature, self.objects = printer, printer.source, signature, objects
-        self.miss = f"return {self.source.constant(MISS)}"
-        self.bound: set[Var] = set()
-
-    def require(self, *conditions: str) -> None:
-        if conditions:
-            self.source.line(f"if not ({' and '.join(conditions)}): {self.miss}")
-
-    def expect(self, truth: bool, *alternatives: str) -> None:
-        """Require that some alternative holds, or that none does."""
-        if alternatives or truth:
-            self.source.line(f"if {'not ' * truth}({' or '.join(alternatives) or False}): {self.miss}")
-
-    def arguments(self, call: Call, variant: Variant) -> dict[Buffer, list[str]]:
-        """Check the arguments, and give the extents of each buffer that is to be allocated."""
-        signature, program = self.signature, self.signature.program
-        for param in program.params:
+        self.miss, self.required = f"return {self.source.constant(MISS)}", {"True"}
+        self.terms: dict[str, Term] = {}
+        probe, allowed = map(self.source.constant, environment.gpu_probe())
+        self.require(f"{probe}() in {allowed}")
+        if self.library is TORCH:
+            self.require(*(f"not {self.source.constant(is_watched)}()" for is_watched in tracers.probes()))
+            self.require(f"{self.source.constant(TORCH.module.autograd.forward_ad)}._current_level < 0")
+        for param in signature.program.params:
             if isinstance(param, Var):
                 self._scalar(param)
-            elif param not in call.arrays:
-                self.require(f"{self.objects[param]} is None")
-                self.source.line(f"{self.printer.name(param)} = 0")
-        present = [buffer for buffer in signature.inputs if buffer in call.arrays]
-        geometry = self._read_fixed(present, call)
-        others = [buffer for buffer in present if buffer not in geometry]
-        geometry |= {buffer: self._read(buffer, call) for buffer in others}
-        if call.library is TORCH:
-            self._not_recording(others)
-        for buffer in present:
-            self.source.line(f"{self.printer.name(buffer)} = {self.objects[buffer]}.{_ADDRESS[call.library]}")
-        sizes = [self.printer.name(size) for size in program.sizes]
-        for size, name in zip(program.sizes, sizes):
-            if size in program.params or size.dtype is not (dtypes.int64 if variant.wide else dtypes.int32):
-                self.require(f"0 <= {name} <= {size.dtype.max}")
-        spans = {buffer: self._span(buffer, *geometry[buffer]) for buffer in present}
-        self.require(*(self._has_memory(buffer, span) for buffer, span in spans.items() if span != "0"))
-        shapes = self.printer.plan(variant.wide)
-        for buffer, shape in shapes.items():
-            self.require(*(f"{extent} >= 0" for extent in shape if not extent.isdecimal() and extent not in sizes))
-            spans[buffer] = self._product(shape)
-        if not binding.is_always_wide(program):
-            extents = [e for shape in shapes.values() for e in shape]
-            limits = dict.fromkeys([*sizes, *spans.values(), *extents], WIDE_ELEMENTS)
-            for buffer, span in spans.items():
-                limits[span] = min(limits[span], signature.wide_from[buffer])
-            huge = [f"{n} >= {limit}" for n, limit in limits.items() if not n.isdecimal()]
-            self.expect(variant.wide, *huge, *self.printer.reasons_to_be_wide())
-        self._alignment(variant, shapes)
-        self.expect(variant.aliased, *(self._overlap(a, b, spans) for a, b in signature.hazards()))
-        return shapes
+            elif param not in example.arrays:
+                self.require(f"{objects[param]} is None")
+                self.source.line(f"{printer.name(param)} = 0")
+        tensors = {buffer: example.arrays[buffer].value for buffer in signature.inputs if buffer in example.arrays}
+        geometry = self._read_fixed(tensors)
+        geometry |= self._read({buffer: tensor for buffer, tensor in tensors.items() if buffer not in geometry})
+        for buffer in tensors:
+            self._describe(buffer, *geometry[buffer])
+
+    def evaluate(self, exprs: Sequence[ir.Expr]) -> tuple[Any, ...]:
+        return tuple(map(self._term, self.printer.values(exprs)))
+
+    def require(self, *conditions: object) -> None:
+        for condition in conditions:
+            if str(condition) not in self.required:
+                self.required.add(str(condition))
+                self.source.line(f"if not ({condition}): {self.miss}")
+            if isinstance(condition, Term):
+                condition.learn()
+
+    def expect(self, truth: bool, conditions: Iterable[Any]) -> None:
+        """Require that all the conditions hold, or that not all do."""
+        self.require(*(conditions if truth else [functools.reduce(operator.or_, map(negated, conditions), False)]))
+
+    def check(self, variant: Variant, always_wide: bool) -> dict[Buffer, list[str]]:
+        """Print the checks and the variant's conditions, and give the extents of each buffer to allocate."""
+        signature, given, narrow = self.signature, dict(self.arrays), []
+
+        def enforce(found: Iterable[checks.Check]) -> None:
+            for holds, refusal in found:
+                (narrow.append if variant.wide and refusal is NeedsWide else self.require)(holds)
+
+        enforce(checks.of_declarations(signature, self))
+        planned = self.printer.plan(variant.wide)
+        shapes = {stmt.buffer: list(map(self._term, planned[stmt.buffer])) for stmt in signature.allocations}
+        enforce(checks.of_allocations(signature, list(shapes.values())))
+        if variant.wide and not always_wide:
+            self.expect(False, [*narrow, *(negated(Term(reason)) for reason in self.printer.reasons_to_be_wide())])
+        for buffer, shape in shapes.items():  # both libraries align what they allocate
+            address = Term(self.printer.name(buffer), step=VECTOR_BYTES)
+            self._add(buffer, shape=shape, strides=dense_strides(shape), address=address)
+        for position, conditions in checks.alignments(signature, self):
+            self.expect(position not in variant.unaligned, conditions)
+        self.expect(not variant.aliased, checks.separations(signature, self))
+        self.arrays = given
+        enforce(checks.of_memory(signature, self))  # last, since alignment settles some of it
+        self.require(*(divides(buffer.dtype.bytes, array.address) for buffer, array in given.items()))
+        return planned
 
     def _scalar(self, param: Var) -> None:
         value, dtype, constant = self.objects[param], param.dtype, self.source.constant
@@ -158,111 +166,90 @@ class _Guards:
         else:
             quick = ""
         self.source.line(f"{self.printer.name(param)} = {quick}{thorough}")
-        self.bound.add(param)
+        if dtype.is_integer:
+            self.scalars[param] = self._term(self.printer.name(param), dtype.min, dtype.max)
 
-    def _read_fixed(self, present: list[Buffer], call: Call) -> dict[Buffer, tuple[list[str], list[str] | None]]:
-        """Check the dense torch tensors of constant shape: all at once, and one by one only if that fails."""
-        fixed = [buffer for buffer in present if binding.is_dense(buffer) and not binding.run_time_axes(buffer)]
-        if call.library is not TORCH or not fixed:
+    def _read_fixed(self, tensors: dict[Buffer, Any]) -> dict[Buffer, Any]:
+        """Read the dense torch tensors of constant shape: all at once, and one by one only if that fails."""
+        fixed = {b: tensor for b, tensor in tensors.items() if b in self.signature.dense and _has_fixed_shape(b)}
+        if self.library is not TORCH or not fixed:
             return {}
-        matcher = self.source.constant(Matcher([call.arrays[buffer].value for buffer in fixed]))
-        tensors = ", ".join(self.objects[buffer] for buffer in fixed)
-        with self.source.block(f"if not {matcher}.matches({tensors})"):
-            geometry = {buffer: self._read(buffer, call) for buffer in fixed}
-            self._not_recording(fixed)
-            self.source.line(f"{matcher}.learn({tensors})")
-        with self.source.block(f"elif {matcher}.has_met_gradients and {self._grad_mode()}"):
+        matcher, names = (
+            self.source.constant(Matcher(list(fixed.values()))),
+            ", ".join(map(self.objects.__getitem__, fixed)),
+        )
+        with self.source.block(f"if not {matcher}.matches({names})"):
+            geometry = self._read(fixed)
+            self.source.line(f"{matcher}.learn({names})")
+        with self.source.block(
+            f"elif {matcher}.has_met_gradients and {self.source.constant(TORCH.module.is_grad_enabled)}()"
+        ):
             self._not_recording(fixed)
         return geometry
 
-    def _not_recording(self, buffers: list[Buffer]) -> None:
-        flags = [f"{self.objects[buffer]}.requires_grad" for buffer in buffers if buffer.dtype.is_float]
-        if flags:
-            self.expect(False, f"({' or '.join(flags)}) and {self._grad_mode()}")
+    def _read(self, tensors: dict[Buffer, Any]) -> dict[Buffer, Any]:
+        """Pin each tensor's kind to its example's. Give its extents and, unless it is dense, its strides."""
+        geometry, constant = {}, self.source.constant
+        for buffer, example in tensors.items():
+            name, dense = self.objects[buffer], buffer in self.signature.dense
+            self.require(f"type({name}) is {constant(type(example))}")
+            if self.library is CUPY:
+                self.require(f"{name}.dtype == {constant(example.dtype)}", f"{name}.data.device_id == {self.device}")
+                self.require(f"{name}.flags.c_contiguous")
+            else:
+                self.require(f"{name}.dtype is {constant(example.dtype)}", f"{name}.get_device() == {self.device}")
+                self.require(not dense or f"{name}.is_contiguous()")
+            if _has_fixed_shape(buffer):
+                self.require(f"{name}.shape == {constant(example.shape)}")
+            shape = buffer.extents if _has_fixed_shape(buffer) else self._unpack(buffer.shape, f"{name}.shape")
+            if self.library is TORCH and (not dense or all(extent <= 1 for extent in buffer.extents)):
+                # `z.conj().imag` is negated lazily, and is contiguous only if z has one element.
+                self.expect(False, [*(extent == 1 for extent in shape if dense), Term(f"{name}.is_neg()")])
+            geometry[buffer] = shape, None if dense else self._unpack(buffer.strides, f"{name}.stride()")
+        self._not_recording(tensors)
+        return geometry
 
-    def _grad_mode(self) -> str:
-        return f"{self.source.constant(TORCH.module.is_grad_enabled)}()"
+    def _not_recording(self, buffers: Iterable[Buffer]) -> None:
+        flags = " or ".join(f"{self.objects[buffer]}.requires_grad" for buffer in buffers if buffer.dtype.is_float)
+        if flags and self.library is TORCH:
+            self.source.line(f"if ({flags}) and {self.source.constant(TORCH.module.is_grad_enabled)}(): {self.miss}")
 
-    def _read(self, buffer: Buffer, call: Call) -> tuple[list[str], list[str] | None]:
-        """Check a tensor's kind, and take sizes from it. Give its extents and, unless it is dense, its strides."""
-        tensor, example, constant = self.objects[buffer], call.arrays[buffer].value, self.source.constant
-        dense = binding.is_dense(buffer)
-        self.require(f"type({tensor}) is {constant(type(example))}")
-        if call.library is CUPY:
-            self.require(f"{tensor}.dtype == {constant(example.dtype)}", f"{tensor}.data.device_id == {call.device}")
-            self.require(f"{tensor}.flags.c_contiguous")
-        else:
-            self.require(f"{tensor}.dtype is {constant(example.dtype)}", f"{tensor}.get_device() == {call.device}")
-            if dense:
-                self.require(f"{tensor}.is_contiguous()")
-        if all(isinstance(extent, ir.Const) for extent in buffer.shape):
-            self.require(f"{tensor}.shape == {constant(example.shape)}")
-            shape = self.printer.values(buffer.shape)
-        else:
-            shape = self._unpack(buffer.shape, f"{tensor}.shape")
-        if call.library is TORCH and (not dense or math.prod(ir.static(e) or 1 for e in buffer.shape) == 1):
-            # `z.conj().imag` is negated lazily, and is contiguous only if z has one element.
-            is_single = [f"{extent} == 1" for extent in shape] if dense else []
-            self.expect(False, " and ".join([*is_single, f"{tensor}.is_neg()"]))
-        return shape, None if dense else self._unpack(buffer.strides, f"{tensor}.stride()")
-
-    def _unpack(self, declared: Sequence[ir.Expr], actual: str) -> list[str]:
-        names = []
+    def _unpack(self, declared: Sequence[ir.Expr], actual: str) -> list[Term]:
+        terms = []
         for expr in declared:
-            if isinstance(expr, Var) and expr not in self.bound:
-                self.bound.add(expr)
-                names.append(self.printer.name(expr))
-            else:
-                names.append(self.source.fresh())
-        self.source.line(f"{tuple_text(names)} = {actual}")
-        return names
+            size = expr if isinstance(expr, Var) and expr not in self.scalars else None
+            terms.append(self._term(self.printer.name(size) if size else self.source.fresh(), 0, dtypes.int64.max))
+            if size:
+                self.scalars[size] = terms[-1]
+        self.source.line(f"{tuple_text(list(map(str, terms)))} = {actual}")
+        return terms
 
-    def _span(self, buffer: Buffer, shape: list[str], strides: list[str] | None) -> str:
-        """Check a tensor's extents and strides against its declaration, and give the elements that it spans."""
-        declared = self.printer.values(buffer.shape)
-        self.require(*(f"{actual} == {wanted}" for actual, wanted in zip(shape, declared) if actual != wanted))
+    def _describe(self, buffer: Buffer, shape: Sequence[Any], strides: Sequence[Any] | None) -> None:
+        address = Term(self.printer.name(buffer))
+        self.source.line(f"{address} = {self.objects[buffer]}.{_ADDRESS[self.library]}")
         if strides is None:
-            return self._product(declared)
-        for extent, actual, wanted in zip(shape, strides, self.printer.values(buffer.strides)):
-            distinct = f" > {0 if buffer in self.signature.written else -1}"
-            self.require(f"({extent} == 1 or {extent} > 1 and {actual} == {wanted}{distinct})")
-        return self.source.assign(" + ".join(["1", *(f"({e} - 1) * {s}" for e, s in zip(shape, strides))]))
+            size = span = self._term(str(math.prod(shape)), 0)
+            strides = self.evaluate(buffer.strides)
+        else:  # the span of an empty one would be wrong
+            self.require(*(extent > 0 for extent in shape))
+            size = Term(str(math.prod(shape)), low=1)
+            span = self._term(" + ".join(["1", *(f"{(extent - 1) * step}" for extent, step in zip(shape, strides))]))
+        self.require(address | (size == 0))  # a tensor keeps its shape when its storage is freed, as FSDP's do
+        self._add(
+            buffer, shape=shape, strides=strides, address=address, size=size, reach=span, footprint=(address, span)
+        )
 
-    def _has_memory(self, buffer: Buffer, span: str) -> str:
-        """A tensor keeps its shape when its storage is freed, as FSDP's parameters do."""
-        address = self.printer.name(buffer)
-        return address if span.isdecimal() else f"({address} or not {span})"
+    def _add(self, buffer: Buffer, **fields: object) -> None:
+        self.arrays[buffer] = cast(Any, SimpleNamespace(device=self.device, writable=True, **fields))
 
-    def _product(self, factors: list[str]) -> str:
-        if all(factor.isdecimal() for factor in factors):
-            return str(math.prod(map(int, factors)))
-        return factors[0] if len(factors) == 1 else self.source.assign(" * ".join(factors))
+    def _term(self, text: str, *bounds: int) -> Any:
+        """The value of a literal, or else the one term for this text, which is computed once."""
+        if text.removeprefix("-").isdecimal():
+            return int(text)
+        if text not in self.terms:
+            self.terms[text] = Term(text if text.isidentifier() else self.source.assign(text), *bounds)
+        return self.terms[text]
 
-    def _alignment(self, variant: Variant, shapes: dict[Buffer, list[str]]) -> None:
-        aligned: list[str] = []
-        positive: list[str] = []
-        for position, buffer in enumerate(self.signature.program.tensors):
-            if buffer not in self.signature.touched:
-                continue
-            axes = binding.pitch_axes(buffer)
-            if buffer in shapes:  # both libraries align what they allocate
-                addresses, pitches = [], [self._product(shapes[buffer][axis + 1 :]) for axis in axes]
-                extents = shapes[buffer]
-            else:
-                addresses, pitches = [self.printer.name(buffer)], self.printer.values([buffer.strides[a] for a in axes])
-                extents = self.printer.values(buffer.shape)
-            offsets = addresses + [f"{pitch} * {buffer.dtype.bytes}" for pitch in pitches]
-            sizes = pitches + [extents[axis] for axis in binding.run_time_axes(buffer)]
-            if position in variant.unaligned:
-                self.expect(True, *(f"{o} % {VECTOR_BYTES}" for o in offsets), *(f"{size} <= 0" for size in sizes))
-                self.require(*(f"not {address} % {buffer.dtype.bytes}" for address in addresses))
-            else:
-                aligned += offsets
-                positive += sizes
-        self.require(*(f"{size} > 0" for size in dict.fromkeys(positive)))
-        if aligned:
-            self.require(f"not ({' | '.join(aligned)}) % {VECTOR_BYTES}")
 
-    def _overlap(self, a: Buffer, b: Buffer, spans: dict[Buffer, str]) -> str:
-        distance = f"{self.printer.name(a)} - {self.printer.name(b)}"
-        return f"{spans[a]} * {-a.dtype.bytes} < {distance} < {spans[b]} * {b.dtype.bytes}"
+def _has_fixed_shape(buffer: Buffer) -> bool:
+    return len(buffer.extents) == len(buffer.shape)

@@ -46,6 +46,16 @@ class Array(NamedTuple):
         below, above = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
         return self.address + below, self.address + above + self.dtype.bytes
 
+    @property
+    def footprint(self) -> tuple[int, int]:
+        """The address of its first byte, and how many elements it spans from there."""
+        start, stop = self.bounds
+        return start, (stop - start) // self.dtype.bytes
+
+    @property
+    def reach(self) -> int:
+        return reach(self.shape, self.strides)
+
     def as_numpy(self) -> np.ndarray[Any, Any]:
         """A NumPy view of a host array."""
         if not self.size:
@@ -148,6 +158,12 @@ class Library(ABC):
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The largest of a tensor's extents, its strides and its span, in elements."""
+    span = 1 + sum((extent - 1) * abs(stride) for extent, stride in zip(shape, strides))
+    return max((span, *shape, *map(abs, strides)))
 
 
 def element_strides(shape: Sequence[int], byte_strides: Sequence[int], dtype: DType, name: str) -> list[int]:

@@ -41,12 +41,40 @@ def _guard(examples: Sequence[Any]) -> Callable[..., bool]:
     torch, identities = sys.modules["torch"], [id(each) for each in examples]
     firsts = [identities.index(identity) for identity in identities]
     distinct = [examples[at] for at in dict.fromkeys(firsts)]
-    if all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in distinct):
-        with suppress(AttributeError, TypeError):  # it is private to torch
-            guards = torch._C._dynamo.guards.TensorGuards(*distinct, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-            if guards.check(*distinct) is True:
-                return guards.check if len(distinct) == len(examples) else _with_repeats(tuple(firsts))(guards.check)
+    if all(type(each) in (torch.Tensor, torch.nn.Parameter) for each in distinct) and _guards_are_strict():
+        if (check := _tensor_guards(*distinct))(*distinct) is True:
+            return check if len(distinct) == len(examples) else _with_repeats(tuple(firsts))(check)
     return lambda *tensors: False
+
+
+def _tensor_guards(*examples: Any) -> Callable[..., bool]:
+    make = sys.modules["torch"]._C._dynamo.guards.TensorGuards
+    return make(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@functools.cache
+def _guards_are_strict() -> bool:
+    """Whether this torch has the guards, which are private, and they see each difference that an entry relies on.
+
+    They are tried on host tensors, so that no GPU is touched. That they tell one GPU from another is taken on trust.
+    """
+    torch = sys.modules["torch"]
+    with suppress(AttributeError, TypeError, RuntimeError):
+
+        def make(*shape: int, dtype: Any = torch.float32, device: str = "cpu", **options: Any) -> Any:
+            return torch.empty(shape, dtype=dtype, device=device, **options)
+
+        x = make(2, 2)
+        others = [make(3, 2), make(2, 2, 1), make(2, 2).t(), make(2, 2, dtype=torch.int32), make(2, 2, device="meta")]
+        others += [
+            make(2, 2, requires_grad=True),
+            torch._neg_view(x),
+            x.as_subclass(type("Other", (type(x),), {})),
+            None,
+        ]
+        check = _tensor_guards(x)
+        return check(make(2, 2)) is True and not any(map(check, others))
+    return False
 
 
 @functools.cache
