@@ -131,7 +131,7 @@ class _FutureCall(Call):
 
     def check(self, variant: Variant, always_wide: bool) -> dict[Buffer, list[str]]:
         """Print the checks and the variant's conditions, and give the extents of each buffer to allocate."""
-        signature, given, narrow = self.signature, dict(self.arrays), []
+        signature, given, narrow = self.signature, dict(self.arrays), list[Any]()
 
         def enforce(found: Iterable[checks.Check]) -> None:
             for holds, refusal in found:
@@ -242,12 +242,12 @@ class _FutureCall(Call):
     def _add(self, buffer: Buffer, **fields: object) -> None:
         self.arrays[buffer] = cast(Any, SimpleNamespace(device=self.device, writable=True, **fields))
 
-    def _term(self, text: str, *bounds: int) -> Any:
+    def _term(self, text: str, low: float = -math.inf, high: float = math.inf) -> Any:
         """The value of a literal, or else the one term for this text, which is computed once."""
         if text.removeprefix("-").isdecimal():
             return int(text)
         if text not in self.terms:
-            self.terms[text] = Term(text if text.isidentifier() else self.source.assign(text), *bounds)
+            self.terms[text] = Term(text if text.isidentifier() else self.source.assign(text), low, high)
         return self.terms[text]
 
 

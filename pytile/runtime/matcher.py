@@ -54,26 +54,18 @@ def _tensor_guards(*examples: Any) -> Callable[..., bool]:
 
 @functools.cache
 def _guards_are_strict() -> bool:
-    """Whether this torch has the guards, which are private, and they see each difference that an entry relies on.
-
-    They are tried on host tensors, so that no GPU is touched. That they tell one GPU from another is taken on trust.
-    """
+    """Whether this torch has the guards, which are private, and they see each difference that an entry relies on."""
     torch = sys.modules["torch"]
     with suppress(AttributeError, TypeError, RuntimeError):
-
-        def make(*shape: int, dtype: Any = torch.float32, device: str = "cpu", **options: Any) -> Any:
-            return torch.empty(shape, dtype=dtype, device=device, **options)
-
-        x = make(2, 2)
-        others = [make(3, 2), make(2, 2, 1), make(2, 2).t(), make(2, 2, dtype=torch.int32), make(2, 2, device="meta")]
-        others += [
-            make(2, 2, requires_grad=True),
-            torch._neg_view(x),
-            x.as_subclass(type("Other", (type(x),), {})),
-            None,
-        ]
+        make = functools.partial(torch.empty, (2, 2), dtype=torch.float32, device="cpu")
+        x = make()
+        others = [x[:1], x[..., None], x.t(), make(dtype=torch.int32), make(device="meta"), make(requires_grad=True)]
+        others += [torch._neg_view(x), x.as_subclass(type("Subclass", (torch.Tensor,), {})), None]
+        # A tensor with no memory can claim any device number, so no GPU is touched.
+        shell = type("Shell", (torch.Tensor,), {"__torch_dispatch__": classmethod(lambda *_, **__: NotImplemented)})
+        here, there = (torch.Tensor._make_wrapper_subclass(shell, (2,), device=f"cpu:{index}") for index in (0, 1))
         check = _tensor_guards(x)
-        return check(make(2, 2)) is True and not any(map(check, others))
+        return check(make()) is True and not any(map(check, others)) and not _tensor_guards(here)(there)
     return False
 
 
