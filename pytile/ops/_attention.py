@@ -11,7 +11,6 @@ from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.ops import _attention_hopper as hopper
-from pytile.ops import _torch
 from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
 from pytile.ops._compile import compile_lazily
 
@@ -25,17 +24,6 @@ class Plan(NamedTuple):
     width: int  # of a slice of the head
     threads: int
     stages: int = 2
-
-
-def attention(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
-    """softmax(q k^T / sqrt(head size)) v, for arrays of shape (batch, heads, sequence, head size).
-
-    `k` and `v` may have another sequence length than `q`, and fewer heads: each then serves a group
-    of neighbouring query heads. With `causal`, query i sees keys 0 to i. With no keys the result is 0.
-    """
-    if _torch.must_see(q, k, v):
-        return _torch.operators().attention(q, k, v, causal)
-    return run_attention(q, k, v, causal)
 
 
 def run_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:

@@ -1,14 +1,69 @@
-"""When a ready-made kernel must run as a torch operator. torch.compile traces all of this."""
+"""The public functions: each runs its kernel, or the torch operator around it. torch.compile traces all of this."""
 
 from __future__ import annotations
 
 import sys
 from typing import Any
 
+from pytile.ops import _attention, _matmul, _rows, _scan
 from pytile.runtime import autograd, tracers
 
 
-def must_see(*values: object) -> bool:
+def cumsum(x: Any, dim: int, reverse: bool = False, *, dtype: Any = None, deterministic: bool = False) -> Any:
+    """The running sum along `dim`, from the far end if `reverse`. That of integers or bools has 64 bits.
+
+    With a `dtype`, each element is converted to it and the result has it.
+    Long lines of floats are summed in an order that depends on timing, unless `deterministic`.
+    """
+    if _torch_must_see(x):
+        return _torch_operators().cumsum(x, dim, reverse, deterministic, dtype)
+    return _scan.run_cumsum(x, dim, reverse, deterministic, dtype)
+
+
+def cummax(x: Any, dim: int, reverse: bool = False, *, deterministic: bool = False) -> Any:
+    """The running maximum along `dim`, from the far end if `reverse`. NaN spreads. Every run gives the same values."""
+    if _torch_must_see(x):
+        return _torch_operators().cummax(x, dim, reverse, deterministic)
+    return _scan.run_cummax(x, dim, reverse, deterministic)
+
+
+def softmax(x: Any, dim: int = -1) -> Any:
+    """exp(x) / sum(exp(x)) along `dim`, computed stably, in float32 or wider."""
+    if _torch_must_see(x):
+        return _torch_operators().softmax(x, dim)
+    return _rows.run_softmax(x, dim)
+
+
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
+    """x / sqrt(mean(x * x) + eps) * weight along the last axis, computed in float32 or wider."""
+    if _torch_must_see(x, weight):
+        return _torch_operators().rms_norm(x, weight, eps)
+    return _rows.run_rms_norm(x, weight, eps)
+
+
+def matmul(a: Any, b: Any, *, tf32: bool = False) -> Any:
+    """a @ b for two matrices of one dtype. A transposed view is read in place.
+
+    Sums are carried in float32 or wider. 8-bit integers give int32, and 8-bit floats float32.
+    float32 is multiplied exactly, unless `tf32` lets tensor cores take only its first 10 mantissa bits.
+    """
+    if _torch_must_see(a, b):
+        return _torch_operators().matmul(a, b, tf32)
+    return _matmul.run_matmul(a, b, tf32)
+
+
+def attention(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
+    """softmax(q k^T / sqrt(head size)) v, for arrays of shape (batch, heads, sequence, head size).
+
+    `k` and `v` may have another sequence length than `q`, and fewer heads: each then serves a group
+    of neighbouring query heads. With `causal`, query i sees keys 0 to i. With no keys the result is 0.
+    """
+    if _torch_must_see(q, k, v):
+        return _torch_operators().attention(q, k, v, causal)
+    return _attention.run_attention(q, k, v, causal)
+
+
+def _torch_must_see(*values: object) -> bool:
     """Whether torch is recording what happens to these arguments, for autograd, a compiler or a tracer."""
     torch = sys.modules.get("torch")
     tensors = [value for value in values if isinstance(value, torch.Tensor)] if torch else []
@@ -19,7 +74,7 @@ def must_see(*values: object) -> bool:
     return autograd.is_recording(tensors) or autograd.in_forward_mode() or tracers.are_watching()
 
 
-def operators() -> Any:
-    from pytile.ops import _operators
+def _torch_operators() -> Any:
+    from pytile.ops import _operators  # which imports torch
 
     return _operators

@@ -11,7 +11,6 @@ from pytile.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.ops import _matmul_hopper as hopper
 from pytile.ops import _matmul_plans as plans
-from pytile.ops import _torch
 from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
 from pytile.ops._compile import compile_lazily
 from pytile.runtime import arrays
@@ -32,17 +31,6 @@ class Plan(NamedTuple):
     depth: int
     threads: int
     stages: int = 3
-
-
-def matmul(a: Any, b: Any, *, tf32: bool = False) -> Any:
-    """a @ b for two matrices of one dtype. A transposed view is read in place.
-
-    Sums are carried in float32 or wider. 8-bit integers give int32, and 8-bit floats float32.
-    float32 is multiplied exactly, unless `tf32` lets tensor cores take only its first 10 mantissa bits.
-    """
-    if _torch.must_see(a, b):
-        return _torch.operators().matmul(a, b, tf32)
-    return run_matmul(a, b, tf32)
 
 
 def run_matmul(a: Any, b: Any, tf32: bool) -> Any:

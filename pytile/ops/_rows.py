@@ -11,18 +11,10 @@ import pytile.language as T
 from pytile import dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.ops import _torch
 from pytile.ops._arrays import Lines, dense, empty_like, require_float, require_number
 from pytile.ops._compile import compile_lazily
 from pytile.ops._lines import Operation, kernel_for, over_lines
 from pytile.ops._walk import Element, Plan, Walk
-
-
-def softmax(x: Any, dim: int = -1) -> Any:
-    """exp(x) / sum(exp(x)) along `dim`, computed stably, in float32 or wider."""
-    if _torch.must_see(x):
-        return _torch.operators().softmax(x, dim)
-    return run_softmax(x, dim)
 
 
 def run_softmax(x: Any, dim: int) -> Any:
@@ -33,13 +25,6 @@ def run_softmax(x: Any, dim: int) -> Any:
         run, shape = kernel_for(softmax_kernel, lines, array.dtype)
         run(array.argument(shape), y.argument(shape), lines.length)
     return y.value
-
-
-def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
-    """x / sqrt(mean(x * x) + eps) * weight along the last axis, computed in float32 or wider."""
-    if _torch.must_see(x, weight):
-        return _torch.operators().rms_norm(x, weight, eps)
-    return run_rms_norm(x, weight, eps)
 
 
 def run_rms_norm(x: Any, weight: Any, eps: float) -> Any:

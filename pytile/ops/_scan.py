@@ -8,31 +8,12 @@ from typing import Any
 from pytile import backends, dtypes
 from pytile.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.ops import _torch
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_flag
 from pytile.ops._chains import Scan, largest_tile
 from pytile.ops._scan_columns import plan_columns
 from pytile.ops._scan_rows import plan_rows
 from pytile.runtime import arrays
 from pytile.runtime.library import Array, Library
-
-
-def cumsum(x: Any, dim: int, reverse: bool = False, *, dtype: Any = None, deterministic: bool = False) -> Any:
-    """The running sum along `dim`, from the far end if `reverse`. That of integers or bools has 64 bits.
-
-    With a `dtype`, each element is converted to it and the result has it.
-    Long lines of floats are summed in an order that depends on timing, unless `deterministic`.
-    """
-    if _torch.must_see(x):
-        return _torch.operators().cumsum(x, dim, reverse, deterministic, dtype)
-    return run_cumsum(x, dim, reverse, deterministic, dtype)
-
-
-def cummax(x: Any, dim: int, reverse: bool = False, *, deterministic: bool = False) -> Any:
-    """The running maximum along `dim`, from the far end if `reverse`. NaN spreads. Every run gives the same values."""
-    if _torch.must_see(x):
-        return _torch.operators().cummax(x, dim, reverse, deterministic)
-    return run_cummax(x, dim, reverse, deterministic)
 
 
 def run_cumsum(value: Any, dim: int, reverse: bool, deterministic: bool, dtype: Any = None) -> Any:
