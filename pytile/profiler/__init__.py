@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytile.profiler import _bench, _inputs, _outputs, _runs
 from pytile.profiler._bench import do_bench
 from pytile.profiler._inputs import TensorSupplyType
+from pytile.profiler._kernel import Kernel
 from pytile.profiler._referee import Referee
 from pytile.runtime import autograd
 from pytile.testing import _tolerances
 from pytile.testing._compare import Expected
 from pytile.tracebacks import entry_point
-
-if TYPE_CHECKING:
-    from pytile.compiled import JITKernel
 
 __all__ = ["Profiler", "TensorSupplyType", "do_bench"]
 
@@ -26,7 +24,7 @@ _Function = Callable[..., Any]
 class Profiler:
     """Runs a compiled kernel on `input_tensors`, or on random ones. It leaves the inputs as it found them."""
 
-    def __init__(self, kernel: JITKernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
+    def __init__(self, kernel: Kernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
         self.func, self.supply_type = kernel, supply_type
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:

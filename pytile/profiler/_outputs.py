@@ -10,20 +10,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pytile import dtypes, ir, visit
 from pytile.dtypes import DType
+from pytile.profiler._kernel import Kernel
 from pytile.profiler._runs import Effects, Snapshot, copy_of
 from pytile.runtime import arrays, autograd, binding, driver
 from pytile.runtime.library import Array, dense_strides
 from pytile.testing._compare import on_gpu, on_host
 from pytile.testing._report import NDArray
-
-if TYPE_CHECKING:
-    from pytile.compiled import JITKernel
 
 # In every byte. The first is NaN or -1; the second is a large number, which `max` does not skip as it does those.
 POISONS = (0xFF, 0x7B)
@@ -39,7 +37,7 @@ class Output(NamedTuple):
     unwritten: NDArray | None  # a mask, unless there is no such element
 
 
-def observe(kernel: JITKernel, args: Sequence[Any], effects: Effects, spare_arguments: bool = False) -> list[Output]:
+def observe(kernel: Kernel, args: Sequence[Any], effects: Effects, spare_arguments: bool = False) -> list[Output]:
     """The results, then the written arguments, which are left as they were."""
     program = kernel._program
     spoiled = () if spare_arguments else overwritten(program, args, effects)
@@ -120,7 +118,7 @@ def _holding(value: Any, byte: int) -> NDArray | None:
     return mask if mask.any() else None
 
 
-def _call_on_poison(kernel: JITKernel, args: Sequence[Any], byte: int) -> list[Any]:
+def _call_on_poison(kernel: Kernel, args: Sequence[Any], byte: int) -> list[Any]:
     """Call the kernel, with its new outputs and its scratch poisoned."""
     signature, call, backend, code = kernel._prepare(args)
     for buffer in signature.unset:

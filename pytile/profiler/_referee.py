@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pytile import ir
 from pytile.errors import ArgumentError
 from pytile.profiler import _outputs
+from pytile.profiler._kernel import Kernel
 from pytile.profiler._outputs import Output
 from pytile.profiler._runs import Effects, Snapshot, accepted_by, copy_of
 from pytile.runtime import arrays, binding
 from pytile.testing import _report, _tolerances
 from pytile.testing._compare import Expected, Tolerance, dtype_name, on_host
 from pytile.testing._report import NDArray
-
-if TYPE_CHECKING:
-    from pytile.compiled import JITKernel
 
 _IN_A_RESULT = "if that is meant, compare the others in a manual_check_prog"
 _IN_AN_ARGUMENT = "if they are meant to keep their values, let the reference take this argument and keep them too"
@@ -53,7 +51,7 @@ class Referee:
         self._answer = self._ask()
         self._expected: dict[str, Expected] = {}
 
-    def check(self, kernel: JITKernel, asked: _tolerances.Asked) -> str:
+    def check(self, kernel: Kernel, asked: _tolerances.Asked) -> str:
         """Raise AssertionError if the kernel is wrong. Gives a note of the mismatches that were excused, or ""."""
         __tracebackhide__ = True
         outputs, notes = _outputs.observe(kernel, self.args, self._effects), []
@@ -70,7 +68,7 @@ class Referee:
                 notes.append(f"{count} elements of {output.name} differ, which max_mismatched_ratio allows")
         return "; ".join(notes)
 
-    def check_by_hand(self, kernel: JITKernel, check: Callable[..., Any]) -> None:
+    def check_by_hand(self, kernel: Kernel, check: Callable[..., Any]) -> None:
         """The function sees each poison in the elements that are unwritten, unless the reference leaves them too."""
         outputs = _outputs.observe(kernel, self.args, self._effects)
         partial = [at for at, each in enumerate(outputs) if each.position is not None and each.unwritten is not None]

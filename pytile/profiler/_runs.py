@@ -5,15 +5,13 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from pytile import ir, visit
 from pytile.errors import KernelFault
 from pytile.profiler._clocks import Job, current_stream
+from pytile.profiler._kernel import Kernel
 from pytile.runtime import arrays, autograd, staging
-
-if TYPE_CHECKING:
-    from pytile.compiled import JITKernel
 
 
 class Effects(NamedTuple):
@@ -71,7 +69,7 @@ def copy_of(value: Any) -> Any:
 
 
 @contextmanager
-def repeatable(kernel: JITKernel, args: Sequence[Any]) -> Iterator[Job]:
+def repeatable(kernel: Kernel, args: Sequence[Any]) -> Iterator[Job]:
     """Each run sees the arguments as they are now, and so does the caller afterwards."""
     effects = Effects.of(kernel._program, args)
     with autograd.suspended(), Snapshot(args, effects.written) as snapshot:
