@@ -13,8 +13,9 @@ from typing import Any
 from pytile import dtypes, ir
 from pytile.dtypes import DType
 from pytile.errors import CompileError, Loc
+from pytile.frontend.blocks import Block
 from pytile.frontend.buffers import Array, Element, Variable, View
-from pytile.frontend.builder import Block, Mark, current
+from pytile.frontend.builder import Mark, current
 from pytile.frontend.signals import Signals
 from pytile.frontend.values import (
     LoneIndex,

@@ -10,8 +10,9 @@ from pytile import dtypes, ir, visit
 from pytile.dtypes import DType
 from pytile.errors import Loc
 from pytile.frontend.bindings import Binding, Merged, merge
+from pytile.frontend.blocks import Block
 from pytile.frontend.buffers import View
-from pytile.frontend.builder import Block, Builder, Mark, current
+from pytile.frontend.builder import Builder, Mark, current
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.identity import is_, is_not
 from pytile.frontend.values import Scalar, Value, apply, is_scalar, select, truth

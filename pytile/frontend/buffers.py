@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 from pytile import arith, ir
 from pytile.dtypes import DType
 from pytile.errors import CompileError
-from pytile.frontend.builder import Block, Builder, active, current
+from pytile.frontend.blocks import Block
+from pytile.frontend.builder import Builder, active, current
 from pytile.frontend.values import Scalar, Value, as_index, cast, inner, out_of_scope, static_int
 
 

@@ -1,66 +1,25 @@
-"""The program under construction: a tree of blocks that stay open to insertions until tracing ends."""
+"""The state of one trace: where statements go, and the limits on how many there may be."""
 
 from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from pytile import ir, visit
 from pytile.errors import CompileError, Error, Loc
 from pytile.frontend import limits
-from pytile.frontend.exits import Exit, remove_exits
+from pytile.frontend.blocks import Block, Deferred, Kind
+from pytile.frontend.exits import Exit
 from pytile.frontend.launches import Launch
 from pytile.frontend.watch import Watcher
 from pytile.options import Options
 
-if TYPE_CHECKING:
-    from pytile.frontend.parameters import Parameters
-
-Kind = Literal["call", "kernel", "role", "parallel", "loop", "branch"]
 # Why the statements that follow are not traced: a jump that Python takes now, or one in the IR ("gone").
 Skip = Literal["break", "continue", "return", "gone"]
-Deferred = Callable[[], Iterable[ir.Stmt]]
 _WRITE_NOTHING = (ir.Let, ir.Allocate, ir.Print, ir.Assert)
-
-
-class Block:
-    """A list of statements. If `runtime`, the running program decides how often they execute."""
-
-    def __init__(self, parent: Block | None, kind: Kind, runtime: bool, number: int) -> None:
-        self.parent, self.kind, self.runtime, self.number = parent, kind, runtime, number
-        self.depth: int = 0 if parent is None else parent.depth + (kind != "call")
-        self.in_parallel: bool = kind == "parallel" or (parent is not None and parent.in_parallel)
-        self.in_role: bool = kind == "role" or (parent is not None and parent.in_role)
-        self.entries: list[ir.Stmt | Deferred] = []
-        self.inserted: dict[int, list[ir.Stmt]] = {}
-        self.closed = False
-        self.inlined = False  # its statements, and the names that they define, are its parent's
-        self.has_exits = False
-
-    @property
-    def home(self) -> Block:
-        block = self
-        while block.inlined and block.parent:
-            block = block.parent
-        return block
-
-    def outwards(self) -> Iterator[Block]:
-        """This block, then those around it."""
-        block: Block | None = self
-        while block:
-            yield block
-            block = block.parent
-
-    def freeze(self) -> ir.Body:
-        body: list[ir.Stmt] = []
-        for position, entry in enumerate(self.entries):
-            body += self.inserted.get(position, ())
-            body += (entry,) if isinstance(entry, ir.Stmt) else entry()
-        body += self.inserted.get(len(self.entries), ())
-        return remove_exits(body, self.depth) if self.has_exits else tuple(body)
 
 
 class Mark(NamedTuple):
@@ -72,10 +31,25 @@ class Mark(NamedTuple):
     loc: Loc
 
 
+class Declarations(Protocol):
+    """What a function's body may ask of `parameters.Parameters`."""
+
+    declared: dict[str, ir.Var | ir.Buffer]
+    measured: set[ir.Buffer]
+
+    def tensor(self, name: str, annotation: Any) -> Any: ...
+
+    def declare(self, name: str, held: object, annotation: object) -> object: ...
+
+    def const(self, name: str) -> int: ...
+
+    def require_consts(self) -> None: ...
+
+
 class Builder:
     """The state of one trace. `loc` is the user's statement that is running."""
 
-    def __init__(self, name: str, loc: Loc, parameters: Parameters, watcher: Watcher | None = None) -> None:
+    def __init__(self, name: str, loc: Loc, parameters: Declarations, watcher: Watcher | None = None) -> None:
         self.name, self.loc, self.parameters = name, loc, parameters
         self.root = self.block = Block(None, "call", False, 0)
         self.launch: Launch | None = None

@@ -6,19 +6,17 @@ import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pytile import ir, visit
 from pytile.errors import Loc
+from pytile.frontend.blocks import Block
 from pytile.frontend.meetings import settle_meetings
 from pytile.frontend.phases import phases
 from pytile.frontend.remap import Rule, remap
 from pytile.frontend.spreads import settle_spreads
 from pytile.frontend.teams import settle_thread_branches
 from pytile.frontend.views import merge_views
-
-if TYPE_CHECKING:
-    from pytile.frontend.builder import Block
 
 _BARRIER = re.compile(r"__syncthreads|\bbar(rier)?(\.cta)?\.(sync|red)\b")
 
@@ -56,6 +54,8 @@ class Launch:
             body = _settle_externs(body, sources)
         if self.has_views:
             body = merge_views(body)
+        if self.has_externs:
+            body = _mark_addressed(body)
         head = name, self.grid, self.blocks, self.threads, self.thread_ids
         # Panels would renumber the blocks, and those of a cluster would no longer be neighbours along x.
         order = self.panel if self.cluster == 1 else 0, self.panel_order, self.cluster
@@ -76,3 +76,15 @@ def _settle_externs(body: ir.Body, sources: Sequence[ir.Source]) -> ir.Body:
         return (replace(stmt, result=stmt.result if stmt.result in used else None, waits=waits),)
 
     return visit.rewrite(body, settle)
+
+
+def _mark_addressed(body: ir.Body) -> ir.Body:
+    """Replace each on-chip buffer that the program's own C points into by one that is `addressed`."""
+    arguments = (arg for stmt in visit.walk(body) if isinstance(stmt, ir.Extern) for arg in stmt.args)
+    targets = {arg.buffer for arg in arguments if isinstance(arg, ir.Address) and arg.buffer.scope != "global"}
+    marked = {buffer: replace(buffer, addressed=True) for buffer in targets}
+
+    def allocate(stmt: ir.Stmt) -> ir.Body | None:
+        return (replace(stmt, buffer=marked.get(stmt.buffer, stmt.buffer)),) if isinstance(stmt, ir.Allocate) else None
+
+    return visit.rewrite(visit.redirect(body, lambda buffer, at: (marked.get(buffer, buffer), at)), allocate)

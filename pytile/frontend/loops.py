@@ -10,8 +10,9 @@ from typing import Any, Literal, NoReturn
 from pytile import dtypes, ir, visit
 from pytile.errors import CompileError, Loc
 from pytile.frontend.bindings import Carried, Unusable
+from pytile.frontend.blocks import Block
 from pytile.frontend.branches import condition_expr, negate
-from pytile.frontend.builder import Block, current
+from pytile.frontend.builder import current
 from pytile.frontend.limits import MAX_WHILE_TRIPS
 from pytile.frontend.values import LoneIndex, Value, as_index, fresh
 

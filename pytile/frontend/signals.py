@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from pytile import dtypes, ir
 from pytile.errors import CompileError
-from pytile.frontend.builder import Block
+from pytile.frontend.blocks import Block
 from pytile.frontend.values import Value, as_index, cast, describe, out_of_scope
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from pytile import arith, ir, visit
 from pytile.errors import FailedCheck
-from pytile.frontend.builder import Block, current
+from pytile.frontend.blocks import Block
+from pytile.frontend.builder import current
 
 
 def in_sizes(expr: ir.Expr, others: Iterable[ir.Var] = ()) -> ir.Expr | None:

@@ -134,7 +134,7 @@ class KernelFunction:
         while True:  # each wrong guess settles one more size
             parameters = Parameters(list(self.signature.parameters), arguments, consts, self._hints(arguments))
             try:
-                return self._trace(Builder(self.name, self.loc, parameters, watcher.restarted()))
+                return self._trace(parameters, watcher.restarted())
             except WrongGuess:
                 continue
             except CompileError as error:
@@ -147,7 +147,7 @@ class KernelFunction:
 
         def trace(watcher: Watcher) -> Traced:
             parameters = Parameters(list(self.signature.parameters), arguments, _Sizes(size), {})
-            return self._trace(Builder(self.name, self.loc, parameters, watcher))
+            return self._trace(parameters, watcher)
 
         return without_side_effects(trace, _same)
 
@@ -235,15 +235,16 @@ class KernelFunction:
     def _rewritten(self) -> FunctionType:
         return rewritten(self.function, self.surroundings)
 
-    def _trace(self, builder: Builder) -> Traced:
+    def _trace(self, parameters: Parameters, watcher: Watcher | None) -> Traced:
+        builder = Builder(self.name, self.loc, parameters, watcher)
         with building(builder):
             bound = self.signature.bind_partial()
             for name, parameter in self.signature.parameters.items():
                 builder.loc = self._source.loc(self._nodes[name])
-                bound.arguments[name] = self._argument(builder.parameters, parameter)
+                bound.arguments[name] = self._argument(parameters, parameter)
             builder.loc = self.loc
             returned = self._rewritten(*bound.args, **bound.kwargs)
-            params, sizes = builder.parameters.signature()
+            params, sizes = parameters.signature()
             returns, results = _results(returned)
             program = ir.Program(
                 self.name,

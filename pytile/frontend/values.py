@@ -18,7 +18,8 @@ from pytile import dtypes, ir, visit
 from pytile.arith import is_index
 from pytile.dtypes import DType
 from pytile.errors import CompileError, FailedCheck
-from pytile.frontend.builder import Block, Mark, active, current
+from pytile.frontend.blocks import Block
+from pytile.frontend.builder import Mark, active, current
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.keys import key_of
 from pytile.frontend.limits import MAX_EXPR_DEPTH, MAX_EXPR_NODES

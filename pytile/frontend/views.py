@@ -39,7 +39,7 @@ def merge_views(body: Body) -> Body:
         if any(view.base for view in family):
             fitting = (view for view in family if view.dtype.bytes <= widest.get(storage, 8))
             best = max(fitting, key=lambda view: (family[view], view.dtype.bytes, view is storage))
-            kept[storage] = replace(best, base=None, addressed=storage.addressed)
+            kept[storage] = replace(best, base=None)
             rules |= {view: _View(view, kept[storage]) for view in family}
 
     def allocate(stmt: Stmt) -> Body | None:

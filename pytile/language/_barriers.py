@@ -6,11 +6,11 @@ from typing import Any
 
 from pytile import dtypes, ir
 from pytile.errors import CompileError
+from pytile.frontend.buffers import Array
 from pytile.frontend.builder import current
 from pytile.frontend.meetings import BareBarrier
 from pytile.frontend.phases import GridBarrier
 from pytile.frontend.values import Value, apply, as_condition, as_value, cast, named, static_int
-from pytile.language._allocate import alloc_shared
 from pytile.language._launch import thread_number
 from pytile.language._warps import ballot
 from pytile.target import WARP
@@ -49,11 +49,11 @@ def _count(what: str, predicate: Value) -> Any:
     thread, threads = thread_number(what)
     if builder.block.in_role:
         raise CompileError(f"{what} is a vote of the whole block; move it out of the T.ws")
-    counts = alloc_shared(-(-threads // WARP), dtypes.int32)
-    builder.name_once(counts.buffer, "votes")
-    object.__setattr__(counts.buffer, "scratch", True)  # buffers hash by identity, so this is safe
+    buffer = ir.Buffer("votes", dtypes.int32, (ir.const(-(-threads // WARP)),), "shared", scratch=True)
+    builder.emit(ir.Allocate, buffer)
+    counts: Any = Array(buffer, builder.block)
     votes = cast(apply("popcount", ballot(predicate)), dtypes.int32).use()
-    post = ir.Store(counts.buffer, ((thread // WARP).use(),), votes, loc=builder.loc)
+    post = ir.Store(buffer, ((thread // WARP).use(),), votes, loc=builder.loc)
     builder.emit(ir.If, (thread % WARP == 0).use(), (post,))
     builder.emit(ir.Barrier)
     return named(as_value(sum(counts)), "count")

@@ -130,7 +130,6 @@ def _call(what: str, args: Sequence[object], dtype: object, pure: bool) -> Any:
         if view in cells:
             return ir.Address(cells[view].buffer, (ir.ZERO,), mode)
         view.touch()
-        object.__setattr__(view.buffer.storage, "addressed", True)  # buffers hash by identity, so this is safe
         return ir.Address(view.buffer, view.address(point), mode)
 
     exprs = tuple(address(each) if isinstance(each, Pointer) else each.use() for each in given)

@@ -8,8 +8,9 @@ from typing import Any
 from pytile import dtypes, ir, visit
 from pytile.dtypes import DType
 from pytile.errors import CompileError
+from pytile.frontend.blocks import Block
 from pytile.frontend.buffers import Array, Element, View
-from pytile.frontend.builder import Block, Builder, current
+from pytile.frontend.builder import Builder, current
 from pytile.frontend.values import Value, as_dtype, build, cast, describe, static_int
 from pytile.language import _regions as regions
 from pytile.language._allocate import alloc_fragment

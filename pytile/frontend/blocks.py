@@ -1,0 +1,49 @@
+"""The statements of a program under construction: a tree of blocks that stay open to insertions until tracing ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
+
+from pytile import ir
+from pytile.frontend.exits import remove_exits
+
+Kind = Literal["call", "kernel", "role", "parallel", "loop", "branch"]
+Deferred = Callable[[], Iterable[ir.Stmt]]
+
+
+class Block:
+    """A list of statements. If `runtime`, the running program decides how often they execute."""
+
+    def __init__(self, parent: Block | None, kind: Kind, runtime: bool, number: int) -> None:
+        self.parent, self.kind, self.runtime, self.number = parent, kind, runtime, number
+        self.depth: int = 0 if parent is None else parent.depth + (kind != "call")
+        self.in_parallel: bool = kind == "parallel" or (parent is not None and parent.in_parallel)
+        self.in_role: bool = kind == "role" or (parent is not None and parent.in_role)
+        self.entries: list[ir.Stmt | Deferred] = []
+        self.inserted: dict[int, list[ir.Stmt]] = {}
+        self.closed = False
+        self.inlined = False  # its statements, and the names that they define, are its parent's
+        self.has_exits = False
+
+    @property
+    def home(self) -> Block:
+        block = self
+        while block.inlined and block.parent:
+            block = block.parent
+        return block
+
+    def outwards(self) -> Iterator[Block]:
+        """This block, then those around it."""
+        block: Block | None = self
+        while block:
+            yield block
+            block = block.parent
+
+    def freeze(self) -> ir.Body:
+        body: list[ir.Stmt] = []
+        for position, entry in enumerate(self.entries):
+            body += self.inserted.get(position, ())
+            body += (entry,) if isinstance(entry, ir.Stmt) else entry()
+        body += self.inserted.get(len(self.entries), ())
+        return remove_exits(body, self.depth) if self.has_exits else tuple(body)
