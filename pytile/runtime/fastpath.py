@@ -226,6 +226,8 @@ class _FutureCall(Call):
 
     def _describe(self, buffer: Buffer, shape: Sequence[Any], strides: Sequence[Any] | None) -> None:
         address = Term(self.printer.name(buffer))
+        # The checks repeat this. Here it leaves one term for each size, so that they bound it only once.
+        self.require(*(got == self.scalars[size] for got, size in zip(shape, buffer.shape) if size in self.scalars))
         self.source.line(f"{address} = {self.objects[buffer]}.{_ADDRESS[self.library]}")
         if strides is None:
             size = span = self._term(str(math.prod(shape)), 0)
