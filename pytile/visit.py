@@ -7,10 +7,13 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from types import NoneType, UnionType
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from pytile import ir
+from pytile.errors import InternalError, Loc
 from pytile.ir import Access, Address, Body, Buffer, Expr, Load, Op, Region, Stmt, Var
+from pytile.layout import Layout, Panels, Sweep
 
 S = TypeVar("S", bound=Stmt)
 
@@ -23,13 +26,34 @@ class _Fields(NamedTuple):
     bodies: tuple[str, ...]
 
 
+# What a field may hold beside operands and bodies. A `Var` is one that the statement binds. A `Launch` is opaque.
+_DATA = (int, str, NoneType, Buffer, Var, Loc, Layout, Sweep, Panels, ir.GemmPlan, ir.Function, ir.Argument)
+
+
+def _held(hint: Any, depth: int = 0) -> Iterator[tuple[type, int]]:
+    """The classes in a type, each with the number of collections around it."""
+    origin, parts = get_origin(hint), [part for part in get_args(hint) if part is not ...]
+    if origin is None:
+        yield hint, depth
+    elif origin is not Literal:
+        inner = depth if origin in (Union, UnionType) else depth + (1 if origin is tuple else 2)
+        yield from chain.from_iterable(_held(part, inner) for part in parts)
+
+
 def _find_fields(node: Any) -> _Fields:
-    fields = dataclasses.fields(node)
-    return _Fields(
-        tuple(f.name for f in fields),
-        tuple(f.name for f in fields if "Expr" in str(f.type) or f.type == "Region"),
-        tuple(f.name for f in fields if f.type == "Body"),
-    )
+    """Sort a statement's fields by their types. One that a traversal would pass over unseen is refused."""
+    every = tuple(field.name for field in dataclasses.fields(node))
+    hints, operands, bodies = get_type_hints(node), [], []
+    for name in every:
+        held = set(_held(hints[name]))
+        nodes = {(kind, depth) for kind, depth in held if not (isinstance(kind, type) and issubclass(kind, _DATA))}
+        if nodes == {(Stmt, 1)} == held:
+            bodies.append(name)
+        elif nodes and all(kind in (Expr, Region) and depth <= 1 for kind, depth in nodes):
+            operands.append(name)
+        elif nodes:
+            raise InternalError(f"no traversal can classify {node.__name__}.{name}, of type {hints[name]}")
+    return _Fields(every, tuple(operands), tuple(bodies))
 
 
 _fields: Callable[[type], _Fields] = cache(_find_fields)
@@ -56,12 +80,11 @@ def operands(stmt: Stmt) -> list[Expr]:
     found: list[Expr] = []
     for name in _fields(type(stmt)).operands:
         value = getattr(stmt, name)
-        if isinstance(value, Expr):
-            found.append(value)
-        elif isinstance(value, Region):
-            found += value.origin + value.shape
-        elif value:
-            found += [item for item in value if isinstance(item, Expr)]
+        for item in value if type(value) is tuple else (value,):
+            if isinstance(item, Expr):
+                found.append(item)
+            elif type(item) is Region:
+                found += item.origin + item.shape
     return found
 
 
@@ -244,18 +267,22 @@ def _changed(stmt: S, changes: dict[str, Any]) -> S:
     return new
 
 
-def map_operands(stmt: S, rule: Callable[[Expr], Expr]) -> S:
-    """The statement with `rule` applied to each of its operands."""
+def _mapped(value: Any, rule: Callable[[Expr], Expr], on_region: Callable[[Region], Region] | None) -> Any:
+    if isinstance(value, Expr):
+        return rule(value)
+    if type(value) is Region:
+        spans = tuple(ir.Span(axis, rule(extent), step) for axis, extent, step in value.spans)
+        region = Region(value.buffer, tuple(map(rule, value.origin)), spans)
+        return on_region(region) if on_region else region
+    return tuple([_mapped(item, rule, on_region) for item in value]) if type(value) is tuple else value
+
+
+def map_operands(stmt: S, rule: Callable[[Expr], Expr], on_region: Callable[[Region], Region] | None = None) -> S:
+    """The statement with `rule` applied to each of its operands, and then `on_region` to each of its regions."""
     changes: dict[str, Any] = {}
     for name in _fields(type(stmt)).operands:
-        old = new = getattr(stmt, name)
-        if isinstance(old, Expr):
-            new = rule(old)
-        elif isinstance(old, Region):
-            spans = tuple(ir.Span(axis, rule(extent), step) for axis, extent, step in old.spans)
-            new = Region(old.buffer, tuple(map(rule, old.origin)), spans)
-        elif old:
-            new = tuple([rule(item) if isinstance(item, Expr) else item for item in old])
+        old = getattr(stmt, name)
+        new = rule(old) if isinstance(old, Expr) else _mapped(old, rule, on_region)
         if new is not old and new != old:
             changes[name] = new
     return _changed(stmt, changes) if changes else stmt
@@ -316,16 +343,12 @@ def redirect(body: Iterable[Stmt], rule: Callable[[Buffer, tuple[Expr, ...]], El
         return Region(buffer, origin, tuple(span._replace(axis=span.axis + added) for span in region.spans))
 
     def on_stmt(stmt: Stmt) -> Stmt:
-        stmt = map_operands(stmt, on_operand)
-        changes: dict[str, Any] = {}
+        stmt = map_operands(stmt, on_operand, on_region)
         if isinstance(stmt, (ir.Store, ir.Atomic)):
             buffer, indices = rule(stmt.buffer, stmt.indices)
             if buffer is not stmt.buffer or indices is not stmt.indices:
-                changes = {"buffer": buffer, "indices": indices}
-        for name in _fields(type(stmt)).operands:
-            if isinstance(region := getattr(stmt, name), Region):
-                changes[name] = on_region(region)
-        return _changed(stmt, changes) if changes else map_bodies(stmt, block)
+                return _changed(stmt, {"buffer": buffer, "indices": indices})
+        return map_bodies(stmt, block)
 
     def block(stmts: Iterable[Stmt]) -> Body:
         return tuple(map(on_stmt, stmts))
