@@ -8,16 +8,19 @@ what an analysis notes down on the way must only accumulate.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Generic, TypeVar
 
 from pytile import ir, visit
 from pytile.ir import Body, Stmt
 
 S = TypeVar("S")
+_BRANCHES = ir.If, ir.Role, ir.Phase  # every other body may run any number of times
 
 
 @dataclass
-class _Jumps(Generic[S]):
+class Jumps(Generic[S]):
     """The states on the `Break` and `Continue` edges of the innermost loop. None stands for no path."""
 
     leaving: S | None = None
@@ -25,7 +28,7 @@ class _Jumps(Generic[S]):
 
 
 class Flow(Generic[S]):
-    """A dataflow analysis. By default a state is a frozenset or a bool, and paths join by `|`."""
+    """A dataflow analysis. By default paths join by `|`, as sets and bools do."""
 
     def __init__(self) -> None:
         self._heads: dict[Stmt, S] = {}  # kept between visits, so that nested loops do not multiply the work
@@ -38,93 +41,67 @@ class Flow(Generic[S]):
         """Whether to walk a statement's bodies. If not, `transfer` speaks for all of it."""
         return True
 
-    def join(self, a: S, b: S) -> S:
-        return a | b  # type: ignore[operator]
+    def join(self, *states: S) -> S:
+        return reduce(or_, states)
 
-    def back_edge(self, state: S) -> S:
-        """A state as the next trip of a loop sees it."""
+    def forward(self, body: Body, state: S | None, jumps: Jumps[S] | None = None) -> S | None:
+        """The state after `body`, or None if no path gets there."""
+        jumps, fork = jumps or Jumps(), state
+        for position, stmt in enumerate(body):
+            if state is None:
+                break
+            is_beside = _are_side_by_side(body, position - 1)
+            fork, others = (fork, state) if is_beside else (state, None)
+            assert fork is not None
+            state = self.transfer(stmt, fork)
+            if visit.bodies(stmt) and self.enters(stmt):
+                state = self.joined(others, self.through(stmt, fork, state, jumps))
+            elif isinstance(stmt, (ir.Break, ir.Continue, ir.If)) and visit.jumps_out([stmt]):
+                jumps.leaving = self.joined(jumps.leaving, None if isinstance(stmt, ir.Continue) else state)
+                jumps.repeating = self.joined(jumps.repeating, None if isinstance(stmt, ir.Break) else state)
+                state = state if isinstance(stmt, ir.If) else None
         return state
 
-    def forward(self, body: Body, state: S) -> S | None:
-        """The state after `body`, or None if nothing gets there."""
-        return self._forward(body, state, _Jumps())
+    def through(self, stmt: Stmt, before: S, entering: S, jumps: Jumps[S]) -> S | None:
+        """Forwards through a statement's bodies, given the states before and after its head."""
+        if isinstance(stmt, _BRANCHES):
+            return self.joined(*(self.forward(body, entering, jumps) for body in visit.bodies(stmt)))
+        self._widens_head(stmt, entering)
+        while True:
+            end = self.forward(visit.bodies(stmt)[0], self._heads[stmt], own := Jumps[S]())
+            if not self._widens_head(stmt, end, own.repeating):
+                return self.joined(own.leaving, None if isinstance(stmt, ir.Loop) else self._heads[stmt])
 
-    def backward(self, body: Body, state: S) -> S:
+    def backward(self, body: Body, state: S, jumps: Jumps[S] | None = None) -> S:
         """The state before `body`, given the one after it."""
-        return self._backward(body, state, _Jumps())
+        jumps, fork = jumps or Jumps(), state
+        for position, stmt in reversed(list(enumerate(body))):
+            fork, others = (fork, [state]) if _are_side_by_side(body, position) else (state, [])
+            ways: list[S | None] = [fork]
+            if isinstance(stmt, (ir.Break, ir.Continue)):
+                ways = [jumps.leaving if isinstance(stmt, ir.Break) else jumps.repeating]
+            elif not (bodies := visit.bodies(stmt)) or not self.enters(stmt):
+                ways += [jumps.leaving, jumps.repeating] if bodies and visit.jumps_out([stmt]) else []
+            elif isinstance(stmt, _BRANCHES):
+                ways = [self.backward(inner, fork, jumps) for inner in bodies]
+            else:
+                self._widens_head(stmt, fork)
+                while self._widens_head(stmt, self.backward(bodies[0], head := self._heads[stmt], Jumps(fork, head))):
+                    pass
+                ways = [self._heads[stmt]]
+            state = self.join(self.transfer(stmt, self.join(*(way for way in ways if way is not None))), *others)
+        return state
 
-    def _joined(self, *states: S | None) -> S | None:
-        result = None
-        for state in states:
-            if state is not None:
-                result = state if result is None else self.join(result, state)
-        return result
+    def joined(self, *states: S | None) -> S | None:
+        reached = [state for state in states if state is not None]
+        return self.join(*reached) if reached else None
 
     def _widens_head(self, loop: Stmt, *states: S | None) -> bool:
         old = self._heads.get(loop)
-        new = self._joined(old, *states)
-        assert new is not None
-        self._heads[loop] = new
-        return new != old
+        self._heads[loop] = self.join(*(state for state in (old, *states) if state is not None))
+        return self._heads[loop] != old
 
-    def _forward(self, body: Body, state: S | None, jumps: _Jumps[S]) -> S | None:
-        fork = None  # the state from which neighbouring roles start, side by side
-        for stmt in body:
-            if state is None:
-                break
-            if isinstance(stmt, ir.Role) and self.enters(stmt):
-                fork, others = (state, None) if fork is None else (fork, state)
-                state = self._joined(others, self._forward(stmt.body, self.transfer(stmt, fork), jumps))
-                continue
-            state, fork = self.transfer(stmt, state), None
-            if isinstance(stmt, ir.Break):
-                jumps.leaving, state = self._joined(jumps.leaving, state), None
-            elif isinstance(stmt, ir.Continue):
-                jumps.repeating, state = self._joined(jumps.repeating, state), None
-            elif not (bodies := visit.bodies(stmt)) or not self.enters(stmt):
-                if visit.jumps_out([stmt]):
-                    jumps.leaving = self._joined(jumps.leaving, state)
-                    jumps.repeating = self._joined(jumps.repeating, state)
-            elif isinstance(stmt, (ir.If, ir.Phase)):
-                state = self._joined(*(self._forward(inner, state, jumps) for inner in bodies))
-            else:
-                state = self._forward_loop(stmt, bodies[0], state)
-        return state
 
-    def _forward_loop(self, loop: Stmt, body: Body, state: S) -> S | None:
-        self._widens_head(loop, state)
-        while True:
-            jumps: _Jumps[S] = _Jumps()
-            end = self._joined(self._forward(body, self._heads[loop], jumps), jumps.repeating)
-            if end is None or not self._widens_head(loop, self.back_edge(end)):
-                return jumps.leaving if isinstance(loop, ir.Loop) else self._joined(jumps.leaving, self._heads[loop])
-
-    def _backward(self, body: Body, state: S, jumps: _Jumps[S]) -> S:
-        fork = None
-        for stmt in reversed(body):
-            if isinstance(stmt, ir.Role) and self.enters(stmt):
-                fork, others = (state, None) if fork is None else (fork, state)
-                before = self._joined(others, self.transfer(stmt, self._backward(stmt.body, fork, jumps)))
-                assert before is not None
-                state = before
-                continue
-            after: S | None = state
-            if isinstance(stmt, (ir.Break, ir.Continue)):
-                after = jumps.leaving if isinstance(stmt, ir.Break) else jumps.repeating
-            elif not (bodies := visit.bodies(stmt)) or not self.enters(stmt):
-                if visit.jumps_out([stmt]):
-                    after = self._joined(state, jumps.leaving, jumps.repeating)
-            elif isinstance(stmt, (ir.If, ir.Phase)):
-                after = self._joined(*(self._backward(inner, state, jumps) for inner in bodies))
-            else:
-                after = self._backward_loop(stmt, bodies[0], state)
-            assert after is not None
-            state, fork = self.transfer(stmt, after), None
-        return state
-
-    def _backward_loop(self, loop: Stmt, body: Body, state: S) -> S:
-        self._widens_head(loop, state)
-        while True:
-            end = self.back_edge(self._heads[loop])
-            if not self._widens_head(loop, self._backward(body, end, _Jumps(state, end))):
-                return self._heads[loop]
+def _are_side_by_side(body: Body, position: int) -> bool:
+    """Whether a statement and the next are roles, which start from one state."""
+    return 0 <= position < len(body) - 1 and type(body[position]) is type(body[position + 1]) is ir.Role

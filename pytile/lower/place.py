@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from itertools import count
+from collections.abc import Callable, Iterable
 
 from pytile import ir, visit
 from pytile.errors import CompileError, Unexported
-from pytile.ir import Body, Buffer
+from pytile.ir import Body, Buffer, Stmt
 from pytile.lower.context import Context
+from pytile.lower.dataflow import Flow
+from pytile.lower.divergence import diverges
 from pytile.target import BANK_ROW_BYTES, MAX_REGISTERS, VECTOR_BYTES
 
 _MIN_REUSED_BYTES = 1024  # reuse costs barriers, which a small buffer does not repay
@@ -39,11 +40,10 @@ def share_bytes(a: Buffer, b: Buffer, ctx: Context) -> bool:
 def place_buffers(body: Body, ctx: Context) -> Body:
     allocations = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Allocate)]
     _check_registers(allocations, ctx)
-    lives = _lives(body, ctx)
-    shared = [stmt for stmt in allocations if stmt.buffer in lives]
-    shared.sort(key=lambda stmt: -footprint(stmt.buffer))
+    lives = _Lives(body, ctx)
+    shared = sorted((stmt for stmt in allocations if stmt.buffer in lives.users), key=lambda s: -footprint(s.buffer))
     for min_reused in (_MIN_REUSED_BYTES, 0):
-        _pack([stmt.buffer for stmt in shared], _rivals(body, lives, ctx), min_reused, ctx)
+        _pack([stmt.buffer for stmt in shared], lives.are_rivals, min_reused, ctx)
         ctx.shared_bytes = max((offset + footprint(buffer) for buffer, offset in ctx.offsets.items()), default=0)
         if ctx.shared_bytes <= ctx.target.shared_bytes:
             return body
@@ -69,58 +69,61 @@ def _check_registers(allocations: list[ir.Allocate], ctx: Context) -> None:
                 ctx.remark(stmt.loc, f"`{stmt.buffer.name}` is too large for registers, and lies in local memory", True)
 
 
-def _lives(body: Body, ctx: Context) -> dict[Buffer, tuple[int, int]]:
-    """The first and last moment of each shared buffer in use. A use in a loop lasts for the whole loop."""
-    lives: dict[Buffer, tuple[int, int]] = {}
-    last_wait: dict[Buffer, int] = {}  # of each mbarrier
-    clock, has_signals = count(), visit.contains(body, ir.Await)
-    lingering: set[Buffer] = set()  # a program that places its own waits may put them in a later iteration
-    if visit.contains(ctx.kernel.body, (ir.Await, ir.WaitGemms)):
-        lingering = {a.buffer for a in visit.accesses(s for s in visit.walk(body) if isinstance(s, _ASYNCHRONOUS))}
+class _Lives(Flow[frozenset[Buffer]]):
+    """A shared buffer is live between two of its uses: where a walk forwards and a walk backwards have both met it."""
 
-    def visit_block(stmts: Body) -> set[Buffer]:
-        outer: set[Buffer] = set()
-        for stmt in stmts:
-            start = next(clock)
-            is_unit = isinstance(stmt, ir.BLOCK_WIDE)
-            accesses = visit.accesses([stmt]) if is_unit else visit.own_accesses(stmt)
-            used = {access.buffer for access in accesses if access.buffer.scope == "shared"}
-            used -= ctx.rings if isinstance(stmt, ir.BulkLoad) else set()
-            inner = {buffer for block in ([] if is_unit else visit.bodies(stmt)) for buffer in visit_block(block)}
-            end = next(clock)
-            for buffer in used if isinstance(stmt, (ir.If, ir.Role)) else used | inner:
-                first, last = lives.get(buffer, (start, end))
-                lives[buffer] = min(first, start), max(last, end)
-            outer |= used | inner
-            if has_signals and not isinstance(stmt, (ir.If, ir.Role)):
-                last_wait.update({wait.signals: end for wait in visit.walk([stmt]) if isinstance(wait, ir.Await)})
-        return outer - {stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate)}.difference(lingering)
+    def __init__(self, body: Body, ctx: Context) -> None:
+        super().__init__()
+        self.ctx, stmts = ctx, visit.walk(body)
+        self.users = {buffer: set[int]() for buffer in _shared(visit.accesses(body))}  # the roles, by first thread
+        for role in (stmt for stmt in body if isinstance(stmt, ir.Role)):
+            for buffer in _shared(visit.accesses(role.body)) - (ctx.rings if role.first else set()):
+                self.users[buffer].add(role.first)
+        # A load may land as late as its wait; a multicast, as early as another block gets to it.
+        self.loads = [stmt for stmt in stmts if isinstance(stmt, ir.BulkLoad)]
+        awaited = {stmt.signals for stmt in stmts if isinstance(stmt, ir.Await)}
+        self.forever = {load.dst.buffer for load in self.loads if load.multicast or load.signals not in awaited}
+        self.forever |= {stmt.buffer for stmt in body if isinstance(stmt, ir.Signals)}
+        self.users = dict.fromkeys(self.forever, set[int]()) | self.users
+        self.lingering = set(ctx.rings)  # which outlive an allocation: a ring is filled from the start
+        if visit.contains(ctx.kernel.body, (ir.Await, ir.WaitGemms)):  # these may stand in a later iteration
+            self.lingering |= _shared(visit.accesses(stmt for stmt in stmts if isinstance(stmt, _ASYNCHRONOUS)))
+        self.beside: dict[Buffer, set[Buffer]] = {buffer: set() for buffer in self.users}  # live at one of its uses
+        self.met: dict[Stmt, frozenset[Buffer]] = {}
+        self.is_backwards = False
+        if len(self.users) > 1:
+            self.forward(body, frozenset(ctx.rings))
+            self._heads, self.is_backwards = {}, True
+            self.backward(body, frozenset())
 
-    visit_block(body)
-    forever = 0, next(clock)
-    lives |= {stmt.buffer: forever for stmt in body if isinstance(stmt, ir.Signals)}
-    for load in visit.walk(body):
-        if isinstance(load, ir.BulkLoad):
-            # It may land as late as its wait; a multicast, as early as another block gets to it.
-            first, last = forever if load.multicast else lives.get(load.dst.buffer, forever)
-            lives[load.dst.buffer] = first, max(last, last_wait.get(load.signals, forever[1]))
-    # A ring is filled from the start, and is done with when its consumers are.
-    return lives | {ring: (0, lives.get(ring, forever)[1]) for ring in ctx.rings}
+    def enters(self, stmt: Stmt) -> bool:
+        """Where threads go different ways, all that they use is in use at once."""
+        return not isinstance(stmt, ir.BLOCK_WIDE) and not diverges(stmt, self.ctx)
+
+    def transfer(self, stmt: Stmt, met: frozenset[Buffer]) -> frozenset[Buffer]:
+        if isinstance(stmt, ir.Allocate):
+            return met if stmt.buffer in self.lingering else met - {stmt.buffer}
+        parts = [stmt] if self.enters(stmt) else visit.walk([stmt]) if self.loads else []
+        used = _shared(visit.own_accesses(stmt) if self.enters(stmt) else visit.accesses([stmt]))
+        if any(isinstance(part, ir.BulkLoad) for part in parts):
+            used -= self.ctx.rings  # a ring is done with when its consumers are
+        if not self.is_backwards:
+            self.met[stmt] = self.met.get(stmt, met) | met | used
+            return met | used
+        waits = {part.signals for part in parts if isinstance(part, ir.Await)}
+        met |= used | {load.dst.buffer for load in self.loads if load.signals in waits}
+        for buffer in used:
+            self.beside[buffer] |= met & self.met.get(stmt, met)
+        return met
+
+    def are_rivals(self, a: Buffer, b: Buffer) -> bool:
+        """Whether two buffers may be in use at once. Roles run side by side, whatever their order."""
+        side_by_side = self.users[a] and self.users[b] and len(self.users[a] | self.users[b]) > 1
+        return bool(side_by_side) or not self.forever.isdisjoint((a, b)) or a in self.beside[b] or b in self.beside[a]
 
 
-def _rivals(body: Body, lives: dict[Buffer, tuple[int, int]], ctx: Context) -> Callable[[Buffer, Buffer], bool]:
-    """The test of whether two buffers may be in use at once. Roles run side by side, whatever their order."""
-    users: dict[Buffer, set[int]] = {buffer: set() for buffer in lives}
-    for role in (stmt for stmt in body if isinstance(stmt, ir.Role)):
-        for access in visit.accesses(role.body):
-            if access.buffer in users and not (access.buffer in ctx.rings and role.first):
-                users[access.buffer].add(role.first)
-
-    def rivals(a: Buffer, b: Buffer) -> bool:
-        side_by_side = users[a] and users[b] and len(users[a] | users[b]) > 1
-        return bool(side_by_side) or (lives[a][0] <= lives[b][1] and lives[b][0] <= lives[a][1])
-
-    return rivals
+def _shared(accesses: Iterable[ir.Access]) -> set[Buffer]:
+    return {access.buffer for access in accesses if access.buffer.scope == "shared"}
 
 
 def _pack(buffers: list[Buffer], rivals: Callable[[Buffer, Buffer], bool], min_reused: int, ctx: Context) -> None:

@@ -20,6 +20,7 @@ from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.lower import build
 from pytile.lower.context import Context
 from pytile.lower.copies import TileLoad, as_tile_load, is_load_like
+from pytile.lower.dataflow import Flow
 from pytile.lower.repair import index_values
 
 
@@ -153,7 +154,7 @@ def _as_producer(candidate: Candidate, loop: ir.For, survey: _Survey, kernel: Bo
         return f"the loop uses `{tile.name}` before the copy, or outside its branch"
     if tile in ctx.foreign:
         return f"other threads of the block use `{tile.name}` too"
-    if tile not in survey.allocated and _Liveness(loop, tile).is_read_afterwards(kernel):
+    if tile not in survey.allocated and _Liveness(loop, tile, kernel).is_read_after:
         return f"`{tile.name}` is read after the loop"
     return Producer(load._replace(loop=replace(load.loop, body=(store,)), store=store), condition)
 
@@ -189,29 +190,20 @@ def _reaches_every_element(loop: ir.Parallel, store: ir.Store) -> bool:
     return bool(reached.all())
 
 
-class _Liveness:
-    """Whether anything may read what one loop leaves in a tile."""
+class _Liveness(Flow[bool]):
+    """Backwards: whether a tile may be read before it is overwritten. `is_read_after` says so for the loop's end."""
 
-    def __init__(self, loop: ir.For, tile: Buffer) -> None:
-        self.loop, self.tile, self.is_read = loop, tile, False
+    def __init__(self, loop: ir.For, tile: Buffer, kernel: Body) -> None:
+        super().__init__()
+        self.loop, self.tile, self.is_read_after = loop, tile, False
+        self.backward(kernel, False)
 
-    def is_read_afterwards(self, kernel: Body) -> bool:
-        self.flow(kernel, False)
-        return self.is_read
+    def enters(self, stmt: Stmt) -> bool:
+        return stmt is not self.loop and not isinstance(stmt, ir.Parallel)
 
-    def flow(self, body: Body, holds: bool) -> bool:
-        """Given whether the tile may hold the loop's data before `body`: whether it may after."""
-        for stmt in body:
-            if stmt is self.loop:
-                holds = True
-            elif overwrites(stmt, self.tile) or (isinstance(stmt, ir.Allocate) and stmt.buffer is self.tile):
-                holds = False
-            else:
-                self.is_read |= holds and any(a.buffer is self.tile and a.reads for a in visit.own_accesses(stmt))
-                if isinstance(stmt, ir.If):
-                    holds = self.flow(stmt.then, holds) | self.flow(stmt.otherwise, holds)
-                elif inner := visit.bodies(stmt):
-                    # A loop may begin with what its last iteration left, and may end before any overwrite.
-                    holds |= self.loop in visit.walk(inner[0])
-                    self.flow(inner[0], holds)
-        return holds
+    def transfer(self, stmt: Stmt, is_live: bool) -> bool:
+        self.is_read_after |= is_live and stmt is self.loop
+        if overwrites(stmt, self.tile) or (isinstance(stmt, ir.Allocate) and stmt.buffer is self.tile):
+            return False
+        accesses = visit.accesses([stmt]) if isinstance(stmt, ir.Parallel) else visit.own_accesses(stmt)
+        return is_live or any(access.buffer is self.tile and access.reads for access in accesses)
