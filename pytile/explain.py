@@ -5,23 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from pathlib import PurePath
 
-from pytile import ir, visit
+from pytile import ir, printer, visit
 from pytile.errors import BackendError, Loc
 from pytile.runtime import hostcode
 from pytile.runtime.nvrtc import Resources
 from pytile.specialisation import Specialisation
-
-_INFIX = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "floordiv": "//",
-    "mod": "%",
-    "lt": "<",
-    "le": "<=",
-    "eq": "==",
-    "ne": "!=",
-}
 
 
 class Explanation(str):
@@ -44,7 +32,7 @@ def explain(code: Specialisation, program: ir.Program) -> Explanation:
             "",
             f"launch {function.name} ({place(launch.loc)})",
             f"  threads        {function.threads}",
-            f"  grid           {', '.join(expression(extent) for extent in kernel.grid)}",
+            f"  grid           {', '.join(map(printer.show, kernel.grid))}",
             f"  shared memory  {function.shared_bytes} bytes",
             *(_costs(used[function.name]) if used else [f"  registers      unknown: {missing}"]),
         ]
@@ -88,19 +76,3 @@ def _costs(used: Resources) -> list[str]:
 
 def place(loc: Loc | None) -> str:
     return f"{loc.cell or PurePath(loc.file).name}:{loc.line}" if loc else "no line"
-
-
-def expression(expr: ir.Expr, nested: bool = False) -> str:
-    if isinstance(expr, ir.Const):
-        return str(expr.value)
-    if isinstance(expr, ir.Var):
-        return expr.name
-    if isinstance(expr, ir.Load):
-        return expr.buffer.name
-    assert isinstance(expr, ir.Op)
-    if expr.name == "cast":
-        return expression(expr.args[0], nested)
-    if expr.name not in _INFIX:
-        return f"{expr.name}({', '.join(expression(arg) for arg in expr.args)})"
-    text = f" {_INFIX[expr.name]} ".join(expression(arg, nested=True) for arg in expr.args)
-    return f"({text})" if nested else text

@@ -43,8 +43,9 @@ from pytile.expr import (  # noqa: F401 (the whole IR is reached through this mo
     product,
     static,
 )
-from pytile.layout import Layout, Sweep
+from pytile.layout import Layout, Panels, Sweep
 from pytile.options import Options
+from pytile.primitives import PRIMITIVES, Trait
 
 
 class Access(NamedTuple):
@@ -69,6 +70,11 @@ class Stmt:
     def effects(self) -> Iterator[Access]:
         """What it reads and writes, apart from the loads in its operands and the statements inside it."""
         return iter(())
+
+    @property
+    def traits(self) -> frozenset[Trait]:
+        """Those of the primitive that it calls."""
+        return PRIMITIVES[self.name].traits if isinstance(self, Call) else frozenset()
 
 
 Body = tuple[Stmt, ...]
@@ -319,10 +325,14 @@ class Scan(Stmt):
 
 
 class GemmPlan(NamedTuple):
-    """Lowering's choice of tensor-core instruction, and its warps down the rows and along the columns."""
+    """Lowering's choice of tensor-core instruction, and its warps down the rows and along the columns.
+
+    `panels` has, for each operand that wgmma reads from shared memory, the layouts under which it can.
+    """
 
     instruction: Literal["mma", "wgmma"]
     grid: tuple[int, int]
+    panels: tuple[tuple[Panels, ...], ...] = ()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -360,11 +370,14 @@ class Role(Stmt):
     Both are multiples of 32. Roles do not nest, and two that share a thread are equal. All threads
     meet before the first statement of the kernel's own body that holds a role, and after the last.
     Between them each role goes its own way: what is not in any role is scalar code that all of them run.
+    Lowering adds the `thread` that numbers the role's from 0, and the `foreign` buffers, which others access too.
     """
 
     first: int
     count: int
     body: Body
+    thread: Var | None = None
+    foreign: frozenset[Buffer] = frozenset()
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -407,6 +420,7 @@ class BulkLoad(_Transfer):
     signals: Buffer
     index: Expr
     multicast: bool = False
+    panels: tuple[Panels, ...] = ()  # the tile's layouts under which TMA can make the copy, once lowering knows
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -437,7 +451,9 @@ class SetRegisters(Stmt):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class BulkStore(_Transfer):
-    """Start a copy from shared to global memory with the copy engine. The barrier pass places its wait."""
+    """Start a copy from shared to global memory with the copy engine. A later pass places its wait."""
+
+    panels: tuple[Panels, ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -580,8 +596,9 @@ class Program:
 
 
 class Remark(NamedTuple):
-    """A line of `explain()`. A `fallback` tells of a fast path that declined."""
+    """A line of `explain()`. Its `id` outlasts its wording. A `fallback` tells of a fast path that declined."""
 
+    id: str
     loc: Loc | None
     text: str
     fallback: bool = False

@@ -1,9 +1,35 @@
-"""The table of header functions that the IR may call, as `pt::<name>`.
+"""The table of header functions that the IR may call, as `pt::<name>`, and the traits by which passes know them.
 
 What a call reads and writes is on its `Address` operands. Tile IR may hold only these, and lowering makes the rest:
 the shuffles (a lane mask, a value, a lane or a distance, and a width), `ballot` (a lane mask and a predicate),
 `prefetch`, `fence_async`, and `extern`, which is any function of the user's.
 """
+
+from enum import Enum
+from typing import NamedTuple
+
+
+class Trait(Enum):
+    """Each value lists the primitives that have the trait."""
+
+    LANE_MASK = "shuffle shuffle_xor shuffle_up shuffle_down ballot"  # is the first operand
+    WARP_UNIFORM = "ballot shuffle"  # its result is, if all but its second operand are
+    MATRIX_ACCESS = "load_matrix store_matrix"  # each lane points at 16 bytes
+    MMA = "mma"
+    WGMMA = "wgmma"  # the first template argument is N
+    TMA_LOAD = "load_tile load_tile_multicast"
+    ASYNC_PROXY = "matrix_descriptor load_tile load_tile_multicast store_tile"  # is how it reaches shared memory
+    PROXY_FENCE = "fence_async"
+    WAITED_FOR = """
+        arrive arrive_at await_phase expect_bytes elect sync_warp load_tile load_tile_multicast store_tile store_matrix
+        set_registers start_cluster sync_cluster wgmma wgmma_fence wgmma_commit wgmma_wait
+    """  # others wait for the threads that call it, or it works on for them, so none of those may end early
+
+
+class Primitive(NamedTuple):
+    header: str
+    traits: frozenset[Trait]
+
 
 _BY_HEADER = {
     "primitives.cuh": """
@@ -21,4 +47,8 @@ _BY_HEADER = {
         start_cluster sync_cluster matrix_descriptor wgmma wgmma_fence wgmma_commit wgmma_wait end_block keep
     """,
 }
-PRIMITIVES = {name: header for header, names in _BY_HEADER.items() for name in names.split()}
+PRIMITIVES = {
+    name: Primitive(header, frozenset(trait for trait in Trait if name in trait.value.split()))
+    for header, names in _BY_HEADER.items()
+    for name in names.split()
+}

@@ -132,8 +132,8 @@ class Printer:
         yield f"{head}:"
         yield from (f"    {line}" for line in (self.block(body) if body else ["pass"]))
         allocated = [stmt.buffer for stmt in body if isinstance(stmt, ir.Allocate)]
-        for item in (*bound, *visit.definitions(body), *allocated):
-            self._names.pop(item, None)
+        ended = {*bound, *visit.definitions(body), *allocated}
+        self._names = {item: name for item, name in self._names.items() if item not in ended}
 
     def _statement(self, stmt: Stmt) -> Iterator[str]:
         bound = visit.defined(stmt)

@@ -14,6 +14,7 @@ from pytile import ir
 from pytile.errors import InternalError, Loc
 from pytile.ir import Access, Address, Body, Buffer, Expr, Load, Op, Region, Stmt, Var
 from pytile.layout import Layout, Panels, Sweep
+from pytile.primitives import Trait
 
 S = TypeVar("S", bound=Stmt)
 
@@ -96,6 +97,8 @@ def defined(stmt: Stmt) -> tuple[Var, ...]:
         return () if stmt.result is None else (stmt.result,)
     if isinstance(stmt, (ir.Parallel, ir.Callback)):
         return stmt.vars
+    if isinstance(stmt, ir.Role):
+        return () if stmt.thread is None else (stmt.thread,)
     return stmt.blocks + stmt.thread_ids if isinstance(stmt, ir.Kernel) else ()
 
 
@@ -205,6 +208,11 @@ def contains(body: Iterable[Stmt], kinds: type | tuple[type, ...]) -> bool:
             if contains(getattr(stmt, name), kinds):
                 return True
     return False
+
+
+def calls(body: Iterable[Stmt], trait: Trait) -> list[ir.Call]:
+    """The calls, at any depth, of the primitives that have a trait."""
+    return [stmt for stmt in walk(body) if isinstance(stmt, ir.Call) and trait in stmt.traits]
 
 
 def jumps_out(body: Iterable[Stmt]) -> bool:

@@ -13,7 +13,7 @@ from pytile.codegen.names import Names
 from pytile.dtypes import DType
 from pytile.errors import InternalError, Loc
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
-from pytile.primitives import PRIMITIVES
+from pytile.primitives import PRIMITIVES, Trait
 
 _PRAGMAS = {"unrolled": "#pragma unroll", "rolled": "#pragma unroll 1", "batched": "#pragma unroll 4"}
 _WIDE, _SIGNED = {"float": (dtypes.float64, "%g"), "uint": (dtypes.uint64, "%llu")}, (dtypes.int64, "%lld")
@@ -24,11 +24,11 @@ def emit(program: ir.Program, checked: bool = False) -> str:
     """The CUDA source of all the program's launches. The emulator's is `checked`: it has the `Check` statements too."""
     launches = [stmt for stmt in visit.walk(program.body) if isinstance(stmt, ir.Launch)]
     calls = [stmt for launch in launches for stmt in visit.walk(launch.function.body) if isinstance(stmt, ir.Call)]
-    headers = {"scalar.cuh", *(PRIMITIVES[call.name] for call in calls)} - {"primitives.cuh"}
+    headers = {"scalar.cuh", *(PRIMITIVES[call.name].header for call in calls)} - {"primitives.cuh"}
     headers |= {"journal.cuh" for launch in launches if launch.function.journal}
     headers |= {"prelude.cuh" for _ in program.sources}
     includes = "".join(f"#include <{header}>\n" for header in sorted(headers))
-    includes += "".join(dict.fromkeys(wgmma.definition(call) for call in calls if call.name == "wgmma"))
+    includes += "".join(dict.fromkeys(wgmma.definition(call) for call in calls if Trait.WGMMA in call.traits))
     includes += extern.definitions(program.sources)
     reserved = extern.reserved(program.sources, calls)
     return "\n".join([includes, *(_Printer(reserved).function(launch, checked) for launch in launches)])
@@ -220,10 +220,10 @@ class _Printer:
             with self.names.scope():
                 parameters = ", ".join(f"{var.dtype.c_name} {self.names.declare(var)}" for var in callback.vars)
                 self.braced(f"auto {arguments[-1]} = [&]({parameters})", callback.body, tail="};")
-        template = call.template or ((call.args[1].dtype,) if call.name.startswith("shuffle") else ())
+        template = call.template or ((call.args[1].dtype,) if Trait.LANE_MASK in call.traits and call.args[2:] else ())
         spelled = ", ".join(item.c_name if isinstance(item, DType) else str(item).lower() for item in template)
         function = f"pt::{call.name}<{spelled}>" if spelled else f"pt::{call.name}"
-        function = wgmma.name(call) if call.name == "wgmma" else function
+        function = wgmma.name(call) if Trait.WGMMA in call.traits else function
         self.write(f"{self.declaration(call.result)}{function}({', '.join(arguments)});")
 
     def print(self, stmt: ir.Print) -> None:

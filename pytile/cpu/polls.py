@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pytile import dtypes, influence, ir, visit
+from pytile import dependence, dtypes, ir, visit
 from pytile.ir import Body, Buffer, Stmt
 
 _COURSE = object()  # stands for where a loop ends, and for which of its effects others get to see
@@ -20,8 +20,8 @@ _MOST_DEAF_TRIPS = 1 << 16  # enough for a thread whose write races with the loo
 
 def deciding_buffers(loop: ir.For | ir.Loop) -> frozenset[Buffer]:
     """The storage on which it depends whether the loop goes on, and whether it does anything new for others."""
-    edges = [(_COURSE, source) for source in _read(*influence.deciders(loop))]
-    reached = influence.reached([_COURSE], [*edges, *_needs(loop.body, [])])
+    edges = [(_COURSE, source) for source in _read(*dependence.deciders(loop))]
+    reached = dependence.reached([_COURSE], [*edges, *_needs(loop.body, [])])
     return frozenset(value for value in reached if isinstance(value, Buffer))
 
 
@@ -40,7 +40,7 @@ def _needs(body: Body, around: list[object]) -> Iterator[tuple[object, object]]:
         if isinstance(stmt, ir.Arrive) or any(buffer.in_memory for buffer in written):
             yield from ((_COURSE, cause) for cause in around)
         for inner in visit.bodies(stmt):
-            yield from _needs(inner, around + _read(*influence.deciders(stmt)))
+            yield from _needs(inner, around + _read(*dependence.deciders(stmt)))
 
 
 def with_endless_loops_checked(program: ir.Program) -> ir.Program:

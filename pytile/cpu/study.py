@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 
-from pytile import influence, ir, visit
+from pytile import dependence, ir, visit
 from pytile.cpu import polls, races
 from pytile.cpu.memory import Memory
 from pytile.ir import Buffer, Stmt
@@ -22,22 +22,24 @@ class Study:
         self._watched: dict[Stmt, frozenset[Buffer] | None] = {}
 
     @cached_property
-    def _varying(self) -> set[influence.Value]:
-        return influence.dependents(self._kernel.thread_ids, self._kernel.body, math.prod(self._kernel.threads))
+    def _varying(self) -> set[object]:
+        return dependence.Dependences(
+            self._kernel.body, self._kernel.thread_ids, math.prod(self._kernel.threads)
+        ).dependents()
 
     @cached_property
     def stores_of_threads(self) -> set[Stmt]:
         """The stores that each thread makes for itself, as its operands or the way to it may differ between them."""
         found: set[Stmt] = set()
         for stmt in visit.walk(self._kernel.body):
-            operands = visit.operands(stmt) if isinstance(stmt, ir.Store) else influence.deciders(stmt)
-            if not self._varying.isdisjoint(influence.sources(*operands)):
+            operands = visit.operands(stmt) if isinstance(stmt, ir.Store) else dependence.deciders(stmt)
+            if not self._varying.isdisjoint(dependence.sources(*operands)):
                 found.update(visit.walk([stmt]))
         return found
 
     def is_personal(self, loop: ir.Parallel) -> bool:
         """Whether a loop uses per-thread state from outside, which fixes the thread of each point."""
-        return not self._varying.isdisjoint(influence.inputs(loop))
+        return not self._varying.isdisjoint(dependence.inputs(loop))
 
     def suspects(self, loop: ir.Parallel, tensors: Mapping[Buffer, Memory]) -> list[list[Buffer]]:
         if loop not in self._suspects:

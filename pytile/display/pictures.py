@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from pytile.layout import Layout
-from pytile.lower.placements import Placement
+from pytile.lower.context import Placement
 from pytile.target import WARP
 
 _BANKS, _BANK_BYTES = 32, 4

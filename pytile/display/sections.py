@@ -6,11 +6,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 
-from pytile import explain, ir, visit
+from pytile import explain, ir, printer, visit
 from pytile.display import pictures, source
 from pytile.display.style import STYLE
 from pytile.layout import Layout
-from pytile.lower.placements import Placement
+from pytile.lower.context import Placement
 from pytile.runtime import hostcode
 from pytile.runtime.nvrtc import Resources
 from pytile.specialisation import Specialisation
@@ -50,7 +50,7 @@ def _count(number: int, noun: str) -> str:
 def _type(value: ir.Var | ir.Buffer) -> str:
     if isinstance(value, ir.Var):
         return _span("t", value.dtype)
-    return _span("t", value.dtype) + _span("mono", f"[{_TIED_COMMA.join(map(explain.expression, value.shape))}]")
+    return _span("t", value.dtype) + _span("mono", f"[{_TIED_COMMA.join(map(printer.show, value.shape))}]")
 
 
 def _head(code: Specialisation, program: ir.Program) -> str:
@@ -77,7 +77,7 @@ def _launches(code: Specialisation, program: ir.Program) -> Iterator[str]:
     for kernel, launch in launches[:MAX_LAUNCHES]:
         function, used = launch.function, resources.get(launch.function.name)
         figures = [
-            ("grid", " × ".join(map(explain.expression, kernel.grid)), False),
+            ("grid", " × ".join(map(printer.show, kernel.grid)), False),
             ("threads", str(function.threads), False),
             ("shared memory", _bytes(function.shared_bytes), False),
             *(_costs(used) if used else [("registers", "unknown", False)]),

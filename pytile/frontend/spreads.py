@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytile import influence, ir, visit
+from pytile import dependence, ir, visit
 from pytile.ir import Body, Stmt, Var
 
 
@@ -23,12 +23,12 @@ class Spread(ir.Parallel):
 def settle_spreads(body: Body, thread_ids: Sequence[Var], threads: int) -> Body:
     if not visit.contains(body, Spread):
         return body
-    varying = influence.dependents(thread_ids, body, threads)
+    varying = dependence.Dependences(body, thread_ids, threads).dependents()
 
     def settle(stmt: Stmt) -> Body | None:
         if not isinstance(stmt, Spread):
             return None
-        if varying.isdisjoint(influence.inputs(stmt)):
+        if varying.isdisjoint(dependence.inputs(stmt)):
             return (ir.Parallel(stmt.vars, stmt.extents, stmt.body, loc=stmt.loc),)
         loops = stmt.body
         for var, extent in zip(stmt.vars[::-1], stmt.extents[::-1], strict=True):

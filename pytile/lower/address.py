@@ -1,21 +1,18 @@
-"""Where an element lies, whether it exists, and how wide an access to it may be.
-
-`flatten` is the last word on addresses:
-
-    y[i, j] = x[i, j]     ->     if i < m: y[i * 64 + j] = (i < k ? x[i * 64 + j] : 0)
-"""
+"""Where an element lies, whether it exists, and how wide an access to it may be."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from typing import Any
 
-from pytile import dtypes, ir, visit
+import numpy as np
+
+from pytile import dtypes, ir
 from pytile.arith import Linear
-from pytile.ir import Body, Buffer, Expr, Stmt, Var
-from pytile.lower.axes import has_axes, statement_checks
-from pytile.lower.build import guarded
+from pytile.conversions import scalar
+from pytile.ir import Buffer, Expr, Var
 from pytile.lower.context import Context
+from pytile.operators import evaluate
 from pytile.target import VECTOR_BYTES
 
 
@@ -37,17 +34,6 @@ def dense_offset(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> Expr:
     return offset
 
 
-def address(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> visit.Element:
-    """An element's place in thread IR."""
-    flat = ctx.flat(buffer)
-    if flat is buffer or not flat.shape:
-        return flat, tuple(indices)
-    offset = dense_offset(buffer, indices, ctx)
-    if swizzle := ctx.swizzles.get(buffer):
-        offset = swizzle.apply(ctx.facts.simplify(offset), lambda a, b: ir.op("bitxor", a, b))
-    return flat, (offset,)
-
-
 def in_bounds(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> list[Expr]:
     """The conditions, not yet proved, under which an element of a global tensor exists."""
     if buffer.scope != "global" or buffer in ctx.origins:
@@ -64,42 +50,20 @@ def step_along(form: Linear, var: Var) -> int | None:
 
 
 def vector_width(buffer: Buffer, indices: Sequence[Expr], lane: Var, ctx: Context) -> int:
-    """How many elements one access can take as `lane` counts up from 0; 0 if they are not neighbours."""
+    """How many elements one access can take as `lane` counts up from 0, unswizzled; 0 if they lie apart."""
     form = ctx.facts.linear(dense_offset(buffer, indices, ctx))
     if step_along(form, lane) != 1:
         return 0
     if buffer.storage in ctx.unaligned or not ctx.options.vectorize:
         return 1
-    swizzle = ctx.swizzles.get(buffer)
-    alignment = form.without(lane).content | (swizzle.unit if swizzle else 0) | VECTOR_BYTES // buffer.dtype.bytes
+    alignment = form.without(lane).content | VECTOR_BYTES // buffer.dtype.bytes
     return alignment & -alignment
 
 
-def flatten(body: Body, ctx: Context) -> Body:
-    tiles: list[Buffer] = []  # those so far whose indices the emulator must check
-
-    def on_element(node: ir.Load | ir.Address) -> Expr:
-        if node.buffer in ctx.origins:
-            return node
-        if isinstance(node, ir.Address):
-            return ir.Address(*address(node.buffer, node.indices, ctx), node.mode)
-        exists = ir.all_of(*in_bounds(node.buffer, node.indices, ctx))
-        return ir.op("select", exists, ir.Load(*address(node.buffer, node.indices, ctx)), ir.const(0, node.dtype))
-
-    def flattened(stmt: Stmt) -> Stmt:
-        return visit.map_operands(stmt, lambda expr: visit.map_elements(expr, on_element))
-
-    def on_stmt(stmt: Stmt) -> Iterable[Stmt]:
-        if isinstance(stmt, ir.Allocate):
-            tiles.extend([stmt.buffer] * has_axes(stmt.buffer, ctx))
-            return (replace(stmt, buffer=ctx.flat(stmt.buffer), offset=ctx.offsets.get(stmt.buffer)),)
-        checks = [flattened(replace(check, loc=stmt.loc)) for check in statement_checks(stmt, ctx)] if tiles else []
-        stmt = flattened(stmt)
-        if isinstance(stmt, (ir.Store, ir.Atomic)) and stmt.buffer not in ctx.origins:
-            exists = ir.all_of(*in_bounds(stmt.buffer, stmt.indices, ctx))
-            buffer, indices = address(stmt.buffer, stmt.indices, ctx)
-            checks = [each for check in checks for each in guarded(check, exists)]
-            return (*checks, *guarded(replace(stmt, buffer=buffer, indices=indices), exists))
-        return (*checks, visit.map_bodies(stmt, visit.rewrite, on_stmt))
-
-    return visit.rewrite(body, on_stmt)
+def index_values(expr: Expr, values: dict[Var, Any]) -> Any:
+    """An expression's values over arrays of variable values. Other variables, and loads, count as 0."""
+    if isinstance(expr, ir.Op):
+        return evaluate(expr.name, [index_values(arg, values) for arg in expr.args], expr.dtype)
+    if isinstance(expr, Var) and expr in values:
+        return np.asarray(values[expr]).astype(expr.dtype.numpy)
+    return scalar(expr.value if isinstance(expr, ir.Const) else 0, expr.dtype)

@@ -16,11 +16,12 @@ import numpy as np
 
 from pytile import ir, visit
 from pytile.errors import Loc
-from pytile.ir import Body, Buffer, Expr
+from pytile.ir import Body, Buffer
 from pytile.layout import Panels, Swizzle
-from pytile.lower.address import dense_offset, vector_width
+from pytile.lower.address import dense_offset, index_values, vector_width
 from pytile.lower.context import Context
-from pytile.lower.repair import index_values
+from pytile.lower.passes import lowering_pass
+from pytile.primitives import Trait
 from pytile.target import BANK_ROW_BYTES, VECTOR_BYTES, WARP
 
 _UNKNOWN_TRIPS = 8
@@ -34,6 +35,7 @@ class Request(NamedTuple):
     whole: bool  # the instruction cannot be cut into narrower ones
 
 
+@lowering_pass(requires="thread_code", provides="swizzles")
 def choose_swizzles(body: Body, ctx: Context) -> Body:
     requests: dict[Buffer, Counter[Request]] = {}
     places: dict[Buffer, Loc | None] = {
@@ -42,12 +44,12 @@ def choose_swizzles(body: Body, ctx: Context) -> Body:
     for buffer, request, times in _requests(body, None, 1, ctx):
         requests.setdefault(buffer, Counter())[request] += times
     # A product loads from the same places in each step along K, so their arithmetic leaves that loop.
-    multiplies = any(isinstance(stmt, ir.Call) and stmt.name == "mma" for stmt in visit.walk(body))
+    multiplies = visit.calls(body, Trait.MMA)
     for buffer, offset in ctx.offsets.items():
         made = requests.get(buffer, Counter())
-        choices: list[Swizzle | Panels | None] = [*ctx.allowed.get(buffer, [None, *_candidates(buffer)])]
+        choices: list[Swizzle | Panels | None] = [*ctx.async_tiles.get(buffer, [None, *_candidates(buffer)])]
         best, cycles = choices[0], _cycles(made, buffer, choices[0])
-        toll = 0 if multiplies or buffer in ctx.allowed else _toll(made, buffer)
+        toll = 0 if multiplies or buffer in ctx.async_tiles else _toll(made, buffer)
         ideal = sum(times * _phases(request.width * buffer.dtype.bytes) for request, times in made.items())
         for swizzle in filter(None, choices[1:]) if ctx.options.swizzle else ():
             if cycles > ideal and all(swizzle.unit >= request.width for request in made if request.whole):
@@ -57,7 +59,7 @@ def choose_swizzles(body: Body, ctx: Context) -> Body:
             ctx.swizzles[buffer] = best
         conflicts = f"{cycles / ideal:.2g} times the conflict-free cycles" if cycles > ideal else "no bank conflicts"
         text = f"shared `{buffer.name}` {list(buffer.extents)} at byte {offset}: {best or 'dense'}; {conflicts}"
-        ctx.remark(places.get(buffer), text)
+        ctx.remark("shared-layout", places.get(buffer), text)
     return body
 
 
@@ -82,18 +84,17 @@ def _candidates(buffer: Buffer) -> Iterator[Swizzle]:
 
 def _requests(body: Body, vector: ir.For | None, times: int, ctx: Context) -> Iterator[tuple[Buffer, Request, int]]:
     for stmt in body:
-        uses: list[tuple[Buffer, tuple[Expr, ...], bool]] = [
-            (node.buffer, node.indices, isinstance(stmt, ir.Call) and stmt.name in ("load_matrix", "store_matrix"))
-            for node in visit.elements(*visit.operands(stmt))
-        ]
+        uses = [(node.buffer, node.indices) for node in visit.elements(*visit.operands(stmt))]
         if isinstance(stmt, ir.Store):
-            uses.append((stmt.buffer, stmt.indices, False))
-        for buffer, indices, is_matrix in uses:
+            uses.append((stmt.buffer, stmt.indices))
+        for buffer, indices in uses:
             if buffer.scope == "shared":
+                is_matrix = Trait.MATRIX_ACCESS in stmt.traits
                 lanes = ir.static(vector.stop) or 1 if vector else 1
                 width = min(lanes, vector_width(buffer, indices, vector.var, ctx)) if vector else 1
                 width = VECTOR_BYTES // buffer.dtype.bytes if is_matrix else max(width, 1)
-                values = {team.thread: np.arange(WARP) % ctx.threads for team in (ctx, *ctx.teams.values())}
+                threads = filter(None, [ctx.thread, *(role.thread for role in ctx.roles)])
+                values = dict.fromkeys(threads, np.arange(WARP) % ctx.threads)
                 offsets = np.full(WARP, index_values(dense_offset(buffer, indices, ctx), values))
                 whole = is_matrix or (vector is not None and vector.kind == "async")
                 yield buffer, Request(tuple(offsets.tolist()), width, whole), times * max(1, lanes // width)

@@ -17,14 +17,22 @@ from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Region, Stmt, Var
 from pytile.lower import engine, wgmma
 from pytile.lower.context import Context
-from pytile.lower.divergence import diverges, is_personal
+from pytile.lower.passes import lowering_pass
+from pytile.lower.shapes import may_overlap
 from pytile.lower.signals import make_signals
-from pytile.lower.tiles import may_overlap
+from pytile.lower.uniformity import diverges, is_personal
 
 _MIN_BYTES = 16 * 1024  # below this the threads' own copies are as fast, or faster
 _MIN_BYTES_WITH_WGMMA = 4096  # where the threads have better uses for their registers
 
 
+@lowering_pass(
+    requires="accumulators shares",
+    analyses="uniformity tile_claims",
+    provides="tma_loads",
+    on=ir.BulkLoad,
+    per_role=True,
+)
 def check_bulk_loads(body: Body, ctx: Context) -> Body:
     def check(stmt: Stmt, alone: bool) -> Iterable[Stmt] | None:
         if not alone and diverges(stmt, ctx):
@@ -32,23 +40,29 @@ def check_bulk_loads(body: Body, ctx: Context) -> Body:
         if not isinstance(stmt, ir.BulkLoad):
             return None
         if stmt.multicast and not ctx.target.has_multicast:
-            ctx.remark(stmt.loc, f"each block loads the whole tile: {ctx.target.arch} has no multicast", True)
+            ctx.remark(
+                "multicast-declined",
+                stmt.loc,
+                f"each block loads the whole tile: {ctx.target.arch} has no multicast",
+                True,
+            )
             stmt = replace(stmt, multicast=False)
         verdict = engine.claim([(stmt.src, stmt.dst)], ctx, ctx.kernel.cluster if stmt.multicast else 1)
         if verdict is None:
-            return (stmt,)
+            return (replace(stmt, panels=engine.claimed(stmt.dst, ctx)),)
         if alone:
             raise CompileError(
                 f"TMA cannot make this copy: {verdict}. Run it on all the role's threads, "
                 "which can then make it themselves",
                 stmt.loc,
             )
-        ctx.remark(stmt.loc, f"the threads copy instead of TMA: {verdict}", True)
+        ctx.remark("tma-declined", stmt.loc, f"the threads copy instead of TMA: {verdict}", True)
         return ir.Copy(stmt.src, stmt.dst, tma=False, loc=stmt.loc), ir.Barrier(loc=stmt.loc)
 
-    return visit.rewrite(body, lambda stmt: check(stmt, False)) if visit.contains(body, ir.BulkLoad) else body
+    return visit.rewrite(body, lambda stmt: check(stmt, False))
 
 
+@lowering_pass(requires="pipelines", analyses="uniformity tile_claims", provides="tma_copies", per_role=True)
 def use_copy_engine(body: Body, ctx: Context) -> Body:
     counters: list[Stmt] = []
     chosen = _choose(body, ctx)
@@ -65,7 +79,7 @@ def use_copy_engine(body: Body, ctx: Context) -> Body:
             if regions and stmt and is_load:
                 loads.append((*regions, stmt))
             elif regions and stmt:
-                yield ir.BulkStore(*regions, loc=stmt.loc)
+                yield ir.BulkStore(*regions, engine.claimed(regions[0], ctx), loc=stmt.loc)
             elif isinstance(stmt, (ir.Parallel, ir.Phase)):
                 yield stmt
             elif stmt:
@@ -84,7 +98,7 @@ def _choose(body: Body, ctx: Context) -> dict[Stmt, tuple[Region, Region]]:
     def decline(verdict_on: Callable[[Region, Region], object]) -> None:
         for loop in loops:
             if loop in chosen and isinstance(verdict := verdict_on(*chosen[loop]), str):
-                ctx.remark(loop.loc, f"the threads copy instead of TMA: {verdict}", bool(loop.tma))
+                ctx.remark("tma-declined", loop.loc, f"the threads copy instead of TMA: {verdict}", bool(loop.tma))
                 del chosen[loop]
 
     def decline_mixed_writes() -> None:
@@ -107,7 +121,7 @@ def _wanted(loop: ir.Parallel, body: Body, ctx: Context) -> tuple[Region, Region
     regions = engine.regions_of(loop, ctx)
     if not regions or {region.buffer.scope for region in regions} != {"global", "shared"} or is_personal(loop, ctx):
         if loop.tma:
-            ctx.remark(loop.loc, "the threads copy instead of TMA: it is no plain copy of a box", True)
+            ctx.remark("tma-declined", loop.loc, "the threads copy instead of TMA: it is no plain copy of a box", True)
         return None
     tile = next(region for region in regions if region.buffer.scope == "shared")
     return regions if loop.tma or (ctx.target.has_tma and ctx.options.tma and _is_faster(tile, body, ctx)) else None
@@ -148,6 +162,7 @@ def _load_together(
         yield ir.Let(parity, ir.Load(phases, ()), loc=loc)
         yield ir.Store(phases, (), 1 - parity, loc=loc)
         yield ir.Barrier(loc=loc)  # so that no thread is still waiting for the last phase
-    yield from (ir.BulkLoad(src, dst, signals.buffer, ir.ZERO, loc=stmt.loc) for src, dst, stmt in loads)
+    for src, dst, stmt in loads:
+        yield ir.BulkLoad(src, dst, signals.buffer, ir.ZERO, panels=engine.claimed(dst, ctx), loc=stmt.loc)
     yield ir.Phase((ir.If(ir.equal(ctx.thread, 0), (ir.Arrive(signals.buffer, ir.ZERO),)),), loc=loc)
     yield ir.Phase((ir.Await(signals.buffer, ir.ZERO, parity),), loc=loc)

@@ -1,4 +1,4 @@
-"""Refuse parallel loops that are certain to race or to leave a tile."""
+"""Refuse tile operations that only some threads would reach, and parallel loops that must race or leave a tile."""
 
 from __future__ import annotations
 
@@ -8,8 +8,48 @@ from pytile.ir import Access, Body, Expr, Stmt
 from pytile.lower.collisions import check_collisions
 from pytile.lower.context import Context
 from pytile.lower.partials import check_partials
+from pytile.lower.passes import lowering_pass
+from pytile.lower.uniformity import diverges, is_first_thread, varies
+from pytile.target import WARP
 
 
+@lowering_pass(requires="indices", analyses="uniformity", provides="convergence", per_role=True)
+def check_convergence(body: Body, ctx: Context) -> Body:
+    _check_reached(body, ctx, None)
+    return body
+
+
+def _check_reached(body: Body, ctx: Context, parted_at: Stmt | None) -> None:
+    for stmt in body:
+        needs_all = isinstance(stmt, ir.Barrier) and ctx.threads != ctx.user_threads
+        if isinstance(stmt, ir.Extern) and stmt.waits and ctx.threads != ctx.user_threads:
+            raise CompileError(
+                "the program's own C has a barrier, which the spare lanes of a block with tile operations would miss; "
+                f"give the block a multiple of {WARP} threads, or use T.sync_threads between calls",
+                stmt.loc,
+            )
+        if parted_at and isinstance(stmt, ir.BulkLoad) and is_first_thread(parted_at, ctx):
+            continue
+        if parted_at and (needs_all or isinstance(stmt, ir.BLOCK_WIDE)):
+            where = f" on line {parted_at.loc.line}" if parted_at.loc else ""
+            raise CompileError(
+                f"the whole block must run this together, but the branch or loop{where} can differ between threads; "
+                "move it out, or decide by values that all threads share (a shared buffer can pass one on)",
+                stmt.loc,
+            )
+        if isinstance(stmt, ir.BLOCK_WIDE):
+            if varies(ctx, *visit.operands(stmt)):
+                raise CompileError(
+                    "the operands of a tile operation must be the same in every thread, and these can differ; "
+                    "for per-thread data use T.alloc_local",
+                    stmt.loc,
+                )
+        else:
+            for inner in visit.bodies(stmt):
+                _check_reached(inner, ctx, parted_at or (stmt if diverges(stmt, ctx) else None))
+
+
+@lowering_pass(requires="convergence", analyses="uniformity", provides="checked_loops", per_role=True)
 def check_loops(body: Body, ctx: Context) -> Body:
     for loop in visit.walk(body):
         if isinstance(loop, ir.Parallel):

@@ -11,6 +11,8 @@ from pytile.lower.address import dense_offset, step_along, vector_width
 from pytile.lower.context import Context
 from pytile.target import VECTOR_BYTES
 
+MAX_LANES = 16  # of a vector loop
+
 
 class Preference(NamedTuple):
     """Lanes run along `order[0]` and vectors along `axis`. `urgency` says how much it matters."""

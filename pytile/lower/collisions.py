@@ -19,10 +19,9 @@ from pytile import ir, visit
 from pytile.arith import is_index, negate
 from pytile.errors import CompileError, Loc
 from pytile.ir import Body, Buffer, Expr, Var
-from pytile.lower.address import in_bounds
+from pytile.lower.address import in_bounds, index_values
 from pytile.lower.context import Context
-from pytile.lower.divergence import is_personal
-from pytile.lower.repair import index_values
+from pytile.lower.uniformity import differ, is_personal
 
 _MAX_POINTS = 4096
 _MAX_USES = 32  # of one buffer, so that compiling stays quick
@@ -64,7 +63,7 @@ def _check_ignored_variables(loop: ir.Parallel, ctx: Context) -> None:
         if not isinstance(store, ir.Store) or store.buffer.scope == "local" or not visit.is_pure(*store.indices):
             continue
         addressed = visit.variables(*store.indices)
-        if addressed & inner or addressed - {*loop.vars} & ctx.varying:
+        if addressed & inner or differ(ctx, addressed - {*loop.vars}):
             continue
         ignored = moving - addressed
         updates = ir.Load(store.buffer, store.indices) in visit.nodes(store.value)

@@ -1,71 +1,42 @@
-"""What the passes over one kernel share."""
+"""What a pass is given beside the body: the kernel's configuration, its threads, and the results of earlier passes."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from pytile import ir
+from pytile import ir, visit
 from pytile.arith import Facts
 from pytile.dtypes import DType
-from pytile.errors import Loc
-from pytile.ir import Buffer, Expr, Remark, Var
+from pytile.errors import InternalError, Loc
+from pytile.ir import Body, Buffer, Expr, Remark, Var
 from pytile.layout import Layout, Panels, Swizzle
 from pytile.options import Options
 from pytile.target import Target
 
+R = TypeVar("R")
 
-@dataclass
-class Context:
-    """The setting of one `T.Kernel`, and what the passes have decided about its buffers so far.
 
-    Each role has a context of its own, which differs in its threads and shares all the tables.
-    """
+@dataclass(frozen=True)
+class KernelConfig:
+    """The setting of one `T.Kernel`. The last four are records that only grow, as passes make names and choices."""
 
-    kernel: ir.Kernel
+    kernel: ir.Kernel  # as the front end made it
     target: Target
     options: Options
-    facts: Facts
     unaligned: frozenset[Buffer]
     aliased: bool
     index_dtype: DType  # of offsets into global tensors
-    threads: int  # as launched: whole warps, if any statement is block-wide
-    user_threads: int
-    thread: Var
     stage_limit: int
-    first: int = 0  # a role's first thread
-    foreign: frozenset[Buffer] = frozenset()  # what threads outside a role access too
-    teams: dict[int, Context] = field(default_factory=dict)  # of the roles, by first thread
-    min_blocks: int = 0
-
-    pitches: dict[Expr, Expr] = field(default_factory=dict)  # run-time strides, written to show what divides them
-    varying: set[Var | Buffer] = field(default_factory=set)  # variables and locals that differ between threads
-    layouts: dict[Buffer, Layout] = field(default_factory=dict)
-    accumulators: dict[Buffer, ir.GemmPlan] = field(default_factory=dict)
-    allowed: dict[Buffer, list[Panels]] = field(default_factory=dict)  # for tiles of TMA and wgmma, best first
-    rings: set[Buffer] = field(default_factory=set)  # tiles that a producer of the compiler's own loads ahead
-    maps: set[Hashable] = field(default_factory=set)  # an entry for each tensor map that the kernel may need
-    swizzles: dict[Buffer, Swizzle | Panels] = field(default_factory=dict)
-    offsets: dict[Buffer, int] = field(default_factory=dict)  # of shared buffers, in bytes
-    shared_bytes: int = 0
+    outer: frozenset[Var]  # the host's variables, and the block's indices
+    facts: Facts
     remarks: list[Remark] = field(default_factory=list)
-    _flat: dict[Buffer, Buffer] = field(default_factory=dict)
-    origins: dict[Buffer, Buffer] = field(default_factory=dict)  # of flat buffers
+    flats: dict[Buffer, Buffer] = field(default_factory=dict)
+    origins: dict[Buffer, Buffer] = field(default_factory=dict)  # the inverse of `flats`
 
-    def team(self, first: int, count: int, thread: Var | None = None) -> Context:
-        """Make the context of a role."""
-        thread = thread or self.facts.counter("role_tid", count)
-        self.teams[first] = replace(self, threads=count, user_threads=count, thread=thread, first=first, teams={})
-        self.varying.add(thread)
-        return self.teams[first]
-
-    @property
-    def is_user_thread(self) -> Expr:
-        """False on the spare lanes that fill the last warp."""
-        return ir.TRUE if self.threads == self.user_threads else ir.less(self.thread, self.user_threads)
-
-    def remark(self, loc: Loc | None, text: str, fallback: bool = False) -> None:
-        self.remarks.append(Remark(loc, text, fallback))
+    def remark(self, id: str, loc: Loc | None, text: str, fallback: bool = False) -> None:
+        self.remarks.append(Remark(id, loc, text, fallback))
 
     def may_alias(self, a: Buffer, b: Buffer) -> bool:
         """Whether the program's own meaning lets two buffers share memory."""
@@ -76,18 +47,109 @@ class Context:
         overlaps = self.aliased and buffer.scope == "global"
         return buffer.storage in written or (overlaps and any(other.scope == "global" for other in written))
 
+
+@dataclass(frozen=True)
+class ThreadGroup:
+    """The threads that a pass works for: the block's, or those of one warp `role`."""
+
+    thread: Var  # numbers them from 0
+    threads: int  # as launched: whole warps, if any statement is block-wide
+    user_threads: int
+    role: ir.Role | None = None
+
+    @property
+    def is_user_thread(self) -> Expr:
+        """False on the spare lanes that fill the last warp."""
+        return ir.TRUE if self.threads == self.user_threads else ir.less(self.thread, self.user_threads)
+
+
+class Placement(NamedTuple):
+    """A fragment with its layout and its role's first thread, or a shared tile with its swizzle and its first byte."""
+
+    buffer: Buffer
+    loc: Loc | None
+    layout: Layout | Swizzle | Panels | None
+    start: int
+
+
+@dataclass(frozen=True)
+class Results:
+    """What passes decide beside the IR. Each field has one owner, which names it in `provides`."""
+
+    pitches: dict[Expr, Expr] = field(default_factory=dict)  # run-time strides, written to show what divides them
+    accumulators: dict[Buffer, ir.GemmPlan] = field(default_factory=dict)
+    pinned_layouts: dict[Buffer, Layout] = field(default_factory=dict)  # of the fragments that tensor cores use
+    block: ThreadGroup | None = field(default_factory=type(None))  # if it has grown by a producer
+    stage_buffers: set[Buffer] = field(default_factory=set)  # the multi-stage tiles which that producer fills
+    async_tiles: dict[Buffer, tuple[Panels, ...]] = field(default_factory=dict)  # of TMA and wgmma; best layout first
+    layouts: dict[Buffer, Layout] = field(default_factory=dict)
+    offsets: dict[Buffer, int] = field(default_factory=dict)  # of shared buffers, in bytes
+    shared_bytes: int = field(default_factory=int)
+    swizzles: dict[Buffer, Swizzle | Panels] = field(default_factory=dict)
+    placements: list[Placement] = field(default_factory=list)
+    min_blocks: int = field(default_factory=int)  # the occupancy that ptxas must allow; 0 leaves it free
+    grid: list[Expr] = field(default_factory=list)  # as launched
+    block_ids: list[Var] = field(default_factory=list)  # blockIdx
+    scalars: dict[Expr, Var] = field(default_factory=dict)  # the parameter for each value that the host computes
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class Context(Results, ThreadGroup, KernelConfig):  # type: ignore[misc]
+    """One run of a pass, for one group of threads. `whole` is the kernel's body as the run begins, with all its roles.
+
+    Results that the pass does not require are absent, and those that it does not own are read-only.
+    """
+
+    whole: Body = ()
+
+    def __init__(self, config: KernelConfig, group: ThreadGroup, whole: Body, results: dict[str, Any], analyses: str):
+        vars(self).update(vars(config), **vars(group), **results, whole=whole)
+        vars(self).update(_made_from=(config, results, analyses), _analyses=dict.fromkeys(analyses.split()))
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> None:
+            raise InternalError(f"a pass reads `{name}`, which it does not require")
+
+    def in_role(self, role: ir.Role) -> Context:
+        config, results, analyses = vars(self)["_made_from"]
+        assert role.thread
+        return Context(config, ThreadGroup(role.thread, role.count, role.count, role), self.whole, results, analyses)
+
+    def provide(self, **values: object) -> None:
+        """Give the results that are no tables. The driver takes only those that the pass owns."""
+        vars(self).update(values)
+
+    def analysis(self, compute: Callable[[Context], R]) -> R:
+        """What `compute` finds in `whole`. It is computed once for each run of a pass, when first asked for."""
+        known = vars(self)["_analyses"]
+        if compute.__name__ not in known:
+            raise InternalError(f"a pass asks for the analysis `{compute.__name__}`, which it does not declare")
+        known[compute.__name__] = found = known[compute.__name__] or compute(self)
+        return found
+
+    @property
+    def roles(self) -> list[ir.Role]:
+        return [stmt for stmt in self.whole if isinstance(stmt, ir.Role)]
+
+    @property
+    def foreign(self) -> frozenset[Buffer]:
+        """What threads outside the group access too."""
+        return self.role.foreign if self.role else frozenset(access.buffer for access in visit.accesses(self.roles))
+
     def flat(self, buffer: Buffer) -> Buffer:
         """A buffer as thread IR sees it: one axis, or none for a scalar. For a fragment, a thread's registers."""
         if buffer in self.origins:
             return buffer
-        if (flat := self._flat.get(buffer)) is None:
+        if (flat := self.flats.get(buffer)) is None:
             if buffer.scope == "fragment":
                 flat = ir.on_chip(buffer.name, buffer.dtype, [self.layouts[buffer].slot_count], "local")
             elif buffer.scope == "global":
                 flat = Buffer(buffer.name, buffer.dtype, (ir.ZERO,), "global", (ir.ONE,))
             else:
-                is_scalar, swizzle = buffer.scope == "local" and not buffer.shape, self.swizzles.get(buffer)
+                swizzle = self.swizzles.get(buffer) if buffer.scope == "shared" else None
                 size = buffer.size + -buffer.size % (swizzle.line if swizzle else 1)
+                is_scalar = buffer.scope == "local" and not buffer.shape
                 flat = ir.on_chip(buffer.name, buffer.dtype, [] if is_scalar else [size], buffer.scope)
-            self._flat[buffer], self.origins[flat] = flat, buffer
+            self.flats[buffer], self.origins[flat] = flat, buffer
         return flat

@@ -19,7 +19,8 @@ from pytile.ir import Access, Body, Expr, Stmt
 from pytile.lower import build
 from pytile.lower.coalesce import prefer, widest
 from pytile.lower.context import Context
-from pytile.lower.divergence import is_personal
+from pytile.lower.passes import lowering_pass
+from pytile.lower.uniformity import is_personal
 
 MIN_ASYNC_BYTES = 4
 
@@ -83,6 +84,7 @@ def as_tile_load(loop: ir.Parallel, ctx: Context) -> TileLoad | str:
     return TileLoad(loop, store, source)
 
 
+@lowering_pass(requires="speculation", analyses="uniformity", provides="split_loads", on=ir.For, per_role=True)
 def split_loads(body: Body, ctx: Context) -> Body:
     """In a T.Pipelined loop, give each tile of a parallel loop that only copies a loop of its own."""
 
@@ -109,7 +111,6 @@ def _part_for(tile: ir.Buffer, loop: ir.Parallel, ctx: Context) -> ir.Parallel:
     names = {var: replace(var) for var in loop.vars}
     part = replace(loop, vars=tuple(names.values()), body=visit.substitute_in(kept, names))
     ctx.facts.declare_defined(part)
-    ctx.varying.update(new for old, new in names.items() if old in ctx.varying)
     return part
 
 
@@ -117,6 +118,9 @@ def commit() -> Stmt:
     return ir.Call("commit_async")
 
 
+@lowering_pass(
+    requires="tma_copies", analyses="uniformity", provides="async_copies", switches="async_copy", per_role=True
+)
 def start_copies_early(body: Body, ctx: Context) -> Body:
     """Make asynchronous the copies that no pipeline took. Neighbours share one wait."""
 
@@ -133,7 +137,7 @@ def start_copies_early(body: Body, ctx: Context) -> Body:
                 yield ir.Wait(0, busy, loc=in_flight[-1].loop.loc)
                 in_flight = []
             if isinstance(load, TileLoad):
-                ctx.remark(load.loop.loc, f"loads `{load.store.buffer.name}` with cp.async")
+                ctx.remark("cp-async", load.loop.loc, f"loads `{load.store.buffer.name}` with cp.async")
                 in_flight.append(load)
                 yield load.loop
             elif isinstance(stmt, ir.Parallel) or (isinstance(stmt, ir.For) and stmt.stages > 1):
@@ -141,4 +145,4 @@ def start_copies_early(body: Body, ctx: Context) -> Body:
             elif stmt is not None:
                 yield visit.map_bodies(stmt, block)
 
-    return tuple(block(body)) if ctx.options.async_copy else body
+    return tuple(block(body))

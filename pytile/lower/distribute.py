@@ -16,9 +16,9 @@ from pytile.arith import ceildiv
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.layout import Layout, Sweep, split
 from pytile.lower import build, wgmma
-from pytile.lower.coalesce import floor_power_of_two
+from pytile.lower.coalesce import MAX_LANES, floor_power_of_two
 from pytile.lower.context import Context
-from pytile.lower.vectorize import MAX_LANES
+from pytile.lower.passes import lowering_pass
 
 _SHARED_DIVISIONS = 8
 _MAX_UNROLLED_TRIPS = 8
@@ -26,6 +26,7 @@ _MAX_UNROLLED_COPIES = 24  # asynchronous copies hold no registers, and fold the
 _BYTES_IN_FLIGHT = 32  # for each thread
 
 
+@lowering_pass(requires="stmatrix", provides="thread_code", per_role=True)
 def distribute_loops(body: Body, ctx: Context) -> Body:
     def distribute(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, ir.Phase):
@@ -37,7 +38,11 @@ def distribute_loops(body: Body, ctx: Context) -> Body:
         if not isinstance(stmt, ir.Parallel):
             return None
         assert stmt.layout is not None
-        ctx.remark(stmt.loc, f"loop over {[ir.static(e) or '?' for e in stmt.extents]}: {stmt.layout}".replace("'", ""))
+        ctx.remark(
+            "loop-layout",
+            stmt.loc,
+            f"loop over {[ir.static(e) or '?' for e in stmt.extents]}: {stmt.layout}".replace("'", ""),
+        )
         thread_code = (
             _swept(stmt, stmt.layout, ctx) if isinstance(stmt.layout, Sweep) else _held(stmt, stmt.layout, ctx)
         )

@@ -9,7 +9,7 @@ BulkLoad(x[r : r + 64, c : c + 128], s)   ->   if tid == 0:
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from pytile.layout import Panels
 from pytile.lower import build
 from pytile.lower.address import dense_offset, shown_aligned
 from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 from pytile.lower.signals import pointer
 from pytile.target import (
     BANK_ROW_BYTES,
@@ -31,12 +32,55 @@ from pytile.target import (
 
 _MAX_RANK, _MAX_EXTENT, _MAX_BOXES = 5, 256, 32
 _MAX_PHASE_BYTES = 2**20 - 1
+_CLAIMANTS = ir.BulkLoad, ir.BulkStore, ir.Gemm
 
 
-def panel_layouts(tile: Buffer, ctx: Context) -> list[Panels]:
+class Claims(NamedTuple):
+    """The layouts that TMA and wgmma leave to each of their tiles, and an entry for each tensor map that is needed.
+
+    A pass that chooses such instructions narrows its own copy, and writes what it has claimed on the new statements.
+    """
+
+    panels: dict[Buffer, tuple[Panels, ...]]
+    maps: set[Hashable]
+
+
+def tile_claims(ctx: Context) -> Claims:
+    claims = Claims({}, set())
+    for stmt in visit.walk(ctx.whole):
+        uses: Iterable[tuple[Region, tuple[Panels, ...]]] = ()
+        if isinstance(stmt, (ir.BulkLoad, ir.BulkStore)) and stmt.panels:
+            uses = [(stmt.dst if isinstance(stmt, ir.BulkLoad) else stmt.src, stmt.panels)]
+            claims.maps.add(_map_key(stmt.src, stmt.dst, _parts(stmt, ctx)))
+        elif isinstance(stmt, ir.Gemm) and stmt.plan:
+            uses = zip((stmt.a, stmt.b), stmt.plan.panels)
+        for tile, panels in ((region.buffer, panels) for region, panels in uses if panels):
+            claims.panels[tile] = tuple(each for each in claims.panels.get(tile, panels) if each in panels)
+    return claims
+
+
+@lowering_pass(requires="async_copies", analyses="tile_claims", provides="async_tiles", on=_CLAIMANTS)
+def settle_async_tiles(body: Body, ctx: Context) -> Body:
+    """An operand of wgmma takes its best layout now, for its descriptors. Bank conflicts choose among the others."""
+    ctx.async_tiles.update(ctx.analysis(tile_claims).panels)
+    for gemm in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Gemm)):
+        for region, panels in zip((gemm.a, gemm.b), gemm.plan.panels if gemm.plan else ()):
+            ctx.async_tiles.update({region.buffer: ctx.async_tiles[region.buffer][:1]} if panels else {})
+    return body
+
+
+def _map_key(src: Region, dst: Region, parts: int) -> Hashable:
+    return src.buffer, dst.buffer, src.spans, dst.spans, parts
+
+
+def _parts(copy: ir.BulkLoad | ir.BulkStore, ctx: Context) -> int:
+    return ctx.kernel.cluster if isinstance(copy, ir.BulkLoad) and copy.multicast else 1
+
+
+def panel_layouts(tile: Buffer, ctx: Context) -> Sequence[Panels]:
     """The layouts that a tile can still have, of those that the hardware knows."""
-    if tile in ctx.allowed:
-        return ctx.allowed[tile]
+    if claimed := ctx.analysis(tile_claims).panels.get(tile):
+        return claimed
     rows, columns = (1, 1, *tile.extents)[-2:]
     size = tile.dtype.bytes
     plain = [w for w in range(min(columns, _MAX_EXTENT), 0, -1) if columns % w == 0 and w * size % VECTOR_BYTES == 0]
@@ -97,30 +141,38 @@ def _cut(tile: Region, layout: Panels, parts: int, ctx: Context) -> Cut | None:
     return cut if aligned and math.prod(cut.counts) <= _MAX_BOXES and cut.counts[shared_along] % parts == 0 else None
 
 
-def legal_layouts(src: Region, dst: Region, ctx: Context, parts: int = 1) -> list[Panels] | str:
-    """The tile's layouts under which the engine can make a copy, or the reason why it cannot."""
+def legal_layouts(src: Region, dst: Region, ctx: Context, parts: int = 1, stages: int = 1) -> tuple[Panels, ...] | str:
+    """The tile's layouts under which TMA can make a copy, into any of its `stages`; or the reason why it cannot."""
     is_store = dst.buffer.scope == "global"
     tile, box = (src, dst) if is_store else (dst, src)
     if reason := _machine_obstacle(ctx) or _tile_obstacle(tile, box, ctx) or _tensor_obstacle(box, is_store, ctx):
         return reason
     layouts = [layout for layout in panel_layouts(tile.buffer, ctx) if _cut(tile, layout, parts, ctx)]
-    return layouts or f"`{tile.buffer.name}` cannot be cut into a few boxes that each start on 128 bytes"
+    if not layouts:
+        return f"`{tile.buffer.name}` cannot be cut into a few boxes that each start on 128 bytes"
+    pitch = tile.buffer.size * tile.buffer.dtype.bytes if stages > 1 else 0
+    aligned = tuple(layout for layout in layouts if pitch % (8 * layout.span or BANK_ROW_BYTES) == 0)
+    return aligned or f"the stages of `{tile.buffer.name}` would not be aligned"
 
 
-def claim(copies: Sequence[tuple[Region, Region]], ctx: Context, parts: int = 1) -> str | None:
+def claim(copies: Sequence[tuple[Region, Region]], ctx: Context, parts: int = 1, stages: int = 1) -> str | None:
     """Narrow the tiles' layouts to what the copies need, and count their tensor maps; or say why that cannot be."""
-    allowed, maps = {}, set(ctx.maps)
+    claims, panels = ctx.analysis(tile_claims), {}
     for src, dst in copies:
-        verdict = legal_layouts(src, dst, ctx, parts)
-        if isinstance(verdict, str):
+        tile = (src if src.buffer.scope == "shared" else dst).buffer
+        if isinstance(verdict := legal_layouts(src, dst, ctx, parts, stages), str):
             return verdict
-        allowed[(src if src.buffer.scope == "shared" else dst).buffer] = verdict
-        maps.add((src.buffer, dst.buffer, src.spans, dst.spans, parts))
-    if len(maps) > max(len(ctx.maps), _room_for_maps(ctx)):
+        panels[tile] = verdict
+    maps = claims.maps | {_map_key(src, dst, parts) for src, dst in copies}
+    if len(maps) > max(len(claims.maps), _room_for_maps(ctx)):
         return "the kernel's parameters have no room for more tensor maps"
-    ctx.allowed.update(allowed)
-    ctx.maps.update(maps)
+    claims.panels.update(panels)
+    claims.maps.update(maps)
     return None
+
+
+def claimed(tile: Region, ctx: Context) -> tuple[Panels, ...]:
+    return ctx.analysis(tile_claims).panels[tile.buffer]
 
 
 def _room_for_maps(ctx: Context) -> int:
@@ -199,6 +251,7 @@ def _tensor_obstacle(box: Region, is_store: bool, ctx: Context) -> str | None:
     return None
 
 
+@lowering_pass(requires="placements", provides="tma_calls", on=(ir.BulkLoad, ir.BulkStore), per_role=True)
 def expand_transfers(body: Body, ctx: Context) -> Body:
     def expand(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, (ir.BulkLoad, ir.BulkStore)):
@@ -218,7 +271,7 @@ def _is_open_ended(loop: ir.For) -> bool:
 def _transfer(copy: ir.BulkLoad | ir.BulkStore, ctx: Context) -> Iterable[Stmt]:
     tile, box = (copy.dst, copy.src) if isinstance(copy, ir.BulkLoad) else (copy.src, copy.dst)
     layout = ctx.swizzles[tile.buffer]
-    parts = ctx.kernel.cluster if isinstance(copy, ir.BulkLoad) and copy.multicast else 1
+    parts = _parts(copy, ctx)
     assert isinstance(layout, Panels)
     cut = _cut(tile, layout, parts, ctx)
     assert cut is not None
@@ -241,7 +294,7 @@ def _transfer(copy: ir.BulkLoad | ir.BulkStore, ctx: Context) -> Iterable[Stmt]:
         name, blocks = ("load_tile_multicast", [ir.const(2**parts - 1)]) if parts > 1 else ("load_tile", [])
         return (ir.Call(name, (start, tensor_map, pointer(copy.signals, copy.index), *blocks, *at)),)
 
-    ctx.remark(copy.loc, f"copies `{tile.buffer.name}` with TMA: {math.prod(cut.counts)} x box {list(cut.box)}")
+    ctx.remark("tma", copy.loc, f"copies `{tile.buffer.name}` with TMA: {math.prod(cut.counts)} x box {list(cut.box)}")
     if isinstance(copy, ir.BulkLoad):
         size = math.prod(cut.box) * math.prod(cut.counts) * layout.itemsize
         yield ir.Call("expect_bytes", (pointer(copy.signals, copy.index), ir.const(size)))

@@ -17,8 +17,9 @@ import numpy as np
 from pytile import ir, visit
 from pytile.arith import Range, conjuncts, is_index, negate
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
+from pytile.lower.address import index_values
 from pytile.lower.context import Context
-from pytile.lower.repair import index_values
+from pytile.lower.uniformity import differ, uniformity
 
 _MAX_PAIRS = 4096  # of accesses. Beyond that the threads are taken to meet, so that compiling stays quick
 _MAX_NODES = 64  # a larger value stays behind its name
@@ -51,14 +52,14 @@ def exchanged_buffer(loop: Stmt, guards: tuple[Expr, ...], kernel: Body, ctx: Co
 class _Finder:
     def __init__(self, loop: Stmt, kernel: Body, ctx: Context) -> None:
         self.ctx, self.kernel = ctx, kernel
-        self.moving: set[object] = {*ctx.varying, *visit.definitions([loop])}  # what may differ between two accesses
+        self.steady = ctx.analysis(uniformity).alike - visit.definitions([loop])  # the same at any two accesses
         self.values: dict[Expr, Expr] = {}  # of variables and counters, written to show how they advance
         for stmt in visit.walk(kernel):
-            if isinstance(stmt, ir.For) and stmt.var in self.moving and is_index(stmt.var.dtype):
+            if isinstance(stmt, ir.For) and stmt.var not in self.steady and is_index(stmt.var.dtype):
                 self.define(stmt.var, stmt.start + self.trip(stmt.var, self.last_trip(stmt)) * stmt.step)
-            elif isinstance(stmt, ir.Let) and stmt.var in self.moving and is_index(stmt.var.dtype):
+            elif isinstance(stmt, ir.Let) and stmt.var not in self.steady and is_index(stmt.var.dtype):
                 self.define(stmt.var, stmt.value)
-            elif isinstance(stmt, ir.Allocate) and stmt.buffer in ctx.varying and not stmt.buffer.shape:
+            elif isinstance(stmt, ir.Allocate) and not stmt.buffer.shape and differ(ctx, [stmt.buffer]):
                 self.follow_counter(stmt)
 
     def define(self, name: Expr, value: Expr) -> None:
@@ -71,7 +72,6 @@ class _Finder:
     def trip(self, counter: Expr, last: int, first: int = 0) -> Var:
         trip = Var("trip", counter.dtype)
         self.ctx.facts.declare(trip, first, min(last, counter.dtype.max))
-        self.moving.add(trip)
         return trip
 
     def last_trip(self, loop: ir.For) -> int:
@@ -141,7 +141,7 @@ class _Finder:
             for atom, factor in form.terms.items():
                 if self.is_of_thread(atom):
                     gap = gap + factor * self.by_thread(atom).astype(np.int64).reshape(shape)
-                elif visit.is_pure(atom) and self.moving.isdisjoint(atom.variables):
+                elif visit.is_pure(atom) and atom.variables <= self.steady:
                     common[atom] = common.get(atom, 0) + factor
                 else:
                     terms.append((factor, facts.bounds(atom)))

@@ -11,15 +11,17 @@ loop for what came before the loop. So a loop in which only wgmma reads the stag
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from pytile import ir, visit
+from pytile.dataflow import Flow
 from pytile.ir import Body, Buffer, Stmt
 from pytile.lower.context import Context
-from pytile.lower.dataflow import Flow
-from pytile.lower.divergence import diverges
+from pytile.lower.passes import lowering_pass
 from pytile.lower.place import share_bytes
+from pytile.lower.uniformity import outermost_divergent
+from pytile.primitives import Trait
 
 
 class _Use(NamedTuple):
@@ -31,10 +33,11 @@ Uses = frozenset[_Use]
 _NONE: Uses = frozenset()
 
 
+@lowering_pass(requires="barriers", analyses="uniformity", provides="fences")
 def insert_fences(body: Body, ctx: Context) -> Body:
     if not ctx.target.has_tma:
         return visit.rewrite(body, lambda stmt: () if _is_fence(stmt) else None)
-    if not ctx.allowed:
+    if not ctx.async_tiles:
         return body
     handovers = _Handovers(body, ctx)
     handovers.backward(body, _NONE)
@@ -50,13 +53,12 @@ def insert_fences(body: Body, ctx: Context) -> Body:
 
 
 def _is_fence(stmt: Stmt) -> bool:
-    return isinstance(stmt, ir.Call) and stmt.name == "fence_async"
+    return Trait.PROXY_FENCE in stmt.traits
 
 
 def _is_asynchronous(stmt: Stmt) -> bool:
     """Whether a statement's own accesses go through the async proxy."""
-    is_operand = isinstance(stmt, ir.Call) and stmt.name == "matrix_descriptor"
-    return is_operand or isinstance(stmt, (ir.BulkLoad, ir.BulkStore, ir.WaitGemms))
+    return isinstance(stmt, (ir.BulkLoad, ir.BulkStore, ir.WaitGemms)) or Trait.ASYNC_PROXY in stmt.traits
 
 
 def _uses(stmts: Iterable[Stmt]) -> Uses:
@@ -77,7 +79,9 @@ class _Handovers(Flow[Uses]):
     def __init__(self, body: Body, ctx: Context) -> None:
         super().__init__()
         self.every = _asynchronous_uses(body)
-        self.open = set(_open_handovers(body, False, ctx))
+        self.divergent = set(outermost_divergent(body, ctx))
+        self.open = {stmt for stmt in visit.walk(body) if _is_open(stmt, ctx)}
+        self.open |= {stmt for stmt in visit.walk(self.divergent) if isinstance(stmt, ir.Barrier)}
         self.wanted: dict[Stmt, Uses] = {}
 
     def enters(self, stmt: Stmt) -> bool:
@@ -96,18 +100,9 @@ class _Handovers(Flow[Uses]):
         return coming | _asynchronous_uses([stmt]) if _is_asynchronous(stmt) else coming
 
 
-def _open_handovers(body: Body, parted: bool, ctx: Context) -> Iterator[Stmt]:
-    for stmt in body:
-        releases = isinstance(stmt, ir.Atomic) and stmt.order not in ("relaxed", "acquire") and bool(ctx.teams)
-        if (
-            releases
-            or isinstance(stmt, ir.Arrive)
-            or (isinstance(stmt, ir.Barrier) and (parted or stmt.team or stmt.joins))
-        ):
-            yield stmt
-        elif not isinstance(stmt, ir.Parallel):
-            for inner in visit.bodies(stmt):
-                yield from _open_handovers(inner, parted or diverges(stmt, ctx), ctx)
+def _is_open(stmt: Stmt, ctx: Context) -> bool:
+    releases = isinstance(stmt, ir.Atomic) and stmt.order not in ("relaxed", "acquire") and bool(ctx.roles)
+    return releases or isinstance(stmt, ir.Arrive) or (isinstance(stmt, ir.Barrier) and bool(stmt.team or stmt.joins))
 
 
 class _Unfenced(Flow[Uses]):
@@ -115,7 +110,7 @@ class _Unfenced(Flow[Uses]):
 
     def __init__(self, body: Body, handovers: _Handovers, ctx: Context) -> None:
         super().__init__()
-        self.wanted, self.ctx = handovers.wanted, ctx
+        self.wanted, self.divergent, self.ctx = handovers.wanted, handovers.divergent, ctx
         self.loaded_once = _loaded_once(body)
         self.fenced: set[Stmt] = set()
 
@@ -128,7 +123,7 @@ class _Unfenced(Flow[Uses]):
         if not self.enters(stmt):
             return unfenced | _uses(inner for inner in visit.walk([stmt]) if not _is_asynchronous(inner))
         # One lane may hand over for its warp, so all threads fence before they part.
-        is_ahead = not isinstance(stmt, (ir.If, ir.Role)) or diverges(stmt, self.ctx)
+        is_ahead = not isinstance(stmt, (ir.If, ir.Role)) or stmt in self.divergent
         if unfenced and is_ahead:
             coming = _NONE.union(*(self.wanted.get(inner, _NONE) for inner in visit.walk([stmt])))
             if any(self.clash(own, later) for own in unfenced for later in coming):

@@ -18,17 +18,21 @@ from pytile.ir import Body, Buffer, Expr, Region, Stmt
 from pytile.layout import Layout
 from pytile.lower import build, mma, short_sums, wgmma
 from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 from pytile.lower.tiles import temporary
 
 _FP8 = {dtypes.float8_e4m3fn, dtypes.float8_e5m2}
 _INT8 = {dtypes.int8, dtypes.uint8}
 
 
+@lowering_pass(
+    requires="reducers", analyses="tile_claims", provides="accumulators pinned_layouts", on=ir.Gemm, per_role=True
+)
 def select_gemms(body: Body, ctx: Context) -> Body:
     gemms = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Gemm)]
     chained = any(gemm.a.buffer.scope == "fragment" for gemm in gemms)
     flying = {gemm.c.buffer for gemm in gemms if gemm.asynchronous}
-    long = short_sums.find_long(body, ctx) if gemms else set()
+    long = short_sums.find_long(body, ctx)
 
     def select(stmt: Stmt) -> Iterable[Stmt] | None:
         return _select(stmt, chained, flying, stmt in long, ctx) if isinstance(stmt, ir.Gemm) else None
@@ -37,10 +41,10 @@ def select_gemms(body: Body, ctx: Context) -> Body:
 
     def zero_padding(stmt: Stmt) -> Iterable[Stmt] | None:
         # The instruction also multiplies the slots that lie beyond the tile.
-        held = ctx.layouts.get(stmt.buffer) if isinstance(stmt, ir.Allocate) else None
+        held = ctx.pinned_layouts.get(stmt.buffer) if isinstance(stmt, ir.Allocate) else None
         return (replace(stmt, zeroed=True),) if isinstance(stmt, ir.Allocate) and held and held.is_padded else None
 
-    return visit.rewrite(body, zero_padding) if gemms else body
+    return visit.rewrite(body, zero_padding)
 
 
 def _obstacle(gemm: ir.Gemm, dtype: DType, ctx: Context) -> tuple[str, bool] | None:
@@ -69,9 +73,9 @@ def _select(gemm: ir.Gemm, chained: bool, flying: set[Buffer], is_long: bool, ct
     in_place = result == Region.whole(result.buffer) and result.buffer.dtype is dtype
     in_place &= result.buffer not in (gemm.a.buffer, gemm.b.buffer)
     plan = None if obstacle else _plan(gemm, chained, is_long, ctx)
-    if plan and result.buffer in ctx.layouts:
+    if plan and result.buffer in ctx.pinned_layouts:
         needed = _accumulator_layout(result.shape, plan)
-        in_place &= result.buffer in ctx.accumulators and ctx.layouts[result.buffer] == needed
+        in_place &= result.buffer in ctx.accumulators and ctx.pinned_layouts[result.buffer] == needed
     was_asynchronous = gemm.asynchronous
     if result.buffer in flying and not (in_place and wgmma.runs(plan) and not is_long):
         yield ir.WaitGemms(0, loc=loc)  # only wgmma can queue behind the products in flight
@@ -84,17 +88,17 @@ def _select(gemm: ir.Gemm, chained: bool, flying: set[Buffer], is_long: bool, ct
 
     wanted: list[Layout | None] = [None, None]
     if obstacle:
-        ctx.remark(loc, f"multiplies and adds without tensor cores: {obstacle[0]}", obstacle[1])
+        ctx.remark("multiply-add", loc, f"multiplies and adds without tensor cores: {obstacle[0]}", obstacle[1])
     elif plan:
         ctx.accumulators[gemm.c.buffer] = plan
-        ctx.layouts[gemm.c.buffer] = _accumulator_layout(result.shape, plan)
+        ctx.pinned_layouts[gemm.c.buffer] = _accumulator_layout(result.shape, plan)
         wanted = [mma.operand_layout(gemm, side, plan.grid) for side in (0, 1)]
     operands = [gemm.a, gemm.b]
     for side, (region, layout) in enumerate(zip(operands, wanted, strict=True)):
         if region.buffer.scope == "fragment" and not (layout and _pin(region, layout, ctx)):
             operands[side] = held = temporary(ctx, "fragment" if layout else "shared", region.buffer.dtype, loc, region)
             if layout:
-                ctx.layouts[held.buffer] = layout
+                ctx.pinned_layouts[held.buffer] = layout
             yield from (ir.Allocate(held.buffer, loc=loc), ir.Copy(region, held, loc=loc))
     gemm = replace(gemm, a=operands[0], b=operands[1])
 
@@ -117,7 +121,7 @@ def _plan(gemm: ir.Gemm, chained: bool, is_long: bool, ctx: Context) -> ir.GemmP
         if not isinstance(verdict, str):
             return verdict
         is_loss = (ir.static(gemm.c.shape[0]) or 0) >= wgmma.ROWS  # for fewer rows, mma.sync is the right instruction
-        ctx.remark(gemm.loc, f"steps down from wgmma to mma.sync: {verdict}", is_loss)
+        ctx.remark("wgmma-declined", gemm.loc, f"steps down from wgmma to mma.sync: {verdict}", is_loss)
     return ir.GemmPlan("mma", earlier.grid if earlier else mma.choose_warp_grid(gemm, chained, ctx))
 
 
@@ -131,7 +135,7 @@ def _pin(region: Region, layout: Layout, ctx: Context) -> bool:
     if not _is_whole(region) or region.buffer in ctx.accumulators:
         return False
     own = layout.project(region.buffer.extents, {axis: span.axis for axis, span in enumerate(region.spans)})
-    return ctx.layouts.setdefault(region.buffer, own) == own
+    return ctx.pinned_layouts.setdefault(region.buffer, own) == own
 
 
 def _multiply_add(gemm: ir.Gemm, ctx: Context) -> Iterator[Stmt]:

@@ -10,25 +10,33 @@ from pytile.errors import CompileError
 from pytile.ir import Body, Expr, Var
 from pytile.lower.address import step_along
 from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 from pytile.target import MAX_GRID_X, MAX_GRID_YZ
 
 _SHORT_RUN = 256  # bytes; DRAM suffers more from scattered writes of this size than from scattered reads
 
 
-def lay_out_grid(blocks: tuple[Var, ...], body: Body, ctx: Context) -> tuple[tuple[Expr, ...], list[Expr]]:
-    """The grid to launch, and the user's block indices in terms of CUDA's."""
-    if not _writes_run_along_y(body, ctx):
-        return _in_order(blocks, ctx.kernel.grid, ctx)
-    ctx.remark(ctx.kernel.loc, "starts the blocks along y first, so that neighbours write neighbouring memory")
-    x, y, *z = ctx.kernel.grid
-    grid, (second, first, third) = _in_order(blocks, (y, x, *z), ctx)
-    return grid, [first, second, third]
+@lowering_pass(requires="assertion_places", provides="grid block_ids")
+def map_grid(body: Body, ctx: Context) -> Body:
+    """Choose the grid to launch, and define the user's block indices in terms of CUDA's."""
+    ctx.block_ids.extend(Var(f"block_{axis}") for axis in "xyz")
+    order = slice(None, None, -1 if _writes_run_along_y(body, ctx) else 1)
+    if order.step < 0:
+        text = "starts the blocks along y first, so that neighbours write neighbouring memory"
+        ctx.remark("grid-order", ctx.kernel.loc, text)
+    grid, indices = _in_order(ctx.block_ids, (*ctx.kernel.grid[:2][order], *ctx.kernel.grid[2:]), ctx)
+    ctx.grid.extend(grid)
+    used = visit.variables(*visit.expressions(body))
+    values = [(var, index) for var, index in zip(ctx.kernel.blocks, indices[:2][order] + indices[2:]) if var in used]
+    for var, _ in values:
+        ctx.facts.fix(var)  # the grid says more of its range than its value does
+    return (*(ir.Let(var, ir.cast(index, var.dtype)) for var, index in values), *body)
 
 
 def _writes_run_along_y(body: Body, ctx: Context) -> bool:
     """Whether each block writes short runs of memory, which only the next block along y continues."""
     kernel = ctx.kernel
-    if len(kernel.grid) < 2 or kernel.panel or kernel.cluster > 1 or ctx.accumulators or ctx.maps:
+    if len(kernel.grid) < 2 or kernel.panel or kernel.cluster > 1 or ctx.accumulators or ctx.async_tiles:
         return False
     if ctx.facts.bounds(kernel.grid[0])[1] > MAX_GRID_YZ or visit.contains(body, (ir.Atomic, ir.Loop, ir.Extern)):
         return False  # a block that waits for another may count on the order in which they start
@@ -48,7 +56,7 @@ def _writes_run_along_y(body: Body, ctx: Context) -> bool:
     return bool(writes) and all(is_short(write, y) and not is_short(write, x) for write in writes)
 
 
-def _in_order(blocks: tuple[Var, ...], extents: tuple[Expr, ...], ctx: Context) -> tuple[tuple[Expr, ...], list[Expr]]:
+def _in_order(blocks: list[Var], extents: tuple[Expr, ...], ctx: Context) -> tuple[tuple[Expr, ...], list[Expr]]:
     kernel, facts = ctx.kernel, ctx.facts
     grid = (*extents, ir.ONE, ir.ONE)[:3]
     limits = [facts.bounds(extent) for extent in grid]

@@ -12,6 +12,7 @@ from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.layout import Layout
 from pytile.lower.context import Context
 from pytile.lower.place import share_bytes
+from pytile.lower.uniformity import differ
 
 
 class Owner(NamedTuple):
@@ -38,7 +39,6 @@ class Hazards:
         self.ctx = ctx
         stmts = visit.walk(body)
         self.in_loops = visit.definitions(stmt for stmt in stmts if isinstance(stmt, (ir.For, ir.Loop)))
-        self.in_tiles = visit.definitions(stmt for stmt in stmts if isinstance(stmt, ir.BLOCK_WIDE))
         self.by_hand = set() if ctx.options.barriers else _ordered_by_hand(ctx.kernel.body)
         written = visit.written(body)
         self.changing = {a.buffer for a in visit.accesses(body) if ctx.may_change(a.buffer, written)}
@@ -108,8 +108,7 @@ class Hazards:
         for form, sign in ((first, 1), (second, -1)):
             for atom, coefficient in form.terms.items():
                 names = atom.variables
-                differs = names & self.ctx.varying or names & self.in_tiles or (stale and names & self.in_loops)
-                if differs or not visit.is_pure(atom):
+                if atom.loaded or (stale and names & self.in_loops) or differ(self.ctx, names):
                     terms.append((sign * coefficient, self.ctx.facts.bounds(atom)))
                 else:
                     common[atom] = common.get(atom, 0) + sign * coefficient

@@ -16,9 +16,12 @@ from collections.abc import Iterator
 from pytile import ir, visit
 from pytile.arith import conjuncts, negate
 from pytile.ir import Body, Expr, Stmt, Var
+from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 
 
-def hoist_divisions(body: Body) -> Body:
+@lowering_pass(requires="scalars", provides="hoisted_divisions")
+def hoist_divisions(body: Body, ctx: Context) -> Body:
     """Bind each division by a run-time integer before the outermost loop that it does not depend on."""
 
     def block(stmts: Body, names: dict[Expr, Expr]) -> Iterator[Stmt]:
@@ -49,7 +52,8 @@ def _is_division(node: Expr) -> bool:
     return node.dtype.is_integer and visit.is_pure(node)
 
 
-def hoist_loads(body: Body) -> Body:
+@lowering_pass(requires="hoisted_divisions", provides="hoisted_loads")
+def hoist_loads(body: Body, ctx: Context) -> Body:
     """Give each guarded load from global memory a binding of its own, unless it is all that its guard covers."""
 
     def statement(stmt: Stmt) -> Body | None:

@@ -19,7 +19,9 @@ from pytile.layout import Layout, Sweep
 from pytile.lower.address import dense_offset
 from pytile.lower.coalesce import Preference, prefer
 from pytile.lower.context import Context
-from pytile.lower.divergence import is_personal
+from pytile.lower.passes import lowering_pass
+from pytile.lower.shapes import loop_shape
+from pytile.lower.uniformity import is_personal
 from pytile.target import WARP
 
 _MAX_POINTS = 1 << 22  # larger loops are swept, and reach their fragments through shared memory
@@ -55,7 +57,9 @@ def link(access: Access, loop: ir.Parallel) -> Link | None:
     return Link(access.buffer, axes, access.writes)
 
 
+@lowering_pass(requires="async_tiles", analyses="uniformity", provides="layouts", per_role=True)
 def infer_layouts(body: Body, ctx: Context) -> Body:
+    ctx.layouts.update(ctx.pinned_layouts)
     loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
     chosen: dict[Stmt, Layout | Sweep] = {}
     sites = []
@@ -76,7 +80,9 @@ def infer_layouts(body: Body, ctx: Context) -> Body:
                     ctx.layouts[fragment] = Layout.replicated(shape, ctx.threads)
                 else:
                     ctx.layouts[fragment] = layout.coalesced(shape, ctx.threads, range(len(shape))[::-1], 1)
-            ctx.remark(stmt.loc, f"fragment `{fragment.name}` {list(shape)}: {ctx.layouts[fragment]}")
+            ctx.remark(
+                "fragment-layout", stmt.loc, f"fragment `{fragment.name}` {list(shape)}: {ctx.layouts[fragment]}"
+            )
         return (replace(stmt, layout=chosen[stmt]),) if isinstance(stmt, ir.Parallel) else None
 
     return visit.rewrite(body, apply)
@@ -92,17 +98,6 @@ def _sweep(loop: ir.Parallel, ctx: Context) -> Sweep:
     fewer = ctx.threads // row * row
     is_free = fewer and total > ctx.threads and -(-total // fewer) == -(-total // ctx.threads)
     return Sweep(wish.order, wish.axis, wish.width, fewer if is_free else ctx.threads)
-
-
-def loop_shape(loop: ir.Parallel, ctx: Context) -> tuple[int, ...]:
-    """The most that each extent can be, going by its range and by the on-chip buffers that it indexes."""
-    shape = [max(1, ctx.facts.bounds(extent)[1]) for extent in loop.extents]
-    for _, access in visit.certain_accesses(loop.body):
-        if access.buffer.scope != "global":
-            for index, extent in zip(access.indices or (), access.buffer.extents, strict=False):
-                if index in loop.vars:
-                    shape[loop.vars.index(index)] = min(shape[loop.vars.index(index)], extent)
-    return tuple(shape)
 
 
 def _site(loop: ir.Parallel, ctx: Context) -> Site | None:

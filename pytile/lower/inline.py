@@ -18,18 +18,20 @@ from pytile import dtypes, ir, layout, visit
 from pytile.arith import is_index
 from pytile.ir import Body, Expr, Stmt, Var
 from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 from pytile.target import VECTOR_BYTES
 
 _MAX_NODES = 40  # larger values stay behind their names, so that chains of bindings cannot blow up
 
 
+@lowering_pass(requires="roles", provides="indices pitches")
 def inline_indices(body: Body, ctx: Context) -> Body:
     facts = ctx.facts
     used_axes = max((axis + 1 for axis, extent in enumerate(ctx.kernel.threads) if extent > 1), default=1)
     digits = [*layout.split(ctx.thread, ctx.kernel.threads[:used_axes]), ir.ZERO, ir.ZERO]
     values: dict[Var, Expr] = dict(zip(ctx.kernel.thread_ids, digits, strict=False))
 
-    ctx.pitches |= _aligned_pitches(body, ctx)
+    ctx.pitches.update(_aligned_pitches(body, ctx))
     values |= {size: shown for size, shown in ctx.pitches.items() if isinstance(size, Var)}
 
     def block(stmts: Body, keep_names: bool) -> Iterator[Stmt]:
@@ -47,10 +49,12 @@ def inline_indices(body: Body, ctx: Context) -> Body:
                 if not keep_names:
                     continue
             if isinstance(stmt, ir.If) and isinstance(stmt.condition, ir.Const):
-                yield from block(stmt.then if stmt.condition.value else stmt.otherwise, keep_names)
+                yield from (taken := tuple(block(stmt.then if stmt.condition.value else stmt.otherwise, keep_names)))
+                if taken and isinstance(taken[-1], (ir.Break, ir.Continue)):
+                    return  # no analysis visits what follows
                 continue
-            if isinstance(stmt, ir.Role):
-                outside, as_member = values.copy(), {ctx.thread: ctx.teams[stmt.first].thread + stmt.first}
+            if isinstance(stmt, ir.Role) and stmt.thread:
+                outside, as_member = values.copy(), {ctx.thread: stmt.thread + stmt.first}
                 values.update({var: visit.substitute(value, as_member) for var, value in outside.items()})
                 yield visit.map_bodies(stmt, block, True)
                 values.update(outside)

@@ -13,9 +13,16 @@ from dataclasses import replace
 from pytile import ir, visit
 from pytile.arith import Facts, Linear, Range, fits, is_index, product_range
 from pytile.ir import Body, Expr, Op, Stmt, Var
+from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 
 
-def choose_operators(body: Body, facts: Facts, unrolled: frozenset[Var] = frozenset()) -> Body:
+@lowering_pass(requires="hoisted_loads", provides="operators")
+def choose_operators(body: Body, ctx: Context) -> Body:
+    return _block(body, ctx.facts, frozenset())
+
+
+def _block(body: Body, facts: Facts, unrolled: frozenset[Var]) -> Body:
     def arranged(expr: Expr) -> Expr:
         return _constant_apart(_constant_last(expr, facts, unrolled), facts, unrolled)
 
@@ -26,10 +33,10 @@ def choose_operators(body: Body, facts: Facts, unrolled: frozenset[Var] = frozen
             return ir.Store(stmt.buffer, offsets, _choose(arranged(stmt.value), facts)[0], loc=stmt.loc)
         result = visit.map_operands(stmt, lambda expr: _choose(arranged(expr), facts)[0])
         if isinstance(stmt, ir.If) and isinstance(result, ir.If):
-            then = choose_operators(stmt.then, facts.assuming(stmt.condition), unrolled)
-            return replace(result, then=then, otherwise=choose_operators(stmt.otherwise, facts, unrolled))
+            then = _block(stmt.then, facts.assuming(stmt.condition), unrolled)
+            return replace(result, then=then, otherwise=_block(stmt.otherwise, facts, unrolled))
         known = unrolled | {stmt.var} if isinstance(stmt, ir.For) and stmt.kind == "unrolled" else unrolled
-        return visit.map_bodies(result, choose_operators, facts, known)
+        return visit.map_bodies(result, _block, facts, known)
 
     return tuple(map(choose, body))
 

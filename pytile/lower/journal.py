@@ -13,28 +13,30 @@ from dataclasses import replace
 from pytile import dtypes, ir, visit
 from pytile.ir import Body, Stmt, Var
 from pytile.lower.context import Context
-from pytile.primitives import PRIMITIVES
+from pytile.lower.passes import lowering_pass
+from pytile.primitives import Trait
 
 
+@lowering_pass(requires="simplified", provides="assertion_places", on=ir.Assert)
 def locate_assertions(body: Body, ctx: Context) -> Body:
     """Make each assertion name its thread and its block, as the user's code knows them."""
 
     def locate(stmt: Stmt) -> Iterable[Stmt] | None:
         return (replace(stmt, place=(ctx.thread, *ctx.kernel.blocks)),) if isinstance(stmt, ir.Assert) else None
 
-    return visit.rewrite(body, locate) if visit.contains(body, ir.Assert) else body
+    return visit.rewrite(body, locate)
 
 
 def make_journal(body: Body, ctx: Context) -> ir.Journal | None:
     entries = tuple(dict.fromkeys(stmt for stmt in visit.walk(body) if isinstance(stmt, (ir.Print, ir.Assert))))
     if not entries:
         return None
-    ctx.remark(entries[0].loc, "the call waits for the launch, to show what it prints and check its assertions")
+    ctx.remark(
+        "call-waits", entries[0].loc, "the call waits for the launch, to show what it prints and check its assertions"
+    )
     stops = ctx.kernel.cluster == 1 and not any(map(_is_waited_for, visit.walk(body)))
     return ir.Journal(Var("journal", dtypes.uint64), entries, stops)
 
 
 def _is_waited_for(stmt: Stmt) -> bool:
-    if isinstance(stmt, ir.Call):
-        return PRIMITIVES[stmt.name] == "hopper.cuh"
-    return isinstance(stmt, ir.Barrier) and stmt.team is not None
+    return Trait.WAITED_FOR in stmt.traits or (isinstance(stmt, ir.Barrier) and stmt.team is not None)

@@ -15,10 +15,8 @@ from pytile import ir, visit
 from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.lower.context import Context
-from pytile.lower.grid import lay_out_grid
-from pytile.lower.hoist import hoist_divisions, hoist_loads
-from pytile.lower.integers import choose_operators
-from pytile.lower.journal import locate_assertions, make_journal
+from pytile.lower.journal import make_journal
+from pytile.lower.passes import lowering_pass
 from pytile.target import MAX_HOISTED, MAX_PARAMETER_BYTES, TENSOR_MAP_BYTES
 
 
@@ -38,17 +36,9 @@ def snapshot_host_scalars(kernel: ir.Kernel) -> tuple[Body, ir.Kernel]:
     return tuple(ir.Let(var, load, loc=kernel.loc) for load, var in values.items()), replace(kernel, body=body)
 
 
-def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.Launch:
-    blocks = Var("block_x"), Var("block_y"), Var("block_z")
-    grid, indices = lay_out_grid(blocks, body, ctx)
-    body = locate_assertions(body, ctx)
-    operands = visit.expressions(body)
-    used, maps = visit.variables(*operands), [each for each in operands if isinstance(each, ir.TensorMap)]
-    prologue: Body = tuple(
-        ir.Let(var, ir.cast(i, var.dtype)) for var, i in zip(ctx.kernel.blocks, indices, strict=False) if var in used
-    )
-    on_device = {ctx.thread, *blocks, *visit.definitions(prologue + body)}
-    scalars: dict[Expr, Var] = {}
+@lowering_pass(requires="grid", provides="scalars")
+def pass_host_values(body: Body, ctx: Context) -> Body:
+    on_device, scalars = {ctx.thread, *ctx.block_ids, *visit.definitions(body)}, ctx.scalars
 
     def hoist(expr: Expr) -> Expr:
         if expr.variables <= on_device:
@@ -62,17 +52,17 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
             return scalars[expr]
         return visit.map_children(expr, hoist)
 
-    prologue, body = visit.map_exprs(prologue, hoist), visit.map_exprs(body, hoist)
-    body = hoist_loads(hoist_divisions(body))
-    body = choose_operators(body, ctx.facts)  # first, while the block indices have the ranges of the grid
-    body = choose_operators(prologue, ctx.facts) + body
+    return visit.map_exprs(body, hoist)
 
+
+def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.Launch:
+    maps = [each for each in visit.expressions(body) if isinstance(each, ir.TensorMap)]
     accesses = [access for access in visit.accesses(body) if access.buffer.scope == "global"]
     tensors = {ctx.origins[access.buffer]: access.buffer for access in accesses}
     restrict = frozenset(tensors[tensor] for tensor in _unchanging(body, accesses, ctx))
     arguments = [ir.Argument(flat, tensor) for tensor, flat in tensors.items()]
     arguments += [ir.Argument(each, each.tensor) for each in dict.fromkeys(maps)]
-    arguments += [ir.Argument(var, value) for value, var in scalars.items()]
+    arguments += [ir.Argument(var, value) for value, var in ctx.scalars.items()]
     rank: dict[object, int] = {param: n for n, param in enumerate(dict.fromkeys((*program.params, *program.tensors)))}
     arguments.sort(key=lambda argument: rank.get(argument.value, len(rank)))
     arguments.sort(key=lambda argument: not isinstance(argument[0], ir.TensorMap))  # or each would need padding
@@ -83,7 +73,7 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
         name,
         ctx.threads,
         ctx.thread,
-        blocks,
+        tuple(ctx.block_ids),
         ctx.shared_bytes,
         body,
         restrict,
@@ -91,7 +81,7 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
         ctx.kernel.cluster,
         journal,
     )
-    return ir.Launch(function, grid, tuple(arguments), loc=ctx.kernel.loc)
+    return ir.Launch(function, tuple(ctx.grid), tuple(arguments), loc=ctx.kernel.loc)
 
 
 def _unchanging(body: Body, accesses: list[ir.Access], ctx: Context) -> set[Buffer]:

@@ -21,8 +21,9 @@ from pytile.arith import fits, negate
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.lower.build import guarded, when
 from pytile.lower.context import Context
-from pytile.lower.divergence import dependents, diverges, ends_on_data
 from pytile.lower.exchanges import exchanged_buffer
+from pytile.lower.passes import lowering_pass
+from pytile.lower.uniformity import diverges, ends_on_data
 
 
 class _Flags(NamedTuple):
@@ -32,13 +33,12 @@ class _Flags(NamedTuple):
     going: Buffer
 
 
+@lowering_pass(
+    requires="thread_guards", analyses="uniformity", provides="lockstep", on=(ir.For, ir.Loop), per_role=True
+)
 def keep_threads_together(body: Body, ctx: Context) -> Body:
     chosen = set(_loops_that_need_all(body, body, ctx, ())) if ctx.threads > 1 else set()
-    if not chosen:
-        return body
-    body = tuple(_Predicator(chosen, ctx).block(body, ir.TRUE, None))
-    ctx.varying |= dependents(ctx.varying, body, ctx)
-    return body
+    return tuple(_Predicator(chosen, ctx).block(body, ir.TRUE, None)) if chosen else body
 
 
 def _loops_that_need_all(body: Body, kernel: Body, ctx: Context, guards: tuple[Expr, ...]) -> Iterator[Stmt]:
@@ -57,7 +57,7 @@ def _loops_that_need_all(body: Body, kernel: Body, ctx: Context, guards: tuple[E
                 text = (
                     f"all threads stay in this loop until the last is done: they may share elements of `{buffer.name}`"
                 )
-                ctx.remark(stmt.loc, text, True)
+                ctx.remark("lockstep", stmt.loc, text, True)
                 yield from _with_inner_loops(stmt, kernel, ctx, guards)
 
 
@@ -105,7 +105,6 @@ class _Predicator:
         flags = _Flags(*(ir.on_chip(name, dtypes.bool_, [], "local") for name in _Flags._fields))
         counter = ir.on_chip("trips", dtype, [], "local")
         latest = Buffer("latest", dtype, (ir.ONE,), "shared", scratch=True)  # how many trips some thread has begun
-        self.ctx.varying.update(flags)
         trip, staying, begun = Var("trip", dtype), ir.Load(flags.staying, ()), ir.Load(counter, ())
 
         head: list[Stmt] = [ir.Let(trip, begun), ir.Store(counter, (), trip + 1)]

@@ -16,11 +16,13 @@ from pytile.lower import build
 from pytile.lower.address import vector_width
 from pytile.lower.context import Context
 from pytile.lower.distribute import at_slot
+from pytile.lower.passes import lowering_pass
 from pytile.target import WARP
 
 
+@lowering_pass(requires="fences", provides="stmatrix", switches="vectorize", per_role=True)
 def store_matrices(body: Body, ctx: Context) -> Body:
-    if not (ctx.target.has_tma and ctx.options.vectorize and ctx.accumulators):
+    if not (ctx.target.has_tma and ctx.accumulators):
         return body
     return visit.rewrite(body, lambda stmt: _as_matrices(stmt, ctx) if isinstance(stmt, ir.Parallel) else None)
 
@@ -91,5 +93,5 @@ def _as_matrices(loop: ir.Parallel, ctx: Context) -> Iterable[Stmt]:
         yield from (ir.Allocate(words), *build.repeat(ctx, "word", 4, pack))
         yield ir.Call("store_matrix", (to, ir.Address(words, (ir.ZERO,))), template=(True,) if transposed else ())
 
-    ctx.remark(loop.loc, f"writes `{store.buffer.name}` with stmatrix")
+    ctx.remark("stmatrix", loop.loc, f"writes `{store.buffer.name}` with stmatrix")
     return (ir.Phase(build.repeat(ctx, "piece", layout.slot_count // 8, piece), loc=loop.loc),)

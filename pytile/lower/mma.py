@@ -20,6 +20,7 @@ from pytile.layout import Digit, Layout
 from pytile.lower import build
 from pytile.lower.address import dense_offset
 from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 from pytile.target import WARP
 
 Grid = tuple[int, int]  # warps down the rows, and along the columns
@@ -70,6 +71,7 @@ def operand_layout(gemm: ir.Gemm, side: int, grid: Grid) -> Layout:
     return Layout.of(shape, [Digit(4, k_axis, word), Digit(8, side, 1), *warps], slots)
 
 
+@lowering_pass(requires="own_elements", provides="mmas", on=ir.Gemm, per_role=True)
 def expand_mmas(body: Body, ctx: Context) -> Body:
     def expand(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, ir.Gemm) and stmt.plan and stmt.plan.instruction == "mma":
@@ -168,12 +170,12 @@ def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
     registers, warp = ctx.flat(c), ctx.thread // WARP
     rows, columns = _tiles_per_warp(c.extents, grid)
     a, b = _Operand(ctx, gemm.a, 0, warp % grid[0], grid[0]), _Operand(ctx, gemm.b, 1, warp // grid[0], grid[1])
-    ctx.remark(loc, f"mma.sync m16n8k{8 * a.word} on {grid[0]} x {grid[1]} warps, {rows} x {columns} tiles each")
+    ctx.remark("mma", loc, f"mma.sync m16n8k{8 * a.word} on {grid[0]} x {grid[1]} warps, {rows} x {columns} tiles each")
     for operand in (a, b):
         if operand.transposed is None and operand.region.buffer.scope == "shared":
             need = "rows aligned to 16 bytes" + ("" if operand.dtype.bytes == 2 else " that run along K")
             text = f"`{operand.region.buffer.name}` is read element by element: ldmatrix needs {need}"
-            ctx.remark(loc, text, True)
+            ctx.remark("ldmatrix-declined", loc, text, True)
 
     # An accumulator in local memory gains nothing from unrolling, and NVRTC would take minutes over it.
     tiling: ir.LoopKind = "unrolled" if registers.size <= build.MAX_UNROLLED_SLOTS else "rolled"

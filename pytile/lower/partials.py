@@ -13,12 +13,12 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytile import influence, ir, visit
+from pytile import dependence, ir, visit
 from pytile.arith import conjuncts
 from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Stmt
 from pytile.lower.context import Context
-from pytile.lower.divergence import diverges, varies
+from pytile.lower.uniformity import diverges, varies
 
 Flows = list[tuple[object, object]]  # from a thread's variable or local to one that is computed from it
 
@@ -35,15 +35,12 @@ class _Placed(NamedTuple):
 
 
 def check_partials(body: Body, ctx: Context) -> None:
-    for role in (stmt for stmt in body if isinstance(stmt, ir.Role)):
-        check_partials(role.body, ctx.teams[role.first])
-    body = tuple(stmt for stmt in body if not isinstance(stmt, ir.Role))
     loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
     updated = {
         buffer: loop
         for loop in loops
         for buffer in visit.written(loop.body)
-        if buffer.scope == "local" and buffer in influence.inputs(loop)
+        if buffer.scope == "local" and buffer in dependence.inputs(loop)
     }
     if not updated or ctx.user_threads == 1:
         return
@@ -51,7 +48,7 @@ def check_partials(body: Body, ctx: Context) -> None:
     flows = [(source, target) for each in placed for target in _targets(each) for source in _sources(each.stmt)]
     flows += [(ctx.thread, p.stmt.result) for p in placed if isinstance(p.stmt, (ir.Atomic, ir.Call)) and p.stmt.result]
     for variable, loop in updated.items():
-        parts = influence.reached([variable], flows)
+        parts = dependence.reached([variable], flows)
         updates = [p for p in placed if p.loop and isinstance(p.stmt, ir.Store) and p.stmt.buffer is variable]
         uses = [p for p in placed if not _targets(p) and not parts.isdisjoint(_sources(p.stmt))]
         mistakes = [use for use in uses if _takes_for_the_blocks(use, updates, parts, ctx)]
@@ -76,7 +73,7 @@ def _placed(body: Body, around: Body) -> Iterator[_Placed]:
 
 def _sources(stmt: Stmt) -> list[object]:
     addressed = [access.buffer for access in visit.own_accesses(stmt) if access.reads]
-    return [*influence.sources(*visit.operands(stmt)), *addressed]
+    return [*dependence.sources(*visit.operands(stmt)), *addressed]
 
 
 def _targets(placed: _Placed) -> list[object]:
@@ -92,11 +89,11 @@ def _combines(use: _Placed) -> bool:
     return isinstance(use.stmt, ir.Call) or (isinstance(use.stmt, ir.Store) and use.stmt.buffer.scope != "global")
 
 
-def _takes_for_the_blocks(use: _Placed, updates: list[_Placed], parts: set[influence.Value], ctx: Context) -> bool:
+def _takes_for_the_blocks(use: _Placed, updates: list[_Placed], parts: set[object], ctx: Context) -> bool:
     stmt, loop = use.stmt, use.loop
     if not isinstance(stmt, (ir.Store, ir.Atomic)) or not updates or any(u.loop is loop for u in updates):
         return False
-    if stmt.value is None or parts.isdisjoint(influence.sources(stmt.value)):
+    if stmt.value is None or parts.isdisjoint(dependence.sources(stmt.value)):
         return False
     sums = [update for update in updates if _accumulates(update, parts)]
     if loop is not None:
@@ -115,23 +112,21 @@ def _is_blocks_own(variable: Buffer, updates: list[_Placed], flows: Flows, ctx: 
 
 
 def _knows_thread(values: list[object], flows: Flows, ctx: Context) -> bool:
-    return ctx.thread in influence.reached(values, [(target, source) for source, target in flows])
+    return ctx.thread in dependence.reached(values, [(target, source) for source, target in flows])
 
 
-def _steers_the_block(
-    use: _Placed, updates: list[_Placed], parts: set[influence.Value], flows: Flows, ctx: Context
-) -> bool:
+def _steers_the_block(use: _Placed, updates: list[_Placed], parts: set[object], flows: Flows, ctx: Context) -> bool:
     """Whether a share decides where a store goes, or whether it happens, with nothing else to tell threads apart."""
     stmt = use.stmt
     if use.loop or not isinstance(stmt, (ir.Store, ir.If)):
         return False
     stores = [s for s in visit.walk([stmt]) if isinstance(s, ir.Store) and s.buffer.scope != "local"]
-    stores = [store for store in stores if not _knows_thread(influence.sources(*store.indices), flows, ctx)]
+    stores = [store for store in stores if not _knows_thread(dependence.sources(*store.indices), flows, ctx)]
     adds = any(isinstance(u.stmt, ir.Store) and _is_sum(u.stmt.value) and _accumulates(u, parts) for u in updates)
     if isinstance(stmt, ir.Store):
-        return bool(stores) and adds and not parts.isdisjoint(influence.sources(*stmt.indices))
+        return bool(stores) and adds and not parts.isdisjoint(dependence.sources(*stmt.indices))
     # `if count > 0: flag[0] = 1` holds for the block if it does for any thread.
-    tests = [test for test in conjuncts(stmt.condition) if not parts.isdisjoint(influence.sources(test))]
+    tests = [test for test in conjuncts(stmt.condition) if not parts.isdisjoint(dependence.sources(test))]
     in_else = not set(stores).isdisjoint(visit.walk(stmt.otherwise))
     return bool(stores) and any(map(_differs, updates)) and (in_else or not all(_asks_for_any(t, adds) for t in tests))
 
@@ -152,12 +147,12 @@ def _asks_for_any(test: Expr, adds: bool) -> bool:
     return not (test.name == "not" or (test.name == "eq" and any(zeros)))
 
 
-def _accumulates(update: _Placed, parts: set[influence.Value]) -> bool:
+def _accumulates(update: _Placed, parts: set[object]) -> bool:
     """Whether one element gathers something from several iterations."""
     store, loop = update.stmt, update.loop
     assert isinstance(store, ir.Store) and loop
     is_conditional = isinstance(update.around[-1], ir.If) and not parts.isdisjoint(_sources(update.around[-1]))
-    folds = is_conditional or not parts.isdisjoint(influence.sources(store.value))
+    folds = is_conditional or not parts.isdisjoint(dependence.sources(store.value))
     return folds and visit.variables(*store.indices).isdisjoint(loop.vars) and _differs(update)
 
 
@@ -165,7 +160,7 @@ def _differs(update: _Placed) -> bool:
     """Whether what an update leaves depends on which iterations a thread ran."""
     store, loop = update.stmt, update.loop
     assert isinstance(store, ir.Store) and loop
-    deciding = [store.value, *(test for outer in update.around for test in influence.deciders(outer))]
+    deciding = [store.value, *(test for outer in update.around for test in dependence.deciders(outer))]
     is_count = store.buffer in store.value.loaded
     return is_count or not visit.variables(*deciding).isdisjoint(visit.definitions([loop]))
 

@@ -22,6 +22,7 @@ from pytile.ir import Body, Buffer, Expr, Stmt
 from pytile.lower import build, wgmma
 from pytile.lower.context import Context
 from pytile.lower.copies import commit
+from pytile.lower.passes import lowering_pass
 from pytile.lower.producers import Producer, Stretch, at_trip, find_producers, over_trips, rings_for, stretches_of
 
 _STAGES_TO_SPARE_ONE = 4  # with fewer, a product in flight costs the loads more than it gains
@@ -30,7 +31,9 @@ _STAGES_TO_SPARE_ONE = 4  # with fewer, a product in flight costs the loads more
 def stage_count(loop: ir.For, ctx: Context) -> int:
     stages = min(loop.stages, ctx.stage_limit)
     if stages < loop.stages:
-        ctx.remark(loop.loc, f"{loop.stages} stages do not fit in shared memory; the loop has {stages}", True)
+        ctx.remark(
+            "fewer-stages", loop.loc, f"{loop.stages} stages do not fit in shared memory; the loop has {stages}", True
+        )
     return stages
 
 
@@ -69,6 +72,7 @@ def drained(loop: ir.For, *afterwards: Stmt) -> Stmt:
     return ir.If(ir.less(0, loop.stop), (loop, ir.WaitGemms(0, loc=loop.loc), *afterwards), loc=loop.loc)
 
 
+@lowering_pass(requires="block", analyses="uniformity", provides="pipelines", on=ir.For, per_role=True)
 def pipeline_loops(body: Body, ctx: Context) -> Body:
     def pipeline(loop: Stmt) -> Iterable[Stmt] | None:
         if not isinstance(loop, ir.For) or loop.stages < 2:
@@ -78,10 +82,15 @@ def pipeline_loops(body: Body, ctx: Context) -> Body:
             return (replace(loop, body=visit.rewrite(loop.body, pipeline), stages=0),)
         verdicts = find_producers(loop, body, ctx)
         if not verdicts:
-            ctx.remark(loop.loc, "the loop copies nothing from global to shared memory, so it stays serial", True)
+            ctx.remark(
+                "pipeline-empty",
+                loop.loc,
+                "the loop copies nothing from global to shared memory, so it stays serial",
+                True,
+            )
         for copy, verdict in verdicts.items():
             if isinstance(verdict, str):
-                ctx.remark(copy.loc, f"the copy stays synchronous: {verdict}", True)
+                ctx.remark("copy-synchronous", copy.loc, f"the copy stays synchronous: {verdict}", True)
         producers = {copy: verdict for copy, verdict in verdicts.items() if isinstance(verdict, Producer)}
         if not producers:
             return None
@@ -93,8 +102,12 @@ def pipeline_loops(body: Body, ctx: Context) -> Body:
 
 def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context) -> Iterator[Stmt]:
     producers = [producer for stretch in stretches for producer in stretch.producers]
-    main, rings, loc = over_trips(loop, ctx), rings_for(producers, stages, ctx), loop.loc
-    ctx.remark(loc, f"pipelines {', '.join(f'`{tile.name}`' for tile in rings)} through cp.async, in {stages} stages")
+    main, rings, loc = over_trips(loop, ctx), rings_for(producers, stages), loop.loc
+    ctx.remark(
+        "pipeline",
+        loc,
+        f"pipelines {', '.join(f'`{tile.name}`' for tile in rings)} through cp.async, in {stages} stages",
+    )
 
     def issue(some: list[Producer], trip: Expr) -> Stmt:
         copies = [stmt for load, condition in some for stmt in build.when(condition, [load.loop])]

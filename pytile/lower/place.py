@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from pytile import ir, visit
+from pytile.dataflow import Flow
 from pytile.errors import CompileError, Unexported
 from pytile.ir import Body, Buffer, Stmt
 from pytile.lower.context import Context
-from pytile.lower.dataflow import Flow
-from pytile.lower.divergence import diverges
+from pytile.lower.passes import lowering_pass
+from pytile.lower.uniformity import outermost_divergent
 from pytile.target import BANK_ROW_BYTES, MAX_REGISTERS, VECTOR_BYTES
 
 _MIN_REUSED_BYTES = 1024  # reuse costs barriers, which a small buffer does not repay
@@ -37,6 +38,7 @@ def share_bytes(a: Buffer, b: Buffer, ctx: Context) -> bool:
     return ctx.may_alias(a, b)
 
 
+@lowering_pass(requires="lockstep mbarriers", analyses="uniformity", provides="offsets shared_bytes")
 def place_buffers(body: Body, ctx: Context) -> Body:
     allocations = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Allocate)]
     _check_registers(allocations, ctx)
@@ -44,7 +46,7 @@ def place_buffers(body: Body, ctx: Context) -> Body:
     shared = sorted((stmt for stmt in allocations if stmt.buffer in lives.users), key=lambda s: -footprint(s.buffer))
     for min_reused in (_MIN_REUSED_BYTES, 0):
         _pack([stmt.buffer for stmt in shared], lives.are_rivals, min_reused, ctx)
-        ctx.shared_bytes = max((offset + footprint(buffer) for buffer, offset in ctx.offsets.items()), default=0)
+        ctx.provide(shared_bytes=max((start + footprint(buffer) for buffer, start in ctx.offsets.items()), default=0))
         if ctx.shared_bytes <= ctx.target.shared_bytes:
             return body
     largest = ", ".join(f"`{stmt.buffer.name}` {footprint(stmt.buffer):,}" for stmt in shared[:4])
@@ -66,7 +68,12 @@ def _check_registers(allocations: list[ir.Allocate], ctx: Context) -> None:
                     stmt.loc,
                 )
             if size > 4 * MAX_REGISTERS:
-                ctx.remark(stmt.loc, f"`{stmt.buffer.name}` is too large for registers, and lies in local memory", True)
+                ctx.remark(
+                    "local-memory",
+                    stmt.loc,
+                    f"`{stmt.buffer.name}` is too large for registers, and lies in local memory",
+                    True,
+                )
 
 
 class _Lives(Flow[frozenset[Buffer]]):
@@ -76,8 +83,8 @@ class _Lives(Flow[frozenset[Buffer]]):
         super().__init__()
         self.ctx, stmts = ctx, visit.walk(body)
         self.users = {buffer: set[int]() for buffer in _shared(visit.accesses(body))}  # the roles, by first thread
-        for role in (stmt for stmt in body if isinstance(stmt, ir.Role)):
-            for buffer in _shared(visit.accesses(role.body)) - (ctx.rings if role.first else set()):
+        for role in ctx.roles:
+            for buffer in _shared(visit.accesses(role.body)) - (ctx.stage_buffers if role.first else set()):
                 self.users[buffer].add(role.first)
         # A load may land as late as its wait; a multicast, as early as another block gets to it.
         self.loads = [stmt for stmt in stmts if isinstance(stmt, ir.BulkLoad)]
@@ -85,20 +92,21 @@ class _Lives(Flow[frozenset[Buffer]]):
         self.forever = {load.dst.buffer for load in self.loads if load.multicast or load.signals not in awaited}
         self.forever |= {stmt.buffer for stmt in body if isinstance(stmt, ir.Signals)}
         self.users = dict.fromkeys(self.forever, set[int]()) | self.users
-        self.lingering = set(ctx.rings)  # which outlive an allocation: a ring is filled from the start
+        self.lingering = set(ctx.stage_buffers)  # which outlive an allocation: a ring is filled from the start
         if visit.contains(ctx.kernel.body, (ir.Await, ir.WaitGemms)):  # these may stand in a later iteration
             self.lingering |= _shared(visit.accesses(stmt for stmt in stmts if isinstance(stmt, _ASYNCHRONOUS)))
         self.beside: dict[Buffer, set[Buffer]] = {buffer: set() for buffer in self.users}  # live at one of its uses
         self.met: dict[Stmt, frozenset[Buffer]] = {}
         self.is_backwards = False
         if len(self.users) > 1:
-            self.forward(body, frozenset(ctx.rings))
+            self.divergent = set(outermost_divergent(body, ctx))
+            self.forward(body, frozenset(ctx.stage_buffers))
             self._heads, self.is_backwards = {}, True
             self.backward(body, frozenset())
 
     def enters(self, stmt: Stmt) -> bool:
         """Where threads go different ways, all that they use is in use at once."""
-        return not isinstance(stmt, ir.BLOCK_WIDE) and not diverges(stmt, self.ctx)
+        return not isinstance(stmt, ir.BLOCK_WIDE) and stmt not in self.divergent
 
     def transfer(self, stmt: Stmt, met: frozenset[Buffer]) -> frozenset[Buffer]:
         if isinstance(stmt, ir.Allocate):
@@ -106,7 +114,7 @@ class _Lives(Flow[frozenset[Buffer]]):
         parts = [stmt] if self.enters(stmt) else visit.walk([stmt]) if self.loads else []
         used = _shared(visit.own_accesses(stmt) if self.enters(stmt) else visit.accesses([stmt]))
         if any(isinstance(part, ir.BulkLoad) for part in parts):
-            used -= self.ctx.rings  # a ring is done with when its consumers are
+            used -= self.ctx.stage_buffers  # a ring is done with when its consumers are
         if not self.is_backwards:
             self.met[stmt] = self.met.get(stmt, met) | met | used
             return met | used
@@ -132,7 +140,7 @@ def _pack(buffers: list[Buffer], rivals: Callable[[Buffer, Buffer], bool], min_r
     taken: list[tuple[int, int, Buffer]] = []
     for buffer in buffers:
         size, offset = footprint(buffer), 0
-        alignment = _PATTERN_BYTES if buffer in ctx.allowed else min(BANK_ROW_BYTES, size & -size)
+        alignment = _PATTERN_BYTES if buffer in ctx.async_tiles else min(BANK_ROW_BYTES, size & -size)
         for start, end, other in taken:
             if size < min_reused or rivals(buffer, other):
                 if offset + size <= start:

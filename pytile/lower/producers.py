@@ -16,12 +16,12 @@ import numpy as np
 
 from pytile import ir, visit
 from pytile.arith import negate
+from pytile.dataflow import Flow
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.lower import build
+from pytile.lower.address import index_values
 from pytile.lower.context import Context
 from pytile.lower.copies import TileLoad, as_tile_load, is_load_like
-from pytile.lower.dataflow import Flow
-from pytile.lower.repair import index_values
 
 
 class Candidate(NamedTuple):
@@ -99,12 +99,10 @@ def stretches_of(loop: ir.For, producers: Mapping[Stmt, Producer]) -> list[Stret
     return stretches
 
 
-def rings_for(producers: Iterable[Producer], stages: int, ctx: Context) -> dict[Buffer, Buffer]:
+def rings_for(producers: Iterable[Producer], stages: int) -> dict[Buffer, Buffer]:
     """For each producer's tile, a buffer with one such tile for each stage."""
     tiles = [producer.load.store.buffer for producer in producers]
-    rings = {tile: replace(tile, shape=(ir.const(stages), *tile.shape)) for tile in tiles}
-    ctx.allowed.update({ring: ctx.allowed[tile] for tile, ring in rings.items() if tile in ctx.allowed})
-    return rings
+    return {tile: replace(tile, shape=(ir.const(stages), *tile.shape)) for tile in tiles}
 
 
 def at_trip(stmts: Iterable[Stmt], loop: ir.For, trip: Expr, rings: Mapping[Buffer, Buffer], stage: Expr) -> Body:

@@ -22,12 +22,14 @@ from pytile.layout import Digit, Layout
 from pytile.lower import build
 from pytile.lower.context import Context
 from pytile.lower.infer import link
+from pytile.lower.passes import lowering_pass
 from pytile.operators import IDENTITIES
 from pytile.target import WARP
 
 _FEW_WARPS = 12  # whose results a thread reads and folds in fewer instructions than a round of shuffles takes
 
 
+@lowering_pass(requires="own_elements", provides="reductions", per_role=True)
 def finish_reductions(body: Body, ctx: Context) -> Body:
     """A part starts where it is allocated, and is finished before the first other loop that reads it."""
     loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
@@ -83,7 +85,7 @@ def _finish(part: ir.Buffer, loop: ir.Parallel, op: str, ctx: Context) -> Iterab
     shuffles = ir.Phase(build.repeat(ctx, "slot", held.slot_count, across_lanes), loc=loc)
     if lane_bits:
         yield shuffles
-    ctx.remark(loc, f"reduces over {1 << lane_bits.bit_count()} lanes by shuffle, and over {warps} warps")
+    ctx.remark("reduce", loc, f"reduces over {1 << lane_bits.bit_count()} lanes by shuffle, and over {warps} warps")
     if warps > 1:
         scratch = ir.on_chip(f"{part.name}_warps", part.dtype, (*held.shape, warps), "shared")
 

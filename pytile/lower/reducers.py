@@ -21,9 +21,10 @@ from pytile.lower import build
 from pytile.lower.address import step_along
 from pytile.lower.coalesce import floor_power_of_two
 from pytile.lower.context import Context
-from pytile.lower.divergence import is_personal
-from pytile.lower.infer import loop_shape
-from pytile.lower.tiles import MAX_BOUND, in_stretches
+from pytile.lower.passes import lowering_pass
+from pytile.lower.shapes import MAX_BOUND, loop_shape
+from pytile.lower.tiles import in_stretches
+from pytile.lower.uniformity import is_personal
 from pytile.target import WARP
 
 
@@ -39,6 +40,7 @@ def _updates(body: Iterable[Stmt]) -> list[ir.Atomic]:
     return [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Atomic) and stmt.buffer.scope == "fragment"]
 
 
+@lowering_pass(requires="speculation", analyses="uniformity", provides="reducers", on=ir.Atomic, per_role=True)
 def fold_reducers(body: Body, ctx: Context) -> Body:
     def block(stmts: Body, around: Stmt | None, deferred: list[_Part]) -> Iterator[Stmt]:
         """The parts that can wait until `around` has ended go to `deferred`."""
@@ -54,7 +56,7 @@ def fold_reducers(body: Body, ctx: Context) -> Body:
     def inside(stmt: Stmt, parts: list[_Part]) -> Stmt:
         return visit.map_bodies(stmt, block, stmt, parts)
 
-    return tuple(block(body, None, [])) if _updates(body) else body
+    return tuple(block(body, None, []))
 
 
 def _can_wait(part: _Part, stmt: Stmt) -> bool:
@@ -81,7 +83,7 @@ def _folding(loop: ir.Parallel, parts: list[_Part], ctx: Context) -> ir.Parallel
             ir.on_chip(f"{stmt.buffer.name}_part", stmt.buffer.dtype, [shape[v] for v in kept], "fragment"), stmt, kept
         )
         if obstacle := _obstacle(part, loop, ctx):
-            ctx.remark(stmt.loc, f"updates `{stmt.buffer.name}` with atomics: {obstacle}", True)
+            ctx.remark("reducer-atomics", stmt.loc, f"updates `{stmt.buffer.name}` with atomics: {obstacle}", True)
             return None
         held = found.setdefault((stmt.buffer, stmt.indices), part).buffer
         return (ir.Store(held, kept, ir.op(stmt.kind, ir.Load(held, kept), stmt.value), loc=stmt.loc),)

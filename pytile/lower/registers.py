@@ -9,7 +9,9 @@ from dataclasses import replace
 from pytile import ir, visit
 from pytile.ir import Body, Stmt
 from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 from pytile.lower.wgmma import least_registers
+from pytile.primitives import Trait
 from pytile.target import MAX_REGISTERS, REGISTER_FILE, WARPGROUP
 
 _PRODUCER, _MOST = 24, 240  # registers of a thread that only starts copies, and of one that has the rest
@@ -17,15 +19,15 @@ _BESIDE_FRAGMENTS = 48  # what a consumer needs for addresses, counters and valu
 _LARGE = 128  # registers for fragments
 
 
+@lowering_pass(requires="thread_code", provides="min_blocks")
 def share_registers(body: Body, ctx: Context) -> Body:
     resident = ctx.target.shared_bytes // max(ctx.shared_bytes, 1)
     few_blocks = resident == 1 or resident * ctx.threads * MAX_REGISTERS <= REGISTER_FILE
-    calls = (stmt.name for stmt in visit.walk(body) if isinstance(stmt, ir.Call))
-    if few_blocks or (_fragment_registers(ctx) >= _LARGE and "mma" in calls):
+    if few_blocks or (_fragment_registers(ctx) >= _LARGE and visit.calls(body, Trait.MMA)):
         # Left alone, ptxas saves registers for one more block: one that shared memory keeps out,
         # or one that leaves a large product none in which to load its operands ahead.
-        ctx.min_blocks = 1
-    if ctx.rings:
+        ctx.provide(min_blocks=1)
+    if ctx.stage_buffers:
         body = _for_consumers(body, resident, ctx)
     body = tuple(_requests_first(stmt) if isinstance(stmt, ir.Role) else stmt for stmt in body)
     requests = [
@@ -37,17 +39,22 @@ def share_registers(body: Body, ctx: Context) -> Body:
     ]
     obstacle = _obstacle(requests, body, ctx) if requests else None
     if requests and not obstacle:
-        ctx.min_blocks = max(ctx.min_blocks, 1)
+        ctx.provide(min_blocks=max(ctx.min_blocks, 1))
 
     def expand(stmt: Stmt) -> Iterable[Stmt] | None:
         if not isinstance(stmt, ir.SetRegisters):
             return None
         if obstacle or not any(stmt is request for _, request in requests):
-            ctx.remark(stmt.loc, f"leaves the registers as they are: {obstacle or 'it is in a loop or a branch'}", True)
+            ctx.remark(
+                "setmaxnreg-declined",
+                stmt.loc,
+                f"leaves the registers as they are: {obstacle or 'it is in a loop or a branch'}",
+                True,
+            )
             return ()
         return (ir.Call("set_registers", template=(stmt.count, stmt.increase), loc=stmt.loc),)
 
-    return visit.rewrite(body, expand) if ctx.teams else body
+    return visit.rewrite(body, expand) if ctx.roles else body
 
 
 def room_for_fragments(ctx: Context) -> int:
@@ -77,7 +84,7 @@ def _fragment_registers(ctx: Context) -> int:
 
 def _for_consumers(body: Body, resident: int, ctx: Context) -> Body:
     """Move the registers that the compiler's own producer does not need to the user's threads."""
-    consumers = ctx.teams[0].threads
+    consumers = ctx.roles[0].count
 
     def share(blocks: int) -> int:
         return min(_MOST, (_at_entry(blocks, ctx) * ctx.threads - _PRODUCER * WARPGROUP) // consumers // 8 * 8)
@@ -86,7 +93,7 @@ def _for_consumers(body: Body, resident: int, ctx: Context) -> Body:
     roomy = [
         n for n in range(2, min(resident, 4) + 1) if share(n) >= needed and _at_entry(n, ctx) >= least_registers(body)
     ]
-    ctx.min_blocks = max(roomy, default=1)
+    ctx.provide(min_blocks=max(roomy, default=1))
     if share(ctx.min_blocks) <= _at_entry(ctx.min_blocks, ctx):
         return body
     counts = {0: ir.SetRegisters(share(ctx.min_blocks), True), consumers: ir.SetRegisters(_PRODUCER, False)}

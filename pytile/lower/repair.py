@@ -12,21 +12,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from pytile import ir, layout, visit
-from pytile.conversions import scalar
 from pytile.ir import Access, Body, Buffer, Expr, Region, Stmt, Var
 from pytile.layout import Layout
 from pytile.lower import build
+from pytile.lower.address import index_values
 from pytile.lower.context import Context
-from pytile.lower.divergence import diverges, varies
 from pytile.lower.infer import link
-from pytile.operators import evaluate
+from pytile.lower.passes import lowering_pass
+from pytile.lower.uniformity import diverges, varies
 
 
+@lowering_pass(requires="layouts", analyses="uniformity", provides="own_elements", per_role=True)
 def repair_conflicts(body: Body, ctx: Context) -> Body:
     staged_anywhere: set[Buffer] = set()
 
@@ -64,7 +64,12 @@ def _is_replicated(stmt: Stmt) -> bool:
 def _stage(stmts: Body, fragment: Buffer, writes: bool, origin: Stmt, ctx: Context) -> Body:
     copy = replace(fragment, name=f"{fragment.name}_shared", scope="shared")
     held, there = Region.whole(fragment), Region.whole(copy)
-    ctx.remark(origin.loc, f"`{fragment.name}` goes through shared memory: other threads hold what this uses", True)
+    ctx.remark(
+        "fragment-staged",
+        origin.loc,
+        f"`{fragment.name}` goes through shared memory: other threads hold what this uses",
+        True,
+    )
     return (
         ir.Allocate(copy, loc=origin.loc),
         build.copy(ctx, held, there, origin.loc, ctx.layouts[fragment]),
@@ -111,12 +116,3 @@ def _holds_throughout(held: Layout, run: Layout, names: tuple[Var, ...], indices
     for coordinate, extent in zip(element, held.shape, strict=True):
         found &= (coordinate >= 0) & (coordinate < extent)
     return bool(found[active].all())
-
-
-def index_values(expr: Expr, values: dict[Var, Any]) -> Any:
-    """An expression's values over arrays of variable values. Other variables, and loads, count as 0."""
-    if isinstance(expr, ir.Op):
-        return evaluate(expr.name, [index_values(arg, values) for arg in expr.args], expr.dtype)
-    if isinstance(expr, Var) and expr in values:
-        return np.asarray(values[expr]).astype(expr.dtype.numpy)
-    return scalar(expr.value if isinstance(expr, ir.Const) else 0, expr.dtype)

@@ -1,4 +1,4 @@
-"""Give each role one body of its own, lower it as if it were the whole block, and branch on the thread id.
+"""Give each role one body of its own, which later passes lower as if it were the whole block.
 
     for k in range(n):                  role 0:
         role 0: consume(k)      ->          for k in range(n): consume(k)
@@ -10,27 +10,22 @@ A statement outside all roles that touches a role's fragment joins that role.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import wraps
 
-from pytile import dtypes, ir, visit
+from pytile import ir, visit
 from pytile.errors import CompileError
-from pytile.ir import Body, Buffer, Stmt, Var
+from pytile.ir import Body, Buffer, Stmt
 from pytile.lower import build
 from pytile.lower.context import Context
-from pytile.lower.divergence import is_first_thread
-from pytile.target import WARP
+from pytile.lower.passes import lowering_pass
 
-Pass = Callable[[Body, Context], Body]
 _MEETING = 15  # the named barrier at which all threads meet between roles
-_JOINING = 14  # and that at which the roles do from within
 
 
+@lowering_pass(provides="roles", on=ir.Role)
 def separate_roles(body: Body, ctx: Context) -> Body:
     roles = {stmt.first: stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Role)}
-    if not roles:
-        return body
     owners = _fragment_owners(body)
     written = [at for at, stmt in enumerate(body) if visit.contains([stmt], ir.Role)]
     drawn_in = [at for at, stmt in enumerate(body) if any(a.buffer in owners for a in visit.accesses([stmt]))]
@@ -85,11 +80,12 @@ def separate_roles(body: Body, ctx: Context) -> Body:
         else []
     )
     entry = [ir.Barrier(loc=meeting.loc)] if any(access.buffer.in_memory for access in visit.accesses(before)) else []
-    result = (*before, *shared, *allocations, *entry, *teams, *after)
-    for team in teams:
-        ctx.team(team.first, team.count).foreign = _accessed(stmt for stmt in result if stmt is not team)
-    ctx.foreign = _accessed(teams)
-    return result
+
+    def numbered(team: ir.Role) -> ir.Role:
+        foreign = _accessed((*before, *after, *(other for other in teams if other is not team)))
+        return replace(team, thread=ctx.facts.counter("role_tid", team.count), foreign=foreign)
+
+    return (*before, *shared, *allocations, *entry, *map(numbered, teams), *after)
 
 
 def _with_own_locals(body: Body, outer: list[ir.Allocate], ctx: Context) -> Body:
@@ -162,56 +158,3 @@ def _check_scope(section: list[Stmt], lasting: list[Stmt], after: Body) -> None:
             raise CompileError(
                 f"`{name}` is read between the roles and needed after them; read it again there", stmt.loc
             )
-
-
-def in_each_role(*passes: Pass) -> list[Pass]:
-    """The passes, made to see one team of threads at a time: each role, and the block outside them."""
-    return list(map(_in_each_role, passes))
-
-
-def _in_each_role(run: Pass) -> Pass:
-    @wraps(run)
-    def each(body: Body, ctx: Context) -> Body:
-        if not ctx.teams:
-            return run(body, ctx)
-        bodies = {stmt.first: run(stmt.body, ctx.teams[stmt.first]) for stmt in body if isinstance(stmt, ir.Role)}
-        outer = run(tuple(replace(stmt, body=()) if isinstance(stmt, ir.Role) else stmt for stmt in body), ctx)
-        return tuple(replace(stmt, body=bodies[stmt.first]) if isinstance(stmt, ir.Role) else stmt for stmt in outer)
-
-    return each
-
-
-def open_roles(body: Body, ctx: Context) -> Body:
-    """The roles become the branches of one if-else chain, which is what setmaxnreg needs."""
-    roles = [stmt for stmt in body if isinstance(stmt, ir.Role)]
-    if not roles:
-        return body
-    warp, find_warp = build.warp_index(ctx)
-
-    def own_code(role: ir.Role) -> Iterator[Stmt]:
-        team = ctx.teams[role.first]
-
-        def name_barrier(stmt: Stmt) -> Iterable[Stmt] | None:
-            if not isinstance(stmt, ir.Barrier):
-                return None
-            if stmt.joins:
-                return (replace(stmt, team=(_JOINING, stmt.joins)),)
-            return (replace(stmt, team=(_MEETING, ctx.threads) if stmt.team else (roles.index(role) + 1, role.count)),)
-
-        yield ir.Let(team.thread, ctx.thread - role.first)
-        for stmt in visit.rewrite(role.body, name_barrier):
-            loads = any(isinstance(inner, ir.Call) and inner.name == "expect_bytes" for inner in visit.walk([stmt]))
-            if loads and isinstance(stmt, ir.If) and is_first_thread(stmt, team):
-                # Only after an election does ptxas know that one lane is left, and issue TMA without a loop over lanes.
-                elected = Var("elected", dtypes.bool_)
-                alone = visit.substitute_in(stmt.then, {team.thread: ir.ZERO})
-                election = ir.Call("elect", result=elected), ir.If(elected, alone)
-                stmt = ir.If(ir.equal(warp, role.first // WARP), election, loc=stmt.loc)
-            yield stmt
-
-    chain = tuple(own_code(roles[-1]))
-    for role in reversed(roles[:-1]):
-        chain = (ir.If(ir.less(warp, (role.first + role.count) // WARP), tuple(own_code(role)), chain, loc=role.loc),)
-    return visit.rewrite(
-        body, lambda stmt: (find_warp, *chain) if stmt is roles[0] else () if stmt in roles else (stmt,)
-    )

@@ -14,9 +14,11 @@ from pytile.arith import fits
 from pytile.ir import Body, Buffer, Expr, Region, Stmt
 from pytile.lower import build
 from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 from pytile.target import VECTOR_BYTES
 
 
+@lowering_pass(requires="tma_loads separate_scans", provides="joined_rows", switches="vectorize", per_role=True)
 def join_rows(body: Body, ctx: Context) -> Body:
     views: dict[tuple[Buffer, int, int], Buffer] = {}
 
@@ -38,7 +40,7 @@ def join_rows(body: Body, ctx: Context) -> Body:
         copy = replace(copy, src=_squeezed(copy.src), dst=_squeezed(copy.dst))
         if copy.tma or len(copy.src.spans) != len(copy.dst.spans):
             return None
-        if not (ctx.options.vectorize and _is_narrow_run(copy.src) and _is_narrow_run(copy.dst)):
+        if not (_is_narrow_run(copy.src) and _is_narrow_run(copy.dst)):
             return None
         *outer, rows, columns = copy.dst.shape
         width = ir.static(columns) or 1
@@ -47,7 +49,7 @@ def join_rows(body: Body, ctx: Context) -> Body:
             value = ir.cast(ir.Load(*place(copy.src, width, point)), copy.dst.buffer.dtype)
             return (ir.Store(*place(copy.dst, width, point), value, loc=copy.loc),)
 
-        ctx.remark(copy.loc, f"copies the rows of {width} elements as one run")
+        ctx.remark("rows-joined", copy.loc, f"copies the rows of {width} elements as one run")
         return (replace(build.parallel(ctx, (*outer, rows * width), move, copy.loc), width=copy.width, tma=False),)
 
     return visit.rewrite(body, join)

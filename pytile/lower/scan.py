@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 from pytile import dtypes, ir, visit
@@ -20,7 +19,7 @@ from pytile.ir import Access, Body, Expr, Region, Stmt, Var
 from pytile.lower import build
 from pytile.lower.coalesce import floor_power_of_two, widest
 from pytile.lower.context import Context
-from pytile.lower.tiles import may_overlap, temporary
+from pytile.lower.passes import lowering_pass
 from pytile.operators import IDENTITIES
 from pytile.target import BANK_ROW_BYTES, WARP
 
@@ -33,18 +32,7 @@ class Plan(NamedTuple):
     segments: int
 
 
-def separate_scans(body: Body, ctx: Context) -> Body:
-    """Give a scan whose operands may overlap, other than exactly, a copy of its source."""
-
-    def separate(stmt: Stmt) -> Iterable[Stmt] | None:
-        if not isinstance(stmt, ir.Scan) or not may_overlap(stmt.src, stmt.dst, ctx):
-            return None
-        held = temporary(ctx, "shared", stmt.src.buffer.dtype, stmt.loc, stmt.src, stmt.dst)
-        return ir.Allocate(held.buffer, loc=stmt.loc), ir.Copy(stmt.src, held, loc=stmt.loc), replace(stmt, src=held)
-
-    return visit.rewrite(body, separate)
-
-
+@lowering_pass(requires="own_elements", provides="scans", on=ir.Scan, per_role=True)
 def expand_scans(body: Body, ctx: Context) -> Body:
     return visit.rewrite(body, lambda stmt: _expand(stmt, ctx) if isinstance(stmt, ir.Scan) else None)
 
@@ -132,7 +120,9 @@ def _expand(scan: ir.Scan, ctx: Context) -> Iterable[Stmt]:
         return ir.Phase((call,), loc=loc)
 
     ctx.remark(
-        loc, f"scans with teams of {plan.lanes} lanes, {plan.width} elements a lane, {plan.segments} segments a line"
+        "scan",
+        loc,
+        f"scans with teams of {plan.lanes} lanes, {plan.width} elements a lane, {plan.segments} segments a line",
     )
     yield ir.Allocate(values, loc=loc)
     if plan.segments > 1:

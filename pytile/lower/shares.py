@@ -9,19 +9,19 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import replace
 
 from pytile import ir, visit
 from pytile.ir import Body, Region
 from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 
 
+@lowering_pass(requires="indices", provides="shares", on=ir.Role)
 def find_shares(body: Body, ctx: Context) -> Body:
-    if not ctx.teams:
-        return body
     copies = {
         stmt: role
-        for role in body
-        if isinstance(role, ir.Role)
+        for role in ctx.roles
         for stmt in visit.walk(role.body)
         if isinstance(stmt, ir.Copy) and stmt.dst.buffer.scope == "global"
     }
@@ -31,9 +31,7 @@ def find_shares(body: Body, ctx: Context) -> Body:
         storage, is_same_role = first.dst.buffer.storage, copies[first] is copies[second]
         if storage is second.dst.buffer.storage and not (is_same_role or _never_meet(first.dst, second.dst, ctx)):
             shared_out.discard(storage)
-    for team in ctx.teams.values():
-        team.foreign -= shared_out
-    return body
+    return tuple(replace(s, foreign=s.foreign - shared_out) if isinstance(s, ir.Role) else s for s in body)
 
 
 def _never_meet(a: Region, b: Region, ctx: Context) -> bool:

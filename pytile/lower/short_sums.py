@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytile import ir, visit
+from pytile.dataflow import Flow
 from pytile.ir import Body, Buffer, Expr, Region, Stmt
 from pytile.lower import build, wgmma
 from pytile.lower.context import Context
-from pytile.lower.dataflow import Flow
 from pytile.lower.registers import room_for_fragments
 
 _DEPTH = 128  # terms of one short sum
@@ -46,8 +46,8 @@ class _Zeros(Flow[frozenset[Buffer]]):
         super().__init__()
         self.long: set[ir.Gemm] = set()
 
-    def join(self, a: frozenset[Buffer], b: frozenset[Buffer]) -> frozenset[Buffer]:
-        return a & b
+    def join(self, *states: frozenset[Buffer]) -> frozenset[Buffer]:
+        return frozenset.intersection(*states)
 
     def transfer(self, stmt: Stmt, state: frozenset[Buffer]) -> frozenset[Buffer]:
         if isinstance(stmt, ir.Allocate):
@@ -82,15 +82,17 @@ def in_parts(gemm: ir.Gemm, ctx: Context) -> Iterator[Stmt]:
     (m, n, k), width, c, loc = wgmma.extents(gemm), columns_at_a_time(gemm, ctx), gemm.c.buffer, gemm.loc
     assert gemm.plan and isinstance(width, int)
     part = ir.on_chip(f"{c.name}_part", c.dtype, (m, width), "fragment")
-    ctx.accumulators[part], ctx.layouts[part] = gemm.plan, wgmma.accumulator_layout((m, width), gemm.plan.grid)
-    ctx.remark(loc, f"adds up the 8-bit products in float32, {min(k, _DEPTH)} of K and {width} columns at a time")
+    ctx.accumulators[part], ctx.pinned_layouts[part] = gemm.plan, wgmma.accumulator_layout((m, width), gemm.plan.grid)
+    ctx.remark(
+        "fp8-sums", loc, f"adds up the 8-bit products in float32, {min(k, _DEPTH)} of K and {width} columns at a time"
+    )
 
     def add_part(left: int) -> Stmt:
         def add(at: tuple[Expr, ...]) -> Body:
             to = at[0], at[1] + left
             return (ir.Store(c, to, ir.op("add", ir.Load(c, to), ir.Load(part, at)), loc=loc),)
 
-        return build.parallel(ctx, (m, width), add, loc, ctx.layouts[part])
+        return build.parallel(ctx, (m, width), add, loc, ctx.pinned_layouts[part])
 
     if gemm.clear != ir.FALSE:
         yield from build.when(gemm.clear, [ir.Fill(gemm.c, ir.const(0, c.dtype), loc=loc)])

@@ -9,6 +9,7 @@ from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Stmt
 from pytile.lower import build
 from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 
 
 def make_signals(name: str, counts: Iterable[int], loc: ir.Loc | None) -> ir.Signals:
@@ -20,6 +21,7 @@ def pointer(signals: Buffer, index: Expr) -> ir.Address:
     return ir.Address(signals, (index,), "update")
 
 
+@lowering_pass(requires="thread_guards", provides="mbarriers")
 def gather_signals(body: Body, ctx: Context) -> Body:
     """Bring all mbarriers to the top of the kernel, where one barrier makes them ready."""
     signals = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Signals)]
@@ -32,10 +34,9 @@ def gather_signals(body: Body, ctx: Context) -> Body:
     return (*(ir.Allocate(stmt.buffer, loc=stmt.loc) for stmt in signals), *signals, *rest)
 
 
+@lowering_pass(requires="placements", provides="mbarrier_calls", on=ir.Signals)
 def expand_signals(body: Body, ctx: Context) -> Body:
     signals = [stmt for stmt in body if isinstance(stmt, ir.Signals)]
-    if not signals:
-        return body
     in_cluster = ctx.kernel.cluster > 1
 
     def expand(stmt: Stmt) -> Iterable[Stmt] | None:

@@ -13,8 +13,10 @@ from pytile import dtypes, ir, visit
 from pytile.arith import Facts, fits, negate
 from pytile.ir import Body, Buffer, Expr, Op, Stmt, Var
 from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 
 
+@lowering_pass(requires="addresses", provides="simplified")
 def simplify_body(body: Body, ctx: Context) -> Body:
     return _prune(tuple(_simplify(body, ctx.facts, {}, {})), set())
 

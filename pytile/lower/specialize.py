@@ -21,15 +21,17 @@ from functools import partial
 from typing import NamedTuple
 
 from pytile import dtypes, ir, visit
+from pytile.dependence import sources
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.lower import build, engine, wgmma
-from pytile.lower.context import Context
+from pytile.lower.context import Context, ThreadGroup
 from pytile.lower.copies import is_load_like
-from pytile.lower.divergence import Value, dependents, prerequisites
+from pytile.lower.passes import lowering_pass
 from pytile.lower.pipeline import drained, kept_in_flight, stage_count, unawaited
 from pytile.lower.producers import Producer, Stretch, at_trip, find_producers, over_trips, rings_for, stretches_of
 from pytile.lower.signals import make_signals
-from pytile.target import BANK_ROW_BYTES, MAX_THREADS, WARP, WARPGROUP
+from pytile.lower.uniformity import uniformity
+from pytile.target import MAX_THREADS, WARP, WARPGROUP
 
 
 class Plan(NamedTuple):
@@ -57,8 +59,15 @@ class _Ring(NamedTuple):
     counter: Buffer | None  # of the trips made, where one run of a loop follows another
 
 
+@lowering_pass(
+    requires="parallel_loops",
+    analyses="uniformity tile_claims",
+    provides="block stage_buffers",
+    on=ir.Gemm,
+    switches="warp_specialize async_copy tma",
+)
 def specialize_warps(body: Body, ctx: Context) -> Body:
-    if ctx.teams or not (ctx.options.warp_specialize and ctx.options.async_copy and ctx.options.tma):
+    if ctx.roles:
         return body
     loops = {
         loop: path
@@ -73,7 +82,7 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
             # A gather loses nothing by cp.async, as long as a product is in flight meanwhile.
             work = [stmt for stmt in loop.body if not is_load_like(stmt)]
             as_fast = plan.gathers and kept_in_flight(loop, work, visit.written(loop.body), ctx)
-            ctx.remark(loop.loc, f"the loop gets no producer warp: {plan.reason}", not as_fast)
+            ctx.remark("producer-declined", loop.loc, f"the loop gets no producer warp: {plan.reason}", not as_fast)
         else:
             tiles = [frozenset(p.load.store.buffer for p in stretch.producers) for stretch in plan.stretches]
             sharing.setdefault((plan.stages, *tiles), []).append(plan)
@@ -81,7 +90,7 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
         return body
     rings = [(_make_ring(plans, ctx), plans) for plans in sharing.values()]
     halves = {plan.loop: _Splitter(plan, ring, ctx).halves() for ring, plans in rings for plan in plans}
-    needed = prerequisites((need for _, plans in rings for plan in plans for need in plan.needs), body, ctx)
+    needed = ctx.analysis(uniformity).graph.prerequisites(*(n for _, plans in rings for p in plans for n in p.needs))
     counters = [ir.Allocate(ring.counter, zeroed=True, loc=ring.full.loc) for ring, _ in rings if ring.counter]
     shared = [
         stmt
@@ -89,17 +98,14 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
         for stmt in (*(ir.Allocate(tile, loc=ring.full.loc) for tile in ring.tiles.values()), ring.full, ring.empty)
     ]
     consumer = visit.rewrite(body, lambda stmt: halves[stmt][0] if stmt in halves else None)
-    consumers = ctx.team(0, ctx.threads, ctx.thread).threads
-    ctx.teams[0].foreign = frozenset(ctx.rings)
-    ctx.threads = ctx.user_threads = consumers + WARPGROUP
-    ctx.thread = ctx.facts.counter("block_tid", ctx.threads)
-    ctx.varying.add(ctx.thread)
-    first = ir.equal(ctx.team(consumers, WARPGROUP).thread, 0)
-    producer = ir.If(first, (*counters, *_skeleton(body, {loop: pair[1] for loop, pair in halves.items()}, needed)))
+    threads, loader = ctx.threads + WARPGROUP, ctx.facts.counter("role_tid", WARPGROUP)
+    ctx.provide(block=ThreadGroup(ctx.facts.counter("block_tid", threads), threads, threads))
+    loads = _skeleton(body, {loop: pair[1] for loop, pair in halves.items()}, needed)
+    producer = ir.If(ir.equal(loader, 0), (*counters, *loads))
     return (
         *shared,
-        ir.Role(0, consumers, (*counters, *consumer), loc=ctx.kernel.loc),
-        ir.Role(consumers, WARPGROUP, (producer,), loc=ctx.kernel.loc),
+        ir.Role(0, ctx.threads, (*counters, *consumer), ctx.thread, frozenset(ctx.stage_buffers), loc=ctx.kernel.loc),
+        ir.Role(ctx.threads, WARPGROUP, (producer,), loader, loc=ctx.kernel.loc),
     )
 
 
@@ -112,15 +118,15 @@ def _pipelined_loops(body: Body, path: Body) -> Iterator[tuple[ir.For, Body]]:
             yield stmt, path
 
 
-def _hidden(body: Body, loops: Body, ctx: Context) -> set[Value]:
+def _hidden(body: Body, loops: Body, ctx: Context) -> set[object]:
     """What a producer cannot work out: all that follows from tiles, written tensors, or the work of its loops."""
     written = visit.written(body)
     buffers = {access.buffer for access in visit.accesses(body) if access.buffer.scope != "local"}
     roots = {buffer for buffer in buffers if buffer.scope != "global" or ctx.may_change(buffer, written)}
-    return dependents({ctx.thread, *roots, *visit.written(loops)}, body, ctx)
+    return ctx.analysis(uniformity).graph.dependents(*roots, *visit.written(loops))
 
 
-def _skeleton(body: Body, producers: dict[ir.For, Body], needed: set[Value], jumps: bool = False) -> Iterator[Stmt]:
+def _skeleton(body: Body, producers: dict[ir.For, Body], needed: set[object], jumps: bool = False) -> Iterator[Stmt]:
     """The producer's loops and the scalar code that they need. `jumps` says that the loop around `body` is kept."""
 
     def is_needed(stmt: Stmt) -> bool:
@@ -139,7 +145,7 @@ def _skeleton(body: Body, producers: dict[ir.For, Body], needed: set[Value], jum
             yield replace(around, stages=0) if isinstance(around, ir.For) else around
 
 
-def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[Value], ctx: Context) -> Plan | _Refusal:
+def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Context) -> Plan | _Refusal:
     stages = min(loop.stages, ctx.stage_limit)
     if ctx.threads + WARPGROUP > MAX_THREADS or stages < 2:
         return _Refusal("the block has no room for it")
@@ -154,7 +160,7 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[Value], ctx: Conte
     }
     if not producers:
         return _Refusal("none of its copies can run ahead")
-    regions, allowed = {}, {}
+    regions = {}
     for load, _ in producers.values():
         pair, tile = engine.regions_of(load.loop, ctx), load.store.buffer
         cannot = f"TMA cannot load `{tile.name}`"
@@ -162,20 +168,16 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[Value], ctx: Conte
             return _Refusal(f"{cannot}: the copy forbids it")
         if not pair:
             return _Refusal(f"{cannot}: it is not a plain copy of a box", gathers=True)
-        if isinstance(layouts := engine.legal_layouts(*pair, ctx), str):
-            return _Refusal(f"{cannot}: {layouts}")
+        if isinstance(verdict := engine.legal_layouts(*pair, ctx, stages=stages), str):
+            return _Refusal(f"{cannot}: {verdict}")
         regions[tile] = pair
-        allowed[tile] = [each for each in layouts if tile.size * each.itemsize % (8 * each.span or BANK_ROW_BYTES) == 0]
-        if not allowed[tile]:
-            return _Refusal(f"the stages of `{tile.name}` would not be aligned for TMA")
     needs = [expr for stmt in (*path, loop) for expr in visit.operands(stmt)]
     needs += [start for src, _ in regions.values() for start in src.origin]
     needs += [test for _, test in producers.values()]
-    if not hidden.isdisjoint(prerequisites(needs, (), ctx)):
+    if not hidden.isdisjoint(sources(*needs)):
         return _Refusal("its bounds or addresses depend on values that only the user's threads have")
-    if obstacle := engine.claim(list(regions.values()), ctx):
+    if obstacle := engine.claim(list(regions.values()), ctx, stages=stages):
         return _Refusal(obstacle)
-    ctx.allowed.update(allowed)
     repeats = any(isinstance(stmt, ir.For) for stmt in path)
     return Plan(loop, stretches_of(loop, producers), regions, stage_count(loop, ctx), repeats, needs)
 
@@ -183,8 +185,8 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[Value], ctx: Conte
 def _make_ring(plans: list[Plan], ctx: Context) -> _Ring:
     """One ring for loops that load the same tiles in the same way."""
     loop, stretches, _, stages, repeats, _ = plans[0]
-    tiles = rings_for([producer for stretch in stretches for producer in stretch.producers], stages, ctx)
-    ctx.rings.update(tiles.values())
+    tiles = rings_for([producer for stretch in stretches for producer in stretch.producers], stages)
+    ctx.stage_buffers.update(tiles.values())
     full = make_signals("full", [1] * stages * len(stretches), loop.loc)
     empty = make_signals("empty", [ctx.threads // WARP] * stages * len(stretches), loop.loc)
     return _Ring(tiles, full, empty, Buffer("trips_made", dtypes.int32, (), "local") if repeats or plans[1:] else None)
@@ -221,7 +223,7 @@ class _Splitter:
 
     def halves(self) -> tuple[Body, Body]:
         names = ", ".join(f"`{tile.name}`" for tile in self.rings)
-        self.ctx.remark(self.loc, f"a producer warp loads {names} with TMA, in {self.stages} stages")
+        self.ctx.remark("producer", self.loc, f"a producer warp loads {names} with TMA, in {self.stages} stages")
         return self.consumer(), self.counted(self.over_trips(self.producer()))
 
     def producer(self) -> Iterator[Stmt]:
@@ -230,7 +232,9 @@ class _Splitter:
                 index, parity = self.index(at, self.trips.var), self.number(self.trips.var) // self.stages
                 yield ir.Await(self.empty.buffer, index, parity + 1, loc=self.loc)
                 for load, test in stretch.producers:
-                    copy = ir.BulkLoad(*self.regions[load.store.buffer], self.full.buffer, index, loc=load.loop.loc)
+                    src, dst = self.regions[load.store.buffer]
+                    panels = engine.claimed(dst, self.ctx)
+                    copy = ir.BulkLoad(src, dst, self.full.buffer, index, panels=panels, loc=load.loop.loc)
                     yield from self.now(build.when(test, [copy]))
                 yield ir.Arrive(self.full.buffer, index, loc=self.loc)
 

@@ -15,8 +15,10 @@ from collections.abc import Iterator
 from pytile import ir, visit
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
 
 
+@lowering_pass(requires="vector_loops", provides="speculation", per_role=True)
 def speculate_loads(body: Body, ctx: Context) -> Body:
     def block(stmts: Body, whole: frozenset[Buffer]) -> Iterator[Stmt]:
         for stmt in stmts:
@@ -57,7 +59,6 @@ def _in_loop(loop: ir.Parallel, whole: frozenset[Buffer], ctx: Context) -> Stmt:
             if not any(load.buffer.scope == "shared" for load in loads) or not all(map(is_harmless, loads)):
                 return side
             lets.append(let := ir.Let(Var("side", side.dtype), side, loc=stmt.loc))
-            ctx.varying.add(let.var)
             return let.var
 
         def choice(node: Expr) -> Expr:

@@ -12,12 +12,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from pytile import ir, visit
+from pytile.dataflow import Flow
 from pytile.ir import Body, Stmt
 from pytile.lower.context import Context
-from pytile.lower.dataflow import Flow
-from pytile.lower.divergence import diverges
+from pytile.lower.passes import lowering_pass
 from pytile.lower.place import share_bytes
-from pytile.lower.tiles import may_overlap
+from pytile.lower.shapes import may_overlap
+from pytile.lower.uniformity import diverges
 
 
 class Flight(NamedTuple):
@@ -31,10 +32,8 @@ class Flight(NamedTuple):
 InFlight = frozenset[Flight]
 
 
+@lowering_pass(requires="offsets", analyses="uniformity", provides="store_waits", on=ir.BulkStore, per_role=True)
 def await_stores(body: Body, ctx: Context) -> Body:
-    if not visit.contains(body, ir.BulkStore):
-        return body
-
     def wait(written: bool, before: Stmt) -> Stmt:
         call = ir.Call("wait_stores", template=(written,))
         return ir.Phase((ir.If(ir.equal(ctx.thread, 0), (call,)),), loc=before.loc)

@@ -18,10 +18,11 @@ from pytile.errors import CompileError, Loc
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.lower import build
 from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
+from pytile.lower.shapes import extent_bounds, may_overlap
 
-MAX_BOUND = 1 << 20  # a run-time extent whose known bound is larger counts as unbounded
 
-
+@lowering_pass(requires="joined_rows split_loads", provides="parallel_loops", per_role=True)
 def expand_tiles(body: Body, ctx: Context) -> Body:
     def expand(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, ir.Copy):
@@ -36,14 +37,17 @@ def expand_tiles(body: Body, ctx: Context) -> Body:
     return visit.rewrite(body, expand)
 
 
-def extent_bounds(ctx: Context, *regions: Region) -> list[int | None]:
-    """The most that each axis of some equally shaped regions can hold, where that is known."""
-    bounds = []
-    for spans in zip(*(region.spans for region in regions), strict=True):
-        limits = [r.buffer.extents[s.axis] for r, s in zip(regions, spans, strict=True) if r.buffer.scope != "global"]
-        most = max(1, min([ctx.facts.bounds(spans[0].extent)[1], *limits]))
-        bounds.append(most if most <= MAX_BOUND else None)
-    return bounds
+@lowering_pass(requires="speculation", provides="separate_scans", on=ir.Scan, per_role=True)
+def separate_scans(body: Body, ctx: Context) -> Body:
+    """Give a scan whose operands may overlap, other than exactly, a copy of its source."""
+
+    def separate(stmt: Stmt) -> Iterable[Stmt] | None:
+        if not isinstance(stmt, ir.Scan) or not may_overlap(stmt.src, stmt.dst, ctx):
+            return None
+        held = temporary(ctx, "shared", stmt.src.buffer.dtype, stmt.loc, stmt.src, stmt.dst)
+        return ir.Allocate(held.buffer, loc=stmt.loc), ir.Copy(stmt.src, held, loc=stmt.loc), replace(stmt, src=held)
+
+    return visit.rewrite(body, separate)
 
 
 def temporary(ctx: Context, scope: ir.Scope, dtype: DType, loc: Loc | None, *like: Region) -> Region:
@@ -59,17 +63,6 @@ def temporary(ctx: Context, scope: ir.Scope, dtype: DType, loc: Loc | None, *lik
     return Region(buffer, (ir.ZERO,) * len(bounds), spans)
 
 
-def may_overlap(src: Region, dst: Region, ctx: Context) -> bool:
-    """Whether writing an element of `dst` may change another element of `src`."""
-    if src.buffer is not dst.buffer or src == dst:
-        return src != dst and ctx.may_alias(src.buffer, dst.buffer)
-    points = [[Var("i", extent.dtype) for extent in region.shape] for region in (src, dst)]
-    for point, region in zip(points, (src, dst), strict=True):
-        ctx.facts.declare_below(point, region.shape)
-    gaps = [ctx.facts.bounds(a - b) for a, b in zip(src.at(points[0]), dst.at(points[1]), strict=True)]
-    return all(low <= 0 <= high for low, high in gaps)
-
-
 def _copy(copy: ir.Copy, ctx: Context) -> list[Stmt]:
     steps = [copy.src, copy.dst]
     prelude: list[Stmt] = []
@@ -77,7 +70,7 @@ def _copy(copy: ir.Copy, ctx: Context) -> list[Stmt]:
         held = temporary(ctx, "fragment", copy.src.buffer.dtype, copy.loc, copy.src, copy.dst)
         steps.insert(1, held)
         prelude.append(ir.Allocate(held.buffer, loc=copy.loc))
-        ctx.remark(copy.loc, "source and destination may overlap, so the copy goes through registers")
+        ctx.remark("copy-overlaps", copy.loc, "source and destination may overlap, so the copy goes through registers")
     loops = [build.copy(ctx, src, dst, copy.loc) for src, dst in zip(steps, steps[1:], strict=False)]
     return prelude + [replace(loop, width=copy.width, tma=copy.tma) for loop in loops]
 

@@ -19,13 +19,12 @@ from pytile import dtypes, ir, visit
 from pytile.arith import conjuncts, fits, negate
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.lower import build
-from pytile.lower.address import address, in_bounds, step_along, vector_width
-from pytile.lower.axes import element_checks
+from pytile.lower.address import in_bounds, step_along, vector_width
 from pytile.lower.coalesce import atomic_width
 from pytile.lower.context import Context
 from pytile.lower.copies import MIN_ASYNC_BYTES, copied_element
-
-MAX_LANES = 16
+from pytile.lower.flatten import address, element_checks
+from pytile.lower.passes import lowering_pass
 
 
 class Mask(NamedTuple):
@@ -35,54 +34,12 @@ class Mask(NamedTuple):
     first: Expr | None = None
 
 
-def check_vector_loops(body: Body, ctx: Context) -> Body:
-    """Keep T.vectorized loops whose iterations are independent, cut to a vector's length; unroll the others."""
-
-    def check(loop: Stmt) -> Iterable[Stmt] | None:
-        if not isinstance(loop, ir.For) or loop.kind != "vector":
-            return None
-        loop = visit.map_bodies(loop, check_vector_loops, ctx)
-        extent = ir.static(loop.stop) or 0
-        lanes = min(extent & -extent, MAX_LANES)
-        simple = ir.static(loop.start) == 0 and ir.static(loop.step) == 1 and lanes > 1
-        if not simple or visit.jumps_out(loop.body) or not _independent(loop, ctx):
-            return (replace(loop, kind="unrolled" if 0 < extent <= build.MAX_UNROLLED_SLOTS else "serial"),)
-        var, inner = loop.var, loop.body
-
-        def at(index: Expr) -> Body:
-            return visit.substitute_in(inner, {var: ir.cast(index, var.dtype)})
-
-        def vector(major: Expr) -> Body:
-            return build.repeat(ctx, "v", lanes, lambda v: at(major * lanes + v), "vector")
-
-        return build.repeat(ctx, var.name, extent // lanes, vector)
-
-    return visit.rewrite(body, check)
-
-
-def _independent(loop: ir.For, ctx: Context) -> bool:
-    if not all(isinstance(s, (ir.Let, ir.Store, ir.If)) or atomic_width(s, ctx) > 1 for s in visit.walk(loop.body)):
-        return False
-    inner = visit.definitions(loop.body)
-    accesses = visit.accesses(loop.body)
-    for store in visit.walk(loop.body):
-        if isinstance(store, (ir.Store, ir.Atomic)):
-            related = [access for access in accesses if ctx.may_alias(access.buffer, store.buffer)]
-            own = [access for access in visit.own_accesses(store) if access.buffer is store.buffer]
-            if store.buffer.scope == "local" and len(own) == len(related):
-                continue  # one statement, which keeps the order of its lanes
-            moves = any(step_along(ctx.facts.linear(index), loop.var) for index in store.indices)
-            fixed = visit.is_pure(*store.indices) and not visit.variables(*store.indices) & inner
-            if not (moves and fixed and all((a.buffer, a.indices) == (store.buffer, store.indices) for a in related)):
-                return False
-    return True
-
-
+@lowering_pass(requires="role_branches", provides="vectors")
 def vectorize_loops(body: Body, ctx: Context) -> Body:
     def vectorize(loop: Stmt) -> Iterable[Stmt] | None:
         if not isinstance(loop, ir.For) or loop.kind not in ("vector", "async"):
             return None
-        scalar = replace(loop, kind="unrolled", body=vectorize_loops(loop.body, ctx))
+        scalar = replace(loop, kind="unrolled", body=visit.rewrite(loop.body, vectorize))
         if any(isinstance(stmt, (ir.Atomic, ir.Call)) and stmt.result for stmt in visit.walk(scalar.body)):
             return (scalar,)
         vectorizer = _Vectorizer(loop, ctx)
@@ -209,7 +166,8 @@ class _Vectorizer:
         self, buffer: Buffer, indices: Sequence[Expr], when: Sequence[Expr], count: Expr | None
     ) -> tuple[int, Mask]:
         """The width and the lanes of a vector access; width 0 if the lanes must go one by one."""
-        if buffer.in_memory and (width := min(self.lanes, vector_width(buffer, indices, self.lane, self.ctx))):
+        most = min(self.lanes, swizzle.unit) if (swizzle := self.ctx.swizzles.get(buffer)) else self.lanes
+        if buffer.in_memory and (width := min(most, vector_width(buffer, indices, self.lane, self.ctx))):
             if mask := self.mask([*when, *in_bounds(buffer, indices, self.ctx)], count):
                 return width, mask
         return 0, Mask()
@@ -331,7 +289,10 @@ class _Vectorizer:
             return (self.each(ir.Call("copy_async", (*pointers, exists), template=(1,), loc=store.loc), count),)
         if width * store.buffer.dtype.bytes < MIN_ASYNC_BYTES:
             self.ctx.remark(
-                store.loc, "the copy stays synchronous: its guard does not keep a prefix of each vector", True
+                "copy-synchronous",
+                store.loc,
+                "the copy stays synchronous: its guard does not keep a prefix of each vector",
+                True,
             )
             return ()
         self.improved = True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from pytile import dtypes, ir, visit
 from pytile.arith import is_index
@@ -12,13 +12,13 @@ from pytile.operators import OPERATORS
 from pytile.primitives import PRIMITIVES
 
 
-def verify(body: Body, outer: Iterable[Var], stage: str) -> None:
-    """`outer` are the variables in scope, and `stage` names what produced the statements."""
+def verify(body: Body, outer: Iterable[Var], stage: str, legal: Container[type] | None = None) -> None:
+    """`outer` are the variables in scope, `stage` names what produced the statements, and `legal` has their classes."""
 
     def block(stmts: Body, scope: set[Var]) -> None:
         scope = set(scope)
         for stmt in stmts:
-            if fault := _fault(stmt, scope):
+            if fault := _fault(stmt, scope) if legal is None or type(stmt) in legal else "the stage has no such node":
                 raise InternalError(f"malformed {type(stmt).__name__} after {stage}: {fault}", stmt.loc)
             for inner in visit.bodies(stmt):
                 block(inner, scope | set(visit.defined(stmt)))

@@ -13,18 +13,21 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 
 from pytile import dtypes, ir, visit
+from pytile.dataflow import Flow
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.layout import Digit, Layout, Panels
 from pytile.lower import build
 from pytile.lower.address import dense_offset
 from pytile.lower.context import Context
-from pytile.lower.engine import panel_layouts
+from pytile.lower.engine import panel_layouts, tile_claims
 from pytile.lower.mma import Grid
+from pytile.lower.passes import lowering_pass
+from pytile.primitives import Trait
 from pytile.target import MAX_REGISTERS, MAX_THREADS, REGISTER_FILE, VECTOR_BYTES, WARPGROUP
 
 ROWS, _MAX_COLUMNS, _DEPTH_BYTES = 64, 256, 32
@@ -39,13 +42,12 @@ def runs(plan: ir.GemmPlan | None) -> bool:
 
 
 def has_warpgroups(ctx: Context) -> bool:
-    return ctx.user_threads % WARPGROUP == 0 and ctx.first % WARPGROUP == 0
+    return ctx.user_threads % WARPGROUP == 0 and not (ctx.role and ctx.role.first % WARPGROUP)
 
 
 def least_registers(body: Body) -> int:
     """What ptxas needs for the widest instruction of some lowered statements."""
-    calls = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Call) and stmt.name == "wgmma"]
-    return max((int(call.template[0]) // 2 + _BESIDE_SUMS for call in calls), default=0)
+    return max((int(call.template[0]) // 2 + _BESIDE_SUMS for call in visit.calls(body, Trait.WGMMA)), default=0)
 
 
 def extents(gemm: ir.Gemm) -> list[int]:
@@ -85,16 +87,16 @@ def plan(gemm: ir.Gemm, ctx: Context) -> ir.GemmPlan | str:
         return "its fragments are too large for registers"
     if gemm.b.buffer.scope != "shared":
         return "its second operand must be in shared memory"
-    allowed: dict[Buffer, list[Panels]] = {}
+    allowed: dict[Buffer, tuple[Panels, ...]] = {}
     for side, (region, outer) in enumerate(((gemm.a, ROWS), (gemm.b, width))):
         if region.buffer.scope == "shared":
             known = allowed.get(region.buffer) or panel_layouts(region.buffer, ctx)
-            allowed[region.buffer] = [layout for layout in known if _can_read(region, side, outer, layout, ctx)]
+            allowed[region.buffer] = tuple(layout for layout in known if _can_read(region, side, outer, layout, ctx))
             if not allowed[region.buffer]:
                 along = "" if region.buffer.dtype.bytes == 2 else ", with K along its rows"
                 return f"`{region.buffer.name}` is not in aligned blocks of 8 rows by 32 bytes{along}"
-    ctx.allowed.update(allowed)
-    return ir.GemmPlan("wgmma", (4 * down, across))
+    ctx.analysis(tile_claims).panels.update(allowed)
+    return ir.GemmPlan("wgmma", (4 * down, across), (allowed.get(gemm.a.buffer, ()), allowed[gemm.b.buffer]))
 
 
 def _is_turned(region: Region, side: int) -> bool:
@@ -125,23 +127,21 @@ def accumulator_layout(shape: Sequence[int], grid: Grid) -> Layout:
     return Layout.of(shape, threads, slots)
 
 
+@lowering_pass(requires="reductions scans mmas", provides="wgmmas", on=(ir.Gemm, ir.WaitGemms), per_role=True)
 def expand_wgmmas(body: Body, ctx: Context) -> Body:
-    if not visit.contains(body, (ir.Gemm, ir.WaitGemms)):
-        return body
     gemms = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Gemm) and stmt.asynchronous]
     operands = {region.buffer: None for gemm in gemms for region in (gemm.a, gemm.b) if region.buffer.in_memory}
 
     warp, find_warp = build.warp_index(ctx)
 
-    def block(stmts: Body, in_scope: list[Buffer], sequels: list[Body]) -> Iterator[Stmt]:
-        """`sequels` are what may run after these statements."""
+    exposure = _Exposure(body)
+
+    def block(stmts: Body, in_scope: list[Buffer]) -> Iterator[Stmt]:
         started: list[Buffer] = []
         finished: list[Buffer] = []  # by an earlier wait of this body
         stmts, chains = _chained(stmts)
         for position, stmt in enumerate(stmts):
             ready: list[Buffer] = []
-            waits = visit.contains([stmt], (ir.Gemm, ir.WaitGemms))
-            later = [stmts[position + 1 :] + sequel for sequel in sequels] if waits else []
             if isinstance(stmt, ir.Allocate) and any(gemm.c.buffer is stmt.buffer for gemm in gemms):
                 in_scope = [*in_scope, stmt.buffer]
             if isinstance(stmt, ir.Gemm):
@@ -157,15 +157,12 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
                     yield ir.Phase((ir.Call("end_block"),), loc=stmt.loc)
                 yield replace(stmt, operands=tuple(operands), results=tuple(ready))
             elif not isinstance(stmt, ir.WaitGemms):
-                again = [stmt.body] if isinstance(stmt, (ir.For, ir.Loop)) else []
-                yield (
-                    visit.map_bodies(stmt, partial(block, in_scope=in_scope, sequels=again + later)) if waits else stmt
-                )
+                yield visit.map_bodies(stmt, block, in_scope) if exposure.enters(stmt) else stmt
                 finished = [] if visit.contains([stmt], ir.Gemm) else finished
-            if exposed := [c for c in ready if any(_may_be_converted_as_is(c, rest) for rest in later)]:
+            if exposed := [c for c in ready if c in exposure.after.get(chains.get(stmt, [stmt])[-1], ())]:
                 yield ir.Phase((ir.Call("end_block"), *(_keep(ctx.flat(c)) for c in exposed)), loc=stmt.loc)
 
-    return (*([find_warp] if visit.contains(body, ir.Gemm) else []), *block(body, [], [()]))
+    return (*([find_warp] if visit.contains(body, ir.Gemm) else []), *block(body, []))
 
 
 def _chained(stmts: Body) -> tuple[Body, dict[Stmt, list[ir.Gemm]]]:
@@ -202,21 +199,35 @@ def _overlaps_work(before: Body) -> bool:
     return False
 
 
-def _may_be_converted_as_is(sums: Buffer, later: Body) -> bool:
-    """Whether a wait needs `end_block` (see hopper.cuh), which slows a hot loop.
+class _Exposure(Flow[frozenset[Buffer]]):
+    """Backwards: the accumulators that may be converted as they are, `after` each GEMM and wait.
 
-    It does not if the sums only feed arithmetic until a loop rewrites them all, as in a softmax.
+    Their waits need `end_block` (see hopper.cuh), which slows a hot loop. Sums that only feed arithmetic until a loop
+    rewrites them all, as in a softmax, do not.
     """
-    for stmt in later:
+
+    def __init__(self, body: Body) -> None:
+        super().__init__()
+        self.every = frozenset(stmt.c.buffer for stmt in visit.walk(body) if isinstance(stmt, ir.Gemm))
+        self.after: dict[Stmt, frozenset[Buffer]] = {}
+        self.backward(body, self.every)
+
+    def enters(self, stmt: Stmt) -> bool:
+        return visit.contains([stmt], (ir.Gemm, ir.WaitGemms))
+
+    def transfer(self, stmt: Stmt, exposed: frozenset[Buffer]) -> frozenset[Buffer]:
+        if isinstance(stmt, (ir.Gemm, ir.WaitGemms)):
+            self.after[stmt] = exposed | self.after.get(stmt, exposed)
+        if visit.jumps_out([stmt]):
+            return self.every
+        if not (used := self.every.intersection(access.buffer for access in visit.accesses([stmt]))):
+            return exposed
         nodes = visit.nodes(*visit.expressions([stmt]))
         computed = [arg for node in nodes if isinstance(node, ir.Op) and node.name in _ARITHMETIC for arg in node.args]
-        loads = [sum(isinstance(n, ir.Load) and n.buffer is sums for n in group) for group in (nodes, computed)]
-        if loads[0] > loads[1] or visit.jumps_out([stmt]):
-            return True
-        store = build.as_one_store(stmt.body) if isinstance(stmt, ir.Parallel) and stmt.extents == sums.shape else None
-        if store and store.buffer is sums:
-            return False
-    return True
+        loads, fed = (Counter(n.buffer for n in group if isinstance(n, ir.Load)) for group in (nodes, computed))
+        if isinstance(stmt, ir.Parallel) and (store := build.as_one_store(stmt.body)):
+            exposed -= {store.buffer} if stmt.extents == store.buffer.shape else set()
+        return exposed | used.intersection(loads - fed)
 
 
 def _keep(registers: Buffer) -> Stmt:
@@ -229,7 +240,7 @@ def wait(pending: int, results: Iterable[Buffer], ctx: Context) -> Body:
 
 def _descriptor(region: Region, side: int, outer: Expr, k: Expr, ctx: Context) -> ir.Call:
     tile = region.buffer
-    ctx.allowed[tile] = [layout := ctx.allowed[tile][0]]
+    (layout,) = ctx.async_tiles[tile]
     start = layout.start(dense_offset(tile, region.at((k, outer) if side else (outer, k)), ctx))
     leading = layout.rows * layout.span if _is_turned(region, side) else VECTOR_BYTES
     args = ir.Address(tile, (ir.ZERO,) * len(tile.shape)), start * layout.itemsize
@@ -258,7 +269,7 @@ def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> tuple[Body, Body]:
     rows, columns, depth = m // (ROWS * down), n // across, _DEPTH_BYTES // dtype.bytes
     width, steps, group = _instruction_columns(columns, gemm, ctx), k // depth, warp // 4
     words = ir.on_chip("a_words", dtypes.uint32, [rows * steps * 4], "local")
-    ctx.remark(gemm.loc, f"wgmma m64n{width}k{depth} on {down} x {across} warpgroups")
+    ctx.remark("wgmma", gemm.loc, f"wgmma m64n{width}k{depth} on {down} x {across} warpgroups")
 
     def pack(number: Expr) -> Body:
         word, source = Var("word", dtypes.uint32), ir.Address(ctx.flat(gemm.a.buffer), (number * (4 // dtype.bytes),))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from pytile import dtypes, ir
 from pytile.arith import Facts
-from pytile.lower.repair import index_values
+from pytile.lower.address import index_values
 
 RANGES = [(0, 3), (0, 31), (0, 95), (-5, 5), (1, 7), (0, 2**24), (2**31 - 9, 2**31 - 1), (-(2**31), 2**31 - 1)]
 CONSTANTS = [0, 1, 2, 3, 4, 6, 7, 8, 12, 16, 31, 32, 96, 128, -1, -4, 2**16, 2**30, 2**31 - 1, -(2**31)]

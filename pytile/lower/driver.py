@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from pytile import dtypes, ir, visit
 from pytile.arith import Facts
 from pytile.ir import Body, Stmt, Var
-from pytile.lower.context import Context
+from pytile.lower import dump
+from pytile.lower.context import Context, KernelConfig, Placement, Results, ThreadGroup
 from pytile.lower.launch import make_launch, snapshot_host_scalars
+from pytile.lower.passes import TILE_IR, Step
 from pytile.lower.place import OutOfSharedMemory
-from pytile.lower.placements import Placement, placements
-from pytile.lower.roles import Pass
 from pytile.lower.verify import verify
 from pytile.lower.widen import size_ranges
 from pytile.lower.workers import clamp_threads
@@ -23,6 +24,7 @@ from pytile.options import Options, Variant
 from pytile.target import WARP, Target
 
 _MAX_RETRIED_STAGES = 16  # each retry lowers the kernel again, with one stage less
+_READ_ONLY: dict[type, Callable[[Any], object]] = {dict: MappingProxyType, set: frozenset, list: tuple}
 
 
 class Lowered(NamedTuple):
@@ -34,10 +36,8 @@ class Lowered(NamedTuple):
 class Lowering:
     """One program on its way. `facts` and `host_names` are what the host code so far has defined."""
 
-    def __init__(
-        self, passes: Sequence[Pass], program: ir.Program, target: Target, variant: Variant, options: Options
-    ) -> None:
-        self.passes, self.program = passes, program
+    def __init__(self, steps: Sequence[Step], program: ir.Program, target: Target, variant: Variant, options: Options):
+        self.steps, self.program = steps, program
         self.target, self.variant, self.options = target, variant, options
         self.facts = _facts_of_sizes(program, variant)
         self.host_names = [var for var in (*program.params, *program.sizes) if isinstance(var, Var)]
@@ -57,56 +57,84 @@ class Lowering:
         self.host_names += visit.definitions(snapshots)
         if self.options.vectorize and (smaller := clamp_threads(kernel, self.facts, self.target)) is not kernel:
             text = f"runs on {smaller.threads[0]} of the {math.prod(kernel.threads)} threads: its tiles need no more"
-            self.remarks.append(ir.Remark(kernel.loc, text, False))
+            self.remarks.append(ir.Remark("fewer-threads", kernel.loc, text))
             kernel = smaller
         body, ctx = self.with_stages_that_fit(kernel)
         launch = make_launch(body, _function_name(kernel.name, len(self.placements)), self.program, ctx)
         self.remarks += dict.fromkeys(ctx.remarks)
-        self.placements.append(placements(body, ctx))
+        self.placements.append(tuple(ctx.placements))
         return (*snapshots, launch)
 
     def with_stages_that_fit(self, kernel: ir.Kernel) -> tuple[Body, Context]:
         stages = max([1, *(stmt.stages for stmt in visit.walk(kernel.body) if isinstance(stmt, ir.For))])
         while True:
-            ctx = self.context(kernel, stages)
             try:
-                return self.run_passes(ctx), ctx
+                return run_passes(self.steps, *self.configure(kernel, stages))
             except OutOfSharedMemory:
                 if stages == 1:
                     raise
                 stages = min(stages - 1, _MAX_RETRIED_STAGES)
 
-    def context(self, kernel: ir.Kernel, stage_limit: int) -> Context:
+    def configure(self, kernel: ir.Kernel, stage_limit: int) -> tuple[KernelConfig, ThreadGroup]:
         threads = asked = math.prod(kernel.threads)
         if any(map(_needs_whole_warps, visit.walk(kernel.body))):
             threads += -threads % WARP
         below_grid = [ir.less(block, extent) for block, extent in zip(kernel.blocks, kernel.grid, strict=True)]
-        return Context(
+        config = KernelConfig(
             kernel,
             self.target,
             self.options,
-            self.facts.assuming(ir.all_of(*below_grid)),
             unaligned=frozenset(self.program.tensors[position] for position in self.variant.unaligned),
             aliased=self.variant.aliased,
             index_dtype=dtypes.int64 if self.variant.wide else dtypes.int32,
-            threads=threads,
-            user_threads=asked,
-            thread=self.facts.counter("tid", threads),
             stage_limit=stage_limit,
+            outer=frozenset((*self.host_names, *kernel.blocks)),
+            facts=self.facts.assuming(ir.all_of(*below_grid)),
         )
+        return config, ThreadGroup(self.facts.counter("tid", threads), threads, asked)
 
-    def run_passes(self, ctx: Context) -> Body:
-        body = ctx.kernel.body
-        verifying = os.environ.get("PYTILE_VERIFY") == "1"
+
+def run_passes(steps: Sequence[Step], config: KernelConfig, block: ThreadGroup) -> tuple[Body, Context]:
+    """The kernel's body after the steps, and a context that has all their results."""
+    kernel, body, results = config.kernel, config.kernel.body, vars(Results())
+    dumped, verifying = dump.wanted(steps), os.environ.get("PYTILE_VERIFY") == "1"
+    if dump.INPUT in dumped:
+        dump.dump(kernel.name, dump.INPUT, (kernel,), {})
+    if verifying:
+        verify(body, (*config.outer, *kernel.thread_ids), "the front end", TILE_IR)
+    for step in steps:
+        contract = step.contract
+        is_on = not contract.switches or all(getattr(config.options, name) for name in contract.switches.split())
+        if is_on and (not contract.on or visit.contains(body, contract.on)):
+            body = _run(step, body, config, block, results)
+            block = results["block"] or block
+        if contract.name in dumped:
+            dump.dump(kernel.name, contract.name, body, {name: results[name] for name in step.owns})
         if verifying:
-            verify((ctx.kernel,), self.host_names, "the front end")
-        for run in self.passes:
-            body = run(body, ctx)
-            if verifying:
-                threads = [team.thread for team in (ctx, *ctx.teams.values())]
-                threads += ctx.kernel.thread_ids if run is self.passes[0] else ()  # the second pass replaces them
-                verify(body, [*self.host_names, *ctx.kernel.blocks, *threads], run.__name__)
-        return body
+            ids = () if "indices" in step.sees else kernel.thread_ids
+            scope = (*config.outer, block.thread, *ids, *results["block_ids"], *results["scalars"].values())
+            verify(body, scope, contract.name, step.legal)
+    return body, Context(config, block, body, results, "")
+
+
+def _run(step: Step, body: Body, config: KernelConfig, block: ThreadGroup, results: dict[str, Any]) -> Body:
+    """Run one pass, and add what it owns to `results`, read-only."""
+    contract, visible = step.contract, {name: results[name] for name in step.sees if name in results}
+    ctx = Context(config, block, body, visible, contract.analyses)
+    if not (contract.per_role and ctx.roles):
+        body = contract.run(body, ctx)
+    else:
+        roles = {}
+        for role in ctx.roles:
+            roles[role.first] = replace(role, body=contract.run(role.body, ctx.in_role(role)))
+            body = tuple(roles[role.first] if stmt is role else stmt for stmt in body)
+            ctx = Context(config, block, body, visible, contract.analyses)
+        outside = contract.run(tuple(replace(s, body=()) if isinstance(s, ir.Role) else s for s in body), ctx)
+        body = tuple(roles[stmt.first] if isinstance(stmt, ir.Role) else stmt for stmt in outside)
+    for name in step.owns:
+        value = getattr(ctx, name)
+        results[name] = _READ_ONLY[type(value)](value) if type(value) in _READ_ONLY else value
+    return body
 
 
 def _facts_of_sizes(program: ir.Program, variant: Variant) -> Facts:
