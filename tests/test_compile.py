@@ -222,7 +222,7 @@ def test_explain(capsys):
 
 
 def test_explain_shows_a_dynamic_grid_as_it_was_written():
-    assert "grid           m, (n // 128)" in pytile.compile(kernels.doubled_rows(), arch="sm_80").explain()
+    assert "grid           m, n // 128" in pytile.compile(kernels.doubled_rows(), arch="sm_80").explain()
 
 
 def test_constant_shapes_past_32_bits_show_the_wide_code():

@@ -7,7 +7,8 @@ from typing import Any
 from pytile import dtypes, ir, target
 from pytile.errors import CompileError
 from pytile.frontend import signals
-from pytile.frontend.builder import Builder, Kind, current
+from pytile.frontend.blocks import Kind
+from pytile.frontend.builder import Builder, current
 from pytile.frontend.teams import MISPLACED_REGISTERS
 from pytile.frontend.values import as_index, as_tuple, cast, spread, static_int
 from pytile.language import _regions as regions

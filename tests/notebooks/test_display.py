@@ -140,7 +140,7 @@ def test_the_users_text_stays_text(no_nvrtc, tmp_path):
         f"        T.print(y[0], msg={text!r})\n"
     )
     kernel = pytile.compile(runpy.run_path(str(path))["main"])
-    kernel._usual().remarks += (ir.Remark(None, "`<audio>` <audio>", True),)
+    kernel._usual().remarks += (ir.Remark("made-up", None, "`<audio>` <audio>", True),)
     page = Page(kernel)
     assert not page.tags & {"script", "video", "iframe", "audio"}
     assert all(words in page.text for words in (text, path.name, "[<iframe>]", "fallback: <audio> <audio>"))
