@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,9 @@ class Options:
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def over(self, weaker: Options) -> Options:
-        """These options where they are stated, and the weaker ones elsewhere. Directives add up."""
-        chosen = {name: getattr(self, name) for name in self.stated}
+        """These options where they are stated or not the defaults, and the weaker ones elsewhere. Directives add up."""
+        changed = (each.name for each in fields(self) if each.compare and getattr(self, each.name) != each.default)
+        chosen = {name: getattr(self, name) for name in (*self.stated, *changed)}
         chosen["directives"] = weaker.directives + self.directives.removeprefix(weaker.directives)
         return replace(weaker, **chosen, stated=self.stated | weaker.stated)
 

@@ -7,8 +7,6 @@ defaults. So a new node needs no code here. Names are the user's, and are number
 from __future__ import annotations
 
 import dataclasses
-import keyword
-import re
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -49,10 +47,9 @@ class Printer:
 
     def name(self, item: Var | Buffer) -> str:
         if item not in self._names:
-            stem = re.sub(r"\W+|^(?=\d)|^$", "_", item.name) + "_" * keyword.iskeyword(item.name)
-            taken, name, number = set(self._names.values()), stem, 0
+            taken, name, number = set(self._names.values()), item.name, 0
             while name in taken:
-                name = f"{stem}_{(number := number + 1)}"
+                name = f"{item.name}_{(number := number + 1)}"
             self._names[item] = name
         return self._names[item]
 

@@ -27,6 +27,7 @@ def _environment(tmp_path_factory):
             patch.delenv(name, raising=False)
         patch.setenv("PYTILE_CACHE_DIR", str(shared_by_workers / "pytile-cache"))
         patch.setenv("PYTILE_VERIFY", "1")
+        patch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes most of the GPU from the other tests
         yield
 
 

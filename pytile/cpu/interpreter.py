@@ -388,7 +388,7 @@ def _block_name(where: tuple[int, ...]) -> str:
 
 
 def _in_block(fault: KernelFault, name: str) -> KernelFault:
-    first, *rest = fault.message.split("\n")
+    first, *rest = [fault.message] if fault.message.startswith("assertion") else fault.message.split("\n")
     return KernelFault("\n".join([f"{first} ({name})", *rest]), fault.loc)
 
 

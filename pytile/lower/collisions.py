@@ -8,6 +8,7 @@ their indices are also equal as expressions. What has no proof is left to the in
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import partial
@@ -24,7 +25,7 @@ from pytile.lower.context import Context
 from pytile.lower.uniformity import differ, is_personal
 
 _MAX_POINTS = 4096
-_MAX_USES = 32  # of one buffer, so that compiling stays quick
+_MAX_USES, _MAX_PAIRS = 32, 256  # of one buffer and of one loop, so that compiling stays quick
 _MAX_NODES = 64  # a larger value stays behind its name
 _TRIES = 4  # pairs of points, for each pair of accesses
 
@@ -47,12 +48,19 @@ def check_collisions(loop: ir.Parallel, ctx: Context) -> None:
     by_buffer: dict[Buffer, list[_Use]] = {}
     for use in _uses(loop.body, ir.TRUE, {}, written, ctx):
         by_buffer.setdefault(use.buffer, []).append(use)
-    for uses in by_buffer.values():
-        for store in (use for use in uses[:_MAX_USES] if use.value is not None):
-            is_own = _is_one_to_one(store.indices, loop, ctx)
-            for other in uses[:_MAX_USES]:
-                if not (is_own and other.indices == store.indices):
-                    _check_pair(store, other, loop, ctx)
+    pairs = (
+        (store, other)
+        for uses in by_buffer.values()
+        for store in uses
+        if store.value is not None
+        for other in uses[:_MAX_USES]
+        if other.indices != store.indices or not _is_one_to_one(store.indices, loop, ctx)
+    )
+    if suspects := list(itertools.islice(pairs, _MAX_PAIRS)):
+        inner = visit.definitions(loop.body)  # which may have another value in each iteration, whatever their spelling
+        for store, other in () if is_personal(loop, ctx) else suspects:  # the points that share a thread have an order
+            if inner.isdisjoint(visit.variables(*store.indices, *other.indices)):
+                _check_pair(store, other, loop, ctx)
 
 
 def _check_ignored_variables(loop: ir.Parallel, ctx: Context) -> None:
@@ -106,10 +114,6 @@ def _is_one_to_one(indices: tuple[Expr, ...], loop: ir.Parallel, ctx: Context) -
 
 
 def _check_pair(store: _Use, other: _Use, loop: ir.Parallel, ctx: Context) -> None:
-    if is_personal(loop, ctx):
-        return  # the points that share a thread have an order
-    if visit.definitions(loop.body) & visit.variables(*store.indices, *other.indices):
-        return  # these may have another value in each iteration, whatever their spelling
     for p, q in _candidates(store, other, loop, ctx):
         element = [_at(index, p, ctx) for index in store.indices]
         same = [ir.equal(index - _at(theirs, q, ctx), 0) for index, theirs in zip(element, other.indices, strict=True)]

@@ -45,7 +45,9 @@ def test_matmul_by_hand(for_hopper, dtype, plan):
 @pytest.mark.parametrize(("size", "causal"), [(64, False), (64, True), (128, False), (128, True), (256, True)])
 def test_attention_by_hand(for_hopper, size, causal):
     plan, _ = _attention_hopper.choose_plan(128, 4096, size, causal, 132)
-    assert_clean(_attention_hopper.attention_kernel(dtypes.float16, size, 1, causal, plan), 128 * (1 + plan.groups))
+    kernel = _attention_hopper.attention_kernel(dtypes.float16, size, 1, causal, plan)
+    assert_clean(kernel, 128 * (1 + plan.groups))
+    assert "ex2.approx.ftz" in kernel.get_ptx()
 
 
 def test_plain_matmul(for_hopper):

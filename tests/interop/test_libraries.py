@@ -46,8 +46,7 @@ def numba():
 
 
 @pytest.fixture
-def jax(monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+def jax():
     return pytest.importorskip("jax")
 
 

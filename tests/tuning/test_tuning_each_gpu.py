@@ -1,10 +1,13 @@
 """A tuned function chooses for the GPU of its arrays."""
 
+import sys
+
 import pytile
 import pytile.language as T
 
 
-def test_a_choice_for_one_gpu_is_not_used_on_another(timed_gpu, torch):
+def test_a_choice_for_one_gpu_is_not_used_on_another(timed_gpu, torch, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)  # the real one has no stream for a GPU of the mock
     timed_gpu.capability, timed_gpu.second, timed_gpu.execute = (8, 6), (9, 0), False
     timed_gpu.cost = lambda launch: 1e6 / launch.shared_bytes
     timed_gpu.pretend_torch_has_cuda(torch)
