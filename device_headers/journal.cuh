@@ -1,5 +1,5 @@
 // What a kernel prints, and the first assertion that it fails, written to the host's memory as numbers.
-// pytile/runtime/journal.py reads them after the launch. The host's memory outlives a fault of the context.
+// pytile/runtime/print_buffer.py reads them after the launch. The host's memory outlives a fault of the context.
 #pragma once
 #include <primitives.cuh>
 #include <stopping.cuh>

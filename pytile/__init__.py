@@ -6,8 +6,7 @@ Write kernels with `pytile.language`, and decorate them with `pytile.kernel`. `p
 from __future__ import annotations
 
 import importlib as _importlib
-import sys as _sys
-import types as _types
+import importlib.util as _util
 import typing as _typing
 
 from pytile.errors import ArgumentError, BackendError, CompileError, Error, InternalError, KernelFault
@@ -16,12 +15,12 @@ from pytile.version import VERSION as __version__
 if _typing.TYPE_CHECKING:
     from pytile import autotuner, language, ops, profiler, testing
     from pytile import torch as torch  # not in __all__, where it would hide torch itself
+    from pytile.api.compiled import JITKernel
+    from pytile.api.jit import compile, jit, kernel
+    from pytile.api.pass_configs import PassConfigKey
     from pytile.autotuner import autotune
     from pytile.backends import device_properties
-    from pytile.compiled import JITKernel
     from pytile.fusion import TransposeParams, fuse
-    from pytile.jit import compile, jit, kernel
-    from pytile.pass_configs import PassConfigKey
     from pytile.profiler import TensorSupplyType
 
 __all__ = [
@@ -51,36 +50,23 @@ __all__ = [
 
 # Each of these names is imported from its module when it is first used, and so is each module.
 _HOMES = {
-    "JITKernel": "compiled",
-    "PassConfigKey": "pass_configs",
+    "JITKernel": "api.compiled",
+    "PassConfigKey": "api.pass_configs",
     "TensorSupplyType": "profiler",
     "autotune": "autotuner",
     "device_properties": "backends",
     **dict.fromkeys(["TransposeParams", "fuse"], "fusion"),
-    **dict.fromkeys(["compile", "jit", "kernel"], "jit"),
+    **dict.fromkeys(["compile", "jit", "kernel"], "api.jit"),
 }
 
 
-class _Package(_types.ModuleType):
-    def __getattr__(self, name: str) -> object:
-        home = f"pytile.{_HOMES.get(name, name)}"
-        try:
-            module = _importlib.import_module(home) if name.isidentifier() and name[0] != "_" else None
-        except ModuleNotFoundError as error:
-            if error.name != home:
-                raise
-            module = None
-        if module is None:
-            raise AttributeError(f"module 'pytile' has no attribute {name!r}")
-        return vars(self).setdefault(name, getattr(module, name) if name in _HOMES else module)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        """Importing a module binds its name here, and the module `jit` must not take the decorator's place."""
-        if not (name in _HOMES and isinstance(value, _types.ModuleType)):
-            super().__setattr__(name, value)
-
-    def __dir__(self) -> list[str]:
-        return __all__
+def __getattr__(name: str) -> object:
+    home = f"pytile.{_HOMES.get(name, name)}"
+    if not name.isidentifier() or name[0] == "_" or _util.find_spec(home) is None:
+        raise AttributeError(f"module 'pytile' has no attribute {name!r}")
+    module = _importlib.import_module(home)
+    return globals().setdefault(name, getattr(module, name) if name in _HOMES else module)
 
 
-_sys.modules[__name__].__class__ = _Package
+def __dir__() -> list[str]:
+    return __all__

@@ -18,10 +18,11 @@ import numpy as np
 
 import pytile
 import pytile.language as T
-from pytile import backends, cache
+from pytile import backends
 from pytile.autotuner import _store
 from pytile.cpu import toolchain
 from pytile.runtime import driver, nvrtc
+from pytile.support import cache
 
 _PACKAGES = ("numpy", "ml_dtypes", "cuda-bindings", "torch")
 

@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from pytile.dtypes import DType
-from pytile.errors import Loc
-from pytile.expr import (  # noqa: F401 (the whole IR is reached through this module)
+from pytile.core.dtypes import DType
+from pytile.core.expr import (  # noqa: F401 (the whole IR is reached through this module)
     FALSE,
     ONE,
     TRUE,
@@ -43,9 +42,10 @@ from pytile.expr import (  # noqa: F401 (the whole IR is reached through this mo
     product,
     static,
 )
-from pytile.layout import Layout, Panels, Sweep
-from pytile.options import Options
-from pytile.primitives import PRIMITIVES, Trait
+from pytile.core.layout import Layout, Panels, Sweep
+from pytile.core.options import Options
+from pytile.core.primitives import PRIMITIVES, Trait
+from pytile.errors import Loc
 
 
 class Access(NamedTuple):

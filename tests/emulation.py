@@ -7,7 +7,8 @@ import shutil
 import numpy as np
 import pytest
 
-from pytile import dtypes, ir, target
+from pytile import ir, target
+from pytile.core import dtypes
 from pytile.cpu import emulator
 
 needs_compiler = pytest.mark.skipif(

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pytile.backends.specialisation import Specialisation
 from pytile.cpu import emulator
 from pytile.runtime import driver
-from pytile.specialisation import Specialisation
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, INVALID_CLUSTER_SIZE = 1, 201, 400, 912
 CAPTURE_UNSUPPORTED, RELAXED = 900, 2

@@ -9,8 +9,8 @@ import pytest
 
 import pytile
 import pytile.language as T
-from pytile import visit
-from pytile.lower.verify import verify
+from pytile.irtools import visit
+from pytile.irtools.verify import verify
 
 _cells = itertools.count()
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from pytile.api.jit import JITFunction
 from pytile.autotuner._search import Settings, Trial
 from pytile.autotuner._tuned import INPUTS, Configs, TunedFunction
 from pytile.errors import CompileError
-from pytile.jit import JITFunction
 from pytile.profiler import TensorSupplyType, _bench
+from pytile.support.tracebacks import entry_point
 from pytile.testing._tolerances import Asked
-from pytile.tracebacks import entry_point
 
 __all__ = ["Trial", "autotune", "get_autotune_inputs", "set_autotune_inputs"]
 

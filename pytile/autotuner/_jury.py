@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from pytile import ir, visit
-from pytile.compiled import JITKernel
+from pytile import ir
+from pytile.api.compiled import JITKernel
+from pytile.irtools import visit
 from pytile.profiler import _outputs
 from pytile.profiler._outputs import Output
 from pytile.profiler._referee import unwritten

@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from pytile import backends
+from pytile.api.compiled import JITKernel
 from pytile.autotuner._jury import Jury
-from pytile.compiled import JITKernel
 from pytile.errors import BackendError, CompileError, Error, InternalError, KernelFault
 from pytile.profiler import _clocks, _runs
 from pytile.profiler._bench import PROBES

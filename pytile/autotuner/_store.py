@@ -21,12 +21,14 @@ from tokenize import TokenError
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from pytile import backends, cache, dependencies
+from pytile import backends
+from pytile.api import dependencies
+from pytile.api.jit import JITFunction
 from pytile.autotuner._search import Findings, Settings, Trial
+from pytile.core.options import Options
 from pytile.errors import ArgumentError
-from pytile.jit import JITFunction
-from pytile.options import Options
 from pytile.runtime import arrays
+from pytile.support import cache
 
 FORMAT = 1
 _DEFAULT = "0.01"  # how the format spells a tolerance that is left to its default

@@ -9,18 +9,19 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from pytile import backends, pickling
+from pytile import backends
+from pytile.api import pickling
+from pytile.api.compiled import JITKernel
+from pytile.api.dependencies import Dependencies
+from pytile.api.jit import JITFunction, _call_key
+from pytile.api.pass_configs import options_from
 from pytile.autotuner import _store
 from pytile.autotuner._search import Findings, Search, Settings
-from pytile.compiled import JITKernel
-from pytile.dependencies import Dependencies
 from pytile.errors import ArgumentError, CompileError
-from pytile.jit import JITFunction, _call_key
-from pytile.pass_configs import options_from
 from pytile.profiler import TensorSupplyType, _inputs
 from pytile.runtime import arrays, dynamo, environment
 from pytile.runtime.fastpath import MISS
-from pytile.tracebacks import entry_point
+from pytile.support.tracebacks import entry_point
 
 Config = dict[str, Any]
 Configs = Iterable[Mapping[str, Any]] | Callable[..., Iterable[Mapping[str, Any]]]

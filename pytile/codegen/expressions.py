@@ -7,11 +7,12 @@ import re
 
 import numpy as np
 
-from pytile import dtypes, ir
+from pytile import ir
 from pytile.codegen.names import Names
-from pytile.dtypes import DType
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
+from pytile.core.operators import OPERATORS
 from pytile.ir import Expr
-from pytile.operators import OPERATORS
 
 _ATOM, _PREFIX, _CHOICE = 0, 1, 9  # how loosely a form binds; the infix operators lie between
 _INFIX = {"*": 2, "/": 2, "%": 2, "+": 3, "-": 3, "<": 5, "<=": 5, "==": 5, "!=": 5, "&&": 7, "||": 8}

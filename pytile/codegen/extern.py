@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from pytile import ir
 from pytile.codegen.expressions import expression, string
 from pytile.codegen.names import Names
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 
 # NVRTC has no such files, and prelude.cuh stands in for them.
 _SUPPLIED = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"](cuda_(fp16|bf16|runtime)\.h|stdint\.h|cstdint)[>"]', re.M)

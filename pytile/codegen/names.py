@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from pytile.core.operators import OPERATORS
 from pytile.ir import Buffer, TensorMap, Var
-from pytile.operators import OPERATORS
 
 Named = Var | Buffer | TensorMap
 

@@ -6,14 +6,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from pytile import dtypes, ir, visit
+from pytile import ir
 from pytile.codegen import extern, wgmma
 from pytile.codegen.expressions import expression, literal, string
 from pytile.codegen.names import Names
-from pytile.dtypes import DType
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
+from pytile.core.primitives import PRIMITIVES, Trait
 from pytile.errors import InternalError, Loc
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
-from pytile.primitives import PRIMITIVES, Trait
+from pytile.irtools import visit
 
 _PRAGMAS = {"unrolled": "#pragma unroll", "rolled": "#pragma unroll 1", "batched": "#pragma unroll 4"}
 _WIDE, _SIGNED = {"float": (dtypes.float64, "%g"), "uint": (dtypes.uint64, "%llu")}, (dtypes.int64, "%lld")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from pytile import dtypes, ir
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 
 _PTX_TYPES = {
     dtypes.float16: "f16",

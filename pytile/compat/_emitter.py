@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pytile.language as T
-from pytile import dtypes
+from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.target import WARP
 

@@ -15,17 +15,18 @@ import numpy as np
 
 import pytile
 import pytile.language as T
-from pytile import backends, ir, target, visit
+from pytile import backends, ir, target
+from pytile.api.jit import _target
 from pytile.compat._keywords import with_barriers
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 from pytile.frontend import PrimFunc
-from pytile.jit import _target
+from pytile.irtools import visit
 from pytile.profiler import TensorSupplyType, _inputs
 from pytile.runtime import arrays
+from pytile.support.tracebacks import entry_point
 from pytile.target import MAX_THREADS, WARP
 from pytile.testing import _tolerances, assert_close
 from pytile.testing._compare import Expected, dtype_name
-from pytile.tracebacks import entry_point
 
 __version__ = "0.1.15"  # the release whose language this follows
 TILELANG_CACHE_DIR = os.environ.get("TILELANG_CACHE_DIR", os.path.expanduser("~/.tilelang/cache"))

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from pytile.compat import _names
 from pytile.compat._names import ALTERNATIVES, MODULES, ROOTS
 from pytile.errors import Error, Unexported
-from pytile.tracebacks import entry_point
+from pytile.support.tracebacks import entry_point
 
 _FOLDER = os.path.dirname(__file__)
 _LANGUAGE = MODULES["tilelang.language"]  # the modules that give the `T.*` names

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from pytile.api.pass_configs import PassConfigKey
 from pytile.language._arguments import hints
-from pytile.pass_configs import PassConfigKey
 
 
 def accepting(function: Callable[..., Any], idle: str = "", **renamed: str) -> Callable[..., Any]:

@@ -9,19 +9,19 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pytile import ir
+from pytile.api.compiled import JITKernel
+from pytile.api.jit import JITFunction
 from pytile.autotuner._tuned import TunedFunction
 from pytile.compat._host import Target
 from pytile.compat._importer import Unsupported
-from pytile.compiled import JITKernel
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 from pytile.frontend import PrimFunc
 from pytile.frontend.parameters import TensorType
 from pytile.frontend.values import Value
-from pytile.jit import JITFunction
 from pytile.profiler import _inputs
 from pytile.runtime import arrays
 from pytile.runtime.library import Library
-from pytile.tracebacks import entry_point
+from pytile.support.tracebacks import entry_point
 
 _anonymous = itertools.count()
 _OWN_COMPILE: dict[type, Any] = {JITFunction: JITFunction.compile, TunedFunction: TunedFunction.compile}

@@ -8,13 +8,13 @@ from typing import Any
 
 import pytile.language as T
 from pytile import ir
+from pytile.api.pass_configs import options_from
 from pytile.compat._keywords import with_barriers
 from pytile.errors import CompileError
 from pytile.frontend.builder import current
 from pytile.frontend.parameters import AnyPointer, Handle, TensorType
 from pytile.frontend.remap import Rule, remap
 from pytile.frontend.values import as_index, describe
-from pytile.pass_configs import options_from
 
 # fmt: off
 __all__ = [

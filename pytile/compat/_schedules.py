@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any
 
 import pytile.language as T
-from pytile import ir, visit
+from pytile import ir
 from pytile.errors import CompileError, Loc
 from pytile.frontend.builder import current
+from pytile.irtools import visit
 from pytile.language._arguments import Annotations, hints
 
 __all__ = ["Parallel", "Pipelined", "annotate_layout", "parallel"]

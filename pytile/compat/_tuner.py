@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import pytile
+from pytile.api.jit import JITFunction
 from pytile.compat._host import jit
 from pytile.compat._keywords import with_barriers
-from pytile.jit import JITFunction
-from pytile.tracebacks import entry_point
+from pytile.support.tracebacks import entry_point
 
 # These say how TileLang spreads a search over processes and GPUs.
 _SCHEDULING = "use_pipeline enable_grouped_compile group_compile_size benchmark_devices benchmark_multi_gpu".split()

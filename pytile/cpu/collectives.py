@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from pytile import dtypes, ir
-from pytile.conversions import convert, scalar
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.conversions import convert, scalar
+from pytile.core.dtypes import DType
+from pytile.core.operators import IDENTITIES, OPERATORS, evaluate
 from pytile.cpu.lanes import Lanes
 from pytile.cpu.memory import Window, poison
-from pytile.dtypes import DType
 from pytile.errors import KernelFault
-from pytile.operators import IDENTITIES, OPERATORS, evaluate
 from pytile.target import WARP
 
 

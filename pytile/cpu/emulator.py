@@ -20,9 +20,10 @@ from contextlib import contextmanager, suppress
 from ctypes import POINTER, c_char, c_char_p, c_int, c_int64, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-from pytile import ir, visit
+from pytile import ir
 from pytile.cpu import toolchain
 from pytile.errors import BackendError, InternalError, KernelFault, Loc
+from pytile.irtools import visit
 from pytile.target import Target
 
 

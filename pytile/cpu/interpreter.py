@@ -21,8 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from pytile import ir, visit
-from pytile.conversions import convert, python_value, scalar
+from pytile import ir
+from pytile.core.conversions import convert, python_value, scalar
 from pytile.cpu import collectives, roles
 from pytile.cpu.lanes import Lanes, Space, Varying, union
 from pytile.cpu.polls import Watch
@@ -32,6 +32,7 @@ from pytile.cpu.study import Study
 from pytile.cpu.turns import Turns
 from pytile.errors import InternalError, KernelFault
 from pytile.ir import Buffer
+from pytile.irtools import visit
 
 _MOST_POINTS = 1 << 18  # of a Parallel at once, to bound the memory that its values take
 _MOST_CLUSTERS = 264  # that run side by side: two for each multiprocessor of an H100

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from pytile import dtypes
-from pytile.conversions import scalar
+from pytile.core import dtypes
+from pytile.core.conversions import scalar
+from pytile.core.dtypes import DType
+from pytile.core.operators import OPERATORS, evaluate
 from pytile.cpu.lanes import Lanes, Space, rows
-from pytile.dtypes import DType
 from pytile.errors import KernelFault
 from pytile.ir import Buffer
-from pytile.operators import OPERATORS, evaluate
 
 _WORDS = {word.bytes: word for word in (dtypes.uint8, dtypes.uint16, dtypes.uint32, dtypes.uint64)}
 

@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from pytile import dependence, dtypes, ir, visit
+from pytile import ir
+from pytile.core import dtypes
 from pytile.ir import Body, Buffer, Stmt
+from pytile.irtools import dependence, visit
 
 _COURSE = object()  # stands for where a loop ends, and for which of its effects others get to see
 _ENDLESS = "deadlock: this loop can never end, since nothing that decides it changes from one trip to the next"

@@ -14,12 +14,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from pytile import ir, visit
-from pytile.arith import Facts, is_index
+from pytile import ir
 from pytile.cpu.lanes import Lanes
 from pytile.cpu.memory import Memory
 from pytile.errors import KernelFault, Loc
 from pytile.ir import Access, Buffer, Expr, Var
+from pytile.irtools import visit
+from pytile.irtools.arith import Facts, is_index
 
 Kind = Literal["reads", "writes", "updates"]
 _PAGE = 256  # cells

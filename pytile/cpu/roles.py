@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pytile import ir, visit
+from pytile import ir
 from pytile.cpu.turns import Turns
 from pytile.errors import KernelFault, Loc
+from pytile.irtools import visit
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from pytile import ir
-from pytile.conversions import scalar
+from pytile.core.conversions import scalar
+from pytile.core.operators import evaluate
 from pytile.cpu import races
 from pytile.cpu.lanes import Lanes, Varying
 from pytile.cpu.memory import Local, Memory, Window, poison
 from pytile.cpu.polls import Watch
 from pytile.errors import KernelFault, Loc
 from pytile.ir import Buffer, Const, Expr, Load, Op, Var
-from pytile.operators import evaluate
 
 
 class State(ABC):

@@ -6,10 +6,11 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 
-from pytile import dependence, ir, visit
+from pytile import ir
 from pytile.cpu import polls, races
 from pytile.cpu.memory import Memory
 from pytile.ir import Buffer, Stmt
+from pytile.irtools import dependence, visit
 
 _ELEMENTS_FOR_EACH_POINT = 8  # of its own local buffers, that take about as much memory as its scalars do
 

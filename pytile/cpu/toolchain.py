@@ -15,9 +15,9 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from pytile import cache as disk
-from pytile import headers
 from pytile.errors import BackendError, InternalError
+from pytile.support import cache as disk
+from pytile.support import headers
 
 # Contraction is off so that each operation rounds once, as in the interpreter, on any host.
 _FLAGS = "-std=c++17 -shared -fPIC -pipe -w -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing -fwrapv".split()

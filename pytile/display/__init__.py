@@ -1,5 +1,1 @@
-"""A compiled kernel as HTML, for notebooks. It needs no script, no network and no GPU."""
-
-from pytile.display.sections import page
-
-__all__ = ["page"]
+"""A compiled kernel as text, in `explain`, and as the HTML that a notebook shows, in `sections`."""

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from pytile.layout import Layout
+from pytile.core.layout import Layout
 from pytile.lower.context import Placement
 from pytile.target import WARP
 

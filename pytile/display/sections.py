@@ -6,14 +6,15 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 
-from pytile import explain, ir, printer, visit
-from pytile.display import pictures, source
+from pytile import ir
+from pytile.backends.specialisation import Specialisation
+from pytile.core.layout import Layout
+from pytile.display import explain, pictures, source
 from pytile.display.style import STYLE
-from pytile.layout import Layout
+from pytile.irtools import printer, visit
 from pytile.lower.context import Placement
 from pytile.runtime import hostcode
 from pytile.runtime.nvrtc import Resources
-from pytile.specialisation import Specialisation
 
 MAX_LAUNCHES, MAX_REMARKS, MAX_PICTURES = 12, 120, 12
 _LONGEST_TEXT = 400

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Mapping
 from html import escape
 from typing import Any
 
-from pytile import codegen, explain
+from pytile import codegen
+from pytile.display import explain
 from pytile.errors import Loc
 
 MAX_LINES, MAX_COLUMNS = 600, 400

@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-from pytile import dtypes, ir
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import CompileError, Loc
 from pytile.frontend.blocks import Block
 from pytile.frontend.buffers import Array, Element, Variable, View
 from pytile.frontend.builder import Mark, current
-from pytile.frontend.signals import Signals
+from pytile.frontend.mbarriers import Signals
 from pytile.frontend.values import (
     LoneIndex,
     Operand,

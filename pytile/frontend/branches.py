@@ -6,8 +6,9 @@ import operator
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
-from pytile import dtypes, ir, visit
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import Loc
 from pytile.frontend.bindings import Binding, Merged, merge
 from pytile.frontend.blocks import Block
@@ -16,7 +17,8 @@ from pytile.frontend.builder import Builder, Mark, current
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.identity import is_, is_not
 from pytile.frontend.values import Scalar, Value, apply, is_scalar, select, truth
-from pytile.tracebacks import entry_point
+from pytile.irtools import visit
+from pytile.support.tracebacks import entry_point
 
 Thunk = Callable[[], Any]
 

@@ -6,12 +6,13 @@ import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from pytile import arith, ir
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend.blocks import Block
 from pytile.frontend.builder import Builder, active, current
 from pytile.frontend.values import Scalar, Value, as_index, cast, inner, out_of_scope, static_int
+from pytile.irtools import arith
 
 
 class Axis(NamedTuple):

@@ -8,14 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
-from pytile import ir, visit
+from pytile import ir
+from pytile.core.options import Options
 from pytile.errors import CompileError, Error, Loc
 from pytile.frontend import limits
 from pytile.frontend.blocks import Block, Deferred, Kind
 from pytile.frontend.exits import Exit
 from pytile.frontend.launches import Launch
 from pytile.frontend.watch import Watcher
-from pytile.options import Options
+from pytile.irtools import visit
 
 # Why the statements that follow are not traced: a jump that Python takes now, or one in the IR ("gone").
 Skip = Literal["break", "continue", "return", "gone"]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from pytile import ir, objects
+from pytile import ir
 from pytile.errors import Loc
+from pytile.support import objects
 
 
 def same_program(first: ir.Program, second: ir.Program) -> bool:

@@ -11,9 +11,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytile import dtypes, ir, visit
+from pytile import ir
+from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend.limits import MAX_NESTING
+from pytile.irtools import visit
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -9,7 +9,7 @@ from functools import partial, reduce
 from typing import Any
 
 from pytile import ir
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 from pytile.errors import FailedCheck
 from pytile.frontend.bindings import Unusable, assign, assign_nonlocal, bind, read, reference, target
 from pytile.frontend.branches import Branch, both, call_lazily, choose, compare, either, negate

@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
-from pytile import dtypes
-from pytile.dtypes import DType
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend.buffers import View
 from pytile.frontend.imported import PerCode, nested_code
 from pytile.frontend.keys import key_of
 from pytile.frontend.source import is_rewritten
 from pytile.frontend.values import Scalar
-from pytile.tracebacks import is_pytile
+from pytile.support.tracebacks import is_pytile
 
 _TESTED: PerCode[set[str]] = PerCode()
 

@@ -22,7 +22,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pytile.tracebacks import is_installed, is_pytile, is_standard
+from pytile.support.tracebacks import is_installed, is_pytile, is_standard
 
 T = TypeVar("T")
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from types import FrameType
 
-from pytile import ir, objects
+from pytile import ir
 from pytile.errors import CompileError
 from pytile.frontend.builder import active
-from pytile.tracebacks import is_pytile
+from pytile.support import objects
+from pytile.support.tracebacks import is_pytile
 
 
 def key_of(expr: ir.Expr, is_size: bool) -> int:

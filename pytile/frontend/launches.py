@@ -8,15 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from pytile import ir, visit
+from pytile import ir
 from pytile.errors import Loc
 from pytile.frontend.blocks import Block
 from pytile.frontend.meetings import settle_meetings
 from pytile.frontend.phases import phases
 from pytile.frontend.remap import Rule, remap
 from pytile.frontend.spreads import settle_spreads
-from pytile.frontend.teams import settle_thread_branches
+from pytile.frontend.thread_branches import settle_thread_branches
 from pytile.frontend.views import merge_views
+from pytile.irtools import visit
 
 _BARRIER = re.compile(r"__syncthreads|\bbar(rier)?(\.cta)?\.(sync|red)\b")
 

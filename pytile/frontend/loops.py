@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, Literal, NoReturn
 
-from pytile import dtypes, ir, visit
+from pytile import ir
+from pytile.core import dtypes
 from pytile.errors import CompileError, Loc
 from pytile.frontend.bindings import Carried, Unusable
 from pytile.frontend.blocks import Block
@@ -15,6 +16,7 @@ from pytile.frontend.branches import condition_expr, negate
 from pytile.frontend.builder import current
 from pytile.frontend.limits import MAX_WHILE_TRIPS
 from pytile.frontend.values import LoneIndex, Value, as_index, fresh
+from pytile.irtools import visit
 
 Jump = Literal["break", "continue"]
 ForKind = Literal["serial", "unrolled", "vector"]

@@ -13,10 +13,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytile import ir, visit
-from pytile.arith import is_index, simplify
+from pytile import ir
 from pytile.errors import CompileError
 from pytile.ir import Body, Expr, Stmt, Var
+from pytile.irtools import visit
+from pytile.irtools.arith import is_index, simplify
 
 Count = Counter[tuple[object, ...]]  # a sum of products; a factor is a loop's bounds, or a side of a branch
 OWN_BARRIER = "for a barrier among some threads only, give their number: T.sync_threads(barrier_id, arrive_count)"

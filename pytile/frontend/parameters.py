@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from pytile import dtypes, ir, visit
-from pytile.arith import as_multiple
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError, CompileError, Loc
 from pytile.frontend.buffers import Array, shape_text
 from pytile.frontend.builder import active, current
 from pytile.frontend.sizes import in_sizes
 from pytile.frontend.values import Value, as_index, as_tuple, describe
+from pytile.irtools import visit
+from pytile.irtools.arith import as_multiple
 
 
 class TensorSpec(NamedTuple):

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from pytile import ir, visit
+from pytile import ir
 from pytile.errors import CompileError
 from pytile.ir import Body, Stmt
+from pytile.irtools import visit
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from pytile import dtypes
-from pytile.conversions import scalar
-from pytile.dtypes import DType
+from pytile.core import dtypes
+from pytile.core.conversions import scalar
+from pytile.core.dtypes import DType
+from pytile.core.operators import OPERATORS
 from pytile.errors import CompileError
-from pytile.operators import OPERATORS
 
 Number = int | float
 _MODULAR = frozenset({"add", "sub", "mul", "bitand", "bitor", "bitxor"})  # a wrapped operand gives the same result

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pytile import dtypes
+from pytile.core import dtypes
 from pytile.frontend.values import Scalar, Value, apply, cast, operand
 
 

@@ -15,8 +15,8 @@ from typing import Any
 from pytile.errors import CompileError
 from pytile.frontend.imported import PerCode
 from pytile.frontend.source import is_rewritten
-from pytile.objects import package_of
-from pytile.tracebacks import is_pytile
+from pytile.support.objects import package_of
+from pytile.support.tracebacks import is_pytile
 
 _CHECKED: PerCode[bool] = PerCode()
 

@@ -10,9 +10,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from pytile import ir, visit
+from pytile import ir
 from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Region, Stmt
+from pytile.irtools import visit
 
 Indices = tuple[Expr, ...]
 

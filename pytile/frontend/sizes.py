@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from pytile import arith, ir, visit
+from pytile import ir
 from pytile.errors import FailedCheck
 from pytile.frontend.blocks import Block
 from pytile.frontend.builder import current
+from pytile.irtools import arith, visit
 
 
 def in_sizes(expr: ir.Expr, others: Iterable[ir.Var] = ()) -> ir.Expr | None:

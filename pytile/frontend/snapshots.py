@@ -17,11 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytile import objects
 from pytile.frontend.imported import nested_code
 from pytile.frontend.source import is_rewritten
-from pytile.objects import ABSENT, CONTAINERS
-from pytile.tracebacks import is_installed, is_pytile, is_standard
+from pytile.support import objects
+from pytile.support.objects import ABSENT, CONTAINERS
+from pytile.support.tracebacks import is_installed, is_pytile, is_standard
 
 _NUMBERS = (int, float, complex, str, bytes)
 # Their objects are the trace's own, or are written for the user's eyes alone.

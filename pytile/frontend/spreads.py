@@ -11,8 +11,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytile import dependence, ir, visit
+from pytile import ir
 from pytile.ir import Body, Stmt, Var
+from pytile.irtools import dependence, visit
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -11,8 +11,9 @@ from functools import cached_property, partial
 from types import FunctionType, MappingProxyType
 from typing import Any, Literal, NamedTuple
 
-from pytile import dtypes, ir, visit
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError, CompileError, Error
 from pytile.frontend.buffers import Array
 from pytile.frontend.builder import Builder, building
@@ -23,6 +24,7 @@ from pytile.frontend.rewrite import rewritten
 from pytile.frontend.source import Surroundings, capture, closure_of, parameter_nodes, statements
 from pytile.frontend.values import Value, describe
 from pytile.frontend.watch import Watcher, without_side_effects
+from pytile.irtools import visit
 
 Returns = Literal["none", "one", "tuple", "list"]
 

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytile import dtypes, ir, visit
-from pytile.arith import is_index
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
+from pytile.core.operators import OPERATORS
 from pytile.errors import CompileError, FailedCheck
 from pytile.frontend.blocks import Block
 from pytile.frontend.builder import Mark, active, current
@@ -24,7 +25,8 @@ from pytile.frontend.elementwise import elementwise
 from pytile.frontend.keys import key_of
 from pytile.frontend.limits import MAX_EXPR_DEPTH, MAX_EXPR_NODES
 from pytile.frontend.promotion import BY_VALUE, Number, common_dtype, operation_dtype
-from pytile.operators import OPERATORS
+from pytile.irtools import visit
+from pytile.irtools.arith import is_index
 
 _STEPPED = frozenset(
     {"floor", "ceil", "trunc", "rint", "floordiv", "mod", "fmod"}

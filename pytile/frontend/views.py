@@ -14,11 +14,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 
-from pytile import dtypes, ir, visit
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend.remap import Indices, Rule, remap
 from pytile.ir import Body, Buffer, Expr, Region, Stmt
+from pytile.irtools import visit
 
 _UNSIGNED = {dtype.bytes: dtype for dtype in dtypes.ALL if dtype.kind == "uint"}
 

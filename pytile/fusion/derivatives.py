@@ -17,7 +17,8 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 import pytile.language as T
-from pytile import dtypes, ir
+from pytile import ir
+from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.fusion.graph import (
     Argument,

@@ -15,7 +15,7 @@ from itertools import count, permutations
 from typing import NamedTuple
 
 from pytile import ir
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend import TensorSpec
 from pytile.fusion.graph import TOO_LARGE, Argument, Constant, FusedArray, Graph, Permuted, Pointwise

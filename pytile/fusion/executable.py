@@ -9,7 +9,8 @@ from typing import Any
 
 import pytile.language as T
 from pytile import backends, ir
-from pytile.compiled import JITKernel
+from pytile.api.compiled import JITKernel
+from pytile.core.options import Options
 from pytile.errors import ArgumentError, CompileError, Loc
 from pytile.frontend import TensorSpec
 from pytile.frontend.bindings import bind
@@ -22,7 +23,6 @@ from pytile.fusion.graph import Argument, Graph
 from pytile.fusion.params import TransposeParams
 from pytile.fusion.schedules import SCHEDULES
 from pytile.fusion.tensors import Tensors
-from pytile.options import Options
 from pytile.runtime import arrays, dynamo
 from pytile.target import VECTOR_BYTES, Target
 

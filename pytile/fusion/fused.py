@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from pytile import dependencies, dtypes, pickling, tracebacks
 from pytile import target as targets
-from pytile.compiled import JITKernel
-from pytile.dependencies import Dependencies
+from pytile.api import dependencies, pickling
+from pytile.api.compiled import JITKernel
+from pytile.api.dependencies import Dependencies
+from pytile.core import dtypes
 from pytile.errors import ArgumentError, CompileError, Error
 from pytile.fusion import graph
 from pytile.fusion.executable import Executable, layout_of
@@ -21,7 +22,8 @@ from pytile.fusion.params import TransposeParams, check
 from pytile.runtime import arrays, autograd, dynamo, statics
 from pytile.runtime.fastpath import MISS
 from pytile.runtime.library import dtype_of
-from pytile.tracebacks import entry_point
+from pytile.support import tracebacks
+from pytile.support.tracebacks import entry_point
 
 _ADVICE = (
     "Each new shape or Python number compiles it again: pass numbers that vary as NumPy scalars, such as np.float32(x)"

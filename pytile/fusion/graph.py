@@ -17,8 +17,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from pytile import dtypes, ir
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import CompileError, Error, Loc
 from pytile.frontend import branches, values
 from pytile.frontend.elementwise import WholeArray

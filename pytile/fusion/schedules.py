@@ -11,11 +11,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pytile.language as T
+from pytile.core.layout import split
 from pytile.fusion import planning
 from pytile.fusion.domain import Operand
 from pytile.fusion.planning import Plan
 from pytile.fusion.tensors import Point, ShiftedTile, Tensors, Tile, moved, offset
-from pytile.layout import split
 from pytile.target import BANK_ROW_BYTES, WARP
 
 _MAX_UNROLLED_STEPS = 256  # a thread's chunks times the fusion's steps

@@ -1,6 +1,6 @@
 """The kernel language: `import pytile.language as T`. docs/language.md is the reference."""
 
-from pytile.dtypes import (
+from pytile.core.dtypes import (
     bfloat16,
     float8_e4m3fn,
     float8_e5m2,
@@ -17,7 +17,7 @@ from pytile.dtypes import (
     uint32,
     uint64,
 )
-from pytile.dtypes import bool_ as bool
+from pytile.core.dtypes import bool_ as bool
 from pytile.frontend.branches import if_then_else
 from pytile.language import _exports
 from pytile.language._allocate import (
@@ -43,20 +43,6 @@ from pytile.language._atomics import (
 from pytile.language._barriers import sync_grid, sync_threads, syncthreads_and, syncthreads_count, syncthreads_or
 from pytile.language._debug import device_assert, print
 from pytile.language._extern import access_ptr, address_of, call_extern, call_pure_extern, import_source
-from pytile.language._folds import (
-    cummax,
-    cummin,
-    cumprod,
-    cumsum,
-    reduce_absmax,
-    reduce_abssum,
-    reduce_bitand,
-    reduce_bitor,
-    reduce_bitxor,
-    reduce_max,
-    reduce_min,
-    reduce_sum,
-)
 from pytile.language._hints import assume, disable_warp_group_reg_alloc, no_set_max_nreg, prefetch
 from pytile.language._hopper import (
     alloc_barrier,
@@ -96,6 +82,20 @@ from pytile.language._program import (
 )
 from pytile.language._quantifiers import all_of, any_of
 from pytile.language._reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
+from pytile.language._reductions import (
+    cummax,
+    cummin,
+    cumprod,
+    cumsum,
+    reduce_absmax,
+    reduce_abssum,
+    reduce_bitand,
+    reduce_bitor,
+    reduce_bitxor,
+    reduce_max,
+    reduce_min,
+    reduce_sum,
+)
 from pytile.language._scalars import (
     Cast,
     Select,

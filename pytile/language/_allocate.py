@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytile import dtypes, ir
+from pytile import ir
+from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Array, Cell, Variable
 from pytile.frontend.builder import current

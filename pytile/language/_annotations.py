@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from pytile import arith, dtypes, ir, visit
+from pytile import ir
+from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Array, shape_text
 from pytile.frontend.builder import current
@@ -18,9 +19,10 @@ from pytile.frontend.parameters import TensorType
 from pytile.frontend.remap import Indices, Rule
 from pytile.frontend.sizes import in_sizes, require
 from pytile.frontend.values import Value, as_index, as_tuple, cast, describe
+from pytile.irtools import arith, visit
 from pytile.language._views import is_sound, require_dense, size_in_bytes, whole
+from pytile.support.tracebacks import entry_point
 from pytile.target import WIDE_ELEMENTS
-from pytile.tracebacks import entry_point
 
 
 def _entries(mapping: object, what: str) -> Iterator[tuple[Array, Any]]:

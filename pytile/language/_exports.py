@@ -7,9 +7,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from pytile import tracebacks
 from pytile.errors import Error
 from pytile.frontend.builder import active, only_in_kernels
+from pytile.support import tracebacks
 
 
 def export(namespace: dict[str, Any]) -> None:

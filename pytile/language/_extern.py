@@ -7,7 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from pytile import dtypes, ir
+from pytile import ir
+from pytile.core import dtypes
 from pytile.errors import CompileError, Loc
 from pytile.frontend.buffers import Array, Cell, Element, Memory, View
 from pytile.frontend.builder import current

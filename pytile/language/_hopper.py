@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytile import dtypes, ir, target
+from pytile import ir, target
+from pytile.core import dtypes
 from pytile.errors import CompileError
-from pytile.frontend import signals
+from pytile.frontend import mbarriers
 from pytile.frontend.blocks import Kind
 from pytile.frontend.builder import Builder, current
-from pytile.frontend.teams import MISPLACED_REGISTERS
+from pytile.frontend.thread_branches import MISPLACED_REGISTERS
 from pytile.frontend.values import as_index, as_tuple, cast, spread, static_int
 from pytile.language import _regions as regions
 from pytile.language._arguments import Annotations, check_eviction_policy, flag, hints
 from pytile.language._tiles import GemmWarpPolicy, emit_copy, emit_gemm
-from pytile.tracebacks import entry_point
+from pytile.support.tracebacks import entry_point
 
 _MOST_ARRIVALS = 2**20 - 1
 _REGISTER_COUNTS = range(24, 257, 8)
@@ -101,7 +102,7 @@ def alloc_barrier(arrive_count: object) -> Any:
     buffer = ir.on_chip("barrier", dtypes.uint64, (len(counts),), "shared")
     builder.unnamed.add(buffer)
     builder.emit(ir.Signals, buffer, counts)
-    return signals.Signals(buffer, launch.block)
+    return mbarriers.Signals(buffer, launch.block)
 
 
 def barrier_arrive(mbarrier: object, cta_id: object = None) -> None:
@@ -116,7 +117,7 @@ def barrier_arrive(mbarrier: object, cta_id: object = None) -> None:
         if known is not None and not 0 <= known < launch.cluster:
             raise CompileError(f"cta_id must be at least 0 and below cluster_dims={launch.cluster}, not {known}")
     peer = None if rank is None or launch.cluster == 1 else cast(rank, dtypes.int32).pure()
-    builder.emit(ir.Arrive, *signals.address(mbarrier, "T.barrier_arrive"), peer)
+    builder.emit(ir.Arrive, *mbarriers.address(mbarrier, "T.barrier_arrive"), peer)
 
 
 def barrier_wait(mbarrier: object, parity: object) -> None:
@@ -124,7 +125,7 @@ def barrier_wait(mbarrier: object, parity: object) -> None:
     builder = current("T.barrier_wait")
     builder.by_threads("T.barrier_wait")
     bit = cast(as_index(parity, "parity"), dtypes.int32).pure()
-    builder.emit(ir.Await, *signals.address(mbarrier, "T.barrier_wait"), bit)
+    builder.emit(ir.Await, *mbarriers.address(mbarrier, "T.barrier_wait"), bit)
 
 
 # ---------------------------------------------------------------------------------- asynchronous work
@@ -162,7 +163,7 @@ def tma_copy(
             raise CompileError("a T.tma_copy to global memory takes neither `barrier` nor `multicast`")
         emit_copy("T.tma_copy", source, dest, tma=True)
     else:
-        place = signals.address(barrier, "the `barrier` of a T.tma_copy to shared memory")
+        place = mbarriers.address(barrier, "the `barrier` of a T.tma_copy to shared memory")
         if not regions.is_empty(dest):
             builder.emit(ir.BulkLoad, source, dest, *place, shares and launch.cluster > 1)
 

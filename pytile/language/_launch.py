@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from pytile import arith, dtypes, ir, target
+from pytile import ir, target
+from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend.buffers import shape_text
 from pytile.frontend.builder import current
@@ -13,9 +14,10 @@ from pytile.frontend.launches import Launch
 from pytile.frontend.loops import indices
 from pytile.frontend.sizes import in_sizes, require
 from pytile.frontend.values import Value, as_index, as_tuple, cast, describe, fresh, spread, static_int
+from pytile.irtools import arith
 from pytile.language._arguments import Annotations, choice, flag, hints
 from pytile.language._extern import import_source
-from pytile.tracebacks import entry_point
+from pytile.support.tracebacks import entry_point
 
 _LARGEST_CLUSTER = 8  # on every GPU that has clusters
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pytile import dtypes
+from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend import KernelFunction, PrimFunc
 from pytile.frontend.builder import current
@@ -15,7 +15,7 @@ from pytile.frontend.source import is_rewritten
 from pytile.frontend.trace import plain_function
 from pytile.frontend.values import as_dtype, as_tuple, describe
 from pytile.language._views import alias
-from pytile.tracebacks import entry_point
+from pytile.support.tracebacks import entry_point
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -7,7 +7,8 @@ import math
 from functools import partial, reduce
 from typing import Any
 
-from pytile import dtypes, ir
+from pytile import ir
+from pytile.core import dtypes
 from pytile.frontend.builder import current
 from pytile.frontend.values import Value
 from pytile.language import _regions as regions

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pytile import dtypes, ir, visit
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
+from pytile.core.operators import IDENTITIES, OPERATORS
 from pytile.errors import CompileError
 from pytile.frontend.blocks import Block
 from pytile.frontend.buffers import Array, Element, View
 from pytile.frontend.builder import Builder, current
 from pytile.frontend.values import Value, as_dtype, build, cast, describe, static_int
+from pytile.irtools import visit
 from pytile.language import _regions as regions
 from pytile.language._allocate import alloc_fragment
 from pytile.language._arguments import Annotations, choice, hints, keeping_nan
 from pytile.language._tiles import copy, fill
-from pytile.operators import IDENTITIES, OPERATORS
 
 _KINDS: dict[str, ir.AtomicKind] = {
     "sum": "add",

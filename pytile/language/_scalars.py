@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from pytile import dtypes, ir
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
+from pytile.core.operators import OPERATORS
 from pytile.errors import CompileError
 from pytile.frontend import values
 from pytile.frontend.branches import if_then_else
@@ -21,8 +23,7 @@ from pytile.frontend.elementwise import elementwise
 from pytile.frontend.pythonic import to_float
 from pytile.frontend.values import Value, apply, as_dtype, as_value, build, operand
 from pytile.language._arguments import keeping_nan
-from pytile.operators import OPERATORS
-from pytile.tracebacks import entry_point
+from pytile.support.tracebacks import entry_point
 
 DType.cast = values.convert
 DType.__call__ = entry_point(DType.__call__)  # type: ignore[method-assign]

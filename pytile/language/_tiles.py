@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 from typing import Literal
 
-from pytile import dtypes, ir
+from pytile import ir
+from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Element, View, shape_text
 from pytile.frontend.builder import current

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from pytile import dtypes, ir
+from pytile import ir
+from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Array, Cell, Memory, shape_text
 from pytile.frontend.builder import current

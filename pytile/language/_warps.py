@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from pytile import dtypes, ir
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend.builder import current
 from pytile.frontend.values import (

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from pytile import dtypes, ir, visit
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.layout import Layout
 from pytile.errors import Loc
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
-from pytile.layout import Layout
+from pytile.irtools import visit
 from pytile.lower.context import Context
 from pytile.target import WARP
 

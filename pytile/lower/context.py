@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from pytile import ir, visit
-from pytile.arith import Facts
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core.dtypes import DType
+from pytile.core.layout import Layout, Panels, Swizzle
+from pytile.core.options import Options
 from pytile.errors import InternalError, Loc
 from pytile.ir import Body, Buffer, Expr, Remark, Var
-from pytile.layout import Layout, Panels, Swizzle
-from pytile.options import Options
+from pytile.irtools import visit
+from pytile.irtools.arith import Facts
 from pytile.target import Target
 
 R = TypeVar("R")

@@ -9,18 +9,20 @@ from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from pytile import dtypes, ir, visit
-from pytile.arith import Facts
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.options import Options, Variant
 from pytile.ir import Body, Stmt, Var
+from pytile.irtools import visit
+from pytile.irtools.arith import Facts
+from pytile.irtools.verify import verify
 from pytile.lower import dump
 from pytile.lower.context import Context, KernelConfig, Placement, Results, ThreadGroup
-from pytile.lower.launch import make_launch, snapshot_host_scalars
+from pytile.lower.host.launch import make_launch, snapshot_host_scalars
 from pytile.lower.passes import TILE_IR, Step
-from pytile.lower.place import OutOfSharedMemory
-from pytile.lower.verify import verify
-from pytile.lower.widen import size_ranges
-from pytile.lower.workers import clamp_threads
-from pytile.options import Options, Variant
+from pytile.lower.prepare.thread_count import clamp_threads
+from pytile.lower.sync.shared_alloc import OutOfSharedMemory
+from pytile.lower.widening.widen import size_ranges
 from pytile.target import WARP, Target
 
 _MAX_RETRIED_STAGES = 16  # each retry lowers the kernel again, with one stage less

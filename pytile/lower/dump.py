@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from pytile.errors import CompileError
 from pytile.ir import Body
+from pytile.irtools.printer import Printer
 from pytile.lower.passes import Step
-from pytile.printer import Printer
 
 INPUT = "input"  # stands for the front end
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile import backends
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.ops._compile import compile_lazily
 from pytile.runtime import arrays

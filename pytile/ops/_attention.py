@@ -7,8 +7,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import pytile.language as T
-from pytile import dtypes
-from pytile.dtypes import DType
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.ops import _attention_hopper as hopper
 from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag

@@ -15,10 +15,10 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import pytile.language as T
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 from pytile.ops._arrays import REMEMBERED_SHAPES
 from pytile.ops._compile import compile_lazily
-from pytile.ops._rings import Ring, warp_arrives
+from pytile.ops._stages import Ring, warp_arrives
 from pytile.target import WARPGROUP
 
 MAX_SIZE = 256  # of a head

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import pytile.language as T
-from pytile import dtypes
-from pytile.dtypes import DType
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.ops._links import draw_ticket, empty_links, publish, receive
 from pytile.target import LINE_BYTES, RESERVED_SHARED_BYTES, WARP, Target
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from pytile.compiled import JITKernel
+from pytile.api.compiled import JITKernel
+from pytile.core.options import Options
 from pytile.frontend import PrimFunc
-from pytile.options import Options
 
 
 def compile_lazily(function: PrimFunc, fast_math: bool = False) -> JITKernel:

@@ -12,8 +12,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import pytile.language as T
-from pytile import dtypes
-from pytile.dtypes import DType
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines
 from pytile.ops._links import draw_ticket, empty_links, publish, receive
 from pytile.ops._walk import Element, Plan, Walk, choose_plan, count_chunks, walk_of

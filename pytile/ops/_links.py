@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 import pytile.language as T
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 
 
 def _words(dtype: DType) -> int:

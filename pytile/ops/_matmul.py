@@ -6,8 +6,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import pytile.language as T
-from pytile import dtypes
-from pytile.dtypes import DType
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.ops import _matmul_hopper as hopper
 from pytile.ops import _matmul_plans as plans

@@ -13,11 +13,11 @@ from functools import cache
 from typing import Any
 
 import pytile.language as T
-from pytile import dtypes
-from pytile.dtypes import DType
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.ops._compile import compile_lazily
 from pytile.ops._matmul_plans import DEPTH_BYTES, MAX_SLICES, Plan
-from pytile.ops._rings import Ring
+from pytile.ops._stages import Ring
 from pytile.target import TARGETS
 
 _SHARED_BYTES = TARGETS["sm_90a"].shared_bytes - 1024

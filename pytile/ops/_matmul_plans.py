@@ -11,8 +11,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import pytile.language as T
-from pytile import dtypes
-from pytile.dtypes import DType
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.ops._arrays import REMEMBERED_SHAPES
 from pytile.target import WARPGROUP
 

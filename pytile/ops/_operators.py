@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from pytile import dtypes
+from pytile.core import dtypes
 from pytile.errors import ArgumentError
 from pytile.ops import _attention, _gradients, _matmul, _rows, _scan
 from pytile.ops._arrays import axis_of, require_flag, require_number

@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any
 
 import pytile.language as T
-from pytile import dtypes
-from pytile.dtypes import DType
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.ops._arrays import Lines, dense, empty_like, require_float, require_number
 from pytile.ops._compile import compile_lazily

@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
-from pytile import backends, dtypes
-from pytile.dtypes import DType
+from pytile import backends
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_flag
 from pytile.ops._chains import Scan, largest_tile

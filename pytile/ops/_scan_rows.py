@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 import pytile.language as T
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 from pytile.ops._arrays import Lines, index_dtype
 from pytile.ops._chains import SHORT_TILE_BYTES, THREADS, Chains, Scan, look_back, prefetch
 from pytile.ops._compile import compile_lazily

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import pytile.language as T
-from pytile import dtypes
-from pytile.dtypes import DType
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.ops._arrays import Lines, index_dtype, rounded_up
 from pytile.ops._window import Window
 from pytile.target import SECTOR_BYTES, VECTOR_BYTES, WARP

@@ -12,9 +12,9 @@ from pytile.profiler._inputs import TensorSupplyType
 from pytile.profiler._kernel import Kernel
 from pytile.profiler._referee import Referee
 from pytile.runtime import autograd
+from pytile.support.tracebacks import entry_point
 from pytile.testing import _tolerances
 from pytile.testing._compare import Expected
-from pytile.tracebacks import entry_point
 
 __all__ = ["Profiler", "TensorSupplyType", "do_bench"]
 

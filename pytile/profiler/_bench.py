@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from pytile.profiler._clocks import FLUSH_MIB, Job, clock
-from pytile.tracebacks import entry_point
+from pytile.support.tracebacks import entry_point
 
 Backend = Literal["event", "cupti", "cudagraph", "wall"]
 ReturnMode = Literal["min", "max", "mean", "median", "all"]

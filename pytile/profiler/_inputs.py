@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytile import backends, ir, visit
-from pytile.dtypes import DType
+from pytile import backends, ir
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError, Unexported
+from pytile.irtools import visit
 from pytile.profiler._clocks import cuda_torch
 
 

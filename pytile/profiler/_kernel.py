@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 from pytile import ir
 from pytile.backends import Backend
+from pytile.backends.specialisation import Specialisation
 from pytile.runtime.binding import Call, Signature
-from pytile.specialisation import Specialisation
 
 
 class Kernel(Protocol):

@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytile import dtypes, ir, visit
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
+from pytile.irtools import visit
 from pytile.profiler._kernel import Kernel
 from pytile.profiler._runs import Effects, Snapshot, copy_of
 from pytile.runtime import arrays, autograd, binding, driver

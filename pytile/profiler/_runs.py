@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
-from pytile import ir, visit
+from pytile import ir
 from pytile.errors import KernelFault
+from pytile.irtools import visit
 from pytile.profiler._clocks import Job, current_stream
 from pytile.profiler._kernel import Kernel
 from pytile.runtime import arrays, autograd, staging

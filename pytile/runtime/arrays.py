@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.runtime import autograd, foreign, tracers
 from pytile.runtime.library import Array, Library, dtype_of, element_strides, host_bytes, tidy_array

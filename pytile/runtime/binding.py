@@ -11,11 +11,13 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from pytile import dtypes, ir, visit
-from pytile.arith import as_multiple
-from pytile.conversions import convert, python_value, scalar
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.conversions import convert, python_value, scalar
 from pytile.errors import ArgumentError
 from pytile.ir import Buffer, Expr, Var
+from pytile.irtools import visit
+from pytile.irtools.arith import as_multiple
 from pytile.runtime import arrays
 from pytile.runtime.arrays import Array, Library
 from pytile.runtime.library import reach

@@ -12,9 +12,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from pytile import ir, visit
+from pytile import ir
+from pytile.core.options import Variant
 from pytile.errors import ArgumentError
-from pytile.options import Variant
+from pytile.irtools import visit
 from pytile.runtime.binding import Call, NeedsWide, Signature
 from pytile.runtime.terms import between, divides, negated
 from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS

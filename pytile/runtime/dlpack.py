@@ -6,7 +6,7 @@ import ctypes
 from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p, py_object
 from typing import Any
 
-from pytile import dtypes
+from pytile.core import dtypes
 from pytile.errors import ArgumentError
 from pytile.runtime.library import Array, Library, dense_strides, tidy_array
 

@@ -15,9 +15,10 @@ from ctypes import c_void_p
 from types import SimpleNamespace
 from typing import Any, cast
 
-from pytile import dtypes, ir
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.options import Variant
 from pytile.ir import Buffer, Var
-from pytile.options import Variant
 from pytile.runtime import autograd, binding, checks, environment, tracers
 from pytile.runtime.arrays import CUPY, TORCH
 from pytile.runtime.binding import Call, NeedsWide, Signature

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.runtime import dlpack, driver
 from pytile.runtime.dlpack import LEGACY_STREAM

@@ -22,13 +22,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
-from pytile import dtypes, ir, visit
-from pytile.conversions import python_value, scalar
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.conversions import python_value, scalar
+from pytile.core.dtypes import DType
+from pytile.core.operators import OPERATORS, evaluate
 from pytile.errors import ArgumentError, CompileError, InternalError, KernelFault
 from pytile.ir import Body, Buffer, Expr, Var
-from pytile.operators import OPERATORS, evaluate
-from pytile.proofs import Proof, Widened
+from pytile.irtools import visit
+from pytile.irtools.proofs import Proof, Widened
 from pytile.runtime import tensormaps
 from pytile.runtime.binding import NeedsWide
 from pytile.runtime.pysource import PySource, tuple_text

@@ -11,9 +11,9 @@ import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pytile import cache, headers
+from pytile.core.options import Options
 from pytile.errors import BackendError, InternalError
-from pytile.options import Options
+from pytile.support import cache, headers
 from pytile.target import Target
 from pytile.version import VERSION
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from pytile import objects
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.runtime import arrays
+from pytile.support import objects
 
 PLAIN = frozenset({int, bool, str, bytes, DType, type(None)})  # their type and == say everything
 _DEEPEST = 4  # attributes of attributes, which may be a cycle

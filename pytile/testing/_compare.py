@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytile import dtypes
+from pytile.core import dtypes
 from pytile.runtime import arrays
 from pytile.testing import _report, _sizes
 from pytile.testing._report import NDArray

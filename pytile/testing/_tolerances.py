@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import ml_dtypes
 
-from pytile import dtypes
+from pytile.core import dtypes
 from pytile.testing._compare import Expected, Tolerance
 
 

@@ -12,8 +12,8 @@ import torch
 from pytile import ir
 from pytile.errors import CompileError
 from pytile.runtime import autograd, binding
+from pytile.support.tracebacks import entry_point
 from pytile.torch import _backward, _derived, _fake, _kernels, _schema
-from pytile.tracebacks import entry_point
 
 __all__ = ["custom_op"]
 

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from pytile import ir, visit
+from pytile import ir
 from pytile.errors import ArgumentError
 from pytile.frontend.buffers import shape_text
+from pytile.irtools import visit
 from pytile.runtime.library import dense_strides
 from pytile.torch._kernels import Arguments, Kernel
 from pytile.torch._schema import Schema, spec_of

@@ -9,15 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pytile import ir
+from pytile.api.compiled import JITKernel
+from pytile.api.jit import JITFunction, compile
 from pytile.autotuner._tuned import TunedFunction
-from pytile.compiled import JITKernel
-from pytile.dtypes import DType
+from pytile.core.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend import PrimFunc, TensorSpec
 from pytile.frontend.parameters import TensorType
 from pytile.fusion import graph
 from pytile.fusion.fused import Fusion, Trace
-from pytile.jit import JITFunction, compile
 
 Arguments = Mapping[str, Any]
 

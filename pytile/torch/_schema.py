@@ -16,10 +16,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from pytile import dtypes, ir, visit
-from pytile.dtypes import DType
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError, CompileError
 from pytile.frontend import TensorSpec
+from pytile.irtools import visit
 from pytile.runtime import binding
 from pytile.runtime.library import dense_strides, dtype_of
 from pytile.torch._kernels import Kernel

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytile.layout import Swizzle, Usage, coalesced, split
+from pytile.core.layout import Swizzle, Usage, coalesced, split
 
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)

@@ -9,7 +9,8 @@ import support
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytile import dtypes, ir
+from pytile import ir
+from pytile.core import dtypes
 from pytile.cpu import interpreter
 from pytile.errors import KernelFault, Loc
 from pytile.ir import ONE, ZERO, Load, Region, Span, Store, Var, const, equal, less, op

@@ -7,7 +7,7 @@ from support import ints, normal
 
 import pytile
 import pytile.language as T
-from pytile import dtypes
+from pytile.core import dtypes
 
 UNARY = """abs acos asin asinh atan atanh ceil cos cosh erf exp exp2 exp10 expm1 floor isfinite isinf isnan log log2
 log10 log1p round rsqrt sigmoid sin sinh sqrt tan tanh trunc""".split()

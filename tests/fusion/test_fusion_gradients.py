@@ -10,8 +10,8 @@ import pytest
 
 import pytile
 import pytile.language as T
+from pytile.core.operators import OPERATORS
 from pytile.fusion.derivatives import SLOPES
-from pytile.operators import OPERATORS
 
 UNARY = """abs acos asin asinh atan atanh ceil cos cosh erf exp exp2 expm1 floor log log2 log10 log1p round rsqrt
 sigmoid sin sinh sqrt tan tanh trunc""".split()

@@ -15,7 +15,7 @@ from unittest import mock
 import numpy as np
 
 import pytile
-from pytile import dtypes
+from pytile.core import dtypes
 
 from . import plain
 

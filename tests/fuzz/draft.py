@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from pytile import dtypes
+from pytile.core import dtypes
 
 WILD = math.inf
 EXACT = 1 << 23  # float32 adds whole numbers below this without rounding

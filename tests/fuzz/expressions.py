@@ -2,7 +2,7 @@
 
 import operator
 
-from pytile import dtypes
+from pytile.core import dtypes
 
 from .draft import EXACT, WILD, Index, Value, converted
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from pytile import dtypes
+from pytile.core import dtypes
 
 from . import lanes, regions
 from .draft import EXACT, WILD, Buffer, converted

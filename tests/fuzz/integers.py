@@ -3,7 +3,7 @@
 Subexpressions are reused, so that the simplifier finds terms to cancel, and some use host scalars alone.
 """
 
-from pytile import dtypes
+from pytile.core import dtypes
 
 from . import regions
 from .draft import WILD

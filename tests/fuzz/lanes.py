@@ -8,7 +8,7 @@ per-thread code runs in lockstep, and may read anything.
 import math
 from contextlib import contextmanager
 
-from pytile import dtypes
+from pytile.core import dtypes
 
 from . import regions
 from .draft import EXACT, WILD, Buffer, Index, Value, converted

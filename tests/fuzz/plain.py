@@ -12,8 +12,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from pytile import dtypes
-from pytile.conversions import convert
+from pytile.core import dtypes
+from pytile.core.conversions import convert
 
 _FOLDS = {"sum": (np.add, np.add), "max": (np.fmax, np.maximum), "min": (np.fmin, np.minimum)}
 _SCANS = {**_FOLDS, "prod": (np.multiply, np.multiply)}

@@ -2,7 +2,7 @@
 
 import math
 
-from pytile import dtypes
+from pytile.core import dtypes
 
 from . import expressions
 from .draft import MOST_ELEMENTS, WILD, Index

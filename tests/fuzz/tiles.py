@@ -2,7 +2,7 @@
 
 import math
 
-from pytile import dtypes
+from pytile.core import dtypes
 
 from . import lanes, regions
 from .draft import EXACT, MOST_ELEMENTS, WILD, Value

@@ -7,7 +7,8 @@ import pytest
 import record_hardware as probe
 from emulation import aligned, function, launch, needs_compiler
 
-from pytile import dtypes, target
+from pytile import target
+from pytile.core import dtypes
 from pytile.cpu import collectives, emulator
 from pytile.cpu.lanes import Space
 

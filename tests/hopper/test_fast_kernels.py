@@ -8,7 +8,8 @@ from support import ints, normal
 import pytile
 import pytile.language as T
 from benchmarks import tiles, workloads
-from pytile import dtypes, ops
+from pytile import ops
+from pytile.core import dtypes
 from pytile.ops import _attention_hopper, _matmul, _matmul_hopper, _matmul_plans
 from pytile.testing import assert_close
 

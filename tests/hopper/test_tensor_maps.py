@@ -6,7 +6,8 @@ import pytest
 
 import pytile
 import pytile.language as T
-from pytile import backends, dtypes, ir
+from pytile import backends, ir
+from pytile.core import dtypes
 from pytile.runtime import hostcode, tensormaps
 
 

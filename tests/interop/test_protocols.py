@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from support import ints, poison
 
 import pytile
-from pytile import dtypes
+from pytile.core import dtypes
 from pytile.runtime import arrays
 
 A, B = 0x7F00_0000_00A0, 0x7F00_0000_00B0  # streams

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import pytile
 import pytile.language as T
-from pytile import dtypes
+from pytile.core import dtypes
 
 COUNT, SIZE, GIVEN = 64, 70_000, 100_003
 DATA = (np.arange(COUNT) * 2654435761).astype("int32")

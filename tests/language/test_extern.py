@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pytest
 import support
+from inspection import barriers, remarks
 from support import call, ints, poison, run
-from tiles.inspection import barriers, remarks
 from tracing import assert_refused, device, run_cell
 
 import pytile

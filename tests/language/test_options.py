@@ -6,8 +6,8 @@ from support import call, poison
 
 import pytile
 import pytile.language as T
-from pytile.options import Options
-from pytile.pass_configs import options_from
+from pytile.api.pass_configs import options_from
+from pytile.core.options import Options
 
 PROBE = """
 #ifndef SCALE

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from inspection import fallbacks
 from support import call, ints, poison, run
-from tiles.inspection import fallbacks
 from tracing import assert_refused, device
 
 import pytile

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from inspection import fallbacks, portable, remarks
 from support import call, ints, normal, poison, rng, run
-from tiles.inspection import fallbacks, portable, remarks
 from tracing import assert_refused, device
 
 import pytile

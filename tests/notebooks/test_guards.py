@@ -138,7 +138,7 @@ def test_the_guard_runs_none_of_the_users_code():
 
 
 def test_needless_traces_are_reported(monkeypatch):
-    monkeypatch.setattr("pytile.dependencies.guards.MANY_TRACES", 2)
+    monkeypatch.setattr("pytile.api.dependencies.guards.MANY_TRACES", 2)
     cell = run_cell(CELL.format("N = 1", "globals()['N']"))
     with pytest.warns(RuntimeWarning, match="whether `globals` changes it"):
         assert [result(cell) for _ in range(3)] == [1, 1, 1]

@@ -12,7 +12,7 @@ import pytest
 
 import pytile
 import pytile.language as T
-from pytile import headers
+from pytile.support import headers
 
 SCRIPT = """\
 import sys, numpy, pytile, pytile.language as T

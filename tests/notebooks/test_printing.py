@@ -10,7 +10,6 @@ from support import ints, run_python
 
 import pytile
 import pytile.language as T
-from pytile.runtime import journal
 
 
 @pytest.fixture(params=["interpret", "emulate", "fake", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -119,8 +118,8 @@ def test_what_was_printed_before_a_failure_is_shown_and_no_later_launch_runs(any
 
 @on_a_gpu
 def test_too_much_output_is_cut_with_a_note(anywhere, capsys, monkeypatch):
-    monkeypatch.setattr(journal, "CAPACITY", 8 + 3 * 10)
-    monkeypatch.setattr(journal, "_idle", {})
+    monkeypatch.setattr(print_buffer, "CAPACITY", 8 + 3 * 10)
+    monkeypatch.setattr(print_buffer, "_idle", {})
 
     @pytile.kernel
     def kernel(n: T.int32):

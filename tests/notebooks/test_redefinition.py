@@ -184,7 +184,7 @@ def test_a_log_that_traces_write_outdates_nothing():
 
 
 def test_the_warning_names_what_keeps_changing(notebook, monkeypatch):
-    monkeypatch.setattr("pytile.dependencies.MANY_COMPILATIONS", 3)
+    monkeypatch.setattr("pytile.api.dependencies.MANY_COMPILATIONS", 3)
     notebook.run(KERNEL.format("step"))
     with pytest.warns(RuntimeWarning, match="It reads `step`") as caught:
         for notebook.names["step"] in range(3):

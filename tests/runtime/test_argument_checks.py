@@ -8,11 +8,11 @@ import pytest
 
 import pytile
 import pytile.language as T
+from pytile.backends.specialisation import Specialisation
 from pytile.runtime import checks, matcher
 from pytile.runtime.fastpath import MISS
 from pytile.runtime.hostcode import Launcher
 from pytile.runtime.terms import Term, divides
-from pytile.specialisation import Specialisation
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from support import run_python
 
-from pytile import cache
+from pytile.support import cache
 from pytile.testing import assert_close
 
 FORMAT_1 = Path(__file__).parent / "format1"

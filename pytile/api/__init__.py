@@ -1,0 +1,1 @@
+"""The decorators and the compiled kernel, which `pytile` exports."""

@@ -1,0 +1,370 @@
+"""`pytile.compile` and the decorators: from a Python function and a call's arguments to a compiled kernel."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import numbers
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, overload
+
+from pytile import backends, ir
+from pytile import target as targets
+from pytile.api import dependencies, pickling
+from pytile.api.compiled import JITKernel
+from pytile.api.pass_configs import options_from
+from pytile.core.options import Options
+from pytile.errors import ArgumentError, CompileError, Error
+from pytile.frontend import KernelFunction, PrimFunc, TensorSpec
+from pytile.runtime import arrays, binding, dynamo, statics
+from pytile.runtime.fastpath import MISS
+from pytile.runtime.pysource import PySource
+from pytile.support import tracebacks
+from pytile.support.tracebacks import entry_point
+from pytile.target import Target
+
+_ADVICE = (
+    "Each new shape or static argument compiles it again: "
+    "declare sizes with T.dynamic, and annotate scalars with a dtype such as T.int32"
+)
+_REMEMBERED_CALLS = 4096  # distinct shapes per function; T.dynamic kernels may meet any number
+_ARRAY = object()  # stands for any array among the static arguments
+
+OutIdx = int | Sequence[int] | None
+PassConfigs = Mapping[str, object] | None
+_Traced = tuple[ir.Program, str, tuple[int, ...]]  # with the form of its results, and the positions of its arguments
+
+
+@entry_point
+def compile(
+    program: PrimFunc,
+    out_idx: OutIdx = None,
+    target: str | None = None,
+    arch: str | None = None,
+    pass_configs: PassConfigs = None,
+    **others: object,
+) -> JITKernel:
+    """Compile a `@T.prim_func`.
+
+    `out_idx` lists the parameters that the kernel allocates and returns instead of taking them.
+    `arch`, such as "sm_90a", compiles for that architecture at once, with or without a GPU.
+    `target` may be "cuda" or "cuda -arch=sm_90a". The keys of `pass_configs` are in `PassConfigKey`.
+    TileLang's other keywords are accepted where they are harmless; docs/running.md lists them.
+    """
+    if not isinstance(program, PrimFunc):
+        hint = "; call its own compile method" if isinstance(program, JITFunction) else ""
+        raise CompileError(f"pytile.compile takes a function decorated with @T.prim_func, not {program!r}{hint}")
+    return _compile(program, out_idx, _target(target, arch), options_from(pass_configs, **others))
+
+
+@overload
+def kernel(function: Callable[..., Any], /) -> JITFunction: ...
+@overload
+def kernel(
+    *,
+    out_idx: OutIdx = None,
+    target: str | None = None,
+    arch: str | None = None,
+    pass_configs: PassConfigs = None,
+    **others: object,
+) -> Callable[[Callable[..., Any]], JITFunction]: ...
+@entry_point
+def kernel(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    out_idx: OutIdx = None,
+    target: str | None = None,
+    arch: str | None = None,
+    pass_configs: PassConfigs = None,
+    **others: object,
+) -> Any:
+    """Make a function a kernel. The keywords are those of `pytile.compile`.
+
+    If the function holds `T.Kernel`, a call compiles it once for those static arguments and shapes,
+    and runs it. If it returns a `@T.prim_func`, a call returns that program compiled.
+    """
+    named, options = _target(target, arch), options_from(pass_configs, **others)
+
+    @entry_point
+    def decorate(function: Callable[..., Any]) -> JITFunction | JITKernel:
+        if isinstance(function, PrimFunc):
+            return _compile(function, out_idx, named, options)
+        if not callable(function):
+            raise CompileError(f"pytile.kernel decorates a function, not {function!r}; give its options by keyword")
+        return JITFunction(KernelFunction(function), out_idx, named, options)
+
+    return decorate if function is None else decorate(function)
+
+
+jit = kernel
+
+
+class _Match(NamedTuple):
+    """A kernel, the positions of its arguments among the function's, and a quick way to serve like calls."""
+
+    kernel: JITKernel
+    positions: tuple[int, ...]
+    dispatch: Callable[..., Any]
+    reads: dependencies.Dependencies
+    print_shortcut: Callable[[PySource], None]
+
+
+class JITFunction(pickling.NeverCopied):
+    """A decorated function, with the kernels that it has been compiled to."""
+
+    # Calls go straight to a generated function that has the decorated one's signature.
+    __slots__ = ("__call__", "__dict__", "__weakref__")
+    __call__: Callable[..., Any]
+
+    def __init__(self, front: KernelFunction, out_idx: OutIdx, target: Target | None, options: Options) -> None:
+        self._front, self._function = front, front.function
+        self._out_idx, self._target, self._options = out_idx, target, options
+        if out_idx is not None and not self._front.is_factory:
+            raise CompileError(
+                f"out_idx is for a function that returns a @T.prim_func; in {self._front.name}, "
+                "make outputs with T.empty and return them"
+            )
+        self._names = tuple(self._front.signature.parameters)
+        self._keyed = [(at, name) for at, name in enumerate(self._names) if name not in self._front.scalar_parameters]
+        self._lock = threading.RLock()
+        self._by_statics: dict[Hashable, list[_Match]] = {}
+        self._by_call: dict[Hashable, _Match] = {}
+        self._compilations = dependencies.Tally(front.name, _ADVICE)
+        self._latest: _Match | None = None
+        self._is_revised = False
+        self.__call__ = self._dispatcher()
+        functools.update_wrapper(self, self._function, updated=())
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickling.reduce(self, _decorated, self._function, self._out_idx, self._target, self._options)
+
+    def __repr__(self) -> str:
+        return f"<pytile kernel {self._front.name}>"
+
+    def _repr_html_(self) -> str | None:
+        """In a notebook: the kernel that was compiled last, while a call could still use it."""
+        latest = self._latest
+        return latest.kernel._repr_html_() if latest and not latest.reads.broken() else None
+
+    @entry_point
+    def compile(self, /, *args: object, **kwargs: object) -> JITKernel:
+        """The kernel that a call would use, without running it.
+
+        Annotated tensors and run-time scalars may be left out. Keywords that name no parameter give `T.const` sizes.
+        """
+        if self._front.is_factory:
+            return self(*args, **kwargs)
+        sizes: dict[str, Any] = {name: kwargs.pop(name) for name in list(kwargs) if name not in self._names}
+        try:
+            bound = self._front.signature.bind_partial(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self._front.name}.compile: {error}") from None
+        bound.apply_defaults()
+        for name in self._names:
+            if name not in {*bound.arguments, *self._front.scalar_parameters, *self._front.tensor_parameters}:
+                raise ArgumentError(f"{self._front.name}.compile is missing `{name}`")
+        key = tuple(_call_key(bound.arguments.get(name, _ARRAY), name) for _, name in self._keyed)
+        return self._match((key, statics.freeze(sizes, "a size")), dict(bound.arguments), sizes).kernel
+
+    def _stands(self, /, *args: object, **kwargs: object) -> bool:
+        """Trace this call if need be, and say whether no change to what the function reads has altered a program."""
+        try:
+            self.compile(*args, **kwargs)
+        except CompileError:
+            return False
+        return not self._is_revised
+
+    def _dispatcher(
+        self, shortcut: Callable[[PySource], None] = lambda source: None, otherwise: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
+        """A function that leaves the binding of arguments to Python, and first tries what `shortcut` prints."""
+        parameters = self._front.signature.parameters.values()
+        bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters])
+        source = PySource("_pytile_")
+        with source.block("try"):
+            shortcut(source)
+            source.line(f"return {source.constant(otherwise or self._resolve)}({', '.join(self._names)})")
+        with source.block(f"except {source.constant(Error)} as {(caught := source.fresh())}"):
+            source.line(f"{source.constant(tracebacks.trim)}({caught})")
+            source.line("raise")
+        dispatch = source.define("dispatch", str(bare)[1:-1])
+        optional = [p for p in parameters if p.default is not p.empty]
+        dispatch.__defaults__ = tuple(p.default for p in optional if p.kind is not p.KEYWORD_ONLY)
+        dispatch.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is p.KEYWORD_ONLY}
+        dispatch.__qualname__ = self._front.name
+        return dynamo.opaque(dispatch)
+
+    def _resolve(self, *values: object) -> Any:
+        """Serve a call that is unlike the last one."""
+        key = tuple([_call_key(values[at], name) for at, name in self._keyed])
+        match = self._by_call.get(key)
+        if match is None or not match.reads.untouched():
+            match = self._match(key, dict(zip(self._names, values)), {})
+        self.__call__ = match.dispatch
+        return match.kernel if self._front.is_factory else match.kernel(*[values[at] for at in match.positions])
+
+    def _match(self, key: Hashable, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
+        with self._lock:
+            match = self._by_call.get(key)
+            if match is None or match.reads.changed():
+                match = self._find_or_compile(arguments, sizes)
+            if len(self._by_call) >= _REMEMBERED_CALLS:
+                self._by_call.clear()
+            self._by_call[key] = match
+            return match
+
+    def _static_key(self, name: str, value: object) -> Hashable:
+        is_tensor = arrays.library_of(value) or (name in self._front.tensor_parameters and value is not None)
+        return _ARRAY if is_tensor and not self._front.is_factory else statics.freeze(value, name)
+
+    def _find_or_compile(self, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
+        static = {name: self._static_key(name, arguments.get(name, _ARRAY)) for _, name in self._keyed}
+        device = None if self._front.is_factory else arrays.device_among(arguments)
+        slot = tuple(static.values()), self._target or backends.choose(device).target
+        stand_ins = {**dict.fromkeys(self._front.scalar_parameters, 0), **arguments}
+        is_call = not sizes and len(stand_ins) == len(self._names)
+        any_fits = self._front.is_factory or not is_call
+        matches = self._by_statics.setdefault(slot, [])
+        fitting = [
+            (match, match.reads.changed())
+            for match in matches
+            if any_fits or match.kernel._accepts([stand_ins[self._names[at]] for at in match.positions])
+        ]
+        for match, change in fitting:
+            if is_call and not change:
+                return match
+
+        examples = {name: arguments.get(name) for name in static if static[name] is not _ARRAY}  # no array is kept
+        own = {name: value for name, value in examples.items() if statics.has_identity(value)}
+        (program, returns, positions), reads = dependencies.record(
+            lambda: self._call_factory(arguments) if self._front.is_factory else self._trace(arguments, sizes, static),
+            self._function,
+            tuple(key for name, key in static.items() if name not in own),
+            {**self._front.surroundings, **own},
+        )
+        for match, _ in fitting:
+            if match.kernel._returns == returns and dependencies.same_program(match.kernel._program, program):
+                match.reads.renew(reads)
+                return match
+
+        kernel = JITKernel(program, returns, self._target, self._options, device=device)
+        shortcut = functools.partial(self._print_shortcut, kernel, positions, examples, static, reads)
+        self._latest = match = _Match(kernel, positions, self._dispatcher(shortcut), reads, shortcut)
+        outdated = [old for old, change in fitting if change and is_call]
+        matches[:] = [*(old for old in matches if old not in outdated), match]
+        self._compilations.add(next((change for _, change in fitting if change), ""))
+        self._is_revised |= any(change for _, change in fitting)
+        return match
+
+    def _call_factory(self, arguments: dict[str, Any]) -> _Traced:
+        bound = self._front.signature.bind_partial()
+        bound.arguments.update(arguments)
+        with self._front.surroundings.lent():
+            program = self._function(*bound.args, **bound.kwargs)
+        if not isinstance(program, PrimFunc):
+            raise CompileError(f"{self._front.name} must return a @T.prim_func, not {type(program).__name__}")
+        return *_finished(program, self._out_idx), ()
+
+    def _trace(self, arguments: dict[str, object], sizes: dict[str, int], static: dict[str, Any]) -> _Traced:
+        traced = dict(arguments)
+        for name, value in arguments.items():
+            if static.get(name) is _ARRAY:
+                array = arrays.describe(value, name)
+                traced[name] = TensorSpec(array.shape, array.dtype, array.strides)
+        program, returns = self._front.trace(traced, sizes)
+        return program, returns, tuple(self._names.index(param.name) for param in program.params)
+
+    def _print_shortcut(
+        self,
+        kernel: JITKernel,
+        positions: tuple[int, ...],
+        arguments: dict[str, object],
+        static: dict[str, Any],
+        reads: dependencies.Dependencies,
+        source: PySource,
+    ) -> None:
+        """Print code that serves a call with this kernel if it can, and else falls through."""
+        constant, conditions = source.constant, []
+        for name, key in static.items():
+            example = arguments.get(name)
+            same_type = f"{constant(type)}({name}) is {constant(type(example))}"
+            if key is _ARRAY:
+                conditions.append(f"{name} is not None")  # the kernel's entries check the rest
+            elif type(example) in statics.PLAIN or (type(example) is float and example):
+                conditions.append(f"{same_type} and {name} == {constant(example)}")
+            else:
+                frozen = f"{constant(statics.freeze)}({name}, {constant(name)})"
+                conditions.append(f"{same_type} and {{{frozen}}} == {constant({key})}")
+        with source.block(f"if {' and '.join([*conditions, f'{constant(reads)}.untouched()'])}"):
+            if self._front.is_factory:
+                source.line(f"return {constant(kernel)}")
+                return
+            entry, result = source.fresh(), source.fresh()
+            with source.block(f"for {entry} in {constant(kernel._entries)}"):
+                source.line(f"{result} = {entry}({', '.join(self._names[at] for at in positions)})")
+                source.line(f"if {result} is not {constant(MISS)}: return {result}")
+
+
+def _decorated(function: object, out_idx: OutIdx, target: Target | None, options: Options) -> JITFunction:
+    return JITFunction(KernelFunction(function), out_idx, target, options)
+
+
+def _call_key(value: object, name: str) -> Hashable:
+    library = None if type(value) in statics.PLAIN else arrays.library_of(value)
+    return library.fingerprint(value) if library else statics.freeze(value, name)
+
+
+def _target(target: object, arch: object) -> Target | None:
+    if target is not None and target not in ("auto", "cuda"):
+        if not isinstance(target, str) or not target.startswith("cuda -arch="):
+            raise CompileError(f'target must be "cuda" or like "cuda -arch=sm_90a", not {target!r}')
+        in_target = target.removeprefix("cuda -arch=")
+        if arch not in (None, in_target):
+            raise CompileError(f"target={target!r} and arch={arch!r} name different architectures")
+        arch = in_target
+    return None if arch is None else targets.named(arch)
+
+
+def _compile(function: PrimFunc, out_idx: OutIdx, target: Target | None, options: Options) -> JITKernel:
+    return JITKernel(*_finished(function, out_idx), target, options)
+
+
+def _finished(function: PrimFunc, out_idx: OutIdx) -> tuple[ir.Program, str]:
+    """The program to compile, and the form of its results."""
+    program = _with_outputs(function.program, out_idx)
+    return program, function.returns if program is function.program else "one" if len(program.results) == 1 else "list"
+
+
+def _with_outputs(program: ir.Program, out_idx: Any) -> ir.Program:
+    """The program that allocates and returns the parameters at `out_idx`."""
+    indices = [] if out_idx is None else out_idx if isinstance(out_idx, (list, tuple, range)) else [out_idx]
+    if not indices:
+        return program
+
+    def refuse(problem: str) -> CompileError:
+        return CompileError(f"out_idx={out_idx!r}: {problem}", program.loc)
+
+    if program.results:
+        raise refuse(f"{program.name} returns results of its own")
+    outputs: list[ir.Buffer] = []
+    for index in indices:
+        if isinstance(index, bool) or not isinstance(index, numbers.Integral):
+            raise refuse("give an int or a list of ints")
+        if not -len(program.params) <= int(index) < len(program.params):
+            raise refuse(f"{program.name} has {len(program.params)} parameters")
+        param = program.params[int(index)]
+        if not isinstance(param, ir.Buffer) or not binding.is_dense(param):
+            raise refuse(f"`{param.name}` is not a contiguous tensor, so it cannot be allocated")
+        if param in outputs:
+            raise refuse(f"`{param.name}` is listed twice")
+        outputs.append(param)
+    params = tuple(param for param in program.params if param not in outputs)
+    supplied = {size for p in params for size in (p.shape + p.strides if isinstance(p, ir.Buffer) else (p,))}
+    for size in program.sizes:
+        if size not in supplied:
+            raise refuse(f"no remaining parameter gives the size {size.name}")
+    allocations = tuple(ir.Allocate(buffer, loc=program.loc) for buffer in outputs)
+    return dataclasses.replace(program, params=params, body=allocations + program.body, results=tuple(outputs))

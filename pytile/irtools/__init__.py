@@ -1,0 +1,1 @@
+"""Tools for IR of any stage: traversal, printing, verification, integer facts, dataflow and dependence."""

@@ -1,0 +1,1 @@
+"""What passes ask about a kernel. Nothing here changes the IR."""

@@ -1,0 +1,70 @@
+"""Where an element lies, whether it exists, and how wide an access to it may be."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.conversions import scalar
+from pytile.core.operators import evaluate
+from pytile.ir import Buffer, Expr, Var
+from pytile.irtools.arith import Linear
+from pytile.lower.context import Context
+from pytile.target import VECTOR_BYTES
+
+
+def shown_aligned(size: Expr, ctx: Context) -> Expr:
+    """An extent or a stride, written so that what the variant promises about it shows."""
+    return ctx.pitches.get(ctx.facts.simplify(size), size) if ctx.pitches else size
+
+
+def dense_offset(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> Expr:
+    """The element's offset before any swizzle."""
+    if buffer.scope == "global":
+        dtype, strides = ctx.index_dtype, [shown_aligned(stride, ctx) for stride in buffer.strides]
+    else:
+        dtype, strides = dtypes.int32, [*ir.dense_strides(buffer.shape)]
+    offset: Expr = ir.const(0, dtype)
+    for index, stride in zip(indices, strides, strict=True):
+        if index is not ir.ZERO:
+            offset = offset + ir.cast(index, dtype) * ir.cast(stride, dtype)
+    return offset
+
+
+def in_bounds(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> list[Expr]:
+    """The conditions, not yet proved, under which an element of a global tensor exists."""
+    if buffer.scope != "global" or buffer in ctx.origins:
+        return []
+    conditions = []
+    for index, extent in zip(indices, buffer.shape, strict=True):
+        conditions += [ir.index_op("le", 0, index), ir.less(index, shown_aligned(extent, ctx))]
+    return [condition for condition in map(ctx.facts.simplify, conditions) if condition != ir.TRUE]
+
+
+def step_along(form: Linear, var: Var) -> int | None:
+    """How much a form grows with `var`; None if not at a constant rate."""
+    return None if any(var in atom.variables and atom is not var for atom in form.terms) else form.terms.get(var, 0)
+
+
+def vector_width(buffer: Buffer, indices: Sequence[Expr], lane: Var, ctx: Context) -> int:
+    """How many elements one access can take as `lane` counts up from 0, unswizzled; 0 if they lie apart."""
+    form = ctx.facts.linear(dense_offset(buffer, indices, ctx))
+    if step_along(form, lane) != 1:
+        return 0
+    if buffer.storage in ctx.unaligned or not ctx.options.vectorize:
+        return 1
+    alignment = form.without(lane).content | VECTOR_BYTES // buffer.dtype.bytes
+    return alignment & -alignment
+
+
+def index_values(expr: Expr, values: dict[Var, Any]) -> Any:
+    """An expression's values over arrays of variable values. Other variables, and loads, count as 0."""
+    if isinstance(expr, ir.Op):
+        return evaluate(expr.name, [index_values(arg, values) for arg in expr.args], expr.dtype)
+    if isinstance(expr, Var) and expr in values:
+        return np.asarray(values[expr]).astype(expr.dtype.numpy)
+    return scalar(expr.value if isinstance(expr, ir.Const) else 0, expr.dtype)

@@ -1,0 +1,96 @@
+"""The order and the vector width in which a parallel loop would best walk memory."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from pytile import ir
+from pytile.core import dtypes
+from pytile.ir import Access, Stmt, Var
+from pytile.irtools import visit
+from pytile.lower.analysis.address import dense_offset, step_along, vector_width
+from pytile.lower.context import Context
+from pytile.target import VECTOR_BYTES
+
+MAX_LANES = 16  # of a vector loop
+
+
+class Preference(NamedTuple):
+    """Lanes run along `order[0]` and vectors along `axis`. `urgency` says how much it matters."""
+
+    order: tuple[int, ...]
+    axis: int
+    width: int
+    urgency: int
+
+
+def floor_power_of_two(n: int) -> int:
+    return 1 << (max(n, 1).bit_length() - 1)
+
+
+def widest(access: Access, var: Var, ctx: Context) -> int:
+    """The widest vector that an access allows along `var`; 0 if `var` does not walk neighbouring elements."""
+    if access.indices is None or var not in visit.variables(*access.indices):
+        return 0
+    most = width = VECTOR_BYTES // access.buffer.dtype.bytes
+    high = ctx.facts.bounds(var)[1]
+    if high > 0 and (high + 1) % most == 0:  # whole vectors: at a constant step, `var` itself can stand for the lane
+        if step_along(ctx.facts.linear(dense_offset(access.buffer, access.indices, ctx)), var) is not None:
+            return vector_width(access.buffer, access.indices, var, ctx)
+    while width:
+        lane, vector = ctx.facts.counter("lane", max(width, 2)), Var("vector", var.dtype)
+        ctx.facts.declare(vector, 0, high // width)
+        indices = [visit.substitute(index, {var: vector * width + lane}) for index in access.indices]
+        if allowed := vector_width(access.buffer, indices, lane, ctx):
+            return min(allowed, width)
+        # Only a periodic index, such as j % 4, can do better in shorter runs.
+        if width == most and var in ctx.facts.linear(access.indices[-1]).terms:
+            break
+        width //= 2
+    return 0
+
+
+def atomic_width(stmt: Stmt, ctx: Context) -> int:
+    """How many neighbouring elements one instruction can update as an atomic statement does."""
+    if not isinstance(stmt, ir.Atomic) or stmt.buffer.scope != "global":
+        return 1
+    if (stmt.kind, stmt.order, stmt.result) != ("add", "relaxed", None):
+        return 1
+    newer = {dtypes.bfloat16: 2, dtypes.float32: 4} if ctx.target.has_vector_atomics else {}
+    return {dtypes.float16: 2, **newer}.get(stmt.buffer.dtype, 1)
+
+
+def prefer(loop: ir.Parallel, ctx: Context) -> Preference:
+    if not loop.vars:
+        return Preference((), 0, 1, 0)
+    bounds = [max(1, ctx.facts.bounds(extent)[1]) for extent in loop.extents]
+    axes = [axis for axis in reversed(range(len(bounds))) if bounds[axis] > 1] or [len(bounds) - 1]
+    runs = []  # (access, axis, width) wherever an axis walks neighbouring elements
+    limits = {
+        access: atomic_width(stmt, ctx) if access.atomic else VECTOR_BYTES
+        for stmt in visit.walk(loop.body)
+        for access in visit.own_accesses(stmt)
+        if access.buffer.in_memory
+    }
+    for access, limit in limits.items():
+        runs += [(access, axis, min(run, limit)) for axis in axes if (run := widest(access, loop.vars[axis], ctx))]
+    in_global = [run for run in runs if run[0].buffer.scope == "global"]
+    deciding = in_global or runs
+
+    def weight(axis: int) -> tuple[int, bool]:
+        along = [access for access, run_axis, _ in deciding if run_axis == axis]
+        return sum(len(visit.variables(*a.indices or ()) & {*loop.vars}) for a in along), any(a.writes for a in along)
+
+    lanes = axis = max(axes, key=weight)
+    if not in_global and not any(run[1] == axis and run[0].reads for run in runs):
+        # A transpose in shared memory: the lanes read along the source's rows, and each writes a vector.
+        lanes = next((run_axis for access, run_axis, _ in runs if access.reads), axis)
+    widths = [width for _, run_axis, width in deciding if run_axis == axis]
+    width = min(max(widths, default=1), floor_power_of_two(bounds[axis]))
+    if loop.width:
+        width = min(width, floor_power_of_two(loop.width))
+    elif visit.contains(loop.body, (ir.For, ir.Loop)) and not loop.folds:
+        width = min(width, floor_power_of_two(math.prod(bounds) // ctx.threads))  # long work: keep every thread busy
+    order = (lanes, *(other for other in reversed(range(len(bounds))) if other != lanes))
+    return Preference(order, axis, width, 3 if loop.width else 2 if in_global else 1 if runs else 0)

@@ -1,0 +1,69 @@
+"""Which values differ between the threads that a pass works for. To ask, it declares the analysis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from pytile import ir
+from pytile.ir import Body, Expr, Stmt
+from pytile.irtools import dependence, visit
+from pytile.irtools.dependence import Dependences, Level
+from pytile.lower.context import Context
+
+
+class Uniformity(NamedTuple):
+    """`alike` are the values on which the whole group agrees. One that is not in `levels` counts as divergent."""
+
+    graph: Dependences
+    levels: dict[object, Level]
+    alike: frozenset[object]
+
+
+def uniformity(ctx: Context) -> Uniformity:
+    graph = Dependences(ctx.whole, [ctx.thread], ctx.threads, ctx.role)
+    levels, group = graph.levels(ctx.outer), Level.ROLE if ctx.role else Level.BLOCK
+    return Uniformity(graph, levels, frozenset(item for item, level in levels.items() if level <= group))
+
+
+def differ(ctx: Context, items: Iterable[object]) -> bool:
+    """Whether any of some variables and buffers may hold another value in another thread."""
+    private = [item for item in items if dependence.is_private(item) and item not in ctx.outer]
+    return bool(private) and not ctx.analysis(uniformity).alike.issuperset(private)
+
+
+def varies(ctx: Context, *exprs: Expr) -> bool:
+    return differ(ctx, dependence.sources(*exprs))
+
+
+def diverges(stmt: Stmt, ctx: Context) -> bool:
+    """Whether threads that enter a branch or a loop together may part inside it."""
+    return isinstance(stmt, (ir.If, ir.For, ir.Loop)) and varies(ctx, *dependence.deciders(stmt))
+
+
+def outermost_divergent(body: Body, ctx: Context) -> Iterator[Stmt]:
+    """The branches and loops at which threads part, in the block or within a role."""
+    for stmt in body:
+        if diverges(stmt, ctx):
+            yield stmt
+        elif not isinstance(stmt, ir.BLOCK_WIDE):
+            for inner in visit.bodies(stmt):
+                yield from outermost_divergent(inner, ctx.in_role(stmt) if isinstance(stmt, ir.Role) else ctx)
+
+
+def ends_on_data(stmt: Stmt) -> bool:
+    """Whether a statement is a loop that may never end, or that jumps on what memory holds."""
+    return isinstance(stmt, ir.Loop) or (isinstance(stmt, ir.For) and not visit.is_pure(*dependence.deciders(stmt)))
+
+
+def is_first_thread(branch: Stmt, ctx: Context) -> bool:
+    """Whether a statement is a branch that the first thread takes, and no other."""
+    if not isinstance(branch, ir.If) or branch.otherwise:
+        return False
+    at_first = ctx.facts.simplify(visit.substitute(branch.condition, {ctx.thread: ir.ZERO}))
+    return at_first == ir.TRUE and ctx.facts.assuming(branch.condition).bounds(ctx.thread) == (0, 0)
+
+
+def is_personal(loop: ir.Parallel, ctx: Context) -> bool:
+    """Whether a parallel loop uses per-thread state from outside, which fixes the thread of each point."""
+    return differ(ctx, dependence.inputs(loop))

@@ -1,0 +1,118 @@
+"""Move what NVRTC would leave inside a loop or a branch, where it costs the most.
+
+    for i in unrolled(32):                                part = b // n
+        f[i] = g(x[b // n + i]) if p(i) else 1     ->     for i in unrolled(32):
+                                                              loaded = x[part + i] if p(i) else 0
+                                                              f[i] = g(loaded) if p(i) else 1
+
+NVRTC does not take a division out of a loop, since it might trap. And a load whose value is used under
+its own guard gets a branch, in which the thread waits for it before the next load can start.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from pytile import ir
+from pytile.ir import Body, Expr, Stmt, Var
+from pytile.irtools import visit
+from pytile.irtools.arith import conjuncts, negate
+from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
+
+
+@lowering_pass(requires="scalars", provides="hoisted_divisions")
+def hoist_divisions(body: Body, ctx: Context) -> Body:
+    """Bind each division by a run-time integer before the outermost loop that it does not depend on."""
+
+    def block(stmts: Body, names: dict[Expr, Expr]) -> Iterator[Stmt]:
+        names = dict(names)
+        for stmt in stmts:
+            if not isinstance(stmt, ir.For):
+                yield visit.map_bodies(stmt, block, names)
+                continue
+            inside = visit.definitions([stmt])
+            lets: list[Stmt] = []
+
+            def named(node: Expr, inside: set[Var] = inside, lets: list[Stmt] = lets) -> Expr:
+                if _is_division(node) and node not in names and inside.isdisjoint(node.variables):
+                    lets.append(let := ir.Let(Var("part", node.dtype), node))
+                    names[node] = let.var
+                return names.get(node, node)
+
+            (loop,) = visit.map_exprs([stmt], lambda expr: visit.transform(expr, named))
+            yield from (*lets, visit.map_bodies(loop, block, names))
+
+    looped = visit.expressions(stmt for stmt in body if visit.contains([stmt], ir.For))
+    return tuple(block(body, {})) if any(map(_is_division, visit.nodes(*looped))) else body
+
+
+def _is_division(node: Expr) -> bool:
+    if type(node) is not ir.Op or node.name not in ("floordiv", "mod") or type(node.args[1]) is ir.Const:
+        return False
+    return node.dtype.is_integer and visit.is_pure(node)
+
+
+@lowering_pass(requires="hoisted_divisions", provides="hoisted_loads")
+def hoist_loads(body: Body, ctx: Context) -> Body:
+    """Give each guarded load from global memory a binding of its own, unless it is all that its guard covers."""
+
+    def statement(stmt: Stmt) -> Body | None:
+        if not isinstance(stmt, (ir.Store, ir.Let)):
+            return None
+        if not any(buffer.scope == "global" for operand in visit.operands(stmt) for buffer in operand.loaded):
+            return (stmt,)
+        lets: list[Stmt] = []
+
+        def named(name: str, value: Expr) -> Var:
+            lets.append(let := ir.Let(Var(name, value.dtype), value, loc=stmt.loc))
+            return let.var
+
+        def bound(load: Expr, guards: tuple[Expr, ...], default: Expr) -> Var:
+            needed = ir.all_of(*(part for guard in guards for part in conjuncts(guard)))
+            return named("loaded", ir.op("select", needed, load, default))
+
+        def free(expr: Expr, guards: tuple[Expr, ...]) -> Expr:
+            below = visit.children(expr)
+            if not expr.loaded or (isinstance(expr, ir.Op) and expr.name in ("and", "or")):
+                return expr
+            if isinstance(expr, ir.Op) and expr.name == "select":
+                test, then, otherwise = below
+                is_bare = type(then) is ir.Load and otherwise == ir.const(0, expr.dtype)
+                if not visit.is_pure(test) or (is_bare and not guards):
+                    return expr
+                if filled := _filled_load(then, otherwise):
+                    inner, load, fill = filled
+                    if inner != ir.TRUE:
+                        fill = named("fill", ir.op("select", test, ir.const(0, fill.dtype), fill))
+                    return ir.cast(bound(load, (*guards, test, inner), fill), expr.dtype)
+                if is_bare and (loaded := free(then, (*guards, test))) is not then:
+                    return loaded if isinstance(loaded, Var) else ir.op("select", test, loaded, otherwise)
+                return ir.op("select", test, free(then, (*guards, test)), free(otherwise, (*guards, negate(test))))
+            expr = visit.with_children(expr, [free(child, guards) for child in below])
+            if guards and isinstance(expr, ir.Load) and expr.buffer.scope == "global":
+                return bound(expr, guards, ir.const(0, expr.dtype))
+            return expr
+
+        freed = visit.map_operands(stmt, lambda expr: free(expr, ()))
+        return (*lets, freed)
+
+    return visit.rewrite(body, statement)
+
+
+def _filled_load(then: Expr, otherwise: Expr) -> tuple[Expr, ir.Load, Expr] | None:
+    """(its own guard, the load, the constant in its dtype), for a choice between a load and a constant other than 0.
+
+    The constant can then wait in the load's register. A choice made afterwards keeps a predicate for
+    each load in flight, and a thread has only seven.
+    """
+    value = then.args[0] if isinstance(then, ir.Op) and then.name == "cast" else then
+    guard: Expr = ir.TRUE
+    if isinstance(value, ir.Op) and value.name == "select" and value.args[2] == ir.const(0, value.dtype):
+        guard, value = value.args[:2]
+    if not (isinstance(value, ir.Load) and value.buffer.scope == "global" and visit.is_pure(guard, *value.indices)):
+        return None
+    if not isinstance(otherwise, ir.Const) or not otherwise.value:
+        return None
+    fill = ir.cast(otherwise, value.dtype)
+    return (guard, value, fill) if ir.cast(fill, otherwise.dtype) == otherwise else None

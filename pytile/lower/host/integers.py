@@ -1,0 +1,100 @@
+"""Choose how each integer operation is spelled: by C's own operator, wherever ranges show that it is right.
+
+    x[add(mul(tid, 4), 512)] = floordiv(tid, 8)      ->      x[tid * 4 + 512] = tid >> 3
+
+The part of a pointer that unrolling will make constant goes last, where it becomes an immediate,
+and that of a guard goes to a side of its own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pytile import ir
+from pytile.ir import Body, Expr, Op, Stmt, Var
+from pytile.irtools import visit
+from pytile.irtools.arith import Facts, Linear, Range, fits, is_index, product_range
+from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
+
+
+@lowering_pass(requires="hoisted_loads", provides="operators")
+def choose_operators(body: Body, ctx: Context) -> Body:
+    return _block(body, ctx.facts, frozenset())
+
+
+def _block(body: Body, facts: Facts, unrolled: frozenset[Var]) -> Body:
+    def arranged(expr: Expr) -> Expr:
+        return _constant_apart(_constant_last(expr, facts, unrolled), facts, unrolled)
+
+    def choose(stmt: Stmt) -> Stmt:
+        facts.declare_defined(stmt)
+        if isinstance(stmt, ir.Store):
+            offsets = tuple(_choose(index, facts, is_offset=True)[0] for index in stmt.indices)
+            return ir.Store(stmt.buffer, offsets, _choose(arranged(stmt.value), facts)[0], loc=stmt.loc)
+        result = visit.map_operands(stmt, lambda expr: _choose(arranged(expr), facts)[0])
+        if isinstance(stmt, ir.If) and isinstance(result, ir.If):
+            then = _block(stmt.then, facts.assuming(stmt.condition), unrolled)
+            return replace(result, then=then, otherwise=_block(stmt.otherwise, facts, unrolled))
+        known = unrolled | {stmt.var} if isinstance(stmt, ir.For) and stmt.kind == "unrolled" else unrolled
+        return visit.map_bodies(result, _block, facts, known)
+
+    return tuple(map(choose, body))
+
+
+def _constant_last(pointer: Expr, facts: Facts, unrolled: frozenset[Var]) -> Expr:
+    if not isinstance(pointer, ir.Address) or not pointer.buffer.in_memory:
+        return pointer
+    form, dtype = facts.linear(pointer.indices[0]), pointer.indices[0].dtype
+    constant = _constant_part(form, unrolled)
+    return replace(pointer, indices=(form.plus(constant, -1).build(dtype) + constant.build(dtype),))
+
+
+def _constant_apart(expr: Expr, facts: Facts, unrolled: frozenset[Var]) -> Expr:
+    """In guards, `i * 32 + lane < n` becomes `i * 32 < n - lane`, which takes one instruction for each i."""
+    if type(expr) is not Op or unrolled.isdisjoint(expr.variables):
+        return expr
+    if expr.name in ("lt", "le") and (gap := facts.gap(expr)) and visit.is_pure(expr):
+        constant, dtype = _constant_part(gap, unrolled), expr.args[0].dtype
+        rest = constant.plus(gap, -1)
+        if constant.terms and len(rest.terms) > 1 and all(fits(facts.span(side), dtype) for side in (constant, rest)):
+            return ir.op(expr.name, constant.build(dtype), rest.build(dtype))
+    return visit.with_children(expr, [_constant_apart(arg, facts, unrolled) for arg in expr.args])
+
+
+def _constant_part(form: Linear, unrolled: frozenset[Var]) -> Linear:
+    known = {atom: c for atom, c in form.terms.items() if not atom.loaded and atom.variables <= unrolled}
+    return Linear(known, form.constant)
+
+
+def _choose(expr: Expr, facts: Facts, is_offset: bool = False) -> tuple[Expr, Range]:
+    """The expression with its exact operations marked, and its range.
+
+    An offset that is used lies within its buffer, so no sum or product of non-negative parts in it overflows.
+    """
+    if type(expr) is ir.Const:
+        return expr, (0, 0) if expr.dtype.is_float else (int(expr.value), int(expr.value))
+    if not isinstance(expr, Op):
+        result = visit.map_children(expr, lambda index: _choose(index, facts, is_offset=True)[0])
+        return result, facts.bounds(expr) if expr.dtype.is_integer else (0, 0)
+    name, dtype = expr.name, expr.dtype
+    within_offset = is_offset and name in ("add", "mul", "select")
+    args, ranges = zip(*[_choose(arg, facts, within_offset) for arg in expr.args])
+    if not dtype.is_integer:
+        return Op(name, args, dtype), (0, 0)
+    a, b = ranges[0], ranges[-1]
+    if name in ("add", "sub", "mul"):
+        addend = (-b[1], -b[0]) if name == "sub" else b
+        span = product_range(a, b) if name == "mul" else (a[0] + addend[0], a[1] + addend[1])
+        if is_offset and name != "sub" and a[0] >= 0 and b[0] >= 0:
+            span = span[0], min(span[1], dtype.max)
+        if fits(span, dtype):
+            return Op(name, args, dtype, exact=True), span
+        return Op(name, args, dtype, exact=dtype.kind == "uint" and dtype.bits >= 32), (dtype.min, dtype.max)
+    bounds, divisor = facts.bounds(expr), ir.static(args[-1]) or 0
+    if name in ("floordiv", "mod") and is_index(dtype) and divisor > 0 and divisor & (divisor - 1) == 0:
+        name, operand = ("shr", divisor.bit_length() - 1) if name == "floordiv" else ("bitand", divisor - 1)
+        return Op(name, (args[0], ir.const(operand, dtype)), dtype, exact=name == "shr"), bounds
+    if name in ("floordiv", "mod"):
+        return Op(name, args, dtype, exact=a[0] >= 0 and b[0] > 0), bounds
+    return Op(name, args, dtype, exact=name == "shr" and 0 <= b[0] and b[1] < dtype.bits), bounds

@@ -1,0 +1,170 @@
+"""Hand to the copy engine the single copies that it makes faster, or that the program asks it to make.
+
+    for i, j in Parallel(64, 64):          BulkLoad(x[...], s, loaded)
+        s[i, j] = x[r + i, c + j]    ->    if tid == 0: arrive(loaded)
+                                           await(loaded)
+
+Neighbouring loads share one mbarrier. A load by hand that the engine cannot make becomes a plain copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from pytile import ir
+from pytile.core import dtypes
+from pytile.errors import CompileError
+from pytile.ir import Body, Buffer, Region, Stmt, Var
+from pytile.irtools import visit
+from pytile.lower.analysis.shapes import may_overlap
+from pytile.lower.analysis.uniformity import diverges, is_personal
+from pytile.lower.context import Context
+from pytile.lower.instructions import tma, wgmma
+from pytile.lower.instructions.mbarriers import make_signals
+from pytile.lower.passes import lowering_pass
+
+_MIN_BYTES = 16 * 1024  # below this the threads' own copies are as fast, or faster
+_MIN_BYTES_WITH_WGMMA = 4096  # where the threads have better uses for their registers
+
+
+@lowering_pass(
+    requires="accumulators shares",
+    analyses="uniformity tile_claims",
+    provides="tma_loads",
+    on=ir.BulkLoad,
+    per_role=True,
+)
+def check_bulk_loads(body: Body, ctx: Context) -> Body:
+    def check(stmt: Stmt, alone: bool) -> Iterable[Stmt] | None:
+        if not alone and diverges(stmt, ctx):
+            return (visit.map_bodies(stmt, lambda inner: visit.rewrite(inner, lambda s: check(s, True))),)
+        if not isinstance(stmt, ir.BulkLoad):
+            return None
+        if stmt.multicast and not ctx.target.has_multicast:
+            ctx.remark(
+                "multicast-declined",
+                stmt.loc,
+                f"each block loads the whole tile: {ctx.target.arch} has no multicast",
+                True,
+            )
+            stmt = replace(stmt, multicast=False)
+        verdict = tma.claim([(stmt.src, stmt.dst)], ctx, ctx.kernel.cluster if stmt.multicast else 1)
+        if verdict is None:
+            return (replace(stmt, panels=tma.claimed(stmt.dst, ctx)),)
+        if alone:
+            raise CompileError(
+                f"TMA cannot make this copy: {verdict}. Run it on all the role's threads, "
+                "which can then make it themselves",
+                stmt.loc,
+            )
+        ctx.remark("tma-declined", stmt.loc, f"the threads copy instead of TMA: {verdict}", True)
+        return ir.Copy(stmt.src, stmt.dst, tma=False, loc=stmt.loc), ir.Barrier(loc=stmt.loc)
+
+    return visit.rewrite(body, lambda stmt: check(stmt, False))
+
+
+@lowering_pass(requires="pipelines", analyses="uniformity tile_claims", provides="tma_copies", per_role=True)
+def use_copy_engine(body: Body, ctx: Context) -> Body:
+    counters: list[Stmt] = []
+    chosen = _choose(body, ctx)
+
+    def block(stmts: Body, repeats: bool) -> Iterator[Stmt]:
+        loads: list[tuple[Region, Region, Stmt]] = []
+        for stmt in (*stmts, None):
+            regions = chosen.get(stmt) if stmt else None
+            is_load = regions and regions[1].buffer.scope == "shared"
+            distinct = regions and not any(_may_meet(dst, regions[1], ctx) for _, dst, _ in loads)
+            if loads and not (isinstance(stmt, ir.Allocate) or (is_load and distinct)):
+                yield from _load_together(loads, repeats, counters, ctx)
+                loads = []
+            if regions and stmt and is_load:
+                loads.append((*regions, stmt))
+            elif regions and stmt:
+                yield ir.BulkStore(*regions, tma.claimed(regions[0], ctx), loc=stmt.loc)
+            elif isinstance(stmt, (ir.Parallel, ir.Phase)):
+                yield stmt
+            elif stmt:
+                again = repeats or not isinstance(stmt, ir.If)
+                yield visit.map_bodies(stmt, lambda inner, again=again: block(inner, again))  # type: ignore[misc]
+
+    result = tuple(block(body, False))
+    return (*counters, *result)
+
+
+def _choose(body: Body, ctx: Context) -> dict[Stmt, tuple[Region, Region]]:
+    """The loops that the engine takes, with their sources and destinations."""
+    loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
+    chosen: dict[Stmt, tuple[Region, Region]] = {loop: pair for loop in loops if (pair := _wanted(loop, body, ctx))}
+
+    def decline(verdict_on: Callable[[Region, Region], object]) -> None:
+        for loop in loops:
+            if loop in chosen and isinstance(verdict := verdict_on(*chosen[loop]), str):
+                ctx.remark("tma-declined", loop.loc, f"the threads copy instead of TMA: {verdict}", bool(loop.tma))
+                del chosen[loop]
+
+    def decline_mixed_writes() -> None:
+        """Nothing orders the engine's writes to a tensor against the threads', so it makes all of them or none."""
+        rest = visit.rewrite(body, lambda stmt: () if stmt in chosen else None)
+        taken = {buffer for buffer in visit.written(rest) | ctx.foreign if buffer.scope == "global"}
+        decline(lambda _, dst: dst.buffer.storage in taken and f"not every write to `{dst.buffer.name}` is by TMA")
+
+    decline(lambda src, dst: tma.legal_layouts(src, dst, ctx))
+    if chosen:
+        decline_mixed_writes()
+        decline(lambda src, dst: tma.claim([(src, dst)], ctx))  # one copy's layout may rule out another's
+        decline_mixed_writes()
+    return chosen
+
+
+def _wanted(loop: ir.Parallel, body: Body, ctx: Context) -> tuple[Region, Region] | None:
+    if loop.asynchronous or loop.tma is False or loop.width:
+        return None
+    regions = tma.regions_of(loop, ctx)
+    if not regions or {region.buffer.scope for region in regions} != {"global", "shared"} or is_personal(loop, ctx):
+        if loop.tma:
+            ctx.remark("tma-declined", loop.loc, "the threads copy instead of TMA: it is no plain copy of a box", True)
+        return None
+    tile = next(region for region in regions if region.buffer.scope == "shared")
+    return regions if loop.tma or (ctx.target.has_tma and ctx.options.tma and _is_faster(tile, body, ctx)) else None
+
+
+def _is_faster(tile: Region, body: Body, ctx: Context) -> bool:
+    """For a copy whose program says nothing: a large matrix that is not transposed in shared memory.
+
+    Long single rows would take many small boxes, and so would a swizzle against column-wise accesses.
+    """
+    size = (ir.static(ir.product(tile.shape)) or 0) * tile.buffer.dtype.bytes
+    if any(wgmma.runs(plan) for plan in ctx.accumulators.values()):
+        return size >= _MIN_BYTES_WITH_WGMMA and len(tile.spans) > 1
+    for loop in visit.walk(body) if size >= _MIN_BYTES else ():
+        accesses = visit.accesses(loop.body) if isinstance(loop, ir.Parallel) else []
+        rows = {
+            frozenset(visit.variables(*a.indices[-1:])) for a in accesses if a.indices and a.buffer.scope == "shared"
+        }
+        if len(rows) > 1 and any(access.buffer is tile.buffer for access in accesses):
+            return False
+    return size >= _MIN_BYTES and len(tile.spans) > 1
+
+
+def _may_meet(a: Region, b: Region, ctx: Context) -> bool:
+    return a == b or may_overlap(a, b, ctx)
+
+
+def _load_together(
+    loads: list[tuple[Region, Region, Stmt]], repeats: bool, counters: list[Stmt], ctx: Context
+) -> Iterator[Stmt]:
+    loc = loads[-1][2].loc
+    signals = make_signals(f"{loads[0][1].buffer.name}_loaded", [1], loc)
+    parity: ir.Expr = ir.ZERO
+    yield signals
+    if repeats:
+        phases, parity = Buffer("phase", dtypes.int32, (), "local"), Var("parity")
+        counters.append(ir.Allocate(phases, zeroed=True, loc=loc))
+        yield ir.Let(parity, ir.Load(phases, ()), loc=loc)
+        yield ir.Store(phases, (), 1 - parity, loc=loc)
+        yield ir.Barrier(loc=loc)  # so that no thread is still waiting for the last phase
+    for src, dst, stmt in loads:
+        yield ir.BulkLoad(src, dst, signals.buffer, ir.ZERO, panels=tma.claimed(dst, ctx), loc=stmt.loc)
+    yield ir.Phase((ir.If(ir.equal(ctx.thread, 0), (ir.Arrive(signals.buffer, ir.ZERO),)),), loc=loc)
+    yield ir.Phase((ir.Await(signals.buffer, ir.ZERO, parity),), loc=loc)

@@ -1,0 +1,1 @@
+"""The fourth stage: decide which thread holds which element."""

@@ -1,0 +1,224 @@
+"""Give every fragment and every parallel loop a layout, in one greedy pass that cannot fail.
+
+GEMM operands are pinned already. Layouts spread from fragments to the loops that walk them whole,
+and from loops to the fragments that they index by their variables. Where nothing more follows,
+the largest loop left gets a coalesced layout. Conflicts are left for `repair`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytile import ir
+from pytile.core import layout
+from pytile.core.layout import Layout, Sweep
+from pytile.ir import Access, Body, Buffer, Stmt
+from pytile.irtools import visit
+from pytile.lower.analysis.address import dense_offset
+from pytile.lower.analysis.coalesce import Preference, prefer
+from pytile.lower.analysis.shapes import loop_shape
+from pytile.lower.analysis.uniformity import is_personal
+from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
+from pytile.target import WARP
+
+_MAX_POINTS = 1 << 22  # larger loops are swept, and reach their fragments through shared memory
+_MAX_REPLICATED = 32
+
+
+class Link(NamedTuple):
+    """A fragment that a loop indexes by its own variables: loop axis a is fragment axis `axes[a]`."""
+
+    fragment: Buffer
+    axes: dict[int, int]
+    writes: bool
+
+
+class Site(NamedTuple):
+    """A loop that touches fragments. `shape` bounds its extents."""
+
+    loop: ir.Parallel
+    shape: tuple[int, ...]
+    links: list[Link]
+    windows: list[Link]  # the same, but for constant offsets
+    reshaped: list[Buffer]  # fragments that it walks in order, in another shape
+    may_replicate: bool
+
+
+def link(access: Access, loop: ir.Parallel) -> Link | None:
+    axes: dict[int, int] = {}
+    for axis, (index, extent) in enumerate(zip(access.indices or (), access.buffer.extents, strict=True)):
+        if index in loop.vars and loop.vars.index(index) not in axes:
+            axes[loop.vars.index(index)] = axis
+        elif extent > 1 or ir.static(index) != 0:
+            return None
+    return Link(access.buffer, axes, access.writes)
+
+
+@lowering_pass(requires="async_tiles", analyses="uniformity", provides="layouts", per_role=True)
+def infer_layouts(body: Body, ctx: Context) -> Body:
+    ctx.layouts.update(ctx.pinned_layouts)
+    loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
+    chosen: dict[Stmt, Layout | Sweep] = {}
+    sites = []
+    for loop in loops:
+        if is_personal(loop, ctx):
+            chosen[loop] = Sweep(tuple(reversed(range(len(loop.vars)))), 0, 1, ctx.user_threads)
+        elif site := _site(loop, ctx):
+            sites.append(site)
+        else:
+            chosen[loop] = _sweep(loop, ctx)
+    chosen |= _Solver(sites, ctx).solve()
+
+    def apply(stmt: Stmt) -> Iterable[Stmt] | None:
+        if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "fragment":
+            shape, fragment = stmt.buffer.extents, stmt.buffer
+            if fragment not in ctx.layouts:
+                if fragment.size <= _MAX_REPLICATED:
+                    ctx.layouts[fragment] = Layout.replicated(shape, ctx.threads)
+                else:
+                    ctx.layouts[fragment] = layout.coalesced(shape, ctx.threads, range(len(shape))[::-1], 1)
+            ctx.remark(
+                "fragment-layout", stmt.loc, f"fragment `{fragment.name}` {list(shape)}: {ctx.layouts[fragment]}"
+            )
+        return (replace(stmt, layout=chosen[stmt]),) if isinstance(stmt, ir.Parallel) else None
+
+    return visit.rewrite(body, apply)
+
+
+def _sweep(loop: ir.Parallel, ctx: Context) -> Sweep:
+    """Where it costs no turn, each turn takes whole rows. A thread then keeps its column, and divides only once."""
+    wish = prefer(loop, ctx)
+    counts = [
+        -(-(ir.static(loop.extents[axis]) or 0) // (wish.width if axis == wish.axis else 1)) for axis in wish.order
+    ]
+    row, total = next((count for count in counts if count > 1), 1), math.prod(counts)
+    fewer = ctx.threads // row * row
+    is_free = fewer and total > ctx.threads and -(-total // fewer) == -(-total // ctx.threads)
+    return Sweep(wish.order, wish.axis, wish.width, fewer if is_free else ctx.threads)
+
+
+def _site(loop: ir.Parallel, ctx: Context) -> Site | None:
+    accesses = list(dict.fromkeys(visit.accesses(loop.body)))
+    on_fragments = [access for access in accesses if access.buffer.scope == "fragment"]
+    if not on_fragments:
+        return None
+    shape = loop_shape(loop, ctx)
+    if math.prod(shape) > _MAX_POINTS and not loop.folds:
+        return None
+    links = [found for access in on_fragments if (found := link(access, loop))]
+    links.sort(key=lambda found: not found.writes)
+    # Replicas repeat a point's work, which is sound only if no repeat can see another's effects.
+    stored = [access.buffer for access in accesses if access.writes and access.buffer.in_memory]
+    sees_effects = any(a.reads and not a.atomic and ctx.may_alias(a.buffer, b) for a in accesses for b in stored)
+    sees_effects |= any(isinstance(stmt, ir.Atomic) and stmt.result is not None for stmt in visit.walk(loop.body))
+    windows = [found for access in on_fragments if (found := link(_unshifted(access, ctx), loop))]
+    sees_effects |= any(isinstance(stmt, ir.Extern) and not stmt.pure for stmt in visit.walk(loop.body))
+    # Where repair has to leave one replica to do a loop's work, the others could not fold theirs.
+    others = [access for access in on_fragments if access.buffer not in dict(loop.folds)] if loop.folds else []
+    sees_effects |= any(a.reads and b.writes and a.buffer is b.buffer for a in others for b in others)
+    reshaped = [a.buffer for a in on_fragments if not link(a, loop) and _is_reshaped(a, loop, shape, ctx)]
+    return Site(loop, shape, links, windows, reshaped, not (sees_effects and any(a.writes for a in on_fragments)))
+
+
+def _is_reshaped(access: Access, loop: ir.Parallel, shape: tuple[int, ...], ctx: Context) -> bool:
+    """Whether the loop's points, in row-major order, are the fragment's elements in theirs."""
+    if access.indices is None or math.prod(shape) != access.buffer.size:
+        return False
+    points = ir.on_chip("points", access.buffer.dtype, shape, "fragment")
+    gap = dense_offset(access.buffer, access.indices, ctx) - dense_offset(points, loop.vars, ctx)
+    return ctx.facts.bounds(gap) == (0, 0)
+
+
+def _unshifted(access: Access, ctx: Context) -> Access:
+    forms = [(ctx.facts.linear(index), index) for index in access.indices or ()]
+    return access._replace(indices=tuple(form._replace(constant=0).atom or index for form, index in forms))
+
+
+class _Solver:
+    def __init__(self, sites: list[Site], ctx: Context) -> None:
+        self.ctx = ctx
+        self.sites = sorted(sites, key=lambda site: -math.prod(site.shape))
+        self.chosen: dict[Stmt, Layout] = {}
+        self.folded = {part for site in sites for part, _ in site.loop.folds}
+        self.users: dict[Buffer, list[Site]] = {}
+        for site in self.sites:
+            for fragment in dict.fromkeys([found.fragment for found in site.links + site.windows] + site.reshaped):
+                self.users.setdefault(fragment, []).append(site)
+
+    def solve(self) -> dict[Stmt, Layout]:
+        self.spread(self.sites)
+        wishes = {site.loop: prefer(site.loop, self.ctx) for site in self.sites if site.loop not in self.chosen}
+
+        def claim(site: Site) -> tuple[int, ...]:
+            wish = wishes[site.loop]
+            return math.prod(site.shape), wish.urgency, wish.width
+
+        for site in sorted((site for site in self.sites if site.loop in wishes), key=claim, reverse=True):
+            if site.loop not in self.chosen:
+                self.spread(self.assign(site, self.seed(site, wishes[site.loop])))
+        return self.chosen
+
+    def seed(self, site: Site, wish: Preference) -> Layout:
+        """A layout for a loop that no fragment decides: one that suits the vectors it reads, or a coalesced one."""
+        known = [found for found in site.links if found.fragment in self.ctx.layouts]
+        for other in dict.fromkeys(self.chosen.values()) if known and site.may_replicate else ():
+            if other.shape == site.shape and all(
+                other.project(found.fragment.extents, found.axes) == self.ctx.layouts[found.fragment] for found in known
+            ):
+                return other
+        order = sorted(wish.order, key=lambda axis: axis != wish.axis)
+        fold = self.fold(site)
+        # In shared memory, rows that are no whole number of vectors begin in different banks.
+        across = fold == wish.axis and wish.urgency == 1 and (wish.width == 1 or site.shape[wish.axis] % 4 != 0)
+        run = max(8, WARP // wish.width) if wish.urgency >= 2 else 8  # lanes that fill some sectors of global memory
+        usage = layout.Usage(run, across, fold)
+        return layout.coalesced(site.shape, self.ctx.threads, order, wish.width, site.may_replicate, usage)
+
+    def fold(self, site: Site) -> int | None:
+        """The axis along which a tile of a loop's shape is reduced, if any is."""
+        for other in self.sites:
+            if other.loop.folds and other.shape == site.shape:
+                kept = next(found.axes for found in other.links if found.fragment is other.loop.folds[0][0])
+                return next((axis for axis, extent in enumerate(site.shape) if extent > 1 and axis not in kept), None)
+        return None
+
+    def spread(self, sites: Iterable[Site]) -> None:
+        queue = deque(sites)
+        while queue:
+            site = queue.popleft()
+            if site.loop not in self.chosen and (inherited := self.inherit(site)):
+                queue += self.assign(site, inherited)
+
+    def inherit(self, site: Site) -> Layout | None:
+        moving = {axis for axis, extent in enumerate(site.shape) if extent > 1}
+        for fragment, axes, _ in site.links + site.windows:
+            held = self.ctx.layouts.get(fragment)
+            if held and moving <= axes.keys() and all(site.shape[a] <= held.shape[b] for a, b in axes.items()):
+                inherited = held.project(site.shape, {b: a for a, b in axes.items()}).trimmed()
+                if site.may_replicate or inherited.replicas == 1:
+                    return inherited
+        for held in filter(None, map(self.ctx.layouts.get, site.reshaped)):
+            if (other := held.reshaped(site.shape)) and (site.may_replicate or other.replicas == 1):
+                return other
+        return None
+
+    def assign(self, site: Site, chosen: Layout) -> list[Site]:
+        """Fix a loop's layout and its fragments'. Returns the loops that may now follow."""
+        self.chosen[site.loop] = chosen
+        reached = []
+        for fragment, axes, _ in site.links:
+            is_free = fragment not in self.folded or fragment in dict(site.loop.folds)
+            covered = all(chosen.coverage(a) >= fragment.extents[b] for a, b in axes.items())
+            if fragment not in self.ctx.layouts and is_free and covered:
+                self.ctx.layouts[fragment] = chosen.project(fragment.extents, axes)
+                reached += self.users[fragment]
+        for fragment in site.reshaped:
+            if fragment not in self.ctx.layouts and (held := chosen.reshaped(fragment.extents)):
+                self.ctx.layouts[fragment] = held
+                reached += self.users[fragment]
+        return reached

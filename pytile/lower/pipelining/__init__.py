@@ -1,0 +1,1 @@
+"""The third stage: overlap loads with work, by software pipelines and warp specialisation."""

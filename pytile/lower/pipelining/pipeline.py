@@ -1,0 +1,138 @@
+"""Overlap a T.Pipelined loop's loads with its work, keeping the serial loop's result.
+
+    for k in Pipelined(n, stages=3):        for k in range(2): if k < n: s[k] = x[k]; commit
+        s[:] = x[k]                  ->     for k in range(n):
+        use(s)                                  wait(1); barrier
+                                                if k + 2 < n: s[(k + 2) % 3] = x[k + 2]
+                                                commit
+                                                use(s[k % 3])
+
+Every iteration commits a group, even an empty one, so the wait count is constant and short loops
+need no epilogue. Given four stages, a final wgmma stays in flight and holds one of them, so the
+tensor cores work on through the barrier and the next copies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import replace
+
+from pytile import ir
+from pytile.ir import Body, Buffer, Expr, Stmt
+from pytile.irtools import visit
+from pytile.lower import build
+from pytile.lower.context import Context
+from pytile.lower.instructions import wgmma
+from pytile.lower.instructions.cp_async import commit
+from pytile.lower.passes import lowering_pass
+from pytile.lower.pipelining.producers import (
+    Producer,
+    Stretch,
+    at_trip,
+    find_producers,
+    over_trips,
+    rings_for,
+    stretches_of,
+)
+
+_STAGES_TO_SPARE_ONE = 4  # with fewer, a product in flight costs the loads more than it gains
+
+
+def stage_count(loop: ir.For, ctx: Context) -> int:
+    stages = min(loop.stages, ctx.stage_limit)
+    if stages < loop.stages:
+        ctx.remark(
+            "fewer-stages", loop.loc, f"{loop.stages} stages do not fit in shared memory; the loop has {stages}", True
+        )
+    return stages
+
+
+def _trailing_gemms(work: list[Stmt], ringed: Container[Buffer]) -> list[Stmt]:
+    """The GEMMs that end an iteration, if the next can begin while they run."""
+    gemms: list[Stmt] = []
+    for stmt in reversed(work):
+        if not (isinstance(stmt, ir.Gemm) and wgmma.runs(stmt.plan) and stmt.a.buffer.scope == "shared"):
+            break
+        gemms.append(stmt)
+    others = [stmt for stmt in work if stmt not in gemms]
+    touched = {access.buffer for access in visit.accesses(others)}
+    touched |= {s.buffer for s in visit.walk(others) if isinstance(s, ir.Allocate) and s.buffer not in ringed}
+    disturbed = any(access.buffer in touched for access in visit.accesses(gemms)) or visit.contains(others, ir.Gemm)
+    return [] if disturbed else gemms
+
+
+def kept_in_flight(
+    loop: ir.For, work: list[Stmt], ringed: Container[Buffer], ctx: Context, at_any_cost: bool = False
+) -> list[Stmt]:
+    """Those GEMMs, if the loop can spare the stage that they hold."""
+    orderly = not visit.jumps_out(loop.body) and not visit.contains(ctx.kernel.body, (ir.Signals, ir.WaitGemms))
+    spares = at_any_cost or min(loop.stages, ctx.stage_limit) >= _STAGES_TO_SPARE_ONE
+    return _trailing_gemms(work, ringed) if orderly and spares else []
+
+
+def unawaited(stmts: Iterable[Stmt], gemms: list[Stmt]) -> list[Stmt]:
+    return [replace(s, asynchronous=True) if isinstance(s, ir.Gemm) and s in gemms else s for s in stmts]
+
+
+def drained(loop: ir.For, *afterwards: Stmt) -> Stmt:
+    """A loop over trips, and the wait for the products that it leaves in flight.
+
+    If the way round an empty loop led to that wait too, ptxas could serialise every product.
+    """
+    return ir.If(ir.less(0, loop.stop), (loop, ir.WaitGemms(0, loc=loop.loc), *afterwards), loc=loop.loc)
+
+
+@lowering_pass(requires="block", analyses="uniformity", provides="pipelines", on=ir.For, per_role=True)
+def pipeline_loops(body: Body, ctx: Context) -> Body:
+    def pipeline(loop: Stmt) -> Iterable[Stmt] | None:
+        if not isinstance(loop, ir.For) or loop.stages < 2:
+            return None
+        stages = stage_count(loop, ctx)
+        if stages < 2 or not ctx.options.async_copy:
+            return (replace(loop, body=visit.rewrite(loop.body, pipeline), stages=0),)
+        verdicts = find_producers(loop, body, ctx)
+        if not verdicts:
+            ctx.remark(
+                "pipeline-empty",
+                loop.loc,
+                "the loop copies nothing from global to shared memory, so it stays serial",
+                True,
+            )
+        for copy, verdict in verdicts.items():
+            if isinstance(verdict, str):
+                ctx.remark("copy-synchronous", copy.loc, f"the copy stays synchronous: {verdict}", True)
+        producers = {copy: verdict for copy, verdict in verdicts.items() if isinstance(verdict, Producer)}
+        if not producers:
+            return None
+        stretches = [s._replace(work=list(visit.rewrite(s.work, pipeline))) for s in stretches_of(loop, producers)]
+        return _pipelined(loop, stretches, stages, ctx)
+
+    return visit.rewrite(body, pipeline)
+
+
+def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context) -> Iterator[Stmt]:
+    producers = [producer for stretch in stretches for producer in stretch.producers]
+    main, rings, loc = over_trips(loop, ctx), rings_for(producers, stages), loop.loc
+    ctx.remark(
+        "pipeline",
+        loc,
+        f"pipelines {', '.join(f'`{tile.name}`' for tile in rings)} through cp.async, in {stages} stages",
+    )
+
+    def issue(some: list[Producer], trip: Expr) -> Stmt:
+        copies = [stmt for load, condition in some for stmt in build.when(condition, [load.loop])]
+        return ir.If(ir.less(trip, main.stop), at_trip(copies, loop, trip, rings, trip % stages), loc=loc)
+
+    flying = kept_in_flight(loop, [stmt for stretch in stretches for stmt in stretch.work], rings, ctx)
+    ahead = stages - 1 - bool(flying)
+    body: list[Stmt] = [ir.Wait(ahead - 1, tuple(rings.values()), loc=loc), ir.Barrier(loc=loc)]
+    for stretch in stretches:
+        body += [issue(stretch.producers, main.var + ahead)] if stretch.producers else []
+        body += [commit()] if stretch is stretches[-1] else []
+        body += at_trip(unawaited(stretch.work, flying), loop, main.var, rings, main.var % stages)
+    body += [ir.WaitGemms(len(flying), loc=loc)] if flying else []
+    yield from (ir.Allocate(ring, loc=loc) for ring in rings.values())
+    yield from build.repeat(ctx, "ahead", ahead, lambda trip: (issue(producers, trip), commit()), "rolled")
+    main = replace(main, body=tuple(body))
+    yield drained(main) if flying else main
+    yield ir.Wait(0, tuple(rings.values()), loc=loc)

@@ -1,0 +1,208 @@
+"""Which copies of a T.Pipelined loop may run ahead of their iteration, and the rings that they then fill.
+
+A producer is a copy that overwrites its whole tile before anything reads it, from addresses that
+the loop cannot change.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pytile import ir
+from pytile.ir import Body, Buffer, Expr, Stmt, Var
+from pytile.irtools import visit
+from pytile.irtools.arith import negate
+from pytile.irtools.dataflow import Flow
+from pytile.lower import build
+from pytile.lower.analysis.address import index_values
+from pytile.lower.context import Context
+from pytile.lower.instructions.cp_async import TileLoad, as_tile_load, is_load_like
+
+
+class Candidate(NamedTuple):
+    """A load-like loop, the branches that lead to it, and the uses of its tile from there to its body's end."""
+
+    loop: ir.Parallel
+    conditions: tuple[Expr, ...]
+    uses: int
+
+
+class _Survey(NamedTuple):
+    """What a loop's body does: found once, and asked about for each candidate."""
+
+    bindings: dict[Var, Expr]
+    defined: set[Var]
+    allocated: set[Buffer]
+    changed: set[Buffer]
+    uses: Counter[Buffer]
+
+
+class Producer(NamedTuple):
+    """A copy, and the condition under which an iteration makes it."""
+
+    load: TileLoad
+    condition: Expr
+
+
+class Stretch(NamedTuple):
+    """Part of an iteration: some producers, and the work up to the next ones."""
+
+    producers: list[Producer]
+    work: list[Stmt]
+
+
+def candidates(body: Body, conditions: tuple[Expr, ...]) -> Iterator[Candidate]:
+    remaining = _count_uses(body)
+    for stmt in body:
+        if isinstance(stmt, ir.If):
+            yield from candidates(stmt.then, (*conditions, stmt.condition))
+            yield from candidates(stmt.otherwise, (*conditions, negate(stmt.condition)))
+        elif isinstance(stmt, ir.Parallel) and is_load_like(stmt):
+            yield Candidate(stmt, conditions, sum(remaining[tile] for tile in visit.written(stmt.body)))
+        remaining.subtract(_count_uses((stmt,)))
+
+
+def find_producers(loop: ir.For, kernel: Body, ctx: Context) -> dict[Stmt, Producer | str]:
+    """For each load-like statement of the loop: the producer that it is, or why it is none."""
+    inside = list(visit.walk(loop.body))
+    changed = visit.written(loop.body)
+    if visit.contains(loop.body, (ir.Atomic, ir.Await)):  # these may wait for what others write
+        changed |= visit.written(ctx.kernel.body)
+    survey = _Survey(
+        {stmt.var: stmt.value for stmt in inside if isinstance(stmt, ir.Let)},
+        {var for stmt in inside for var in visit.defined(stmt)},
+        {stmt.buffer for stmt in inside if isinstance(stmt, ir.Allocate)},
+        changed,
+        _count_uses(loop.body),
+    )
+    return {found.loop: _as_producer(found, loop, survey, kernel, ctx) for found in candidates(loop.body, ())}
+
+
+def stretches_of(loop: ir.For, producers: Mapping[Stmt, Producer]) -> list[Stretch]:
+    """Cut an iteration wherever copies follow work, and take the copies out of the work.
+
+    Each copy then starts where it was written, which spreads the copies' addresses and traffic over
+    the iteration. A jump could skip that place, and then all start at the top.
+    """
+    stretches, jumps = [Stretch([], [])], visit.jumps_out(loop.body)
+    for part in loop.body:
+        starting = [producers[inner] for inner in visit.walk([part]) if inner in producers]
+        if starting and not jumps and not all(isinstance(s, (ir.Let, ir.Allocate)) for s in stretches[-1].work):
+            stretches.append(Stretch([], []))
+        stretches[-1].producers.extend(starting)
+        stretches[-1].work.extend(visit.rewrite([part], lambda inner: () if inner in producers else None))
+    return stretches
+
+
+def rings_for(producers: Iterable[Producer], stages: int) -> dict[Buffer, Buffer]:
+    """For each producer's tile, a buffer with one such tile for each stage."""
+    tiles = [producer.load.store.buffer for producer in producers]
+    return {tile: replace(tile, shape=(ir.const(stages), *tile.shape)) for tile in tiles}
+
+
+def at_trip(stmts: Iterable[Stmt], loop: ir.For, trip: Expr, rings: Mapping[Buffer, Buffer], stage: Expr) -> Body:
+    """Statements of the loop as they are in one of its trips, with its tiles in one stage of their rings."""
+    value = {loop.var: ir.cast(loop.start + trip * loop.step, loop.var.dtype)}
+    moved = visit.map_exprs(stmts, lambda expr: visit.substitute(expr, value))
+    return visit.redirect(moved, lambda buffer, at: (rings[buffer], (stage, *at)) if buffer in rings else (buffer, at))
+
+
+def over_trips(loop: ir.For, ctx: Context) -> ir.For:
+    """An empty loop that counts the trips of `loop` from 0."""
+    trips = ctx.facts.simplify(build.trip_count(loop))
+    zero, one = ir.const(0, trips.dtype), ir.const(1, trips.dtype)
+    counting = ir.For(Var(loop.var.name, trips.dtype), zero, trips, one, (), "rolled", loop.stages, loc=loop.loc)
+    ctx.facts.declare_defined(counting)
+    return counting
+
+
+def _as_producer(candidate: Candidate, loop: ir.For, survey: _Survey, kernel: Body, ctx: Context) -> Producer | str:
+    """The copy and its condition in terms that hold ahead of their iteration; or why there are none."""
+    if not ir.static(loop.step):
+        return "the loop's step is not a constant"
+
+    def resolve(expr: Expr) -> Expr:
+        for _ in range(8):  # a longer chain of bindings stays unresolved, and is declined below
+            if survey.bindings.keys().isdisjoint(visit.variables(expr)):
+                break
+            expr = visit.substitute(expr, survey.bindings)
+        return expr
+
+    load = as_tile_load(candidate.loop, ctx)
+    if isinstance(load, str):
+        return load
+    tile = load.store.buffer
+    if not overwrites(load.loop, tile):
+        return f"it may write only part of `{tile.name}`"
+    store, condition = visit.map_operands(load.store, resolve), resolve(ir.all_of(*candidate.conditions))
+    needs = [*visit.operands(store), condition]
+    for read in (node.buffer for node in visit.nodes(*needs) if isinstance(node, ir.Load)):
+        if ctx.may_change(read, survey.changed):
+            return f"it depends on `{read.name}`, which the loop may change"
+        if read.scope != "global" and (read.shape or read in survey.allocated):
+            return f"its guard or indices depend on `{read.name}`"
+    if late := visit.variables(*needs).difference(candidate.loop.vars) & survey.defined:
+        return f"it depends on `{min(var.name for var in late)}`, which the loop computes"
+    if survey.uses[tile] != candidate.uses:
+        return f"the loop uses `{tile.name}` before the copy, or outside its branch"
+    if tile in ctx.foreign:
+        return f"other threads of the block use `{tile.name}` too"
+    if tile not in survey.allocated and _Liveness(loop, tile, kernel).is_read_after:
+        return f"`{tile.name}` is read after the loop"
+    return Producer(load._replace(loop=replace(load.loop, body=(store,)), store=store), condition)
+
+
+def _count_uses(body: Body) -> Counter[Buffer]:
+    return Counter(access.buffer for access in visit.accesses(body))
+
+
+def overwrites(stmt: Stmt, tile: Buffer) -> bool:
+    """Whether a statement is a parallel loop that writes every element of a tile, and reads none."""
+    if not isinstance(stmt, ir.Parallel) or not (store := build.as_one_store(stmt.body)) or store.buffer is not tile:
+        return False
+    extents: dict[Expr, int | None] = {var: ir.static(e) for var, e in zip(stmt.vars, stmt.extents, strict=True)}
+    covered = all(
+        extents.pop(index, None) == size or size == 1 for index, size in zip(store.indices, tile.extents, strict=True)
+    ) or _reaches_every_element(stmt, store)
+    runs = all((ir.static(extent) or 0) > 0 for extent in stmt.extents)
+    return covered and runs and not any(a.buffer is tile and a.reads for a in visit.accesses([store]))
+
+
+def _reaches_every_element(loop: ir.Parallel, store: ir.Store) -> bool:
+    """For indices such as [k // 64, k % 64], by trying every point of the loop."""
+    shape, tile = [ir.static(extent) or 0 for extent in loop.extents], store.buffer
+    is_known = visit.is_pure(*store.indices) and visit.variables(*store.indices) <= set(loop.vars)
+    if not is_known or min(shape, default=0) < 1 or math.prod(shape) != tile.size:
+        return False
+    point = dict(zip(loop.vars, np.indices(shape), strict=True))
+    indices = np.broadcast_arrays(*(index_values(index, point) for index in store.indices))
+    if any(index.min() < 0 or index.max() >= size for index, size in zip(indices, tile.extents, strict=True)):
+        return False
+    reached = np.zeros(tile.extents, bool)
+    reached[tuple(indices)] = True
+    return bool(reached.all())
+
+
+class _Liveness(Flow[bool]):
+    """Backwards: whether a tile may be read before it is overwritten. `is_read_after` says so for the loop's end."""
+
+    def __init__(self, loop: ir.For, tile: Buffer, kernel: Body) -> None:
+        super().__init__()
+        self.loop, self.tile, self.is_read_after = loop, tile, False
+        self.backward(kernel, False)
+
+    def enters(self, stmt: Stmt) -> bool:
+        return stmt is not self.loop and not isinstance(stmt, ir.Parallel)
+
+    def transfer(self, stmt: Stmt, is_live: bool) -> bool:
+        self.is_read_after |= is_live and stmt is self.loop
+        if overwrites(stmt, self.tile) or (isinstance(stmt, ir.Allocate) and stmt.buffer is self.tile):
+            return False
+        accesses = visit.accesses([stmt]) if isinstance(stmt, ir.Parallel) else visit.own_accesses(stmt)
+        return is_live or any(access.buffer is self.tile and access.reads for access in accesses)

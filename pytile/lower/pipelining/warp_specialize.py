@@ -1,0 +1,282 @@
+"""Give the loads of pipelined wgmma loops to a producer warp beside the user's threads.
+
+    for k in Pipelined(n, stages=3):       role 0:  for k in range(n):
+        s[:] = x[k]                 ->                  await(full[k % 3]); gemm(s[k % 3])
+        gemm(s)                                         arrive(empty[k % 3])
+                                           role 1:  for k in range(n):
+                                                        await(empty[k % 3])
+                                                        BulkLoad(x[k], s[k % 3], full[k % 3])
+
+The producer repeats the scalar code that leads to its loops. Stage and parity run on across an
+outer loop, and across loops over the same tiles, so it loads for the next while the others finish
+this one. A loop that ends in GEMMs whose results it does not touch leaves them in flight, and
+frees each stage one trip later.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from pytile import ir
+from pytile.core import dtypes
+from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
+from pytile.irtools import visit
+from pytile.irtools.dependence import sources
+from pytile.lower import build
+from pytile.lower.analysis.uniformity import uniformity
+from pytile.lower.context import Context, ThreadGroup
+from pytile.lower.instructions import tma, wgmma
+from pytile.lower.instructions.cp_async import is_load_like
+from pytile.lower.instructions.mbarriers import make_signals
+from pytile.lower.passes import lowering_pass
+from pytile.lower.pipelining.pipeline import drained, kept_in_flight, stage_count, unawaited
+from pytile.lower.pipelining.producers import (
+    Producer,
+    Stretch,
+    at_trip,
+    find_producers,
+    over_trips,
+    rings_for,
+    stretches_of,
+)
+from pytile.target import MAX_THREADS, WARP, WARPGROUP
+
+
+class Plan(NamedTuple):
+    """A loop that a producer can load for. `needs` are what the producer evaluates on its way and in the loop."""
+
+    loop: ir.For
+    stretches: list[Stretch]
+    regions: dict[Buffer, tuple[Region, Region]]
+    stages: int
+    repeats: bool
+    needs: list[Expr]
+
+
+class _Refusal(NamedTuple):
+    reason: str
+    gathers: bool = False  # a copy is no box, so no producer could have made it
+
+
+class _Ring(NamedTuple):
+    """Stages for some tiles, with a full and an empty mbarrier for each stage of each stretch."""
+
+    tiles: dict[Buffer, Buffer]
+    full: ir.Signals
+    empty: ir.Signals
+    counter: Buffer | None  # of the trips made, where one run of a loop follows another
+
+
+@lowering_pass(
+    requires="parallel_loops",
+    analyses="uniformity tile_claims",
+    provides="block stage_buffers",
+    on=ir.Gemm,
+    switches="warp_specialize async_copy tma",
+)
+def specialize_warps(body: Body, ctx: Context) -> Body:
+    if ctx.roles:
+        return body
+    loops = {
+        loop: path
+        for loop, path in _pipelined_loops(body, ())
+        if any(isinstance(stmt, ir.Gemm) and wgmma.runs(stmt.plan) for stmt in visit.walk(loop.body))
+    }
+    hidden = _hidden(body, tuple(loops), ctx) if loops else set()
+    sharing: dict[Hashable, list[Plan]] = {}
+    for loop, path in loops.items():
+        plan = _plan(loop, path, body, hidden, ctx)
+        if isinstance(plan, _Refusal):
+            # A gather loses nothing by cp.async, as long as a product is in flight meanwhile.
+            work = [stmt for stmt in loop.body if not is_load_like(stmt)]
+            as_fast = plan.gathers and kept_in_flight(loop, work, visit.written(loop.body), ctx)
+            ctx.remark("producer-declined", loop.loc, f"the loop gets no producer warp: {plan.reason}", not as_fast)
+        else:
+            tiles = [frozenset(p.load.store.buffer for p in stretch.producers) for stretch in plan.stretches]
+            sharing.setdefault((plan.stages, *tiles), []).append(plan)
+    if not sharing:
+        return body
+    rings = [(_make_ring(plans, ctx), plans) for plans in sharing.values()]
+    halves = {plan.loop: _Splitter(plan, ring, ctx).halves() for ring, plans in rings for plan in plans}
+    needed = ctx.analysis(uniformity).graph.prerequisites(*(n for _, plans in rings for p in plans for n in p.needs))
+    counters = [ir.Allocate(ring.counter, zeroed=True, loc=ring.full.loc) for ring, _ in rings if ring.counter]
+    shared = [
+        stmt
+        for ring, _ in rings
+        for stmt in (*(ir.Allocate(tile, loc=ring.full.loc) for tile in ring.tiles.values()), ring.full, ring.empty)
+    ]
+    consumer = visit.rewrite(body, lambda stmt: halves[stmt][0] if stmt in halves else None)
+    threads, loader = ctx.threads + WARPGROUP, ctx.facts.counter("role_tid", WARPGROUP)
+    ctx.provide(block=ThreadGroup(ctx.facts.counter("block_tid", threads), threads, threads))
+    loads = _skeleton(body, {loop: pair[1] for loop, pair in halves.items()}, needed)
+    producer = ir.If(ir.equal(loader, 0), (*counters, *loads))
+    return (
+        *shared,
+        ir.Role(0, ctx.threads, (*counters, *consumer), ctx.thread, frozenset(ctx.stage_buffers), loc=ctx.kernel.loc),
+        ir.Role(ctx.threads, WARPGROUP, (producer,), loader, loc=ctx.kernel.loc),
+    )
+
+
+def _pipelined_loops(body: Body, path: Body) -> Iterator[tuple[ir.For, Body]]:
+    """The innermost pipelined loops, each with the branches and loops around it."""
+    for stmt in body:
+        inner = [found for block in visit.bodies(stmt) for found in _pipelined_loops(block, (*path, stmt))]
+        yield from inner
+        if isinstance(stmt, ir.For) and stmt.stages > 1 and not inner:
+            yield stmt, path
+
+
+def _hidden(body: Body, loops: Body, ctx: Context) -> set[object]:
+    """What a producer cannot work out: all that follows from tiles, written tensors, or the work of its loops."""
+    written = visit.written(body)
+    buffers = {access.buffer for access in visit.accesses(body) if access.buffer.scope != "local"}
+    roots = {buffer for buffer in buffers if buffer.scope != "global" or ctx.may_change(buffer, written)}
+    return ctx.analysis(uniformity).graph.dependents(*roots, *visit.written(loops))
+
+
+def _skeleton(body: Body, producers: dict[ir.For, Body], needed: set[object], jumps: bool = False) -> Iterator[Stmt]:
+    """The producer's loops and the scalar code that they need. `jumps` says that the loop around `body` is kept."""
+
+    def is_needed(stmt: Stmt) -> bool:
+        if isinstance(stmt, (ir.Allocate, ir.Store)):
+            return stmt.buffer.scope == "local" and stmt.buffer in needed
+        return stmt in producers or (isinstance(stmt, ir.Let) and stmt.var in needed)
+
+    for stmt in body:
+        if isinstance(stmt, ir.For) and stmt in producers:
+            yield from producers[stmt]
+        elif is_needed(stmt) or (jumps and isinstance(stmt, (ir.Break, ir.Continue))):
+            yield stmt
+        elif any(map(is_needed, visit.walk([stmt]))) or (jumps and visit.jumps_out([stmt])):
+            inside = partial(_skeleton, producers=producers, needed=needed, jumps=jumps or not isinstance(stmt, ir.If))
+            around = visit.map_bodies(stmt, inside)
+            yield replace(around, stages=0) if isinstance(around, ir.For) else around
+
+
+def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Context) -> Plan | _Refusal:
+    stages = min(loop.stages, ctx.stage_limit)
+    if ctx.threads + WARPGROUP > MAX_THREADS or stages < 2:
+        return _Refusal("the block has no room for it")
+    if visit.contains(kernel, (ir.Signals, ir.WaitGemms)):
+        return _Refusal("the kernel orders its own asynchronous work")
+    if any(isinstance(stmt, ir.Extern) and stmt.waits for stmt in visit.walk(kernel)):
+        return _Refusal("the program's own C has a barrier, which it would not reach")
+    if any(isinstance(s, ir.Loop) or (isinstance(s, ir.For) and visit.jumps_out(s.body)) for s in (*path, loop)):
+        return _Refusal("it, or a loop around it, may end early")
+    producers = {
+        copy: verdict for copy, verdict in find_producers(loop, kernel, ctx).items() if isinstance(verdict, Producer)
+    }
+    if not producers:
+        return _Refusal("none of its copies can run ahead")
+    regions = {}
+    for load, _ in producers.values():
+        pair, tile = tma.regions_of(load.loop, ctx), load.store.buffer
+        cannot = f"TMA cannot load `{tile.name}`"
+        if load.loop.tma is False:
+            return _Refusal(f"{cannot}: the copy forbids it")
+        if not pair:
+            return _Refusal(f"{cannot}: it is not a plain copy of a box", gathers=True)
+        if isinstance(verdict := tma.legal_layouts(*pair, ctx, stages=stages), str):
+            return _Refusal(f"{cannot}: {verdict}")
+        regions[tile] = pair
+    needs = [expr for stmt in (*path, loop) for expr in visit.operands(stmt)]
+    needs += [start for src, _ in regions.values() for start in src.origin]
+    needs += [test for _, test in producers.values()]
+    if not hidden.isdisjoint(sources(*needs)):
+        return _Refusal("its bounds or addresses depend on values that only the user's threads have")
+    if obstacle := tma.claim(list(regions.values()), ctx, stages=stages):
+        return _Refusal(obstacle)
+    repeats = any(isinstance(stmt, ir.For) for stmt in path)
+    return Plan(loop, stretches_of(loop, producers), regions, stage_count(loop, ctx), repeats, needs)
+
+
+def _make_ring(plans: list[Plan], ctx: Context) -> _Ring:
+    """One ring for loops that load the same tiles in the same way."""
+    loop, stretches, _, stages, repeats, _ = plans[0]
+    tiles = rings_for([producer for stretch in stretches for producer in stretch.producers], stages)
+    ctx.stage_buffers.update(tiles.values())
+    full = make_signals("full", [1] * stages * len(stretches), loop.loc)
+    empty = make_signals("empty", [ctx.threads // WARP] * stages * len(stretches), loop.loc)
+    return _Ring(tiles, full, empty, Buffer("trips_made", dtypes.int32, (), "local") if repeats or plans[1:] else None)
+
+
+class _Splitter:
+    """Writes one loop twice: for the user's threads, and for the producer."""
+
+    def __init__(self, plan: Plan, ring: _Ring, ctx: Context) -> None:
+        self.loop, self.stretches, self.regions, self.stages = plan[:4]
+        self.rings, self.full, self.empty, self.counter = ring
+        self.ctx, self.loc, self.trips = ctx, plan.loop.loc, replace(over_trips(plan.loop, ctx), stages=0)
+        self.start = Var("earlier_trips")
+
+    def number(self, trip: Expr) -> Expr:
+        """A trip's place among all the trips of this loop, as far as stage and parity go."""
+        trip = ir.cast(trip % (2 * self.stages), dtypes.int32)
+        return trip + self.start % (2 * self.stages) if self.counter else trip
+
+    def index(self, stretch: int, trip: Expr) -> Expr:
+        return self.number(trip) % self.stages + stretch * self.stages
+
+    def now(self, stmts: Iterable[Stmt]) -> Body:
+        return at_trip(stmts, self.loop, self.trips.var, self.rings, self.index(0, self.trips.var))
+
+    def over_trips(self, body: Iterable[Stmt]) -> ir.For:
+        return replace(self.trips, body=tuple(body))
+
+    def counted(self, loop: Stmt) -> Body:
+        if not self.counter:
+            return (loop,)
+        made = self.number(ir.index_op("max", self.trips.stop, 0))
+        return ir.Let(self.start, ir.Load(self.counter, ()), loc=self.loc), loop, ir.Store(self.counter, (), made)
+
+    def halves(self) -> tuple[Body, Body]:
+        names = ", ".join(f"`{tile.name}`" for tile in self.rings)
+        self.ctx.remark("producer", self.loc, f"a producer warp loads {names} with TMA, in {self.stages} stages")
+        return self.consumer(), self.counted(self.over_trips(self.producer()))
+
+    def producer(self) -> Iterator[Stmt]:
+        for at, stretch in enumerate(self.stretches):
+            if stretch.producers:
+                index, parity = self.index(at, self.trips.var), self.number(self.trips.var) // self.stages
+                yield ir.Await(self.empty.buffer, index, parity + 1, loc=self.loc)
+                for load, test in stretch.producers:
+                    src, dst = self.regions[load.store.buffer]
+                    panels = tma.claimed(dst, self.ctx)
+                    copy = ir.BulkLoad(src, dst, self.full.buffer, index, panels=panels, loc=load.loop.loc)
+                    yield from self.now(build.when(test, [copy]))
+                yield ir.Arrive(self.full.buffer, index, loc=self.loc)
+
+    def release(self, stretches: Iterable[int], trip: Expr) -> Stmt:
+        """One lane speaks for each warp."""
+        arrivals = tuple(ir.Arrive(self.empty.buffer, self.index(at, trip)) for at in stretches)
+        return ir.Phase((ir.Call("sync_warp"), ir.If(ir.equal(self.ctx.thread % WARP, 0), arrivals)), loc=self.loc)
+
+    def consumer(self) -> Body:
+        trip, work = self.trips.var, [stmt for stretch in self.stretches for stmt in stretch.work]
+        # A lone warpgroup has no other to cover its waits.
+        flying = kept_in_flight(self.loop, work, self.rings, self.ctx, at_any_cost=self.ctx.threads <= WARPGROUP)
+        last_use: dict[int, Stmt | None] = {}
+        for at, stretch in enumerate(self.stretches):
+            tiles = {producer.load.store.buffer for producer in stretch.producers}
+            users = [stmt for stmt in work if any(access.buffer in tiles for access in visit.accesses([stmt]))]
+            last_use |= {at: users[-1] if users else None} if tiles else {}
+        late = [at for at, stmt in last_use.items() if stmt in flying]
+        body: list[Stmt] = []
+        for at, stretch in enumerate(self.stretches):
+            if stretch.producers:
+                body.append(
+                    ir.Await(self.full.buffer, self.index(at, trip), self.number(trip) // self.stages, loc=self.loc)
+                )
+                body += [self.release([at], trip)] if last_use[at] is None else []
+            for stmt in stretch.work:
+                body += self.now(unawaited([stmt], flying))
+                done = [number for number, last in last_use.items() if last is stmt and number not in late]
+                body += [self.release(done, trip)] if done else []
+        if not flying:
+            return self.counted(self.over_trips(body))
+        body += [ir.WaitGemms(len(flying), loc=self.loc), ir.If(ir.less(0, trip), (self.release(late, trip - 1),))]
+        final = [self.release(late, self.trips.stop - 1)] if self.counter else []
+        return self.counted(drained(self.over_trips(body), *final))

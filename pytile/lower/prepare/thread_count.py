@@ -1,0 +1,57 @@
+"""Launch fewer threads than a kernel asks for, where its tiles leave most of them idle and it cannot tell.
+
+    Kernel(rows, threads=1000):               Kernel(rows, threads=128):
+        copy(x[row, 0:1021], tile)     ->         copy(x[row, 0:1021], tile)
+
+A multiprocessor holds only two such large blocks, whose few loads cannot keep DRAM busy. It holds many small ones.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from pytile import ir
+from pytile.ir import Stmt
+from pytile.irtools import visit
+from pytile.irtools.arith import Facts
+from pytile.target import WARPGROUP, Target
+
+_LARGE = 256  # threads. Smaller blocks stay as they are
+_PER_THREAD = 16  # elements of the largest tile
+_MANY_BLOCKS = 1024  # with fewer, the GPU may have room for every thread
+_RESIDENT_THREADS = 2048
+
+
+def clamp_threads(kernel: ir.Kernel, facts: Facts, target: Target) -> ir.Kernel:
+    asked = math.prod(kernel.threads)
+    if asked <= _LARGE or math.prod(facts.bounds(extent)[1] for extent in kernel.grid) < _MANY_BLOCKS:
+        return kernel
+    stmts = list(visit.walk(kernel.body))
+    points = max((math.prod(facts.bounds(extent)[1] for extent in _extents(stmt)) for stmt in stmts), default=1)
+    tiles = [stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "shared"]
+    shared = sum(tile.size * tile.dtype.bytes for tile in tiles)
+    # The smaller blocks must still fill a multiprocessor with threads.
+    needed = max(WARPGROUP, points // _PER_THREAD, shared * _RESIDENT_THREADS // target.shared_bytes)
+    threads = 1 << (needed - 1).bit_length()
+    if threads >= asked or kernel.cluster > 1 or not all(map(_is_for_any_team, kernel.body)):
+        return kernel
+    is_seen = not visit.variables(*visit.expressions(kernel.body)).isdisjoint(kernel.thread_ids)
+    return kernel if is_seen else replace(kernel, threads=(threads, 1, 1))
+
+
+def _extents(stmt: Stmt) -> tuple[ir.Expr, ...]:
+    if isinstance(stmt, (ir.Copy, ir.Reduce, ir.Scan)):
+        return stmt.src.shape
+    return stmt.extents if isinstance(stmt, ir.Parallel) else stmt.dst.shape if isinstance(stmt, ir.Fill) else ()
+
+
+def _is_for_any_team(stmt: Stmt) -> bool:
+    """Whether a statement is short work that means the same to any number of threads."""
+    if isinstance(stmt, ir.If):
+        return all(map(_is_for_any_team, stmt.then + stmt.otherwise))
+    if isinstance(stmt, ir.Parallel):
+        return all(isinstance(s, (ir.Allocate, ir.Let, ir.If, ir.Store, ir.Atomic)) for s in visit.walk(stmt.body))
+    if isinstance(stmt, ir.Allocate):
+        return stmt.buffer.scope != "local"
+    return isinstance(stmt, (ir.Let, ir.Store, ir.Copy, ir.Fill, ir.Reduce, ir.Scan))

@@ -1,0 +1,1 @@
+"""The fifth stage: place shared memory, and order the accesses to it."""

@@ -1,0 +1,190 @@
+"""Insert the barriers that make each statement see the effects of those before it.
+
+    for k in range(n):                 for k in range(n):
+        s[:] = x[k, :]                     barrier            (for the loop's back edge)
+        y[k, :] = s[::-1]       ->         s[:] = x[k, :]
+                                           barrier
+                                           y[k, :] = s[::-1]
+
+The walk carries the accesses that no barrier has covered. A branch that only some threads take is
+cut in two around a barrier. A loop that threads still leave at different times needs none inside:
+`lockstep` has rewritten those that do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from pytile import ir
+from pytile.core import dtypes
+from pytile.ir import Body, Expr, Stmt, Var
+from pytile.irtools import visit
+from pytile.irtools.arith import conjuncts, negate
+from pytile.irtools.dataflow import Flow, Jumps
+from pytile.lower.analysis.uniformity import diverges, ends_on_data
+from pytile.lower.build import guarded
+from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
+from pytile.lower.sync.hazards import Hazards, Owner, Touch
+
+Pending = dict[Touch, None]  # an ordered set
+_MAX_PENDING = 24  # beyond this, indices are forgotten, so that the walk stays linear
+
+
+@lowering_pass(requires="store_waits", analyses="uniformity", provides="barriers", per_role=True)
+def insert_barriers(body: Body, ctx: Context) -> Body:
+    if ctx.threads == 1:
+        return body
+    placer = _Placer(body, ctx)
+    placer.forward(body, {})
+    return _Inserter(placer).block(body) if placer.before or placer.split else body
+
+
+class _Placer(Flow[Pending]):
+    """Finds the statements that need a barrier `before` them, and the stores that must be `split` by one.
+
+    With `records` off the walk only carries what it was given, as round a back edge.
+    """
+
+    def __init__(self, body: Body, ctx: Context) -> None:
+        super().__init__()
+        self.ctx, self.hazards = ctx, Hazards(body, ctx)
+        self.owner, self.records = Owner("thread", (ctx.thread,)), True
+        self.before: set[Stmt] = set()
+        self.split: set[Stmt] = set()
+        self.private: set[Stmt] = set()  # loops that the threads outside their branch cannot follow
+
+    def parts(self, stmt: Stmt) -> bool:
+        return stmt in self.private or diverges(stmt, self.ctx)
+
+    def enters(self, stmt: Stmt) -> bool:
+        if not isinstance(stmt, ir.If) or not self.parts(stmt):
+            return isinstance(stmt, (ir.If, ir.For, ir.Loop)) and not self.parts(stmt)
+        return self.records or any(s in self.before or s in self.split for s in visit.walk(stmt.then + stmt.otherwise))
+
+    def join(self, *states: Pending) -> Pending:
+        result = dict.fromkeys(touch for state in states for touch in state)
+        if len(result) > _MAX_PENDING:
+            vague = (t._replace(indices=None, owner=t.owner if t.owner and not t.owner.vars else None) for t in result)
+            result = dict.fromkeys(vague)
+        return result
+
+    def clashes(self, pending: Iterable[Touch], touches: Iterable[Touch]) -> bool:
+        return any(self.hazards.conflict(earlier, later) for later in touches for earlier in pending)
+
+    def transfer(self, stmt: Stmt, pending: Pending) -> Pending:
+        pending = {} if isinstance(stmt, ir.Barrier) or stmt in self.before else pending
+        if not pending and not self.records:
+            return pending
+        parts, enters = self.parts(stmt), self.enters(stmt)
+        owner = self.narrowed(stmt) if parts else self.owner
+        touches = list(self.hazards.touches(stmt, owner, inside=not enters or (parts and self.records)))
+        # A wait accesses nothing itself: it makes earlier asynchronous accesses pending.
+        if not isinstance(stmt, (ir.Wait, ir.WaitGemms)) and self.clashes(pending, touches):
+            self.before.add(stmt)
+            pending = {}
+        if not self.records or isinstance(stmt, ir.BulkStore):  # whose wait brings its own barrier
+            return {} if stmt in self.split else pending
+        if isinstance(stmt, ir.Store) and self.reads_what_others_write(stmt, touches):
+            self.split.add(stmt)
+            return dict.fromkeys(touch for touch in touches if touch.writes)
+        made = self.hazards.touches(stmt, owner, inside=False) if parts and enters else touches
+        in_flight = isinstance(stmt, ir.BulkLoad) or (isinstance(stmt, ir.Parallel) and stmt.asynchronous)
+        return self.join(pending, dict.fromkeys(touch for touch in made if not (in_flight and touch.writes)))
+
+    def through(self, stmt: Stmt, before: Pending, entering: Pending, jumps: Jumps[Pending]) -> Pending | None:
+        if not entering and not self.records:
+            return entering
+        if isinstance(stmt, (ir.For, ir.Loop)):
+            return self.loop(stmt, entering)
+        if not self.parts(stmt):
+            return super().through(stmt, before, entering, jumps)
+        # The two sides of a branch that only some threads take run one after the other.
+        self.private.update(filter(ends_on_data, visit.walk([stmt])))
+        outer, self.owner = self.owner, self.narrowed(stmt)
+        for side in visit.bodies(stmt):
+            entering = self.forward(side, entering) or {}
+        self.owner = outer
+        return entering
+
+    def loop(self, loop: ir.For | ir.Loop, pending: Pending) -> Pending:
+        """Its body gets the barriers that it needs itself; what came earlier gets one before it."""
+
+        def trip(entering: Pending, records: bool) -> Pending:
+            outer, self.records = self.records, records
+            end = self.forward(loop.body, entering, jumps := Jumps[Pending]())
+            self.records = outer
+            return self.joined(end, jumps.leaving, jumps.repeating) or {}
+
+        after = trip({}, records=True) if self.records else {}
+        after = self.join(after, trip(dict.fromkeys(touch._replace(stale=True) for touch in after), records=False))
+        needed = set(self.before)
+        survivors = trip(pending, records=False)
+        if self.before != needed:
+            self.before = needed | {loop}
+            return after
+        runs = isinstance(loop, ir.Loop) or (
+            loop.step == ir.ONE and self.ctx.facts.simplify(ir.less(loop.start, loop.stop)) == ir.TRUE
+        )
+        return self.join(after, survivors if runs else pending)
+
+    def narrowed(self, stmt: Stmt) -> Owner:
+        """The owner inside a branch: one thread, if the condition names it."""
+        while isinstance(stmt, ir.If) and not stmt.otherwise and visit.is_pure(stmt.condition):
+            for part in conjuncts(stmt.condition):
+                gap = self.ctx.facts.gap(part)
+                if isinstance(part, ir.Op) and part.name == "eq" and gap and list(gap.terms) == [self.ctx.thread]:
+                    return Owner(-gap.constant / gap.terms[self.ctx.thread], ())
+            if len(stmt.then) != 1:
+                break
+            stmt = stmt.then[0]
+        return self.owner
+
+    def reads_what_others_write(self, store: ir.Store, touches: list[Touch]) -> bool:
+        reads = [t for t in touches if not t.writes and (t.buffer, t.indices) != (store.buffer, store.indices)]
+        return self.clashes(reads, (touch for touch in touches if touch.writes))
+
+
+class _Inserter:
+    def __init__(self, placer: _Placer) -> None:
+        self.placer, self.inserted = placer, set[Stmt]()
+
+    def barrier(self, before: Stmt) -> Stmt:
+        self.inserted.add(barrier := ir.Barrier(loc=before.loc))
+        return barrier
+
+    def block(self, body: Body) -> Body:
+        result: list[Stmt] = []
+        for stmt in body:
+            result += [self.barrier(stmt)] if stmt in self.placer.before else []
+            count = len(self.inserted)
+            new = stmt if isinstance(stmt, ir.BLOCK_WIDE) else visit.map_bodies(stmt, self.block)
+            if isinstance(new, ir.If) and len(self.inserted) > count and self.placer.parts(stmt):
+                result += self.opened(new, ir.TRUE)
+            else:
+                result += self.split_store(new) if isinstance(new, ir.Store) and stmt in self.placer.split else [new]
+        return tuple(result)
+
+    def under(self, condition: Expr, body: Body) -> Iterable[Stmt]:
+        """The statements, with all threads reaching the inserted barriers and the rest under `condition`."""
+        for stmt in body:
+            jumps = visit.jumps_out([stmt])  # from a loop that holds a barrier, which all must leave together
+            if not jumps and self.inserted.isdisjoint(visit.walk([stmt])):
+                yield from guarded(stmt, condition)
+            elif not jumps and isinstance(stmt, ir.If):
+                yield from self.opened(stmt, condition)
+            else:
+                yield visit.map_bodies(stmt, lambda inner: self.under(condition, inner))
+
+    def opened(self, branch: ir.If, condition: Expr) -> Iterable[Stmt]:
+        taken = Var("taken", dtypes.bool_)
+        yield ir.Let(taken, ir.all_of(condition, branch.condition), loc=branch.loc)
+        yield from self.under(taken, branch.then)
+        yield from self.under(ir.all_of(condition, negate(taken)), branch.otherwise)
+
+    def split_store(self, store: ir.Store) -> Body:
+        """Have every thread read before any writes."""
+        operands = (*store.indices, store.value)
+        held = {expr: Var("value", expr.dtype) for expr in operands if not visit.is_pure(expr)}
+        lets = [ir.Let(var, expr, loc=store.loc) for expr, var in held.items()]
+        return (*lets, self.barrier(store), visit.map_operands(store, lambda expr: held.get(expr, expr)))

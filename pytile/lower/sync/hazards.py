@@ -1,0 +1,148 @@
+"""Whether two accesses, by different threads of a block, can meet at one address."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+from pytile import ir
+from pytile.core.layout import Layout
+from pytile.ir import Body, Buffer, Expr, Stmt, Var
+from pytile.irtools import visit
+from pytile.irtools.arith import Linear, Range
+from pytile.lower.analysis.uniformity import differ
+from pytile.lower.context import Context
+from pytile.lower.sync.shared_alloc import share_bytes
+
+
+class Owner(NamedTuple):
+    """Who makes an access. Under equal keys, equal values of `vars` mean the same thread."""
+
+    key: Hashable
+    vars: tuple[Var, ...]
+
+
+class Touch(NamedTuple):
+    """An access to memory that no barrier has covered yet."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...] | None
+    writes: bool
+    owner: Owner | None
+    commutes: str = ""  # the kind of an atomic update whose result nobody sees
+    orders: bool = False  # an acquire or a release, which speaks for all global memory
+    stale: bool = False  # it was made in an earlier iteration of some loop
+
+
+class Hazards:
+    def __init__(self, body: Body, ctx: Context) -> None:
+        self.ctx = ctx
+        stmts = visit.walk(body)
+        self.in_loops = visit.definitions(stmt for stmt in stmts if isinstance(stmt, (ir.For, ir.Loop)))
+        self.by_hand = set() if ctx.options.barriers else _ordered_by_hand(ctx.kernel.body)
+        written = visit.written(body)
+        self.changing = {a.buffer for a in visit.accesses(body) if ctx.may_change(a.buffer, written)}
+        self.changing |= ctx.offsets.keys()
+        self.sources: dict[Buffer, list[Buffer]] = {}  # of each tile's asynchronous copies, if they may change
+        for copy in (stmt for stmt in stmts if isinstance(stmt, ir.Parallel) and stmt.asynchronous):
+            read = [a.buffer for a in visit.accesses(copy.body) if a.buffer.scope == "global"]
+            for tile in visit.written(copy.body):
+                self.sources.setdefault(tile, []).extend(tensor for tensor in read if tensor in self.changing)
+
+    def touches(self, unit: Stmt, owner: Owner | None, inside: bool = True) -> Iterator[Touch]:
+        """The accesses of a statement that `owner` runs, and of those `inside` it. Read-only tensors are left out."""
+        readers = owner
+        if isinstance(unit, ir.BLOCK_WIDE):
+            owner = readers = None
+        if isinstance(unit, ir.Wait):  # a copy may read as late as this, whatever barriers came between
+            yield from (Touch(read, None, False, None) for tile in unit.buffers for read in self.sources.get(tile, ()))
+        if isinstance(unit, ir.Parallel):
+            owner = Owner((unit.layout, unit.extents), unit.vars)
+            readers = None if isinstance(unit.layout, Layout) and unit.layout.replicas > 1 else owner
+        for stmt in visit.walk([unit]) if inside else [unit]:
+            for access in visit.own_accesses(stmt):
+                if not access.buffer.in_memory:
+                    continue
+                touch = Touch(access.buffer, access.indices, access.writes, owner if access.writes else readers)
+                if access.atomic and isinstance(stmt, ir.Atomic):
+                    commutes = stmt.kind if stmt.result is None and stmt.kind != "store" else ""
+                    yield touch._replace(commutes=commutes, orders=stmt.order != "relaxed")
+                elif access.buffer in self.changing:
+                    yield touch
+
+    def conflict(self, earlier: Touch, later: Touch) -> bool:
+        same_owner = earlier.owner is not None and later.owner is not None and earlier.owner.key == later.owner.key
+        if same_owner and earlier.owner and not earlier.owner.vars:
+            return False
+        if earlier.buffer is not later.buffer and (earlier.orders or later.orders):
+            return True
+        if not (earlier.writes or later.writes):
+            return False
+        if earlier.buffer is not later.buffer:
+            return share_bytes(earlier.buffer, later.buffer, self.ctx)
+        if earlier.buffer in self.by_hand or (earlier.commutes and earlier.commutes == later.commutes):
+            return False
+        if earlier.indices is None or later.indices is None:
+            return True
+        pairs = (
+            list(zip(earlier.owner.vars, later.owner.vars, strict=True))
+            if same_owner and earlier.owner and later.owner
+            else []
+        )
+        undecided = {pair for pair in pairs if self.ctx.facts.bounds(pair[0])[1] > 0}
+        for a, b in zip(earlier.indices, later.indices, strict=True):
+            first, second = self.ctx.facts.linear(a), self.ctx.facts.linear(b)
+            if not _can_be_zero(self._difference(first, second, earlier.stale), first.constant - second.constant):
+                return False
+            for x, y in list(undecided):
+                if (step := first.terms.get(x)) and step == second.terms.get(y):
+                    rest = self._difference(first.without(x), second.without(y), earlier.stale)
+                    if _pins(abs(step), self.ctx.facts.bounds(x)[1], rest, first.constant - second.constant):
+                        undecided.remove((x, y))
+        return not same_owner or bool(undecided)
+
+    def _difference(self, first: Linear, second: Linear, stale: bool) -> list[tuple[int, Range]]:
+        """The terms of first - second, as (coefficient, range). Only atoms with one value in both cancel."""
+        common: dict[Expr, int] = {}
+        terms = []
+        for form, sign in ((first, 1), (second, -1)):
+            for atom, coefficient in form.terms.items():
+                names = atom.variables
+                if atom.loaded or (stale and names & self.in_loops) or differ(self.ctx, names):
+                    terms.append((sign * coefficient, self.ctx.facts.bounds(atom)))
+                else:
+                    common[atom] = common.get(atom, 0) + sign * coefficient
+        return terms + [(c, self.ctx.facts.bounds(atom)) for atom, c in common.items() if c]
+
+
+def _ordered_by_hand(body: Body) -> set[Buffer]:
+    """The buffers that a program with its own barriers can look after.
+
+    It cannot know of scratch, or of tiles that share bytes, nor put a barrier inside one operation.
+    """
+    own = {access.buffer for access in visit.accesses(body) if access.buffer.in_memory and not access.buffer.scratch}
+    for stmt in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.BLOCK_WIDE)):
+        used = {access.buffer for access in visit.accesses([stmt])}
+        moves_within = isinstance(stmt, (ir.Copy, ir.Scan, ir.Reduce)) and len(used) == 1 and stmt.src != stmt.dst
+        own -= used if moves_within or any(buffer.scratch for buffer in used) else set()
+    return own
+
+
+def _total(terms: list[tuple[int, Range]]) -> Range:
+    return sum(min(c * a, c * b) for c, (a, b) in terms), sum(max(c * a, c * b) for c, (a, b) in terms)
+
+
+def _can_be_zero(terms: list[tuple[int, Range]], constant: int) -> bool:
+    low, high = _total(terms)
+    return low <= -constant <= high and constant % (math.gcd(*(c for c, _ in terms)) or 1) == 0
+
+
+def _pins(step: int, reach: int, terms: list[tuple[int, Range]], constant: int) -> bool:
+    """Whether step x d + terms + constant = 0, with |d| <= reach, forces d = 0: d is a digit of its own."""
+    low, high = _total([term for term in terms if abs(term[0]) < step])
+    period = math.gcd(*(c for c, _ in terms if abs(c) >= step))
+    if period:
+        constant = (constant + period // 2) % period - period // 2
+    slack = max(abs(low + constant), abs(high + constant))
+    return slack < step and (not period or period > step * reach + slack)

@@ -1,0 +1,131 @@
+"""Keep all threads in a loop that they would leave at different times, if it needs barriers.
+
+    for i in range(n[tid]):                loop:
+        s[tid] = s[i]                          staying = staying and trip < n[tid]
+                                    ->         if staying: latest[0] = trip + 1
+                                               if latest[0] != trip + 1: break
+                                               if staying: s[tid] = s[trip]
+
+The vote goes through shared memory, so that the barrier pass orders it like any other exchange, in a role too.
+A loop in which no two threads can meet at an element stays as it is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytile import ir
+from pytile.core import dtypes
+from pytile.ir import Body, Buffer, Expr, Stmt, Var
+from pytile.irtools import visit
+from pytile.irtools.arith import fits, negate
+from pytile.lower.analysis.uniformity import diverges, ends_on_data
+from pytile.lower.build import guarded, when
+from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
+from pytile.lower.sync.exchanges import exchanged_buffer
+
+
+class _Flags(NamedTuple):
+    """A thread's way through a loop: whether it is still in it, and whether it is in the present iteration."""
+
+    staying: Buffer
+    going: Buffer
+
+
+@lowering_pass(
+    requires="thread_guards", analyses="uniformity", provides="lockstep", on=(ir.For, ir.Loop), per_role=True
+)
+def keep_threads_together(body: Body, ctx: Context) -> Body:
+    chosen = set(_loops_that_need_all(body, body, ctx, ())) if ctx.threads > 1 else set()
+    return tuple(_Predicator(chosen, ctx).block(body, ir.TRUE, None)) if chosen else body
+
+
+def _loops_that_need_all(body: Body, kernel: Body, ctx: Context, guards: tuple[Expr, ...]) -> Iterator[Stmt]:
+    """`guards` are the conditions of the branches around `body` that only some threads take."""
+    for stmt in body:
+        if isinstance(stmt, ir.If):
+            sides = (stmt.then, stmt.condition), (stmt.otherwise, negate(stmt.condition))
+            for side, condition in sides:
+                yield from _loops_that_need_all(side, kernel, ctx, guards + (condition,) * diverges(stmt, ctx))
+        elif isinstance(stmt, (ir.For, ir.Loop)):
+            if not (diverges(stmt, ctx) or (guards and ends_on_data(stmt))):
+                yield from _loops_that_need_all(stmt.body, kernel, ctx, guards)
+            elif visit.contains(stmt.body, ir.Barrier):
+                yield from _with_inner_loops(stmt, kernel, ctx, guards)
+            elif ctx.options.barriers and (buffer := exchanged_buffer(stmt, guards, kernel, ctx)):
+                text = (
+                    f"all threads stay in this loop until the last is done: they may share elements of `{buffer.name}`"
+                )
+                ctx.remark("lockstep", stmt.loc, text, True)
+                yield from _with_inner_loops(stmt, kernel, ctx, guards)
+
+
+def _with_inner_loops(loop: ir.For | ir.Loop, kernel: Body, ctx: Context, guards: tuple[Expr, ...]) -> Iterator[Stmt]:
+    yield loop
+    yield from _loops_that_need_all(loop.body, kernel, ctx, (*guards, ir.TRUE))
+
+
+def _cleared(*flags: Buffer) -> Body:
+    return tuple(ir.Store(flag, (), ir.FALSE) for flag in dict.fromkeys(flags))
+
+
+class _Predicator:
+    """Rewrites statements so that all threads go through them, and only the `active` ones have an effect."""
+
+    def __init__(self, chosen: set[Stmt], ctx: Context) -> None:
+        self.chosen, self.ctx = chosen, ctx
+
+    def block(self, body: Body, active: Expr, flags: _Flags | None) -> Iterator[Stmt]:
+        """`flags` are those of the innermost loop, if it has been rewritten."""
+        for stmt in body:
+            inside = visit.walk([stmt])
+            needs_all = not self.chosen.isdisjoint(inside)
+            needs_all |= active != ir.TRUE and visit.contains(inside, ir.Barrier)
+            if flags and isinstance(stmt, (ir.Break, ir.Continue)):
+                yield from when(active, _cleared(*flags) if isinstance(stmt, ir.Break) else _cleared(flags.going))
+            elif isinstance(stmt, ir.Barrier):
+                yield stmt
+            elif not needs_all and not (flags and visit.jumps_out([stmt])):
+                yield from guarded(stmt, active)
+            elif active == ir.TRUE and stmt not in self.chosen and not diverges(stmt, self.ctx):
+                yield visit.map_bodies(stmt, self.block, active, None)
+            elif isinstance(stmt, ir.If):
+                taken = Var("taken", dtypes.bool_)
+                yield ir.Let(taken, ir.all_of(active, stmt.condition), loc=stmt.loc)
+                yield from self.block(stmt.then, ir.all_of(active, taken), flags)
+                yield from self.block(stmt.otherwise, ir.all_of(active, negate(taken)), flags)
+            else:
+                assert isinstance(stmt, (ir.For, ir.Loop))
+                yield from (new if new.loc else replace(new, loc=stmt.loc) for new in self.loop(stmt, active))
+
+    def loop(self, loop: ir.For | ir.Loop, active: Expr) -> Iterator[Stmt]:
+        trips = self.ctx.facts.simplify(_trip_count(loop)) if isinstance(loop, ir.For) else ir.ZERO
+        dtype = dtypes.int32 if fits(self.ctx.facts.bounds(trips), dtypes.int32) else dtypes.int64
+        flags = _Flags(*(ir.on_chip(name, dtypes.bool_, [], "local") for name in _Flags._fields))
+        counter = ir.on_chip("trips", dtype, [], "local")
+        latest = Buffer("latest", dtype, (ir.ONE,), "shared", scratch=True)  # how many trips some thread has begun
+        trip, staying, begun = Var("trip", dtype), ir.Load(flags.staying, ()), ir.Load(counter, ())
+
+        head: list[Stmt] = [ir.Let(trip, begun), ir.Store(counter, (), trip + 1)]
+        if isinstance(loop, ir.For):
+            head.append(ir.Store(flags.staying, (), ir.all_of(staying, ir.less(trip, trips))))
+            head.append(ir.Let(loop.var, ir.cast(loop.start + trip * loop.step, loop.var.dtype)))
+        head += when(staying, [ir.Store(latest, (ir.ZERO,), begun)])
+        head += when(ir.op("ne", ir.Load(latest, (ir.ZERO,)), begun), [ir.Break()])
+        head.append(ir.Store(flags.going, (), staying))
+
+        yield from (ir.Allocate(buffer) for buffer in (*flags, latest))
+        yield ir.Allocate(counter, zeroed=True)
+        yield ir.Store(flags.staying, (), active)
+        yield from when(ir.equal(self.ctx.thread, 0), [ir.Store(latest, (ir.ZERO,), ir.const(0, dtype))])
+        yield ir.Loop((*head, *self.block(loop.body, ir.Load(flags.going, ()), flags)))
+
+
+def _trip_count(loop: ir.For) -> Expr:
+    start, stop, step = (ir.cast(bound, dtypes.int64) for bound in (loop.start, loop.stop, loop.step))
+    if loop.var.dtype.bytes == 8:  # the distance back to the start of an empty range could wrap
+        stop = ir.op("select", ir.less(0, step), ir.op("max", start, stop), ir.op("min", start, stop))
+    return 0 - (start - stop) // step

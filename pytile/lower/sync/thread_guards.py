@@ -1,0 +1,44 @@
+"""Keep per-thread code to the threads that should run it.
+
+y[0] = y[0] + 1            if tid == 0: y[0] = y[0] + 1        (the same for every thread)
+y[tid] = 2          ->     if tid < 97: y[tid] = 2             (97 threads, launched as 128)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.primitives import Trait
+from pytile.ir import Body, Stmt
+from pytile.irtools import visit
+from pytile.lower.analysis.uniformity import diverges, varies
+from pytile.lower.build import guarded
+from pytile.lower.context import Context
+from pytile.lower.passes import lowering_pass
+from pytile.target import WARP
+
+
+@lowering_pass(requires="wgmmas", analyses="uniformity", provides="thread_guards", per_role=True)
+def assign_threads(body: Body, ctx: Context) -> Body:
+    def place(stmt: Stmt) -> Iterable[Stmt] | None:
+        if isinstance(stmt, (*ir.BLOCK_WIDE, ir.Allocate)) or (type(stmt) is ir.Call and stmt.result is None):
+            return (stmt,)
+        per_thread = isinstance(stmt, (ir.Atomic, ir.Call, ir.Print, ir.Assert, ir.Arrive)) or diverges(stmt, ctx)
+        if per_thread or varies(ctx, *visit.operands(stmt)):
+            return guarded(stmt, ctx.is_user_thread)
+        if isinstance(stmt, ir.Store) and stmt.buffer.in_memory and ctx.threads > 1:
+            return guarded(stmt, ir.equal(ctx.thread, 0))
+        return None
+
+    def trim_mask(stmt: Stmt) -> Iterable[Stmt] | None:
+        if not isinstance(stmt, ir.Call) or Trait.LANE_MASK not in stmt.traits:
+            return (stmt,) if isinstance(stmt, ir.BLOCK_WIDE) else None
+        whole, lanes = divmod(ctx.user_threads, WARP)
+        last = ir.op("bitand", stmt.args[0], ir.const((1 << lanes) - 1, dtypes.uint32))
+        mask = ir.op("select", ir.less(ctx.thread, whole * WARP), stmt.args[0], last)
+        return (replace(stmt, args=(mask, *stmt.args[1:])),)
+
+    return visit.rewrite(visit.rewrite(body, trim_mask) if ctx.user_threads % WARP else body, place)

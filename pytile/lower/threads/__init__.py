@@ -1,0 +1,1 @@
+"""The sixth stage: write each thread's code."""

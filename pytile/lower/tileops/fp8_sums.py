@@ -1,0 +1,112 @@
+"""wgmma adds 8-bit floats with fewer bits than float32, so it is given only short sums, and threads add those up.
+
+    Gemm(a, b, c)   ->   for each 128 of K:
+                             Gemm(a[:, k], b[k, :], part, clear)
+                             for i, j in Parallel(M, N): c[i, j] += part[i, j]
+
+Where registers are scarce, `part` takes some of the columns at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from pytile import ir
+from pytile.ir import Body, Buffer, Expr, Region, Stmt
+from pytile.irtools import visit
+from pytile.irtools.dataflow import Flow
+from pytile.lower import build
+from pytile.lower.context import Context
+from pytile.lower.instructions import wgmma
+from pytile.lower.instructions.registers import room_for_fragments
+
+_DEPTH = 128  # terms of one short sum
+_NARROWEST = 32  # columns of a part that is not all of them: with fewer, wgmma mostly waits for its first operand
+
+
+def find_long(body: Body, ctx: Context) -> set[ir.Gemm]:
+    """The GEMMs of 8-bit floats whose sums may have more terms than wgmma should be given."""
+    if ctx.options.fast_math or not ctx.target.has_wgmma or not any(map(_is_at_risk, visit.walk(body))):
+        return set()
+    flow = _Zeros()
+    flow.forward(body, frozenset())
+    return flow.long
+
+
+def _is_at_risk(stmt: Stmt) -> bool:
+    """An asynchronous GEMM names its instruction, and so means whatever that does."""
+    if not isinstance(stmt, ir.Gemm) or stmt.asynchronous:
+        return False
+    return stmt.a.buffer.dtype.is_float and stmt.a.buffer.dtype.bytes == 1
+
+
+class _Zeros(Flow[frozenset[Buffer]]):
+    """The buffers that hold only zeros on every path."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.long: set[ir.Gemm] = set()
+
+    def join(self, *states: frozenset[Buffer]) -> frozenset[Buffer]:
+        return frozenset.intersection(*states)
+
+    def transfer(self, stmt: Stmt, state: frozenset[Buffer]) -> frozenset[Buffer]:
+        if isinstance(stmt, ir.Allocate):
+            return state | {stmt.buffer} if stmt.zeroed else state - {stmt.buffer}
+        if isinstance(stmt, ir.Fill) and stmt.dst == Region.whole(stmt.dst.buffer) and _is_zero(stmt.value):
+            return state | {stmt.dst.buffer}
+        if isinstance(stmt, ir.Gemm) and _is_at_risk(stmt):
+            starts_from_zero = stmt.clear == ir.TRUE or stmt.c.buffer in state
+            if not starts_from_zero or wgmma.extents(stmt)[2] > _DEPTH:
+                self.long.add(stmt)
+        return state - {access.buffer for access in stmt.effects() if access.writes}
+
+
+def _is_zero(value: Expr) -> bool:
+    return isinstance(value, ir.Const) and value.value == 0
+
+
+def columns_at_a_time(gemm: ir.Gemm, ctx: Context) -> int | str:
+    """The width of the widest part that fits the registers, or why there is none."""
+    m, n, k = wgmma.extents(gemm)
+    across, is_held = wgmma.warpgroup_grid(m, ctx)[1], gemm.a.buffer.scope == "fragment"
+    if is_held and k > _DEPTH:
+        return f"its sums of 8-bit floats are precise only {_DEPTH} terms at a time, and a fragment cannot be cut there"
+    spare = room_for_fragments(ctx) * ctx.threads - m * n - is_held * m * k * across // 4
+    narrower = range(n - 8, _NARROWEST - 1, -8) if across == 1 else ()  # or its threads would not be those of the sums
+    fitting = (width for width in (n, *narrower) if n % width == 0 and m * width <= spare)
+    return next(fitting, "precise sums of 8-bit floats need a second accumulator, which does not fit the registers")
+
+
+def in_parts(gemm: ir.Gemm, ctx: Context) -> Iterator[Stmt]:
+    """For a GEMM whose plan is wgmma, into a whole fragment."""
+    (m, n, k), width, c, loc = wgmma.extents(gemm), columns_at_a_time(gemm, ctx), gemm.c.buffer, gemm.loc
+    assert gemm.plan and isinstance(width, int)
+    part = ir.on_chip(f"{c.name}_part", c.dtype, (m, width), "fragment")
+    ctx.accumulators[part], ctx.pinned_layouts[part] = gemm.plan, wgmma.accumulator_layout((m, width), gemm.plan.grid)
+    ctx.remark(
+        "fp8-sums", loc, f"adds up the 8-bit products in float32, {min(k, _DEPTH)} of K and {width} columns at a time"
+    )
+
+    def add_part(left: int) -> Stmt:
+        def add(at: tuple[Expr, ...]) -> Body:
+            to = at[0], at[1] + left
+            return (ir.Store(c, to, ir.op("add", ir.Load(c, to), ir.Load(part, at)), loc=loc),)
+
+        return build.parallel(ctx, (m, width), add, loc, ctx.pinned_layouts[part])
+
+    if gemm.clear != ir.FALSE:
+        yield from build.when(gemm.clear, [ir.Fill(gemm.c, ir.const(0, c.dtype), loc=loc)])
+    yield ir.Allocate(part, loc=loc)
+    for first in range(0, k, _DEPTH):
+        depth = min(_DEPTH, k - first)
+        for left in range(0, n, width):
+            a, b = _box(gemm.a, (0, first), (m, depth)), _box(gemm.b, (first, left), (depth, width))
+            yield replace(gemm, a=a, b=b, c=Region.whole(part), clear=ir.TRUE)
+            yield add_part(left)
+
+
+def _box(region: Region, start: tuple[int, int], shape: tuple[int, int]) -> Region:
+    spans = tuple(span._replace(extent=ir.const(extent)) for span, extent in zip(region.spans, shape, strict=True))
+    return Region(region.buffer, region.at([ir.const(at) for at in start]), spans)

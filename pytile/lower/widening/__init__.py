@@ -1,0 +1,1 @@
+"""Before the passes, for the whole program: the width of each exact integer operation."""

@@ -1,0 +1,224 @@
+"""The range of each integer of a traced program, given those of its sizes and scalar parameters.
+
+Unlike `arith`, this follows exact values, which no type bounds. The launcher runs it too, on a call's own scalars.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from pytile import ir
+from pytile.core import dtypes
+from pytile.errors import ArgumentError, Loc
+from pytile.ir import Expr, Op, Var
+from pytile.irtools.arith import Range, fits, is_index, product_range
+from pytile.irtools.proofs import Proof
+from pytile.lower.widening.readings import TYPED, Counter, Name, Reading, Readings, Use, is_arithmetic, name_of
+
+PAST_64_BITS = (
+    "this arithmetic on indices and sizes can pass 64 bits, so it cannot be exact; "
+    "for a hash, mask each step with `&`, or cast the index to the type that is to wrap, as in T.uint64(i)"
+)
+_BITS = 128  # nothing is known of a value that may pass them
+_UNKNOWN = -(2**_BITS), 2**_BITS
+_REMEMBERED_CALLS = 1024
+_ORDERS = {"lt": {-1}, "le": {-1, 0}, "eq": {0}, "ne": {-1, 1}}  # the signs of a difference for which each holds
+
+
+def within(bounds: Range, limits: Range) -> bool:
+    return limits[0] <= bounds[0] and bounds[1] <= limits[1]
+
+
+class Ranges:
+    """`scalars` bounds the sizes and the parameters. Data is anything that its type holds, unless `data` says less."""
+
+    def __init__(self, readings: Readings, scalars: Mapping[Var, Range], data: Range = _UNKNOWN) -> None:
+        self._readings, self._data = readings, data
+        self._known: dict[tuple[Expr, Use], Range] = {
+            (var, use): bounds for var, bounds in scalars.items() for use in Use
+        }
+
+    def of(self, reading: Reading) -> Range:
+        try:
+            return self._of(reading)
+        except RecursionError:  # an unrolled loop can chain thousands of names; in order, each takes one step
+            for name in self._readings.definitions:
+                for use in Use:
+                    self._of(self._readings.reading(name if isinstance(name, Var) else ir.Load(name, ()), use))
+            return self._of(reading)
+
+    def _of(self, reading: Reading) -> Range:
+        expr, use = reading
+        if type(expr) is ir.Const:
+            return int(expr.value), int(expr.value)
+        if (bounds := self._known.get(reading)) is None:
+            bounds = self._of_operation(expr, use) if type(expr) is Op else self._of_leaf(expr, use)
+            self._known[reading] = bounds
+        return bounds
+
+    def _of_leaf(self, expr: Expr, use: Use) -> Range:
+        name = name_of(expr)
+        definition = name and self._readings.definitions.get(name)
+        if isinstance(definition, Counter):
+            return _counted(*map(self._of, definition))
+        if definition:
+            return _hull(*[self._of(self._readings.reading(value, use)) for value in definition])
+        return self._of_data(expr)
+
+    def _truth(self, condition: Expr) -> Range:
+        """The range of a bool. For a call's own sizes this makes `T.ceildiv` exact."""
+        if type(condition) is not Op or condition.name not in _ORDERS or not is_index(condition.args[0].dtype):
+            return 0, 1
+        a, b = map(self._of, self._readings.beside_an_index(condition))
+        if not fits(_hull(a, b), dtypes.int64):
+            return 0, 1
+        signs = {sign for sign, can in ((-1, a[0] < b[1]), (0, a[0] <= b[1] and b[0] <= a[1]), (1, a[1] > b[0])) if can}
+        return int(signs <= _ORDERS[condition.name]), int(not signs.isdisjoint(_ORDERS[condition.name]))
+
+    def _of_data(self, expr: Expr) -> Range:
+        return max(expr.dtype.min, self._data[0]), min(expr.dtype.max, self._data[1])
+
+    def _of_operation(self, op: Op, use: Use) -> Range:
+        if op.name in ("clz", "popcount"):
+            return 0, op.dtype.bits
+        source = op.args[-1]
+        if source.dtype.is_float or not (is_arithmetic(op) or op.name in ("cast", "typed")):
+            return self._of_data(op)
+        if not is_index(source.dtype):
+            bounds = self._truth(source) if source.dtype is dtypes.bool_ else self._of_data(source)
+            return bounds if fits(bounds, op.dtype) else self._of_data(op)
+        readings = self._readings.operands(op, use)[op.name == "select" :]
+        a, b = self._of(readings[0]), self._of(readings[-1])
+        if op.name in ("floordiv", "shr", "min", "max", "abs", "pow") and not fits(_hull(a, b), dtypes.int64):
+            if op.name not in ("floordiv", "shr") or self._readings.origin(op) & TYPED or _UNKNOWN in (a, b):
+                a = b = _UNKNOWN  # an operand that 64 bits cannot hold may have wrapped
+        bounds = _OPERATIONS[op.name](a, b) if is_arithmetic(op) else a
+        if not within(bounds, _UNKNOWN) or (_UNKNOWN in (a, b) and op.name not in ("mod", "bitand")):
+            bounds = _UNKNOWN
+        if self._readings.is_exact(op, use) or fits(bounds, op.dtype):
+            return bounds
+        return op.dtype.min, op.dtype.max
+
+
+def _hull(*ranges: Range) -> Range:
+    lows, highs = zip(*ranges)
+    return min(lows), max(highs)
+
+
+def _counted(start: Range, stop: Range, step: Range) -> Range:
+    low = start[0] if step[0] >= 0 else stop[0] + 1 if step[1] < 0 else min(start[0], stop[0] + 1)
+    high = start[1] if step[1] <= 0 else stop[1] - 1 if step[0] > 0 else max(start[1], stop[1] - 1)
+    return low, max(low, high)
+
+
+def _magnitude(a: Range) -> int:
+    return max(-a[0], a[1])
+
+
+def _quotient(a: Range, b: Range) -> Range:
+    if b[0] > 0:
+        return min(a[0] // b[0], a[0] // b[1]), max(a[1] // b[0], a[1] // b[1])
+    return _hull(a, (0, 0)) if b[0] == 0 else (-_magnitude(a), _magnitude(a))
+
+
+def _remainder(a: Range, b: Range) -> Range:
+    if b[0] == b[1] > 0 and a[0] // b[0] == a[1] // b[0]:
+        return a[0] % b[0], a[1] % b[0]
+    most = max(b[1] - 1, 0)
+    return min(b[0] + 1, 0), min(most, a[1]) if a[0] >= 0 else most
+
+
+def _powers_of_two(count: Range) -> Range:
+    return 1 << min(max(count[0], 0), _BITS + 1), 1 << min(max(count[1], 0), _BITS + 1)
+
+
+def _shifted_left(a: Range, count: Range) -> Range:
+    bounds = product_range(a, _powers_of_two(count))
+    return bounds if count[0] >= 0 else _hull(bounds, (0, 0))
+
+
+def _shifted_right(a: Range, count: Range) -> Range:
+    bounds = _quotient(a, _powers_of_two(count))
+    return bounds if count[0] >= 0 else _hull(bounds, (-(a[0] < 0), 0))
+
+
+def _power(base: Range, exponent: Range) -> Range:
+    most = max(_magnitude(base), 1) ** min(max(exponent[1], 0), _BITS + 1)
+    return 0 if base[0] >= 0 else -most, most
+
+
+def _mixed_bits(a: Range, b: Range) -> Range:
+    low, high = _hull(a, b)
+    span = 1 << max(high, ~low).bit_length()
+    return 0 if low >= 0 else -span, span - 1
+
+
+def _masked(a: Range, b: Range) -> Range:
+    masks = [high for low, high in (a, b) if low >= 0]
+    return (0, min(masks)) if masks else _mixed_bits(a, b)
+
+
+_OPERATIONS: dict[str, Callable[[Range, Range], Range]] = {
+    "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
+    "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
+    "mul": product_range,
+    "neg": lambda a, _: (-a[1], -a[0]),
+    "invert": lambda a, _: (~a[1], ~a[0]),
+    "abs": lambda a, _: (0, _magnitude(a)),
+    "min": lambda a, b: (min(a[0], b[0]), min(a[1], b[1])),
+    "max": lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
+    **dict.fromkeys(("select", "cast", "untyped"), _hull),
+    "floordiv": _quotient,
+    "mod": _remainder,
+    "shl": _shifted_left,
+    "shr": _shifted_right,
+    "pow": _power,
+    "bitand": _masked,
+    **dict.fromkeys(("bitor", "bitxor"), _mixed_bits),
+}
+
+
+class Assumption(NamedTuple):
+    """That a value stays within limits, whatever the data is within `data`."""
+
+    reading: Reading
+    limits: Range
+    data: Range = _UNKNOWN
+
+
+def proof_of(assumptions: Mapping[Assumption, Loc | None], readings: Readings, scalars: Mapping[Var, Var]) -> Proof:
+    """The check of a call. `scalars` gives, for each size and parameter as it was traced, what it is in the variant."""
+    named: set[Name] = set()
+    pending = [assumption.reading.expr for assumption in assumptions]
+    for expr in pending:
+        for name in (expr.variables | expr.loaded) - named:
+            named.add(name)
+            values = readings.definitions.get(name, [])
+            pending += [bound.expr for bound in values] if isinstance(values, Counter) else values
+    needed = [var for var in scalars if var in named]
+
+    @functools.lru_cache(_REMEMBERED_CALLS)
+    def broken(*bounds: Range) -> Assumption | None:
+        known = dict(zip(needed, bounds, strict=True))
+        ranges = {data: Ranges(readings, known, data) for data in {each.data for each in assumptions}}
+        return next((each for each in assumptions if not within(ranges[each.data].of(each.reading), each.limits)), None)
+
+    @functools.lru_cache(_REMEMBERED_CALLS)
+    def holds(*values: int) -> bool:
+        """A repeated call costs one look-up, and most new ones two: sizes of one length in bits share a proof."""
+        return not broken(*map(_as_long, values)) or not broken(*zip(values, values))
+
+    def refusal(*values: int) -> ArgumentError:
+        sizes = ", ".join(f"{var.name} = {value}" for var, value in zip(needed, values, strict=True))
+        assumption = broken(*zip(values, values))
+        return ArgumentError(f"with {sizes}, {PAST_64_BITS}", assumptions[assumption] if assumption else None)
+
+    return Proof(tuple(scalars[var] for var in needed), holds, refusal)
+
+
+def _as_long(value: int) -> Range:
+    """The numbers with its sign and its length in bits."""
+    top = 1 << value.bit_length()
+    return (top // 2, top - 1) if value >= 0 else (1 - top, -top // 2)

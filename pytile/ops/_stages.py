@@ -1,0 +1,74 @@
+"""Stages of shared tiles that one thread fills with TMA and warpgroups read, for the kernels with roles."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pytile.language as T
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
+from pytile.target import WARP
+
+
+class Ring:
+    """Each stage holds a tile of each shape, and has two mbarriers. `readers` is the arrivals of one block.
+
+    In a cluster, the last tile of a stage is the same for all the blocks, and each fetches a part of it.
+    """
+
+    def __init__(self, stages: int, shapes: Sequence[Sequence[int]], dtype: DType, readers: int, cluster: int = 1):
+        self._stages, self._cluster = stages, cluster
+        self._tiles = [T.alloc_shared((stages, *shape), dtype) for shape in shapes]
+        self._full, self._empty = T.alloc_barrier([1] * stages), T.alloc_barrier([readers * cluster] * stages)
+        self._uses = T.alloc_local((1,), dtypes.int32)  # a thread's count through two rounds: a stage, and a parity
+        self._uses[0] = 0
+
+    def fill(self, *origins: Any) -> None:
+        """Start loading the next stage, as soon as it is free."""
+        stage, round_ = self._place()
+        T.barrier_wait(self._empty[stage], round_ + 1)
+        for origin, tiles in zip(origins, self._tiles, strict=True):
+            is_common = self._cluster > 1 and tiles is self._tiles[-1]
+            T.tma_copy(origin, tiles[stage, :, :], barrier=self._full[stage], multicast=is_common)
+        T.barrier_arrive(self._full[stage])
+        self.advance()
+
+    def wait(self) -> None:
+        stage, round_ = self._place()
+        T.barrier_wait(self._full[stage], round_)
+
+    def tile(self, number: int = 0, part: Sequence[slice] = (slice(None), slice(None))) -> Any:
+        """A tile of the present stage, or a part of one."""
+        return self._tiles[number][(self._place()[0], *part)]
+
+    @property
+    def uses(self) -> Any:
+        """How often this thread has advanced, modulo twice the stages."""
+        return self._uses[0]
+
+    def advance(self) -> None:
+        self._uses[0] = (self._uses[0] + 1) % (2 * self._stages)
+
+    def release(self, by_threads: bool = False) -> None:
+        """Free the stage that the last `advance` left.
+
+        One lane speaks for a warp whose products have read it. Threads that read for themselves each arrive.
+        """
+        empty = self._empty[(self._uses[0] + self._stages - 1) % self._stages]
+        if by_threads:
+            T.barrier_arrive(empty)
+        else:
+            warp_arrives(empty, self._cluster)
+
+    def _place(self) -> tuple[Any, Any]:
+        uses = self._uses[0]
+        return uses % self._stages, uses // self._stages
+
+
+@T.macro
+def warp_arrives(barrier: Any, cluster: int = 1) -> None:
+    """One arrival for each warp, in each block of the cluster."""
+    lane = T.get_thread_binding() % WARP
+    if lane < cluster:
+        T.barrier_arrive(barrier, cta_id=lane if cluster > 1 else None)
