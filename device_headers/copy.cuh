@@ -14,12 +14,12 @@ template <int N, class T, class Source> PT_DEVICE void load_first(ptr<T> to, ptr
   }
 }
 
-// copy_async of the vector in which a tensor's memory ends. compute-sanitizer checks all 16 bytes of a
+// cp_async of the vector in which a tensor's memory ends. compute-sanitizer checks all 16 bytes of a
 // cp.async, whatever its source size, so this one goes element by element.
-template <int N, class T, class Source> PT_DEVICE void copy_last(ptr<T> to, ptr<Source> from, int valid) {
+template <int N, class T, class Source> PT_DEVICE void cp_async_last(ptr<T> to, ptr<Source> from, int valid) {
 #pragma unroll 1
   for (int i = 0; i < N; ++i) {
-    if constexpr (sizeof(T) >= 4) copy_async<1>(to + i, from + i, i < valid);
+    if constexpr (sizeof(T) >= 4) cp_async<1>(to + i, from + i, i < valid);
     else if (i < valid) to[i] = from[i];
     else to[i] = T();
   }

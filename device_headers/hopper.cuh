@@ -7,30 +7,30 @@ namespace pt {
 
 // ------------------------------------------------------------------ mbarriers
 
-PT_DEVICE void init_barrier(ptr<u64> barrier, int arrivals) {
+PT_DEVICE void mbarrier_init(ptr<u64> barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(detail::shared_address(barrier)), "r"(arrivals) : "memory");
 }
 
-// Between init_barrier and the sync that lets other threads, other blocks and the copy engine use them.
-PT_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+// Between mbarrier_init and the sync that lets other threads, other blocks and the copy engine use them.
+PT_DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // The current phase also waits for this many bytes. It is no arrival.
-PT_DEVICE void expect_bytes(ptr<u64> barrier, int bytes) {
+PT_DEVICE void mbarrier_expect_tx(ptr<u64> barrier, int bytes) {
   asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(detail::shared_address(barrier)), "r"(bytes) : "memory");
 }
 
-PT_DEVICE void arrive(ptr<u64> barrier) {
+PT_DEVICE void mbarrier_arrive(ptr<u64> barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(detail::shared_address(barrier)) : "memory");
 }
 
 // Arrive at the same barrier in block `rank` of the cluster.
-PT_DEVICE void arrive_at(ptr<u64> barrier, int rank) {
+PT_DEVICE void mbarrier_arrive_at(ptr<u64> barrier, int rank) {
   asm volatile("{ .reg .b32 peer; mapa.shared::cluster.u32 peer, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [peer]; }"
       ::"r"(detail::shared_address(barrier)), "r"(rank) : "memory");
 }
 
 // Wait until the phase of this parity (0 or 1) has ended. On a new barrier, parity 1 passes at once.
-PT_DEVICE void await_phase(ptr<u64> barrier, int parity) {
+PT_DEVICE void mbarrier_wait(ptr<u64> barrier, int parity) {
   asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
       ::"r"(detail::shared_address(barrier)), "r"(parity) : "memory");
 }
@@ -43,7 +43,7 @@ PT_DEVICE bool elect() {
 }
 
 PT_DEVICE void sync_warp() { __syncwarp(); }
-// The first meeting of a cluster. It orders only what publish_barriers covers, and so spares a fence of the whole GPU.
+// The first meeting of a cluster. It orders only what fence_mbarrier_init covers, and so spares a fence of the whole GPU.
 PT_DEVICE void start_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 PT_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
@@ -53,7 +53,7 @@ PT_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cl
 struct alignas(64) TensorMap { u64 words[16]; };
 
 // Orders this thread's reads and writes of shared memory before those of TMA and wgmma. A barrier must follow.
-PT_DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+PT_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // One instruction for each rank. The coordinates count elements, fastest axis first, and are operands 0 to 4.
 #define PT_BY_RANK(before, middle, after, ...) \
@@ -75,36 +75,36 @@ PT_DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" :::
 #endif
 
 // Start loading a box; what lies outside the tensor becomes zeros. The barrier is told of the whole box's bytes.
-template <class T, class... Int> PT_DEVICE void load_tile(ptr<T> to, const TensorMap& map, ptr<u64> barrier, Int... at) {
+template <class T, class... Int> PT_DEVICE void tma_load(ptr<T> to, const TensorMap& map, ptr<u64> barrier, Int... at) {
   PT_BY_RANK("cp.async.bulk.tensor", PT_OWN_SHARED ".global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];",
       "r"(detail::shared_address(to)), "l"(&map), "r"(detail::shared_address(barrier)));
 }
 
 // The same into each block of the cluster whose bit is set in `blocks`, at the same offsets.
 template <class T, class... Int>
-PT_DEVICE void load_tile_multicast(ptr<T> to, const TensorMap& map, ptr<u64> barrier, int blocks, Int... at) {
+PT_DEVICE void tma_load_multicast(ptr<T> to, const TensorMap& map, ptr<u64> barrier, int blocks, Int... at) {
   PT_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%5], [%6, ",
       "], [%7], %8;", "r"(detail::shared_address(to)), "l"(&map), "r"(detail::shared_address(barrier)), "h"((u16)blocks));
 }
 
 // Start storing a box, clipped to the tensor in units of 16 bytes.
-template <class T, class... Int> PT_DEVICE void store_tile(const TensorMap& map, ptr<T> from, Int... at) {
+template <class T, class... Int> PT_DEVICE void tma_store(const TensorMap& map, ptr<T> from, Int... at) {
   PT_BY_RANK("cp.async.bulk.tensor", ".global.shared::cta.bulk_group [%5, ", "], [%6];", "l"(&map), "r"(detail::shared_address(from)));
 }
 #undef PT_BY_RANK
 #undef PT_AT_RANK
 #undef PT_OWN_SHARED
 
-PT_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+PT_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Wait until this thread's stores have read shared memory; if `Written`, until they have reached global memory too.
-template <bool Written> PT_DEVICE void wait_stores() {
+template <bool Written> PT_DEVICE void tma_store_wait() {
   if constexpr (Written) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
   else asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// stmatrix: the inverse of load_matrix<4, Transposed>.
-template <bool Transposed = false, class T> PT_DEVICE void store_matrix(ptr<T> row, ptr<unsigned> from) {
+// stmatrix: the inverse of ldmatrix<4, Transposed>.
+template <bool Transposed = false, class T> PT_DEVICE void stmatrix(ptr<T> row, ptr<unsigned> from) {
 #define PT_STMATRIX(trans) \
   asm volatile("stmatrix.sync.aligned.m8n8.x4" trans ".shared.b16 [%0], {%1, %2, %3, %4};" \
       ::"r"(detail::shared_address(row)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory")
@@ -115,7 +115,7 @@ template <bool Transposed = false, class T> PT_DEVICE void store_matrix(ptr<T> r
 
 // ------------------------------------------------------------------ warpgroups (sm_90a)
 
-template <int Count, bool Increase> PT_DEVICE void set_registers() {
+template <int Count, bool Increase> PT_DEVICE void setmaxnreg() {
   if constexpr (Increase) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
   else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
 }

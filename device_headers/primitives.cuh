@@ -35,7 +35,7 @@ template <class T> PT_DEVICE ptr<T> shared(int offset, int /*count*/) { return (
 PT_DEVICE void sync() { __syncthreads(); }
 
 // Barrier `Id` (1 to 15), among `Threads` threads in whole warps.
-template <int Id, int Threads> PT_DEVICE void sync_team() { asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory"); }
+template <int Id, int Threads> PT_DEVICE void sync_named() { asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory"); }
 
 template <class... Values> PT_DEVICE void print(const char* format, Values... values) { printf(format, values...); }
 
@@ -123,7 +123,7 @@ template <class T> PT_DEVICE void prefetch(ptr<T> line) { asm volatile("prefetch
 // Start copying N elements (4, 8 or 16 bytes, aligned) from global to shared memory. `valid` is a bool
 // for all or none, or the number of elements to read; the rest are written as zeros, and need not exist.
 template <int N, class T, class Source, class Valid = bool>
-PT_DEVICE void copy_async(ptr<T> to, ptr<Source> from, Valid valid = true) {
+PT_DEVICE void cp_async(ptr<T> to, ptr<Source> from, Valid valid = true) {
   constexpr int bytes = N * sizeof(T);
   const unsigned address = detail::shared_address(to);
 #define PT_CP_ASYNC(level) \
@@ -137,8 +137,8 @@ PT_DEVICE void copy_async(ptr<T> to, ptr<Source> from, Valid valid = true) {
 }
 
 // Close this thread's group of copies; wait until at most `Pending` of its groups are in flight.
-PT_DEVICE void commit_async() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int Pending> PT_DEVICE void wait_async() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+PT_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int Pending> PT_DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
 
 // ------------------------------------------------------------------ warps
 
@@ -266,7 +266,7 @@ template <Order order, class T> PT_DEVICE void atomic_store(ptr<T> p, T value) {
 
 // ldmatrix: `Count` (1, 2 or 4) matrices of 8 rows by 16 bytes, one word of each to every lane.
 // Lane 8q + r points at row r of matrix q.
-template <int Count, bool Transposed, class T> PT_DEVICE void load_matrix(ptr<unsigned> to, ptr<T> row) {
+template <int Count, bool Transposed, class T> PT_DEVICE void ldmatrix(ptr<unsigned> to, ptr<T> row) {
   unsigned address = detail::shared_address(row);
 #define PT_LDMATRIX(shape, words, ...) \
   if constexpr (Transposed) asm volatile("ldmatrix.sync.aligned.m8n8." shape ".trans.shared.b16 " words : __VA_ARGS__ : "r"(address) : "memory"); \

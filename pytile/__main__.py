@@ -45,7 +45,7 @@ def _driver() -> str:
 def _gpus() -> str:
     def describe(ordinal: int) -> str:
         gpu = driver.get().device(ordinal)
-        return f"{ordinal}: {gpu.name}, {gpu.target.arch}, {gpu.multiprocessors} multiprocessors"
+        return f"{ordinal}: {gpu.name}, {gpu.target.arch}, {gpu.sm_count} SMs"
 
     try:
         count = driver.get().query("cuDeviceGetCount", c_int).value

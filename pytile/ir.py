@@ -203,13 +203,13 @@ class Continue(Stmt):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Barrier(Stmt):
-    """Wait for the whole block; inside a `Role`, for its threads. Lowering names a role's `team`: (id, threads).
+    """Wait for the whole block; inside a `WarpRole`, for its threads. Lowering names a role's `team`: (id, threads).
 
     One that `joins` roles waits for that many threads instead: those of every role, each at such a barrier of its own.
     Within a loop, the threads that have left it are not waited for.
     """
 
-    team: tuple[int, int] | None = None
+    named: tuple[int, int] | None = None
     joins: int = 0
 
 
@@ -243,7 +243,7 @@ class Parallel(Stmt):
 
     If the body uses per-thread state from outside, point k in row-major order runs on thread
     k % threads. `width` is the user's `coalesced_width`. Lowering fills in the rest: who runs
-    which point, whether the body is a copy that may complete at a later `Wait`, and the fragments
+    which point, whether the body is a copy that may complete at a later `CpAsyncWait`, and the fragments
     that the body reduces into, each with its operator.
     """
 
@@ -253,7 +253,7 @@ class Parallel(Stmt):
     width: int | None = None
     layout: Layout | Sweep | None = None
     asynchronous: bool = False
-    folds: tuple[tuple[Buffer, str], ...] = ()
+    reductions: tuple[tuple[Buffer, str], ...] = ()
     tma: bool | None = None  # as on the Copy that it came from
 
 
@@ -342,7 +342,7 @@ class Gemm(Stmt):
     The regions are (M, K), (K, N) and (M, N), all constant; `c` is in a fragment. With `tf32`, the
     operands are 32-bit floats whose 13 low mantissa bits are ignored, as tensor cores ignore them.
     `clear` is a bool that holds no `Load`. If `asynchronous`, the program leaves the operands
-    and `c` alone, but for further GEMMs into `c`, until a `WaitGemms` covers it.
+    and `c` alone, but for further GEMMs into `c`, until a `WgmmaWait` covers it.
     """
 
     a: Region
@@ -364,7 +364,7 @@ class Gemm(Stmt):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Role(Stmt):
+class WarpRole(Stmt):
     """Only `count` threads from `first` on run `body`, and block-wide statements in it mean those threads.
 
     Both are multiples of 32. Roles do not nest, and two that share a thread are equal. All threads
@@ -381,7 +381,7 @@ class Role(Stmt):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Signals(Stmt):
+class MBarrierInit(Stmt):
     """Make mbarriers: `buffer` is shared uint64, with an element for each of `counts`, the arrivals per phase.
 
     It stands in the kernel's own body, before any role. They are ready in the whole cluster when first used.
@@ -392,39 +392,39 @@ class Signals(Stmt):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Arrive(Stmt):
+class MBarrierArrive(Stmt):
     """Each thread that gets here arrives once: in its own block, or in block `rank` of the cluster."""
 
-    signals: Buffer
+    mbarriers: Buffer
     index: Expr
     rank: Expr | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Await(Stmt):
+class MBarrierWait(Stmt):
     """Each thread waits until the current phase, counted from 0, does not have this parity (an int32's low bit)."""
 
-    signals: Buffer
+    mbarriers: Buffer
     index: Expr
     parity: Expr
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class BulkLoad(_Transfer):
+class TmaLoad(_Transfer):
     """Start a copy from global to shared memory, of one dtype. The mbarrier's phase cannot end until it has landed.
 
     It is no arrival, and the first thread of those that run it must still arrive. With `multicast`,
     every block of the cluster runs it with equal operands, and each fetches a part for all.
     """
 
-    signals: Buffer
+    mbarriers: Buffer
     index: Expr
     multicast: bool = False
     panels: tuple[Panels, ...] = ()  # the tile's layouts under which TMA can make the copy, once lowering knows
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class WaitGemms(Stmt):
+class WgmmaWait(Stmt):
     """Wait until at most the `pending` newest asynchronous GEMMs are unfinished.
 
     Lowering adds the shared operands that are read until here, and the accumulators that become ready.
@@ -439,7 +439,7 @@ class WaitGemms(Stmt):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class SetRegisters(Stmt):
+class SetMaxNReg(Stmt):
     """Give each thread of a role `count` registers, a multiple of 8 from 24 to 256. It changes speed only."""
 
     count: int
@@ -450,14 +450,14 @@ class SetRegisters(Stmt):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class BulkStore(_Transfer):
+class TmaStore(_Transfer):
     """Start a copy from shared to global memory with the copy engine. A later pass places its wait."""
 
     panels: tuple[Panels, ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Phase(Stmt):
+class ThreadCode(Stmt):
     """Block-wide work, already written per thread, that needs no barrier inside it."""
 
     body: Body
@@ -473,7 +473,7 @@ class Callback(Stmt):
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Wait(Stmt):
+class CpAsyncWait(Stmt):
     """Wait until at most `pending` groups of this thread's asynchronous copies, into `buffers`, are in flight."""
 
     pending: int
@@ -491,7 +491,20 @@ class Check(Stmt):
     message: str
 
 
-BLOCK_WIDE = (Parallel, Copy, Fill, Reduce, Scan, Gemm, BulkLoad, BulkStore, WaitGemms, SetRegisters, Phase, Wait)
+BLOCK_WIDE = (
+    Parallel,
+    Copy,
+    Fill,
+    Reduce,
+    Scan,
+    Gemm,
+    TmaLoad,
+    TmaStore,
+    WgmmaWait,
+    SetMaxNReg,
+    ThreadCode,
+    CpAsyncWait,
+)
 
 # ---------------------------------------------------------------------------------- programs
 
@@ -515,7 +528,7 @@ class Kernel(Stmt):
     cluster: int = 1
 
 
-class Journal(NamedTuple):
+class PrintBuffer(NamedTuple):
     """How a function's prints and assertions reach the host, which knows each by its position in `entries`.
 
     `var` is the last parameter: an address, or 0 if nobody reads. If `stops`, a thread that fails may end alone.
@@ -537,9 +550,9 @@ class Function:
     shared_bytes: int
     body: Body
     restrict: frozenset[Buffer]  # parameters whose memory nothing writes during the launch
-    min_blocks: int = 0  # that must fit a multiprocessor, which sets the registers of a thread; 0 leaves it to ptxas
+    min_blocks_per_sm: int = 0  # that must fit an SM, which sets the registers of a thread; 0 leaves it to ptxas
     cluster: int = 1
-    journal: Journal | None = None
+    print_buffer: PrintBuffer | None = None
 
 
 class Argument(NamedTuple):

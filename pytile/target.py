@@ -16,7 +16,7 @@ TENSOR_MAP_BYTES = 128
 MAX_TENSOR_MAPS = 24  # which leave a quarter of the parameter space to the rest
 MAX_HOISTED = 32  # values that the host computes for a kernel, beside those that the program names
 MAX_REGISTERS = 255  # of a thread
-REGISTER_FILE = 65536  # of a multiprocessor
+REGISTER_FILE = 65536  # of an SM
 RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block's shared memory
 VECTOR_BYTES = 16  # the widest access by one thread
 BANK_ROW_BYTES = 128  # 32 banks of 4 bytes
@@ -37,7 +37,7 @@ class Target:
 
     @property
     def multiprocessor_shared_bytes(self) -> int:
-        """What the blocks on one multiprocessor divide among them."""
+        """What the blocks on one SM divide among them."""
         return self.shared_bytes + RESERVED_SHARED_BYTES
 
     @property

@@ -47,7 +47,7 @@ inline void check_whole_warps(const Meeting& team, int id) {
     }
 }
 
-void sync_team(int id, int threads) {
+void sync_named(int id, int threads) {
   MachineCall call;
   Meeting& team = self->block->teams[id];
   if (!team.waiting.empty() && team.expected != threads)
@@ -118,7 +118,7 @@ inline MBarrier& reach_mbarrier(Area* area, char* at, int rank, bool by_copy_eng
   const bool remote = rank != self->block->rank;
   if ((remote || by_copy_engine) && !barrier.published)
     fault(barrier.made.site,
-          "missing fence: %s signals %s from afar, but no publish_barriers followed its init_barrier",
+          "missing fence: %s signals %s from afar, but no fence_mbarrier_init followed its mbarrier_init",
           me(), name_of(barrier));
   if (remote) launch->blocks[rank].signals[self->agent] = stamp_now();
   return barrier;
@@ -182,7 +182,7 @@ void land_awaited_loads() {
   self = running;
 }
 
-void init_barrier(Area* area, char* at, int arrivals) {
+void mbarrier_init(Area* area, char* at, int arrivals) {
   MachineCall call;
   check_scope(area, Scope::shared, "an mbarrier");
   if (arrivals < 1 || arrivals >= mbarrier_limit)
@@ -196,11 +196,11 @@ void init_barrier(Area* area, char* at, int arrivals) {
   launch->mbarriers.push_back({area, at, stamp_now(), agent, arrivals, arrivals});
 }
 
-void publish_barriers() {
+void fence_mbarrier_init() {
   for (MBarrier& barrier : launch->mbarriers) barrier.published |= barrier.made.agent == self->agent;
 }
 
-void expect_bytes(Area* area, char* at, int bytes) {
+void mbarrier_expect_tx(Area* area, char* at, int bytes) {
   MachineCall call;
   MBarrier& barrier = find_mbarrier(area, at);
   if (!barrier.missing)
@@ -212,7 +212,7 @@ void expect_bytes(Area* area, char* at, int bytes) {
           mbarrier_limit - 1);
 }
 
-void arrive(Area* area, char* at, int rank, bool remote) {
+void mbarrier_arrive(Area* area, char* at, int rank, bool remote) {
   MachineCall call;
   MBarrier& barrier = reach_mbarrier(area, at, remote ? rank : self->block->rank, false);
   if (!barrier.missing)
@@ -224,7 +224,7 @@ void arrive(Area* area, char* at, int rank, bool remote) {
   if (!barrier.missing && !barrier.expected_bytes) end_phase(barrier);
 }
 
-void await_phase(Area* area, char* at, int parity) {
+void mbarrier_wait(Area* area, char* at, int parity) {
   MachineCall call;
   MBarrier& barrier = find_mbarrier(area, at);
   if (parity & ~1) fault(0, "mbarrier misuse: %s waits for parity %d, which is neither 0 nor 1", me(), parity);

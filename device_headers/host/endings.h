@@ -67,7 +67,7 @@ inline const char* awaited_by(const Thread& thread) {
     case Status::at_barrier:
       return text("the block's barrier, which has %d of %d threads", block.at_barrier, launch->request.threads);
     default:
-      if (thread.status == Status::in_warp && thread.offer.op != WarpOp::set_registers)
+      if (thread.status == Status::in_warp && thread.offer.op != WarpOp::setmaxnreg)
         return text("the rest of the warp, in %s", name_of(thread.offer.op));
       return text("%d registers each, when the block has %d to spare in all", thread.offer.operand,
                   block.spare_registers);

@@ -9,24 +9,24 @@ namespace pt {
 
 // ------------------------------------------------------------------ mbarriers
 
-PT_DEVICE void init_barrier(ptr<u64> barrier, int arrivals, PT_CALLER) {
-  PT_MARKED(init_barrier(barrier.area, barrier.at, arrivals));
+PT_DEVICE void mbarrier_init(ptr<u64> barrier, int arrivals, PT_CALLER) {
+  PT_MARKED(mbarrier_init(barrier.area, barrier.at, arrivals));
 }
 
-using host::publish_barriers;
+using host::fence_mbarrier_init;
 
-PT_DEVICE void expect_bytes(ptr<u64> barrier, int bytes, PT_CALLER) {
-  PT_MARKED(expect_bytes(barrier.area, barrier.at, bytes));
+PT_DEVICE void mbarrier_expect_tx(ptr<u64> barrier, int bytes, PT_CALLER) {
+  PT_MARKED(mbarrier_expect_tx(barrier.area, barrier.at, bytes));
 }
 
-PT_DEVICE void arrive(ptr<u64> barrier, PT_CALLER) { PT_MARKED(arrive(barrier.area, barrier.at, 0, false)); }
+PT_DEVICE void mbarrier_arrive(ptr<u64> barrier, PT_CALLER) { PT_MARKED(mbarrier_arrive(barrier.area, barrier.at, 0, false)); }
 
-PT_DEVICE void arrive_at(ptr<u64> barrier, int rank, PT_CALLER) {
-  PT_MARKED(arrive(barrier.area, barrier.at, rank, true));
+PT_DEVICE void mbarrier_arrive_at(ptr<u64> barrier, int rank, PT_CALLER) {
+  PT_MARKED(mbarrier_arrive(barrier.area, barrier.at, rank, true));
 }
 
-PT_DEVICE void await_phase(ptr<u64> barrier, int parity, PT_CALLER) {
-  PT_MARKED(await_phase(barrier.area, barrier.at, parity));
+PT_DEVICE void mbarrier_wait(ptr<u64> barrier, int parity, PT_CALLER) {
+  PT_MARKED(mbarrier_wait(barrier.area, barrier.at, parity));
 }
 
 PT_DEVICE void end_block() {}
@@ -55,33 +55,33 @@ struct Map {
 
 }  // namespace host
 
-using host::commit_stores;
-using host::fence_async;
+using host::tma_store_commit;
+using host::fence_proxy_async;
 
-template <class T, class... Int> PT_DEVICE void load_tile(ptr<T> to, host::Map map, ptr<u64> barrier, Int... at) {
-  host::load_tile(to.area, to.at, map.box(at...), barrier.area, barrier.at, 0, false);
+template <class T, class... Int> PT_DEVICE void tma_load(ptr<T> to, host::Map map, ptr<u64> barrier, Int... at) {
+  host::tma_load(to.area, to.at, map.box(at...), barrier.area, barrier.at, 0, false);
 }
 
 template <class T, class... Int>
-PT_DEVICE void load_tile_multicast(ptr<T> to, host::Map map, ptr<u64> barrier, int blocks, Int... at) {
-  host::load_tile(to.area, to.at, map.box(at...), barrier.area, barrier.at, blocks, true);
+PT_DEVICE void tma_load_multicast(ptr<T> to, host::Map map, ptr<u64> barrier, int blocks, Int... at) {
+  host::tma_load(to.area, to.at, map.box(at...), barrier.area, barrier.at, blocks, true);
 }
 
-template <class T, class... Int> PT_DEVICE void store_tile(host::Map map, ptr<T> from, Int... at) {
-  host::store_tile(map.box(at...), from.area, from.at);
+template <class T, class... Int> PT_DEVICE void tma_store(host::Map map, ptr<T> from, Int... at) {
+  host::tma_store(map.box(at...), from.area, from.at);
 }
 
-template <bool Written> PT_DEVICE void wait_stores(PT_CALLER) { PT_MARKED(wait_stores(Written)); }
+template <bool Written> PT_DEVICE void tma_store_wait(PT_CALLER) { PT_MARKED(tma_store_wait(Written)); }
 
-template <bool Transposed = false, class T> PT_DEVICE void store_matrix(ptr<T> row, ptr<unsigned> from, PT_CALLER) {
-  PT_MARKED(store_matrix(row.area, row.at, from.area, from.at, Transposed));
+template <bool Transposed = false, class T> PT_DEVICE void stmatrix(ptr<T> row, ptr<unsigned> from, PT_CALLER) {
+  PT_MARKED(stmatrix(row.area, row.at, from.area, from.at, Transposed));
 }
 
 // ------------------------------------------------------------------ warpgroups (sm_90a)
 
-template <int Count, bool Increase> PT_DEVICE void set_registers(PT_CALLER) {
+template <int Count, bool Increase> PT_DEVICE void setmaxnreg(PT_CALLER) {
   static_assert(24 <= Count && Count <= 256 && Count % 8 == 0);
-  PT_MARKED(set_registers(Count, Increase));
+  PT_MARKED(setmaxnreg(Count, Increase));
 }
 
 template <int Leading, int Stride, int Span, class T>

@@ -43,9 +43,9 @@ void move(Area* to_area, char* to, Area* from_area, const char* from, int bytes)
 // The user's own code is about to write the area unchecked, so from now on it counts as initialised.
 void expose(Area* area);
 
-void copy_async(Area* to_area, char* to, Area* from_area, const char* from, int bytes, i64 valid_bytes);
-void commit_async();
-void wait_async(int pending);
+void cp_async(Area* to_area, char* to, Area* from_area, const char* from, int bytes, i64 valid_bytes);
+void cp_async_commit();
+void cp_async_wait(int pending);
 
 // The caller makes an atomic access itself, between these two. The second may let other threads run.
 void begin_atomic(Area* area, char* at, int bytes, bool reads, bool writes, Order order);
@@ -56,40 +56,40 @@ struct Position {
 };
 Position position();
 void barrier(int id, const char* file, int line);
-void sync_team(int id, int threads);
+void sync_named(int id, int threads);
 void print(const char* format, ...);
 [[noreturn]] void fail(const char* message);
 
-// Those from load_matrix on need all 32 lanes.
+// Those from ldmatrix on need all 32 lanes.
 enum class WarpOp {
   shuffle, shuffle_xor, shuffle_up, shuffle_down, ballot, sync,
-  load_matrix, store_matrix, mma, wgmma, wgmma_fence, wgmma_commit, wgmma_wait, set_registers
+  ldmatrix, stmatrix, mma, wgmma, wgmma_fence, wgmma_commit, wgmma_wait, setmaxnreg
 };
 enum class Format { f16, bf16, tf32, s8, u8, e4m3, e5m2 };
 u64 exchange(WarpOp op, unsigned mask, u64 value, int operand, int width, const char* file, int line);
-void load_matrix(Area* to_area, char* to, Area* row_area, const char* row, int count, bool transposed);
+void ldmatrix(Area* to_area, char* to, Area* row_area, const char* row, int count, bool transposed);
 void mma(Format a_format, Format b_format, Area* c_area, char* c, Area* a_area, const char* a, Area* b_area,
          const char* b);
 
 // What sm_90 adds.
 void sync_warp();
 void sync_cluster();
-void init_barrier(Area* area, char* at, int arrivals);
-void publish_barriers();
-void expect_bytes(Area* area, char* at, int bytes);
-void arrive(Area* area, char* at, int rank, bool remote);
-void await_phase(Area* area, char* at, int parity);
+void mbarrier_init(Area* area, char* at, int arrivals);
+void fence_mbarrier_init();
+void mbarrier_expect_tx(Area* area, char* at, int bytes);
+void mbarrier_arrive(Area* area, char* at, int rank, bool remote);
+void mbarrier_wait(Area* area, char* at, int parity);
 
 struct Box {
   const void* map;
   int rank, at[5];
 };
-void fence_async();
-void load_tile(Area* to_area, char* to, const Box& box, Area* barrier_area, char* barrier, int blocks, bool multicast);
-void store_tile(const Box& box, Area* from_area, char* from);
-void commit_stores();
-void wait_stores(bool written);
-void store_matrix(Area* row_area, char* row, Area* from_area, const char* from, bool transposed);
+void fence_proxy_async();
+void tma_load(Area* to_area, char* to, const Box& box, Area* barrier_area, char* barrier, int blocks, bool multicast);
+void tma_store(const Box& box, Area* from_area, char* from);
+void tma_store_commit();
+void tma_store_wait(bool written);
+void stmatrix(Area* row_area, char* row, Area* from_area, const char* from, bool transposed);
 
 // A is in registers if it has an area; otherwise it is a descriptor, as B is.
 struct Operand {
@@ -99,7 +99,7 @@ struct Operand {
   Area* area;
   char* at;
 };
-void set_registers(int count, bool increase);
+void setmaxnreg(int count, bool increase);
 u64 matrix_descriptor(Area* area, const char* at, int offset, int leading, int stride, int span);
 void wgmma(int n, Area* d_area, char* d, const Operand& a, const Operand& b, bool accumulate);
 void wgmma_fence();

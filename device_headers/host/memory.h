@@ -265,7 +265,7 @@ void end_atomic(Area* area, char* at, bool changed) {
 
 // ------------------------------------------------------------------ asynchronous copies
 
-void copy_async(Area* to_area, char* to, Area* from_area, const char* from, int bytes, i64 valid_bytes) {
+void cp_async(Area* to_area, char* to, Area* from_area, const char* from, int bytes, i64 valid_bytes) {
   MachineCall call;
   check_scope(to_area, Scope::shared, "the destination of an asynchronous copy");
   check_scope(from_area, Scope::global, "the source of an asynchronous copy");
@@ -278,10 +278,10 @@ void copy_async(Area* to_area, char* to, Area* from_area, const char* from, int 
   Access(to_area, to, bytes, in_flight).write(nullptr);
 }
 
-void commit_async() { ++self->open_group; }
+void cp_async_commit() { ++self->open_group; }
 
 // Copies happen as late as the hardware allows: now, and only if this wait covers them.
-void wait_async(int pending) {
+void cp_async_wait(int pending) {
   MachineCall call;
   const SiteId here = self->site;
   auto copy = self->copies.begin();
@@ -298,7 +298,7 @@ void wait_async(int pending) {
 
 // ------------------------------------------------------------------ reads by the copy engine and wgmma
 
-void fence_async() {
+void fence_proxy_async() {
   MachineCall call;
   self->proxy_fences.push_back(launch->now++);
 }

@@ -70,10 +70,10 @@ template <class T> PT_DEVICE ptr<T> shared(int offset, int count, PT_CALLER) {
 PT_DEVICE void numbered_sync(int id, PT_CALLER) { host::barrier(id, file, line); }
 #define sync() numbered_sync(__COUNTER__)
 
-template <int Id, int Threads> PT_DEVICE void sync_team(PT_CALLER) {
+template <int Id, int Threads> PT_DEVICE void sync_named(PT_CALLER) {
   static_assert(1 <= Id && Id <= 15 && Threads > 0 && Threads % 32 == 0);
   host::mark(file, line);
-  host::sync_team(Id, Threads);
+  host::sync_named(Id, Threads);
 }
 
 using host::print;
@@ -139,17 +139,17 @@ template <class T> PT_DEVICE void prefetch(ptr<T> line) {
 }
 
 template <int N, class T, class Source, class Valid = bool>
-PT_DEVICE void copy_async(ptr<T> to, ptr<Source> from, Valid valid = true) {
+PT_DEVICE void cp_async(ptr<T> to, ptr<Source> from, Valid valid = true) {
   static_assert(N * sizeof(T) == 4 || N * sizeof(T) == 8 || N * sizeof(T) == 16);
   const i64 valid_bytes = (same<Valid, bool> ? N : 1) * valid * (i64)sizeof(T);
-  host::copy_async(to.area, to.at, from.area, from.at, N * sizeof(T), valid_bytes);
+  host::cp_async(to.area, to.at, from.area, from.at, N * sizeof(T), valid_bytes);
 }
 
-using host::commit_async;
+using host::cp_async_commit;
 
-template <int Pending> PT_DEVICE void wait_async(PT_CALLER) {
+template <int Pending> PT_DEVICE void cp_async_wait(PT_CALLER) {
   host::mark(file, line);
-  host::wait_async(Pending);
+  host::cp_async_wait(Pending);
 }
 
 // ------------------------------------------------------------------ warps
@@ -218,9 +218,9 @@ template <Order order, class T> PT_DEVICE void atomic_store(ptr<T> p, T value) {
 
 // ------------------------------------------------------------------ tensor cores
 
-template <int Count, bool Transposed, class T> PT_DEVICE void load_matrix(ptr<unsigned> to, ptr<T> row) {
+template <int Count, bool Transposed, class T> PT_DEVICE void ldmatrix(ptr<unsigned> to, ptr<T> row) {
   static_assert(Count == 1 || Count == 2 || Count == 4);
-  host::load_matrix(to.area, to.at, row.area, row.at, Count, Transposed);
+  host::ldmatrix(to.area, to.at, row.area, row.at, Count, Transposed);
 }
 
 template <class T> PT_DEVICE unsigned pack_word(ptr<T> from) {

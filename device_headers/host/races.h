@@ -106,7 +106,7 @@ class Access {
     if (!earlier.empty())
       fault(earlier[0].site,
             "missing fence: %s starts a tile load over %s, which %s has used. Each reader and writer must run "
-            "fence_async after its access and before the barrier",
+            "fence_proxy_async after its access and before the barrier",
             me(), describe(&buffer, at), agent_name(earlier[0].agent));
   }
 
@@ -171,7 +171,7 @@ class Access {
     if (!is_fenced(write, true))
       fault(write.site,
             "missing fence: %s starts a tile store or wgmma that reads %s, which %s wrote. Each writer must run "
-            "fence_async after its write and before the barrier",
+            "fence_proxy_async after its write and before the barrier",
             me(), describe(&buffer, address(cell)), agent_name(write.agent));
   }
 

@@ -41,7 +41,7 @@ struct Request {
   void (*entry)(void**);
   void** parameters;
   unsigned grid[3];
-  int threads, cluster, min_blocks, shared_bytes, allocation_count, tile_count;
+  int threads, cluster, min_blocks_per_sm, shared_bytes, allocation_count, tile_count;
   const Allocation* allocations;
   const TileName* tiles;
   u64 seed;

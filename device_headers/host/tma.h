@@ -65,7 +65,7 @@ template <class Visit> void for_each_chunk(const Transfer& transfer, Visit visit
 
 // ------------------------------------------------------------------ loads
 
-void load_tile(Area* to_area, char* to, const Box& box, Area* barrier_area, char* barrier_at, int blocks,
+void tma_load(Area* to_area, char* to, const Box& box, Area* barrier_area, char* barrier_at, int blocks,
                bool multicast) {
   MachineCall call;
   Transfer load = begin_transfer(box, to_area, to, "writes");
@@ -103,7 +103,7 @@ void land(const Transfer& load) {
 // ------------------------------------------------------------------ stores
 
 // The bytes move at once, since the checks keep everything away from both ends until the waits.
-void store_tile(const Box& box, Area* from_area, char* from) {
+void tma_store(const Box& box, Area* from_area, char* from) {
   MachineCall call;
   const Transfer store = begin_transfer(box, from_area, from, "reads");
   for (int coordinate : box.at)
@@ -120,11 +120,11 @@ void store_tile(const Box& box, Area* from_area, char* from) {
   self->stores.push_back({store, read, false});
 }
 
-void commit_stores() {
+void tma_store_commit() {
   for (Store& store : self->stores) store.committed = true;
 }
 
-void wait_stores(bool written) {
+void tma_store_wait(bool written) {
   MachineCall call;
   const SiteId here = self->site;
   auto store = self->stores.begin();

@@ -11,7 +11,7 @@ constexpr u64 undefined_value = 0xffffffffffffffffull;  // NaN in every float fo
 inline const char* name_of(WarpOp op) {
   static const char* const names[] = {
       "a shuffle",   "a shuffle", "a shuffle", "a shuffle",     "a ballot",       "a sync_warp",  "an ldmatrix",
-      "an stmatrix", "an mma",    "a wgmma",   "a wgmma_fence", "a wgmma_commit", "a wgmma_wait", "a set_registers"};
+      "an stmatrix", "an mma",    "a wgmma",   "a wgmma_fence", "a wgmma_commit", "a wgmma_wait", "a setmaxnreg"};
   return names[(int)op];
 }
 
@@ -44,7 +44,7 @@ inline void compute_exchange(Thread* warp, unsigned lanes) {
 }
 
 // Lane 8q + r offers row r of matrix q in words 0 to 3. Lane 4g + t receives M[g][2t] and M[g][2t + 1] in word 4 + q.
-inline void compute_load_matrix(Thread* warp) {
+inline void compute_ldmatrix(Thread* warp) {
   const int count = warp->offer.operand;
   const bool transposed = warp->offer.value;
   for (int q = 0; q < count; ++q) {
@@ -60,7 +60,7 @@ inline void compute_load_matrix(Thread* warp) {
 }
 
 // The inverse, for four matrices: a lane offers words 4 to 7, and receives its row in words 0 to 3.
-inline void compute_store_matrix(Thread* warp) {
+inline void compute_stmatrix(Thread* warp) {
   const bool transposed = warp->offer.value;
   for (int q = 0; q < 4; ++q) {
     u16 matrix[8][8];
@@ -139,15 +139,15 @@ inline void try_to_finish(Thread& member) {
     const Offer& other = warp[lane].offer;
     if (other.op != offer.op || other.mask != offer.mask || other.place != offer.place) return;
   }
-  if (offer.op >= WarpOp::load_matrix && lanes != full_warp) {
+  if (offer.op >= WarpOp::ldmatrix && lanes != full_warp) {
     self = &member;
     fault(0, "divergent warp operation: %s reaches %s, which needs all 32 lanes, with %d", me(), name_of(offer.op),
           __builtin_popcount(lanes));
   }
   switch (offer.op) {
     case WarpOp::sync: compute_sync(warp, lanes); break;
-    case WarpOp::load_matrix: compute_load_matrix(warp); break;
-    case WarpOp::store_matrix: compute_store_matrix(warp); break;
+    case WarpOp::ldmatrix: compute_ldmatrix(warp); break;
+    case WarpOp::stmatrix: compute_stmatrix(warp); break;
     case WarpOp::mma: compute_mma(warp); break;
     case WarpOp::wgmma: compute_wgmma(warp); break;
     default:
@@ -188,7 +188,7 @@ u64 exchange(WarpOp op, unsigned mask, u64 value, int operand, int width, const 
   return self->offer.result;
 }
 
-void load_matrix(Area* to_area, char* to, Area* row_area, const char* row, int count, bool transposed) {
+void ldmatrix(Area* to_area, char* to, Area* row_area, const char* row, int count, bool transposed) {
   MachineCall call;
   check_scope(to_area, Scope::registers, "the result of ldmatrix");
   if (self->id % warp_size < 8 * count) {
@@ -196,17 +196,17 @@ void load_matrix(Area* to_area, char* to, Area* row_area, const char* row, int c
     check_read(row_area, row, 16, plain);
     memcpy(self->offer.words, row, 16);
   }
-  meet(WarpOp::load_matrix, full_warp, self->site, transposed, count, warp_size);
+  meet(WarpOp::ldmatrix, full_warp, self->site, transposed, count, warp_size);
   write_registers(to_area, to, 4 * count, self->offer.words + 4);
 }
 
-void store_matrix(Area* row_area, char* row, Area* from_area, const char* from, bool transposed) {
+void stmatrix(Area* row_area, char* row, Area* from_area, const char* from, bool transposed) {
   MachineCall call;
   check_scope(row_area, Scope::shared, "a row for stmatrix");
   check_scope(from_area, Scope::registers, "the source of stmatrix");
   read_registers(from_area, from, 16);
   memcpy(self->offer.words + 4, from, 16);
-  meet(WarpOp::store_matrix, full_warp, self->site, transposed, 0, warp_size);
+  meet(WarpOp::stmatrix, full_warp, self->site, transposed, 0, warp_size);
   checked_write(row_area, row, 16, self->offer.words);
 }
 

@@ -34,7 +34,7 @@ inline void meet_in_group(WarpOp op, int operand) {
 // The most that a thread can start with, given the kernel's launch bounds.
 inline int register_limit() {
   const int groups = (launch->request.threads + warpgroup_size - 1) / warpgroup_size;
-  return std::min(256, 65536 / (groups * warpgroup_size * std::max(launch->request.min_blocks, 1)) & -8);
+  return std::min(256, 65536 / (groups * warpgroup_size * std::max(launch->request.min_blocks_per_sm, 1)) & -8);
 }
 
 [[noreturn]] inline void fault_registers(bool increase, int before, int count) {
@@ -67,14 +67,14 @@ inline void resize_warp(int count, bool increase) {
     if (thread.status == Status::needs_registers) wake(thread);
 }
 
-void set_registers(int count, bool increase) {
+void setmaxnreg(int count, bool increase) {
   MachineCall call;
-  meet(WarpOp::set_registers, full_warp, self->site, 0, count, warp_size);
+  meet(WarpOp::setmaxnreg, full_warp, self->site, 0, count, warp_size);
   if (self->id % warp_size == 0) {
-    take_step(WarpOp::set_registers, count, increase);
+    take_step(WarpOp::setmaxnreg, count, increase);
     resize_warp(count, increase);
   }
-  meet(WarpOp::set_registers, full_warp, self->site, 0, count, warp_size);
+  meet(WarpOp::setmaxnreg, full_warp, self->site, 0, count, warp_size);
 }
 
 // ------------------------------------------------------------------ operands in shared memory

@@ -64,7 +64,7 @@ def problem(
         "source": _digest(function._function, (statics, tuple(tuple(c.values()) for c in configs), checks, supply)),
         "arguments": {name: _text(value) for name, value in arguments.items()},
         "inputs": [_text(value) for value in inputs if arrays.library_of(value)],
-        "gpu": f"{gpu.name}, {gpu.multiprocessors} multiprocessors" if gpu else backend.name,
+        "gpu": f"{gpu.name}, {gpu.sm_count} multiprocessors" if gpu else backend.name,
         "arch": (function._target or backend.target).arch,
         "options": dict(sorted(option for option in options if option[0] != "stated")),
         "tolerances": [_DEFAULT if x is None else repr(float(x)) for x in settings.tolerances if checks],

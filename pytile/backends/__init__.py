@@ -22,7 +22,7 @@ from pytile.runtime.driver import Device
 from pytile.support.tracebacks import entry_point
 from pytile.target import Target
 
-_CPU_MULTIPROCESSORS = 4  # few, so that persistent kernels loop even on small inputs
+_CPU_SM_COUNT = 4  # few, so that persistent kernels loop even on small inputs
 
 
 class Backend(NamedTuple):
@@ -43,9 +43,9 @@ class Backend(NamedTuple):
         return environment.target_without_gpu() if self.device is None else self.device.target
 
     @property
-    def multiprocessors(self) -> int:
-        """How many blocks a persistent kernel should launch, at one for each multiprocessor."""
-        return _CPU_MULTIPROCESSORS if self.device is None else self.device.multiprocessors
+    def sm_count(self) -> int:
+        """How many blocks a persistent kernel should launch, at one for each SM."""
+        return _CPU_SM_COUNT if self.device is None else self.device.sm_count
 
 
 def choose(ordinal: int | None = None) -> Backend:
@@ -65,7 +65,7 @@ class DeviceProperties(NamedTuple):
     """What a kernel's tiles and grid may have to suit. `shared_bytes` is the most that one block can have."""
 
     arch: str
-    multiprocessors: int
+    sm_count: int
     shared_bytes: int
 
 
@@ -73,7 +73,7 @@ class DeviceProperties(NamedTuple):
 def device_properties(like: object = None) -> DeviceProperties:
     """Those of the GPU that holds the array `like`, or of the current one. A CPU back end stands for `PYTILE_ARCH`."""
     backend = choose(None if like is None else arrays.describe(like, "like").device)
-    return DeviceProperties(backend.target.arch, backend.multiprocessors, backend.target.shared_bytes)
+    return DeviceProperties(backend.target.arch, backend.sm_count, backend.target.shared_bytes)
 
 
 def lower_for(ordinal: int | None, lower: Callable[[Target], Specialisation]) -> Specialisation:

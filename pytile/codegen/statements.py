@@ -27,7 +27,7 @@ def emit(program: ir.Program, checked: bool = False) -> str:
     launches = [stmt for stmt in visit.walk(program.body) if isinstance(stmt, ir.Launch)]
     calls = [stmt for launch in launches for stmt in visit.walk(launch.function.body) if isinstance(stmt, ir.Call)]
     headers = {"scalar.cuh", *(PRIMITIVES[call.name].header for call in calls)} - {"primitives.cuh"}
-    headers |= {"journal.cuh" for launch in launches if launch.function.journal}
+    headers |= {"print_buffer.cuh" for launch in launches if launch.function.print_buffer}
     headers |= {"prelude.cuh" for _ in program.sources}
     includes = "".join(f"#include <{header}>\n" for header in sorted(headers))
     includes += "".join(dict.fromkeys(wgmma.definition(call) for call in calls if Trait.WGMMA in call.traits))
@@ -63,7 +63,7 @@ class _Printer:
         self.depth = 0
         self.loc: Loc | None = None
         self.file = ""
-        self.journal = ""  # the parameter's name
+        self.print_buffer = ""  # the parameter's name
         self.entries: dict[Stmt, int] = {}
         self.threads, self.may_fail, self.stops = 0, False, False
 
@@ -101,12 +101,12 @@ class _Printer:
             elif isinstance(parameter, ir.TensorMap):
                 c_type = "const __grid_constant__ pt::TensorMap"
             parameters.append(f"\n    {c_type} {self.names.declare(parameter)}")
-        if journal := function.journal:
-            self.journal, self.threads = self.names[journal.var], function.threads
-            self.entries = {stmt: number for number, stmt in enumerate(journal.entries)}
-            self.may_fail = visit.contains(journal.entries, ir.Assert)
-            self.stops = self.may_fail and journal.stops
-        bounds = f"{function.threads}, {function.min_blocks}" if function.min_blocks else function.threads
+        if print_buffer := function.print_buffer:
+            self.print_buffer, self.threads = self.names[print_buffer.var], function.threads
+            self.entries = {stmt: number for number, stmt in enumerate(print_buffer.entries)}
+            self.may_fail = visit.contains(print_buffer.entries, ir.Assert)
+            self.stops = self.may_fail and print_buffer.stops
+        bounds = f"{function.threads}, {function.min_blocks_per_sm}" if function.min_blocks_per_sm else function.threads
         cluster = f"__cluster_dims__({function.cluster}, 1, 1) " if function.cluster > 1 else ""
         head = f'extern "C" __global__ void {cluster}__launch_bounds__({bounds}) {function.name}'
         self.write(f"{head}({','.join(parameters)}) {{")
@@ -169,17 +169,17 @@ class _Printer:
                 with self.nested():
                     if self.may_fail:  # it may be waiting for a thread that has failed
                         stop = "stop_thread" if self.stops else "stop_launch"
-                        self.write(f"if (pt::has_failed({self.journal})) pt::{stop}();")
+                        self.write(f"if (pt::has_failed({self.print_buffer})) pt::{stop}();")
                     self.block(stmt.body)
                 self.write("}")
             case ir.Break() | ir.Continue():
                 self.write(f"{type(stmt).__name__.lower()};")
             case ir.Barrier() if self.stops:
                 self.write(
-                    f"if (pt::sync_misses<{self.threads}>() && pt::has_failed({self.journal})) pt::stop_thread();"
+                    f"if (pt::sync_misses<{self.threads}>() && pt::has_failed({self.print_buffer})) pt::stop_thread();"
                 )
             case ir.Barrier():
-                self.write("pt::sync_team<{}, {}>();".format(*stmt.team) if stmt.team else "pt::sync();")
+                self.write("pt::sync_named<{}, {}>();".format(*stmt.named) if stmt.named else "pt::sync();")
             case ir.Print():
                 self.print(stmt)
             case ir.Assert():
@@ -238,7 +238,7 @@ class _Printer:
             else:
                 pieces.append((_WIDE.get(part.dtype.kind, _SIGNED)[1], [self.wide(part)]))
         pieces.append(("\n", []))
-        self.write(f"if ({self.journal}) {self.record('print', stmt, visit.operands(stmt))} else {{")
+        self.write(f"if ({self.print_buffer}) {self.record('print', stmt, visit.operands(stmt))} else {{")
         for start in range(0, len(pieces), _MAX_PRINTED):
             codes, values = zip(*pieces[start : start + _MAX_PRINTED], strict=True)
             self.write(f"  pt::print({', '.join([string(''.join(codes)), *(v for group in values for v in group)])});")
@@ -247,7 +247,7 @@ class _Printer:
     def check(self, stmt: ir.Assert) -> None:
         where = f" ({stmt.loc.file}, line {stmt.loc.line})" if stmt.loc else ""
         self.write(f"if (!({self.text(stmt.condition)})) {{")
-        self.write(f"  if (!{self.journal}) pt::fail({string(stmt.failure + where)});")
+        self.write(f"  if (!{self.print_buffer}) pt::fail({string(stmt.failure + where)});")
         self.write(f"  {self.record('failure', stmt, stmt.place)}")
         if self.stops:
             self.write("  pt::stop_thread();")
@@ -258,4 +258,4 @@ class _Printer:
         return self.text(ir.cast(value, dtype))
 
     def record(self, kind: str, stmt: Stmt, values: Sequence[Expr]) -> str:
-        return f"pt::record_{kind}({', '.join([self.journal, str(self.entries[stmt]), *map(self.wide, values)])});"
+        return f"pt::record_{kind}({', '.join([self.print_buffer, str(self.entries[stmt]), *map(self.wide, values)])});"

@@ -150,7 +150,7 @@ def _backend(device: Any) -> backends.Backend:
 
 
 def get_num_sms(device_id: int = 0) -> int:
-    return _backend(device_id).multiprocessors
+    return _backend(device_id).sm_count
 
 
 def get_max_dynamic_shared_memory(device: object = None) -> int:

@@ -2,7 +2,7 @@
 
 What a call reads and writes is on its `Address` operands. Tile IR may hold only these, and lowering makes the rest:
 the shuffles (a lane mask, a value, a lane or a distance, and a width), `ballot` (a lane mask and a predicate),
-`prefetch`, `fence_async`, and `extern`, which is any function of the user's.
+`prefetch`, `fence_proxy_async`, and `extern`, which is any function of the user's.
 """
 
 from enum import Enum
@@ -14,15 +14,16 @@ class Trait(Enum):
 
     LANE_MASK = "shuffle shuffle_xor shuffle_up shuffle_down ballot"  # is the first operand
     WARP_UNIFORM = "ballot shuffle"  # its result is, if all but its second operand are
-    MATRIX_ACCESS = "load_matrix store_matrix"  # each lane points at 16 bytes
+    MATRIX_ACCESS = "ldmatrix stmatrix"  # each lane points at 16 bytes
     MMA = "mma"
     WGMMA = "wgmma"  # the first template argument is N
-    TMA_LOAD = "load_tile load_tile_multicast"
-    ASYNC_PROXY = "matrix_descriptor load_tile load_tile_multicast store_tile"  # is how it reaches shared memory
-    PROXY_FENCE = "fence_async"
+    TMA_LOAD = "tma_load tma_load_multicast"
+    ASYNC_PROXY = "matrix_descriptor tma_load tma_load_multicast tma_store"  # is how it reaches shared memory
+    PROXY_FENCE = "fence_proxy_async"
     WAITED_FOR = """
-        arrive arrive_at await_phase expect_bytes elect sync_warp load_tile load_tile_multicast store_tile store_matrix
-        set_registers start_cluster sync_cluster wgmma wgmma_fence wgmma_commit wgmma_wait
+        mbarrier_arrive mbarrier_arrive_at mbarrier_wait mbarrier_expect_tx elect sync_warp tma_load
+        tma_load_multicast tma_store stmatrix setmaxnreg start_cluster sync_cluster wgmma wgmma_fence wgmma_commit
+        wgmma_wait
     """  # others wait for the threads that call it, or it works on for them, so none of those may end early
 
 
@@ -33,18 +34,18 @@ class Primitive(NamedTuple):
 
 _BY_HEADER = {
     "primitives.cuh": """
-        shuffle shuffle_xor shuffle_up shuffle_down ballot
-        load store accumulate prefetch copy_async commit_async wait_async load_matrix pack_word mma
+        shuffle shuffle_xor shuffle_up shuffle_down ballot load store accumulate prefetch cp_async cp_async_commit
+        cp_async_wait ldmatrix pack_word mma
     """,
     "prelude.cuh": "extern",
-    "copy.cuh": "load_first store_first accumulate_first copy_last",
+    "copy.cuh": "load_first store_first accumulate_first cp_async_last",
     "scalar.cuh": "divide_all",
     "reduce.cuh": "reduce_lanes",
     "scan.cuh": "segment_totals scan_segments",
     "hopper.cuh": """
-        init_barrier publish_barriers expect_bytes arrive arrive_at await_phase elect sync_warp fence_async
-        load_tile load_tile_multicast store_tile commit_stores wait_stores set_registers store_matrix
-        start_cluster sync_cluster matrix_descriptor wgmma wgmma_fence wgmma_commit wgmma_wait end_block keep
+        mbarrier_init fence_mbarrier_init mbarrier_expect_tx mbarrier_arrive mbarrier_arrive_at mbarrier_wait elect
+        sync_warp fence_proxy_async tma_load tma_load_multicast tma_store tma_store_commit tma_store_wait setmaxnreg
+        stmatrix start_cluster sync_cluster matrix_descriptor wgmma wgmma_fence wgmma_commit wgmma_wait end_block keep
     """,
 }
 PRIMITIVES = {

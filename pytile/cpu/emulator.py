@@ -51,7 +51,7 @@ class _Request(ctypes.Structure):
         ("grid", c_uint * 3),
         ("threads", c_int),
         ("cluster", c_int),
-        ("min_blocks", c_int),
+        ("min_blocks_per_sm", c_int),
         ("shared_bytes", c_int),
         ("allocation_count", c_int),
         ("tile_count", c_int),
@@ -176,7 +176,7 @@ class Run:
         allocations, tiles = self._allocations, self._module.tiles[function.name]
         request = _Request(
             self._module.entries[function.name], params, tuple(grid), function.threads, function.cluster,
-            function.min_blocks, function.shared_bytes, len(allocations), len(tiles), allocations, tiles, _seed(),
+            function.min_blocks_per_sm, function.shared_bytes, len(allocations), len(tiles), allocations, tiles, _seed(),
         )  # fmt: skip
         report = _Report()
         with _machine_lock:

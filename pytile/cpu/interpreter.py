@@ -35,7 +35,7 @@ from pytile.ir import Buffer
 from pytile.irtools import visit
 
 _MOST_POINTS = 1 << 18  # of a Parallel at once, to bound the memory that its values take
-_MOST_CLUSTERS = 264  # that run side by side: two for each multiprocessor of an H100
+_MOST_CLUSTERS = 264  # that run side by side: two for each SM of an H100
 _PATIENCE = 1024  # trips that find memory unchanged, after which even a loop that is busy otherwise lets a block start
 
 
@@ -71,7 +71,7 @@ class _Interpreter(State):
                 break
             try:
                 if lanes.active is not None and isinstance(stmt, ir.BLOCK_WIDE):
-                    if not (isinstance(stmt, ir.BulkLoad) and lanes.threads.tolist() == [self.leader]):
+                    if not (isinstance(stmt, ir.TmaLoad) and lanes.threads.tolist() == [self.leader]):
                         self.require_all(lanes, "tile operation")
                 self.loc = stmt.loc
                 lanes = _STATEMENTS.get(type(stmt), _Interpreter.unknown)(self, stmt, lanes)
@@ -306,14 +306,14 @@ class _Interpreter(State):
         """The different values of a statement's operands, and how many threads have each."""
         return roles.tally([lanes.flat(value) for value in self.values(visit.operands(stmt), lanes)])
 
-    def arrive(self, stmt: ir.Arrive, lanes: Lanes) -> Lanes:
+    def arrive(self, stmt: ir.MBarrierArrive, lanes: Lanes) -> Lanes:
         for operands, threads in self.tally(stmt, lanes):
-            self.signals.arrive(stmt.signals, threads, *operands)
+            self.signals.arrive(stmt.mbarriers, threads, *operands)
         return lanes
 
-    def wait(self, stmt: ir.Await, lanes: Lanes) -> Lanes:
+    def wait(self, stmt: ir.MBarrierWait, lanes: Lanes) -> Lanes:
         for operands, _ in self.tally(stmt, lanes):
-            self.signals.wait(stmt.signals, stmt.loc, *operands)
+            self.signals.wait(stmt.mbarriers, stmt.loc, *operands)
         self.advance()
         return lanes
 
@@ -322,8 +322,8 @@ class _Interpreter(State):
         self.signals.meet(len(self.team), stmt.loc)
         return lanes
 
-    def bulk_load(self, stmt: ir.BulkLoad, lanes: Lanes) -> Lanes:
-        self.signals.mbarrier(stmt.signals, int(self.uniform(stmt.index, lanes)))
+    def bulk_load(self, stmt: ir.TmaLoad, lanes: Lanes) -> Lanes:
+        self.signals.mbarrier(stmt.mbarriers, int(self.uniform(stmt.index, lanes)))
         return self.copy(stmt, lanes)
 
     # ------------------------------------------------------------------ block-wide statements
@@ -354,7 +354,7 @@ class _Interpreter(State):
         self.races, self.in_parallel = None, False
         return lanes
 
-    def copy(self, stmt: ir.Copy | ir.BulkLoad, lanes: Lanes) -> Lanes:
+    def copy(self, stmt: ir.Copy | ir.TmaLoad, lanes: Lanes) -> Lanes:
         src, dst = self.window(stmt.src, lanes), self.window(stmt.dst, lanes)
         dst.write(convert(src.read(), dst.dtype))
         return lanes
@@ -418,9 +418,9 @@ _STATEMENTS: dict[type, Callable[[_Interpreter, Any, Lanes], Lanes | None]] = {
     ir.Scan: _Interpreter.scan,
     ir.Gemm: _Interpreter.gemm,
     ir.Barrier: _Interpreter.barrier,
-    ir.Arrive: _Interpreter.arrive,
-    ir.Await: _Interpreter.wait,
-    ir.BulkLoad: _Interpreter.bulk_load,
+    ir.MBarrierArrive: _Interpreter.arrive,
+    ir.MBarrierWait: _Interpreter.wait,
+    ir.TmaLoad: _Interpreter.bulk_load,
     roles.Meet: _Interpreter.meet,
-    **dict.fromkeys((ir.Signals, ir.WaitGemms, ir.SetRegisters), lambda self, stmt, lanes: lanes),
+    **dict.fromkeys((ir.MBarrierInit, ir.WgmmaWait, ir.SetMaxNReg), lambda self, stmt, lanes: lanes),
 }

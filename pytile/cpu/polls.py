@@ -39,7 +39,7 @@ def _needs(body: Body, around: list[object]) -> Iterator[tuple[object, object]]:
         causes = [*around, *_read(*visit.operands(stmt)), *(a.buffer.storage for a in accesses if a.reads)]
         effects = [*visit.defined(stmt), *written, *([_COURSE] if isinstance(stmt, ir.Assert) else [])]
         yield from ((effect, cause) for effect in effects for cause in causes)
-        if isinstance(stmt, ir.Arrive) or any(buffer.in_memory for buffer in written):
+        if isinstance(stmt, ir.MBarrierArrive) or any(buffer.in_memory for buffer in written):
             yield from ((_COURSE, cause) for cause in around)
         for inner in visit.bodies(stmt):
             yield from _needs(inner, around + _read(*dependence.deciders(stmt)))

@@ -42,22 +42,22 @@ class Plan(NamedTuple):
 
 
 def are_needed(kernel: ir.Kernel) -> bool:
-    return visit.contains(kernel.body, (ir.Role, ir.Signals))
+    return visit.contains(kernel.body, (ir.WarpRole, ir.MBarrierInit))
 
 
 def plan(kernel: ir.Kernel) -> Plan:
-    holders = [at for at, stmt in enumerate(kernel.body) if visit.contains((stmt,), ir.Role)]
+    holders = [at for at, stmt in enumerate(kernel.body) if visit.contains((stmt,), ir.WarpRole)]
     if not holders:
         return Plan(kernel.body, [], (), [])
     start, stop = holders[0], holders[-1] + 1
     apart = kernel.body[start:stop]
-    roles = [(range(s.first, s.first + s.count), s.body) for s in visit.walk(apart) if isinstance(s, ir.Role)]
+    roles = [(range(s.first, s.first + s.count), s.body) for s in visit.walk(apart) if isinstance(s, ir.WarpRole)]
     adopted = _adopt(kernel.body, {fragment: threads for threads, body in roles for fragment in _fragments(body)})
     common: dict[ir.Stmt, None] = {}  # allocations outside any role, which are made once for all
 
     def share(team: range | None) -> ir.Body:
         def rule(stmt: ir.Stmt) -> ir.Body | None:
-            if isinstance(stmt, ir.Role):
+            if isinstance(stmt, ir.WarpRole):
                 return stmt.body if range(stmt.first, stmt.first + stmt.count) == team else ()
             if isinstance(stmt, ir.BLOCK_WIDE):
                 if stmt not in adopted:
@@ -108,7 +108,7 @@ class Block:
                 for index, count in enumerate(stmt.counts)
             ]
             for stmt in kernel.body
-            if isinstance(stmt, ir.Signals)
+            if isinstance(stmt, ir.MBarrierInit)
         }
         self._threads, self._met = math.prod(kernel.threads), Counter[int]()
 

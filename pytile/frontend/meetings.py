@@ -32,7 +32,7 @@ class BareBarrier(ir.Barrier):
 def settle_meetings(body: Body, thread_ids: Sequence[Var]) -> Body:
     if not visit.contains(body, BareBarrier):
         return body
-    roles = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Role)]
+    roles = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.WarpRole)]
     sizes = {role.first: role.count for role in roles}
     holders = {bare: role.first for role in roles for bare in visit.walk(role.body) if isinstance(bare, BareBarrier)}
     meet = len(set(holders.values())) > 1
@@ -78,7 +78,7 @@ class _Counter:
                     self.values[stmt.var] = value
             elif isinstance(stmt, BareBarrier) and inside:
                 total[()] += 1
-            elif isinstance(stmt, ir.Role) and stmt.first == self.role:
+            elif isinstance(stmt, ir.WarpRole) and stmt.first == self.role:
                 total += self.count(stmt.body, depth, True)
             elif isinstance(stmt, ir.If):
                 then, otherwise = (self.count(side, depth, inside) for side in (stmt.then, stmt.otherwise))

@@ -35,7 +35,7 @@ def phases(body: Body) -> list[Body]:
 def _needs(body: Body) -> set[ir.Var | ir.Buffer]:
     stmts = list(visit.walk(body))
     buffers = {access.buffer for access in visit.accesses(body) if access.buffer.scope != "global"}
-    buffers |= {stmt.signals for stmt in stmts if isinstance(stmt, (ir.Arrive, ir.Await, ir.BulkLoad))}
+    buffers |= {stmt.mbarriers for stmt in stmts if isinstance(stmt, (ir.MBarrierArrive, ir.MBarrierWait, ir.TmaLoad))}
     return {*buffers, *visit.variables(*(expr for stmt in stmts for expr in visit.operands(stmt)))}
 
 
@@ -44,7 +44,7 @@ def _resumed(before: Body, stretch: Body, barrier: Stmt) -> Body:
     needed, repeated = _needs(stretch), []
     for stmt in reversed(before):
         made: set[ir.Var | ir.Buffer] = {*visit.defined(stmt), *visit.written([stmt])}
-        made |= {stmt.buffer} if isinstance(stmt, (ir.Allocate, ir.Signals)) else set()
+        made |= {stmt.buffer} if isinstance(stmt, (ir.Allocate, ir.MBarrierInit)) else set()
         if carried := made & needed:
             if not isinstance(stmt, (ir.Let, ir.Allocate, ir.Store)) or not visit.is_pure(*visit.operands(stmt)):
                 raise CompileError(

@@ -63,7 +63,7 @@ def _regions(stmt: Stmt) -> dict[str, tuple[Region, bool]]:
     """A tile operation's regions by field, and whether it reads each."""
     if isinstance(stmt, ir.Gemm):
         return {"a": (stmt.a, True), "b": (stmt.b, True), "c": (stmt.c, stmt.clear != ir.TRUE)}
-    if isinstance(stmt, (ir.Copy, ir.BulkLoad, ir.Scan, ir.Reduce)):
+    if isinstance(stmt, (ir.Copy, ir.TmaLoad, ir.Scan, ir.Reduce)):
         return {"src": (stmt.src, True), "dst": (stmt.dst, isinstance(stmt, ir.Reduce) and not stmt.clear)}
     return {"dst": (stmt.dst, False)} if isinstance(stmt, ir.Fill) else {}
 
@@ -71,7 +71,7 @@ def _regions(stmt: Stmt) -> dict[str, tuple[Region, bool]]:
 def _by_elements(stmt: Stmt, names: list[str]) -> Iterator[Stmt]:
     """A tile operation, with the named regions touched by parallel loops alone."""
     regions, loc = _regions(stmt), stmt.loc
-    if isinstance(stmt, ir.BulkLoad) or (isinstance(stmt, ir.Gemm) and stmt.asynchronous):
+    if isinstance(stmt, ir.TmaLoad) or (isinstance(stmt, ir.Gemm) and stmt.asynchronous):
         raise CompileError(
             f"an asynchronous operation needs its tile as it lies in memory, and `{regions[names[0]][0].buffer.name}` "
             "is rearranged by a view or an annotation; use T.copy or T.gemm",

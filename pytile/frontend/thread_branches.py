@@ -26,7 +26,7 @@ from pytile.target import WARPGROUP
 
 Threads = frozenset[int]
 MISPLACED_REGISTERS = "T.set_max_nreg belongs directly in a `with T.ws(...)`, outside its loops and conditions"
-_SIGNALLING = (ir.Arrive, ir.Await, ir.BulkLoad, ir.SetRegisters, ir.Role)
+_SIGNALLING = (ir.MBarrierArrive, ir.MBarrierWait, ir.TmaLoad, ir.SetMaxNReg, ir.WarpRole)
 
 
 class _Declined(Exception):
@@ -37,11 +37,11 @@ def settle_thread_branches(body: Body, thread_ids: Sequence[Var], extents: Seque
     if any(_is_counted(stmt) or (isinstance(stmt, ir.If) and _has_tiles([stmt])) for stmt in visit.walk(body)):
         branches = _Branches(body, thread_ids, extents)
         body = branches.settle(body, frozenset(range(len(branches.points))), in_role=False)
-    if not visit.contains(body, ir.Signals):
+    if not visit.contains(body, ir.MBarrierInit):
         body = _lend_a_role(body)
-    in_roles = {stmt for role in visit.walk(body) if isinstance(role, ir.Role) for stmt in role.body}
+    in_roles = {stmt for role in visit.walk(body) if isinstance(role, ir.WarpRole) for stmt in role.body}
     for stmt in visit.walk(body):
-        if isinstance(stmt, ir.SetRegisters) and stmt not in in_roles:
+        if isinstance(stmt, ir.SetMaxNReg) and stmt not in in_roles:
             raise CompileError(MISPLACED_REGISTERS, stmt.loc)
         if _is_counted(stmt):
             raise CompileError(
@@ -57,15 +57,15 @@ def _lend_a_role(body: Body) -> Body:
 
     Only without mbarriers can no role be waiting for another at that moment.
     """
-    holders = [at for at, stmt in enumerate(body) if visit.contains([stmt], ir.Role)]
+    holders = [at for at, stmt in enumerate(body) if visit.contains([stmt], ir.WarpRole)]
     if not holders:
         return body
-    first = min((stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Role)), key=lambda role: role.first)
+    first = min((stmt for stmt in visit.walk(body) if isinstance(stmt, ir.WarpRole)), key=lambda role: role.first)
 
     def rule(stmt: Stmt) -> Body | None:
         if isinstance(stmt, (ir.Copy, ir.Fill)) and all(access.buffer.in_memory for access in stmt.effects()):
             return ir.Barrier(loc=stmt.loc), replace(first, body=(stmt,), loc=stmt.loc), ir.Barrier(loc=stmt.loc)
-        return (stmt,) if isinstance(stmt, ir.Role) else None
+        return (stmt,) if isinstance(stmt, ir.WarpRole) else None
 
     start, stop = holders[0], holders[-1] + 1
     return *body[:start], *visit.rewrite(body[start:stop], rule), *body[stop:]
@@ -73,11 +73,11 @@ def _lend_a_role(body: Body) -> Body:
 
 def _is_counted(stmt: Stmt) -> bool:
     """Whether it is a barrier with an `arrive_count`, which is in its `team` until it has been checked."""
-    return isinstance(stmt, ir.Barrier) and stmt.team is not None
+    return isinstance(stmt, ir.Barrier) and stmt.named is not None
 
 
 def _checked(stmt: Stmt, threads: Threads) -> Stmt:
-    return replace(stmt, team=None) if isinstance(stmt, ir.Barrier) and stmt.team == (0, len(threads)) else stmt
+    return replace(stmt, named=None) if isinstance(stmt, ir.Barrier) and stmt.named == (0, len(threads)) else stmt
 
 
 def _has_tiles(body: Sequence[Stmt]) -> bool:
@@ -88,8 +88,8 @@ class _Branches:
     def __init__(self, body: Body, thread_ids: Sequence[Var], extents: Sequence[int]) -> None:
         self.ids = tuple(thread_ids)
         self.points = [point[::-1] for point in itertools.product(*map(range, reversed(extents)))]
-        self.is_flat, self.has_signals = tuple(extents[1:]) == (1, 1), visit.contains(body, ir.Signals)
-        self.roles = {range(s.first, s.first + s.count) for s in visit.walk(body) if isinstance(s, ir.Role)}
+        self.is_flat, self.has_signals = tuple(extents[1:]) == (1, 1), visit.contains(body, ir.MBarrierInit)
+        self.roles = {range(s.first, s.first + s.count) for s in visit.walk(body) if isinstance(s, ir.WarpRole)}
         self.of_thread: dict[Var, Expr] = {}  # the names that follow from the thread's index alone
         self.personal: set[Var] = set(self.ids)  # those that may differ between threads
         for stmt in visit.walk(body):
@@ -110,7 +110,7 @@ class _Branches:
         for stmt in body if threads and visit.contains(body, BareBarrier) else ():
             if isinstance(stmt, BareBarrier):
                 yield stmt, threads
-            elif isinstance(stmt, ir.Role):
+            elif isinstance(stmt, ir.WarpRole):
                 yield from self.bare_barriers(stmt.body, frozenset(range(stmt.first, stmt.first + stmt.count)))
             elif isinstance(stmt, ir.If) and (taking := self.takers(stmt, threads)) is not None:
                 yield from self.bare_barriers(stmt.then, taking)
@@ -148,7 +148,7 @@ class _Branches:
         """`body` as `threads` run it together."""
 
         def rule(stmt: Stmt) -> Body | None:
-            if isinstance(stmt, ir.Role):
+            if isinstance(stmt, ir.WarpRole):
                 inner = self.settle(stmt.body, frozenset(range(stmt.first, stmt.first + stmt.count)), in_role=True)
                 return (replace(stmt, body=inner),)
             if isinstance(stmt, (ir.Parallel, ir.Barrier)):
@@ -178,10 +178,10 @@ class _Branches:
         overlaps = any(other != span and threads.intersection(other) for other in self.roles)
         if len(span) != len(threads) or span.start % WARPGROUP or len(span) % WARPGROUP or overlaps:
             raise _Declined
-        if visit.jumps_out(body) or visit.contains(body, ir.Role):
+        if visit.jumps_out(body) or visit.contains(body, ir.WarpRole):
             raise _Declined
         self.roles.add(span)
-        yield ir.Role(span.start, len(span), self.settle(tuple(body), threads, in_role=True), loc=body[0].loc)
+        yield ir.WarpRole(span.start, len(span), self.settle(tuple(body), threads, in_role=True), loc=body[0].loc)
 
     def shared(self, body: Sequence[Stmt], threads: Threads, guard: Expr = ir.TRUE) -> Iterator[Stmt]:
         """What `threads`, which are those that meet `guard`, do in `body`, written for the whole block."""

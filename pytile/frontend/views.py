@@ -51,7 +51,7 @@ def merge_views(body: Body) -> Body:
 
 
 def _need(stmt: Stmt, access: ir.Access) -> int:
-    if access.atomic or isinstance(stmt, ir.BulkLoad) or (isinstance(stmt, ir.Gemm) and stmt.asynchronous):
+    if access.atomic or isinstance(stmt, ir.TmaLoad) or (isinstance(stmt, ir.Gemm) and stmt.asynchronous):
         return 3
     return 2 if isinstance(stmt, ir.Gemm) else int(isinstance(stmt, ir.Scan) and access.buffer.scope == "shared")
 

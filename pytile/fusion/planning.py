@@ -26,7 +26,7 @@ from pytile.target import (
 THREADS = 256  # at most; a larger tile takes them several turns
 TILE_BYTES = 32 * 1024  # of one tensor
 GATHERED_BYTES = 20 * 1024  # of one tensor, where threads load its elements one by one
-BLOCK_BYTES = 64 * 1024  # of all the staged tiles, so that a multiprocessor holds several blocks
+BLOCK_BYTES = 64 * 1024  # of all the staged tiles, so that an SM holds several blocks
 ROW_BYTES = 256  # along axis 2
 SKEWED_TILE_BYTES = (256, 256)  # along the outputs' rows, and along the inputs'
 

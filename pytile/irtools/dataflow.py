@@ -17,7 +17,7 @@ from pytile.ir import Body, Stmt
 from pytile.irtools import visit
 
 S = TypeVar("S")
-_BRANCHES = ir.If, ir.Role, ir.Phase  # every other body may run any number of times
+_BRANCHES = ir.If, ir.WarpRole, ir.ThreadCode  # every other body may run any number of times
 
 
 @dataclass
@@ -105,4 +105,4 @@ class Flow(Generic[S]):
 
 def _are_side_by_side(body: Body, position: int) -> bool:
     """Whether a statement and the next are roles, which start from one state."""
-    return 0 <= position < len(body) - 1 and type(body[position]) is type(body[position + 1]) is ir.Role
+    return 0 <= position < len(body) - 1 and type(body[position]) is type(body[position + 1]) is ir.WarpRole

@@ -68,7 +68,7 @@ class Dependences(Flow[object]):
     Given a `role`, it leaves the other roles out. What a tile operation defines for its own use is not in it.
     """
 
-    def __init__(self, body: Body, thread_ids: Collection[Var], threads: int, role: ir.Role | None = None) -> None:
+    def __init__(self, body: Body, thread_ids: Collection[Var], threads: int, role: ir.WarpRole | None = None) -> None:
         super().__init__()
         self.thread_ids, self.threads, self.role = set(thread_ids), threads, role
         self.defined: set[object] = set()
@@ -93,7 +93,7 @@ class Dependences(Flow[object]):
         return levels
 
     def enters(self, stmt: Stmt) -> bool:
-        is_elsewhere = isinstance(stmt, ir.Role) and self.role is not None and stmt.first != self.role.first
+        is_elsewhere = isinstance(stmt, ir.WarpRole) and self.role is not None and stmt.first != self.role.first
         return not is_elsewhere and not isinstance(stmt, (*ir.BLOCK_WIDE, ir.Call))
 
     def join(self, *controls: object) -> object:
@@ -116,9 +116,9 @@ class Dependences(Flow[object]):
             for item in filter(is_private, (getattr(stmt, "result", None), *visit.written([stmt]))):
                 self._add([Level.THREAD] * (self.threads > 1 or not isinstance(stmt, ir.Atomic)), item)
         elif visit.bodies(stmt) and self.enters(stmt):
-            parting = [Level.ROLE] if isinstance(stmt, ir.Role) else self._causes(*deciders(stmt))
+            parting = [Level.ROLE] if isinstance(stmt, ir.WarpRole) else self._causes(*deciders(stmt))
             for var in visit.defined(stmt):
-                self._add([Level.THREAD] if isinstance(stmt, ir.Role) else [*parting], var)
+                self._add([Level.THREAD] if isinstance(stmt, ir.WarpRole) else [*parting], var)
             self._add([*parting, control], stmt)
             return stmt
         return control

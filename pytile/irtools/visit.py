@@ -97,7 +97,7 @@ def defined(stmt: Stmt) -> tuple[Var, ...]:
         return () if stmt.result is None else (stmt.result,)
     if isinstance(stmt, (ir.Parallel, ir.Callback)):
         return stmt.vars
-    if isinstance(stmt, ir.Role):
+    if isinstance(stmt, ir.WarpRole):
         return () if stmt.thread is None else (stmt.thread,)
     return stmt.blocks + stmt.thread_ids if isinstance(stmt, ir.Kernel) else ()
 

@@ -59,7 +59,7 @@ class ws:
         block, threads, loc = builder.block, self._threads, self._loc
         builder.close()
         builder.epoch += 1
-        builder.append(lambda: (ir.Role(threads.start, len(threads), block.freeze(), loc=loc),))
+        builder.append(lambda: (ir.WarpRole(threads.start, len(threads), block.freeze(), loc=loc),))
 
 
 def _span(threads: range) -> str:
@@ -81,7 +81,7 @@ def set_max_nreg(reg_count: int, is_inc: int) -> None:
     count = static_int(reg_count, "reg_count")
     if count not in _REGISTER_COUNTS:
         raise CompileError(f"reg_count must be a multiple of 8 from 24 to 256, not {count}")
-    builder.emit(ir.SetRegisters, count, flag(is_inc, "is_inc"))
+    builder.emit(ir.SetMaxNReg, count, flag(is_inc, "is_inc"))
 
 
 # ---------------------------------------------------------------------------------- mbarriers
@@ -101,7 +101,7 @@ def alloc_barrier(arrive_count: object) -> Any:
         raise CompileError(f"T.alloc_barrier takes one or more counts from 1 to {_MOST_ARRIVALS}")
     buffer = ir.on_chip("barrier", dtypes.uint64, (len(counts),), "shared")
     builder.unnamed.add(buffer)
-    builder.emit(ir.Signals, buffer, counts)
+    builder.emit(ir.MBarrierInit, buffer, counts)
     return mbarriers.Signals(buffer, launch.block)
 
 
@@ -117,7 +117,7 @@ def barrier_arrive(mbarrier: object, cta_id: object = None) -> None:
         if known is not None and not 0 <= known < launch.cluster:
             raise CompileError(f"cta_id must be at least 0 and below cluster_dims={launch.cluster}, not {known}")
     peer = None if rank is None or launch.cluster == 1 else cast(rank, dtypes.int32).pure()
-    builder.emit(ir.Arrive, *mbarriers.address(mbarrier, "T.barrier_arrive"), peer)
+    builder.emit(ir.MBarrierArrive, *mbarriers.address(mbarrier, "T.barrier_arrive"), peer)
 
 
 def barrier_wait(mbarrier: object, parity: object) -> None:
@@ -125,7 +125,7 @@ def barrier_wait(mbarrier: object, parity: object) -> None:
     builder = current("T.barrier_wait")
     builder.by_threads("T.barrier_wait")
     bit = cast(as_index(parity, "parity"), dtypes.int32).pure()
-    builder.emit(ir.Await, *mbarriers.address(mbarrier, "T.barrier_wait"), bit)
+    builder.emit(ir.MBarrierWait, *mbarriers.address(mbarrier, "T.barrier_wait"), bit)
 
 
 # ---------------------------------------------------------------------------------- asynchronous work
@@ -165,7 +165,7 @@ def tma_copy(
     else:
         place = mbarriers.address(barrier, "the `barrier` of a T.tma_copy to shared memory")
         if not regions.is_empty(dest):
-            builder.emit(ir.BulkLoad, source, dest, *place, shares and launch.cluster > 1)
+            builder.emit(ir.TmaLoad, source, dest, *place, shares and launch.cluster > 1)
 
 
 def wgmma_gemm(
@@ -187,7 +187,7 @@ def wait_wgmma(id: int) -> None:
     """Wait until at most the `id` newest calls of `wgmma_gemm` are unfinished."""
     builder = current("T.wait_wgmma")
     builder.block_wide("T.wait_wgmma")
-    builder.emit(ir.WaitGemms, static_int(id, "the number of GEMMs that T.wait_wgmma leaves in flight", least=0))
+    builder.emit(ir.WgmmaWait, static_int(id, "the number of GEMMs that T.wait_wgmma leaves in flight", least=0))
 
 
 def fence_proxy_async() -> None:
@@ -197,4 +197,4 @@ def fence_proxy_async() -> None:
     """
     builder = current("T.fence_proxy_async")
     builder.on_device("T.fence_proxy_async")
-    builder.emit(ir.Call, "fence_async")
+    builder.emit(ir.Call, "fence_proxy_async")

@@ -25,24 +25,24 @@ STAGES = (
         check.check_convergence, check.check_loops, vector_loops.check_vector_loops, speculate.speculate_loads,
     )),
     Stage("tileops", LOOP_IR, (
-        reducers.fold_reducers, gemm.select_gemms, tma_select.check_bulk_loads,
+        reducers.privatize_reducers, gemm.select_gemms, tma_select.check_tma_loads,
         tiles.separate_scans, cp_async.split_loads, runs.join_rows, tiles.expand_tiles,
     )),
     Stage("pipelining", PIPELINED_IR, (
         warp_specialize.specialize_warps, pipeline.pipeline_loops,
-        tma_select.use_copy_engine, cp_async.start_copies_early, tma.settle_async_tiles,
+        tma_select.select_tma, cp_async.select_cp_async, tma.settle_async_tiles,
     )),
     Stage("layouts", LAID_OUT_IR, (
         infer.infer_layouts, repair.repair_conflicts,
         reduce.finish_reductions, scan.expand_scans, mma.expand_mmas, wgmma.expand_wgmmas,
     )),
     Stage("sync", LAID_OUT_IR, (
-        thread_guards.assign_threads, lockstep.keep_threads_together, mbarriers.gather_signals,
-        shared_alloc.place_buffers, tma_stores.await_stores, barriers.insert_barriers, fences.insert_fences,
+        thread_guards.assign_threads, lockstep.keep_threads_together, mbarriers.gather_mbarriers,
+        shared_alloc.allocate_shared, tma_stores.await_tma_stores, barriers.insert_barriers, fences.insert_fences,
     )),
     Stage("threads", THREAD_IR, (
-        stmatrix.store_matrices, distribute.distribute_loops, swizzle.choose_swizzles, placements.record_placements,
-        tma.expand_transfers, registers.share_registers, mbarriers.expand_signals, role_branches.open_roles,
+        stmatrix.select_stmatrix, distribute.distribute_loops, swizzle.choose_swizzles, placements.record_placements,
+        tma.expand_tma, registers.share_registers, mbarriers.expand_mbarriers, role_branches.open_roles,
         vectorize.vectorize_loops, flatten.flatten, simplify.simplify_body,
     )),
     Stage("host", THREAD_IR, (

@@ -56,7 +56,7 @@ class ThreadGroup:
     thread: Var  # numbers them from 0
     threads: int  # as launched: whole warps, if any statement is block-wide
     user_threads: int
-    role: ir.Role | None = None
+    role: ir.WarpRole | None = None
 
     @property
     def is_user_thread(self) -> Expr:
@@ -88,7 +88,7 @@ class Results:
     shared_bytes: int = field(default_factory=int)
     swizzles: dict[Buffer, Swizzle | Panels] = field(default_factory=dict)
     placements: list[Placement] = field(default_factory=list)
-    min_blocks: int = field(default_factory=int)  # the occupancy that ptxas must allow; 0 leaves it free
+    min_blocks_per_sm: int = field(default_factory=int)  # the occupancy that ptxas must allow; 0 leaves it free
     grid: list[Expr] = field(default_factory=list)  # as launched
     block_ids: list[Var] = field(default_factory=list)  # blockIdx
     scalars: dict[Expr, Var] = field(default_factory=dict)  # the parameter for each value that the host computes
@@ -112,7 +112,7 @@ class Context(Results, ThreadGroup, KernelConfig):  # type: ignore[misc]
         def __getattr__(self, name: str) -> None:
             raise InternalError(f"a pass reads `{name}`, which it does not require")
 
-    def in_role(self, role: ir.Role) -> Context:
+    def in_role(self, role: ir.WarpRole) -> Context:
         config, results, analyses = vars(self)["_made_from"]
         assert role.thread
         return Context(config, ThreadGroup(role.thread, role.count, role.count, role), self.whole, results, analyses)
@@ -130,8 +130,8 @@ class Context(Results, ThreadGroup, KernelConfig):  # type: ignore[misc]
         return found
 
     @property
-    def roles(self) -> list[ir.Role]:
-        return [stmt for stmt in self.whole if isinstance(stmt, ir.Role)]
+    def roles(self) -> list[ir.WarpRole]:
+        return [stmt for stmt in self.whole if isinstance(stmt, ir.WarpRole)]
 
     @property
     def foreign(self) -> frozenset[Buffer]:

@@ -131,8 +131,8 @@ def _run(step: Step, body: Body, config: KernelConfig, block: ThreadGroup, resul
             roles[role.first] = replace(role, body=contract.run(role.body, ctx.in_role(role)))
             body = tuple(roles[role.first] if stmt is role else stmt for stmt in body)
             ctx = Context(config, block, body, visible, contract.analyses)
-        outside = contract.run(tuple(replace(s, body=()) if isinstance(s, ir.Role) else s for s in body), ctx)
-        body = tuple(roles[stmt.first] if isinstance(stmt, ir.Role) else stmt for stmt in outside)
+        outside = contract.run(tuple(replace(s, body=()) if isinstance(s, ir.WarpRole) else s for s in body), ctx)
+        body = tuple(roles[stmt.first] if isinstance(stmt, ir.WarpRole) else stmt for stmt in outside)
     for name in step.owns:
         value = getattr(ctx, name)
         results[name] = _READ_ONLY[type(value)](value) if type(value) in _READ_ONLY else value

@@ -19,10 +19,18 @@ from pytile.lower.context import Context, Results
 _PER_THREAD = frozenset[type](
     (ir.Let, ir.Allocate, ir.Store, ir.Atomic, ir.Call, ir.Extern, ir.Barrier, ir.Print, ir.Assert)
 ) | {ir.If, ir.For, ir.Loop, ir.Break, ir.Continue}
-_GROUPED = _PER_THREAD | {ir.Parallel, ir.Role, ir.Signals, ir.Arrive, ir.Await, ir.BulkLoad, ir.WaitGemms}
-TILE_IR = _GROUPED | {ir.Copy, ir.Fill, ir.Reduce, ir.Scan, ir.Gemm, ir.SetRegisters}
-LOOP_IR = TILE_IR - {ir.Copy, ir.Fill, ir.Reduce} | {ir.Phase}
-PIPELINED_IR = LOOP_IR | {ir.BulkStore, ir.Wait}
+_GROUPED = _PER_THREAD | {
+    ir.Parallel,
+    ir.WarpRole,
+    ir.MBarrierInit,
+    ir.MBarrierArrive,
+    ir.MBarrierWait,
+    ir.TmaLoad,
+    ir.WgmmaWait,
+}
+TILE_IR = _GROUPED | {ir.Copy, ir.Fill, ir.Reduce, ir.Scan, ir.Gemm, ir.SetMaxNReg}
+LOOP_IR = TILE_IR - {ir.Copy, ir.Fill, ir.Reduce} | {ir.ThreadCode}
+PIPELINED_IR = LOOP_IR | {ir.TmaStore, ir.CpAsyncWait}
 LAID_OUT_IR = PIPELINED_IR - {ir.Scan, ir.Gemm} | {ir.Callback}
 THREAD_IR = _PER_THREAD | {ir.Callback, ir.Check}
 

@@ -56,8 +56,8 @@ def empty_like(array: Array, shape: tuple[int, ...] | None = None, dtype: DType 
     return array.library.allocate(array.shape if shape is None else shape, dtype or array.dtype, array.device)
 
 
-def hopper_multiprocessors(*operands: Array) -> int:
-    """How many multiprocessors there are, if kernels built on TMA and wgmma can serve these arrays; else 0."""
+def hopper_sm_count(*operands: Array) -> int:
+    """How many SMs there are, if kernels built on TMA and wgmma can serve these arrays; else 0."""
     backend = backends.choose(operands[0].device)
 
     def suits(array: Array) -> bool:
@@ -66,7 +66,7 @@ def hopper_multiprocessors(*operands: Array) -> int:
 
     apart = len({array.device for array in operands}) > 1  # which the plain kernel will report
     usable = backend.runs_cuda and backend.target.has_wgmma and all(map(suits, operands)) and not apart
-    return backend.multiprocessors if usable else 0
+    return backend.sm_count if usable else 0
 
 
 def require_float(array: Array, name: str) -> None:

@@ -11,7 +11,7 @@ from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.ops import _attention_hopper as hopper
-from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
+from pytile.ops._arrays import dense, empty_like, hopper_sm_count, require_flag
 from pytile.ops._compile import compile_lazily
 
 _DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
@@ -42,8 +42,8 @@ def run_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
     out, causal = empty_like(queries), require_flag(causal, "causal")
     flat = [array.argument((batch * array.shape[1], *array.shape[2:])) for array in (queries, keys, values, out)]
     suits_wgmma = out.dtype.bytes == 2 and size <= hopper.MAX_SIZE
-    if suits_wgmma and (multiprocessors := hopper_multiprocessors(queries, keys, values, out)):
-        plan, blocks = hopper.choose_plan(batch * heads, length, size, causal, multiprocessors)
+    if suits_wgmma and (sm_count := hopper_sm_count(queries, keys, values, out)):
+        plan, blocks = hopper.choose_plan(batch * heads, length, size, causal, sm_count)
         hopper.attention_kernel(out.dtype, size, heads // key_heads, causal, plan)(*flat, blocks)
     elif out.size:
         attention_kernel(out.dtype, size, heads // key_heads, causal, choose_plan(length, size, out.dtype))(*flat)

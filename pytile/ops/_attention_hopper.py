@@ -47,17 +47,17 @@ def plans(size: int) -> list[Plan]:
 
 
 @lru_cache(REMEMBERED_SHAPES)
-def choose_plan(heads: int, length: int, size: int, causal: bool, multiprocessors: int) -> tuple[Plan, int]:
+def choose_plan(heads: int, length: int, size: int, causal: bool, sm_count: int) -> tuple[Plan, int]:
     """The plan, and the number of its blocks."""
 
     def items(plan: Plan) -> int:
         return heads * _items_of_head(T.ceildiv(length, plan.rows), causal)
 
     def time(plan: Plan) -> float:
-        return T.ceildiv(items(plan), multiprocessors) * plan.rows / _SPEEDS[plan.groups]
+        return T.ceildiv(items(plan), sm_count) * plan.rows / _SPEEDS[plan.groups]
 
     best = min(plans(size), key=time)
-    return best, min(items(best), multiprocessors)
+    return best, min(items(best), sm_count)
 
 
 def _items_of_head(tiles: Any, causal: bool) -> Any:

@@ -11,13 +11,13 @@ from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.ops import _matmul_hopper as hopper
 from pytile.ops import _matmul_plans as plans
-from pytile.ops._arrays import dense, empty_like, hopper_multiprocessors, require_flag
+from pytile.ops._arrays import dense, empty_like, hopper_sm_count, require_flag
 from pytile.ops._compile import compile_lazily
 from pytile.runtime import arrays
 from pytile.runtime.arrays import Array
 from pytile.target import SECTOR_BYTES
 
-_ENOUGH_BLOCKS = 128  # about one for each multiprocessor of a large GPU
+_ENOUGH_BLOCKS = 128  # about one for each SM of a large GPU
 RESULTS = {
     **{dtype: dtype for dtype in (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)},
     **dict.fromkeys((dtypes.int8, dtypes.uint8, dtypes.int32), dtypes.int32),
@@ -45,10 +45,10 @@ def run_matmul(a: Any, b: Any, tf32: bool) -> Any:
     operands = left.argument(), right.argument(), c.argument()
     # wgmma reads only 16-bit operands across K.
     suits_wgmma = held.bytes == 2 or ((held.bytes == 1 or held is dtypes.tfloat32) and turn_b and not turn_a)
-    if suits_wgmma and (multiprocessors := hopper_multiprocessors(left, right, c)):
+    if suits_wgmma and (sm_count := hopper_sm_count(left, right, c)):
         straddles, is_fp8 = (_straddles(left), _straddles(right)), held.is_float and held.bytes == 1
         problem = plans.Problem(m, n, k * held.bytes, c.dtype, turn_b, straddles, promotes=is_fp8)
-        plan, _, clusters, slices = plans.choose_schedule(problem, multiprocessors)
+        plan, _, clusters, slices = plans.choose_schedule(problem, sm_count)
         hopper.matmul_kernel(held, c.dtype, turn_a, turn_b, plan, is_fp8)(*operands, clusters, slices)
     elif c.size:
         matmul_kernel(held, c.dtype, turn_a, turn_b, choose_plan(m, n, held))(*operands)

@@ -72,26 +72,26 @@ class Plan(NamedTuple):
 class Schedule(NamedTuple):
     plan: Plan
     waves: int
-    clusters: int  # the fewest that need no more waves: idle multiprocessors leave their power to the rest
+    clusters: int  # the fewest that need no more waves: idle SMs leave their power to the rest
     slices: int
 
 
 @lru_cache(REMEMBERED_SHAPES)
-def choose_schedule(problem: Problem, multiprocessors: int) -> Schedule:
-    return min(schedules(problem, multiprocessors), key=lambda schedule: _time(schedule, problem))
+def choose_schedule(problem: Problem, sm_count: int) -> Schedule:
+    return min(schedules(problem, sm_count), key=lambda schedule: _time(schedule, problem))
 
 
-def schedules(problem: Problem, multiprocessors: int) -> Iterator[Schedule]:
+def schedules(problem: Problem, sm_count: int) -> Iterator[Schedule]:
     for rows, columns in _TILES:
         if not problem.turn_b and columns % _PART:
             continue  # a tile with K down its columns is slow unless it is whole panels
-        for cluster in range(1, min(2, multiprocessors) + 1):
+        for cluster in range(1, min(2, sm_count) + 1):
             plan = Plan(rows, columns, cluster)
             if plan.spare_registers(problem.promotes) < 0:
                 continue
             count, room = (
                 T.ceildiv(problem.m, rows * cluster) * T.ceildiv(problem.n, columns),
-                multiprocessors // cluster,
+                sm_count // cluster,
             )
             waves = T.ceildiv(count, room)
             yield Schedule(plan, waves, T.ceildiv(count, waves), 1)

@@ -117,7 +117,7 @@ class Device:
         self.driver, self.ordinal = driver, ordinal
         self.launch = driver.library.cuLaunchKernelEx
         self._handle = driver.query("cuDeviceGet", c_int, ordinal)
-        self.multiprocessors, major, minor = (
+        self.sm_count, major, minor = (
             driver.query("cuDeviceGetAttribute", c_int, attribute, self._handle).value
             for attribute in (_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR)
         )

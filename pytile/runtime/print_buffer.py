@@ -1,7 +1,7 @@
 """Launch a kernel that prints or asserts, wait for it, and tell Python what it recorded.
 
 CUDA's printf goes to the C library's stdout at some later synchronisation, which a notebook may never show, and
-drops the oldest output without a word. Its assert ends the context. device_headers/journal.cuh is the other side.
+drops the oldest output without a word. Its assert ends the context. device_headers/print_buffer.cuh is the other side.
 """
 
 from __future__ import annotations
@@ -31,9 +31,9 @@ def watching(device: Device, program: ir.Program, handles: Sequence[c_void_p]) -
     """What to call in place of `device.launch`. `handles` stand for the lowered program's functions."""
     named = dict(zip(hostcode.functions(program), handles, strict=True))
     watched = {
-        named[stmt.function].value: (stmt.function.journal, len(stmt.arguments) - 1)
+        named[stmt.function].value: (stmt.function.print_buffer, len(stmt.arguments) - 1)
         for stmt in hostcode.launches(program)
-        if stmt.function.journal
+        if stmt.function.print_buffer
     }
     if not watched:
         return device.launch
@@ -44,21 +44,21 @@ def watching(device: Device, program: ir.Program, handles: Sequence[c_void_p]) -
         contents, position = watched[handle.value]
         stream = hostcode.stream_of(config)
         with device.current():
-            # Nobody waits for a graph, so with no journal the kernel uses printf and traps.
+            # Nobody waits for a graph, so with no print_buffer the kernel uses printf and traps.
             if device.is_capturing(stream):
                 return device.launch(config, handle, params, extra)
             idle = _idle.setdefault(device, [])
-            journal = _take(idle) or _Journal(device)
+            print_buffer = _take(idle) or _Journal(device)
             slots = ctypes.cast(params, ctypes.POINTER(ctypes.POINTER(c_uint64)))
-            slots[position][0] = journal.address
+            slots[position][0] = print_buffer.address
             try:
                 if status := device.launch(config, handle, params, extra):
                     return status
-                journal.report(contents, stream)
+                print_buffer.report(contents, stream)
                 return 0
             finally:
-                if journal.is_clean:
-                    idle.append(journal)
+                if print_buffer.is_clean:
+                    idle.append(print_buffer)
 
     return launch
 
@@ -86,15 +86,15 @@ class _Journal:
         self._device.upload(self.address, ctypes.addressof(counters), ctypes.sizeof(counters))
         self._device.synchronize()
 
-    def report(self, journal: ir.Journal, stream: int) -> None:
+    def report(self, print_buffer: ir.PrintBuffer, stream: int) -> None:
         """Wait for the launch, print what it printed, and raise its fault."""
         self.is_clean, words, crash = False, self._words, None
         try:
             self._device.synchronize(stream)
         except KernelFault as fault:
             crash = fault
-        failure = self._failure(journal, crash) if words[0] else crash
-        lines = sorted(self._lines(journal), key=lambda line: line[0])  # by block, and within one as they came
+        failure = self._failure(print_buffer, crash) if words[0] else crash
+        lines = sorted(self._lines(print_buffer), key=lambda line: line[0])  # by block, and within one as they came
         is_used = words[0] or words[_OVERFLOW_WORD] or lines
         if words[_OVERFLOW_WORD]:
             lines.append((0, f"pytile: the launch printed more than these {len(lines):,} lines; the rest are dropped"))
@@ -106,10 +106,10 @@ class _Journal:
         if failure is not None:
             raise failure
 
-    def _lines(self, journal: ir.Journal) -> Iterator[tuple[int, str]]:
+    def _lines(self, print_buffer: ir.PrintBuffer) -> Iterator[tuple[int, str]]:
         """Each printed line, after the number of its block."""
         formats = {}
-        for number, stmt in enumerate(journal.entries, 1):
+        for number, stmt in enumerate(print_buffer.entries, 1):
             if isinstance(stmt, ir.Print):
                 codes = [_code(part.dtype) for part in stmt.parts if not isinstance(part, str)]
                 formats[number] = stmt, struct.Struct(f"<8xQ{''.join(codes)}")
@@ -120,8 +120,8 @@ class _Journal:
             yield block, hostcode.printed(stmt, values)
             at += record.size // 8
 
-    def _failure(self, journal: ir.Journal, crash: KernelFault | None) -> KernelFault:
-        stmt: Any = journal.entries[self._words[0] - 1]
+    def _failure(self, print_buffer: ir.PrintBuffer, crash: KernelFault | None) -> KernelFault:
+        stmt: Any = print_buffer.entries[self._words[0] - 1]
         thread, *block = self._words[1 : 1 + len(stmt.place)]
         message = f"{stmt.failure} (thread {thread} of block {', '.join(map(str, block))})"
         lost = ". The launch could not end cleanly, and CUDA is unusable until this process restarts" if crash else ""

@@ -37,7 +37,7 @@ def test_with_gpus(run, fake_gpu):
     status, lines = run()
     assert status == 0 and lines["NVRTC"] == "{}.{}".format(*nvrtc.version())
     assert (lines["Driver"], lines["Back end"]) == ("supports CUDA 13.0", "cuda, for sm_90a")
-    assert lines["GPUs"] == "0: Mock 0, sm_90a, 6 multiprocessors" and lines[""].startswith("1: Mock 1")
+    assert lines["GPUs"] == "0: Mock 0, sm_90a, 6 SMs" and lines[""].startswith("1: Mock 1")
     assert lines["Cache"].endswith("0 entries, 0.0 of 512 MiB") and "right result on the cuda" in lines["Check"]
 
 

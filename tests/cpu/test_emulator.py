@@ -130,28 +130,28 @@ FAULTS = {
     "copy read in flight": (
         "asynchronous copy by thread",
         {1, 2},
-        "pt::copy_async<4>(tile + tid * 4, cx + tid * 4); pt::commit_async(); pt::sync();\n"
+        "pt::cp_async<4>(tile + tid * 4, cx + tid * 4); pt::cp_async_commit(); pt::sync();\n"
         "y[bx * 64 + tid] = tile[tid];",
     ),
     "copy that the wait leaves": (
         "asynchronous copy by thread",
         {1, 2},
-        "pt::copy_async<1>(tile + tid, cx + tid); pt::commit_async(); pt::wait_async<1>();\n"
+        "pt::cp_async<1>(tile + tid, cx + tid); pt::cp_async_commit(); pt::cp_async_wait<1>();\n"
         "y[bx * 64 + tid] = tile[tid];",
     ),
     "copy never committed": (
         "asynchronous copy by thread",
         {1, 2},
-        "pt::copy_async<1>(tile + tid, cx + tid); pt::wait_async<0>();\ny[bx * 64 + tid] = tile[tid];",
+        "pt::cp_async<1>(tile + tid, cx + tid); pt::cp_async_wait<0>();\ny[bx * 64 + tid] = tile[tid];",
     ),
     "barrier before the wait": (
         "data race",
         {1, 2},
-        """pt::copy_async<1>(tile + tid, cx + tid); pt::commit_async(); pt::sync(); pt::wait_async<0>();
+        """pt::cp_async<1>(tile + tid, cx + tid); pt::cp_async_commit(); pt::sync(); pt::cp_async_wait<0>();
         y[bx * 64 + tid] = tile[tid ^ 1];""",
     ),
-    "exit with a copy in flight": ("in flight", {1}, "pt::copy_async<1>(tile + tid, cx + tid); pt::commit_async();"),
-    "copy of too much": ("out-of-range", {1}, "pt::copy_async<4>(tile + tid * 4, cx + 0, 5);"),
+    "exit with a copy in flight": ("in flight", {1}, "pt::cp_async<1>(tile + tid, cx + tid); pt::cp_async_commit();"),
+    "copy of too much": ("out-of-range", {1}, "pt::cp_async<4>(tile + tid * 4, cx + 0, 5);"),
 }
 
 
@@ -245,9 +245,9 @@ def test_a_pipeline_of_asynchronous_copies():
     x, y = counting(5 * 128 - 3), zeros(32)
     body = """for (int step = 0; step < 6; ++step) {
       const int at = step * 128 + tid * 4;
-      if (step < 5) pt::copy_async<4>(tile + (step % 2 * 128 + tid * 4), cx + at, pt::min<int>(637 - at, 4));
-      pt::commit_async();
-      pt::wait_async<1>();
+      if (step < 5) pt::cp_async<4>(tile + (step % 2 * 128 + tid * 4), cx + at, pt::min<int>(637 - at, 4));
+      pt::cp_async_commit();
+      pt::cp_async_wait<1>();
       pt::sync();
       for (int i = 0; step && i < 4; ++i) y[tid] = y[tid] + tile[(step - 1) % 2 * 128 + i * 32 + tid];
       pt::sync();
@@ -263,8 +263,8 @@ def test_a_product_through_ldmatrix_and_mma():
     for (int i = tid; i < 384; i += 32) s[i] = i < 256 ? ca[i] : cb[i - 256];
     pt::sync();
     pt::regs<unsigned, 4> a; pt::regs<unsigned, 2> b; pt::regs<float, 4> c = {}; pt::regs<pt::half, 2> pair;
-    pt::load_matrix<4, false>(a + 0, s + (tid % 16 * 16 + tid / 16 * 8));
-    pt::load_matrix<2, true>(b + 0, s + (256 + tid % 16 * 8));
+    pt::ldmatrix<4, false>(a + 0, s + (tid % 16 * 16 + tid / 16 * 8));
+    pt::ldmatrix<2, true>(b + 0, s + (256 + tid % 16 * 8));
     pt::load<2>(pair + 0, s + (tid / 4 * 16 + tid % 4 * 2));
     if (pt::pack_word(pair + 0) != a[0]) pt::fail("the first word of A");
     pt::mma<pt::half, pt::half>(c + 0, a + 0, b + 0);

@@ -20,9 +20,9 @@ PT_DEFINE_WGMMA(multiply, 64, half, half, float, u64, false, false, "")
 PT_DEFINE_WGMMA(multiply_narrow, 8, half, half, float, u64, false, false, "")
 PT_DEFINE_WGMMA(multiply_registers, 64, half, half, float, ptr<unsigned>, false, false, "")
 #define DESCRIBE(step) matrix_descriptor<16, 1024, 128>(tile, 32 * (step))
-#define LOAD if (!tid) { expect_bytes(bar, 8192); load_tile(tile, from, bar, 0, 0); arrive(bar); }
+#define LOAD if (!tid) { mbarrier_expect_tx(bar, 8192); tma_load(tile, from, bar, 0, 0); mbarrier_arrive(bar); }
 #define FILL for (int i = tid; i < 4096; i += threads) tile[i] = half(1.0f);
-#define READY LOAD await_phase(bar, 0); regs<float, 32> d; regs<unsigned, 4> a = {};
+#define READY LOAD mbarrier_wait(bar, 0); regs<float, 32> d; regs<unsigned, 4> a = {};
 #define START wgmma_fence(); multiply(d + 0, DESCRIBE(0), DESCRIBE(0), false); wgmma_commit();
 """
 KERNEL = """extern "C" __global__ void {name}(const __grid_constant__ TensorMap from,
@@ -31,7 +31,7 @@ KERNEL = """extern "C" __global__ void {name}(const __grid_constant__ TensorMap 
   const ptr<half> tile = shared<half>(0, 8192);
   const ptr<u64> bar = shared<u64>(16384, 4);
   const ptr<int> words = shared<int>(17408, 256);
-  if (!tid) {{ init_barrier(bar, 1); init_barrier(bar + 1, 1); init_barrier(bar + 2, 4); publish_barriers(); }}
+  if (!tid) {{ mbarrier_init(bar, 1); mbarrier_init(bar + 1, 1); mbarrier_init(bar + 2, 4); fence_mbarrier_init(); }}
   {sync};
 #line 1 "user.py"
 {body}
@@ -48,25 +48,25 @@ def case(body, message=None, *lines, threads=128, cluster=1):
 FAULTS = {
     # Order.
     "team_leaves_others_out": case(
-        "words[tid] = 0; sync(); if (tid < 64) { words[tid] = 1; sync_team<1, 64>(); }\n"
-        "else { sync_team<2, 64>(); words[tid] = words[0]; }",
+        "words[tid] = 0; sync(); if (tid < 64) { words[tid] = 1; sync_named<1, 64>(); }\n"
+        "else { sync_named<2, 64>(); words[tid] = words[0]; }",
         "data race", 1, 2,
     ),
     "team_counts_differ": case(
-        "if (tid < 32) sync_team<1, 96>();\nelse sync_team<1, 128>();", "divergent barrier.*team barrier 1"
+        "if (tid < 32) sync_named<1, 96>();\nelse sync_named<1, 128>();", "divergent barrier.*team barrier 1"
     ),
-    "team_of_half_warps": case("if (tid % 2) sync_team<1, 64>();", "divergent barrier.*part of the warp", 1),
+    "team_of_half_warps": case("if (tid % 2) sync_named<1, 64>();", "divergent barrier.*part of the warp", 1),
     "team_lacks_a_warp": case(
-        "if (tid < 64) sync_team<3, 96>();", r"(?s)deadlock.*threads 0 to 63.*barrier 3, which has 64 of 96.*exited", 1
+        "if (tid < 64) sync_named<3, 96>();", r"(?s)deadlock.*threads 0 to 63.*barrier 3, which has 64 of 96.*exited", 1
     ),
     "lane_speaks_only_for_itself": case(
-        "words[tid] = 0; sync(); if (tid < 32) words[tid] = 1; if (!tid) arrive(bar);\n"
-        "if (tid == 64) { await_phase(bar, 0); words[99] = words[5]; }",
+        "words[tid] = 0; sync(); if (tid < 32) words[tid] = 1; if (!tid) mbarrier_arrive(bar);\n"
+        "if (tid == 64) { mbarrier_wait(bar, 0); words[99] = words[5]; }",
         "data race", 1, 2,
     ),
     "write_after_arrival": case(
-        "words[tid] = 0; sync(); if (!tid) { arrive(bar); words[0] = 1; }\n"
-        "if (tid == 64) { await_phase(bar, 0); words[99] = words[0]; }",
+        "words[tid] = 0; sync(); if (!tid) { mbarrier_arrive(bar); words[0] = 1; }\n"
+        "if (tid == 64) { mbarrier_wait(bar, 0); words[99] = words[0]; }",
         "data race", 1, 2,
     ),
     "block_barrier_in_a_cluster": case(
@@ -74,108 +74,108 @@ FAULTS = {
         "data race", 1, 2, cluster=2,
     ),
     # mbarriers.
-    "never_initialised": case("arrive(bar + 3);", "uninitialised read", 1),
+    "never_initialised": case("mbarrier_arrive(bar + 3);", "uninitialised read", 1),
     "overwritten": case("if (!tid) bar[0] = 5; sync();\nawait_phase(bar, 0);", "mbarrier misuse.*other data", 2),
-    "initialised_twice": case("if (!tid) init_barrier(bar, 1);", "mbarrier misuse.*again", 1),
-    "no_arrivals": case("if (!tid) init_barrier(bar + 3, 0);", "mbarrier misuse.*0 arrivals", 1),
-    "parity_of_two": case("await_phase(bar, 2);", "mbarrier misuse.*parity 2", 1),
+    "initialised_twice": case("if (!tid) mbarrier_init(bar, 1);", "mbarrier misuse.*again", 1),
+    "no_arrivals": case("if (!tid) mbarrier_init(bar + 3, 0);", "mbarrier misuse.*0 arrivals", 1),
+    "parity_of_two": case("mbarrier_wait(bar, 2);", "mbarrier misuse.*parity 2", 1),
     "not_published": case(
-        "if (!tid) { init_barrier(bar + 3, 1);\nload_tile(tile, from, bar + 3, 0, 0); }", "missing fence.*publish", 1, 2
+        "if (!tid) { mbarrier_init(bar + 3, 1);\nload_tile(tile, from, bar + 3, 0, 0); }", "missing fence.*publish", 1, 2
     ),
     "too_few_arrivals": case(
-        "if (tid < 3) arrive(bar + 2);\nawait_phase(bar + 2, 0);",
+        "if (tid < 3) mbarrier_arrive(bar + 2);\nawait_phase(bar + 2, 0);",
         r"(?s)deadlock.*threads 0 to 127 of block 0: at line 2.*phase 0 of mbarrier 2.*3 of 4 arrivals", 2,
     ),
-    "too_many_arrivals": case("LOAD\nif (!tid) arrive(bar);", "mbarrier misuse.*all its 1 arrivals", 2),
+    "too_many_arrivals": case("LOAD\nif (!tid) mbarrier_arrive(bar);", "mbarrier misuse.*all its 1 arrivals", 2),
     "too_many_bytes_expected": case(
-        "if (!tid) expect_bytes(bar, 16); LOAD\nawait_phase(bar, 0);", r"(?s)deadlock.*8192 of 8208 bytes", 2
+        "if (!tid) mbarrier_expect_tx(bar, 16); LOAD\nawait_phase(bar, 0);", r"(?s)deadlock.*8192 of 8208 bytes", 2
     ),
     "too_few_bytes_expected": case(
-        "if (!tid) { expect_bytes(bar, 16); load_tile(tile, from, bar, 0, 0);\narrive(bar); }",
+        "if (!tid) { mbarrier_expect_tx(bar, 16); tma_load(tile, from, bar, 0, 0);\narrive(bar); }",
         "mbarrier misuse.*expects 16 bytes.*8192", 1, 2,
     ),
-    "bytes_after_the_arrival": case("LOAD\nif (!tid) expect_bytes(bar, 16);", "mbarrier misuse.*last arrival", 2),
-    "too_many_bytes_for_a_phase": case("if (!tid) expect_bytes(bar, 1 << 20);", "mbarrier misuse.*1048576", 1),
+    "bytes_after_the_arrival": case("LOAD\nif (!tid) mbarrier_expect_tx(bar, 16);", "mbarrier misuse.*last arrival", 2),
+    "too_many_bytes_for_a_phase": case("if (!tid) mbarrier_expect_tx(bar, 1 << 20);", "mbarrier misuse.*1048576", 1),
     "overtaken_wait": case(
-        "if (!tid) arrive(bar); await_phase(bar, 0);\nif (!tid) arrive(bar);", "mbarrier misuse.*would hang", 1, 2
+        "if (!tid) mbarrier_arrive(bar); mbarrier_wait(bar, 0);\nif (!tid) mbarrier_arrive(bar);", "mbarrier misuse.*would hang", 1, 2
     ),
     # The copy engine.
     "read_before_the_wait": case("LOAD sync();\ny[tid] = tile[tid];", "data race.*asynchronous copy", 1, 2),
-    "wrong_parity": case("LOAD sync(); await_phase(bar, 1);\ny[tid] = tile[tid];", "asynchronous copy", 1, 2),
+    "wrong_parity": case("LOAD sync(); mbarrier_wait(bar, 1);\ny[tid] = tile[tid];", "asynchronous copy", 1, 2),
     "only_another_thread_waited": case(
-        "LOAD if (!tid) await_phase(bar, 0);\n"
-        "if (tid == 64) { await_phase(bar + 1, 1); y[0] = tile[0]; }",
+        "LOAD if (!tid) mbarrier_wait(bar, 0);\n"
+        "if (tid == 64) { mbarrier_wait(bar + 1, 1); y[0] = tile[0]; }",
         "data race.*a tile load wrote, with no wait for its mbarrier", 1, 2,
     ),
     "load_over_a_read": case(
-        "FILL fence_async(); sync(); if (tid == 64) y[0] = tile[0];\nLOAD await_phase(bar, 0);", "data race", 1, 2
+        "FILL fence_proxy_async(); sync(); if (tid == 64) y[0] = tile[0];\nLOAD mbarrier_wait(bar, 0);", "data race", 1, 2
     ),
     "load_over_an_unfenced_read": case(
-        "FILL fence_async(); sync();\nif (tid == 64) y[0] = tile[0];\nsync(); LOAD await_phase(bar, 0);",
+        "FILL fence_proxy_async(); sync();\nif (tid == 64) y[0] = tile[0];\nsync(); LOAD mbarrier_wait(bar, 0);",
         "missing fence.*tile load.*thread 64", 2, 3,
     ),
-    "load_over_an_unfenced_write": case("FILL sync();\nLOAD await_phase(bar, 0);", "missing fence.*tile load", 1, 2),
+    "load_over_an_unfenced_write": case("FILL sync();\nLOAD mbarrier_wait(bar, 0);", "missing fence.*tile load", 1, 2),
     "only_the_loader_fences": case(
-        "FILL fence_async(); sync();\nif (tid == 64) y[0] = tile[0];\nsync(); fence_async(); LOAD",
+        "FILL fence_proxy_async(); sync();\nif (tid == 64) y[0] = tile[0];\nsync(); fence_proxy_async(); LOAD",
         "missing fence.*thread 64", 2, 3,
     ),
-    "load_of_a_written_tensor": case("if (tid == 64) x[9] = half(5.5f);\nLOAD await_phase(bar, 0);", "data race", 1, 2),
+    "load_of_a_written_tensor": case("if (tid == 64) x[9] = half(5.5f);\nLOAD mbarrier_wait(bar, 0);", "data race", 1, 2),
     "exit_with_a_load": case("LOAD", "early exit.*tile load is in flight", 1),
-    "misaligned_tile": case("if (!tid) load_tile(tile + 32, from, bar, 0, 0);", "misaligned.*128", 1),
-    "misaligned_coordinate": case("if (!tid) load_tile(tile, from, bar, 4, 0);", "misaligned.*element 4", 1),
-    "box_past_the_tile": case("if (!tid) load_tile(tile + 4160, from, bar, 0, 0);", "out-of-range", 1),
-    "wrong_rank": case("if (!tid) load_tile(tile, from, bar, 0);", "bad tensor map.*rank 2", 1),
-    "rows_below_the_swizzle": case("if (!tid) load_tile(tile, narrow, bar, 0, 0);", "bad tensor map.*64 bytes", 1),
-    "negative_store": case("if (!tid) store_tile(to, tile, 0, -1);", "out-of-range.*coordinate -1", 1),
-    "store_of_nothing": case("if (!tid) store_tile(to, tile, 0, 0);", "uninitialised read", 1),
-    "store_without_a_fence": case("FILL sync();\nif (!tid) store_tile(to, tile, 0, 0);", "missing fence", 1, 2),
+    "misaligned_tile": case("if (!tid) tma_load(tile + 32, from, bar, 0, 0);", "misaligned.*128", 1),
+    "misaligned_coordinate": case("if (!tid) tma_load(tile, from, bar, 4, 0);", "misaligned.*element 4", 1),
+    "box_past_the_tile": case("if (!tid) tma_load(tile + 4160, from, bar, 0, 0);", "out-of-range", 1),
+    "wrong_rank": case("if (!tid) tma_load(tile, from, bar, 0);", "bad tensor map.*rank 2", 1),
+    "rows_below_the_swizzle": case("if (!tid) tma_load(tile, narrow, bar, 0, 0);", "bad tensor map.*64 bytes", 1),
+    "negative_store": case("if (!tid) tma_store(to, tile, 0, -1);", "out-of-range.*coordinate -1", 1),
+    "store_of_nothing": case("if (!tid) tma_store(to, tile, 0, 0);", "uninitialised read", 1),
+    "store_without_a_fence": case("FILL sync();\nif (!tid) tma_store(to, tile, 0, 0);", "missing fence", 1, 2),
     "fence_before_the_write": case(
-        "fence_async(); FILL sync();\nif (!tid) store_tile(to, tile, 0, 0);", "missing fence", 1, 2
+        "fence_proxy_async(); FILL sync();\nif (!tid) tma_store(to, tile, 0, 0);", "missing fence", 1, 2
     ),
     "fence_after_the_barrier": case(
-        "FILL sync(); fence_async();\nif (!tid) store_tile(to, tile, 0, 0);", "missing fence", 1, 2
+        "FILL sync(); fence_proxy_async();\nif (!tid) tma_store(to, tile, 0, 0);", "missing fence", 1, 2
     ),
     "fence_before_a_copy_lands": case(
-        "for (int i = tid * 8; i < 4096; i += 1024) copy_async<8>(tile + i, x + i);\n"
-        "commit_async(); fence_async(); wait_async<0>(); sync(); if (!tid) store_tile(to, tile, 0, 0);",
+        "for (int i = tid * 8; i < 4096; i += 1024) cp_async<8>(tile + i, x + i);\n"
+        "cp_async_commit(); fence_proxy_async(); cp_async_wait<0>(); sync(); if (!tid) tma_store(to, tile, 0, 0);",
         "missing fence", 1, 2,
     ),
     "stmatrix_without_a_fence": case(
-        "READY sync(); store_matrix(tile + tid * 8, a + 0); sync();\nif (!tid) store_tile(to, tile, 0, 0);",
+        "READY sync(); stmatrix(tile + tid * 8, a + 0); sync();\nif (!tid) tma_store(to, tile, 0, 0);",
         "missing fence", 1, 2,
     ),
     "source_reused": case(
-        "READY if (!tid) { store_tile(to, tile, 0, 0); commit_stores(); } sync();\nFILL", "tile store.*no wait", 1, 2
+        "READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_commit(); } sync();\nFILL", "tile store.*no wait", 1, 2
     ),
     "source_reused_without_a_barrier": case(
-        "READY if (!tid) { store_tile(to, tile, 0, 0); commit_stores(); } sync(); wait_stores<false>();\nFILL",
+        "READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_commit(); } sync(); tma_store_wait<false>();\nFILL",
         "data race.*tile store", 1, 2,
     ),
     "store_never_committed": case(
-        "READY if (!tid) { store_tile(to, tile, 0, 0); wait_stores<true>(); }", "early exit.*tile store", 1
+        "READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_wait<true>(); }", "early exit.*tile store", 1
     ),
     "stored_but_not_written": case(
-        "READY if (!tid) { store_tile(to, tile, 0, 0); commit_stores(); wait_stores<false>();\nx[0] = y[0]; }",
+        "READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_commit(); tma_store_wait<false>();\nx[0] = y[0]; }",
         "data race.*'y'.*asynchronous copy", 1, 2,
     ),
     # Clusters.
-    "peer_may_have_exited": case("if (!tid && bx % 2) arrive_at(bar, 0);", "early exit.*signals block 0", 1, cluster=2),
-    "rank_outside": case("if (!tid) arrive_at(bar, 2);", "out-of-range.*rank 2", 1, cluster=2),
+    "peer_may_have_exited": case("if (!tid && bx % 2) mbarrier_arrive_at(bar, 0);", "early exit.*signals block 0", 1, cluster=2),
+    "rank_outside": case("if (!tid) mbarrier_arrive_at(bar, 2);", "out-of-range.*rank 2", 1, cluster=2),
     "mask_outside": case(
-        "if (!tid) load_tile_multicast(tile, from, bar, 7, 0, 0);", "out-of-range.*0x7", 1, cluster=2
+        "if (!tid) tma_load_multicast(tile, from, bar, 7, 0, 0);", "out-of-range.*0x7", 1, cluster=2
     ),
     "peer_not_ready": case(
-        "if (!tid) { init_barrier(bar + 3, 1); publish_barriers(); } sync();\n"
-        "if (!tid) arrive_at(bar + 3, 1 - bx % 2);",
+        "if (!tid) { mbarrier_init(bar + 3, 1); fence_mbarrier_init(); } sync();\n"
+        "if (!tid) mbarrier_arrive_at(bar + 3, 1 - bx % 2);",
         "data race|uninitialised", 2, cluster=2,
     ),
     "multicast_over_a_peers_read": case(
-        "FILL fence_async(); sync_cluster(); if (bx % 2 && tid == 5) y[bx] = tile[0]; sync();\n"
-        "if (bx % 2 == 0 && !tid) load_tile_multicast(tile, from, bar, 3, 0, 0);",
+        "FILL fence_proxy_async(); sync_cluster(); if (bx % 2 && tid == 5) y[bx] = tile[0]; sync();\n"
+        "if (bx % 2 == 0 && !tid) tma_load_multicast(tile, from, bar, 3, 0, 0);",
         "data race.*rank 1", 1, 2, cluster=2,
     ),
     "cluster_barrier_is_stuck": case(
-        "if (bx % 2) sync_cluster(); else await_phase(bar, 0);", r"(?s)deadlock.*block 1.*cluster's barrier", 1,
+        "if (bx % 2) sync_cluster(); else mbarrier_wait(bar, 0);", r"(?s)deadlock.*block 1.*cluster's barrier", 1,
         cluster=2,
     ),
     # wgmma.
@@ -198,13 +198,13 @@ FAULTS = {
     "d_shared_by_two_shapes": case(
         "READY START\nmultiply_narrow(d + 0, DESCRIBE(0), DESCRIBE(0), true);", "data race.*another wgmma", 1, 2
     ),
-    "operand_without_a_fence": case("FILL sync(); regs<float, 32> d;\nSTART", "missing fence.*fence_async", 1, 2),
+    "operand_without_a_fence": case("FILL sync(); regs<float, 32> d;\nSTART", "missing fence.*fence_proxy_async", 1, 2),
     "operand_never_written": case("regs<float, 32> d;\nSTART", "uninitialised read", 2),
     "operand_overwritten": case("READY START sync();\nFILL", "data race.*wgmma.*no wait", 1, 2),
     "one_warp_waited": case("READY START wgmma_wait<0>(); sync_warp();\nFILL", "data race", 1, 2),
     "stage_released_early": case(
-        "if (tid < 128) { READY START if (tid % 32 == 0) arrive(bar + 2); wgmma_wait<0>(); }\n"
-        "if (tid == 128) { await_phase(bar + 2, 0); load_tile(tile, from, bar + 1, 0, 0); }",
+        "if (tid < 128) { READY START if (tid % 32 == 0) mbarrier_arrive(bar + 2); wgmma_wait<0>(); }\n"
+        "if (tid == 128) { mbarrier_wait(bar + 2, 0); tma_load(tile, from, bar + 1, 0, 0); }",
         "data race.*wgmma.*nothing orders", 1, 2, threads=160,
     ),
     "operand_past_the_tile": case(
@@ -224,31 +224,31 @@ FAULTS = {
         "READY wgmma_fence();\nmultiply(d + 0, DESCRIBE(tid % 2), DESCRIBE(0), false);", "different operands", 2
     ),
     "pool_too_small": case(
-        "if (tid < 128) set_registers<48, false>();\nelse set_registers<232, true>();",
+        "if (tid < 128) setmaxnreg<48, false>();\nelse setmaxnreg<232, true>();",
         r"(?s)deadlock.*232 registers", 2, threads=384,
     ),
     "raise_that_lowers": case(
-        "if (tid < 128) set_registers<24, false>();\nelse if (tid < 256) set_registers<160, true>();\n"
-        "else set_registers<240, true>();",
+        "if (tid < 128) setmaxnreg<24, false>();\nelse if (tid < 256) setmaxnreg<160, true>();\n"
+        "else setmaxnreg<240, true>();",
         "register misuse.*raise.*168 to 160", 2, threads=384,
     ),
-    "lowering_that_raises": case("set_registers<176, false>();", "register misuse.*168 to 176", 1, threads=384),
+    "lowering_that_raises": case("setmaxnreg<176, false>();", "register misuse.*168 to 176", 1, threads=384),
 }  # fmt: skip
 
 # Each of these leaves x, or x times its transpose, in y.
 COPIES = {
-    "load_and_store": case("READY if (!tid) { store_tile(to, tile, 0, 0); commit_stores(); wait_stores<false>(); }"),
+    "load_and_store": case("READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_commit(); tma_store_wait<false>(); }"),
     "written_stores_can_be_read": case(
-        """READY if (!tid) { store_tile(to, tile, 0, 0); commit_stores(); wait_stores<true>(); } sync();
+        """READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_commit(); tma_store_wait<true>(); } sync();
         FILL y[tid] = half((float)y[tid]);"""
     ),
     "a_lane_speaks_for_its_warp": case(
         """if (tid < 128) {
           for (int i = tid; i < 4096; i += 128) tile[i] = x[i];
           sync_warp();
-          if (tid % 32 == 7) arrive(bar + 2);
+          if (tid % 32 == 7) mbarrier_arrive(bar + 2);
         } else {
-          await_phase(bar + 2, 0);
+          mbarrier_wait(bar + 2, 0);
           for (int i = tid - 128; i < 4096; i += 32) y[i] = tile[i];
         }""",
         threads=160,
@@ -256,46 +256,46 @@ COPIES = {
     "teams_outlive_other_roles": case(
         """if (tid >= 64) return;
         for (int i = tid; i < 4096; i += 64) {
-          tile[tid] = x[i]; sync_team<1, 64>(); y[i ^ 63] = tile[tid ^ 63]; sync_team<1, 64>();
+          tile[tid] = x[i]; sync_named<1, 64>(); y[i ^ 63] = tile[tid ^ 63]; sync_named<1, 64>();
         }"""
     ),
     "an_atomic_passes_on_what_an_mbarrier_told": case(
         """if (!tid) words[0] = 0; sync();
-        if (tid == 1) { for (int i = 0; i < 4096; ++i) tile[i] = x[i]; arrive(bar); }
-        if (tid == 40) { await_phase(bar, 0); atomic_store<release, int>(words + 0, 1); }
+        if (tid == 1) { for (int i = 0; i < 4096; ++i) tile[i] = x[i]; mbarrier_arrive(bar); }
+        if (tid == 40) { mbarrier_wait(bar, 0); atomic_store<release, int>(words + 0, 1); }
         if (tid == 80) {
           while (!atomic_load<acquire, int>(words + 0));
           for (int i = 0; i < 4096; ++i) y[i] = tile[i];
         }"""
     ),
     "multicast": case(
-        """if (!tid) { expect_bytes(bar, 8192); if (bx) load_tile_multicast(tile, from, bar, 3, 0, 0); arrive(bar); }
-        await_phase(bar, 0);
-        if (!tid && !bx) { store_tile(to, tile, 0, 0); commit_stores(); wait_stores<false>(); }""",
+        """if (!tid) { mbarrier_expect_tx(bar, 8192); if (bx) tma_load_multicast(tile, from, bar, 3, 0, 0); mbarrier_arrive(bar); }
+        mbarrier_wait(bar, 0);
+        if (!tid && !bx) { tma_store(to, tile, 0, 0); tma_store_commit(); tma_store_wait<false>(); }""",
         cluster=2,
     ),
     "a_peer_that_is_waited_for": case(
-        """if (!tid && bx) { for (int i = 0; i < 4096; ++i) y[i] = half(1.0f); arrive_at(bar, 0); }
-        if (!bx) { await_phase(bar, 0); for (int i = tid; i < 4096; i += 128) y[i] = x[i]; }""",
+        """if (!tid && bx) { for (int i = 0; i < 4096; ++i) y[i] = half(1.0f); mbarrier_arrive_at(bar, 0); }
+        if (!bx) { mbarrier_wait(bar, 0); for (int i = tid; i < 4096; i += 128) y[i] = x[i]; }""",
         cluster=2,
     ),
 }  # fmt: skip
 PIPELINE = """
 if (tid >= threads - 128) {
-  set_registers<24, false>();
+  setmaxnreg<24, false>();
   for (int step = 0; tid == threads - 128 && step < 4; ++step) {
-    await_phase(bar + 2, step % 2 ^ 1);
-    expect_bytes(bar, 8192); load_tile(tile, from, bar, 0, 0); arrive(bar);
+    mbarrier_wait(bar + 2, step % 2 ^ 1);
+    mbarrier_expect_tx(bar, 8192); tma_load(tile, from, bar, 0, 0); mbarrier_arrive(bar);
   }
   return;
 }
-set_registers<240, true>();
+setmaxnreg<240, true>();
 if (tid >= 128) return;
 regs<float, 32> d;
 for (int step = 0; step < 4; ++step) {
-  await_phase(bar, step % 2);
+  mbarrier_wait(bar, step % 2);
   wgmma_fence(); multiply(d + 0, DESCRIBE(step), DESCRIBE(step), step > 0); wgmma_commit(); wgmma_wait<0>();
-  if (tid % 32 == 0) arrive(bar + 2);
+  if (tid % 32 == 0) mbarrier_arrive(bar + 2);
 }
 for (int i = 0; i < 32; ++i)
   y[(tid / 32 * 16 + tid % 32 / 4 + i / 2 % 2 * 8) * 64 + i / 4 * 8 + tid % 4 * 2 + i % 2] = half((float)d[i]);"""

@@ -90,7 +90,7 @@ def test_random_fusions_match_numpy(backend):
         fused = pytile.fuse(lambda *arrays: function(arrays, False), **schedule)
         plan, source = fused.plan(*inputs), fused.compile(*inputs).get_kernel_source()
         if source.count("__global__") == 1:  # the plan describes one launch
-            assert (plan.use_tma_load, plan.use_tma_store) == ("pt::load_tile" in source, "pt::store_tile" in source)
+            assert (plan.use_tma_load, plan.use_tma_store) == ("pt::tma_load" in source, "pt::tma_store" in source)
         for each, want in zip(fused(*inputs), function(inputs, True), strict=True):
             assert each.flags.c_contiguous
             assert_array_equal(each, want, strict=True)

@@ -33,7 +33,7 @@ FAST_PATHS = {
     "reduction by shuffle": r"over (?!1 )\d+ lanes by shuffle",
     "reduction across warps": r"over (?!1 )\d+ warps",
     "vector access": r"\bpt::(load|store|copy)\w*<",
-    "ldmatrix": "pt::load_matrix",
+    "ldmatrix": "pt::ldmatrix",
 }
 HOPPER_PATHS = {"wgmma": "^wgmma m64", "TMA": "^copies .* with TMA", "producer warp": "^a producer warp"}
 

@@ -9,7 +9,7 @@ template <int Count, bool Transposed> PT_DEVICE void probe_load_matrix(pt::ptr<c
   pt::regs<unsigned, Count> words;
   for (int i = 0; i < 4; ++i) tile[i * 32 + lane] = in[i * 32 + lane];
   pt::sync();
-  pt::load_matrix<Count, Transposed>(words + 0, tile + (lane * 5 + 3) % 32 * 4);
+  pt::ldmatrix<Count, Transposed>(words + 0, tile + (lane * 5 + 3) % 32 * 4);
   for (int i = 0; i < Count; ++i) out[lane * Count + i] = words[i];
 }
 
@@ -50,9 +50,9 @@ template <int N> PT_DEVICE void probe_copy_async(pt::ptr<const unsigned> in, pt:
   const int lane = pt::thread_index();
   const pt::ptr<unsigned> tile = pt::shared<unsigned>(0, 32 * N);
   for (int i = 0; i < N; ++i) tile[lane * N + i] = 0xffffffffu;
-  pt::copy_async<N>(tile + lane * N, in + lane * N, lane % (N + 1));
-  pt::commit_async();
-  pt::wait_async<0>();
+  pt::cp_async<N>(tile + lane * N, in + lane * N, lane % (N + 1));
+  pt::cp_async_commit();
+  pt::cp_async_wait<0>();
   for (int i = 0; i < N; ++i) out[lane * N + i] = tile[lane * N + i];
 }
 
@@ -64,9 +64,9 @@ extern "C" __global__ void copy_async_bytes(pt::ptr<const pt::u8> in, pt::ptr<pt
   const int lane = pt::thread_index();
   const pt::ptr<pt::u8> tile = pt::shared<pt::u8>(0, 512);
   for (int i = 0; i < 16; ++i) tile[lane * 16 + i] = 0xff;
-  pt::copy_async<16>(tile + lane * 16, in + lane * 16, lane % 17);
-  pt::commit_async();
-  pt::wait_async<0>();
+  pt::cp_async<16>(tile + lane * 16, in + lane * 16, lane % 17);
+  pt::cp_async_commit();
+  pt::cp_async_wait<0>();
   for (int i = 0; i < 16; ++i) out[lane * 16 + i] = tile[lane * 16 + i];
 }
 

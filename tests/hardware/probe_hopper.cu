@@ -10,10 +10,10 @@ constexpr int tile_words = 1024;
 PT_DEVICE void prepare(pt::ptr<unsigned> tile, pt::ptr<pt::u64> barrier) {
   for (int i = pt::thread_index(); i < tile_words; i += 32) tile[i] = 0xffffffffu;
   if (pt::thread_index() == 0) {
-    pt::init_barrier(barrier, 1);
-    pt::publish_barriers();
+    pt::mbarrier_init(barrier, 1);
+    pt::fence_mbarrier_init();
   }
-  pt::fence_async();
+  pt::fence_proxy_async();
 }
 
 // `out` is the tile as it lies in shared memory, after a box of `bytes` has been loaded `skip` bytes into it.
@@ -23,11 +23,11 @@ template <class... Int> PT_DEVICE void probe_load(const pt::TensorMap& map, Out 
   prepare(tile, barrier);
   pt::sync();
   if (pt::thread_index() == 0) {
-    pt::expect_bytes(barrier, bytes);
-    pt::load_tile(tile + skip / 4, map, barrier, at...);
-    pt::arrive(barrier);
+    pt::mbarrier_expect_tx(barrier, bytes);
+    pt::tma_load(tile + skip / 4, map, barrier, at...);
+    pt::mbarrier_arrive(barrier);
   }
-  pt::await_phase(barrier, 0);
+  pt::mbarrier_wait(barrier, 0);
   for (int i = pt::thread_index(); i < (skip + bytes) / 4; i += 32) out[i] = tile[i];
 }
 
@@ -39,12 +39,12 @@ PT_DEVICE void probe_multicast(const pt::TensorMap& map, Out out) {
   prepare(tile, barrier);
   pt::sync_cluster();
   if (pt::thread_index() == 0) {
-    pt::expect_bytes(barrier, rank ? 1024 : 1536);
-    pt::load_tile_multicast(tile + rank * 128, map, barrier, 3, 0, rank * 8);
-    if (rank) pt::load_tile_multicast(tile + 256, map, barrier, 1, 16, 3);
-    pt::arrive(barrier);
+    pt::mbarrier_expect_tx(barrier, rank ? 1024 : 1536);
+    pt::tma_load_multicast(tile + rank * 128, map, barrier, 3, 0, rank * 8);
+    if (rank) pt::tma_load_multicast(tile + 256, map, barrier, 1, 16, 3);
+    pt::mbarrier_arrive(barrier);
   }
-  pt::await_phase(barrier, 0);
+  pt::mbarrier_wait(barrier, 0);
   for (int i = pt::thread_index(); i < 384; i += 32) out[rank * 384 + i] = tile[i];
   pt::sync_cluster();
 }
@@ -53,12 +53,12 @@ PT_DEVICE void probe_multicast(const pt::TensorMap& map, Out out) {
 template <class... Int> PT_DEVICE void probe_store(const pt::TensorMap& map, In in, Int... at) {
   const pt::ptr<unsigned> tile = pt::shared<unsigned>(0, tile_words);
   for (int i = pt::thread_index(); i < tile_words; i += 32) tile[i] = in[i];
-  pt::fence_async();
+  pt::fence_proxy_async();
   pt::sync();
   if (pt::thread_index() == 0) {
-    pt::store_tile(map, tile, at...);
-    pt::commit_stores();
-    pt::wait_stores<true>();
+    pt::tma_store(map, tile, at...);
+    pt::tma_store_commit();
+    pt::tma_store_wait<true>();
   }
 }
 
@@ -67,9 +67,9 @@ template <int N> PT_DEVICE void probe_copy_async_if(In in, Out out) {
   const int lane = pt::thread_index();
   const pt::ptr<unsigned> tile = pt::shared<unsigned>(0, 32 * N);
   for (int i = 0; i < N; ++i) tile[lane * N + i] = 0xffffffffu;
-  pt::copy_async<N>(tile + lane * N, in + lane * N, lane % 3 != 1);
-  pt::commit_async();
-  pt::wait_async<0>();
+  pt::cp_async<N>(tile + lane * N, in + lane * N, lane % 3 != 1);
+  pt::cp_async_commit();
+  pt::cp_async_wait<0>();
   for (int i = 0; i < N; ++i) out[lane * N + i] = tile[lane * N + i];
 }
 
@@ -78,7 +78,7 @@ PT_DEVICE void probe_store_matrix(In in, Out out) {
   const pt::ptr<unsigned> tile = pt::shared<unsigned>(0, 128);
   pt::regs<unsigned, 4> words;
   pt::load<4>(words + 0, in + lane * 4);
-  pt::store_matrix(tile + (lane * 5 + 3) % 32 * 4, words + 0);
+  pt::stmatrix(tile + (lane * 5 + 3) % 32 * 4, words + 0);
   pt::sync_warp();
   for (int i = 0; i < 4; ++i) out[i * 32 + lane] = tile[i * 32 + lane];
 }
@@ -109,7 +109,7 @@ PT_DEVICE void probe_wgmma(In in, Out out) {
   pt::load<4>(words + 4, in + (thread * 8 + 4));
 #pragma unroll
   for (int i = 0; i < N / 2; ++i) d[i] = (D)77;  // which the first product must ignore
-  pt::fence_async();
+  pt::fence_proxy_async();
   pt::sync();
   pt::keep<8>(words + 0);
   pt::keep<N / 2>(d + 0);

@@ -258,7 +258,7 @@ def test_a_gather_runs_ahead_of_a_product_in_flight(backend, stages, threads):
     want = [np.sum(x[rows[:trips]] @ x[rows[:trips]], axis=0) for trips in (12, 2, 1, 0)]
     assert_array_equal(run(main, x.astype("float16"), rows, 12, poison(4, 64, 64, dtype="float16")), want)
     kernel = pytile.compile(main, arch="sm_90a")
-    assert all(call in kernel.get_kernel_source() for call in ("pt::copy_async", "pt::wgmma_wait<1>"))
+    assert all(call in kernel.get_kernel_source() for call in ("pt::cp_async", "pt::wgmma_wait<1>"))
     assert not any(used.warnings for used in kernel.resources().values())
 
 

@@ -157,7 +157,7 @@ def test_a_loop_that_ends_after_a_write_is_followed_by_a_fence(hopper, after_wri
     y, z = poison(64, 64), poison(64, 64)
     pytile.compile(main)(y, z, 2)
     assert (y == 2 - after_writing).all() and (z == 2).all()
-    assert (pytile.compile(main, arch="sm_90a").get_kernel_source().count("fence_async") > 1) == after_writing
+    assert (pytile.compile(main, arch="sm_90a").get_kernel_source().count("fence_proxy_async") > 1) == after_writing
 
 
 def test_a_wait_stays_below_the_work_that_overlaps_its_product():
@@ -201,7 +201,7 @@ def test_registers_are_given_up_before_any_wait():
                 T.barrier_arrive(done)
 
     source = pytile.compile(main, arch="sm_90a").get_kernel_source()
-    assert source.index("set_registers<40") < source.index("await_phase")
+    assert source.index("setmaxnreg<40") < source.index("mbarrier_wait")
 
 
 def ring(early=False, arrivals=128):

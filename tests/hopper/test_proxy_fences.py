@@ -15,7 +15,7 @@ TALL, TILE = T.Tensor((TRIPS * 64, 64), "float32"), T.Tensor((64, 64), "float32"
 
 
 def fences(program, arch="sm_90a"):
-    return pytile.compile(program, arch=arch).get_kernel_source().count("pt::fence_async()")
+    return pytile.compile(program, arch=arch).get_kernel_source().count("pt::fence_proxy_async()")
 
 
 def check_sum_of_tiles(program):

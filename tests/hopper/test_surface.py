@@ -47,14 +47,20 @@ def test_each_name_becomes_its_node():
             T.fence_proxy_async()
             T.tma_copy(s, m)
     """)
-    (kernel,), (signals,), (producer, consumer) = (find(main, kind) for kind in (ir.Kernel, ir.Signals, ir.Role))
+    (kernel,), (signals,), (producer, consumer) = (
+        find(main, kind) for kind in (ir.Kernel, ir.MBarrierInit, ir.WarpRole)
+    )
     assert (kernel.cluster, signals.counts, signals.buffer.name) == (2, (1, 128), "bars")
     assert (producer.first, producer.count, consumer.first, consumer.count) == (0, 128, 128, 256)
     fewer, load, arrive = producer.body
     more, wait, gemm, wait_gemms, fence, store = consumer.body
-    assert fence.name == "fence_async"
+    assert fence.name == "fence_proxy_async"
     assert (fewer.count, fewer.increase, more.count, more.increase) == (24, False, 240, True)
-    assert load.multicast and load.index == ir.ZERO and load.signals is arrive.signals is wait.signals is signals.buffer
+    assert (
+        load.multicast
+        and load.index == ir.ZERO
+        and load.mbarriers is arrive.mbarriers is wait.mbarriers is signals.buffer
+    )
     assert arrive.rank.dtype == wait.parity.dtype == "int32"
     assert gemm.asynchronous and wait_gemms.pending == 1 and store.tma is True
 
@@ -62,7 +68,7 @@ def test_each_name_becomes_its_node():
 def test_cluster_code_is_plain_code_in_a_cluster_of_one():
     body = "T.tma_copy(m, s, barrier=bars[0], multicast=True)\nT.barrier_arrive(bars[1], T.block_rank_in_cluster())"
     main = block(body, "3, cluster_dims=(1, 1, 1)")
-    assert not find(main, ir.BulkLoad)[0].multicast and find(main, ir.Arrive)[0].rank is None
+    assert not find(main, ir.TmaLoad)[0].multicast and find(main, ir.MBarrierArrive)[0].rank is None
 
 
 def test_panels_never_split_a_cluster():
@@ -71,7 +77,7 @@ def test_panels_never_split_a_cluster():
 
 
 def test_an_mbarriers_index_is_a_snapshot():
-    (arrive,) = find(block("k = T.alloc_var('int32')\nbar = bars[k]\nk = 1\nT.barrier_arrive(bar)"), ir.Arrive)
+    (arrive,) = find(block("k = T.alloc_var('int32')\nbar = bars[k]\nk = 1\nT.barrier_arrive(bar)"), ir.MBarrierArrive)
     assert isinstance(arrive.index, ir.Var)
 
 
@@ -170,9 +176,9 @@ def test_a_macro_may_allocate_mbarriers_and_return_early_inside_a_role():
         with T.ws(0):
             work(own)
     """)
-    (kernel,), (role,) = find(main, ir.Kernel), find(main, ir.Role)
-    assert sum(isinstance(stmt, ir.Signals) for stmt in kernel.body) == 2
-    assert [type(stmt) for stmt in role.body] == [ir.SetRegisters, ir.If]
+    (kernel,), (role,) = find(main, ir.Kernel), find(main, ir.WarpRole)
+    assert sum(isinstance(stmt, ir.MBarrierInit) for stmt in kernel.body) == 2
+    assert [type(stmt) for stmt in role.body] == [ir.SetMaxNReg, ir.If]
 
 
 def test_the_names_work_only_in_a_kernel():

@@ -70,10 +70,10 @@ def test_the_driver_gets_every_field_in_its_own_context(fake_gpu):
         device.encode_tensor_map(8, 2, [64], [], [64], 0)
 
 
-def test_the_number_of_multiprocessors(fake_gpu, monkeypatch):
-    assert backends.choose().multiprocessors == 6
+def test_the_number_of_sms(fake_gpu, monkeypatch):
+    assert backends.choose().sm_count == 6
     monkeypatch.setenv("PYTILE_BACKEND", "emulate")
-    assert backends.choose().multiprocessors == 4
+    assert backends.choose().sm_count == 4
 
 
 def test_empty_and_broadcast_tensors_are_unaligned_on_the_fast_path_too(fake_gpu, torch, monkeypatch):

@@ -117,7 +117,7 @@ def test_narrow_rows_are_copied_as_one_run(backend, row):
     kernel, x = pytile.compile(main), ints(2, 104, 3)
     want = [x[1, i] if 0 <= i < 104 else np.zeros(3) for i in range(row, row + 64)]
     assert_array_equal(call(kernel, x, row // 8, poison(64, 3)), want)
-    assert "pt::copy_async<4>" in kernel.get_kernel_source()
+    assert "pt::cp_async<4>" in kernel.get_kernel_source()
 
 
 def test_a_run_of_narrow_rows_may_lie_past_32_bits():
@@ -129,7 +129,7 @@ def test_a_run_of_narrow_rows_may_lie_past_32_bits():
             T.copy(tile, y)
 
     source = pytile.compile(main, arch="sm_80").get_kernel_source()
-    (load,) = (line for line in source.splitlines() if "copy_async<16>" in line)
+    (load,) = (line for line in source.splitlines() if "cp_async<16>" in line)
     assert str(3 * (2**30 - 16)) in load and load.endswith("true);")
 
 

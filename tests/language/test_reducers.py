@@ -36,7 +36,7 @@ def test_a_matrix_vector_product_combines_once_after_its_loop(backend, threads):
     a, x, kernel = ints(20, 200, dtype="float16"), ints(200, dtype="float16"), pytile.compile(gemv)
     assert np.array_equal(call(kernel, a, x, poison(20)), a.astype("float32") @ x)
     source = kernel.get_kernel_source()
-    assert not fallbacks(kernel) and source.index("reduce_lanes") > source.rindex("wait_async")
+    assert not fallbacks(kernel) and source.index("reduce_lanes") > source.rindex("cp_async_wait")
 
 
 @pytest.mark.parametrize(

@@ -278,7 +278,7 @@ def test_a_convolution_is_pipelined(backend, channels, size, stride, dilation, p
 
     assert np.array_equal(convolve(image, weights), patches.astype("float32") @ weights)
     kernel = convolve.compile(image, weights)
-    assert "pipelines `a`" in remarks(kernel) and "pt::copy_async<8>(a" in kernel.get_kernel_source()
+    assert "pipelines `a`" in remarks(kernel) and "pt::cp_async<8>(a" in kernel.get_kernel_source()
 
 
 def test_im2col_pads_the_matrix_with_zeros(backend):

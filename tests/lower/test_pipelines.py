@@ -454,6 +454,6 @@ def test_only_the_vector_that_ends_a_tensor_is_copied_by_elements(backend, dtype
 
     kernel, x = portable(main), ints(rows, 208, dtype=dtype)[:, :203]
     assert not fallbacks(kernel)
-    assert "pt::copy_last<4>" in kernel.get_kernel_source() and "pt::copy_async<4>" in kernel.get_kernel_source()
+    assert "pt::cp_async_last<4>" in kernel.get_kernel_source() and "pt::cp_async<4>" in kernel.get_kernel_source()
     kernel(x, y := poison(rows, 256, dtype=dtype))
     assert_array_equal(y, np.pad(x, ((0, 0), (0, 53))))

@@ -10,6 +10,7 @@ from support import ints, run_python
 
 import pytile
 import pytile.language as T
+from pytile.runtime import print_buffer
 
 
 @pytest.fixture(params=["interpret", "emulate", "fake", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -90,7 +90,7 @@ def prefer(loop: ir.Parallel, ctx: Context) -> Preference:
     width = min(max(widths, default=1), floor_power_of_two(bounds[axis]))
     if loop.width:
         width = min(width, floor_power_of_two(loop.width))
-    elif visit.contains(loop.body, (ir.For, ir.Loop)) and not loop.folds:
+    elif visit.contains(loop.body, (ir.For, ir.Loop)) and not loop.reductions:
         width = min(width, floor_power_of_two(math.prod(bounds) // ctx.threads))  # long work: keep every thread busy
     order = (lanes, *(other for other in reversed(range(len(bounds))) if other != lanes))
     return Preference(order, axis, width, 3 if loop.width else 2 if in_global else 1 if runs else 0)

@@ -48,7 +48,7 @@ def outermost_divergent(body: Body, ctx: Context) -> Iterator[Stmt]:
             yield stmt
         elif not isinstance(stmt, ir.BLOCK_WIDE):
             for inner in visit.bodies(stmt):
-                yield from outermost_divergent(inner, ctx.in_role(stmt) if isinstance(stmt, ir.Role) else ctx)
+                yield from outermost_divergent(inner, ctx.in_role(stmt) if isinstance(stmt, ir.WarpRole) else ctx)
 
 
 def ends_on_data(stmt: Stmt) -> bool:

@@ -16,7 +16,7 @@ from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.irtools import visit
 from pytile.lower.context import Context
-from pytile.lower.host.print_buffer import make_journal
+from pytile.lower.host.print_buffer import make_print_buffer
 from pytile.lower.passes import lowering_pass
 from pytile.target import MAX_HOISTED, MAX_PARAMETER_BYTES, TENSOR_MAP_BYTES
 
@@ -67,8 +67,8 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
     rank: dict[object, int] = {param: n for n, param in enumerate(dict.fromkeys((*program.params, *program.tensors)))}
     arguments.sort(key=lambda argument: rank.get(argument.value, len(rank)))
     arguments.sort(key=lambda argument: not isinstance(argument[0], ir.TensorMap))  # or each would need padding
-    if journal := make_journal(body, ctx):
-        arguments.append(ir.Argument(journal.var, ir.const(0, journal.var.dtype)))
+    if print_buffer := make_print_buffer(body, ctx):
+        arguments.append(ir.Argument(print_buffer.var, ir.const(0, print_buffer.var.dtype)))
     _check_size(arguments, ctx)
     function = ir.Function(
         name,
@@ -78,9 +78,9 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
         ctx.shared_bytes,
         body,
         restrict,
-        ctx.min_blocks,
+        ctx.min_blocks_per_sm,
         ctx.kernel.cluster,
-        journal,
+        print_buffer,
     )
     return ir.Launch(function, tuple(ctx.grid), tuple(arguments), loc=ctx.kernel.loc)
 

@@ -1,4 +1,4 @@
-"""Give a kernel that prints or asserts a journal, through which the host learns of it.
+"""Give a kernel that prints or asserts a print_buffer, through which the host learns of it.
 
 A trap would cost the process its CUDA context, so a thread that fails an assertion ends alone, and the rest
 of its block follow at their next barrier. That is unsafe beside mbarriers, TMA and wgmma, which would wait for
@@ -29,7 +29,7 @@ def locate_assertions(body: Body, ctx: Context) -> Body:
     return visit.rewrite(body, locate)
 
 
-def make_journal(body: Body, ctx: Context) -> ir.Journal | None:
+def make_print_buffer(body: Body, ctx: Context) -> ir.PrintBuffer | None:
     entries = tuple(dict.fromkeys(stmt for stmt in visit.walk(body) if isinstance(stmt, (ir.Print, ir.Assert))))
     if not entries:
         return None
@@ -37,8 +37,8 @@ def make_journal(body: Body, ctx: Context) -> ir.Journal | None:
         "call-waits", entries[0].loc, "the call waits for the launch, to show what it prints and check its assertions"
     )
     stops = ctx.kernel.cluster == 1 and not any(map(_is_waited_for, visit.walk(body)))
-    return ir.Journal(Var("journal", dtypes.uint64), entries, stops)
+    return ir.PrintBuffer(Var("print_buffer", dtypes.uint64), entries, stops)
 
 
 def _is_waited_for(stmt: Stmt) -> bool:
-    return Trait.WAITED_FOR in stmt.traits or (isinstance(stmt, ir.Barrier) and stmt.team is not None)
+    return Trait.WAITED_FOR in stmt.traits or (isinstance(stmt, ir.Barrier) and stmt.named is not None)

@@ -116,13 +116,13 @@ def _part_for(tile: ir.Buffer, loop: ir.Parallel, ctx: Context) -> ir.Parallel:
 
 
 def commit() -> Stmt:
-    return ir.Call("commit_async")
+    return ir.Call("cp_async_commit")
 
 
 @lowering_pass(
     requires="tma_copies", analyses="uniformity", provides="async_copies", switches="async_copy", per_role=True
 )
-def start_copies_early(body: Body, ctx: Context) -> Body:
+def select_cp_async(body: Body, ctx: Context) -> Body:
     """Make asynchronous the copies that no pipeline took. Neighbours share one wait."""
 
     def block(stmts: Body) -> Iterator[Stmt]:
@@ -135,7 +135,7 @@ def start_copies_early(body: Body, ctx: Context) -> Body:
             joins = is_idle or (isinstance(load, TileLoad) and load.store.buffer not in busy)
             if in_flight and not joins:
                 yield commit()
-                yield ir.Wait(0, busy, loc=in_flight[-1].loop.loc)
+                yield ir.CpAsyncWait(0, busy, loc=in_flight[-1].loop.loc)
                 in_flight = []
             if isinstance(load, TileLoad):
                 ctx.remark("cp-async", load.loop.loc, f"loads `{load.store.buffer.name}` with cp.async")

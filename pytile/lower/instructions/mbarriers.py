@@ -14,9 +14,9 @@ from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 
 
-def make_signals(name: str, counts: Iterable[int], loc: ir.Loc | None) -> ir.Signals:
+def make_mbarriers(name: str, counts: Iterable[int], loc: ir.Loc | None) -> ir.MBarrierInit:
     counts = tuple(counts)
-    return ir.Signals(ir.on_chip(name, dtypes.uint64, [len(counts)], "shared"), counts, loc=loc)
+    return ir.MBarrierInit(ir.on_chip(name, dtypes.uint64, [len(counts)], "shared"), counts, loc=loc)
 
 
 def pointer(signals: Buffer, index: Expr) -> ir.Address:
@@ -24,38 +24,40 @@ def pointer(signals: Buffer, index: Expr) -> ir.Address:
 
 
 @lowering_pass(requires="thread_guards", provides="mbarriers")
-def gather_signals(body: Body, ctx: Context) -> Body:
+def gather_mbarriers(body: Body, ctx: Context) -> Body:
     """Bring all mbarriers to the top of the kernel, where one barrier makes them ready."""
-    signals = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Signals)]
+    signals = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.MBarrierInit)]
     if (signals or ctx.kernel.cluster > 1) and not ctx.target.has_tma:
         what, loc = ("mbarriers", signals[0].loc) if signals else ("clusters", ctx.kernel.loc)
         raise CompileError(f"{what} need sm_90 or later, and this is compiled for {ctx.target.arch}", loc)
     if not signals:
         return body
-    rest = visit.rewrite(body, lambda stmt: () if isinstance(stmt, ir.Signals) else None)
+    rest = visit.rewrite(body, lambda stmt: () if isinstance(stmt, ir.MBarrierInit) else None)
     return (*(ir.Allocate(stmt.buffer, loc=stmt.loc) for stmt in signals), *signals, *rest)
 
 
-@lowering_pass(requires="placements", provides="mbarrier_calls", on=ir.Signals)
-def expand_signals(body: Body, ctx: Context) -> Body:
-    signals = [stmt for stmt in body if isinstance(stmt, ir.Signals)]
+@lowering_pass(requires="placements", provides="mbarrier_calls", on=ir.MBarrierInit)
+def expand_mbarriers(body: Body, ctx: Context) -> Body:
+    signals = [stmt for stmt in body if isinstance(stmt, ir.MBarrierInit)]
     in_cluster = ctx.kernel.cluster > 1
 
     def expand(stmt: Stmt) -> Iterable[Stmt] | None:
-        if isinstance(stmt, ir.Arrive):
-            name, rank = ("arrive", ()) if stmt.rank is None or not in_cluster else ("arrive_at", (stmt.rank,))
-            return (ir.Call(name, (pointer(stmt.signals, stmt.index), *rank), loc=stmt.loc),)
-        if isinstance(stmt, ir.Await):
-            return (ir.Call("await_phase", (pointer(stmt.signals, stmt.index), stmt.parity % 2), loc=stmt.loc),)
+        if isinstance(stmt, ir.MBarrierArrive):
+            name, rank = (
+                ("mbarrier_arrive", ()) if stmt.rank is None or not in_cluster else ("mbarrier_arrive_at", (stmt.rank,))
+            )
+            return (ir.Call(name, (pointer(stmt.mbarriers, stmt.index), *rank), loc=stmt.loc),)
+        if isinstance(stmt, ir.MBarrierWait):
+            return (ir.Call("mbarrier_wait", (pointer(stmt.mbarriers, stmt.index), stmt.parity % 2), loc=stmt.loc),)
         if stmt is signals[-1]:
             setup = [
-                ir.Call("init_barrier", (pointer(each.buffer, ir.const(index)), ir.const(count)), loc=each.loc)
+                ir.Call("mbarrier_init", (pointer(each.buffer, ir.const(index)), ir.const(count)), loc=each.loc)
                 for each in signals
                 for index, count in enumerate(each.counts)
             ]
             ready = ir.Call("start_cluster", loc=stmt.loc) if in_cluster else ir.Barrier(loc=stmt.loc)
-            return (*build.when(ir.equal(ctx.thread, 0), [*setup, ir.Call("publish_barriers", loc=stmt.loc)]), ready)
-        return () if isinstance(stmt, ir.Signals) else None
+            return (*build.when(ir.equal(ctx.thread, 0), [*setup, ir.Call("fence_mbarrier_init", loc=stmt.loc)]), ready)
+        return () if isinstance(stmt, ir.MBarrierInit) else None
 
     # A block's shared memory must last while others may still signal it.
     return (*visit.rewrite(body, expand), *([ir.Call("sync_cluster", loc=ctx.kernel.loc)] if in_cluster else []))

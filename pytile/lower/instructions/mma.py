@@ -138,7 +138,7 @@ class _Operand:
         else:
             indices = self.indices(ir.index_op("min", outer + row, self.outer - 1), k)
         pointers = ir.Address(to, (at,), "write"), ir.Address(self.region.buffer, indices)
-        return (ir.Call("load_matrix", pointers, template=(count, bool(self.transposed))),)
+        return (ir.Call("ldmatrix", pointers, template=(count, bool(self.transposed))),)
 
     def gather(self, to: Buffer, at: Expr, tile: Expr, number: Expr, step: Expr) -> Iterator[Stmt]:
         """One word, from a fragment's registers or element by element."""
@@ -213,4 +213,4 @@ def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
     work = (*build.repeat(ctx, "step", steps, k_step, kind), *(k_step(ir.const(steps), True) if tail else ()))
     has_work = ir.all_of(*(ir.less(side.first_of(ir.ZERO), side.outer) for side in (a, b)))
     clearing = build.when(gemm.clear, build.repeat(ctx, "slot", registers.size, clear))
-    return (ir.Phase(clearing + build.when(has_work, work), loc=loc),)
+    return (ir.ThreadCode(clearing + build.when(has_work, work), loc=loc),)

@@ -1,4 +1,4 @@
-"""Decide how many blocks share a multiprocessor's registers, and how a block's roles share its own."""
+"""Decide how many blocks share an SM's registers, and how a block's roles share its own."""
 
 from __future__ import annotations
 
@@ -20,30 +20,30 @@ _BESIDE_FRAGMENTS = 48  # what a consumer needs for addresses, counters and valu
 _LARGE = 128  # registers for fragments
 
 
-@lowering_pass(requires="thread_code", provides="min_blocks")
+@lowering_pass(requires="thread_code", provides="min_blocks_per_sm")
 def share_registers(body: Body, ctx: Context) -> Body:
     resident = ctx.target.shared_bytes // max(ctx.shared_bytes, 1)
     few_blocks = resident == 1 or resident * ctx.threads * MAX_REGISTERS <= REGISTER_FILE
     if few_blocks or (_fragment_registers(ctx) >= _LARGE and visit.calls(body, Trait.MMA)):
         # Left alone, ptxas saves registers for one more block: one that shared memory keeps out,
         # or one that leaves a large product none in which to load its operands ahead.
-        ctx.provide(min_blocks=1)
+        ctx.provide(min_blocks_per_sm=1)
     if ctx.stage_buffers:
         body = _for_consumers(body, resident, ctx)
-    body = tuple(_requests_first(stmt) if isinstance(stmt, ir.Role) else stmt for stmt in body)
+    body = tuple(_requests_first(stmt) if isinstance(stmt, ir.WarpRole) else stmt for stmt in body)
     requests = [
         (role, stmt)
         for role in body
-        if isinstance(role, ir.Role)
+        if isinstance(role, ir.WarpRole)
         for stmt in role.body
-        if isinstance(stmt, ir.SetRegisters)
+        if isinstance(stmt, ir.SetMaxNReg)
     ]
     obstacle = _obstacle(requests, body, ctx) if requests else None
     if requests and not obstacle:
-        ctx.provide(min_blocks=max(ctx.min_blocks, 1))
+        ctx.provide(min_blocks_per_sm=max(ctx.min_blocks_per_sm, 1))
 
     def expand(stmt: Stmt) -> Iterable[Stmt] | None:
-        if not isinstance(stmt, ir.SetRegisters):
+        if not isinstance(stmt, ir.SetMaxNReg):
             return None
         if obstacle or not any(stmt is request for _, request in requests):
             ctx.remark(
@@ -53,26 +53,26 @@ def share_registers(body: Body, ctx: Context) -> Body:
                 True,
             )
             return ()
-        return (ir.Call("set_registers", template=(stmt.count, stmt.increase), loc=stmt.loc),)
+        return (ir.Call("setmaxnreg", template=(stmt.count, stmt.increase), loc=stmt.loc),)
 
     return visit.rewrite(body, expand) if ctx.roles else body
 
 
 def room_for_fragments(ctx: Context) -> int:
-    """The registers that a thread of a kernel with wgmma can have for its fragments, at one block a multiprocessor."""
+    """The registers that a thread of a kernel with wgmma can have for its fragments, at one block an SM."""
     threads = math.prod(ctx.kernel.threads)
     stmts = list(visit.walk(ctx.kernel.body))
-    if any(isinstance(stmt, ir.Role) for stmt in stmts):
-        asked = (stmt.count for stmt in stmts if isinstance(stmt, ir.SetRegisters))
+    if any(isinstance(stmt, ir.WarpRole) for stmt in stmts):
+        asked = (stmt.count for stmt in stmts if isinstance(stmt, ir.SetMaxNReg))
         most = max((REGISTER_FILE // threads, *asked))
     else:
         most = (REGISTER_FILE - _PRODUCER * WARPGROUP) // threads
     return min(most // 8 * 8, _MOST) - _BESIDE_FRAGMENTS
 
 
-def _requests_first(role: ir.Role) -> ir.Role:
+def _requests_first(role: ir.WarpRole) -> ir.WarpRole:
     """An increase blocks until a decrease frees the registers, so no decrease may come after a wait."""
-    return replace(role, body=tuple(sorted(role.body, key=lambda stmt: not isinstance(stmt, ir.SetRegisters))))
+    return replace(role, body=tuple(sorted(role.body, key=lambda stmt: not isinstance(stmt, ir.SetMaxNReg))))
 
 
 def _at_entry(blocks: int, ctx: Context) -> int:
@@ -94,16 +94,16 @@ def _for_consumers(body: Body, resident: int, ctx: Context) -> Body:
     roomy = [
         n for n in range(2, min(resident, 4) + 1) if share(n) >= needed and _at_entry(n, ctx) >= least_registers(body)
     ]
-    ctx.provide(min_blocks=max(roomy, default=1))
-    if share(ctx.min_blocks) <= _at_entry(ctx.min_blocks, ctx):
+    ctx.provide(min_blocks_per_sm=max(roomy, default=1))
+    if share(ctx.min_blocks_per_sm) <= _at_entry(ctx.min_blocks_per_sm, ctx):
         return body
-    counts = {0: ir.SetRegisters(share(ctx.min_blocks), True), consumers: ir.SetRegisters(_PRODUCER, False)}
-    return tuple(replace(s, body=(counts[s.first], *s.body)) if isinstance(s, ir.Role) else s for s in body)
+    counts = {0: ir.SetMaxNReg(share(ctx.min_blocks_per_sm), True), consumers: ir.SetMaxNReg(_PRODUCER, False)}
+    return tuple(replace(s, body=(counts[s.first], *s.body)) if isinstance(s, ir.WarpRole) else s for s in body)
 
 
-def _obstacle(requests: list[tuple[ir.Role, ir.SetRegisters]], body: Body, ctx: Context) -> str | None:
+def _obstacle(requests: list[tuple[ir.WarpRole, ir.SetMaxNReg]], body: Body, ctx: Context) -> str | None:
     """Why setmaxnreg would fail or wait for ever."""
-    entry = _at_entry(ctx.min_blocks, ctx)
+    entry = _at_entry(ctx.min_blocks_per_sm, ctx)
     if not ctx.target.has_wgmma:
         return f"{ctx.target.arch} has no setmaxnreg"
     if entry > MAX_REGISTERS:
@@ -112,7 +112,7 @@ def _obstacle(requests: list[tuple[ir.Role, ir.SetRegisters]], body: Body, ctx: 
         return "each whole warpgroup may ask once"
     if any(request.count < entry if request.increase else request.count > entry for _, request in requests):
         return f"threads start with {entry}, from which an increase cannot go down, nor a decrease up"
-    common = tuple(stmt for stmt in body if not isinstance(stmt, ir.Role))
+    common = tuple(stmt for stmt in body if not isinstance(stmt, ir.WarpRole))
     if any(request.count < least_registers(role.body + common) for role, request in requests):
         return "a role asks for fewer than its wgmma needs"
     if sum((request.count - entry) * role.count for role, request in requests) > 0:

@@ -1,9 +1,9 @@
 """The copy engine (TMA): the one check of what it can copy, and the boxes that a copy becomes.
 
-BulkLoad(x[r : r + 64, c : c + 128], s)   ->   if tid == 0:
-                                                   expect_bytes(full, 16384)
+TmaLoad(x[r : r + 64, c : c + 128], s)   ->   if tid == 0:
+                                                   mbarrier_expect_tx(full, 16384)
                                                    for panel in unrolled(2):
-                                                       load_tile(&s[panel * 4096], map, full, c + panel * 64, r)
+                                                       tma_load(&s[panel * 4096], map, full, c + panel * 64, r)
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ from pytile.target import (
 
 _MAX_RANK, _MAX_EXTENT, _MAX_BOXES = 5, 256, 32
 _MAX_PHASE_BYTES = 2**20 - 1
-_CLAIMANTS = ir.BulkLoad, ir.BulkStore, ir.Gemm
+_CLAIMANTS = ir.TmaLoad, ir.TmaStore, ir.Gemm
 
 
 class Claims(NamedTuple):
@@ -51,8 +51,8 @@ def tile_claims(ctx: Context) -> Claims:
     claims = Claims({}, set())
     for stmt in visit.walk(ctx.whole):
         uses: Iterable[tuple[Region, tuple[Panels, ...]]] = ()
-        if isinstance(stmt, (ir.BulkLoad, ir.BulkStore)) and stmt.panels:
-            uses = [(stmt.dst if isinstance(stmt, ir.BulkLoad) else stmt.src, stmt.panels)]
+        if isinstance(stmt, (ir.TmaLoad, ir.TmaStore)) and stmt.panels:
+            uses = [(stmt.dst if isinstance(stmt, ir.TmaLoad) else stmt.src, stmt.panels)]
             claims.maps.add(_map_key(stmt.src, stmt.dst, _parts(stmt, ctx)))
         elif isinstance(stmt, ir.Gemm) and stmt.plan:
             uses = zip((stmt.a, stmt.b), stmt.plan.panels)
@@ -75,8 +75,8 @@ def _map_key(src: Region, dst: Region, parts: int) -> Hashable:
     return src.buffer, dst.buffer, src.spans, dst.spans, parts
 
 
-def _parts(copy: ir.BulkLoad | ir.BulkStore, ctx: Context) -> int:
-    return ctx.kernel.cluster if isinstance(copy, ir.BulkLoad) and copy.multicast else 1
+def _parts(copy: ir.TmaLoad | ir.TmaStore, ctx: Context) -> int:
+    return ctx.kernel.cluster if isinstance(copy, ir.TmaLoad) and copy.multicast else 1
 
 
 def panel_layouts(tile: Buffer, ctx: Context) -> Sequence[Panels]:
@@ -253,12 +253,12 @@ def _tensor_obstacle(box: Region, is_store: bool, ctx: Context) -> str | None:
     return None
 
 
-@lowering_pass(requires="placements", provides="tma_calls", on=(ir.BulkLoad, ir.BulkStore), per_role=True)
-def expand_transfers(body: Body, ctx: Context) -> Body:
+@lowering_pass(requires="placements", provides="tma_calls", on=(ir.TmaLoad, ir.TmaStore), per_role=True)
+def expand_tma(body: Body, ctx: Context) -> Body:
     def expand(stmt: Stmt) -> Iterable[Stmt] | None:
-        if isinstance(stmt, (ir.BulkLoad, ir.BulkStore)):
+        if isinstance(stmt, (ir.TmaLoad, ir.TmaStore)):
             return (ir.If(ir.equal(ctx.thread, 0), tuple(_transfer(stmt, ctx)), loc=stmt.loc),)
-        if isinstance(stmt, ir.For) and _is_open_ended(stmt) and visit.contains(stmt.body, ir.BulkLoad):
+        if isinstance(stmt, ir.For) and _is_open_ended(stmt) and visit.contains(stmt.body, ir.TmaLoad):
             # NVRTC would unroll it, for no gain and for more registers than a loading role keeps.
             return (replace(stmt, kind="rolled", body=visit.rewrite(stmt.body, expand)),)
         return None
@@ -270,8 +270,8 @@ def _is_open_ended(loop: ir.For) -> bool:
     return loop.kind == "serial" and None in (ir.static(loop.start), ir.static(loop.stop))
 
 
-def _transfer(copy: ir.BulkLoad | ir.BulkStore, ctx: Context) -> Iterable[Stmt]:
-    tile, box = (copy.dst, copy.src) if isinstance(copy, ir.BulkLoad) else (copy.src, copy.dst)
+def _transfer(copy: ir.TmaLoad | ir.TmaStore, ctx: Context) -> Iterable[Stmt]:
+    tile, box = (copy.dst, copy.src) if isinstance(copy, ir.TmaLoad) else (copy.src, copy.dst)
     layout = ctx.swizzles[tile.buffer]
     parts = _parts(copy, ctx)
     assert isinstance(layout, Panels)
@@ -291,18 +291,18 @@ def _transfer(copy: ir.BulkLoad | ir.BulkStore, ctx: Context) -> Iterable[Stmt]:
             ctx.flat(tile.buffer), (layout.start(dense_offset(tile.buffer, tile.at(corner), ctx)),), "update"
         )
         at = [_coordinate(index, ctx) for index in reversed(box.at(corner))]
-        if isinstance(copy, ir.BulkStore):
-            return (ir.Call("store_tile", (tensor_map, start, *at)),)
-        name, blocks = ("load_tile_multicast", [ir.const(2**parts - 1)]) if parts > 1 else ("load_tile", [])
-        return (ir.Call(name, (start, tensor_map, pointer(copy.signals, copy.index), *blocks, *at)),)
+        if isinstance(copy, ir.TmaStore):
+            return (ir.Call("tma_store", (tensor_map, start, *at)),)
+        name, blocks = ("tma_load_multicast", [ir.const(2**parts - 1)]) if parts > 1 else ("tma_load", [])
+        return (ir.Call(name, (start, tensor_map, pointer(copy.mbarriers, copy.index), *blocks, *at)),)
 
     ctx.remark("tma", copy.loc, f"copies `{tile.buffer.name}` with TMA: {math.prod(cut.counts)} x box {list(cut.box)}")
-    if isinstance(copy, ir.BulkLoad):
+    if isinstance(copy, ir.TmaLoad):
         size = math.prod(cut.box) * math.prod(cut.counts) * layout.itemsize
-        yield ir.Call("expect_bytes", (pointer(copy.signals, copy.index), ir.const(size)))
+        yield ir.Call("mbarrier_expect_tx", (pointer(copy.mbarriers, copy.index), ir.const(size)))
     yield from boxes(())
-    if isinstance(copy, ir.BulkStore):
-        yield ir.Call("commit_stores")
+    if isinstance(copy, ir.TmaStore):
+        yield ir.Call("tma_store_commit")
 
 
 def _coordinate(index: Expr, ctx: Context) -> Expr:

@@ -1,6 +1,6 @@
 """Hand to the copy engine the single copies that it makes faster, or that the program asks it to make.
 
-    for i, j in Parallel(64, 64):          BulkLoad(x[...], s, loaded)
+    for i, j in Parallel(64, 64):          TmaLoad(x[...], s, loaded)
         s[i, j] = x[r + i, c + j]    ->    if tid == 0: arrive(loaded)
                                            await(loaded)
 
@@ -21,7 +21,7 @@ from pytile.lower.analysis.shapes import may_overlap
 from pytile.lower.analysis.uniformity import diverges, is_personal
 from pytile.lower.context import Context
 from pytile.lower.instructions import tma, wgmma
-from pytile.lower.instructions.mbarriers import make_signals
+from pytile.lower.instructions.mbarriers import make_mbarriers
 from pytile.lower.passes import lowering_pass
 
 _MIN_BYTES = 16 * 1024  # below this the threads' own copies are as fast, or faster
@@ -32,14 +32,14 @@ _MIN_BYTES_WITH_WGMMA = 4096  # where the threads have better uses for their reg
     requires="accumulators shares",
     analyses="uniformity tile_claims",
     provides="tma_loads",
-    on=ir.BulkLoad,
+    on=ir.TmaLoad,
     per_role=True,
 )
-def check_bulk_loads(body: Body, ctx: Context) -> Body:
+def check_tma_loads(body: Body, ctx: Context) -> Body:
     def check(stmt: Stmt, alone: bool) -> Iterable[Stmt] | None:
         if not alone and diverges(stmt, ctx):
             return (visit.map_bodies(stmt, lambda inner: visit.rewrite(inner, lambda s: check(s, True))),)
-        if not isinstance(stmt, ir.BulkLoad):
+        if not isinstance(stmt, ir.TmaLoad):
             return None
         if stmt.multicast and not ctx.target.has_multicast:
             ctx.remark(
@@ -65,7 +65,7 @@ def check_bulk_loads(body: Body, ctx: Context) -> Body:
 
 
 @lowering_pass(requires="pipelines", analyses="uniformity tile_claims", provides="tma_copies", per_role=True)
-def use_copy_engine(body: Body, ctx: Context) -> Body:
+def select_tma(body: Body, ctx: Context) -> Body:
     counters: list[Stmt] = []
     chosen = _choose(body, ctx)
 
@@ -81,8 +81,8 @@ def use_copy_engine(body: Body, ctx: Context) -> Body:
             if regions and stmt and is_load:
                 loads.append((*regions, stmt))
             elif regions and stmt:
-                yield ir.BulkStore(*regions, tma.claimed(regions[0], ctx), loc=stmt.loc)
-            elif isinstance(stmt, (ir.Parallel, ir.Phase)):
+                yield ir.TmaStore(*regions, tma.claimed(regions[0], ctx), loc=stmt.loc)
+            elif isinstance(stmt, (ir.Parallel, ir.ThreadCode)):
                 yield stmt
             elif stmt:
                 again = repeats or not isinstance(stmt, ir.If)
@@ -155,7 +155,7 @@ def _load_together(
     loads: list[tuple[Region, Region, Stmt]], repeats: bool, counters: list[Stmt], ctx: Context
 ) -> Iterator[Stmt]:
     loc = loads[-1][2].loc
-    signals = make_signals(f"{loads[0][1].buffer.name}_loaded", [1], loc)
+    signals = make_mbarriers(f"{loads[0][1].buffer.name}_loaded", [1], loc)
     parity: ir.Expr = ir.ZERO
     yield signals
     if repeats:
@@ -165,6 +165,6 @@ def _load_together(
         yield ir.Store(phases, (), 1 - parity, loc=loc)
         yield ir.Barrier(loc=loc)  # so that no thread is still waiting for the last phase
     for src, dst, stmt in loads:
-        yield ir.BulkLoad(src, dst, signals.buffer, ir.ZERO, panels=tma.claimed(dst, ctx), loc=stmt.loc)
-    yield ir.Phase((ir.If(ir.equal(ctx.thread, 0), (ir.Arrive(signals.buffer, ir.ZERO),)),), loc=loc)
-    yield ir.Phase((ir.Await(signals.buffer, ir.ZERO, parity),), loc=loc)
+        yield ir.TmaLoad(src, dst, signals.buffer, ir.ZERO, panels=tma.claimed(dst, ctx), loc=stmt.loc)
+    yield ir.ThreadCode((ir.If(ir.equal(ctx.thread, 0), (ir.MBarrierArrive(signals.buffer, ir.ZERO),)),), loc=loc)
+    yield ir.ThreadCode((ir.MBarrierWait(signals.buffer, ir.ZERO, parity),), loc=loc)

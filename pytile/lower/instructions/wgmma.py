@@ -60,7 +60,7 @@ def extents(gemm: ir.Gemm) -> list[int]:
 def _instruction_columns(columns: int, gemm: ir.Gemm, ctx: Context) -> int:
     """The widest instruction that divides a warpgroup's columns; 0 if none does."""
     unit = 8 if gemm.a.buffer.dtype.is_float or columns <= 24 else 16
-    producer = 0 if visit.contains(ctx.kernel.body, ir.Role) else WARPGROUP  # which the block may yet be given
+    producer = 0 if visit.contains(ctx.kernel.body, ir.WarpRole) else WARPGROUP  # which the block may yet be given
     threads = min(math.prod(ctx.kernel.threads) + producer, MAX_THREADS)
     most = min(_MAX_COLUMNS, 2 * (REGISTER_FILE // (threads + -threads % WARPGROUP) // 8 * 8 - _BESIDE_SUMS))
     return max((n for n in range(unit, most + 1, unit) if columns % n == 0), default=0)
@@ -129,7 +129,7 @@ def accumulator_layout(shape: Sequence[int], grid: Grid) -> Layout:
     return Layout.of(shape, threads, slots)
 
 
-@lowering_pass(requires="reductions scans mmas", provides="wgmmas", on=(ir.Gemm, ir.WaitGemms), per_role=True)
+@lowering_pass(requires="reductions scans mmas", provides="wgmmas", on=(ir.Gemm, ir.WgmmaWait), per_role=True)
 def expand_wgmmas(body: Body, ctx: Context) -> Body:
     gemms = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Gemm) and stmt.asynchronous]
     operands = {region.buffer: None for gemm in gemms for region in (gemm.a, gemm.b) if region.buffer.in_memory}
@@ -150,19 +150,19 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
                 results = [gemm.c.buffer for gemm in chains[stmt]]
                 (started if stmt.asynchronous else ready).extend(results)
                 finished = [c for c in finished if c not in results]
-                yield ir.Phase(tuple(_expand_chain(chains[stmt], results, warp, ctx)), loc=stmt.loc)
-            elif isinstance(stmt, ir.WaitGemms) and gemms:
+                yield ir.ThreadCode(tuple(_expand_chain(chains[stmt], results, warp, ctx)), loc=stmt.loc)
+            elif isinstance(stmt, ir.WgmmaWait) and gemms:
                 running = started[-stmt.pending :] if stmt.pending else []
                 ready = [c for c in in_scope if c not in running and c not in finished]
                 finished += ready
                 if _overlaps_work(stmts[:position]):
-                    yield ir.Phase((ir.Call("end_block"),), loc=stmt.loc)
+                    yield ir.ThreadCode((ir.Call("end_block"),), loc=stmt.loc)
                 yield replace(stmt, operands=tuple(operands), results=tuple(ready))
-            elif not isinstance(stmt, ir.WaitGemms):
+            elif not isinstance(stmt, ir.WgmmaWait):
                 yield visit.map_bodies(stmt, block, in_scope) if exposure.enters(stmt) else stmt
                 finished = [] if visit.contains([stmt], ir.Gemm) else finished
             if exposed := [c for c in ready if c in exposure.after.get(chains.get(stmt, [stmt])[-1], ())]:
-                yield ir.Phase((ir.Call("end_block"), *(_keep(ctx.flat(c)) for c in exposed)), loc=stmt.loc)
+                yield ir.ThreadCode((ir.Call("end_block"), *(_keep(ctx.flat(c)) for c in exposed)), loc=stmt.loc)
 
     return (*([find_warp] if visit.contains(body, ir.Gemm) else []), *block(body, []))
 
@@ -174,7 +174,7 @@ def _chained(stmts: Body) -> tuple[Body, dict[Stmt, list[ir.Gemm]]]:
     chain: list[ir.Gemm] = []
     for stmt in stmts:
         if not isinstance(stmt, ir.Gemm):
-            frees_stage = isinstance(stmt, ir.Phase) and visit.contains(stmt.body, ir.Arrive)
+            frees_stage = isinstance(stmt, ir.ThreadCode) and visit.contains(stmt.body, ir.MBarrierArrive)
             chain = chain if frees_stage else []  # that can come after the whole chain
         elif chain and not (stmt.asynchronous or chain[0].asynchronous) and _is_independent(stmt, chain):
             chain.append(stmt)
@@ -195,8 +195,8 @@ def _overlaps_work(before: Body) -> bool:
     """Whether a wait follows loops that were put beside a product. Within a basic block, ptxas moves it above them."""
     works = False
     for stmt in reversed(before):
-        if isinstance(stmt, (ir.Gemm, ir.WaitGemms)):
-            return works and isinstance(stmt, ir.WaitGemms) and stmt.pending > 0
+        if isinstance(stmt, (ir.Gemm, ir.WgmmaWait)):
+            return works and isinstance(stmt, ir.WgmmaWait) and stmt.pending > 0
         works |= isinstance(stmt, ir.Parallel)
     return False
 
@@ -215,10 +215,10 @@ class _Exposure(Flow[frozenset[Buffer]]):
         self.backward(body, self.every)
 
     def enters(self, stmt: Stmt) -> bool:
-        return visit.contains([stmt], (ir.Gemm, ir.WaitGemms))
+        return visit.contains([stmt], (ir.Gemm, ir.WgmmaWait))
 
     def transfer(self, stmt: Stmt, exposed: frozenset[Buffer]) -> frozenset[Buffer]:
-        if isinstance(stmt, (ir.Gemm, ir.WaitGemms)):
+        if isinstance(stmt, (ir.Gemm, ir.WgmmaWait)):
             self.after[stmt] = exposed | self.after.get(stmt, exposed)
         if visit.jumps_out([stmt]):
             return self.every

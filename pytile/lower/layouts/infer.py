@@ -108,7 +108,7 @@ def _site(loop: ir.Parallel, ctx: Context) -> Site | None:
     if not on_fragments:
         return None
     shape = loop_shape(loop, ctx)
-    if math.prod(shape) > _MAX_POINTS and not loop.folds:
+    if math.prod(shape) > _MAX_POINTS and not loop.reductions:
         return None
     links = [found for access in on_fragments if (found := link(access, loop))]
     links.sort(key=lambda found: not found.writes)
@@ -119,7 +119,9 @@ def _site(loop: ir.Parallel, ctx: Context) -> Site | None:
     windows = [found for access in on_fragments if (found := link(_unshifted(access, ctx), loop))]
     sees_effects |= any(isinstance(stmt, ir.Extern) and not stmt.pure for stmt in visit.walk(loop.body))
     # Where repair has to leave one replica to do a loop's work, the others could not fold theirs.
-    others = [access for access in on_fragments if access.buffer not in dict(loop.folds)] if loop.folds else []
+    others = (
+        [access for access in on_fragments if access.buffer not in dict(loop.reductions)] if loop.reductions else []
+    )
     sees_effects |= any(a.reads and b.writes and a.buffer is b.buffer for a in others for b in others)
     reshaped = [a.buffer for a in on_fragments if not link(a, loop) and _is_reshaped(a, loop, shape, ctx)]
     return Site(loop, shape, links, windows, reshaped, not (sees_effects and any(a.writes for a in on_fragments)))
@@ -144,7 +146,7 @@ class _Solver:
         self.ctx = ctx
         self.sites = sorted(sites, key=lambda site: -math.prod(site.shape))
         self.chosen: dict[Stmt, Layout] = {}
-        self.folded = {part for site in sites for part, _ in site.loop.folds}
+        self.folded = {part for site in sites for part, _ in site.loop.reductions}
         self.users: dict[Buffer, list[Site]] = {}
         for site in self.sites:
             for fragment in dict.fromkeys([found.fragment for found in site.links + site.windows] + site.reshaped):
@@ -182,8 +184,8 @@ class _Solver:
     def fold(self, site: Site) -> int | None:
         """The axis along which a tile of a loop's shape is reduced, if any is."""
         for other in self.sites:
-            if other.loop.folds and other.shape == site.shape:
-                kept = next(found.axes for found in other.links if found.fragment is other.loop.folds[0][0])
+            if other.loop.reductions and other.shape == site.shape:
+                kept = next(found.axes for found in other.links if found.fragment is other.loop.reductions[0][0])
                 return next((axis for axis, extent in enumerate(site.shape) if extent > 1 and axis not in kept), None)
         return None
 
@@ -212,7 +214,7 @@ class _Solver:
         self.chosen[site.loop] = chosen
         reached = []
         for fragment, axes, _ in site.links:
-            is_free = fragment not in self.folded or fragment in dict(site.loop.folds)
+            is_free = fragment not in self.folded or fragment in dict(site.loop.reductions)
             covered = all(chosen.coverage(a) >= fragment.extents[b] for a, b in axes.items())
             if fragment not in self.ctx.layouts and is_free and covered:
                 self.ctx.layouts[fragment] = chosen.project(fragment.extents, axes)

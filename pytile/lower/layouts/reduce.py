@@ -34,7 +34,7 @@ _FEW_WARPS = 12  # whose results a thread reads and folds in fewer instructions 
 def finish_reductions(body: Body, ctx: Context) -> Body:
     """A part starts where it is allocated, and is finished before the first other loop that reads it."""
     loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
-    unfinished = {part: (loop, op) for loop in loops for part, op in loop.folds}
+    unfinished = {part: (loop, op) for loop in loops for part, op in loop.reductions}
 
     def finish(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, ir.Allocate) and stmt.buffer in unfinished:
@@ -44,7 +44,7 @@ def finish_reductions(body: Body, ctx: Context) -> Body:
         read = dict.fromkeys(access.buffer for access in visit.accesses(stmt.body))
         due = [part for part in read if part in unfinished and unfinished[part][0] is not stmt]
         before = [each for part in due for each in _finish(part, *unfinished.pop(part), ctx)]
-        return *before, replace(stmt, folds=()) if stmt.folds else stmt
+        return *before, replace(stmt, reductions=()) if stmt.reductions else stmt
 
     return visit.rewrite(body, finish) if unfinished else body
 
@@ -52,7 +52,7 @@ def finish_reductions(body: Body, ctx: Context) -> Body:
 def _start(part: ir.Buffer, op: str, loc: Loc | None, ctx: Context) -> Stmt:
     registers, identity = ctx.flat(part), ir.const(IDENTITIES[op](part.dtype), part.dtype)
     fill = build.repeat(ctx, "slot", registers.size, lambda slot: [ir.Store(registers, (slot,), identity)])
-    return ir.Phase(fill, loc=loc)
+    return ir.ThreadCode(fill, loc=loc)
 
 
 def _finish(part: ir.Buffer, loop: ir.Parallel, op: str, ctx: Context) -> Iterable[Stmt]:
@@ -83,7 +83,7 @@ def _finish(part: ir.Buffer, loop: ir.Parallel, op: str, ctx: Context) -> Iterab
         args = (ir.Load(registers, (slot,)), ir.Combiner(op, part.dtype))
         return ir.Call("reduce_lanes", args, folded, (lane_bits, part.dtype)), ir.Store(registers, (slot,), folded)
 
-    shuffles = ir.Phase(build.repeat(ctx, "slot", held.slot_count, across_lanes), loc=loc)
+    shuffles = ir.ThreadCode(build.repeat(ctx, "slot", held.slot_count, across_lanes), loc=loc)
     if lane_bits:
         yield shuffles
     ctx.remark("reduce", loc, f"reduces over {1 << lane_bits.bit_count()} lanes by shuffle, and over {warps} warps")

@@ -33,7 +33,7 @@ def repair_conflicts(body: Body, ctx: Context) -> Body:
     staged_anywhere: set[Buffer] = set()
 
     def repair(stmt: Stmt) -> Iterable[Stmt] | None:
-        if isinstance(stmt, (ir.Gemm, ir.Phase)):
+        if isinstance(stmt, (ir.Gemm, ir.ThreadCode)):
             return (stmt,)
         if visit.bodies(stmt) and not isinstance(stmt, ir.Parallel) and not diverges(stmt, ctx):
             if visit.jumps_out([stmt]) or visit.contains([stmt], ir.BLOCK_WIDE):
@@ -94,7 +94,7 @@ def _is_at_hand(access: Access, stmt: Stmt, ctx: Context) -> bool:
     run = stmt.layout
     if not isinstance(run, Layout):
         return False
-    if access.buffer in dict(stmt.folds):
+    if access.buffer in dict(stmt.reductions):
         return True
     if access.writes and run.replicas != held.replicas:
         return False

@@ -109,7 +109,7 @@ def _expand(scan: ir.Scan, ctx: Context) -> Iterable[Stmt]:
         value = ir.cast(ir.Load(values, (slot,)), scan.dst.buffer.dtype)
         return build.when(exists, [ir.Store(scan.dst.buffer, indices, value)])
 
-    def phase(name: str, totals_at: ir.Address, *callbacks: Stmt) -> ir.Phase:
+    def phase(name: str, totals_at: ir.Address, *callbacks: Stmt) -> ir.ThreadCode:
         args = (
             lines,
             chunks,
@@ -119,7 +119,7 @@ def _expand(scan: ir.Scan, ctx: Context) -> Iterable[Stmt]:
             totals_at,
         )
         call = ir.Call(name, args, template=(ctx.threads, *plan, dtype, index), callbacks=callbacks)
-        return ir.Phase((call,), loc=loc)
+        return ir.ThreadCode((call,), loc=loc)
 
     ctx.remark(
         "scan",

@@ -31,7 +31,7 @@ from pytile.lower.pipelining.producers import (
     at_trip,
     find_producers,
     over_trips,
-    rings_for,
+    stage_buffers_for,
     stretches_of,
 )
 
@@ -65,7 +65,7 @@ def kept_in_flight(
     loop: ir.For, work: list[Stmt], ringed: Container[Buffer], ctx: Context, at_any_cost: bool = False
 ) -> list[Stmt]:
     """Those GEMMs, if the loop can spare the stage that they hold."""
-    orderly = not visit.jumps_out(loop.body) and not visit.contains(ctx.kernel.body, (ir.Signals, ir.WaitGemms))
+    orderly = not visit.jumps_out(loop.body) and not visit.contains(ctx.kernel.body, (ir.MBarrierInit, ir.WgmmaWait))
     spares = at_any_cost or min(loop.stages, ctx.stage_limit) >= _STAGES_TO_SPARE_ONE
     return _trailing_gemms(work, ringed) if orderly and spares else []
 
@@ -79,7 +79,7 @@ def drained(loop: ir.For, *afterwards: Stmt) -> Stmt:
 
     If the way round an empty loop led to that wait too, ptxas could serialise every product.
     """
-    return ir.If(ir.less(0, loop.stop), (loop, ir.WaitGemms(0, loc=loop.loc), *afterwards), loc=loop.loc)
+    return ir.If(ir.less(0, loop.stop), (loop, ir.WgmmaWait(0, loc=loop.loc), *afterwards), loc=loop.loc)
 
 
 @lowering_pass(requires="block", analyses="uniformity", provides="pipelines", on=ir.For, per_role=True)
@@ -112,7 +112,7 @@ def pipeline_loops(body: Body, ctx: Context) -> Body:
 
 def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context) -> Iterator[Stmt]:
     producers = [producer for stretch in stretches for producer in stretch.producers]
-    main, rings, loc = over_trips(loop, ctx), rings_for(producers, stages), loop.loc
+    main, rings, loc = over_trips(loop, ctx), stage_buffers_for(producers, stages), loop.loc
     ctx.remark(
         "pipeline",
         loc,
@@ -125,14 +125,14 @@ def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context
 
     flying = kept_in_flight(loop, [stmt for stretch in stretches for stmt in stretch.work], rings, ctx)
     ahead = stages - 1 - bool(flying)
-    body: list[Stmt] = [ir.Wait(ahead - 1, tuple(rings.values()), loc=loc), ir.Barrier(loc=loc)]
+    body: list[Stmt] = [ir.CpAsyncWait(ahead - 1, tuple(rings.values()), loc=loc), ir.Barrier(loc=loc)]
     for stretch in stretches:
         body += [issue(stretch.producers, main.var + ahead)] if stretch.producers else []
         body += [commit()] if stretch is stretches[-1] else []
         body += at_trip(unawaited(stretch.work, flying), loop, main.var, rings, main.var % stages)
-    body += [ir.WaitGemms(len(flying), loc=loc)] if flying else []
+    body += [ir.WgmmaWait(len(flying), loc=loc)] if flying else []
     yield from (ir.Allocate(ring, loc=loc) for ring in rings.values())
     yield from build.repeat(ctx, "ahead", ahead, lambda trip: (issue(producers, trip), commit()), "rolled")
     main = replace(main, body=tuple(body))
     yield drained(main) if flying else main
-    yield ir.Wait(0, tuple(rings.values()), loc=loc)
+    yield ir.CpAsyncWait(0, tuple(rings.values()), loc=loc)

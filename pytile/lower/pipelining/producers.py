@@ -72,7 +72,7 @@ def find_producers(loop: ir.For, kernel: Body, ctx: Context) -> dict[Stmt, Produ
     """For each load-like statement of the loop: the producer that it is, or why it is none."""
     inside = list(visit.walk(loop.body))
     changed = visit.written(loop.body)
-    if visit.contains(loop.body, (ir.Atomic, ir.Await)):  # these may wait for what others write
+    if visit.contains(loop.body, (ir.Atomic, ir.MBarrierWait)):  # these may wait for what others write
         changed |= visit.written(ctx.kernel.body)
     survey = _Survey(
         {stmt.var: stmt.value for stmt in inside if isinstance(stmt, ir.Let)},
@@ -100,7 +100,7 @@ def stretches_of(loop: ir.For, producers: Mapping[Stmt, Producer]) -> list[Stret
     return stretches
 
 
-def rings_for(producers: Iterable[Producer], stages: int) -> dict[Buffer, Buffer]:
+def stage_buffers_for(producers: Iterable[Producer], stages: int) -> dict[Buffer, Buffer]:
     """For each producer's tile, a buffer with one such tile for each stage."""
     tiles = [producer.load.store.buffer for producer in producers]
     return {tile: replace(tile, shape=(ir.const(stages), *tile.shape)) for tile in tiles}

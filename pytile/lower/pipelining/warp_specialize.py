@@ -5,7 +5,7 @@
         gemm(s)                                         arrive(empty[k % 3])
                                            role 1:  for k in range(n):
                                                         await(empty[k % 3])
-                                                        BulkLoad(x[k], s[k % 3], full[k % 3])
+                                                        TmaLoad(x[k], s[k % 3], full[k % 3])
 
 The producer repeats the scalar code that leads to its loops. Stage and parity run on across an
 outer loop, and across loops over the same tiles, so it loads for the next while the others finish
@@ -30,7 +30,7 @@ from pytile.lower.analysis.uniformity import uniformity
 from pytile.lower.context import Context, ThreadGroup
 from pytile.lower.instructions import tma, wgmma
 from pytile.lower.instructions.cp_async import is_load_like
-from pytile.lower.instructions.mbarriers import make_signals
+from pytile.lower.instructions.mbarriers import make_mbarriers
 from pytile.lower.passes import lowering_pass
 from pytile.lower.pipelining.pipeline import drained, kept_in_flight, stage_count, unawaited
 from pytile.lower.pipelining.producers import (
@@ -39,7 +39,7 @@ from pytile.lower.pipelining.producers import (
     at_trip,
     find_producers,
     over_trips,
-    rings_for,
+    stage_buffers_for,
     stretches_of,
 )
 from pytile.target import MAX_THREADS, WARP, WARPGROUP
@@ -65,8 +65,8 @@ class _Ring(NamedTuple):
     """Stages for some tiles, with a full and an empty mbarrier for each stage of each stretch."""
 
     tiles: dict[Buffer, Buffer]
-    full: ir.Signals
-    empty: ir.Signals
+    full: ir.MBarrierInit
+    empty: ir.MBarrierInit
     counter: Buffer | None  # of the trips made, where one run of a loop follows another
 
 
@@ -115,8 +115,10 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
     producer = ir.If(ir.equal(loader, 0), (*counters, *loads))
     return (
         *shared,
-        ir.Role(0, ctx.threads, (*counters, *consumer), ctx.thread, frozenset(ctx.stage_buffers), loc=ctx.kernel.loc),
-        ir.Role(ctx.threads, WARPGROUP, (producer,), loader, loc=ctx.kernel.loc),
+        ir.WarpRole(
+            0, ctx.threads, (*counters, *consumer), ctx.thread, frozenset(ctx.stage_buffers), loc=ctx.kernel.loc
+        ),
+        ir.WarpRole(ctx.threads, WARPGROUP, (producer,), loader, loc=ctx.kernel.loc),
     )
 
 
@@ -160,7 +162,7 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Cont
     stages = min(loop.stages, ctx.stage_limit)
     if ctx.threads + WARPGROUP > MAX_THREADS or stages < 2:
         return _Refusal("the block has no room for it")
-    if visit.contains(kernel, (ir.Signals, ir.WaitGemms)):
+    if visit.contains(kernel, (ir.MBarrierInit, ir.WgmmaWait)):
         return _Refusal("the kernel orders its own asynchronous work")
     if any(isinstance(stmt, ir.Extern) and stmt.waits for stmt in visit.walk(kernel)):
         return _Refusal("the program's own C has a barrier, which it would not reach")
@@ -196,10 +198,10 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Cont
 def _make_ring(plans: list[Plan], ctx: Context) -> _Ring:
     """One ring for loops that load the same tiles in the same way."""
     loop, stretches, _, stages, repeats, _ = plans[0]
-    tiles = rings_for([producer for stretch in stretches for producer in stretch.producers], stages)
+    tiles = stage_buffers_for([producer for stretch in stretches for producer in stretch.producers], stages)
     ctx.stage_buffers.update(tiles.values())
-    full = make_signals("full", [1] * stages * len(stretches), loop.loc)
-    empty = make_signals("empty", [ctx.threads // WARP] * stages * len(stretches), loop.loc)
+    full = make_mbarriers("full", [1] * stages * len(stretches), loop.loc)
+    empty = make_mbarriers("empty", [ctx.threads // WARP] * stages * len(stretches), loop.loc)
     return _Ring(tiles, full, empty, Buffer("trips_made", dtypes.int32, (), "local") if repeats or plans[1:] else None)
 
 
@@ -241,18 +243,18 @@ class _Splitter:
         for at, stretch in enumerate(self.stretches):
             if stretch.producers:
                 index, parity = self.index(at, self.trips.var), self.number(self.trips.var) // self.stages
-                yield ir.Await(self.empty.buffer, index, parity + 1, loc=self.loc)
+                yield ir.MBarrierWait(self.empty.buffer, index, parity + 1, loc=self.loc)
                 for load, test in stretch.producers:
                     src, dst = self.regions[load.store.buffer]
                     panels = tma.claimed(dst, self.ctx)
-                    copy = ir.BulkLoad(src, dst, self.full.buffer, index, panels=panels, loc=load.loop.loc)
+                    copy = ir.TmaLoad(src, dst, self.full.buffer, index, panels=panels, loc=load.loop.loc)
                     yield from self.now(build.when(test, [copy]))
-                yield ir.Arrive(self.full.buffer, index, loc=self.loc)
+                yield ir.MBarrierArrive(self.full.buffer, index, loc=self.loc)
 
     def release(self, stretches: Iterable[int], trip: Expr) -> Stmt:
         """One lane speaks for each warp."""
-        arrivals = tuple(ir.Arrive(self.empty.buffer, self.index(at, trip)) for at in stretches)
-        return ir.Phase((ir.Call("sync_warp"), ir.If(ir.equal(self.ctx.thread % WARP, 0), arrivals)), loc=self.loc)
+        arrivals = tuple(ir.MBarrierArrive(self.empty.buffer, self.index(at, trip)) for at in stretches)
+        return ir.ThreadCode((ir.Call("sync_warp"), ir.If(ir.equal(self.ctx.thread % WARP, 0), arrivals)), loc=self.loc)
 
     def consumer(self) -> Body:
         trip, work = self.trips.var, [stmt for stretch in self.stretches for stmt in stretch.work]
@@ -268,7 +270,9 @@ class _Splitter:
         for at, stretch in enumerate(self.stretches):
             if stretch.producers:
                 body.append(
-                    ir.Await(self.full.buffer, self.index(at, trip), self.number(trip) // self.stages, loc=self.loc)
+                    ir.MBarrierWait(
+                        self.full.buffer, self.index(at, trip), self.number(trip) // self.stages, loc=self.loc
+                    )
                 )
                 body += [self.release([at], trip)] if last_use[at] is None else []
             for stmt in stretch.work:
@@ -277,6 +281,6 @@ class _Splitter:
                 body += [self.release(done, trip)] if done else []
         if not flying:
             return self.counted(self.over_trips(body))
-        body += [ir.WaitGemms(len(flying), loc=self.loc), ir.If(ir.less(0, trip), (self.release(late, trip - 1),))]
+        body += [ir.WgmmaWait(len(flying), loc=self.loc), ir.If(ir.less(0, trip), (self.release(late, trip - 1),))]
         final = [self.release(late, self.trips.stop - 1)] if self.counter else []
         return self.counted(drained(self.over_trips(body), *final))

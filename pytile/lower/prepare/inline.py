@@ -55,7 +55,7 @@ def inline_indices(body: Body, ctx: Context) -> Body:
                 if taken and isinstance(taken[-1], (ir.Break, ir.Continue)):
                     return  # no analysis visits what follows
                 continue
-            if isinstance(stmt, ir.Role) and stmt.thread:
+            if isinstance(stmt, ir.WarpRole) and stmt.thread:
                 outside, as_member = values.copy(), {ctx.thread: stmt.thread + stmt.first}
                 values.update({var: visit.substitute(value, as_member) for var, value in outside.items()})
                 yield visit.map_bodies(stmt, block, True)

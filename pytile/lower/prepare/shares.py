@@ -18,7 +18,7 @@ from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 
 
-@lowering_pass(requires="indices", provides="shares", on=ir.Role)
+@lowering_pass(requires="indices", provides="shares", on=ir.WarpRole)
 def find_shares(body: Body, ctx: Context) -> Body:
     copies = {
         stmt: role
@@ -32,7 +32,7 @@ def find_shares(body: Body, ctx: Context) -> Body:
         storage, is_same_role = first.dst.buffer.storage, copies[first] is copies[second]
         if storage is second.dst.buffer.storage and not (is_same_role or _never_meet(first.dst, second.dst, ctx)):
             shared_out.discard(storage)
-    return tuple(replace(s, foreign=s.foreign - shared_out) if isinstance(s, ir.Role) else s for s in body)
+    return tuple(replace(s, foreign=s.foreign - shared_out) if isinstance(s, ir.WarpRole) else s for s in body)
 
 
 def _never_meet(a: Region, b: Region, ctx: Context) -> bool:

@@ -3,7 +3,7 @@
     Kernel(rows, threads=1000):               Kernel(rows, threads=128):
         copy(x[row, 0:1021], tile)     ->         copy(x[row, 0:1021], tile)
 
-A multiprocessor holds only two such large blocks, whose few loads cannot keep DRAM busy. It holds many small ones.
+An SM holds only two such large blocks, whose few loads cannot keep DRAM busy. It holds many small ones.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def clamp_threads(kernel: ir.Kernel, facts: Facts, target: Target) -> ir.Kernel:
     points = max((math.prod(facts.bounds(extent)[1] for extent in _extents(stmt)) for stmt in stmts), default=1)
     tiles = [stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "shared"]
     shared = sum(tile.size * tile.dtype.bytes for tile in tiles)
-    # The smaller blocks must still fill a multiprocessor with threads.
+    # The smaller blocks must still fill an SM with threads.
     needed = max(WARPGROUP, points // _PER_THREAD, shared * _RESIDENT_THREADS // target.shared_bytes)
     threads = 1 << (needed - 1).bit_length()
     if threads >= asked or kernel.cluster > 1 or not all(map(_is_for_any_team, kernel.body)):

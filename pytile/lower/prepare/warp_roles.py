@@ -24,11 +24,11 @@ from pytile.lower.passes import lowering_pass
 _MEETING = 15  # the named barrier at which all threads meet between roles
 
 
-@lowering_pass(provides="roles", on=ir.Role)
+@lowering_pass(provides="roles", on=ir.WarpRole)
 def separate_roles(body: Body, ctx: Context) -> Body:
-    roles = {stmt.first: stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Role)}
+    roles = {stmt.first: stmt for stmt in visit.walk(body) if isinstance(stmt, ir.WarpRole)}
     owners = _fragment_owners(body)
-    written = [at for at, stmt in enumerate(body) if visit.contains([stmt], ir.Role)]
+    written = [at for at, stmt in enumerate(body) if visit.contains([stmt], ir.WarpRole)]
     drawn_in = [at for at, stmt in enumerate(body) if any(a.buffer in owners for a in visit.accesses([stmt]))]
     start, end = min(written + drawn_in), max(written + drawn_in) + 1
 
@@ -40,8 +40,8 @@ def separate_roles(body: Body, ctx: Context) -> Body:
         section += _adopted(body[at], owners, roles[min(roles)] if outside else None)
     shared: list[Stmt] = [
         stmt
-        for stmt in visit.walk(visit.rewrite(section, lambda stmt: () if isinstance(stmt, ir.Role) else None))
-        if isinstance(stmt, ir.Signals) or (isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "shared")
+        for stmt in visit.walk(visit.rewrite(section, lambda stmt: () if isinstance(stmt, ir.WarpRole) else None))
+        if isinstance(stmt, ir.MBarrierInit) or (isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "shared")
     ]
     before = [stmt for stmt in body[:start] if not (isinstance(stmt, ir.Allocate) and stmt.buffer in owners)]
     held = [stmt for stmt in body[:start] if stmt not in before]
@@ -52,7 +52,7 @@ def separate_roles(body: Body, ctx: Context) -> Body:
 
     def seen_by(first: int) -> Callable[[Stmt], Iterable[Stmt] | None]:
         def rule(stmt: Stmt) -> Iterable[Stmt] | None:
-            if isinstance(stmt, ir.Role):
+            if isinstance(stmt, ir.WarpRole):
                 return stmt.body if stmt.first == first else ()
             if isinstance(stmt, ir.Allocate) and stmt.buffer in owners:
                 return (stmt,) if owners[stmt.buffer].first == first else ()
@@ -62,7 +62,9 @@ def separate_roles(body: Body, ctx: Context) -> Body:
 
     edges = sorted({0, ctx.threads, *roles, *(role.first + role.count for role in roles.values())})
     teams = [
-        ir.Role(first, last - first, visit.rewrite(held + section, seen_by(first)), loc=roles.get(first, meeting).loc)
+        ir.WarpRole(
+            first, last - first, visit.rewrite(held + section, seen_by(first)), loc=roles.get(first, meeting).loc
+        )
         for first, last in zip(edges, edges[1:], strict=False)
     ]
     private = [
@@ -82,7 +84,7 @@ def separate_roles(body: Body, ctx: Context) -> Body:
     )
     entry = [ir.Barrier(loc=meeting.loc)] if any(access.buffer.in_memory for access in visit.accesses(before)) else []
 
-    def numbered(team: ir.Role) -> ir.Role:
+    def numbered(team: ir.WarpRole) -> ir.WarpRole:
         foreign = _accessed((*before, *after, *(other for other in teams if other is not team)))
         return replace(team, thread=ctx.facts.counter("role_tid", team.count), foreign=foreign)
 
@@ -107,9 +109,9 @@ def _accessed(body: Iterable[Stmt]) -> frozenset[Buffer]:
     return frozenset(access.buffer for access in visit.accesses(body))
 
 
-def _fragment_owners(body: Body) -> dict[Buffer, ir.Role]:
-    owners: dict[Buffer, ir.Role] = {}
-    for role in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Role)):
+def _fragment_owners(body: Body) -> dict[Buffer, ir.WarpRole]:
+    owners: dict[Buffer, ir.WarpRole] = {}
+    for role in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.WarpRole)):
         for stmt in visit.walk(role.body):
             for fragment in (a.buffer for a in visit.own_accesses(stmt) if a.buffer.scope == "fragment"):
                 if owners.setdefault(fragment, role).first != role.first:
@@ -121,11 +123,11 @@ def _fragment_owners(body: Body) -> dict[Buffer, ir.Role]:
     return owners
 
 
-def _adopted(top: Stmt, owners: dict[Buffer, ir.Role], default: ir.Role | None) -> Body:
+def _adopted(top: Stmt, owners: dict[Buffer, ir.WarpRole], default: ir.WarpRole | None) -> Body:
     """The statement with each tile operation that is outside all roles put into one."""
 
     def adopt(stmt: Stmt) -> Iterable[Stmt] | None:
-        if isinstance(stmt, ir.Role):
+        if isinstance(stmt, ir.WarpRole):
             return (stmt,)
         is_tile_operation = isinstance(stmt, ir.BLOCK_WIDE)
         accesses = visit.accesses([stmt]) if is_tile_operation else visit.own_accesses(stmt)

@@ -80,16 +80,16 @@ class _Placer(Flow[Pending]):
         owner = self.narrowed(stmt) if parts else self.owner
         touches = list(self.hazards.touches(stmt, owner, inside=not enters or (parts and self.records)))
         # A wait accesses nothing itself: it makes earlier asynchronous accesses pending.
-        if not isinstance(stmt, (ir.Wait, ir.WaitGemms)) and self.clashes(pending, touches):
+        if not isinstance(stmt, (ir.CpAsyncWait, ir.WgmmaWait)) and self.clashes(pending, touches):
             self.before.add(stmt)
             pending = {}
-        if not self.records or isinstance(stmt, ir.BulkStore):  # whose wait brings its own barrier
+        if not self.records or isinstance(stmt, ir.TmaStore):  # whose wait brings its own barrier
             return {} if stmt in self.split else pending
         if isinstance(stmt, ir.Store) and self.reads_what_others_write(stmt, touches):
             self.split.add(stmt)
             return dict.fromkeys(touch for touch in touches if touch.writes)
         made = self.hazards.touches(stmt, owner, inside=False) if parts and enters else touches
-        in_flight = isinstance(stmt, ir.BulkLoad) or (isinstance(stmt, ir.Parallel) and stmt.asynchronous)
+        in_flight = isinstance(stmt, ir.TmaLoad) or (isinstance(stmt, ir.Parallel) and stmt.asynchronous)
         return self.join(pending, dict.fromkeys(touch for touch in made if not (in_flight and touch.writes)))
 
     def through(self, stmt: Stmt, before: Pending, entering: Pending, jumps: Jumps[Pending]) -> Pending | None:

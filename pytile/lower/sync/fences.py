@@ -1,8 +1,8 @@
 """Put a proxy fence between the threads' own accesses to a shared tile and those of TMA or wgmma.
 
     s[:] = f                    s[:] = f                    f[:] = s                f[:] = s
-    barrier             ->      fence_async; barrier        arrive(empty)   ->      fence_async; arrive(empty)
-    BulkStore(s, y)             BulkStore(s, y)
+    barrier             ->      fence; barrier              arrive(empty)   ->      fence; arrive(empty)
+    TmaStore(s, y)             TmaStore(s, y)
 
 A barrier or an arrival orders nothing across proxies, whether the threads wrote the tile or only read what TMA will
 overwrite. Each thread fences as late as it can: at the last handover before the asynchronous access, and ahead of a
@@ -48,7 +48,7 @@ def insert_fences(body: Body, ctx: Context) -> Body:
     def fenced(stmt: Stmt) -> Iterable[Stmt] | None:
         if stmt not in unfenced.fenced:
             return None
-        return ir.Call("fence_async", loc=stmt.loc), visit.map_bodies(stmt, visit.rewrite, fenced)
+        return ir.Call("fence_proxy_async", loc=stmt.loc), visit.map_bodies(stmt, visit.rewrite, fenced)
 
     return visit.rewrite(body, fenced) if unfenced.fenced else body
 
@@ -59,7 +59,7 @@ def _is_fence(stmt: Stmt) -> bool:
 
 def _is_asynchronous(stmt: Stmt) -> bool:
     """Whether a statement's own accesses go through the async proxy."""
-    return isinstance(stmt, (ir.BulkLoad, ir.BulkStore, ir.WaitGemms)) or Trait.ASYNC_PROXY in stmt.traits
+    return isinstance(stmt, (ir.TmaLoad, ir.TmaStore, ir.WgmmaWait)) or Trait.ASYNC_PROXY in stmt.traits
 
 
 def _uses(stmts: Iterable[Stmt]) -> Uses:
@@ -68,7 +68,7 @@ def _uses(stmts: Iterable[Stmt]) -> Uses:
 
 
 def _asynchronous_uses(body: Iterable[Stmt]) -> Uses:
-    return _uses(stmt for stmt in visit.walk(body) if _is_asynchronous(stmt) and not isinstance(stmt, ir.WaitGemms))
+    return _uses(stmt for stmt in visit.walk(body) if _is_asynchronous(stmt) and not isinstance(stmt, ir.WgmmaWait))
 
 
 class _Handovers(Flow[Uses]):
@@ -95,7 +95,7 @@ class _Handovers(Flow[Uses]):
         if isinstance(stmt, ir.Barrier):
             self.wanted[stmt] = self.wanted.get(stmt, _NONE) | coming
             return _NONE
-        if isinstance(stmt, ir.Role):  # whose barriers do not stop the other threads
+        if isinstance(stmt, ir.WarpRole):  # whose barriers do not stop the other threads
             is_closed = self.open.isdisjoint(visit.walk(stmt.body))
             return coming | _asynchronous_uses(stmt.body) if is_closed else self.every
         return coming | _asynchronous_uses([stmt]) if _is_asynchronous(stmt) else coming
@@ -103,7 +103,11 @@ class _Handovers(Flow[Uses]):
 
 def _is_open(stmt: Stmt, ctx: Context) -> bool:
     releases = isinstance(stmt, ir.Atomic) and stmt.order not in ("relaxed", "acquire") and bool(ctx.roles)
-    return releases or isinstance(stmt, ir.Arrive) or (isinstance(stmt, ir.Barrier) and bool(stmt.team or stmt.joins))
+    return (
+        releases
+        or isinstance(stmt, ir.MBarrierArrive)
+        or (isinstance(stmt, ir.Barrier) and bool(stmt.named or stmt.joins))
+    )
 
 
 class _Unfenced(Flow[Uses]):
@@ -124,7 +128,7 @@ class _Unfenced(Flow[Uses]):
         if not self.enters(stmt):
             return unfenced | _uses(inner for inner in visit.walk([stmt]) if not _is_asynchronous(inner))
         # One lane may hand over for its warp, so all threads fence before they part.
-        is_ahead = not isinstance(stmt, (ir.If, ir.Role)) or stmt in self.divergent
+        is_ahead = not isinstance(stmt, (ir.If, ir.WarpRole)) or stmt in self.divergent
         if unfenced and is_ahead:
             coming = _NONE.union(*(self.wanted.get(inner, _NONE) for inner in visit.walk([stmt])))
             if any(self.clash(own, later) for own in unfenced for later in coming):
@@ -140,7 +144,7 @@ class _Unfenced(Flow[Uses]):
 def _loaded_once(body: Body) -> set[Buffer]:
     """The tiles that one TMA load, outside all loops, alone writes. No read of them comes before it."""
     stmts = visit.walk(body)
-    loads = {stmt.dst.buffer: stmt for stmt in stmts if isinstance(stmt, ir.BulkLoad)}
-    others = (stmt for stmt in stmts if not (isinstance(stmt, ir.BulkLoad) and loads[stmt.dst.buffer] is stmt))
+    loads = {stmt.dst.buffer: stmt for stmt in stmts if isinstance(stmt, ir.TmaLoad)}
+    others = (stmt for stmt in stmts if not (isinstance(stmt, ir.TmaLoad) and loads[stmt.dst.buffer] is stmt))
     rewritten = visit.written(stmt for stmt in stmts if isinstance(stmt, (ir.For, ir.Loop)))
     return loads.keys() - rewritten - {use.tile for use in _uses(others) if use.writes}

@@ -55,7 +55,7 @@ class Hazards:
         readers = owner
         if isinstance(unit, ir.BLOCK_WIDE):
             owner = readers = None
-        if isinstance(unit, ir.Wait):  # a copy may read as late as this, whatever barriers came between
+        if isinstance(unit, ir.CpAsyncWait):  # a copy may read as late as this, whatever barriers came between
             yield from (Touch(read, None, False, None) for tile in unit.buffers for read in self.sources.get(tile, ()))
         if isinstance(unit, ir.Parallel):
             owner = Owner((unit.layout, unit.extents), unit.vars)

@@ -16,7 +16,7 @@ from pytile.target import BANK_ROW_BYTES, MAX_REGISTERS, VECTOR_BYTES
 
 _MIN_REUSED_BYTES = 1024  # reuse costs barriers, which a small buffer does not repay
 _PATTERN_BYTES = 1024  # the hardware's swizzles repeat after this many
-_ASYNCHRONOUS = ir.BulkLoad, ir.WaitGemms
+_ASYNCHRONOUS = ir.TmaLoad, ir.WgmmaWait
 _MAX_LOCAL_BYTES = 32 * 1024  # the driver reserves this much for every thread that the GPU can hold
 
 
@@ -40,7 +40,7 @@ def share_bytes(a: Buffer, b: Buffer, ctx: Context) -> bool:
 
 
 @lowering_pass(requires="lockstep mbarriers", analyses="uniformity", provides="offsets shared_bytes")
-def place_buffers(body: Body, ctx: Context) -> Body:
+def allocate_shared(body: Body, ctx: Context) -> Body:
     allocations = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Allocate)]
     _check_registers(allocations, ctx)
     lives = _Lives(body, ctx)
@@ -88,13 +88,13 @@ class _Lives(Flow[frozenset[Buffer]]):
             for buffer in _shared(visit.accesses(role.body)) - (ctx.stage_buffers if role.first else set()):
                 self.users[buffer].add(role.first)
         # A load may land as late as its wait; a multicast, as early as another block gets to it.
-        self.loads = [stmt for stmt in stmts if isinstance(stmt, ir.BulkLoad)]
-        awaited = {stmt.signals for stmt in stmts if isinstance(stmt, ir.Await)}
-        self.forever = {load.dst.buffer for load in self.loads if load.multicast or load.signals not in awaited}
-        self.forever |= {stmt.buffer for stmt in body if isinstance(stmt, ir.Signals)}
+        self.loads = [stmt for stmt in stmts if isinstance(stmt, ir.TmaLoad)]
+        awaited = {stmt.mbarriers for stmt in stmts if isinstance(stmt, ir.MBarrierWait)}
+        self.forever = {load.dst.buffer for load in self.loads if load.multicast or load.mbarriers not in awaited}
+        self.forever |= {stmt.buffer for stmt in body if isinstance(stmt, ir.MBarrierInit)}
         self.users = dict.fromkeys(self.forever, set[int]()) | self.users
         self.lingering = set(ctx.stage_buffers)  # which outlive an allocation: a ring is filled from the start
-        if visit.contains(ctx.kernel.body, (ir.Await, ir.WaitGemms)):  # these may stand in a later iteration
+        if visit.contains(ctx.kernel.body, (ir.MBarrierWait, ir.WgmmaWait)):  # these may stand in a later iteration
             self.lingering |= _shared(visit.accesses(stmt for stmt in stmts if isinstance(stmt, _ASYNCHRONOUS)))
         self.beside: dict[Buffer, set[Buffer]] = {buffer: set() for buffer in self.users}  # live at one of its uses
         self.met: dict[Stmt, frozenset[Buffer]] = {}
@@ -114,13 +114,13 @@ class _Lives(Flow[frozenset[Buffer]]):
             return met if stmt.buffer in self.lingering else met - {stmt.buffer}
         parts = [stmt] if self.enters(stmt) else visit.walk([stmt]) if self.loads else []
         used = _shared(visit.own_accesses(stmt) if self.enters(stmt) else visit.accesses([stmt]))
-        if any(isinstance(part, ir.BulkLoad) for part in parts):
+        if any(isinstance(part, ir.TmaLoad) for part in parts):
             used -= self.ctx.stage_buffers  # a ring is done with when its consumers are
         if not self.is_backwards:
             self.met[stmt] = self.met.get(stmt, met) | met | used
             return met | used
-        waits = {part.signals for part in parts if isinstance(part, ir.Await)}
-        met |= used | {load.dst.buffer for load in self.loads if load.signals in waits}
+        waits = {part.mbarriers for part in parts if isinstance(part, ir.MBarrierWait)}
+        met |= used | {load.dst.buffer for load in self.loads if load.mbarriers in waits}
         for buffer in used:
             self.beside[buffer] |= met & self.met.get(stmt, met)
         return met

@@ -1,8 +1,8 @@
 """Let a TMA store run on until its tile, or its place in the tensor, is needed again.
 
-BulkStore(s, y)             BulkStore(s, y)
+TmaStore(s, y)             TmaStore(s, y)
 z[:] = f            ->      z[:] = f
-s[:] = f                    if tid == 0: wait_stores
+s[:] = f                    if tid == 0: tma_store_wait
                             barrier
                             s[:] = f
 """
@@ -25,7 +25,7 @@ from pytile.lower.sync.shared_alloc import share_bytes
 class Flight(NamedTuple):
     """A store that has not been waited for."""
 
-    store: ir.BulkStore
+    store: ir.TmaStore
     earlier: bool = False  # it is from an earlier iteration of some loop
     has_read: bool = False  # its tile is free, but the tensor may not be written yet
 
@@ -33,11 +33,11 @@ class Flight(NamedTuple):
 InFlight = frozenset[Flight]
 
 
-@lowering_pass(requires="offsets", analyses="uniformity", provides="store_waits", on=ir.BulkStore, per_role=True)
-def await_stores(body: Body, ctx: Context) -> Body:
+@lowering_pass(requires="offsets", analyses="uniformity", provides="store_waits", on=ir.TmaStore, per_role=True)
+def await_tma_stores(body: Body, ctx: Context) -> Body:
     def wait(written: bool, before: Stmt) -> Stmt:
-        call = ir.Call("wait_stores", template=(written,))
-        return ir.Phase((ir.If(ir.equal(ctx.thread, 0), (call,)),), loc=before.loc)
+        call = ir.Call("tma_store_wait", template=(written,))
+        return ir.ThreadCode((ir.If(ir.equal(ctx.thread, 0), (call,)),), loc=before.loc)
 
     def waits(stmt: Stmt) -> Body | None:
         return (wait(flights.waits[stmt], stmt), ir.Barrier(loc=stmt.loc), stmt) if stmt in flights.waits else None
@@ -62,22 +62,22 @@ class _Flights(Flow[InFlight]):
     def transfer(self, stmt: Stmt, flying: InFlight) -> InFlight:
         if self.enters(stmt):
             repeated = visit.walk([] if isinstance(stmt, ir.If) else [stmt])
-            return flying | {Flight(store, earlier=True) for store in repeated if isinstance(store, ir.BulkStore)}
+            return flying | {Flight(store, earlier=True) for store in repeated if isinstance(store, ir.TmaStore)}
         if any(self.needs_tensor(stmt, each) or (not each.has_read and self.needs_tile(stmt, each)) for each in flying):
             # An earlier iteration's stores are long written, so waiting for that now costs nothing.
             written = self.waits.get(stmt) or any(each.earlier or self.needs_tensor(stmt, each) for each in flying)
             self.waits[stmt] = written
             flying = frozenset(() if written else (each._replace(has_read=True) for each in flying))
-        return flying | {Flight(stmt)} if isinstance(stmt, ir.BulkStore) else flying
+        return flying | {Flight(stmt)} if isinstance(stmt, ir.TmaStore) else flying
 
     def needs_tile(self, stmt: Stmt, flight: Flight) -> bool:
         tile = flight.store.src.buffer
-        hands_over = tile in self.ctx.foreign and visit.contains([stmt], (ir.Arrive, ir.Barrier))
-        hands_over |= isinstance(stmt, ir.Role)  # whose body is out of sight, and may reuse the bytes
+        hands_over = tile in self.ctx.foreign and visit.contains([stmt], (ir.MBarrierArrive, ir.Barrier))
+        hands_over |= isinstance(stmt, ir.WarpRole)  # whose body is out of sight, and may reuse the bytes
         return hands_over or any(b.scope == "shared" and share_bytes(b, tile, self.ctx) for b in visit.written([stmt]))
 
     def needs_tensor(self, stmt: Stmt, flight: Flight) -> bool:
         store, earlier, _ = flight
-        if not isinstance(stmt, ir.BulkStore) or stmt.dst.buffer is not store.dst.buffer:
+        if not isinstance(stmt, ir.TmaStore) or stmt.dst.buffer is not store.dst.buffer:
             return False
         return earlier or stmt.dst == store.dst or may_overlap(stmt.dst, store.dst, self.ctx)

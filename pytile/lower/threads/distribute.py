@@ -31,12 +31,12 @@ _BYTES_IN_FLIGHT = 32  # for each thread
 @lowering_pass(requires="stmatrix", provides="thread_code", per_role=True)
 def distribute_loops(body: Body, ctx: Context) -> Body:
     def distribute(stmt: Stmt) -> Iterable[Stmt] | None:
-        if isinstance(stmt, ir.Phase):
+        if isinstance(stmt, ir.ThreadCode):
             return (stmt,)
-        if isinstance(stmt, ir.Wait):
-            return (ir.Call("wait_async", template=(stmt.pending,), loc=stmt.loc),)
-        if isinstance(stmt, ir.WaitGemms):
-            return (ir.Phase(wgmma.wait(stmt.pending, stmt.results, ctx), loc=stmt.loc),)
+        if isinstance(stmt, ir.CpAsyncWait):
+            return (ir.Call("cp_async_wait", template=(stmt.pending,), loc=stmt.loc),)
+        if isinstance(stmt, ir.WgmmaWait):
+            return (ir.ThreadCode(wgmma.wait(stmt.pending, stmt.results, ctx), loc=stmt.loc),)
         if not isinstance(stmt, ir.Parallel):
             return None
         assert stmt.layout is not None
@@ -48,7 +48,7 @@ def distribute_loops(body: Body, ctx: Context) -> Body:
         thread_code = (
             _swept(stmt, stmt.layout, ctx) if isinstance(stmt.layout, Sweep) else _held(stmt, stmt.layout, ctx)
         )
-        return (ir.Phase(thread_code, loc=stmt.loc),)
+        return (ir.ThreadCode(thread_code, loc=stmt.loc),)
 
     return _to_registers(visit.rewrite(body, distribute), lambda held, indices: held.slot(indices), ctx)
 

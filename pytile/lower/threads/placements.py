@@ -11,12 +11,12 @@ from pytile.lower.passes import lowering_pass
 
 @lowering_pass(requires="swizzles", provides="placements")
 def record_placements(body: Body, ctx: Context) -> Body:
-    mbarriers = {stmt.buffer for stmt in body if isinstance(stmt, ir.Signals)}
+    mbarriers = {stmt.buffer for stmt in body if isinstance(stmt, ir.MBarrierInit)}
     used = {ctx.origins.get(access.buffer) for access in visit.accesses(body)}
     for top in body:
         for stmt in (stmt for stmt in visit.walk([top]) if isinstance(stmt, ir.Allocate)):
             if (tile := stmt.buffer) in ctx.layouts and tile in used:
-                first = top.first if isinstance(top, ir.Role) else 0
+                first = top.first if isinstance(top, ir.WarpRole) else 0
                 ctx.placements.append(Placement(tile, stmt.loc, ctx.layouts[tile], first))
             elif tile in ctx.offsets and tile not in mbarriers:
                 ctx.placements.append(Placement(tile, stmt.loc, ctx.swizzles.get(tile), ctx.offsets[tile]))

@@ -19,20 +19,20 @@ from pytile.target import WARP
 _JOINING = 14  # the named barrier at which roles meet from within; each has one of its own too, from 1 up
 
 
-@lowering_pass(requires="tma_calls min_blocks mbarrier_calls", provides="role_branches", on=ir.Role)
+@lowering_pass(requires="tma_calls min_blocks_per_sm mbarrier_calls", provides="role_branches", on=ir.WarpRole)
 def open_roles(body: Body, ctx: Context) -> Body:
     roles = ctx.roles
     warp, find_warp = build.warp_index(ctx)
 
-    def own_code(role: ir.Role) -> Iterator[Stmt]:
+    def own_code(role: ir.WarpRole) -> Iterator[Stmt]:
         group, number = ctx.in_role(role), roles.index(role) + 1
 
         def name_barrier(stmt: Stmt) -> Iterable[Stmt] | None:
             if not isinstance(stmt, ir.Barrier):
                 return None
             if stmt.joins:
-                return (replace(stmt, team=(_JOINING, stmt.joins)),)
-            return (replace(stmt, team=(stmt.team[0], ctx.threads) if stmt.team else (number, role.count)),)
+                return (replace(stmt, named=(_JOINING, stmt.joins)),)
+            return (replace(stmt, named=(stmt.named[0], ctx.threads) if stmt.named else (number, role.count)),)
 
         yield ir.Let(group.thread, ctx.thread - role.first)
         for stmt in visit.rewrite(role.body, name_barrier):

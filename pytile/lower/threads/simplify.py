@@ -57,7 +57,7 @@ def _simplify(body: Body, facts: Facts, values: dict[Var, Expr], names: dict[Exp
             yield from _simplify(counted, facts, values, names)
         elif isinstance(stmt, ir.For) and _runs_once(stmt):
             yield from _simplify(stmt.body, facts, values | {stmt.var: stmt.start}, names)
-        elif isinstance(stmt, ir.Phase):
+        elif isinstance(stmt, ir.ThreadCode):
             yield from (s if s.loc else replace(s, loc=stmt.loc) for s in _simplify(stmt.body, facts, values, names))
         else:
             facts.declare_defined(stmt)

@@ -2,7 +2,7 @@
 
 for i, j in Parallel(M, N):              for each 16 x 16 piece of a warp:
     s[i, j] = half(acc[i, j])     ->         words = the thread's 8 values, packed
-                                             store_matrix(&s[its lane's row], words)
+                                             stmatrix(&s[its lane's row], words)
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from pytile.target import WARP
 
 
 @lowering_pass(requires="fences", provides="stmatrix", switches="vectorize", per_role=True)
-def store_matrices(body: Body, ctx: Context) -> Body:
+def select_stmatrix(body: Body, ctx: Context) -> Body:
     if not (ctx.target.has_tma and ctx.accumulators):
         return body
     return visit.rewrite(body, lambda stmt: _as_matrices(stmt, ctx) if isinstance(stmt, ir.Parallel) else None)
@@ -93,7 +93,7 @@ def _as_matrices(loop: ir.Parallel, ctx: Context) -> Iterable[Stmt]:
         if not ready:
             yield from (ir.Allocate(values), *build.repeat(ctx, "v", 8, compute))
         yield from (ir.Allocate(words), *build.repeat(ctx, "word", 4, pack))
-        yield ir.Call("store_matrix", (to, ir.Address(words, (ir.ZERO,))), template=(True,) if transposed else ())
+        yield ir.Call("stmatrix", (to, ir.Address(words, (ir.ZERO,))), template=(True,) if transposed else ())
 
     ctx.remark("stmatrix", loop.loc, f"writes `{store.buffer.name}` with stmatrix")
-    return (ir.Phase(build.repeat(ctx, "piece", layout.slot_count // 8, piece), loc=loop.loc),)
+    return (ir.ThreadCode(build.repeat(ctx, "piece", layout.slot_count // 8, piece), loc=loop.loc),)

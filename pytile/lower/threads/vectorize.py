@@ -136,7 +136,7 @@ class _Vectorizer:
             yield ir.Allocate(values, loc=stmt.loc)
             yield from self.store(ir.Store(values, (self.lane,), stmt.value, loc=stmt.loc), count)
         elif isinstance(stmt, ir.Store):
-            yield from self.copy_async(stmt, count) or self.store(stmt, count)
+            yield from self.cp_async(stmt, count) or self.store(stmt, count)
         elif isinstance(stmt, ir.Atomic) and stmt.order == "relaxed":
             yield from self.store(stmt, count)
         elif isinstance(stmt, ir.For) and not self.moves(*visit.operands(stmt)) and not visit.jumps_out(stmt.body):
@@ -276,7 +276,7 @@ class _Vectorizer:
         ]
         return ir.all_of(ir.less(start, existing), ir.less(existing, start + width), *last_rows)
 
-    def copy_async(self, store: ir.Store, count: Expr | None) -> Body:
+    def cp_async(self, store: ir.Store, count: Expr | None) -> Body:
         """The statement as cp.async; nothing, if it is not a copy that can be."""
         copied = copied_element(store.value) if self.asynchronous else None
         if copied is None:  # also where the guard is known to fail in this iteration, and only the zero is left
@@ -288,7 +288,7 @@ class _Vectorizer:
             self.improved = True
             pointers = ir.Address(store.buffer, store.indices, "write"), ir.Address(source.buffer, source.indices)
             exists = ir.all_of(guard, *in_bounds(source.buffer, source.indices, self.ctx))
-            return (self.each(ir.Call("copy_async", (*pointers, exists), template=(1,), loc=store.loc), count),)
+            return (self.each(ir.Call("cp_async", (*pointers, exists), template=(1,), loc=store.loc), count),)
         if width * store.buffer.dtype.bytes < MIN_ASYNC_BYTES:
             self.ctx.remark(
                 "copy-synchronous",
@@ -307,9 +307,11 @@ class _Vectorizer:
             if mask.first is not None:
                 some = ir.index_op("max", ir.index_op("min", mask.first - start, width), 0)
                 valid = ir.op("select", mask.enabled, some, ir.ZERO)
-            copy = ir.Call("copy_async", (to, source_at, valid), template=(width,), loc=store.loc)
+            copy = ir.Call("cp_async", (to, source_at, valid), template=(width,), loc=store.loc)
             is_last = ir.FALSE if mask.first is None else self.ends_memory(source, start, width)
-            return (copy,) if is_last == ir.FALSE else (ir.If(is_last, (replace(copy, name="copy_last"),), (copy,)),)
+            return (
+                (copy,) if is_last == ir.FALSE else (ir.If(is_last, (replace(copy, name="cp_async_last"),), (copy,)),)
+            )
 
         pieces = build.repeat(self.ctx, "piece", self.lanes // width, piece)
         pieces = (*self.checks((store.buffer, store.indices), None), *pieces)

@@ -82,7 +82,7 @@ def _select(gemm: ir.Gemm, chained: bool, flying: set[Buffer], is_long: bool, ct
         in_place &= result.buffer in ctx.accumulators and ctx.pinned_layouts[result.buffer] == needed
     was_asynchronous = gemm.asynchronous
     if result.buffer in flying and not (in_place and wgmma.runs(plan) and not is_long):
-        yield ir.WaitGemms(0, loc=loc)  # only wgmma can queue behind the products in flight
+        yield ir.WgmmaWait(0, loc=loc)  # only wgmma can queue behind the products in flight
     gemm = replace(gemm, plan=plan, asynchronous=gemm.asynchronous and in_place and wgmma.runs(plan))
     if not in_place:
         gemm = replace(gemm, c=temporary(ctx, "fragment", dtype, loc, result))
@@ -113,7 +113,9 @@ def _select(gemm: ir.Gemm, chained: bool, flying: set[Buffer], is_long: bool, ct
     if not in_place:
         yield ir.Copy(gemm.c, result, loc=loc)
     if was_asynchronous and not gemm.asynchronous and ctx.target.has_wgmma and wgmma.has_warpgroups(ctx):
-        yield ir.Phase((ir.Call("wgmma_commit"),), loc=loc)  # an empty group, so that the program's waits count right
+        yield ir.ThreadCode(
+            (ir.Call("wgmma_commit"),), loc=loc
+        )  # an empty group, so that the program's waits count right
 
 
 def _plan(gemm: ir.Gemm, chained: bool, is_long: bool, ctx: Context) -> ir.GemmPlan:

@@ -42,7 +42,7 @@ def _updates(body: Iterable[Stmt]) -> list[ir.Atomic]:
 
 
 @lowering_pass(requires="speculation", analyses="uniformity", provides="reducers", on=ir.Atomic, per_role=True)
-def fold_reducers(body: Body, ctx: Context) -> Body:
+def privatize_reducers(body: Body, ctx: Context) -> Body:
     def block(stmts: Body, around: Stmt | None, deferred: list[_Part]) -> Iterator[Stmt]:
         """The parts that can wait until `around` has ended go to `deferred`."""
         for stmt in stmts:
@@ -97,8 +97,8 @@ def _folding(loop: ir.Parallel, parts: list[_Part], ctx: Context) -> ir.Parallel
     extents = [
         ctx.facts.simplify(ir.index_op("min", extent, shape[var])) for var, extent in zip(loop.vars, loop.extents)
     ]
-    folds = tuple((part.buffer, part.update.kind) for part in parts)
-    loop = replace(loop, extents=tuple(extents), body=body, folds=folds)
+    reductions = tuple((part.buffer, part.update.kind) for part in parts)
+    loop = replace(loop, extents=tuple(extents), body=body, reductions=reductions)
     for axis, var in enumerate(loop.vars):
         if shape[var] > MAX_BOUND:
             # Each slot gets a serial loop of its own, so the other axes must take their share of the threads.

@@ -113,6 +113,8 @@ def _reduce(reduce: ir.Reduce, ctx: Context) -> list[Stmt]:
     folding = build.parallel(ctx, (*kept.shape[:axis], bound or length, *kept.shape[axis:]), fold, loc)
     return [
         ir.Allocate(part, loc=loc),
-        replace(folding if bound else in_stretches(folding, axis, 4 * ctx.threads, ctx), folds=((part, reduce.op),)),
+        replace(
+            folding if bound else in_stretches(folding, axis, 4 * ctx.threads, ctx), reductions=((part, reduce.op),)
+        ),
         build.parallel(ctx, kept.shape, finish, loc),
     ]

@@ -7,7 +7,7 @@
 namespace pt {
 
 // In the GPU's memory. A kernel gets its address, or 0 where nobody will read it.
-struct Journal {
+struct PrintBuffer {
   u64 used, failed, capacity;
   volatile u64* words;  // the failure's record, then a flag for overflow, then the records of prints
 };
@@ -26,7 +26,7 @@ template <class... Values> PT_DEVICE void write_record(volatile u64* record, int
 
 // Each value has 64 bits.
 template <class... Values> PT_DEVICE void record_print(u64 address, int entry, Values... values) {
-  Journal* journal = (Journal*)address;
+  PrintBuffer* journal = (PrintBuffer*)address;
   const u64 size = 2 + sizeof...(values), start = first_print_word + take(&journal->used, size);
   const u64 block = (u64)block_z() << 48 | (u64)block_y() << 32 | block_x();
   if (start + size <= journal->capacity) detail::write_record(journal->words + start, entry, block, values...);
@@ -34,10 +34,10 @@ template <class... Values> PT_DEVICE void record_print(u64 address, int entry, V
 }
 
 template <class... Values> PT_DEVICE void record_failure(u64 address, int entry, Values... values) {
-  Journal* journal = (Journal*)address;
+  PrintBuffer* journal = (PrintBuffer*)address;
   if (take(&journal->failed, 1) == 0) detail::write_record(journal->words, entry, values...);
 }
 
-PT_DEVICE bool has_failed(u64 address) { return address && *(volatile u64*)&((Journal*)address)->failed; }
+PT_DEVICE bool has_failed(u64 address) { return address && *(volatile u64*)&((PrintBuffer*)address)->failed; }
 
 }  // namespace pt
