@@ -12,12 +12,22 @@ def portable(program, **options):
     return pytile.compile(program, pass_configs=PORTABLE, **options)
 
 
-def remarks(kernel):
-    return "\n".join(remark.text for remark in kernel.remarks)
+def remarks(kernel, id=None):
+    """The texts of the remarks with this id, one to a line. Look in them for a name, a number or a reason."""
+    return "\n".join(remark.text for remark in kernel.remarks if id in (None, remark.id))
+
+
+def remark_ids(kernel):
+    return [remark.id for remark in kernel.remarks]
 
 
 def fallbacks(kernel):
+    """The texts of the remarks that tell of a fast path that declined."""
     return [remark.text for remark in kernel.remarks if remark.fallback]
+
+
+def fallback_ids(kernel):
+    return [remark.id for remark in kernel.remarks if remark.fallback]
 
 
 def access_widths(kernel, instruction):

@@ -110,8 +110,9 @@ def test_explain_gives_each_lines_path_layout_and_width():
 
 
 def test_explain_gives_each_fallback_at_its_line():
-    parts = explained(portable(workloads.matmul(64, 64, 53, 64, 64, 32), arch="sm_80"))
-    assert "fallback: the copy stays synchronous" in parts["T.copy(a[by * bm, step * bk], a_tile)"]
+    kernel = portable(workloads.matmul(64, 64, 53, 64, 64, 32), arch="sm_80")
+    parts, (text,) = explained(kernel), remarks(kernel, "copy-synchronous").splitlines()
+    assert f"fallback: {text}" in parts["T.copy(a[by * bm, step * bk], a_tile)"]
     assert "fallback" not in parts["T.copy(b[step * bk, bx * bn], b_tile)"]
 
 
@@ -126,6 +127,6 @@ def test_a_swizzle_must_save_more_than_its_arithmetic_costs():
                     total += tile[thread, k] if by_rows else tile[thread // 20 * 8 + k, thread % 20]
                 y[thread] = total
 
-        return remarks(pytile.compile(main, arch="sm_80"))
+        return remarks(pytile.compile(main, arch="sm_80"), "shared-layout")
 
-    assert "dense; " in walk(20, by_rows=False) and "swizzled" in walk(48, by_rows=True)
+    assert "dense" in walk(20, by_rows=False) and "swizzled" in walk(48, by_rows=True)

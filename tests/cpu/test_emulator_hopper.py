@@ -75,23 +75,23 @@ FAULTS = {
     ),
     # mbarriers.
     "never_initialised": case("mbarrier_arrive(bar + 3);", "uninitialised read", 1),
-    "overwritten": case("if (!tid) bar[0] = 5; sync();\nawait_phase(bar, 0);", "mbarrier misuse.*other data", 2),
+    "overwritten": case("if (!tid) bar[0] = 5; sync();\nmbarrier_wait(bar, 0);", "mbarrier misuse.*other data", 2),
     "initialised_twice": case("if (!tid) mbarrier_init(bar, 1);", "mbarrier misuse.*again", 1),
     "no_arrivals": case("if (!tid) mbarrier_init(bar + 3, 0);", "mbarrier misuse.*0 arrivals", 1),
     "parity_of_two": case("mbarrier_wait(bar, 2);", "mbarrier misuse.*parity 2", 1),
     "not_published": case(
-        "if (!tid) { mbarrier_init(bar + 3, 1);\nload_tile(tile, from, bar + 3, 0, 0); }", "missing fence.*publish", 1, 2
+        "if (!tid) { mbarrier_init(bar + 3, 1);\ntma_load(tile, from, bar + 3, 0, 0); }", "missing fence.*publish", 1, 2
     ),
     "too_few_arrivals": case(
-        "if (tid < 3) mbarrier_arrive(bar + 2);\nawait_phase(bar + 2, 0);",
+        "if (tid < 3) mbarrier_arrive(bar + 2);\nmbarrier_wait(bar + 2, 0);",
         r"(?s)deadlock.*threads 0 to 127 of block 0: at line 2.*phase 0 of mbarrier 2.*3 of 4 arrivals", 2,
     ),
     "too_many_arrivals": case("LOAD\nif (!tid) mbarrier_arrive(bar);", "mbarrier misuse.*all its 1 arrivals", 2),
     "too_many_bytes_expected": case(
-        "if (!tid) mbarrier_expect_tx(bar, 16); LOAD\nawait_phase(bar, 0);", r"(?s)deadlock.*8192 of 8208 bytes", 2
+        "if (!tid) mbarrier_expect_tx(bar, 16); LOAD\nmbarrier_wait(bar, 0);", r"(?s)deadlock.*8192 of 8208 bytes", 2
     ),
     "too_few_bytes_expected": case(
-        "if (!tid) { mbarrier_expect_tx(bar, 16); tma_load(tile, from, bar, 0, 0);\narrive(bar); }",
+        "if (!tid) { mbarrier_expect_tx(bar, 16); tma_load(tile, from, bar, 0, 0);\nmbarrier_arrive(bar); }",
         "mbarrier misuse.*expects 16 bytes.*8192", 1, 2,
     ),
     "bytes_after_the_arrival": case("LOAD\nif (!tid) mbarrier_expect_tx(bar, 16);", "mbarrier misuse.*last arrival", 2),

@@ -22,22 +22,21 @@ from . import plain
 FILE = "<fuzz>"
 _MARGIN = 64  # elements on each side of an array, which nothing may change
 _OPEN_ZEROS = re.compile(r"T\.(max|min|gemm|reduce|cum|atomic|warp_reduce)")  # these may give either sign of zero
+# What shows each path: the id of a remark and a pattern in its text, or "cuda" and a pattern in the generated code.
 FAST_PATHS = {
-    "mma.sync": r"mma\.sync",
-    "multiply-add GEMM": "without tensor cores",
-    "cp.async": r"with cp\.async",
-    "cp.async pipeline": "^pipelines",
-    "declined pipeline": "stays synchronous",
-    "swizzled shared memory": "swizzle",
-    "fragment through shared memory": "goes through shared memory",
-    "reduction by shuffle": r"over (?!1 )\d+ lanes by shuffle",
-    "reduction across warps": r"over (?!1 )\d+ warps",
-    "vector access": r"\bpt::(load|store|copy)\w*<",
-    "ldmatrix": "pt::ldmatrix",
+    "mma.sync": ("mma", ""),
+    "multiply-add GEMM": ("multiply-add", ""),
+    "cp.async": ("cp-async", ""),
+    "cp.async pipeline": ("pipeline", ""),
+    "declined pipeline": ("copy-synchronous", ""),
+    "swizzled shared memory": ("shared-layout", "swizzle"),
+    "fragment through shared memory": ("fragment-staged", ""),
+    "reduction by shuffle": ("reduce", r"\b(?!1 )\d+ lanes"),
+    "reduction across warps": ("reduce", r"\b(?!1 )\d+ warps"),
+    "vector access": ("cuda", r"\bpt::(load|store|copy)\w*<"),
+    "ldmatrix": ("cuda", "pt::ldmatrix"),
 }
-HOPPER_PATHS = {"wgmma": "^wgmma m64", "TMA": "^copies .* with TMA", "producer warp": "^a producer warp"}
-
-
+HOPPER_PATHS = {"wgmma": ("wgmma", ""), "TMA": ("tma", ""), "producer warp": ("producer", "")}
 _LIMITS = re.compile("needs a temporary tile|bytes of shared memory|its memory is also updated as|can pass 64 bits")
 _CALL_OF_C = re.compile(r"T\.call_extern.*  # means ")  # the interpreter runs the comment instead
 
@@ -143,10 +142,16 @@ def check(source, backend):
         with environment(backend, names["ARCH"]):
             actual = results(partial(plain.run, meaning) if backend == "python" else kernel)
             _compare(expected, actual, backend, signed_zeros=not _OPEN_ZEROS.search(source))
-            if backend == "python":
-                return set()
-            text = "\n".join([*(remark.text for remark in kernel.remarks), kernel.get_kernel_source()])
-        return {name for name, pattern in (FAST_PATHS | HOPPER_PATHS).items() if re.search(pattern, text, re.MULTILINE)}
+            return set() if backend == "python" else paths_taken(kernel)
+
+
+def paths_taken(kernel):
+    signs = [*((remark.id, remark.text) for remark in kernel.remarks), ("cuda", kernel.get_kernel_source())]
+    return {
+        path
+        for path, (wanted, pattern) in (FAST_PATHS | HOPPER_PATHS).items()
+        if any(id == wanted and re.search(pattern, text) for id, text in signs)
+    }
 
 
 def is_limit(error):

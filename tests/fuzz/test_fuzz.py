@@ -3,7 +3,6 @@
 import contextlib
 import os
 import random
-import re
 import warnings
 from collections import Counter
 from unittest import mock
@@ -83,9 +82,7 @@ def test_many_programs_take_hoppers_paths():
         with case.loaded(program.source) as names, case.environment("interpret", names["ARCH"]):
             if names["ARCH"] == "sm_90a":
                 with contextlib.suppress(pytile.CompileError):  # past a limit, which the test above tells from a fault
-                    remarks = pytile.compile(names["main"], pass_configs=names["OPTIONS"]).remarks
-                    text = "\n".join(remark.text for remark in remarks)
-                    reached.update(path for path, mark in case.HOPPER_PATHS.items() if re.search(mark, text, re.M))
+                    reached.update(case.paths_taken(pytile.compile(names["main"], pass_configs=names["OPTIONS"])))
     assert min(reached[path] for path in case.HOPPER_PATHS) >= 4, reached
 
 

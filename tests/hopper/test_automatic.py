@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import pytest
+from inspection import remarks
 from numpy.testing import assert_array_equal
 from support import ints, poison, run
 
@@ -11,8 +12,8 @@ import pytile
 import pytile.language as T
 
 
-def plan(program, arch="sm_90a", **options):
-    return "\n".join(remark.text for remark in pytile.compile(program, arch=arch, **options).remarks)
+def said(program, id, **options):
+    return remarks(pytile.compile(program, arch="sm_90a", **options), id)
 
 
 def product(m=64, n=64, k=192, dtype="float16", turns=(False, True), threads=128, depth=64, held=False):
@@ -56,7 +57,7 @@ QUALIFIED = [
 def test_a_plain_loop_takes_the_whole_path(backend, case):
     main, check = product(**case)
     check()
-    assert "a producer warp loads `a_tile`, `b_tile`" in plan(main) and "steps down" not in plan(main)
+    assert "`a_tile`, `b_tile`" in said(main, "producer") and not said(main, "wgmma-declined")
 
 
 def test_the_instructions_of_each_target():
@@ -84,16 +85,14 @@ STEPS_DOWN = {
 def test_what_does_not_qualify_steps_down(backend, reason):
     main, check = product(**STEPS_DOWN[reason])
     check()
-    assert reason in plan(main) and "a producer warp loads" not in plan(main)
+    assert reason in said(main, "wgmma-declined") + said(main, "producer-declined") and not said(main, "producer")
 
 
-@pytest.mark.parametrize(
-    ("switch", "absent"), [("tma", "with TMA"), ("wgmma", "wgmma m64"), ("warp_specialize", "producer warp")]
-)
-def test_each_part_can_be_switched_off(backend, switch, absent):
+@pytest.mark.parametrize(("switch", "id"), [("tma", "tma"), ("wgmma", "wgmma"), ("warp_specialize", "producer")])
+def test_each_part_can_be_switched_off(backend, switch, id):
     main, check = product()
     check(pass_configs={f"pytile.disable_{switch}": True})
-    assert absent in plan(main) and absent not in plan(main, pass_configs={f"pytile.disable_{switch}": True})
+    assert said(main, id) and not said(main, id, pass_configs={f"pytile.disable_{switch}": True})
 
 
 ROWS = T.Tensor((4, 64, 64), "float16")
@@ -118,7 +117,7 @@ def test_loops_that_a_producer_cannot_follow(backend, reason):
 
     x = ints(4, 64, 64)
     assert_array_equal(run(main, x.astype("float16"), poison(64, 64)), np.sum(x[:3] @ x[:3], axis=0))
-    assert reason in plan(main)
+    assert reason in said(main, "producer-declined")
 
 
 @pytest.mark.parametrize("trips", [(3, 0, 4, 1), (0, -1, 0, 0)])
@@ -152,7 +151,7 @@ def test_a_producer_follows_loops_and_branches_and_leaves_the_threads_their_ids(
     total += sum(x[k] @ x[k].T for outer in (2, 3) for k in range(outer))
     assert_array_equal(y, total.sum(axis=0).cumsum())
     assert_array_equal(ids, np.arange(256) ^ 1)
-    assert plan(main).count("a producer warp loads") == 2
+    assert len(said(main, "producer").splitlines()) == 2
 
 
 @pytest.mark.parametrize("wanted", [0, 1, 3])
@@ -178,7 +177,7 @@ def test_a_producer_repeats_a_search_and_reads_a_table(backend, wanted):
     x, table = ints(4, 64, 64), np.array([3, 1, 7, 0], "int32")  # 7 is out of bounds, and so reads zeros
     want = sum(x[k] @ x[k] for k in table[list(table).index(wanted) :] if k < 4)
     assert_array_equal(run(main, x.astype("float16"), table, wanted, poison(64, 64)), want)
-    assert "a producer warp loads" in plan(main)
+    assert said(main, "producer")
 
 
 def test_a_producer_does_not_miss_what_a_pipelined_loop_counts(backend):
@@ -216,7 +215,7 @@ def test_loops_over_the_same_tile_share_their_stages(backend, trips):
     x, (m, n) = ints(4, 64, 64), trips
     want = 2 * np.sum(x[:m] @ x[:m], axis=0) + np.sum(x[:n] @ x[:n].swapaxes(1, 2), axis=0)
     assert_array_equal(run(main, x.astype("float16"), m, n, poison(64, 64)), want)
-    assert "no producer warp" not in plan(main) and plan(main).count("shared `tile` [3, 64, 64] at") == 1
+    assert not said(main, "producer-declined") and said(main, "shared-layout").count("`tile` [3, 64, 64]") == 1
 
 
 def test_stages_last_until_their_last_load_even_if_nothing_reads_it(backend):
@@ -277,7 +276,8 @@ def test_a_result_is_transposed_on_its_way_to_shared_memory(backend, threads):
 
     a, b = ints(64, 32, dtype="float16"), ints(32, 96, dtype="float16")
     assert_array_equal(run(main, a, b, poison(96, 64, dtype="float16")), (a @ b).T)
-    assert "writes `turned` with stmatrix" in plan(main) and "conflict-free cycles" not in plan(main)
+    assert "`turned`" in said(main, "stmatrix")
+    assert said(main, "shared-layout").count("no bank conflicts") == 3
 
 
 def test_a_stage_is_not_refilled_while_a_store_reads_it(backend):
@@ -295,7 +295,7 @@ def test_a_stage_is_not_refilled_while_a_store_reads_it(backend):
     x, copies = ints(4, 64, 64, dtype="float16"), poison(4, 64, 64, dtype="float16")
     pytile.compile(main)(x, copies, poison(64, 64))
     assert_array_equal(copies, x)
-    assert "a producer warp loads" in plan(main) and "threads copy" not in plan(main)
+    assert said(main, "producer") and not said(main, "tma-declined")
 
 
 def test_a_program_that_places_its_own_barriers_still_gets_fences(backend):
@@ -328,8 +328,8 @@ def test_more_loops_than_there_is_room_for_tensor_maps():
                     T.gemm(tile, tile[:8, :], total, transpose_B=True)
             T.copy(total, y)
 
-    text = plan(main)
-    assert "a producer warp loads" in text and "no room for more tensor maps" in text
+    kernel = pytile.compile(main, arch="sm_90a")
+    assert remarks(kernel, "producer") and "no room for more tensor maps" in remarks(kernel, "producer-declined")
 
 
 @pytest.mark.parametrize("feeds, waits", [(False, 1), (True, 2)])

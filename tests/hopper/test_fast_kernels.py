@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from inspection import fallbacks
 from numpy.testing import assert_array_equal
 from support import ints, normal
 
@@ -20,7 +21,7 @@ def for_hopper(interpret, monkeypatch):
 
 
 def assert_clean(kernel, threads=384):
-    assert [remark.text for remark in kernel.remarks if remark.fallback] == []
+    assert not fallbacks(kernel)
     (used,) = kernel.resources().values()
     assert used[1:] == (0, 0, 0, ())
     assert used.registers == 65536 // threads // 8 * 8  # all there are: with fewer, an increase would wait for ever

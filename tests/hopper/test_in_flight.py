@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+from inspection import remarks
 from numpy.testing import assert_array_equal
 from support import ints, poison, run
 
@@ -15,8 +16,8 @@ TILE, HALVES = T.Tensor((64, 64), "float32"), T.Tensor((64, 64), "float16")
 
 
 def offsets(program):
-    text = pytile.compile(program, arch="sm_90a").explain()
-    return {name: int(at) for name, at in re.findall(r"shared `(\w+)` \[.*?\] at byte (\d+)", text)}
+    text = remarks(pytile.compile(program, arch="sm_90a"), "shared-layout")
+    return {name: int(at) for name, at in re.findall(r"`(\w+)` \[.*?\] at byte (\d+)", text)}
 
 
 def test_a_store_after_the_roles_sees_what_they_wrote(hopper):

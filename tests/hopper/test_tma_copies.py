@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from inspection import remark_ids, remarks
 from numpy.testing import assert_array_equal
 from support import POISON, ints, poison, run
 
@@ -9,8 +10,13 @@ import pytile
 import pytile.language as T
 
 
-def engine_remarks(program, arch="sm_90a"):
-    return [remark.text for remark in pytile.compile(program, arch=arch).remarks if "TMA" in remark.text]
+def verdicts(program):
+    """For each copy that asks for TMA, whether it gets it."""
+    return [id == "tma" for id in remark_ids(pytile.compile(program, arch="sm_90a")) if id in ("tma", "tma-declined")]
+
+
+def reasons(program):
+    return remarks(pytile.compile(program, arch="sm_90a"), "tma-declined").splitlines()
 
 
 def round_trip(shape, box, start, dtype="float32", declared=None):
@@ -53,9 +59,9 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_limits(backend, case):
     *arguments, reason = CASES[case]
-    remarks = engine_remarks(round_trip(*arguments))
-    declined = [text for text in remarks if "instead of TMA" in text]
-    assert remarks and bool(declined) == bool(reason) and all(reason in text for text in declined)
+    main = round_trip(*arguments)
+    assert len(verdicts(main)) == 2 and all(verdicts(main)) == (not reason)
+    assert all(reason in text for text in reasons(main))
 
 
 @pytest.mark.parametrize("shape", [(21, 40), (21, 41), (0, 40), (21, 0)])
@@ -85,7 +91,7 @@ def test_copies_in_loops_and_branches_from_negative_origins(backend):
     expected = np.pad(x, ((8, 16), (0, 0))) + 1
     expected[32:48] = expected[16:32] + 1
     assert_array_equal(run(main, x, poison(64, 32), 2), expected)
-    assert not any("instead" in text for text in engine_remarks(main))
+    assert verdicts(main) == [True, True]
 
 
 def test_a_tensor_that_is_read_and_written_is_left_to_the_threads(backend):
@@ -98,7 +104,7 @@ def test_a_tensor_that_is_read_and_written_is_left_to_the_threads(backend):
 
     x = ints(32, 32)
     assert_array_equal(run(main, x), np.concatenate([x[:8], x[:16], x[24:]]))
-    assert ["instead of TMA" in text for text in engine_remarks(main)] == [True, True]
+    assert verdicts(main) == [False, False]
 
 
 @pytest.mark.parametrize("other", ["scan", "fill", "threads' copy"])
@@ -118,7 +124,7 @@ def test_the_engine_makes_all_the_writes_to_a_tensor_or_none(backend, other):
                 T.copy(zeros, y, disable_tma=True)
 
     assert not run(main, poison(16, 32)).any()
-    assert all("instead of TMA" in text for text in engine_remarks(main))
+    assert set(verdicts(main)) == {False}
 
 
 @pytest.mark.parametrize(
@@ -145,7 +151,7 @@ def test_roles_store_with_the_engine_only_where_they_cannot_meet(hopper, second,
     for value, first in [(1, 0), (1, stride), (2, second), (2, second + stride)]:
         want[first : first + 16] = value
     assert_array_equal(run(main, poison(96, 32)), want)
-    assert {"instead of TMA" not in text for text in engine_remarks(main)} == {apart}
+    assert set(verdicts(main)) == {apart}
 
 
 def test_a_release_covers_a_stored_tile(backend):
@@ -159,7 +165,7 @@ def test_a_release_covers_a_stored_tile(backend):
                 T.atomic_store(flag[0], 1, memory_order="release")
 
     assert (run(main, np.zeros(1, "int32"), poison(16, 32)) == POISON + 1).all()
-    assert ["ordered atomics" in text for text in engine_remarks(main)] == [True]
+    assert verdicts(main) == [False] and "ordered atomics" in reasons(main)[0]
 
 
 @pytest.mark.parametrize(("copied", "others"), [(24, 0), (40, 0), (24, 200)])
@@ -174,4 +180,4 @@ def test_tensor_maps_never_overflow_the_parameters(copied, others):
             y[0, 0] = tile[0, 0] + sum(source[0, 1] for source in sources[: copied + others // 2])
             y[0, 1] = sum(source[0, 1] for source in sources[copied + others // 2 :])
 
-    assert any("with TMA" in text for text in engine_remarks(main))
+    assert any(verdicts(main))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from inspection import fallbacks, remark_ids, remarks
 from numpy.testing import assert_array_equal
 from support import ints
 
@@ -52,10 +53,6 @@ CASES = [
 ]
 
 
-def remarks(program, **options):
-    return "\n".join(remark.text for remark in pytile.compile(program, arch="sm_90a", **options).remarks)
-
-
 @pytest.mark.parametrize("case", [case for case, _ in CASES], ids=str)
 def test_small_terms_count_after_large_ones(hopper, case):
     a, b = (ints(case.get(extent, 64), K, low=-1, high=2, dtype="float64") for extent in "mn")
@@ -67,14 +64,14 @@ def test_small_terms_count_after_large_ones(hopper, case):
 @pytest.mark.parametrize(("case", "remark"), CASES, ids=str)
 def test_the_sums_stay_in_registers_or_the_product_steps_down(case, remark):
     kernel = pytile.compile(product(**case), arch="sm_90a")
-    assert any(remark in each.text for each in kernel.remarks)
+    assert remark in remarks(kernel, "fp8-sums" if "columns" in remark else "wgmma-declined")
     if "columns" in remark:
-        assert not [each.text for each in kernel.remarks if each.fallback]
+        assert not fallbacks(kernel)
         assert not any(used.spill_store_bytes or used.warnings for used in kernel.resources().values())
     assert ("wgmma" in kernel.get_ptx()) == ("columns" in remark)
 
 
 def test_sums_that_are_short_already_or_may_be_imprecise_are_left_alone():
-    fast = remarks(product(), pass_configs={"tl.enable_fast_math": True})
-    for text in (remarks(product(clears="before")), remarks(product(clears="after")), fast):
-        assert "wgmma m64" in text and "in float32" not in text
+    for clears, fast in [("before", False), ("after", False), ("once", True)]:
+        kernel = pytile.compile(product(clears=clears), arch="sm_90a", pass_configs={"tl.enable_fast_math": fast})
+        assert "wgmma" in remark_ids(kernel) and "fp8-sums" not in remark_ids(kernel)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from inspection import fallbacks, portable, remarks
+from inspection import fallback_ids, fallbacks, portable, remarks
 from numpy.testing import assert_array_equal
 from support import call, ints, normal, poison
 
@@ -84,8 +84,8 @@ def test_float32_is_shortened_only_when_asked(backend, dtype, want):
 def test_fp8_steps_down_where_there_is_no_instruction(backend, monkeypatch):
     monkeypatch.setenv("PYTILE_ARCH", "sm_80")
     assert_exact(32, 24, 64, "float8_e4m3fn", turned="b")
-    (text,) = fallbacks(pytile.compile(one_gemm(32, 24, 64, "float8_e4m3fn", turned="b"), arch="sm_80"))
-    assert "sm_80 has no fp8 tensor cores" in text
+    kernel = pytile.compile(one_gemm(32, 24, 64, "float8_e4m3fn", turned="b"), arch="sm_80")
+    assert fallback_ids(kernel) == ["multiply-add"] and "no fp8 tensor cores" in remarks(kernel, "multiply-add")
 
 
 @pytest.mark.parametrize("turned", ["", "a", "b", "ab"])
@@ -99,7 +99,7 @@ def test_transposes_and_operands_in_registers(backend, turned, held):
 @pytest.mark.parametrize("m, n, k", [(128, 64, 32), (128, 64, 64), (48, 96, 96), (192, 80, 160)])
 def test_operands_have_no_bank_conflicts(dtype, turned, m, n, k):
     program = one_gemm(m, n, k, dtype, "int32" if dtype == "int8" else "float32", turned=turned)
-    assert remarks(portable(program)).count("no bank conflicts") == 2
+    assert remarks(portable(program), "shared-layout").count("no bank conflicts") == 2
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_operands_have_no_bank_conflicts(dtype, turned, m, n, k):
 )
 def test_policies_arrange_the_warps_and_change_no_value(backend, policy, grid):
     assert_exact(64, 64, 32, policy=policy)
-    assert f"on {grid} warps" in remarks(portable(one_gemm(64, 64, 32, policy=policy)))
+    assert f"{grid} warps" in remarks(portable(one_gemm(64, 64, 32, policy=policy)), "mma")
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_odd_tiles_and_thread_counts(backend, m, n, k, threads, held):
 def test_an_accumulator_too_large_for_registers_is_not_unrolled(backend):
     assert_exact(128, 256, 64, threads=32)
     kernel = portable(one_gemm(128, 256, 64, threads=32), arch="sm_80")
-    assert fallbacks(kernel) == ["`sums` is too large for registers, and lies in local memory"]
+    assert fallback_ids(kernel) == ["local-memory"] and "`sums`" in remarks(kernel, "local-memory")
     assert kernel.get_ptx().count("mma.sync") < 16
 
 

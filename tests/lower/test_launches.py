@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from inspection import remarks
+from inspection import remark_ids, remarks
 from numpy.testing import assert_array_equal
 from support import call, ints, poison, run
 
@@ -117,9 +117,9 @@ def test_a_64_bit_index_is_not_cut_into_range(backend):
 
 def test_blocks_start_in_the_order_that_keeps_short_writes_together(backend):
     kernel, x = pytile.compile(workloads.transpose(70, 300, 32, 32, dtype="float16")), ints(70, 300, dtype="float16")
-    assert "along y first" in remarks(kernel)
+    assert "grid-order" in remark_ids(kernel)
     assert_array_equal(call(kernel, x, poison(300, 70, dtype="float16")), x.T)
-    assert "along y first" not in remarks(pytile.compile(workloads.transpose(512, 512, 128, 32)))
+    assert "grid-order" not in remark_ids(pytile.compile(workloads.transpose(512, 512, 128, 32)))
 
 
 def doubled(blocks, threads, way):
@@ -148,10 +148,10 @@ def test_idle_threads_are_left_out_only_where_the_kernel_cannot_tell(backend, wa
     kernel, x = pytile.compile(doubled(1024, 260, way)), ints(3, 100, dtype="int32")
     want = 2 * x + (260 * np.eye(1, 100, dtype="int32") if "thread" in way else 0)
     assert_array_equal(call(kernel, x, poison(3, 100, dtype="int32")), want)
-    assert ("runs on 128 of the 260 threads" in remarks(kernel)) == (way == "tiles")
+    assert ("128 of the 260" in remarks(kernel, "fewer-threads")) == (way == "tiles")
 
 
 @pytest.mark.parametrize("blocks, threads, vectorize", [(1023, 1000, True), (4096, 256, True), (4096, 1000, False)])
 def test_a_small_grid_or_block_keeps_its_threads(blocks, threads, vectorize):
     kernel = pytile.compile(doubled(blocks, threads, "tiles"), pass_configs={"pytile.disable_vectorize": not vectorize})
-    assert "runs on" not in remarks(kernel)
+    assert "fewer-threads" not in remark_ids(kernel)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from inspection import barriers, fallbacks
+from inspection import barriers, fallback_ids, remarks
 from numpy.testing import assert_array_equal
 from support import ints, run
 
@@ -178,4 +178,4 @@ def test_it_stays_as_it_is_unless_threads_may_meet(loop):
 
     kernel, meets = pytile.compile(main, arch="sm_80"), loop is overlapping_strides
     assert bool(barriers(kernel)) == meets
-    assert any("share elements of `y`" in text for text in fallbacks(kernel)) == meets
+    assert ("lockstep" in fallback_ids(kernel)) == ("`y`" in remarks(kernel, "lockstep")) == meets

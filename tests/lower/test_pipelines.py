@@ -1,8 +1,10 @@
 """T.Pipelined gives the serial values. They cannot show a lost overlap, so the plan and the PTX are read too."""
 
+import re
+
 import numpy as np
 import pytest
-from inspection import fallbacks, portable, remarks
+from inspection import fallback_ids, fallbacks, portable, remarks
 from numpy.testing import assert_array_equal
 from support import call, ints, poison
 
@@ -218,7 +220,7 @@ def test_an_asynchronous_copy_gives_the_serial_values(backend, name):
 def test_an_asynchronous_copy_is_in_the_plan_and_the_ptx(name):
     body, _, _, level = ASYNCHRONOUS[name]
     kernel = pytile.compile(around(body), arch="sm_80")
-    assert "pipelines `tile` through cp.async, in 3 stages" in remarks(kernel)
+    assert "`tile`" in remarks(kernel, "pipeline") and "3 stages" in remarks(kernel, "pipeline")
     assert not fallbacks(kernel)
     assert f"cp.async.{level}.shared.global" in kernel.get_ptx() and "cp.async.wait_group 1" in kernel.get_ptx()
 
@@ -343,7 +345,7 @@ def test_a_synchronous_copy_says_why_at_its_line(name):
     body, _, _, reason = SYNCHRONOUS[name]
     kernel = pytile.compile(around(body), arch="sm_80")
     (remark,) = (remark for remark in kernel.remarks if remark.fallback)
-    assert remark.text.startswith("the copy stays synchronous") and reason in remark.text
+    assert remark.id == "copy-synchronous" and reason in remark.text
     assert remark.loc.text.strip().startswith(("T.copy(x", "for i in T.Parallel"))
     assert "cp.async" not in kernel.get_ptx()
 
@@ -386,9 +388,9 @@ def too_many_stages():
 
 @pytest.mark.parametrize("arch, stages", [("sm_86", 1), ("sm_80", 2), ("sm_90a", 3)])
 def test_stages_that_do_not_fit_are_dropped_with_a_remark(arch, stages):
-    assert fallbacks(portable(too_many_stages(), arch=arch)) == [
-        f"8 stages do not fit in shared memory; the loop has {stages}"
-    ]
+    kernel = portable(too_many_stages(), arch=arch)
+    assert fallback_ids(kernel) == ["fewer-stages"]
+    assert re.findall(r"\d+", remarks(kernel, "fewer-stages")) == ["8", str(stages)]
 
 
 def test_stages_that_do_not_fit_change_no_value(backend):
@@ -414,8 +416,9 @@ def test_a_flat_hand_written_copy_feeds_a_gemm(backend, low):
     kernel, x = pytile.compile(main), ints(64, 512)
     assert_array_equal(call(kernel, x.astype("float16"), 301, poison(64, 64)), x[:, low:301] @ x[:, low:301].T)
     # cp.async can cut a vector short, but cannot skip its start, nor copy a single 16-bit element.
-    reasons = ["the copy stays synchronous: its guard does not keep a prefix of each vector"] if low else []
-    assert fallbacks(pytile.compile(main, arch="sm_80")) == reasons
+    kernel = pytile.compile(main, arch="sm_80")
+    assert fallback_ids(kernel) == (["copy-synchronous"] if low else [])
+    assert not low or "prefix of each vector" in remarks(kernel, "copy-synchronous")
 
 
 @pytest.mark.parametrize("guarded", [False, True])
@@ -437,7 +440,7 @@ def test_one_parallel_loop_may_load_two_tiles(backend, guarded):
     def tiles(x, n):
         return [x[k + side] * (not guarded or k != 1) for k in range(n) for side in (0, 1)]
 
-    assert "pipelines `tile`, `other`" in remarks(portable(around(body)))
+    assert "`tile`, `other`" in remarks(portable(around(body)), "pipeline")
     assert_folds(body, tiles, [0, 1, 7])
 
 

@@ -200,4 +200,4 @@ def test_a_turn_takes_whole_rows_where_that_adds_no_turn(backend, rows, threads)
 
     kernel, x = pytile.compile(main), ints(rows, 128)
     assert_array_equal(call(kernel, x, poison(rows, 68)), x[:, :68])
-    assert f"{threads} threads along axis 1" in remarks(kernel)
+    assert f"{threads} threads along axis 1" in remarks(kernel, "loop-layout")
