@@ -203,7 +203,7 @@ class Continue(Stmt):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Barrier(Stmt):
-    """Wait for the whole block; inside a `WarpRole`, for its threads. Lowering names a role's `team`: (id, threads).
+    """Wait for the whole block; in a `WarpRole`, for its threads. Lowering gives one that is `named`: (id, threads).
 
     One that `joins` roles waits for that many threads instead: those of every role, each at such a barrier of its own.
     Within a loop, the threads that have left it are not waited for.
@@ -271,7 +271,7 @@ class _Transfer(Stmt):
 class Copy(_Transfer):
     """Copy between regions of equal shape, converting the dtype.
 
-    `tma` asks for the copy engine wherever it is legal, or forbids it; None leaves it to the compiler.
+    `tma` asks for TMA wherever it is legal, or forbids it; None leaves it to the compiler.
     """
 
     width: int | None = None
@@ -291,10 +291,10 @@ class Fill(Stmt):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Reduce(Stmt):
-    """Fold `src` along `axis` into `dst`, which lacks that axis. `op` is a key of `IDENTITIES`.
+    """Reduce `src` along `axis` into `dst`, which lacks that axis. `op` is a key of `IDENTITIES`.
 
     Elements are converted to `dtypes.accumulator(src, dst)`, then made `absolute` if asked.
-    Without `clear`, the old value of `dst` is folded in once, as it is.
+    Without `clear`, the old value of `dst` is combined in once, as it is.
     """
 
     op: str
@@ -451,7 +451,7 @@ class SetMaxNReg(Stmt):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class TmaStore(_Transfer):
-    """Start a copy from shared to global memory with the copy engine. A later pass places its wait."""
+    """Start a copy from shared to global memory with TMA. A later pass places its wait."""
 
     panels: tuple[Panels, ...]
 
@@ -492,19 +492,8 @@ class Check(Stmt):
 
 
 BLOCK_WIDE = (
-    Parallel,
-    Copy,
-    Fill,
-    Reduce,
-    Scan,
-    Gemm,
-    TmaLoad,
-    TmaStore,
-    WgmmaWait,
-    SetMaxNReg,
-    ThreadCode,
-    CpAsyncWait,
-)
+    Parallel, Copy, Fill, Reduce, Scan, Gemm, TmaLoad, TmaStore, WgmmaWait, SetMaxNReg, ThreadCode, CpAsyncWait,
+)  # fmt: skip
 
 # ---------------------------------------------------------------------------------- programs
 

@@ -188,7 +188,7 @@ class Combiner(Expr):
 
 @dataclass(unsafe_hash=True)
 class TensorMap(Expr):
-    """The copy engine's description of a global tensor: an operand of `Call`, and a kernel parameter.
+    """TMA's description of a global tensor: an operand of `Call`, and a kernel parameter.
 
     `box` has an extent for each axis of the tensor, in the same order. `swizzle` is 0, 32, 64 or 128 bytes.
     """

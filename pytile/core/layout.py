@@ -189,7 +189,7 @@ class Usage(NamedTuple):
 
     run: int = 8  # neighbouring lanes that should take neighbouring vectors
     across: bool = False  # a warp whose lanes each take a row of their own is as good
-    fold: int | None = None  # the axis along which the tile is reduced
+    reduced: int | None = None  # the axis along which the tile is reduced
 
 
 _EXCHANGE, _BARRIER = 1 / 4, 1 / 2  # the cost of a value from another thread, and of a barrier, in slots
@@ -214,8 +214,8 @@ def coalesced(
         lanes, warps = choice
         slots = [-(-count // (a * b)) * unit for count, a, b, unit in zip(counts, lanes, warps, units, strict=True)]
         work: float = math.prod(slots)
-        if usage.fold is not None:
-            at = order.index(usage.fold)
+        if usage.reduced is not None:
+            at = order.index(usage.reduced)
             exchanges = work / slots[at] * (math.log2(lanes[at]) + warps[at] - 1)
             work += _EXCHANGE * exchanges + _BARRIER * (warps[at] > 1)
         scattered = 1 if usage.across and lanes[0] == 1 else run / min(run, lanes[0])
@@ -273,7 +273,7 @@ class Swizzle:
 
 @dataclass(frozen=True)
 class Panels:
-    """A shared tile as the copy engine writes it and wgmma reads it.
+    """A shared tile as TMA writes it and wgmma reads it.
 
     Each matrix of `rows` by `columns` is cut into panels of `width` columns, which lie one after
     another. If `swizzled`, a panel's rows are 32, 64 or 128 bytes, in the hardware's pattern.

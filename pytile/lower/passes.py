@@ -16,19 +16,10 @@ from pytile.errors import InternalError
 from pytile.ir import Body
 from pytile.lower.context import Context, Results
 
-_PER_THREAD = frozenset[type](
-    (ir.Let, ir.Allocate, ir.Store, ir.Atomic, ir.Call, ir.Extern, ir.Barrier, ir.Print, ir.Assert)
-) | {ir.If, ir.For, ir.Loop, ir.Break, ir.Continue}
-_GROUPED = _PER_THREAD | {
-    ir.Parallel,
-    ir.WarpRole,
-    ir.MBarrierInit,
-    ir.MBarrierArrive,
-    ir.MBarrierWait,
-    ir.TmaLoad,
-    ir.WgmmaWait,
-}
-TILE_IR = _GROUPED | {ir.Copy, ir.Fill, ir.Reduce, ir.Scan, ir.Gemm, ir.SetMaxNReg}
+_CONTROL = frozenset[type]((ir.If, ir.For, ir.Loop, ir.Break, ir.Continue))
+_PER_THREAD = _CONTROL | {ir.Let, ir.Allocate, ir.Store, ir.Atomic, ir.Call, ir.Extern, ir.Barrier, ir.Print, ir.Assert}
+_HOPPER = {ir.WarpRole, ir.SetMaxNReg, ir.MBarrierInit, ir.MBarrierArrive, ir.MBarrierWait, ir.TmaLoad, ir.WgmmaWait}
+TILE_IR = _PER_THREAD | _HOPPER | {ir.Parallel, ir.Copy, ir.Fill, ir.Reduce, ir.Scan, ir.Gemm}
 LOOP_IR = TILE_IR - {ir.Copy, ir.Fill, ir.Reduce} | {ir.ThreadCode}
 PIPELINED_IR = LOOP_IR | {ir.TmaStore, ir.CpAsyncWait}
 LAID_OUT_IR = PIPELINED_IR - {ir.Scan, ir.Gemm} | {ir.Callback}

@@ -1,4 +1,4 @@
-"""Give a kernel that prints or asserts a print_buffer, through which the host learns of it.
+"""Give a kernel that prints or asserts a print buffer, through which the host learns of it.
 
 A trap would cost the process its CUDA context, so a thread that fails an assertion ends alone, and the rest
 of its block follow at their next barrier. That is unsafe beside mbarriers, TMA and wgmma, which would wait for

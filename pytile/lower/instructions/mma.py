@@ -186,10 +186,10 @@ def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
         a_words = ir.on_chip("a_words", dtypes.uint32, [4 * rows], "local")
 
         def strip(first: Expr, tiles: int) -> Iterator[Stmt]:
-            """The products with one or two column tiles, which one ldmatrix brings."""
+            """The MMAs with one or two column tiles, which one ldmatrix brings."""
             b_words = ir.on_chip("b_words", dtypes.uint32, [2 * tiles], "local")
 
-            def product(number: Expr) -> Body:
+            def multiply(number: Expr) -> Body:
                 row, column = number // tiles, number % tiles
                 sums = ir.Address(registers, ((row * columns + first + column) * 4,), "update")
                 factors = ir.Address(a_words, (row * 4,)), ir.Address(b_words, (column * 2,))
@@ -197,7 +197,7 @@ def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
 
             yield ir.Allocate(b_words)
             yield from b.load(b_words, ir.ZERO, first, tiles, step, is_tail)
-            yield from build.repeat(ctx, "tile", rows * tiles, product, tiling)
+            yield from build.repeat(ctx, "tile", rows * tiles, multiply, tiling)
 
         yield ir.Allocate(a_words)
         yield from build.repeat(ctx, "row", rows, lambda row: a.load(a_words, row * 4, row, 1, step, is_tail), tiling)

@@ -1,4 +1,4 @@
-"""Decide how many blocks share an SM's registers, and how a block's roles share its own."""
+"""Decide a block's occupancy, which sets its registers, and how its warp roles share them."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def share_registers(body: Body, ctx: Context) -> Body:
     few_blocks = resident == 1 or resident * ctx.threads * MAX_REGISTERS <= REGISTER_FILE
     if few_blocks or (_fragment_registers(ctx) >= _LARGE and visit.calls(body, Trait.MMA)):
         # Left alone, ptxas saves registers for one more block: one that shared memory keeps out,
-        # or one that leaves a large product none in which to load its operands ahead.
+        # or one that leaves a large GEMM none in which to load its operands ahead.
         ctx.provide(min_blocks_per_sm=1)
     if ctx.stage_buffers:
         body = _for_consumers(body, resident, ctx)
@@ -114,7 +114,7 @@ def _obstacle(requests: list[tuple[ir.WarpRole, ir.SetMaxNReg]], body: Body, ctx
         return f"threads start with {entry}, from which an increase cannot go down, nor a decrease up"
     common = tuple(stmt for stmt in body if not isinstance(stmt, ir.WarpRole))
     if any(request.count < least_registers(role.body + common) for role, request in requests):
-        return "a role asks for fewer than its wgmma needs"
+        return "a warp role asks for fewer than its wgmma needs"
     if sum((request.count - entry) * role.count for role, request in requests) > 0:
-        return f"the roles ask for more than the {entry} for each thread that the block has"
+        return f"the warp roles ask for more than the {entry} for each thread that the block has"
     return None

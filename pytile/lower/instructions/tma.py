@@ -1,4 +1,4 @@
-"""The copy engine (TMA): the one check of what it can copy, and the boxes that a copy becomes.
+"""TMA: the one check of what it can copy, and the boxes that a copy becomes.
 
 TmaLoad(x[r : r + 64, c : c + 128], s)   ->   if tid == 0:
                                                    mbarrier_expect_tx(full, 16384)

@@ -1,10 +1,10 @@
-"""Hand to the copy engine the single copies that it makes faster, or that the program asks it to make.
+"""Hand to TMA the single copies that it makes faster, or that the program asks it to make.
 
     for i, j in Parallel(64, 64):          TmaLoad(x[...], s, loaded)
         s[i, j] = x[r + i, c + j]    ->    if tid == 0: arrive(loaded)
-                                           await(loaded)
+                                           mbarrier_wait(loaded)
 
-Neighbouring loads share one mbarrier. A load by hand that the engine cannot make becomes a plain copy.
+Neighbouring loads share one mbarrier. A load by hand that TMA cannot make becomes a plain copy.
 """
 
 from __future__ import annotations
@@ -93,7 +93,7 @@ def select_tma(body: Body, ctx: Context) -> Body:
 
 
 def _choose(body: Body, ctx: Context) -> dict[Stmt, tuple[Region, Region]]:
-    """The loops that the engine takes, with their sources and destinations."""
+    """The loops that TMA takes, with their sources and destinations."""
     loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
     chosen: dict[Stmt, tuple[Region, Region]] = {loop: pair for loop in loops if (pair := _wanted(loop, body, ctx))}
 
@@ -104,7 +104,7 @@ def _choose(body: Body, ctx: Context) -> dict[Stmt, tuple[Region, Region]]:
                 del chosen[loop]
 
     def decline_mixed_writes() -> None:
-        """Nothing orders the engine's writes to a tensor against the threads', so it makes all of them or none."""
+        """Nothing orders TMA's writes to a tensor against the threads', so it makes all of them or none."""
         rest = visit.rewrite(body, lambda stmt: () if stmt in chosen else None)
         taken = {buffer for buffer in visit.written(rest) | ctx.foreign if buffer.scope == "global"}
         decline(lambda _, dst: dst.buffer.storage in taken and f"not every write to `{dst.buffer.name}` is by TMA")
@@ -155,9 +155,9 @@ def _load_together(
     loads: list[tuple[Region, Region, Stmt]], repeats: bool, counters: list[Stmt], ctx: Context
 ) -> Iterator[Stmt]:
     loc = loads[-1][2].loc
-    signals = make_mbarriers(f"{loads[0][1].buffer.name}_loaded", [1], loc)
+    mbarrier = make_mbarriers(f"{loads[0][1].buffer.name}_loaded", [1], loc)
     parity: ir.Expr = ir.ZERO
-    yield signals
+    yield mbarrier
     if repeats:
         phases, parity = Buffer("phase", dtypes.int32, (), "local"), Var("parity")
         counters.append(ir.Allocate(phases, zeroed=True, loc=loc))
@@ -165,6 +165,6 @@ def _load_together(
         yield ir.Store(phases, (), 1 - parity, loc=loc)
         yield ir.Barrier(loc=loc)  # so that no thread is still waiting for the last phase
     for src, dst, stmt in loads:
-        yield ir.TmaLoad(src, dst, signals.buffer, ir.ZERO, panels=tma.claimed(dst, ctx), loc=stmt.loc)
-    yield ir.ThreadCode((ir.If(ir.equal(ctx.thread, 0), (ir.MBarrierArrive(signals.buffer, ir.ZERO),)),), loc=loc)
-    yield ir.ThreadCode((ir.MBarrierWait(signals.buffer, ir.ZERO, parity),), loc=loc)
+        yield ir.TmaLoad(src, dst, mbarrier.buffer, ir.ZERO, panels=tma.claimed(dst, ctx), loc=stmt.loc)
+    yield ir.ThreadCode((ir.If(ir.equal(ctx.thread, 0), (ir.MBarrierArrive(mbarrier.buffer, ir.ZERO),)),), loc=loc)
+    yield ir.ThreadCode((ir.MBarrierWait(mbarrier.buffer, ir.ZERO, parity),), loc=loc)

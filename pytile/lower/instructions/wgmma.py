@@ -35,7 +35,7 @@ from pytile.target import MAX_REGISTERS, MAX_THREADS, REGISTER_FILE, VECTOR_BYTE
 ROWS, _MAX_COLUMNS, _DEPTH_BYTES = 64, 256, 32
 _ARITHMETIC = ("add", "sub", "mul", "div", "max", "min")
 _BESIDE_SUMS = 32  # ptxas refuses an instruction unless a thread starts with this many registers more than its sums
-# ptxas merges two products of one group that have equal operands and start from zero, and loses the second's sums.
+# ptxas merges two wgmmas of one group that have equal operands and start from zero, and loses the second's sums.
 _APART = ir.Call("wgmma_fence")
 
 
@@ -186,13 +186,13 @@ def _chained(stmts: Body) -> tuple[Body, dict[Stmt, list[ir.Gemm]]]:
 
 
 def _is_independent(gemm: ir.Gemm, chain: list[ir.Gemm]) -> bool:
-    """Only products of one shape may queue on one accumulator, so each of a chain has its own."""
+    """Only wgmmas of one shape may queue on one accumulator, so each of a chain has its own."""
     mine = {gemm.a.buffer, gemm.c.buffer}
     return not any(other.c.buffer in mine or other.a.buffer is gemm.c.buffer for other in chain)
 
 
 def _overlaps_work(before: Body) -> bool:
-    """Whether a wait follows loops that were put beside a product. Within a basic block, ptxas moves it above them."""
+    """Whether a wait follows loops that were put beside a wgmma. Within a basic block, ptxas moves it above them."""
     works = False
     for stmt in reversed(before):
         if isinstance(stmt, (ir.Gemm, ir.WgmmaWait)):
@@ -252,12 +252,12 @@ def _descriptor(region: Region, side: int, outer: Expr, k: Expr, ctx: Context) -
 
 
 def _expand_chain(chain: list[ir.Gemm], results: list[Buffer], warp: Expr, ctx: Context) -> Iterator[Stmt]:
-    preparations, products = zip(*(_expand(gemm, warp, ctx) for gemm in chain))
+    preparations, wgmmas = zip(*(_expand(gemm, warp, ctx) for gemm in chain))
     yield from itertools.chain(*preparations, [ir.Call("wgmma_fence")])
     for position, gemm in enumerate(chain):
         if any(earlier.b.buffer is gemm.b.buffer for earlier in chain[:position]):
             yield _APART
-        yield from products[position]
+        yield from wgmmas[position]
     yield ir.Call("wgmma_commit")
     if not chain[0].asynchronous:
         yield from wait(0, results, ctx)
@@ -277,7 +277,7 @@ def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> tuple[Body, Body]:
         word, source = Var("word", dtypes.uint32), ir.Address(ctx.flat(gemm.a.buffer), (number * (4 // dtype.bytes),))
         return ir.Call("pack_word", (source,), word), ir.Store(words, (number,), word)
 
-    def product(step: Expr, number: Expr) -> Iterator[Stmt]:
+    def multiply(step: Expr, number: Expr) -> Iterator[Stmt]:
         row, part = number // (columns // width), number % (columns // width)
         left: Expr | None = ir.Address(words, ((row * steps + step) * 4,))
         if not in_registers:
@@ -294,5 +294,5 @@ def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> tuple[Body, Body]:
 
     packing = (ir.Allocate(words), *build.repeat(ctx, "word", words.size, pack), _keep(words)) if in_registers else ()
     tiles = rows * (columns // width)
-    products = build.repeat(ctx, "step", steps, lambda s: build.repeat(ctx, "tile", tiles, lambda t: product(s, t)))
-    return (*packing, _keep(sums)), tuple(replace(stmt, loc=gemm.loc) for stmt in products)
+    wgmmas = build.repeat(ctx, "step", steps, lambda s: build.repeat(ctx, "tile", tiles, lambda t: multiply(s, t)))
+    return (*packing, _keep(sums)), tuple(replace(stmt, loc=gemm.loc) for stmt in wgmmas)

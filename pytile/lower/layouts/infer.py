@@ -118,7 +118,7 @@ def _site(loop: ir.Parallel, ctx: Context) -> Site | None:
     sees_effects |= any(isinstance(stmt, ir.Atomic) and stmt.result is not None for stmt in visit.walk(loop.body))
     windows = [found for access in on_fragments if (found := link(_unshifted(access, ctx), loop))]
     sees_effects |= any(isinstance(stmt, ir.Extern) and not stmt.pure for stmt in visit.walk(loop.body))
-    # Where repair has to leave one replica to do a loop's work, the others could not fold theirs.
+    # Where repair has to leave one replica to do a loop's work, the others could not reduce theirs.
     others = (
         [access for access in on_fragments if access.buffer not in dict(loop.reductions)] if loop.reductions else []
     )
@@ -146,7 +146,7 @@ class _Solver:
         self.ctx = ctx
         self.sites = sorted(sites, key=lambda site: -math.prod(site.shape))
         self.chosen: dict[Stmt, Layout] = {}
-        self.folded = {part for site in sites for part, _ in site.loop.reductions}
+        self.partials = {part for site in sites for part, _ in site.loop.reductions}
         self.users: dict[Buffer, list[Site]] = {}
         for site in self.sites:
             for fragment in dict.fromkeys([found.fragment for found in site.links + site.windows] + site.reshaped):
@@ -174,14 +174,14 @@ class _Solver:
             ):
                 return other
         order = sorted(wish.order, key=lambda axis: axis != wish.axis)
-        fold = self.fold(site)
+        reduced = self.reduced_axis(site)
         # In shared memory, rows that are no whole number of vectors begin in different banks.
-        across = fold == wish.axis and wish.urgency == 1 and (wish.width == 1 or site.shape[wish.axis] % 4 != 0)
+        across = reduced == wish.axis and wish.urgency == 1 and (wish.width == 1 or site.shape[wish.axis] % 4 != 0)
         run = max(8, WARP // wish.width) if wish.urgency >= 2 else 8  # lanes that fill some sectors of global memory
-        usage = layout.Usage(run, across, fold)
+        usage = layout.Usage(run, across, reduced)
         return layout.coalesced(site.shape, self.ctx.threads, order, wish.width, site.may_replicate, usage)
 
-    def fold(self, site: Site) -> int | None:
+    def reduced_axis(self, site: Site) -> int | None:
         """The axis along which a tile of a loop's shape is reduced, if any is."""
         for other in self.sites:
             if other.loop.reductions and other.shape == site.shape:
@@ -214,7 +214,7 @@ class _Solver:
         self.chosen[site.loop] = chosen
         reached = []
         for fragment, axes, _ in site.links:
-            is_free = fragment not in self.folded or fragment in dict(site.loop.reductions)
+            is_free = fragment not in self.partials or fragment in dict(site.loop.reductions)
             covered = all(chosen.coverage(a) >= fragment.extents[b] for a, b in axes.items())
             if fragment not in self.ctx.layouts and is_free and covered:
                 self.ctx.layouts[fragment] = chosen.project(fragment.extents, axes)

@@ -1,8 +1,8 @@
-"""Finish each folding loop: slots fold in the loop itself, lanes by shuffle, warps through shared memory.
+"""Finish each reducing loop: slots combine in the loop itself, lanes by shuffle, warps through shared memory.
 
                                      part[:] = identity                    (every register)
     for i, j in Parallel(m, n),      for i, j in Parallel(m, n): ...
-      folding into part: ...   ->    part[:] = reduce_lanes(part[:])
+      reducing into part: ...  ->    part[:] = reduce_lanes(part[:])
                                      warps[i, w] = part[i]                 (if warps share a row)
                                      part[i] = warps[i, 0] + warps[i, 1] + ...
 
@@ -27,7 +27,7 @@ from pytile.lower.layouts.infer import link
 from pytile.lower.passes import lowering_pass
 from pytile.target import WARP
 
-_FEW_WARPS = 12  # whose results a thread reads and folds in fewer instructions than a round of shuffles takes
+_FEW_WARPS = 12  # whose results a thread reads and combines in fewer instructions than a round of shuffles takes
 
 
 @lowering_pass(requires="own_elements", provides="reductions", per_role=True)
@@ -79,9 +79,9 @@ def _finish(part: ir.Buffer, loop: ir.Parallel, op: str, ctx: Context) -> Iterab
         place *= digit.extent
 
     def across_lanes(slot: Expr) -> Body:
-        folded = Var("folded", part.dtype)
+        reduced = Var("reduced", part.dtype)
         args = (ir.Load(registers, (slot,)), ir.Combiner(op, part.dtype))
-        return ir.Call("reduce_lanes", args, folded, (lane_bits, part.dtype)), ir.Store(registers, (slot,), folded)
+        return ir.Call("reduce_lanes", args, reduced, (lane_bits, part.dtype)), ir.Store(registers, (slot,), reduced)
 
     shuffles = ir.ThreadCode(build.repeat(ctx, "slot", held.slot_count, across_lanes), loc=loc)
     if lane_bits:

@@ -1,4 +1,4 @@
-"""Turn each scan into calls of scan.cuh, whose teams of lanes walk the lines of a region in memory.
+"""Turn each scan into calls of scan.cuh, whose sub-warps walk the lines of a region in memory.
 
     Scan(add, tile, tile, axis=1)   ->   segment_totals(..., read)            (if lines are cut)
                                          scan_segments(..., read, write)
@@ -28,7 +28,7 @@ from pytile.target import BANK_ROW_BYTES, WARP
 _UNKNOWN_EXTENT = 4096  # what the plan assumes of a run-time extent with a larger bound
 
 
-class Plan(NamedTuple):
+class ScanConfig(NamedTuple):
     lanes: int
     width: int
     segments: int
@@ -39,8 +39,8 @@ def expand_scans(body: Body, ctx: Context) -> Body:
     return visit.rewrite(body, lambda stmt: _expand(stmt, ctx) if isinstance(stmt, ir.Scan) else None)
 
 
-def _plan(scan: ir.Scan, ctx: Context) -> Plan:
-    """The cheapest of all team sizes and segment counts, by a rough count of shared-memory cycles."""
+def _plan(scan: ir.Scan, ctx: Context) -> ScanConfig:
+    """The cheapest of all sub-warp sizes and segment counts, by a rough count of shared-memory cycles."""
     bounds = [ctx.facts.bounds(extent) for extent in scan.src.shape]
     extents = [max(1, high if low == high else min(high, _UNKNOWN_EXTENT)) for low, high in bounds]
     length = extents[scan.axis]
@@ -52,8 +52,8 @@ def _plan(scan: ir.Scan, ctx: Context) -> Plan:
     chunks = -(-length // width)
     row = BANK_ROW_BYTES // max(4, width * scan.src.buffer.dtype.bytes)  # the lanes that one bank row serves
 
-    def cost(plan: Plan) -> float:
-        # Along rows a team must span a bank row to avoid conflicts; down columns, neighbouring teams must.
+    def cost(plan: ScanConfig) -> float:
+        # Along rows a sub-warp must span a bank row to avoid conflicts; down columns, neighbouring ones must.
         spread = plan.lanes if run else min(lines, WARP // plan.lanes)
         conflicts = max(1, min(row, chunks if run else lines) / spread)
         access = conflicts * WARP / row
@@ -65,9 +65,9 @@ def _plan(scan: ir.Scan, ctx: Context) -> Plan:
 
     plans = []
     for lanes in (1, 2, 4, 8, 16, 32):
-        teams = ctx.threads // lanes
-        counts = {1, teams // lines, teams // math.gcd(teams, lines), *(1 << n for n in range(6))}
-        plans += [Plan(lanes, width, n) for n in sorted(counts) if n == 1 or 0 < n * lines <= 4 * teams]
+        sub_warps = ctx.threads // lanes
+        counts = {1, sub_warps // lines, sub_warps // math.gcd(sub_warps, lines), *(1 << n for n in range(6))}
+        plans += [ScanConfig(lanes, width, n) for n in sorted(counts) if n == 1 or 0 < n * lines <= 4 * sub_warps]
     exact_lines = all(low == high for axis, (low, high) in enumerate(bounds) if axis != scan.axis)
     return min((plan for plan in plans if exact_lines or plan.segments == 1), key=cost)
 
@@ -124,7 +124,7 @@ def _expand(scan: ir.Scan, ctx: Context) -> Iterable[Stmt]:
     ctx.remark(
         "scan",
         loc,
-        f"scans with teams of {plan.lanes} lanes, {plan.width} elements a lane, {plan.segments} segments a line",
+        f"scans with sub-warps of {plan.lanes} lanes, {plan.width} elements a lane, {plan.segments} segments a line",
     )
     yield ir.Allocate(values, loc=loc)
     if plan.segments > 1:

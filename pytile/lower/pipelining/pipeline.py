@@ -1,4 +1,4 @@
-"""Overlap a T.Pipelined loop's loads with its work, keeping the serial loop's result.
+"""Software pipelining: overlap a T.Pipelined loop's loads with its work, keeping the serial loop's result.
 
     for k in Pipelined(n, stages=3):        for k in range(2): if k < n: s[k] = x[k]; commit
         s[:] = x[k]                  ->     for k in range(n):
@@ -35,7 +35,7 @@ from pytile.lower.pipelining.producers import (
     stretches_of,
 )
 
-_STAGES_TO_SPARE_ONE = 4  # with fewer, a product in flight costs the loads more than it gains
+_STAGES_TO_SPARE_ONE = 4  # with fewer, a GEMM in flight costs the loads more than it gains
 
 
 def stage_count(loop: ir.For, ctx: Context) -> int:
@@ -47,7 +47,7 @@ def stage_count(loop: ir.For, ctx: Context) -> int:
     return stages
 
 
-def _trailing_gemms(work: list[Stmt], ringed: Container[Buffer]) -> list[Stmt]:
+def _trailing_gemms(work: list[Stmt], staged: Container[Buffer]) -> list[Stmt]:
     """The GEMMs that end an iteration, if the next can begin while they run."""
     gemms: list[Stmt] = []
     for stmt in reversed(work):
@@ -56,18 +56,18 @@ def _trailing_gemms(work: list[Stmt], ringed: Container[Buffer]) -> list[Stmt]:
         gemms.append(stmt)
     others = [stmt for stmt in work if stmt not in gemms]
     touched = {access.buffer for access in visit.accesses(others)}
-    touched |= {s.buffer for s in visit.walk(others) if isinstance(s, ir.Allocate) and s.buffer not in ringed}
+    touched |= {s.buffer for s in visit.walk(others) if isinstance(s, ir.Allocate) and s.buffer not in staged}
     disturbed = any(access.buffer in touched for access in visit.accesses(gemms)) or visit.contains(others, ir.Gemm)
     return [] if disturbed else gemms
 
 
 def kept_in_flight(
-    loop: ir.For, work: list[Stmt], ringed: Container[Buffer], ctx: Context, at_any_cost: bool = False
+    loop: ir.For, work: list[Stmt], staged: Container[Buffer], ctx: Context, at_any_cost: bool = False
 ) -> list[Stmt]:
     """Those GEMMs, if the loop can spare the stage that they hold."""
     orderly = not visit.jumps_out(loop.body) and not visit.contains(ctx.kernel.body, (ir.MBarrierInit, ir.WgmmaWait))
     spares = at_any_cost or min(loop.stages, ctx.stage_limit) >= _STAGES_TO_SPARE_ONE
-    return _trailing_gemms(work, ringed) if orderly and spares else []
+    return _trailing_gemms(work, staged) if orderly and spares else []
 
 
 def unawaited(stmts: Iterable[Stmt], gemms: list[Stmt]) -> list[Stmt]:
@@ -75,9 +75,9 @@ def unawaited(stmts: Iterable[Stmt], gemms: list[Stmt]) -> list[Stmt]:
 
 
 def drained(loop: ir.For, *afterwards: Stmt) -> Stmt:
-    """A loop over trips, and the wait for the products that it leaves in flight.
+    """A loop over trips, and the wait for the GEMMs that it leaves in flight.
 
-    If the way round an empty loop led to that wait too, ptxas could serialise every product.
+    If the way round an empty loop led to that wait too, ptxas could serialise every wgmma.
     """
     return ir.If(ir.less(0, loop.stop), (loop, ir.WgmmaWait(0, loc=loop.loc), *afterwards), loc=loop.loc)
 
@@ -112,27 +112,27 @@ def pipeline_loops(body: Body, ctx: Context) -> Body:
 
 def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context) -> Iterator[Stmt]:
     producers = [producer for stretch in stretches for producer in stretch.producers]
-    main, rings, loc = over_trips(loop, ctx), stage_buffers_for(producers, stages), loop.loc
+    main, staged, loc = over_trips(loop, ctx), stage_buffers_for(producers, stages), loop.loc
     ctx.remark(
         "pipeline",
         loc,
-        f"pipelines {', '.join(f'`{tile.name}`' for tile in rings)} through cp.async, in {stages} stages",
+        f"pipelines {', '.join(f'`{tile.name}`' for tile in staged)} through cp.async, in {stages} stages",
     )
 
     def issue(some: list[Producer], trip: Expr) -> Stmt:
         copies = [stmt for load, condition in some for stmt in build.when(condition, [load.loop])]
-        return ir.If(ir.less(trip, main.stop), at_trip(copies, loop, trip, rings, trip % stages), loc=loc)
+        return ir.If(ir.less(trip, main.stop), at_trip(copies, loop, trip, staged, trip % stages), loc=loc)
 
-    flying = kept_in_flight(loop, [stmt for stretch in stretches for stmt in stretch.work], rings, ctx)
+    flying = kept_in_flight(loop, [stmt for stretch in stretches for stmt in stretch.work], staged, ctx)
     ahead = stages - 1 - bool(flying)
-    body: list[Stmt] = [ir.CpAsyncWait(ahead - 1, tuple(rings.values()), loc=loc), ir.Barrier(loc=loc)]
+    body: list[Stmt] = [ir.CpAsyncWait(ahead - 1, tuple(staged.values()), loc=loc), ir.Barrier(loc=loc)]
     for stretch in stretches:
         body += [issue(stretch.producers, main.var + ahead)] if stretch.producers else []
         body += [commit()] if stretch is stretches[-1] else []
-        body += at_trip(unawaited(stretch.work, flying), loop, main.var, rings, main.var % stages)
+        body += at_trip(unawaited(stretch.work, flying), loop, main.var, staged, main.var % stages)
     body += [ir.WgmmaWait(len(flying), loc=loc)] if flying else []
-    yield from (ir.Allocate(ring, loc=loc) for ring in rings.values())
-    yield from build.repeat(ctx, "ahead", ahead, lambda trip: (issue(producers, trip), commit()), "rolled")
+    yield from (ir.Allocate(buffer, loc=loc) for buffer in staged.values())
+    yield from build.repeat(ctx, "prologue", ahead, lambda trip: (issue(producers, trip), commit()), "rolled")
     main = replace(main, body=tuple(body))
     yield drained(main) if flying else main
-    yield ir.CpAsyncWait(0, tuple(rings.values()), loc=loc)
+    yield ir.CpAsyncWait(0, tuple(staged.values()), loc=loc)

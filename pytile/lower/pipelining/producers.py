@@ -1,4 +1,4 @@
-"""Which copies of a T.Pipelined loop may run ahead of their iteration, and the rings that they then fill.
+"""Which copies of a T.Pipelined loop may start in an earlier iteration, and the multi-stage buffers that they fill.
 
 A producer is a copy that overwrites its whole tile before anything reads it, from addresses that
 the loop cannot change.
@@ -106,11 +106,13 @@ def stage_buffers_for(producers: Iterable[Producer], stages: int) -> dict[Buffer
     return {tile: replace(tile, shape=(ir.const(stages), *tile.shape)) for tile in tiles}
 
 
-def at_trip(stmts: Iterable[Stmt], loop: ir.For, trip: Expr, rings: Mapping[Buffer, Buffer], stage: Expr) -> Body:
-    """Statements of the loop as they are in one of its trips, with its tiles in one stage of their rings."""
+def at_trip(stmts: Iterable[Stmt], loop: ir.For, trip: Expr, staged: Mapping[Buffer, Buffer], stage: Expr) -> Body:
+    """Statements of the loop as they are in one of its trips, with its tiles in one stage of their buffers."""
     value = {loop.var: ir.cast(loop.start + trip * loop.step, loop.var.dtype)}
     moved = visit.map_exprs(stmts, lambda expr: visit.substitute(expr, value))
-    return visit.redirect(moved, lambda buffer, at: (rings[buffer], (stage, *at)) if buffer in rings else (buffer, at))
+    return visit.redirect(
+        moved, lambda buffer, at: (staged[buffer], (stage, *at)) if buffer in staged else (buffer, at)
+    )
 
 
 def over_trips(loop: ir.For, ctx: Context) -> ir.For:

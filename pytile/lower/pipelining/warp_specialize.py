@@ -1,10 +1,10 @@
-"""Give the loads of pipelined wgmma loops to a producer warp beside the user's threads.
+"""Warp specialisation: give the loads of pipelined wgmma loops to a producer warp beside the user's threads.
 
     for k in Pipelined(n, stages=3):       role 0:  for k in range(n):
-        s[:] = x[k]                 ->                  await(full[k % 3]); gemm(s[k % 3])
+        s[:] = x[k]                 ->                  wait(full[k % 3]); gemm(s[k % 3])
         gemm(s)                                         arrive(empty[k % 3])
                                            role 1:  for k in range(n):
-                                                        await(empty[k % 3])
+                                                        wait(empty[k % 3])
                                                         TmaLoad(x[k], s[k % 3], full[k % 3])
 
 The producer repeats the scalar code that leads to its loops. Stage and parity run on across an
@@ -45,7 +45,7 @@ from pytile.lower.pipelining.producers import (
 from pytile.target import MAX_THREADS, WARP, WARPGROUP
 
 
-class Plan(NamedTuple):
+class WarpSpecPlan(NamedTuple):
     """A loop that a producer can load for. `needs` are what the producer evaluates on its way and in the loop."""
 
     loop: ir.For
@@ -61,7 +61,7 @@ class _Refusal(NamedTuple):
     gathers: bool = False  # a copy is no box, so no producer could have made it
 
 
-class _Ring(NamedTuple):
+class _Pipeline(NamedTuple):
     """Stages for some tiles, with a full and an empty mbarrier for each stage of each stretch."""
 
     tiles: dict[Buffer, Buffer]
@@ -86,11 +86,11 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
         if any(isinstance(stmt, ir.Gemm) and wgmma.runs(stmt.plan) for stmt in visit.walk(loop.body))
     }
     hidden = _hidden(body, tuple(loops), ctx) if loops else set()
-    sharing: dict[Hashable, list[Plan]] = {}
+    sharing: dict[Hashable, list[WarpSpecPlan]] = {}
     for loop, path in loops.items():
         plan = _plan(loop, path, body, hidden, ctx)
         if isinstance(plan, _Refusal):
-            # A gather loses nothing by cp.async, as long as a product is in flight meanwhile.
+            # A gather loses nothing by cp.async, as long as a GEMM is in flight meanwhile.
             work = [stmt for stmt in loop.body if not is_load_like(stmt)]
             as_fast = plan.gathers and kept_in_flight(loop, work, visit.written(loop.body), ctx)
             ctx.remark("producer-declined", loop.loc, f"the loop gets no producer warp: {plan.reason}", not as_fast)
@@ -99,17 +99,19 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
             sharing.setdefault((plan.stages, *tiles), []).append(plan)
     if not sharing:
         return body
-    rings = [(_make_ring(plans, ctx), plans) for plans in sharing.values()]
-    halves = {plan.loop: _Splitter(plan, ring, ctx).halves() for ring, plans in rings for plan in plans}
-    needed = ctx.analysis(uniformity).graph.prerequisites(*(n for _, plans in rings for p in plans for n in p.needs))
-    counters = [ir.Allocate(ring.counter, zeroed=True, loc=ring.full.loc) for ring, _ in rings if ring.counter]
+    pipelines = [(_make_pipeline(plans, ctx), plans) for plans in sharing.values()]
+    halves = {plan.loop: _Splitter(plan, pipe, ctx).halves() for pipe, plans in pipelines for plan in plans}
+    needed = ctx.analysis(uniformity).graph.prerequisites(
+        *(n for _, plans in pipelines for p in plans for n in p.needs)
+    )
+    counters = [ir.Allocate(pipe.counter, zeroed=True, loc=pipe.full.loc) for pipe, _ in pipelines if pipe.counter]
     shared = [
         stmt
-        for ring, _ in rings
-        for stmt in (*(ir.Allocate(tile, loc=ring.full.loc) for tile in ring.tiles.values()), ring.full, ring.empty)
+        for pipe, _ in pipelines
+        for stmt in (*(ir.Allocate(tile, loc=pipe.full.loc) for tile in pipe.tiles.values()), pipe.full, pipe.empty)
     ]
     consumer = visit.rewrite(body, lambda stmt: halves[stmt][0] if stmt in halves else None)
-    threads, loader = ctx.threads + WARPGROUP, ctx.facts.counter("role_tid", WARPGROUP)
+    threads, loader = ctx.threads + WARPGROUP, ctx.facts.counter("local_tid", WARPGROUP)
     ctx.provide(block=ThreadGroup(ctx.facts.counter("block_tid", threads), threads, threads))
     loads = _skeleton(body, {loop: pair[1] for loop, pair in halves.items()}, needed)
     producer = ir.If(ir.equal(loader, 0), (*counters, *loads))
@@ -158,7 +160,7 @@ def _skeleton(body: Body, producers: dict[ir.For, Body], needed: set[object], ju
             yield replace(around, stages=0) if isinstance(around, ir.For) else around
 
 
-def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Context) -> Plan | _Refusal:
+def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Context) -> WarpSpecPlan | _Refusal:
     stages = min(loop.stages, ctx.stage_limit)
     if ctx.threads + WARPGROUP > MAX_THREADS or stages < 2:
         return _Refusal("the block has no room for it")
@@ -172,7 +174,7 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Cont
         copy: verdict for copy, verdict in find_producers(loop, kernel, ctx).items() if isinstance(verdict, Producer)
     }
     if not producers:
-        return _Refusal("none of its copies can run ahead")
+        return _Refusal("none of its copies can be pipelined")
     regions = {}
     for load, _ in producers.values():
         pair, tile = tma.regions_of(load.loop, ctx), load.store.buffer
@@ -192,25 +194,27 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Cont
     if obstacle := tma.claim(list(regions.values()), ctx, stages=stages):
         return _Refusal(obstacle)
     repeats = any(isinstance(stmt, ir.For) for stmt in path)
-    return Plan(loop, stretches_of(loop, producers), regions, stage_count(loop, ctx), repeats, needs)
+    return WarpSpecPlan(loop, stretches_of(loop, producers), regions, stage_count(loop, ctx), repeats, needs)
 
 
-def _make_ring(plans: list[Plan], ctx: Context) -> _Ring:
-    """One ring for loops that load the same tiles in the same way."""
+def _make_pipeline(plans: list[WarpSpecPlan], ctx: Context) -> _Pipeline:
+    """One set of stages for loops that load the same tiles in the same way."""
     loop, stretches, _, stages, repeats, _ = plans[0]
     tiles = stage_buffers_for([producer for stretch in stretches for producer in stretch.producers], stages)
     ctx.stage_buffers.update(tiles.values())
     full = make_mbarriers("full", [1] * stages * len(stretches), loop.loc)
     empty = make_mbarriers("empty", [ctx.threads // WARP] * stages * len(stretches), loop.loc)
-    return _Ring(tiles, full, empty, Buffer("trips_made", dtypes.int32, (), "local") if repeats or plans[1:] else None)
+    return _Pipeline(
+        tiles, full, empty, Buffer("trips_made", dtypes.int32, (), "local") if repeats or plans[1:] else None
+    )
 
 
 class _Splitter:
     """Writes one loop twice: for the user's threads, and for the producer."""
 
-    def __init__(self, plan: Plan, ring: _Ring, ctx: Context) -> None:
+    def __init__(self, plan: WarpSpecPlan, pipe: _Pipeline, ctx: Context) -> None:
         self.loop, self.stretches, self.regions, self.stages = plan[:4]
-        self.rings, self.full, self.empty, self.counter = ring
+        self.staged, self.full, self.empty, self.counter = pipe
         self.ctx, self.loc, self.trips = ctx, plan.loop.loc, replace(over_trips(plan.loop, ctx), stages=0)
         self.start = Var("earlier_trips")
 
@@ -223,7 +227,7 @@ class _Splitter:
         return self.number(trip) % self.stages + stretch * self.stages
 
     def now(self, stmts: Iterable[Stmt]) -> Body:
-        return at_trip(stmts, self.loop, self.trips.var, self.rings, self.index(0, self.trips.var))
+        return at_trip(stmts, self.loop, self.trips.var, self.staged, self.index(0, self.trips.var))
 
     def over_trips(self, body: Iterable[Stmt]) -> ir.For:
         return replace(self.trips, body=tuple(body))
@@ -235,7 +239,7 @@ class _Splitter:
         return ir.Let(self.start, ir.Load(self.counter, ()), loc=self.loc), loop, ir.Store(self.counter, (), made)
 
     def halves(self) -> tuple[Body, Body]:
-        names = ", ".join(f"`{tile.name}`" for tile in self.rings)
+        names = ", ".join(f"`{tile.name}`" for tile in self.staged)
         self.ctx.remark("producer", self.loc, f"a producer warp loads {names} with TMA, in {self.stages} stages")
         return self.consumer(), self.counted(self.over_trips(self.producer()))
 
@@ -259,7 +263,7 @@ class _Splitter:
     def consumer(self) -> Body:
         trip, work = self.trips.var, [stmt for stretch in self.stretches for stmt in stretch.work]
         # A lone warpgroup has no other to cover its waits.
-        flying = kept_in_flight(self.loop, work, self.rings, self.ctx, at_any_cost=self.ctx.threads <= WARPGROUP)
+        flying = kept_in_flight(self.loop, work, self.staged, self.ctx, at_any_cost=self.ctx.threads <= WARPGROUP)
         last_use: dict[int, Stmt | None] = {}
         for at, stretch in enumerate(self.stretches):
             tiles = {producer.load.store.buffer for producer in stretch.producers}

@@ -153,8 +153,8 @@ def _accumulates(update: _Placed, parts: set[object]) -> bool:
     store, loop = update.stmt, update.loop
     assert isinstance(store, ir.Store) and loop
     is_conditional = isinstance(update.around[-1], ir.If) and not parts.isdisjoint(_sources(update.around[-1]))
-    folds = is_conditional or not parts.isdisjoint(dependence.sources(store.value))
-    return folds and visit.variables(*store.indices).isdisjoint(loop.vars) and _differs(update)
+    gathers = is_conditional or not parts.isdisjoint(dependence.sources(store.value))
+    return gathers and visit.variables(*store.indices).isdisjoint(loop.vars) and _differs(update)
 
 
 def _differs(update: _Placed) -> bool:

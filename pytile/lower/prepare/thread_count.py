@@ -34,7 +34,7 @@ def clamp_threads(kernel: ir.Kernel, facts: Facts, target: Target) -> ir.Kernel:
     # The smaller blocks must still fill an SM with threads.
     needed = max(WARPGROUP, points // _PER_THREAD, shared * _RESIDENT_THREADS // target.shared_bytes)
     threads = 1 << (needed - 1).bit_length()
-    if threads >= asked or kernel.cluster > 1 or not all(map(_is_for_any_team, kernel.body)):
+    if threads >= asked or kernel.cluster > 1 or not all(map(_suits_any_threads, kernel.body)):
         return kernel
     is_seen = not visit.variables(*visit.expressions(kernel.body)).isdisjoint(kernel.thread_ids)
     return kernel if is_seen else replace(kernel, threads=(threads, 1, 1))
@@ -46,10 +46,10 @@ def _extents(stmt: Stmt) -> tuple[ir.Expr, ...]:
     return stmt.extents if isinstance(stmt, ir.Parallel) else stmt.dst.shape if isinstance(stmt, ir.Fill) else ()
 
 
-def _is_for_any_team(stmt: Stmt) -> bool:
+def _suits_any_threads(stmt: Stmt) -> bool:
     """Whether a statement is short work that means the same to any number of threads."""
     if isinstance(stmt, ir.If):
-        return all(map(_is_for_any_team, stmt.then + stmt.otherwise))
+        return all(map(_suits_any_threads, stmt.then + stmt.otherwise))
     if isinstance(stmt, ir.Parallel):
         return all(isinstance(s, (ir.Allocate, ir.Let, ir.If, ir.Store, ir.Atomic)) for s in visit.walk(stmt.body))
     if isinstance(stmt, ir.Allocate):

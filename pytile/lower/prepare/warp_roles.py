@@ -1,4 +1,4 @@
-"""Give each role one body of its own, which later passes lower as if it were the whole block.
+"""Give each warp role one body of its own, which later passes lower as if it were the whole block.
 
     for k in range(n):                  role 0:
         role 0: consume(k)      ->          for k in range(n): consume(k)
@@ -61,7 +61,7 @@ def separate_roles(body: Body, ctx: Context) -> Body:
         return rule
 
     edges = sorted({0, ctx.threads, *roles, *(role.first + role.count for role in roles.values())})
-    teams = [
+    groups = [
         ir.WarpRole(
             first, last - first, visit.rewrite(held + section, seen_by(first)), loc=roles.get(first, meeting).loc
         )
@@ -72,7 +72,7 @@ def separate_roles(body: Body, ctx: Context) -> Body:
         for stmt in before
         if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "local" and stmt.buffer not in _accessed(body[end:])
     ]
-    teams = [replace(team, body=_with_own_locals(team.body, private, ctx)) for team in teams]
+    groups = [replace(group, body=_with_own_locals(group.body, private, ctx)) for group in groups]
     before = [
         replace(stmt, zeroed=True) if isinstance(stmt, ir.Allocate) and stmt in private else stmt for stmt in before
     ]
@@ -84,11 +84,11 @@ def separate_roles(body: Body, ctx: Context) -> Body:
     )
     entry = [ir.Barrier(loc=meeting.loc)] if any(access.buffer.in_memory for access in visit.accesses(before)) else []
 
-    def numbered(team: ir.WarpRole) -> ir.WarpRole:
-        foreign = _accessed((*before, *after, *(other for other in teams if other is not team)))
-        return replace(team, thread=ctx.facts.counter("role_tid", team.count), foreign=foreign)
+    def numbered(group: ir.WarpRole) -> ir.WarpRole:
+        foreign = _accessed((*before, *after, *(other for other in groups if other is not group)))
+        return replace(group, thread=ctx.facts.counter("local_tid", group.count), foreign=foreign)
 
-    return (*before, *shared, *allocations, *entry, *map(numbered, teams), *after)
+    return (*before, *shared, *allocations, *entry, *map(numbered, groups), *after)
 
 
 def _with_own_locals(body: Body, outer: list[ir.Allocate], ctx: Context) -> Body:
@@ -116,7 +116,7 @@ def _fragment_owners(body: Body) -> dict[Buffer, ir.WarpRole]:
             for fragment in (a.buffer for a in visit.own_accesses(stmt) if a.buffer.scope == "fragment"):
                 if owners.setdefault(fragment, role).first != role.first:
                     raise CompileError(
-                        f"two roles use the fragment `{fragment.name}`, which lies in the registers of one; "
+                        f"two warp roles use the fragment `{fragment.name}`, which lies in the registers of one; "
                         "give each its own, or pass the data through shared memory",
                         stmt.loc,
                     )
@@ -144,7 +144,7 @@ def _adopted(top: Stmt, owners: dict[Buffer, ir.WarpRole], default: ir.WarpRole 
             or any(a.writes and a.buffer.in_memory and not a.atomic for a in accesses)
         ):
             raise CompileError(
-                "between roles, each goes its own way, so nothing there can be done by the block as a whole; "
+                "between warp roles, each goes its own way, so nothing there can be done by the block as a whole; "
                 "put this inside a T.ws block, or before the first",
                 stmt.loc,
             )
@@ -159,5 +159,5 @@ def _check_scope(section: list[Stmt], lasting: list[Stmt], after: Body) -> None:
         if used := visit.variables(*visit.operands(stmt)) & lost:
             name = min(var.name for var in used)
             raise CompileError(
-                f"`{name}` is read between the roles and needed after them; read it again there", stmt.loc
+                f"`{name}` is read between the warp roles and needed after them; read it again there", stmt.loc
             )

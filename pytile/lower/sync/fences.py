@@ -2,7 +2,7 @@
 
     s[:] = f                    s[:] = f                    f[:] = s                f[:] = s
     barrier             ->      fence; barrier              arrive(empty)   ->      fence; arrive(empty)
-    TmaStore(s, y)             TmaStore(s, y)
+    TmaStore(s, y)              TmaStore(s, y)
 
 A barrier or an arrival orders nothing across proxies, whether the threads wrote the tile or only read what TMA will
 overwrite. Each thread fences as late as it can: at the last handover before the asynchronous access, and ahead of a

@@ -93,7 +93,7 @@ class _Lives(Flow[frozenset[Buffer]]):
         self.forever = {load.dst.buffer for load in self.loads if load.multicast or load.mbarriers not in awaited}
         self.forever |= {stmt.buffer for stmt in body if isinstance(stmt, ir.MBarrierInit)}
         self.users = dict.fromkeys(self.forever, set[int]()) | self.users
-        self.lingering = set(ctx.stage_buffers)  # which outlive an allocation: a ring is filled from the start
+        self.lingering = set(ctx.stage_buffers)  # which outlive an allocation: a stage buffer is filled from the start
         if visit.contains(ctx.kernel.body, (ir.MBarrierWait, ir.WgmmaWait)):  # these may stand in a later iteration
             self.lingering |= _shared(visit.accesses(stmt for stmt in stmts if isinstance(stmt, _ASYNCHRONOUS)))
         self.beside: dict[Buffer, set[Buffer]] = {buffer: set() for buffer in self.users}  # live at one of its uses
@@ -115,7 +115,7 @@ class _Lives(Flow[frozenset[Buffer]]):
         parts = [stmt] if self.enters(stmt) else visit.walk([stmt]) if self.loads else []
         used = _shared(visit.own_accesses(stmt) if self.enters(stmt) else visit.accesses([stmt]))
         if any(isinstance(part, ir.TmaLoad) for part in parts):
-            used -= self.ctx.stage_buffers  # a ring is done with when its consumers are
+            used -= self.ctx.stage_buffers  # which are done with when their consumers are
         if not self.is_backwards:
             self.met[stmt] = self.met.get(stmt, met) | met | used
             return met | used

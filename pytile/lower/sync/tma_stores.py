@@ -1,6 +1,6 @@
 """Let a TMA store run on until its tile, or its place in the tensor, is needed again.
 
-TmaStore(s, y)             TmaStore(s, y)
+TmaStore(s, y)              TmaStore(s, y)
 z[:] = f            ->      z[:] = f
 s[:] = f                    if tid == 0: tma_store_wait
                             barrier

@@ -1,7 +1,7 @@
 """Choose for each shared buffer the swizzle under which its accesses meet the fewest bank conflicts.
 
 Each access is tried as the first warp makes it, under every swizzle of a short list. The dense
-layout stays unless another is better. A tile of the copy engine or of wgmma has a list of its own.
+layout stays unless another is better. A tile of TMA or of wgmma has a list of its own.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ def choose_swizzles(body: Body, ctx: Context) -> Body:
     }
     for buffer, request, times in _requests(body, None, 1, ctx):
         requests.setdefault(buffer, Counter())[request] += times
-    # A product loads from the same places in each step along K, so their arithmetic leaves that loop.
+    # A GEMM loads from the same places in each step along K, so their arithmetic leaves that loop.
     multiplies = visit.calls(body, Trait.MMA)
     for buffer, offset in ctx.offsets.items():
         made = requests.get(buffer, Counter())

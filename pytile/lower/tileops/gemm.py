@@ -82,7 +82,7 @@ def _select(gemm: ir.Gemm, chained: bool, flying: set[Buffer], is_long: bool, ct
         in_place &= result.buffer in ctx.accumulators and ctx.pinned_layouts[result.buffer] == needed
     was_asynchronous = gemm.asynchronous
     if result.buffer in flying and not (in_place and wgmma.runs(plan) and not is_long):
-        yield ir.WgmmaWait(0, loc=loc)  # only wgmma can queue behind the products in flight
+        yield ir.WgmmaWait(0, loc=loc)  # only wgmma can queue behind the GEMMs in flight
     gemm = replace(gemm, plan=plan, asynchronous=gemm.asynchronous and in_place and wgmma.runs(plan))
     if not in_place:
         gemm = replace(gemm, c=temporary(ctx, "fragment", dtype, loc, result))

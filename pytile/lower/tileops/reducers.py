@@ -1,7 +1,7 @@
-"""Let each thread fold its updates of a reducer in its own registers, and combine them as late as can be.
+"""Let each thread reduce its updates of a reducer in its own registers, and combine them as late as can be.
 
     for k in range(n):                          for k in range(n):
-        for i, j in Parallel(m, 64):    ->          for i, j in Parallel(m, 64), folding into part:
+        for i, j in Parallel(m, 64):    ->          for i, j in Parallel(m, 64), reducing into part:
             atomic add r[i], x[i, j]                    part[i] = part[i] + x[i, j]
                                                 for i in Parallel(m): r[i] = r[i] + part[i]
 
@@ -47,7 +47,7 @@ def privatize_reducers(body: Body, ctx: Context) -> Body:
         """The parts that can wait until `around` has ended go to `deferred`."""
         for stmt in stmts:
             parts: list[_Part] = []
-            new = _folding(stmt, parts, ctx) if isinstance(stmt, ir.Parallel) else inside(stmt, parts)
+            new = _reducing(stmt, parts, ctx) if isinstance(stmt, ir.Parallel) else inside(stmt, parts)
             due = [part for part in parts if around is None or not _can_wait(part, around)]
             deferred += [part for part in parts if part not in due]
             yield from (ir.Allocate(part.buffer, loc=part.update.loc) for part in due)
@@ -72,11 +72,11 @@ def _can_wait(part: _Part, stmt: Stmt) -> bool:
     )
 
 
-def _folding(loop: ir.Parallel, parts: list[_Part], ctx: Context) -> ir.Parallel:
+def _reducing(loop: ir.Parallel, parts: list[_Part], ctx: Context) -> ir.Parallel:
     found: dict[tuple[Buffer, tuple[Expr, ...]], _Part] = {}
     shape = dict(zip(loop.vars, loop_shape(loop, ctx), strict=True))
 
-    def fold(stmt: Stmt) -> Body | None:
+    def privatize(stmt: Stmt) -> Body | None:
         if stmt not in _updates([stmt]) or not isinstance(stmt, ir.Atomic) or stmt.value is None:
             return None
         kept = tuple(var for var in loop.vars if var in visit.variables(*stmt.indices))
@@ -89,7 +89,7 @@ def _folding(loop: ir.Parallel, parts: list[_Part], ctx: Context) -> ir.Parallel
         held = found.setdefault((stmt.buffer, stmt.indices), part).buffer
         return (ir.Store(held, kept, ir.op(stmt.kind, ir.Load(held, kept), stmt.value), loc=stmt.loc),)
 
-    body = visit.rewrite(loop.body, fold)
+    body = visit.rewrite(loop.body, privatize)
     if not found:
         return loop
     parts += found.values()

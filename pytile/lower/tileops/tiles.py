@@ -1,6 +1,6 @@
 """Write copies, fills and reductions as parallel loops, so that one mechanism distributes them all.
 
-Reduce(add, src, dst, axis=1)   ->   for i, j in Parallel(m, n), folding into part:
+Reduce(add, src, dst, axis=1)   ->   for i, j in Parallel(m, n), reducing into part:
                                          part[i] = part[i] + src[i, j]
                                      for i in Parallel(m):
                                          dst[i] = part[i]
@@ -97,7 +97,7 @@ def _reduce(reduce: ir.Reduce, ctx: Context) -> list[Stmt]:
     part: Buffer = replace(kept.buffer, name=f"{dst.buffer.name}_part")
     length, bound = src.shape[axis], extent_bounds(ctx, src)[axis]
 
-    def fold(point: tuple[Expr, ...]) -> Body:
+    def combine(point: tuple[Expr, ...]) -> Body:
         others = point[:axis] + point[axis + 1 :]
         value = ir.cast(ir.Load(src.buffer, src.at(point)), dtype)
         value = ir.op("abs", value) if reduce.absolute else value
@@ -110,11 +110,11 @@ def _reduce(reduce: ir.Reduce, ctx: Context) -> list[Stmt]:
             value = ir.op(reduce.op, ir.cast(ir.Load(dst.buffer, dst.at(point)), dtype), value)
         return (ir.Store(dst.buffer, dst.at(point), ir.cast(value, dst.buffer.dtype), loc=loc),)
 
-    folding = build.parallel(ctx, (*kept.shape[:axis], bound or length, *kept.shape[axis:]), fold, loc)
+    reducing = build.parallel(ctx, (*kept.shape[:axis], bound or length, *kept.shape[axis:]), combine, loc)
     return [
         ir.Allocate(part, loc=loc),
         replace(
-            folding if bound else in_stretches(folding, axis, 4 * ctx.threads, ctx), reductions=((part, reduce.op),)
+            reducing if bound else in_stretches(reducing, axis, 4 * ctx.threads, ctx), reductions=((part, reduce.op),)
         ),
         build.parallel(ctx, kept.shape, finish, loc),
     ]
