@@ -67,9 +67,9 @@ def figures(page: str) -> Figures:
         "Whole arrays, against the fastest peer": _against_the_best(found["Whole arrays"], 1, slice(2, None)),
         "Plain kernels, from the same source": _against_the_best(found["Plain kernels"], 2, slice(3, None)),
         "pytile.fuse": _against_the_best(found["`pytile.fuse`"], 1, slice(4, 5)),
-        "Products on Hopper": _ratios(found["Products on Hopper"]),
+        "GEMM and attention on Hopper": _ratios(found["GEMM and attention on Hopper"]),
         "Linear layers, in bfloat16": _ratios(found["Linear layers, in bfloat16"]),
-        "Products without wgmma, which cuBLAS still uses": _ratios(found["Products without wgmma"]),
+        "GEMM and attention without wgmma, which cuBLAS still uses": _ratios(found["GEMM and attention without wgmma"]),
         "Backward passes, against torch": _ratios(found["Backward passes"]),
         "The examples, against TileLang": _ratios(found["The examples, in microseconds"]),
     }

@@ -1,4 +1,4 @@
-"""Matrix products and attention on sm_90a: pytile.ops beside the vendor's libraries, plain kernels beside TileLang."""
+"""GEMM and attention on sm_90a: pytile.ops beside the vendor's libraries, plain kernels beside TileLang."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 from torch.nn.attention import SDPBackend
 
 import pytile
-from benchmarks import peers, products, tiles, workloads
-from benchmarks.products import COLUMNS, HEADS, name
+from benchmarks import gemms, peers, tiles, workloads
+from benchmarks.gemms import COLUMNS, HEADS, name
 from benchmarks.tables import Table
 
 SQUARES = [(4096, 4096, 4096), (8192, 8192, 8192), (4000, 4008, 4040)]
@@ -33,18 +33,18 @@ DTYPES = (torch.float16, torch.bfloat16)
 
 
 def _matmul(sizes: tuple[int, int, int], dtype: torch.dtype, weight: bool = False) -> list[object]:
-    problem = products.matmul(*sizes, dtype, weight)
-    return ["cuBLAS", *problem.compare(partial(pytile.ops.matmul, *problem.inputs), products.cublas(problem))]
+    problem = gemms.matmul(*sizes, dtype, weight)
+    return ["cuBLAS", *problem.compare(partial(pytile.ops.matmul, *problem.inputs), gemms.cublas(problem))]
 
 
 def _attention(shape: tuple[int, ...], dtype: torch.dtype, causal: bool) -> list[object]:
-    problem = products.attention(shape, causal, dtype)
-    cudnn = products.torch_attention(SDPBackend.CUDNN_ATTENTION, problem.inputs, causal)
+    problem = gemms.attention(shape, causal, dtype)
+    cudnn = gemms.torch_attention(SDPBackend.CUDNN_ATTENTION, problem.inputs, causal)
     return ["cuDNN", *problem.compare(partial(pytile.ops.attention, *problem.inputs, causal), cudnn)]
 
 
 def _plain(workload: str, sizes: tuple[int, ...], tile: dict[str, int]) -> list[object]:
-    problem = products.matmul(*sizes) if workload == "matmul" else products.attention(sizes[:4], sizes[4])
+    problem = gemms.matmul(*sizes) if workload == "matmul" else gemms.attention(sizes[:4], sizes[4])
     theirs = problem.bound(peers.tilelang_kernel(workload, *sizes, **tile))
     return ["TileLang", *problem.compare(problem.plain(getattr(workloads, workload)(*sizes, **tile)), theirs)]
 
@@ -60,6 +60,6 @@ def report() -> Iterator[Table]:
     for causal in (False, True):
         job = partial(_plain, "attention", (*HEADS, causal), tiles.HOPPER_ATTENTION)
         rows[name("attention", HEADS, causal=causal)] = [job]
-    yield Table("Products on Hopper", COLUMNS, rows)
+    yield Table("GEMM and attention on Hopper", COLUMNS, rows)
     layers = {name("ops.matmul", sizes): [partial(_matmul, sizes, torch.bfloat16, weight=True)] for sizes in LAYERS}
     yield Table("Linear layers, in bfloat16", COLUMNS, layers, mean=True)

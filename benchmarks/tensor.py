@@ -7,29 +7,29 @@ from functools import partial
 
 from torch.nn.attention import SDPBackend
 
-from benchmarks import products, tiles, workloads
+from benchmarks import gemms, tiles, workloads
 from benchmarks.tables import Table
 
 
 def _matmul(sizes: tuple[int, int, int], tile: dict[str, int]) -> list[object]:
-    problem = products.matmul(*sizes)
+    problem = gemms.matmul(*sizes)
     piped, serial = (
         problem.plain(workloads.matmul(*sizes, **how), tiles.PORTABLE) for how in (tile, tile | {"stages": 0})
     )
-    return ["cuBLAS", *problem.compare(piped, products.cublas(problem), serial)]
+    return ["cuBLAS", *problem.compare(piped, gemms.cublas(problem), serial)]
 
 
 def _attention(causal: bool) -> list[object]:
-    problem = products.attention(products.HEADS, causal)
-    ours = problem.plain(workloads.attention(*products.HEADS, causal, **tiles.ATTENTION), tiles.PORTABLE)
-    flash = products.torch_attention(SDPBackend.FLASH_ATTENTION, problem.inputs, causal)
+    problem = gemms.attention(gemms.HEADS, causal)
+    ours = problem.plain(workloads.attention(*gemms.HEADS, causal, **tiles.ATTENTION), tiles.PORTABLE)
+    flash = gemms.torch_attention(SDPBackend.FLASH_ATTENTION, problem.inputs, causal)
     return ["torch's flash backend", *problem.compare(ours, flash)]
 
 
 def report() -> Iterator[Table]:
     rows = {}
     for sizes, tile in (((4096, 4096, 4096), tiles.MATMUL), ((4000, 4008, 4040), tiles.WIDE_MATMUL)):
-        rows[products.name("matmul", sizes)] = [partial(_matmul, sizes, tile)]
+        rows[gemms.name("matmul", sizes)] = [partial(_matmul, sizes, tile)]
     for causal in (False, True):
-        rows[products.name("attention", products.HEADS, causal=causal)] = [partial(_attention, causal)]
-    yield Table("Products without wgmma", [*products.COLUMNS, "Gain from pipelining"], rows)
+        rows[gemms.name("attention", gemms.HEADS, causal=causal)] = [partial(_attention, causal)]
+    yield Table("GEMM and attention without wgmma", [*gemms.COLUMNS, "Gain from pipelining"], rows)

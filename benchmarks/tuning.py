@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 import pytile
-from benchmarks import peers, products, workloads
+from benchmarks import gemms, peers, workloads
 from benchmarks.latency import warm_up
 from benchmarks.measure import check, in_turns, seconds
 from benchmarks.tables import Table
@@ -59,7 +59,7 @@ _TUNERS = {"pytile": _ours, "pytile, from its stored result": _ours, "TileLang's
 @functools.cache
 def _results() -> dict[str, list[object]]:
     """Each tuner's seconds, and the speed of its winner. The winners take turns."""
-    problem = products.matmul(*SIZES)
+    problem = gemms.matmul(*SIZES)
     pytile.compile(workloads.vector_add(78), out_idx=-1).get_profiler().assert_allclose(torch.add)  # loads libraries
     tuners = {name: tune for name, tune in _TUNERS.items() if warm_up() or tune is _ours}
     winners: list[Any] = []

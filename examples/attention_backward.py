@@ -46,7 +46,7 @@ def attention_backward(dout, q, k, v, out, log_totals, bm: int = BM, bn: int = B
         dout_tile = T.alloc_shared((bm, size), "float16")
         log_total = T.alloc_shared((bm,), "float32")
         delta = T.alloc_shared((bm,), "float32")
-        # These have a row for each key, so that they are the left operands of the products for dk and dv.
+        # These have a row for each key, so that they are the left operands of the GEMMs for dk and dv.
         weight = T.alloc_fragment((bn, bm), "float32")
         dweight = T.alloc_fragment((bn, bm), "float32")
         short_weight = T.alloc_fragment((bn, bm), "float16")

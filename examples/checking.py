@@ -24,7 +24,7 @@ def normal(*shape, dtype=torch.float16):
     return torch.randn(shape).to(dtype)
 
 
-def product(a, b):
+def matmul_reference(a, b):
     """a @ b, and its bound where the sums are in float32."""
     a, b = a.double(), b.double()
     return a @ b, SUM * (a.abs() @ b.abs())

@@ -1,4 +1,4 @@
-"""Convolution as a product with the matrix of patches, which is gathered a tile at a time and never stored."""
+"""Convolution as a GEMM with the matrix of patches, which is gathered a tile at a time and never stored."""
 
 import torch
 from checking import SUM, check, normal

@@ -1,6 +1,6 @@
-"""A product of 8-bit floats with a scale for each block of the operands, as in DeepSeek-V3.
+"""A GEMM of 8-bit floats with a scale for each block of the operands, as in DeepSeek-V3.
 
-Each block's product is scaled and added in float32, which also limits the error of the tensor cores' short sums.
+Each block's GEMM is scaled and added in float32, which also limits the error of the tensor cores' short sums.
 """
 
 import torch

@@ -1,6 +1,6 @@
 """A matrix times a vector. Memory is the limit, and in a reducer the threads' sums meet only at the end."""
 
-from checking import check, normal, product
+from checking import check, matmul_reference, normal
 
 import pytile
 import pytile.language as T
@@ -32,7 +32,7 @@ def inputs(n, k):
     return normal(n, k), normal(k)
 
 
-reference = product
+reference = matmul_reference
 SMALL, FULL = {"n": 11, "k": 2100}, {"n": 14336, "k": 8192}
 
 if __name__ == "__main__":

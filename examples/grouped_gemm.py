@@ -1,7 +1,7 @@
-"""The products of a mixture of experts, in one launch. How many tokens each expert has is known only on the GPU."""
+"""The GEMMs of a mixture of experts, in one launch. How many tokens each expert has is known only on the GPU."""
 
 import torch
-from checking import check, normal, product
+from checking import check, matmul_reference, normal
 
 import pytile
 import pytile.language as T
@@ -51,7 +51,7 @@ def inputs(counts, n, k):
 
 
 def reference(x, weights, counts):
-    return [torch.cat(parts) for parts in zip(*map(product, x.split(counts.tolist()), weights))]
+    return [torch.cat(parts) for parts in zip(*map(matmul_reference, x.split(counts.tolist()), weights))]
 
 
 SMALL = {"counts": [3, 0, 130], "n": 72, "k": 136}

@@ -1,10 +1,10 @@
 """A linear layer with 4-bit weights, which are unpacked in registers on their way to the tensor cores.
 
-Hopper takes only a product's left operand from registers, so a block computes the transpose of its tile.
+Hopper takes only a GEMM's left operand from registers, so a block computes the transpose of its tile.
 """
 
 import torch
-from checking import check, normal, product
+from checking import check, matmul_reference, normal
 
 import pytile
 import pytile.language as T
@@ -52,7 +52,7 @@ def inputs(m, n, k):
 def reference(x, packed, scales):
     codes = torch.stack([packed & 15, packed >> 4], -1).flatten(1)
     weight = (codes.half() - 8) * scales.T.repeat_interleave(GROUP, 1)[:, : x.shape[1]]
-    return product(x, weight.T)
+    return matmul_reference(x, weight.T)
 
 
 SMALL, FULL = {"m": 20, "n": 136, "k": 352}, {"m": 1024, "n": 8192, "k": 8192}

@@ -1,4 +1,4 @@
-"""Gated linear attention, a chunk at a time: products within the chunk, and a state for all that came before it.
+"""Gated linear attention, a chunk at a time: GEMMs within the chunk, and a state for all that came before it.
 
 state[t] = exp(gate[t]) * state[t - 1] + k[t]^T v[t]
 out[t] = q[t] @ state[t]

@@ -1,4 +1,4 @@
-"""Split-K: a small product with a long sum has too few tiles to fill a GPU, so several blocks share each tile."""
+"""Split-K: a small GEMM with a long sum has too few tiles to fill a GPU, so several blocks share each tile."""
 
 import numpy as np
 

@@ -1,6 +1,6 @@
 """Stream-K: the tiles that would leave a last wave of blocks half empty are shared out by steps along K instead."""
 
-from checking import check, normal, product
+from checking import check, matmul_reference, normal
 
 import pytile
 import pytile.language as T
@@ -53,7 +53,7 @@ def inputs(m, n, k, **tile):
 
 
 def reference(a, b, *tile):
-    return product(a, b)
+    return matmul_reference(a, b)
 
 
 SMALL = {"m": 300, "n": 56, "k": 200, "blocks": 3, "bm": 64, "bn": 64, "bk": 32, "threads": 128}

@@ -36,13 +36,13 @@ class Target:
     shared_bytes: int  # the most that one block can have
 
     @property
-    def multiprocessor_shared_bytes(self) -> int:
+    def sm_shared_bytes(self) -> int:
         """What the blocks on one SM divide among them."""
         return self.shared_bytes + RESERVED_SHARED_BYTES
 
     @property
     def has_tma(self) -> bool:
-        """The copy engine, and with it mbarriers that count bytes, clusters and stmatrix."""
+        """TMA, and with it mbarriers that count bytes, clusters and stmatrix."""
         return self.capability >= 90
 
     @property

@@ -18,7 +18,7 @@ from pytile.runtime import driver
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, INVALID_CLUSTER_SIZE = 1, 201, 400, 912
 CAPTURE_UNSUPPORTED, RELAXED = 900, 2
-MULTIPROCESSORS = 6
+SM_COUNT = 6
 _CONTEXT_BASE = 0x7F00_0000_1000  # handles need all 64 bits
 
 
@@ -118,8 +118,8 @@ class FakeGpu:
         return _give(device, ordinal) if ordinal < 2 else INVALID_VALUE
 
     def cuDeviceGetAttribute(self, value, attribute, device):
-        answers = (2 * MULTIPROCESSORS, *self.second) if self.second and device.value else None
-        return _give(value, dict(zip((16, 75, 76), answers or (MULTIPROCESSORS, *self.capability)))[attribute])
+        answers = (2 * SM_COUNT, *self.second) if self.second and device.value else None
+        return _give(value, dict(zip((16, 75, 76), answers or (SM_COUNT, *self.capability)))[attribute])
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         return _give(context, _CONTEXT_BASE + device.value)

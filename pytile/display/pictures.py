@@ -1,6 +1,6 @@
 """Pictures of layouts: the thread that holds each element of a fragment, and the bank of each in a shared tile.
 
-A tile is drawn as a matrix, with its leading axes down the rows; a vector is folded into rows. The first corner has
+A tile is drawn as a matrix, with its leading axes down the rows; a vector is wrapped into rows. The first corner has
 a numbered cell for each run of elements that belong together. A larger tile also has a small image of the whole.
 """
 
@@ -66,10 +66,10 @@ class _Picture:
             self.run = tile.layout.width if along else 1
         else:
             self.run = math.gcd(max(_BANK_BYTES // tile.buffer.dtype.bytes, 1), length)
-        self.is_folded = self.size == length
-        self.columns = min(length, _CELLS_ACROSS * self.run) if self.is_folded else length
+        self.is_wrapped = self.size == length
+        self.columns = min(length, _CELLS_ACROSS * self.run) if self.is_wrapped else length
         self.rows = -(-self.size // self.columns)
-        height = _VECTOR_ROWS if self.is_folded else _FRAGMENT_ROWS if self.is_fragment else _SHARED_ROWS
+        height = _VECTOR_ROWS if self.is_wrapped else _FRAGMENT_ROWS if self.is_fragment else _SHARED_ROWS
         self.corner = min(self.rows, height), min(self.columns, _CELLS_ACROSS * self.run)
 
     def index(self, number: Any) -> tuple[Any, ...]:
@@ -84,7 +84,7 @@ class _Picture:
         cells = ["<u></u>", *(f"<s>{column}</s>" for column in starts)]
         for row in range(self.corner[0]):
             first = row * self.columns
-            label = f"+{first}" if self.is_folded else ",".join(map(str, self.index(first)[:-1]))
+            label = f"+{first}" if self.is_wrapped else ",".join(map(str, self.index(first)[:-1]))
             cells.append(f"<u>{label if self.rows > 1 else ''}</u>")
             cells += [self.cell(first + column) for column in starts if first + column < self.size]
         columns = f"minmax(30px,max-content) repeat({len(starts)},minmax({22 if self.is_fragment else 18}px,26px))"
@@ -109,7 +109,7 @@ class _Picture:
         pixels = _palette(self.is_fragment)[owners(self.tile, self.index(np.minimum(numbers, self.size - 1)))]
         pixels[numbers >= self.size] = 0
         tallest = max(18 * self.corner[0], 72)
-        aspect = 18 * self.run / 26 if self.is_folded else 1  # of an element: a vector's rows are only a convenience
+        aspect = 18 * self.run / 26 if self.is_wrapped else 1  # of an element: a vector's rows are only a convenience
         height = min(max(128 * rows * aspect / columns, 8 * min(rows, 8)), tallest)
         width = min(max(height * columns / rows / aspect, 48), 128)
         frame = f"width:{self.corner[1] / columns:.2%};height:{self.corner[0] / rows:.2%}"

@@ -60,7 +60,7 @@ class Executable:
                 self._kernels[key, target] = JITKernel(program, self.returns, target, Options(), device=_device(values))
             return self._kernels[key, target]
 
-    def plans(self, values: Sequence[Any], target: Target | None) -> list[planning.Plan]:
+    def plans(self, values: Sequence[Any], target: Target | None) -> list[planning.FusionPlan]:
         with self.located():
             laid = domains(self.graph, self._parameters(values))
         target = target or backends.choose(_device(values)).target
@@ -78,7 +78,7 @@ class Executable:
     def _parameters(self, values: Sequence[Any]) -> list[Parameter]:
         return [_parameter(argument, value) for argument, value in zip(self.graph.arguments, values, strict=True)]
 
-    def _program(self, parameters: list[Parameter], plans: list[planning.Plan]) -> ir.Program:
+    def _program(self, parameters: list[Parameter], plans: list[planning.FusionPlan]) -> ir.Program:
         """Trace the schedules. No `def` could spell the parameters, so they are declared as the front end would."""
         specs = {each.name: each.spec for each in parameters}
         declared = Parameters(list(specs), specs, {}, {})

@@ -44,7 +44,7 @@ def fuse(
 ) -> Any:
     """Make one kernel of a function that does pointwise operations and permutations on whole arrays.
 
-    `tma=True` uses the copy engine wherever it is legal, and `tma=False` never; the default is whichever
+    `tma=True` uses TMA wherever it is legal, and `tma=False` never; the default is whichever
     is faster. `params` replaces the schedule that `plan` would give.
     """
     if tma is not None and type(tma) is not bool:

@@ -133,7 +133,7 @@ class FusedArray(WholeArray):
     __bool__ = _refused("the truth of an array", "choose with T.if_then_else, T.max or T.min, and combine with & and |")
     __getitem__ = __setitem__ = _refused("indexing", "slice the array before the call, which copies nothing")
     __iter__ = _refused("iterating over an array")
-    __matmul__ = __rmatmul__ = _refused("a matrix product")
+    __matmul__ = __rmatmul__ = _refused("a matmul")
     __array__ = _refused("a NumPy function")
     __float__ = __int__ = __index__ = _refused("making a Python number of an array")
 

@@ -42,10 +42,10 @@ Route = Literal["tma", "copy", "run", "shifted"]
 
 
 @dataclass(frozen=True)
-class Plan:
+class FusionPlan:
     """A domain's schedule. A tensor with no route goes straight between global memory and registers.
 
-    The routes through shared memory are the copy engine, an ordinary copy of the tile's rows, a copy of
+    The routes through shared memory are TMA, an ordinary copy of the tile's rows, a copy of
     rows that follow one another as one run, and rows that are shifted to keep their place in a vector.
     """
 
@@ -72,11 +72,11 @@ class _Turn(NamedTuple):
         return (self.source, self.destination) if output_side else (self.destination, self.source)
 
 
-def plan(domain: Domain, target: Target, tma: bool | None, params: TransposeParams | None) -> Plan:
+def plan(domain: Domain, target: Target, tma: bool | None, params: TransposeParams | None) -> FusionPlan:
     """The schedule with `params`, as far as they can serve, or else the best that is known."""
     turn = _turn(domain)
     if params is not None and params.tile_size2 == 1:
-        return Plan(domain, params, "pointwise")
+        return FusionPlan(domain, params, "pointwise")
     if turn is None:
         return _pointwise(domain)
     if params is not None:
@@ -87,9 +87,9 @@ def plan(domain: Domain, target: Target, tma: bool | None, params: TransposePara
     return _without_tma(domain, turn, target)
 
 
-def _pointwise(domain: Domain) -> Plan:
+def _pointwise(domain: Domain) -> FusionPlan:
     width = min(operand.vector for operand in domain.operands if operand.axes or operand.is_output)
-    return Plan(domain, TransposeParams(False, False, False, THREADS * width, 1, 1, width), "pointwise")
+    return FusionPlan(domain, TransposeParams(False, False, False, THREADS * width, 1, 1, width), "pointwise")
 
 
 # ---------------------------------------------------------------------------------- groups
@@ -129,7 +129,7 @@ def _tma_strategies(domain: Domain, turn: _Turn) -> Iterator[TransposeParams]:
         yield replace(sized, use_tma_load=load, use_tma_store=store)
 
 
-def _without_tma(domain: Domain, turn: _Turn, target: Target) -> Plan:
+def _without_tma(domain: Domain, turn: _Turn, target: Target) -> FusionPlan:
     before, after = _groups(domain, *turn)
     source, destination = (domain.extents[axis] for axis in turn)
     if source * destination < _MIN_TILE:
@@ -194,22 +194,22 @@ def _ceil_power_of_two(n: int) -> int:
 # ---------------------------------------------------------------------------------- routes
 
 
-def _realised(domain: Domain, turn: _Turn, params: TransposeParams, target: Target) -> Plan:
+def _realised(domain: Domain, turn: _Turn, params: TransposeParams, target: Target) -> FusionPlan:
     """The plan for `params`. Its own say so where TMA cannot serve, or the tiles do not fit."""
     axes = turn.axes(params.is_output_smem_transpose)
-    by_tma = _by_tma(Plan(domain, params, "tiled", axes), target)
+    by_tma = _by_tma(FusionPlan(domain, params, "tiled", axes), target)
     for routes in ([by_tma] if by_tma else []) + [{}]:
         load, store = (any(each.is_output == side for each in routes) for side in (False, True))
         if load != store and load == params.is_output_smem_transpose:
             continue
-        bare = Plan(domain, replace(params, use_tma_load=load, use_tma_store=store), "tiled", axes)
+        bare = FusionPlan(domain, replace(params, use_tma_load=load, use_tma_store=store), "tiled", axes)
         for chosen in _stagings(bare, routes):
             if len(chosen.routes) <= _MAX_STAGED and _shared_bytes(chosen) <= target.shared_bytes:
                 return chosen
     return bare
 
 
-def _stagings(bare: Plan, by_tma: dict[Operand, Route]) -> Iterator[Plan]:
+def _stagings(bare: FusionPlan, by_tma: dict[Operand, Route]) -> Iterator[FusionPlan]:
     """Ways to stage tiles, best first. A tensor left out costs speed alone: its sectors are still used whole."""
     if not by_tma and (skewed := _skewed(bare)):
         yield skewed
@@ -221,13 +221,13 @@ def _stagings(bare: Plan, by_tma: dict[Operand, Route]) -> Iterator[Plan]:
         yield replace(bare, routes={each: "run" if _is_run(bare, each) else "copy" for each in staged} | by_tma)
 
 
-def _is_run(plan: Plan, operand: Operand) -> bool:
+def _is_run(plan: FusionPlan, operand: Operand) -> bool:
     axis1, axis2 = plan.axes
     is_whole = operand.inner == axis2 and plan.params.tile_size2 == plan.domain.extents[axis2]
     return is_whole and not operand.has_aligned_rows and plan.domain.continues(operand, axis1, axis2)
 
 
-def _skewed(bare: Plan) -> Plan | None:
+def _skewed(bare: FusionPlan) -> FusionPlan | None:
     """The schedule for unaligned rows, which transposes the inputs and needs the outputs to be laid out alike."""
     domain, params = bare.domain, bare.params
     (after, before), output = _groups(domain, *bare.axes), domain.outputs[0]
@@ -243,14 +243,14 @@ def _skewed(bare: Plan) -> Plan | None:
     return replace(bare, schedule="skewed", routes=routes, skew=0 if is_cut_evenly else skew)
 
 
-def _shared_bytes(plan: Plan) -> int:
+def _shared_bytes(plan: FusionPlan) -> int:
     """An upper bound."""
     rows, columns = plan.params.tile_size1 + plan.skew, plan.params.tile_size2
     padding = 2 * VECTOR_BYTES if plan.schedule == "skewed" else 0
     return sum(rows * (columns * operand.dtype.bytes + padding) + _TILE_ALIGNMENT for operand in plan.routes)
 
 
-def _by_tma(plan: Plan, target: Target) -> dict[Operand, Route]:
+def _by_tma(plan: FusionPlan, target: Target) -> dict[Operand, Route]:
     """The tensors for which the parameters ask for TMA, and the hardware allows it."""
     domain, params, sizes = plan.domain, plan.params, plan.tile
     reaches = (1 + sum((e - 1) * abs(s) for e, s in zip(domain.extents, each.strides)) for each in domain.operands)

@@ -14,7 +14,7 @@ import pytile.language as T
 from pytile.core.layout import split
 from pytile.fusion import planning
 from pytile.fusion.domain import Operand
-from pytile.fusion.planning import Plan
+from pytile.fusion.planning import FusionPlan
 from pytile.fusion.tensors import Point, ShiftedTile, Tensors, Tile, moved, offset
 from pytile.target import BANK_ROW_BYTES, WARP
 
@@ -29,7 +29,7 @@ def _threads(work: int) -> int:
 class _Grid:
     """The tiles of a domain, in the order in which blocks take them: along the outputs' rows first, for DRAM's sake."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: FusionPlan) -> None:
         self.sizes = plan.tile
         extents = moved(plan.domain.extents, plan.axes, max(plan.skew - 1, 0), 0)
         counts = [T.ceildiv(extent, self.sizes.get(axis, 1)) for axis, extent in enumerate(extents)]
@@ -50,7 +50,7 @@ class _Grid:
 
 
 @T.macro
-def pointwise(plan: Plan, tensors: Tensors) -> None:
+def pointwise(plan: FusionPlan, tensors: Tensors) -> None:
     """Walk the first output's memory in chunks."""
     size, width = plan.params.tile_size1, plan.params.elements_per_chunk
     chunks = size // width
@@ -61,7 +61,7 @@ def pointwise(plan: Plan, tensors: Tensors) -> None:
                 _compute_flat(plan, tensors, block * chunks + chunk, element)
 
 
-def _compute_flat(plan: Plan, tensors: Tensors, chunk: Any, element: Any) -> None:
+def _compute_flat(plan: FusionPlan, tensors: Tensors, chunk: Any, element: Any) -> None:
     domain, width = plan.domain, plan.params.elements_per_chunk
     first, number = domain.outputs[0], chunk * width + element
     order = first.axes[::-1] or [0]
@@ -82,7 +82,7 @@ def _compute_flat(plan: Plan, tensors: Tensors, chunk: Any, element: Any) -> Non
 
 
 @T.macro
-def tiled(plan: Plan, tensors: Tensors) -> None:
+def tiled(plan: FusionPlan, tensors: Tensors) -> None:
     """Both strategies, with or without TMA: load tiles, compute, store tiles.
 
     Neighbouring threads take neighbouring positions along axis 1, and each takes vectors along axis 2.
@@ -114,7 +114,9 @@ def _transfer(tiles: Mapping[Operand, Tile | ShiftedTile], operands: Sequence[Op
             tiles[operand].transfer()
 
 
-def _compute_in_tile(plan: Plan, tensors: Tensors, tiles: Mapping[Operand, Tile], origin: Point, *at: Any) -> None:
+def _compute_in_tile(
+    plan: FusionPlan, tensors: Tensors, tiles: Mapping[Operand, Tile], origin: Point, *at: Any
+) -> None:
     point = moved(origin, plan.axes, *at)
     tensors.compute(lambda each: tiles[each].place(*at) if each in tiles else tensors.place(each, point), point)
 
@@ -123,7 +125,7 @@ def _compute_in_tile(plan: Plan, tensors: Tensors, tiles: Mapping[Operand, Tile]
 
 
 @T.macro
-def skewed(plan: Plan, tensors: Tensors) -> None:
+def skewed(plan: FusionPlan, tensors: Tensors) -> None:
     """For rows that are not aligned: each thread gathers a chunk of an output's row from the inputs' tiles.
 
     A block's part of each such row starts up to `plan.skew` elements early, at a sector's boundary. Stores
@@ -154,7 +156,7 @@ def skewed(plan: Plan, tensors: Tensors) -> None:
 
 
 def _gather(
-    plan: Plan, tensors: Tensors, tiles: Mapping[Operand, ShiftedTile], origin: Point, address: Any, *at: Any
+    plan: FusionPlan, tensors: Tensors, tiles: Mapping[Operand, ShiftedTile], origin: Point, address: Any, *at: Any
 ) -> None:
     point = moved(origin, plan.axes, *at)
 

@@ -17,7 +17,7 @@ from pytile.frontend.builder import current
 from pytile.frontend.parameters import TensorType
 from pytile.frontend.values import Value, build
 from pytile.fusion.domain import Domain, Operand, Step
-from pytile.fusion.planning import Plan
+from pytile.fusion.planning import FusionPlan
 
 _NEGATIVE_POWER = "an integer to a negative power is no integer; make the base a float, as in 2.0 ** n"
 
@@ -105,7 +105,7 @@ def _shared(tensors: Tensors, operand: Operand, shape: Sequence[int]) -> Array:
 class Tile:
     """An operand's share of a block's work, in shared memory, with rows that run as they do in global memory."""
 
-    def __init__(self, tensors: Tensors, plan: Plan, operand: Operand, origin: Point) -> None:
+    def __init__(self, tensors: Tensors, plan: FusionPlan, operand: Operand, origin: Point) -> None:
         self.tensors, self.plan, self.operand, self.origin = tensors, plan, operand, origin
         self.route, self.is_along_axis2 = plan.routes[operand], operand.inner == plan.axes[1]
         sizes = plan.params.tile_size1, plan.params.tile_size2
@@ -148,7 +148,7 @@ class ShiftedTile:
     chunk of rows comes a vector of padding, so that threads a chunk apart read different banks.
     """
 
-    def __init__(self, tensors: Tensors, plan: Plan, operand: Operand, origin: Point) -> None:
+    def __init__(self, tensors: Tensors, plan: FusionPlan, operand: Operand, origin: Point) -> None:
         self.tensors, self.plan, self.operand = tensors, plan, operand
         self.origin, self.rows = moved(origin, plan.axes, -plan.skew, 0), plan.params.tile_size1 + plan.skew
         is_plain = operand.starts_aligned and operand.strides[plan.axes[1]] == 1 and min(operand.strides) >= 0

@@ -18,7 +18,7 @@ _DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 _MAX_SLICE = 256  # a larger head is taken in slices
 
 
-class Plan(NamedTuple):
+class AttentionConfig(NamedTuple):
     queries: int
     keys: int
     width: int  # of a slice of the head
@@ -50,18 +50,18 @@ def run_attention(q: Any, k: Any, v: Any, causal: bool) -> Any:
     return out.value
 
 
-def choose_plan(length: int, size: int, dtype: DType) -> Plan:
+def choose_plan(length: int, size: int, dtype: DType) -> AttentionConfig:
     """Every plan fits the 99 KB of shared memory that the smallest GPUs have."""
     width = min(-(-size // 16) * 16, _MAX_SLICE * 2 // dtype.bytes)
     if dtype.bytes > 2:
-        return Plan(32, 32, width, 128)
+        return AttentionConfig(32, 32, width, 128)
     if width > 128:
-        return Plan(64, 32, width, 128)
-    return Plan(128 if length > 64 else 64, 64, width, 128)
+        return AttentionConfig(64, 32, width, 128)
+    return AttentionConfig(128 if length > 64 else 64, 64, width, 128)
 
 
 @cache
-def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Plan) -> Any:
+def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: AttentionConfig) -> Any:
     heads, key_heads, length, key_length = (T.dynamic(name) for name in ("heads", "key_heads", "length", "key_length"))
     like_q, like_k = T.Tensor((heads, length, size), dtype), T.Tensor((key_heads, key_length, size), dtype)
     rows, columns, width = plan[:3]

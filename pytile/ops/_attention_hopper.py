@@ -1,10 +1,10 @@
-"""Attention on sm_90a, with the roles written out, after FlashAttention-3 (Shah et al.).
+"""Attention on sm_90a, warp-specialised by hand, after FlashAttention-3 (Shah et al.).
 
 A persistent block has one thread that loads, and two to four warpgroups with 64 queries each. A
-warpgroup starts the next scores and the last weights' product together, and takes the softmax while
-the second runs. That goes on from one tile of queries into the next, so a block's very first product
+warpgroup starts the GEMMs of the next scores and of the last weights together, and takes the softmax while
+the second runs. That goes on from one tile of queries into the next, so a block's very first GEMM
 is of zeros. The warpgroups take turns at starting, so one's softmax also hides behind the others'
-products. Keys are walked from the last tile back, so that masks come first.
+GEMMs. Keys are walked from the last tile back, so that masks come first.
 """
 
 from __future__ import annotations
@@ -18,17 +18,17 @@ import pytile.language as T
 from pytile.core.dtypes import DType
 from pytile.ops._arrays import REMEMBERED_SHAPES
 from pytile.ops._compile import compile_lazily
-from pytile.ops._stages import Ring, warp_arrives
+from pytile.ops._stages import StageBuffer, warp_arrives
 from pytile.target import WARPGROUP
 
 MAX_SIZE = 256  # of a head
 # By the number of warpgroups: the registers of the loading threads and of the others, and the speed at small heads,
-# where a softmax takes longer than one other warpgroup's products.
+# where a softmax takes longer than one other warpgroup's GEMMs.
 _REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
 _SPEEDS = {2: 1.0, 3: 1.2, 4: 1.11}
 
 
-class Plan(NamedTuple):
+class HopperAttentionConfig(NamedTuple):
     groups: int
     columns: int  # keys of a tile
     width: int  # the head size, padded
@@ -38,22 +38,26 @@ class Plan(NamedTuple):
         return 64 * self.groups
 
 
-def plans(size: int) -> list[Plan]:
+def plans(size: int) -> list[HopperAttentionConfig]:
     """Those that registers and shared memory have room for."""
     width = T.ceildiv(size, 32) * 32
     if width <= 64:
-        return [Plan(2, 128, width), Plan(3, 128, width), Plan(4, 64, width)]
-    return [Plan(2, 128 if width <= 128 else 96 if width <= 192 else 80, width)]
+        return [
+            HopperAttentionConfig(2, 128, width),
+            HopperAttentionConfig(3, 128, width),
+            HopperAttentionConfig(4, 64, width),
+        ]
+    return [HopperAttentionConfig(2, 128 if width <= 128 else 96 if width <= 192 else 80, width)]
 
 
 @lru_cache(REMEMBERED_SHAPES)
-def choose_plan(heads: int, length: int, size: int, causal: bool, sm_count: int) -> tuple[Plan, int]:
+def choose_plan(heads: int, length: int, size: int, causal: bool, sm_count: int) -> tuple[HopperAttentionConfig, int]:
     """The plan, and the number of its blocks."""
 
-    def items(plan: Plan) -> int:
+    def items(plan: HopperAttentionConfig) -> int:
         return heads * _items_of_head(T.ceildiv(length, plan.rows), causal)
 
-    def time(plan: Plan) -> float:
+    def time(plan: HopperAttentionConfig) -> float:
         return T.ceildiv(items(plan), sm_count) * plan.rows / _SPEEDS[plan.groups]
 
     best = min(plans(size), key=time)
@@ -66,7 +70,7 @@ def _items_of_head(tiles: Any, causal: bool) -> Any:
 
 
 @cache
-def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Plan) -> Any:
+def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: HopperAttentionConfig) -> Any:
     heads, key_heads, length, key_length = (T.dynamic(name) for name in ("heads", "key_heads", "length", "key_length"))
     like_q, like_k = T.Tensor((heads, length, size), dtype), T.Tensor((key_heads, key_length, size), dtype)
     rows, (groups, columns, width) = plan.rows, plan[:3]
@@ -92,8 +96,8 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
             work(head, tile, T.ceildiv(keys_seen((tile + 1) * rows), columns))
 
     @T.macro
-    def load(q: Any, k: Any, v: Any, rings: list[Ring], block: Any, blocks: Any) -> None:
-        queries, keys, values = rings
+    def load(q: Any, k: Any, v: Any, buffers: list[StageBuffer], block: Any, blocks: Any) -> None:
+        queries, keys, values = buffers
         owed = T.alloc_local((1,), T.int32)  # the head whose first values are due; beyond the last, they are zeros
         owed[0] = key_heads
 
@@ -111,8 +115,8 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
         values.fill(v[owed[0], 0, 0])
 
     @T.macro
-    def attend(out: Any, rings: list[Ring], turns: Any, block: Any, blocks: Any) -> None:
-        queries, keys, values = rings
+    def attend(out: Any, buffers: list[StageBuffer], turns: Any, block: Any, blocks: Any) -> None:
+        queries, keys, values = buffers
         score, weight = T.alloc_fragment((rows, columns), T.float32), T.alloc_fragment((rows, columns), dtype)
         sums = T.alloc_fragment((rows, width), T.float32)
         held = T.alloc_fragment((rows, width), dtype) if holds_queries else None
@@ -130,7 +134,7 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
             T.wgmma_gemm(weight, values.tile(), sums)
 
         def find_scores() -> None:
-            """The next keys' scores. The product of the last weights and their values is left in flight."""
+            """The next keys' scores. The GEMM of the last weights and their values is left in flight."""
             keys.wait()
             T.barrier_wait(turns[side], keys.uses + T.if_then_else(side == 0, 1, 0))
             left = held if holds_queries else queries.tile()
@@ -226,16 +230,16 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Pl
     def attention(q: like_q, k: like_k, v: like_k, out: like_q, blocks: T.int32) -> None:
         with T.Kernel(blocks, threads=WARPGROUP * (1 + groups)) as block:
             readers = groups * (WARPGROUP if holds_queries else 4)
-            rings = [Ring(1 if holds_queries or is_wide else 2, [(rows, width)], dtype, readers)]
-            rings += [Ring(4 if groups == 4 else 2, [(columns, width)], dtype, 4 * groups) for _ in "kv"]
+            buffers = [StageBuffer(1 if holds_queries or is_wide else 2, [(rows, width)], dtype, readers)]
+            buffers += [StageBuffer(4 if groups == 4 else 2, [(columns, width)], dtype, 4 * groups) for _ in "kv"]
             turns = T.alloc_barrier([4] * groups)
             with T.ws(0):
                 T.set_max_nreg(_REGISTERS[groups][0], 0)
                 if T.get_thread_binding() == 0:
-                    load(q, k, v, rings, block, blocks)
+                    load(q, k, v, buffers, block, blocks)
             with T.ws(*range(1, 1 + groups)):
                 T.set_max_nreg(_REGISTERS[groups][1], 1)
-                attend(out, rings, turns, block, blocks)
+                attend(out, buffers, turns, block, blocks)
 
     # Fast math only flushes weights that are 2^126 times smaller than the largest.
     return compile_lazily(attention, fast_math=True)

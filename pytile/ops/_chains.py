@@ -1,6 +1,6 @@
-"""How the tiles along a line get the fold of all that precedes them (decoupled look-back, after Merrill and Garland).
+"""How each tile along a line gets the reduction of those before it (decoupled look-back, after Merrill and Garland).
 
-A block publishes its tile's own totals, folds those of the tiles before it back to the nearest one that
+A block publishes its tile's own totals, combines those of the tiles before it back to the nearest one that
 knows its whole prefix, and publishes its own prefix in turn.
 """
 
@@ -28,11 +28,11 @@ _FEW_CHAINS = 128  # with more, a tile's predecessor has a head start, and prefe
 
 def largest_tile(target: Target) -> int:
     """In bytes: 52 KB where an SM has 228, and 20 KB where it has 100."""
-    return target.multiprocessor_shared_bytes // _RESIDENT_BLOCKS - RESERVED_SHARED_BYTES - _BESIDE_TILE_BYTES
+    return target.sm_shared_bytes // _RESIDENT_BLOCKS - RESERVED_SHARED_BYTES - _BESIDE_TILE_BYTES
 
 
 class Scan(NamedTuple):
-    """What to compute. With `in_order`, the folds of tiles are combined in one order on every run.
+    """What to compute. With `in_order`, the totals of tiles are combined in one order on every run.
 
     Elements go from `source` to `dtype` as they are loaded, so tiles and vectors are measured in the result's.
     """
@@ -100,18 +100,18 @@ def prefetch(
 
 @T.macro
 def look_back(chains: Chains, position: Any, chain: Any, totals: Any, restarts: Any = False) -> Any:
-    """The fold of all earlier tiles, for each of the `totals`. A team of lanes reads a window of each one's links.
+    """The reduction of all earlier tiles, for each of the `totals`. A sub-warp reads a window of each one's links.
 
     Where a tile `restarts` the scan, its totals are its prefix already.
     """
     scan, links, (used,), thread = chains.scan, chains.links[:, chain, :], totals.shape, T.get_thread_binding()
     window = min(WARP, 1 << (chains.threads // chains.columns).bit_length() - 1)
     lane, column = thread % window, T.min(thread // window, used - 1)
-    leads = lane == 0 and thread < used * window  # spare teams shadow the last one
+    leads = lane == 0 and thread < used * window  # spare sub-warps shadow the last one
     carries = T.alloc_shared(chains.columns, scan.held)
 
     def read(start: Any, wanted: Any) -> tuple[Any, Any]:
-        """Which lanes of the team found a prefix, and this lane's value. Before the chain lies the empty prefix."""
+        """Which lanes of the sub-warp found a prefix, and this lane's value. Before the chain lies the empty prefix."""
         state, value = receive(links, T.if_then_else(wanted, position.dtype(start + lane), -1), column, scan.identity)
         return T.ballot(state != _TOTAL) >> (thread % WARP - lane) & (1 << window) - 1, value
 
@@ -129,7 +129,7 @@ def look_back(chains: Chains, position: Any, chain: Any, totals: Any, restarts: 
             if not scan.in_order and prefixes >> lane <= 1:
                 carry = scan(value, carry)
             searching = prefixes == 0
-        # Every prefix is the left fold of the totals before it, so folding on from any of them gives the same bits.
+        # Every prefix combines the totals before it from the left, so going on from any of them gives the same bits.
         while scan.in_order and T.ballot(start < position) != 0:
             prefixes, value = read(start, start < position)
             for other in T.unroll(window):

@@ -12,7 +12,7 @@ from pytile.ops._arrays import Lines, dense, empty_like
 from pytile.ops._compile import compile_lazily
 from pytile.ops._lines import Operation, kernel_for, over_lines
 from pytile.ops._rows import to_factors
-from pytile.ops._walk import Element, Plan, Walk
+from pytile.ops._walk import Element, LinesPlan, Walk
 
 _ROWS, _COLUMNS = 16, 128  # of a tile, when columns are summed
 _ENOUGH_BLOCKS = 1024
@@ -91,7 +91,7 @@ def sum_segments_kernel(dtype: DType, age_dtype: DType) -> Any:
 
 
 @cache
-def softmax_backward_kernel(dtype: DType, plan: Plan) -> Any:
+def softmax_backward_kernel(dtype: DType, plan: LinesPlan) -> Any:
     tensor, index = plan.tensor(dtype), plan.length_dtype
 
     def summarise(walk: Walk, dy: Any, y: Any) -> list[Any]:
@@ -108,7 +108,7 @@ def softmax_backward_kernel(dtype: DType, plan: Plan) -> Any:
 
 
 @cache
-def rms_norm_backward_kernel(dtype: DType, weight_dtype: DType | None, plan: Plan) -> Any:
+def rms_norm_backward_kernel(dtype: DType, weight_dtype: DType | None, plan: LinesPlan) -> Any:
     tensor, index, wide = plan.tensor(dtype), plan.length_dtype, dtypes.accumulator(dtype)
     weights, per_line = plan.weights(weight_dtype), T.Tensor(plan.kind.symbolic()[:1], wide)
 
@@ -164,10 +164,10 @@ def weight_backward_kernel(dtype: DType, weight_dtype: DType) -> Any:
         with T.Kernel(T.ceildiv(columns, _COLUMNS), groups, threads=128) as (strip, group):
             left = strip * _COLUMNS
 
-            def product(row: Any, j: Any) -> Any:
+            def term(row: Any, j: Any) -> Any:
                 return wide(dy[row, left + j]) * (x[row, left + j] * factors[row])
 
-            T.copy(sum_columns(product, (_ROWS, _COLUMNS), group * _ROWS, rows, groups * _ROWS), parts[group, left])
+            T.copy(sum_columns(term, (_ROWS, _COLUMNS), group * _ROWS, rows, groups * _ROWS), parts[group, left])
 
         with T.Kernel(T.ceildiv(columns, 32), threads=256) as strip:
             T.copy(sum_columns(lambda row, j: parts[row, strip * 32 + j], (32, 32), 0, groups, 32), dw[strip * 32])

@@ -16,7 +16,7 @@ from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines
 from pytile.ops._links import draw_ticket, empty_links, publish, receive
-from pytile.ops._walk import Element, Plan, Walk, choose_plan, count_chunks, walk_of
+from pytile.ops._walk import Element, LinesPlan, Walk, choose_plan, count_chunks, walk_of
 
 # Between a chunk's two reads lie its line's bytes and some more. With fewer the second read waits, and with more than
 # fit in L2, beside as many that are written, it goes to memory.
@@ -39,7 +39,7 @@ def add_up(parts: Sequence[Any], merged: Sequence[Any]) -> None:
 class Operation(NamedTuple):
     """`summarise(walk, *tiles)` gives `summaries` fragments; `transform(walk, *tiles, *those)` gives an `Element`.
 
-    `merge(parts, merged)` folds the summaries of a line's chunks, which lie along axis 1 of each of `parts`.
+    `merge(parts, merged)` combines the summaries of a line's chunks, which lie along axis 1 of each of `parts`.
     `padding` stands for the elements past a line's end, and is the first summary of none; the others are 0.
     `weight` has a value for each position in a line, which `walk.weight` gives as an `Element`; without it, 1.
     """
@@ -53,7 +53,7 @@ class Operation(NamedTuple):
 
 
 @T.macro
-def over_lines(plan: Plan, operation: Operation, inputs: Sequence[Any], result: Any, length: Any) -> None:
+def over_lines(plan: LinesPlan, operation: Operation, inputs: Sequence[Any], result: Any, length: Any) -> None:
     outer, length, inner = extents = plan.extents(result, length)
     groups, dtype = T.ceildiv(outer, plan.tile.outer) * T.ceildiv(inner, plan.tile.inner), result.dtype
     if plan.whole:

@@ -1,4 +1,4 @@
-"""Matrix products of any size."""
+"""GEMMs of any size."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ RESULTS = {
 }
 
 
-class Plan(NamedTuple):
+class MatmulConfig(NamedTuple):
     rows: int
     columns: int
     depth: int
@@ -70,22 +70,22 @@ def _straddles(matrix: Array) -> bool:
     return bool((matrix.address | matrix.shape[1] * matrix.dtype.bytes) % SECTOR_BYTES)
 
 
-def choose_plan(m: int, n: int, dtype: DType) -> Plan:
+def choose_plan(m: int, n: int, dtype: DType) -> MatmulConfig:
     on_tensor_cores = dtype.bytes < 4 or dtype is dtypes.tfloat32
     depth = 128 // dtype.bytes if on_tensor_cores else 16
     if dtype is not dtypes.float64 and min(m, n) > 64 and T.ceildiv(m, 128) * T.ceildiv(n, 128) >= _ENOUGH_BLOCKS:
-        return Plan(128, 128, depth, 128 if on_tensor_cores else 256)
-    return Plan(16 if m <= 16 else 64, 64, depth, 128)
+        return MatmulConfig(128, 128, depth, 128 if on_tensor_cores else 256)
+    return MatmulConfig(16 if m <= 16 else 64, 64, depth, 128)
 
 
 @cache
-def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan: Plan) -> Any:
+def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan: MatmulConfig) -> Any:
     m, n, k = T.dynamic("m"), T.dynamic("n"), T.dynamic("k")
     order_a, order_b = slice(None, None, -1 if turn_a else 1), slice(None, None, -1 if turn_b else 1)
-    left, right, product = T.Tensor((m, k)[order_a], dtype), T.Tensor((k, n)[order_b], dtype), T.Tensor((m, n), result)
+    left, right, output = T.Tensor((m, k)[order_a], dtype), T.Tensor((k, n)[order_b], dtype), T.Tensor((m, n), result)
 
     @T.prim_func
-    def matmul(a: left, b: right, c: product) -> None:
+    def matmul(a: left, b: right, c: output) -> None:
         with T.Kernel(T.ceildiv(n, plan.columns), T.ceildiv(m, plan.rows), threads=plan.threads) as (bx, by):
             a_tile = T.alloc_shared((plan.rows, plan.depth)[order_a], dtype)
             b_tile = T.alloc_shared((plan.depth, plan.columns)[order_b], dtype)

@@ -1,4 +1,4 @@
-"""Matrix products on sm_90a, with the roles written out.
+"""GEMM on sm_90a, warp-specialised by hand.
 
 A persistent block has one thread that loads, and two warpgroups that each multiply half of a tile
 and never wait for the other. A finished half waits in registers, and leaves in parts through
@@ -16,8 +16,8 @@ import pytile.language as T
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.ops._compile import compile_lazily
-from pytile.ops._matmul_plans import DEPTH_BYTES, MAX_SLICES, Plan
-from pytile.ops._stages import Ring
+from pytile.ops._matmul_plans import DEPTH_BYTES, MAX_SLICES, HopperMatmulConfig
+from pytile.ops._stages import StageBuffer
 from pytile.target import TARGETS
 
 _SHARED_BYTES = TARGETS["sm_90a"].shared_bytes - 1024
@@ -29,11 +29,13 @@ _SUMMED_AT_ONCE = 8  # slices whose loads are in flight together
 
 
 @cache
-def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan: Plan, promotes: bool = False) -> Any:
+def matmul_kernel(
+    dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan: HopperMatmulConfig, promotes: bool = False
+) -> Any:
     """If it `promotes` its sums, wgmma starts each step from zero, and the threads add up the steps."""
     m, n, k = T.dynamic("m"), T.dynamic("n"), T.dynamic("k")
     order_a, order_b = slice(None, None, -1 if turn_a else 1), slice(None, None, -1 if turn_b else 1)
-    left, right, product = T.Tensor((m, k)[order_a], dtype), T.Tensor((k, n)[order_b], dtype), T.Tensor((m, n), result)
+    left, right, output = T.Tensor((m, k)[order_a], dtype), T.Tensor((k, n)[order_b], dtype), T.Tensor((m, n), result)
     rows, columns, cluster, is_sliced = plan
     wide = dtypes.accumulator(dtype, result)
     stored = wide if is_sliced else result
@@ -65,17 +67,19 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
         return (T.clamp(down, 0, downs) * cluster + block % cluster) * rows, T.clamp(across, 0, acrosses) * columns
 
     @T.macro
-    def load(a: Any, b: Any, ring: Ring, block: Any, clusters: Any, skipped: Any, steps: Any) -> None:
+    def load(a: Any, b: Any, staged: StageBuffer, block: Any, clusters: Any, skipped: Any, steps: Any) -> None:
         @T.macro
         def load_tile(band: Any, place: Any) -> None:
             top, first = corner(*coordinates(band, place), block)
             for step in range(skipped, skipped + steps):
-                ring.fill(a[(top, step * depth)[order_a]], b[(step * depth, first)[order_b]])
+                staged.fill(a[(top, step * depth)[order_a]], b[(step * depth, first)[order_b]])
 
         for_each_tile(block, clusters, load_tile)
 
     @T.macro
-    def multiply(c: Callable[[Any, Any], Any], ring: Ring, block: Any, clusters: Any, steps: Any, half: int) -> None:
+    def multiply(
+        c: Callable[[Any, Any], Any], staged: StageBuffer, block: Any, clusters: Any, steps: Any, half: int
+    ) -> None:
         below, beside = half * (rows - own_rows), half * (columns - own_columns)
         of_a = [slice(below, below + own_rows), slice(None)][order_a]
         of_b = [slice(None), slice(beside, beside + own_columns)][order_b]
@@ -95,20 +99,20 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
             if promotes:
                 T.clear(sums)
             for step in range(steps):
-                ring.wait()
-                operands = ring.tile(0, of_a), ring.tile(1, of_b)
+                staged.wait()
+                operands = staged.tile(0, of_a), staged.tile(1, of_b)
                 T.wgmma_gemm(*operands, step_sums, turn_a, turn_b, clear_accum=promotes or step == 0)
                 if promotes:  # meanwhile the other warpgroup has the tensor cores
                     T.wait_wgmma(0)
-                    ring.advance()
-                    ring.release()
+                    staged.advance()
+                    staged.release()
                     for i, j in T.Parallel(*sums.shape):
                         sums[i, j] += step_sums[i, j]
                 else:
                     T.wait_wgmma(1)
                     if step > 0:
-                        ring.release()
-                    ring.advance()
+                        staged.release()
+                    staged.advance()
                 if held and step <= len(held) * _PART_STEPS and last[0] >= 0:
                     for number, start in list(enumerate(held, 1)):
                         if step == T.min(number * _PART_STEPS, steps - 1):
@@ -117,7 +121,7 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
             at = corner(last[0], last[1], block)
             if not promotes:
                 T.wait_wgmma(0)
-                ring.release()
+                staged.release()
             for start in list(range(0, own_columns, width)):
                 if start in held:
                     T.copy(sums[:, start : start + width], held[start])
@@ -131,7 +135,7 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
                 store(held[start], start, *at)
 
     @T.prim_func
-    def matmul(a: left, b: right, c: product, clusters: T.int32, slices: T.int32) -> None:
+    def matmul(a: left, b: right, c: output, clusters: T.int32, slices: T.int32) -> None:
         count = T.clamp(slices, 1, MAX_SLICES) if is_sliced else 1
         steps = T.ceildiv(k, depth * count)
         partial = T.alloc_global((count, m, n), wide) if is_sliced else None
@@ -141,15 +145,15 @@ def matmul_kernel(dtype: DType, result: DType, turn_a: bool, turn_b: bool, plan:
                 return partial[own, row, column] if is_sliced else c[row, column]
 
             shapes = [rows, depth][order_a], [depth, columns][order_b]
-            ring = Ring(min(stages, _MAX_STAGES), shapes, dtype, readers=8, cluster=cluster)
+            staged = StageBuffer(min(stages, _MAX_STAGES), shapes, dtype, readers=8, cluster=cluster)
             with T.ws(0):
                 T.set_max_nreg(40, 0)
                 if T.get_thread_binding() == 0:
-                    load(a, b, ring, block, clusters, own * steps, steps)
+                    load(a, b, staged, block, clusters, own * steps, steps)
             for half in (0, 1):
                 with T.ws(1 + half):
                     T.set_max_nreg(232, 1)
-                    multiply(destination, ring, block, clusters, steps, half)
+                    multiply(destination, staged, block, clusters, steps, half)
         if is_sliced:
             _add_up(partial, c)
 

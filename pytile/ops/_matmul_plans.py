@@ -1,4 +1,4 @@
-"""Choose the tiles of a matrix product on sm_90a, by a model of the time that their waves take.
+"""Choose the tiles of a GEMM on sm_90a, by a model of the time that their waves take.
 
 Times are in units of one element of a tile in one step along K. They are fitted to an H100, where a unit is 13 ps.
 """
@@ -29,7 +29,7 @@ _TILES = [
 
 _LOAD = 36  # what a row or a column of the operands adds to a step
 _READ = 30  # and a row again, on its way into the tensor cores
-_STRADDLING = 196  # fetching one that straddles sectors; this runs beside the products
+_STRADDLING = 196  # fetching one that straddles sectors; this runs beside the wgmmas
 _BYTE = 0.033  # of the operands, from device memory
 _IDLE_PART = 20_000  # a part that leaves while the tensor cores stand idle
 _CLUSTER = 70_000  # starting and ending a cluster
@@ -46,7 +46,7 @@ class Problem(NamedTuple):
     promotes: bool = False  # wgmma would carry the sums in fewer bits than float32, as it does for 8-bit floats
 
 
-class Plan(NamedTuple):
+class HopperMatmulConfig(NamedTuple):
     rows: int
     columns: int
     cluster: int
@@ -70,7 +70,7 @@ class Plan(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    plan: Plan
+    plan: HopperMatmulConfig
     waves: int
     clusters: int  # the fewest that need no more waves: idle SMs leave their power to the rest
     slices: int
@@ -86,7 +86,7 @@ def schedules(problem: Problem, sm_count: int) -> Iterator[Schedule]:
         if not problem.turn_b and columns % _PART:
             continue  # a tile with K down its columns is slow unless it is whole panels
         for cluster in range(1, min(2, sm_count) + 1):
-            plan = Plan(rows, columns, cluster)
+            plan = HopperMatmulConfig(rows, columns, cluster)
             if plan.spare_registers(problem.promotes) < 0:
                 continue
             count, room = (

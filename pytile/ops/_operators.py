@@ -162,13 +162,13 @@ def _softmax_backward(_: object, dy: Any, y: Any, dim: int) -> tuple[Any, ...]:
     return (y * (dy - (dy * y).sum(dim, keepdim=True)),)
 
 
-def _product_like(a: Any, b: Any, tf32: bool) -> Any:
+def _matmul_like(a: Any, b: Any, tf32: bool) -> Any:
     result = _matmul.RESULTS.get(dtypes.lookup(a.dtype) or dtypes.bool_)
     return a.new_empty((a.shape[0], b.shape[-1]), dtype=result.as_torch() if result else a.dtype)
 
 
 def _matmul_backward(needed: tuple[bool, ...], dy: Any, a: Any, b: Any, tf32: bool) -> tuple[Any, ...]:
-    """The product of 8-bit floats is float32, and so are the products here."""
+    """A matmul of 8-bit floats gives float32, so the matmuls here take that."""
     da = _OPS.matmul.default(dy, b.to(dy.dtype).T, tf32) if needed[0] else None
     if not needed[1]:
         return da, None
@@ -251,7 +251,7 @@ _define(
 _define(
     "matmul(Tensor a, Tensor b, bool tf32) -> Tensor",
     _matmul.run_matmul,
-    _product_like,
+    _matmul_like,
     _matmul_backward,
     lambda inputs, output: inputs[:2],
 )

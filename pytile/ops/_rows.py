@@ -14,7 +14,7 @@ from pytile.errors import ArgumentError
 from pytile.ops._arrays import Lines, dense, empty_like, require_float, require_number
 from pytile.ops._compile import compile_lazily
 from pytile.ops._lines import Operation, kernel_for, over_lines
-from pytile.ops._walk import Element, Plan, Walk
+from pytile.ops._walk import Element, LinesPlan, Walk
 
 
 def run_softmax(x: Any, dim: int) -> Any:
@@ -82,7 +82,7 @@ def _normalised(walk: Walk, tile: Any, peak: Any, total: Any) -> Element:
 
 
 @cache
-def softmax_kernel(dtype: DType, plan: Plan) -> Any:
+def softmax_kernel(dtype: DType, plan: LinesPlan) -> Any:
     tensor, index = plan.tensor(dtype), plan.length_dtype
 
     @T.prim_func
@@ -100,7 +100,7 @@ def to_factors(walk: Walk, squares: Any, eps: Any) -> None:
 
 
 @cache
-def rms_norm_kernel(dtype: DType, weight_dtype: DType | None, plan: Plan) -> Any:
+def rms_norm_kernel(dtype: DType, weight_dtype: DType | None, plan: LinesPlan) -> Any:
     tensor, index, wide = plan.tensor(dtype), plan.length_dtype, dtypes.accumulator(dtype)
     weights = plan.weights(weight_dtype)
 

@@ -88,9 +88,9 @@ def _stretches_kernel(scan: Scan, capacity: int, columns: int, threads: int, ind
             window = Window(y, origin, low, T.clamp(low + T.int32(elements), 0, capacity), capacity)
             tile = window.fetch(x)
             window.finish(x, tile)
-            team, first_column = divmod(thread, width)
-            number, first_slice = divmod(team, T.max(slices, 1))  # of the thread's run
-            count = T.min(run, rows - number * run) if team < threads // width else 0
+            group, first_column = divmod(thread, width)
+            number, first_slice = divmod(group, T.max(slices, 1))  # of the thread's run
+            count = T.min(run, rows - number * run) if group < threads // width else 0
 
             @T.macro
             def walk(o: Any, c: Any, carry: Any = None) -> Any:
@@ -125,7 +125,7 @@ def _stretches_kernel(scan: Scan, capacity: int, columns: int, threads: int, ind
 
 @T.macro
 def _across_runs(scan: Scan, total: Any, lines: Any, runs: Any, threads: int) -> Any:
-    """A shared tile with, for each thread, the fold of its total and those of every `lines`th thread before it."""
+    """A shared tile with, for each thread, the reduction of its total and those of every `lines`th thread before it."""
     through, thread = T.alloc_shared(threads, scan.held), T.get_thread_binding()
     through[thread] = total
     distance = T.alloc_var(T.int32, init=lines)
@@ -222,7 +222,7 @@ def _strips_kernel(
                         tile[at] = total
                 return total
 
-            through = T.alloc_shared((runs, columns), scan.held)  # the fold of a column up to each run's end
+            through = T.alloc_shared((runs, columns), scan.held)  # the reduction of a column up to each run's end
             if is_chained or runs > 1:
                 for r, c in T.Parallel(runs, columns, coalesced_width=1):
                     through[r, c] = walk(r, c)

@@ -69,7 +69,7 @@ def _kernel(scan: Scan, vectors: int, is_chained: bool, restarts: bool, index: D
 
             @T.macro
             def walk(carry: Any = None) -> Any:
-                """Fold the thread's run since its last restart; given what came before, also write its scan."""
+                """Reduce the thread's run since its last restart; given what came before, also write its scan."""
                 total = T.alloc_var(scan.held, init=scan.identity if carry is None else carry)
                 values, to_head = T.alloc_local(vector, scan.dtype), T.alloc_var(T.int32, init=T.min(ahead, run))
                 period = T.int32(T.min(length, run + vector))
@@ -104,19 +104,19 @@ def _kernel(scan: Scan, vectors: int, is_chained: bool, restarts: bool, index: D
 
 @T.macro
 def _across_threads(scan: Scan, total: Any, reach: Any) -> Any:
-    """A shared tile with, for each thread, the fold of its total and those of the `reach` threads before it."""
+    """A shared tile with, for each thread, the reduction of its total and those of the `reach` threads before it."""
     thread = T.get_thread_binding()
     warps, through = T.alloc_shared(THREADS // WARP, scan.held), T.alloc_shared(THREADS, scan.held)
-    folded = T.alloc_var(scan.held, init=total)
+    prefix = T.alloc_var(scan.held, init=total)
     for distance in [1 << bit for bit in range(WARP.bit_length() - 1)]:
-        other = T.shfl_up(folded, distance)
+        other = T.shfl_up(prefix, distance)
         if distance <= T.min(reach, thread % WARP):
-            folded = scan(other, folded)
+            prefix = scan(other, prefix)
     if thread % WARP == WARP - 1:
-        warps[thread // WARP] = folded
+        warps[thread // WARP] = prefix
     for warp in reversed(range(THREADS // WARP - 1)):
         other = warps[warp]
         if 0 < thread - (warp * WARP + WARP - 1) <= reach:
-            folded = scan(other, folded)
-    through[thread] = folded
+            prefix = scan(other, prefix)
+    through[thread] = prefix
     return through

@@ -1,4 +1,4 @@
-"""Stages of shared tiles that one thread fills with TMA and warpgroups read, for the kernels with roles."""
+"""The multi-stage buffer of the warp-specialised kernels: one thread fills it with TMA, and warpgroups read it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pytile.core.dtypes import DType
 from pytile.target import WARP
 
 
-class Ring:
+class StageBuffer:
     """Each stage holds a tile of each shape, and has two mbarriers. `readers` is the arrivals of one block.
 
     In a cluster, the last tile of a stage is the same for all the blocks, and each fetches a part of it.
@@ -53,7 +53,7 @@ class Ring:
     def release(self, by_threads: bool = False) -> None:
         """Free the stage that the last `advance` left.
 
-        One lane speaks for a warp whose products have read it. Threads that read for themselves each arrive.
+        One lane speaks for a warp whose wgmmas have read it. Threads that read for themselves each arrive.
         """
         empty = self._empty[(self._uses[0] + self._stages - 1) % self._stages]
         if by_threads:

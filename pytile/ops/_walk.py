@@ -33,7 +33,7 @@ _COLUMNS_HELD = 4  # by a thread, at most: each costs it a reduction
 Element = Callable[[Any, Any, Any], Any]  # a value for each point of a tile
 
 
-class Plan(NamedTuple):
+class LinesPlan(NamedTuple):
     """All that a kernel is compiled for, of an array's shape."""
 
     kind: Lines
@@ -67,7 +67,7 @@ class Plan(NamedTuple):
         return rows // length, length, self.kind.inner
 
 
-def choose_plan(lines: Lines, dtype: DType, tiles: int) -> Plan:
+def choose_plan(lines: Lines, dtype: DType, tiles: int) -> LinesPlan:
     """For an operation that holds that many `tiles` in registers."""
     length, vector = rounded_up(lines.length), VECTOR_BYTES // dtype.bytes
     words = dtypes.accumulator(dtype).bytes // 4 * tiles
@@ -77,7 +77,7 @@ def choose_plan(lines: Lines, dtype: DType, tiles: int) -> Plan:
     if length * lines.inner * words > (_MOST_HELD if lines.inner == 1 else _LARGEST_RUN):
         elements, cut = _CHUNK_BYTES // max(dtype.bytes, 2) // tiles, _rows_between_cuts(lines.inner, dtype)
         tile = Lines(1, max(elements // lines.inner // cut, 1) * cut, lines.inner)
-        plan = Plan(lines, tile, _CHUNK_THREADS, False, unit=1 if is_odd or lines.inner > 1 else vector)
+        plan = LinesPlan(lines, tile, _CHUNK_THREADS, False, unit=1 if is_odd or lines.inner > 1 else vector)
     elif is_odd and (lines.inner > 1 or length <= _SHORT):
         plan = _plan_whole(lines, lines.inner, words, _GATHERED_ODD)
     else:
@@ -85,25 +85,25 @@ def choose_plan(lines: Lines, dtype: DType, tiles: int) -> Plan:
     return plan._replace(kind=Lines(0, 0, lines.inner), route="run", length_dtype=index_dtype(math.prod(lines)))
 
 
-def _plan_strips(lines: Lines, words: int, is_odd: bool) -> Plan:
+def _plan_strips(lines: Lines, words: int, is_odd: bool) -> LinesPlan:
     """Unaligned strips share sectors with their neighbours, so they are as wide as they can be."""
     columns, column = _STRIP, rounded_up(lines.length) * words
     if columns * column > (_MOST_HELD if is_odd else _LARGEST_STRIP):
         tile = Lines(1, _STRIP_CHUNK // (columns * words), columns)
         if is_odd:  # cp.async would take no more than an element
-            return Plan(lines.kind(_NARROW), tile, _STRIP_CHUNK // _PER_THREAD, False)
-        return Plan(lines.kind(_NARROW), tile, _CHUNK_THREADS, False, "staged")
+            return LinesPlan(lines.kind(_NARROW), tile, _STRIP_CHUNK // _PER_THREAD, False)
+        return LinesPlan(lines.kind(_NARROW), tile, _CHUNK_THREADS, False, "staged")
     while is_odd and columns < min(lines.inner, _WIDEST_STRIP) and 2 * columns * column <= _GATHERED_ODD:
         columns *= 2
     return _plan_whole(lines, columns, words, _GATHERED)
 
 
-def _plan_whole(lines: Lines, columns: int, words: int, gathered: int) -> Plan:
+def _plan_whole(lines: Lines, columns: int, words: int, gathered: int) -> LinesPlan:
     length = rounded_up(lines.length)
     outer = 1 if lines.outer == 1 else 1 << max(1, gathered // (length * columns * words)).bit_length() - 1
     warps = T.ceildiv(outer * length * columns * words, WARP * _PER_THREAD)
     threads = WARP * (warps if outer == 1 else 1 << (warps - 1).bit_length())
-    return Plan(lines.kind(_NARROW), Lines(outer, length, columns), threads, True)
+    return LinesPlan(lines.kind(_NARROW), Lines(outer, length, columns), threads, True)
 
 
 def _rows_between_cuts(inner: int, dtype: DType) -> int:
@@ -112,13 +112,13 @@ def _rows_between_cuts(inner: int, dtype: DType) -> int:
     return span // math.gcd(span, inner * dtype.bytes)
 
 
-def count_chunks(plan: Plan, length: Any, dtype: DType) -> Any:
+def count_chunks(plan: LinesPlan, length: Any, dtype: DType) -> Any:
     """The first chunk of a run's line starts early, at a cut."""
     early = _rows_between_cuts(plan.tile.inner, dtype) - plan.unit if plan.is_run else 0
     return T.max(T.ceildiv(length + early, plan.tile.length), 1)  # a positive divisor is a cheap one
 
 
-def walk_of(plan: Plan, extents: tuple[Any, ...], like: Any, weight: Any, group: Any, chunk: Any) -> Walk:
+def walk_of(plan: LinesPlan, extents: tuple[Any, ...], like: Any, weight: Any, group: Any, chunk: Any) -> Walk:
     walk = (_Run if plan.is_run else _Strip)(plan, extents, like, group, chunk)
     if weight is not None:
         walk.weight = walk.along(weight)
@@ -128,7 +128,7 @@ def walk_of(plan: Plan, extents: tuple[Any, ...], like: Any, weight: Any, group:
 class Walk:
     """One block's tile of the lines. Its fragments are in the dtype that sums are carried in."""
 
-    def __init__(self, plan: Plan, extents: tuple[Any, ...], like: Any, group: Any, chunk: Any) -> None:
+    def __init__(self, plan: LinesPlan, extents: tuple[Any, ...], like: Any, group: Any, chunk: Any) -> None:
         (_, self.length, inner), dtype = extents, like.dtype
         self.plan, self.wide, strips = plan, dtypes.accumulator(dtype), T.ceildiv(inner, plan.tile.inner)
         self.dtype, self.tile, self.kept = dtype, plan.tile, (plan.tile.outer, plan.tile.inner)
@@ -197,7 +197,7 @@ class _Strip(Walk):
 class _Run(Walk):
     """Its origin lies `shift` elements into its window. A line's first chunk has its origin before the line."""
 
-    def __init__(self, plan: Plan, extents: tuple[Any, ...], like: Any, group: Any, chunk: Any) -> None:
+    def __init__(self, plan: LinesPlan, extents: tuple[Any, ...], like: Any, group: Any, chunk: Any) -> None:
         super().__init__(plan, extents, like, group, chunk)
         (first, start, _), (lines, steps, inner) = self.origin, plan.tile
         vector, size = VECTOR_BYTES // self.dtype.bytes, math.prod(plan.tile)

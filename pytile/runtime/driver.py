@@ -29,7 +29,7 @@ _INVALID_VALUE, _NOT_INITIALIZED = 1, 3
 _WRONG_CONTEXT = (201, 400)  # invalid context, invalid handle
 _FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719)
 _CAPTURE_ERRORS = range(900, 909)
-_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_SM_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _POINTER_DEVICE, _EVENT_WITHOUT_TIMING, _RELAXED_CAPTURE = 9, 2, 2
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # the unsigned integer of each size
@@ -119,7 +119,7 @@ class Device:
         self._handle = driver.query("cuDeviceGet", c_int, ordinal)
         self.sm_count, major, minor = (
             driver.query("cuDeviceGetAttribute", c_int, attribute, self._handle).value
-            for attribute in (_MULTIPROCESSORS, _CAPABILITY_MAJOR, _CAPABILITY_MINOR)
+            for attribute in (_SM_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR)
         )
         if f"sm_{major}{minor}" not in target.TARGETS:
             raise BackendError(f"GPU {ordinal} is an sm_{major}{minor}, and pytile supports sm_80 to sm_121")

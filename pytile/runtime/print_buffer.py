@@ -24,7 +24,7 @@ from pytile.runtime.driver import Device
 CAPACITY = 1 << 21  # words for each launch: a line takes two, and one for each value
 _OVERFLOW_WORD, _FIRST_PRINT_WORD = 7, 8
 _PORTABLE_AND_MAPPED = 3
-_idle: weakref.WeakKeyDictionary[Device, list[_Journal]] = weakref.WeakKeyDictionary()  # one for each launch at a time
+_idle: weakref.WeakKeyDictionary[Device, list[_PrintBuffer]] = weakref.WeakKeyDictionary()  # one serves one launch
 
 
 def watching(device: Device, program: ir.Program, handles: Sequence[c_void_p]) -> Callable[..., int]:
@@ -44,11 +44,11 @@ def watching(device: Device, program: ir.Program, handles: Sequence[c_void_p]) -
         contents, position = watched[handle.value]
         stream = hostcode.stream_of(config)
         with device.current():
-            # Nobody waits for a graph, so with no print_buffer the kernel uses printf and traps.
+            # Nobody waits for a graph, so with no print buffer the kernel uses printf and traps.
             if device.is_capturing(stream):
                 return device.launch(config, handle, params, extra)
             idle = _idle.setdefault(device, [])
-            print_buffer = _take(idle) or _Journal(device)
+            print_buffer = _take(idle) or _PrintBuffer(device)
             slots = ctypes.cast(params, ctypes.POINTER(ctypes.POINTER(c_uint64)))
             slots[position][0] = print_buffer.address
             try:
@@ -63,13 +63,13 @@ def watching(device: Device, program: ir.Program, handles: Sequence[c_void_p]) -
     return launch
 
 
-def _take(idle: list[_Journal]) -> _Journal | None:
+def _take(idle: list[_PrintBuffer]) -> _PrintBuffer | None:
     with suppress(IndexError):
         return idle.pop()
     return None
 
 
-class _Journal:
+class _PrintBuffer:
     """Counters on the GPU and records on the host, for one launch at a time. The device must be current."""
 
     def __init__(self, device: Device) -> None:
@@ -86,15 +86,15 @@ class _Journal:
         self._device.upload(self.address, ctypes.addressof(counters), ctypes.sizeof(counters))
         self._device.synchronize()
 
-    def report(self, print_buffer: ir.PrintBuffer, stream: int) -> None:
+    def report(self, contents: ir.PrintBuffer, stream: int) -> None:
         """Wait for the launch, print what it printed, and raise its fault."""
         self.is_clean, words, crash = False, self._words, None
         try:
             self._device.synchronize(stream)
         except KernelFault as fault:
             crash = fault
-        failure = self._failure(print_buffer, crash) if words[0] else crash
-        lines = sorted(self._lines(print_buffer), key=lambda line: line[0])  # by block, and within one as they came
+        failure = self._failure(contents, crash) if words[0] else crash
+        lines = sorted(self._lines(contents), key=lambda line: line[0])  # by block, and within one as they came
         is_used = words[0] or words[_OVERFLOW_WORD] or lines
         if words[_OVERFLOW_WORD]:
             lines.append((0, f"pytile: the launch printed more than these {len(lines):,} lines; the rest are dropped"))
@@ -106,10 +106,10 @@ class _Journal:
         if failure is not None:
             raise failure
 
-    def _lines(self, print_buffer: ir.PrintBuffer) -> Iterator[tuple[int, str]]:
+    def _lines(self, contents: ir.PrintBuffer) -> Iterator[tuple[int, str]]:
         """Each printed line, after the number of its block."""
         formats = {}
-        for number, stmt in enumerate(print_buffer.entries, 1):
+        for number, stmt in enumerate(contents.entries, 1):
             if isinstance(stmt, ir.Print):
                 codes = [_code(part.dtype) for part in stmt.parts if not isinstance(part, str)]
                 formats[number] = stmt, struct.Struct(f"<8xQ{''.join(codes)}")
@@ -120,8 +120,8 @@ class _Journal:
             yield block, hostcode.printed(stmt, values)
             at += record.size // 8
 
-    def _failure(self, print_buffer: ir.PrintBuffer, crash: KernelFault | None) -> KernelFault:
-        stmt: Any = print_buffer.entries[self._words[0] - 1]
+    def _failure(self, contents: ir.PrintBuffer, crash: KernelFault | None) -> KernelFault:
+        stmt: Any = contents.entries[self._words[0] - 1]
         thread, *block = self._words[1 : 1 + len(stmt.place)]
         message = f"{stmt.failure} (thread {thread} of block {', '.join(map(str, block))})"
         lost = ". The launch could not end cleanly, and CUDA is unusable until this process restarts" if crash else ""

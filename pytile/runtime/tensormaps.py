@@ -1,4 +1,4 @@
-"""Tensor maps: what the copy engine is told about a tensor, encoded once for each place and geometry."""
+"""Tensor maps: what TMA is told about a tensor, encoded once for each place and geometry."""
 
 from __future__ import annotations
 

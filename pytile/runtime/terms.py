@@ -1,4 +1,4 @@
-"""Stand-ins for the integers of a call that is yet to come. Operators on them print Python, or fold."""
+"""Stand-ins for the integers of a call that is yet to come. Operators on them print Python, or give a constant."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
 """How large an array's values are, which is what an error must be judged against.
 
 A sum that cancels to nearly 0 is as far off as its neighbours are, so its own size says nothing. Nor does one figure
-for a whole array: the rows of a causal attention, or the channels of a product, differ by orders of magnitude. So the
+for a whole array: the rows of a causal attention, or the channels of a GEMM, differ by orders of magnitude. So the
 array is taken for a matrix, whose last axis gives the columns, and
 
     typical[row, column] = of_row[row] * of_column[column] / overall

@@ -198,7 +198,7 @@ OUTSIDE = np.ones(6, "float32")
         (lambda x: x.sum(), "`sum` cannot be fused"),
         (lambda x: x.reshape(-1), "`reshape` cannot be fused"),
         (lambda x: x[0], "indexing cannot be fused"),
-        (lambda x: x @ x.T, "matrix product cannot be fused"),
+        (lambda x: x @ x.T, "matmul cannot be fused"),
         (lambda x: x if x > 0 else -x, "T.if_then_else"),
         (lambda x: max(x, 0), "T.max"),
         (lambda x: sum(x), "iterating"),

@@ -194,9 +194,9 @@ def test_the_kernel_uses_tma_exactly_where_the_plan_says(function, arrays, strat
     fused = pytile.fuse(function, tma=True)
     plan, ptx = fused.plan(*arrays, arch="sm_90a"), fused.compile(*arrays, arch="sm_90a").get_ptx()
     assert flags(plan) == strategy if strategy else flags(plan)[:2] == "--"
-    bulk = [line for line in ptx.splitlines() if "cp.async.bulk.tensor" in line]
-    stores = [line for line in bulk if ".global.shared" in line]
-    assert (len(bulk) > len(stores), bool(stores)) == (plan.use_tma_load, plan.use_tma_store)
+    copies = [line for line in ptx.splitlines() if "cp.async.bulk.tensor" in line]
+    stores = [line for line in copies if ".global.shared" in line]
+    assert (len(copies) > len(stores), bool(stores)) == (plan.use_tma_load, plan.use_tma_store)
 
 
 def test_no_tma_where_it_is_forbidden_or_cannot_serve():
@@ -219,7 +219,7 @@ def test_arrays_that_need_64_bit_indices():
 @pytest.mark.parametrize("function, count", [(turn, 1), (example, 3), (lambda a: (a.T, a.T * 2), 1)])
 def test_neither_strategy_has_bank_conflicts(dtype, tma, function, count):
     kernel = pytile.fuse(function, tma=tma).compile(*[empty(1024, 1024, dtype=dtype)] * count, arch="sm_90a")
-    tiles = [remark.text for remark in kernel.remarks if remark.text.startswith("shared `")]
+    tiles = [remark.text for remark in kernel.remarks if remark.id == "shared-layout"]
     assert tiles and all(text.endswith("no bank conflicts") for text in tiles), tiles
 
 

@@ -72,13 +72,13 @@ def test_spawned_workers(tmp_path):
             x = np.arange(6, dtype="float32").reshape(2, 3)
             compiled = pytile.compile(kernels.doubled_rows(), out_idx=1)
             compiled(x)
-            product = _matmul.matmul_kernel(T.float16, T.float16, False, False, _matmul.Plan(64, 64, 32, 128))
+            gemm = _matmul.matmul_kernel(T.float16, T.float16, False, False, _matmul.MatmulConfig(64, 64, 32, 128))
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 assert (pool.submit(scaled, x, 3).result() == x * 3).all()
                 assert (pool.submit(scaled.compile(x, 4), x).result() == x * 4).all()
                 assert (pool.submit(compiled, x).result() == x * 2).all()
                 assert (pool.submit(turned, x).result() == x.T).all()
-                assert pool.submit(product.get_kernel_source).result() == product.get_kernel_source()
+                assert pool.submit(gemm.get_kernel_source).result() == gemm.get_kernel_source()
                 print(repr(pool.submit(compiled, x[0]).exception()))
     """
     assert run_python(tmp_path, script).startswith("ArgumentError('`x` must be 2-dimensional")

@@ -1,7 +1,7 @@
 """The benchmark's kernels keep their fast paths, which no test of values would notice."""
 
 import pytest
-from inspection import access_widths, fallbacks, portable, remarks
+from inspection import access_widths, fallbacks, portable, remark_ids, remarks
 
 from benchmarks import tiles, workloads
 
@@ -41,7 +41,7 @@ def test_transpose(arch, dtype):
     assert access_widths(compiled_cleanly(workloads.transpose(16384, 16384, dtype=dtype), arch), "st.global") == {16}
 
 
-PRODUCTS = {
+GEMMS = {
     "matmul": (workloads.matmul, [4096, 4096, 4096], tiles.MATMUL),
     "ragged matmul": (workloads.matmul, [4000, 4008, 4040], tiles.WIDE_MATMUL),
     "attention": (workloads.attention, [4, 32, 4096, 128, False], tiles.ATTENTION),
@@ -49,27 +49,27 @@ PRODUCTS = {
 }
 
 
-def product(name, arch):
-    workload, sizes, tile = PRODUCTS[name]
+def gemm(name, arch):
+    workload, sizes, tile = GEMMS[name]
     return portable(workload(*sizes, **tile), arch=arch)
 
 
 @architectures
-@pytest.mark.parametrize("name", PRODUCTS)
-def test_products_are_pipelined_on_tensor_cores(arch, name):
-    kernel = product(name, arch)
+@pytest.mark.parametrize("name", GEMMS)
+def test_gemms_are_pipelined_on_tensor_cores(arch, name):
+    kernel = gemm(name, arch)
     assert not fallbacks(kernel)
     assert all(instruction in kernel.get_ptx() for instruction in ("cp.async.cg", "ldmatrix", "mma.sync"))
-    assert remarks(kernel).count("pipelines") == 1 and "conflict-free cycles" not in remarks(kernel)
+    assert remark_ids(kernel).count("pipeline") == 1 and "conflict-free cycles" not in remarks(kernel, "shared-layout")
 
 
 @architectures
-@pytest.mark.parametrize("name", PRODUCTS)
-def test_products_do_not_spill(arch, name):
-    assert not spilled_bytes(product(name, arch))
+@pytest.mark.parametrize("name", GEMMS)
+def test_gemms_do_not_spill(arch, name):
+    assert not spilled_bytes(gemm(name, arch))
 
 
 def test_a_large_accumulator_is_not_squeezed_to_fit_another_block():
-    assert "__launch_bounds__(128, 1)" in product("matmul", "sm_90a").get_kernel_source()
+    assert "__launch_bounds__(128, 1)" in gemm("matmul", "sm_90a").get_kernel_source()
     small = portable(workloads.matmul(512, 512, 512, bm=64, bn=64, bk=32), arch="sm_90a")
     assert "__launch_bounds__(128)" in small.get_kernel_source()

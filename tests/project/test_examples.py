@@ -3,7 +3,7 @@
 import runpy
 
 import pytest
-from inspection import fallbacks
+from inspection import fallback_ids, fallbacks
 from support import ROOT
 
 EXAMPLES = {
@@ -79,4 +79,4 @@ def test_a_workload_neither_falls_back_nor_spills_at_full_size(interpret, load, 
 def test_a_gather_with_no_stage_to_spare_is_a_fallback(interpret, load, monkeypatch):
     monkeypatch.setenv("PYTILE_ARCH", "sm_90a")
     kernel = load("convolution")["convolution"].compile(**WORKLOADS["convolution"], bm=256, threads=512)
-    assert any("no producer warp" in text for text in fallbacks(kernel))
+    assert "producer-declined" in fallback_ids(kernel)

@@ -51,9 +51,9 @@ def test_a_recent_architecture_needs_an_nvrtc_that_has_it(interpret, monkeypatch
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90a", "sm_120"])
 @pytest.mark.parametrize(("shape", "dim"), [((64, 100_000), 1), ((4096, 1024), 0), ((1 << 18, 16), 0)])
-def test_four_blocks_of_a_scan_share_a_multiprocessor(code_of, arch, shape, dim):
+def test_four_blocks_of_a_scan_share_an_sm(code_of, arch, shape, dim):
     code = code_of(arch, ops.cumsum, np.empty(shape, "float32"), dim)
-    assert code.target.multiprocessor_shared_bytes // (shared_bytes(code) + target.RESERVED_SHARED_BYTES) >= 4
+    assert code.target.sm_shared_bytes // (shared_bytes(code) + target.RESERVED_SHARED_BYTES) >= 4
 
 
 @pytest.mark.parametrize("arch", ["sm_86", "sm_120"])

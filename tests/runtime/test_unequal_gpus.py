@@ -1,7 +1,7 @@
 """Every way of calling compiles for the GPU of its arrays. Here the current one is an sm_86, and the other an sm_90."""
 
 import pytest
-from fake_gpu import MULTIPROCESSORS, FakeGpu
+from fake_gpu import SM_COUNT, FakeGpu
 
 import pytile
 import pytile.language as T
@@ -58,8 +58,8 @@ def mirror_program(size):
 
 
 def test_properties_are_those_of_the_arrays_gpu(on):
-    assert pytile.device_properties() == ("sm_86", MULTIPROCESSORS, 99 * 1024)
-    assert pytile.device_properties(on(1, 4)) == ("sm_90a", 2 * MULTIPROCESSORS, 227 * 1024)
+    assert pytile.device_properties() == ("sm_86", SM_COUNT, 99 * 1024)
+    assert pytile.device_properties(on(1, 4)) == ("sm_90a", 2 * SM_COUNT, 227 * 1024)
 
 
 def test_a_decorated_function(gpus, on, lowered):
@@ -90,7 +90,7 @@ def test_ready_made_kernels_take_their_plans_from_it(gpus, on, torch, lowered):
     a, q = on(1, 4096, 4096, dtype=torch.float16), on(1, 1, 64, 1024, 64, dtype=torch.float16)
     ops.matmul(a, a)
     ops.attention(q, q, q)
-    assert all(MULTIPROCESSORS < launch.grid[0] <= 2 * MULTIPROCESSORS for launch in gpus.launches)
+    assert all(SM_COUNT < launch.grid[0] <= 2 * SM_COUNT for launch in gpus.launches)
     ops.softmax(a)
     ops.cumsum(a, 0)
     assert set(places(gpus)) == {(1, "sm_90a")} and "sm_86" not in lowered

@@ -238,9 +238,9 @@ def test_right_attention_passes_in_every_format_and_a_wrong_mask_does_not(interp
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
-def test_a_rounded_product_and_a_rounded_softmax_pass(interpret, dtype):
-    product, weights = normal(64, 256) @ normal(256, 64), np.exp(normal(16, 2048) * 3)
-    for want in product, weights / weights.sum(1, keepdims=True):
+def test_a_rounded_gemm_and_a_rounded_softmax_pass(interpret, dtype):
+    gemm, weights = normal(64, 256) @ normal(256, 64), np.exp(normal(16, 2048) * 3)
+    for want in gemm, weights / weights.sum(1, keepdims=True):
         check_array((want * np.float32(1.001)).astype(dtype), want)
 
 

@@ -1,4 +1,4 @@
-"""Operands and checked timings for matrix products and attention."""
+"""Operands and checked timings for GEMM and attention."""
 
 from __future__ import annotations
 
