@@ -1,6 +1,6 @@
 """TileLang's helper for GEMMs that are written warp by warp, on local arrays in mma.sync's register layouts.
 
-The layouts are the instruction's, so code that edits the arrays between the steps works. The product
+The layouts are the instruction's, so code that edits the arrays between the steps works. The MMA
 itself is made of shuffles and plain arithmetic, which is far slower than `T.gemm`.
 """
 

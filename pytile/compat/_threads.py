@@ -51,7 +51,7 @@ def shuffle_elect(thread_extent: int) -> Any:
 
 
 def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None:
-    """Without a count, the barriers of different roles are one barrier."""
+    """Without a count, the barriers of different warp roles are one barrier."""
     if barrier_id is None and arrive_count is None:
         sync_roles()
     else:
@@ -134,16 +134,16 @@ def attr(node: object, attr_key: str, value: Any) -> contextlib.ExitStack:
 def tvm_thread_allreduce(
     count: Any, value: object, predicate: object, out: object, *axes: Any, dtype: str = ""
 ) -> None:
-    """Fold `value` over the threads that differ only along `axes`, and store the result in each one's `out`."""
+    """Reduce `value` over the threads that differ only along `axes`, and store the result in each one's `out`."""
     launch, reducer = current().on_device("T.tvm_thread_allreduce"), _reducers.get(current())
     if reducer is None:
         raise CompileError('T.tvm_thread_allreduce belongs in `with T.attr(T.comm_reducer(...), "reduce_scope", ...)`')
     if int(count) != 1 or not isinstance(out, Element):
-        raise CompileError("T.tvm_thread_allreduce folds one value into one element; call it once for each")
+        raise CompileError("T.tvm_thread_allreduce reduces one value into one element; call it once for each")
     total = T.cast(T.if_then_else(predicate, value, reducer.identity[0]), out.dtype)
     for index in axes:
         if (var := as_value(index).expr) not in launch.thread_ids:
-            raise CompileError("T.tvm_thread_allreduce folds along the results of T.get_thread_binding")
+            raise CompileError("T.tvm_thread_allreduce reduces along the results of T.get_thread_binding")
         axis = launch.thread_ids.index(var)  # type: ignore[arg-type]
         extent, stride = launch.threads[axis], math.prod(launch.threads[:axis])
         if WARP % (extent * stride):

@@ -104,7 +104,7 @@ def _multiplying(asynchronous: bool) -> Callable[..., None]:
         """As pytile's own, but float32 operands go to the tensor cores, which ignore their 13 low bits."""
         hints(annotations)
         if not isinstance(k_pack, int):  # TileLang has `mbar` in this place
-            raise CompileError("T.gemm is complete when it returns, and signals no mbarrier; use T.barrier_arrive")
+            raise CompileError("T.gemm is complete when it returns, and arrives on no mbarrier; use T.barrier_arrive")
         emit_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, asynchronous, exact=False)
 
     return gemm

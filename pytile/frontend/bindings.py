@@ -17,7 +17,7 @@ from pytile.errors import CompileError, Loc
 from pytile.frontend.blocks import Block
 from pytile.frontend.buffers import Array, Element, Variable, View
 from pytile.frontend.builder import Mark, current
-from pytile.frontend.mbarriers import Signals
+from pytile.frontend.mbarriers import MBarriers
 from pytile.frontend.values import (
     LoneIndex,
     Operand,
@@ -162,7 +162,7 @@ def bind(name: str, old: object, new: Any) -> Any:
 
 def _name_buffer(thing: object, name: str) -> bool:
     """If `thing` is a buffer, offer it a name."""
-    if not isinstance(thing, (Array, Variable, Signals)):
+    if not isinstance(thing, (Array, Variable, MBarriers)):
         return False
     current().name_once((thing.cell if isinstance(thing, Variable) else thing).buffer, name)
     return True

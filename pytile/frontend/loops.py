@@ -93,7 +93,7 @@ class Loop:
 
     def stay_in_role(self, kind: Jump) -> None:
         if any(block.kind == "role" for block in self.crossed()):
-            raise CompileError(f"`{kind}` cannot leave a T.ws; move it after the role, or move the loop into it")
+            raise CompileError(f"`{kind}` cannot leave a T.ws; move it after the warp role, or move the loop into it")
 
     def crossed(self) -> Iterator[Block]:
         """The blocks that a jump from here would leave."""

@@ -1,4 +1,4 @@
-"""Symbolic mbarriers. They are not buffers: nothing but an arrival, a wait or a bulk load may touch one."""
+"""Symbolic mbarriers. They are not buffers: nothing but an arrival, a wait or a TMA load may touch one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pytile.frontend.blocks import Block
 from pytile.frontend.values import Value, as_index, cast, describe, out_of_scope
 
 
-class Signals:
+class MBarriers:
     """What `T.alloc_barrier` gives: one or more mbarriers."""
 
     __slots__ = ("buffer", "scope")
@@ -26,42 +26,42 @@ class Signals:
     def __len__(self) -> int:
         return self.buffer.size
 
-    def __iter__(self) -> Iterator[Signal]:
+    def __iter__(self) -> Iterator[MBarrier]:
         return (self[index] for index in range(len(self)))
 
-    def __getitem__(self, key: object) -> Signal:
+    def __getitem__(self, key: object) -> MBarrier:
         index = as_index(key, "an mbarrier's index")
         if (number := ir.static(index.expr)) is None:
-            return Signal(self, cast(index, dtypes.int32))
+            return MBarrier(self, cast(index, dtypes.int32))
         if not -len(self) <= number < len(self):
             raise CompileError(f"index {number} is outside `{self.buffer.name}`, which has {len(self)} mbarriers")
-        return Signal(self, Value(ir.const(number % len(self))))
+        return MBarrier(self, Value(ir.const(number % len(self))))
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
-        raise CompileError("an mbarrier cannot be assigned; signal it with T.barrier_arrive")
+        raise CompileError("an mbarrier cannot be assigned; arrive on it with T.barrier_arrive")
 
 
-class Signal:
+class MBarrier:
     """One mbarrier."""
 
-    __slots__ = ("index", "signals")
+    __slots__ = ("array", "index")
 
-    def __init__(self, signals: Signals, index: Value) -> None:
-        self.signals, self.index = signals, index
+    def __init__(self, array: MBarriers, index: Value) -> None:
+        self.array, self.index = array, index
 
     def __repr__(self) -> str:
-        return f"<an mbarrier of {self.signals.buffer.name}>"
+        return f"<an mbarrier of {self.array.buffer.name}>"
 
 
 def address(thing: object, what: str) -> tuple[ir.Buffer, ir.Expr]:
     """The buffer and the index of the one mbarrier that an operand names."""
-    if isinstance(thing, Signals):
+    if isinstance(thing, MBarriers):
         if len(thing) > 1:
             name = thing.buffer.name
             raise CompileError(f"`{name}` holds {len(thing)} mbarriers, and {what} takes one, such as `{name}[0]`")
         thing = thing[0]
-    if not isinstance(thing, Signal):
+    if not isinstance(thing, MBarrier):
         raise CompileError(f"{what} needs an mbarrier from T.alloc_barrier, not {describe(thing)}")
-    if thing.signals.scope.closed:
-        raise out_of_scope(f"`{thing.signals.buffer.name}`")
-    return thing.signals.buffer, thing.index.pure()
+    if thing.array.scope.closed:
+        raise out_of_scope(f"`{thing.array.buffer.name}`")
+    return thing.array.buffer, thing.index.pure()

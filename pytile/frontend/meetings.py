@@ -1,4 +1,4 @@
-"""Give TileLang's bare `T.sync_threads()` its meaning among roles: where each has one, they meet there.
+"""Give TileLang's bare `T.sync_threads()` its meaning among warp roles: where each has one, they meet there.
 
     role 0: s[0] = 5; barrier               role 0: s[0] = 5; barrier of 256 threads
     role 1: barrier; y[0] = s[0]     ->     role 1: barrier of 256 threads; y[0] = s[0]
@@ -40,7 +40,7 @@ def settle_meetings(body: Body, thread_ids: Sequence[Var]) -> Body:
         first, *others = (_Counter(role, thread_ids).count(body, 0) for role in sizes)
         if any(other != first for other in others):
             raise CompileError(
-                "a bare T.sync_threads() waits for every role, and these may not all come to it equally often; "
+                "a bare T.sync_threads() waits for every warp role, and these may not all come to it equally often; "
                 f"put it in the same loops and conditions in each role, or, {OWN_BARRIER}",
                 next(iter(holders)).loc,
             )

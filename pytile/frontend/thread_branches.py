@@ -7,7 +7,7 @@ per-thread statements, and the whole block does the rest:
         T.copy(a, tile)     ->      if tx < 64: y[tx] = tile[tx]
         y[tx] = tile[tx]
 
-In a kernel with mbarriers the branches wait for each other, so those of whole warpgroups become roles.
+In a kernel with mbarriers the branches wait for each other, so those of whole warpgroups become warp roles.
 What fits neither rule is left as it is, and lowering refuses it.
 """
 
@@ -26,7 +26,7 @@ from pytile.target import WARPGROUP
 
 Threads = frozenset[int]
 MISPLACED_REGISTERS = "T.set_max_nreg belongs directly in a `with T.ws(...)`, outside its loops and conditions"
-_SIGNALLING = (ir.MBarrierArrive, ir.MBarrierWait, ir.TmaLoad, ir.SetMaxNReg, ir.WarpRole)
+_OF_WARP_ROLES = (ir.MBarrierArrive, ir.MBarrierWait, ir.TmaLoad, ir.SetMaxNReg, ir.WarpRole)
 
 
 class _Declined(Exception):
@@ -72,7 +72,7 @@ def _lend_a_role(body: Body) -> Body:
 
 
 def _is_counted(stmt: Stmt) -> bool:
-    """Whether it is a barrier with an `arrive_count`, which is in its `team` until it has been checked."""
+    """Whether it is a barrier with an `arrive_count`, which is in its `named` until it has been checked."""
     return isinstance(stmt, ir.Barrier) and stmt.named is not None
 
 
@@ -88,7 +88,7 @@ class _Branches:
     def __init__(self, body: Body, thread_ids: Sequence[Var], extents: Sequence[int]) -> None:
         self.ids = tuple(thread_ids)
         self.points = [point[::-1] for point in itertools.product(*map(range, reversed(extents)))]
-        self.is_flat, self.has_signals = tuple(extents[1:]) == (1, 1), visit.contains(body, ir.MBarrierInit)
+        self.is_flat, self.has_mbarriers = tuple(extents[1:]) == (1, 1), visit.contains(body, ir.MBarrierInit)
         self.roles = {range(s.first, s.first + s.count) for s in visit.walk(body) if isinstance(s, ir.WarpRole)}
         self.of_thread: dict[Var, Expr] = {}  # the names that follow from the thread's index alone
         self.personal: set[Var] = set(self.ids)  # those that may differ between threads
@@ -101,9 +101,9 @@ class _Branches:
             elif isinstance(stmt, (ir.Atomic, ir.Call)):
                 self.personal.update(visit.defined(stmt))
         bare = dict(self.bare_barriers(body, frozenset(range(len(self.points)))))
-        teams = set(bare.values())
+        takers = set(bare.values())
         # These stand in branches that wait for each other.
-        self.joining = {stmt for stmt, threads in bare.items() if any(map(threads.isdisjoint, teams))}
+        self.joining = {stmt for stmt, threads in bare.items() if any(map(threads.isdisjoint, takers))}
 
     def bare_barriers(self, body: Body, threads: Threads) -> Iterator[tuple[Stmt, Threads]]:
         """Each with the threads that may come to it."""
@@ -155,7 +155,7 @@ class _Branches:
                 return (_checked(stmt, threads),)
             if self.takers(stmt, threads) is None:
                 return None
-            waits = self.has_signals or not self.joining.isdisjoint(visit.walk([stmt]))
+            waits = self.has_mbarriers or not self.joining.isdisjoint(visit.walk([stmt]))
             for way in (self.as_roles, self.shared) if waits and self.is_flat and not in_role else (self.shared,):
                 try:
                     return tuple(way([stmt], threads))
@@ -185,7 +185,7 @@ class _Branches:
 
     def shared(self, body: Sequence[Stmt], threads: Threads, guard: Expr = ir.TRUE) -> Iterator[Stmt]:
         """What `threads`, which are those that meet `guard`, do in `body`, written for the whole block."""
-        if visit.contains(body, _SIGNALLING) or visit.jumps_out(body):
+        if visit.contains(body, _OF_WARP_ROLES) or visit.jumps_out(body):
             raise _Declined
         for stmt in body if threads else ():
             if (taking := self.takers(stmt, threads)) is not None:

@@ -20,7 +20,7 @@ from pytile.target import WARP
 def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None:
     """Wait for every thread of the block. The compiler places the barriers that buffers need without this.
 
-    With `arrive_count`, wait for that many: all those of a role, or of a branch on the thread's index.
+    With `arrive_count`, wait for that many: all those of a warp role, or of a branch on the thread's index.
     The compiler numbers the barriers, so `barrier_id` has no effect.
     """
     builder = current("T.sync_threads")
@@ -30,7 +30,7 @@ def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None
 
 
 def sync_roles() -> None:
-    """TileLang's bare `T.sync_threads()`: where each role has one, they all meet there."""
+    """TileLang's bare `T.sync_threads()`: where each warp role has one, they all meet there."""
     builder = current("T.sync_threads")
     builder.block_wide("T.sync_threads")
     builder.emit(BareBarrier)

@@ -1,4 +1,4 @@
-"""Hopper by hand: roles, mbarriers, the copy engine and asynchronous GEMMs. docs/hopper.md is the manual."""
+"""Hopper by hand: warp specialisation, mbarriers, TMA and wgmma. docs/hopper.md is the manual."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _REGISTER_COUNTS = range(24, 257, 8)
 
 
 class ws:
-    """`with T.ws(*warpgroups)`: only these neighbouring groups of 128 threads run the body, beside the other roles."""
+    """`with T.ws(*warpgroups)`: a warp role, which only these neighbouring groups of 128 threads run."""
 
     @entry_point
     def __init__(self, *warpgroups: object) -> None:
@@ -40,12 +40,14 @@ class ws:
         if launch.threads[1:] != (1, 1):
             raise CompileError("T.ws needs a one-dimensional block; give T.Kernel one number of threads")
         if threads.stop > launch.threads[0]:
-            raise CompileError(f"this role is {_span(threads)}, but the block has only {launch.threads[0]} threads")
+            raise CompileError(
+                f"this warp role is {_span(threads)}, but the block has only {launch.threads[0]} threads"
+            )
         for other, loc in launch.roles.items():
             if other != threads and other.start < threads.stop and threads.start < other.stop:
                 raise CompileError(
-                    f"this role is {_span(threads)}, and the one on line {loc.line} is {_span(other)}; "
-                    "roles that share a warpgroup must have the same warpgroups"
+                    f"this warp role is {_span(threads)}, and the one on line {loc.line} is {_span(other)}; "
+                    "warp roles that share a warpgroup must have the same warpgroups"
                 )
         launch.roles.setdefault(threads, builder.loc)
         self._loc = builder.loc
@@ -73,7 +75,7 @@ def _is_directly_in(builder: Builder, kind: Kind) -> bool:
 
 
 def set_max_nreg(reg_count: int, is_inc: int) -> None:
-    """Lower (`is_inc=0`) or raise (`is_inc=1`) the registers of each thread of this role. A hint."""
+    """Lower (`is_inc=0`) or raise (`is_inc=1`) the registers of each thread of this warp role. A hint."""
     builder = current("T.set_max_nreg")
     builder.on_device("T.set_max_nreg")
     if not (_is_directly_in(builder, "role") or _is_directly_in(builder, "branch")):  # which may become a role
@@ -102,7 +104,7 @@ def alloc_barrier(arrive_count: object) -> Any:
     buffer = ir.on_chip("barrier", dtypes.uint64, (len(counts),), "shared")
     builder.unnamed.add(buffer)
     builder.emit(ir.MBarrierInit, buffer, counts)
-    return mbarriers.Signals(buffer, launch.block)
+    return mbarriers.MBarriers(buffer, launch.block)
 
 
 def barrier_arrive(mbarrier: object, cta_id: object = None) -> None:
@@ -140,7 +142,7 @@ def tma_copy(
     eviction_policy: str | None = None,
     annotations: Annotations = None,
 ) -> None:
-    """Start a copy between a global tensor and a shared tile of the same dtype, with the copy engine.
+    """Start a copy between a global tensor and a shared tile of the same dtype, with TMA.
 
     A load keeps the present phase of `barrier` from ending until it has landed; it is not an arrival.
     With `multicast`, all blocks of the cluster make the same call, and share the fetching.
@@ -178,7 +180,7 @@ def wgmma_gemm(
     clear_accum: object = False,
     annotations: Annotations = None,
 ) -> None:
-    """Start a `gemm`. Until `wait_wgmma` covers it, leave A, B and C alone, but for further products into C."""
+    """Start a `gemm`. Until `wait_wgmma` covers it, leave A, B and C alone, but for further GEMMs into C."""
     hints(annotations)
     emit_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, asynchronous=True)
 

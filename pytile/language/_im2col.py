@@ -1,4 +1,4 @@
-"""A convolution's input as the left operand of a matrix product."""
+"""A convolution's input as the left operand of a GEMM."""
 
 from __future__ import annotations
 

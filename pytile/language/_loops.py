@@ -67,7 +67,7 @@ def Pipelined(
     *,
     annotations: Annotations = None,
 ) -> Any:
-    """As `serial`; copies to shared memory may run up to `num_stages` iterations ahead.
+    """As `serial`; its copies to shared memory are software-pipelined, in up to `num_stages` stages.
 
     The compiler makes its own schedule, so the lists `order`, `stage`, `sync` and `group` have no effect.
     """

@@ -1,4 +1,4 @@
-"""Reducers: fragments into which the iterations of parallel loops fold values."""
+"""Reducers: fragments into which the iterations of parallel loops combine values."""
 
 from __future__ import annotations
 
@@ -167,7 +167,7 @@ def reducer_init(reducer: object, init: object = None) -> None:
 
 
 def reducer_update(target: object, value: object) -> None:
-    """Fold `value` into the element `reducer[...]`, once for this iteration of the `T.Parallel` loop."""
+    """Combine `value` into the element `reducer[...]`, once for this iteration of the `T.Parallel` loop."""
     if not isinstance(target, Element) or not isinstance(tile := target.view, _Reducer):
         raise CompileError(f"T.reducer_update takes an element of a reducer, written in place; not {describe(target)}")
     if _parallel_loop() is None:

@@ -20,9 +20,9 @@ def _position(region: ir.Region, buffer_axis: int) -> int | None:
 
 
 def _operator(what: str, op: str, nan_propagate: object, src: View, dst: View) -> str:
-    """The entry of the operator table that folds these operands."""
+    """The entry of the operator table that combines these operands."""
     if not OPERATORS[op].accepts(dtypes.accumulator(src.dtype, dst.dtype)):
-        raise CompileError(f"{what} cannot fold {src.dtype} into {dst.dtype}; cast or reinterpret the elements")
+        raise CompileError(f"{what} cannot combine {src.dtype} into {dst.dtype}; cast or reinterpret the elements")
     return keeping_nan(op, nan_propagate)
 
 
@@ -40,8 +40,8 @@ def _reduce(
     hints(annotations)
     src, result = regions.tile(buffer, f"the source of {what}"), regions.tile_operand(out, f"the result of {what}")
     builder, clears = current(), flag(clear, "clear")
-    folded = src.axes[axis_number(dim, src.ndim, regions.described(src))]
-    kept = src.with_axes([axis for axis in src.axes if axis is not folded])
+    reduced = src.axes[axis_number(dim, src.ndim, regions.described(src))]
+    kept = src.with_axes([axis for axis in src.axes if axis is not reduced])
     dest = regions.spanning(result, kept.region.shape) if isinstance(result, Element) else result
     if kept.ndim != dest.ndim or kept.region.shape != dest.region.shape:
         kept, dest = regions.without_units(kept), regions.without_units(dest)
@@ -52,13 +52,13 @@ def _reduce(
             f"{what} of {regions.described(src)} along dim={dim} does not fit {regions.described(dest)}; "
             "the result drops that axis, or keeps it with extent 1"
         ) from None
-    axis = sum(span.axis < folded.span.axis for span in rest.spans)
-    source = ir.Region(src.buffer, src.origin, (*rest.spans[:axis], folded.span, *rest.spans[axis:]))
-    if ir.static(folded.span.extent) == 0:
-        raise CompileError(f"{what} has nothing to fold: {regions.described(src)} is empty along dim={dim}")
+    axis = sum(span.axis < reduced.span.axis for span in rest.spans)
+    source = ir.Region(src.buffer, src.origin, (*rest.spans[:axis], reduced.span, *rest.spans[axis:]))
+    if ir.static(reduced.span.extent) == 0:
+        raise CompileError(f"{what} has nothing to reduce: {regions.described(src)} is empty along dim={dim}")
     op = _operator(what, op, nan_propagate, src, dest)
     if regions.is_local(source, dst):
-        _fold_per_thread(op, regions.detached(source, dst), dst, axis, clear=clears, absolute=absolute)
+        _combine_per_thread(op, regions.detached(source, dst), dst, axis, clear=clears, absolute=absolute)
     else:
         builder.block_wide(what)
         if not regions.is_empty(dst):
@@ -84,14 +84,14 @@ def _scan(
     if axis is None:  # it has one element
         emit_copy(what, a, b)
     elif regions.is_local(a, b):
-        _fold_per_thread(op, regions.detached(a, b), b, axis, reverse=backwards)
+        _combine_per_thread(op, regions.detached(a, b), b, axis, reverse=backwards)
     else:
         builder.block_wide(what)
         if not regions.is_empty(b):
             builder.emit(ir.Scan, op, a, b, axis, backwards)
 
 
-def _fold_per_thread(
+def _combine_per_thread(
     op: str,
     src: ir.Region,
     dst: ir.Region,
@@ -100,20 +100,20 @@ def _fold_per_thread(
     absolute: bool = False,
     reverse: bool = False,
 ) -> None:
-    """Serial loops for a local operand: a scan if `dst` has the folded axis, else a reduction."""
+    """Serial loops for a local operand: a scan if `dst` has the source's `axis`, else a reduction."""
     loc, dtype = current().loc, dtypes.accumulator(src.buffer.dtype, dst.buffer.dtype)
     total = ir.Region.whole(ir.on_chip("total", dtype, (), "local"))
     length, is_scan = src.shape[axis], len(dst.spans) == len(src.spans)
 
-    def fold(value: ir.Expr) -> ir.Stmt:
+    def combine(value: ir.Expr) -> ir.Stmt:
         return regions.store(total, (), ir.op(op, regions.load(total, ()), value))
 
     def line(others: Point) -> ir.Body:
         (step,) = regions.counters([length])
         point = (*others[:axis], length - 1 - step if reverse else step, *others[axis:])
         element = ir.cast(regions.load(src, point), dtype)
-        each = [fold(ir.op("abs", element) if absolute else element)]
-        last = [] if clear else [fold(ir.cast(regions.load(dst, others), dtype))]
+        each = [combine(ir.op("abs", element) if absolute else element)]
+        last = [] if clear else [combine(ir.cast(regions.load(dst, others), dtype))]
         (each if is_scan else last).append(regions.store(dst, point if is_scan else others, regions.load(total, ())))
         start = regions.store(total, (), ir.const(IDENTITIES[op](dtype), dtype))
         return ir.Allocate(total.buffer, loc=loc), start, *nest([step], [length], tuple(each), loc), *last
@@ -127,7 +127,7 @@ def reduce_sum(buffer: object, out: object, dim: int = -1, clear: bool = True, *
                nan_propagate: bool = False, annotations: Annotations = None) -> None:
     """Put the sum along `dim` in `out`, which drops that axis or keeps it with extent 1.
 
-    Without `clear`, the old value of `out` is folded in once.
+    Without `clear`, the old value of `out` is combined with it once.
     """
     _reduce("T.reduce_sum", "add", buffer, out, dim, clear, nan_propagate, annotations)
 
@@ -136,7 +136,7 @@ def reduce_max(buffer: object, out: object, dim: int = -1, clear: bool = True, *
                nan_propagate: bool = False, annotations: Annotations = None) -> None:
     """Put the maximum along `dim` in `out`, which drops that axis or keeps it with extent 1.
 
-    Without `clear`, the old value of `out` is folded in once. NaN is skipped unless `nan_propagate`.
+    Without `clear`, the old value of `out` is combined with it once. NaN is skipped unless `nan_propagate`.
     """
     _reduce("T.reduce_max", "max", buffer, out, dim, clear, nan_propagate, annotations)
 
@@ -145,7 +145,7 @@ def reduce_min(buffer: object, out: object, dim: int = -1, clear: bool = True, *
                nan_propagate: bool = False, annotations: Annotations = None) -> None:
     """Put the minimum along `dim` in `out`, which drops that axis or keeps it with extent 1.
 
-    Without `clear`, the old value of `out` is folded in once. NaN is skipped unless `nan_propagate`.
+    Without `clear`, the old value of `out` is combined with it once. NaN is skipped unless `nan_propagate`.
     """
     _reduce("T.reduce_min", "min", buffer, out, dim, clear, nan_propagate, annotations)
 
@@ -154,7 +154,7 @@ def reduce_abssum(buffer: object, out: object, dim: int = -1, clear: bool = True
                   nan_propagate: bool = False, annotations: Annotations = None) -> None:
     """Put the sum of the absolute values along `dim` in `out`, which drops that axis or keeps it with extent 1.
 
-    Without `clear`, the old value of `out` is folded in once.
+    Without `clear`, the old value of `out` is combined with it once.
     """
     _reduce("T.reduce_abssum", "add", buffer, out, dim, clear, nan_propagate, annotations, absolute=True)
 
@@ -163,7 +163,7 @@ def reduce_absmax(buffer: object, out: object, dim: int = -1, clear: bool = True
                   nan_propagate: bool = False, annotations: Annotations = None) -> None:
     """Put the greatest absolute value along `dim` in `out`, which drops that axis or keeps it with extent 1.
 
-    Without `clear`, the old value of `out` is folded in once. NaN is skipped unless `nan_propagate`.
+    Without `clear`, the old value of `out` is combined with it once. NaN is skipped unless `nan_propagate`.
     """
     _reduce("T.reduce_absmax", "max", buffer, out, dim, clear, nan_propagate, annotations, absolute=True)
 
@@ -172,7 +172,7 @@ def reduce_bitand(buffer: object, out: object, dim: int = -1, clear: bool = True
                   nan_propagate: bool = False, annotations: Annotations = None) -> None:
     """Put the bitwise and along `dim` in `out`, which drops that axis or keeps it with extent 1.
 
-    Without `clear`, the old value of `out` is folded in once.
+    Without `clear`, the old value of `out` is combined with it once.
     """
     _reduce("T.reduce_bitand", "bitand", buffer, out, dim, clear, nan_propagate, annotations)
 
@@ -181,7 +181,7 @@ def reduce_bitor(buffer: object, out: object, dim: int = -1, clear: bool = True,
                  nan_propagate: bool = False, annotations: Annotations = None) -> None:
     """Put the bitwise or along `dim` in `out`, which drops that axis or keeps it with extent 1.
 
-    Without `clear`, the old value of `out` is folded in once.
+    Without `clear`, the old value of `out` is combined with it once.
     """
     _reduce("T.reduce_bitor", "bitor", buffer, out, dim, clear, nan_propagate, annotations)
 
@@ -190,7 +190,7 @@ def reduce_bitxor(buffer: object, out: object, dim: int = -1, clear: bool = True
                   nan_propagate: bool = False, annotations: Annotations = None) -> None:
     """Put the bitwise xor along `dim` in `out`, which drops that axis or keeps it with extent 1.
 
-    Without `clear`, the old value of `out` is folded in once.
+    Without `clear`, the old value of `out` is combined with it once.
     """
     _reduce("T.reduce_bitxor", "bitxor", buffer, out, dim, clear, nan_propagate, annotations)
 

@@ -41,7 +41,7 @@ def copy(
     """Copy a tile, converting its dtype. An element stands for the tile that starts there.
 
     Past a global tensor's edge, reads give 0 and writes are dropped. The other arguments are hints:
-    `prefer_instruction="tma"` asks for the copy engine wherever it is legal, unless `disable_tma` forbids it.
+    `prefer_instruction="tma"` asks for TMA wherever it is legal, unless `disable_tma` forbids it.
     """
     width = vector_width(coalesced_width, annotations)
     check_eviction_policy(eviction_policy)
@@ -110,7 +110,7 @@ def gemm(
 ) -> None:
     """`C += A @ B`, or `C = A @ B` if `clear_accum`, which may be a run-time value.
 
-    A and B are shared tiles or fragments, and C is a fragment. The product is complete when the
+    A and B are shared tiles or fragments, and C is a fragment. The GEMM is complete when the
     call returns, whatever `wg_wait` is; `policy` and `k_pack` are hints.
     """
     static_int(k_pack, "k_pack", least=1)

@@ -146,10 +146,10 @@ def _warp_reduction(name: str, op: str, value: object) -> Any:
     (thread, threads), given = thread_number(f"T.{name}"), as_value(value, f"the value of T.{name}")
     total = cast(given, dtypes.accumulator(given.dtype))
     for distance in (16, 8, 4, 2, 1):
-        folded = apply(op, total, shfl_xor(total, distance) if threads % WARP == 0 else shfl_down(total, distance))
-        if threads % WARP:  # the last warp lacks lanes, so the others fold towards lane 0
-            folded = select((thread % WARP + distance < WARP) & (thread + distance < threads), folded, total)
-        total = named(folded, "total")
+        combined = apply(op, total, shfl_xor(total, distance) if threads % WARP == 0 else shfl_down(total, distance))
+        if threads % WARP:  # the last warp lacks lanes, so the others reduce towards lane 0
+            combined = select((thread % WARP + distance < WARP) & (thread + distance < threads), combined, total)
+        total = named(combined, "total")
     total = shfl_sync(total, 0) if threads % WARP else total
     return cast(total, given.dtype) if given.dtype.is_float else total
 

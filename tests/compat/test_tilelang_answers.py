@@ -16,7 +16,7 @@ def tf32(x):
 @pytest.mark.parametrize("configs", [{}, {"tl.disable_wgmma": True}, {"pytile.disable_tensor_cores": True}], ids=str)
 def test_a_float32_gemm_is_tf32_and_pytiles_own_stays_exact(backend, tilelang, T, configs):
     @tilelang.jit(pass_configs=configs)
-    def product(a, b, c, gemm):
+    def matmul(a, b, c, gemm):
         with T.Kernel(1):
             left, right = T.alloc_shared(a.shape, a.dtype), T.alloc_shared(b.shape, b.dtype)
             total = T.alloc_fragment(c.shape, c.dtype)
@@ -26,17 +26,17 @@ def test_a_float32_gemm_is_tf32_and_pytiles_own_stays_exact(backend, tilelang, T
             T.copy(total, c)
 
     a, b, c = normal(64, 32), normal(16, 32), poison(64, 16)
-    np.testing.assert_allclose(call(product, a, b, c, T.gemm), tf32(a) @ tf32(b).T, atol=3e-5)
-    assert (".tf32" in product.compile(a, b, c, T.gemm).get_ptx()) != ("pytile.disable_tensor_cores" in configs)
+    np.testing.assert_allclose(call(matmul, a, b, c, T.gemm), tf32(a) @ tf32(b).T, atol=3e-5)
+    assert (".tf32" in matmul.compile(a, b, c, T.gemm).get_ptx()) != ("pytile.disable_tensor_cores" in configs)
     if not configs:
-        np.testing.assert_allclose(call(product, a, b, c, pytile.language.gemm), a.astype(float) @ b.T, atol=3e-5)
+        np.testing.assert_allclose(call(matmul, a, b, c, pytile.language.gemm), a.astype(float) @ b.T, atol=3e-5)
 
 
 def test_the_emitter_multiplies_float32_as_tf32(interpret, tilelang, T):
     emitter = tilelang.cuda.intrinsics.TensorCoreIntrinEmitter(*["float32"] * 3, False, False, 1, 1, 16, 8, 8)
 
     @tilelang.jit
-    def product(a, b, c):
+    def matmul(a, b, c):
         with T.Kernel(1, threads=32):
             left, right, total = (T.alloc_local(size, "float32") for size in (4, 2, 4))
             T.clear(total)
@@ -46,7 +46,7 @@ def test_the_emitter_multiplies_float32_as_tf32(interpret, tilelang, T):
             emitter.stmatrix(total, c)
 
     a, b = normal(16, 8), normal(8, 8)
-    np.testing.assert_allclose(call(product, a, b, poison(16, 8)), tf32(a) @ tf32(b), atol=1e-5)
+    np.testing.assert_allclose(call(matmul, a, b, poison(16, 8)), tf32(a) @ tf32(b), atol=1e-5)
 
 
 @pytest.mark.parametrize("backend", ["emulate", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)

@@ -449,9 +449,9 @@ def test_a_variable_may_be_indexed_by_zero(backend):
 
 
 def test_a_buffer_is_named_after_its_attribute():
-    class Ring:
+    class Queue:
         def __init__(self):
             self.tiles = T.alloc_shared(8, "int32")
 
-    program = device("ring = Ring()\nring.count = T.alloc_local(1, 'int32')", Ring=Ring)
+    program = device("queue = Queue()\nqueue.count = T.alloc_local(1, 'int32')", Queue=Queue)
     assert [allocation.buffer.name for allocation in find(program, ir.Allocate)] == ["tiles", "count"]

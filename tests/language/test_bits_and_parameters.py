@@ -21,7 +21,7 @@ def test_bitwise_reductions(backend, op):
     bits = 1 << ints(5, 37, dtype="int32", low=0, high=31)
     x = ~bits if op == "and" else bits
     np.testing.assert_array_equal(call(kernel, x, poison(5, dtype="int32")), getattr(np, f"bitwise_{op}").reduce(x, 1))
-    with pytest.raises(pytile.CompileError, match="cannot fold float32"):
+    with pytest.raises(pytile.CompileError, match="cannot combine float32"):
         kernel(ints(5, 37), poison(5))
 
 

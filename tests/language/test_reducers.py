@@ -20,7 +20,7 @@ UFUNCS = {
 
 
 @pytest.mark.parametrize("threads", [7, 96, 256])
-def test_a_matrix_vector_product_combines_once_after_its_loop(backend, threads):
+def test_a_gemv_combines_once_after_its_loop(backend, threads):
     @T.prim_func
     def gemv(a: T.Tensor((20, 200), "float16"), x: T.Tensor((200,), "float16"), y: T.Tensor((20,), "float32")):
         with T.Kernel(2, threads=threads) as block:

@@ -31,7 +31,7 @@ def test_every_row_reduces_and_scans(backend, dtype):
 
 def test_a_scan_refuses_a_dtype_that_its_operator_lacks():
     body = "scan('T.cumxor', 'bitxor', m, None, 0, False, False, None)"
-    assert_refused(lambda body: device(body, scan=_scan), body, "T.cumxor cannot fold float32")
+    assert_refused(lambda body: device(body, scan=_scan), body, "T.cumxor cannot combine float32")
 
 
 @pytest.mark.parametrize("dtype", ["int32", "float16"])

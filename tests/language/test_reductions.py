@@ -57,7 +57,7 @@ def test_every_reduction_along_any_axis(backend, allocate, shape, dim, threads):
 
 
 @pytest.mark.parametrize("shape, dim, threads", [((1, 1021), 1, 1000), ((2, 1661), 1, 832), ((833, 2), 0, 416)])
-def test_the_results_of_many_warps_are_folded_by_shuffle(backend, shape, dim, threads):
+def test_the_results_of_many_warps_are_combined_by_shuffle(backend, shape, dim, threads):
     x = ints(*shape, low=-9999, high=-1)
     kernel = pytile.compile(reductions(["sum", "max"], shape, dim, threads))
     assert kernel.get_kernel_source().count("reduce_lanes") == 4
@@ -65,7 +65,7 @@ def test_the_results_of_many_warps_are_folded_by_shuffle(backend, shape, dim, th
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int64", "float16", "float64"])
-def test_the_old_value_is_folded_in_once(backend, dtype):
+def test_the_old_value_is_combined_once(backend, dtype):
     x = ints(4, 300, dtype=dtype, low=0, high=3)
     x[1, 5] = 100
     got = run(reductions(["sum", "max"], x.shape, 1, 128, dtype, clear=False), x, poison(2, 4, dtype=dtype))

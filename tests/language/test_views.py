@@ -61,22 +61,22 @@ def test_tile_operations_on_views(backend):
     def main(a: T.Tensor((2, 16, 32), "float16"), b: T.Tensor((32, 32), "float16"), y: T.Tensor((32, 4), "float32")):
         with T.Kernel(1, threads=32):
             stack, right = T.alloc_shared((2, 16, 32), "float16"), T.alloc_shared((32, 32), "float16")
-            product, sums = T.alloc_fragment((32, 32), "float32"), T.alloc_fragment((128,), "float32")
-            groups = T.reshape(product, (32, 4, 8))
+            acc, sums = T.alloc_fragment((32, 32), "float32"), T.alloc_fragment((128,), "float32")
+            groups = T.reshape(acc, (32, 4, 8))
             T.copy(a, stack)
             T.copy(b, right)
             T.cumsum(T.reshape(right, (64, 16)), dim=1)
-            T.gemm(T.reshape(stack, (32, 32)), right, product, clear_accum=True)
+            T.gemm(T.reshape(stack, (32, 32)), right, acc, clear_accum=True)
             for i, g, j in T.Parallel(32, 4, 8):
                 groups[i, g, j] = T.max(groups[i, g, j], g)
             T.reduce_sum(groups, T.reshape(sums, (32, 4)), dim=2)
             T.copy(sums, T.reshape(y, 128))
 
     a, b = ints(2, 16, 32, dtype="float16"), ints(32, 32, dtype="float16")
-    product = a.reshape(32, 32).astype("float32") @ b.reshape(64, 16).cumsum(1).reshape(32, 32)
-    expected = np.maximum(product.reshape(32, 4, 8), np.arange(4)[:, None]).sum(2)
+    acc = a.reshape(32, 32).astype("float32") @ b.reshape(64, 16).cumsum(1).reshape(32, 32)
+    expected = np.maximum(acc.reshape(32, 4, 8), np.arange(4)[:, None]).sum(2)
     assert np.array_equal(call(kernel := portable(main), a, b, poison(32, 4)), expected)
-    assert not any("product" in text for text in fallbacks(kernel))
+    assert not any("acc" in text for text in fallbacks(kernel))
 
 
 @pytest.mark.parametrize("scope, threads", [("shared", 64), ("fragment", 64), ("local", 1)])

@@ -18,14 +18,14 @@ def anywhere(request, monkeypatch):
     """Each back end, and the GPU's path through a mock of the driver."""
     monkeypatch.setenv("PYTILE_BACKEND", "cuda" if request.param == "fake" else request.param)
     if request.param == "fake":
-        add_journals(request.getfixturevalue("fake_gpu"))
+        add_print_buffers(request.getfixturevalue("fake_gpu"))
     return request.param
 
 
 on_a_gpu = pytest.mark.parametrize("anywhere", ["fake", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
 
 
-def add_journals(gpu):
+def add_print_buffers(gpu):
     """Let the mock's launches end quietly when a thread stops, as the GPU's do."""
     launch, gpu.pinned = gpu.cuLaunchKernelEx, []
 
@@ -179,11 +179,11 @@ def test_blocks_that_wait_for_one_that_has_failed_end_too(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("hopper_paths", [False, True])
-def test_a_failure_among_tensor_core_products(monkeypatch, hopper_paths):
+def test_a_failure_among_tensor_core_gemms(monkeypatch, hopper_paths):
     monkeypatch.setenv("PYTILE_BACKEND", "cuda")
 
     @pytile.kernel(pass_configs={"pytile.disable_wgmma": not hopper_paths, "pytile.disable_tma": not hopper_paths})
-    def product(a, b, failing: T.int32):
+    def matmul(a, b, failing: T.int32):
         c = T.empty((512, 512), "float32")
         with T.Kernel(4, 4, threads=128) as (bx, by):
             T.use_swizzle(2)
@@ -200,8 +200,8 @@ def test_a_failure_among_tensor_core_products(monkeypatch, hopper_paths):
 
     a, b = ints(512, 512, dtype="float16"), ints(512, 512, dtype="float16")
     with pytest.raises(pytile.KernelFault, match=r"thread 37 of block 3, 1\)\n"):
-        product(a, b, 37)
-    np.testing.assert_array_equal(product(a, b, -1), a.astype("float32") @ b.astype("float32"))
+        matmul(a, b, 37)
+    np.testing.assert_array_equal(matmul(a, b, -1), a.astype("float32") @ b.astype("float32"))
 
 
 @pytest.mark.gpu
