@@ -107,6 +107,7 @@ def _multiplying(asynchronous: bool) -> Callable[..., None]:
             raise CompileError("T.gemm is complete when it returns, and arrives on no mbarrier; use T.barrier_arrive")
         emit_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, asynchronous, exact=False)
 
+    gemm.__name__ = "wgmma_gemm" if asynchronous else "gemm"  # which stored tuning keys hold
     return gemm
 
 

@@ -100,9 +100,9 @@ def test_transpose(backend, dtype, m, n, threads):
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "float64"])
 def test_a_transpose_has_no_bank_conflicts(dtype):
     program = workloads.transpose(512, 512, dtype=dtype)
-    assert remarks(pytile.compile(program, arch="sm_80")).count("no bank conflicts") == 2
+    assert remarks(pytile.compile(program, arch="sm_80"), "shared-layout").count("no bank conflicts") == 2
     dense = pytile.compile(program, arch="sm_80", pass_configs={"pytile.disable_swizzle": True})
-    assert "times the conflict-free cycles" in remarks(dense)
+    assert "times the conflict-free cycles" in remarks(dense, "shared-layout")
 
 
 @pytest.mark.parametrize("row", [0, 64, -8, (2**32 + 8) // 3 // 8 * 8])

@@ -85,7 +85,7 @@ def test_tiles_stay_dense_and_ordered_around_a_call(compiled):
 
     x, kernel = ints(3, 64, 64, dtype="float16"), pytile.compile(main)
     assert np.array_equal(call(kernel, x, poison(64, 64)), np.einsum("kij,klj->il", x, x, dtype="float32"))
-    assert barriers(kernel) >= 2 and "swizzled in" not in remarks(kernel)
+    assert barriers(kernel) >= 2 and "swizzled in" not in remarks(kernel, "shared-layout")
 
 
 def test_each_iteration_and_each_thread_calls_once(compiled):

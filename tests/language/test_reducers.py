@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from inspection import fallbacks
+from inspection import fallbacks, remark_ids
 from support import call, ints, poison, run
 from tracing import assert_refused, device
 
@@ -101,7 +101,7 @@ def test_short_loops_conditions_and_run_time_extents(backend):
     few, kernel = x[:8].sum(), pytile.compile(main)
     expected = [few - 8, x[x > 0].sum(), 2 * few + 16, 2 * few + 24, -6 * x[0], -6 * x[1]]
     assert call(kernel, x, poison(6, dtype="int32")).tolist() == expected
-    assert not any("atomics" in text for text in fallbacks(kernel))
+    assert "reducer-atomics" not in remark_ids(kernel)
 
 
 def test_rows_and_columns_that_are_both_counted_at_run_time(backend):

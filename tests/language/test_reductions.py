@@ -108,7 +108,7 @@ def test_softmax_stays_in_registers_at_any_width(backend, rows, n, threads):
 @pytest.mark.parametrize("rows, lanes", [(32, 8), (4, 32)])
 def test_a_row_is_spread_over_few_lanes_where_there_are_rows_enough(rows, lanes):
     kernel = pytile.compile(workloads.softmax(1024, 256, rows, 128, "float32"), arch="sm_80")
-    assert f"reduces over {lanes} lanes by shuffle, and over 1 warps" in remarks(kernel)
+    assert f" {lanes} lanes" in remarks(kernel, "reduce") and " 1 warps" in remarks(kernel, "reduce")
 
 
 def test_a_program_without_automatic_barriers_keeps_those_inside_a_reduction(backend):

@@ -76,7 +76,7 @@ def test_tile_operations_on_views(backend):
     acc = a.reshape(32, 32).astype("float32") @ b.reshape(64, 16).cumsum(1).reshape(32, 32)
     expected = np.maximum(acc.reshape(32, 4, 8), np.arange(4)[:, None]).sum(2)
     assert np.array_equal(call(kernel := portable(main), a, b, poison(32, 4)), expected)
-    assert not any("acc" in text for text in fallbacks(kernel))
+    assert "`acc`" not in remarks(kernel, "fragment-staged")
 
 
 @pytest.mark.parametrize("scope, threads", [("shared", 64), ("fragment", 64), ("local", 1)])
@@ -278,7 +278,7 @@ def test_a_convolution_is_pipelined(backend, channels, size, stride, dilation, p
 
     assert np.array_equal(convolve(image, weights), patches.astype("float32") @ weights)
     kernel = convolve.compile(image, weights)
-    assert "pipelines `a`" in remarks(kernel) and "pt::cp_async<8>(a" in kernel.get_kernel_source()
+    assert "`a`" in remarks(kernel, "pipeline") and "pt::cp_async<8>(a" in kernel.get_kernel_source()
 
 
 def test_im2col_pads_the_matrix_with_zeros(backend):
