@@ -16,10 +16,11 @@ from pytile.compat._programs import Pointer
 from pytile.compat._tvm import Var
 from pytile.errors import CompileError
 from pytile.frontend import PrimFunc
+from pytile.frontend.arithmetic import as_condition
 from pytile.frontend.builder import current
 from pytile.frontend.loops import Grid
 from pytile.frontend.parameters import dynamic_size
-from pytile.frontend.values import Scalar, Value, as_condition, as_tuple, describe, named
+from pytile.frontend.values import Scalar, Value, as_tuple, describe, named
 
 
 def _hint(*args: object, **options: object) -> None:

@@ -7,7 +7,8 @@ from typing import Any
 
 import pytile.language as T
 from pytile import ir
-from pytile.frontend.values import Scalar, Value, apply, as_condition, as_value
+from pytile.frontend.arithmetic import apply, as_condition
+from pytile.frontend.values import Scalar, Value, as_value
 
 DataType, Cast, reinterpret = T.dtype, T.Cast, T.reinterpret
 PrimExpr = Scalar

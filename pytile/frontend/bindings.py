@@ -14,22 +14,12 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.errors import CompileError, Loc
+from pytile.frontend.arithmetic import one_of
 from pytile.frontend.blocks import Block
 from pytile.frontend.buffers import Array, Element, Variable, View
 from pytile.frontend.builder import Mark, current
 from pytile.frontend.mbarriers import MBarriers
-from pytile.frontend.values import (
-    LoneIndex,
-    Operand,
-    Real,
-    Value,
-    describe,
-    is_scalar,
-    named,
-    one_of,
-    operand,
-    out_of_scope,
-)
+from pytile.frontend.values import LoneIndex, Operand, Real, Value, describe, is_scalar, named, operand, out_of_scope
 
 _IMMUTABLE = frozenset(
     {Value, Element, LoneIndex, Array, View, int, float, bool, str, DType, tuple, range, type(None), type}

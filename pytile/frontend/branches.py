@@ -10,13 +10,14 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.errors import Loc
+from pytile.frontend.arithmetic import apply, select, truth
 from pytile.frontend.bindings import Binding, Merged, merge
 from pytile.frontend.blocks import Block
 from pytile.frontend.buffers import View
 from pytile.frontend.builder import Builder, Mark, current
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.identity import is_, is_not
-from pytile.frontend.values import Scalar, Value, apply, is_scalar, select, truth
+from pytile.frontend.values import Scalar, Value, is_scalar
 from pytile.irtools import visit
 from pytile.support.tracebacks import entry_point
 

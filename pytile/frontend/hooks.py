@@ -11,6 +11,7 @@ from typing import Any
 from pytile import ir
 from pytile.core.dtypes import DType
 from pytile.errors import FailedCheck
+from pytile.frontend.arithmetic import apply, truth
 from pytile.frontend.bindings import Unusable, assign, assign_nonlocal, bind, read, reference, target
 from pytile.frontend.branches import Branch, both, call_lazily, choose, compare, either, negate
 from pytile.frontend.buffers import View
@@ -20,7 +21,7 @@ from pytile.frontend.identity import get, is_, is_not
 from pytile.frontend.loops import Range, While, for_loop
 from pytile.frontend.names import annotated_reference, arrived, counted, drawn, load
 from pytile.frontend.pythonic import extremum, to_float
-from pytile.frontend.values import Scalar, Value, apply, convert, to_int, truth
+from pytile.frontend.values import Scalar, Value, convert, to_int
 
 # fmt: off
 __all__ = [

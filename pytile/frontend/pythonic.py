@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from pytile.core import dtypes
-from pytile.frontend.values import Scalar, Value, apply, cast, operand
+from pytile.frontend.arithmetic import apply
+from pytile.frontend.values import Scalar, Value, cast, operand
 
 
 def extremum(name: str, a: object, b: object) -> object:

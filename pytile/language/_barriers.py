@@ -7,11 +7,12 @@ from typing import Any
 from pytile import ir
 from pytile.core import dtypes
 from pytile.errors import CompileError
+from pytile.frontend.arithmetic import apply, as_condition
 from pytile.frontend.buffers import Array
 from pytile.frontend.builder import current
 from pytile.frontend.meetings import BareBarrier
 from pytile.frontend.phases import GridBarrier
-from pytile.frontend.values import Value, apply, as_condition, as_value, cast, named, static_int
+from pytile.frontend.values import Value, as_value, cast, named, static_int
 from pytile.language._launch import thread_number
 from pytile.language._warps import ballot
 from pytile.target import WARP

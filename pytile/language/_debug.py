@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from pytile import ir
 from pytile.errors import CompileError
+from pytile.frontend.arithmetic import as_condition
 from pytile.frontend.buffers import View
 from pytile.frontend.builder import current
 from pytile.frontend.loops import nest
-from pytile.frontend.values import as_condition, as_value, describe
+from pytile.frontend.values import as_value, describe
 from pytile.language import _regions as regions
 
 

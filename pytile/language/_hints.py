@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pytile import ir
 from pytile.errors import CompileError
+from pytile.frontend.arithmetic import as_condition
 from pytile.frontend.buffers import Element
 from pytile.frontend.builder import current
-from pytile.frontend.values import as_condition
 from pytile.language import _regions as regions
 
 

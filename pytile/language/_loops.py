@@ -9,8 +9,9 @@ from typing import Any
 
 from pytile import ir
 from pytile.errors import CompileError
+from pytile.frontend.arithmetic import apply
 from pytile.frontend.loops import Grid, Range
-from pytile.frontend.values import LoneIndex, Value, apply, as_index, as_tuple, named, spread, static_int
+from pytile.frontend.values import LoneIndex, Value, as_index, as_tuple, named, spread, static_int
 from pytile.language._arguments import Annotations, flag, hints, vector_width
 
 

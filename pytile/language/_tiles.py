@@ -8,9 +8,10 @@ from typing import Literal
 from pytile import ir
 from pytile.core import dtypes
 from pytile.errors import CompileError
+from pytile.frontend.arithmetic import as_condition
 from pytile.frontend.buffers import Element, View, shape_text
 from pytile.frontend.builder import current
-from pytile.frontend.values import as_condition, cast, describe, static_int
+from pytile.frontend.values import cast, describe, static_int
 from pytile.language import _regions as regions
 from pytile.language._arguments import Annotations, check_eviction_policy, choice, flag, hints, vector_width
 

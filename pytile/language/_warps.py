@@ -9,19 +9,9 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.errors import CompileError
+from pytile.frontend.arithmetic import apply, as_condition, select
 from pytile.frontend.builder import current
-from pytile.frontend.values import (
-    Value,
-    apply,
-    as_condition,
-    as_index,
-    as_value,
-    cast,
-    fresh,
-    named,
-    select,
-    static_int,
-)
+from pytile.frontend.values import Value, as_index, as_value, cast, fresh, named, static_int
 from pytile.language._launch import thread_number
 from pytile.language._scalars import reinterpret
 from pytile.target import WARP
