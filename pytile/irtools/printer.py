@@ -7,13 +7,15 @@ defaults. So a new node needs no code here. Names are the user's, and are number
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from pytile import ir
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
+from pytile.errors import Loc
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.irtools import visit
 
@@ -42,12 +44,15 @@ def show(node: Expr | Iterable[Stmt]) -> str:
 
 
 class Printer:
-    """Keeps the names of variables and buffers from one line to the next."""
+    """Keeps the names of variables and buffers from one line to the next. `origins` gives each flat buffer's tile."""
 
-    def __init__(self) -> None:
-        self._names: dict[Var | Buffer, str] = {}
+    def __init__(self, origins: Mapping[Any, Buffer] | None = None) -> None:
+        self._origins = origins or {}
+        self._names: dict[object, str] = {}
 
     def name(self, item: Var | Buffer) -> str:
+        if self._origins.get(item) in self._names:
+            return f"{self._names[self._origins[item]]}.flat"
         if item not in self._names:
             taken, name, number = set(self._names.values()), item.name, 0
             while name in taken:
@@ -82,7 +87,11 @@ class Printer:
                 return f"[{self._listed(item)}]"
             case tuple():
                 return f"{type(item).__name__}({self._listed(item)})"
-        return repr(str(item) if dataclasses.is_dataclass(item) else item)
+            case Loc():
+                return f"Line({item.line})"
+        if dataclasses.is_dataclass(item):
+            return repr(str(item)) if "__str__" in vars(type(item)) else self._call(item)
+        return repr(item)
 
     def block(self, body: Body) -> Iterator[str]:
         for stmt in body:

@@ -101,7 +101,7 @@ def run_passes(steps: Sequence[Step], config: KernelConfig, block: ThreadGroup) 
     kernel, body, results = config.kernel, config.kernel.body, vars(Results())
     dumped, verifying = dump.wanted(steps), os.environ.get("PYTILE_VERIFY") == "1"
     if dump.INPUT in dumped:
-        dump.dump(kernel.name, dump.INPUT, (kernel,), {})
+        dump.dump(config, dump.INPUT, (kernel,), {})
     if verifying:
         verify(body, (*config.outer, *kernel.thread_ids), "the front end", TILE_IR)
     for step in steps:
@@ -111,7 +111,7 @@ def run_passes(steps: Sequence[Step], config: KernelConfig, block: ThreadGroup) 
             body = _run(step, body, config, block, results)
             block = results["block"] or block
         if contract.name in dumped:
-            dump.dump(kernel.name, contract.name, body, {name: results[name] for name in step.owns})
+            dump.dump(config, contract.name, body, {name: results[name] for name in step.owns})
         if verifying:
             ids = () if "indices" in step.sees else kernel.thread_ids
             scope = (*config.outer, block.thread, *ids, *results["block_ids"], *results["scalars"].values())

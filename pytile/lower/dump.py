@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pytile.errors import CompileError
 from pytile.ir import Body
 from pytile.irtools.printer import Printer
+from pytile.lower.context import KernelConfig
 from pytile.lower.passes import Step
 
 INPUT = "input"  # stands for the front end
@@ -25,9 +26,9 @@ def wanted(steps: Sequence[Step]) -> set[str]:
     return {name for each in asked for name in meanings[each]}
 
 
-def dump(kernel: str, after: str, body: Body, results: Mapping[str, object]) -> None:
-    printer = Printer()
-    lines = [f"# ---- {kernel}: {'' if after == INPUT else 'after '}{after}", *printer.block(body)]
+def dump(config: KernelConfig, after: str, body: Body, results: Mapping[str, object]) -> None:
+    printer = Printer(config.origins)
+    lines = [f"# ---- {config.kernel.name}: {'' if after == INPUT else 'after '}{after}", *printer.block(body)]
     for name, result in results.items():
         if isinstance(result, Mapping):
             lines += [f"# {name}[{printer.value(key)}] = {printer.value(item)}" for key, item in result.items()]

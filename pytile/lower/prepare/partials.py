@@ -18,6 +18,7 @@ from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Stmt
 from pytile.irtools import dependence, visit
 from pytile.irtools.arith import conjuncts
+from pytile.irtools.dataflow import Flow
 from pytile.lower.analysis.uniformity import diverges, varies
 from pytile.lower.context import Context
 
@@ -35,6 +36,20 @@ class _Placed(NamedTuple):
         return next((outer for outer in self.around if isinstance(outer, ir.Parallel)), None)
 
 
+class _Shares(Flow[frozenset[object]]):
+    """Which names hold something of what the `updates` left. A variable that is assigned anew holds none."""
+
+    def __init__(self, updates: set[Stmt]) -> None:
+        super().__init__()
+        self.updates, self.users = updates, set[Stmt]()
+
+    def transfer(self, stmt: Stmt, holding: frozenset[object]) -> frozenset[object]:
+        if stmt in self.updates or not holding.isdisjoint(_sources(stmt)):
+            self.users.add(stmt)
+            return holding.union(_targets(stmt))
+        return holding - {stmt.buffer} if isinstance(stmt, ir.Store) and stmt.buffer.shape == () else holding
+
+
 def check_partials(body: Body, ctx: Context) -> None:
     loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
     updated = {
@@ -46,12 +61,13 @@ def check_partials(body: Body, ctx: Context) -> None:
     if not updated or ctx.user_threads == 1:
         return
     placed = list(_placed(body, ()))
-    flows = [(source, target) for each in placed for target in _targets(each) for source in _sources(each.stmt)]
+    flows = [(source, target) for each in placed for target in _targets(each.stmt) for source in _sources(each.stmt)]
     flows += [(ctx.thread, p.stmt.result) for p in placed if isinstance(p.stmt, (ir.Atomic, ir.Call)) and p.stmt.result]
     for variable, loop in updated.items():
         parts = dependence.reached([variable], flows)
         updates = [p for p in placed if p.loop and isinstance(p.stmt, ir.Store) and p.stmt.buffer is variable]
-        uses = [p for p in placed if not _targets(p) and not parts.isdisjoint(_sources(p.stmt))]
+        (shares := _Shares({update.stmt for update in updates})).forward(body, frozenset())
+        uses = [p for p in placed if p.stmt in shares.users and not _targets(p.stmt)]
         mistakes = [use for use in uses if _takes_for_the_blocks(use, updates, parts, ctx)]
         if _is_blocks_own(variable, updates, flows, ctx):
             mistakes += [use for use in uses if _steers_the_block(use, updates, parts, flows, ctx)]
@@ -77,9 +93,8 @@ def _sources(stmt: Stmt) -> list[object]:
     return [*dependence.sources(*visit.operands(stmt)), *addressed]
 
 
-def _targets(placed: _Placed) -> list[object]:
+def _targets(stmt: Stmt) -> list[object]:
     """The thread's own names to which a statement passes its operands on."""
-    stmt = placed.stmt
     if isinstance(stmt, ir.Store) and stmt.buffer.scope == "local":
         return [stmt.buffer]
     return [stmt.var] if isinstance(stmt, ir.Let) else []
