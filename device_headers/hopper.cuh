@@ -1,4 +1,4 @@
-// The primitives that sm_90 adds: mbarriers, the copy engine (TMA), clusters and warpgroup GEMMs.
+// The primitives that sm_90 adds: mbarriers, TMA, clusters and wgmma.
 // host/hopper.cuh is this file's CPU twin.
 #pragma once
 #include <primitives.cuh>
@@ -8,15 +8,17 @@ namespace pt {
 // ------------------------------------------------------------------ mbarriers
 
 PT_DEVICE void mbarrier_init(ptr<u64> barrier, int arrivals) {
-  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(detail::shared_address(barrier)), "r"(arrivals) : "memory");
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+      ::"r"(detail::shared_address(barrier)), "r"(arrivals) : "memory");
 }
 
-// Between mbarrier_init and the sync that lets other threads, other blocks and the copy engine use them.
+// Between mbarrier_init and the sync that lets other threads, other blocks and TMA use them.
 PT_DEVICE void fence_mbarrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // The current phase also waits for this many bytes. It is no arrival.
 PT_DEVICE void mbarrier_expect_tx(ptr<u64> barrier, int bytes) {
-  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(detail::shared_address(barrier)), "r"(bytes) : "memory");
+  asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;"
+      ::"r"(detail::shared_address(barrier)), "r"(bytes) : "memory");
 }
 
 PT_DEVICE void mbarrier_arrive(ptr<u64> barrier) {
@@ -25,7 +27,8 @@ PT_DEVICE void mbarrier_arrive(ptr<u64> barrier) {
 
 // Arrive at the same barrier in block `rank` of the cluster.
 PT_DEVICE void mbarrier_arrive_at(ptr<u64> barrier, int rank) {
-  asm volatile("{ .reg .b32 peer; mapa.shared::cluster.u32 peer, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [peer]; }"
+  asm volatile(
+      "{ .reg .b32 peer; mapa.shared::cluster.u32 peer, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [peer]; }"
       ::"r"(detail::shared_address(barrier)), "r"(rank) : "memory");
 }
 
@@ -43,11 +46,11 @@ PT_DEVICE bool elect() {
 }
 
 PT_DEVICE void sync_warp() { __syncwarp(); }
-// The first meeting of a cluster. It orders only what fence_mbarrier_init covers, and so spares a fence of the whole GPU.
+// A cluster's first barrier. It orders only what fence_mbarrier_init covers, which spares a fence of the whole GPU.
 PT_DEVICE void start_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 PT_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// ------------------------------------------------------------------ the copy engine
+// ------------------------------------------------------------------ TMA
 
 // A kernel takes one as `const __grid_constant__ pt::TensorMap`.
 struct alignas(64) TensorMap { u64 words[16]; };
@@ -56,18 +59,20 @@ struct alignas(64) TensorMap { u64 words[16]; };
 PT_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // One instruction for each rank. The coordinates count elements, fastest axis first, and are operands 0 to 4.
-#define PT_BY_RANK(before, middle, after, ...) \
+#define PT_BY_RANK(middle, after, ...) \
   constexpr int rank = sizeof...(at); \
   const int c[5] = {at...}; \
-  PT_AT_RANK(1, before ".1d" middle "{%0}" after, __VA_ARGS__); \
-  PT_AT_RANK(2, before ".2d" middle "{%0, %1}" after, __VA_ARGS__); \
-  PT_AT_RANK(3, before ".3d" middle "{%0, %1, %2}" after, __VA_ARGS__); \
-  PT_AT_RANK(4, before ".4d" middle "{%0, %1, %2, %3}" after, __VA_ARGS__); \
-  PT_AT_RANK(5, before ".5d" middle "{%0, %1, %2, %3, %4}" after, __VA_ARGS__)
+  PT_AT_RANK(1, middle "{%0}" after, __VA_ARGS__); \
+  PT_AT_RANK(2, middle "{%0, %1}" after, __VA_ARGS__); \
+  PT_AT_RANK(3, middle "{%0, %1, %2}" after, __VA_ARGS__); \
+  PT_AT_RANK(4, middle "{%0, %1, %2, %3}" after, __VA_ARGS__); \
+  PT_AT_RANK(5, middle "{%0, %1, %2, %3, %4}" after, __VA_ARGS__)
 #define PT_AT_RANK(n, text, ...) \
-  if constexpr (rank == n) asm volatile(text ::"r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]), __VA_ARGS__ : "memory")
+  if constexpr (rank == n) \
+    asm volatile("cp.async.bulk.tensor." #n "d" text \
+        ::"r"(c[0]), "r"(c[1]), "r"(c[2]), "r"(c[3]), "r"(c[4]), __VA_ARGS__ : "memory")
 
-// On sm_120 and sm_121, a load to `shared::cluster` is a call into the driver, which reserves gigabytes of stack for it.
+// On sm_120 and sm_121, a load to `shared::cluster` is a call into the driver, which reserves gigabytes of stack.
 #if __CUDA_ARCH__ >= 1200
 #define PT_OWN_SHARED ".shared::cta"
 #else
@@ -76,20 +81,20 @@ PT_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta
 
 // Start loading a box; what lies outside the tensor becomes zeros. The barrier is told of the whole box's bytes.
 template <class T, class... Int> PT_DEVICE void tma_load(ptr<T> to, const TensorMap& map, ptr<u64> barrier, Int... at) {
-  PT_BY_RANK("cp.async.bulk.tensor", PT_OWN_SHARED ".global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];",
+  PT_BY_RANK(PT_OWN_SHARED ".global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];",
       "r"(detail::shared_address(to)), "l"(&map), "r"(detail::shared_address(barrier)));
 }
 
 // The same into each block of the cluster whose bit is set in `blocks`, at the same offsets.
 template <class T, class... Int>
 PT_DEVICE void tma_load_multicast(ptr<T> to, const TensorMap& map, ptr<u64> barrier, int blocks, Int... at) {
-  PT_BY_RANK("cp.async.bulk.tensor", ".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%5], [%6, ",
-      "], [%7], %8;", "r"(detail::shared_address(to)), "l"(&map), "r"(detail::shared_address(barrier)), "h"((u16)blocks));
+  PT_BY_RANK(".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%5], [%6, ", "], [%7], %8;",
+      "r"(detail::shared_address(to)), "l"(&map), "r"(detail::shared_address(barrier)), "h"((u16)blocks));
 }
 
 // Start storing a box, clipped to the tensor in units of 16 bytes.
 template <class T, class... Int> PT_DEVICE void tma_store(const TensorMap& map, ptr<T> from, Int... at) {
-  PT_BY_RANK("cp.async.bulk.tensor", ".global.shared::cta.bulk_group [%5, ", "], [%6];", "l"(&map), "r"(detail::shared_address(from)));
+  PT_BY_RANK(".global.shared::cta.bulk_group [%5, ", "], [%6];", "l"(&map), "r"(detail::shared_address(from)));
 }
 #undef PT_BY_RANK
 #undef PT_AT_RANK
@@ -130,13 +135,16 @@ template <int Leading, int Stride, int Span, class T> PT_DEVICE u64 matrix_descr
 
 PT_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 PT_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int Pending> PT_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory"); }
+template <int Pending> PT_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
 
 // Ends a basic block, with a loop that ptxas cannot remove. When ptxas 13.0 fuses two conversions of an accumulator
 // that a later block stores, it puts the result at the top of their block: without this, above the wgmma_wait.
-// It also moves a wgmma_wait above any work in its block, which then overlaps no product.
+// It also moves a wgmma_wait above any work in its block, which then overlaps no wgmma.
 PT_DEVICE void end_block() {
-  asm volatile("{ .reg .pred p; .reg .u32 now; again: mov.u32 now, %clock; setp.eq.u32 p, now, -1; @p bra again; }" ::: "memory");
+  asm volatile("{ .reg .pred p; .reg .u32 now; again: mov.u32 now, %clock; setp.eq.u32 p, now, -1; @p bra again; }"
+      ::: "memory");
 }
 
 // Pins N registers at this point of the program: the C++ compiler cannot see that a wait is what defines them.

@@ -39,7 +39,8 @@ template <class T> struct alignas(4) Pair {
     if constexpr (sizeof(T) == 2) return result; \
     else return (float)a symbol (float)b; \
   } \
-  template <class T> PT_DEVICE Pair<T> operator symbol(Pair<T> a, Pair<T> b) { return {a.x symbol b.x, a.y symbol b.y}; } \
+  template <class T> \
+  PT_DEVICE Pair<T> operator symbol(Pair<T> a, Pair<T> b) { return {a.x symbol b.x, a.y symbol b.y}; } \
   template <class T, class X> PT_DEVICE Narrow<T>& operator symbol##=(Narrow<T>& a, X b) { return a = a symbol b; } \
   template <class T> PT_DEVICE Pair<T>& operator symbol##=(Pair<T>& a, Pair<T> b) { return a = a symbol b; } \
   template <class T> PT_DEVICE Narrow<T> name(Narrow<T> a, Narrow<T> b) { return a symbol b; } \
@@ -56,7 +57,9 @@ template <class T> PT_DEVICE Narrow<T> __hfma(Narrow<T> a, Narrow<T> b, Narrow<T
 template <class T> PT_DEVICE Pair<T> __hfma2(Pair<T> a, Pair<T> b, Pair<T> c) {
   return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)};
 }
-template <class T> PT_DEVICE unsigned __pack_half2(Narrow<T> low, Narrow<T> high) { return low.bits | (unsigned)high.bits << 16; }
+template <class T> PT_DEVICE unsigned __pack_half2(Narrow<T> low, Narrow<T> high) {
+  return low.bits | (unsigned)high.bits << 16;
+}
 template <class T> PT_DEVICE float __low2float(Pair<T> a) { return a.x; }
 template <class T> PT_DEVICE float __high2float(Pair<T> a) { return a.y; }
 

@@ -35,7 +35,9 @@ template <class T> PT_DEVICE ptr<T> shared(int offset, int /*count*/) { return (
 PT_DEVICE void sync() { __syncthreads(); }
 
 // Barrier `Id` (1 to 15), among `Threads` threads in whole warps.
-template <int Id, int Threads> PT_DEVICE void sync_named() { asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory"); }
+template <int Id, int Threads> PT_DEVICE void sync_named() {
+  asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
+}
 
 template <class... Values> PT_DEVICE void print(const char* format, Values... values) { printf(format, values...); }
 
@@ -84,8 +86,16 @@ PT_DEVICE float moderate_reciprocal(float x) {
 }
 
 // The maximum and minimum, or NaN if either operand is.
-PT_DEVICE float max_or_nan(float a, float b) { float r; asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
-PT_DEVICE float min_or_nan(float a, float b) { float r; asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b)); return r; }
+PT_DEVICE float max_or_nan(float a, float b) {
+  float r;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b));
+  return r;
+}
+PT_DEVICE float min_or_nan(float a, float b) {
+  float r;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b));
+  return r;
+}
 
 PT_DEVICE int count_ones(u64 x) { return __popcll(x); }
 PT_DEVICE int count_leading_zeros(u64 x) { return __clzll(x); }
@@ -131,14 +141,17 @@ PT_DEVICE void cp_async(ptr<T> to, ptr<Source> from, Valid valid = true) {
     asm volatile("{ .reg .pred skip; setp.eq.s32 skip, %2, 0; cp.async." level " [%0], [%1], %3, skip; }" \
         ::"r"(address), "l"(from), "r"((int)valid), "n"(bytes) : "memory"); \
   else \
-    asm volatile("cp.async." level " [%0], [%1], %3, %2;" ::"r"(address), "l"(from), "r"(valid * (int)sizeof(T)), "n"(bytes) : "memory")
+    asm volatile("cp.async." level " [%0], [%1], %3, %2;" \
+        ::"r"(address), "l"(from), "r"(valid * (int)sizeof(T)), "n"(bytes) : "memory")
   if constexpr (bytes == 16) { PT_CP_ASYNC("cg.shared.global"); } else { PT_CP_ASYNC("ca.shared.global"); }
 #undef PT_CP_ASYNC
 }
 
 // Close this thread's group of copies; wait until at most `Pending` of its groups are in flight.
 PT_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-template <int Pending> PT_DEVICE void cp_async_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
+template <int Pending> PT_DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
 
 // ------------------------------------------------------------------ warps
 
@@ -176,7 +189,7 @@ template <Order order> PT_DEVICE void fence_before() {
   if constexpr (order == release || order == acq_rel) asm volatile("fence.acq_rel.gpu;" ::: "memory");
 }
 template <Order order> PT_DEVICE void fence_after() {
-  if constexpr (order == acquire || order == acq_rel || order == seq_cst) asm volatile("fence.acq_rel.gpu;" ::: "memory");
+  if constexpr (order != relaxed && order != release) asm volatile("fence.acq_rel.gpu;" ::: "memory");
 }
 template <Order order, class Access> PT_DEVICE auto ordered(Access access) {
   fence_before<order>();
@@ -267,13 +280,15 @@ template <Order order, class T> PT_DEVICE void atomic_store(ptr<T> p, T value) {
 // ldmatrix: `Count` (1, 2 or 4) matrices of 8 rows by 16 bytes, one word of each to every lane.
 // Lane 8q + r points at row r of matrix q.
 template <int Count, bool Transposed, class T> PT_DEVICE void ldmatrix(ptr<unsigned> to, ptr<T> row) {
-  unsigned address = detail::shared_address(row);
-#define PT_LDMATRIX(shape, words, ...) \
-  if constexpr (Transposed) asm volatile("ldmatrix.sync.aligned.m8n8." shape ".trans.shared.b16 " words : __VA_ARGS__ : "r"(address) : "memory"); \
-  else asm volatile("ldmatrix.sync.aligned.m8n8." shape ".shared.b16 " words : __VA_ARGS__ : "r"(address) : "memory")
-  if constexpr (Count == 1) { PT_LDMATRIX("x1", "{%0}, [%1];", "=r"(to[0])); }
-  if constexpr (Count == 2) { PT_LDMATRIX("x2", "{%0, %1}, [%2];", "=r"(to[0]), "=r"(to[1])); }
-  if constexpr (Count == 4) { PT_LDMATRIX("x4", "{%0, %1, %2, %3}, [%4];", "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])); }
+  unsigned at = detail::shared_address(row);
+#define PT_LDMATRIX(count, words, ...) \
+  if constexpr (Count == count && Transposed) \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x" #count ".trans.shared.b16 " words : __VA_ARGS__ : "r"(at) : "memory"); \
+  else if constexpr (Count == count) \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x" #count ".shared.b16 " words : __VA_ARGS__ : "r"(at) : "memory")
+  PT_LDMATRIX(1, "{%0}, [%1];", "=r"(to[0]));
+  PT_LDMATRIX(2, "{%0, %1}, [%2];", "=r"(to[0]), "=r"(to[1]));
+  PT_LDMATRIX(4, "{%0, %1, %2, %3}, [%4];", "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]));
 #undef PT_LDMATRIX
 }
 
@@ -287,7 +302,8 @@ namespace detail {
 template <class T> PT_DEVICE void widen(unsigned word, unsigned& low, unsigned& high) {
 #define PT_WIDEN(type) \
   if constexpr (same<T, type>) \
-    asm("cvt.rn.f16x2." #type "x2 %0, %2; cvt.rn.f16x2." #type "x2 %1, %3;" : "=r"(low), "=r"(high) : "h"((u16)word), "h"((u16)(word >> 16)))
+    asm("cvt.rn.f16x2." #type "x2 %0, %2; cvt.rn.f16x2." #type "x2 %1, %3;" \
+        : "=r"(low), "=r"(high) : "h"((u16)word), "h"((u16)(word >> 16)))
   PT_WIDEN(e4m3);
   PT_WIDEN(e5m2);
 #undef PT_WIDEN
@@ -299,7 +315,8 @@ template <class T> PT_DEVICE void widen(unsigned word, unsigned& low, unsigned& 
 template <class A, class B, class C> PT_DEVICE void mma(ptr<C> c, ptr<unsigned> a, ptr<unsigned> b) {
 #define PT_MMA(TypeA, TypeB, shape, types, constraint) \
   if constexpr (same<A, TypeA> && same<B, TypeB>) \
-    asm volatile("mma.sync.aligned." shape ".row.col." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+    asm volatile("mma.sync.aligned." shape ".row.col." types \
+        " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
         : constraint(c[0]), constraint(c[1]), constraint(c[2]), constraint(c[3]) \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   PT_MMA(half, half, "m16n8k16", "f32.f16.f16.f32", "+f");

@@ -26,16 +26,16 @@ template <class... Values> PT_DEVICE void write_record(volatile u64* record, int
 
 // Each value has 64 bits.
 template <class... Values> PT_DEVICE void record_print(u64 address, int entry, Values... values) {
-  PrintBuffer* journal = (PrintBuffer*)address;
-  const u64 size = 2 + sizeof...(values), start = first_print_word + take(&journal->used, size);
+  PrintBuffer* buffer = (PrintBuffer*)address;
+  const u64 size = 2 + sizeof...(values), start = first_print_word + take(&buffer->used, size);
   const u64 block = (u64)block_z() << 48 | (u64)block_y() << 32 | block_x();
-  if (start + size <= journal->capacity) detail::write_record(journal->words + start, entry, block, values...);
-  else if (start <= journal->capacity) journal->words[overflow_word] = 1;
+  if (start + size <= buffer->capacity) detail::write_record(buffer->words + start, entry, block, values...);
+  else if (start <= buffer->capacity) buffer->words[overflow_word] = 1;
 }
 
 template <class... Values> PT_DEVICE void record_failure(u64 address, int entry, Values... values) {
-  PrintBuffer* journal = (PrintBuffer*)address;
-  if (take(&journal->failed, 1) == 0) detail::write_record(journal->words, entry, values...);
+  PrintBuffer* buffer = (PrintBuffer*)address;
+  if (take(&buffer->failed, 1) == 0) detail::write_record(buffer->words, entry, values...);
 }
 
 PT_DEVICE bool has_failed(u64 address) { return address && *(volatile u64*)&((PrintBuffer*)address)->failed; }

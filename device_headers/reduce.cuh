@@ -1,4 +1,4 @@
-// Folding values across the lanes of a warp.
+// Reducing values across the lanes of a warp.
 #pragma once
 #include <scalar.cuh>
 
@@ -6,7 +6,7 @@ namespace pt {
 
 constexpr unsigned all_lanes = 0xffffffffu;
 
-// Fold over the lanes whose ids differ only in `Bits`. All of them get the same result.
+// Reduce over the lanes whose ids differ only in `Bits`. All of them get the same result.
 template <int Bits, class T, class Op> PT_DEVICE T reduce_lanes(T value, Op op) {
 #pragma unroll
   for (int bit = 1; bit < 32; bit *= 2)

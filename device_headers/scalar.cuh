@@ -85,8 +85,10 @@ template <class To, class From> PT_DEVICE To cast(From x) {
     return cast<To, float>(x);
   } else if constexpr (is_narrow_float<To>) {
     // An integer that float must round is beyond the range of every narrow format but bfloat16.
-    if constexpr (same<From, float> || sizeof(From) < 4 || (is_integer<From> && !same<To, bfloat16>)) return To((float)x);
-    else return To(to_odd_float(x));
+    if constexpr (same<From, float> || sizeof(From) < 4 || (is_integer<From> && !same<To, bfloat16>))
+      return To((float)x);
+    else
+      return To(to_odd_float(x));
   } else if constexpr (same<To, int> && same<From, float>) {
     return float_to_int(x);
   } else if constexpr (is_integer<To> && (same<From, float> || same<From, double>)) {
@@ -100,16 +102,18 @@ template <class To, class From> PT_DEVICE To cast(From x) {
 // ------------------------------------------------------------------ operators
 
 // Signed overflow is undefined in C, so wrapping arithmetic goes through an unsigned type of 32 bits or more.
-template <class T> using Ring = decltype(Unsigned<T>() + 0u);
-template <class T> PT_DEVICE T add(T a, T b) { return (T)((Ring<T>)a + (Ring<T>)b); }
-template <class T> PT_DEVICE T sub(T a, T b) { return (T)((Ring<T>)a - (Ring<T>)b); }
-template <class T> PT_DEVICE T mul(T a, T b) { return (T)((Ring<T>)a * (Ring<T>)b); }
+template <class T> using Wrapping = decltype(Unsigned<T>() + 0u);
+template <class T> PT_DEVICE T add(T a, T b) { return (T)((Wrapping<T>)a + (Wrapping<T>)b); }
+template <class T> PT_DEVICE T sub(T a, T b) { return (T)((Wrapping<T>)a - (Wrapping<T>)b); }
+template <class T> PT_DEVICE T mul(T a, T b) { return (T)((Wrapping<T>)a * (Wrapping<T>)b); }
 template <class T> PT_DEVICE T neg(T a) { return sub<T>(0, a); }
 
 // The 16-bit floats have an instruction that rounds as going through float does. ptxas joins neighbours into pairs.
 template <class T> constexpr u16 one_bits = same<T, half> ? 0x3c00 : 0x3f80;
 template <class T> PT_DEVICE T add16(T a, T b) { return bit_cast<T>(narrow_fma<T>(b.bits, one_bits<T>, a.bits)); }
-template <class T> PT_DEVICE T sub16(T a, T b) { return bit_cast<T>(narrow_fma<T>(b.bits, one_bits<T> | 0x8000, a.bits)); }
+template <class T> PT_DEVICE T sub16(T a, T b) {
+  return bit_cast<T>(narrow_fma<T>(b.bits, one_bits<T> | 0x8000, a.bits));
+}
 template <class T> PT_DEVICE T mul16(T a, T b) { return bit_cast<T>(narrow_fma<T>(a.bits, b.bits, 0x8000)); }
 
 template <class T> PT_DEVICE bool is_negative(T a) {
@@ -121,8 +125,12 @@ template <class T> PT_DEVICE T abs(T a) {
   else return is_negative(a) ? neg(a) : a;
 }
 
-template <class T> PT_DEVICE T shl(T a, T n) { return (Unsigned<T>)n < 8 * sizeof(T) ? (T)((Ring<T>)a << n) : (T)0; }
-template <class T> PT_DEVICE T shr(T a, T n) { return (Unsigned<T>)n < 8 * sizeof(T) ? (T)(a >> n) : (T)-is_negative(a); }
+template <class T> PT_DEVICE T shl(T a, T n) {
+  return (Unsigned<T>)n < 8 * sizeof(T) ? (T)((Wrapping<T>)a << n) : (T)0;
+}
+template <class T> PT_DEVICE T shr(T a, T n) {
+  return (Unsigned<T>)n < 8 * sizeof(T) ? (T)(a >> n) : (T)-is_negative(a);
+}
 template <class T> PT_DEVICE T popcount(T a) { return (T)count_ones((Unsigned<T>)a); }
 template <class T> PT_DEVICE T clz(T a) { return (T)(count_leading_zeros((Unsigned<T>)a) - (64 - 8 * sizeof(T))); }
 

@@ -1,6 +1,6 @@
 // Inclusive scans of the lines of a tile, by a block of any size.
 //
-// A line is `chunks` chunks of `Width` elements, cut into `Segments` segments. A team of `Lanes`
+// A line is `chunks` chunks of `Width` elements, cut into `Segments` segments. A sub-warp of `Lanes`
 // neighbouring lanes takes one segment at a time, one chunk per lane and step. With several segments,
 // segment_totals and a barrier come first. Neither function knows an address: `read(line, chunk)` puts
 // a chunk into `values`, padded with the identity, and `write(line, chunk)` takes it from there.
@@ -9,8 +9,8 @@
 
 namespace pt {
 
-// Deal the segments to the teams. The workers are clamped to the work: a warp without a segment skips
-// the loop, and a team without one only keeps its warp's shuffles company.
+// Deal the segments to the sub-warps. The workers are clamped to the work: a warp without a segment skips
+// the loop, and a sub-warp without one only keeps its warp's shuffles company.
 template <int Threads, int Lanes, int Segments, class Index, class Work>
 PT_DEVICE void for_each_segment(Index lines, Index chunks, Work work) {
   const int thread = thread_index() % Threads;  // the threads of a role start at any warp
@@ -24,10 +24,10 @@ PT_DEVICE void for_each_segment(Index lines, Index chunks, Work work) {
   }
 }
 
-// totals[segment * lines + line] = the fold of that segment.
+// totals[segment * lines + line] = the total of that segment.
 template <int Threads, int Lanes, int Width, int Segments, class T, class Index, class Op, class Read>
 PT_DEVICE void segment_totals(Index lines, Index chunks, T identity, Op op, ptr<T> values, ptr<T> totals, Read read) {
-  for_each_segment<Threads, Lanes, Segments>(lines, chunks, [&](Index line, int segment, Index chunk, Index steps, Index end) {
+  const auto work = [&](Index line, int segment, Index chunk, Index steps, Index end) {
     T total = identity;
 #pragma unroll 4
     for (Index step = 0; step < steps; ++step, chunk += Lanes) {
@@ -40,14 +40,16 @@ PT_DEVICE void segment_totals(Index lines, Index chunks, T identity, Op op, ptr<
     }
     total = reduce_lanes<Lanes - 1, T>(total, op);
     if (segment < Segments && thread_index() % Lanes == 0) totals[segment * lines + line] = total;
-  });
+  };
+  for_each_segment<Threads, Lanes, Segments>(lines, chunks, work);
 }
 
 // `totals` is read only if there are several segments.
 template <int Threads, int Lanes, int Width, int Segments, class T, class Index, class Op, class Read, class Write>
-PT_DEVICE void scan_segments(Index lines, Index chunks, T identity, Op op, ptr<T> values, ptr<T> totals, Read read, Write write) {
+PT_DEVICE void scan_segments(Index lines, Index chunks, T identity, Op op, ptr<T> values, ptr<T> totals, Read read,
+                             Write write) {
   const int lane = thread_index() % Lanes;
-  for_each_segment<Threads, Lanes, Segments>(lines, chunks, [&](Index line, int segment, Index chunk, Index steps, Index end) {
+  const auto work = [&](Index line, int segment, Index chunk, Index steps, Index end) {
     T carry = identity;
     if constexpr (Segments > 1) {
       for (int before = lane; before < Segments - 1; before += Lanes)
@@ -56,7 +58,7 @@ PT_DEVICE void scan_segments(Index lines, Index chunks, T identity, Op op, ptr<T
     }
 #pragma unroll 2
     for (Index step = 0; step < steps; ++step, chunk += Lanes) {
-      T through = identity;  // the fold of this step's chunks, up to and with this lane's
+      T through = identity;  // the total of this step's chunks, up to and with this lane's
       if (chunk < end) {
         read(line, chunk);
 #pragma unroll
@@ -81,7 +83,8 @@ PT_DEVICE void scan_segments(Index lines, Index chunks, T identity, Op op, ptr<T
         write(line, chunk);
       }
     }
-  });
+  };
+  for_each_segment<Threads, Lanes, Segments>(lines, chunks, work);
 }
 
 }  // namespace pt

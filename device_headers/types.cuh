@@ -22,8 +22,10 @@ template <class A, class B> constexpr bool same = false;
 template <class A> constexpr bool same<A, A> = true;
 
 template <class T> constexpr bool is_signed = same<T, i8> || same<T, i16> || same<T, int> || same<T, i64>;
-template <class T> constexpr bool is_integer = is_signed<T> || same<T, u8> || same<T, u16> || same<T, unsigned> || same<T, u64>;
-template <class T> constexpr bool is_narrow_float = same<T, half> || same<T, bfloat16> || same<T, e4m3> || same<T, e5m2>;
+template <class T>
+constexpr bool is_integer = is_signed<T> || same<T, u8> || same<T, u16> || same<T, unsigned> || same<T, u64>;
+template <class T>
+constexpr bool is_narrow_float = same<T, half> || same<T, bfloat16> || same<T, e4m3> || same<T, e5m2>;
 
 template <int Bytes> struct UnsignedOfSize;
 template <> struct UnsignedOfSize<1> { using type = u8; };

@@ -1,4 +1,4 @@
-// Barriers: for a block, a team of its warps or a cluster, and mbarriers.
+// Barriers: for a block, some of its warps or a cluster, and mbarriers.
 #pragma once
 #include "memory.h"
 
@@ -36,29 +36,29 @@ inline void end_meeting(Meeting& meeting) {
 }
 
 // The hardware counts warps, not threads.
-inline void check_whole_warps(const Meeting& team, int id) {
+inline void check_whole_warps(const Meeting& named, int id) {
   unsigned lanes[max_threads / warp_size] = {};
-  for (const Thread* thread : team.waiting) lanes[thread->id / warp_size] |= 1u << thread->id % warp_size;
-  for (Thread* thread : team.waiting)
+  for (const Thread* thread : named.waiting) lanes[thread->id / warp_size] |= 1u << thread->id % warp_size;
+  for (Thread* thread : named.waiting)
     if (lanes[thread->id / warp_size] != ~0u) {
       self = thread;
-      fault(0, "divergent barrier: team barrier %d is for %d threads, but more use it, or only part of the warp of %s",
-            id, team.expected, me());
+      fault(0, "divergent barrier: named barrier %d is for %d threads, but more use it, or only part of the warp of %s",
+            id, named.expected, me());
     }
 }
 
 void sync_named(int id, int threads) {
   MachineCall call;
-  Meeting& team = self->block->teams[id];
-  if (!team.waiting.empty() && team.expected != threads)
-    fault(team.waiting[0]->site,
-          "divergent barrier: %s takes team barrier %d to be for %d threads, and thread %d for %d",
-          me(), id, threads, team.waiting[0]->id, team.expected);
-  team.expected = threads;
-  team.waiting.push_back(self);
-  if ((int)team.waiting.size() < threads) return wait(Status::in_team);
-  check_whole_warps(team, id);
-  end_meeting(team);
+  Meeting& named = self->block->named_barriers[id];
+  if (!named.waiting.empty() && named.expected != threads)
+    fault(named.waiting[0]->site,
+          "divergent barrier: %s takes named barrier %d to be for %d threads, and thread %d for %d",
+          me(), id, threads, named.waiting[0]->id, named.expected);
+  named.expected = threads;
+  named.waiting.push_back(self);
+  if ((int)named.waiting.size() < threads) return wait(Status::in_meeting);
+  check_whole_warps(named, id);
+  end_meeting(named);
   wait(Status::running);
 }
 
@@ -73,7 +73,7 @@ inline bool try_to_end_cluster_barrier() {
 void sync_cluster() {
   MachineCall call;
   launch->cluster_barrier.waiting.push_back(self);
-  wait(try_to_end_cluster_barrier() ? Status::running : Status::in_team);
+  wait(try_to_end_cluster_barrier() ? Status::running : Status::in_meeting);
 }
 
 // ------------------------------------------------------------------ mbarriers
@@ -110,17 +110,17 @@ inline Place at_rank(Area* area, char* at, int rank) {
   return {&peer, peer.begin + (at - area->begin)};
 }
 
-// An mbarrier that the copy engine or another block is going to signal.
-inline MBarrier& reach_mbarrier(Area* area, char* at, int rank, bool by_copy_engine) {
+// An mbarrier that TMA or another block is going to arrive at or bring bytes to.
+inline MBarrier& reach_mbarrier(Area* area, char* at, int rank, bool by_tma) {
   check_scope(area, Scope::shared, "an mbarrier");
   const Place place = at_rank(area, at, rank);
   MBarrier& barrier = find_mbarrier(place.area, place.at);
   const bool remote = rank != self->block->rank;
-  if ((remote || by_copy_engine) && !barrier.published)
+  if ((remote || by_tma) && !barrier.published)
     fault(barrier.made.site,
-          "missing fence: %s signals %s from afar, but no fence_mbarrier_init followed its mbarrier_init",
-          me(), name_of(barrier));
-  if (remote) launch->blocks[rank].signals[self->agent] = stamp_now();
+          "missing fence: %s reaches %s %s, but no fence_mbarrier_init followed its mbarrier_init", me(),
+          name_of(barrier), by_tma ? "by TMA" : "from another block");
+  if (remote) launch->blocks[rank].remote_arrivals[self->agent] = stamp_now();
   return barrier;
 }
 
@@ -160,19 +160,19 @@ inline void end_phase(MBarrier& barrier) {
 inline void check_bytes(const MBarrier& barrier) {
   if (!barrier.missing && barrier.coming_bytes > barrier.expected_bytes)
     fault(barrier.loads.back().site,
-          "mbarrier misuse: phase %u of %s has all its arrivals and expects %lld bytes, but tile loads bring %lld",
+          "mbarrier misuse: phase %u of %s has all its arrivals and expects %lld bytes, but TMA loads bring %lld",
           barrier.phase, name_of(barrier), barrier.expected_bytes, barrier.coming_bytes);
 }
 
 // Loads land as late as they can: when a thread waits for their phase. So whatever follows that thread follows them.
-void land_awaited_loads() {
-  static Thread engine;
+void land_loads() {
+  static Thread tma;
   Thread* const running = self;
   for (MBarrier& barrier : launch->mbarriers) {
     if (barrier.waiting.empty() || barrier.missing || barrier.coming_bytes != barrier.expected_bytes) continue;
-    engine.agent = barrier.agent;
-    engine.known = knowledge_of(barrier.arrivals);
-    self = &engine;
+    tma.agent = barrier.agent;
+    tma.known = knowledge_of(barrier.arrivals);
+    self = &tma;
     for (const Transfer& load : barrier.loads) land(load);
     barrier.loads.clear();
     barrier.coming_bytes = barrier.expected_bytes = 0;

@@ -14,9 +14,9 @@ namespace pt::host {
 
 void leave() {
   if (!self->copies.empty()) fault_exit(self->copies[0].site, "an asynchronous copy is in flight");
-  if (!self->products.empty()) fault_exit(self->products[0].read->site, "a wgmma is in flight");
+  if (!self->wgmmas.empty()) fault_exit(self->wgmmas[0].read->site, "a wgmma is in flight");
   for (const Store& store : self->stores)
-    if (!store.read->finished) fault_exit(store.transfer.site, "a tile store may still be reading shared memory");
+    if (!store.read->finished) fault_exit(store.transfer.site, "a TMA store may still be reading shared memory");
   self->stores.clear();
   warp_of(*self).live &= ~(1u << self->id % warp_size);
   --launch->live_threads;
@@ -25,14 +25,14 @@ void leave() {
 }
 
 inline void check_block_exit(Block& block) {
-  for (const auto& [agent, signal] : block.signals) {
+  for (const auto& [agent, arrival] : block.remote_arrivals) {
     bool seen = false;
-    for (const Thread& thread : block.threads) seen |= thread.known.clock && covers(*thread.known.clock, signal);
+    for (const Thread& thread : block.threads) seen |= thread.known.clock && covers(*thread.known.clock, arrival);
     if (seen) continue;
     self = &thread_of(agent);
-    self->site = signal.site;
-    fault(0, "early exit: %s signals %s, which may have exited: it waits neither for that nor for the cluster", me(),
-          block_name(block.rank, launch->now));
+    self->site = arrival.site;
+    fault(0, "early exit: %s uses an mbarrier of %s, which may have exited: it waits neither for that nor for the "
+          "cluster", me(), block_name(block.rank, launch->now));
   }
   for (int id = 0; id < launch->request.threads; id += warp_size) {
     self = &block.threads[id];
@@ -51,17 +51,17 @@ inline bool is_among(const std::vector<Thread*>& threads, const Thread& thread) 
   return std::find(threads.begin(), threads.end(), &thread) != threads.end();
 }
 
-inline const char* awaited_by(const Thread& thread) {
+inline const char* what_holds_up(const Thread& thread) {
   const Block& block = *thread.block;
   for (const MBarrier& barrier : launch->mbarriers)
     if (is_among(barrier.waiting, thread))
       return text("phase %u of %s, which has %d of %d arrivals and %lld of %lld bytes", barrier.phase, name_of(barrier),
                   barrier.count - barrier.missing, barrier.count, barrier.coming_bytes, barrier.expected_bytes);
   for (int id = 0; id < 16; ++id)
-    if (const Meeting& team = block.teams[id]; is_among(team.waiting, thread))
-      return text("team barrier %d, which has %zu of %d threads", id, team.waiting.size(), team.expected);
+    if (const Meeting& named = block.named_barriers[id]; is_among(named.waiting, thread))
+      return text("named barrier %d, which has %zu of %d threads", id, named.waiting.size(), named.expected);
   switch (thread.status) {
-    case Status::in_team:
+    case Status::in_meeting:
       return text("the cluster's barrier, which has %zu of %d threads", launch->cluster_barrier.waiting.size(),
                   launch->live_threads);
     case Status::at_barrier:
@@ -80,7 +80,7 @@ inline const char* awaited_by(const Thread& thread) {
   lines.clear();
   const auto state = [](const Thread& thread) {
     if (thread.status == Status::exited) return "exited";
-    return text("at line %d, waiting for %s", launch->sites[thread.site].line, awaited_by(thread));
+    return text("at line %d, waiting for %s", launch->sites[thread.site].line, what_holds_up(thread));
   };
   for (const Block& block : launch->blocks)
     for (int first = 0, end = 1; first < launch->request.threads; first = end++) {
@@ -114,7 +114,7 @@ inline Thread* find_thread(Status status) {
 }
 
 [[noreturn]] inline void fault_stuck() {
-  for (Status status : {Status::needs_registers, Status::in_phase, Status::in_team})
+  for (Status status : {Status::needs_registers, Status::in_phase, Status::in_meeting})
     if (Thread* thread = find_thread(status)) self = thread, fault_deadlock();
   if (Thread* thread = find_thread(Status::in_warp)) self = thread, fault_stuck_warp();
   self = find_thread(Status::at_barrier);
@@ -129,7 +129,7 @@ void check_cluster_end() {
   for (const MBarrier& barrier : launch->mbarriers) {
     if (barrier.loads.empty()) continue;
     self->site = barrier.loads[0].site;
-    fault(0, "early exit: %s exits while a tile load is in flight: no thread waits for phase %u of %s",
+    fault(0, "early exit: %s exits while a TMA load is in flight: no thread waits for phase %u of %s",
           block_name((barrier.at - shared_pool) / max_shared_bytes, launch->now), barrier.phase, name_of(barrier));
   }
   for (Block& block : launch->blocks) check_block_exit(block);

@@ -19,7 +19,9 @@ PT_DEVICE void mbarrier_expect_tx(ptr<u64> barrier, int bytes, PT_CALLER) {
   PT_MARKED(mbarrier_expect_tx(barrier.area, barrier.at, bytes));
 }
 
-PT_DEVICE void mbarrier_arrive(ptr<u64> barrier, PT_CALLER) { PT_MARKED(mbarrier_arrive(barrier.area, barrier.at, 0, false)); }
+PT_DEVICE void mbarrier_arrive(ptr<u64> barrier, PT_CALLER) {
+  PT_MARKED(mbarrier_arrive(barrier.area, barrier.at, 0, false));
+}
 
 PT_DEVICE void mbarrier_arrive_at(ptr<u64> barrier, int rank, PT_CALLER) {
   PT_MARKED(mbarrier_arrive(barrier.area, barrier.at, rank, true));
@@ -35,7 +37,7 @@ PT_DEVICE void sync_warp(PT_CALLER) { PT_MARKED(sync_warp()); }
 PT_DEVICE void start_cluster(PT_CALLER) { PT_MARKED(sync_cluster()); }
 PT_DEVICE void sync_cluster(PT_CALLER) { PT_MARKED(sync_cluster()); }
 
-// ------------------------------------------------------------------ the copy engine
+// ------------------------------------------------------------------ TMA
 
 // Not over-aligned as on a GPU: the driver copies a parameter from any address.
 struct TensorMap { u64 words[16]; };

@@ -79,7 +79,7 @@ Area* shared_area(int offset, i64 bytes, const char* file, int line) {
 inline unsigned shared_address(const char* at) { return (at - shared_pool) % max_shared_bytes; }
 
 // A register is `touched` if ordinary code has used it since the fence that its area counts. It is `lent`
-// if a wgmma has used it since then; the thread's `products` say whether that has finished.
+// if a wgmma has used it since then; the thread's `wgmmas` say whether that has finished.
 enum RegisterFlag : u8 { written = 1, touched = 2, lent = 4 };
 
 Area register_area(void* values, u8* flags, int count, int element_bytes, const char* initialised_in) {
@@ -168,15 +168,15 @@ __attribute__((noinline)) inline void forget_touches(Area* area) {
   area->fences = self->wgmma_fences;
 }
 
-[[noreturn]] inline void fault_lent(const Product& product, const Area* area, const char* at, const char* verb) {
-  fault(product.read->site, "data race: %s %s %s, which a wgmma is still using: no wait has covered it", me(), verb,
+[[noreturn]] inline void fault_lent(const Wgmma& earlier, const Area* area, const char* at, const char* verb) {
+  fault(earlier.read->site, "data race: %s %s %s, which a wgmma is still using: no wait has covered it", me(), verb,
         describe(area, at));
 }
 
 __attribute__((noinline)) inline void check_returned(const Area* area, const char* at, const char* verb) {
-  for (const Product& product : self->products)
-    if ((size_t)at - (size_t)product.d < 2u * product.n || (size_t)at - (size_t)product.a < 16)
-      fault_lent(product, area, at, verb);
+  for (const Wgmma& earlier : self->wgmmas)
+    if ((size_t)at - (size_t)earlier.d < 2u * earlier.n || (size_t)at - (size_t)earlier.a < 16)
+      fault_lent(earlier, area, at, verb);
 }
 
 inline void touch_registers(Area* area, const char* at, int bytes, bool reads) {
@@ -296,7 +296,7 @@ void cp_async_wait(int pending) {
   self->site = here;
 }
 
-// ------------------------------------------------------------------ reads by the copy engine and wgmma
+// ------------------------------------------------------------------ reads by TMA and wgmma
 
 void fence_proxy_async() {
   MachineCall call;

@@ -47,7 +47,7 @@ class Access {
     }
   }
 
-  // A read by a tile store or wgmma, which `async_readers` remembers instead.
+  // A read by a TMA store or wgmma, which `async_readers` remembers instead.
   void read_async() const {
     for (size_t cell = first; cell < end; ++cell) {
       if (!page->writes.empty()) {
@@ -95,7 +95,7 @@ class Access {
     claim();
   }
 
-  // The start of a tile load. The threads' own accesses come before it only by way of their proxy fences.
+  // The start of a TMA load. The threads' own accesses come before it only by way of their proxy fences.
   void write_async() {
     std::vector<Stamp> earlier;
     for (const auto* history : {&page->reads, &page->writes, &page->updates})
@@ -105,7 +105,7 @@ class Access {
     write(nullptr);  // a race is the worse fault, so it is reported first
     if (!earlier.empty())
       fault(earlier[0].site,
-            "missing fence: %s starts a tile load over %s, which %s has used. Each reader and writer must run "
+            "missing fence: %s starts a TMA load over %s, which %s has used. Each reader and writer must run "
             "fence_proxy_async after its access and before the barrier",
             me(), describe(&buffer, at), agent_name(earlier[0].agent));
   }
@@ -158,7 +158,7 @@ class Access {
   bool is_past_in_cluster(Stamp other) const { return other.time < oldest || follows_in_cluster(other); }
   bool is_past(Stamp other) const { return is_past_in_cluster(other) || (self->known.facts && is_acquired(other)); }
 
-  // Whether TMA and wgmma come after an access. They follow a tile load without a fence.
+  // Whether TMA and wgmma come after an access. They follow a TMA load without a fence.
   bool is_fenced(Stamp access, bool if_none) const {
     if (access.time < oldest) return if_none;
     if (access.agent >= launch->thread_count) return true;
@@ -170,7 +170,7 @@ class Access {
   void check_fenced(Stamp write, size_t cell) const {
     if (!is_fenced(write, true))
       fault(write.site,
-            "missing fence: %s starts a tile store or wgmma that reads %s, which %s wrote. Each writer must run "
+            "missing fence: %s starts a TMA store or wgmma that reads %s, which %s wrote. Each writer must run "
             "fence_proxy_async after its write and before the barrier",
             me(), describe(&buffer, address(cell)), agent_name(write.agent));
   }
@@ -182,7 +182,7 @@ class Access {
         covered = is_past({read->finished, read->agent + lane});
       if (!covered)
         fault(read->site, "data race: %s writes %s, which %s %s may still be reading: %s", me(), describe(&buffer, at),
-              read->lanes == 1 ? "a tile store by" : "a wgmma by the warp of", agent_name(read->agent),
+              read->lanes == 1 ? "a TMA store by" : "a wgmma by the warp of", agent_name(read->agent),
               read->finished ? "nothing orders this after the wait for it" : "no wait has covered it");
     }
   }

@@ -7,7 +7,7 @@ namespace pt::host {
 inline Fibre fibres[max_cluster * max_threads], scheduler;
 
 void leave();
-void land_awaited_loads();
+void land_loads();
 void check_cluster_end();
 
 // ------------------------------------------------------------------ lines
@@ -55,7 +55,7 @@ inline void give_way() {
 
 // Loads land, and waits for a phase return, only when every thread is waiting for something.
 inline void release_delayed() {
-  land_awaited_loads();
+  land_loads();
   for (Thread* thread : launch->delayed) wake(*thread);
   launch->delayed.clear();
 }
@@ -126,7 +126,7 @@ inline size_t random_below(size_t limit) {
 inline void start_block(Block& block, Position position) {
   block.position = position;
   block.at_barrier = block.spare_registers = 0;
-  block.signals.clear();
+  block.remote_arrivals.clear();
   for (Warp& warp : block.warps) warp = {};
   for (auto& steps : block.steps) steps.clear();
   for (Thread& thread : block.threads) {

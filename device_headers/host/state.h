@@ -66,7 +66,7 @@ using Time = unsigned;
 using SiteId = unsigned;  // an index into Launch::sites
 using FactId = unsigned;  // an index into Launch::facts; 0 is no knowledge
 
-// An agent is a thread, numbered through its cluster, or after those the tile loads of one mbarrier.
+// An agent is a thread, numbered through its cluster, or after those the TMA loads of one mbarrier.
 // A launch without clusters has clusters of one block.
 constexpr int agent_bits = 14;
 
@@ -112,7 +112,7 @@ struct Declaration {
   std::vector<Tile> tiles;  // by block of the cluster
 };
 
-// A read of shared memory by a thread's tile store or a warp's wgmma, from its issue to the wait that covers it.
+// A read of shared memory by a thread's TMA store or a warp's wgmma, from its issue to the wait that covers it.
 struct AsyncRead {
   int agent, lanes;
   SiteId site;
@@ -180,14 +180,14 @@ struct Store {
 };
 
 // One thread's part in an unfinished wgmma.
-struct Product {
+struct Wgmma {
   const char *d, *a;  // `a` is null unless it is in registers
   int n;
   unsigned group;
   AsyncRead* read;
 };
 
-enum class Status { running, at_barrier, in_team, in_warp, in_phase, needs_registers, exited };
+enum class Status { running, at_barrier, in_meeting, in_warp, in_phase, needs_registers, exited };
 
 struct Block;
 struct Thread {
@@ -199,10 +199,10 @@ struct Thread {
   Knowledge known;
   FactId last_acquired;
   const char* last_read;
-  unsigned rereads, open_group, open_product_group, wgmma_fences;
+  unsigned rereads, open_group, open_wgmma_group, wgmma_fences;
   std::vector<AsyncCopy> copies;
   std::vector<Store> stores;
-  std::vector<Product> products;
+  std::vector<Wgmma> wgmmas;
   std::vector<Time> proxy_fences;
   Offer offer;
 };
@@ -250,8 +250,8 @@ struct Block {
   Warp warps[max_threads / warp_size];
   std::vector<GroupStep> steps[max_threads / warpgroup_size];
   int at_barrier, barrier_id, spare_registers;
-  Meeting teams[16];
-  std::map<int, Stamp> signals;  // the last from each thread of another block
+  Meeting named_barriers[16];
+  std::map<int, Stamp> remote_arrivals;  // the last from each thread of another block
 };
 
 struct Launch {
@@ -354,7 +354,7 @@ inline const char* block_name(int rank, Time time) {
 
 inline const char* agent_name(int agent, Time time = launch->now) {
   const int threads = launch->request.threads;
-  if (agent >= launch->thread_count) return "a tile load";
+  if (agent >= launch->thread_count) return "a TMA load";
   return text("thread %d of %s", agent % threads, block_name(agent / threads, time));
 }
 

@@ -1,4 +1,4 @@
-// The copy engine (TMA): boxes between a tensor and a shared tile.
+// TMA: boxes between a tensor and a shared tile.
 #pragma once
 #include "barriers.h"
 
@@ -22,7 +22,7 @@ inline i64 bytes_of(const Transfer& transfer) {
 }
 
 inline Transfer begin_transfer(const Box& box, Area* tile, char* at, const char* verb) {
-  check_scope(tile, Scope::shared, "the tile of a tile load or store");
+  check_scope(tile, Scope::shared, "the tile of a TMA load or store");
   Transfer transfer = {box, {}, tile, at, self->site};
   memcpy(transfer.map, box.map, sizeof transfer.map);
   const TensorMapFields& map = map_of(transfer);
@@ -107,7 +107,7 @@ void tma_store(const Box& box, Area* from_area, char* from) {
   MachineCall call;
   const Transfer store = begin_transfer(box, from_area, from, "reads");
   for (int coordinate : box.at)
-    if (coordinate < 0) fault(0, "out-of-range access: %s starts a tile store at coordinate %d", me(), coordinate);
+    if (coordinate < 0) fault(0, "out-of-range access: %s starts a TMA store at coordinate %d", me(), coordinate);
   AsyncRead* read = begin_async_read(*self, 1);
   for_each_chunk(store, [&](const char* in_tile, Area* tensor, char* in_tensor, int valid) {
     if (!valid) return;

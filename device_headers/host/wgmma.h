@@ -125,7 +125,7 @@ inline void read_operand(const Operand& operand, const AsyncRead* read, int firs
                  [&](int i, double value) { values[k][row - first + i] = value; });
 }
 
-// ------------------------------------------------------------------ products
+// ------------------------------------------------------------------ wgmma
 
 struct Issue {
   int n;
@@ -186,11 +186,11 @@ inline void lend(Area* area, const char* at, int bytes, bool reads, bool accumul
     flags = written | lent;
   }
   if (!was_lent) return;
-  for (const Product& product : self->products) {
-    const bool in_d = at < product.d + 2 * product.n && product.d < at + bytes;
-    const bool in_a = product.a && at < product.a + 16 && product.a < at + bytes;
-    if (accumulator ? in_a || (in_d && (product.d != at || 2 * product.n != bytes)) : in_d)
-      fault_lent(product, area, at, "starts another wgmma on");
+  for (const Wgmma& earlier : self->wgmmas) {
+    const bool in_d = at < earlier.d + 2 * earlier.n && earlier.d < at + bytes;
+    const bool in_a = earlier.a && at < earlier.a + 16 && earlier.a < at + bytes;
+    if (accumulator ? in_a || (in_d && (earlier.d != at || 2 * earlier.n != bytes)) : in_d)
+      fault_lent(earlier, area, at, "starts another wgmma on");
   }
 }
 
@@ -202,7 +202,7 @@ void wgmma(int n, Area* d_area, char* d, const Operand& a, const Operand& b, boo
   Issue issue = {n, d, a, b, accumulate};
   self->offer.details = &issue;
   meet(WarpOp::wgmma, full_warp, self->site, 0, 0, warp_size);
-  self->products.push_back({d, a.at, n, self->open_product_group, issue.read});
+  self->wgmmas.push_back({d, a.at, n, self->open_wgmma_group, issue.read});
 }
 
 void wgmma_fence() {
@@ -214,16 +214,16 @@ void wgmma_fence() {
 void wgmma_commit() {
   MachineCall call;
   meet_in_group(WarpOp::wgmma_commit, 0);
-  ++self->open_product_group;
+  ++self->open_wgmma_group;
 }
 
 void wgmma_wait(int pending) {
   MachineCall call;
   meet_in_group(WarpOp::wgmma_wait, pending);
-  auto product = self->products.begin();
-  for (; product != self->products.end() && self->open_product_group - product->group > (unsigned)pending; ++product)
-    if (!product->read->finished) product->read->finished = launch->now;
-  self->products.erase(self->products.begin(), product);
+  auto oldest = self->wgmmas.begin();
+  for (; oldest != self->wgmmas.end() && self->open_wgmma_group - oldest->group > (unsigned)pending; ++oldest)
+    if (!oldest->read->finished) oldest->read->finished = launch->now;
+  self->wgmmas.erase(self->wgmmas.begin(), oldest);
 }
 
 }  // namespace pt::host

@@ -1,4 +1,4 @@
-"""What the interpreter computes across a tile or a warp: reductions, scans, products and shuffles."""
+"""What the interpreter computes across a tile or a warp: reductions, scans, GEMMs and shuffles."""
 
 from __future__ import annotations
 
@@ -28,9 +28,9 @@ def reduce(stmt: ir.Reduce, src: Window, dst: Window) -> None:
     values = convert(src.read(), total)
     if stmt.absolute:
         values = evaluate("abs", (values,), total)
-    fold: Any = OPERATORS[stmt.op].numpy
+    ufunc: Any = OPERATORS[stmt.op].numpy
     identity = scalar(IDENTITIES[stmt.op](total), total)
-    result = convert(fold.reduce(values, stmt.axis, _carrier(stmt.op, total), initial=identity), total)
+    result = convert(ufunc.reduce(values, stmt.axis, _carrier(stmt.op, total), initial=identity), total)
     if not stmt.clear:
         result = evaluate(stmt.op, (convert(dst.read(), total), result), total)
     dst.write(convert(result, dst.dtype))
@@ -39,8 +39,8 @@ def reduce(stmt: ir.Reduce, src: Window, dst: Window) -> None:
 def scan(stmt: ir.Scan, src: Window, dst: Window) -> None:
     total = dtypes.accumulator(src.dtype, dst.dtype)
     flipped = (stmt.axis,) if stmt.reverse else ()
-    fold: Any = OPERATORS[stmt.op].numpy
-    result = fold.accumulate(np.flip(convert(src.read(), total), flipped), stmt.axis, _carrier(stmt.op, total))
+    ufunc: Any = OPERATORS[stmt.op].numpy
+    result = ufunc.accumulate(np.flip(convert(src.read(), total), flipped), stmt.axis, _carrier(stmt.op, total))
     dst.write(convert(convert(np.flip(result, flipped), total), dst.dtype))
 
 

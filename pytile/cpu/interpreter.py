@@ -4,8 +4,8 @@ Blocks run one after another, x fastest. Within a block, per-thread code runs in
 statement reads in every lane before it writes in any. A `Parallel` runs the same way over its
 points, and the other block-wide statements are operations on whole arrays.
 
-Roles, and the blocks of a cluster, take turns instead: each runs until it has to wait. So does a
-block that polls, with those after it. Bulk loads and asynchronous GEMMs are complete at once.
+Warp roles, and the blocks of a cluster, take turns instead: each runs until it has to wait. So does a
+block that polls, with those after it. TMA loads and asynchronous GEMMs are complete at once.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ class _Interpreter(State):
         self.study: Study | None = None  # of the present kernel
         self.studies: dict[ir.Kernel, Study] = {}
         self.block: roles.Block | None = None  # only in a kernel whose roles or blocks take turns
-        self.team: list[int] = []  # only while roles are apart: the threads that this interpreter runs
+        self.role: list[int] = []  # only while roles are apart: the threads that this interpreter runs
         self.admit: Callable[[], bool] = lambda: False  # lets a later cluster start, if there is one and room for it
 
     # ------------------------------------------------------------------ per-thread statements
@@ -81,7 +81,7 @@ class _Interpreter(State):
         return lanes
 
     def require_all(self, lanes: Lanes, what: str) -> None:
-        whose, count = ("role", len(self.team)) if self.team else ("block", lanes.space.size)
+        whose, count = ("role", len(self.role)) if self.role else ("block", lanes.space.size)
         if lanes.shape[0] < count:
             raise KernelFault(f"divergent {what}: only {lanes.shape[0]} of the {whose}'s {count} threads reach it")
 
@@ -94,7 +94,7 @@ class _Interpreter(State):
         if stmt.joins or self.parted:  # in a loop, those who have left are not waited for
             self.require_all(lanes, "barrier")
         if stmt.joins:
-            self.signals.meet(len(self.team), stmt.loc, stmt.joins)
+            self.meetings.meet(len(self.role), stmt.loc, stmt.joins)
         return lanes
 
     def unknown(self, stmt: ir.Stmt, lanes: Lanes) -> Lanes:
@@ -243,7 +243,7 @@ class _Interpreter(State):
     @property
     def leader(self) -> int:
         """The first thread of the present role, or of the block."""
-        return self.team[0] if self.team else 0
+        return self.role[0] if self.role else 0
 
     def fork(self) -> _Interpreter:
         """An interpreter with the same buffers, and variables of its own."""
@@ -253,16 +253,16 @@ class _Interpreter(State):
 
     def take_turns(self, kernel: ir.Kernel, places: Iterator[tuple[int, ...]], threads: Lanes) -> None:
         """Run the clusters one after another, but start the next early where one is waiting for it."""
-        plan, turns, workers = roles.plan(kernel), Turns(), 1
+        partition, turns, workers = roles.partition(kernel), Turns(), 1
         clusters = iter(lambda: list(itertools.islice(places, kernel.cluster)), [])
 
         def run_block(block: roles.Block, where: tuple[int, ...]) -> None:
             own = self.fork()
             own.block, own.buffers, own.admit = block, dict(self.buffers), admit
             with own.at(kernel, where):
-                own.body(plan.before, threads)
-                own.run_teams(plan, threads, turns)
-                own.body(plan.after, threads)
+                own.body(partition.before, threads)
+                own.run_roles(partition, threads, turns)
+                own.body(partition.after, threads)
 
         def work(queue: Iterable[list[tuple[int, ...]]]) -> None:
             for cluster in queue:
@@ -280,25 +280,25 @@ class _Interpreter(State):
 
         turns.run([functools.partial(work, clusters)])
 
-    def run_teams(self, plan: roles.Plan, threads: Lanes, turns: Turns) -> None:
-        parts = [(self.fork(), Lanes(threads.space, np.array(team.threads)), team) for team in plan.teams]
+    def run_roles(self, partition: roles.RolePartition, threads: Lanes, turns: Turns) -> None:
+        parts = [(self.fork(), Lanes(threads.space, np.array(share.threads)), share) for share in partition.shares]
 
-        def run_team(own: _Interpreter, lanes: Lanes, team: roles.Team) -> None:
-            own.team = team.threads
+        def run_role(own: _Interpreter, lanes: Lanes, share: roles.Share) -> None:
+            own.role = share.threads
             try:
-                own.body(team.body, lanes)
+                own.body(share.body, lanes)
             except KernelFault as fault:  # it goes to the owner of `turns`, and not through this block's job
-                raise _in_block(fault, self.signals.name) from None
+                raise _in_block(fault, self.meetings.name) from None
 
-        turns.together(functools.partial(run_team, *part) for part in parts)
-        for var in plan.defined:
+        turns.together(functools.partial(run_role, *part) for part in parts)
+        for var in partition.defined:
             joined = np.empty(threads.shape, var.dtype.numpy)
             for own, lanes, _ in parts:
                 joined[lanes.active] = own.value(var, lanes)
             self.bind(var, joined, threads)
 
     @property
-    def signals(self) -> roles.Block:
+    def meetings(self) -> roles.Block:
         assert self.block is not None
         return self.block
 
@@ -308,22 +308,22 @@ class _Interpreter(State):
 
     def arrive(self, stmt: ir.MBarrierArrive, lanes: Lanes) -> Lanes:
         for operands, threads in self.tally(stmt, lanes):
-            self.signals.arrive(stmt.mbarriers, threads, *operands)
+            self.meetings.arrive(stmt.mbarriers, threads, *operands)
         return lanes
 
     def wait(self, stmt: ir.MBarrierWait, lanes: Lanes) -> Lanes:
         for operands, _ in self.tally(stmt, lanes):
-            self.signals.wait(stmt.mbarriers, stmt.loc, *operands)
+            self.meetings.wait(stmt.mbarriers, stmt.loc, *operands)
         self.advance()
         return lanes
 
     def meet(self, stmt: roles.Meet, lanes: Lanes) -> Lanes:
         self.require_all(lanes, "barrier")
-        self.signals.meet(len(self.team), stmt.loc)
+        self.meetings.meet(len(self.role), stmt.loc)
         return lanes
 
-    def bulk_load(self, stmt: ir.TmaLoad, lanes: Lanes) -> Lanes:
-        self.signals.mbarrier(stmt.mbarriers, int(self.uniform(stmt.index, lanes)))
+    def tma_load(self, stmt: ir.TmaLoad, lanes: Lanes) -> Lanes:
+        self.meetings.mbarrier(stmt.mbarriers, int(self.uniform(stmt.index, lanes)))
         return self.copy(stmt, lanes)
 
     # ------------------------------------------------------------------ block-wide statements
@@ -420,7 +420,7 @@ _STATEMENTS: dict[type, Callable[[_Interpreter, Any, Lanes], Lanes | None]] = {
     ir.Barrier: _Interpreter.barrier,
     ir.MBarrierArrive: _Interpreter.arrive,
     ir.MBarrierWait: _Interpreter.wait,
-    ir.TmaLoad: _Interpreter.bulk_load,
+    ir.TmaLoad: _Interpreter.tma_load,
     roles.Meet: _Interpreter.meet,
     **dict.fromkeys((ir.MBarrierInit, ir.WgmmaWait, ir.SetMaxNReg), lambda self, stmt, lanes: lanes),
 }

@@ -159,7 +159,7 @@ class Memory:
             self.array[tuple(lanes.flat(index)[kept] for index in indices)] = lanes.flat(value)[kept]
 
     def update(self, name: str, indices: Sequence[Any], value: Any, lanes: Lanes, want_old: bool) -> Any:
-        """Fold each lane's value into its element with the operator `name`, in lane order."""
+        """Combine each lane's value with its element by the operator `name`, in lane order."""
         kept, where = self.locate(indices, lanes)
         dtype, array, values = self.buffer.dtype, self.array[None], lanes.flat(value)[kept]
         if self.blanks and name == "store":

@@ -1,8 +1,8 @@
-"""What the interpreter needs for roles that run side by side: each one's share of a kernel, and the mbarriers.
+"""What the interpreter needs for warp roles that run side by side: each one's share of a kernel, and the mbarriers.
 
-for k in ...:                    threads 0 to 127:        threads 128 to 255:
-    with Role(0, 128): a    ->       for k in ...: a          for k in ...: b
-    with Role(128, 128): b
+for k in ...:                        threads 0 to 127:        threads 128 to 255:
+    with WarpRole(0, 128): a    ->       for k in ...: a          for k in ...: b
+    with WarpRole(128, 128): b
 """
 
 from __future__ import annotations
@@ -25,44 +25,44 @@ class Meet(ir.Stmt):
     """A barrier of the whole block, while its roles are apart."""
 
 
-class Team(NamedTuple):
+class Share(NamedTuple):
     """The threads of one role, or those of none, and what they run."""
 
     threads: list[int]
     body: ir.Body
 
 
-class Plan(NamedTuple):
-    """A kernel's body: the whole block runs `before` and `after`, and its teams go their own ways in between."""
+class RolePartition(NamedTuple):
+    """A kernel's body: the whole block runs `before` and `after`, and its warp roles go their own ways in between."""
 
     before: ir.Body
-    teams: list[Team]
+    shares: list[Share]
     after: ir.Body
-    defined: list[ir.Var]  # by every team, for `after`
+    defined: list[ir.Var]  # by every role, for `after`
 
 
 def are_needed(kernel: ir.Kernel) -> bool:
     return visit.contains(kernel.body, (ir.WarpRole, ir.MBarrierInit))
 
 
-def plan(kernel: ir.Kernel) -> Plan:
+def partition(kernel: ir.Kernel) -> RolePartition:
     holders = [at for at, stmt in enumerate(kernel.body) if visit.contains((stmt,), ir.WarpRole)]
     if not holders:
-        return Plan(kernel.body, [], (), [])
+        return RolePartition(kernel.body, [], (), [])
     start, stop = holders[0], holders[-1] + 1
     apart = kernel.body[start:stop]
     roles = [(range(s.first, s.first + s.count), s.body) for s in visit.walk(apart) if isinstance(s, ir.WarpRole)]
     adopted = _adopt(kernel.body, {fragment: threads for threads, body in roles for fragment in _fragments(body)})
     common: dict[ir.Stmt, None] = {}  # allocations outside any role, which are made once for all
 
-    def share(team: range | None) -> ir.Body:
+    def body_of(role: range | None) -> ir.Body:
         def rule(stmt: ir.Stmt) -> ir.Body | None:
             if isinstance(stmt, ir.WarpRole):
-                return stmt.body if range(stmt.first, stmt.first + stmt.count) == team else ()
+                return stmt.body if range(stmt.first, stmt.first + stmt.count) == role else ()
             if isinstance(stmt, ir.BLOCK_WIDE):
                 if stmt not in adopted:
                     raise KernelFault("this tile operation stands between roles; move it into a T.ws", stmt.loc)
-                return (stmt,) if adopted[stmt] == team else ()
+                return (stmt,) if adopted[stmt] == role else ()
             if isinstance(stmt, ir.Allocate):
                 common[stmt] = None
                 return ()
@@ -70,11 +70,11 @@ def plan(kernel: ir.Kernel) -> Plan:
 
         return visit.rewrite(apart, rule)
 
-    teams = [Team(list(threads), share(threads)) for threads in dict.fromkeys(threads for threads, _ in roles)]
-    if rest := set(range(math.prod(kernel.threads))).difference(*(team.threads for team in teams)):
-        teams.append(Team(sorted(rest), share(None)))
+    shares = [Share(list(threads), body_of(threads)) for threads in dict.fromkeys(threads for threads, _ in roles)]
+    if rest := set(range(math.prod(kernel.threads))).difference(*(share.threads for share in shares)):
+        shares.append(Share(sorted(rest), body_of(None)))
     defined = [var for stmt in apart if not visit.bodies(stmt) for var in visit.defined(stmt)]
-    return Plan((*kernel.body[:start], *common), teams, kernel.body[stop:], defined)
+    return RolePartition((*kernel.body[:start], *common), shares, kernel.body[stop:], defined)
 
 
 def _fragments(body: ir.Body) -> list[ir.Buffer]:
@@ -112,15 +112,15 @@ class Block:
         }
         self._threads, self._met = math.prod(kernel.threads), Counter[int]()
 
-    def mbarrier(self, signals: ir.Buffer, index: int) -> _Mbarrier:
-        if not 0 <= index < signals.size:
-            raise KernelFault(f"index {index} is out of range for '{signals.name}', which has {signals.size} mbarriers")
-        return self._mbarriers[signals][index]
+    def mbarrier(self, array: ir.Buffer, index: int) -> _Mbarrier:
+        if not 0 <= index < array.size:
+            raise KernelFault(f"index {index} is out of range for '{array.name}', which has {array.size} mbarriers")
+        return self._mbarriers[array][index]
 
-    def arrive(self, signals: ir.Buffer, threads: int, index: int, rank: int | None = None) -> None:
+    def arrive(self, array: ir.Buffer, threads: int, index: int, rank: int | None = None) -> None:
         if rank is not None and not 0 <= rank < len(self._cluster):
             raise KernelFault(f"cta_id {rank} is outside the cluster, which has {len(self._cluster)} blocks")
-        barrier = (self if rank is None else self._cluster[rank]).mbarrier(signals, index)
+        barrier = (self if rank is None else self._cluster[rank]).mbarrier(array, index)
         if threads > barrier.pending:
             raise KernelFault(
                 f"too many arrivals: {threads} threads arrive at mbarrier {barrier.name}, "
@@ -130,8 +130,8 @@ class Block:
         if not barrier.pending:
             barrier.pending, barrier.phase = barrier.count, barrier.phase + 1
 
-    def wait(self, signals: ir.Buffer, loc: Loc | None, index: int, parity: int) -> None:
-        barrier = self.mbarrier(signals, index)
+    def wait(self, array: ir.Buffer, loc: Loc | None, index: int, parity: int) -> None:
+        barrier = self.mbarrier(array, index)
 
         def complaint() -> KernelFault:
             arrivals = f"{barrier.count - barrier.pending} of {barrier.count} arrivals"
@@ -143,7 +143,7 @@ class Block:
         self.turns.wait(lambda: barrier.phase % 2 != parity % 2, complaint)
 
     def meet(self, threads: int, loc: Loc | None, joins: int = 0) -> None:
-        """A team reaches a barrier of the whole block, or one that `joins` that many threads within roles."""
+        """A role reaches a barrier of the whole block, or one that `joins` that many threads within roles."""
         size = joins or self._threads
         everyone = self._met[joins] // size * size + size
         self._met[joins] += threads

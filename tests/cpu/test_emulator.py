@@ -256,7 +256,7 @@ def test_a_pipeline_of_asynchronous_copies():
     np.testing.assert_array_equal(y, np.pad(x, (0, 3)).reshape(-1, 32).sum(0))
 
 
-def test_a_product_through_ldmatrix_and_mma():
+def test_a_gemm_through_ldmatrix_and_mma():
     a, b = (aligned(support.ints(16, n, dtype="float16")) for n in (16, 8))
     y = zeros(128, np.float32)
     body = """const auto s = pt::shared<pt::half>(1024, 384);

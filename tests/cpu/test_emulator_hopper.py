@@ -1,4 +1,4 @@
-"""The emulator's mbarriers, team barriers, clusters, copy engine and wgmma, on hand-written CUDA."""
+"""The emulator's mbarriers, named barriers, clusters, TMA and wgmma, on hand-written CUDA."""
 
 import numpy as np
 import pytest
@@ -47,16 +47,16 @@ def case(body, message=None, *lines, threads=128, cluster=1):
 
 FAULTS = {
     # Order.
-    "team_leaves_others_out": case(
+    "named_barrier_leaves_others_out": case(
         "words[tid] = 0; sync(); if (tid < 64) { words[tid] = 1; sync_named<1, 64>(); }\n"
         "else { sync_named<2, 64>(); words[tid] = words[0]; }",
         "data race", 1, 2,
     ),
-    "team_counts_differ": case(
-        "if (tid < 32) sync_named<1, 96>();\nelse sync_named<1, 128>();", "divergent barrier.*team barrier 1"
+    "named_barrier_counts_differ": case(
+        "if (tid < 32) sync_named<1, 96>();\nelse sync_named<1, 128>();", "divergent barrier.*named barrier 1"
     ),
-    "team_of_half_warps": case("if (tid % 2) sync_named<1, 64>();", "divergent barrier.*part of the warp", 1),
-    "team_lacks_a_warp": case(
+    "named_barrier_of_half_warps": case("if (tid % 2) sync_named<1, 64>();", "divergent barrier.*part of the warp", 1),
+    "named_barrier_lacks_a_warp": case(
         "if (tid < 64) sync_named<3, 96>();", r"(?s)deadlock.*threads 0 to 63.*barrier 3, which has 64 of 96.*exited", 1
     ),
     "lane_speaks_only_for_itself": case(
@@ -80,7 +80,7 @@ FAULTS = {
     "no_arrivals": case("if (!tid) mbarrier_init(bar + 3, 0);", "mbarrier misuse.*0 arrivals", 1),
     "parity_of_two": case("mbarrier_wait(bar, 2);", "mbarrier misuse.*parity 2", 1),
     "not_published": case(
-        "if (!tid) { mbarrier_init(bar + 3, 1);\ntma_load(tile, from, bar + 3, 0, 0); }", "missing fence.*publish", 1, 2
+        "if (!tid) { mbarrier_init(bar + 3, 1);\ntma_load(tile, from, bar + 3, 0, 0); }", "missing fence.*fence_mbarrier_init", 1, 2
     ),
     "too_few_arrivals": case(
         "if (tid < 3) mbarrier_arrive(bar + 2);\nmbarrier_wait(bar + 2, 0);",
@@ -97,30 +97,34 @@ FAULTS = {
     "bytes_after_the_arrival": case("LOAD\nif (!tid) mbarrier_expect_tx(bar, 16);", "mbarrier misuse.*last arrival", 2),
     "too_many_bytes_for_a_phase": case("if (!tid) mbarrier_expect_tx(bar, 1 << 20);", "mbarrier misuse.*1048576", 1),
     "overtaken_wait": case(
-        "if (!tid) mbarrier_arrive(bar); mbarrier_wait(bar, 0);\nif (!tid) mbarrier_arrive(bar);", "mbarrier misuse.*would hang", 1, 2
+        "if (!tid) mbarrier_arrive(bar); mbarrier_wait(bar, 0);\nif (!tid) mbarrier_arrive(bar);",
+        "mbarrier misuse.*would hang", 1, 2,
     ),
-    # The copy engine.
+    # TMA.
     "read_before_the_wait": case("LOAD sync();\ny[tid] = tile[tid];", "data race.*asynchronous copy", 1, 2),
     "wrong_parity": case("LOAD sync(); mbarrier_wait(bar, 1);\ny[tid] = tile[tid];", "asynchronous copy", 1, 2),
     "only_another_thread_waited": case(
         "LOAD if (!tid) mbarrier_wait(bar, 0);\n"
         "if (tid == 64) { mbarrier_wait(bar + 1, 1); y[0] = tile[0]; }",
-        "data race.*a tile load wrote, with no wait for its mbarrier", 1, 2,
+        "data race.*a TMA load wrote, with no wait for its mbarrier", 1, 2,
     ),
     "load_over_a_read": case(
-        "FILL fence_proxy_async(); sync(); if (tid == 64) y[0] = tile[0];\nLOAD mbarrier_wait(bar, 0);", "data race", 1, 2
+        "FILL fence_proxy_async(); sync(); if (tid == 64) y[0] = tile[0];\nLOAD mbarrier_wait(bar, 0);",
+        "data race", 1, 2,
     ),
     "load_over_an_unfenced_read": case(
         "FILL fence_proxy_async(); sync();\nif (tid == 64) y[0] = tile[0];\nsync(); LOAD mbarrier_wait(bar, 0);",
-        "missing fence.*tile load.*thread 64", 2, 3,
+        "missing fence.*TMA load.*thread 64", 2, 3,
     ),
-    "load_over_an_unfenced_write": case("FILL sync();\nLOAD mbarrier_wait(bar, 0);", "missing fence.*tile load", 1, 2),
+    "load_over_an_unfenced_write": case("FILL sync();\nLOAD mbarrier_wait(bar, 0);", "missing fence.*TMA load", 1, 2),
     "only_the_loader_fences": case(
         "FILL fence_proxy_async(); sync();\nif (tid == 64) y[0] = tile[0];\nsync(); fence_proxy_async(); LOAD",
         "missing fence.*thread 64", 2, 3,
     ),
-    "load_of_a_written_tensor": case("if (tid == 64) x[9] = half(5.5f);\nLOAD mbarrier_wait(bar, 0);", "data race", 1, 2),
-    "exit_with_a_load": case("LOAD", "early exit.*tile load is in flight", 1),
+    "load_of_a_written_tensor": case(
+        "if (tid == 64) x[9] = half(5.5f);\nLOAD mbarrier_wait(bar, 0);", "data race", 1, 2
+    ),
+    "exit_with_a_load": case("LOAD", "early exit.*TMA load is in flight", 1),
     "misaligned_tile": case("if (!tid) tma_load(tile + 32, from, bar, 0, 0);", "misaligned.*128", 1),
     "misaligned_coordinate": case("if (!tid) tma_load(tile, from, bar, 4, 0);", "misaligned.*element 4", 1),
     "box_past_the_tile": case("if (!tid) tma_load(tile + 4160, from, bar, 0, 0);", "out-of-range", 1),
@@ -145,21 +149,23 @@ FAULTS = {
         "missing fence", 1, 2,
     ),
     "source_reused": case(
-        "READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_commit(); } sync();\nFILL", "tile store.*no wait", 1, 2
+        "READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_commit(); } sync();\nFILL", "TMA store.*no wait", 1, 2
     ),
     "source_reused_without_a_barrier": case(
         "READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_commit(); } sync(); tma_store_wait<false>();\nFILL",
-        "data race.*tile store", 1, 2,
+        "data race.*TMA store", 1, 2,
     ),
     "store_never_committed": case(
-        "READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_wait<true>(); }", "early exit.*tile store", 1
+        "READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_wait<true>(); }", "early exit.*TMA store", 1
     ),
     "stored_but_not_written": case(
         "READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_commit(); tma_store_wait<false>();\nx[0] = y[0]; }",
         "data race.*'y'.*asynchronous copy", 1, 2,
     ),
     # Clusters.
-    "peer_may_have_exited": case("if (!tid && bx % 2) mbarrier_arrive_at(bar, 0);", "early exit.*signals block 0", 1, cluster=2),
+    "peer_may_have_exited": case(
+        "if (!tid && bx % 2) mbarrier_arrive_at(bar, 0);", "early exit.*mbarrier of block 0", 1, cluster=2
+    ),
     "rank_outside": case("if (!tid) mbarrier_arrive_at(bar, 2);", "out-of-range.*rank 2", 1, cluster=2),
     "mask_outside": case(
         "if (!tid) tma_load_multicast(tile, from, bar, 7, 0, 0);", "out-of-range.*0x7", 1, cluster=2
@@ -237,7 +243,9 @@ FAULTS = {
 
 # Each of these leaves x, or x times its transpose, in y.
 COPIES = {
-    "load_and_store": case("READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_commit(); tma_store_wait<false>(); }"),
+    "load_and_store": case(
+        "READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_commit(); tma_store_wait<false>(); }"
+    ),
     "written_stores_can_be_read": case(
         """READY if (!tid) { tma_store(to, tile, 0, 0); tma_store_commit(); tma_store_wait<true>(); } sync();
         FILL y[tid] = half((float)y[tid]);"""
@@ -253,7 +261,7 @@ COPIES = {
         }""",
         threads=160,
     ),
-    "teams_outlive_other_roles": case(
+    "named_barriers_outlive_other_roles": case(
         """if (tid >= 64) return;
         for (int i = tid; i < 4096; i += 64) {
           tile[tid] = x[i]; sync_named<1, 64>(); y[i ^ 63] = tile[tid ^ 63]; sync_named<1, 64>();
@@ -269,8 +277,8 @@ COPIES = {
         }"""
     ),
     "multicast": case(
-        """if (!tid) { mbarrier_expect_tx(bar, 8192); if (bx) tma_load_multicast(tile, from, bar, 3, 0, 0); mbarrier_arrive(bar); }
-        mbarrier_wait(bar, 0);
+        """if (!tid) { mbarrier_expect_tx(bar, 8192); if (bx) tma_load_multicast(tile, from, bar, 3, 0, 0);
+        mbarrier_arrive(bar); } mbarrier_wait(bar, 0);
         if (!tid && !bx) { tma_store(to, tile, 0, 0); tma_store_commit(); tma_store_wait<false>(); }""",
         cluster=2,
     ),
@@ -299,8 +307,8 @@ for (int step = 0; step < 4; ++step) {
 }
 for (int i = 0; i < 32; ++i)
   y[(tid / 32 * 16 + tid % 32 / 4 + i / 2 % 2 * 8) * 64 + i / 4 * 8 + tid % 4 * 2 + i % 2] = half((float)d[i]);"""
-PRODUCTS = {f"pipeline_of_{threads}": case(PIPELINE, threads=threads) for threads in (256, 384)}
-CASES = FAULTS | COPIES | PRODUCTS
+GEMMS = {f"pipeline_of_{threads}": case(PIPELINE, threads=threads) for threads in (256, 384)}
+CASES = FAULTS | COPIES | GEMMS
 
 
 @pytest.fixture(scope="module")
@@ -344,7 +352,7 @@ def test_ordered_copies_pass(run, seeds, name):
         np.testing.assert_array_equal(*run(name))
 
 
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", GEMMS)
 def test_a_producer_feeds_a_warpgroup(run, seeds, name):
     for _ in seeds:
         x, y = run(name)

@@ -236,8 +236,8 @@ CORRECT = {
     "transpose": transpose,
     "column scan": column_scan,
     "column maximum": column_maximum,
-    "product": lambda: square(0),
-    "pipelined product": lambda: square(3),
+    "GEMM": lambda: square(0),
+    "pipelined GEMM": lambda: square(3),
 }
 
 
@@ -249,7 +249,7 @@ def run(name, **options):
 
 
 # The barriers of a pipelined loop and of a reduction's scratch are the compiler's own, and stay.
-@pytest.mark.parametrize("name", [name for name in CORRECT if name not in ("pipelined product", "column maximum")])
+@pytest.mark.parametrize("name", [name for name in CORRECT if name not in ("pipelined GEMM", "column maximum")])
 def test_switching_barriers_off_is_caught(name):
     with pytest.raises(pytile.KernelFault, match="data race") as caught:
         run(name, pass_configs=NO_BARRIERS)

@@ -143,15 +143,15 @@ def test_faults_name_the_line_and_the_block(tensors, message, stmt):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "float16", "bfloat16", "float64"])
-@pytest.mark.parametrize(("kind", "fold"), [("add", lambda a, b: a + b), ("max", max), ("store", lambda a, b: b)])
+@pytest.mark.parametrize(("kind", "combine"), [("add", lambda a, b: a + b), ("max", max), ("store", lambda a, b: b)])
 @pytest.mark.parametrize("returns", [False, True])
-def test_atomics_happen_once_each_in_thread_order(tensors, dtype, kind, fold, returns):
+def test_atomics_happen_once_each_in_thread_order(tensors, dtype, kind, combine, returns):
     bins, values = support.ints(100, dtype="int32", low=-1, high=5), support.ints(100, dtype=dtype)
     cells, olds, old = np.ones(4, dtype), np.zeros(100, dtype), Var("old", dtypes.lookup(dtype))
     expected, expected_olds = cells.copy(), olds.copy()
     for thread, (index, value) in enumerate(zip(bins, values, strict=True)):
         if 0 <= index < 4:
-            expected_olds[thread], expected[index] = expected[index], fold(expected[index], value)
+            expected_olds[thread], expected[index] = expected[index], combine(expected[index], value)
     index, value = Load(tensors(bins), (THREAD,)), Load(tensors(values), (THREAD,))
     atomic = ir.Atomic(kind, tensors(cells), (index,), value, result=old if returns else None)
     tensors.run(atomic, *([Store(tensors(olds), (THREAD,), old)] if returns else []), threads=100)

@@ -127,7 +127,9 @@ def _leaf(d, dtype, depth):
 
 def value(d, dtype, depth=2):
     """A value of `dtype`. None shows the sign of a zero or the payload of a NaN, which are left open."""
-    kind = d.pick("leaf", "leaf", "ring", "ring", "ring", "extremum", "unary", "choice", "cast", "integer")
+    kind = d.pick(
+        "leaf", "leaf", "arithmetic", "arithmetic", "arithmetic", "extremum", "unary", "choice", "cast", "integer"
+    )
     if depth == 0 or kind == "leaf":
         return _leaf(d, dtype, min(depth + d.chance(30), 2))
     if kind == "cast":

@@ -317,8 +317,8 @@ def _shuffle(d):
         votes = [
             f"T.{name}({condition(d)})" for name in ("any_sync", "all_sync", "syncthreads_count", "syncthreads_or")
         ]
-        folds = [f"T.{name}({tamed(v, 4).text})" for name in ("warp_reduce_sum", "warp_reduce_max")]
-        calls, v = [f'T.cast({call}, "int32")' for call in votes + folds], Value("", dtypes.int32, 1024)
+        reductions = [f"T.{name}({tamed(v, 4).text})" for name in ("warp_reduce_sum", "warp_reduce_max")]
+        calls, v = [f'T.cast({call}, "int32")' for call in votes + reductions], Value("", dtypes.int32, 1024)
         d.features.add("vote")
     d.emit(f"{name} = {d.pick(*calls)}", "shuffle")
     d.scope.values += [Value(name, v.dtype, v.limit, True)] * 2
@@ -364,7 +364,7 @@ def one_thread(d):
 
 
 def local_tiles(d):
-    """Each thread copies a run of elements to a local, folds it, and copies it out."""
+    """Each thread copies a run of elements to a local, reduces or scans it, and copies it out."""
     n, dtype = d.pick(4, 8, 2, 3, 16) if d.threads <= 128 else 2, d.pick(dtypes.float32, dtypes.float16, dtypes.int32)
     src, size = d.input((d.threads * n - d.pick(0, 0, 1, n),), dtype, 4), d.threads * n
     dst = regions.destination(d, (size,), 4 * n, dtype, scopes=("shared", "global"))
@@ -373,6 +373,6 @@ def local_tiles(d):
     with _as_thread(d):
         d.emit(f'{local} = T.alloc_local(({n},), "{dtype}")', "local tile operations")
         d.emit(f"T.copy({src.at([d.pick(start, f'{start}:{start} + {n}')])}, {local})")
-        folds = f"T.cumsum({local})", f"T.cummax({local}, reverse=True)", f"T.reduce_sum({local}, {local}[0:1])"
-        d.emit(d.pick(*folds, f"T.copy({local}[::-1], {local})", f"T.fill({local}[1:], {within(d, 4).text})"))
+        calls = f"T.cumsum({local})", f"T.cummax({local}, reverse=True)", f"T.reduce_sum({local}, {local}[0:1])"
+        d.emit(d.pick(*calls, f"T.copy({local}[::-1], {local})", f"T.fill({local}[1:], {within(d, 4).text})"))
         d.emit(f"T.copy({local}, {dst.at([*lead, f'{start}:{start} + {n}'])})")

@@ -1,4 +1,4 @@
-"""T.Pipelined loops: tiles loaded in every spelling, and all that may keep a load from running ahead."""
+"""T.Pipelined loops: tiles loaded in every spelling, and all that may keep a load from being pipelined."""
 
 import math
 

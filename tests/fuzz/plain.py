@@ -15,8 +15,8 @@ import numpy as np
 from pytile.core import dtypes
 from pytile.core.conversions import convert
 
-_FOLDS = {"sum": (np.add, np.add), "max": (np.fmax, np.maximum), "min": (np.fmin, np.minimum)}
-_SCANS = {**_FOLDS, "prod": (np.multiply, np.multiply)}
+_COMBINERS = {"sum": (np.add, np.add), "max": (np.fmax, np.maximum), "min": (np.fmin, np.minimum)}
+_SCANS = {**_COMBINERS, "prod": (np.multiply, np.multiply)}
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv"}
 _BITWISE = {"bitand": np.bitwise_and, "bitor": np.bitwise_or, "bitxor": np.bitwise_xor}
 
@@ -114,10 +114,10 @@ def _fill(dst, value=0):
 
 
 def _reduce(name, src, dst, dim, clear=True, nan_propagate=False):
-    src, dst, fold = Box.of(src), Box.of(dst), _FOLDS[name[-3:]][nan_propagate]
+    src, dst, combine = Box.of(src), Box.of(dst), _COMBINERS[name[-3:]][nan_propagate]
     values = cast(src.read(), total := dtypes.accumulator(src.dtype, dst.dtype))
-    result = fold.reduce(abs(values) if name.startswith("abs") else values, dim, total.numpy).reshape(dst.shape)
-    dst.write(result if clear else fold(cast(dst.read(), total), result))
+    result = combine.reduce(abs(values) if name.startswith("abs") else values, dim, total.numpy).reshape(dst.shape)
+    dst.write(result if clear else combine(cast(dst.read(), total), result))
 
 
 def _scan(name, src, dst=None, dim=0, reverse=False, nan_propagate=False):
@@ -137,7 +137,7 @@ def _gemm(a, b, c, transpose_A=False, transpose_B=False, clear_accum=False, poli
 def _atomic(name, dst, value, return_prev=False, memory_order=None):
     dst = Box.of(dst)
     old, value = dst.read(), Box.of(value).read() if isinstance(value, (Box, Buffer)) else value
-    dst.write(_FOLDS[name][0](old, cast(value, dst.dtype)))
+    dst.write(_COMBINERS[name][0](old, cast(value, dst.dtype)))
     return old[()]
 
 
@@ -186,8 +186,8 @@ def _reducer_init(reducer, init=None):
 
 def _reducer_update(place, value):
     reducer = place.buffer
-    fold = _BITWISE.get(reducer.op) or _FOLDS[reducer.op][0]
-    place.write(fold(place.read(), cast(cast(value, reducer.declared), reducer.dtype)))
+    combine = _BITWISE.get(reducer.op) or _COMBINERS[reducer.op][0]
+    place.write(combine(place.read(), cast(cast(value, reducer.declared), reducer.dtype)))
 
 
 def _finalize_reducer(reducer, dst):
@@ -197,7 +197,7 @@ def _finalize_reducer(reducer, dst):
 def _extremum(name, a, b, nan_propagate=False):
     if isinstance(a, (int, np.integer)):
         return {"max": max, "min": min}[name](a, b)
-    return _FOLDS[name][nan_propagate](a, b)
+    return _COMBINERS[name][nan_propagate](a, b)
 
 
 def _points(*extents, coalesced_width=None):
@@ -222,7 +222,7 @@ T = SimpleNamespace(
     **dict.fromkeys(("alloc_shared", "alloc_fragment", "alloc_local", "alloc_buffer"), _allocate),
     **dict.fromkeys(("serial", "unroll", "vectorized"), range),
     **dict.fromkeys(("use_swizzle", "sync_threads", "get_thread_binding", "import_source"), lambda *_, **__: 0),
-    **{f"reduce_{name}": partial(_reduce, name) for name in (*_FOLDS, "abssum", "absmax")},
+    **{f"reduce_{name}": partial(_reduce, name) for name in (*_COMBINERS, "abssum", "absmax")},
     **{f"atomic_{name}": partial(_atomic, name.replace("add", "sum")) for name in ("add", "max", "min")},
     **{f"cum{name}": partial(_scan, name) for name in _SCANS},
     **{name: partial(_saturating, partial(_extremum, name)) for name in ("max", "min")},

@@ -196,7 +196,7 @@ def test_abs_of_the_least_int16_wraps_before_it_is_widened(backend):
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 @pytest.mark.parametrize("depth", [8, 32])
-def test_an_fp8_product_with_constant_and_padded_operands(backend, dtype, depth):
+def test_an_fp8_gemm_with_constant_and_padded_operands(backend, dtype, depth):
     @T.prim_func
     def main(A: T.Tensor((16, depth), dtype), C: T.Tensor((16, 64), "float32")):
         with T.Kernel(1, threads=64):

@@ -1,4 +1,4 @@
-"""Tile operations, each on operands at random places: copies, fills, folds, atomics and GEMMs."""
+"""Tile operations, each on operands at random places: copies, fills, reductions, scans, atomics and GEMMs."""
 
 import math
 
@@ -91,7 +91,7 @@ def _fold_operand(d, adds):
 
 
 def _fold_result(d, src, shape, limit, adds, covered):
-    """A destination whose dtype keeps the fold exact."""
+    """A destination whose dtype keeps a reduction or a scan exact."""
     dtype = _result_dtype(d, src)
     dst = regions.destination(d, shape, limit, src.dtype if dtype is dtypes.bool_ else dtype, covered)
     exact = not adds or limit <= EXACT or (src.dtype.is_integer and dst.dtype.is_integer)

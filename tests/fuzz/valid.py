@@ -116,22 +116,22 @@ def _kernel(d, most_steps):
         if d.chance(50):
             scope.buffers.append(d.input(d.shape()))
         if d.hopper and d.chance(90):
-            _products(d)
+            _gemms(d)
             most_steps = 2
         steps(d, most_steps)
         if d.chance(8):
             lanes.per_thread(d, leaves=True)
 
 
-def _products(d):
+def _gemms(d):
     """A pipeline, perhaps in loops and branches, which a producer warp must follow."""
     kind, before = d.pick("plain", "plain", "loop", "branch") if d.scope.depth < 3 else "plain", len(d.scope.buffers)
     if kind == "loop":
         with lanes.loop(d) as counter:
             d.scope.slot = pipelines.slot_within(d, counter)
-            _products(d)
+            _gemms(d)
     elif kind == "branch":
-        lanes.branch(d, lambda d, *_: _products(d), "uniform if")
+        lanes.branch(d, lambda d, *_: _gemms(d), "uniform if")
     else:
         _pipeline(d)
         _publish(d, d.scope.buffers[before:])

@@ -3,7 +3,7 @@
 
 #define PROBE(name) extern "C" __global__ void name(pt::ptr<const unsigned> in, pt::ptr<unsigned> out)
 
-template <int Count, bool Transposed> PT_DEVICE void probe_load_matrix(pt::ptr<const unsigned> in, pt::ptr<unsigned> out) {
+template <int Count, bool Transposed> PT_DEVICE void probe_ldmatrix(pt::ptr<const unsigned> in, pt::ptr<unsigned> out) {
   const int lane = pt::thread_index();
   const pt::ptr<unsigned> tile = pt::shared<unsigned>(0, 128);
   pt::regs<unsigned, Count> words;
@@ -13,12 +13,12 @@ template <int Count, bool Transposed> PT_DEVICE void probe_load_matrix(pt::ptr<c
   for (int i = 0; i < Count; ++i) out[lane * Count + i] = words[i];
 }
 
-PROBE(ldmatrix_x1) { probe_load_matrix<1, false>(in, out); }
-PROBE(ldmatrix_x2) { probe_load_matrix<2, false>(in, out); }
-PROBE(ldmatrix_x4) { probe_load_matrix<4, false>(in, out); }
-PROBE(ldmatrix_x1_trans) { probe_load_matrix<1, true>(in, out); }
-PROBE(ldmatrix_x2_trans) { probe_load_matrix<2, true>(in, out); }
-PROBE(ldmatrix_x4_trans) { probe_load_matrix<4, true>(in, out); }
+PROBE(ldmatrix_x1) { probe_ldmatrix<1, false>(in, out); }
+PROBE(ldmatrix_x2) { probe_ldmatrix<2, false>(in, out); }
+PROBE(ldmatrix_x4) { probe_ldmatrix<4, false>(in, out); }
+PROBE(ldmatrix_x1_trans) { probe_ldmatrix<1, true>(in, out); }
+PROBE(ldmatrix_x2_trans) { probe_ldmatrix<2, true>(in, out); }
+PROBE(ldmatrix_x4_trans) { probe_ldmatrix<4, true>(in, out); }
 
 // `in` holds the words of A, then B, then C, lane by lane.
 template <class A, class B, class C> PT_DEVICE void probe_mma(pt::ptr<const unsigned> in, pt::ptr<unsigned> out) {

@@ -73,7 +73,7 @@ template <int N> PT_DEVICE void probe_copy_async_if(In in, Out out) {
   for (int i = 0; i < N; ++i) out[lane * N + i] = tile[lane * N + i];
 }
 
-PT_DEVICE void probe_store_matrix(In in, Out out) {
+PT_DEVICE void probe_stmatrix(In in, Out out) {
   const int lane = pt::thread_index();
   const pt::ptr<unsigned> tile = pt::shared<unsigned>(0, 128);
   pt::regs<unsigned, 4> words;
@@ -94,7 +94,7 @@ template <int Rows, int Span, bool Turned> PT_DEVICE pt::u64 describe(pt::ptr<un
 // A wgmma as a type, which a template can take.
 #define STEP(name) struct name##_type { template <class... Ts> static PT_DEVICE void run(Ts... all) { name(all...); } };
 
-// Two chained products. `in` holds 8 KiB of A, then 16 KiB of B. Each thread writes a hash of its part of D.
+// Two chained wgmmas. `in` holds 8 KiB of A, then 16 KiB of B. Each thread writes a hash of its part of D.
 template <int N, class D, int Span, bool InRegisters, bool TurnedA, bool TurnedB, class Step>
 PT_DEVICE void probe_wgmma(In in, Out out) {
   const int thread = pt::thread_index();
@@ -108,7 +108,7 @@ PT_DEVICE void probe_wgmma(In in, Out out) {
   pt::load<4>(words + 0, in + thread * 8);
   pt::load<4>(words + 4, in + (thread * 8 + 4));
 #pragma unroll
-  for (int i = 0; i < N / 2; ++i) d[i] = (D)77;  // which the first product must ignore
+  for (int i = 0; i < N / 2; ++i) d[i] = (D)77;  // which the first wgmma must ignore
   pt::fence_proxy_async();
   pt::sync();
   pt::keep<8>(words + 0);

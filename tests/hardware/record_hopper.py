@@ -93,7 +93,7 @@ def probes():
     spans = (0, 32, 64, 128)
     found = {f"copy_async_if_{4 * n}": Probe(f"probe_copy_async_if<{n}>(in, out);", noise("copy", 128), 32 * n)
              for n in (1, 2, 4)}  # fmt: skip
-    found["stmatrix"] = Probe("probe_store_matrix(in, out);", noise("rows", 128), 128)
+    found["stmatrix"] = Probe("probe_stmatrix(in, out);", noise("rows", 128), 128)
     for span in spans:
         width = (span or 48) // 2
         matrix = Map(2, (75, 13), (160,), (width, 10), span)  # its rows end within 16 bytes
@@ -107,13 +107,13 @@ def probes():
     found["load_rank3"] = load(Map(8, (7, 5, 3), (64, 384), (4, 3, 2), 32), 4, 3, 1)
     found["load_rank5"] = load(Map(4, (8, 3, 3, 2, 2), (32, 96, 288, 576), (4, 2, 2, 2, 2)), 4, 2, -1, 0, 1)
     found["store_rank3"] = store(Map(4, (9, 5, 3), (48, 288), (8, 3, 2), 32), 4, 3, 2)
-    products = [("f16", "f16", 128, span, majors) for span in spans for majors in ("kk", "kt", "tk", "tt", "rk", "rt")]
-    products += [("bf16", "bf16", 64, span, majors) for span in spans for majors in ("kk", "tt", "rt")]
+    shapes = [("f16", "f16", 128, span, majors) for span in spans for majors in ("kk", "kt", "tk", "tt", "rk", "rt")]
+    shapes += [("bf16", "bf16", 64, span, majors) for span in spans for majors in ("kk", "tt", "rt")]
     for a, b in (("tf32", "tf32"), ("e4m3", "e4m3"), ("e5m2", "e5m2"), ("s8", "s8"), ("u8", "u8")):
-        products += [(a, b, 24, span, "kk") for span in spans] + [(a, b, 24, 128, "rk")]
-    products += [(a, b, 8, 64, "kk") for a, b in (("e4m3", "e5m2"), ("e5m2", "e4m3"), ("s8", "u8"), ("u8", "s8"))]
-    products += [("f16", "f16", n, span, majors) for n, span in ((8, 0), (256, 64)) for majors in ("kk", "rt")]
-    found |= dict(wgmma(*product) for product in products)
+        shapes += [(a, b, 24, span, "kk") for span in spans] + [(a, b, 24, 128, "rk")]
+    shapes += [(a, b, 8, 64, "kk") for a, b in (("e4m3", "e5m2"), ("e5m2", "e4m3"), ("s8", "u8"), ("u8", "s8"))]
+    shapes += [("f16", "f16", n, span, majors) for n, span in ((8, 0), (256, 64)) for majors in ("kk", "rt")]
+    found |= dict(wgmma(*shape) for shape in shapes)
     pair = Map(4, (32, 14), (128,), (16, 8), 64)
     found["multicast"] = Probe("probe_multicast(map, out);", noise("tensor", 512), 768, pair, cluster=2)
     found["load_within_a_swizzle_pattern"] = load(Map(2, (64, 8), (128,), (64, 8), 128), 0, 0, skip=384)

@@ -1,4 +1,4 @@
-"""The emulator's models of the copy engine, stmatrix and wgmma give what a real GPU gave."""
+"""The emulator's models of TMA, stmatrix and wgmma give what a real GPU gave."""
 
 import json
 

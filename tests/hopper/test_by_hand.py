@@ -1,4 +1,4 @@
-"""Roles, mbarriers, bulk copies, clusters and persistent loops give the same values on every back end."""
+"""Warp roles, mbarriers, TMA copies, clusters and persistent loops give the same values on every back end."""
 
 import itertools
 import re
@@ -22,13 +22,13 @@ def test_the_example_of_the_manual(hopper, k):
 
 @pytest.mark.parametrize(("producer", "consumers"), [((0,), (1,)), ((2,), (0, 1))])
 @pytest.mark.parametrize("stages", [1, 3])
-def test_a_ring_of_bulk_loads(hopper, producer, consumers, stages):
+def test_a_pipeline_of_tma_loads(hopper, producer, consumers, stages):
     rows = T.dynamic("rows")
 
     @T.prim_func
     def main(x: T.Tensor((rows, 64), "float32"), y: T.Tensor((16, 64), "float32")):
         with T.Kernel(1, threads=128 + 128 * len(consumers)):
-            ring, total = T.alloc_shared((stages, 16, 64), "float32"), T.alloc_fragment((16, 64), "float32")
+            tiles, total = T.alloc_shared((stages, 16, 64), "float32"), T.alloc_fragment((16, 64), "float32")
             full, empty = T.alloc_barrier([128] * stages), T.alloc_barrier([128 * len(consumers)] * stages)
             with T.ws(*consumers):
                 T.clear(total)
@@ -36,12 +36,12 @@ def test_a_ring_of_bulk_loads(hopper, producer, consumers, stages):
                 stage, parity = k % stages, k // stages % 2
                 with T.ws(*producer):
                     T.barrier_wait(empty[stage], parity ^ 1)
-                    T.tma_copy(x[k * 16, 0], ring[stage], barrier=full[stage])
+                    T.tma_copy(x[k * 16, 0], tiles[stage], barrier=full[stage])
                     T.barrier_arrive(full[stage])
                 with T.ws(*consumers):
                     T.barrier_wait(full[stage], parity)
                     for i, j in T.Parallel(16, 64):
-                        total[i, j] += ring[stage, i, j] * (k + 1)
+                        total[i, j] += tiles[stage, i, j] * (k + 1)
                     T.barrier_arrive(empty[stage])
             T.copy(total, y)
 
@@ -50,7 +50,7 @@ def test_a_ring_of_bulk_loads(hopper, producer, consumers, stages):
     assert_array_equal(run(main, x, poison(16, 64)), np.einsum("k,kij->ij", np.arange(1, 9), tiles))
 
 
-def test_mbarriers_and_bulk_copies_need_no_role(hopper):
+def test_mbarriers_and_tma_copies_need_no_role(hopper):
     @T.prim_func
     def main(x: T.Tensor((40, 64), "float16"), y: T.Tensor((40, 64), "float16")):
         with T.Kernel(2) as b:

@@ -39,7 +39,7 @@ def assert_clean(kernel, threads=384):
     ids=str,
 )
 def test_matmul_by_hand(for_hopper, dtype, plan):
-    dtype, plan = T.dtype(dtype), _matmul_plans.Plan(*plan)
+    dtype, plan = T.dtype(dtype), _matmul_plans.HopperMatmulConfig(*plan)
     turn_b, promotes = plan[:3] != (128, 256, 2), dtype.bytes == 1
     assert_clean(_matmul_hopper.matmul_kernel(dtype, _matmul.RESULTS[dtype], False, turn_b, plan, promotes))
 
@@ -99,7 +99,9 @@ def test_matmul_of_odd_sizes(hopper, sizes, dtype, turned):
 )
 def test_matmul_with_several_tiles_for_each_block(hopper, monkeypatch, plan, sizes):
     """Results wait for the next tile's steps, of which there may be too few; the second band is short and reversed."""
-    monkeypatch.setattr(_matmul_plans, "choose_schedule", lambda *_: (_matmul_plans.Plan(*plan), None, 2, 1))
+    monkeypatch.setattr(
+        _matmul_plans, "choose_schedule", lambda *_: (_matmul_plans.HopperMatmulConfig(*plan), None, 2, 1)
+    )
     m, n, k = sizes
     a, b = ints(m, k, low=-1, high=2), ints(n, k, low=-1, high=2)
     assert_array_equal(ops.matmul(a.astype("float16"), b.astype("float16").T), a @ b.T)
@@ -108,7 +110,7 @@ def test_matmul_with_several_tiles_for_each_block(hopper, monkeypatch, plan, siz
 @pytest.mark.parametrize(("dtype", "slices"), [("float16", 5), ("int8", 2)])
 def test_matmul_in_slices_of_k(hopper, monkeypatch, dtype, slices):
     """The last of five slices lies wholly beyond K."""
-    schedule = _matmul_plans.Plan(64, 64, 1, is_sliced=True), 1, 4, slices
+    schedule = _matmul_plans.HopperMatmulConfig(64, 64, 1, is_sliced=True), 1, 4, slices
     monkeypatch.setattr(_matmul_plans, "choose_schedule", lambda *_: schedule)
     a, b = ints(70, 464, low=-1, high=2), ints(72, 464, low=-1, high=2)
     assert_array_equal(ops.matmul(a.astype(dtype), b.astype(dtype).T), a @ b.T)

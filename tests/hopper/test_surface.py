@@ -28,7 +28,7 @@ with T.Kernel({launch}) as b:
         ("prefer_instruction='tma', disable_tma=True", False),
     ],
 )
-def test_a_copy_carries_its_wish_for_the_copy_engine(arguments, tma):
+def test_a_copy_carries_its_wish_for_tma(arguments, tma):
     (copy,) = find(block(f"T.copy(m, s, {arguments})"), ir.Copy)
     assert copy.tma is tma
 
@@ -47,19 +47,15 @@ def test_each_name_becomes_its_node():
             T.fence_proxy_async()
             T.tma_copy(s, m)
     """)
-    (kernel,), (signals,), (producer, consumer) = (
-        find(main, kind) for kind in (ir.Kernel, ir.MBarrierInit, ir.WarpRole)
-    )
-    assert (kernel.cluster, signals.counts, signals.buffer.name) == (2, (1, 128), "bars")
+    (kernel,), (init,), (producer, consumer) = (find(main, kind) for kind in (ir.Kernel, ir.MBarrierInit, ir.WarpRole))
+    assert (kernel.cluster, init.counts, init.buffer.name) == (2, (1, 128), "bars")
     assert (producer.first, producer.count, consumer.first, consumer.count) == (0, 128, 128, 256)
     fewer, load, arrive = producer.body
     more, wait, gemm, wait_gemms, fence, store = consumer.body
     assert fence.name == "fence_proxy_async"
     assert (fewer.count, fewer.increase, more.count, more.increase) == (24, False, 240, True)
     assert (
-        load.multicast
-        and load.index == ir.ZERO
-        and load.mbarriers is arrive.mbarriers is wait.mbarriers is signals.buffer
+        load.multicast and load.index == ir.ZERO and load.mbarriers is arrive.mbarriers is wait.mbarriers is init.buffer
     )
     assert arrive.rank.dtype == wait.parity.dtype == "int32"
     assert gemm.asynchronous and wait_gemms.pending == 1 and store.tma is True

@@ -12,7 +12,7 @@ import pytile.language as T
 FP8, K = "float8_e4m3fn", 1536
 
 
-def product(m=64, n=64, depth=128, threads=128, held=False, clears="once"):
+def matmul(m=64, n=64, depth=128, threads=128, held=False, clears="once"):
     """a @ b^T. With `clears` "before" or "after" each step, the program adds up the steps itself."""
 
     @T.prim_func
@@ -57,13 +57,13 @@ CASES = [
 def test_small_terms_count_after_large_ones(hopper, case):
     a, b = (ints(case.get(extent, 64), K, low=-1, high=2, dtype="float64") for extent in "mn")
     a[:, :128], b[:, :128] = 256, 64  # whose sum is 2^21
-    got = pytile.compile(product(**case), out_idx=2)(a.astype(FP8), b.astype(FP8))
+    got = pytile.compile(matmul(**case), out_idx=2)(a.astype(FP8), b.astype(FP8))
     assert_array_equal(got, (a @ b.T).astype(np.float32))
 
 
 @pytest.mark.parametrize(("case", "remark"), CASES, ids=str)
-def test_the_sums_stay_in_registers_or_the_product_steps_down(case, remark):
-    kernel = pytile.compile(product(**case), arch="sm_90a")
+def test_the_sums_stay_in_registers_or_the_gemm_steps_down(case, remark):
+    kernel = pytile.compile(matmul(**case), arch="sm_90a")
     assert remark in remarks(kernel, "fp8-sums" if "columns" in remark else "wgmma-declined")
     if "columns" in remark:
         assert not fallbacks(kernel)
@@ -73,5 +73,5 @@ def test_the_sums_stay_in_registers_or_the_product_steps_down(case, remark):
 
 def test_sums_that_are_short_already_or_may_be_imprecise_are_left_alone():
     for clears, fast in [("before", False), ("after", False), ("once", True)]:
-        kernel = pytile.compile(product(clears=clears), arch="sm_90a", pass_configs={"tl.enable_fast_math": fast})
+        kernel = pytile.compile(matmul(clears=clears), arch="sm_90a", pass_configs={"tl.enable_fast_math": fast})
         assert "wgmma" in remark_ids(kernel) and "fp8-sums" not in remark_ids(kernel)

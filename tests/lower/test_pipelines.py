@@ -1,4 +1,4 @@
-"""T.Pipelined gives the serial values. They cannot show a lost overlap, so the plan and the PTX are read too."""
+"""T.Pipelined gives the serial values. They cannot show a lost overlap, so the remarks and the PTX are read too."""
 
 import re
 
@@ -17,13 +17,13 @@ Rows, Row = T.Tensor((ROWS, WIDTH), "float32"), T.Tensor((WIDTH,), "float32")
 
 
 @T.macro
-def fold(total, tile):
+def absorb(total, tile):
     """Reads what other threads loaded, and gives each iteration a weight of its own."""
     for i in T.Parallel(WIDTH):
         total[i] = 2 * total[i] + tile[WIDTH - 1 - i]
 
 
-def folded(tiles):
+def absorbed(tiles):
     total = np.zeros(WIDTH)
     for tile in tiles:
         total = 2 * total + tile[::-1]
@@ -45,11 +45,11 @@ def around(body):
     return main
 
 
-def assert_folds(body, tiles, scalars):
-    """`tiles(x, n)` lists what the serial loop folds."""
+def assert_absorbs(body, tiles, scalars):
+    """`tiles(x, n)` lists what the serial loop absorbs."""
     kernel, x = portable(around(body)), ints(ROWS, WIDTH)
     for n in scalars:
-        assert_array_equal(call(kernel, x, n, poison(WIDTH)), folded(tiles(x.copy(), n)), f"n = {n}")
+        assert_array_equal(call(kernel, x, n, poison(WIDTH)), absorbed(tiles(x.copy(), n)), f"n = {n}")
 
 
 @pytest.mark.parametrize("stages", range(5))
@@ -58,9 +58,9 @@ def test_every_trip_count_up_to_twice_the_stages(backend, stages):
     def body(x, n, tile, total):
         for k in T.Pipelined(n, num_stages=stages):
             T.copy(x[k, :], tile)
-            fold(total, tile)
+            absorb(total, tile)
 
-    assert_folds(body, lambda x, n: x[: max(n, 0)], range(-1, 2 * stages + 2))
+    assert_absorbs(body, lambda x, n: x[: max(n, 0)], range(-1, 2 * stages + 2))
 
 
 @pytest.mark.parametrize("stages", [2, 4])
@@ -70,12 +70,12 @@ def test_consecutive_loops_with_constant_trip_counts(backend, stages):
         for trips in (0, 1, 3, 9):
             for k in T.Pipelined(trips, num_stages=stages):
                 T.copy(x[k, :], tile)
-                fold(total, tile)
+                absorb(total, tile)
 
-    assert_folds(body, lambda x, n: [*x[:1], *x[:3], *x[:9]], [0])
+    assert_absorbs(body, lambda x, n: [*x[:1], *x[:3], *x[:9]], [0])
 
 
-# Loops whose copies must be asynchronous, and what each folds.
+# Loops whose copies must be asynchronous, and what each absorbs.
 
 ASYNCHRONOUS = {}
 LIMITS = [0, 2 * WIDTH + 128, 2 * WIDTH + 129, 6 * WIDTH + 3, ROWS * WIDTH]
@@ -103,7 +103,7 @@ def if_and_else(x, n, tile, total):
                 tile[i] = x[k, i]
             else:
                 tile[i] = 0
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @asynchronous(below, LIMITS)
@@ -116,7 +116,7 @@ def zero_first_with_a_named_index(x, n, tile, total):
                 tile[i] = 0.0
             else:
                 tile[i] = x[k, i]
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @asynchronous(below, LIMITS)
@@ -124,7 +124,7 @@ def if_then_else(x, n, tile, total):
     for k in T.Pipelined(ROWS, num_stages=3):
         for i in T.Parallel(WIDTH):
             tile[i] = T.if_then_else(k * WIDTH + i < n, x[k, i], 0)
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @asynchronous(lambda x, n: below(x, n) * (np.arange(ROWS) != 1)[:, None], LIMITS)
@@ -132,7 +132,7 @@ def conditional_expression(x, n, tile, total):
     for k in T.Pipelined(ROWS, num_stages=3):
         for i in T.Parallel(WIDTH):
             tile[i] = x[k, i] if k != 1 and i < n - k * WIDTH else 0
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @asynchronous(lambda x, n: below(x, n).reshape(ROWS, 4, 64)[:, ::-1].reshape(x.shape), LIMITS)
@@ -140,7 +140,7 @@ def with_computed_indices(x, n, tile, total):
     for k in T.Pipelined(ROWS, num_stages=3):
         for i, j in T.Parallel(4, 64):
             tile[(3 - i) * 64 + j] = x[k, i * 64 + j] if k * WIDTH + i * 64 + j < n else 0
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @asynchronous(lambda x, n: x - below(x, n), LIMITS, "ca")
@@ -148,14 +148,14 @@ def a_lower_bound_goes_element_by_element(x, n, tile, total):
     for k in T.Pipelined(ROWS, num_stages=3):
         for i in T.Parallel(WIDTH):
             tile[i] = x[k, i] if k * WIDTH + i >= n else 0
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @asynchronous(lambda x, n: np.pad(x, [(0, 3), (0, WIDTH)])[n : n + 4, 100 : 100 + WIDTH], TRIPS)
 def past_both_edges(x, n, tile, total):
     for k in T.Pipelined(n, n + 4, num_stages=3):
         T.copy(x[k, 100], tile)
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @asynchronous(lambda x, n: [x[k] for outer in range(n) for k in range(outer)], [0, 1, 3, 5])
@@ -163,7 +163,7 @@ def inside_a_serial_loop(x, n, tile, total):
     for outer in range(n):
         for k in T.Pipelined(outer, num_stages=3):
             T.copy(x[k, :], tile)
-            fold(total, tile)
+            absorb(total, tile)
 
 
 @asynchronous(lambda x, n: [x[k] for outer in range(n) for k in (*range(outer), 9 - outer)], [0, 1, 5])
@@ -173,8 +173,8 @@ def nested(x, n, tile, total):
         T.copy(x[9 - outer, :], other)
         for k in T.Pipelined(outer, num_stages=3):
             T.copy(x[k, :], tile)
-            fold(total, tile)
-        fold(total, other)
+            absorb(total, tile)
+        absorb(total, other)
 
 
 @asynchronous(lambda x, n: [x[k] for k in range(n) if k % 3 != 1], TRIPS)
@@ -182,7 +182,7 @@ def in_a_branch(x, n, tile, total):
     for k in T.Pipelined(n, num_stages=3):
         if k % 3 != 1:
             T.copy(x[k, :], tile)
-            fold(total, tile)
+            absorb(total, tile)
 
 
 @asynchronous(lambda x, n: [x[k] for k in range(n) if k != 1], TRIPS)
@@ -193,14 +193,14 @@ def with_break_and_continue(x, n, tile, total):
             break
         if k == 1:
             continue
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @asynchronous(lambda x, n: x[abs(x[0, :n]).astype(int)], TRIPS)
 def through_a_table_that_nothing_changes(x, n, tile, total):
     for k in T.Pipelined(n, num_stages=3):
         T.copy(x[T.int32(abs(x[0, k])), :], tile)
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @asynchronous(lambda x, n: x[:n].cumsum(1), TRIPS)
@@ -208,16 +208,16 @@ def changed_after_the_copy(x, n, tile, total):
     for k in T.Pipelined(n, num_stages=3):
         T.copy(x[k, :], tile)
         T.cumsum(tile)
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @pytest.mark.parametrize("name", ASYNCHRONOUS)
 def test_an_asynchronous_copy_gives_the_serial_values(backend, name):
-    assert_folds(*ASYNCHRONOUS[name][:3])
+    assert_absorbs(*ASYNCHRONOUS[name][:3])
 
 
 @pytest.mark.parametrize("name", ASYNCHRONOUS)
-def test_an_asynchronous_copy_is_in_the_plan_and_the_ptx(name):
+def test_an_asynchronous_copy_is_in_the_remarks_and_the_ptx(name):
     body, _, _, level = ASYNCHRONOUS[name]
     kernel = pytile.compile(around(body), arch="sm_80")
     assert "`tile`" in remarks(kernel, "pipeline") and "3 stages" in remarks(kernel, "pipeline")
@@ -243,7 +243,7 @@ def no_fallback(x, n, tile, total):
         for i in T.Parallel(WIDTH):
             if i < n:
                 tile[i] = x[k, i]
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @synchronous("unchanged or write zero", lambda x, n: below(x, n, 1), LIMITS)
@@ -251,7 +251,7 @@ def a_fallback_of_one(x, n, tile, total):
     for k in T.Pipelined(ROWS, num_stages=3):
         for i in T.Parallel(WIDTH):
             tile[i] = x[k, i] if k * WIDTH + i < n else 1
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @synchronous("unchanged or write zero", below, LIMITS)
@@ -259,14 +259,14 @@ def a_fallback_of_negative_zero(x, n, tile, total):
     for k in T.Pipelined(ROWS, num_stages=3):
         for i in T.Parallel(WIDTH):
             tile[i] = x[k, i] if k * WIDTH + i < n else -0.0
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @synchronous("only part of `tile`", lambda x, n: np.where(np.arange(WIDTH) < 128, x, 5)[:n], TRIPS)
 def half_of_the_tile(x, n, tile, total):
     for k in T.Pipelined(n, num_stages=3):
         T.copy(x[k, :128], tile[:128])
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @synchronous("only part of `tile`", lambda x, n: np.where(np.arange(WIDTH) < 128, x, 5)[:n], TRIPS)
@@ -274,7 +274,7 @@ def half_of_the_tile_twice(x, n, tile, total):
     for k in T.Pipelined(n, num_stages=3):
         for i in T.Parallel(WIDTH):
             tile[i % 128] = x[k, i % 128]
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @synchronous("`row`, which the loop may change", lambda x, n: x[np.arange(n) * 3 % ROWS], TRIPS)
@@ -283,7 +283,7 @@ def an_index_that_the_loop_changes(x, n, tile, total):
     for k in T.Pipelined(n, num_stages=3):
         T.copy(x[row, :], tile)
         row = (row + 3) % ROWS
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @synchronous("`left`, which the loop may change", below, LIMITS)
@@ -293,7 +293,7 @@ def a_guard_that_the_loop_changes(x, n, tile, total):
         for i in T.Parallel(WIDTH):
             tile[i] = x[k, i] if i < left else 0
         left -= WIDTH
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @synchronous("`x`, which the loop may change", lambda x, n: x.cumsum(0)[:n], TRIPS)
@@ -302,13 +302,13 @@ def reads_what_it_wrote(x, n, tile, total):
         T.copy(x[k, :], tile)
         for i in T.Parallel(WIDTH):
             x[k + 1, i] += tile[i]
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @synchronous("before the copy", lambda x, n: [np.full(WIDTH, 5), *x][:n], TRIPS)
 def read_before_the_copy(x, n, tile, total):
     for k in T.Pipelined(n, num_stages=3):
-        fold(total, tile)
+        absorb(total, tile)
         T.copy(x[k, :], tile)
 
 
@@ -317,27 +317,27 @@ def kept_from_an_earlier_iteration(x, n, tile, total):
     for k in T.Pipelined(n, num_stages=3):
         if k % 2 == 0:
             T.copy(x[k, :], tile)
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @synchronous("read after the loop", lambda x, n: [*x[:n], x[n - 1] if n else np.full(WIDTH, 5)], TRIPS)
 def read_after_the_loop(x, n, tile, total):
     for k in T.Pipelined(n, num_stages=3):
         T.copy(x[k, :], tile)
-        fold(total, tile)
-    fold(total, tile)
+        absorb(total, tile)
+    absorb(total, tile)
 
 
 @synchronous("contiguous and aligned", lambda x, n: x[:n, ::-1], TRIPS)
 def reversed_rows(x, n, tile, total):
     for k in T.Pipelined(n, num_stages=3):
         T.copy(x[k, ::-1], tile)
-        fold(total, tile)
+        absorb(total, tile)
 
 
 @pytest.mark.parametrize("name", SYNCHRONOUS)
 def test_a_synchronous_copy_gives_the_serial_values(backend, name):
-    assert_folds(*SYNCHRONOUS[name][:3])
+    assert_absorbs(*SYNCHRONOUS[name][:3])
 
 
 @pytest.mark.parametrize("name", SYNCHRONOUS)
@@ -367,7 +367,7 @@ def test_a_zero_of_any_spelling_keeps_any_dtype_asynchronous(dtype, zero):
     assert "cp.async.cg.shared.global" in kernel.get_ptx()
 
 
-def test_a_tensor_that_is_also_the_output_is_not_loaded_ahead(backend):
+def test_a_tensor_that_is_also_the_output_is_not_prefetched(backend):
     @T.prim_func
     def main(x: Rows, y: Rows):
         with T.Kernel(1, threads=64):
@@ -434,14 +434,14 @@ def test_one_parallel_loop_may_load_two_tiles(backend, guarded):
                 else:
                     tile[i] = 0
                     other[i] = 0
-            fold(total, tile)
-            fold(total, other)
+            absorb(total, tile)
+            absorb(total, other)
 
     def tiles(x, n):
         return [x[k + side] * (not guarded or k != 1) for k in range(n) for side in (0, 1)]
 
     assert "`tile`, `other`" in remarks(portable(around(body)), "pipeline")
-    assert_folds(body, tiles, [0, 1, 7])
+    assert_absorbs(body, tiles, [0, 1, 7])
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32"])

@@ -24,7 +24,7 @@ def check_sum_of_tiles(program):
 
 
 @pytest.mark.parametrize("release", ["every thread", "after a fence by hand", "one thread, after a barrier"])
-def test_a_ring_by_hand(hopper, release):
+def test_a_pipeline_by_hand(hopper, release):
     @T.prim_func
     def main(x: TALL, y: TILE):
         with T.Kernel(1, threads=256):
@@ -94,7 +94,7 @@ def test_a_tile_that_takes_over_the_bytes_of_one_that_was_read(hopper):
 
 
 @pytest.mark.parametrize("threads_read", [False, True])
-def test_the_compilers_own_ring(hopper, threads_read):
+def test_the_compilers_own_pipeline(hopper, threads_read):
     @T.prim_func
     def main(a: T.Tensor((64, TRIPS * 64), "float16"), b: T.Tensor((TRIPS * 64, 64), "float16"), c: TILE):
         with T.Kernel(1):

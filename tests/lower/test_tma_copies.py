@@ -1,4 +1,4 @@
-"""A copy gives the same values with the copy engine as without, on both sides of each of its limits."""
+"""A copy gives the same values with TMA as without, on both sides of each of its limits."""
 
 import numpy as np
 import pytest
@@ -70,7 +70,7 @@ def test_run_time_shapes(backend, shape):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100a", "sm_120"])
-def test_each_target_that_has_an_engine_uses_it(interpret, arch):
+def test_each_target_that_has_tma_uses_it(interpret, arch):
     ptx = pytile.compile(round_trip((40, 64), (32, 64), (16, 0)), arch=arch).get_ptx()
     assert ("cp.async.bulk.tensor.2d" in ptx) == (arch != "sm_80")
 
@@ -108,7 +108,7 @@ def test_a_tensor_that_is_read_and_written_is_left_to_the_threads(backend):
 
 
 @pytest.mark.parametrize("other", ["scan", "fill", "threads' copy"])
-def test_the_engine_makes_all_the_writes_to_a_tensor_or_none(backend, other):
+def test_tma_makes_all_the_writes_to_a_tensor_or_none(backend, other):
     @T.prim_func
     def main(y: T.Tensor((16, 32), "float32")):
         with T.Kernel(1, threads=64):
@@ -130,7 +130,7 @@ def test_the_engine_makes_all_the_writes_to_a_tensor_or_none(backend, other):
 @pytest.mark.parametrize(
     ("second", "stride", "apart"), [(16, 32, True), (48, 32, True), (24, 32, False), (16, 16, False)], ids=str
 )
-def test_roles_store_with_the_engine_only_where_they_cannot_meet(hopper, second, stride, apart):
+def test_roles_store_with_tma_only_where_they_cannot_meet(hopper, second, stride, apart):
     @T.prim_func
     def main(y: T.Tensor((96, 32), "float32")):
         with T.Kernel(1, threads=256):

@@ -105,7 +105,7 @@ def test_a_multicast_may_land_before_a_block_gets_to_it(hopper):
 
 
 @pytest.mark.parametrize("second", ["wgmma_gemm", "gemm"])
-def test_a_product_that_steps_down_waits_for_those_in_flight(hopper, second):
+def test_a_gemm_that_steps_down_waits_for_those_in_flight(hopper, second):
     @T.prim_func
     def main(a: HALVES, c: TILE):
         with T.Kernel(1, threads=128):
@@ -161,7 +161,7 @@ def test_a_loop_that_ends_after_a_write_is_followed_by_a_fence(hopper, after_wri
     assert (pytile.compile(main, arch="sm_90a").get_kernel_source().count("fence_proxy_async") > 1) == after_writing
 
 
-def test_a_wait_stays_below_the_work_that_overlaps_its_product():
+def test_a_wait_stays_below_the_work_that_overlaps_its_wgmma():
     @T.prim_func
     def main(x: HALVES, y: TILE):
         with T.Kernel(1, threads=128):
@@ -205,7 +205,7 @@ def test_registers_are_given_up_before_any_wait():
     assert source.index("setmaxnreg<40") < source.index("mbarrier_wait")
 
 
-def ring(early=False, arrivals=128):
+def pipeline(early=False, arrivals=128):
     @T.prim_func
     def main(x: T.Tensor((256, 64), "float16"), y: TILE):
         with T.Kernel(1, threads=256):
@@ -230,13 +230,13 @@ def ring(early=False, arrivals=128):
 
 
 def line_of(words):
-    lines, first = inspect.getsourcelines(ring)
+    lines, first = inspect.getsourcelines(pipeline)
     return rf"line {first + next(n for n, line in enumerate(lines) if words in line)}\b"
 
 
-def test_the_ring_is_right_as_it_stands(hopper):
+def test_the_pipeline_is_right_as_it_stands(hopper):
     x = ints(4, 64, 64)
-    assert_array_equal(run(ring(), x.reshape(256, 64).astype("float16"), poison(64, 64)), np.sum(x @ x, axis=0))
+    assert_array_equal(run(pipeline(), x.reshape(256, 64).astype("float16"), poison(64, 64)), np.sum(x @ x, axis=0))
 
 
 @pytest.mark.parametrize("backend", ["emulate"], indirect=True)
@@ -250,5 +250,5 @@ def test_the_ring_is_right_as_it_stands(hopper):
 )
 def test_the_emulator_reports_mistakes_at_their_lines(backend, mistake, kind, lines):
     with pytest.raises(pytile.KernelFault, match=kind) as fault:
-        run(ring(**mistake), ints(256, 64, dtype="float16"), poison(64, 64))
+        run(pipeline(**mistake), ints(256, 64, dtype="float16"), poison(64, 64))
     assert all(re.search(line_of(words), str(fault.value)) for words in lines), fault.value
