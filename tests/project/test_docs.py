@@ -49,6 +49,23 @@ def test_a_pages_python_runs(page, request, tmp_path):
     run_python(tmp_path, f"{script}\n{ending}\n", name="example.py")
 
 
+def test_the_architectures_dumps_are_real(tmp_path, monkeypatch):
+    page = "docs/architecture.md"
+    monkeypatch.setenv("PYTILE_DUMP_IR", "all")
+    output = run_python(tmp_path, "import sys; sys.stderr = sys.stdout\n" + blocks(page, "python")[0])
+    assert len(dumps := blocks(page, "py")) > 3
+    assert all(dump in output for dump in dumps)
+    assert blocks(page, "cuda")[0] in re.sub(r"#line.*\n", "", output)
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("pytile/**/*.py"))
+    assert all(excerpt in source for excerpt in blocks(page, "text"))
+
+
+def test_every_remark_is_listed():
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("pytile/lower/**/*.py"))
+    table = text_of("docs/running.md").split("| About | Ids |")[1].split("\n\n")[0]
+    assert set(re.findall(r'emark\(\s*"([\w-]+)"', source)) == set(re.findall(r"`(.*?)`", table))
+
+
 def test_the_walk_through_adds_an_operator(cxx, tmp_path):
     for folder in "pytile", "device_headers":
         shutil.copytree(ROOT / folder, tmp_path / folder)
