@@ -89,10 +89,14 @@ def require_number(value: object, name: str) -> float:
 def axis_of(rank: int, dim: Any) -> int:
     """The axis that `dim` names. An array with no axes counts as having one."""
     rank = max(rank, 1)
+    # torch.compile traces this, and that of torch 2.4 takes `range(rank)[dim]` for one of the range's bounds.
     try:
-        return range(rank)[operator.index(dim)]
-    except (IndexError, TypeError):
-        raise ArgumentError(f"`dim` must be an integer from {-rank} to {rank - 1}, not {dim!r}") from None
+        axis = operator.index(dim)
+    except TypeError:
+        axis = rank
+    if not -rank <= axis < rank:
+        raise ArgumentError(f"`dim` must be an integer from {-rank} to {rank - 1}, not {dim!r}")
+    return axis % rank
 
 
 class Lines(NamedTuple):

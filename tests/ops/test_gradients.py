@@ -242,3 +242,14 @@ def test_they_compile_into_one_graph(backend, torch):
         torch.testing.assert_close(
             (got, *torch.autograd.grad(got, inputs)), (expected, *torch.autograd.grad(expected, inputs))
         )
+
+
+@pytest.mark.parametrize("dim", [-3, -1, 1, 2])
+def test_a_compiled_call_works_along_the_axis_that_it_names(interpret, torch, dim):
+    def model(x):
+        return ops.softmax(x, dim), ops.cumsum(x, dim), ops.cummax(x, dim)
+
+    torch.compiler.reset()
+    x = torch.tensor(normal(2, 3, 4))
+    got = torch.compile(model, fullgraph=True, backend="eager")(x)
+    torch.testing.assert_close(got, (x.softmax(dim), x.cumsum(dim), x.cummax(dim).values))
