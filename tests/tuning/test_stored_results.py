@@ -41,6 +41,17 @@ def test_format_1_still_opens(tune, results, timed_gpu):
     assert_close(kernel(X), X + 1)
 
 
+def test_format_1_keys_do_not_follow_pytiles_modules_or_classes(results, interpret, monkeypatch):
+    """The first release stored this result. Its key holds dtypes, enums, macros, dataclasses and annotations."""
+    shutil.copytree(FORMAT_1 / "v1", results / "v1")
+    monkeypatch.setenv("PYTILE_ARCH", "sm_90a")
+    (path,), sample = results.glob("v1/mix-*"), runpy.run_path(str(FORMAT_1 / "stored_statics.py"))
+    kernel = sample["tuned"]().compile(X, others=(sample["Tensor"], sample["ceildiv"]))
+    assert [trial.latency for trial in kernel.trials] == [
+        row["latency"] for row in json.loads(path.read_text())["trials"]
+    ]
+
+
 def test_a_winner_of_a_weaker_check_is_not_trusted(tune, results):
     """64 threads are the fastest, and leave the last element out."""
     edit = "T.Parallel(x.shape[0])", "T.Parallel(x.shape[0] - threads // 64)"
@@ -109,13 +120,13 @@ def test_what_the_key_holds(tune, timed_gpu, monkeypatch):
 )
 def test_a_bad_file_is_replaced(tune, results, damage):
     shutil.copytree(FORMAT_1 / "v1", results / "v1")
-    (path,) = results.glob("v1/*")
+    (path,), before = results.glob("v1/shift-*"), set(results.glob("v1/*"))
     path.write_bytes(
         damage if isinstance(damage, bytes) else json.dumps(json.loads(path.read_text()) | damage).encode()
     )
     kernel, searched = tune()
     assert searched and kernel.config == {"threads": 64}
-    assert json.loads(path.read_text())["best"] == 1 and list(results.glob("v1/*")) == [path]
+    assert json.loads(path.read_text())["best"] == 1 and set(results.glob("v1/*")) == before
 
 
 def test_a_failed_write_keeps_the_old_file_and_says_so(tune, results, monkeypatch, caplog):
