@@ -59,7 +59,8 @@ def autotune(
         supply_type: What random inputs hold, where a call has no inputs of its own.
         supply_prog: Makes the inputs, from a list of the parameters, each with a `name`, `shape` and `dtype`.
         cache_input_tensors: Has no effect: inputs are always shared, and put back after each run.
-        do_not_specialize: Parameters whose values or shapes do not call for tuning again.
+        do_not_specialize: Parameters whose values or shapes do not call for tuning again. The winner is still
+            checked once for each, and where it fails, those are tuned for themselves.
         early_stop: Give only three runs to a configuration that takes `early_stop_factor` times the best so far.
         backend: The clock, as in `pytile.profiler.do_bench`.
         progress: Show a bar.

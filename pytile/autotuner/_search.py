@@ -138,8 +138,7 @@ class Search:
             best = self._choose()
             bar.set_postfix_str(f"{best.latency:.4g} ms with {name_of(best.config)}", refresh=False)
             ref_latency = self._time_reference(best)
-        for remark in filter(None, (self._skipped(), best.note, self._jury and self._jury.note(name_of(best.config)))):
-            logging.getLogger("pytile").warning("pytile: in tuning %s, %s", self.name, remark)
+        self.warn(self._skipped(), *self._notes(best))
         trials = tuple(Trial(c.config, c.latency, _reason(c.error) if c.error else "") for c in self.candidates)
         return Findings(next(at for at, each in enumerate(self.candidates) if each is best), trials, ref_latency)
 
@@ -156,7 +155,16 @@ class Search:
                 if candidate.error is None:
                     self._try(candidate, findings.trials[at].latency)
         self._hear_jury()
-        return chosen[findings.best].error is None
+        if is_right := chosen[findings.best].error is None:
+            self.warn(*self._notes(chosen[findings.best]))
+        return is_right
+
+    def warn(self, *remarks: str) -> None:
+        for remark in filter(None, remarks):
+            logging.getLogger("pytile").warning("pytile: in tuning %s, %s", self.name, remark)
+
+    def _notes(self, winner: _Candidate) -> tuple[str, str]:
+        return winner.note, self._jury.note(name_of(winner.config)) if self._jury else ""
 
     def _start(self, at: int, candidate: _Candidate, pool: ThreadPoolExecutor) -> None:
         try:

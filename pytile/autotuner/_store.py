@@ -81,11 +81,11 @@ def check_of(settings: Settings) -> str | None:
     return ", ".join([against, *given])
 
 
-def load(problem: Problem, configs: Sequence[dict[str, Any]]) -> tuple[Findings, object] | None:
+def load(problem: Problem, configs: Sequence[dict[str, Any]]) -> tuple[Findings | None, object]:
     """What an earlier search found, and the check that its winner passed; None if there is no sound record of one."""
     path = _path(problem)
     if path is None or os.environ.get("PYTILE_RETUNE", "0") not in ("", "0"):
-        return None
+        return None, None
     try:
         record = json.loads(path.read_bytes())
         rows = zip(configs, record["trials"], strict=True)
@@ -96,7 +96,7 @@ def load(problem: Problem, configs: Sequence[dict[str, Any]]) -> tuple[Findings,
             return Findings(best, trials, _time(record["ref_latency"])), record.get("checked")
     except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
         pass
-    return None
+    return None, None
 
 
 def save(problem: Problem, findings: Findings, checked: str | None) -> None:

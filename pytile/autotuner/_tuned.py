@@ -55,10 +55,13 @@ class TunedFunction(pickling.NeverCopied):
         self._inner, self._front, self._names = function, function._front, function._names
         self._settings, self._supply = settings, supply
         self._configs = configs if callable(configs) else self._checked(configs)
-        self._unkeyed = frozenset(unkeyed) | self._front.scalar_parameters
-        if unknown := self._unkeyed.difference(self._names):
+        self._hidden = frozenset(unkeyed) - self._front.scalar_parameters  # from the key of a search
+        if unknown := self._hidden.difference(self._names):
             raise self._refuse(f"do_not_specialize names `{min(unknown)}`, which is not a parameter")
+        # A winner is checked for each value of the hidden parameters, so they are part of a choice's key.
+        self._unkeyed = self._front.scalar_parameters | (self._hidden if settings.skip_check else frozenset())
         self._choices: dict[Hashable, _Choice] = {}
+        self._shared: dict[str, tuple[Findings, dict[int, JITFunction]]] = {}  # by the problem without those
         self._shown = function
         # For a call like the last: its number of arguments, and its choice's shortcut.
         self._last: tuple[int, Callable[..., Any]] = -1, _miss
@@ -73,7 +76,7 @@ class TunedFunction(pickling.NeverCopied):
 
     def __reduce__(self) -> tuple[object, ...]:
         return pickling.reduce(
-            self, TunedFunction, self._inner, self._configs, self._settings, self._supply, self._unkeyed
+            self, TunedFunction, self._inner, self._configs, self._settings, self._supply, self._hidden
         )
 
     @dynamo.opaque
@@ -102,10 +105,7 @@ class TunedFunction(pickling.NeverCopied):
     def _choose(self, args: Sequence[Any], kwargs: Mapping[str, Any], is_call: bool) -> _Choice:
         given = [*zip(self._names, args), *kwargs.items()]
         inputs = INPUTS.get()
-        place = (
-            self._backend(),
-            arrays.device_among({f"input {at}": x for at, x in enumerate(inputs)}) if inputs else None,
-        )
+        place = self._backend(), arrays.device_among(_named(inputs)) if inputs else None
         key = place, *[name if name in self._unkeyed else (name, _call_key(v, name)) for name, v in given]
         choice = self._choices.get(key)
         if choice is None or (
@@ -113,6 +113,8 @@ class TunedFunction(pickling.NeverCopied):
         ):
             with _TUNING:
                 if self._choices.get(key) is choice:  # or another thread has just chosen
+                    if choice:  # the function has changed
+                        self._shared.clear()
                     self._choices[key] = self._decide(args, kwargs, is_call)
                 choice = self._choices[key]
                 self._shown = choice.function
@@ -137,33 +139,42 @@ class TunedFunction(pickling.NeverCopied):
             if missing not in {*arguments, *tunable, *optional}:
                 raise ArgumentError(f"{name} is missing `{missing}`")
 
-        functions = functools.cache(lambda at: self._variant(configs[at]))
+        functions: dict[int, JITFunction] = {}
 
         def compile(at: int) -> JITKernel:
-            return functions(at).compile(*args, **kwargs, **_arguments(configs[at]))
+            if at not in functions:
+                functions[at] = self._variant(configs[at])
+            return functions[at].compile(*args, **kwargs, **_arguments(configs[at]))
 
-        named = [("input", value) for value in INPUTS.get() or ()] or given.items()
-        devices = (arrays.describe(value, label).device for label, value in named if arrays.library_of(value))
-        backend = backends.choose(next(devices, None))
-        keyed = {key: value for key, value in arguments.items() if key not in self._unkeyed}
-        keyed = {key: value for key, value in keyed.items() if not all(key in config for config in configs)}
-        inputs = [] if self._unkeyed - self._front.scalar_parameters else INPUTS.get() or []
-        problem = _store.problem(self._inner, keyed, inputs, self._supply, configs, backend, self._settings)
+        def problem(hidden: frozenset[str]) -> _store.Problem:
+            left_out = {*hidden, *self._front.scalar_parameters, *tunable.intersection(*configs)}
+            keyed = {key: value for key, value in arguments.items() if key not in left_out}
+            return _store.problem(
+                self._inner, keyed, [] if hidden else inputs, self._supply, configs, backend, settings
+            )
+
+        inputs, settings = INPUTS.get() or [], self._settings
+        backend = backends.choose(arrays.device_among(_named(inputs) or given))
         supply = functools.partial(
-            self._inputs_of, {**defaults, **given}, {}, backend.device.ordinal if backend.device else None
+            self._inputs_of, {**defaults, **given}, {}, backend.device and backend.device.ordinal
         )
-        search = functools.partial(Search, name, configs, compile, supply, backend, self._settings)
-        check, (findings, passed) = _store.check_of(self._settings), _store.load(problem, configs) or (None, None)
-        if findings is None or not _works(compile, findings.best):
-            _store.save(problem, findings := search().run(), check)
-        elif check not in (None, passed):  # it won under a check that may have been weaker
-            _store.save(problem, findings := findings if search().upholds(findings) else search().run(), check)
-        compile(findings.best)
-        function = functions(findings.best)
+        search = functools.partial(Search, name, configs, compile, supply, backend, settings)
+        findings = None
+        if self._hidden:
+            shared = problem(self._hidden)
+            findings, functions = self._shared.get(repr(shared)) or (_store.load(shared, configs)[0], functions)
+            is_new = findings is None or not _works(compile, findings.best)
+            if findings is None or is_new:
+                _store.save(shared, findings := search().run(), _store.check_of(settings))
+            self._shared[repr(shared)] = findings, functions
+            if not (is_new or settings.skip_check or _serves(search(), findings)):
+                findings = None
+        findings = findings or _stored_or_new(problem(frozenset()), configs, search)
+        kernel, function = compile(findings.best), functions[findings.best]
         match, chosen = function._latest, _arguments(configs[findings.best])
         assert match
         shortcut = functools.partial(function._dispatcher(match.print_shortcut, _miss), **chosen)
-        takes_other_shapes = bool(match.kernel._program.sizes)
+        takes_other_shapes = bool(kernel._program.sizes) or match.kernel is not kernel
         return _Choice(function, chosen, findings, match.reads, None if takes_other_shapes else shortcut)
 
     def _configs_for(
@@ -230,6 +241,33 @@ def _miss(*values: object) -> object:
 
 def _arguments(config: Mapping[str, Any]) -> Config:
     return {key: value for key, value in config.items() if key != _PASS_CONFIGS}
+
+
+def _named(inputs: Sequence[Any]) -> dict[str, Any]:
+    return {f"input {at}": value for at, value in enumerate(inputs)}
+
+
+def _stored_or_new(problem: _store.Problem, configs: Sequence[Config], search: Callable[[], Search]) -> Findings:
+    first = search()
+    check, (findings, passed) = _store.check_of(first.settings), _store.load(problem, configs)
+    if findings is None or not _works(first.compile, findings.best):
+        _store.save(problem, findings := first.run(), check)
+    elif check not in (None, passed):  # it won under a check that may have been weaker
+        _store.save(problem, findings := findings if first.upholds(findings) else search().run(), check)
+    return findings
+
+
+def _serves(search: Search, findings: Findings) -> bool:
+    """Whether a winner passes the check on a problem other than its own. A factory may have no inputs to try."""
+    inputs = INPUTS.get()
+    token = INPUTS.set(inputs if inputs and _fits(search.compile(findings.best), inputs) else None)
+    try:
+        return search.upholds(findings)
+    except _inputs.CannotSupply as error:
+        search.warn(f"the winner is reused unchecked, because {error.message}")
+        return True
+    finally:
+        INPUTS.reset(token)
 
 
 def _works(compile: Callable[[int], JITKernel], at: int) -> bool:

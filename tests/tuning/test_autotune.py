@@ -241,6 +241,56 @@ def test_do_not_specialize_reuses_the_choice_and_not_the_kernel(searches):
     assert_close(y, x * 2)
 
 
+@pytile.kernel
+def whole_blocks(x, threads=8, n=None):
+    x: T.Tensor((x.shape[0] if n is None else n,), "float32")
+    y = T.empty(x.shape, x.dtype)
+    with T.Kernel(x.shape[0] // threads, threads=threads) as block:
+        for i in T.Parallel(threads):
+            y[block * threads + i] = x[block * threads + i] * 2
+    return y
+
+
+@pytest.mark.parametrize("n", [None, T.dynamic("n")], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("reference", [None, lambda x: x * 2], ids=["jury", "reference"])
+def test_a_reused_winner_is_checked_once_for_each_shape(timed_gpu, results, reference, n):
+    by_threads(timed_gpu, {32: 3, 64: 2})
+    for _ in ("searches", "finds the stored results"):
+        tuned = tune(whole_blocks, THREADS[:2], ref_prog=reference, do_not_specialize="x")
+        for length, threads in [(64, 64), (96, 32), (128, 64)]:
+            x = ints(length)
+            assert_close(tuned(x, n=n), x * 2)
+            timed_gpu.launches.clear()
+            tuned(x, n=n)
+            assert [launch.block[0] for launch in timed_gpu.launches] == [threads]
+        assert len(list(results.glob("v1/*"))) == 2
+
+
+def test_a_winner_is_reused_without_a_store_and_unchecked_on_request(timed_gpu, monkeypatch):
+    monkeypatch.setenv("PYTILE_RETUNE", "1")
+    for options, runs in ({"skip_check": True}, 0), ({"ref_prog": lambda x: x * 2}, 1):
+        tuned = tune(scale, do_not_specialize="x", **options)
+        tuned.compile(ints(50))
+        timed_gpu.launches.clear()
+        tuned.compile(ints(70))
+        assert len(timed_gpu.launches) == runs
+
+
+def test_a_reused_winner_needs_no_inputs_that_fit(interpret, caplog):
+    @pytile.kernel
+    def make_fill(n, threads):
+        @T.prim_func
+        def main(y: T.Tensor((n,), "float32"), value: T.float32):
+            with T.Kernel(1, threads=threads):
+                T.fill(y, value)
+
+        return main
+
+    tuned = tune(make_fill, do_not_specialize="n")
+    with set_autotune_inputs(ints(50), 1.0):
+        assert tuned(50).config == tuned(70).config and "reused unchecked" in caplog.text
+
+
 def test_passing_a_tunable_skips_tuning(searches):
     x = ints(50)
     assert_close(tune(scale)(x, 16), x * 2)
