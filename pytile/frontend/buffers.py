@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterator, Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple, NoReturn
 
 from pytile import ir
+from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend.blocks import Block
@@ -141,6 +143,8 @@ class View:
     def _spread(self, key: object) -> tuple[object, ...]:
         """One key for each axis."""
         keys = tuple(key) if isinstance(key, (tuple, list)) else (key,)
+        if len(keys) == len(self.axes) and EllipsisType not in map(type, keys):
+            return keys
         at = next((at for at, each in enumerate(keys) if each is ...), len(keys))
         before, after = keys[:at], keys[at + 1 :]
         missing = len(self.axes) - len(before) - len(after)
@@ -158,6 +162,8 @@ class View:
         return index
 
     def _index(self, key: object, axis: Axis) -> Value:
+        if type(key) is Value and type(key.expr) is not ir.Const and key.expr.dtype is dtypes.int32:  # most indices
+            return key
         index = self._position(key, axis.span.extent)
         if type(index.expr) is ir.Const and self.buffer.scope != "global":
             size = ir.static(axis.span.extent)
@@ -168,7 +174,7 @@ class View:
         return index
 
     def _point(self, keys: Sequence[object]) -> list[Value]:
-        return [self._index(key, axis) for key, axis in zip(keys, self.axes, strict=True)]
+        return list(map(self._index, keys, self.axes))
 
     def _slice(self, keys: Sequence[object]) -> View:
         used: list[Value] = []

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
@@ -63,8 +64,6 @@ class Builder:
         self.unnamed: set[ir.Var | ir.Buffer] = set()
         self.sizes: dict[ir.Var, Loc] = {}  # the T.dynamic variables that are used, and where first
         self.epoch = self.emitted = self.statements = self.steps = self.operations = self.call_depth = self._blocks = 0
-        self.decisions = 0  # the `if` statements whose conditions were static
-        self._counted_at = loc
         self._definitions: dict[ir.Var, tuple[int, ir.Expr]] = {}
 
     # ------------------------------------------------------------------ statements
@@ -155,35 +154,15 @@ class Builder:
 
     def count(self, statements: int) -> None:
         self.statements += statements
-        self._counted_at = self.loc
         if self.statements > limits.MAX_STATEMENTS:
-            raise self._too_long()
+            self.require_room(0)
 
-    def _too_long(self) -> CompileError:
-        return CompileError(
-            f"the program is past the limit of {limits.MAX_STATEMENTS} statements after unrolling; "
-            "use a run-time loop (range or T.serial)",
-            self._counted_at,
-        )
-
-    def forecast(self, over: Any) -> Any:
-        """What a `for` runs over. One that is bound to pass the limit is refused without being traced that far."""
-        return self._forecast(over) if type(over) in (list, tuple) else over
-
-    def _forecast(self, items: Sequence[Any]) -> Iterator[Any]:
-        start, decisions, sizes = self.statements, self.decisions, set[int]()
-        for done, item in enumerate(items, 1):
-            before = self.statements
-            yield item
-            sizes.add(size := self.statements - before)
-            is_steady = len(sizes) == 1 and done > 1 and self.decisions == decisions
-            if is_steady and self.statements - start >= limits.FORECAST_AFTER:
-                if self.statements + size * (len(items) - done) > limits.MAX_STATEMENTS:
-                    raise self._too_long()
-
-    def note(self, branch: Any) -> Any:
-        self.decisions += branch.then is not branch.otherwise
-        return branch
+    def require_room(self, statements: int) -> None:
+        if self.statements + statements > limits.MAX_STATEMENTS:
+            raise CompileError(
+                f"the program is past the limit of {limits.MAX_STATEMENTS} statements after unrolling; "
+                "use a run-time loop (range or T.serial)"
+            )
 
     def step(self) -> None:
         self.steps, self.operations = self.steps + 1, 0
@@ -258,7 +237,8 @@ def only_in_kernels(what: str) -> str:
 @contextmanager
 def building(builder: Builder) -> Iterator[None]:
     """Make `builder` current, and turn whatever goes wrong into an error at the user's line."""
-    outer, active.builder = active.builder, builder
+    outer, active.builder, collects = active.builder, builder, gc.isenabled()
+    gc.disable()  # nearly all that a trace makes lasts until its end
     try:
         yield
     except Error as error:
@@ -268,5 +248,7 @@ def building(builder: Builder) -> Iterator[None]:
         raise CompileError(f"{type(error).__name__}: {error}", builder.loc) from error
     finally:
         active.builder = outer
+        if collects:
+            gc.enable()
         for block in builder.block.outwards():
             block.closed = True

@@ -12,6 +12,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 class WholeArray:
     """An operand that stands for many scalars."""
 
+    dtype: Any
+
     def lift(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """`function(*args, **options)` at every element, where this array is among the arguments."""
         raise NotImplementedError
@@ -22,7 +24,7 @@ def elementwise(function: F) -> F:
 
     @functools.wraps(function)
     def dispatch(*args: Any, **options: Any) -> Any:
-        for argument in (*args, *options.values()):
+        for argument in (*args, *options.values()) if options else args:
             if isinstance(argument, WholeArray):
                 return argument.lift(function, *args, **options)
         return function(*args, **options)

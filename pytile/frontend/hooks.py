@@ -17,6 +17,7 @@ from pytile.frontend.branches import Branch, both, call_lazily, choose, compare,
 from pytile.frontend.buffers import View
 from pytile.frontend.builder import current
 from pytile.frontend.calls import Call
+from pytile.frontend.forecast import foresee
 from pytile.frontend.identity import get, is_, is_not
 from pytile.frontend.loops import Range, While, for_loop
 from pytile.frontend.names import annotated_reference, arrived, counted, drawn, load
@@ -28,6 +29,7 @@ __all__ = [
     "Branch", "Call", "While", "assign", "assign_nonlocal", "bind", "both", "builtin", "call_lazily", "check", "choose",
     "compare", "declare", "either", "for_loop", "negate", "operator", "read", "reference", "target", "truth",
     "typed", "unassigned", "annotated_reference", "arrived", "counted", "drawn", "get", "is_", "is_not", "load",
+    "foresee",
 ]
 # fmt: on
 

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-import dis
-import functools
 from collections.abc import Mapping
-from types import CodeType, FunctionType
 from typing import Any
 
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.errors import CompileError
-from pytile.frontend.buffers import View
-from pytile.frontend.imported import PerCode, nested_code
+from pytile.frontend.elementwise import WholeArray
 from pytile.frontend.keys import key_of
-from pytile.frontend.source import is_rewritten
 from pytile.frontend.values import Scalar
-from pytile.support.tracebacks import is_pytile
-
-_TESTED: PerCode[set[str]] = PerCode()
 
 
 def is_(left: Any, right: Any) -> Any:
@@ -39,49 +31,46 @@ def is_(left: Any, right: Any) -> Any:
     return all(truths) and left == right
 
 
-def _is_truth(number: object) -> bool:
-    return number.dtype is dtypes.bool_ if isinstance(number, Scalar) else isinstance(number, bool)
+def _is_truth(number: Any) -> bool:
+    return number.dtype is dtypes.bool_ if isinstance(number, (Scalar, WholeArray)) else isinstance(number, bool)
 
 
 def is_not(left: Any, right: Any) -> Any:
     """`left is not right`."""
-    same = is_(left, right)
+    return _negated(is_(left, right))
+
+
+def _negated(same: Any) -> Any:
     return not same if isinstance(same, bool) else ~same
 
 
-def guarded(helper: FunctionType) -> Any:
-    """A plain function; or, if it says `is True`, one that first refuses arguments that would get a wrong answer."""
-    code = helper.__code__
-    tested = _TESTED.get(code)
-    if tested is None:
-        tested = _TESTED.put(code, set() if is_rewritten(helper) or is_pytile(code.co_filename) else _tested(code))
-    if not tested:
-        return helper
+class Identity:
+    """An operand of `is` in a plain function, on which == and != mean `is` and `is not`."""
 
-    @functools.wraps(helper)
-    def call(*args: object, **kwargs: object) -> Any:
-        given = (*args, *kwargs.values())
-        has_truth = any(isinstance(each, Scalar) and _is_truth(each) for each in given)
-        if has_truth or ("COMPARE_OP" in tested and any(isinstance(each, (Scalar, View)) for each in given)):
-            raise CompileError(
-                f"`{code.co_name}` tests `is True` or `is False`, which Python would decide before the program runs; "
-                "decorate it with @T.macro"
-            )
-        return helper(*args, **kwargs)
+    def __init__(self, thing: object) -> None:
+        self.thing = thing
 
-    return call
+    @classmethod
+    def of(cls, thing: object) -> Identity:
+        return cls(thing)
 
+    @staticmethod
+    def subject(thing: Any) -> object:
+        """That of a `match` with `case True` or `case False`, which test by `is`."""
+        if type(thing) is tuple and any(map(_is_truth, thing)):
+            return tuple(map(Identity.subject, thing))
+        return bool(thing) if _is_truth(thing) else thing
 
-def _tested(code: CodeType) -> set[str]:
-    """The instructions whose results it compares with True or False by `is`."""
-    found = set()
-    for each in nested_code(code):
-        if any(type(constant) is bool for constant in each.co_consts):
-            steps = list(dis.get_instructions(each))
-            for operand, constant, test in zip(steps, steps[1:], steps[2:], strict=False):
-                if test.opname == "IS_OP" and constant.opname == "LOAD_CONST" and type(constant.argval) is bool:
-                    found.add(operand.opname)
-    return found
+    def __eq__(self, other: Any) -> Any:
+        left, right = self.thing, other.thing
+        if left is right or not (_is_truth(left) and _is_truth(right)):
+            return left is right
+        if isinstance(left, WholeArray) or isinstance(right, WholeArray):
+            raise CompileError("`is` would test the array, and not its elements; use == or !=")
+        return left == right
+
+    def __ne__(self, other: Any) -> Any:
+        return _negated(self == other)
 
 
 def get(method: Any, key: object, *default: object) -> Any:

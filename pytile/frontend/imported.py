@@ -25,6 +25,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from pytile.support.tracebacks import is_installed, is_pytile, is_standard
 
 T = TypeVar("T")
+POSTPONED = __future__.annotations.compiler_flag
 
 
 class PerCode(Generic[T]):
@@ -102,8 +103,13 @@ def _running_modules() -> Iterator[FrameType]:
 def _keep(code: CodeType, namespace: dict[str, Any]) -> None:
     if _TEXTS.get(code) is None and (lines := _find(code, namespace)) is not None:
         is_sure = code.co_name == "<module>" or not _is_edited(code.co_filename, namespace)
-        for inner in nested_code(code):
-            _TEXTS.put(inner, Text(lines, is_sure))
+        keep(code, Text(lines, is_sure))
+
+
+def keep(code: CodeType, text: Text) -> None:
+    """Note the text of a code object, and of all those inside it."""
+    for inner in nested_code(code):
+        _TEXTS.put(inner, text)
 
 
 def _find(code: CodeType, namespace: dict[str, Any]) -> Sequence[str] | None:
@@ -117,7 +123,7 @@ def _find(code: CodeType, namespace: dict[str, Any]) -> Sequence[str] | None:
     present = linecache.getlines(file, namespace)
     if is_untouched or not _is_plainly_loaded(namespace):
         return present
-    flags = code.co_flags & __future__.annotations.compiler_flag
+    flags = code.co_flags & POSTPONED
     return next((lines for lines in (present, earlier) if code in _compiled("".join(lines), file, flags)), None)
 
 

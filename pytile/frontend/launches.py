@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pytile import ir
 from pytile.errors import Loc
+from pytile.frontend import externs
 from pytile.frontend.blocks import Block
 from pytile.frontend.meetings import settle_meetings
 from pytile.frontend.phases import phases
@@ -17,9 +17,6 @@ from pytile.frontend.remap import Rule, remap
 from pytile.frontend.spreads import settle_spreads
 from pytile.frontend.thread_branches import settle_thread_branches
 from pytile.frontend.views import merge_views
-from pytile.irtools import visit
-
-_BARRIER = re.compile(r"__syncthreads|\bbar(rier)?(\.cta)?\.(sync|red)\b")
 
 
 @dataclass
@@ -52,40 +49,12 @@ class Launch:
         body = settle_meetings(body, self.thread_ids)
         body = settle_spreads(body, self.thread_ids, math.prod(self.threads))
         if self.has_externs:
-            body = _settle_externs(body, sources)
+            body = externs.settle_calls(body, sources)
         if self.has_views:
             body = merge_views(body)
         if self.has_externs:
-            body = _mark_addressed(body)
+            body = externs.mark_addressed(body)
         head = name, self.grid, self.blocks, self.threads, self.thread_ids
         # Panels would renumber the blocks, and those of a cluster would no longer be neighbours along x.
         order = self.panel if self.cluster == 1 else 0, self.panel_order, self.cluster
         return [ir.Kernel(*head, phase, *order, loc=self.loc) for phase in phases(body)]
-
-
-def _settle_externs(body: ir.Body, sources: Sequence[ir.Source]) -> ir.Body:
-    """Mark the calls that may hold a barrier. Drop unused results: programs give a dtype even where there is none."""
-    used = visit.variables(*(expr for stmt in visit.walk(body) for expr in visit.operands(stmt)))
-    has_barrier = any(_BARRIER.search(source.text) for source in sources)
-
-    def settle(stmt: ir.Stmt) -> ir.Body | None:
-        if not isinstance(stmt, ir.Extern):
-            return None
-        if stmt.pure:
-            return None if stmt.result in used else ()
-        waits = has_barrier or bool(_BARRIER.search(stmt.function))
-        return (replace(stmt, result=stmt.result if stmt.result in used else None, waits=waits),)
-
-    return visit.rewrite(body, settle)
-
-
-def _mark_addressed(body: ir.Body) -> ir.Body:
-    """Replace each on-chip buffer that the program's own C points into by one that is `addressed`."""
-    arguments = (arg for stmt in visit.walk(body) if isinstance(stmt, ir.Extern) for arg in stmt.args)
-    targets = {arg.buffer for arg in arguments if isinstance(arg, ir.Address) and arg.buffer.scope != "global"}
-    marked = {buffer: replace(buffer, addressed=True) for buffer in targets}
-
-    def allocate(stmt: ir.Stmt) -> ir.Body | None:
-        return (replace(stmt, buffer=marked.get(stmt.buffer, stmt.buffer)),) if isinstance(stmt, ir.Allocate) else None
-
-    return visit.rewrite(visit.redirect(body, lambda buffer, at: (marked.get(buffer, buffer), at)), allocate)

@@ -1,7 +1,6 @@
 """The size of program that the front end takes. docs/language.md lists the same figures."""
 
 MAX_STATEMENTS = 20_000  # after unrolling
-FORECAST_AFTER = 2_000  # statements, after which an unrolled loop of like iterations is judged by its length
 MAX_NESTING = 50  # run-time blocks inside one another
 MAX_CALL_DEPTH = 50  # macros inside one another
 MAX_STEPS = 50_000  # unrolled iterations and macro calls, together

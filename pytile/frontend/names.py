@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Any
 
-from pytile.frontend import identity, references
+from pytile.frontend import helpers, references
 from pytile.frontend.bindings import read
 from pytile.frontend.buffers import Array, View
 from pytile.frontend.builder import active, current
@@ -22,16 +22,16 @@ _BOUNDLESS = (
 )
 
 
-def load(held: Any, is_called: bool = False) -> Any:
+def load(held: Any) -> Any:
     """Evaluate a name, through which Python state may then change."""
     if type(held) in _SETTLED:
         return held
     value = read(held)
     if not is_inert(type(value)) and (builder := active.builder):
         builder.watcher.reached(value, builder.loc)
+        helpers.reach(value, builder.loc.file)
         if type(value) is FunctionType:
             references.check_helper(value)
-            return identity.guarded(value) if is_called else value
     return value
 
 

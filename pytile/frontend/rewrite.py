@@ -19,7 +19,7 @@ from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from pytile.errors import CompileError, Loc
-from pytile.frontend import hooks, references
+from pytile.frontend import forecast, hooks, references
 from pytile.frontend.imported import PerCode, nested_code
 from pytile.frontend.source import HOOKS, Source, Surroundings, capture, parameter_nodes
 
@@ -270,9 +270,7 @@ class _Rewriter:
         test, then, otherwise = self.condition(node.test), self.block(node.body), self.block(node.orelse)
         names, self.at = self.assigned_since(start), at
         return [
-            self.set(
-                branch, self.call(_BUILDER, "note", self.hook("Branch", test, self.constant(names), self.names(names)))
-            ),
+            self.set(branch, self.hook("Branch", test, self.constant(names), self.names(names))),
             *self.when(self.attribute(branch, "then"), then),
             self.exchange(branch, "switch", names),
             *self.when(self.attribute(branch, "otherwise"), otherwise),
@@ -289,7 +287,7 @@ class _Rewriter:
         self.scope.loops.pop()
         names, self.at = self.assigned_since(start), at
         if isinstance(node, ast.For):
-            made = self.hook("for_loop", self.call(_BUILDER, "forecast", self.expr(node.iter)), self.constant(names))
+            made = self.hook("for_loop", self.foreseen(node, names), self.constant(names))
         else:
             made = self.hook("While", self.constant(names), self.constant(isinstance(node.test, ast.Constant)))
             body = self.when(self.call(loop, "test", self.condition(node.test)), body)
@@ -297,6 +295,16 @@ class _Rewriter:
         return [self.set(loop, made), ast.For(self.name(item, _STORE), self.name(loop), body, [], **self.at)]
 
     on_While = on_For
+
+    def foreseen(self, node: ast.For, assigned: Sequence[str]) -> ast.expr:
+        """What a `for` runs over, with a check of the stores that it is certain to make."""
+        over = self.expr(node.iter)
+        if isinstance(node.iter, ast.Call) and self.is_language(node.iter.func):  # a run-time loop
+            return over
+        targets, stores = forecast.certain_stores(node, self.is_language)
+        if not stores or not set(targets).isdisjoint((*assigned, *self.scope.nonlocals)):
+            return over
+        return self.hook("foresee", over, self.constant(stores), self.thunk(self.names(targets)))
 
     def on_Break(self, node: ast.Break | ast.Continue) -> list[ast.stmt]:
         self.scope.jumps += 1
@@ -361,6 +369,9 @@ class _Rewriter:
         found = self.globals.get(node.id)
         return found if isinstance(found, ModuleType) else None
 
+    def is_language(self, node: ast.expr) -> bool:
+        return getattr(self.module(node), "__name__", "") == "pytile.language"
+
     def drawn(self, argument: ast.expr, function: ast.expr, name: str) -> ast.expr:
         """An argument, rewritten already, of what may be a built-in function that takes all its items."""
         return (
@@ -389,8 +400,8 @@ class _Rewriter:
                 return ast.Subscript(self.name(_SURROUNDINGS), self.constant(name), _LOAD, **self.at)
             case ast.Name():
                 return self.hook("load", node)
-            case ast.Attribute(ctx=ast.Load()) if module := self.module(node.value):
-                if module.__name__ == "pytile.language":
+            case ast.Attribute(ctx=ast.Load()) if self.module(node.value):
+                if self.is_language(node):
                     return node
                 return self.hook("load", node if isinstance(node.value, ast.Name) else self.copy(node))
             case ast.Attribute(ctx=ast.Load()) | ast.Subscript(ctx=ast.Load()):
@@ -420,11 +431,6 @@ class _Rewriter:
                 return call
             case ast.Call(func=ast.Attribute(attr="get"), args=[ast.Name() | ast.Attribute(), *_], keywords=[]):
                 return self.hook("get", *map(self.expr, (node.func, *node.args)))
-            case ast.Call(func=ast.Name() | ast.Attribute()):
-                call = self.copy(node)
-                if isinstance(call.func, ast.Call) and getattr(call.func.func, "attr", "") == "load":
-                    call.func.args.append(self.constant(True))  # `is_called`
-                return call
             case ast.GeneratorExp() | ast.ListComp() | ast.SetComp() | ast.DictComp():
                 comprehension = self.copy(node)
                 for clause in comprehension.generators:

@@ -57,14 +57,21 @@ def is_inert(kind: type) -> bool:
 
 def take(root: object, home: str) -> list[Part]:
     """The parts that `root` leads to. The package of the file `home` counts as the user's."""
-    if type(root) is FunctionType and (is_rewritten(root) or is_pytile(root.__code__.co_filename)):
-        return []  # the first reports for itself what it uses
-    return _Snapshot(root, home).parts
+    return _Snapshot(root, home, reads_arrays=True).parts
+
+
+def functions(root: object, home: str) -> list[FunctionType]:
+    """The plain functions that `root` leads to: the user's, and a library's that it is itself."""
+    if type(root) in (list, tuple) and all(is_inert(type(item)) for item in root):  # type: ignore[attr-defined]
+        return []
+    return _Snapshot(root, home, reads_arrays=False).functions
 
 
 class _Snapshot:
-    def __init__(self, root: object, home: str) -> None:
+    def __init__(self, root: object, home: str, reads_arrays: bool) -> None:
         self.parts: list[Part] = []
+        self.functions: list[FunctionType] = []
+        self._root, self._reads_arrays = root, reads_arrays
         self._package = _installed_package(home)
         self._pending, seen = [root], dict[int, object]()
         while self._pending:
@@ -93,7 +100,8 @@ class _Snapshot:
                 self._globals(vars(thing), [name for name in vars(thing) if not name.startswith("__")])
         elif isinstance(thing, type):
             for base in thing.__mro__:
-                if self._is_users_module(sys.modules.get(objects.module_of(base))):
+                is_homeless = objects.module_of(base) == "builtins" and "__module__" in vars(base)  # made by `exec`
+                if is_homeless or self._is_users_module(sys.modules.get(objects.module_of(base))):
                     self._add(f"the class {base.__name__}", functools.partial(_members, base))
                     self._pending += [each for each in vars(base).values() if callable(each)]
         elif isinstance(thing, CellType):
@@ -106,8 +114,13 @@ class _Snapshot:
 
     def _function(self, function: FunctionType) -> None:
         code = function.__code__
+        if function is self._root and (is_rewritten(function) or is_pytile(code.co_filename)):
+            return  # the first reports for itself what it uses
         self._pending.append(vars(function).get("__wrapped__"))
-        if is_rewritten(function) or not self._is_users(code.co_filename):
+        is_users = not is_rewritten(function) and self._is_users(code.co_filename)
+        if is_users or (function is self._root and is_installed(code.co_filename)):
+            self.functions.append(function)
+        if not is_users:
             return
         self._pending += [function.__defaults__, function.__kwdefaults__]
         self._attributes(f"an attribute of `{function.__name__}`", function)
@@ -139,7 +152,7 @@ class _Snapshot:
         if isinstance(thing, CONTAINERS):
             self._add(what, functools.partial(objects.contents, thing), functools.partial(_refill, thing))
         elif isinstance(thing, (np.ndarray, bytearray, array.array)):
-            if np.asarray(thing).flags.writeable:
+            if self._reads_arrays and np.asarray(thing).flags.writeable:
                 self._add(what, functools.partial(_checksum, thing))
         elif isinstance(thing, (GeneratorType, FrameType)):
             self._add("a Python generator", functools.partial(_progress, thing))

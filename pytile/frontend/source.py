@@ -1,7 +1,6 @@
 """Capture a function's source, and the names around it that only its annotations use."""
 
 from __future__ import annotations
-import __future__
 
 import ast
 import builtins
@@ -16,11 +15,10 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from pytile.errors import CompileError, Loc
-from pytile.frontend.imported import PerCode, nested_code, text_of
+from pytile.frontend.imported import POSTPONED, PerCode, nested_code, text_of
 from pytile.frontend.reloading import follow_reloads
 
 HOOKS = ".hooks"  # the free variable that marks rewritten code
-_POSTPONED = __future__.annotations.compiler_flag
 
 
 @dataclass(frozen=True)
@@ -85,7 +83,7 @@ def capture(function: FunctionType) -> Source:
         )
     body = list(statements(tree.body))
     annotated = [stmt for stmt in body if isinstance(stmt, ast.AnnAssign)]
-    if not text.is_sure and (annotated or code.co_flags & _POSTPONED):
+    if not text.is_sure and (annotated or code.co_flags & POSTPONED):
         raise _edited(code)
     inner = [arg for stmt in body if isinstance(stmt, ast.FunctionDef) for arg in parameter_nodes(stmt.args).values()]
     annotations = [*(stmt.annotation for stmt in annotated), *(arg.annotation for arg in inner if arg.annotation)]
@@ -139,7 +137,7 @@ class Surroundings(dict[str, Any]):
         wanted = source.annotation_names.difference(code.co_varnames, code.co_cellvars).union(signature_names)
         self.update({name: value for name, value in closure_of(function).items() if name in wanted})
         self._code = code
-        if wanted and (code.co_flags & _POSTPONED or sys.version_info >= (3, 14) or signature_names):
+        if wanted and (code.co_flags & POSTPONED or sys.version_info >= (3, 14) or signature_names):
             if not self._search_frames(function, wanted):
                 factory = _FACTORY.get()
                 if factory is not None and any(each is code for each in nested_code(factory._code)):

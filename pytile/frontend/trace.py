@@ -18,6 +18,8 @@ from pytile.errors import ArgumentError, CompileError, Error
 from pytile.frontend.buffers import Array
 from pytile.frontend.builder import Builder, building
 from pytile.frontend.equivalence import same_program
+from pytile.frontend.externs import honour_built_ins
+from pytile.frontend.helpers import replacing_is
 from pytile.frontend.imported import nested_code
 from pytile.frontend.parameters import AnyPointer, AnyTensor, Parameters, TensorSpec, TensorType, WrongGuess
 from pytile.frontend.rewrite import rewritten
@@ -239,7 +241,7 @@ class KernelFunction:
 
     def _trace(self, parameters: Parameters, watcher: Watcher | None) -> Traced:
         builder = Builder(self.name, self.loc, parameters, watcher)
-        with building(builder):
+        with building(builder), replacing_is():
             bound = self.signature.bind_partial()
             for name, parameter in self.signature.parameters.items():
                 builder.loc = self._source.loc(self._nodes[name])
@@ -260,7 +262,7 @@ class KernelFunction:
             )
             for result in set(results) - set(program.tensors):
                 raise CompileError(f"`{result.name}` cannot be returned: only parameters and T.empty tensors can")
-            return Traced(program, returns)
+            return Traced(honour_built_ins(program), returns)
 
     def _argument(self, parameters: Parameters, parameter: inspect.Parameter) -> object:
         name = parameter.name

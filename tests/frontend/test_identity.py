@@ -4,11 +4,10 @@ import functools
 
 import numpy as np
 import pytest
-from tracing import assert_refused, device, find, run_cell
+from tracing import assert_refused, device, run_cell
 
 import pytile
 import pytile.language as T
-from pytile import ir
 
 X = np.array([3, 0, -2, 1, 0, 5, -1, 1], "int32")
 TESTS = [
@@ -36,12 +35,70 @@ def test_the_identity_of_numbers_is_refused():
     assert_refused(device, "y[t] = x[t] is n", "use ==")
 
 
-def test_a_plain_helper_cannot_ask_whether_a_run_time_value_is_true():
-    cell = run_cell("sign = lambda v: 1 if (v > 0) is True else 0\npick = lambda v, flag: v if flag is True else 0")
-    for call in ("sign(x[t])", "pick(1, t > 0)"):
-        assert_refused(lambda body: device(body, **cell), f"y[t] = {call}", "@T.macro")
-    (store,) = find(device("y[t] = pick(5, True) + sign(3) + (sign is sign)", **cell), ir.Store)
-    assert store.value == ir.const(7)
+HELPERS = """
+import functools
+positive, negative = (lambda v: (v > 0) is True), (lambda v: (v < 0) is True)
+def through_another(v):
+    return positive(v)
+def is_set(flag):
+    return flag is not False
+def same_sign(a, b):
+    return (a > 0) is (b > 0)
+class Rule:
+    def __init__(self, flag=None):
+        self.flag = flag
+    def method(self, v):
+        return True is (v > 0)
+    @property
+    def holds(self):
+        return self.flag is True
+def choose(v):
+    return 1 if (v > 0) is True else 0
+def matches(v):
+    match v > 0:
+        case True:
+            return 1
+    return 0
+def with_a_macro(v, flag):
+    @T.macro
+    def inner(w):
+        return 1 if w > 0 else 0
+    return inner(v) if flag is True else 0
+rule, table = Rule(), {"test": functools.partial(negative)}
+"""
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "through_another(v)",
+        "is_set(v > 0)",
+        "same_sign(v, v - 1)",
+        "rule.method(v)",
+        "Rule(v > 0).holds",
+        "table['test'](v)",
+        "next(map(positive, [v]))",
+        "with_a_macro(v, True)",
+        "choose(3) + matches(3) + is_set(False) + is_set(v)",
+    ],
+)
+def test_is_means_the_same_in_a_plain_helper(call):
+    cell, y = run_cell(HELPERS), np.full(8, 7, "int32")
+    code = cell["positive"].__code__
+    pytile.compile(device(f"v = x[t]\ny[t] = {call}", **cell))(X, np.zeros((4, 8), "float32"), y, 0)
+    expected = X > 0 if "macro" in call else [eval(call, {**cell, "v": v}) for v in X.tolist()]
+    assert y.tolist() == list(map(int, expected))
+    assert cell["positive"].__code__ is code
+
+
+@pytest.mark.parametrize("helper", ["choose", "matches"])
+def test_a_plain_helper_cannot_branch_on_it(helper):
+    assert_refused(lambda body: device(body, **run_cell(HELPERS)), f"y[t] = {helper}(x[t])", "@T.macro")
+
+
+def test_a_helper_without_source_cannot_ask():
+    with pytest.raises(pytile.CompileError, match="needs its source"):
+        device("y[t] = positive(x[t])", positive=eval("lambda v: (v > 0) is True"))
 
 
 SIZED = """

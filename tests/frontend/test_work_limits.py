@@ -38,9 +38,31 @@ def test_only_what_is_taken_counts():
     assert store.value == ir.const(8)
 
 
-def test_a_long_unrolled_loop_is_refused_early():
-    traced = []
-    body = "for k in tuple(range(30000)):\n    traced.append(k)\n    T.sync_threads()"
-    assert_refused(lambda body: device(body, traced=traced), body, "limit of 20000")
-    assert len(traced) == 2000
-    assert len(find(device("for k in tuple(range(30000)):\n    if k < 2500:\n        y[0] = k"), ir.Store)) == 2500
+@pytest.mark.parametrize(
+    "head",
+    [
+        "k in list(range(30000))",
+        "k, _ in enumerate(range(30000))",
+        "k, _ in zip(range(10**9), reversed([0] * 30000))",
+    ],
+)
+def test_a_loop_that_cannot_fit_is_refused_before_it_is_traced(head):
+    body = f"for {head}:  #!\n    y[t] += 1 // k\n    if k % 3:\n        y[0] = k"
+    assert_refused(device, body, "limit of 20000")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if k < 2500:\n        y[0] = k",
+        "for _ in [0] * (k < 2500):\n        y[0] = k",
+        "T.fill(y, k) if k < 2500 else None",
+        "y[0] = k\n    if k == 2499:\n        break",
+        "y[0] = k\n    k == 2499 and items.clear()",
+        "y[0] = k\n    if k == 2499:\n        items[:] = []",
+        "target = y if k < 2500 else [0]\n    target[0] = k",
+    ],
+)
+def test_a_long_loop_that_fits_is_not_refused(body):
+    program = device(f"items = list(range(21000))\nfor k in items:\n    {body}")
+    assert len(find(program, (ir.Store, ir.Fill))) == 2500

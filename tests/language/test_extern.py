@@ -7,7 +7,7 @@ import pytest
 import support
 from inspection import barriers, remarks
 from support import call, ints, poison, run
-from tracing import assert_refused, device, run_cell
+from tracing import assert_refused, device, host, run_cell
 
 import pytile
 import pytile.language as T
@@ -255,3 +255,59 @@ def test_other_kernels_do_not_pay_for_the_prelude():
 )
 def test_refusals(body, words):
     assert_refused(device, body, words)
+
+
+INDICES = """
+__device__ int thread_place() { return threadIdx.x + 10 * threadIdx.y + 100 * threadIdx.z; }
+__device__ int block_shape() { return blockDim.x + 10 * blockDim.y + 100 * blockDim.z; }
+"""
+
+
+@pytest.mark.parametrize("threads", [(5, 3, 2), (9, 1, 1)])
+def test_the_built_ins_of_a_block_are_the_kernels_own(compiled, threads):
+    @T.prim_func
+    def main(y: T.Tensor((2, *threads), "int32")):
+        with T.Kernel(1, threads=threads, prelude=INDICES):
+            T.clear(y)  # for which the block is padded to a warp
+            i, j, k = T.get_thread_bindings()
+            y[0, i, j, k] = T.call_extern("int32", "thread_place")
+            y[1, i, j, k] = T.call_extern("int32", "block_shape")
+
+    places, shapes = run(main, np.zeros((2, *threads), "int32"))
+    assert np.array_equal(places, np.tensordot([1, 10, 100], np.indices(threads), 1))
+    assert (shapes == np.dot([1, 10, 100], threads)).all()
+    assert pytile.compile(main, arch="sm_80").get_ptx()
+
+
+def test_block_indices_are_the_kernels_own(compiled):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def main(y: T.Tensor((rows, 5), "int32")):
+        with T.Kernel(5, rows, threads=1, prelude="__device__ int at() { return blockIdx.y * 5 + blockIdx.x; }") as b:
+            T.use_swizzle(2)
+            y[b[1], b[0]] = T.call_extern("int32", "at")
+
+    assert np.array_equal(run(main, np.zeros((3, 5), "int32")).ravel(), np.arange(15))
+    with pytest.raises(pytile.Error, match="put the long extent first"):
+        run(main, np.zeros((65536, 5), "int32"))
+
+
+CALL = "    y[0] = T.call_extern('int32', 'f')"
+
+
+@pytest.mark.parametrize(
+    "value, body, words",
+    [
+        ("gridDim.x", f"with T.Kernel(1, 70000):  #!\n{CALL}", "long extent first"),
+        ("blockDim.x", f"with T.Kernel(1):\n{CALL}\nwith T.Kernel(1, threads=64):  #!\n{CALL}", "same `threads`"),
+        ("threadIdx.x", f"with T.Kernel(1, threads=9):\n    for i in T.Parallel(8):  #!\n    {CALL}", "multiple of 32"),
+        ('0; asm("mov.u32 %0, %%tid.y;" : "=r"(v))', f"with T.Kernel(1, threads=(8, 4)):  #!\n{CALL}", "as an operand"),
+    ],
+)
+def test_built_ins_that_cannot_be_honoured(value, body, words):
+    def make(body, value=value):
+        return host(f"T.import_source(text)\n{body}", text=f"__device__ int f() {{ int v = {value}; return v; }}")
+
+    assert_refused(make, body, words)
+    assert len(make(body, f"0 /* {value} */").program.sources) == 1
