@@ -75,11 +75,15 @@ def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *xs: np.asarray(function(*(x.astype(np.float64) for x in xs))).astype(xs[0].dtype)[()]
 
 
+def _chosen(condition: Any, a: Any, b: Any) -> Any:
+    return np.where(condition, a, b)[()]
+
+
 def _power(base: Any, exponent: Any) -> Any:
     if base.dtype.kind == "f":
         return np.power(base, exponent)
     reciprocal = np.where((base == 1) | (base == -1), np.power(base, exponent & 1), 0).astype(base.dtype)
-    return np.where(exponent < 0, reciprocal, np.power(base, np.maximum(exponent, 0)))[()]
+    return _chosen(exponent < 0, reciprocal, np.power(base, np.maximum(exponent, 0)))
 
 
 def _popcount(x: Any) -> Any:
@@ -118,8 +122,8 @@ OPERATORS: dict[str, Operator] = {
     "max": _extremum("max", np.fmax),
     "min_nan": _extremum("min_nan", np.minimum),
     "max_nan": _extremum("max_nan", np.maximum),
-    "min_first": _extremum("min_first", lambda a, b: np.where(b < a, b, a)[()]),
-    "max_first": _extremum("max_first", lambda a, b: np.where(b > a, b, a)[()]),
+    "min_first": _extremum("min_first", lambda a, b: _chosen(b < a, b, a)),
+    "max_first": _extremum("max_first", lambda a, b: _chosen(b > a, b, a)),
     # These change no bits, and last until `widen`. They say that a value wraps from here on, or is exact.
     **dict.fromkeys(("typed", "untyped"), Operator(1, np.positive, c_int="{0}", python="{0}")),
     "bitand": _bitwise("&", np.bitwise_and),
@@ -176,7 +180,7 @@ def evaluate(name: str, operands: Sequence[Any], result: DType) -> Any:
     if name == "reinterpret":
         return np.asarray(operands[0]).view(result.numpy)[()]
     if name == "select":
-        return np.where(*operands)[()]
+        return _chosen(*operands)
     source = operands[0].dtype
     if source.itemsize < 4 and source.kind not in "biu":
         operands = [convert(operand, dtypes.float32) for operand in operands]

@@ -1,11 +1,13 @@
 """Indices and sizes are exact, data and casts wrap, and ordinary kernels keep their 32-bit code."""
 
+import kernels
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import pytile
 import pytile.language as T
+from pytile import lower
 from pytile.core import dtypes
 
 COUNT, SIZE, GIVEN = 64, 70_000, 100_003
@@ -225,3 +227,7 @@ def test_a_long_chain_of_names_is_widened(interpret):
         return total
 
     assert_array_equal(computed([chain])[0], np.arange(COUNT) + 3_000_000_000)
+
+
+def test_a_program_in_which_nothing_can_overflow_is_left_as_it_is():
+    assert lower.widen(program := kernels.add(300).program, False).body is program.body

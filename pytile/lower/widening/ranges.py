@@ -62,9 +62,9 @@ class Ranges:
         name = name_of(expr)
         definition = name and self._readings.definitions.get(name)
         if isinstance(definition, Counter):
-            return _counted(*map(self._of, definition))
+            return counted(*map(self._of, definition))
         if definition:
-            return _hull(*[self._of(self._readings.reading(value, use)) for value in definition])
+            return hull(*[self._of(self._readings.reading(value, use)) for value in definition])
         return self._of_data(expr)
 
     def _truth(self, condition: Expr) -> Range:
@@ -72,7 +72,7 @@ class Ranges:
         if type(condition) is not Op or condition.name not in _ORDERS or not is_index(condition.args[0].dtype):
             return 0, 1
         a, b = map(self._of, self._readings.beside_an_index(condition))
-        if not fits(_hull(a, b), dtypes.int64):
+        if not fits(hull(a, b), dtypes.int64):
             return 0, 1
         signs = {sign for sign, can in ((-1, a[0] < b[1]), (0, a[0] <= b[1] and b[0] <= a[1]), (1, a[1] > b[0])) if can}
         return int(signs <= _ORDERS[condition.name]), int(not signs.isdisjoint(_ORDERS[condition.name]))
@@ -91,10 +91,10 @@ class Ranges:
             return bounds if fits(bounds, op.dtype) else self._of_data(op)
         readings = self._readings.operands(op, use)[op.name == "select" :]
         a, b = self._of(readings[0]), self._of(readings[-1])
-        if op.name in ("floordiv", "shr", "min", "max", "abs", "pow") and not fits(_hull(a, b), dtypes.int64):
+        if op.name in ("floordiv", "shr", "min", "max", "abs", "pow") and not fits(hull(a, b), dtypes.int64):
             if op.name not in ("floordiv", "shr") or self._readings.origin(op) & TYPED or _UNKNOWN in (a, b):
                 a = b = _UNKNOWN  # an operand that 64 bits cannot hold may have wrapped
-        bounds = _OPERATIONS[op.name](a, b) if is_arithmetic(op) else a
+        bounds = OPERATIONS[op.name](a, b) if is_arithmetic(op) else a
         if not within(bounds, _UNKNOWN) or (_UNKNOWN in (a, b) and op.name not in ("mod", "bitand")):
             bounds = _UNKNOWN
         if self._readings.is_exact(op, use) or fits(bounds, op.dtype):
@@ -102,12 +102,12 @@ class Ranges:
         return op.dtype.min, op.dtype.max
 
 
-def _hull(*ranges: Range) -> Range:
+def hull(*ranges: Range) -> Range:
     lows, highs = zip(*ranges)
     return min(lows), max(highs)
 
 
-def _counted(start: Range, stop: Range, step: Range) -> Range:
+def counted(start: Range, stop: Range, step: Range) -> Range:
     low = start[0] if step[0] >= 0 else stop[0] + 1 if step[1] < 0 else min(start[0], stop[0] + 1)
     high = start[1] if step[1] <= 0 else stop[1] - 1 if step[0] > 0 else max(start[1], stop[1] - 1)
     return low, max(low, high)
@@ -120,7 +120,7 @@ def _magnitude(a: Range) -> int:
 def _quotient(a: Range, b: Range) -> Range:
     if b[0] > 0:
         return min(a[0] // b[0], a[0] // b[1]), max(a[1] // b[0], a[1] // b[1])
-    return _hull(a, (0, 0)) if b[0] == 0 else (-_magnitude(a), _magnitude(a))
+    return hull(a, (0, 0)) if b[0] == 0 else (-_magnitude(a), _magnitude(a))
 
 
 def _remainder(a: Range, b: Range) -> Range:
@@ -136,12 +136,12 @@ def _powers_of_two(count: Range) -> Range:
 
 def _shifted_left(a: Range, count: Range) -> Range:
     bounds = product_range(a, _powers_of_two(count))
-    return bounds if count[0] >= 0 else _hull(bounds, (0, 0))
+    return bounds if count[0] >= 0 else hull(bounds, (0, 0))
 
 
 def _shifted_right(a: Range, count: Range) -> Range:
     bounds = _quotient(a, _powers_of_two(count))
-    return bounds if count[0] >= 0 else _hull(bounds, (-(a[0] < 0), 0))
+    return bounds if count[0] >= 0 else hull(bounds, (-(a[0] < 0), 0))
 
 
 def _power(base: Range, exponent: Range) -> Range:
@@ -150,7 +150,7 @@ def _power(base: Range, exponent: Range) -> Range:
 
 
 def _mixed_bits(a: Range, b: Range) -> Range:
-    low, high = _hull(a, b)
+    low, high = hull(a, b)
     span = 1 << max(high, ~low).bit_length()
     return 0 if low >= 0 else -span, span - 1
 
@@ -160,7 +160,7 @@ def _masked(a: Range, b: Range) -> Range:
     return (0, min(masks)) if masks else _mixed_bits(a, b)
 
 
-_OPERATIONS: dict[str, Callable[[Range, Range], Range]] = {
+OPERATIONS: dict[str, Callable[[Range, Range], Range]] = {
     "add": lambda a, b: (a[0] + b[0], a[1] + b[1]),
     "sub": lambda a, b: (a[0] - b[1], a[1] - b[0]),
     "mul": product_range,
@@ -169,7 +169,7 @@ _OPERATIONS: dict[str, Callable[[Range, Range], Range]] = {
     "abs": lambda a, _: (0, _magnitude(a)),
     "min": lambda a, b: (min(a[0], b[0]), min(a[1], b[1])),
     "max": lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
-    **dict.fromkeys(("select", "cast", "untyped"), _hull),
+    **dict.fromkeys(("select", "cast", "untyped"), hull),
     "floordiv": _quotient,
     "mod": _remainder,
     "shl": _shifted_left,

@@ -32,6 +32,7 @@ PRODUCT = 16
 TYPED = DATA | PARAMETER | CAST
 
 RING = frozenset({"add", "sub", "mul", "neg", "invert", "shl", "select", "cast", "untyped"})  # low bits give low bits
+MARKS = frozenset({"typed", "untyped"})  # what the trace says to this pass
 BITWISE = frozenset({"bitand", "bitor", "bitxor"})
 _BY_LEFT = frozenset({"floordiv", "mod", "shl", "shr", "pow"})  # the right operand only says by how much
 _ADDRESSING = RING | {"floordiv", "min", "max", "abs", "bitor"}
@@ -67,6 +68,16 @@ def is_join(buffer: Buffer) -> bool:
     return buffer.joins and is_index(buffer.dtype)
 
 
+def counters(stmt: ir.Stmt) -> list[tuple[Var, Expr, Expr, Expr]]:
+    """The block, thread and loop variables that a statement binds, each with its start, stop and step."""
+    if type(stmt) is ir.For:
+        return [(stmt.var, stmt.start, stmt.stop, stmt.step)]
+    if type(stmt) is ir.Parallel or type(stmt) is ir.Kernel:
+        extents = stmt.extents if type(stmt) is ir.Parallel else (*stmt.grid, *map(ir.const, stmt.threads))
+        return [(var, ir.ZERO, extent, ir.ONE) for var, extent in zip(visit.defined(stmt), extents, strict=True)]
+    return []
+
+
 class Readings:
     """The integers of one program. `definitions` are in program order; a name's are the values that it may have."""
 
@@ -83,25 +94,16 @@ class Readings:
                 self.places[stmt.var] = stmt.loc
             elif isinstance(stmt, ir.Store) and is_join(stmt.buffer):
                 self._define(stmt.buffer, stmt.value)
-            elif isinstance(stmt, ir.For):
-                self._count(stmt.var, stmt.start, stmt.stop, stmt.step)
-            elif isinstance(stmt, ir.Parallel):
-                for var, extent in zip(stmt.vars, stmt.extents, strict=True):
-                    self._count(var, ir.ZERO, extent)
             elif isinstance(stmt, ir.Kernel):
                 self.thread_ids.update(stmt.thread_ids)
-                extents = (*stmt.grid, *map(ir.const, stmt.threads))
-                for var, extent in zip(stmt.blocks + stmt.thread_ids, extents, strict=True):
-                    self._count(var, ir.ZERO, extent)
+            for var, *bounds in counters(stmt):
+                self.definitions[var], self._origins[var] = Counter(*map(self.as_bound, bounds)), INDEX
 
     def _define(self, name: Name, value: Expr) -> None:
         values = self.definitions.pop(name, [])  # a cell goes after all that it is given
         assert isinstance(values, list)
         self.definitions[name] = values if value in values else [*values, value]
         self._origins[name] = self._origins.get(name, 0) | self.origin(value)
-
-    def _count(self, var: Var, start: Expr, stop: Expr, step: Expr = ir.ONE) -> None:
-        self.definitions[var], self._origins[var] = Counter(*map(self.as_bound, (start, stop, step))), INDEX
 
     def as_bound(self, expr: Expr) -> Reading:
         """An extent, or a loop's bound. It is read as an index is, but a length such as `end - start` stays data."""

@@ -12,7 +12,7 @@ which that cannot be proved takes the wide variant. That assumes nothing, and ha
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -38,6 +38,7 @@ from pytile.lower.widening.readings import (
     is_join,
     name_of,
 )
+from pytile.lower.widening.screen import find_doubts, tensors_and_views
 from pytile.target import WIDE_ELEMENTS
 
 _MODEST = 0, 16  # what cannot fit with sizes as small as these is not worth assuming
@@ -47,9 +48,12 @@ _HARMLESS = -(2**32) + WIDE_ELEMENTS, 2**31 + 2**30  # an index that wraps from 
 
 def widen(program: ir.Program, wide: bool) -> Widened:
     """The program of the usual variant, or of the `wide` one."""
-    widening = _Widening(program, wide)
+    if not wide:
+        doubts = find_doubts(program, size_ranges(program, wide))
+        return _Widening(program, doubts).result() if doubts else Widened(**vars(program))
+    widening = _Widening(program, None)
     result = widening.result()
-    if wide and widening.scalars and (usual := _Widening(program, False).result().proof):
+    if widening.scalars and (usual := widen(program, False).proof):
         arguments = tuple(widening.variables.get(var, var) for var in usual.arguments)
         return replace(result, usual=usual._replace(arguments=arguments))
     return result
@@ -67,8 +71,11 @@ class _Undefined(Exception):
 
 
 class _Widening:
-    def __init__(self, program: ir.Program, wide: bool) -> None:
-        self.program, self.wide, self.readings = program, wide, Readings(program)
+    """Only what is among the `doubts` is rewritten. Without them, everything is, for the wide variant."""
+
+    def __init__(self, program: ir.Program, doubts: set[Stmt | Name] | None) -> None:
+        self.program, self.doubts, self.readings = program, doubts, Readings(program)
+        self.wide = wide = doubts is None
         scalars = dict.fromkeys((*program.params, *program.sizes))
         self.scalars = [var for var in scalars if isinstance(var, Var) and var.dtype.is_integer]
         bounds = size_ranges(program, wide) | {
@@ -85,17 +92,20 @@ class _Widening:
     def result(self) -> Widened:
         program = self.program
         sizes = tuple(self.variables.get(size, size) for size in program.sizes)
-        tensors = {buffer: self.tensor(buffer) for buffer in program.tensors}
+        tensors = {buffer: self.tensor(buffer) for buffer in tensors_and_views(program)}
         params = tuple(tensors[p] if isinstance(p, Buffer) else self.variables.get(p, p) for p in program.params)
         body = self.block(program.body)
         if any(old is not new for old, new in self.tensors.items()):
             body = visit.redirect(body, lambda buffer, indices: (self.tensor(buffer), indices))
         scalars = {var: self.variables.get(var, var) for var in self.scalars}
         proof = proof_of(self.assumptions, self.readings, scalars) if self.assumptions else None
-        same = Widened(**{each.name: getattr(program, each.name) for each in fields(ir.Program)}, proof=proof)
-        return replace(same, params=params, sizes=sizes, body=body, results=tuple(map(self.tensor, program.results)))
+        same, results = Widened(**vars(program), proof=proof), tuple(map(self.tensor, program.results))
+        return replace(same, params=params, sizes=sizes, body=body, results=results)
 
     # ------------------------------------------------------------------ ranges
+
+    def is_settled(self, node: Stmt | Name) -> bool:
+        return self.doubts is not None and node not in self.doubts
 
     @cached_property
     def with_modest_sizes(self) -> Ranges:
@@ -159,6 +169,8 @@ class _Widening:
     def leaf(self, expr: Expr, use: Use, bits: int) -> Expr:
         name = name_of(expr)
         definition = name and self.readings.definitions.get(name)
+        if definition and self.is_settled(name):
+            return expr
         if isinstance(definition, list):
             if bits > 32 and expr.dtype is int32 and within(self.ranges.of(Reading(expr, use)), _INT32):
                 return self.low(Reading(expr, use), 32)
@@ -238,7 +250,6 @@ class _Widening:
     def indices(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
         """An index outside an on-chip buffer is a fault, but one outside a tensor must be seen to be."""
         found: list[Expr] = []
-        self.tensor(buffer)  # a view is met nowhere else
         for index in indices:
             if type(index) is ir.Const:
                 found.append(index)
@@ -312,7 +323,11 @@ class _Widening:
         return tuple(new for stmt in reversed(body) for new in reversed(self.statement(stmt)))[::-1]
 
     def statement(self, stmt: Stmt) -> Body:
+        defines = isinstance(stmt, ir.Allocate) or (isinstance(stmt, ir.Store) and is_join(stmt.buffer))
+        is_settled = self.is_settled(stmt.buffer if defines else stmt)  # type: ignore[attr-defined]
         stmt = visit.map_bodies(stmt, self.block)
+        if is_settled:
+            return (stmt,)
         pending: list[tuple[Name, Use, int]] = []  # not recursive: an unrolled loop can chain thousands of names
         while True:
             self.loc = stmt.loc or self.loc
@@ -334,7 +349,7 @@ class _Widening:
         elif isinstance(stmt, ir.Allocate) and is_join(stmt.buffer):
             yield from (replace(stmt, buffer=cell) for cell in self.forms.get(stmt.buffer, {}).values())
         elif isinstance(stmt, ir.Allocate):
-            yield replace(stmt, buffer=self.tensor(stmt.buffer)) if stmt.buffer.scope == "global" else stmt
+            yield replace(stmt, buffer=self.tensor(stmt.buffer))
         elif isinstance(stmt, (ir.Store, ir.Atomic)):
             indices = self.indices(stmt.buffer, stmt.indices)
             yield replace(visit.map_operands(replace(stmt, indices=()), self.value), indices=indices)
