@@ -1,4 +1,4 @@
-"""Symbolic scalars: Python objects whose operators build IR expressions.
+"""Symbolic scalars: Python objects that stand for IR expressions, and their conversions. `arithmetic` combines them.
 
 A value that reads memory stays an expression, so that `y[i] = a[i] + b[i]` is one statement. It
 remembers where Python evaluated it; if it is used after memory may have changed, a `Let` goes there.
@@ -9,32 +9,26 @@ A Python number has no dtype until it meets one. A value that is made from such 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial, reduce
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from pytile import ir
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
-from pytile.core.operators import OPERATORS
 from pytile.errors import CompileError, FailedCheck
 from pytile.frontend.blocks import Block
 from pytile.frontend.builder import Mark, active, current
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.keys import key_of
 from pytile.frontend.limits import MAX_EXPR_DEPTH, MAX_EXPR_NODES
-from pytile.frontend.promotion import BY_VALUE, Number, common_dtype, operation_dtype
+from pytile.frontend.promotion import Number, common_dtype
 from pytile.irtools import visit
 from pytile.irtools.arith import is_index
 
-_STEPPED = frozenset(
-    {"floor", "ceil", "trunc", "rint", "floordiv", "mod", "fmod"}
-)  # a last bit can move the result far
-
 
 def _binary(name: str) -> tuple[Callable[[Any, Any], Value], Callable[[Any, Any], Value]]:
-    return (lambda a, b: apply(name, a, b)), (lambda a, b: apply(name, b, a))
+    return (lambda a, b: Scalar.apply(name, a, b)), (lambda a, b: Scalar.apply(name, b, a))
 
 
 class Scalar:
@@ -42,6 +36,10 @@ class Scalar:
 
     __slots__ = ()
     __array_ufunc__ = None  # NumPy numbers then defer to the reflected operators
+
+    # `arithmetic` installs its functions here, so that this module need not know the rules of operations.
+    apply: ClassVar[Callable[..., Value]]
+    power: ClassVar[Callable[[object, object], Value]]
 
     def value(self) -> Value:
         """What it holds at this point of the program."""
@@ -70,34 +68,34 @@ class Scalar:
     __le__, __ge__ = _binary("le")
 
     def __eq__(self, other: object) -> Any:
-        return apply("eq", self, other) if is_scalar(other) else NotImplemented
+        return Scalar.apply("eq", self, other) if is_scalar(other) else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        return apply("ne", self, other) if is_scalar(other) else NotImplemented
+        return Scalar.apply("ne", self, other) if is_scalar(other) else NotImplemented
 
     def __pow__(self, other: object) -> Value:
-        return power(self, other)
+        return Scalar.power(self, other)
 
     def __rpow__(self, other: object) -> Value:
-        return power(other, self)
+        return Scalar.power(other, self)
 
     def __divmod__(self, other: object) -> tuple[Value, Value]:
-        return apply("floordiv", self, other), apply("mod", self, other)
+        return self // other, self % other
 
     def __rdivmod__(self, other: object) -> tuple[Value, Value]:
-        return apply("floordiv", other, self), apply("mod", other, self)
+        return other // self, other % self
 
     def __neg__(self) -> Value:
-        return apply("neg", self)
+        return Scalar.apply("neg", self)
 
     def __pos__(self) -> Value:
         return self.value()
 
     def __abs__(self) -> Value:
-        return apply("abs", self)
+        return Scalar.apply("abs", self)
 
     def __invert__(self) -> Value:
-        return apply("not" if self.dtype is dtypes.bool_ else "invert", self)
+        return Scalar.apply("not" if self.dtype is dtypes.bool_ else "invert", self)
 
     def __round__(self, digits: None = None) -> Value:
         if digits is not None:
@@ -269,7 +267,7 @@ def build(expr: ir.Expr, *operands: Value) -> Value:
     return value
 
 
-def _weakly(value: Value, weak: Choice | Real | Power | Spelt | None) -> Value:
+def weakly(value: Value, weak: Choice | Real | Power | Spelt | None) -> Value:
     """The same expression, with another standing among Python's numbers."""
     copy = Value(value.expr, value.scope)
     copy.mark, copy.nodes, copy.depth, copy.weak = value.mark, value.nodes, value.depth, weak
@@ -289,7 +287,7 @@ def named(value: Value, name: str) -> Value:
     if type(expr) is ir.Var:
         builder.name_once(expr, name)
     elif type(expr) is not ir.Const:
-        return _weakly(Value(builder.let(name, expr, value.mark is None), builder.block), value.weak)
+        return weakly(Value(builder.let(name, expr, value.mark is None), builder.block), value.weak)
     return value if type(value) in (Value, LoneIndex) else Value(expr, value.scope)
 
 
@@ -365,7 +363,7 @@ def static_int(thing: object, what: str, least: int | None = None) -> int:
     return int(number)
 
 
-# ---------------------------------------------------------------------------------- operations
+# --------------------------------------------------------------------------------- conversions
 
 
 @elementwise
@@ -375,11 +373,12 @@ def cast(thing: object, dtype: DType, what: str = "the value to convert") -> Val
     if not isinstance(scalar, Value):
         return Value(ir.const(scalar, dtype))
     if (weak := scalar.weak) is not None:
-        scalar = _weakly(scalar, None)
+        scalar = weakly(scalar, None)
         if isinstance(weak, Real) and (dtype is dtypes.float64 or not dtype.is_float):
             scalar = weak.double()
         elif isinstance(weak, Power) and dtype.is_integer:
-            return select(weak.is_fraction, cast(weak.real, dtype), cast(scalar, dtype))
+            parts = weak.is_fraction, cast(weak.real, dtype), cast(scalar, dtype)
+            return build(ir.op("select", *(part.use() for part in parts)), *parts)
         elif isinstance(weak, Power):
             return cast(weak.real, dtype)
         elif isinstance(weak, Spelt) and dtype is scalar.dtype:
@@ -395,7 +394,7 @@ def convert(thing: object, dtype: DType) -> Value:
     if not is_index(dtype):
         return value
     if type(value.expr) is ir.Const:
-        return _weakly(value, Spelt())
+        return weakly(value, Spelt())
     assert isinstance(scalar, Value)
     is_data = isinstance(scalar.expr, ir.Load) or not is_index(scalar.dtype)
     return value if is_data else build(ir.op("typed", value.use()), value)
@@ -414,186 +413,4 @@ def to_int(scalar: Scalar) -> Value:
 
 def _whole(rounding: str, scalar: Scalar) -> Value:
     value = scalar.value()
-    return to_int(apply(rounding, value) if value.dtype.is_float or isinstance(value.weak, Power) else value)
-
-
-def split(operands: Sequence[Operand]) -> tuple[list[DType], list[Number]]:
-    """The dtypes of the typed operands, and the Python numbers that the others may be."""
-    typed: list[DType] = []
-    numbers: list[Number] = []
-    for each in operands:
-        if not isinstance(each, Value):
-            numbers += (each,)
-        elif type(each.weak) is Choice:
-            numbers += each.weak.numbers
-        else:
-            typed += (each.expr.dtype,)
-    return typed, numbers
-
-
-def _is_real(operands: Sequence[Operand]) -> bool:
-    """Whether no float among them has a dtype."""
-    for each in operands:
-        if isinstance(each, Value) and each.expr.dtype.is_float and type(each.weak) is not Real:
-            return False
-    return True
-
-
-def _powers(operands: Sequence[Operand]) -> list[Power | None]:
-    return [each.weak if isinstance(each, Value) and isinstance(each.weak, Power) else None for each in operands]
-
-
-def _as_reals(operands: Sequence[Operand]) -> list[Operand]:
-    return [weak.real if weak else each for each, weak in zip(operands, _powers(operands), strict=True)]
-
-
-def _as_integers(operands: Sequence[Operand]) -> list[Operand]:
-    pairs = zip(operands, _powers(operands), strict=True)
-    return [_weakly(each, None) if weak and isinstance(each, Value) else each for each, weak in pairs]
-
-
-@elementwise
-def apply(name: str, *things: object) -> Value:
-    """An entry of the operator table, on operands promoted to one dtype."""
-    operands = [operand(thing) for thing in things]
-    for each in operands:
-        if type(each) is Value and type(each.weak) is Power:
-            return _apply_to_powers(name, operands)
-    typed, numbers = split(operands)
-    if name in BY_VALUE and dtypes.uint64 in typed and (ordered := _compare_signs(name, operands)) is not None:
-        return ordered
-    dtype = operation_dtype(name, typed, numbers)
-    if dtype.kind == "uint" and name[:3] in ("min", "max") and any(each.kind == "int" for each in typed):
-        return _extremum_of_signs(name[:3], dtype, operands)
-    if dtype is dtypes.int64 and max(numbers, default=0) > dtype.max:  # it wraps, so the result is no Python int
-        operands = [each if isinstance(each, Value) else convert(each, dtype) for each in operands]
-    is_short = len(operands) == 1 and bool(typed) and typed[0].bits < 32  # NumPy's math on these is no finer either
-    if dtype is not dtypes.float32 or is_short or not _is_real(operands):
-        return _apply_in(dtype, name, operands)
-    double = _apply_in(dtypes.float64, name, operands)
-    if double.dtype is dtypes.bool_:
-        return double
-    return _weakly(cast(double, dtype) if name in _STEPPED else _apply_in(dtype, name, operands), Real(lambda: double))
-
-
-def _apply_in(dtype: DType, name: str, operands: Sequence[Operand]) -> Value:
-    values = [
-        each if type(each) is Value and each.expr.dtype is dtype and each.weak is None else cast(each, dtype)
-        for each in operands
-    ]
-    exprs = [value.use() for value in values]
-    if name[:3] in ("min", "max") and not dtype.is_float:
-        name = name[:3]  # the kinds differ only in NaN and the sign of zero
-    if dtype is dtypes.float8_e5m2 and name == "neg":  # rounding the result would saturate an infinity
-        flipped = ir.op("bitxor", ir.op("reinterpret", *exprs, dtype=dtypes.uint8), ir.const(0x80, dtypes.uint8))
-        return build(ir.op("reinterpret", flipped, dtype=dtype), *values)
-    if dtype.is_integer and Spelt in [type(each.weak) for each in operands if type(each) is Value] and is_index(dtype):
-        if all(type(expr) is ir.Const for expr in exprs):
-            return _weakly(Value(ir.op(name, *exprs)), Spelt())
-        exprs = [ir.Op("typed", (expr,), dtype) if type(expr) is ir.Const else expr for expr in exprs]
-    return build(ir.op(name, *exprs), *values)
-
-
-def _apply_to_powers(name: str, operands: Sequence[Operand]) -> Value:
-    if not OPERATORS[name].c_float:
-        return apply(name, *_as_integers(operands))  # Python would refuse a fraction
-    real = apply(name, *_as_reals(operands))
-    if not OPERATORS[name].c_int or any(as_value(each).dtype.is_float for each in operands):
-        return real
-    whole = apply(name, *_as_integers(operands))
-    is_fraction = reduce(partial(apply, "or"), [weak.is_fraction for weak in _powers(operands) if weak])
-    either = select(is_fraction, real, whole)
-    return either if whole.dtype is dtypes.bool_ else _weakly(whole, Power(is_fraction, either))
-
-
-def _compare_signs(name: str, operands: Sequence[Operand]) -> Value | None:
-    """A comparison of a uint64 with an integer that may be negative, which no one type can make."""
-    for at, each in enumerate(operands):
-        if each.dtype.kind == "int" if isinstance(each, Value) else type(each) is int and each < 0:
-            if_negative = name == "ne" or (name != "eq" and at == 0)
-            if not isinstance(each, Value):
-                return as_value(if_negative)
-            return select(apply("lt", each, 0), if_negative, _apply_in(dtypes.uint64, name, operands))
-    return None
-
-
-def _extremum_of_signs(name: str, unsigned: DType, operands: Sequence[Operand]) -> Value:
-    """The lesser or the greater of an unsigned value and one that may be negative."""
-    if unsigned is not dtypes.uint64:
-        return _apply_in(dtypes.int64 if unsigned.bits == 32 else dtypes.int32, name, operands)
-    a, b = sorted(map(as_value, operands), key=lambda value: value.dtype is unsigned)
-    if name == "max":  # no type holds both, but the result is like one of them
-        return _apply_in(unsigned, name, [apply("max", a, 0), b])
-    return _apply_in(dtypes.int64, name, [a, apply("min", b, dtypes.int64.max)])
-
-
-@elementwise
-def power(base: object, exponent: object) -> Value:
-    """`base ** exponent`. Of integers it is an integer, unless the exponent is negative."""
-    base, exponent = operand(base), operand(exponent)
-    if type(exponent) is int and exponent == 2:
-        return apply("mul", base, base)
-    if as_value(base).dtype.is_float or as_value(exponent).dtype.is_float:
-        return apply("pow", base, exponent)
-    is_fraction = exponent.dtype.kind == "int" and truth(exponent < 0) if isinstance(exponent, Value) else exponent < 0
-    if is_fraction is False:
-        return apply("pow", base, exponent)
-    if type(base) is int and base > 0 and base.bit_count() == 1:  # a GPU's `pow` need not be exact
-        real = apply("exp2", apply("mul", exponent, float(base.bit_length() - 1)))
-    else:
-        real = apply("pow", base * 1.0, exponent)
-    if not isinstance(is_fraction, Value) or any(_powers([exponent])):
-        return real
-    whole = apply("pow", base, exponent)
-    if isinstance(whole.weak, Power):
-        is_fraction = apply("or", is_fraction, whole.weak.is_fraction)
-    return _weakly(whole, Power(is_fraction, select(is_fraction, real, _weakly(whole, None))))
-
-
-def truth(thing: object) -> Value | bool:
-    """A condition: a Python bool if it is known while tracing."""
-    if not isinstance(thing, Scalar):
-        return bool(thing)
-    value = thing.value()
-    if value.dtype is not dtypes.bool_:
-        value = apply("ne", value, 0)
-    return bool(value.expr.value) if isinstance(value.expr, ir.Const) else value
-
-
-def as_condition(thing: object, what: str = "a condition") -> Value:
-    """A bool value: whether a scalar is not 0."""
-    return as_value(truth(as_value(thing, what)))
-
-
-def one_of(pick: Callable[[DType, Sequence[Operand]], Value], arms: Sequence[Operand], lazy: bool = False) -> Value:
-    """What a run-time choice among scalars gives. `pick` makes that choice in a dtype; if `lazy`, also later."""
-    if any(powers := _powers(arms)):
-        real = one_of(pick, _as_reals(arms), lazy)
-        if any(as_value(arm).dtype.is_float for arm in arms):
-            return real
-        is_fraction = pick(dtypes.bool_, [weak.is_fraction if weak else False for weak in powers])
-        return _weakly(one_of(pick, _as_integers(arms), lazy), Power(is_fraction, real))
-    typed, numbers = split(arms)
-    value = pick(common_dtype(typed, numbers), arms)
-    if value.dtype is dtypes.float32 and _is_real(arms):
-        double = cache(partial(pick, dtypes.float64, arms))
-        if not lazy:
-            double()
-        return _weakly(value, Real(double))
-    if not typed and value.dtype.is_integer:
-        return _weakly(value, Choice(tuple(dict.fromkeys(map(int, numbers)))))
-    return value
-
-
-def select(condition: Value, if_true: object, if_false: object) -> Value:
-    """One of two scalars; the other is not evaluated."""
-
-    def pick(dtype: DType, arms: Sequence[Operand]) -> Value:
-        a, b = (cast(arm, dtype) for arm in arms)
-        if b.expr == ir.FALSE:
-            return apply("and", condition, a)
-        if a.expr == ir.TRUE:
-            return apply("or", condition, b)
-        return build(ir.op("select", condition.use(), a.use(), b.use()), condition, a, b)
-
-    return one_of(pick, [operand(arm, "each side of a run-time choice") for arm in (if_true, if_false)])
+    return to_int(Scalar.apply(rounding, value) if value.dtype.is_float or isinstance(value.weak, Power) else value)

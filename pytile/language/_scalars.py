@@ -17,11 +17,12 @@ from pytile.core.dtypes import DType
 from pytile.core.operators import OPERATORS
 from pytile.errors import CompileError
 from pytile.frontend import values
+from pytile.frontend.arithmetic import apply
 from pytile.frontend.branches import if_then_else
 from pytile.frontend.builder import current
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.pythonic import to_float
-from pytile.frontend.values import Value, apply, as_dtype, as_value, build, operand
+from pytile.frontend.values import Value, as_dtype, as_value, build, operand
 from pytile.language._arguments import keeping_nan
 from pytile.support.tracebacks import entry_point
 
