@@ -55,14 +55,18 @@ def is_inert(kind: type) -> bool:
     return objects.package_of(kind) in _IGNORED
 
 
+def _are_inert(things: Iterable[object]) -> bool:
+    return all(map(is_inert, set(map(type, things))))
+
+
 def take(root: object, home: str) -> list[Part]:
     """The parts that `root` leads to. The package of the file `home` counts as the user's."""
     return _Snapshot(root, home, reads_arrays=True).parts
 
 
-def functions(root: object, home: str) -> list[FunctionType]:
+def functions(root: Any, home: str) -> list[FunctionType]:
     """The plain functions that `root` leads to: the user's, and a library's that it is itself."""
-    if type(root) in (list, tuple) and all(is_inert(type(item)) for item in root):  # type: ignore[attr-defined]
+    if type(root) in (list, tuple) and _are_inert(root):
         return []
     return _Snapshot(root, home, reads_arrays=False).functions
 
@@ -82,7 +86,7 @@ class _Snapshot:
 
     def _add(self, what: str, read: Callable[[], tuple[Any, ...]], write: Callable[..., None] | None = None) -> None:
         self.parts.append(part := Part(what, read(), read, write))
-        self._pending += part.before
+        self._pending += () if _are_inert(part.before) else part.before
 
     def _is_users(self, file: str) -> bool:
         return not (is_pytile(file) or is_standard(file)) and _installed_package(file) in ("", self._package)
@@ -197,8 +201,14 @@ def _members(kind: type) -> tuple[Any, ...]:
 
 def _uncached(kind: type, own: dict[str, Any]) -> tuple[Any, ...]:
     """An instance's attributes, without those that a `cached_property` fills in."""
-    names = [name for name in own if not isinstance(objects.inherited(kind, name), functools.cached_property)]
-    return (*names, *map(own.get, names))
+    lazy = _cached_properties(kind)
+    return objects.contents({name: own[name] for name in own if name not in lazy} if lazy else own)
+
+
+@objects.per_class
+def _cached_properties(kind: type) -> set[str]:
+    names = {name for base in kind.__mro__ for name in vars(base)}
+    return {name for name in names if isinstance(objects.inherited(kind, name), functools.cached_property)}
 
 
 def _mutable_results(cache: Any) -> tuple[Any, ...]:

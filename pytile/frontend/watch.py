@@ -53,6 +53,7 @@ class Watcher:
         self.changes: list[tuple[Part, Loc]] = []  # those that the policy has let pass
         self._policy, self._clock = policy, 0
         self._births: dict[int, tuple[int, object]] = {}  # holds the object, so that its id is not reused
+        self._snapshots: dict[int, list[Part]] = {}
         self._bodies = [_Body(0, False)]
 
     def restarted(self) -> Watcher:
@@ -72,7 +73,10 @@ class Watcher:
         """A name that holds `subject` is read."""
         body = self._watching(subject)
         if body and id(subject) not in body.sightings:
-            body.sightings[id(subject)] = _Sighting(subject, snapshots.take(subject, loc.file), loc)
+            parts = self._snapshots.get(id(subject))
+            if parts is None or any(part.has_changed() for part in parts):  # which is far quicker than taking one
+                parts = self._snapshots[id(subject)] = snapshots.take(subject, loc.file)
+            body.sightings[id(subject)] = _Sighting(subject, parts, loc)
 
     def changed(self, subject: object, loc: Loc) -> None:
         """A statement assigns an item or an attribute of `subject`, or the nonlocal of that name."""

@@ -39,6 +39,7 @@ _CONSTANT = _under(
     """
 )
 READ_SETTINGS = frozenset({"isEnabledFor", "getEffectiveLevel"})  # the methods of a logger that do not just write
+_CONTAINERS = _under("torch.nn.modules.container")
 _REFLECTIVE = _under("builtins.(?:dir|getattr|hasattr|vars) operator.(?:attrgetter|methodcaller)")
 
 
@@ -64,6 +65,11 @@ def is_pure(thing: object) -> bool:
 def is_constant(kind: type) -> bool:
     """Whether its instances hold nothing that could change a trace."""
     return bool(_CONSTANT.match(name_of(kind)))
+
+
+def is_container(kind: type) -> bool:
+    """Whether indexing one gives an object that it holds, by code that a guard may run."""
+    return bool(_CONTAINERS.match(name_of(kind)))
 
 
 def is_reflective(thing: object) -> bool:

@@ -33,10 +33,15 @@ class Step(NamedTuple):
 
 
 class Path(NamedTuple):
-    """If `writes`, the last step is assigned or counted up, and its value goes nowhere."""
+    """If `writes`, the last step is assigned or counted up, and its value goes nowhere.
+
+    With a `callee`, the value goes only to that function, as the argument at `position`.
+    """
 
     steps: tuple[Step, ...] = ()
     writes: bool = False
+    callee: Root | None = None
+    position: int = 0
 
 
 class Root(NamedTuple):
@@ -77,6 +82,8 @@ _PATH = re.compile(
     """,
     re.VERBOSE,
 )
+_ARGUMENT = re.compile(r"[GV](?:A|CI)*|C")
+_CALL = re.compile(rf"[GV](?=((?:{_ARGUMENT.pattern})+)K)")
 _DECORATORS = frozenset({"prim_func", "macro", "kernel", "jit"})
 _USES: tuple[PerCode[Uses], PerCode[Uses]] = PerCode(), PerCode()
 
@@ -96,6 +103,8 @@ def _tokens(code: CodeType) -> Iterator[tuple[str, Any]]:
     cells = code.co_cellvars + code.co_freevars
     for instruction in dis.get_instructions(code):
         kind, value = instruction.opname, instruction.argval
+        if instruction.is_jump_target:  # as in `(f if c else g)(x)`, what is on the stack may have come another way
+            yield ".", None
         if parts := "_FAST" in kind and re.findall("(LOAD|STORE)_FAST", kind):  # from 3.13, one or two at a time
             for part, name in zip(parts, value if isinstance(value, tuple) else (value,), strict=True):
                 yield ("v" if part == "STORE" else "." if name in cells else "V"), name  # ".": a closure is being made
@@ -113,6 +122,7 @@ def _analyse(function: FunctionType, is_traced: bool) -> Uses:
     paths: dict[Root, list[Path]] = defaultdict(list)
     aliases: list[tuple[Root, tuple[Step, ...], str]] = []
     attributes = {value for letter, value in tokens if letter in "AFSa"}
+    passed = _passed(code, tokens, text)
     for found in _PATH.finditer(text):
         (start, tail), end = found.span("owner" if found["owner"] else "path" if found["path"] else 0), found.end()
         root = _root(tokens, start)
@@ -135,7 +145,7 @@ def _analyse(function: FunctionType, is_traced: bool) -> Uses:
         elif found["item"]:
             paths[root].append(Path((*steps, Step("item", tokens[tail][1])), writes=True))
         elif not found["count"]:
-            paths[root].append(Path(steps))
+            paths[root].append(passed.get((start, tail), Path())._replace(steps=steps))
     if Root("global", "super") in paths and code.co_argcount:  # it finds `self` in the frame
         paths[Root("variable", code.co_varnames[0])].append(Path())
     if is_traced or any(_DECORATORS.intersection(each.co_names + each.co_freevars) for each in nested_code(code)):
@@ -146,6 +156,18 @@ def _analyse(function: FunctionType, is_traced: bool) -> Uses:
                 paths[Root(kind, name)].append(Path(tuple(Step("attribute", each) for each in rest)))  # type: ignore[arg-type]
     _resolve(aliases, paths, code.co_freevars)
     return Uses({root: list(dict.fromkeys(each)) for root, each in paths.items()}, frozenset(attributes))
+
+
+def _passed(code: CodeType, tokens: list[tuple[str, Any]], text: str) -> dict[tuple[int, int], Path]:
+    """By its span, each argument in a call such as `f(a.b, c, 1)`, where the code does not itself bind `f`."""
+    own = {name for each in nested_code(code) for name in each.co_varnames + each.co_cellvars}
+    own |= {name for letter, name in tokens if letter in "vg"}
+    found = {}
+    for call in _CALL.finditer(text):
+        callee, arguments = _root(tokens, call.start()), list(_ARGUMENT.finditer(text, *call.span(1)))
+        if callee.name not in own and len(arguments) == tokens[call.end(1)][1]:
+            found |= {each.span(): Path(callee=callee, position=at) for at, each in enumerate(arguments)}
+    return found
 
 
 def _root(tokens: list[tuple[str, Any]], at: int) -> Root:
@@ -167,7 +189,7 @@ def _resolve(
     for root, steps, name in aliases:
         if root not in names:
             continued = paths.get(Root("variable", name)) or [Path()]
-            paths[root] += [Path(steps + path.steps, path.writes) for path in continued]
+            paths[root] += [path._replace(steps=steps + path.steps) for path in continued]
 
 
 def _annotated_names(function: FunctionType) -> Iterator[list[str]]:

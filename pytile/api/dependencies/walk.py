@@ -33,7 +33,7 @@ import numpy as np
 
 from pytile.api.dependencies import libraries
 from pytile.api.dependencies.guards import SCALARS, Comparison, Fact, Unwatchable, alike
-from pytile.api.dependencies.paths import Path, Step, uses
+from pytile.api.dependencies.paths import Path, Root, Step, uses
 from pytile.frontend.macros import Macro
 from pytile.runtime import statics
 from pytile.support import objects
@@ -45,7 +45,6 @@ _MOST_FACTS = 4096
 _MOST_ITEMS = 1 << 15
 _MOST_BYTES = 1 << 20
 
-_WHOLE = Path()
 _NONE: Mapping[str, object] = MappingProxyType({})
 _BUFFERS = (np.ndarray, bytearray, array.array)
 # Native classes whose instances hold only references, which never change.
@@ -55,6 +54,7 @@ _HOLDERS: tuple[Any, ...] = (
     type({}.items()),
 )
 _TRANSPARENT: tuple[Any, ...] = (*SCALARS, *CONTAINERS, *_BUFFERS, *_HOLDERS, SimpleNamespace, np.generic)
+_NATIVE_GETTERS = (list.__getitem__, tuple.__getitem__, np.ndarray.__getitem__)
 _ONLY_WRITE = (list.append, list.extend, deque.append, deque.extend, set.add)
 _CALLED_BY_LIBRARIES = frozenset({"get", "items", "keys", "values", "_missing_"})
 
@@ -137,7 +137,8 @@ class _Walk:
         paths, attributes = uses(function, is_traced)
         self._named |= attributes
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        for (kind, root), ways in paths.items():
+        values: dict[Root | None, object] = {}
+        for kind, root in paths:
             if kind == "module":
                 value = self._module(root, namespace)
             elif not root.isidentifier():  # the front end's, or pytest's
@@ -150,27 +151,30 @@ class _Walk:
                 value = self._read(root, "variable", objects.in_cell, cells[root])
             else:
                 value = variables.get(root, ABSENT)
-            for path in ways if value is not ABSENT else ():
-                self.later(self._follow, root, value, path)
+            values[Root(kind, root)] = value
+        for start, ways in paths.items():
+            for path in ways if start in values else ():
+                self.later(self._follow, start.name, values[start], path, values.get(path.callee))
 
     def _module(self, name: str, namespace: dict[str, Any]) -> object:
         with suppress(ImportError):
             name = importlib.util.resolve_name(name, namespace.get("__package__"))
         return self._read(name, "object", sys.modules.get, name, ABSENT)
 
-    def _call(self, name: str, method: object, subject: object) -> None:
-        """Follow a method, of which `subject` is the first argument."""
-        function = vars(method)["__wrapped__"] if isinstance(method, Macro) else method
-        if isinstance(function, FunctionType) and function.__code__.co_argcount and not libraries.is_pure(function):
+    def _call(self, name: str, method: object, subject: object, position: int = 0) -> None:
+        """Follow a function, of which `subject` is an argument."""
+        function: Any = vars(method)["__wrapped__"] if isinstance(method, Macro) else method
+        takes_it = isinstance(function, FunctionType) and position < function.__code__.co_argcount
+        if takes_it and not libraries.is_pure(function):
             around = method.surroundings if isinstance(method, Macro) else _NONE
-            self.enter(function, {**around, function.__code__.co_varnames[0]: subject}, function is not method)
+            self.enter(function, {**around, function.__code__.co_varnames[position]: subject}, function is not method)
         else:
             self.escape(name, method)
             self.escape(name, subject)
 
     # ------------------------------------------------------------------ paths
 
-    def _follow(self, name: str, value: Any, path: Path) -> None:
+    def _follow(self, name: str, value: Any, path: Path, callee: object) -> None:
         for at, step in enumerate(path.steps, 1):
             if (
                 value is ABSENT
@@ -184,7 +188,12 @@ class _Walk:
                 return
             take = self._attribute if step.kind == "attribute" else self._item
             value, name = take(name, value, step.key), f"{name}{step}"
-        self.escape(name, value)
+        if isinstance(callee, (FunctionType, Macro)) and value is not ABSENT and type(value) not in SCALARS:
+            self._call(name, callee, value, path.position)
+        elif callee is len and type(value) in CONTAINERS:
+            self._read(name, "value", len, value)
+        else:
+            self.escape(name, value)
 
     def _item(self, name: str, owner: Any, key: Any) -> Any:
         """The item, or ABSENT where the path need be followed no further."""
@@ -193,7 +202,7 @@ class _Walk:
             with suppress(TypeError):
                 if key in owner or not hasattr(owner, "__missing__"):
                     return self._read(whole, "object", dict.get, owner, key, ABSENT)
-        elif getter in (list.__getitem__, tuple.__getitem__, np.ndarray.__getitem__):
+        elif getter in _NATIVE_GETTERS or (isinstance(getter, FunctionType) and libraries.is_container(type(owner))):
             return self._replay(name, whole, operator.getitem, owner, key)
         self.escape(name, owner)
         return ABSENT
