@@ -8,6 +8,7 @@ from support import normal
 
 import pytile
 import pytile.language as T
+from pytile.support.tracebacks import is_pytile
 
 _numbers = itertools.count()
 
@@ -165,7 +166,7 @@ def test_a_bare_kernel_breaks_the_graph_and_is_not_traced(torch, draw, compiled)
         for _ in range(2):
             assert torch.equal(function(x), kernel(x + 1) - 1)
         met = [code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen if code()]
-        assert __file__ in met and not any(map(pytile.tracebacks.is_pytile, met))
+        assert __file__ in met and not any(map(is_pytile, met))
     assert len(graphs) == 6  # before each kernel, and after it
     with pytest.raises(Exception, match="register it with pytile.torch.custom_op"):
         compiled(lambda x: fused(x))(x)
