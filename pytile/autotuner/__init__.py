@@ -69,20 +69,11 @@ def autotune(
         raise CompileError("autotune needs configurations: write @pytile.autotune(configs=[...])")
     _bench.check_backend(backend)
     timeout = math.inf if timeout is None or timeout == 0 else timeout
-    limits = (
-        ("warmup", warmup, 0),
-        ("rep", rep, 1),
-        ("timeout", timeout, 0),
-        ("early_stop_factor", early_stop_factor, 1),
-    )
-    for name, value, least in limits:
+    limits = dict(warmup=(warmup, 0), rep=(rep, 1), timeout=(timeout, 0), early_stop_factor=(early_stop_factor, 1))
+    for name, (value, least) in limits.items():
         if not isinstance(value, numbers.Real) or not float(value) >= least:
             raise ValueError(f"{name} must be {least} or more, not {value!r}")
-    for name, function in (
-        ("ref_prog", ref_prog),
-        ("manual_check_prog", manual_check_prog),
-        ("supply_prog", supply_prog),
-    ):
+    for name, function in dict(ref_prog=ref_prog, manual_check_prog=manual_check_prog, supply_prog=supply_prog).items():
         if function is not None and not callable(function):
             raise TypeError(f"{name} must be a function, not {type(function).__name__}")
     if manual_check_prog and not ref_prog:

@@ -76,9 +76,9 @@ class _Candidate:
     error: Exception | None = None
     note: str = ""  # of what the check let through
 
-
-def name_of(config: dict[str, Any]) -> str:
-    return ", ".join(f"{key}={value!r}" for key, value in config.items())
+    @property
+    def name(self) -> str:
+        return ", ".join(f"{key}={value!r}" for key, value in self.config.items())
 
 
 def _reason(error: Exception) -> str:
@@ -116,8 +116,7 @@ class Search:
 
     def run(self) -> Findings:
         """Find the fastest configuration of those that are right."""
-        if gpu := self.backend.device:
-            _clocks.refuse_capture(gpu, _clocks.current_stream(gpu))
+        _clocks.refuse_capture(self.backend.device)
         count, pool = len(self.candidates), ThreadPoolExecutor(_threads(), "pytile-nvrtc")
         with self._resources as stack:
             stack.callback(pool.shutdown, wait=False, cancel_futures=True)  # so that Ctrl-C is prompt
@@ -136,7 +135,7 @@ class Search:
                 bar.update()
             self._hear_jury()
             best = self._choose()
-            bar.set_postfix_str(f"{best.latency:.4g} ms with {name_of(best.config)}", refresh=False)
+            bar.set_postfix_str(f"{best.latency:.4g} ms with {best.name}", refresh=False)
             ref_latency = self._time_reference(best)
         self.warn(self._skipped(), *self._notes(best))
         trials = tuple(Trial(c.config, c.latency, _reason(c.error) if c.error else "") for c in self.candidates)
@@ -144,8 +143,7 @@ class Search:
 
     def upholds(self, findings: Findings) -> bool:
         """Whether the winner of an earlier search passes this one's check. Nothing is timed."""
-        if gpu := self.backend.device:
-            _clocks.refuse_capture(gpu, _clocks.current_stream(gpu))
+        _clocks.refuse_capture(self.backend.device)
         rivals = [at for at, trial in enumerate(findings.trials) if trial.latency is not None and self._jury]
         chosen = {at: self.candidates[at] for at in (findings.best, *rivals)}
         with ThreadPoolExecutor(_threads(), "pytile-nvrtc") as pool:
@@ -164,7 +162,7 @@ class Search:
             logging.getLogger("pytile").warning("pytile: in tuning %s, %s", self.name, remark)
 
     def _notes(self, winner: _Candidate) -> tuple[str, str]:
-        return winner.note, self._jury.note(name_of(winner.config)) if self._jury else ""
+        return winner.note, self._jury.note(winner.name) if self._jury else ""
 
     def _start(self, at: int, candidate: _Candidate, pool: ThreadPoolExecutor) -> None:
         try:
@@ -201,7 +199,7 @@ class Search:
                 candidate.latency = self._time(job, self._best_time() * self.settings.give_up_factor)
         except KernelFault as error:
             if not self._survived():
-                error.message += f". The configuration in hand was {name_of(candidate.config)}"
+                error.message += f". The configuration in hand was {candidate.name}"
                 raise
             candidate.error = error
         except (AssertionError, CompileError, InternalError, TimeoutError) as error:
@@ -231,9 +229,7 @@ class Search:
 
     def _check(self, candidate: _Candidate, referee: Referee | None) -> None:
         if self._jury:
-            self._jury.hear(
-                name_of(candidate.config), candidate.kernel, candidate.args, self._effects_on(candidate.args)
-            )
+            self._jury.hear(candidate.name, candidate.kernel, candidate.args, self._effects_on(candidate.args))
         elif referee and self.settings.check:
             referee.check_by_hand(candidate.kernel, self.settings.check)
         elif referee:
@@ -244,10 +240,10 @@ class Search:
         if self._jury is None:
             return
         standing = [candidate for candidate in self.candidates if candidate.latency is not None]
-        names = {name_of(candidate.config) for candidate in standing}
+        names = {candidate.name for candidate in standing}
         verdicts = self._jury.verdicts(names)
         for candidate in standing:
-            if reason := verdicts.get(name_of(candidate.config)):
+            if reason := verdicts.get(candidate.name):
                 candidate.latency, candidate.error = None, AssertionError(reason)
         if dispute := self._jury.dispute(names - verdicts.keys()):
             raise CompileError(
@@ -312,7 +308,7 @@ class Search:
         groups: dict[str, list[str]] = {}
         for candidate in self.candidates:
             if candidate.error:
-                groups.setdefault(_reason(candidate.error), []).append(name_of(candidate.config))
+                groups.setdefault(_reason(candidate.error), []).append(candidate.name)
         lines = [f"skipped {sum(map(len, groups.values()))} of {len(self.candidates)} configurations:"]
         for reason, names in groups.items():
             more = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
@@ -324,6 +320,5 @@ class Search:
         errors = [candidate.error for candidate in self.candidates if candidate.error]
         if len(set(map(_reason, errors))) == 1 and not isinstance(errors[0], AssertionError):
             return errors[0]
-        return CompileError(
-            f"no configuration of {self.name} works; {self._skipped()}", getattr(errors[0], "loc", None)
-        )
+        loc = getattr(errors[0], "loc", None)
+        return CompileError(f"no configuration of {self.name} works; {self._skipped()}", loc)

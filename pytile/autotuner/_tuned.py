@@ -155,9 +155,8 @@ class TunedFunction(pickling.NeverCopied):
 
         inputs, settings = INPUTS.get() or [], self._settings
         backend = backends.choose(arrays.device_among(_named(inputs) or given))
-        supply = functools.partial(
-            self._inputs_of, {**defaults, **given}, {}, backend.device and backend.device.ordinal
-        )
+        ordinal = backend.device.ordinal if backend.device else None
+        supply = functools.partial(self._inputs_of, {**defaults, **given}, {}, ordinal)
         search = functools.partial(Search, name, configs, compile, supply, backend, settings)
         findings = None
         if self._hidden:

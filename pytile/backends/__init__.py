@@ -120,12 +120,16 @@ def build(code: Specialisation, backend: Backend) -> None:
 
 
 def run(signature: Signature, call: Call, backend: Backend, code: Specialisation) -> None:
-    if backend.device:
-        run_on_gpu(signature, call, code, backend.device)
-    elif backend.runs_cuda:
-        emulate(signature, call, code)
+    if (device := backend.device) is None:
+        return _emulate(signature, call, code) if backend.runs_cuda else _interpret(signature, call, backend.excuse)
+    launcher = code.launcher(device)
+    if call.device is None:
+        with staging.on_device(signature, call, device) as addresses:
+            code.run(call.scalars, addresses, 0, launcher)
     else:
-        interpret(signature, call, backend.excuse)
+        addresses = {buffer: array.address for buffer, array in call.arrays.items()}
+        with device.current(), streams.joined(call, device) as stream:
+            code.run(call.scalars, addresses, stream, launcher)
 
 
 @contextmanager
@@ -138,7 +142,7 @@ def _on_host(signature: Signature, call: Call) -> Iterator[dict[ir.Buffer, array
         yield touched
 
 
-def interpret(signature: Signature, call: Call, excuse: str) -> None:
+def _interpret(signature: Signature, call: Call, excuse: str) -> None:
     if excuse:
         _announce("kernels on the NumPy interpreter", excuse, "interpret")
     values: dict[ir.Var | ir.Buffer, Any] = dict.fromkeys(signature.program.tensors)
@@ -148,7 +152,7 @@ def interpret(signature: Signature, call: Call, excuse: str) -> None:
         interpreter.run(signature.program, values, signature.unset)
 
 
-def emulate(signature: Signature, call: Call, code: Specialisation) -> None:
+def _emulate(signature: Signature, call: Call, code: Specialisation) -> None:
     with _on_host(signature, call) as arrays:
         bounds = {buffer: array.bounds for buffer, array in arrays.items()}
         allocations = [
@@ -164,14 +168,3 @@ def emulate(signature: Signature, call: Call, code: Specialisation) -> None:
             addresses = {buffer: array.address for buffer, array in arrays.items()}
             launcher = hostcode.Launcher(code.functions, launch, encode=emulator.encode_tensor_map)
             code.run(call.scalars, addresses, 0, launcher)
-
-
-def run_on_gpu(signature: Signature, call: Call, code: Specialisation, device: Device) -> None:
-    launcher = code.launcher(device)
-    if call.device is None:
-        with staging.on_device(signature, call, device) as addresses:
-            code.run(call.scalars, addresses, 0, launcher)
-    else:
-        addresses = {buffer: array.address for buffer, array in call.arrays.items()}
-        with device.current(), streams.joined(call, device) as stream:
-            code.run(call.scalars, addresses, stream, launcher)

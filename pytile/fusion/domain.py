@@ -19,6 +19,7 @@ from pytile.core.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend import TensorSpec
 from pytile.fusion.graph import TOO_LARGE, Argument, Constant, FusedArray, Graph, Permuted, Pointwise
+from pytile.runtime.library import dense_strides
 from pytile.target import VECTOR_BYTES
 
 _MAX_STEPS = 30_000  # of all the domains
@@ -170,8 +171,7 @@ class _Draft:
                     f"for each permutation in which it is used; {TOO_LARGE}"
                 )
             self._numbers[array.serial, axes] = self._number(array, axes)
-        dense = [math.prod(output.shape[axis + 1 :]) for axis in range(output.ndim)]
-        operand = Operand(position, True, output.dtype, self._strides(output_axes, dense))
+        operand = Operand(position, True, output.dtype, self._strides(output_axes, dense_strides(output.shape)))
         self.results[operand] = self._numbers[output.serial, output_axes]
 
     def _number(self, array: FusedArray, axes: Axes) -> int:

@@ -14,7 +14,6 @@ from pytile import target as targets
 from pytile.api import dependencies, pickling
 from pytile.api.compiled import JITKernel
 from pytile.api.dependencies import Dependencies
-from pytile.core import dtypes
 from pytile.errors import ArgumentError, CompileError, Error
 from pytile.fusion import graph
 from pytile.fusion.executable import Executable, layout_of
@@ -192,15 +191,10 @@ def _is_run_time(value: object) -> bool:
 
 
 def _argument(name: str, value: Any) -> graph.Argument:
-    if autograd.is_transformed(value):  # it has no memory until torch.func unwraps it
-        return graph.Argument(name, tuple(value.shape), dtype_of(value.dtype, name))
-    if arrays.library_of(value):
+    if arrays.library_of(value) and not autograd.is_transformed(value):  # which has no memory until it is unwrapped
         array = arrays.describe(value, name)
         return graph.Argument(name, array.shape, array.dtype)
-    dtype = dtypes.lookup(value.dtype)
-    if dtype is None:
-        raise ArgumentError(f"`{name}` has dtype {value.dtype}, which kernels do not support")
-    return graph.Argument(name, (), dtype)
+    return graph.Argument(name, tuple(value.shape), dtype_of(value.dtype, name))
 
 
 def _call_key(args: Sequence[object], kwargs: Mapping[str, object]) -> Hashable:

@@ -56,12 +56,12 @@ class Fusion(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        return None, *pull_back(ctx.executable, _saved(ctx), ctx.needs_input_grad[1:], gradients)
+        return None, *pull_back(ctx.executable, saved(ctx), ctx.needs_input_grad[1:], gradients)
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
         derivative = _derivative(ctx.executable, derivatives.forward, _where(map(_is_given, tangents)))
-        found = dict(_evaluate(*derivative, _saved(ctx), tangents))
+        found = dict(_evaluate(*derivative, saved(ctx), tangents))
         zeros = next(each for each in tangents if each is not None).new_zeros
         for at, output in enumerate(ctx.executable.graph.outputs):
             if at not in found:  # torch takes None only for an output that can have no tangent
@@ -73,9 +73,8 @@ class Fusion(torch.autograd.Function):
         axes, size = in_dims[1:], info.batch_size
         positions = _where(axis is not None for axis in axes)
         if (key := ("batched", positions, size)) not in executable.derived:
-            executable.derived[key] = executable.relative(
-                "batched", derivatives.batched(executable.graph, positions, size)
-            )
+            graph = derivatives.batched(executable.graph, positions, size)
+            executable.derived[key] = executable.relative("batched", graph)
         batched = executable.derived[key]
         arguments = [
             value if axis is None else value.movedim(axis, 0).view(argument.shape)
@@ -83,9 +82,8 @@ class Fusion(torch.autograd.Function):
         ]
         results, plain = _run(batched, arguments), executable.graph.outputs
         out_dims = tuple(None if new is old else 0 for new, old in zip(batched.graph.outputs, plain))
-        return tuple(
-            y if axis is None else y.view(size, *old.shape) for y, axis, old in zip(results, out_dims, plain)
-        ), out_dims
+        views = (y if axis is None else y.view(size, *old.shape) for y, axis, old in zip(results, out_dims, plain))
+        return tuple(views), out_dims
 
 
 def _derivative(executable: Executable, derive: Callable[..., Derived], *how: Hashable) -> tuple[Executable, Derived]:
@@ -108,7 +106,7 @@ def _run(executable: Executable, values: Values) -> tuple[Any, ...]:
     return Fusion.apply(executable, *values) if autograd.may_differentiate(values) else executable(*values)
 
 
-def _saved(ctx: Any) -> list[Any]:
+def saved(ctx: Any) -> list[Any]:
     return [ctx.others.get(at, tensor) for at, tensor in enumerate(ctx.saved_tensors)]
 
 

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from pytile.fusion.domain import Domain, Operand
 from pytile.fusion.params import TransposeParams
+from pytile.runtime.library import span
 from pytile.target import (
     BANK_ROW_BYTES,
     MAX_PARAMETER_BYTES,
@@ -253,7 +254,7 @@ def _shared_bytes(plan: FusionPlan) -> int:
 def _by_tma(plan: FusionPlan, target: Target) -> dict[Operand, Route]:
     """The tensors for which the parameters ask for TMA, and the hardware allows it."""
     domain, params, sizes = plan.domain, plan.params, plan.tile
-    reaches = (1 + sum((e - 1) * abs(s) for e, s in zip(domain.extents, each.strides)) for each in domain.operands)
+    reaches = (span(domain.extents, each.strides) for each in domain.operands)
     if not target.has_tma or max(sizes.values()) > _TMA_MAX_BOX or max(reaches) >= WIDE_ELEMENTS:
         return {}
 

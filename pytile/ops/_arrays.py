@@ -26,8 +26,10 @@ def dense(value: object, name: str) -> Array:
     if array.strides == dense_strides(array.shape):
         return array
     copy = empty_like(array)
-    if array.library.has_views or array.device is None:
-        array.library.copy(copy.argument(), array.argument())
+    if array.library.has_views:
+        array.library.copy(copy.value, array.value)
+    elif array.device is None:
+        copy.as_numpy()[...] = array.as_numpy()
     else:
         _gather_kernel(array.dtype, len(array.shape))(array, copy.argument((array.size,)))
     return copy

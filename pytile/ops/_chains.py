@@ -67,10 +67,8 @@ class Chains:
 
     def __init__(self, scan: Scan, count: Any, tiles: Any, columns: int, threads: int = THREADS) -> None:
         self.scan, self.tiles, self.columns, self.threads = scan, tiles, columns, threads
-        self.count, self.blocks = (
-            T.max(count, 1),
-            count * tiles,
-        )  # a divisor that is known to be positive is a cheap one
+        self.count = T.max(count, 1)  # a divisor that is known to be positive is a cheap one
+        self.blocks = count * tiles
         self.are_linked = not isinstance(tiles, int) or tiles > 1
         if self.are_linked:
             self.links, self.counter = empty_links((tiles, count, columns), scan.held)

@@ -61,10 +61,8 @@ def sum_segments(values: Any, ages: Any, dim: int, reverse: bool) -> None:
     _, length, inner = Lines.along(sums, dim)
     stride, flat = 1, (sums.size,)
     while stride < length and sums.size:
-        distance = stride * (-inner if reverse else inner)
-        sum_segments_kernel(sums.dtype, offsets.dtype)(
-            sums.argument(flat), offsets.argument(flat), stride, distance, stride * _FAN - 1
-        )
+        kernel, distance = sum_segments_kernel(sums.dtype, offsets.dtype), stride * (-inner if reverse else inner)
+        kernel(sums.argument(flat), offsets.argument(flat), stride, distance, stride * _FAN - 1)
         stride *= _FAN
 
 
@@ -134,9 +132,8 @@ def rms_norm_backward_kernel(dtype: DType, weight_dtype: DType | None, plan: Lin
                     factors[walk.origin[0] + o] = factor[o, c]
             return lambda o, i, c: (scaled[o, i, c] - values[o, i, c] * pull[o, c]) * factor[o, c]
 
-        over_lines(
-            plan, Operation(summarise, transform, 2, weight=weight if weight_dtype else None), [dy, x], dx, steps
-        )
+        operation = Operation(summarise, transform, 2, weight=weight if weight_dtype else None)
+        over_lines(plan, operation, [dy, x], dx, steps)
 
     return compile_lazily(rms_norm_backward)
 

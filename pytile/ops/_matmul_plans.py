@@ -89,10 +89,7 @@ def schedules(problem: Problem, sm_count: int) -> Iterator[Schedule]:
             plan = HopperMatmulConfig(rows, columns, cluster)
             if plan.spare_registers(problem.promotes) < 0:
                 continue
-            count, room = (
-                T.ceildiv(problem.m, rows * cluster) * T.ceildiv(problem.n, columns),
-                sm_count // cluster,
-            )
+            count, room = T.ceildiv(problem.m, rows * cluster) * T.ceildiv(problem.n, columns), sm_count // cluster
             waves = T.ceildiv(count, room)
             yield Schedule(plan, waves, T.ceildiv(count, waves), 1)
             if room // count > 1:

@@ -75,31 +75,31 @@ def _stand_in(x: Any) -> Any:
     return x.new_empty(()).expand(x.shape)
 
 
-def _define(
-    declaration: str,
-    run: Callable[..., Any],
-    fake: Callable[..., Any] = _like_first,
-    backward: Callable[..., Any] | None = None,
-    save: Callable[..., tuple[Any, ...]] = lambda inputs, output: (),
-) -> None:
-    """`backward` takes which gradients are needed, the result's gradient, what `save` gave, and the options."""
+def _define(declaration: str, run: Callable[..., Any], fake: Callable[..., Any] = _like_first) -> None:
+    """A declaration that names no results has one tensor."""
     name, rest = declaration.split("(", 1)
-    operator = torch.library.custom_op(f"pytile::{name}", run, mutates_args=(), schema=f"({rest}")
+    schema = f"({rest}" if "->" in rest else f"({rest} -> Tensor"
+    operator = torch.library.custom_op(f"pytile::{name}", run, mutates_args=(), schema=schema)
     operator.register_fake(fake)
-    tensors = rest.split("->")[0].count("Tensor")
+    autograd.guard_operator(operator)
+
+
+def _define_gradient(name: str, backward: Callable[..., Any], save: Callable[..., tuple[Any, ...]]) -> None:
+    """`save` takes the result and the tensor arguments.
+
+    `backward` takes which gradients are needed, the result's gradient, what `save` gave, and the options.
+    """
+    tensors = sum("Tensor" in str(each.type) for each in getattr(_OPS, name).default._schema.arguments)
 
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*save(inputs, output))
+        ctx.save_for_backward(*save(output, *inputs[:tensors]))
         ctx.options = inputs[tensors:]
 
     def differentiate(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-        assert backward is not None
         gradients = backward(ctx.needs_input_grad, gradient, *ctx.saved_tensors, *ctx.options)
         return *gradients, *[None] * len(ctx.options)
 
-    if backward:
-        operator.register_autograd(differentiate, setup_context=remember)
-    autograd.guard_operator(operator)
+    torch.library.register_autograd(f"pytile::{name}", differentiate, setup_context=remember)
 
 
 def _wide(*tensors: Any) -> Any:
@@ -203,66 +203,42 @@ def _refuse_attention_backward(*tensors: Any) -> NoReturn:
 
 
 _define(
-    "cumsum(Tensor x, int dim, bool reverse, bool deterministic, ScalarType? dtype=None) -> Tensor",
-    _scan.run_cumsum,
-    _sums_like,
-    _cumsum_backward,
-    lambda inputs, output: (_stand_in(inputs[0]),),
+    "cumsum(Tensor x, int dim, bool reverse, bool deterministic, ScalarType? dtype=None)", _scan.run_cumsum, _sums_like
 )
+_define("cummax(Tensor x, int dim, bool reverse, bool deterministic)", _scan.run_cummax)
 _define(
-    "cummax(Tensor x, int dim, bool reverse, bool deterministic) -> Tensor",
-    _scan.run_cummax,
-    backward=_cummax_backward,
-    save=lambda inputs, output: inputs[:1],
-)
-_define(
-    "cummax_ages(Tensor x, int dim, bool reverse) -> Tensor",
+    "cummax_ages(Tensor x, int dim, bool reverse)",
     _ages,
-    lambda x, dim, reverse: x.new_empty(x.shape, dtype=_age_dtype(x, dim)),
+    lambda x, dim, _: x.new_empty(x.shape, dtype=_age_dtype(x, dim)),
 )
-_define(
-    "cummax_backward(Tensor dy, Tensor ages, int dim, bool reverse) -> Tensor",
-    _sum_at_peaks,
-    backward=_spread_from_peaks,
-    save=lambda inputs, output: inputs[1:2],
-)
-_define(
-    "softmax(Tensor x, int dim) -> Tensor",
-    _rows.run_softmax,
-    backward=_softmax_backward,
-    save=lambda inputs, output: (output,),
-)
-_define("softmax_backward(Tensor dy, Tensor y, int dim) -> Tensor", _gradients.softmax_backward)
-_define(
-    "rms_norm(Tensor x, Tensor? weight, float eps) -> Tensor",
-    _rows.run_rms_norm,
-    backward=_rms_norm_backward,
-    save=lambda inputs, output: inputs[:2],
-)
+_define("cummax_backward(Tensor dy, Tensor ages, int dim, bool reverse)", _sum_at_peaks)
+_define("softmax(Tensor x, int dim)", _rows.run_softmax)
+_define("softmax_backward(Tensor dy, Tensor y, int dim)", _gradients.softmax_backward)
+_define("rms_norm(Tensor x, Tensor? weight, float eps)", _rows.run_rms_norm)
 _define(
     "rms_norm_backward(Tensor dy, Tensor x, Tensor? weight, float eps) -> (Tensor, Tensor)",
     _gradients.rms_norm_backward,
     _with_factors,
 )
 _define(
-    "rms_norm_weight_backward(Tensor weight, Tensor dy, Tensor x, Tensor factors) -> Tensor",
-    _gradients.rms_norm_weight_backward,
+    "rms_norm_weight_backward(Tensor weight, Tensor dy, Tensor x, Tensor factors)", _gradients.rms_norm_weight_backward
 )
-_define(
-    "matmul(Tensor a, Tensor b, bool tf32) -> Tensor",
-    _matmul.run_matmul,
-    _matmul_like,
-    _matmul_backward,
-    lambda inputs, output: inputs[:2],
-)
-_define(
-    "attention(Tensor q, Tensor k, Tensor v, bool causal) -> Tensor",
-    _attention.run_attention,
-    backward=lambda _, dy, q, k, v, causal: _OPS.attention_backward.default(dy, q, k, v),
-    save=lambda inputs, output: tuple(map(_stand_in, inputs[:3])),
-)
+_define("matmul(Tensor a, Tensor b, bool tf32)", _matmul.run_matmul, _matmul_like)
+_define("attention(Tensor q, Tensor k, Tensor v, bool causal)", _attention.run_attention)
 _define(
     "attention_backward(Tensor dy, Tensor q, Tensor k, Tensor v) -> (Tensor, Tensor, Tensor)",
     _refuse_attention_backward,
     lambda dy, *inputs: tuple(map(_like_first, inputs)),
+)
+
+_define_gradient("cumsum", _cumsum_backward, lambda y, x: (_stand_in(x),))
+_define_gradient("cummax", _cummax_backward, lambda y, x: (x,))
+_define_gradient("cummax_backward", _spread_from_peaks, lambda dx, dy, ages: (ages,))
+_define_gradient("softmax", _softmax_backward, lambda y, x: (y,))
+_define_gradient("rms_norm", _rms_norm_backward, lambda y, x, weight: (x, weight))
+_define_gradient("matmul", _matmul_backward, lambda c, a, b: (a, b))
+_define_gradient(
+    "attention",
+    lambda _, dy, q, k, v, causal: _OPS.attention_backward.default(dy, q, k, v),
+    lambda out, *inputs: tuple(map(_stand_in, inputs)),
 )

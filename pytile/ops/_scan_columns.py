@@ -143,11 +143,8 @@ def _across_runs(scan: Scan, total: Any, lines: Any, runs: Any, threads: int) ->
 def _plan_strips(scan: Scan, lines: Lines, tile_bytes: int) -> tuple[Any, ...]:
     (outer, length, inner), itemsize = lines, scan.dtype.bytes
     sector, vector, is_skewed = SECTOR_BYTES // itemsize, VECTOR_BYTES // itemsize, inner * itemsize % SECTOR_BYTES != 0
-    halo, rows, most = (
-        sector * is_skewed,
-        length + is_skewed,
-        _STRIP_BYTES // itemsize // (1 if is_skewed or inner >= _WIDE else 2),
-    )
+    halo, rows = sector * is_skewed, length + is_skewed
+    most = _STRIP_BYTES // itemsize // (1 if is_skewed or inner >= _WIDE else 2)
     while (2 * most + vector) * rounded_up(rows) * itemsize <= tile_bytes:
         most *= 2
     strips = T.ceildiv(inner, most - halo)

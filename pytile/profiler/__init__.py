@@ -9,7 +9,6 @@ from typing import Any
 from pytile.profiler import _bench, _inputs, _outputs, _runs
 from pytile.profiler._bench import do_bench
 from pytile.profiler._inputs import TensorSupplyType
-from pytile.profiler._kernel import Kernel
 from pytile.profiler._referee import Referee
 from pytile.runtime import autograd
 from pytile.support.tracebacks import entry_point
@@ -24,7 +23,7 @@ _Function = Callable[..., Any]
 class Profiler:
     """Runs a compiled kernel on `input_tensors`, or on random ones. It leaves the inputs as it found them."""
 
-    def __init__(self, kernel: Kernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
+    def __init__(self, kernel: _runs.Kernel, supply_type: TensorSupplyType = TensorSupplyType.Auto) -> None:
         self.func, self.supply_type = kernel, supply_type
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:

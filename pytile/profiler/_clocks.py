@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from ctypes import c_float, c_void_p
+from functools import partial
 from typing import Any, NamedTuple
 
 from pytile import backends
@@ -46,9 +47,9 @@ def current_stream(device: Device) -> int:
     return arrays.CUPY.stream(device.ordinal) if sys.modules.get("cupy") else 0
 
 
-def refuse_capture(device: Device, stream: int) -> None:
-    with device.current():
-        if device.is_capturing(stream):
+def refuse_capture(device: Device | None, stream: int | None = None) -> None:
+    with device.current() if device else nullcontext():
+        if device and device.is_capturing(current_stream(device) if stream is None else stream):
             raise BackendError("nothing can be timed or tuned while a CUDA graph is captured; make one call beforehand")
 
 
@@ -61,14 +62,14 @@ def clock(kind: str, ordinal: int | None, stream: int | None = None, flush_mib: 
             device = driver.get().device(ordinal)
         kind = "wall"
     if device is None:
-        yield _Wall(None)
+        yield partial(_wall, lambda: None)
         return
     with device.current(), ExitStack() as resources:
         stream = current_stream(device) if stream is None else stream
         refuse_capture(device, stream)
         flush_bytes = int(flush_mib * 2**20)
         if kind == "wall":
-            yield _Wall(device)
+            yield partial(_wall, partial(device.driver.call, "cuCtxSynchronize"))
         elif kind == "cupti" and cuda_torch():
             yield _Cupti(device, flush_bytes)
         else:
@@ -76,22 +77,17 @@ def clock(kind: str, ordinal: int | None, stream: int | None = None, flush_mib: 
             yield _Graphs(events) if kind == "cudagraph" and cuda_torch() else events
 
 
-class _Wall:
+def _wall(wait: Work, job: Job, runs: int) -> list[float]:
     """The host's time, with a wait for the GPU at each end if there is one."""
-
-    def __init__(self, device: Device | None) -> None:
-        self.wait = (lambda: device.driver.call("cuCtxSynchronize")) if device else (lambda: None)
-
-    def __call__(self, job: Job, runs: int) -> list[float]:
-        times = []
-        for _ in range(runs):
-            job.reset()
-            self.wait()
-            start = time.perf_counter()
-            job.work()
-            self.wait()
-            times.append((time.perf_counter() - start) * 1e3)
-        return times
+    times = []
+    for _ in range(runs):
+        job.reset()
+        wait()
+        start = time.perf_counter()
+        job.work()
+        wait()
+        times.append((time.perf_counter() - start) * 1e3)
+    return times
 
 
 class _Events:

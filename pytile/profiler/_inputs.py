@@ -14,6 +14,7 @@ from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError, Unexported
 from pytile.irtools import visit
 from pytile.profiler._clocks import cuda_torch
+from pytile.runtime.library import span
 
 
 class TensorSupplyType(Enum):
@@ -100,7 +101,7 @@ def _tensor(maker: _NumPy | _Torch, param: Param, kind: TensorSupplyType) -> Any
         reach = max(reach, abs(strides[axis]) * param.shape[axis])
     if any(stride < 0 for stride in strides):
         raise CannotSupply(f"no value can be made up for `{param.name}`, which has a negative stride")
-    count = 0 if 0 in param.shape else 1 + sum((extent - 1) * stride for extent, stride in zip(param.shape, strides))
+    count = 0 if 0 in param.shape else span(param.shape, strides)
     if kind in (TensorSupplyType.Zero, TensorSupplyType.One):
         values = maker.uniform(count) * 0 + (kind is TensorSupplyType.One)
     elif kind is TensorSupplyType.Integer or not param.dtype.is_float:

@@ -18,8 +18,7 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.irtools import visit
-from pytile.profiler._kernel import Kernel
-from pytile.profiler._runs import Effects, Snapshot, copy_of
+from pytile.profiler._runs import Effects, Kernel, copy_of, preserved
 from pytile.runtime import arrays, autograd, binding, driver
 from pytile.runtime.library import Array, dense_strides
 from pytile.testing._compare import on_gpu, on_host
@@ -51,7 +50,7 @@ def observe(kernel: Kernel, args: Sequence[Any], effects: Effects, spare_argumen
     masks: dict[int, NDArray] = {}
     suspects: Iterable[int] = [at for at, buffer in enumerate(buffers) if buffer in poisoned]
     for byte in POISONS:
-        with autograd.suspended(), Snapshot(args, effects.written):
+        with autograd.suspended(), preserved(args, effects):
             poison_arguments(args, spoiled, byte)
             results = _call_on_poison(kernel, args, byte)
             if effects.written:  # a result may be an argument
@@ -139,13 +138,10 @@ def working_formats(program: ir.Program) -> set[str]:
     """The floats that a program's values are rounded to. Inputs of 8 bits are exact, unless it makes such operands."""
     stmts = visit.walk(program.body)
     formats = {access.buffer.dtype for access in visit.accesses(program.body) if access.buffer.dtype.bits > 8}
-    made = {node.dtype for node in visit.nodes(*visit.expressions(program.body)) if _is_cast(node)}
+    nodes = visit.nodes(*visit.expressions(program.body))
+    made = {node.dtype for node in nodes if isinstance(node, ir.Op) and node.name == "cast"}
     copies = [stmt for stmt in stmts if isinstance(stmt, ir.Copy)]
     made |= {each.dst.buffer.dtype for each in copies if each.dst.buffer.dtype is not each.src.buffer.dtype}
     gemms = [stmt for stmt in stmts if isinstance(stmt, ir.Gemm)]
     formats |= made & {region.buffer.dtype for gemm in gemms for region in (gemm.a, gemm.b)}
     return {str(dtype.numpy) for dtype in formats if dtype.is_float}
-
-
-def _is_cast(expr: ir.Expr) -> bool:
-    return isinstance(expr, ir.Op) and expr.name == "cast"

@@ -10,9 +10,8 @@ import numpy as np
 from pytile import ir
 from pytile.errors import ArgumentError
 from pytile.profiler import _outputs
-from pytile.profiler._kernel import Kernel
 from pytile.profiler._outputs import Output
-from pytile.profiler._runs import Effects, Snapshot, accepted_by, copy_of
+from pytile.profiler._runs import Effects, Kernel, accepted_by, copy_of, preserved
 from pytile.runtime import arrays, binding
 from pytile.testing import _report, _tolerances
 from pytile.testing._compare import Expected, Tolerance, dtype_name, on_host
@@ -80,7 +79,7 @@ class Referee:
 
     def _ask(self, poison: int | None = None) -> _Answer:
         args, effects, written = self.args, self._effects, self._effects.written
-        with Snapshot(args, written):
+        with preserved(args, effects):
             if poison is not None:
                 _outputs.poison_arguments(args, _outputs.overwritten(self._program, args, effects), poison)
             results = binding.listed(self._reference(*accepted_by(self._reference, effects, args)))

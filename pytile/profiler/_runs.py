@@ -3,16 +3,33 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from pytile import ir
+from pytile.backends import Backend
+from pytile.backends.specialisation import Specialisation
 from pytile.errors import KernelFault
 from pytile.irtools import visit
-from pytile.profiler._clocks import Job, current_stream
-from pytile.profiler._kernel import Kernel
+from pytile.profiler._clocks import Job, Work, current_stream
 from pytile.runtime import arrays, autograd, staging
+from pytile.runtime.binding import Call, Signature
+
+
+class Kernel(Protocol):
+    """What the profiler needs of a `JITKernel`, which lies above it."""
+
+    _program: ir.Program
+
+    def __call__(self, /, *args: object, **kwargs: object) -> Any: ...
+
+    def _arrange(self, args: Sequence[object], /, **kwargs: object) -> list[object]: ...
+
+    def _prepare(self, args: Sequence[object]) -> tuple[Signature, Call, Backend, Specialisation]: ...
+
+    def _run(self, signature: Signature, call: Call, backend: Backend, code: Specialisation) -> Any: ...
 
 
 class Effects(NamedTuple):
@@ -34,27 +51,24 @@ class Effects(NamedTuple):
         return Effects(*(tuple(sorted(set().union(*positions))) for positions in zip(*several)))
 
 
-class Snapshot:
-    """Copies of some of the arguments, which can be put back. As a context, it puts them back at the end."""
+@contextmanager
+def preserved(args: Sequence[Any], effects: Effects) -> Iterator[Work]:
+    """Put back the written arguments at the end. Gives a function that puts back those that are also read."""
+    copies = {at: copy_of(args[at]) for at in effects.written}
 
-    def __init__(self, args: Sequence[Any], positions: Iterable[int]) -> None:
-        self.args, self.copies = args, {at: copy_of(args[at]) for at in positions}
-
-    def restore(self, positions: Iterable[int] | None = None) -> None:
-        for at in self.copies if positions is None else positions:
-            array = arrays.describe(self.args[at], "input")
+    def restore(positions: Iterable[int]) -> None:
+        for at in positions:
+            array = arrays.describe(args[at], "input")
             if array.library.has_views:
-                array.library.copy(array.value, self.copies[at])
+                array.library.copy(array.value, copies[at])
             else:
-                array.library.write(array, self.copies[at])
+                array.library.write(array, copies[at])
 
-    def __enter__(self) -> Snapshot:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # After a fault, a GPU copies nothing.
-        with suppress(Exception) if isinstance(error, KernelFault) else nullcontext():
-            self.restore()
+    try:
+        yield lambda: restore(effects.updated)
+    finally:  # after a fault, a GPU copies nothing
+        with suppress(Exception) if isinstance(sys.exc_info()[1], KernelFault) else nullcontext():
+            restore(copies)
 
 
 def copy_of(value: Any) -> Any:
@@ -73,13 +87,13 @@ def copy_of(value: Any) -> Any:
 def repeatable(kernel: Kernel, args: Sequence[Any]) -> Iterator[Job]:
     """Each run sees the arguments as they are now, and so does the caller afterwards."""
     effects = Effects.of(kernel._program, args)
-    with autograd.suspended(), Snapshot(args, effects.written) as snapshot:
+    with autograd.suspended(), preserved(args, effects) as reset:
         signature, call, backend, code = kernel._prepare(args)
         device = backend.device
         if device is None or call.device is not None:
             ordinal, stream = call.device, None if call.device is None else call.library.stream(call.device)
             del call  # and the outputs that it holds
-            yield Job(lambda: kernel(*args), lambda: snapshot.restore(effects.updated), ordinal, stream)
+            yield Job(lambda: kernel(*args), reset, ordinal, stream)
             return
         # Host arrays go to the GPU once, so that the kernel is timed and the copies are not.
         stale = [signature.program.params[at] for at in effects.updated]
@@ -103,8 +117,8 @@ def repeatable_function(function: Callable[..., Any], effects: Effects, args: Se
     """The same for a function that stands in for a kernel with these effects."""
     taken = accepted_by(function, effects, args)
     ordinal = next((arrays.describe(arg, "input").device for arg in args if arrays.library_of(arg)), None)
-    with Snapshot(args, effects.written) as snapshot:
-        yield Job(lambda: function(*taken), lambda: snapshot.restore(effects.updated), ordinal)
+    with preserved(args, effects) as reset:
+        yield Job(lambda: function(*taken), reset, ordinal)
 
 
 def accepted_by(function: Callable[..., Any], effects: Effects, args: Sequence[Any]) -> list[Any]:

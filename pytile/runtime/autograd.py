@@ -122,11 +122,11 @@ def record_call(name: str, used: Iterable[Any], written: Iterable[Any], made: It
         f"a pytile kernel {what} a tensor that this backward pass goes through: "
         f"{name} was called directly, so its gradient is unknown. {_CURE}"
     )
-    if node := poison([*results, *made], sources, message):
+    if node := _poison([*results, *made], sources, message):
         node.is_step = is_step
 
 
-def poison(results: Iterable[Any], sources: Sequence[Any], message: str) -> Any:
+def _poison(results: Iterable[Any], sources: Sequence[Any], message: str) -> Any:
     """Make a backward pass that reaches any of `results` raise a RuntimeError, and give the node that does.
 
     The tensors are changed in place. They then depend on `sources`, so `torch.autograd.grad` cannot skip the node.

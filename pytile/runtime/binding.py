@@ -124,9 +124,8 @@ class Signature:
         buffers = [*call.arrays, *(stmt.buffer for stmt in self.allocations)]
         buffers += [access.buffer for access in visit.accesses(self.program.body)]
         exprs = [expr for buffer in buffers for expr in buffer.shape + buffer.strides]
-        exprs += [expr for stmt in visit.walk(self.program.body) for expr in visit.operands(stmt)]
         sources = (each.name for each in self.inputs if size in visit.variables(*each.shape, *each.strides))
-        return next(sources) if size in visit.variables(*exprs) else None
+        return next(sources) if size in visit.variables(*exprs, *visit.expressions(self.program.body)) else None
 
     def allocate(self, call: Call, shapes: Sequence[tuple[int, ...]]) -> None:
         """Add the outputs and scratch to the call, given their shapes. From here on, its arguments count as written."""

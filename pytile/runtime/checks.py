@@ -52,11 +52,9 @@ def of_memory(signature: Signature, call: Call) -> Iterator[Check]:
             yield array.device == call.arrays[first].device, lambda: _apart(call, buffer, first)
         if buffer in signature.written:
             yield array.writable, lambda: ArgumentError(f"`{name}` is read-only, but the kernel writes to it")
+            broadcast = f"`{name}` is broadcast (it has a stride of 0), but the kernel writes to it"
             for extent, stride in zip(array.shape, () if buffer in signature.dense else array.strides):
-                yield (
-                    negated(stride == 0) | (extent == 1) | (array.size == 0),
-                    lambda: ArgumentError(f"`{name}` is broadcast (it has a stride of 0), but the kernel writes to it"),
-                )
+                yield negated(stride == 0) | (extent == 1) | (array.size == 0), lambda: ArgumentError(broadcast)
     for view in signature.wider_views:
         if base := call.arrays.get(view.storage):
             yield divides(view.dtype.bytes, base.address), lambda: _misaligned(view)

@@ -19,7 +19,7 @@ from typing import Any
 from pytile import ir, target
 from pytile.errors import BackendError, Error, KernelFault, Unexported
 from pytile.runtime import nvrtc, tensormaps
-from pytile.target import Target
+from pytile.target import TENSOR_MAP_BYTES, Target
 
 _OLDEST_DRIVER = {12: 525, 13: 580}  # for the cubins of each major version of NVRTC
 _DEFAULT_SHARED_BYTES = 48 * 1024  # a function must opt in to more
@@ -74,9 +74,7 @@ class Driver:
                 f"a kernel has failed on the GPU with {error}, and CUDA is unusable until this process restarts. "
                 "To find the line, run with PYTILE_BACKEND=emulate"
             )
-        hint = (
-            "; a CUDA graph can capture only calls on torch's or CuPy's GPU arrays" if status in _CAPTURE_ERRORS else ""
-        )
+        hint = "; a CUDA graph can capture only calls on torch's or CuPy's GPU arrays" * (status in _CAPTURE_ERRORS)
         raise BackendError(f"{action} failed with {error}{hint}")
 
     def device(self, ordinal: int | None = None) -> Device:
@@ -194,14 +192,14 @@ class Device:
         self, address: int, itemsize: int, dims: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle: int
     ) -> bytes:
         """A `tensormaps.Encoder`."""
-        memory, rank = ctypes.create_string_buffer(2 * tensormaps.BYTES), len(dims)
-        result = c_void_p(ctypes.addressof(memory) + -ctypes.addressof(memory) % tensormaps.BYTES)
+        memory, rank = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES), len(dims)
+        result = c_void_p(ctypes.addressof(memory) + -ctypes.addressof(memory) % TENSOR_MAP_BYTES)
         wide, narrow = c_uint64 * rank, c_uint32 * rank
         tensor = _MAP_TYPES[itemsize], rank, c_void_p(address), wide(*dims), wide(*strides)
         tile = narrow(*box), narrow(*[1] * rank), _NOT_INTERLEAVED, _MAP_SWIZZLES[swizzle]
         with self.current():
             self.driver.call("cuTensorMapEncodeTiled", result, *tensor, *tile, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
-        encoded = ctypes.string_at(result, tensormaps.BYTES)
+        encoded = ctypes.string_at(result, TENSOR_MAP_BYTES)
         return tensormaps.confined(encoded, itemsize, dims, strides) if self.target.has_tensor_map_erratum else encoded
 
     def recover(self, status: int, config: c_void_p, function: c_void_p, params: c_void_p) -> None:

@@ -146,7 +146,7 @@ class _FutureCall(Call):
             self.expect(False, [*narrow, *(negated(Term(reason)) for reason in self.printer.reasons_to_be_wide())])
         for buffer, shape in shapes.items():  # both libraries align what they allocate
             address = Term(self.printer.name(buffer), step=VECTOR_BYTES)
-            self._add(buffer, shape=shape, strides=dense_strides(shape), address=address)
+            self.arrays[buffer] = cast(Any, SimpleNamespace(shape=shape, strides=dense_strides(shape), address=address))
         for position, conditions in checks.alignments(signature, self):
             self.expect(position not in variant.unaligned, conditions)
         self.expect(not variant.aliased, checks.separations(signature, self))
@@ -175,16 +175,13 @@ class _FutureCall(Call):
         fixed = {b: tensor for b, tensor in tensors.items() if b in self.signature.dense and _has_fixed_shape(b)}
         if self.library is not TORCH or not fixed:
             return {}
-        matcher, names = (
-            self.source.constant(Matcher(list(fixed.values()))),
-            ", ".join(map(self.objects.__getitem__, fixed)),
-        )
+        matcher = self.source.constant(Matcher(list(fixed.values())))
+        names = ", ".join(self.objects[buffer] for buffer in fixed)
         with self.source.block(f"if not {matcher}.matches({names})"):
             geometry = self._read(fixed)
             self.source.line(f"{matcher}.learn({names})")
-        with self.source.block(
-            f"elif {matcher}.has_met_gradients and {self.source.constant(TORCH.module.is_grad_enabled)}()"
-        ):
+        is_grad_enabled = self.source.constant(TORCH.module.is_grad_enabled)
+        with self.source.block(f"elif {matcher}.has_met_gradients and {is_grad_enabled}()"):
             self._not_recording(fixed)
         return geometry
 
@@ -238,12 +235,8 @@ class _FutureCall(Call):
             size = Term(str(math.prod(shape)), low=1)
             span = self._term(" + ".join(["1", *(f"{(extent - 1) * step}" for extent, step in zip(shape, strides))]))
         self.require(address | (size == 0))  # a tensor keeps its shape when its storage is freed, as FSDP's do
-        self._add(
-            buffer, shape=shape, strides=strides, address=address, size=size, reach=span, footprint=(address, span)
-        )
-
-    def _add(self, buffer: Buffer, **fields: object) -> None:
-        self.arrays[buffer] = cast(Any, SimpleNamespace(device=self.device, writable=True, **fields))
+        layout = dict(shape=shape, strides=strides, address=address, size=size, reach=span, footprint=(address, span))
+        self.arrays[buffer] = cast(Any, SimpleNamespace(device=self.device, writable=True, **layout))
 
     def _term(self, text: str, low: float = -math.inf, high: float = math.inf) -> Any:
         """The value of a literal, or else the one term for this text, which is computed once."""

@@ -34,7 +34,7 @@ from pytile.irtools.proofs import Proof, Widened
 from pytile.runtime import tensormaps
 from pytile.runtime.binding import NeedsWide
 from pytile.runtime.pysource import PySource, tuple_text
-from pytile.target import MAX_GRID_X
+from pytile.target import MAX_GRID_X, TENSOR_MAP_BYTES
 
 MAX_NESTING = 16  # of host loops and branches; Python's compiler stops at 20 loops
 
@@ -232,20 +232,26 @@ class HostPrinter:
             case ir.Continue():
                 source.line("continue")
             case ir.Assert():
-                source.line(f"if not {operands[0]}: {source.constant(_fail)}({source.constant(stmt)})")
+                fault = functools.partial(KernelFault, stmt.failure, stmt.loc)
+                source.line(f"if not {operands[0]}: raise {source.constant(fault)}()")
             case ir.Print():
-                source.line(f"{source.constant(_print)}({source.constant(stmt)}, {', '.join(operands)})")
+                source.line(f"print({source.constant(printed)}({source.constant(stmt)}, {tuple_text(operands)}))")
             case _:
                 raise InternalError(f"{type(stmt).__name__} cannot be host code", stmt.loc)
 
     def _check_grid(self, stmt: ir.Launch) -> None:
         x, y, z = self.values(stmt.grid)
+        cluster, constant = stmt.function.cluster, self.source.constant
+
+        def refuse(condition: str, message: str) -> None:
+            error = constant(lambda blocks: ArgumentError(message.format(blocks), stmt.loc))
+            self.source.line(f"if {condition} and {x} > 0 and {y} > 0 and {z} > 0: raise {error}({x})")
+
         if stmt.grid[0].dtype.max > MAX_GRID_X:
-            refuse = f"{self.source.constant(_refuse_grid)}({self.source.constant(stmt)}, {x})"
-            self.source.line(f"if {x} > {MAX_GRID_X} and {y} > 0 and {z} > 0: {refuse}")
-        if stmt.function.cluster > 1:
-            refuse = f"{self.source.constant(_refuse_clusters)}({self.source.constant(stmt)}, {x})"
-            self.source.line(f"if {x} % {stmt.function.cluster} and min({x}, {y}, {z}) > 0: {refuse}")
+            refuse(f"{x} > {MAX_GRID_X}", f"these arguments need at least {{}} blocks, and a grid holds {MAX_GRID_X}")
+        if cluster > 1:
+            uneven = f"which is not a multiple of cluster_dims={cluster}; round the grid up"
+            refuse(f"{x} % {cluster}", f"these arguments give the grid {{}} blocks along x, {uneven}")
 
     def _launch(self, stmt: ir.Launch, handle: str, launch: str, recover: str, encode: str) -> None:
         source, function = self.source, stmt.function
@@ -295,7 +301,7 @@ def _layout(parameters: Sequence[Var | Buffer | ir.TensorMap]) -> tuple[struct.S
 def _slot(parameter: Var | Buffer | ir.TensorMap) -> str:
     """The struct format of an argument. Memory is little-endian, so a narrow integer may be written in full width."""
     if isinstance(parameter, ir.TensorMap):
-        return f"{tensormaps.BYTES}s"
+        return f"{TENSOR_MAP_BYTES}s"
     if isinstance(parameter, Buffer) or parameter.dtype is dtypes.uint64:
         return "Q"
     return f"{_SLOT_BYTES}s" if parameter.dtype.is_float else "q"
@@ -366,26 +372,6 @@ def _evaluate(name: str, operand: DType, result: DType, *values: Any) -> Any:
 
 def _needs_wide(value: int) -> NoReturn:
     raise NeedsWide
-
-
-def _refuse_grid(stmt: ir.Launch, blocks: int) -> NoReturn:
-    raise ArgumentError(f"these arguments need at least {blocks} blocks, and a grid holds {MAX_GRID_X}", stmt.loc)
-
-
-def _refuse_clusters(stmt: ir.Launch, blocks: int) -> NoReturn:
-    raise ArgumentError(
-        f"these arguments give the grid {blocks} blocks along x, which is not a multiple of "
-        f"cluster_dims={stmt.function.cluster}; round the grid up",
-        stmt.loc,
-    )
-
-
-def _fail(stmt: ir.Assert) -> NoReturn:
-    raise KernelFault(stmt.failure, stmt.loc)
-
-
-def _print(stmt: ir.Print, *values: Any) -> None:
-    print(printed(stmt, values))
 
 
 def printed(stmt: ir.Print, values: Iterable[Any]) -> str:

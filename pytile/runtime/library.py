@@ -114,14 +114,8 @@ class Library(ABC):
         return memory._replace(dtype=dtype, shape=shape, strides=dense_strides(shape))
 
     def copy(self, destination: Any, source: Any) -> None:
-        """Copy between two of its arrays, or their `argument`s."""
-        if self.has_views:
-            destination[...] = source
-        else:
-            to, origin = (
-                each if type(each) is Array else self.describe(each, "array") for each in (destination, source)
-            )
-            to.library.write(to, origin.library.read(origin))
+        """Copy between two of its arrays, if it `has_views`."""
+        destination[...] = source
 
     def read(self, array: Array) -> np.ndarray[Any, Any]:
         """The elements of an array, on the host."""
@@ -160,10 +154,14 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements from a tensor's lowest address to its highest."""
+    return 1 + sum((extent - 1) * abs(stride) for extent, stride in zip(shape, strides))
+
+
 def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
     """The largest of a tensor's extents, its strides and its span, in elements."""
-    span = 1 + sum((extent - 1) * abs(stride) for extent, stride in zip(shape, strides))
-    return max((span, *shape, *map(abs, strides)))
+    return max((span(shape, strides), *shape, *map(abs, strides)))
 
 
 def element_strides(shape: Sequence[int], byte_strides: Sequence[int], dtype: DType, name: str) -> list[int]:

@@ -11,7 +11,6 @@ import struct
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from ctypes import c_size_t, c_uint64, c_void_p
 from typing import Any
 
@@ -48,7 +47,10 @@ def watching(device: Device, program: ir.Program, handles: Sequence[c_void_p]) -
             if device.is_capturing(stream):
                 return device.launch(config, handle, params, extra)
             idle = _idle.setdefault(device, [])
-            print_buffer = _take(idle) or _PrintBuffer(device)
+            try:
+                print_buffer = idle.pop()
+            except IndexError:
+                print_buffer = _PrintBuffer(device)
             slots = ctypes.cast(params, ctypes.POINTER(ctypes.POINTER(c_uint64)))
             slots[position][0] = print_buffer.address
             try:
@@ -61,12 +63,6 @@ def watching(device: Device, program: ir.Program, handles: Sequence[c_void_p]) -
                     idle.append(print_buffer)
 
     return launch
-
-
-def _take(idle: list[_PrintBuffer]) -> _PrintBuffer | None:
-    with suppress(IndexError):
-        return idle.pop()
-    return None
 
 
 class _PrintBuffer:

@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Sequence
 
 from pytile import ir
-from pytile.target import VECTOR_BYTES
+from pytile.target import TENSOR_MAP_BYTES, VECTOR_BYTES
 
-BYTES, ALIGNMENT = 128, 64
+ALIGNMENT = 64
 _REMEMBERED = 1024  # for each map of a launch; a model calls one kernel with the weights of every layer
 _FETCH_AHEAD_BIT, _FETCH_AHEAD_BYTES = 85, 128 << 10  # the bit is safe only for a tensor of at least this span
 
@@ -30,7 +30,7 @@ def confined(encoded: bytes, itemsize: int, dims: Sequence[int], strides: Sequen
     span = itemsize + sum((extent - 1) * stride for extent, stride in zip(dims, (itemsize, *strides), strict=True))
     if span >= _FETCH_AHEAD_BYTES:
         return encoded
-    return (int.from_bytes(encoded, "little") & ~(1 << _FETCH_AHEAD_BIT)).to_bytes(BYTES, "little")
+    return (int.from_bytes(encoded, "little") & ~(1 << _FETCH_AHEAD_BIT)).to_bytes(TENSOR_MAP_BYTES, "little")
 
 
 def maker(parameter: ir.TensorMap, tensor: ir.Buffer) -> Callable[..., bytes]:

@@ -57,7 +57,7 @@ def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence
 
 
 def _runner(subject: _kernels.Kernel, schema: _schema.Schema) -> Callable[..., Any]:
-    checked: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
+    checked: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 
     def run(*args: Any) -> Any:
         arguments = schema.bind(args)
@@ -69,18 +69,16 @@ def _runner(subject: _kernels.Kernel, schema: _schema.Schema) -> Callable[..., A
             schema.check(kernel._program)
             checked[kernel] = _aliases(kernel._program)
         results = binding.listed(call())
-        return schema.pack([_copy(each) if shared else each for each, shared in zip(results, checked[kernel])])
+        for at in checked[kernel]:
+            results[at] = results[at].clone(memory_format=torch.contiguous_format)
+        return schema.pack(results)
 
     return run
 
 
-def _aliases(program: ir.Program) -> list[bool]:
-    """Which results are an argument or an earlier result, as an operator's may not be."""
-    return [result in program.params + program.results[:at] for at, result in enumerate(program.results)]
-
-
-def _copy(tensor: Any) -> Any:
-    return tensor.clone(memory_format=torch.contiguous_format)
+def _aliases(program: ir.Program) -> list[int]:
+    """The positions of the results that are an argument or an earlier result, as an operator's may not be."""
+    return [at for at, result in enumerate(program.results) if result in program.params + program.results[:at]]
 
 
 def __dir__() -> list[str]:

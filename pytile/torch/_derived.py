@@ -9,7 +9,7 @@ import torch
 
 from pytile.errors import CompileError
 from pytile.fusion import gradients
-from pytile.fusion.fused import Trace
+from pytile.fusion.executable import Executable
 from pytile.runtime import autograd
 from pytile.torch._kernels import Fused
 from pytile.torch._schema import Schema
@@ -19,25 +19,21 @@ def register(name: str, operator: Any, fused: Fused, schema: Schema) -> None:
     """Eagerly, the fusion's own derivatives serve, to any order. A tracer records the operator `name_backward`."""
     names, count = [parameter.name for parameter in schema.parameters], schema.results
 
-    def pull_back(
-        traced: tuple[Trace, list[str]], inputs: Sequence[Any], wanted: Sequence[bool], seeds: Any
-    ) -> list[Any]:
-        trace, places = traced[0], [names.index(each) for each in traced[1]]
-        totals = gradients.pull_back(
-            trace.executable, [inputs[at] for at in places], [wanted[at] for at in places], seeds
-        )
+    def pull_back(executable: Executable, inputs: Sequence[Any], wanted: Sequence[bool], seeds: Any) -> list[Any]:
+        places = [names.index(each.label) for each in executable.graph.arguments]
+        totals = gradients.pull_back(executable, [inputs[at] for at in places], [wanted[at] for at in places], seeds)
         return list(map(dict(zip(places, totals)).get, range(len(names))))
 
     def run(wanted: list[bool], *rest: Any) -> list[Any]:
         seeds, inputs = rest[:count], rest[count:]
         traced = fused.traced(schema.bind(inputs))
-        if fused.fusion._may_have_changed(traced[0]):  # so this trace may not be the forward pass's
+        if fused.function._may_have_changed(traced):  # so this trace may not be the forward pass's
             raise CompileError(
                 f"something that {fused.name} reads has changed, and a compiled backward pass cannot tell which value "
                 "its forward pass used; pass that as an argument",
-                traced[0].executable.loc,
+                traced.executable.loc,
             )
-        found = zip(inputs, pull_back(traced, inputs, wanted, seeds), wanted)
+        found = zip(inputs, pull_back(traced.executable, inputs, wanted, seeds), wanted)
         return [x.new_zeros(x.shape) if dx is None else dx.contiguous() for x, dx, is_wanted in found if is_wanted]
 
     leading = "".join(f"Tensor? _gradient{at}, " for at in range(count))
@@ -55,10 +51,9 @@ def register(name: str, operator: Any, fused: Fused, schema: Schema) -> None:
         ctx.save_for_backward(*(None if at in ctx.others else value for at, value in enumerate(inputs)))
 
     def differentiate(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
-        inputs = [ctx.others.get(at, tensor) for at, tensor in enumerate(ctx.saved_tensors)]
-        wanted = list(ctx.needs_input_grad)
+        inputs, wanted = gradients.saved(ctx), list(ctx.needs_input_grad)
         if ctx.traced and not _is_traced():
-            return tuple(pull_back(ctx.traced, inputs, wanted, seeds)[: len(wanted)])
+            return tuple(pull_back(ctx.traced.executable, inputs, wanted, seeds)[: len(wanted)])
         found = iter(backward(wanted, *seeds, *inputs))
         return tuple(next(found) if is_wanted else None for is_wanted in wanted)
 

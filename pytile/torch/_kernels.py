@@ -23,6 +23,7 @@ Arguments = Mapping[str, Any]
 
 
 class Kernel(ABC):
+    function: Any
     name: str
     signature: inspect.Signature
     scalars: Mapping[str, DType] = {}  # the run-time scalars
@@ -33,17 +34,15 @@ class Kernel(ABC):
     def trace(self, arguments: Arguments, size: int | None = None) -> ir.Program:
         """The program for arguments whose arrays are `TensorSpec`s. With a `size` for all T.const, `typed` may lack."""
 
-    @abstractmethod
     def prepare(self, arguments: Arguments) -> tuple[JITKernel, Callable[[], Any]]:
         """The compiled kernel for a call, and a function that makes the call."""
+        return self._spread(self.function.compile, arguments)(), self._spread(self.function, arguments)
 
     def _spread(self, function: Callable[..., Any], arguments: Arguments) -> Callable[[], Any]:
         parameters = self.signature.parameters.values()
-        leading = [arguments.get(each.name, each.default) for each in parameters if each.kind is not each.KEYWORD_ONLY]
-        named = {
-            each.name: arguments.get(each.name, each.default) for each in parameters if each.kind is each.KEYWORD_ONLY
-        }
-        return functools.partial(function, *leading, **named)
+        values = {each.name: arguments.get(each.name, each.default) for each in parameters}
+        named = {each.name: values.pop(each.name) for each in parameters if each.kind is each.KEYWORD_ONLY}
+        return functools.partial(function, *values.values(), **named)
 
 
 def adapt(kernel: object, example: Sequence[object] | None = None) -> Kernel | None:
@@ -60,33 +59,30 @@ def adapt(kernel: object, example: Sequence[object] | None = None) -> Kernel | N
 
 class _Compiled(Kernel):
     def __init__(self, kernel: JITKernel) -> None:
-        self._kernel, self.name, params = kernel, kernel._program.name, kernel._program.params
+        self.function, self.name, params = kernel, kernel._program.name, kernel._program.params
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         self.signature = inspect.Signature([inspect.Parameter(param.name, kind) for param in params])
         self.scalars = {param.name: param.dtype for param in params if isinstance(param, ir.Var)}
         self.tensors = self.typed = frozenset(self.signature.parameters).difference(self.scalars)
 
     def trace(self, arguments: Arguments, size: int | None = None) -> ir.Program:
-        return self._kernel._program
+        return self.function._program
 
     def prepare(self, arguments: Arguments) -> tuple[JITKernel, Callable[[], Any]]:
-        return self._kernel, functools.partial(self._kernel, *arguments.values())
+        return self.function, functools.partial(self.function, *arguments.values())
 
 
 class _Decorated(Kernel):
     def __init__(self, function: JITFunction | TunedFunction) -> None:
-        self._function, front = function, function._front
+        self.function, front = function, function._front
         if front.is_factory:
             raise CompileError(f"{front.name} makes kernels; call it, and register the kernel that it returns")
         self.name, self.signature, self.tensors = front.name, front.signature, front.tensor_parameters
         self.scalars, self.typed = front.scalar_types, front.typed_parameters
 
     def trace(self, arguments: Arguments, size: int | None = None) -> ir.Program:
-        front = self._function._front
+        front = self.function._front
         return (front.trace(arguments) if size is None else front.sketch(arguments, size)).program
-
-    def prepare(self, arguments: Arguments) -> tuple[JITKernel, Callable[[], Any]]:
-        return self._spread(self._function.compile, arguments)(), self._spread(self._function, arguments)
 
 
 class _Tuned(_Decorated):
@@ -101,9 +97,8 @@ class _Tuned(_Decorated):
         except TypeError as error:
             raise CompileError(f"the configs of {self.name} depend on its arguments; give them as `example`") from error
         tunable = {name for config in configs for name in config}
-        self._first = {
-            name: value for name, value in {**given, **configs[0]}.items() if name in tunable & {*parameters}
-        }
+        first = given | configs[0]
+        self._first = {name: first[name] for name in tunable.intersection(parameters, first)}
         self.signature = inspect.Signature([each for name, each in parameters.items() if name not in tunable])
 
     def trace(self, arguments: Arguments, size: int | None = None) -> ir.Program:
@@ -115,23 +110,18 @@ class _Tuned(_Decorated):
 
 class Fused(Kernel):
     def __init__(self, fusion: Fusion) -> None:
-        self.fusion, self.name, self.signature = fusion, fusion._name, inspect.signature(fusion._function)
+        self.function, self.name, self.signature = fusion, fusion._name, inspect.signature(fusion._function)
 
     def trace(self, arguments: Arguments, size: int | None = None) -> ir.Program:
         """A program with the right parameters and results, and no body."""
         specs = {name: value for name, value in arguments.items() if isinstance(value, TensorSpec)}
         symbols = {name: graph.Argument(name, spec.shape, spec.dtype) for name, spec in specs.items()}
         call = self._spread(
-            lambda *args, **kwargs: graph.trace(self.fusion._function, args, kwargs), {**arguments, **symbols}
+            lambda *args, **kwargs: graph.trace(self.function._function, args, kwargs), {**arguments, **symbols}
         )
         params = tuple(TensorType.of(spec.shape, spec.dtype).buffer(name) for name, spec in specs.items())
         results = tuple(TensorType.of(output.shape, output.dtype).buffer("out") for output in call()[0].outputs)
         return ir.Program(self.name, params, (), (), results)
 
-    def prepare(self, arguments: Arguments) -> tuple[JITKernel, Callable[[], Any]]:
-        return self._spread(self.fusion.compile, arguments)(), self._spread(self.fusion, arguments)
-
-    def traced(self, arguments: Arguments) -> tuple[Trace, list[str]]:
-        """The fusion's trace for a call, and the names of its graph's arguments."""
-        trace = self._spread(lambda *args, **kwargs: self.fusion._trace(args, kwargs), arguments)()
-        return trace, [each.label for each in trace.executable.graph.arguments]
+    def traced(self, arguments: Arguments) -> Trace:
+        return self._spread(lambda *args, **kwargs: self.function._trace(args, kwargs), arguments)()

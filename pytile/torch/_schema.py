@@ -118,14 +118,11 @@ def spec_of(value: Any, name: str) -> Any:
     """An argument as a trace takes it. A symbolic size stands for its present value, and adds no guard."""
     if not isinstance(value, torch.Tensor):
         return value
-    shape, strides = (
-        tuple(
-            size if isinstance(size, int) else _EXTENTS[0] if size.node.hint is None else int(size.node.hint)
-            for size in sizes
-        )
-        for sizes in (value.shape, value.stride())
-    )
-    return TensorSpec(shape, dtype_of(value.dtype, name), strides)
+    return TensorSpec(tuple(map(_hint, value.shape)), dtype_of(value.dtype, name), tuple(map(_hint, value.stride())))
+
+
+def _hint(size: Any) -> int:
+    return size if isinstance(size, int) else _EXTENTS[0] if size.node.hint is None else int(size.node.hint)
 
 
 def _written(program: ir.Program) -> list[str]:

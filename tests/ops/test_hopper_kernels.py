@@ -144,7 +144,7 @@ def test_the_waves_of_a_matmul_are_nearly_full(sizes, straddles, want):
     ],
 )
 def test_attention_of_odd_sizes(hopper, monkeypatch, length, keys, size, causal, groups):
-    """One block takes all the tiles, so that each one's products overlap the next one's."""
+    """One block takes all the tiles, so that each one's GEMMs overlap the next one's."""
     (plan,) = (plan for plan in _attention_hopper.plans(size) if plan.groups == groups)
     monkeypatch.setattr(_attention_hopper, "choose_plan", lambda *_: (plan, 1))
     q, (k, v) = normal(1, 2, length, size, dtype="float16"), normal(2, 1, 1, keys, size, dtype="float16")
