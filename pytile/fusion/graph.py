@@ -21,7 +21,7 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.errors import CompileError, Error, Loc
-from pytile.frontend import branches, values
+from pytile.frontend import branches, helpers, values
 from pytile.frontend.elementwise import WholeArray
 from pytile.frontend.trace import Returns
 from pytile.frontend.values import Value, as_dtype, as_value, cast, describe
@@ -308,7 +308,9 @@ def trace(function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[
     arguments = [each for each in (*args, *kwargs.values()) if isinstance(each, Argument)]
     outer = _operations.set(itertools.count())
     try:
-        returned = function(*args, **kwargs)
+        with helpers.replacing_is():
+            helpers.reach((function, args, kwargs), definition(function).file)
+            returned = function(*args, **kwargs)
     except Error as error:
         error.loc = error.loc or _blame(error, function)
         raise

@@ -189,6 +189,11 @@ def test_repeated_calls_on_cuda_tensors(request, torch, gpu, tma):
     assert_array_equal(fused(put(x, 0), np.int32(2)).cpu().numpy(), (x + 2).transpose(0, 2, 3, 1))
 
 
+def test_is_still_tests_a_static_argument(interpret):
+    fused, x = pytile.fuse(lambda x, flag: -x if flag is True else x + 1), ints(4, 6)
+    assert np.array_equal(fused(x, True), -x) and np.array_equal(fused(x, 1), x + 1)
+
+
 OUTSIDE = np.ones(6, "float32")
 
 
@@ -200,6 +205,7 @@ OUTSIDE = np.ones(6, "float32")
         (lambda x: x[0], "indexing cannot be fused"),
         (lambda x: x @ x.T, "matmul cannot be fused"),
         (lambda x: x if x > 0 else -x, "T.if_then_else"),
+        (lambda x: x * ((x > 0) is True), "use =="),
         (lambda x: max(x, 0), "T.max"),
         (lambda x: sum(x), "iterating"),
         (lambda x: np.exp(x), "ufuncs"),
