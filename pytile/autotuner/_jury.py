@@ -108,11 +108,7 @@ class Jury:
             expected, ignored = Expected(_sorted(expected.values, ignored), f"{expected.label}, sorted"), None
             values = _sorted(values, version.output.unwritten)
         tolerance = _tolerances.for_kernel(self._asked, dtype_name(values, "actual"), expected, working)
-        try:
-            expected.require(values, tolerance, ignored=ignored)
-        except AssertionError as error:
-            return str(error)
-        return ""
+        return expected.difference(values, tolerance, ignored)
 
 
 def _draws_tickets(program: ir.Program) -> bool:

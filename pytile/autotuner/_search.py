@@ -25,7 +25,7 @@ from pytile.errors import BackendError, CompileError, Error, InternalError, Kern
 from pytile.profiler import _clocks, _runs
 from pytile.profiler._bench import PROBES
 from pytile.profiler._clocks import Clock, Job
-from pytile.profiler._referee import Referee
+from pytile.profiler._referee import Referee, Verdict
 from pytile.runtime import autograd
 from pytile.testing._tolerances import Asked
 
@@ -74,7 +74,7 @@ class _Candidate:
     built: Future[Any] | None = None
     latency: float | None = None
     error: Exception | None = None
-    note: str = ""  # of what the check let through
+    verdict: Verdict = Verdict()
 
     @property
     def name(self) -> str:
@@ -134,6 +134,7 @@ class Search:
                     bar.set_postfix_str(f"best {self._best_time():.4g} ms", refresh=False)
                 bar.update()
             self._hear_jury()
+            self._skip_the_rough()
             best = self._choose()
             bar.set_postfix_str(f"{best.latency:.4g} ms with {best.name}", refresh=False)
             ref_latency = self._time_reference(best)
@@ -153,8 +154,9 @@ class Search:
                 if candidate.error is None:
                     self._try(candidate, findings.trials[at].latency)
         self._hear_jury()
-        if is_right := chosen[findings.best].error is None:
-            self.warn(*self._notes(chosen[findings.best]))
+        winner = chosen[findings.best]
+        if is_right := winner.error is None and not winner.verdict.roughness:
+            self.warn(*self._notes(winner))
         return is_right
 
     def warn(self, *remarks: str) -> None:
@@ -162,7 +164,7 @@ class Search:
             logging.getLogger("pytile").warning("pytile: in tuning %s, %s", self.name, remark)
 
     def _notes(self, winner: _Candidate) -> tuple[str, str]:
-        return winner.note, self._jury.note(winner.name) if self._jury else ""
+        return winner.verdict.note, self._jury.note(winner.name) if self._jury else ""
 
     def _start(self, at: int, candidate: _Candidate, pool: ThreadPoolExecutor) -> None:
         try:
@@ -233,7 +235,7 @@ class Search:
         elif referee and self.settings.check:
             referee.check_by_hand(candidate.kernel, self.settings.check)
         elif referee:
-            candidate.note = referee.check(candidate.kernel, self.settings.tolerances)
+            candidate.verdict = referee.check(candidate.kernel, self.settings.tolerances)
 
     def _hear_jury(self) -> None:
         """Skip the configurations that the others show to be wrong. Those that are left must agree."""
@@ -248,9 +250,16 @@ class Search:
         if dispute := self._jury.dispute(names - verdicts.keys()):
             raise CompileError(
                 f"the configurations of {self.name} disagree; give autotune a ref_prog, so that it can tell which are "
-                f"right, or skip_check=True if they are meant to. {dispute}",
+                f"right; a larger atol, if this is only rounding; or skip_check=True, if they are meant to. {dispute}",
                 standing[0].kernel._program.loc,
             )
+
+    def _skip_the_rough(self) -> None:
+        """One configuration that matches the reference closely shows that the others' errors are their own."""
+        if close := next((c for c in self.candidates if c.latency is not None and c.verdict.roughness == ""), None):
+            for candidate in self.candidates:
+                if rough := candidate.verdict.roughness:
+                    candidate.latency, candidate.error = None, AssertionError(f"unlike {close.name}, in {rough}")
 
     def _measure(self, job: Job, runs: int) -> list[float]:
         if self._clock is None:
@@ -321,4 +330,6 @@ class Search:
         if len(set(map(_reason, errors))) == 1 and not isinstance(errors[0], AssertionError):
             return errors[0]
         loc = getattr(errors[0], "loc", None)
-        return CompileError(f"no configuration of {self.name} works; {self._skipped()}", loc)
+        may_be_rounding = any("atol=" in _reason(error) for error in errors)
+        cure = "\nIf the differences are only rounding, as in a sum that cancels, give a larger atol" * may_be_rounding
+        return CompileError(f"no configuration of {self.name} works; {self._skipped()}{cure}", loc)

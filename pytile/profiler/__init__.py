@@ -79,7 +79,7 @@ class Profiler:
         """
         __tracebackhide__ = True
         asked = _tolerances.Asked.checked(rtol, atol, max_mismatched_ratio)
-        if note := self._referee(reference_program, input_tensors).check(self.func, asked):
+        if note := self._referee(reference_program, input_tensors).check(self.func, asked).note:
             logging.getLogger("pytile").warning("pytile: in %s, %s", self.func._program.name, note)
 
     @entry_point

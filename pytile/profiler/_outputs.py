@@ -144,4 +144,6 @@ def working_formats(program: ir.Program) -> set[str]:
     made |= {each.dst.buffer.dtype for each in copies if each.dst.buffer.dtype is not each.src.buffer.dtype}
     gemms = [stmt for stmt in stmts if isinstance(stmt, ir.Gemm)]
     formats |= made & {region.buffer.dtype for gemm in gemms for region in (gemm.a, gemm.b)}
-    return {str(dtype.numpy) for dtype in formats if dtype.is_float}
+    names = {str(dtype.numpy) for dtype in formats if dtype.is_float}
+    may_round = any(gemm.a.buffer.dtype.is_float for gemm in gemms) or visit.contains(program.body, ir.Extern)
+    return names | {"tfloat32"} if names and (may_round or any(each.is_narrow_float for each in made)) else names

@@ -40,6 +40,13 @@ class _Answer(NamedTuple):
         )
 
 
+class Verdict(NamedTuple):
+    """Of a kernel that passes. A reference may use tensor cores, so more error is allowed than some kernels make."""
+
+    note: str = ""  # of the mismatches that were excused
+    roughness: str | None = None  # the errors that only that would explain; None if the kernel may round as much
+
+
 class Referee:
     """A reference's answer for some arguments. Making one calls it, and leaves the arguments as they were."""
 
@@ -50,11 +57,11 @@ class Referee:
         self._answer = self._ask()
         self._expected: dict[str, Expected] = {}
 
-    def check(self, kernel: Kernel, asked: _tolerances.Asked) -> str:
-        """Raise AssertionError if the kernel is wrong. Gives a note of the mismatches that were excused, or ""."""
+    def check(self, kernel: Kernel, asked: _tolerances.Asked) -> Verdict:
+        """Raise AssertionError if the kernel is wrong."""
         __tracebackhide__ = True
         outputs, notes = _outputs.observe(kernel, self.args, self._effects), []
-        working = _outputs.working_formats(kernel._program)
+        working, roughness = _outputs.working_formats(kernel._program), None
         for at, (output, theirs) in enumerate(zip(outputs, self._answer.for_outputs(outputs))):
             if theirs is None and (theirs := self._written_besides(output)) is None:
                 continue
@@ -62,10 +69,14 @@ class Referee:
                 cure = _IN_A_RESULT if output.position is None else _IN_AN_ARGUMENT
                 raise AssertionError(unwritten(output.name, gaps, cure))
             expected = self._expected.setdefault(output.name, Expected(theirs, output.name))
-            tolerance = _tolerances.for_kernel(asked, dtype_name(output.runs[0], "actual"), expected, working)
+            dtype = dtype_name(output.runs[0], "actual")
+            own = _tolerances.for_kernel(asked, dtype, expected, working)
+            tolerance = _tolerances.for_kernel(asked, dtype, expected, {*working, "tfloat32"} if working else ())
             if count := max(expected.require(run, tolerance, ignored=output.unwritten) for run in output.runs):
                 notes.append(f"{count} elements of {output.name} differ, which max_mismatched_ratio allows")
-        return "; ".join(notes)
+            if own != tolerance:
+                roughness = roughness or expected.difference(output.runs[0], own, output.unwritten)
+        return Verdict("; ".join(notes), roughness)
 
     def check_by_hand(self, kernel: Kernel, check: Callable[..., Any]) -> None:
         """The function sees each poison in the elements that are unwritten, unless the reference leaves them too."""
@@ -92,11 +103,7 @@ class Referee:
         if output.is_result or output.position is None:
             return None
         theirs = self._answer.written[output.position]
-        try:
-            Expected(self.args[output.position]).require(theirs, Tolerance(0, 0))
-        except AssertionError:
-            return theirs
-        return None
+        return theirs if Expected(self.args[output.position]).difference(theirs, Tolerance(0, 0)) else None
 
     def _gaps(self, outputs: Sequence[Output], at: int) -> NDArray | None:
         """The unwritten elements of an output, but for those of an argument that the reference leaves as they are."""

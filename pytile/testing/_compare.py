@@ -98,6 +98,14 @@ class Expected:
         values = _report.values(on_host(actual, "actual"), np.broadcast_to(self.host, shape), mask)
         raise self.failure("\n  ".join([f"{summary}, at {tolerance}", *_report.places(mask), *values]))
 
+    def difference(self, actual: Any, tolerance: Tolerance, ignored: NDArray | None = None) -> str:
+        """What `require` would say, or ""."""
+        try:
+            self.require(actual, tolerance, ignored=ignored)
+        except AssertionError as error:
+            return str(error)
+        return ""
+
     def _beyond(self, suspects: _Suspects, tolerance: Tolerance) -> _Suspects:
         with np.errstate(all="ignore"):
             reach = tolerance.rtol * suspects.size

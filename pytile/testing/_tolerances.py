@@ -23,8 +23,9 @@ _FORMATS = {  # the coarsest first
     "float8_e4m3fn": _Format(0.125, 2**-9, 0.125),
     "bfloat16": _Format(1.6e-2, 1e-5, 2e-2),
     "float16": _Format(1e-3, 1e-5, 1e-2),
-    "float32": _Format(1.3e-6, 1e-5, 1e-2),
-    "float64": _Format(1e-7, 1e-7, 1e-2),
+    "tfloat32": _Format(1e-3, 1e-5, 1e-2),  # never stored: a kernel may round on its way, in no format that is known
+    "float32": _Format(1.3e-6, 1e-5, 1e-3),
+    "float64": _Format(1e-7, 1e-7, 1e-3),
 }
 _TAIL = 4  # times the tolerance: how far off the rare elements are that meet many coarse roundings of one sign
 
@@ -90,5 +91,5 @@ def for_kernel(asked: Asked, actual: str, expected: Expected, working: Collectio
         )
     else:
         usual = Tolerance(rtol, asked.atol, excused)
-    reach = rtol if coarsest in ("float32", "float64") else _TAIL * rtol
+    reach = rtol if coarsest in ("tfloat32", "float32", "float64") else _TAIL * rtol
     return usual._replace(tail=usual._replace(of_typical=reach)) if has_tail else usual

@@ -279,3 +279,23 @@ def test_atomics_may_change_the_order_and_the_rounding(interpret):
     assert skipped(tune(compact, "step", [1, 7]).compile(*args)) == [False, False]
     with pytest.raises(pytile.CompileError, match="disagree"):
         tune(compact, "step", [1, 10]).compile(np.ones(50, "float32"), *args[1:])
+
+
+@pytile.kernel
+def sum_of_blocks(x, y, block=8):
+    with T.Kernel(x.shape[0] // block) as at:
+        for i in T.Parallel(block):
+            T.atomic_add(y[0], x[at * block + i])
+
+
+def test_a_float32_sum_that_drops_a_small_tail_does_not_win(interpret):
+    def passing(reference):
+        tuned = pytile.autotune([{"block": 1024}, {"block": 103}], ref_prog=reference, progress=False)(sum_of_blocks)
+        trials = tuned.compile(np.ones(1030, "float32"), np.zeros(1, "float32")).trials
+        return [trial.config["block"] for trial in trials if not trial.reason]
+
+    assert passing(lambda x, y: x.sum(keepdims=True)) == [103]
+    assert passing(lambda x, y: x.sum(keepdims=True) - 3) == [1024, 103]  # the reference may be the one that is off
+    for reference in None, lambda x, y: x.sum(keepdims=True) * 2:
+        with pytest.raises(pytile.CompileError, match="a larger atol"):
+            passing(reference)
