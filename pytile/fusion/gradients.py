@@ -19,7 +19,9 @@ Values = Sequence[Any]  # one for each of a graph's arguments or outputs; None w
 
 
 def call(executable: Executable, values: Values) -> Any:
-    results = Fusion.apply(executable, *values)
+    results, graph = Fusion.apply(executable, *values), executable.graph
+    if not isinstance(results[0], torch.Tensor) and any(output.dtype.is_float for output in graph.outputs):
+        autograd.refuse_other_library(executable.name, {each.label: x for each, x in zip(graph.arguments, values)})
     return results[0] if executable.returns == "one" else list(results) if executable.returns == "list" else results
 
 

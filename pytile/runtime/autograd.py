@@ -126,6 +126,17 @@ def record_call(name: str, used: Iterable[Any], written: Iterable[Any], made: It
         node.is_step = is_step
 
 
+def refuse_other_library(what: str, arguments: Mapping[str, Any]) -> None:
+    """`what` gives floats in arrays that are not torch's. Raise if that would cut an argument's graph, or tangent."""
+    refuse_tangents(what, arguments)
+    for name, value in arguments.items():
+        if is_recording([value]):
+            raise ArgumentError(
+                f"`{name}` requires grad, but {what} would put its results in another library's arrays, where no "
+                f"gradient can pass; make the other arrays torch tensors, or pass {name}.detach()"
+            )
+
+
 def _poison(results: Iterable[Any], sources: Sequence[Any], message: str) -> Any:
     """Make a backward pass that reaches any of `results` raise a RuntimeError, and give the node that does.
 

@@ -273,3 +273,12 @@ def test_a_backward_that_is_a_fusion_has_a_derivative(interpret, torch, draw, in
     backward = (lambda dy, output: slope(dy, output)) if in_python else slope
     operator = pytile.torch.custom_op(next(_names), pytile.fuse(lambda x: T.exp2(x)), backward)
     torch.testing.assert_close(derivatives(torch, operator, [x], 3), derivatives(torch, torch.exp2, [x], 3))
+
+
+def test_results_of_another_library_do_not_cut_the_graph(interpret, torch):
+    fused, ones, x = pytile.fuse(lambda a, b: a * b), np.ones(4, "float32"), torch.ones(4, requires_grad=True)
+    with pytest.raises(pytile.ArgumentError, match=r"`b` requires grad.*b\.detach"):
+        fused(ones, x)
+    assert fused(x, ones).requires_grad and type(fused(ones, x.detach())) is np.ndarray
+    with torch.no_grad():
+        assert type(fused(ones, x)) is np.ndarray
