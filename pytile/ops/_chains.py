@@ -92,6 +92,8 @@ def prefetch(
         wraps = other >= chains.count
         later, other = later + wraps, other - chains.count if wraps else other
         if later < chains.tiles:
+            # Both are in range already, but the launcher can prove that 32 bits suffice only if it sees that.
+            later, other = T.min(later, chains.tiles - 1), T.clamp(other, 0, chains.count - 1)
             for i, k in T.Parallel(shape[0], T.ceildiv(shape[1], line)):
                 T.prefetch(x[row_of(later, other, i) + k * line])
 

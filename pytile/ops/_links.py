@@ -40,7 +40,7 @@ def draw_ticket(counter: Any, tickets: Any) -> Any:
     ticket = T.alloc_shared(1, T.int32)
     if T.get_thread_binding() == 0:
         ticket[0] = T.atomic_add(counter[0], 1, return_prev=True)
-    return T.max(T.min(ticket[0], tickets), 0)  # which gives it the range and the width of an index
+    return T.max(T.min(ticket[0], tickets - 1), 0)  # which gives it the range and the width of an index
 
 
 @T.macro
