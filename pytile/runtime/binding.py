@@ -18,7 +18,7 @@ from pytile.errors import ArgumentError
 from pytile.ir import Buffer, Expr, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import as_multiple
-from pytile.runtime import arrays
+from pytile.runtime import arrays, autograd
 from pytile.runtime.arrays import Array, Library
 from pytile.runtime.library import reach
 from pytile.target import WIDE_ELEMENTS
@@ -126,6 +126,15 @@ class Signature:
         exprs = [expr for buffer in buffers for expr in buffer.shape + buffer.strides]
         sources = (each.name for each in self.inputs if size in visit.variables(*each.shape, *each.strides))
         return next(sources) if size in visit.variables(*exprs, *visit.expressions(self.program.body)) else None
+
+    def require_torch_outputs(self, args: Sequence[object]) -> None:
+        """For a call that autograd records: an output of another library would cut its graph without a word."""
+        if any(arrays.library_of(value) not in (None, arrays.TORCH) for value in args):
+            call = self.bind(args)
+            outputs = [buffer for buffer in (*self.outputs, *self.program.results) if buffer.dtype.is_float]
+            if any(call.arrays.get(buffer, call).library is not arrays.TORCH for buffer in outputs):
+                used = {buffer.name: array.value for buffer, array in call.arrays.items() if buffer in self.touched}
+                autograd.refuse_other_library(self.program.name, used)
 
     def allocate(self, call: Call, shapes: Sequence[tuple[int, ...]]) -> None:
         """Add the outputs and scratch to the call, given their shapes. From here on, its arguments count as written."""
