@@ -63,6 +63,8 @@ class Identity:
 
     def __eq__(self, other: Any) -> Any:
         left, right = self.thing, other.thing
+        if type(left) is DType or type(right) is DType:
+            return is_(left, right)
         if left is right or not (_is_truth(left) and _is_truth(right)):
             return left is right
         if isinstance(left, WholeArray) or isinstance(right, WholeArray):

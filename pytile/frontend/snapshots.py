@@ -8,11 +8,21 @@ import functools
 import gc
 import io
 import random
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from types import CellType, CodeType, FrameType, FunctionType, GeneratorType, MemberDescriptorType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +34,8 @@ from pytile.support.objects import ABSENT, CONTAINERS
 from pytile.support.tracebacks import is_installed, is_pytile, is_standard
 
 _NUMBERS = (int, float, complex, str, bytes)
+_RANDOM = {"random": "random", "numpy": "numpy.random", "numpy.random": "numpy.random"}
+_DRAWS = re.compile("rand|normal|bernoulli|multinomial|poisson")
 # Their objects are the trace's own, or are written for the user's eyes alone.
 _IGNORED = frozenset({"pytile", "logging", "tqdm", "typing", "_pytest"})
 
@@ -102,6 +114,7 @@ class _Snapshot:
         elif isinstance(thing, ModuleType):
             if self._is_users_module(thing):
                 self._globals(vars(thing), [name for name in vars(thing) if not name.startswith("__")])
+            self._generator(thing.__name__)
         elif isinstance(thing, type):
             for base in thing.__mro__:
                 is_homeless = objects.module_of(base) == "builtins" and "__module__" in vars(base)  # made by `exec`
@@ -143,6 +156,13 @@ class _Snapshot:
             else:
                 self._pending += [each for each in found if hasattr(type(each), "__self__")]
 
+    def _generator(self, module: str) -> None:
+        """The random generator that a library's functions share."""
+        if module == "torch":
+            self._add("torch's random generator", _torch_generator)
+        elif library := sys.modules.get(_RANDOM.get(module, "")):
+            self._pending.append(library.random)  # a method of that generator
+
     def _globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         for name in names:
             if not isinstance(namespace.get(name), ModuleType):
@@ -153,6 +173,8 @@ class _Snapshot:
         kind = type(thing)
         what = f"a Python {kind.__name__}"
         self._pending.append(kind)
+        if kind is BuiltinFunctionType and thing.__module__ == "torch" and _DRAWS.search(thing.__name__):
+            self._generator("torch")
         if isinstance(thing, CONTAINERS):
             self._add(what, functools.partial(objects.contents, thing), functools.partial(_refill, thing))
         elif isinstance(thing, (np.ndarray, bytearray, array.array)):
@@ -219,6 +241,11 @@ def _mutable_results(cache: Any) -> tuple[Any, ...]:
 def _checksum(buffer: Any) -> tuple[Any, ...]:
     elements = np.ascontiguousarray(buffer)
     return tuple(elements.flat) if elements.dtype.hasobject else (zlib.crc32(elements.reshape(-1).view("u1").data),)
+
+
+def _torch_generator() -> tuple[bytes]:
+    state = sys.modules["torch"].get_rng_state()
+    return (ctypes.string_at(state.data_ptr(), state.numel()),)  # an operator would go to a fake or a tracing mode
 
 
 def _progress(running: Any) -> tuple[Any, ...]:

@@ -4,10 +4,11 @@ import functools
 
 import numpy as np
 import pytest
-from tracing import assert_refused, device, run_cell
+from tracing import assert_refused, device, find, run_cell
 
 import pytile
 import pytile.language as T
+from pytile import ir
 
 X = np.array([3, 0, -2, 1, 0, 5, -1, 1], "int32")
 TESTS = [
@@ -94,6 +95,12 @@ def test_is_means_the_same_in_a_plain_helper(call):
 @pytest.mark.parametrize("helper", ["choose", "matches"])
 def test_a_plain_helper_cannot_branch_on_it(helper):
     assert_refused(lambda body: device(body, **run_cell(HELPERS)), f"y[t] = {helper}(x[t])", "@T.macro")
+
+
+def test_a_helper_may_compare_dtypes_by_is():
+    cell = run_cell("def size(v):\n  return 4 if v.dtype is np.int32 else 0")
+    (store,) = find(device("y[t] = size(x[t])", **cell), ir.Store)
+    assert store.value == ir.const(4)
 
 
 def test_a_helper_without_source_cannot_ask():

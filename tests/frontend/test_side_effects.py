@@ -38,6 +38,7 @@ EFFECTS = {
     "count": "i = itertools.count()\nf = lambda: next(i)",
     "cycle": "i = itertools.cycle([1, 2])\nnext(i), next(i), next(i)\nf = lambda: next(i)",
     "random": "f = lambda: random.randrange(9)",
+    "a closure's random": "f = (lambda module: lambda: module.randrange(9))(random)",
     "NumPy's random": "r = np.random.default_rng(0)\nf = lambda: int(r.integers(9))",
     "NumPy's global random": "f = lambda: np.random.randint(9)",
     "a cache's result": "log = functools.cache(list)\nf = lambda: log().append(1) or 1",
@@ -89,6 +90,11 @@ def test_what_follows_an_early_return_is_conditional():
 
 def test_a_modules_generator_cannot_be_drawn_from_in_a_loop():
     assert_refused(device, "for i in range(n):\n    y[i] = np.random.randint(9)", "T.alloc_var")
+
+
+def test_torchs_generator_cannot_be_drawn_from_in_a_loop():
+    torch = pytest.importorskip("torch")
+    assert_refused(lambda body: device(body, torch=torch), "if t:\n    y[t] = torch.rand(1).item()", "random generator")
 
 
 def test_objects_made_in_the_body_may_change(interpret):
