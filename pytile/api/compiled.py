@@ -6,6 +6,7 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from pytile import backends, codegen, ir, lower
@@ -140,10 +141,7 @@ class JITKernel:
             if isinstance(param, ir.Var):
                 binding.to_scalar(value, param)
         try:
-            try:
-                _bind(self._signature(self._always_wide), args)
-            except NeedsWide:
-                _bind(self._signature(wide=True), args)
+            self._wide_enough(_bind, args)
         except ArgumentError:
             return False
         return True
@@ -153,11 +151,12 @@ class JITKernel:
 
     def _prepare(self, args: Sequence[object]) -> _Prepared:
         """The thorough path: check a call, allocate its outputs, and choose its back end and its code."""
-        try:
-            return self._prepare_as(self._signature(self._always_wide), args)
-        except NeedsWide:  # which comes before anything is allocated
-            pass
-        return self._prepare_as(self._signature(wide=True), args)
+        return self._wide_enough(self._prepare_as, args)
+
+    def _wide_enough(self, step: Callable[[Signature, Sequence[object]], Any], args: Sequence[object]) -> Any:
+        with suppress(NeedsWide):  # which comes before anything is allocated
+            return step(self._signature(self._always_wide), args)
+        return step(self._signature(wide=True), args)
 
     def _prepare_as(self, signature: Signature, args: Sequence[object]) -> _Prepared:
         call = _bind(signature, args)

@@ -56,7 +56,7 @@ def compile(
     if not isinstance(program, PrimFunc):
         hint = "; call its own compile method" if isinstance(program, JITFunction) else ""
         raise CompileError(f"pytile.compile takes a function decorated with @T.prim_func, not {program!r}{hint}")
-    return _compile(program, out_idx, _target(target, arch), options_from(pass_configs, **others))
+    return JITKernel(*_finished(program, out_idx), _target(target, arch), options_from(pass_configs, **others))
 
 
 @overload
@@ -91,7 +91,7 @@ def kernel(
     @entry_point
     def decorate(function: Callable[..., Any]) -> JITFunction | JITKernel:
         if isinstance(function, PrimFunc):
-            return _compile(function, out_idx, named, options)
+            return JITKernel(*_finished(function, out_idx), named, options)
         if not callable(function):
             raise CompileError(f"pytile.kernel decorates a function, not {function!r}; give its options by keyword")
         return JITFunction(KernelFunction(function), out_idx, named, options)
@@ -326,10 +326,6 @@ def _target(target: object, arch: object) -> Target | None:
             raise CompileError(f"target={target!r} and arch={arch!r} name different architectures")
         arch = in_target
     return None if arch is None else targets.named(arch)
-
-
-def _compile(function: PrimFunc, out_idx: OutIdx, target: Target | None, options: Options) -> JITKernel:
-    return JITKernel(*_finished(function, out_idx), target, options)
 
 
 def _finished(function: PrimFunc, out_idx: OutIdx) -> tuple[ir.Program, str]:

@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -128,19 +129,20 @@ def par_compile(
     funcs: Iterable[PrimFunc], *args: Any, num_workers: int | None = None, ignore_error: bool = False, **options: Any
 ) -> list[pytile.JITKernel | None]:
     """`compile` for each program, in threads. With `ignore_error`, one that does not compile gives None."""
+    builds = (functools.partial(compile, program, *args, **options) for program in funcs)
+    return in_threads(builds, num_workers, (pytile.CompileError,) if ignore_error else ())
 
-    def build(program: PrimFunc) -> pytile.JITKernel | None:
-        try:
-            kernel = compile(program, *args, **options)
-            kernel.get_ptx()
-        except pytile.CompileError:
-            if not ignore_error:
-                raise
-            return None
-        return kernel
 
-    with ThreadPoolExecutor(num_workers) as pool:
-        return list(pool.map(build, funcs))
+def in_threads(builds: Iterable[Callable[[], Any]], workers: int | None, ignored: Any = ()) -> list[Any]:
+    """The kernel that each function gives, taken through NVRTC; None where that raises one of `ignored`."""
+
+    def finish(build: Callable[[], Any]) -> Any:
+        with suppress(*ignored):
+            (kernel := build()).get_ptx()
+            return kernel
+
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(finish, builds))
 
 
 def _backend(device: Any) -> backends.Backend:

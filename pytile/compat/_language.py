@@ -18,7 +18,6 @@ from pytile.errors import CompileError
 from pytile.frontend import PrimFunc
 from pytile.frontend.arithmetic import as_condition
 from pytile.frontend.builder import current
-from pytile.frontend.loops import Grid
 from pytile.frontend.parameters import dynamic_size
 from pytile.frontend.values import Scalar, Value, as_tuple, describe, named
 
@@ -93,7 +92,6 @@ def _reduce(buffer: object, out: object, reduce_type: str, dim: int, clear: bool
 def _grid(*extents: object) -> Any:
     """Nested serial loops, as one `for`."""
     sizes = T.Parallel(*extents)
-    assert isinstance(sizes, Grid)
     if len(extents) == 1:
         return T.serial(*extents)
     count = math.prod(T.max(size, 0) for size in sizes.extents)

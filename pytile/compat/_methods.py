@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,7 +12,7 @@ from pytile import ir
 from pytile.api.compiled import JITKernel
 from pytile.api.jit import JITFunction
 from pytile.autotuner._tuned import TunedFunction
-from pytile.compat._host import Target
+from pytile.compat._host import Target, in_threads
 from pytile.compat._importer import Unsupported
 from pytile.core.dtypes import DType
 from pytile.frontend import PrimFunc
@@ -92,14 +92,8 @@ class _Function:
     @entry_point
     def par_compile(self, configs: Iterable[Any], num_workers: int | None = None) -> list[JITKernel]:
         """`compile` for each dict of keywords, or tuple of arguments, in threads."""
-
-        def build(config: Any) -> JITKernel:
-            kernel = self.compile(**config) if isinstance(config, Mapping) else self.compile(*config)
-            kernel.get_ptx()
-            return kernel
-
-        with ThreadPoolExecutor(num_workers) as pool:
-            return list(pool.map(build, configs))
+        calls = (((), each) if isinstance(each, Mapping) else (each, {}) for each in configs)
+        return in_threads((partial(self.compile, *args, **kwargs) for args, kwargs in calls), num_workers)
 
 
 def _stand_in(value: object) -> object:

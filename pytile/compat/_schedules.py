@@ -14,8 +14,9 @@ import pytile.language as T
 from pytile import ir
 from pytile.errors import CompileError, Loc
 from pytile.frontend.builder import current
-from pytile.irtools import visit
+from pytile.irtools import dependence, visit
 from pytile.language._arguments import Annotations, hints
+from pytile.target import MAX_THREADS
 
 __all__ = ["Parallel", "Pipelined", "annotate_layout", "parallel"]
 
@@ -53,7 +54,8 @@ def forbid_ties(reason: str, cure: str, buffers: Collection[ir.Buffer] = ()) -> 
     launch, here = builder.on_device("T.Parallel"), builder.loc
 
     def check(body: ir.Body) -> None:
-        own = _of_threads(body, launch.thread_ids)
+        unviewed = visit.redirect(body, lambda buffer, at: (buffer.storage, at))
+        own = dependence.Dependences(unviewed, launch.thread_ids, MAX_THREADS).dependents()
         outside = visit.rewrite(body, lambda stmt: () if isinstance(stmt, ir.Parallel) else None)
         read_outside = {access.buffer.storage for access in visit.accesses(outside) if access.reads}
         for loop in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)):
@@ -79,31 +81,6 @@ def _ties(loop: ir.Parallel, own: set[object], read_outside: set[ir.Buffer]) -> 
             takes = buffer in carried and (buffer in own or buffer in written)
             if takes or (buffer in written and buffer in read_outside):
                 yield buffer.name
-
-
-def _of_threads(body: ir.Body, thread_ids: Sequence[ir.Var]) -> set[object]:
-    """The variables and the locals that may differ between threads, outside parallel loops."""
-    own: set[object] = set(thread_ids)
-
-    def scan(stmts: ir.Body, is_apart: bool) -> None:
-        for stmt in stmts:
-            if not isinstance(stmt, ir.Parallel):
-                operands = visit.operands(stmt)
-                sources = {*visit.variables(*operands), *(buffer.storage for buffer in visit.loaded(*operands))}
-                differs = isinstance(stmt, (ir.Call, ir.Atomic)) or not own.isdisjoint(sources)
-                own.update(visit.defined(stmt) if differs else ())
-                if differs or is_apart:
-                    own.update(
-                        a.buffer.storage for a in visit.own_accesses(stmt) if a.writes and a.buffer.scope == "local"
-                    )
-                for inner in visit.bodies(stmt):
-                    scan(inner, is_apart or differs)
-
-    count = 0
-    while count < len(own):
-        count = len(own)
-        scan(body, False)
-    return own
 
 
 def _read_first(body: Sequence[ir.Stmt]) -> set[ir.Buffer]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
 from pytile import ir
+from pytile.errors import Loc
 from pytile.frontend.exits import remove_exits
 
 Kind = Literal["call", "kernel", "role", "parallel", "loop", "branch"]
+ForKind = Literal["serial", "unrolled", "vector"]
 Deferred = Callable[[], Iterable[ir.Stmt]]
 
 
@@ -47,3 +49,14 @@ class Block:
             body += (entry,) if isinstance(entry, ir.Stmt) else entry()
         body += self.inserted.get(len(self.entries), ())
         return remove_exits(body, self.depth) if self.has_exits else tuple(body)
+
+
+def nest(
+    variables: Sequence[ir.Var], extents: Sequence[ir.Expr], body: ir.Body, loc: Loc | None, last: ForKind = "serial"
+) -> ir.Body:
+    """Serial loops from 0, the first outermost. The innermost is of kind `last` if its extent is constant."""
+    for var, extent in reversed(list(zip(variables, extents, strict=True))):
+        kind = last if isinstance(extent, ir.Const) else "serial"
+        body = (ir.For(var, ir.const(0, var.dtype), extent, ir.const(1, var.dtype), body, kind, loc=loc),)
+        last = "serial"
+    return body

@@ -16,7 +16,7 @@ from pytile.frontend.blocks import Block
 from pytile.frontend.buffers import View
 from pytile.frontend.builder import Builder, Mark, current
 from pytile.frontend.elementwise import elementwise
-from pytile.frontend.identity import is_, is_not
+from pytile.frontend.identity import is_
 from pytile.frontend.values import Scalar, Value, is_scalar
 from pytile.irtools import visit
 from pytile.support.tracebacks import entry_point
@@ -160,7 +160,7 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "Eq": operator.eq,
     "NotEq": operator.ne,
     "Is": is_,
-    "IsNot": is_not,
+    "IsNot": lambda left, right: negate(is_(left, right)),
     "In": _contains,
     "NotIn": lambda item, collection: negate(_contains(item, collection)),
 }

@@ -230,6 +230,13 @@ def current(what: str = "this operation") -> Builder:
     return builder
 
 
+def block_wide(what: str) -> Builder:
+    """The builder, for an operation that the whole block does together."""
+    builder = current(what)
+    builder.block_wide(what)
+    return builder
+
+
 def only_in_kernels(what: str) -> str:
     return f"{what} works only inside a function under @pytile.kernel or @T.prim_func"
 

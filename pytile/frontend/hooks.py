@@ -18,7 +18,7 @@ from pytile.frontend.buffers import View
 from pytile.frontend.builder import current
 from pytile.frontend.calls import Call
 from pytile.frontend.forecast import foresee
-from pytile.frontend.identity import get, is_, is_not
+from pytile.frontend.identity import get
 from pytile.frontend.loops import Range, While, for_loop
 from pytile.frontend.names import annotated_reference, arrived, counted, drawn, load
 from pytile.frontend.pythonic import extremum, to_float
@@ -28,8 +28,7 @@ from pytile.frontend.values import Scalar, Value, convert, to_int
 __all__ = [
     "Branch", "Call", "While", "assign", "assign_nonlocal", "bind", "both", "builtin", "call_lazily", "check", "choose",
     "compare", "declare", "either", "for_loop", "negate", "operator", "read", "reference", "target", "truth",
-    "typed", "unassigned", "annotated_reference", "arrived", "counted", "drawn", "get", "is_", "is_not", "load",
-    "foresee",
+    "typed", "unassigned", "annotated_reference", "arrived", "counted", "drawn", "get", "load", "foresee",
 ]
 # fmt: on
 

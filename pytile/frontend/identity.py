@@ -35,15 +35,6 @@ def _is_truth(number: Any) -> bool:
     return number.dtype is dtypes.bool_ if isinstance(number, (Scalar, WholeArray)) else isinstance(number, bool)
 
 
-def is_not(left: Any, right: Any) -> Any:
-    """`left is not right`."""
-    return _negated(is_(left, right))
-
-
-def _negated(same: Any) -> Any:
-    return not same if isinstance(same, bool) else ~same
-
-
 class Identity:
     """An operand of `is` in a plain function, on which == and != mean `is` and `is not`."""
 
@@ -72,7 +63,8 @@ class Identity:
         return left == right
 
     def __ne__(self, other: Any) -> Any:
-        return _negated(self == other)
+        same = self == other
+        return not same if isinstance(same, bool) else ~same
 
 
 def get(method: Any, key: object, *default: object) -> Any:

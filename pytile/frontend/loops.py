@@ -9,9 +9,9 @@ from typing import Any, Literal, NoReturn
 
 from pytile import ir
 from pytile.core import dtypes
-from pytile.errors import CompileError, Loc
+from pytile.errors import CompileError
 from pytile.frontend.bindings import Carried, Unusable
-from pytile.frontend.blocks import Block
+from pytile.frontend.blocks import Block, ForKind, nest
 from pytile.frontend.branches import condition_expr, negate
 from pytile.frontend.builder import current
 from pytile.frontend.limits import MAX_WHILE_TRIPS
@@ -19,7 +19,6 @@ from pytile.frontend.values import LoneIndex, Value, as_index, fresh
 from pytile.irtools import visit
 
 Jump = Literal["break", "continue"]
-ForKind = Literal["serial", "unrolled", "vector"]
 
 
 class Iterations:
@@ -232,17 +231,6 @@ def _serialise(stmt: ir.Stmt) -> ir.Body | None:
     if not isinstance(stmt, ir.Parallel):
         return None
     return nest(stmt.vars, stmt.extents, visit.rewrite(stmt.body, _serialise), stmt.loc)
-
-
-def nest(
-    variables: Sequence[ir.Var], extents: Sequence[ir.Expr], body: ir.Body, loc: Loc | None, last: ForKind = "serial"
-) -> ir.Body:
-    """Serial loops from 0, the first outermost. The innermost is of kind `last` if its extent is constant."""
-    for var, extent in reversed(list(zip(variables, extents, strict=True))):
-        kind = last if isinstance(extent, ir.Const) else "serial"
-        body = (ir.For(var, ir.const(0, var.dtype), extent, ir.const(1, var.dtype), body, kind, loc=loc),)
-        last = "serial"
-    return body
 
 
 class While(Loop):

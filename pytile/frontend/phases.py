@@ -33,10 +33,10 @@ def phases(body: Body) -> list[Body]:
 
 
 def _needs(body: Body) -> set[ir.Var | ir.Buffer]:
-    stmts = list(visit.walk(body))
+    stmts = visit.walk(body)
     buffers = {access.buffer for access in visit.accesses(body) if access.buffer.scope != "global"}
     buffers |= {stmt.mbarriers for stmt in stmts if isinstance(stmt, (ir.MBarrierArrive, ir.MBarrierWait, ir.TmaLoad))}
-    return {*buffers, *visit.variables(*(expr for stmt in stmts for expr in visit.operands(stmt)))}
+    return {*buffers, *visit.variables(*visit.expressions(body))}
 
 
 def _resumed(before: Body, stretch: Body, barrier: Stmt) -> Body:

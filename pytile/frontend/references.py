@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import dis
 import functools
-import sys
 import typing
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -14,7 +13,7 @@ from typing import Any
 
 from pytile.errors import CompileError
 from pytile.frontend.imported import PerCode
-from pytile.frontend.source import is_rewritten
+from pytile.frontend.source import is_rewritten, signature_of
 from pytile.support.objects import package_of
 from pytile.support.tracebacks import is_pytile
 
@@ -63,21 +62,13 @@ def is_reference(annotation: Any) -> bool:
     return False
 
 
-def annotations_of(function: FunctionType) -> dict[str, Any]:
-    """Those of its signature. Any that cannot be evaluated yet make them all strings."""
-    if sys.version_info >= (3, 14):
-        import annotationlib
-
-        try:
-            return function.__annotations__
-        except NameError:
-            return annotationlib.get_annotations(function, format=annotationlib.Format.STRING)
-    return function.__annotations__
+def _annotations(function: FunctionType) -> dict[str, Any]:
+    return {name: parameter.annotation for name, parameter in signature_of(function).parameters.items()}
 
 
 def names_in_signature(function: FunctionType) -> set[str]:
     """The names that `of_function` will look up."""
-    postponed = (ast.Constant(each) for each in annotations_of(function).values() if isinstance(each, str))
+    postponed = (ast.Constant(each) for each in _annotations(function).values() if isinstance(each, str))
     return {ast.unparse(found).partition(".")[0] for each in postponed for found in candidates(each)}
 
 
@@ -92,7 +83,7 @@ def of_function(function: FunctionType, scope: dict[str, Any]) -> frozenset[str]
             names_reference(each, functools.partial(eval, each, function.__globals__, scope)) for each in spellings
         )
 
-    return frozenset(name for name, annotation in annotations_of(function).items() if is_one(annotation))
+    return frozenset(name for name, annotation in _annotations(function).items() if is_one(annotation))
 
 
 def check_helper(function: FunctionType) -> None:

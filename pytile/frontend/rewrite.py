@@ -170,9 +170,8 @@ class _Rewriter:
         head: list[ast.stmt] = [ast.Expr(self.hook("arrived", *map(self.name, given)), **self.at)]
         for name, arg in given.items():
             if is_reference := self.is_reference(arg, is_outermost=node is self.source.tree):
-                head += self.when(
-                    is_reference, [self.set(name, self.hook("reference", self.constant(name), self.name(name)))]
-                )
+                refer = self.set(name, self.hook("reference", self.constant(name), self.name(name)))
+                head += self.when(is_reference, [refer])
         own = [name for name in self.assigned_since(0) if name not in given]
         result = self.definition(node.name, parameters)
         result.decorator_list = [self.expr(decorator) for decorator in node.decorator_list]
@@ -372,14 +371,6 @@ class _Rewriter:
     def is_language(self, node: ast.expr) -> bool:
         return getattr(self.module(node), "__name__", "") == "pytile.language"
 
-    def drawn(self, argument: ast.expr, function: ast.expr, name: str) -> ast.expr:
-        """An argument, rewritten already, of what may be a built-in function that takes all its items."""
-        return (
-            argument
-            if isinstance(argument, ast.Starred)
-            else self.hook("drawn", argument, function, self.constant(name))
-        )
-
     def condition(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""
         if isinstance(node, ast.BoolOp):
@@ -413,9 +404,7 @@ class _Rewriter:
             case ast.IfExp():
                 sides = (self.thunk(self.expr(side)) for side in (node.body, node.orelse))
                 return self.hook("choose", self.condition(node.test), *sides)
-            case ast.Compare(ops=[ast.Is() | ast.IsNot() as op], comparators=[right]):
-                return self.hook("is_" if isinstance(op, ast.Is) else "is_not", self.expr(node.left), self.expr(right))
-            case ast.Compare(ops=[_, _, *_] | [ast.In() | ast.NotIn()]):
+            case ast.Compare(ops=[_, _, *_] | [ast.In() | ast.NotIn() | ast.Is() | ast.IsNot()]):
                 names = self.constant(tuple(type(op).__name__ for op in node.ops))
                 rights = (self.thunk(self.expr(right)) for right in node.comparators)
                 return self.hook("compare", self.expr(node.left), names, *rights)
@@ -425,7 +414,10 @@ class _Rewriter:
             case ast.Call(func=ast.Name(id=name)) if name in hooks.BUILTINS or name in _CONSUMERS:
                 call = self.copy(node)
                 if name in _CONSUMERS:
-                    call.args = [self.drawn(each, self.expr(node.func), name) for each in call.args]
+                    taker = self.expr(node.func), self.constant(name)
+                    call.args = [
+                        arg if type(arg) is ast.Starred else self.hook("drawn", arg, *taker) for arg in call.args
+                    ]
                 if name in hooks.BUILTINS:
                     call.func = self.hook("builtin", self.constant(name), call.func)
                 return call

@@ -20,7 +20,6 @@ from types import (
     FrameType,
     FunctionType,
     GeneratorType,
-    MemberDescriptorType,
     ModuleType,
 )
 from typing import Any, NamedTuple
@@ -36,6 +35,7 @@ from pytile.support.tracebacks import is_installed, is_pytile, is_standard
 _NUMBERS = (int, float, complex, str, bytes)
 _RANDOM = {"random": "random", "numpy": "numpy.random", "numpy.random": "numpy.random"}
 _DRAWS = re.compile("rand|normal|bernoulli|multinomial|poisson")
+_CELL_CONTENTS = vars(CellType)["cell_contents"]
 # Their objects are the trace's own, or are written for the user's eyes alone.
 _IGNORED = frozenset({"pytile", "logging", "tqdm", "typing", "_pytest"})
 
@@ -60,11 +60,8 @@ def _same(a: object, b: object) -> bool:
 @objects.per_class
 def is_inert(kind: type) -> bool:
     """Whether nothing that matters can change through its instances."""
-    if kind in (*_NUMBERS, bool, range, type(None), object, CodeType) or issubclass(
-        kind, (np.generic, np.dtype, io.IOBase)
-    ):
-        return True
-    return objects.package_of(kind) in _IGNORED
+    is_plain = kind in (*_NUMBERS, bool, range, type(None), object, CodeType)
+    return is_plain or issubclass(kind, (np.generic, np.dtype, io.IOBase)) or objects.package_of(kind) in _IGNORED
 
 
 def _are_inert(things: Iterable[object]) -> bool:
@@ -99,6 +96,9 @@ class _Snapshot:
     def _add(self, what: str, read: Callable[[], tuple[Any, ...]], write: Callable[..., None] | None = None) -> None:
         self.parts.append(part := Part(what, read(), read, write))
         self._pending += () if _are_inert(part.before) else part.before
+
+    def _add_slot(self, what: str, slot: Any, thing: object) -> None:
+        self._add(what, lambda: (objects.in_slot(slot, thing),), functools.partial(_to_slot, slot, thing))
 
     def _is_users(self, file: str) -> bool:
         return not (is_pytile(file) or is_standard(file)) and _installed_package(file) in ("", self._package)
@@ -142,7 +142,7 @@ class _Snapshot:
         self._pending += [function.__defaults__, function.__kwdefaults__]
         self._attributes(f"an attribute of `{function.__name__}`", function)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._add(f"the name `{name}`", functools.partial(_in_cell, cell), functools.partial(_to_cell, cell))
+            self._add_slot(f"the name `{name}`", _CELL_CONTENTS, cell)
         names = list(dict.fromkeys(name for each in nested_code(code) for name in each.co_names))
         self._globals(function.__globals__, names)
         # Its code may name a module's attributes too, as in `random.random()`.
@@ -191,7 +191,7 @@ class _Snapshot:
             self._pending += [each for each in gc.get_referents(thing) if not isinstance(each, ModuleType)]
         self._attributes(what, thing)
         for slot in objects.slots(kind):
-            self._add(what, functools.partial(_in_slot, slot, thing), functools.partial(_to_slot, slot, thing))
+            self._add_slot(what, slot, thing)
 
     def _attributes(self, what: str, thing: object) -> None:
         if (own := objects.namespace(thing)) is not None:
@@ -270,17 +270,6 @@ def _refill(container: Any, contents: tuple[Any, ...]) -> None:
         (container.update if isinstance(container, set) else container.extend)(contents)
 
 
-def _in_cell(cell: CellType) -> tuple[Any]:
-    return (objects.in_cell(cell),)
-
-
-def _to_cell(cell: CellType, held: tuple[Any]) -> None:
-    if held[0] is ABSENT:
-        del cell.cell_contents
-    else:
-        cell.cell_contents = held[0]
-
-
 def _in_dict(namespace: dict[str, Any], name: str) -> tuple[Any]:
     return (namespace.get(name, ABSENT),)
 
@@ -292,11 +281,7 @@ def _to_dict(namespace: dict[str, Any], name: str, held: tuple[Any]) -> None:
         namespace[name] = held[0]
 
 
-def _in_slot(slot: MemberDescriptorType, thing: object) -> tuple[Any]:
-    return (objects.in_slot(slot, thing),)
-
-
-def _to_slot(slot: MemberDescriptorType, thing: object, held: tuple[Any]) -> None:
+def _to_slot(slot: Any, thing: object, held: tuple[Any]) -> None:
     if held[0] is ABSENT:
         with suppress(AttributeError):
             slot.__delete__(thing)

@@ -8,7 +8,7 @@ import inspect
 import symtable
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -17,6 +17,7 @@ from typing import Any
 from pytile.errors import CompileError, Loc
 from pytile.frontend.imported import POSTPONED, PerCode, nested_code, text_of
 from pytile.frontend.reloading import follow_reloads
+from pytile.support.objects import ABSENT, in_cell
 
 HOOKS = ".hooks"  # the free variable that marks rewritten code
 
@@ -48,11 +49,20 @@ def is_rewritten(function: FunctionType) -> bool:
 
 def closure_of(function: FunctionType) -> dict[str, Any]:
     """The free variables that have a value by now."""
-    values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            values[name] = cell.cell_contents
-    return values
+    held = zip(function.__code__.co_freevars, map(in_cell, function.__closure__ or ()), strict=True)
+    return {name: value for name, value in held if value is not ABSENT}
+
+
+def signature_of(function: FunctionType) -> inspect.Signature:
+    """From 3.14 an annotation may name what only a type checker has. They are then all taken as postponed."""
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        try:
+            function.__annotations__  # noqa: B018
+        except NameError:
+            return inspect.signature(function, follow_wrapped=False, annotation_format=annotationlib.Format.STRING)
+    return inspect.signature(function, follow_wrapped=False)
 
 
 def statements(body: Iterable[ast.stmt]) -> Iterator[ast.stmt]:
@@ -90,6 +100,15 @@ def capture(function: FunctionType) -> Source:
     names = [node.id for each in annotations for node in ast.walk(each) if isinstance(node, ast.Name)]
     bare = [stmt for stmt in annotated if stmt.value is None]
     return _SOURCES.put(code, Source(code.co_filename, text.lines, tree, bare, frozenset(names)))
+
+
+def inner_annotations(function: FunctionType) -> list[ast.expr]:
+    """Those in a function's body, which a trace evaluates though Python may compile nothing for them."""
+    try:
+        body = capture(function).tree.body
+    except CompileError:
+        return []
+    return [each for stmt in body for node in ast.walk(stmt) if (each := getattr(node, "annotation", None))]
 
 
 def _edited(code: CodeType) -> CompileError:

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pytile import ir
+from pytile.frontend.blocks import nest
 from pytile.ir import Body, Stmt, Var
 from pytile.irtools import dependence, visit
 
@@ -31,9 +32,6 @@ def settle_spreads(body: Body, thread_ids: Sequence[Var], threads: int) -> Body:
             return None
         if varying.isdisjoint(dependence.inputs(stmt)):
             return (ir.Parallel(stmt.vars, stmt.extents, stmt.body, loc=stmt.loc),)
-        loops = stmt.body
-        for var, extent in zip(stmt.vars[::-1], stmt.extents[::-1], strict=True):
-            loops = (ir.For(var, ir.const(0, var.dtype), extent, ir.const(1, var.dtype), loops, loc=stmt.loc),)
-        return loops
+        return nest(stmt.vars, stmt.extents, stmt.body, stmt.loc)
 
     return visit.rewrite(body, settle)

@@ -14,14 +14,14 @@ What fits neither rule is left as it is, and lowering refuses it.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from pytile import ir
 from pytile.errors import CompileError
 from pytile.frontend.meetings import OWN_BARRIER, BareBarrier
 from pytile.ir import Body, Expr, Stmt, Var
-from pytile.irtools import visit
+from pytile.irtools import dependence, visit
 from pytile.target import WARPGROUP
 
 Threads = frozenset[int]
@@ -96,7 +96,7 @@ class _Branches:
             if isinstance(stmt, ir.Let):
                 if visit.is_pure(stmt.value) and visit.variables(stmt.value) <= {*self.ids, *self.of_thread}:
                     self.of_thread[stmt.var] = stmt.value
-                if self.is_personal(stmt.value):
+                if self.is_personal(dependence.sources(stmt.value)):
                     self.personal.add(stmt.var)
             elif isinstance(stmt, (ir.Atomic, ir.Call)):
                 self.personal.update(visit.defined(stmt))
@@ -119,11 +119,9 @@ class _Branches:
                 for inner in visit.bodies(stmt):
                     yield from self.bare_barriers(inner, threads)
 
-    def is_personal(self, expr: Expr) -> bool:
-        return any(
-            node in self.personal if type(node) is Var else type(node) is ir.Load and node.buffer.scope == "local"
-            for node in visit.nodes(expr)
-        )
+    def is_personal(self, sources: Iterable[object]) -> bool:
+        """Whether any of these variables and buffers may differ between threads."""
+        return any(dependence.is_private(each) and (type(each) is not Var or each in self.personal) for each in sources)
 
     def takers(self, stmt: Stmt, threads: Threads) -> Threads | None:
         """Which of `threads` take a branch that holds tile operations, if their indices alone decide it."""
@@ -192,7 +190,7 @@ class _Branches:
                 assert isinstance(stmt, ir.If)
                 yield from self.shared(stmt.then, taking, ir.all_of(guard, stmt.condition))
                 yield from self.shared(stmt.otherwise, threads - taking, ir.all_of(guard, ir.op("not", stmt.condition)))
-            elif isinstance(stmt, ir.Parallel) and self.uses_own_state(stmt):
+            elif isinstance(stmt, ir.Parallel) and self.is_personal(dependence.inputs(stmt)):
                 raise _Declined  # its points would go to threads that are not in the branch
             elif stmt in self.joining:
                 raise CompileError(
@@ -203,7 +201,7 @@ class _Branches:
             elif isinstance(stmt, (*ir.BLOCK_WIDE, ir.Allocate, ir.Barrier)):
                 yield _checked(stmt, threads)
             elif isinstance(stmt, ir.Let):
-                is_safe = visit.is_pure(stmt.value) or not self.is_personal(stmt.value)
+                is_safe = visit.is_pure(stmt.value) or not self.is_personal(dependence.sources(stmt.value))
                 chosen = stmt.value if is_safe else ir.op("select", guard, stmt.value, ir.const(0, stmt.var.dtype))
                 yield replace(stmt, value=chosen)
             elif _has_tiles([stmt]):
@@ -212,10 +210,3 @@ class _Branches:
                 raise _Declined  # an atomic's or a shuffle's result must stay in scope
             else:
                 yield ir.If(guard, (stmt,), loc=stmt.loc)
-
-    def uses_own_state(self, loop: ir.Parallel) -> bool:
-        inside = list(visit.walk([loop]))
-        used = visit.variables(*(expr for stmt in inside for expr in visit.operands(stmt)))
-        used -= {var for stmt in inside for var in visit.defined(stmt)}
-        locals_ = {access.buffer for access in visit.accesses(loop.body) if access.buffer.scope == "local"}
-        return bool(used & self.personal or locals_ - {s.buffer for s in inside if isinstance(s, ir.Allocate)})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import inspect
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -23,7 +22,7 @@ from pytile.frontend.helpers import replacing_is
 from pytile.frontend.imported import nested_code
 from pytile.frontend.parameters import AnyPointer, AnyTensor, Parameters, TensorSpec, TensorType, WrongGuess
 from pytile.frontend.rewrite import rewritten
-from pytile.frontend.source import Surroundings, capture, closure_of, parameter_nodes, statements
+from pytile.frontend.source import Surroundings, capture, closure_of, parameter_nodes, signature_of, statements
 from pytile.frontend.values import Value, describe
 from pytile.frontend.watch import Watcher, without_side_effects
 from pytile.irtools import visit
@@ -58,18 +57,6 @@ def plain_function(function: object, decorator: str) -> FunctionType:
     return function
 
 
-def _signature(function: FunctionType) -> inspect.Signature:
-    """From 3.14 an annotation may name what only a type checker has. They are then all taken as postponed."""
-    if sys.version_info >= (3, 14):
-        import annotationlib
-
-        try:
-            function.__annotations__  # noqa: B018
-        except NameError:
-            return inspect.signature(function, follow_wrapped=False, annotation_format=annotationlib.Format.STRING)
-    return inspect.signature(function, follow_wrapped=False)
-
-
 def _same(a: Traced, b: Traced) -> bool:
     return a.returns == b.returns and same_program(a.program, b.program)
 
@@ -101,7 +88,7 @@ class KernelFunction:
     def __init__(self, function: object) -> None:
         self.function = plain_function(function, "a kernel decorator")
         self.name = self.function.__name__
-        self.signature = _signature(self.function)
+        self.signature = signature_of(self.function)
         self._source = source = capture(self.function)
         self._nodes = parameter_nodes(source.tree.args)
         self.loc = source.loc(source.tree)
@@ -175,8 +162,9 @@ class KernelFunction:
         """An annotation's value. A mere name that cannot be found is a hint for a type checker."""
         if isinstance(node, ast.Constant):
             return node.value
+        namespace = {**self.function.__globals__, **self.surroundings}  # a comprehension sees no locals
         try:
-            return eval(compile(ast.Expression(node), self._source.file, "eval"), self._namespace, self.surroundings)
+            return eval(compile(ast.Expression(node), self._source.file, "eval"), namespace, self.surroundings)
         except Error as error:
             error.loc = error.loc or self._source.loc(node)
             raise
@@ -184,11 +172,6 @@ class KernelFunction:
             if isinstance(node, ast.Call) or (isinstance(node, ast.Subscript) and "Tensor" in ast.unparse(node.value)):
                 raise CompileError(f"{type(error).__name__}: {error}", self._source.loc(node)) from error
             return None
-
-    @property
-    def _namespace(self) -> dict[str, Any]:
-        """Globals for an annotation: a comprehension in it sees no locals."""
-        return {**self.function.__globals__, **self.surroundings}
 
     def _declared(self) -> dict[str, object]:
         """The run-time parameters, each with its dtype if it is a scalar."""
@@ -239,7 +222,7 @@ class KernelFunction:
     def _rewritten(self) -> FunctionType:
         return rewritten(self.function, self.surroundings)
 
-    def _trace(self, parameters: Parameters, watcher: Watcher | None) -> Traced:
+    def _trace(self, parameters: Parameters, watcher: Watcher) -> Traced:
         builder = Builder(self.name, self.loc, parameters, watcher)
         with building(builder), replacing_is():
             bound = self.signature.bind_partial()
@@ -250,16 +233,8 @@ class KernelFunction:
             returned = self._rewritten(*bound.args, **bound.kwargs)
             params, sizes = parameters.signature()
             returns, results = _results(returned)
-            program = ir.Program(
-                self.name,
-                params,
-                sizes,
-                builder.root.freeze(),
-                results,
-                self.loc,
-                tuple(builder.sources),
-                builder.options,
-            )
+            body, sources = builder.root.freeze(), tuple(builder.sources)
+            program = ir.Program(self.name, params, sizes, body, results, self.loc, sources, builder.options)
             for result in set(results) - set(program.tensors):
                 raise CompileError(f"`{result.name}` cannot be returned: only parameters and T.empty tensors can")
             return Traced(honour_built_ins(program), returns)

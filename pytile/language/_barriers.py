@@ -9,7 +9,7 @@ from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend.arithmetic import apply, as_condition
 from pytile.frontend.buffers import Array
-from pytile.frontend.builder import current
+from pytile.frontend.builder import block_wide
 from pytile.frontend.meetings import BareBarrier
 from pytile.frontend.phases import GridBarrier
 from pytile.frontend.values import Value, as_value, cast, named, static_int
@@ -24,30 +24,24 @@ def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None
     With `arrive_count`, wait for that many: all those of a warp role, or of a branch on the thread's index.
     The compiler numbers the barriers, so `barrier_id` has no effect.
     """
-    builder = current("T.sync_threads")
-    builder.block_wide("T.sync_threads")
+    builder = block_wide("T.sync_threads")
     count = None if arrive_count is None else static_int(arrive_count, "arrive_count", least=1)
     builder.emit(ir.Barrier, None if count is None else (0, count))
 
 
 def sync_roles() -> None:
     """TileLang's bare `T.sync_threads()`: where each warp role has one, they all meet there."""
-    builder = current("T.sync_threads")
-    builder.block_wide("T.sync_threads")
-    builder.emit(BareBarrier)
+    block_wide("T.sync_threads").emit(BareBarrier)
 
 
 def sync_grid() -> None:
     """Wait for every block, by ending the launch and beginning another. Only global memory carries over."""
-    builder = current("T.sync_grid")
-    builder.block_wide("T.sync_grid")
-    builder.emit(GridBarrier)
+    block_wide("T.sync_grid").emit(GridBarrier)
 
 
 def _count(what: str, predicate: Value) -> Any:
     """Each warp posts its count, and after a barrier each thread adds them up."""
-    builder = current(what)
-    builder.block_wide(what)
+    builder = block_wide(what)
     thread, threads = thread_number(what)
     if builder.block.in_role:
         raise CompileError(f"{what} is a vote of the whole block; move it out of the T.ws")

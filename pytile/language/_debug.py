@@ -5,9 +5,9 @@ from __future__ import annotations
 from pytile import ir
 from pytile.errors import CompileError
 from pytile.frontend.arithmetic import as_condition
+from pytile.frontend.blocks import nest
 from pytile.frontend.buffers import View
 from pytile.frontend.builder import current
-from pytile.frontend.loops import nest
 from pytile.frontend.values import as_value, describe
 from pytile.language import _regions as regions
 

@@ -14,14 +14,12 @@ from pytile.support import tracebacks
 
 def export(namespace: dict[str, Any]) -> None:
     """Wrap the functions that `__all__` lists, but for those that trim their own tracebacks."""
-    wrap = functools.cache(
-        lambda function: _exported(function, namespace["__name__"])
-    )  # an alias stays the same object
     for name in namespace["__all__"]:
         if inspect.isfunction(namespace[name]) and not tracebacks.is_entry_point(namespace[name]):
-            namespace[name] = wrap(namespace[name])
+            namespace[name] = _exported(namespace[name], namespace["__name__"])
 
 
+@functools.cache  # an alias stays the same object
 def _exported(function: Callable[..., Any], module: str) -> Callable[..., Any]:
     works_on_numbers = function.__module__.endswith("._scalars")
 

@@ -9,7 +9,7 @@ from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend import mbarriers
 from pytile.frontend.blocks import Kind
-from pytile.frontend.builder import Builder, current
+from pytile.frontend.builder import Builder, block_wide, current
 from pytile.frontend.thread_branches import MISPLACED_REGISTERS
 from pytile.frontend.values import as_index, as_tuple, cast, spread, static_int
 from pytile.language import _regions as regions
@@ -187,9 +187,9 @@ def wgmma_gemm(
 
 def wait_wgmma(id: int) -> None:
     """Wait until at most the `id` newest calls of `wgmma_gemm` are unfinished."""
-    builder = current("T.wait_wgmma")
-    builder.block_wide("T.wait_wgmma")
-    builder.emit(ir.WgmmaWait, static_int(id, "the number of GEMMs that T.wait_wgmma leaves in flight", least=0))
+    block_wide("T.wait_wgmma").emit(
+        ir.WgmmaWait, static_int(id, "the number of GEMMs that T.wait_wgmma leaves in flight", least=0)
+    )
 
 
 def fence_proxy_async() -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from pytile import ir
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Array
-from pytile.frontend.builder import current
+from pytile.frontend.builder import block_wide
 from pytile.frontend.values import as_index, as_tuple, static_int
 from pytile.language import _regions as regions
 from pytile.language._arguments import Annotations, check_eviction_policy, hints
@@ -37,8 +37,7 @@ def im2col(
     Its rows run over (n, oh, ow) and its columns over (kh, kw, c). Padding, and what lies past the matrix, is 0.
     `kernel`, `stride`, `dilation` and `pad` are each a number, or a height and a width.
     """
-    builder = current("T.im2col")
-    builder.block_wide("T.im2col")
+    builder = block_wide("T.im2col")
     check_eviction_policy(eviction_policy)
     hints(annotations)
     image = regions.tile(img, "the image of T.im2col")

@@ -132,12 +132,9 @@ def thread_binding(
     if thread is None and isinstance(stop, str):
         stop, thread = None, stop
     launch = current().on_device("T.thread_binding")
-    threads = zip(launch.thread_ids, map(ir.const, launch.threads), strict=True)
-    axes: dict[str, tuple[ir.Var, ir.Expr]] = {
-        f"threadIdx.{name}": axis for name, axis in zip("xyz", threads, strict=True)
-    }
-    axes |= {f"blockIdx.{name}": axis for name, axis in zip("xyz", zip(launch.blocks, launch.grid), strict=False)}
-    var, extent = choice(thread, "thread", axes)
+    names = [f"{kind}Idx.{axis}" for kind in ("thread", "block") for axis in "xyz"]
+    axes = zip(launch.thread_ids + launch.blocks, (*map(ir.const, launch.threads), *launch.grid), strict=True)
+    var, extent = choice(thread, "thread", dict(zip(names, axes, strict=False)))
     first, end = (as_index(bound, "a bound").use() for bound in ((0, start) if stop is None else (start, stop)))
     complaint = f"{thread} runs from 0 to {shape_text([extent])[1:-2]} in this T.Kernel; give that range"
     if ir.static(first) != 0 or ir.static(arith.simplify(end - extent)):

@@ -6,17 +6,13 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.operators import IDENTITIES, OPERATORS
 from pytile.errors import CompileError
+from pytile.frontend.blocks import nest
 from pytile.frontend.buffers import Element, View
 from pytile.frontend.builder import current
-from pytile.frontend.loops import nest
 from pytile.language import _regions as regions
 from pytile.language._arguments import Annotations, axis_number, flag, hints, keeping_nan
 from pytile.language._regions import Point
 from pytile.language._tiles import emit_copy
-
-
-def _position(region: ir.Region, buffer_axis: int) -> int | None:
-    return next((at for at, span in enumerate(region.spans) if span.axis == buffer_axis), None)
 
 
 def _operator(what: str, op: str, nan_propagate: object, src: View, dst: View) -> str:
@@ -80,7 +76,7 @@ def _scan(
     builder, op, backwards = current(), _operator(what, op, nan_propagate, source, dest), flag(reverse, "reverse")
     along = source.axes[axis_number(dim, source.ndim, regions.described(source))].span.axis
     a, b = regions.paired(source, dest, exact=True)
-    axis = _position(a, along)
+    axis = next((at for at, span in enumerate(a.spans) if span.axis == along), None)
     if axis is None:  # it has one element
         emit_copy(what, a, b)
     elif regions.is_local(a, b):

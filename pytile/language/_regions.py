@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from pytile import ir
 from pytile.errors import CompileError
+from pytile.frontend.blocks import ForKind, nest
 from pytile.frontend.buffers import Array, Axis, Element, Variable, View, shape_text
 from pytile.frontend.builder import current
-from pytile.frontend.loops import ForKind, nest
 from pytile.frontend.sizes import require
 from pytile.frontend.values import describe
 

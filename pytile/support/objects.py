@@ -7,7 +7,6 @@ import gc
 import operator
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from types import CellType, MemberDescriptorType
 from typing import Any, TypeVar
 
@@ -54,7 +53,7 @@ def slots(kind: type) -> list[MemberDescriptorType]:
 def in_slot(slot: MemberDescriptorType, thing: object) -> Any:
     try:
         return slot.__get__(thing)
-    except AttributeError:
+    except (AttributeError, ValueError):  # the second from a cell
         return ABSENT
 
 
@@ -67,11 +66,8 @@ def in_cell(cell: CellType) -> Any:
 
 def attributes(thing: object) -> dict[str, Any]:
     """An instance's own attributes, whether in slots or not."""
-    found = dict(namespace(thing) or ())
-    for slot in slots(type(thing)):
-        with suppress(AttributeError):
-            found[slot.__name__] = slot.__get__(thing)
-    return found
+    filled = {slot.__name__: held for slot in slots(type(thing)) if (held := in_slot(slot, thing)) is not ABSENT}
+    return {**(namespace(thing) or {}), **filled}
 
 
 def contents(container: Any) -> tuple[Any, ...]:

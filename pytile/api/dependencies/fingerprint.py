@@ -12,17 +12,16 @@ import dis
 import functools
 import sys
 from collections.abc import Hashable, Mapping
-from contextlib import suppress
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytile.errors import CompileError
 from pytile.frontend.imported import PerCode, nested_code
 from pytile.frontend.macros import Macro
-from pytile.frontend.source import capture
+from pytile.frontend.source import inner_annotations
 from pytile.runtime import statics
+from pytile.support import objects
 from pytile.support.objects import ABSENT, CONTAINERS, in_cell
 from pytile.support.tracebacks import is_installed, is_pytile, is_standard
 
@@ -68,23 +67,13 @@ def _names(function: FunctionType) -> _Names:
                 attributes += [("", text) for text in texts if isinstance(text, str) and text.isidentifier()]
             owner = value if kind == "LOAD_GLOBAL" else ""
     local = {name for code in codes for name in code.co_varnames + code.co_cellvars + code.co_freevars}
-    for node in _annotation_nodes(function):
+    for node in (node for annotation in inner_annotations(function) for node in ast.walk(annotation)):
         if isinstance(node, ast.Name) and node.id not in local:
             names.append(node.id)
         elif isinstance(node, ast.Attribute):
             attributes.append((getattr(node.value, "id", ""), node.attr))
     found = _Names(tuple(dict.fromkeys(names)), tuple(dict.fromkeys(attributes)), tuple(imports))
     return _NAMES.put(function.__code__, found)
-
-
-def _annotation_nodes(function: FunctionType) -> list[ast.AST]:
-    """The annotations inside a function, which a trace evaluates though Python may compile nothing for them."""
-    try:
-        body = capture(function).tree.body
-    except CompileError:
-        return []
-    annotations = [getattr(node, "annotation", None) for stmt in body for node in ast.walk(stmt)]
-    return [node for annotation in annotations if annotation for node in ast.walk(annotation)]
 
 
 class _Walk:
@@ -175,11 +164,9 @@ class _Walk:
         self._pending += [(module, sys.modules.get(module)) for module in mentioned.imports]
 
     def _read_attributes(self, name: str, holder: object) -> None:
-        namespace: Mapping[str, object] = {}
-        with suppress(AttributeError):
-            namespace = vars(holder) if isinstance(holder, type) else object.__getattribute__(holder, "__dict__")
+        namespace = vars(holder) if isinstance(holder, type) else objects.namespace(holder) or {}
         for attribute in self._attributes:
-            inherited = next((vars(c)[attribute] for c in type(holder).__mro__ if attribute in vars(c)), ABSENT)
+            inherited = objects.inherited(type(holder), attribute)
             if isinstance(inherited, MemberDescriptorType):
                 self._add((id(holder), attribute), f"{name}.{attribute}", getattr(holder, attribute, ABSENT))
             elif attribute in namespace or isinstance(inherited, (*_SCALARS, tuple)):  # it may come to hide its class's

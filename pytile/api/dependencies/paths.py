@@ -19,9 +19,8 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any, Literal, NamedTuple
 
-from pytile.errors import CompileError
 from pytile.frontend.imported import PerCode, nested_code
-from pytile.frontend.source import capture
+from pytile.frontend.source import inner_annotations
 
 
 class Step(NamedTuple):
@@ -193,12 +192,8 @@ def _resolve(
 
 
 def _annotated_names(function: FunctionType) -> Iterator[list[str]]:
-    """The dotted names in the annotations inside a function, for which Python may compile nothing."""
-    try:
-        body = capture(function).tree.body
-    except CompileError:
-        return
-    pending = [each for stmt in body for node in ast.walk(stmt) if (each := getattr(node, "annotation", None))]
+    """The dotted names in the annotations inside a function."""
+    pending: list[ast.AST] = [*inner_annotations(function)]
     while pending:
         node, names = pending.pop(), list[str]()
         while isinstance(node, ast.Attribute):
