@@ -17,7 +17,7 @@ from typing import Any
 from pytile.frontend.buffers import View
 from pytile.frontend.builder import current
 
-_SIZED = (list, tuple, range, *(type(start(each)) for start in (iter, reversed) for each in ([], (), range(0))))
+_SIZED = (list, tuple, range, *(type(start(each)) for start in (iter, reversed) for each in ([0], (0,), range(1))))
 _JUMPS = (ast.Break, ast.Continue, ast.Return)
 
 

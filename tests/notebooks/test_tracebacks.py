@@ -108,7 +108,7 @@ def test_the_full_traceback_is_there_on_request(monkeypatch):
     monkeypatch.setenv("PYTILE_TRACEBACK", "full")
     with pytest.raises(pytile.CompileError) as caught:
         pytile.compile(too_large())
-    assert Path(caught.traceback[-1].path).parent.name == "lower"
+    assert Path(caught.traceback[-1].path).parents[1].name == "lower"
 
 
 def test_what_python_prints(tmp_path):

@@ -161,7 +161,7 @@ def _passed(code: CodeType, tokens: list[tuple[str, Any]], text: str) -> dict[tu
     """By its span, each argument in a call such as `f(a.b, c, 1)`, where the code does not itself bind `f`."""
     own = {name for each in nested_code(code) for name in each.co_varnames + each.co_cellvars}
     own |= {name for letter, name in tokens if letter in "vg"}
-    found = {}
+    found: dict[tuple[int, int], Path] = {}
     for call in _CALL.finditer(text):
         callee, arguments = _root(tokens, call.start()), list(_ARGUMENT.finditer(text, *call.span(1)))
         if callee.name not in own and len(arguments) == tokens[call.end(1)][1]:
