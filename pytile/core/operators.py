@@ -126,6 +126,8 @@ OPERATORS: dict[str, Operator] = {
     "max_first": _extremum("max_first", lambda a, b: _chosen(b > a, b, a)),
     # These change no bits, and last until `widen`. They say that a value wraps from here on, or is exact.
     **dict.fromkeys(("typed", "untyped"), Operator(1, np.positive, c_int="{0}", python="{0}")),
+    # So does this. It is a narrow result that has wrapped, and the exact one, which an index takes instead.
+    "promoted": Operator(2, lambda wrapped, _: wrapped, c_int="{0}", python="{0}"),
     "bitand": _bitwise("&", np.bitwise_and),
     "bitor": _bitwise("|", np.bitwise_or),
     "bitxor": _bitwise("^", np.bitwise_xor),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial, reduce
+from operator import is_
 
 from pytile import ir
 from pytile.core import dtypes
@@ -13,12 +14,14 @@ from pytile.frontend.elementwise import elementwise
 from pytile.frontend.promotion import BY_VALUE, Number, common_dtype, operation_dtype
 from pytile.frontend.values import (
     Choice,
+    Narrow,
     Operand,
     Power,
     Real,
     Scalar,
     Spelt,
     Value,
+    as_index,
     as_value,
     build,
     cast,
@@ -30,6 +33,8 @@ from pytile.irtools.arith import is_index
 
 # A last bit can move the results of these far.
 _STEPPED = frozenset({"floor", "ceil", "trunc", "rint", "floordiv", "mod", "fmod"})
+_OVERFLOWING = frozenset({"add", "sub", "mul", "neg", "shl"})
+_EXACT_IN_AN_INDEX = _OVERFLOWING | {"floordiv", "bitor", "min", "max", "min_first", "max_first", "select"}
 
 
 def split(operands: Sequence[Operand]) -> tuple[list[DType], list[Number]]:
@@ -82,6 +87,9 @@ def apply(name: str, *things: object) -> Value:
         return _extremum_of_signs(name[:3], dtype, operands)
     if dtype is dtypes.int64 and max(numbers, default=0) > dtype.max:  # it wraps, so the result is no Python int
         operands = [each if isinstance(each, Value) else convert(each, dtype) for each in operands]
+    if dtype.is_integer and not is_index(dtype):
+        indices = (as_index(each, "an operand") if isinstance(each, Value) else each for each in operands)
+        return _with_exact(_apply_in(dtype, name, operands), name, operands, lambda: apply(name, *indices))
     is_short = len(operands) == 1 and bool(typed) and typed[0].bits < 32  # NumPy's math on these is no finer either
     if dtype is not dtypes.float32 or is_short or not _is_real(operands):
         return _apply_in(dtype, name, operands)
@@ -91,11 +99,36 @@ def apply(name: str, *things: object) -> Value:
     return weakly(cast(double, dtype) if name in _STEPPED else _apply_in(dtype, name, operands), Real(lambda: double))
 
 
+def _exact(each: Operand) -> Operand:
+    """What an operand is as an index."""
+    if isinstance(each, Value) and type(each.weak) is Narrow and each.weak.exact is not None:
+        return each.weak.exact
+    return each
+
+
+def _with_exact(value: Value, name: str, operands: Sequence[Operand], wider: Callable[[], Value]) -> Value:
+    """The unsigned or short result of an operation, which knows the `wider` one wherever the two may differ."""
+    marks = [each.weak for each in operands if isinstance(each, Value) and type(each.weak) is Narrow]
+    if name not in _EXACT_IN_AN_INDEX or not (marks or (name in _OVERFLOWING and value.dtype.bits < 64)):
+        return value
+    return weakly(value, Narrow(None if any(mark.exact is None for mark in marks) else wider()))
+
+
+def _promoted(wrapped: Value, exact: Value) -> Value:
+    """An int32 or int64 that comes of narrow arithmetic. `widen` chooses between its two values at each use."""
+    return build(ir.op("promoted", wrapped.use(), exact.use()), wrapped, exact)
+
+
+def _operand_in(dtype: DType, each: Operand) -> Value:
+    if type(each) is Value and each.expr.dtype is dtype and each.weak is None:
+        return each
+    if is_index(dtype) and (exact := _exact(each)) is not each:
+        return _promoted(cast(each, dtype), cast(exact, dtype))
+    return cast(each, dtype)
+
+
 def _apply_in(dtype: DType, name: str, operands: Sequence[Operand]) -> Value:
-    values = [
-        each if type(each) is Value and each.expr.dtype is dtype and each.weak is None else cast(each, dtype)
-        for each in operands
-    ]
+    values = [_operand_in(dtype, each) for each in operands]
     exprs = [value.use() for value in values]
     if name[:3] in ("min", "max") and not dtype.is_float:
         name = name[:3]  # the kinds differ only in NaN and the sign of zero
@@ -189,7 +222,8 @@ def one_of(pick: Callable[[DType, Sequence[Operand]], Value], arms: Sequence[Ope
         is_fraction = pick(dtypes.bool_, [weak.is_fraction if weak else False for weak in powers])
         return weakly(one_of(pick, _as_integers(arms), lazy), Power(is_fraction, real))
     typed, numbers = split(arms)
-    value = pick(common_dtype(typed, numbers), arms)
+    dtype = common_dtype(typed, numbers)
+    value = pick(dtype, arms)
     if value.dtype is dtypes.float32 and _is_real(arms):
         double = cache(partial(pick, dtypes.float64, arms))
         if not lazy:
@@ -197,7 +231,11 @@ def one_of(pick: Callable[[DType, Sequence[Operand]], Value], arms: Sequence[Ope
         return weakly(value, Real(double))
     if not typed and value.dtype.is_integer:
         return weakly(value, Choice(tuple(dict.fromkeys(map(int, numbers)))))
-    return value
+    exact = [_exact(arm) for arm in arms]
+    if is_index(dtype):
+        return value if all(map(is_, arms, exact)) else _promoted(value, pick(dtype, exact))
+    wider = dtypes.int32 if dtype.bits < 32 else dtypes.int64
+    return _with_exact(value, "select", arms, partial(pick, wider, exact)) if dtype.is_integer else value
 
 
 def select(condition: Value, if_true: object, if_false: object) -> Value:

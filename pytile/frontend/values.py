@@ -73,7 +73,9 @@ class Scalar:
     def __ne__(self, other: object) -> Any:
         return Scalar.apply("ne", self, other) if is_scalar(other) else NotImplemented
 
-    def __pow__(self, other: object) -> Value:
+    def __pow__(self, other: object, modulus: None = None) -> Value:
+        if modulus is not None:
+            raise CompileError("`pow` takes no modulus for a run-time value; multiply in a loop, with `%` at each step")
         return Scalar.power(self, other)
 
     def __rpow__(self, other: object) -> Value:
@@ -169,6 +171,15 @@ class Spelt(NamedTuple):
     """A constant that was cast, and so is no Python int."""
 
 
+class Narrow(NamedTuple):
+    """An unsigned or short integer that may have wrapped. `exact` is what it is as an index, unless a cast says not."""
+
+    exact: Value | None
+
+
+Weak = Choice | Real | Power | Spelt | Narrow | None
+
+
 class Value(Scalar):
     """An immutable scalar.
 
@@ -181,7 +192,7 @@ class Value(Scalar):
     def __init__(self, expr: ir.Expr, scope: Block | None = None) -> None:
         self.expr, self.scope = expr, scope
         self.mark: Mark | None = None
-        self.weak: Choice | Real | Power | Spelt | None = None
+        self.weak: Weak = None
         self.nodes = self.depth = 1
 
     def value(self) -> Value:
@@ -267,7 +278,7 @@ def build(expr: ir.Expr, *operands: Value) -> Value:
     return value
 
 
-def weakly(value: Value, weak: Choice | Real | Power | Spelt | None) -> Value:
+def weakly(value: Value, weak: Weak) -> Value:
     """The same expression, with another standing among Python's numbers."""
     copy = Value(value.expr, value.scope)
     copy.mark, copy.nodes, copy.depth, copy.weak = value.mark, value.nodes, value.depth, weak
@@ -350,7 +361,8 @@ def as_index(thing: object, what: str) -> Value:
         return value
     if dtype.is_float:
         raise CompileError(f"{what} must be an integer, not {describe(thing)}; divide with // or T.ceildiv, or cast it")
-    return cast(value, dtypes.int32 if dtype.bits < 32 else dtypes.int64)
+    exact = value.weak.exact if type(value.weak) is Narrow else None
+    return cast(value, dtypes.int32 if dtype.bits < 32 else dtypes.int64) if exact is None else exact
 
 
 def static_int(thing: object, what: str, least: int | None = None) -> int:
@@ -391,13 +403,14 @@ def convert(thing: object, dtype: DType) -> Value:
     """A cast that the program spells out. An integer wraps at that width from here on, even if it was an index."""
     scalar = operand(thing, "the value to convert")
     value = cast(scalar, dtype)
-    if not is_index(dtype):
+    if not dtype.is_integer:
         return value
     if type(value.expr) is ir.Const:
-        return weakly(value, Spelt())
+        return weakly(value, Spelt() if is_index(dtype) else Narrow(None))
     assert isinstance(scalar, Value)
-    is_data = isinstance(scalar.expr, ir.Load) or not is_index(scalar.dtype)
-    return value if is_data else build(ir.op("typed", value.use()), value)
+    if isinstance(scalar.expr, ir.Load) or not is_index(scalar.dtype):
+        return value  # it is data
+    return build(ir.op("typed", value.use()), value) if is_index(dtype) else weakly(value, Narrow(None))
 
 
 def to_int(scalar: Scalar) -> Value:

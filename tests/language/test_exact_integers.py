@@ -172,6 +172,78 @@ def test_data_in_an_index_does_not_wrap_back_into_a_small_tensor(backend):
     assert not gather(table, np.array([2**20], "int32"), 2**20).any()
 
 
+@pytile.kernel
+def gather_by_narrow(table, ids, step: int):
+    y = T.empty((9, 4), "int32")
+    with T.Kernel(1, threads=32):
+        start = ids[0] * step
+        if ids[1] > 0:
+            chosen = start
+        else:
+            chosen = ids[1]
+        T.copy(table[start : start + 4], y[0, :])
+        for j in T.Parallel(4):
+            at = start + j
+            y[1, j] = table[ids[0] * step + j]
+            y[2, j] = table[at] if at >= 99 * step else -1
+            y[3, j] = table[ids[0] << step.bit_length() - 1 | j]
+            y[4, j] = table[chosen + j]
+            y[5, j] = table[(start if j >= 0 else ids[1]) + j]
+            y[6, j] = table[max(start, ids[1]) * 2 // 2 + j]
+            y[7, j] = table[start + step + j - step]
+        for k in range(start, start + 4):
+            y[8, k % 4] = table[k]
+    return y
+
+
+@pytest.mark.parametrize("dtype, step", [("int8", 4), ("uint8", 4), ("int16", 1024), ("uint16", 1024)])
+def test_short_data_in_an_index_is_exact(backend, dtype, step):
+    got = gather_by_narrow(np.arange(128 * step, dtype="int32"), np.array([100, 1], dtype), step)
+    assert got.tolist() == [list(range(100 * step, 100 * step + 4))] * 9
+
+
+def test_uint32_data_in_an_index_does_not_wrap_back_into_a_small_tensor(backend):
+    assert gather_by_narrow(np.ones(8192, "int32"), np.array([2**20, 1], "uint32"), 4096).max() == 0
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint32"])
+def test_narrow_hashes_wrap_in_an_index(backend, dtype):
+    @pytile.kernel
+    def hashed(table, key):
+        y = T.empty((6, COUNT), "int32")
+        with T.Kernel(1, threads=32):
+            for i in T.Parallel(COUNT):
+                h = key[i] * 101
+                y[0, i], y[1, i], y[2, i] = table[h % 1000], table[h & 1023], table[h >> h.dtype.bits - 4 & 15]
+                y[3, i], y[4, i], y[5, i] = table[(h + i) % 999], table[T.uint8(h)], table[T.uint8(i) * 101]
+        return y
+
+    key, i = DATA.astype(dtype), np.arange(COUNT)
+    h = (key * 101).astype("int64")
+    wanted = [h % 1000, h & 1023, h >> 8 * key.itemsize - 4 & 15, (h + i) % 999, h % 256, i * 101 % 256]
+    assert_array_equal(hashed(np.arange(1024, dtype="int32"), key), wanted)
+
+
+def test_a_product_of_scalar_parameters_is_exact_as_a_float_and_in_a_comparison(backend):
+    @pytile.kernel
+    def mean(m: T.int32, n: T.int32):
+        y = T.empty((2,), "float32")
+        with T.Kernel(1, threads=1):
+            y[0], y[1] = 2.0**40 / (m * n), m * n > 1000
+        return y
+
+    assert mean(4, 8).tolist() == [2**35, 0]
+    assert mean(2**16, 2**16).tolist() == [256, 1]
+
+
+def test_pow_with_a_modulus_names_the_cure(interpret):
+    def modular(i, n, p, d):
+        return pow(i, 20, 1009)
+
+    with pytest.raises(pytile.CompileError, match="no modulus.*in a loop"):
+        computed([modular])
+
+
 def resampler():
     n, m = T.dynamic("n"), T.dynamic("m")
 

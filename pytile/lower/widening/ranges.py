@@ -15,11 +15,11 @@ from pytile.errors import ArgumentError, Loc
 from pytile.ir import Expr, Op, Var
 from pytile.irtools.arith import Range, fits, is_index, product_range
 from pytile.irtools.proofs import Proof
-from pytile.lower.widening.readings import TYPED, Counter, Name, Reading, Readings, Use, is_arithmetic, name_of
+from pytile.lower.widening.readings import COPIES, TYPED, Counter, Name, Reading, Readings, Use, is_arithmetic, name_of
 
 PAST_64_BITS = (
     "this arithmetic on indices and sizes can pass 64 bits, so it cannot be exact; "
-    "for a hash, mask each step with `&`, or cast the index to the type that is to wrap, as in T.uint64(i)"
+    "for a float, write `10.0 ** i`; for a hash, mask each step with `&`, or cast the index, as in T.uint64(i)"
 )
 _BITS = 128  # nothing is known of a value that may pass them
 _UNKNOWN = -(2**_BITS), 2**_BITS
@@ -71,7 +71,7 @@ class Ranges:
         """The range of a bool. For a call's own sizes this makes `T.ceildiv` exact."""
         if type(condition) is not Op or condition.name not in _ORDERS or not is_index(condition.args[0].dtype):
             return 0, 1
-        a, b = map(self._of, self._readings.beside_an_index(condition))
+        a, b = (self._of(self._readings.compared(arg)) for arg in condition.args)
         if not fits(hull(a, b), dtypes.int64):
             return 0, 1
         signs = {sign for sign, can in ((-1, a[0] < b[1]), (0, a[0] <= b[1] and b[0] <= a[1]), (1, a[1] > b[0])) if can}
@@ -169,7 +169,7 @@ OPERATIONS: dict[str, Callable[[Range, Range], Range]] = {
     "abs": lambda a, _: (0, _magnitude(a)),
     "min": lambda a, b: (min(a[0], b[0]), min(a[1], b[1])),
     "max": lambda a, b: (max(a[0], b[0]), max(a[1], b[1])),
-    **dict.fromkeys(("select", "cast", "untyped"), hull),
+    **dict.fromkeys(("select", *COPIES), hull),
     "floordiv": _quotient,
     "mod": _remainder,
     "shl": _shifted_left,

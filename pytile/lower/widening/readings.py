@@ -6,6 +6,7 @@ The trace gives each one the type that its operands promote to. What it means fo
     key[i] * 31            data: wraps
     ids[i] * 4096 + j      data in a sum with an index: exact, the product included
     table[ids[i] * 4096]   data that addresses memory: exact
+    byte[i] * 4 + j        unsigned or short data: wraps, unless the sum addresses memory or is compared
     (key[i] + i) >> 16     the bits of anything that holds data: wraps first
 
 So one expression may have several values, and its `Use` says which is meant.
@@ -29,10 +30,12 @@ DATA = 2  # an element, a mutable scalar, or a value of some other type
 PARAMETER = 4
 CAST = 8  # an integer whose width the program has spelt out
 PRODUCT = 16
+NARROW = 32  # arithmetic on unsigned or short data
 TYPED = DATA | PARAMETER | CAST
 
-RING = frozenset({"add", "sub", "mul", "neg", "invert", "shl", "select", "cast", "untyped"})  # low bits give low bits
-MARKS = frozenset({"typed", "untyped"})  # what the trace says to this pass
+MARKS = frozenset({"typed", "untyped", "promoted"})  # what the trace says to this pass
+COPIES = frozenset({"cast", "untyped", "promoted"})
+RING = COPIES | {"add", "sub", "mul", "neg", "invert", "shl", "select"}  # low bits give low bits
 BITWISE = frozenset({"bitand", "bitor", "bitxor"})
 _BY_LEFT = frozenset({"floordiv", "mod", "shl", "shr", "pow"})  # the right operand only says by how much
 _ADDRESSING = RING | {"floordiv", "min", "max", "abs", "bitor"}
@@ -124,8 +127,8 @@ class Readings:
 
     def _origin_of_operation(self, op: Op) -> int:
         name, operands = op.name, op.args[op.name == "select" :]
-        if name in ("typed", "untyped"):
-            return CAST if name == "typed" else INDEX
+        if name in MARKS:
+            return CAST if name == "typed" else INDEX if name == "untyped" else self.origin(operands[0]) | NARROW
         if not is_arithmetic(op):
             return 0 if operands[0].dtype is dtypes.bool_ else DATA
         left, right = self.origin(operands[0]), self.origin(operands[-1])
@@ -156,6 +159,8 @@ class Readings:
         return found
 
     def _find_operands(self, op: Op, use: Use) -> list[Reading]:
+        if op.name == "promoted":
+            return [Reading(op.args[use is Use.ADDRESS], use)]
         if op.name == "untyped" or not self.is_exact(op, use):
             return [Reading(arg, Use.VALUE) for arg in op.args]
         if op.name in RING or _aligns(op):
@@ -163,14 +168,22 @@ class Readings:
         elif use is Use.ADDRESS and op.name != "mod":
             uses = [use] * len(op.args)
         else:
-            return self.beside_an_index(op)
+            return self._beside_an_index(op)
         return list(map(self.reading, op.args, [uses[0], Use.VALUE] if op.name in ("shl", "shr") else uses))
 
-    def beside_an_index(self, op: Op) -> list[Reading]:
-        """Arithmetic on scalar parameters alone is exact where it is compared with an index, or divides one."""
-        origins = [self.origin(arg) for arg in op.args]
-        use = Use.ADDRESS if any(origin & INDEX for origin in origins) else Use.VALUE
-        return [self.reading(arg, Use.VALUE if origin & DATA else use) for arg, origin in zip(op.args, origins)]
+    def _beside_an_index(self, op: Op) -> list[Reading]:
+        """Arithmetic on scalar parameters alone is exact where it divides an index, or the other way round."""
+        has_index = any(self.origin(arg) & INDEX for arg in op.args)
+        return [self.as_number(arg) if has_index else Reading(arg, Use.VALUE) for arg in op.args]
+
+    def as_number(self, expr: Expr) -> Reading:
+        """What becomes a float, or is compared. Only its data wraps."""
+        return self.reading(expr, Use.VALUE if self.origin(expr) & DATA else Use.ADDRESS)
+
+    def compared(self, expr: Expr) -> Reading:
+        """A guard on a sum of narrow data and an index sees the value that the index has."""
+        origin = self.origin(expr)
+        return Reading(expr, Use.ADDRESS) if origin & NARROW and origin & INDEX else self.as_number(expr)
 
 
 def is_arithmetic(op: Op) -> bool:

@@ -27,6 +27,7 @@ from pytile.irtools.proofs import Widened
 from pytile.lower.widening.ranges import PAST_64_BITS, Assumption, Ranges, proof_of, within
 from pytile.lower.widening.readings import (
     BITWISE,
+    COPIES,
     RING,
     TYPED,
     Counter,
@@ -192,7 +193,7 @@ class _Widening:
             bits = min(bits, op.dtype.bits)
         dtype, constant = int64 if bits > 32 else op.dtype, ir.static(op.args[-1]) or 0
         log = constant.bit_length() - 1 if constant > 0 and constant & (constant - 1) == 0 else None
-        if name in ("cast", "untyped"):
+        if name in COPIES:
             return self.low(operands[0], bits)
         if name == "select":
             return _rebuilt(op, self.value(first), *(ir.cast(self.low(arm, bits), dtype) for arm in operands[1:]))
@@ -239,11 +240,12 @@ class _Widening:
             return self.variables.get(expr, expr) if type(expr) is Var else expr
         first = expr.args[0]
         if is_index(first.dtype) and expr.name == "cast":
-            reading, to = Reading(first, Use.VALUE), expr.dtype
+            to = expr.dtype
+            reading = self.readings.as_number(first) if to.is_float else Reading(first, Use.VALUE)
             is_whole = not to.is_integer or (first.dtype is int32 and within(self.ranges.of(reading), _INT32))
             return _rebuilt(expr, self.whole(reading) if is_whole else self.low(reading, to.bits))
         if is_index(first.dtype) and expr.dtype is dtypes.bool_:
-            a, b = map(self.whole, self.readings.beside_an_index(expr))
+            a, b = (self.whole(self.readings.compared(arg)) for arg in expr.args)
             return _rebuilt(expr, *((a, b) if a.dtype is b.dtype else (ir.cast(a, int64), ir.cast(b, int64))))
         return visit.with_children(expr, [self.value(arg) for arg in expr.args])
 
