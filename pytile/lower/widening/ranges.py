@@ -24,6 +24,7 @@ PAST_64_BITS = (
 _BITS = 128  # nothing is known of a value that may pass them
 _UNKNOWN = -(2**_BITS), 2**_BITS
 _REMEMBERED_CALLS = 1024
+_LEADING_BITS = 6
 _ORDERS = {"lt": {-1}, "le": {-1, 0}, "eq": {0}, "ne": {-1, 1}}  # the signs of a difference for which each holds
 
 
@@ -206,9 +207,15 @@ def proof_of(assumptions: Mapping[Assumption, Loc | None], readings: Readings, s
         return next((each for each in assumptions if not within(ranges[each.data].of(each.reading), each.limits)), None)
 
     @functools.lru_cache(_REMEMBERED_CALLS)
+    def holds_for_lengths(*lengths: int) -> bool:
+        return not broken(*((1 << length >> 1, (1 << length) - 1) for length in lengths))
+
+    @functools.lru_cache(_REMEMBERED_CALLS)
     def holds(*values: int) -> bool:
         """A repeated call costs one look-up, and most new ones two: sizes of one length in bits share a proof."""
-        return not broken(*map(_as_long, values)) or not broken(*zip(values, values))
+        if min((0, *values)) == 0 and holds_for_lengths(*map(int.bit_length, values)):
+            return True
+        return not broken(*map(_neighbours, values)) or not broken(*zip(values, values))
 
     def refusal(*values: int) -> ArgumentError:
         sizes = ", ".join(f"{var.name} = {value}" for var, value in zip(needed, values, strict=True))
@@ -218,7 +225,7 @@ def proof_of(assumptions: Mapping[Assumption, Loc | None], readings: Readings, s
     return Proof(tuple(scalars[var] for var in needed), holds, refusal)
 
 
-def _as_long(value: int) -> Range:
-    """The numbers with its sign and its length in bits."""
-    top = 1 << value.bit_length()
-    return (top // 2, top - 1) if value >= 0 else (1 - top, -top // 2)
+def _neighbours(value: int) -> Range:
+    """The numbers that begin with the same bits. They too share a proof, unless they are very near the limit."""
+    rest = max(value.bit_length() - _LEADING_BITS, 0)
+    return value >> rest << rest, value | (1 << rest) - 1
