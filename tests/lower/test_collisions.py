@@ -154,6 +154,23 @@ def test_a_flag_in_a_variable_is_each_threads_own(backend):
         pytile.compile(flagged(stored_by_one_thread))
 
 
+def test_a_variable_that_is_assigned_anew_holds_no_share(backend):
+    @T.macro
+    def reassigned(found: T.Ref, y, t):
+        found = 5
+        y[0] = found
+
+    @T.macro
+    def reassigned_at_times(found: T.Ref, y, t):
+        if y[1] > 0:
+            found = 5
+        y[0] = found
+
+    assert call(pytile.compile(flagged(reassigned)), X, 0 * X)[0] == 5
+    with pytest.raises(pytile.CompileError, match="its own `found`"):
+        pytile.compile(flagged(reassigned_at_times))
+
+
 @T.macro
 def added(total, y, t):
     T.atomic_add(y[0], total)
