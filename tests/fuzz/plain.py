@@ -7,7 +7,7 @@ Only casts are shared with pytile. There are no threads, so this is for programs
 import ast
 import itertools
 import operator
-from functools import partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,17 +18,25 @@ from pytile.core.conversions import convert
 _COMBINERS = {"sum": (np.add, np.add), "max": (np.fmax, np.maximum), "min": (np.fmin, np.minimum)}
 _SCANS = {**_COMBINERS, "prod": (np.multiply, np.multiply)}
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv"}
+_FP8 = {dtype.numpy: dtype for dtype in (dtypes.float8_e4m3fn, dtypes.float8_e5m2)}
 _BITWISE = {"bitand": np.bitwise_and, "bitor": np.bitwise_or, "bitxor": np.bitwise_xor}
 
 
 def cast(value, dtype):
-    return convert(np.asarray(value)[()], dtypes.lookup(dtype))
+    value, dtype = value if isinstance(value, np.generic) else np.asarray(value)[()], dtypes.lookup(dtype)
+    if value.shape or value.dtype == dtype.numpy:
+        return convert(value, dtype)
+    return _cast_number(value.tobytes(), value.dtype, dtype)
+
+
+@lru_cache(1 << 16)  # a cast takes tens of microseconds, and the same few numbers come up millions of times
+def _cast_number(bits, source, dtype):
+    return convert(np.frombuffer(bits, source)[0], dtype)
 
 
 def _saturating(function, *operands, **options):
     """NumPy's arithmetic on 8-bit floats overflows, where a kernel's is done in float32 and cast back."""
-    dtype = dtypes.lookup(getattr(operands[0], "dtype", None))
-    if dtype is None or not dtype.is_float or dtype.bits > 8:
+    if (dtype := _FP8.get(getattr(operands[0], "dtype", None))) is None:
         return function(*operands, **options)
     return cast(function(*map(np.float32, operands), **options), dtype)
 
@@ -41,7 +49,8 @@ class Buffer:
         self.dtype, self.safe = dtypes.lookup(dtype), 0
 
     def _holds(self, key):
-        return all(0 <= i < n for i, n in zip(key, self.array.shape, strict=True))
+        assert len(key) == self.array.ndim
+        return min(key, default=0) >= 0 and all(map(operator.lt, key, self.array.shape))
 
     def __getitem__(self, key):
         key = key if isinstance(key, tuple) else (key,)
