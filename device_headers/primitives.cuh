@@ -103,10 +103,7 @@ PT_DEVICE int count_leading_zeros(u64 x) { return __clzll(x); }
 // ------------------------------------------------------------------ vector accesses
 
 namespace detail {
-template <int Bytes> struct Word;
-template <> struct Word<1> { using type = u8; };
-template <> struct Word<2> { using type = u16; };
-template <> struct Word<4> { using type = unsigned; };
+template <int Bytes> struct Word : UnsignedOfSize<Bytes> {};
 template <> struct Word<8> { using type = uint2; };
 template <> struct Word<16> { using type = uint4; };
 template <class T, int N> struct Pack { T at[N]; };
@@ -161,24 +158,22 @@ template <class T, class Move> PT_DEVICE T by_words(T value, Move move) {
     uint2 words = bit_cast<uint2>(value);
     return bit_cast<T>(uint2{move(words.x), move(words.y)});
   } else {
-    using Bits = typename Word<sizeof(T)>::type;
+    using Bits = Unsigned<T>;
     return bit_cast<T>((Bits)move((unsigned)bit_cast<Bits>(value)));
   }
 }
 }  // namespace detail
 
-template <class T> PT_DEVICE T shuffle(unsigned mask, T value, int lane, int width) {
-  return detail::by_words(value, [=](unsigned word) { return __shfl_sync(mask, word, lane, width); });
-}
-template <class T> PT_DEVICE T shuffle_xor(unsigned mask, T value, int bits, int width) {
-  return detail::by_words(value, [=](unsigned word) { return __shfl_xor_sync(mask, word, bits, width); });
-}
-template <class T> PT_DEVICE T shuffle_up(unsigned mask, T value, int distance, int width) {
-  return detail::by_words(value, [=](unsigned word) { return __shfl_up_sync(mask, word, distance, width); });
-}
-template <class T> PT_DEVICE T shuffle_down(unsigned mask, T value, int distance, int width) {
-  return detail::by_words(value, [=](unsigned word) { return __shfl_down_sync(mask, word, distance, width); });
-}
+#define PT_SHUFFLE(name, builtin) \
+  template <class T> PT_DEVICE T name(unsigned mask, T value, int operand, int width) { \
+    return detail::by_words(value, [=](unsigned word) { return builtin(mask, word, operand, width); }); \
+  }
+PT_SHUFFLE(shuffle, __shfl_sync)
+PT_SHUFFLE(shuffle_xor, __shfl_xor_sync)
+PT_SHUFFLE(shuffle_up, __shfl_up_sync)
+PT_SHUFFLE(shuffle_down, __shfl_down_sync)
+#undef PT_SHUFFLE
+
 PT_DEVICE unsigned ballot(unsigned mask, bool predicate) { return __ballot_sync(mask, predicate); }
 
 // ------------------------------------------------------------------ atomics (16 bits and up, device scope)
@@ -293,9 +288,7 @@ template <int Count, bool Transposed, class T> PT_DEVICE void ldmatrix(ptr<unsig
 }
 
 // Four bytes of registers as one operand word, low element first.
-template <class T> PT_DEVICE unsigned pack_word(ptr<T> from) {
-  return *(const unsigned*)from;
-}
+template <class T> PT_DEVICE unsigned pack_word(ptr<T> from) { return *(const unsigned*)from; }
 
 namespace detail {
 // Four 8-bit floats as two pairs of halves.

@@ -6,8 +6,7 @@ namespace pt::host {
 
 // ------------------------------------------------------------------ barriers at which all wait
 
-void barrier(int id, const char* file, int line) {
-  mark(file, line);
+void barrier(int id) {
   MachineCall call;
   Block& block = *self->block;
   if (block.at_barrier && id != block.barrier_id)
@@ -212,9 +211,9 @@ void mbarrier_expect_tx(Area* area, char* at, int bytes) {
           mbarrier_limit - 1);
 }
 
-void mbarrier_arrive(Area* area, char* at, int rank, bool remote) {
+void mbarrier_arrive(Area* area, char* at, const int* rank) {
   MachineCall call;
-  MBarrier& barrier = reach_mbarrier(area, at, remote ? rank : self->block->rank, false);
+  MBarrier& barrier = reach_mbarrier(area, at, rank ? *rank : self->block->rank, false);
   if (!barrier.missing)
     fault(0, "mbarrier misuse: %s arrives at %s, whose phase %u has had all its %d arrivals and may not have ended",
           me(), name_of(barrier), barrier.phase, barrier.count);

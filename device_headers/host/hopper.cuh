@@ -4,9 +4,6 @@
 
 namespace pt {
 
-// Passes a call on to the machine, after marking the caller's line.
-#define PT_MARKED(call) host::mark(file, line), host::call
-
 // ------------------------------------------------------------------ mbarriers
 
 PT_DEVICE void mbarrier_init(ptr<u64> barrier, int arrivals, PT_CALLER) {
@@ -19,12 +16,10 @@ PT_DEVICE void mbarrier_expect_tx(ptr<u64> barrier, int bytes, PT_CALLER) {
   PT_MARKED(mbarrier_expect_tx(barrier.area, barrier.at, bytes));
 }
 
-PT_DEVICE void mbarrier_arrive(ptr<u64> barrier, PT_CALLER) {
-  PT_MARKED(mbarrier_arrive(barrier.area, barrier.at, 0, false));
-}
+PT_DEVICE void mbarrier_arrive(ptr<u64> barrier, PT_CALLER) { PT_MARKED(mbarrier_arrive(barrier.area, barrier.at)); }
 
 PT_DEVICE void mbarrier_arrive_at(ptr<u64> barrier, int rank, PT_CALLER) {
-  PT_MARKED(mbarrier_arrive(barrier.area, barrier.at, rank, true));
+  PT_MARKED(mbarrier_arrive(barrier.area, barrier.at, &rank));
 }
 
 PT_DEVICE void mbarrier_wait(ptr<u64> barrier, int parity, PT_CALLER) {
@@ -97,8 +92,6 @@ PT_DEVICE void wgmma_commit(PT_CALLER) { PT_MARKED(wgmma_commit()); }
 template <int Pending> PT_DEVICE void wgmma_wait(PT_CALLER) { PT_MARKED(wgmma_wait(Pending)); }
 
 template <int N, class T> PT_DEVICE void keep(ptr<T>) {}
-
-#undef PT_MARKED
 
 namespace host {
 

@@ -12,6 +12,9 @@ namespace pt::host {
 // Faults are reported at the last line outside the headers that the thread has marked.
 void mark(const char* file, int line);
 
+// Passes a call on to the machine, after marking the caller's line.
+#define PT_MARKED(call) host::mark(file, line), host::call
+
 // An array index that marks its line, since operator[] can have no default arguments.
 struct Index {
   i64 value;
@@ -55,7 +58,7 @@ struct Position {
   int thread, x, y, z;
 };
 Position position();
-void barrier(int id, const char* file, int line);
+void barrier(int id);
 void sync_named(int id, int threads);
 void print(const char* format, ...);
 [[noreturn]] void fail(const char* message);
@@ -77,7 +80,7 @@ void sync_cluster();
 void mbarrier_init(Area* area, char* at, int arrivals);
 void fence_mbarrier_init();
 void mbarrier_expect_tx(Area* area, char* at, int bytes);
-void mbarrier_arrive(Area* area, char* at, int rank, bool remote);
+void mbarrier_arrive(Area* area, char* at, const int* rank = nullptr);
 void mbarrier_wait(Area* area, char* at, int parity);
 
 struct Box {

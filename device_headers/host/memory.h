@@ -280,6 +280,13 @@ void cp_async(Area* to_area, char* to, Area* from_area, const char* from, int by
 
 void cp_async_commit() { ++self->open_group; }
 
+inline void land(const AsyncCopy& copy) {
+  check_read_first(copy.from_area, copy.from, copy.valid_bytes);
+  Access(copy.to_area, copy.to, copy.bytes, plain).land();
+  memset(copy.to, 0, copy.bytes);
+  if (copy.valid_bytes) memcpy(copy.to, copy.from, copy.valid_bytes);
+}
+
 // Copies happen as late as the hardware allows: now, and only if this wait covers them.
 void cp_async_wait(int pending) {
   MachineCall call;
@@ -287,10 +294,7 @@ void cp_async_wait(int pending) {
   auto copy = self->copies.begin();
   for (; copy != self->copies.end() && self->open_group - copy->group > (unsigned)pending; ++copy) {
     self->site = copy->site;
-    check_read_first(copy->from_area, copy->from, copy->valid_bytes);
-    Access(copy->to_area, copy->to, copy->bytes, plain).land();
-    memset(copy->to, 0, copy->bytes);
-    if (copy->valid_bytes) memcpy(copy->to, copy->from, copy->valid_bytes);
+    land(*copy);
   }
   self->copies.erase(self->copies.begin(), copy);
   self->site = here;

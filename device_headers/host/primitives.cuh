@@ -67,21 +67,17 @@ template <class T> PT_DEVICE ptr<T> shared(int offset, int count, PT_CALLER) {
 }
 
 // The macro tells apart barriers that come from one Python line.
-PT_DEVICE void numbered_sync(int id, PT_CALLER) { host::barrier(id, file, line); }
+PT_DEVICE void numbered_sync(int id, PT_CALLER) { PT_MARKED(barrier(id)); }
 #define sync() numbered_sync(__COUNTER__)
 
 template <int Id, int Threads> PT_DEVICE void sync_named(PT_CALLER) {
   static_assert(1 <= Id && Id <= 15 && Threads > 0 && Threads % 32 == 0);
-  host::mark(file, line);
-  host::sync_named(Id, Threads);
+  PT_MARKED(sync_named(Id, Threads));
 }
 
 using host::print;
 
-PT_DEVICE void fail(const char* message, PT_CALLER) {
-  host::mark(file, line);
-  host::fail(message);
-}
+PT_DEVICE void fail(const char* message, PT_CALLER) { PT_MARKED(fail(message)); }
 
 // ------------------------------------------------------------------ scalars
 
@@ -147,10 +143,7 @@ PT_DEVICE void cp_async(ptr<T> to, ptr<Source> from, Valid valid = true) {
 
 using host::cp_async_commit;
 
-template <int Pending> PT_DEVICE void cp_async_wait(PT_CALLER) {
-  host::mark(file, line);
-  host::cp_async_wait(Pending);
-}
+template <int Pending> PT_DEVICE void cp_async_wait(PT_CALLER) { PT_MARKED(cp_async_wait(Pending)); }
 
 // ------------------------------------------------------------------ warps
 

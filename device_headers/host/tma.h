@@ -93,10 +93,7 @@ void tma_load(Area* to_area, char* to, const Box& box, Area* barrier_area, char*
 void land(const Transfer& load) {
   self->site = load.site;
   for_each_chunk(load, [&](char* in_tile, Area* tensor, const char* in_tensor, int valid) {
-    check_read_first(tensor, in_tensor, valid);
-    Access(load.tile, in_tile, 16, plain).land();
-    memset(in_tile, 0, 16);
-    if (valid) memcpy(in_tile, in_tensor, valid);
+    land(AsyncCopy{load.tile, tensor, in_tile, in_tensor, 16, valid});
   });
 }
 

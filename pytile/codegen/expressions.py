@@ -52,11 +52,8 @@ def _print(expr: Expr, names: Names) -> tuple[str, int]:
     if expr.name == "select":
         test, then, otherwise = (_operand(arg, names, _CHOICE - 1) for arg in expr.args)
         return f"{test} ? {then} : {otherwise}", _CHOICE
-    if (
-        expr.name == "cast"
-        and not expr.dtype.is_narrow_float
-        and (not source.is_float or expr.dtype.numpy == np.float32)
-    ):
+    is_plain_cast = not source.is_float or expr.dtype.numpy == np.float32
+    if expr.name == "cast" and is_plain_cast and not expr.dtype.is_narrow_float:
         return f"({c_type}){_operand(expr.args[0], names, _PREFIX)}", _PREFIX
     if expr.name == "cast" and expr.dtype.is_narrow_float and source is dtypes.float32:
         return f"{c_type}({expression(expr.args[0], names)})", _ATOM
@@ -68,12 +65,8 @@ def _print(expr: Expr, names: Names) -> tuple[str, int]:
     text, binding = _operator(expr, names)
     if expr.dtype.is_narrow_float:
         return f"{c_type}({text})", _ATOM
-    if (
-        expr.dtype.bits < 32
-        and binding != _ATOM
-        and not OPERATORS[expr.name].compares
-        and expr.name not in ("and", "or", "not")
-    ):
+    is_logical = OPERATORS[expr.name].compares or expr.name in ("and", "or", "not")
+    if expr.dtype.bits < 32 and binding != _ATOM and not is_logical:
         return f"({c_type})({text})", _PREFIX  # C has widened the operands to int
     return text, binding
 
@@ -113,8 +106,5 @@ def string(text: str) -> str:
     """A C string literal. Anything that is not plainly text is escaped, so it can never be code."""
     data = text.encode("utf-8", "backslashreplace").replace(b"\0", b"\\0")
     escapes = {ord("\n"): "\\n", ord('"'): '\\"', ord("\\"): "\\\\"}
-    return (
-        '"'
-        + "".join(escapes.get(b) or (chr(b) if 32 <= b < 127 and b != ord("?") else f"\\{b:03o}") for b in data)
-        + '"'
-    )
+    inside = "".join(escapes.get(b) or (chr(b) if 32 <= b < 127 and b != ord("?") else f"\\{b:03o}") for b in data)
+    return f'"{inside}"'

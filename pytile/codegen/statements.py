@@ -65,7 +65,8 @@ class _Printer:
         self.file = ""
         self.print_buffer = ""  # the parameter's name
         self.entries: dict[Stmt, int] = {}
-        self.threads, self.may_fail, self.stops = 0, False, False
+        self.has_failed = ""  # the test in C, if the kernel has assertions
+        self.threads, self.stops = 0, False
 
     def write(self, text: str) -> None:
         """Add a line. Each has its own directive, or C would count on from the last into other Python lines."""
@@ -104,8 +105,8 @@ class _Printer:
         if print_buffer := function.print_buffer:
             self.print_buffer, self.threads = self.names[print_buffer.var], function.threads
             self.entries = {stmt: number for number, stmt in enumerate(print_buffer.entries)}
-            self.may_fail = visit.contains(print_buffer.entries, ir.Assert)
-            self.stops = self.may_fail and print_buffer.stops
+            if visit.contains(print_buffer.entries, ir.Assert):
+                self.has_failed, self.stops = f"pt::has_failed({self.print_buffer})", print_buffer.stops
         bounds = f"{function.threads}, {function.min_blocks_per_sm}" if function.min_blocks_per_sm else function.threads
         cluster = f"__cluster_dims__({function.cluster}, 1, 1) " if function.cluster > 1 else ""
         head = f'extern "C" __global__ void {cluster}__launch_bounds__({bounds}) {function.name}'
@@ -167,17 +168,15 @@ class _Printer:
             case ir.Loop():
                 self.write("while (true) {")
                 with self.nested():
-                    if self.may_fail:  # it may be waiting for a thread that has failed
+                    if self.has_failed:  # it may be waiting for a thread that has failed
                         stop = "stop_thread" if self.stops else "stop_launch"
-                        self.write(f"if (pt::has_failed({self.print_buffer})) pt::{stop}();")
+                        self.write(f"if ({self.has_failed}) pt::{stop}();")
                     self.block(stmt.body)
                 self.write("}")
             case ir.Break() | ir.Continue():
                 self.write(f"{type(stmt).__name__.lower()};")
             case ir.Barrier() if self.stops:
-                self.write(
-                    f"if (pt::sync_misses<{self.threads}>() && pt::has_failed({self.print_buffer})) pt::stop_thread();"
-                )
+                self.write(f"if (pt::sync_misses<{self.threads}>() && {self.has_failed}) pt::stop_thread();")
             case ir.Barrier():
                 self.write("pt::sync_named<{}, {}>();".format(*stmt.named) if stmt.named else "pt::sync();")
             case ir.Print():
@@ -254,8 +253,7 @@ class _Printer:
         self.write("}")
 
     def wide(self, value: Expr) -> str:
-        dtype = _WIDE.get(value.dtype.kind, _SIGNED)[0]
-        return self.text(ir.cast(value, dtype))
+        return self.text(ir.cast(value, _WIDE.get(value.dtype.kind, _SIGNED)[0]))
 
     def record(self, kind: str, stmt: Stmt, values: Sequence[Expr]) -> str:
         return f"pt::record_{kind}({', '.join([self.print_buffer, str(self.entries[stmt]), *map(self.wide, values)])});"

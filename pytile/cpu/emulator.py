@@ -15,8 +15,8 @@ import struct
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
 from ctypes import POINTER, c_char, c_char_p, c_int, c_int64, c_uint, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
@@ -141,14 +141,9 @@ class Module:
         # Not at exit, when another thread may still be running the code.
         weakref.finalize(self, _ctypes.dlclose, library._handle).atexit = False
 
-    @contextmanager
-    def run(self, allocations: Iterable[Allocation]) -> Iterator[Run]:
+    def run(self, allocations: Iterable[Allocation]) -> closing[Run]:
         """One call of a program: what its launches have initialised carries over from each to the next."""
-        run = Run(self, allocations)
-        try:
-            yield run
-        finally:
-            run.close()
+        return closing(Run(self, allocations))
 
 
 class Run:
@@ -176,7 +171,8 @@ class Run:
         allocations, tiles = self._allocations, self._module.tiles[function.name]
         request = _Request(
             self._module.entries[function.name], params, tuple(grid), function.threads, function.cluster,
-            function.min_blocks_per_sm, function.shared_bytes, len(allocations), len(tiles), allocations, tiles, _seed(),
+            function.min_blocks_per_sm, function.shared_bytes, len(allocations), len(tiles), allocations, tiles,
+            _seed(),
         )  # fmt: skip
         report = _Report()
         with _machine_lock:

@@ -56,9 +56,7 @@ class _Interpreter(State):
         super().__init__(values, unwritten)
         self.continued: list[Lanes] = []  # who has hit `Continue` in this iteration of the innermost loop
         self.parted = 0  # how many branches around the present statement some lanes have not taken
-        self.in_parallel = False
-        self.study: Study | None = None  # of the present kernel
-        self.studies: dict[ir.Kernel, Study] = {}
+        self.study_of = functools.cache(Study)
         self.block: roles.Block | None = None  # only in a kernel whose roles or blocks take turns
         self.role: list[int] = []  # only while roles are apart: the threads that this interpreter runs
         self.admit: Callable[[], bool] = lambda: False  # lets a later cluster start, if there is one and room for it
@@ -84,11 +82,6 @@ class _Interpreter(State):
         whose, count = ("role", len(self.role)) if self.role else ("block", lanes.space.size)
         if lanes.shape[0] < count:
             raise KernelFault(f"divergent {what}: only {lanes.shape[0]} of the {whose}'s {count} threads reach it")
-
-    def is_by_each_thread(self, stmt: ir.Store, lanes: Lanes) -> bool:
-        if self.in_parallel or self.study is None or lanes.shape[0] == 1:
-            return False
-        return stmt in self.study.stores_of_threads
 
     def barrier(self, stmt: ir.Barrier, lanes: Lanes) -> Lanes:
         if stmt.joins or self.parted:  # in a loop, those who have left are not waited for
@@ -219,8 +212,8 @@ class _Interpreter(State):
         for var, ids in zip(stmt.thread_ids, _coordinates(threads.positions, stmt.threads), strict=False):
             self.bind(var, convert(ids if ids.any() else ids[0], var.dtype), threads)
         places = (tuple(_coordinates(block, grid)) for block in range(math.prod(grid)))
-        self.study = self.studies.get(stmt) or self.studies.setdefault(stmt, Study(stmt))
-        if roles.are_needed(stmt) or self.study.polled:
+        self.study = self.study_of(stmt)
+        if visit.contains(stmt.body, (ir.WarpRole, ir.MBarrierInit)) or self.study.polled:
             self.take_turns(stmt, places, threads)
         else:
             for where in places:
@@ -332,7 +325,7 @@ class _Interpreter(State):
         shape = tuple(max(extent, 0) for extent in self.integers(stmt.extents, lanes))
         count, threads, leader = math.prod(shape), lanes.shape[0], self.leader
         assert self.study
-        groups, most = self.study.suspects(stmt, self.buffers), self.study.points_at_once(stmt, _MOST_POINTS)
+        groups, most = self.study.suspects(stmt, self.buffers), int(_MOST_POINTS / self.study.weight(stmt))
         if groups and count > 1:
             personal = self.study.is_personal(stmt)
             memories = [{buffer: self.storage(buffer, lanes) for buffer in group} for group in groups]

@@ -20,8 +20,13 @@ _ENDLESS = "deadlock: this loop can never end, since nothing that decides it cha
 _MOST_DEAF_TRIPS = 1 << 16  # enough for a thread whose write races with the loop to have a turn, and be blamed
 
 
-def deciding_buffers(loop: ir.For | ir.Loop) -> frozenset[Buffer]:
-    """The storage on which it depends whether the loop goes on, and whether it does anything new for others."""
+def watched_buffers(loop: ir.For | ir.Loop) -> frozenset[Buffer] | None:
+    """The storage on which it depends whether the loop goes on, and whether it does anything new for others.
+
+    None for a loop that cannot be waiting.
+    """
+    if isinstance(loop, ir.For) and not visit.jumps_out(loop.body):
+        return None
     edges = [(_COURSE, source) for source in _read(*dependence.deciders(loop))]
     reached = dependence.reached([_COURSE], [*edges, *_needs(loop.body, [])])
     return frozenset(value for value in reached if isinstance(value, Buffer))
@@ -70,7 +75,7 @@ def with_endless_loops_checked(program: ir.Program) -> ir.Program:
 
 
 def _is_deaf(loop: ir.Loop, restrict: frozenset[Buffer]) -> bool:
-    deciding, accesses = deciding_buffers(loop), visit.accesses(loop.body)
+    deciding, accesses = watched_buffers(loop) or frozenset(), visit.accesses(loop.body)
     changed = {access.buffer for access in accesses if access.writes or access.atomic}
     if any(buffer.scope == "global" for buffer in changed):  # parameters may overlap
         changed |= {buffer for buffer in deciding - restrict if buffer.scope == "global"}

@@ -41,10 +41,6 @@ class RolePartition(NamedTuple):
     defined: list[ir.Var]  # by every role, for `after`
 
 
-def are_needed(kernel: ir.Kernel) -> bool:
-    return visit.contains(kernel.body, (ir.WarpRole, ir.MBarrierInit))
-
-
 def partition(kernel: ir.Kernel) -> RolePartition:
     holders = [at for at, stmt in enumerate(kernel.body) if visit.contains((stmt,), ir.WarpRole)]
     if not holders:
@@ -92,7 +88,7 @@ def _adopt(body: ir.Body, owners: dict[ir.Buffer, range]) -> dict[ir.Stmt, range
     return adopted
 
 
-class _Mbarrier:
+class _MBarrier:
     def __init__(self, name: str, count: int) -> None:
         self.name, self.count, self.pending, self.phase = name, count, count, 0
 
@@ -104,7 +100,7 @@ class Block:
         self.name, self.turns, self._cluster = name, turns, cluster
         self._mbarriers = {
             stmt.buffer: [
-                _Mbarrier(f"'{stmt.buffer.name}[{index}]'" if len(stmt.counts) > 1 else f"'{stmt.buffer.name}'", count)
+                _MBarrier(f"'{stmt.buffer.name}[{index}]'" if len(stmt.counts) > 1 else f"'{stmt.buffer.name}'", count)
                 for index, count in enumerate(stmt.counts)
             ]
             for stmt in kernel.body
@@ -112,7 +108,7 @@ class Block:
         }
         self._threads, self._met = math.prod(kernel.threads), Counter[int]()
 
-    def mbarrier(self, array: ir.Buffer, index: int) -> _Mbarrier:
+    def mbarrier(self, array: ir.Buffer, index: int) -> _MBarrier:
         if not 0 <= index < array.size:
             raise KernelFault(f"index {index} is out of range for '{array.name}', which has {array.size} mbarriers")
         return self._mbarriers[array][index]

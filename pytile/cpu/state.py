@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
@@ -15,11 +14,12 @@ from pytile.cpu import races
 from pytile.cpu.lanes import Lanes, Varying
 from pytile.cpu.memory import Local, Memory, Window, poison
 from pytile.cpu.polls import Watch
+from pytile.cpu.study import Study
 from pytile.errors import KernelFault, Loc
 from pytile.ir import Buffer, Const, Expr, Load, Op, Var
 
 
-class State(ABC):
+class State:
     """The values of one run, and who must hear of each access to them."""
 
     def __init__(self, values: Mapping[Any, Any], unwritten: Collection[Buffer]) -> None:
@@ -32,6 +32,8 @@ class State(ABC):
                 self.buffers[key] = Memory.unwritten(key, value) if key in unwritten else Memory(key, value)
         self.unwritten = unwritten
         self.loc: Loc | None = None  # of the present statement
+        self.study: Study | None = None  # of the present kernel
+        self.in_parallel = False
         self.races: races.Races | None = None  # only in a `Parallel` whose iterations may meet
         self.watches: tuple[Watch, ...] = ()  # of the loops around the present statement that may be waiting
 
@@ -137,14 +139,11 @@ class State(ABC):
         memory, indices = self.storage(stmt.buffer, lanes), self.indices(stmt.indices, lanes)
         if self.races:
             self.races.store(stmt, memory, indices, value, lanes)
-        elif stmt.buffer.scope != "local" and self.is_by_each_thread(stmt, lanes):
-            races.check_threads(stmt, memory, indices, value, lanes)
+        elif stmt.buffer.scope != "local" and not self.in_parallel and lanes.shape[0] > 1:
+            if self.study and stmt in self.study.stores_of_threads:
+                races.check_threads(stmt, memory, indices, value, lanes)
         memory.store(indices, value, lanes)
         return lanes
-
-    @abstractmethod
-    def is_by_each_thread(self, stmt: ir.Store, lanes: Lanes) -> bool:
-        """Whether several threads make a store, each for itself: it is neither the block's nor an iteration's."""
 
     def atomic(self, stmt: ir.Atomic, lanes: Lanes) -> Lanes:
         memory, indices = self.storage(stmt.buffer, lanes), self.indices(stmt.indices, lanes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 from pytile import ir
 from pytile.cpu import polls, races
@@ -15,18 +15,24 @@ from pytile.irtools import dependence, visit
 _ELEMENTS_FOR_EACH_POINT = 8  # of its own local buffers, that take about as much memory as its scalars do
 
 
+def _weight(loop: ir.Parallel) -> float:
+    """The relative memory of a point; infinite if a thread's points must run one by one, for its state or its warp."""
+    own = {stmt.buffer for stmt in visit.walk(loop.body) if isinstance(stmt, ir.Allocate)}
+    if any(buffer.scope == "local" for buffer in visit.written(loop.body) - own) or visit.contains(loop.body, ir.Call):
+        return math.inf
+    return 1 + sum(buffer.size for buffer in own) // _ELEMENTS_FOR_EACH_POINT
+
+
 class Study:
     def __init__(self, kernel: ir.Kernel) -> None:
         self._kernel = kernel
         self._suspects: dict[Stmt, list[list[Buffer]]] = {}
-        self._weights: dict[Stmt, float] = {}
-        self._watched: dict[Stmt, frozenset[Buffer] | None] = {}
+        self.weight, self.watched = cache(_weight), cache(polls.watched_buffers)
 
     @cached_property
     def _varying(self) -> set[object]:
-        return dependence.Dependences(
-            self._kernel.body, self._kernel.thread_ids, math.prod(self._kernel.threads)
-        ).dependents()
+        kernel = self._kernel
+        return dependence.Dependences(kernel.body, kernel.thread_ids, math.prod(kernel.threads)).dependents()
 
     @cached_property
     def stores_of_threads(self) -> set[Stmt]:
@@ -46,22 +52,6 @@ class Study:
         if loop not in self._suspects:
             self._suspects[loop] = races.suspects(loop, tensors)
         return self._suspects[loop]
-
-    def points_at_once(self, loop: ir.Parallel, most: int) -> int:
-        """0 if a thread must run its points one at a time: they update its state, or talk to its warp."""
-        if loop not in self._weights:
-            own = {stmt.buffer for stmt in visit.walk(loop.body) if isinstance(stmt, ir.Allocate)}
-            updates = any(buffer.scope == "local" for buffer in visit.written(loop.body) - own)
-            weight = 1 + sum(buffer.size for buffer in own) // _ELEMENTS_FOR_EACH_POINT
-            self._weights[loop] = math.inf if updates or visit.contains(loop.body, ir.Call) else weight
-        return int(most / self._weights[loop])
-
-    def watched(self, loop: ir.For | ir.Loop) -> frozenset[Buffer] | None:
-        """The buffers that decide the course of a loop, if it is one that may be waiting."""
-        if loop not in self._watched:
-            may_wait = isinstance(loop, ir.Loop) or visit.jumps_out(loop.body)
-            self._watched[loop] = polls.deciding_buffers(loop) if may_wait else None
-        return self._watched[loop]
 
     @cached_property
     def polled(self) -> frozenset[Buffer]:
