@@ -12,9 +12,9 @@ def portable(program, **options):
     return pytile.compile(program, pass_configs=PORTABLE, **options)
 
 
-def remarks(kernel, id=None):
+def remarks(kernel, id):
     """The texts of the remarks with this id, one to a line. Look in them for a name, a number or a reason."""
-    return "\n".join(remark.text for remark in kernel.remarks if id in (None, remark.id))
+    return "\n".join(remark.text for remark in kernel.remarks if remark.id == id)
 
 
 def remark_ids(kernel):

@@ -32,6 +32,7 @@ struct uint3 {
 };
 #define threadIdx (uint3{(unsigned)pt::thread_index(), 0, 0})
 #define blockIdx (uint3{(unsigned)pt::block_x(), (unsigned)pt::block_y(), (unsigned)pt::block_z()})
+#define gridDim (uint3{pt::host::grid()[0], pt::host::grid()[1], pt::host::grid()[2]})
 
 inline int __float_as_int(float x) { return pt::bit_cast<int>(x); }
 inline unsigned __float_as_uint(float x) { return pt::bit_cast<unsigned>(x); }

@@ -58,6 +58,7 @@ struct Position {
   int thread, x, y, z;
 };
 Position position();
+const unsigned* grid();
 void barrier(int id);
 void sync_named(int id, int threads);
 void print(const char* format, ...);

@@ -165,6 +165,8 @@ Position position() {
   return {self->id, block.x, block.y, block.z};
 }
 
+const unsigned* grid() { return launch->request.grid; }
+
 void print(const char* format, ...) {
   MachineCall call;
   std::string& output = launch->output;

@@ -349,7 +349,11 @@ class _Interpreter(State):
 
     def copy(self, stmt: ir.Copy | ir.TmaLoad, lanes: Lanes) -> Lanes:
         src, dst = self.window(stmt.src, lanes), self.window(stmt.dst, lanes)
-        dst.write(convert(src.read(), dst.dtype))
+        if src.has_blanks and dst.buffer.scope in ("shared", "fragment"):  # a fault only where they are used
+            self.buffers[dst.buffer.storage].keep_blanks()
+            self.window(stmt.dst, lanes).take_with_blanks(src)
+        else:
+            dst.write(convert(src.read(), dst.dtype))
         return lanes
 
     def fill(self, stmt: ir.Fill, lanes: Lanes) -> Lanes:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pytile.core import dtypes
-from pytile.core.conversions import scalar
+from pytile.core.conversions import convert, scalar
 from pytile.core.dtypes import DType
 from pytile.core.operators import OPERATORS, evaluate
 from pytile.cpu.lanes import Lanes, Space, rows
@@ -71,8 +71,9 @@ def _twin(buffer: Buffer) -> Buffer:
 
 
 def _unwritten(buffer: Buffer) -> KernelFault:
+    history = "nothing has written" if buffer.scope == "global" else "is a copy of one that nothing had written"
     return KernelFault(
-        f"uninitialised read: this uses an element of '{buffer.storage.name}' that nothing has written; T.empty and "
+        f"uninitialised read: this uses an element of '{buffer.storage.name}' that {history}; T.empty and "
         "T.alloc_global do not clear their memory, so write it first, in an earlier T.Kernel if blocks share it"
     )
 
@@ -120,6 +121,10 @@ class Memory:
         """A dense tensor of which no element may be read before it is written."""
         twin = _twin(buffer)
         return cls(buffer, array, cls(twin, np.full(array.shape, twin.dtype.max, twin.dtype.numpy)))
+
+    def keep_blanks(self) -> None:
+        if self.blanks is None:
+            self.blanks = Memory(twin := _twin(self.buffer), np.zeros(self.array.shape, twin.dtype.numpy))
 
     def view(self, buffer: Buffer, shape: Sequence[int], strides: Sequence[int]) -> Memory:
         blanks = self.blanks and self.blanks.view(_twin(buffer), shape, strides)
@@ -223,9 +228,22 @@ class Window:
         self.buffer, self.dtype, self.shape = buffer, buffer.dtype, shape
         self.view, self.part, self.blanks = view, part, blanks
 
+    @property
+    def has_blanks(self) -> bool:
+        return self.blanks is not None and self.blanks.any()
+
+    def take_with_blanks(self, src: Window) -> None:
+        """Copy into a tile that lies wholly within its buffer, and note which elements nothing had written."""
+        blanks = np.where(src.blanks, ~self.blanks.dtype.type(0), 0)
+        self.write(convert(src._tile(), self.dtype))
+        self.blanks[src.part] = blanks
+
     def read(self) -> Any:
-        if self.blanks is not None and self.blanks.any():
+        if self.has_blanks:
             raise _unwritten(self.buffer)
+        return self._tile()
+
+    def _tile(self) -> Any:
         if self.view is not None and self.view.shape == self.shape:
             return self.view
         tile = np.zeros(self.shape, self.dtype.numpy)

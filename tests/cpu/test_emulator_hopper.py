@@ -80,7 +80,8 @@ FAULTS = {
     "no_arrivals": case("if (!tid) mbarrier_init(bar + 3, 0);", "mbarrier misuse.*0 arrivals", 1),
     "parity_of_two": case("mbarrier_wait(bar, 2);", "mbarrier misuse.*parity 2", 1),
     "not_published": case(
-        "if (!tid) { mbarrier_init(bar + 3, 1);\ntma_load(tile, from, bar + 3, 0, 0); }", "missing fence.*fence_mbarrier_init", 1, 2
+        "if (!tid) { mbarrier_init(bar + 3, 1);\ntma_load(tile, from, bar + 3, 0, 0); }",
+        "missing fence.*fence_mbarrier_init", 1, 2,
     ),
     "too_few_arrivals": case(
         "if (tid < 3) mbarrier_arrive(bar + 2);\nmbarrier_wait(bar + 2, 0);",

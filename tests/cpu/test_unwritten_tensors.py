@@ -68,6 +68,26 @@ def test_the_written_elements_may_be_read():
     assert_array_equal(after_seven_of_eight(only_where_written)(X), X % 8)
 
 
+@pytest.mark.parametrize("allocate", [T.alloc_shared, T.alloc_fragment])
+def test_a_tile_may_hold_unwritten_elements_that_it_never_uses(backend, allocate):
+    def using(count):
+        @T.macro
+        def staged(x, fresh, y):
+            tile = allocate((10,), "int64")
+            T.copy(fresh[0:10], tile)
+            tile[9] += 1
+            T.clear(y)
+            for i in T.Parallel(count):
+                y[i] = tile[i]
+
+        return after_seven_of_eight(staged)
+
+    with pytest.raises(pytile.KernelFault, match="uninitialised read"):
+        using(8)(X)
+    if backend == "interpret":  # the emulator blames the copy itself
+        assert_array_equal(using(7)(X), X % 8)
+
+
 def test_what_a_result_leaves_unwritten_is_plainly_wrong():
     @pytile.kernel
     def main(x):
