@@ -180,9 +180,10 @@ class JITKernel:
 
     def _run_recorded(self, args: Sequence[object]) -> Any:
         """Serve a call on tensors that require grad, and leave autograd a node that refuses a backward pass."""
+        used, signature = self._used(args), self._signature(self._always_wide)
+        signature.require_torch_outputs(args)
         with autograd.suspended():
             returned = self(*args)
-        used, signature = self._used(args), self._signature(self._always_wide)
         results = zip(signature.program.results, binding.listed(returned))
         made = [array for buffer, array in results if buffer not in signature.inputs]
         autograd.record_call(self._program.name, used.values(), map(used.get, signature.outputs), made)

@@ -3,6 +3,7 @@
 import runpy
 
 import kernels
+import numpy as np
 import pytest
 from support import ROOT
 
@@ -241,3 +242,13 @@ def test_the_guard_follows_a_change_of_habit(torch):
 def test_the_training_example_follows_torchs_losses(torch, capsys):
     runpy.run_path(str(ROOT / "examples/train.py"), run_name="__main__")
     assert capsys.readouterr().out.endswith("losses match torch's.\n")
+
+
+def test_outputs_of_another_library_do_not_cut_the_graph(interpret, torch, add):
+    x, other, out = torch.ones(8, requires_grad=True), np.ones(8, "float32"), np.zeros(8, "float32")
+    for call in lambda: add(x, x, out), lambda: pytile.compile(kernels.add(8), out_idx=2)(other, x):
+        with pytest.raises(pytile.ArgumentError, match=r"requires grad.*detach"):
+            call()
+    assert not out.any()
+    add(other, x, written := torch.zeros(8))
+    assert written.requires_grad
