@@ -37,7 +37,7 @@ _OVERFLOWING = frozenset({"add", "sub", "mul", "neg", "shl"})
 _EXACT_IN_AN_INDEX = _OVERFLOWING | {"floordiv", "bitor", "min", "max", "min_first", "max_first", "select"}
 
 
-def split(operands: Sequence[Operand]) -> tuple[list[DType], list[Number]]:
+def _split(operands: Sequence[Operand]) -> tuple[list[DType], list[Number]]:
     """The dtypes of the typed operands, and the Python numbers that the others may be."""
     typed: list[DType] = []
     numbers: list[Number] = []
@@ -79,7 +79,7 @@ def apply(name: str, *things: object) -> Value:
     for each in operands:
         if type(each) is Value and type(each.weak) is Power:
             return _apply_to_powers(name, operands)
-    typed, numbers = split(operands)
+    typed, numbers = _split(operands)
     if name in BY_VALUE and dtypes.uint64 in typed and (ordered := _compare_signs(name, operands)) is not None:
         return ordered
     dtype = operation_dtype(name, typed, numbers)
@@ -221,7 +221,7 @@ def one_of(pick: Callable[[DType, Sequence[Operand]], Value], arms: Sequence[Ope
             return real
         is_fraction = pick(dtypes.bool_, [weak.is_fraction if weak else False for weak in powers])
         return weakly(one_of(pick, _as_integers(arms), lazy), Power(is_fraction, real))
-    typed, numbers = split(arms)
+    typed, numbers = _split(arms)
     dtype = common_dtype(typed, numbers)
     value = pick(dtype, arms)
     if value.dtype is dtypes.float32 and _is_real(arms):

@@ -1,5 +1,7 @@
 """Indices and sizes are exact, data and casts wrap, and ordinary kernels keep their 32-bit code."""
 
+from functools import partial
+
 import kernels
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 import pytile
 import pytile.language as T
-from pytile import lower
+from pytile import backends, lower, ops
 from pytile.core import dtypes
 
 COUNT, SIZE, GIVEN = 64, 70_000, 100_003
@@ -262,6 +264,23 @@ def test_the_sizes_of_each_call_decide_whether_32_bits_suffice(backend):
     for n in (100, 48_000, 101):
         kernel(np.arange(n, dtype="float32"), y := np.zeros(2 * n, "float32"))
         assert_array_equal(y, np.arange(2 * n) // 2)
+
+
+@pytest.mark.parametrize(
+    "operation, shape, dim",
+    [
+        (ops.softmax, (2**30,), 0),
+        (ops.softmax, (3, 710_000_000), 1),
+        (ops.cumsum, (32768, 32768), 0),
+        (ops.cumsum, (46000, 46001), 0),
+        (partial(ops.cumsum, reverse=True), (25144, 69896), 0),
+    ],
+)
+def test_the_largest_arrays_of_32_bit_size_keep_the_usual_variant(interpret, monkeypatch, operation, shape, dim):
+    variants = []
+    monkeypatch.setattr(backends, "run", lambda signature, *_: variants.append(signature.wide))
+    operation(np.empty(shape, "float16"), dim)  # no page is touched
+    assert variants == [False]
 
 
 def test_loops_and_grids_of_scalar_parameters_are_exact(backend):

@@ -15,7 +15,7 @@ from pytile.errors import ArgumentError, Loc
 from pytile.ir import Expr, Op, Var
 from pytile.irtools.arith import Range, fits, is_index, product_range
 from pytile.irtools.proofs import Proof
-from pytile.lower.widening.readings import COPIES, TYPED, Counter, Name, Reading, Readings, Use, is_arithmetic, name_of
+from pytile.lower.widening.readings import COPIES, TYPED, Name, Reading, Readings, Use, is_arithmetic, name_of
 
 PAST_64_BITS = (
     "this arithmetic on indices and sizes can pass 64 bits, so it cannot be exact; "
@@ -45,7 +45,7 @@ class Ranges:
         try:
             return self._of(reading)
         except RecursionError:  # an unrolled loop can chain thousands of names; in order, each takes one step
-            for name in self._readings.definitions:
+            for name in self._readings.values:
                 for use in Use:
                     self._of(self._readings.reading(name if isinstance(name, Var) else ir.Load(name, ()), use))
             return self._of(reading)
@@ -60,13 +60,10 @@ class Ranges:
         return bounds
 
     def _of_leaf(self, expr: Expr, use: Use) -> Range:
-        name = name_of(expr)
-        definition = name and self._readings.definitions.get(name)
-        if isinstance(definition, Counter):
-            return counted(*map(self._of, definition))
-        if definition:
-            return hull(*[self._of(self._readings.reading(value, use)) for value in definition])
-        return self._of_data(expr)
+        if (name := name_of(expr)) and (values := self._readings.values.get(name)):
+            return hull(*[self._of(self._readings.reading(value, use)) for value in values])
+        counter = name and self._readings.counters.get(name)
+        return counted(*map(self._of, counter)) if counter else self._of_data(expr)
 
     def _truth(self, condition: Expr) -> Range:
         """The range of a bool. For a call's own sizes this makes `T.ceildiv` exact."""
@@ -196,8 +193,7 @@ def proof_of(assumptions: Mapping[Assumption, Loc | None], readings: Readings, s
     for expr in pending:
         for name in (expr.variables | expr.loaded) - named:
             named.add(name)
-            values = readings.definitions.get(name, [])
-            pending += [bound.expr for bound in values] if isinstance(values, Counter) else values
+            pending += readings.values.get(name) or [bound.expr for bound in readings.counters.get(name, ())]
     needed = [var for var in scalars if var in named]
 
     @functools.lru_cache(_REMEMBERED_CALLS)

@@ -75,17 +75,18 @@ def counters(stmt: ir.Stmt) -> list[tuple[Var, Expr, Expr, Expr]]:
     """The block, thread and loop variables that a statement binds, each with its start, stop and step."""
     if type(stmt) is ir.For:
         return [(stmt.var, stmt.start, stmt.stop, stmt.step)]
-    if type(stmt) is ir.Parallel or type(stmt) is ir.Kernel:
-        extents = stmt.extents if type(stmt) is ir.Parallel else (*stmt.grid, *map(ir.const, stmt.threads))
+    if isinstance(stmt, (ir.Parallel, ir.Kernel)):
+        extents = stmt.extents if isinstance(stmt, ir.Parallel) else (*stmt.grid, *map(ir.const, stmt.threads))
         return [(var, ir.ZERO, extent, ir.ONE) for var, extent in zip(visit.defined(stmt), extents, strict=True)]
     return []
 
 
 class Readings:
-    """The integers of one program. `definitions` are in program order; a name's are the values that it may have."""
+    """The integers of one program. `values` has those that each name may have, in program order."""
 
     def __init__(self, program: ir.Program) -> None:
-        self.definitions: dict[Name, list[Expr] | Counter] = {}
+        self.values: dict[Name, list[Expr]] = {}
+        self.counters: dict[Name, Counter] = {}
         self._origins: dict[Expr | Name, int] = {var: PARAMETER for var in program.params if isinstance(var, Var)}
         self._origins.update(dict.fromkeys(program.sizes, INDEX))
         self._operands: dict[tuple[Op, Use], list[Reading]] = {}
@@ -100,12 +101,11 @@ class Readings:
             elif isinstance(stmt, ir.Kernel):
                 self.thread_ids.update(stmt.thread_ids)
             for var, *bounds in counters(stmt):
-                self.definitions[var], self._origins[var] = Counter(*map(self.as_bound, bounds)), INDEX
+                self.counters[var], self._origins[var] = Counter(*map(self.as_bound, bounds)), INDEX
 
     def _define(self, name: Name, value: Expr) -> None:
-        values = self.definitions.pop(name, [])  # a cell goes after all that it is given
-        assert isinstance(values, list)
-        self.definitions[name] = values if value in values else [*values, value]
+        values = self.values.pop(name, [])  # a cell goes after all that it is given
+        self.values[name] = values if value in values else [*values, value]
         self._origins[name] = self._origins.get(name, 0) | self.origin(value)
 
     def as_bound(self, expr: Expr) -> Reading:

@@ -30,7 +30,6 @@ from pytile.lower.widening.readings import (
     COPIES,
     RING,
     TYPED,
-    Counter,
     Name,
     Reading,
     Readings,
@@ -79,13 +78,10 @@ class _Widening:
         self.wide = wide = doubts is None
         scalars = dict.fromkeys((*program.params, *program.sizes))
         self.scalars = [var for var in scalars if isinstance(var, Var) and var.dtype.is_integer]
-        bounds = size_ranges(program, wide) | {
-            size: _INT64 for size in program.sizes if wide and size in program.params
-        }
-        self.ranges = Ranges(self.readings, bounds)
+        self.variables = {size: Var(size.name, int64) for size in program.sizes if wide}  # sizes, then counters
+        self.ranges = Ranges(self.readings, dict.fromkeys(self.variables, _INT64) | size_ranges(program, wide))
         self.assumptions: dict[Assumption, Loc | None] = {}
         self.loc = program.loc
-        self.variables = {size: Var(size.name, int64) for size in program.sizes if wide}  # sizes, then counters
         self.tensors: dict[Buffer, Buffer] = {}
         self.forms: dict[Name, dict[tuple[Expr, ...], Any]] = {}  # each name's versions, by what they are given
         self.done: dict[tuple[Expr | Name, Use, int], Expr] = {}
@@ -147,9 +143,7 @@ class _Widening:
 
     def whole(self, reading: Reading) -> Expr:
         """An expression that equals the value."""
-        if type(reading.expr) is ir.Const:
-            return reading.expr
-        return self.low(reading, self.bits_to_hold(reading))
+        return reading.expr if type(reading.expr) is ir.Const else self.low(reading, self.bits_to_hold(reading))
 
     def low(self, reading: Reading, bits: int) -> Expr:
         """An expression with the value's lowest `bits`: an int64 if they are over 32, or if it was traced as one."""
@@ -158,7 +152,8 @@ class _Widening:
         if type(expr) is ir.Const:
             return ir.cast(expr, dtype)
         if (result := self.done.get((expr, use, bits))) is None:
-            if dtype is not expr.dtype and type(expr) is not Var and within(self.ranges.of(reading), _INT32):
+            may_be_retyped = type(expr) is Var and expr not in self.readings.values  # a size or a counter
+            if dtype is not expr.dtype and not may_be_retyped and within(self.ranges.of(reading), _INT32):
                 result = self.low(reading, 32)
             elif type(expr) is Op:
                 result = self.operation(expr, use, bits)
@@ -168,19 +163,11 @@ class _Widening:
         return result
 
     def leaf(self, expr: Expr, use: Use, bits: int) -> Expr:
-        name = name_of(expr)
-        definition = name and self.readings.definitions.get(name)
-        if definition and self.is_settled(name):
-            return expr
-        if isinstance(definition, list):
-            if bits > 32 and expr.dtype is int32 and within(self.ranges.of(Reading(expr, use)), _INT32):
-                return self.low(Reading(expr, use), 32)
+        if (name := name_of(expr)) and name in self.readings.values and not self.is_settled(name):
             if isinstance(name, Buffer) and (name, use, bits) in self.done:
                 return self.done[name, use, bits]
             raise _Undefined(name, use, bits)
-        if type(expr) is not Var:
-            return self.other(expr)
-        return self.counter(expr) if definition else self.variables.get(expr, expr)
+        return self.counter(expr) if type(expr) is Var and expr in self.readings.counters else self.other(expr)
 
     def operation(self, op: Op, use: Use, bits: int) -> Expr:
         name, first = op.name, op.args[0]
@@ -250,18 +237,14 @@ class _Widening:
         return visit.with_children(expr, [self.value(arg) for arg in expr.args])
 
     def indices(self, buffer: Buffer, indices: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        return tuple([index if type(index) is ir.Const else self.index(buffer, index) for index in indices])
+
+    def index(self, buffer: Buffer, index: Expr) -> Expr:
         """An index outside an on-chip buffer is a fault, but one outside a tensor must be seen to be."""
-        found: list[Expr] = []
-        for index in indices:
-            if type(index) is ir.Const:
-                found.append(index)
-                continue
-            reading = self.readings.reading(index, Use.ADDRESS)
-            is_narrow = index.dtype is int32 and (
-                buffer.scope != "global" or (not self.wide and self.is_within(reading, _HARMLESS))
-            )
-            found.append(self.low(reading, 32 if is_narrow else 64))
-        return tuple(found)
+        reading = self.readings.reading(index, Use.ADDRESS)
+        if index.dtype is int32 and buffer.scope == "global":
+            return self.low(reading, 32 if not self.wide and self.is_within(reading, _HARMLESS) else 64)
+        return self.low(reading, index.dtype.bits)
 
     def bound(self, expr: Expr) -> Expr:
         return expr if type(expr) is ir.Const else self.whole(self.readings.as_bound(expr))
@@ -271,9 +254,8 @@ class _Widening:
     def counter(self, var: Var) -> Var:
         """A block, thread or loop variable. It keeps 32 bits wherever it takes no value past them."""
         if var not in self.variables:
-            counter = self.readings.definitions[var]
-            assert isinstance(counter, Counter)
-            if var.dtype is int64 or var in self.readings.thread_ids:
+            counter = self.readings.counters[var]
+            if var.dtype is int64 or var in self.readings.thread_ids or self.is_settled(var):
                 is_kept = True
             else:
                 limits = int32.min + 1, int32.max - 1  # a bound lies one step beyond
@@ -296,8 +278,7 @@ class _Widening:
 
     def define(self, name: Name, use: Use, bits: int) -> None:
         """Find a version of a name with the lowest `bits` of this reading. The first of its own type is the name."""
-        values, forms = self.readings.definitions[name], self.forms.setdefault(name, {})
-        assert isinstance(values, list)
+        values, forms = self.readings.values[name], self.forms.setdefault(name, {})
         self.loc = self.readings.places.get(name, self.loc)
         new = tuple(self.low(self.readings.reading(value, use), bits) for value in values)
         if new not in forms:
@@ -342,7 +323,7 @@ class _Widening:
                 pending.append(needed.args)
 
     def rewritten(self, stmt: Stmt) -> Iterator[Stmt]:
-        if isinstance(stmt, ir.Let) and stmt.var in self.readings.definitions:
+        if isinstance(stmt, ir.Let) and stmt.var in self.readings.values:
             if stmt.var not in self.forms and stmt.value.loaded:
                 self.low(Reading(stmt.var, Use.VALUE), 1)  # unused, but the CPU back ends still check what it reads
             yield from (replace(stmt, var=var, value=value) for var, value in self.versions(stmt.var, stmt.value))
@@ -374,9 +355,8 @@ class _Widening:
 
     def versions(self, name: Name, value: Expr) -> Iterator[tuple[Any, Expr]]:
         """Each version of a name, with what it is given where the name was given `value`."""
-        values = self.readings.definitions[name]
-        assert isinstance(values, list)
-        return ((version, new[values.index(value)]) for new, version in self.forms.get(name, {}).items())
+        at = self.readings.values[name].index(value)
+        return ((version, new[at]) for new, version in self.forms.get(name, {}).items())
 
     def region(self, region: ir.Region) -> ir.Region:
         spans = tuple([ir.Span(axis, self.bound(extent), step) for axis, extent, step in region.spans])
