@@ -105,3 +105,33 @@ def check(program):
         for got, want in zip(usual, program.in_python(data)):
             assert want in (None, got), f"{got} is not {want} with n = {program.size}\n{program.source(False)}"
     return True
+
+
+_GATHER = """import pytile.language as T
+@T.prim_func
+def main(A: T.Tensor(({count},), "{}"), B: T.Tensor(({count},), "{}"), table: T.Tensor(({table},), "int32"),
+         out: T.Tensor(({count},), "int32")):
+    with T.Kernel(1, threads=32):
+        for i in T.Parallel({count}):
+            a, b = A[i], B[i]
+{lines}
+            out[i] = table[x]
+"""
+
+
+def check_narrow_index(rng):
+    """Random arithmetic on unsigned and short elements must index the element that Python's ints would."""
+    kinds = [rng.choice(["int8", "uint8", "int16", "uint16", "uint32"]) for _ in "ab"]
+    lines = ["x = a"]
+    for _ in range(rng.randint(1, 4)):
+        y, small = rng.choice(["a", "b", "i", rng.randint(1, 120)]), rng.randint(1, 4)
+        forms = [f"x {symbol} {y}" for symbol in "++-|"] + [f"x {symbol} {small}" for symbol in ("*", "<<", "//")]
+        forms += [f"min(x, {y})", f"max({y}, x)", f"x if i % 2 else {y}", f"{y}\nif i % 3:\n    x = w"]
+        lines += ["w = x", *f"x = {rng.choice(forms)}".splitlines()]
+    a, b = (np.array([rng.randint(0, 127) for _ in range(COUNT)], kind) for kind in kinds)
+    source = _GATHER.format(*kinds, count=COUNT, table=TABLE, lines=textwrap.indent("\n".join(lines), " " * 12))
+    with case.loaded(source) as names:
+        got = pytile.compile(names["main"], out_idx=-1)(a, b, np.arange(1, TABLE + 1, dtype="int32"))
+    for i in range(COUNT):
+        exec("\n".join(lines), names := {"a": int(a[i]), "b": int(b[i]), "i": i})
+        assert got[i] == (names["x"] + 1 if 0 <= names["x"] < TABLE else 0), f"at {i}, of {a[i]} and {b[i]}\n{source}"
