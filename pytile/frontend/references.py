@@ -63,6 +63,8 @@ def is_reference(annotation: Any) -> bool:
 
 
 def _annotations(function: FunctionType) -> dict[str, Any]:
+    with suppress(NameError):  # from 3.14
+        return function.__annotations__
     return {name: parameter.annotation for name, parameter in signature_of(function).parameters.items()}
 
 
