@@ -1,9 +1,11 @@
 """Keep `is` true to its meaning in plain functions, which are not rewritten as kernels and macros are.
 
 Python would answer `(v > 0) is True` for the symbol, and no method can overload it. So while a trace runs, each plain
-function that it can reach, and that says `is`, runs code compiled from the same text with that one operator replaced:
+function that it can reach, and that says `is`, runs code compiled from the same text with that operator replaced:
 
     if flag is True:        ->        if Identity(flag) == Identity(True):
+
+One that speaks of a dtype gets `in` and `.get` replaced too: a dtype equals torch's, but cannot hash as that does.
 """
 
 from __future__ import annotations
@@ -73,10 +75,15 @@ def _compared(code: CodeType) -> set[type]:
     return found
 
 
+def _may_look_up_a_dtype(code: CodeType) -> bool:
+    looks_up = "get" in code.co_names or dis.opmap["CONTAINS_OP"] in code.co_code[::2]
+    return looks_up and "dtype" in " ".join(code.co_names + code.co_varnames)
+
+
 def _replacement(function: FunctionType) -> CodeType | bool:
     code = function.__code__
     compared = _compared(code)
-    if compared <= {type(None)}:
+    if compared <= {type(None)} and not any(map(_may_look_up_a_dtype, nested_code(code))):
         return False
     text = imported.text_of(code, function.__globals__)
     if text and (new := _recompiled(code, "".join(text.lines))):
@@ -123,6 +130,15 @@ class _Replacer(ast.NodeTransformer):
         if all(isinstance(op, (ast.Is, ast.IsNot)) for op in node.ops):
             node.ops = [ast.Eq() if isinstance(op, ast.Is) else ast.NotEq() for op in node.ops]
             node.left, *node.comparators = (_call("of", each) for each in (node.left, *node.comparators))
+        elif isinstance(node.ops[-1], (ast.In, ast.NotIn)):
+            node.comparators[-1] = _call("of", node.comparators[-1])
+        return node
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        match node:
+            case ast.Call(func=ast.Attribute(attr="get"), args=[ast.Name() | ast.Attribute(), *_], keywords=[]):
+                return _call("get", node.func, *node.args)
         return node
 
     def visit_Match(self, node: ast.Match) -> ast.stmt:
@@ -133,6 +149,6 @@ class _Replacer(ast.NodeTransformer):
         return node
 
 
-def _call(method: str, operand: ast.expr) -> ast.expr:
-    call = ast.Call(ast.Attribute(ast.Constant(_PLACEHOLDER), method, ast.Load()), [operand], [])
-    return ast.copy_location(call, operand)
+def _call(method: str, *operands: ast.expr) -> ast.expr:
+    call = ast.Call(ast.Attribute(ast.Constant(_PLACEHOLDER), method, ast.Load()), list(operands), [])
+    return ast.copy_location(call, operands[0])

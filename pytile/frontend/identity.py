@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from pytile.core import dtypes
@@ -36,7 +36,7 @@ def _is_truth(number: Any) -> bool:
 
 
 class Identity:
-    """An operand of `is` in a plain function, on which == and != mean `is` and `is not`."""
+    """An operand of `is` in a plain function, on which == and != mean `is` and `is not`; or of `in`."""
 
     def __init__(self, thing: object) -> None:
         self.thing = thing
@@ -51,6 +51,14 @@ class Identity:
         if type(thing) is tuple and any(map(_is_truth, thing)):
             return tuple(map(Identity.subject, thing))
         return bool(thing) if _is_truth(thing) else thing
+
+    @staticmethod
+    def get(method: Any, /, *args: object) -> Any:
+        return get(method, *args) if type(args[0]) is DType else method(*args)
+
+    def __contains__(self, item: object) -> bool:
+        things: Any = self.thing
+        return item in (tuple(things) if type(item) is DType and isinstance(things, (Set, Mapping)) else things)
 
     def __eq__(self, other: Any) -> Any:
         left, right = self.thing, other.thing

@@ -97,8 +97,11 @@ def test_a_plain_helper_cannot_branch_on_it(helper):
     assert_refused(lambda body: device(body, **run_cell(HELPERS)), f"y[t] = {helper}(x[t])", "@T.macro")
 
 
-def test_a_helper_may_compare_dtypes_by_is():
-    cell = run_cell("def size(v):\n  return 4 if v.dtype is np.int32 else 0")
+@pytest.mark.parametrize(
+    "size", ["4 * (v.dtype is np.int32)", "{np.int32: 4}.get(v.dtype, 0)", "0 if v.dtype not in {np.int32} else 4"]
+)
+def test_a_helper_may_compare_a_dtype_with_a_librarys(size):
+    cell = run_cell(f"def size(v):\n  return {size}")
     (store,) = find(device("y[t] = size(x[t])", **cell), ir.Store)
     assert store.value == ir.const(4)
 
