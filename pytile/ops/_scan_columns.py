@@ -201,7 +201,7 @@ def _strips_kernel(
                 for last, k in T.Parallel(2, tile.shape[1]):  # the array ends within a vector of these rows
                     i = length - 1 + last - top
                     if 0 <= i < steps:
-                        tile[i, k] = x[loaded_from(T.clamp(i, 0, steps - 1)) * vector + k]  # bounded, to stay in 32 bits
+                        tile[i, k] = x[loaded_from(T.clamp(i, 0, steps - 1)) * vector + k]  # to stay in 32 bits
             if top + steps > length if scan.reverse else is_skewed and corner < low:
                 first = T.int32(T.clamp(length - top, 0, steps)) if scan.reverse else 0  # these precede the lines
                 for i, k in T.Parallel(steps - first if scan.reverse else 1, tile.shape[1]):
