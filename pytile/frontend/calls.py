@@ -38,7 +38,7 @@ class Call:
             if block.kind == "parallel":
                 raise CompileError("`return` cannot leave a T.Parallel loop; `continue` ends one iteration")
             if block.kind == "role":
-                raise CompileError("`return` cannot leave a T.ws; put the role's work in a macro, and return from that")
+                raise CompileError("`return` cannot leave a T.ws; put the warp role in a macro, and return from it")
             if block.kind == "kernel" and is_conditional:
                 if result is not None:
                     raise CompileError("an early `return` in T.Kernel ends a thread's work, and cannot give a value")
