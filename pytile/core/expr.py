@@ -125,7 +125,12 @@ class Op(Expr):
     def __init__(self, name: str, args: tuple[Expr, ...], dtype: DType, exact: bool = False) -> None:
         self.name, self.args = name, args
         self.dtype, self.exact = dtype, exact
-        self._summarise(name, args, _NONE)
+        if type(last := args[-1]) is Const and len(args) == 2:  # as in most steps of an index
+            first = args[0]
+            self.variables, self.loaded = first.variables, first.loaded
+            self._hash = hash((name, first._hash, last._hash))
+        else:
+            self._summarise(name, args, _NONE)
 
     def __hash__(self) -> int:
         return self._hash
@@ -218,6 +223,7 @@ def const(value: int | float, dtype: DType | None = None) -> Const:
 
 TRUE, FALSE = Const(True, dtypes.bool_), Const(False, dtypes.bool_)
 ZERO, ONE = const(0), const(1)
+_INDEX_ARITHMETIC = frozenset(("add", "sub", "mul", "floordiv", "mod"))
 _INTEGER_FOLDS = {
     name: eval(f"lambda a, b=0: {operator.python.format('a', 'b')}")
     for name, operator in OPERATORS.items()
@@ -275,7 +281,7 @@ def index_op(name: str, left: Expr | int, right: Expr | int) -> Expr:
             return a
         if (b.value == 0 and name == "mul") or (b.value == 1 and name == "mod"):
             return const(0, a.dtype)
-    return op(name, a, b)
+    return Op(name, (a, b), a.dtype) if type(a) is not Const and name in _INDEX_ARITHMETIC else op(name, a, b)
 
 
 def product(factors: Iterable[Expr]) -> Expr:

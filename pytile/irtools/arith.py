@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytile import ir
@@ -21,7 +22,8 @@ Range = tuple[int, int]  # both ends included
 Terms = frozenset[tuple[Expr, int]]  # a sum of coefficient x atom
 
 
-class Linear(NamedTuple):
+@dataclass(slots=True)
+class Linear:
     """`constant` plus the sum of coefficient x atom. No coefficient is 0."""
 
     terms: Mapping[Expr, int]
@@ -68,19 +70,20 @@ class Linear(NamedTuple):
 
     def build(self, dtype: DType) -> Expr:
         """The form as an expression: positive terms first, larger steps first."""
-        if (atom := self.atom) is not None:
-            return ir.cast(atom, dtype)
-        terms = sorted(self.terms.items(), key=lambda term: (term[1] < 0, -abs(term[1])))
-        leads = self.constant > 0 and bool(terms) and terms[0][1] < 0
+        terms = [*self.terms.items()]
+        if len(terms) > 1:
+            terms.sort(key=lambda term: (term[1] < 0, -abs(term[1])))
+        leads = not terms or (self.constant > 0 and terms[0][1] < 0)
         result: Expr = ir.const(self.constant if leads else 0, dtype)
         for atom, coefficient in terms:
             term = ir.cast(atom, dtype)
-            if abs(coefficient) != 1:
+            if coefficient not in (1, -1):
                 term = ir.index_op("mul", term, ir.const(abs(coefficient), dtype))
-            result = ir.index_op("add" if coefficient > 0 else "sub", result, term)
-        if not self.constant:
+            is_first = result is ir.ZERO and coefficient > 0
+            result = term if is_first else ir.index_op("add" if coefficient > 0 else "sub", result, term)
+        if leads or not self.constant:
             return result
-        rest = ir.const(0 if leads else abs(self.constant), dtype)
+        rest = ir.const(abs(self.constant), dtype)
         return result + rest if self.constant > 0 else result - rest
 
 
@@ -376,7 +379,8 @@ class Facts:
         b = self.linear(expr.args[-1])
         n = None if b.terms else dtype.wrap(b.constant)
         if name in ("add", "sub"):
-            return self._rejoin(a.plus(b, 1 if name == "add" else -1))
+            total = a.plus(b, 1 if name == "add" else -1)
+            return self._rejoin(total) if len(total.terms) > 1 else total
         if name == "mul":
             if not a.terms or not b.terms:
                 return a.times(b.constant) if a.terms else b.times(a.constant)

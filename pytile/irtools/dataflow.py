@@ -18,6 +18,7 @@ from pytile.irtools import visit
 
 S = TypeVar("S")
 _BRANCHES = ir.If, ir.WarpRole, ir.ThreadCode  # every other body may run any number of times
+_JUMPS = ir.Break, ir.Continue
 
 
 @dataclass
@@ -51,6 +52,9 @@ class Flow(Generic[S]):
         for position, stmt in enumerate(body):
             if state is None:
                 break
+            if not isinstance(stmt, _JUMPS) and not visit.bodies(stmt):
+                state = self.transfer(stmt, state)
+                continue
             is_beside = _are_side_by_side(body, position - 1)
             fork, others = (fork, state) if is_beside else (state, None)
             assert fork is not None
@@ -77,12 +81,15 @@ class Flow(Generic[S]):
         """The state before `body`, given the one after it."""
         jumps, fork = jumps or Jumps(), state
         for position, stmt in reversed(list(enumerate(body))):
+            if not isinstance(stmt, _JUMPS) and not visit.bodies(stmt):
+                state = self.transfer(stmt, state)
+                continue
             fork, others = (fork, [state]) if _are_side_by_side(body, position) else (state, [])
             ways: list[S | None] = [fork]
-            if isinstance(stmt, (ir.Break, ir.Continue)):
+            if isinstance(stmt, _JUMPS):
                 ways = [jumps.leaving if isinstance(stmt, ir.Break) else jumps.repeating]
-            elif not (bodies := visit.bodies(stmt)) or not self.enters(stmt):
-                ways += [jumps.leaving, jumps.repeating] if bodies and visit.jumps_out([stmt]) else []
+            elif (bodies := visit.bodies(stmt)) and not self.enters(stmt):
+                ways += [jumps.leaving, jumps.repeating] if visit.jumps_out([stmt]) else []
             elif isinstance(stmt, _BRANCHES):
                 ways = [self.backward(inner, fork, jumps) for inner in bodies]
             else:

@@ -6,7 +6,7 @@ import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
-from itertools import chain
+from itertools import chain, repeat
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -201,13 +201,7 @@ def written(body: Iterable[Stmt]) -> set[Buffer]:
 
 
 def contains(body: Iterable[Stmt], kinds: type | tuple[type, ...]) -> bool:
-    for stmt in body:
-        if isinstance(stmt, kinds):
-            return True
-        for name in _fields(type(stmt)).bodies:
-            if contains(getattr(stmt, name), kinds):
-                return True
-    return False
+    return any(map(isinstance, walk(body), repeat(kinds)))
 
 
 def calls(body: Iterable[Stmt], trait: Trait) -> list[ir.Call]:
@@ -282,7 +276,9 @@ def _mapped(value: Any, rule: Callable[[Expr], Expr], on_region: Callable[[Regio
         spans = tuple(ir.Span(axis, rule(extent), step) for axis, extent, step in value.spans)
         region = Region(value.buffer, tuple(map(rule, value.origin)), spans)
         return on_region(region) if on_region else region
-    return tuple([_mapped(item, rule, on_region) for item in value]) if type(value) is tuple else value
+    if type(value) is not tuple:
+        return value
+    return tuple([rule(item) if isinstance(item, Expr) else _mapped(item, rule, on_region) for item in value])
 
 
 def map_operands(stmt: S, rule: Callable[[Expr], Expr], on_region: Callable[[Region], Region] | None = None) -> S:
@@ -290,7 +286,7 @@ def map_operands(stmt: S, rule: Callable[[Expr], Expr], on_region: Callable[[Reg
     changes: dict[str, Any] = {}
     for name in _fields(type(stmt)).operands:
         old = getattr(stmt, name)
-        new = rule(old) if isinstance(old, Expr) else _mapped(old, rule, on_region)
+        new = rule(old) if isinstance(old, Expr) else old and _mapped(old, rule, on_region)
         if new is not old and new != old:
             changes[name] = new
     return _changed(stmt, changes) if changes else stmt

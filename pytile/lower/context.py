@@ -104,8 +104,8 @@ class Context(Results, ThreadGroup, KernelConfig):  # type: ignore[misc]
     whole: Body = ()
 
     def __init__(self, config: KernelConfig, group: ThreadGroup, whole: Body, results: dict[str, Any], analyses: str):
-        vars(self).update(vars(config), **vars(group), **results, whole=whole)
-        vars(self).update(_made_from=(config, results, analyses), _analyses=dict.fromkeys(analyses.split()))
+        own = {"whole": whole, "_made_from": (config, results, analyses), "_analyses": dict.fromkeys(analyses.split())}
+        object.__setattr__(self, "__dict__", {**vars(config), **vars(group), **results, **own})
 
     if not TYPE_CHECKING:
 

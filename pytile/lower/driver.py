@@ -104,10 +104,14 @@ def run_passes(steps: Sequence[Step], config: KernelConfig, block: ThreadGroup) 
         dump.dump(config, dump.INPUT, (kernel,), {})
     if verifying:
         verify(body, (*config.outer, *kernel.thread_ids), "the front end", TILE_IR)
+    surveyed: Body = ()
+    kinds: set[type] = set()  # of the statements in it
     for step in steps:
         contract = step.contract
         is_on = not contract.switches or all(getattr(config.options, name) for name in contract.switches.split())
-        if is_on and (not contract.on or visit.contains(body, contract.on)):
+        if contract.on and body != surveyed:
+            surveyed, kinds = body, {*map(type, visit.walk(body))}
+        if is_on and (not contract.on or any(issubclass(kind, contract.on) for kind in kinds)):
             body = _run(step, body, config, block, results)
             block = results["block"] or block
         if contract.name in dumped:
@@ -121,7 +125,7 @@ def run_passes(steps: Sequence[Step], config: KernelConfig, block: ThreadGroup) 
 
 def _run(step: Step, body: Body, config: KernelConfig, block: ThreadGroup, results: dict[str, Any]) -> Body:
     """Run one pass, and add what it owns to `results`, read-only."""
-    contract, visible = step.contract, {name: results[name] for name in step.sees if name in results}
+    contract, visible = step.contract, {name: results[name] for name in step.sees.intersection(results)}
     ctx = Context(config, block, body, visible, contract.analyses)
     if not (contract.per_role and ctx.roles):
         body = contract.run(body, ctx)

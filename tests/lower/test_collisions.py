@@ -171,6 +171,48 @@ def test_a_variable_that_is_assigned_anew_holds_no_share(backend):
         pytile.compile(flagged(reassigned_at_times))
 
 
+def test_a_threads_array_is_not_the_blocks_row_sums():
+    @T.prim_func
+    def main(x: T.Tensor((2, 8), "int32"), y: T.Tensor((2,), "int32")):
+        with T.Kernel(1):
+            sums = T.alloc_local((2,), "int32")
+            T.clear(sums)
+            for i, j in T.Parallel(2, 8):
+                sums[i] += x[i, j]
+            for i in T.Parallel(2):
+                y[i] = sums[i]
+
+    with pytest.raises(pytile.CompileError, match="its own `sums`"):
+        pytile.compile(main)
+
+
+@pytest.mark.parametrize("threads", [4, 128])
+def test_a_variable_is_no_prefix_sum(threads):
+    @T.prim_func
+    def main(x: T.Tensor((8,), "int32"), y: T.Tensor((8,), "int32")):
+        with T.Kernel(1, threads=threads):
+            total = T.alloc_var("int32")
+            for i in T.Parallel(8):
+                total += x[i]
+                y[i] = total
+
+    with pytest.raises(pytile.CompileError, match="its own `total`.*T.cumsum"):
+        pytile.compile(main)
+
+
+def test_iterations_may_read_back_what_they_all_store(backend):
+    @T.prim_func
+    def main(x: T.Tensor((8,), "int32"), y: T.Tensor((8, 4), "int32")):
+        with T.Kernel(1):
+            scale = T.alloc_fragment((8,), "int32")
+            for i, j in T.Parallel(8, 4):
+                scale[i] = x[i] * 2
+                y[i, j] = scale[i] + j
+
+    y = call(pytile.compile(main), X[:8], np.zeros((8, 4), "int32"))
+    assert_array_equal(y, 2 * X[:8, None] + np.arange(4))
+
+
 @T.macro
 def added(total, y, t):
     T.atomic_add(y[0], total)

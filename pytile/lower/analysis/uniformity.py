@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from pytile import ir
-from pytile.ir import Body, Expr, Stmt
+from pytile.ir import Body, Expr, Stmt, Var
 from pytile.irtools import dependence, visit
 from pytile.irtools.dependence import Dependences, Level
 from pytile.lower.context import Context
@@ -21,8 +22,13 @@ class Uniformity(NamedTuple):
 
 
 def uniformity(ctx: Context) -> Uniformity:
-    graph = Dependences(ctx.whole, [ctx.thread], ctx.threads, ctx.role)
-    levels, group = graph.levels(ctx.outer), Level.ROLE if ctx.role else Level.BLOCK
+    return _uniformity(ctx.whole, ctx.thread, ctx.threads, ctx.role, ctx.outer)
+
+
+@lru_cache(8)  # most passes leave most kernels as they are
+def _uniformity(body: Body, thread: Var, threads: int, role: ir.WarpRole | None, outer: frozenset[Var]) -> Uniformity:
+    graph = Dependences(body, [thread], threads, role)
+    levels, group = graph.levels(outer), Level.ROLE if role else Level.BLOCK
     return Uniformity(graph, levels, frozenset(item for item, level in levels.items() if level <= group))
 
 

@@ -18,6 +18,7 @@ from pytile.core import layout
 from pytile.core.layout import Layout, Sweep
 from pytile.ir import Access, Body, Buffer, Stmt
 from pytile.irtools import visit
+from pytile.irtools.arith import Linear
 from pytile.lower.analysis.address import dense_offset
 from pytile.lower.analysis.coalesce import Preference, prefer
 from pytile.lower.analysis.shapes import loop_shape
@@ -138,7 +139,7 @@ def _is_reshaped(access: Access, loop: ir.Parallel, shape: tuple[int, ...], ctx:
 
 def _unshifted(access: Access, ctx: Context) -> Access:
     forms = [(ctx.facts.linear(index), index) for index in access.indices or ()]
-    return access._replace(indices=tuple(form._replace(constant=0).atom or index for form, index in forms))
+    return access._replace(indices=tuple(Linear(form.terms).atom or index for form, index in forms))
 
 
 class _Solver:

@@ -41,13 +41,14 @@ class _Use(NamedTuple):
     value: Expr | None
     guard: Expr
     loc: Loc | None
+    stored: frozenset[visit.Element]  # by its own iteration, before it
 
 
 def check_collisions(loop: ir.Parallel, ctx: Context) -> None:
     _check_ignored_variables(loop, ctx)
     written = {buffer for buffer in visit.written(loop.body) if buffer.scope != "local"}
     by_buffer: dict[Buffer, list[_Use]] = {}
-    for use in _uses(loop.body, ir.TRUE, {}, written, ctx):
+    for use in _uses(loop.body, ir.TRUE, {}, written, frozenset()):
         by_buffer.setdefault(use.buffer, []).append(use)
     pairs = (
         (store, other)
@@ -56,6 +57,7 @@ def check_collisions(loop: ir.Parallel, ctx: Context) -> None:
         if store.value is not None
         for other in uses[:_MAX_USES]
         if other.indices != store.indices or not _is_one_to_one(store.indices, loop, ctx)
+        if other.value is not None or (other.buffer, other.indices) not in other.stored  # the stores then decide
     )
     if suspects := list(itertools.islice(pairs, _MAX_PAIRS)):
         inner = visit.definitions(loop.body)  # which may have another value in each iteration, whatever their spelling
@@ -85,23 +87,26 @@ def _check_ignored_variables(loop: ir.Parallel, ctx: Context) -> None:
             )
 
 
-def _uses(body: Body, guard: Expr, values: dict[Var, Expr], buffers: set[Buffer], ctx: Context) -> Iterator[_Use]:
+def _uses(
+    body: Body, guard: Expr, values: dict[Var, Expr], buffers: set[Buffer], stored: frozenset[visit.Element]
+) -> Iterator[_Use]:
     """The accesses to `buffers` whose place and guard follow from the point. An inner loop gives its first trip."""
     for stmt in body:
         stmt = visit.map_operands(stmt, partial(visit.substitute, values=values))
         for _, (buffer, indices, _, writes, atomic) in visit.certain_accesses((stmt,)):
             if buffer in buffers and indices is not None and not atomic and visit.is_pure(*indices):
-                yield _Use(
-                    buffer, indices, stmt.value if writes and isinstance(stmt, ir.Store) else None, guard, stmt.loc
-                )
-        if isinstance(stmt, ir.Let) and is_index(stmt.var.dtype) and len(visit.nodes(stmt.value)) <= _MAX_NODES:
+                value = stmt.value if writes and isinstance(stmt, ir.Store) else None
+                yield _Use(buffer, indices, value, guard, stmt.loc, stored)
+        if isinstance(stmt, ir.Store):
+            stored |= {(stmt.buffer, stmt.indices)}
+        elif isinstance(stmt, ir.Let) and is_index(stmt.var.dtype) and len(visit.nodes(stmt.value)) <= _MAX_NODES:
             values = values | {stmt.var: stmt.value} if visit.is_pure(stmt.value) else values
         elif isinstance(stmt, ir.If) and visit.is_pure(stmt.condition):
-            yield from _uses(stmt.then, ir.all_of(guard, stmt.condition), values, buffers, ctx)
-            yield from _uses(stmt.otherwise, ir.all_of(guard, negate(stmt.condition)), values, buffers, ctx)
+            yield from _uses(stmt.then, ir.all_of(guard, stmt.condition), values, buffers, stored)
+            yield from _uses(stmt.otherwise, ir.all_of(guard, negate(stmt.condition)), values, buffers, stored)
         elif isinstance(stmt, ir.For) and (ir.static(stmt.step) or 0) > 0:
             runs = ir.all_of(guard, ir.less(stmt.start, stmt.stop))
-            yield from _uses(stmt.body, runs, values | {stmt.var: stmt.start}, buffers, ctx)
+            yield from _uses(stmt.body, runs, values | {stmt.var: stmt.start}, buffers, stored)
         if visit.jumps_out([stmt]):
             return
 

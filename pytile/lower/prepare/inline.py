@@ -18,7 +18,7 @@ from pytile import ir
 from pytile.core import dtypes, layout
 from pytile.ir import Body, Expr, Stmt, Var
 from pytile.irtools import visit
-from pytile.irtools.arith import is_index
+from pytile.irtools.arith import Linear, is_index
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 from pytile.target import VECTOR_BYTES
@@ -88,7 +88,7 @@ def _dear_parts_named(let: ir.Let, ctx: Context) -> tuple[list[ir.Let], ir.Let]:
     for binding in bindings:
         ctx.facts.declare_defined(binding)
     names: dict[Expr, Expr] = {binding.value: binding.var for binding in bindings}
-    rest = form._replace(terms={names.get(atom, atom): factor for atom, factor in form.terms.items()})
+    rest = Linear({names.get(atom, atom): factor for atom, factor in form.terms.items()}, form.constant)
     return bindings, replace(let, value=rest.build(let.var.dtype))
 
 

@@ -71,12 +71,13 @@ def check_partials(body: Body, ctx: Context) -> None:
         mistakes = [use for use in uses if _takes_for_the_blocks(use, updates, parts, ctx)]
         if _is_blocks_own(variable, updates, flows, ctx):
             mistakes += [use for use in uses if _steers_the_block(use, updates, parts, flows, ctx)]
+            mistakes += [use for use in uses if _stores_a_running_total(use, updates, parts)]
         if mistakes and not any(_combines(use) for use in uses if use not in mistakes):
             where = f" on line {loop.loc.line}" if loop.loc else ""
             raise CompileError(
                 f"each thread has its own `{variable.name}`, which holds only that thread's share of the T.Parallel "
                 f"loop{where}, and this takes it for the block's; use T.alloc_reducer, a reduction such as "
-                "T.reduce_sum, T.atomic_add, or a serial loop",
+                "T.reduce_sum, T.cumsum, T.atomic_add, or a serial loop",
                 mistakes[0].stmt.loc,
             )
 
@@ -147,6 +148,14 @@ def _steers_the_block(use: _Placed, updates: list[_Placed], parts: set[object], 
     return bool(stores) and any(map(_differs, updates)) and (in_else or not all(_asks_for_any(t, adds) for t in tests))
 
 
+def _stores_a_running_total(use: _Placed, updates: list[_Placed], parts: set[object]) -> bool:
+    """Whether each point of a loop stores what the variable has gathered from the points before it."""
+    first = next((update for update in updates if update.loop is use.loop), None)  # it carries, or starts afresh
+    if not (first and isinstance(use.stmt, ir.Store) and _accumulates(first, parts)):
+        return False
+    return use.stmt.buffer.scope == "global" and not parts.isdisjoint(dependence.sources(use.stmt.value))
+
+
 def _is_sum(value: Expr) -> bool:
     while isinstance(value, ir.Op) and value.name == "cast":
         value = value.args[0]
@@ -169,7 +178,9 @@ def _accumulates(update: _Placed, parts: set[object]) -> bool:
     assert isinstance(store, ir.Store) and loop
     is_conditional = isinstance(update.around[-1], ir.If) and not parts.isdisjoint(_sources(update.around[-1]))
     gathers = is_conditional or not parts.isdisjoint(dependence.sources(store.value))
-    return gathers and visit.variables(*store.indices).isdisjoint(loop.vars) and _differs(update)
+    moving = {var for var, extent in zip(loop.vars, loop.extents, strict=True) if ir.static(extent) != 1}
+    addressed = visit.variables(*store.indices)
+    return gathers and (addressed.isdisjoint(loop.vars) or not moving <= addressed) and _differs(update)
 
 
 def _differs(update: _Placed) -> bool:

@@ -12,7 +12,7 @@ from pytile.lower.passes import lowering_pass
 @lowering_pass(requires="swizzles", provides="placements")
 def record_placements(body: Body, ctx: Context) -> Body:
     mbarriers = {stmt.buffer for stmt in body if isinstance(stmt, ir.MBarrierInit)}
-    used = {ctx.origins.get(access.buffer) for access in visit.accesses(body)}
+    used = {ctx.origins.get(access.buffer) for access in visit.accesses(body)} if ctx.layouts else set()
     for top in body:
         for stmt in (stmt for stmt in visit.walk([top]) if isinstance(stmt, ir.Allocate)):
             if (tile := stmt.buffer) in ctx.layouts and tile in used:

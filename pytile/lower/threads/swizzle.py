@@ -38,6 +38,8 @@ class Request(NamedTuple):
 
 @lowering_pass(requires="thread_code", provides="swizzles")
 def choose_swizzles(body: Body, ctx: Context) -> Body:
+    if not ctx.offsets:
+        return body
     requests: dict[Buffer, Counter[Request]] = {}
     places: dict[Buffer, Loc | None] = {
         stmt.buffer: stmt.loc for stmt in visit.walk(body) if isinstance(stmt, ir.Allocate)
@@ -85,6 +87,8 @@ def _candidates(buffer: Buffer) -> Iterator[Swizzle]:
 
 def _requests(body: Body, vector: ir.For | None, times: int, ctx: Context) -> Iterator[tuple[Buffer, Request, int]]:
     for stmt in body:
+        if all(access.buffer.scope != "shared" for access in visit.accesses([stmt])):
+            continue
         uses = [(node.buffer, node.indices) for node in visit.elements(*visit.operands(stmt))]
         if isinstance(stmt, ir.Store):
             uses.append((stmt.buffer, stmt.indices))

@@ -19,7 +19,7 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
-from pytile.irtools.arith import conjuncts, fits, negate
+from pytile.irtools.arith import Linear, conjuncts, fits, negate
 from pytile.lower import build
 from pytile.lower.analysis.address import in_bounds, step_along, vector_width
 from pytile.lower.analysis.coalesce import atomic_width
@@ -90,14 +90,14 @@ class _Vectorizer:
                 enabled.append(part)
                 continue
             gap = self.facts.gap(part)
-            step = gap and step_along(gap, self.lane)
+            step = None if gap is None else step_along(gap, self.lane)
             if gap is None or step is None or not isinstance(part, ir.Op) or part.name not in ("lt", "le"):
                 return None
             # The condition is now: step x lane < room.
             room = gap.without(self.lane).times(-1)
-            room = room._replace(constant=room.constant + (part.name == "le"))
+            room = Linear(room.terms, room.constant + (part.name == "le"))
             if step == 0 or (
-                abs(step) == 1 and room._replace(constant=room.constant - (step < 0)).content % self.lanes == 0
+                abs(step) == 1 and Linear(room.terms, room.constant - (step < 0)).content % self.lanes == 0
             ):
                 enabled += self.at([part], 0)
             elif step == 1:
