@@ -168,7 +168,7 @@ class JITKernel:
         checks.enforce(signature, checks.of_allocations(signature, shapes))
         signature.allocate(call, shapes)
         if backend.runs_cuda:
-            code = self._specialise(target, checks.variant(signature, call))
+            code = self._specialise(target, checks.variant(signature, call, emulated=backend.device is None))
         return signature, call, backend, code
 
     def _run(self, signature: Signature, call: Call, backend: backends.Backend, code: Specialisation) -> Any:

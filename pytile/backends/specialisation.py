@@ -42,7 +42,7 @@ class Specialisation:
 
     def emulated(self) -> emulator.Module:
         if self._emulated is None:
-            source = codegen.emit(polls.with_endless_loops_checked(self.program), checked=True)
+            source = codegen.emit(polls.with_endless_loops_checked(self.program))
             complaint = "the emulator, which runs plain C++ but no inline PTX, refuses the program's own CUDA C:"
             with extern.blaming_user(self.program, complaint):
                 self._emulated = emulator.load(source, self.functions, self.target, self.options.standard)

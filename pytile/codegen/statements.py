@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 
 from pytile import ir
 from pytile.codegen import extern, wgmma
@@ -22,8 +21,8 @@ _WIDE, _SIGNED = {"float": (dtypes.float64, "%g"), "uint": (dtypes.uint64, "%llu
 _MAX_PRINTED = 30  # device printf takes 32 arguments
 
 
-def emit(program: ir.Program, checked: bool = False) -> str:
-    """The CUDA source of all the program's launches. The emulator's is `checked`: it has the `Check` statements too."""
+def emit(program: ir.Program) -> str:
+    """The CUDA source of all the program's launches."""
     launches = [stmt for stmt in visit.walk(program.body) if isinstance(stmt, ir.Launch)]
     calls = [stmt for launch in launches for stmt in visit.walk(launch.function.body) if isinstance(stmt, ir.Call)]
     headers = {"scalar.cuh", *(PRIMITIVES[call.name].header for call in calls)} - {"primitives.cuh"}
@@ -33,7 +32,7 @@ def emit(program: ir.Program, checked: bool = False) -> str:
     includes += "".join(dict.fromkeys(wgmma.definition(call) for call in calls if Trait.WGMMA in call.traits))
     includes += extern.definitions(program.sources)
     reserved = extern.reserved(program.sources, calls)
-    return "\n".join([includes, *(_Printer(reserved).function(launch, checked) for launch in launches)])
+    return "\n".join([includes, *(_Printer(reserved).function(launch) for launch in launches)])
 
 
 def without_repeated_lines(source: str) -> str:
@@ -46,13 +45,6 @@ def without_repeated_lines(source: str) -> str:
             number = line.split()[1]
         kept.append(line)
     return "\n".join(kept)
-
-
-def _without_checks(body: Body) -> Iterator[Stmt]:
-    for stmt in body:
-        stmt = visit.map_bodies(stmt, _without_checks)
-        if not isinstance(stmt, ir.Check) and not (isinstance(stmt, ir.If) and not stmt.then + stmt.otherwise):
-            yield stmt
 
 
 class _Printer:
@@ -86,10 +78,8 @@ class _Printer:
             yield
         self.depth -= 1
 
-    def function(self, launch: ir.Launch, checked: bool) -> str:
+    def function(self, launch: ir.Launch) -> str:
         function, self.loc = launch.function, launch.loc
-        if not checked and visit.contains(function.body, ir.Check):
-            function = replace(function, body=tuple(_without_checks(function.body)))
         changing = {access.buffer for access in visit.accesses(function.body) if access.writes or access.atomic}
         externs = [stmt for stmt in visit.walk(function.body) if isinstance(stmt, ir.Extern)]
         self.addressed = {arg.buffer for call in externs for arg in call.args if isinstance(arg, ir.Address)}

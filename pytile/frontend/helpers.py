@@ -5,7 +5,8 @@ function that it can reach, and that says `is`, runs code compiled from the same
 
     if flag is True:        ->        if Identity(flag) == Identity(True):
 
-One that speaks of a dtype gets `in` and `.get` replaced too: a dtype equals torch's, but cannot hash as that does.
+One that names a dtype, or a table of them, gets `in` and `.get` replaced too: a dtype equals torch's, but hashes
+as its name.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import ast
 import dis
 import functools
 import itertools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -24,6 +26,7 @@ from pytile.errors import CompileError, Loc
 from pytile.frontend import imported, snapshots
 from pytile.frontend.identity import Identity
 from pytile.frontend.imported import PerCode, nested_code
+from pytile.support.objects import in_cell
 
 _PLACEHOLDER = "<pytile Identity>"  # a constant that stands for the class until the code has been compiled
 _REPLACEMENTS: PerCode[CodeType | bool] = PerCode()  # False for code that needs none
@@ -75,15 +78,21 @@ def _compared(code: CodeType) -> set[type]:
     return found
 
 
-def _may_look_up_a_dtype(code: CodeType) -> bool:
-    looks_up = "get" in code.co_names or dis.opmap["CONTAINS_OP"] in code.co_code[::2]
-    return looks_up and "dtype" in " ".join(code.co_names + code.co_varnames)
+def _may_look_up_a_dtype(function: FunctionType) -> bool:
+    codes = list(nested_code(function.__code__))
+    if not any("get" in code.co_names or dis.opmap["CONTAINS_OP"] in code.co_code[::2] for code in codes):
+        return False
+    names = [name for code in codes for name in code.co_names + code.co_varnames]
+    cells = map(in_cell, function.__closure__ or ())
+    held = [*cells, *map(function.__globals__.get, names), *(function.__defaults__ or ())]
+    keys = [key for table in held if isinstance(table, (dict, set, frozenset)) for key in itertools.islice(table, 32)]
+    return bool(re.search(r"dtype|float\d|int\d", " ".join(names + [type(key).__name__ for key in keys]), re.I))
 
 
 def _replacement(function: FunctionType) -> CodeType | bool:
     code = function.__code__
     compared = _compared(code)
-    if compared <= {type(None)} and not any(map(_may_look_up_a_dtype, nested_code(code))):
+    if compared <= {type(None)} and not _may_look_up_a_dtype(function):
         return False
     text = imported.text_of(code, function.__globals__)
     if text and (new := _recompiled(code, "".join(text.lines))):

@@ -28,6 +28,7 @@ class KernelConfig:
     options: Options
     unaligned: frozenset[Buffer]
     aliased: bool
+    emulated: bool
     index_dtype: DType  # of offsets into global tensors
     stage_limit: int
     outer: frozenset[Var]  # the host's variables, and the block's indices

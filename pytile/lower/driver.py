@@ -88,6 +88,7 @@ class Lowering:
             self.options,
             unaligned=frozenset(self.program.tensors[position] for position in self.variant.unaligned),
             aliased=self.variant.aliased,
+            emulated=self.variant.emulated,
             index_dtype=dtypes.int64 if self.variant.wide else dtypes.int32,
             stage_limit=stage_limit,
             outer=frozenset((*self.host_names, *kernel.blocks)),

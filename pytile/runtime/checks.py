@@ -95,10 +95,10 @@ def enforce(signature: Signature, checks: Iterable[Check]) -> None:
             raise refusal()
 
 
-def variant(signature: Signature, call: Call) -> Variant:
+def variant(signature: Signature, call: Call, emulated: bool) -> Variant:
     """What the generated code may take for granted about this call."""
     unaligned = frozenset(position for position, conditions in alignments(signature, call) if not all(conditions))
-    return Variant(unaligned, not all(separations(signature, call)), signature.wide)
+    return Variant(unaligned, not all(separations(signature, call)), signature.wide, emulated)
 
 
 def _mismatch(call: Call, buffer: ir.Buffer, what: str, advice: str = "") -> ArgumentError:

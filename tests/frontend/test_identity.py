@@ -106,6 +106,13 @@ def test_a_helper_may_compare_a_dtype_with_a_librarys(size):
     assert store.value == ir.const(4)
 
 
+@pytest.mark.parametrize("size", ["SIZES.get(kind, 0)", "4 * (kind in SIZES)", "{np.int32: 4}.get(kind, 0)"])
+def test_such_a_helper_need_not_say_dtype(size):
+    cell = run_cell(f"SIZES = {{np.dtype('int32'): 4}}\ndef size(kind):\n  return {size}")
+    (store,) = find(device("y[t] = size(x.dtype)", **cell), ir.Store)
+    assert store.value == ir.const(4)
+
+
 def test_a_helper_without_source_cannot_ask():
     with pytest.raises(pytile.CompileError, match="needs its source"):
         device("y[t] = positive(x[t])", positive=eval("lambda v: (v > 0) is True"))

@@ -12,6 +12,7 @@ loop for what came before the loop. So a loop in which only wgmma reads the stag
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from pytile import ir
@@ -67,6 +68,11 @@ def _uses(stmts: Iterable[Stmt]) -> Uses:
     return frozenset(_Use(access.buffer, access.writes) for access in accesses if access.buffer.scope == "shared")
 
 
+@lru_cache(256)  # the walk meets a statement in a loop several times
+def _synchronous_uses(stmt: Stmt) -> Uses:
+    return _uses(inner for inner in visit.walk([stmt]) if not _is_asynchronous(inner))
+
+
 def _asynchronous_uses(body: Iterable[Stmt]) -> Uses:
     return _uses(stmt for stmt in visit.walk(body) if _is_asynchronous(stmt) and not isinstance(stmt, ir.WgmmaWait))
 
@@ -118,15 +124,16 @@ class _Unfenced(Flow[Uses]):
         self.wanted, self.divergent, self.ctx = handovers.wanted, handovers.divergent, ctx
         self.loaded_once = _loaded_once(body)
         self.fenced: set[Stmt] = set()
+        self.stops = {*self.wanted, *filter(_is_fence, visit.walk(body))}
 
     def enters(self, stmt: Stmt) -> bool:
-        return not isinstance(stmt, ir.Parallel) and any(s in self.wanted or _is_fence(s) for s in visit.walk([stmt]))
+        return not isinstance(stmt, ir.Parallel) and not self.stops.isdisjoint(visit.walk([stmt]))
 
     def transfer(self, stmt: Stmt, unfenced: Uses) -> Uses:
         if _is_fence(stmt):
             return _NONE
         if not self.enters(stmt):
-            return unfenced | _uses(inner for inner in visit.walk([stmt]) if not _is_asynchronous(inner))
+            return unfenced | _synchronous_uses(stmt)
         # One lane may hand over for its warp, so all threads fence before they part.
         is_ahead = not isinstance(stmt, (ir.If, ir.WarpRole)) or stmt in self.divergent
         if unfenced and is_ahead:

@@ -3,7 +3,7 @@
     y[i, j] = x[i, j]     ->     if i < m: y[i * 64 + j] = (i < k ? x[i * 64 + j] : 0)
     y[0] = tile[0, j]     ->     check 0 <= j < 4; y[0] = tile[j]
 
-Only the emulator's text has the checks of on-chip axes. Nothing that decides the GPU's code comes after them.
+Only the emulator's variant has the checks of on-chip axes. Nothing that decides an access comes after them.
 """
 
 from __future__ import annotations
@@ -65,7 +65,8 @@ def address(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> visit.Elem
 
 def _has_axes(buffer: Buffer, ctx: Context) -> bool:
     """Whether an index can leave its axis and stay within the flat array, whose ends the emulator knows."""
-    return buffer.scope != "global" and buffer not in ctx.origins and (len(buffer.shape) > 1 or buffer in ctx.swizzles)
+    is_tile = ctx.emulated and buffer.scope != "global" and buffer not in ctx.origins
+    return is_tile and (len(buffer.shape) > 1 or buffer in ctx.swizzles)
 
 
 def element_checks(buffer: Buffer, indices: Sequence[Expr], made: Expr, ctx: Context) -> Iterator[Stmt]:

@@ -87,8 +87,6 @@ def _candidates(buffer: Buffer) -> Iterator[Swizzle]:
 
 def _requests(body: Body, vector: ir.For | None, times: int, ctx: Context) -> Iterator[tuple[Buffer, Request, int]]:
     for stmt in body:
-        if all(access.buffer.scope != "shared" for access in visit.accesses([stmt])):
-            continue
         uses = [(node.buffer, node.indices) for node in visit.elements(*visit.operands(stmt))]
         if isinstance(stmt, ir.Store):
             uses.append((stmt.buffer, stmt.indices))
