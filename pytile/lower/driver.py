@@ -133,10 +133,12 @@ def _run(step: Step, body: Body, config: KernelConfig, block: ThreadGroup, resul
     else:
         roles = {}
         for role in ctx.roles:
-            roles[role.first] = replace(role, body=contract.run(role.body, ctx.in_role(role)))
-            body = tuple(roles[role.first] if stmt is role else stmt for stmt in body)
-            ctx = Context(config, block, body, visible, contract.analyses)
-        outside = contract.run(tuple(replace(s, body=()) if isinstance(s, ir.WarpRole) else s for s in body), ctx)
+            roles[role.first] = changed = visit.map_bodies(role, contract.run, ctx.in_role(role))
+            if changed is not role:
+                body = tuple(changed if stmt is role else stmt for stmt in body)
+                ctx = Context(config, block, body, visible, contract.analyses)
+        emptied = (visit.map_bodies(s, lambda _: ()) if isinstance(s, ir.WarpRole) else s for s in body)
+        outside = contract.run(tuple(emptied), ctx)
         body = tuple(roles[stmt.first] if isinstance(stmt, ir.WarpRole) else stmt for stmt in outside)
     for name in step.owns:
         value = getattr(ctx, name)

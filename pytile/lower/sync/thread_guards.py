@@ -26,6 +26,8 @@ def assign_threads(body: Body, ctx: Context) -> Body:
     def place(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, (*ir.BLOCK_WIDE, ir.Allocate)) or (type(stmt) is ir.Call and stmt.result is None):
             return (stmt,)
+        if ctx.threads == ctx.user_threads and not any(buffer.in_memory for buffer in visit.written([stmt])):
+            return (stmt,)
         per_thread = isinstance(stmt, (ir.Atomic, ir.Call, ir.Print, ir.Assert, ir.MBarrierArrive))
         if per_thread or diverges(stmt, ctx) or varies(ctx, *visit.operands(stmt)):
             return guarded(stmt, ctx.is_user_thread)
