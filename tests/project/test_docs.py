@@ -53,7 +53,7 @@ def test_the_architectures_dumps_are_real(tmp_path, monkeypatch):
     page = "docs/architecture.md"
     monkeypatch.setenv("PYTILE_DUMP_IR", "all")
     output = run_python(tmp_path, "import sys; sys.stderr = sys.stdout\n" + blocks(page, "python")[0])
-    assert len(dumps := blocks(page, "py")) > 3
+    assert len(dumps := blocks(page, "ir")) > 3
     assert all(dump in output for dump in dumps)
     assert blocks(page, "cuda")[0] in re.sub(r"#line.*\n", "", output)
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("pytile/**/*.py"))

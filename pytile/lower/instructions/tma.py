@@ -45,10 +45,11 @@ class Claims(NamedTuple):
 
     panels: dict[Buffer, tuple[Panels, ...]]
     maps: set[Hashable]
+    cuts: dict[Hashable, Cut | None]  # a copy is tried before it is claimed
 
 
 def tile_claims(ctx: Context) -> Claims:
-    claims = Claims({}, set())
+    claims = Claims({}, set(), {})
     for stmt in visit.walk(ctx.whole):
         uses: Iterable[tuple[Region, tuple[Panels, ...]]] = ()
         if isinstance(stmt, (ir.TmaLoad, ir.TmaStore)) and stmt.panels:
@@ -149,7 +150,9 @@ def legal_layouts(src: Region, dst: Region, ctx: Context, parts: int = 1, stages
     tile, box = (src, dst) if is_store else (dst, src)
     if reason := _machine_obstacle(ctx) or _tile_obstacle(tile, box, ctx) or _tensor_obstacle(box, is_store, ctx):
         return reason
-    layouts = [layout for layout in panel_layouts(tile.buffer, ctx) if _cut(tile, layout, parts, ctx)]
+    cuts, keys = ctx.analysis(tile_claims).cuts, [(tile, layout, parts) for layout in panel_layouts(tile.buffer, ctx)]
+    cuts.update({key: _cut(*key, ctx) for key in keys if key not in cuts})
+    layouts = [key[1] for key in keys if cuts[key]]
     if not layouts:
         return f"`{tile.buffer.name}` cannot be cut into a few boxes that each start on 128 bytes"
     pitch = tile.buffer.size * tile.buffer.dtype.bytes if stages > 1 else 0
