@@ -200,6 +200,24 @@ def test_a_variable_is_no_prefix_sum(threads):
         pytile.compile(main)
 
 
+def split_sum(blocks, rows):
+    @T.prim_func
+    def main(x: T.Tensor((2, 4), "int32"), y: T.Tensor((2, 4), "int32")):
+        with T.Kernel(blocks, threads=32) as b:
+            for i in T.Parallel(4):
+                y[b % rows, i] += x[b, i]
+
+    return main
+
+
+def test_blocks_cannot_share_a_sum_without_atomics(backend):
+    with pytest.raises(pytile.CompileError, match="every value of `b` adds to the same element of `y`.*T.atomic_add"):
+        pytile.compile(split_sum(2, 1))
+    x = X[:8].reshape(2, 4)
+    assert_array_equal(call(pytile.compile(split_sum(2, 2)), x, x), 2 * x)
+    assert_array_equal(call(pytile.compile(split_sum(1, 1)), x, x), x * [[2], [1]])
+
+
 def test_iterations_may_read_back_what_they_all_store(backend):
     @T.prim_func
     def main(x: T.Tensor((8,), "int32"), y: T.Tensor((8, 4), "int32")):

@@ -9,7 +9,7 @@ from pytile.irtools import visit
 from pytile.lower.analysis.uniformity import diverges, is_first_thread, varies
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
-from pytile.lower.prepare.collisions import check_collisions
+from pytile.lower.prepare.collisions import check_blocks, check_collisions
 from pytile.lower.prepare.partials import check_partials
 from pytile.target import WARP
 
@@ -58,6 +58,7 @@ def check_loops(body: Body, ctx: Context) -> Body:
             for stmt, access in visit.certain_accesses(loop.body):
                 _check_range(stmt, access, loop, ctx)
     check_partials(body, ctx)
+    check_blocks(body, ctx)
     return body
 
 

@@ -3,7 +3,8 @@
     for i in Parallel(8): y[i // 4] += x[i]                (i = 0 and i = 1 both update y[0])
 
 The first few thousand points are tried, with 0 for all that is not known. Two that meet there are a proof only if
-their indices are also equal as expressions. What has no proof is left to the interpreter.
+their indices are also equal as expressions. What has no proof is left to the interpreter. Blocks that add to one
+element are refused too.
 """
 
 from __future__ import annotations
@@ -64,6 +65,34 @@ def check_collisions(loop: ir.Parallel, ctx: Context) -> None:
         for store, other in () if is_personal(loop, ctx) else suspects:  # the points that share a thread have an order
             if inner.isdisjoint(visit.variables(*store.indices, *other.indices)):
                 _check_pair(store, other, loop, ctx)
+
+
+def check_blocks(body: Body, ctx: Context) -> None:
+    """Refuse a sum in global memory that several blocks are certain to add to, with nothing to order them."""
+    axes = zip(ctx.kernel.blocks, ctx.kernel.grid, strict=True)
+    moving = {block for block, extent in axes if ctx.facts.bounds(extent)[0] > 1}
+    for store, known, used in _certain_stores(body, ctx.outer, set()) if moving else ():
+        is_sum = isinstance(store.value, ir.Op) and store.value.name in ("add", "sub")
+        if is_sum and ir.Load(store.buffer, store.indices) in visit.children(store.value):
+            used = used | visit.variables(*store.indices)
+            orders = visit.contains(ctx.kernel.body, (ir.Atomic, ir.Extern, ir.Loop)) or ctx.kernel.cluster > 1
+            if used <= known and moving - used and visit.is_pure(*store.indices) and not orders:
+                raise CompileError(
+                    f"every value of `{min(block.name for block in moving - used)}` adds to the same element of "
+                    f"`{store.buffer.name}`, and blocks have no order; use T.atomic_add",
+                    store.loc,
+                )
+
+
+def _certain_stores(
+    body: Body, known: frozenset[Var], used: set[Var]
+) -> Iterator[tuple[ir.Store, frozenset[Var], set[Var]]]:
+    """The unconditional stores to tensors, with the loop variables in scope and the variables in the loops' bounds."""
+    for stmt in itertools.takewhile(lambda stmt: not visit.jumps_out([stmt]), body):
+        if isinstance(stmt, ir.Store) and stmt.buffer.scope == "global":
+            yield stmt, known, used
+        elif isinstance(stmt, (ir.For, ir.Parallel)) and visit.is_pure(*(bounds := visit.operands(stmt))):
+            yield from _certain_stores(stmt.body, known.union(visit.defined(stmt)), used | visit.variables(*bounds))
 
 
 def _check_ignored_variables(loop: ir.Parallel, ctx: Context) -> None:
