@@ -33,7 +33,7 @@ def test_short_rows_stay_within_a_warp():
 
 
 def test_a_reduction_down_columns_gives_each_thread_few_of_them():
-    layout = coalesced((100, 32), 128, (1, 0), 2, usage=Usage(fold=0))
+    layout = coalesced((100, 32), 128, (1, 0), 2, usage=Usage(reduced=0))
     assert layout.project((32,), {1: 0}).slot_count == 2
 
 

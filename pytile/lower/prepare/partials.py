@@ -153,6 +153,8 @@ def _stores_a_running_total(use: _Placed, updates: list[_Placed], parts: set[obj
     first = next((update for update in updates if update.loop is use.loop), None)  # it carries, or starts afresh
     if not (first and isinstance(use.stmt, ir.Store) and _accumulates(first, parts)):
         return False
+    if set(_sources(first.stmt)) <= parts:  # a count of the thread's own points
+        return False
     return use.stmt.buffer.scope == "global" and not parts.isdisjoint(dependence.sources(use.stmt.value))
 
 
