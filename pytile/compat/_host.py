@@ -21,6 +21,7 @@ from pytile.api.jit import _target
 from pytile.compat._keywords import with_barriers
 from pytile.core.dtypes import DType
 from pytile.frontend import PrimFunc
+from pytile.frontend.values import is_scalar
 from pytile.irtools import visit
 from pytile.profiler import TensorSupplyType, _inputs
 from pytile.runtime import arrays
@@ -84,7 +85,8 @@ class JITKernel(metaclass=_Kernels):
 
 
 def cdiv(a: Any, b: Any) -> Any:
-    return T.ceildiv(a, b)
+    """`T.ceildiv`, of arrays too."""
+    return T.ceildiv(a, b) if is_scalar(a) and is_scalar(b) else (a + b - 1) // b
 
 
 def next_power_of_2(x: int) -> int:

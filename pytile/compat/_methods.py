@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -15,7 +16,7 @@ from pytile.autotuner._tuned import TunedFunction
 from pytile.compat._host import Target, in_threads
 from pytile.compat._importer import Unsupported
 from pytile.core.dtypes import DType
-from pytile.frontend import PrimFunc
+from pytile.frontend import KernelFunction, PrimFunc
 from pytile.frontend.parameters import TensorType
 from pytile.frontend.values import Value
 from pytile.profiler import _inputs
@@ -72,6 +73,12 @@ class _Kernel:
 
 
 class _Function:
+    _front: KernelFunction
+
+    @property
+    def signature(self) -> inspect.Signature:
+        return self._front.signature
+
     @entry_point
     def compile(self, /, *args: object, **kwargs: object) -> Any:
         """As pytile's own, and a `T.Tensor(...)` may stand for an array."""

@@ -82,6 +82,7 @@ MODULES: dict[str, dict[str, str]] = {
     "tilelang.utils.device": {_HOST: "get_max_dynamic_shared_memory"},
     "tilelang.utils.target": {_HOST: "determine_target"},
     "tilelang.utils.tensor": _TENSORS,
+    "tilelang.version": {_HOST: "__version__"},
     "tvm": {_TVM: "DataType"},
     "tvm.testing": {"pytile.compat._testing": "*"},
     "tvm.tir": _TIR,
