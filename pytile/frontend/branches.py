@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pytile import ir
 from pytile.core import dtypes
-from pytile.core.dtypes import DType
 from pytile.errors import Loc
 from pytile.frontend.arithmetic import apply, select, truth
 from pytile.frontend.bindings import Binding, Merged, merge
 from pytile.frontend.blocks import Block
 from pytile.frontend.buffers import View
 from pytile.frontend.builder import Builder, Mark, current
+from pytile.frontend.dtype_keys import key_in
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.identity import is_
 from pytile.frontend.values import Scalar, Value, is_scalar
@@ -137,12 +137,10 @@ def negate(thing: object) -> Value | bool:
 
 
 def _contains(item: Any, collection: Any) -> Any:
-    if isinstance(item, DType) and isinstance(collection, (Set, Mapping)):
-        return any(item == each for each in collection)  # it equals NumPy's and torch's, whose hashes differ
     is_listed = isinstance(collection, (tuple, list))
     has_values = isinstance(collection, View) or (is_listed and any(isinstance(each, Scalar) for each in collection))
     if not isinstance(item, Scalar) and not has_values:
-        return item in collection
+        return key_in(collection, item) in collection
     if isinstance(collection, range) and collection.step == 1:
         within = apply("and", item >= collection.start, item < collection.stop)
         return apply("and", within, item == apply("floor", item)) if item.dtype.is_float else within

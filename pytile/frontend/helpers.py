@@ -5,8 +5,7 @@ function that it can reach, and that says `is`, runs code compiled from the same
 
     if flag is True:        ->        if Identity(flag) == Identity(True):
 
-One that names a dtype, or a table of them, gets `in` and `.get` replaced too: a dtype equals torch's, but hashes
-as its name.
+`in` and `.get` are replaced too, for the sake of `dtype_keys`.
 """
 
 from __future__ import annotations
@@ -15,7 +14,6 @@ import ast
 import dis
 import functools
 import itertools
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -24,9 +22,9 @@ from typing import Any
 
 from pytile.errors import CompileError, Loc
 from pytile.frontend import imported, snapshots
+from pytile.frontend.dtype_keys import watching_hashes
 from pytile.frontend.identity import Identity
 from pytile.frontend.imported import PerCode, nested_code
-from pytile.support.objects import in_cell
 
 _PLACEHOLDER = "<pytile Identity>"  # a constant that stands for the class until the code has been compiled
 _REPLACEMENTS: PerCode[CodeType | bool] = PerCode()  # False for code that needs none
@@ -46,7 +44,8 @@ def replacing_is() -> Iterator[None]:
     """The span of one trace, in which `reach` takes effect."""
     token = _ACTIVE.set(helpers := _Helpers())
     try:
-        yield
+        with watching_hashes():
+            yield
     finally:
         _ACTIVE.reset(token)
         for function, code in helpers.originals.items():
@@ -78,21 +77,14 @@ def _compared(code: CodeType) -> set[type]:
     return found
 
 
-def _may_look_up_a_dtype(function: FunctionType) -> bool:
-    codes = list(nested_code(function.__code__))
-    if not any("get" in code.co_names or dis.opmap["CONTAINS_OP"] in code.co_code[::2] for code in codes):
-        return False
-    names = [name for code in codes for name in code.co_names + code.co_varnames]
-    cells = map(in_cell, function.__closure__ or ())
-    held = [*cells, *map(function.__globals__.get, names), *(function.__defaults__ or ())]
-    keys = [key for table in held if isinstance(table, (dict, set, frozenset)) for key in itertools.islice(table, 32)]
-    return bool(re.search(r"dtype|float\d|int\d", " ".join(names + [type(key).__name__ for key in keys]), re.I))
+def _looks_up(code: CodeType) -> bool:
+    return any("get" in each.co_names or dis.opmap["CONTAINS_OP"] in each.co_code[::2] for each in nested_code(code))
 
 
 def _replacement(function: FunctionType) -> CodeType | bool:
     code = function.__code__
     compared = _compared(code)
-    if compared <= {type(None)} and not _may_look_up_a_dtype(function):
+    if compared <= {type(None)} and not _looks_up(code):
         return False
     text = imported.text_of(code, function.__globals__)
     if text and (new := _recompiled(code, "".join(text.lines))):
@@ -146,7 +138,7 @@ class _Replacer(ast.NodeTransformer):
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
         match node:
-            case ast.Call(func=ast.Attribute(attr="get"), args=[ast.Name() | ast.Attribute(), *_], keywords=[]):
+            case ast.Call(func=ast.Attribute(attr="get"), args=[key, *_], keywords=[]) if type(key) is not ast.Starred:
                 return _call("get", node.func, *node.args)
         return node
 

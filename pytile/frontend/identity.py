@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
 from typing import Any
 
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.errors import CompileError
+from pytile.frontend.dtype_keys import key_in
 from pytile.frontend.elementwise import WholeArray
 from pytile.frontend.keys import key_of
 from pytile.frontend.values import Scalar
@@ -38,7 +38,7 @@ def _is_truth(number: Any) -> bool:
 class Identity:
     """An operand of `is` in a plain function, on which == and != mean `is` and `is not`; or of `in`."""
 
-    def __init__(self, thing: object) -> None:
+    def __init__(self, thing: Any) -> None:
         self.thing = thing
 
     @classmethod
@@ -53,12 +53,11 @@ class Identity:
         return bool(thing) if _is_truth(thing) else thing
 
     @staticmethod
-    def get(method: Any, /, *args: object) -> Any:
-        return get(method, *args) if type(args[0]) is DType else method(*args)
+    def get(method: Any, key: object, /, *default: object) -> Any:
+        return method(key_in(getattr(method, "__self__", None), key), *default)
 
     def __contains__(self, item: object) -> bool:
-        things: Any = self.thing
-        return item in (tuple(things) if type(item) is DType and isinstance(things, (Set, Mapping)) else things)
+        return key_in(self.thing, item) in self.thing
 
     def __eq__(self, other: Any) -> Any:
         left, right = self.thing, other.thing
@@ -76,10 +75,8 @@ class Identity:
 
 
 def get(method: Any, key: object, *default: object) -> Any:
-    """`table.get(key)`, given the method. A dtype equals NumPy's and torch's, though it cannot hash as they all do."""
+    """`table.get(key)`, given the method."""
     table = getattr(method, "__self__", None)
-    if type(key) is DType and isinstance(table, Mapping) and key not in table:
-        key = next((each for each in table if key == each), key)
     if isinstance(table, dict) and isinstance(key, Scalar):
         key_of(key.value().expr, is_size=False)
-    return method(key, *default)
+    return method(key_in(table, key), *default)

@@ -11,6 +11,8 @@ from pytile.frontend.builder import active
 from pytile.support import objects
 from pytile.support.tracebacks import is_pytile
 
+_STAND_INS = ("pytile.frontend.identity", "pytile.frontend.dtype_keys")  # which look a key up for their caller
+
 
 def key_of(expr: ir.Expr, is_size: bool) -> int:
     """The hash of a scalar. `is_size` says that it is made of T.dynamic sizes alone.
@@ -29,6 +31,8 @@ def key_of(expr: ir.Expr, is_size: bool) -> int:
 
 
 def _may_be_cache_key(caller: FrameType) -> bool:
+    while caller.f_back and caller.f_globals.get("__name__") in _STAND_INS:
+        caller = caller.f_back
     code = caller.f_code
     if is_pytile(code.co_filename) or (active.builder is None and not {"prim_func", "macro"} & set(code.co_names)):
         return True

@@ -421,7 +421,7 @@ class _Rewriter:
                 if name in hooks.BUILTINS:
                     call.func = self.hook("builtin", self.constant(name), call.func)
                 return call
-            case ast.Call(func=ast.Attribute(attr="get"), args=[ast.Name() | ast.Attribute(), *_], keywords=[]):
+            case ast.Call(func=ast.Attribute(attr="get"), args=[key, *_], keywords=[]) if type(key) is not ast.Starred:
                 return self.hook("get", *map(self.expr, (node.func, *node.args)))
             case ast.GeneratorExp() | ast.ListComp() | ast.SetComp() | ast.DictComp():
                 comprehension = self.copy(node)

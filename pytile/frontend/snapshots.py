@@ -80,6 +80,11 @@ def functions(root: Any, home: str) -> list[FunctionType]:
     return _Snapshot(root, home, reads_arrays=False).functions
 
 
+def tables(root: object, home: str) -> list[Any]:
+    """The dicts and sets that `root` leads to."""
+    return [each for each in _Snapshot(root, home, reads_arrays=False).seen if isinstance(each, (dict, set, frozenset))]
+
+
 class _Snapshot:
     def __init__(self, root: object, home: str, reads_arrays: bool) -> None:
         self.parts: list[Part] = []
@@ -92,6 +97,7 @@ class _Snapshot:
             if not is_inert(type(thing)) and id(thing) not in seen:
                 seen[id(thing)] = thing
                 self._enter(thing)
+        self.seen = seen.values()
 
     def _add(self, what: str, read: Callable[[], tuple[Any, ...]], write: Callable[..., None] | None = None) -> None:
         self.parts.append(part := Part(what, read(), read, write))

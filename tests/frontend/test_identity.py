@@ -106,13 +106,6 @@ def test_a_helper_may_compare_a_dtype_with_a_librarys(size):
     assert store.value == ir.const(4)
 
 
-@pytest.mark.parametrize("size", ["SIZES.get(kind, 0)", "4 * (kind in SIZES)", "{np.int32: 4}.get(kind, 0)"])
-def test_such_a_helper_need_not_say_dtype(size):
-    cell = run_cell(f"SIZES = {{np.dtype('int32'): 4}}\ndef size(kind):\n  return {size}")
-    (store,) = find(device("y[t] = size(x.dtype)", **cell), ir.Store)
-    assert store.value == ir.const(4)
-
-
 def test_a_helper_without_source_cannot_ask():
     with pytest.raises(pytile.CompileError, match="needs its source"):
         device("y[t] = positive(x[t])", positive=eval("lambda v: (v > 0) is True"))
@@ -120,6 +113,7 @@ def test_a_helper_without_source_cannot_ask():
 
 SIZED = """
 table, look_up = {{8: 1}}, lambda key: table.get(key, 0)
+holds = lambda key: key in table
 @T.prim_func
 def main(y: T.Tensor((T.dynamic("n"),), "int32")):
     n = T.dynamic("n")
@@ -133,6 +127,7 @@ def main(y: T.Tensor((T.dynamic("n"),), "int32")):
     [
         "table.get(n, 0)",
         "look_up(n + 0)",
+        "holds(n)",
         "8 in {n}",
         "y.shape in {(8,)}",
         "[8].index(n)",
