@@ -1,0 +1,134 @@
+"""The pytest plugin of `libraries`: it samples a suite, and logs each case's outcome, compile time and kernel times."""
+
+from __future__ import annotations
+
+import faulthandler
+import functools
+import hashlib
+import importlib
+import json
+import os
+import re
+import statistics
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch
+
+from benchmarks import libraries
+
+# The methods that lead from a traced program to its binary.
+_COMPILING = {
+    "pytile": ("pytile.backends.specialisation", "Specialisation", ("__init__", "binary")),
+    "tilelang": ("tilelang.jit.kernel", "JITKernel", ("__init__",)),
+}
+_KERNEL = re.compile(r"\w+_kernel(_\d+)?")
+_TVMS_PASSES = re.compile(r"does not support (tvm\.|tilelang\.(lower|engine|transform))")
+_GENERATED_TEXT = re.compile(r"assert\b.* in \w*(source|src|code)\b")
+
+_compilations: list[float] = []
+_kernels: dict[str, float] = defaultdict(float)
+_ours: set[str] = set()  # the names of pytile's kernels, which tell them from those of a case's reference
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--case-log", type=Path)
+    parser.addoption("--case-seconds", type=int)
+    parser.addoption("--per-function", type=int)
+    parser.addoption("--compiler", choices=_COMPILING)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    compiler = config.getoption("compiler")
+    module, name, methods = _COMPILING[compiler]
+    owner = getattr(importlib.import_module(module), name)
+    for method in methods:
+        setattr(owner, method, _timed(getattr(owner, method)))
+    if compiler == "tilelang":  # TileKernels imports this module by the name that it had before 0.1.15
+        sys.modules["tilelang.utils.target"] = importlib.import_module("tilelang.backend.target")
+    config.pluginmanager.register(_Log(config))
+
+
+def _timed(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def timed(self: Any, *args: Any, **kwargs: Any) -> Any:
+        start = time.perf_counter()
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            _compilations.append(time.perf_counter() - start)
+            _ours.update(function.name for function in vars(self).get("functions", ()))
+
+    return timed
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    faulthandler.dump_traceback_later(item.config.getoption("case_seconds"), exit=True)  # a hung kernel ignores signals
+    _compilations.clear()
+    _kernels.clear()
+    if not torch.cuda.is_available():
+        return (yield)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        yield
+        torch.cuda.synchronize()
+    microseconds = defaultdict(list)
+    for event in profile.profiler.kineto_results.events():
+        if event.name() in _ours if _ours else _KERNEL.fullmatch(event.name()):
+            microseconds[event.name()].append(event.duration_ns() / 1000)
+    for name, times in microseconds.items():  # the compilers number the kernels of one function differently
+        _kernels[re.sub(r"_kernel|_\d+$", "", name)] += statistics.median(times)
+
+
+class _Log:
+    def __init__(self, config: pytest.Config) -> None:
+        self.path, self.per_function = config.getoption("case_log"), config.getoption("per_function")
+        self.is_worker = hasattr(config, "workerinput")
+        self.done = config.workerinput["done"] if self.is_worker else list(libraries.read(self.path))
+
+    def pytest_configure_node(self, node: Any) -> None:
+        """A worker that replaces another must collect the same cases, though the log has grown."""
+        node.workerinput["done"] = self.done
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        taken, sample = Counter[str](), []
+        for item in sorted(items, key=lambda item: hashlib.sha256(item.nodeid.encode()).digest()):
+            function = item.nodeid.partition("[")[0]
+            if not item.get_closest_marker("skip") and taken[function] < self.per_function:
+                sample.append((taken[function], item))
+                taken[function] += 1
+        # Each function has its first turn before any has a second, so that a run which is cut short is still a sample.
+        items[:] = [item for _, item in sorted(sample, key=lambda each: each[0]) if item.nodeid not in self.done]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        is_result = report.when == "call" or not report.passed
+        if is_result if self.is_worker else report.when == "???":  # which xdist reports for a worker that died
+            self.write(report)
+        if self.is_worker and is_result and torch.cuda.is_initialized():
+            try:
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+            except RuntimeError:  # the context is spoilt, so let xdist start another worker
+                os._exit(1)
+
+    def write(self, report: pytest.TestReport) -> None:
+        crash = getattr(report.longrepr, "reprcrash", None)
+        error = crash.message if crash else str(report.longrepr or "")
+        lines = re.findall(r"^ {4}(assert .*)\nE ", report.longreprtext, re.MULTILINE)
+        is_apart = report.failed and (_TVMS_PASSES.search(error) or any(map(_GENERATED_TEXT.match, lines)))
+        case = {
+            "case": report.nodeid,
+            "outcome": "out of scope" if is_apart else report.outcome,
+            "error": error[:600],
+            "seconds": round(report.duration, 1),
+            "compile_seconds": round(sum(_compilations), 3),
+            "kernels": _kernels,
+        }
+        with self.path.open("a", encoding="utf-8") as log:
+            log.write(json.dumps(case) + "\n")
