@@ -14,7 +14,9 @@ from typing import Any, Literal, NamedTuple
 from pytile.core import dtypes
 from pytile.core.conversions import python_value, scalar
 from pytile.core.dtypes import DType
+from pytile.core.layout import Panels
 from pytile.core.operators import OPERATORS, evaluate
+from pytile.core.thread_map import ThreadMap
 
 Mode = Literal["read", "write", "update"]
 _NONE: frozenset[Any] = frozenset()
@@ -322,7 +324,8 @@ class Buffer:
 
     A fragment is one tile spread over the block's registers; a local is per thread, and a mutable
     scalar is a local of shape (). `base` is the global tensor whose memory this one views.
-    An `addressed` one is pointed into by an `Extern`, and so must lie in row-major order.
+    An `addressed` one is pointed into by the program, and so must lie as its `layout` says, or in row-major order.
+    A fragment's `layout` is the one that the program has pinned.
     A `scratch` one is the front end's own, so the program cannot place its barriers.
     One that `joins` is a scalar that each side of a branch writes, and that is read once, after them.
     """
@@ -336,6 +339,7 @@ class Buffer:
     addressed: bool = False
     scratch: bool = False
     joins: bool = False
+    layout: Panels | ThreadMap | None = None
     extents: tuple[int, ...] = field(init=False, repr=False)  # the shape of an on-chip buffer
 
     def __post_init__(self) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origi
 from pytile import ir
 from pytile.core.layout import Layout, Panels, Sweep
 from pytile.core.primitives import Trait
+from pytile.core.thread_map import ThreadMap
 from pytile.errors import InternalError, Loc
 from pytile.ir import Access, Address, Body, Buffer, Expr, Load, Op, Region, Stmt, Var
 
@@ -28,7 +29,8 @@ class _Fields(NamedTuple):
 
 
 # What a field may hold beside operands and bodies. A `Var` is one that the statement binds. A `Launch` is opaque.
-_DATA = (int, str, NoneType, Buffer, Var, Loc, Layout, Sweep, Panels, ir.GemmPlan, ir.Function, ir.Argument)
+_LAYOUTS = Layout, Sweep, Panels, ThreadMap
+_DATA = (int, str, NoneType, Buffer, Var, Loc, *_LAYOUTS, ir.GemmPlan, ir.Function, ir.Argument)
 
 
 def _held(hint: Any, depth: int = 0) -> Iterator[tuple[type, int]]:
