@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -34,15 +33,14 @@ def steps_of(values: Any) -> Iterator[Step]:
         stride *= extent
 
 
-@dataclass(frozen=True, eq=False)
 class ThreadMap:
     """`threads[i, j, ..., r]` has replica r of point (i, j, ...). A thread takes its points in the order of `slots`.
 
     Threads are counted from the first of the block, or of the warp role.
     """
 
-    threads: Any
-    slots: Any
+    def __init__(self, threads: Any, slots: Any) -> None:
+        self.threads, self.slots = threads, slots
 
     @staticmethod
     def of(threads: Any, slots: Any = None) -> ThreadMap:
@@ -102,7 +100,7 @@ class ThreadMap:
     def __hash__(self) -> int:
         return hash(self._key)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         checksum = zlib.crc32(self.threads.tobytes() + self.slots.tobytes())
         return str(self.digits(self.thread_count) or f"{self.thread_count} threads by table {checksum:08x}")
 

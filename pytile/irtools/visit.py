@@ -11,6 +11,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from pytile import ir
+from pytile.core.hints import Hints
 from pytile.core.layout import Layout, Panels, Sweep
 from pytile.core.primitives import Trait
 from pytile.core.thread_map import ThreadMap
@@ -30,7 +31,7 @@ class _Fields(NamedTuple):
 
 # What a field may hold beside operands and bodies. A `Var` is one that the statement binds. A `Launch` is opaque.
 _LAYOUTS = Layout, Sweep, Panels, ThreadMap
-_DATA = (int, str, NoneType, Buffer, Var, Loc, *_LAYOUTS, ir.GemmPlan, ir.Function, ir.Argument)
+_DATA = (int, str, NoneType, Buffer, Var, Loc, Hints, *_LAYOUTS, ir.GemmPlan, ir.Function, ir.Argument)
 
 
 def _held(hint: Any, depth: int = 0) -> Iterator[tuple[type, int]]:

@@ -1,0 +1,15 @@
+"""A kernel's wishes about its registers and its occupancy."""
+
+from typing import NamedTuple
+
+from pytile.core.expr import Buffer
+
+
+class Hints(NamedTuple):
+    """What a kernel asks for that changes only its speed. A count of 0 leaves that choice to the compiler."""
+
+    min_blocks_per_sm: int = 0
+    producer_registers: int = 0
+    consumer_registers: int = 0
+    moves_registers: bool = True  # between warp roles, where the program does not do that itself
+    unrestricted: tuple[Buffer, ...] = ()  # the tensors that get no `__restrict__`
