@@ -37,6 +37,7 @@ class Launch:
     layouts: dict[ir.Buffer, Rule] = field(default_factory=dict)  # of global tensors
     has_views: bool = False  # of on-chip buffers
     has_externs: bool = False
+    random_stream: object = None  # what the latest T.rng_init made
     checks: list[Callable[[ir.Body], None]] = field(default_factory=list)  # of the body as it was traced
 
     def kernels(self, name: str, sources: Sequence[ir.Source]) -> list[ir.Kernel]:
