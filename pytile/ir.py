@@ -233,6 +233,8 @@ class Assert(Stmt):
         return f"assertion failed: {self.message}" if self.message else "assertion failed"
 
 
+Eviction = Literal["evict_first", "evict_last"]
+
 # Block-wide statements. Every thread of the block reaches them together, with equal operands, and
 # none holds another. Their regions are never local. Each reads its operands before it writes.
 
@@ -254,13 +256,16 @@ class Parallel(Stmt):
     layout: Layout | Sweep | None = None
     asynchronous: bool = False
     reductions: tuple[tuple[Buffer, str], ...] = ()
-    tma: bool | None = None  # as on the Copy that it came from
+    tma: bool | None = None  # this and the next two are as on a Copy
+    eviction: Eviction | None = None
+    unawaited: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class _Transfer(Stmt):
     src: Region
     dst: Region
+    eviction: Eviction | None = field(default=None, kw_only=True)  # how soon L2 may drop what TMA moves
 
     def effects(self) -> Iterator[Access]:
         yield Access(self.src.buffer, None, True, False)
@@ -272,10 +277,12 @@ class Copy(_Transfer):
     """Copy between regions of equal shape, converting the dtype.
 
     `tma` asks for TMA wherever it is legal, or forbids it; None leaves it to the compiler.
+    If `unawaited`, it may stay in flight: the program itself commits its group, and waits for that.
     """
 
     width: int | None = None
     tma: bool | None = None
+    unawaited: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -393,11 +400,18 @@ class MBarrierInit(Stmt):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class MBarrierArrive(Stmt):
-    """Each thread that gets here arrives once: in its own block, or in block `rank` of the cluster."""
+    """Each thread that gets here arrives once: in its own block, or in block `rank` of the cluster.
+
+    First it makes the phase wait for more `bytes`, or, `after_copies`, for its own cp.async copies so far.
+    Unless it `counts`, that is all that it does.
+    """
 
     mbarriers: Buffer
     index: Expr
     rank: Expr | None = None
+    bytes: Expr | None = None
+    after_copies: bool = False
+    counts: bool = True
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -413,14 +427,38 @@ class MBarrierWait(Stmt):
 class TmaLoad(_Transfer):
     """Start a copy from global to shared memory, of one dtype. The mbarrier's phase cannot end until it has landed.
 
-    It is no arrival, and the first thread of those that run it must still arrive. With `multicast`,
-    every block of the cluster runs it with equal operands, and each fetches a part for all.
+    The first thread of those that run it starts it. That thread `expects` its bytes, unless the program does, and
+    `arrives`, or else must do so later. Given `leaders`, every such-manyth thread that gets here starts a copy
+    of its own. With `multicast`, every block of the cluster runs it with equal operands, and each fetches a part
+    for all. Of the blocks whose ranks are in `mask`, the first fetches for all, and the others only expect.
     """
 
     mbarriers: Buffer
     index: Expr
     multicast: bool = False
     panels: tuple[Panels, ...] = ()  # the tile's layouts under which TMA can make the copy, once lowering knows
+    mask: int = 0
+    leaders: int = 0
+    expects: bool = True
+    arrives: bool = False
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class RemoteCopy(_Transfer):
+    """Copy from shared memory to that of block `rank` of the cluster. Given `mbarriers`, then arrive there once."""
+
+    rank: Expr
+    mbarriers: Buffer | None = None
+    index: Expr | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class ClusterBarrier(Stmt):
+    """Each thread `arrives`, and `waits` until all the cluster's have. A `relaxed` arrival publishes nothing."""
+
+    arrives: bool = True
+    waits: bool = True
+    relaxed: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -454,6 +492,7 @@ class TmaStore(_Transfer):
     """Start a copy from shared to global memory with TMA. A later pass places its wait."""
 
     panels: tuple[Panels, ...]
+    unawaited: bool = False  # as on the Copy that it came from
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -493,6 +532,7 @@ class Check(Stmt):
 
 BLOCK_WIDE = (
     Parallel, Copy, Fill, Reduce, Scan, Gemm, TmaLoad, TmaStore, WgmmaWait, SetMaxNReg, ThreadCode, CpAsyncWait,
+    RemoteCopy,
 )  # fmt: skip
 
 # ---------------------------------------------------------------------------------- programs

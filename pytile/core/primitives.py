@@ -2,7 +2,8 @@
 
 What a call reads and writes is on its `Address` operands. Tile IR may hold only these, and lowering makes the rest:
 the shuffles (a lane mask, a value, a lane or a distance, and a width), `ballot` (a lane mask and a predicate),
-`prefetch`, `fence_proxy_async`, and `extern`, which is any function of the user's.
+`prefetch`, `fence_proxy_async`, the commits and waits of copies, those of a dependent launch,
+and `extern`, which is any function of the user's.
 """
 
 from enum import Enum
@@ -20,10 +21,16 @@ class Trait(Enum):
     TMA_LOAD = "tma_load tma_load_multicast"
     ASYNC_PROXY = "matrix_descriptor tma_load tma_load_multicast tma_store"  # is how it reaches shared memory
     PROXY_FENCE = "fence_proxy_async"
+    COPY_COMMIT = "cp_async_commit"
+    COPY_WAIT = "cp_async_wait"  # the template argument is the number of groups left in flight
+    STORE_GROUP = "tma_store_commit tma_store_wait"
+    STORE_WAIT = "tma_store_wait"
+    DEPENDENT_LAUNCH = "launch_dependents wait_for_prerequisites"
+    GRID_WAIT = "wait_for_prerequisites"  # until here, earlier launches may still be writing
     WAITED_FOR = """
         mbarrier_arrive mbarrier_arrive_at mbarrier_wait mbarrier_expect_tx elect sync_warp tma_load
         tma_load_multicast tma_store stmatrix setmaxnreg start_cluster sync_cluster wgmma wgmma_fence wgmma_commit
-        wgmma_wait
+        wgmma_wait mbarrier_arrive_expect_tx mbarrier_track_copies cluster_arrive cluster_wait copy_to_block
     """  # others wait for the threads that call it, or it works on for them, so none of those may end early
 
 
@@ -46,6 +53,8 @@ _BY_HEADER = {
         mbarrier_init fence_mbarrier_init mbarrier_expect_tx mbarrier_arrive mbarrier_arrive_at mbarrier_wait elect
         sync_warp fence_proxy_async tma_load tma_load_multicast tma_store tma_store_commit tma_store_wait setmaxnreg
         stmatrix start_cluster sync_cluster matrix_descriptor wgmma wgmma_fence wgmma_commit wgmma_wait end_block keep
+        mbarrier_arrive_expect_tx mbarrier_complete_tx mbarrier_track_copies cluster_arrive cluster_wait copy_to_block
+        launch_dependents wait_for_prerequisites
     """,
 }
 PRIMITIVES = {
