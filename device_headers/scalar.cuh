@@ -134,6 +134,17 @@ template <class T> PT_DEVICE T shr(T a, T n) {
 template <class T> PT_DEVICE T popcount(T a) { return (T)count_ones((Unsigned<T>)a); }
 template <class T> PT_DEVICE T clz(T a) { return (T)(count_leading_zeros((Unsigned<T>)a) - (64 - 8 * sizeof(T))); }
 
+// The upper half of the full product.
+template <class T> PT_DEVICE T mulhi(T a, T b) {
+  if constexpr (sizeof(T) < 8) {
+    return (T)((u64)a * (u64)b >> 8 * sizeof(T));
+  } else {
+    const u64 a0 = (unsigned)a, a1 = (u64)a >> 32, b0 = (unsigned)b, b1 = (u64)b >> 32;
+    const u64 middle = a1 * b0 + (a0 * b0 >> 32), carry = (a0 * b1 + (unsigned)middle) >> 32;
+    return (T)(a1 * b1 + (middle >> 32) + carry - (is_negative(a) ? (u64)b : 0) - (is_negative(b) ? (u64)a : 0));
+  }
+}
+
 // Python's % and //. For integers, dividing by zero gives 0.
 template <class T> PT_DEVICE T mod(T a, T b) {
   T rest;

@@ -97,6 +97,11 @@ def _leading_zeros(x: Any) -> Any:
     return _popcount(~x)
 
 
+def _high_product(a: Any, b: Any) -> Any:
+    wide = np.int64 if a.dtype.itemsize < 4 else np.uint64 if a.dtype == np.uint32 else object
+    return np.asarray(np.asarray(a, wide) * np.asarray(b, wide) >> 8 * a.dtype.itemsize).astype(a.dtype)[()]
+
+
 _LIBM_UNARY = {
     **{name: getattr(np, name) for name in "exp exp2 expm1 log log2 log10 log1p sqrt floor ceil trunc rint".split()},
     **{name: getattr(np, name) for name in "sin cos tan sinh cosh tanh".split()},
@@ -136,6 +141,7 @@ OPERATORS: dict[str, Operator] = {
     "shr": Operator(2, np.right_shift, c_int=_helper("shr", 2), c_exact="{0} >> {1}"),
     "popcount": Operator(1, _popcount, c_int=_helper("popcount", 1)),
     "clz": Operator(1, _leading_zeros, c_int=_helper("clz", 1)),
+    "mulhi": Operator(2, _high_product, c_int=_helper("mulhi", 2)),
     "lt": _comparison("<", np.less),
     "le": _comparison("<=", np.less_equal),
     "eq": _comparison("==", np.equal),

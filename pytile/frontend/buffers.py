@@ -298,6 +298,12 @@ class Variable(Scalar):
         element.mark = builder.mark(builder.launch.block.parent)  # the host reads it, and passes it as an argument
         return Value(element.pure(), element.scope)
 
+    def __getitem__(self, key: object) -> Any:
+        return _Reading(self.cell, ())[key]
+
+    def __setitem__(self, key: object, value: object) -> None:
+        _Reading(self.cell, ())[key] = value
+
     def __repr__(self) -> str:
         return f"<{self.cell.dtype} variable {self.cell.buffer.name}>"
 

@@ -210,6 +210,13 @@ def _bit_count(name: str, x: object) -> Any:
     return result if _plain(x) is None else int(result)
 
 
+@elementwise
+def mulhi(a: object, b: object) -> Any:
+    """The upper half of the full product of two integers of one width. Python ints count as int32 if they fit."""
+    result = apply("mulhi", a, b)
+    return result if _plain(a, b) is None else int(result)
+
+
 def fma(a: object, b: object, c: object) -> Any:
     """`a * b + c` for floats, rounded once."""
     return _evaluate("fma", a, b, c)
