@@ -225,6 +225,7 @@ def const(value: int | float, dtype: DType | None = None) -> Const:
 
 TRUE, FALSE = Const(True, dtypes.bool_), Const(False, dtypes.bool_)
 ZERO, ONE = const(0), const(1)
+UNBOUNDED = const(dtypes.int64.max)  # the extent of an indirect tensor's axis that has no edge, on either side
 _INDEX_ARITHMETIC = frozenset(("add", "sub", "mul", "floordiv", "mod"))
 _INTEGER_FOLDS = {
     name: eval(f"lambda a, b=0: {operator.python.format('a', 'b')}")
@@ -328,6 +329,9 @@ class Buffer:
     A fragment's `layout` is the one that the program has pinned.
     A `scratch` one is the front end's own, so the program cannot place its barriers.
     One that `joins` is a scalar that each side of a branch writes, and that is read once, after them.
+
+    A tensor with an `alignment` is *indirect*: it is no parameter, and its first index is its address, a multiple of
+    that many bytes, on an `UNBOUNDED` axis of stride 0. It may overlap any other tensor, unless it is `restrict`.
     """
 
     name: str
@@ -340,6 +344,8 @@ class Buffer:
     scratch: bool = False
     joins: bool = False
     layout: Panels | ThreadMap | None = None
+    alignment: int = 0
+    restrict: bool = False
     extents: tuple[int, ...] = field(init=False, repr=False)  # the shape of an on-chip buffer
 
     def __post_init__(self) -> None:
@@ -357,6 +363,14 @@ class Buffer:
     def in_memory(self) -> bool:
         """Whether other threads can see it."""
         return self.scope in ("global", "shared")
+
+    @property
+    def is_indirect(self) -> bool:
+        return self.alignment > 0
+
+    @property
+    def may_be_anywhere(self) -> bool:
+        return self.alignment > 0 and not self.restrict
 
 
 def on_chip(name: str, dtype: DType, extents: Sequence[int], scope: Scope) -> Buffer:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from pytile import ir
@@ -42,12 +42,13 @@ class KernelConfig:
 
     def may_alias(self, a: Buffer, b: Buffer) -> bool:
         """Whether the program's own meaning lets two buffers share memory."""
-        return a.storage is b.storage or (self.aliased and a.scope == b.scope == "global")
+        are_unknown = self.aliased or a.may_be_anywhere or b.may_be_anywhere
+        return a.storage is b.storage or (are_unknown and a.scope == b.scope == "global")
 
     def may_change(self, buffer: Buffer, written: set[Buffer]) -> bool:
         """Whether a buffer may alias any of the storage that `visit.written` gave."""
-        overlaps = self.aliased and buffer.scope == "global"
-        return buffer.storage in written or (overlaps and any(other.scope == "global" for other in written))
+        is_tensor = buffer.scope == "global"
+        return buffer.storage in written or (is_tensor and any(self.may_alias(buffer, other) for other in written))
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,8 @@ class Context(Results, ThreadGroup, KernelConfig):  # type: ignore[misc]
         if (flat := self.flats.get(buffer)) is None:
             if buffer.scope == "fragment":
                 flat = ir.on_chip(buffer.name, buffer.dtype, [self.layouts[buffer].slot_count], "local")
+            elif buffer.is_indirect:  # an address, and an offset from it
+                flat = replace(buffer, shape=(ir.ZERO, ir.ZERO), strides=(ir.ZERO, ir.ONE), base=None)
             elif buffer.scope == "global":
                 flat = Buffer(buffer.name, buffer.dtype, (ir.ZERO,), "global", (ir.ONE,))
             else:
