@@ -42,9 +42,11 @@ from pytile.core.expr import (  # noqa: F401 (the whole IR is reached through th
     product,
     static,
 )
+from pytile.core.hints import Hints
 from pytile.core.layout import Layout, Panels, Sweep
 from pytile.core.options import Options
 from pytile.core.primitives import PRIMITIVES, Trait
+from pytile.core.thread_map import ThreadMap
 from pytile.errors import Loc
 
 
@@ -243,7 +245,8 @@ Eviction = Literal["evict_first", "evict_last"]
 class Parallel(Stmt):
     """Run `body` once for each point below `extents` (which hold no `Load`), in no order.
 
-    If the body uses per-thread state from outside, point k in row-major order runs on thread
+    A `ThreadMap` as its `layout` says which threads run each point, and in which order. Without one, if the body
+    uses per-thread state from outside, point k in row-major order runs on thread
     k % threads. `width` is the user's `coalesced_width`. Lowering fills in the rest: who runs
     which point, whether the body is a copy that may complete at a later `CpAsyncWait`, and the fragments
     that the body reduces into, each with its operator.
@@ -253,7 +256,7 @@ class Parallel(Stmt):
     extents: tuple[Expr, ...]
     body: Body
     width: int | None = None
-    layout: Layout | Sweep | None = None
+    layout: Layout | Sweep | ThreadMap | None = None
     asynchronous: bool = False
     reductions: tuple[tuple[Buffer, str], ...] = ()
     tma: bool | None = None  # this and the next two are as on a Copy
@@ -283,6 +286,7 @@ class Copy(_Transfer):
     width: int | None = None
     tma: bool | None = None
     unawaited: bool = False
+    layout: ThreadMap | None = field(default=None, kw_only=True)  # as on a Parallel
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -555,6 +559,7 @@ class Kernel(Stmt):
     panel: int = 0
     panel_order: Literal["row", "column"] = "row"
     cluster: int = 1
+    hints: Hints = field(default=Hints(), kw_only=True)
 
 
 class PrintBuffer(NamedTuple):
