@@ -78,6 +78,11 @@ class Stmt:
         """Those of the primitive that it calls."""
         return PRIMITIVES[self.name].traits if isinstance(self, Call) else frozenset()
 
+    @property
+    def orders(self) -> bool:
+        """Whether it acquires or releases, and so speaks for accesses to all memory."""
+        return self.order != "relaxed" if isinstance(self, Atomic) else Trait.FENCE in self.traits
+
 
 Body = tuple[Stmt, ...]
 
@@ -114,14 +119,15 @@ class Store(Stmt):
 
 
 MemoryOrder = Literal["relaxed", "acquire", "release", "acq_rel", "seq_cst"]
-AtomicKind = Literal["add", "max", "min", "bitand", "bitor", "bitxor", "load", "store"]
+AtomicKind = Literal["add", "max", "min", "bitand", "bitor", "bitxor", "load", "store", "exch", "cas"]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Atomic(Stmt):
     """An indivisible access to a global or shared element of 16 bits or more.
 
-    `result` receives the old value: 0 past a global tensor's edge. `load` has no `value`.
+    `result` receives the old value: 0 past a global tensor's edge. `load` has no `value`. `exch` and `cas`
+    always have a result; `cas` writes only where the element has the bits of `expected`.
     In a `Parallel`, one without a result may update a fragment instead: that is a reducer.
     """
 
@@ -131,6 +137,7 @@ class Atomic(Stmt):
     value: Expr | None
     order: MemoryOrder = "relaxed"
     result: Var | None = None
+    expected: Expr | None = None
 
     def effects(self) -> Iterator[Access]:
         yield Access(self.buffer, self.indices, self.kind != "store", self.kind != "load", atomic=True)
@@ -208,11 +215,25 @@ class Barrier(Stmt):
     """Wait for the whole block; in a `WarpRole`, for its threads. Lowering gives one that is `named`: (id, threads).
 
     One that `joins` roles waits for that many threads instead: those of every role, each at such a barrier of its own.
-    Within a loop, the threads that have left it are not waited for.
+    Within a loop, the threads that have left it are not waited for; nor, if it is `partial`, are any others that
+    skip it. That is how a barrier follows an early return.
     """
 
     named: tuple[int, int] | None = None
     joins: int = 0
+    partial: bool = False
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class NamedBarrier(Stmt):
+    """Each warp that gets here arrives at barrier `id`, whole, and if it `waits` stays until `count` threads have.
+
+    The operands are int32s that hold no `Load`, and are equal within a warp.
+    """
+
+    id: Expr
+    count: Expr
+    waits: bool = True
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -538,6 +559,8 @@ BLOCK_WIDE = (
     Parallel, Copy, Fill, Reduce, Scan, Gemm, TmaLoad, TmaStore, WgmmaWait, SetMaxNReg, ThreadCode, CpAsyncWait,
     RemoteCopy,
 )  # fmt: skip
+ARRIVALS = MBarrierArrive, NamedBarrier  # other warp roles may go on from these, and see what came before
+WAITS = MBarrierWait, NamedBarrier
 
 # ---------------------------------------------------------------------------------- programs
 
@@ -548,6 +571,7 @@ class Kernel(Stmt):
 
     `panel` is T.use_swizzle: blocks are ordered in panels this many rows (or columns) wide; 0 is off.
     `cluster` neighbouring blocks along x run together; it must divide the grid's x.
+    If it is `cooperative`, all its blocks run at once, so that they can wait for each other.
     """
 
     name: str
@@ -560,6 +584,7 @@ class Kernel(Stmt):
     panel_order: Literal["row", "column"] = "row"
     cluster: int = 1
     hints: Hints = field(default=Hints(), kw_only=True)
+    cooperative: bool = field(default=False, kw_only=True)
 
 
 class PrintBuffer(NamedTuple):
@@ -587,6 +612,7 @@ class Function:
     min_blocks_per_sm: int = 0  # that must fit an SM, which sets the registers of a thread; 0 leaves it to ptxas
     cluster: int = 1
     print_buffer: PrintBuffer | None = None
+    cooperative: bool = field(default=False, kw_only=True)
 
 
 class Argument(NamedTuple):

@@ -1,7 +1,8 @@
 """The table of header functions that the IR may call, as `pt::<name>`, and the traits by which passes know them.
 
 What a call reads and writes is on its `Address` operands. Tile IR may hold only these, and lowering makes the rest:
-the shuffles (a lane mask, a value, a lane or a distance, and a width), `ballot` (a lane mask and a predicate),
+the shuffles (a lane mask, a value, a lane or a distance, and a width), `ballot` and `match_any` (a lane mask and a
+value), `sync_warp` (a lane mask), `active_lanes`, the fences, `await_blocks`, `sleep`,
 `prefetch`, `fence_proxy_async`, the commits and waits of copies, those of a dependent launch,
 and `extern`, which is any function of the user's.
 """
@@ -13,8 +14,11 @@ from typing import NamedTuple
 class Trait(Enum):
     """Each value lists the primitives that have the trait."""
 
-    LANE_MASK = "shuffle shuffle_xor shuffle_up shuffle_down ballot"  # is the first operand
-    WARP_UNIFORM = "ballot shuffle"  # its result is, if all but its second operand are
+    LANE_MASK = "shuffle shuffle_xor shuffle_up shuffle_down ballot match_any sync_warp"  # is the first operand
+    WARP_BARRIER = "sync_warp"  # without a mask, of the whole warp
+    ACTIVE_LANES = "active_lanes"  # gives those of the warp that have come the same way; lowering makes votes of it
+    FENCE = "fence_block fence_device fence_system"
+    WARP_UNIFORM = "ballot shuffle active_lanes"  # its result is, if all but its second operand are
     MATRIX_ACCESS = "ldmatrix stmatrix"  # each lane points at 16 bytes
     MMA = "mma"
     WGMMA = "wgmma"  # the first template argument is N
@@ -28,9 +32,10 @@ class Trait(Enum):
     DEPENDENT_LAUNCH = "launch_dependents wait_for_prerequisites"
     GRID_WAIT = "wait_for_prerequisites"  # until here, earlier launches may still be writing
     WAITED_FOR = """
-        mbarrier_arrive mbarrier_arrive_at mbarrier_wait mbarrier_expect_tx elect sync_warp tma_load
+        mbarrier_arrive mbarrier_arrive_at mbarrier_wait mbarrier_expect_tx elect tma_load
         tma_load_multicast tma_store stmatrix setmaxnreg start_cluster sync_cluster wgmma wgmma_fence wgmma_commit
         wgmma_wait mbarrier_arrive_expect_tx mbarrier_track_copies cluster_arrive cluster_wait copy_to_block
+        arrive_named wait_named await_blocks
     """  # others wait for the threads that call it, or it works on for them, so none of those may end early
 
 
@@ -42,7 +47,8 @@ class Primitive(NamedTuple):
 _BY_HEADER = {
     "primitives.cuh": """
         shuffle shuffle_xor shuffle_up shuffle_down ballot load store accumulate prefetch cp_async cp_async_commit
-        cp_async_wait ldmatrix pack_word mma
+        cp_async_wait ldmatrix pack_word mma match_any sync_warp active_lanes arrive_named wait_named fence_block
+        fence_device fence_system await_blocks sleep
     """,
     "prelude.cuh": "extern",
     "copy.cuh": "load_first store_first accumulate_first cp_async_last",
@@ -51,7 +57,7 @@ _BY_HEADER = {
     "scan.cuh": "segment_totals scan_segments",
     "hopper.cuh": """
         mbarrier_init fence_mbarrier_init mbarrier_expect_tx mbarrier_arrive mbarrier_arrive_at mbarrier_wait elect
-        sync_warp fence_proxy_async tma_load tma_load_multicast tma_store tma_store_commit tma_store_wait setmaxnreg
+        fence_proxy_async tma_load tma_load_multicast tma_store tma_store_commit tma_store_wait setmaxnreg
         stmatrix start_cluster sync_cluster matrix_descriptor wgmma wgmma_fence wgmma_commit wgmma_wait end_block keep
         mbarrier_arrive_expect_tx mbarrier_complete_tx mbarrier_track_copies cluster_arrive cluster_wait copy_to_block
         launch_dependents wait_for_prerequisites
