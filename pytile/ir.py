@@ -16,6 +16,7 @@ from pytile.core.expr import (  # noqa: F401 (the whole IR is reached through th
     FALSE,
     ONE,
     TRUE,
+    UNBOUNDED,
     ZERO,
     Address,
     Buffer,
@@ -159,11 +160,13 @@ class Extern(Call):
     """Call the user's own `function`, once for each thread or iteration; if it is `pure`, any number of times.
 
     `template` has the dtype of each operand, or of what it points at. If it `waits`, it may hold a block's barrier.
+    With `constraints`, `function` is inline PTX, and they say how it takes the result, if any, and each operand.
     """
 
     function: str = ""
     pure: bool = False
     waits: bool = False
+    constraints: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -660,6 +663,7 @@ class Program:
     loc: Loc | None = None
     sources: tuple[Source, ...] = ()
     options: Options = Options()  # what the function says of its own compilation; the caller's go over them
+    pointers: frozenset[str] = frozenset()  # the parameters that take either an array or its address
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:

@@ -98,7 +98,9 @@ class _Interpreter(State):
         return lanes
 
     def call(self, stmt: ir.Call, lanes: Lanes) -> Lanes:
-        if stmt.result is not None:
+        if stmt.result is not None and stmt.name == "address_of":
+            self.take_address(stmt, lanes)
+        elif stmt.result is not None:
             operands = self.values(stmt.args, lanes)
             self.bind(stmt.result, collectives.warp_call(stmt.name, operands, stmt.result.dtype, lanes), lanes)
         return lanes
