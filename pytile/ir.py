@@ -7,6 +7,7 @@ levels share control flow, and the expressions of `expr`. Statements compare by 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -575,6 +576,7 @@ class Kernel(Stmt):
     `panel` is T.use_swizzle: blocks are ordered in panels this many rows (or columns) wide; 0 is off.
     `cluster` neighbouring blocks along x run together; it must divide the grid's x.
     If it is `cooperative`, all its blocks run at once, so that they can wait for each other.
+    `cluster` neighbouring blocks run together, in a box of `cluster_dims`, which must divide the grid.
     """
 
     name: str
@@ -588,6 +590,11 @@ class Kernel(Stmt):
     cluster: int = 1
     hints: Hints = field(default=Hints(), kw_only=True)
     cooperative: bool = field(default=False, kw_only=True)
+    cluster_yz: tuple[int, ...] = (1, 1)
+
+    @property
+    def cluster_dims(self) -> tuple[int, ...]:
+        return self.cluster // math.prod(self.cluster_yz), *self.cluster_yz
 
 
 class PrintBuffer(NamedTuple):
@@ -616,6 +623,11 @@ class Function:
     cluster: int = 1
     print_buffer: PrintBuffer | None = None
     cooperative: bool = field(default=False, kw_only=True)
+    cluster_yz: tuple[int, ...] = (1, 1)
+
+    @property
+    def cluster_dims(self) -> tuple[int, ...]:
+        return self.cluster // math.prod(self.cluster_yz), *self.cluster_yz
 
 
 class Argument(NamedTuple):
