@@ -225,6 +225,8 @@ def _tensor_obstacle(box: Region, is_store: bool, ctx: Context) -> str | None:
     def is_whole_vectors(size: Expr) -> bool:
         return facts.linear(shown_aligned(size, ctx)).content % unit == 0
 
+    if tensor.is_indirect:
+        return f"the host makes tensor maps, and only the kernel knows where `{name}` is"
     if len(tensor.shape) > _MAX_RANK:
         return f"`{name}` has more than {_MAX_RANK} axes"
     if tensor.base and visit.variables(*tensor.shape, *tensor.strides):  # no variant promises anything about those
