@@ -78,6 +78,12 @@ void mma(Format a_format, Format b_format, Area* c_area, char* c, Area* a_area, 
 // What sm_90 adds.
 void sync_warp();
 void sync_cluster();
+void cluster_arrive(bool relaxed);
+void cluster_wait();
+void copy_to_block(Area* to_area, char* to, Area* from_area, const char* from, int bytes, int rank);
+void mbarrier_complete_tx(Area* area, char* at, int bytes);
+void mbarrier_track_copies(Area* area, char* at, bool arrives);
+void tma_store_wait(bool written, int pending);
 void mbarrier_init(Area* area, char* at, int arrivals);
 void fence_mbarrier_init();
 void mbarrier_expect_tx(Area* area, char* at, int bytes);
