@@ -71,7 +71,7 @@ def _aligned_pitches(body: Body, ctx: Context) -> dict[Expr, Expr]:
     """The variant promises that these strides are whole vectors. `n // 4 * 4` says so wherever n is used."""
     units: dict[Expr, int] = {}
     for tensor in dict.fromkeys(access.buffer for access in visit.accesses(body)):
-        if tensor.scope == "global" and not tensor.base and tensor not in ctx.unaligned:
+        if tensor.scope == "global" and not (tensor.base or tensor.is_indirect) and tensor not in ctx.unaligned:
             for pitch in map(ctx.facts.simplify, tensor.strides[:-1]):
                 unit = VECTOR_BYTES // tensor.dtype.bytes
                 if not isinstance(pitch, ir.Const) and ctx.facts.linear(pitch).content % unit:
