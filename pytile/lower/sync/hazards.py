@@ -85,6 +85,10 @@ class Hazards:
             return False
         if earlier.indices is None or later.indices is None:
             return True
+        if earlier.buffer.is_indirect:  # its other indices tell elements apart only at one address
+            first, second = (self.ctx.facts.linear(indices[0]) for indices in (earlier.indices, later.indices))
+            if first.constant != second.constant or self._difference(first, second, earlier.stale):
+                return True
         pairs = (
             list(zip(earlier.owner.vars, later.owner.vars, strict=True))
             if same_owner and earlier.owner and later.owner
