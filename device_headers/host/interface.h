@@ -69,11 +69,18 @@ enum class WarpOp {
   shuffle, shuffle_xor, shuffle_up, shuffle_down, ballot, sync,
   ldmatrix, stmatrix, mma, wgmma, wgmma_fence, wgmma_commit, wgmma_wait, setmaxnreg
 };
-enum class Format { f16, bf16, tf32, s8, u8, e4m3, e5m2 };
+enum class Format { f16, bf16, tf32, s8, u8, e4m3, e5m2, s4, u4, f64, f32, s32 };
+struct Mma {
+  Format a, b, c;
+  int m, k, selector;  // of mma.sp; -1 for mma.sync
+  bool saturates;
+};
 u64 exchange(WarpOp op, unsigned mask, u64 value, int operand, int width, const char* file, int line);
 void ldmatrix(Area* to_area, char* to, Area* row_area, const char* row, int count, bool transposed);
 void mma(Format a_format, Format b_format, Area* c_area, char* c, Area* a_area, const char* a, Area* b_area,
          const char* b);
+void mma(const Mma& form, Area* c_area, char* c, Area* a_area, const char* a, Area* b_area, const char* b,
+         unsigned metadata);
 
 // What sm_90 adds.
 void sync_warp();
@@ -99,7 +106,7 @@ void tma_load(Area* to_area, char* to, const Box& box, Area* barrier_area, char*
 void tma_store(const Box& box, Area* from_area, char* from);
 void tma_store_commit();
 void tma_store_wait(bool written);
-void stmatrix(Area* row_area, char* row, Area* from_area, const char* from, bool transposed);
+void stmatrix(Area* row_area, char* row, Area* from_area, const char* from, bool transposed, int count = 4);
 
 // A is in registers if it has an area; otherwise it is a descriptor, as B is.
 struct Operand {
@@ -111,7 +118,8 @@ struct Operand {
 };
 void setmaxnreg(int count, bool increase);
 u64 matrix_descriptor(Area* area, const char* at, int offset, int leading, int stride, int span);
-void wgmma(int n, Area* d_area, char* d, const Operand& a, const Operand& b, bool accumulate);
+void wgmma(int n, Area* d_area, char* d, const Operand& a, const Operand& b, bool accumulate,
+           const unsigned* metadata = nullptr);
 void wgmma_fence();
 void wgmma_commit();
 void wgmma_wait(int pending);

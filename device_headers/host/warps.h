@@ -15,6 +15,7 @@ inline const char* name_of(WarpOp op) {
   return names[(int)op];
 }
 
+void compute_mma(Thread* warp);
 void compute_wgmma(Thread* warp);
 
 // ------------------------------------------------------------------ results
@@ -59,10 +60,10 @@ inline void compute_ldmatrix(Thread* warp) {
   }
 }
 
-// The inverse, for four matrices: a lane offers words 4 to 7, and receives its row in words 0 to 3.
+// The inverse: a lane offers words 4 to 7, and receives its row in words 0 to 3.
 inline void compute_stmatrix(Thread* warp) {
   const bool transposed = warp->offer.value;
-  for (int q = 0; q < 4; ++q) {
+  for (int q = 0; q < warp->offer.operand; ++q) {
     u16 matrix[8][8];
     for (int lane = 0; lane < warp_size; ++lane)
       for (int half = 0; half < 2; ++half) {
@@ -78,51 +79,6 @@ inline void compute_sync(Thread* warp, unsigned lanes) {
   for (int lane = 0; lane < warp_size; ++lane)
     if (lanes >> lane & 1) members.push_back(warp + lane);
   share_pasts(members);
-}
-
-inline int per_word(Format format) {
-  return format == Format::tf32 ? 1 : format == Format::f16 || format == Format::bf16 ? 2 : 4;
-}
-
-// Element j of an operand word, low bits first.
-inline double element(Format format, unsigned word, int j) {
-  switch (format) {
-    case Format::f16: return half_to_float(word >> 16 * j);
-    case Format::bf16: return bits_as<float>(word >> 16 * j << 16);
-    case Format::tf32: return bits_as<float>(word & 0xffffe000);
-    case Format::s8: return (i8)(word >> 8 * j);
-    case Format::u8: return (u8)(word >> 8 * j);
-    case Format::e4m3: return e4m3_to_float(word >> 8 * j);
-    default: return half_to_float(word >> 8 * j << 8);
-  }
-}
-
-// Words 0 to 3 are a lane's part of A, 4 and 5 of B, and 6 to 9 of C. The ISA leaves the rounding of the sum open.
-inline void compute_mma(Thread* warp) {
-  const Format a_format = (Format)warp->offer.operand, b_format = (Format)warp->offer.value;
-  const int e = per_word(a_format);
-  double a[16][32], b[32][8], product[16][8];
-  for (int lane = 0; lane < warp_size; ++lane) {
-    const int g = lane / 4, t = lane % 4;
-    const unsigned* words = warp[lane].offer.words;
-    for (int j = 0; j < e; ++j) {
-      for (int r = 0; r < 4; ++r) a[g + 8 * (r % 2)][e * (t + 4 * (r / 2)) + j] = element(a_format, words[r], j);
-      for (int r = 0; r < 2; ++r) b[e * (t + 4 * r) + j][g] = element(b_format, words[4 + r], j);
-    }
-  }
-  for (int m = 0; m < 16; ++m) {
-    double row[8] = {};
-    for (int k = 0; k < 8 * e; ++k)
-      for (int n = 0; n < 8; ++n) row[n] += a[m][k] * b[k][n];
-    memcpy(product[m], row, sizeof row);
-  }
-  const bool integers = a_format == Format::s8 || a_format == Format::u8;
-  for (int lane = 0; lane < warp_size; ++lane)
-    for (int i = 0; i < 4; ++i) {
-      unsigned& c = warp[lane].offer.words[6 + i];
-      const double sum = product[lane / 4 + 8 * (i / 2)][2 * (lane % 4) + i % 2];
-      c = integers ? c + (int)sum : bits_as<unsigned>((float)(bits_as<float>(c) + sum));
-    }
 }
 
 // ------------------------------------------------------------------ meeting
@@ -200,34 +156,19 @@ void ldmatrix(Area* to_area, char* to, Area* row_area, const char* row, int coun
   write_registers(to_area, to, 4 * count, self->offer.words + 4);
 }
 
-void stmatrix(Area* row_area, char* row, Area* from_area, const char* from, bool transposed) {
+void stmatrix(Area* row_area, char* row, Area* from_area, const char* from, bool transposed, int count) {
   MachineCall call;
   check_scope(row_area, Scope::shared, "a row for stmatrix");
   check_scope(from_area, Scope::registers, "the source of stmatrix");
-  read_registers(from_area, from, 16);
-  memcpy(self->offer.words + 4, from, 16);
-  meet(WarpOp::stmatrix, full_warp, self->site, transposed, 0, warp_size);
-  checked_write(row_area, row, 16, self->offer.words);
+  read_registers(from_area, from, 4 * count);
+  memcpy(self->offer.words + 4, from, 4 * count);
+  meet(WarpOp::stmatrix, full_warp, self->site, transposed, count, warp_size);
+  if (self->id % warp_size < 8 * count) checked_write(row_area, row, 16, self->offer.words);
 }
 
 void sync_warp() {
   MachineCall call;
   meet(WarpOp::sync, full_warp, 0, 0, 0, warp_size);
-}
-
-void mma(Format a_format, Format b_format, Area* c_area, char* c, Area* a_area, const char* a, Area* b_area,
-         const char* b) {
-  MachineCall call;
-  const auto offer = [](int first, Area* area, const char* at, int bytes) {
-    check_scope(area, Scope::registers, "an operand of mma");
-    read_registers(area, at, bytes);
-    memcpy(self->offer.words + first, at, bytes);
-  };
-  offer(0, a_area, a, 16);
-  offer(4, b_area, b, 8);
-  offer(6, c_area, c, 16);
-  meet(WarpOp::mma, full_warp, self->site, (u64)b_format, (int)a_format, warp_size);
-  memcpy(c, self->offer.words + 6, 16);
 }
 
 }  // namespace pt::host

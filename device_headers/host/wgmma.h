@@ -3,7 +3,7 @@
 // Each warp computes its own 16 rows as soon as it issues a wgmma. Nothing can tell, since the
 // checks keep everything away from its registers and its shared operands until the wait.
 #pragma once
-#include "warps.h"
+#include "mma.h"
 
 namespace pt::host {
 
@@ -93,11 +93,12 @@ u64 matrix_descriptor(Area* area, const char* at, int offset, int leading, int s
   return low | (u64)(stride >> 4) << 32 | number << tile_field | mode << 62;
 }
 
-constexpr int max_n = 256, max_k = 32;
+constexpr int max_n = 256, max_k = 64;
 using Matrix = double[max_k][max_n];  // by K, then by M or N
 
-// Read `count` rows of M or N from `first` on. They lie in core matrices of 8 rows by 16 bytes.
-inline void read_operand(const Operand& operand, const AsyncRead* read, int first, int count, Matrix& values) {
+// Read `count` rows of M or N from `first` on, over `chunks` of 16 bytes along K. They lie in core matrices of 8 rows.
+inline void read_operand(const Operand& operand, const AsyncRead* read, int first, int count, int chunks,
+                         Matrix& values) {
   const u64 bits = operand.descriptor, number = bits >> tile_field & 1023;
   if (!number || number > launch->declarations.size() || bits & 0x000fc000c000c000)
     fault(0, "bad descriptor: %s gives wgmma %#llx, which is not from matrix_descriptor, or has overflowed", me(),
@@ -109,16 +110,17 @@ inline void read_operand(const Operand& operand, const AsyncRead* read, int firs
   const auto read_chunk = [&](int offset, auto put) {
     const char* at = swizzled(start + offset, span);
     read_async(read, &tile, at);
-    for (int i = 0; i < 4 * e; ++i) put(i, element(operand.format, ((const unsigned*)at)[i / e], i % e));
+    for (int i = 0; i < 4 * e; ++i) put(i, element(operand.format, at, i));
   };
   if (!operand.turned) {
+    if (span && span < 16 * chunks) fault(0, "bad descriptor: %s gives wgmma.sp rows of only %d bytes", me(), span);
     for (int row = first; row < first + count; ++row)
-      for (int half = 0; half < 2; ++half)
-        read_chunk(row / 8 * stride + (span ? row % 8 * span + half * 16 : row % 8 * 16 + half * leading),
-                   [&](int i, double value) { values[half * 4 * e + i][row - first] = value; });
+      for (int chunk = 0; chunk < chunks; ++chunk)
+        read_chunk(row / 8 * stride + (span ? row % 8 * span + chunk * 16 : row % 8 * 16 + chunk * leading),
+                   [&](int i, double value) { values[chunk * 4 * e + i][row - first] = value; });
     return;
   }
-  for (int k = 0; k < 16; ++k)
+  for (int k = 0; k < 8 * chunks; ++k)
     for (int row = first; row < first + count; row += 8)
       read_chunk(span ? 2 * row / span * leading + k / 8 * stride + k % 8 * span + 2 * row % span
                       : row / 8 * stride + k / 8 * leading + k % 8 * 16,
@@ -132,6 +134,7 @@ struct Issue {
   char* d;
   const Operand &a, &b;
   bool accumulate;
+  const unsigned* metadata;  // if A is sparse
   AsyncRead* read;
 };
 
@@ -153,22 +156,27 @@ void compute_wgmma(Thread* warp) {
     for (int r = 0; other.a.area && r < 4; ++r)
       for (int j = 0; j < e; ++j)
         a[e * (lane % 4 + 4 * (r / 2)) + j][lane / 4 + 8 * (r % 2)] =
-            element(issue.a.format, ((const unsigned*)other.a.at)[r], j);
+            element(issue.a.format, other.a.at, r * e + j);
   }
-  if (!issue.a.area) read_operand(issue.a, read, warp->id % warpgroup_size / warp_size * 16, 16, a);
-  read_operand(issue.b, read, 0, n, b);
+  if (!issue.a.area) read_operand(issue.a, read, warp->id % warpgroup_size / warp_size * 16, 16, 2, a);
+  read_operand(issue.b, read, 0, n, issue.metadata ? 4 : 2, b);
   const bool integers = issue.a.format == Format::s8 || issue.a.format == Format::u8;
-  for (int m = 0; m < 16; ++m)
+  const auto metadata = [&](int lane) { return *issue_of(warp[lane]).metadata; };
+  for (int m = 0; m < 16; ++m) {
+    int rows_of_b[max_k];
+    for (int k = 0; k < 8 * e; ++k)
+      rows_of_b[k] = issue.metadata ? kept_column(issue.a.format, 8 * e, 0, m, k, metadata) : k;
     for (int column = 0; column < n; column += 8) {
       double sums[8] = {};
       for (int k = 0; k < 8 * e; ++k)
-        for (int j = 0; j < 8; ++j) sums[j] += a[k][m] * b[k][column + j];
+        for (int j = 0; j < 8; ++j) sums[j] += a[k][m] * b[rows_of_b[k]][column + j];
       for (int j = 0; j < 8; ++j) {
         unsigned& d = ((unsigned*)issue_of(warp[m % 8 * 4 + j / 2]).d)[column / 2 + m / 8 * 2 + j % 2];
         const unsigned before = issue.accumulate ? d : 0;
         d = integers ? before + (int)sums[j] : bits_as<unsigned>((float)(bits_as<float>(before) + sums[j]));
       }
     }
+  }
 }
 
 // Hand registers to a wgmma. Unfinished ones may share them only as A, or as the very same accumulator.
@@ -194,12 +202,13 @@ inline void lend(Area* area, const char* at, int bytes, bool reads, bool accumul
   }
 }
 
-void wgmma(int n, Area* d_area, char* d, const Operand& a, const Operand& b, bool accumulate) {
+void wgmma(int n, Area* d_area, char* d, const Operand& a, const Operand& b, bool accumulate,
+           const unsigned* metadata) {
   MachineCall call;
   if (!self->wgmma_fences) fault(0, "missing fence: %s starts its first wgmma without a wgmma_fence", me());
   lend(d_area, d, 2 * n, accumulate, true);
   if (a.area) lend(a.area, a.at, 16, true, false);
-  Issue issue = {n, d, a, b, accumulate};
+  Issue issue = {n, d, a, b, accumulate, metadata};
   self->offer.details = &issue;
   meet(WarpOp::wgmma, full_warp, self->site, 0, 0, warp_size);
   self->wgmmas.push_back({d, a.at, n, self->open_wgmma_group, issue.read});

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pytile import ir
-from pytile.core import dtypes
+from pytile.core import dtypes, mma
 from pytile.core.conversions import convert, scalar
 from pytile.core.dtypes import DType
 from pytile.core.operators import IDENTITIES, OPERATORS, evaluate
@@ -44,18 +44,38 @@ def scan(stmt: ir.Scan, src: Window, dst: Window) -> None:
     dst.write(convert(convert(np.flip(result, flipped), total), dst.dtype))
 
 
-def gemm(a: Window, b: Window, c: Window, clear: bool, tf32: bool) -> None:
+def gemm(a: Window, b: Window, c: Window, clear: bool, tf32: bool, metadata: Window | None = None) -> None:
     total = dtypes.accumulator(a.dtype, b.dtype, c.dtype)
     left, right = a.read(), b.read()
     if tf32 or a.dtype is b.dtype is dtypes.tfloat32:
-        left, right = _as_tf32(left), _as_tf32(right)
-    result = convert(left, total) @ convert(right, total)
+        left, right = as_tf32(left), as_tf32(right)
+    left, right = convert(left, total), convert(right, total)
+    result = np.einsum("ms,msn->mn", left, right[_kept_columns(a, metadata)]) if metadata else left @ right
     if not clear:
         result = evaluate("add", (convert(c.read(), total), result), total)
     c.write(convert(result, c.dtype))
 
 
-def _as_tf32(values: Any) -> Any:
+def _kept_columns(a: Window, metadata: Window) -> Any:
+    """Where each element of a sparse matrix belongs in its row."""
+    stored, each = np.arange(a.shape[1]), metadata.dtype.bits // mma.NIBBLE
+    group = stored // mma.kept_of_group(a.dtype.bits)
+    nibbles = metadata.read()[:, group // each].astype(np.int64) >> group % each * mma.NIBBLE & 15
+    nibbles[nibbles == 0] = 0b0100
+    require_valid(nibbles, a.dtype)
+    return mma.kept_column(nibbles, stored, a.dtype.bits)
+
+
+def require_valid(nibbles: Any, dtype: DType) -> None:
+    valid = mma.valid_nibbles(dtype.bits)
+    if (wrong := nibbles[~np.isin(nibbles, valid)]).size:
+        known = ", ".join(f"{nibble:#06b}" for nibble in valid)
+        raise KernelFault(
+            f"bad metadata: a group of a sparse {dtype} matrix has {wrong[0]:#06b}, and not one of {known}"
+        )
+
+
+def as_tf32(values: Any) -> Any:
     return (values.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
 
 
