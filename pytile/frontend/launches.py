@@ -35,6 +35,7 @@ class Launch:
     panel_order: Literal["row", "column"] = "row"
     safe_values: dict[ir.Buffer, Rule] = field(default_factory=dict)
     layouts: dict[ir.Buffer, Rule] = field(default_factory=dict)  # of global tensors
+    placed: dict[ir.Buffer, Rule] = field(default_factory=dict)  # tensors at an address, with explicit offsets
     has_views: bool = False  # of on-chip buffers
     has_externs: bool = False
     random_stream: object = None  # what the latest T.rng_init made
@@ -46,6 +47,7 @@ class Launch:
             check(body)
         body = remap(body, self.safe_values)
         body = remap(body, self.layouts)
+        body = remap(body, self.placed)
         body = settle_thread_branches(body, self.thread_ids, self.threads)
         body = settle_meetings(body, self.thread_ids)
         body = settle_spreads(body, self.thread_ids, math.prod(self.threads))
