@@ -379,6 +379,8 @@ class Gemm(Stmt):
     operands are 32-bit floats whose 13 low mantissa bits are ignored, as tensor cores ignore them.
     `clear` is a bool that holds no `Load`. If `asynchronous`, the program leaves the operands
     and `c` alone, but for further GEMMs into `c`, until a `WgmmaWait` covers it.
+    With `metadata`, `a` is the (M, K / 2) that a sparse matrix keeps, and only those elements are multiplied.
+    Each row of that region is integers whose nibbles, the lowest first, are as in `core.mma`; 0 counts as 0b0100.
     """
 
     a: Region
@@ -389,10 +391,11 @@ class Gemm(Stmt):
     asynchronous: bool = False
     plan: GemmPlan | None = None
     tf32: bool = False
+    metadata: Region | None = None
 
     def effects(self) -> Iterator[Access]:
-        yield Access(self.a.buffer, None, True, False)
-        yield Access(self.b.buffer, None, True, False)
+        for region in filter(None, (self.a, self.b, self.metadata)):
+            yield Access(region.buffer, None, True, False)
         yield Access(self.c.buffer, None, self.clear != TRUE, True)
 
 

@@ -19,9 +19,10 @@ class Trait(Enum):
     ACTIVE_LANES = "active_lanes"  # gives those of the warp that have come the same way; lowering makes votes of it
     FENCE = "fence_block fence_device fence_system"
     WARP_UNIFORM = "ballot shuffle active_lanes"  # its result is, if all but its second operand are
-    MATRIX_ACCESS = "ldmatrix stmatrix"  # each lane points at 16 bytes
-    MMA = "mma"
-    WGMMA = "wgmma"  # the first template argument is N
+    MATRIX_ACCESS = "ldmatrix stmatrix load_matrices store_matrices"  # each lane points at 16 bytes
+    MMA = "mma mma_sync"
+    MMA_TEMPLATE = "mma_sync"  # its template is a `core.mma.Mma`
+    WGMMA = "wgmma sparse_wgmma"  # the first template argument is N; a fifth operand is metadata
     TMA_LOAD = "tma_load tma_load_multicast"
     ASYNC_PROXY = "matrix_descriptor tma_load tma_load_multicast tma_store"  # is how it reaches shared memory
     PROXY_FENCE = "fence_proxy_async"
@@ -54,6 +55,7 @@ _BY_HEADER = {
     "copy.cuh": "load_first store_first accumulate_first cp_async_last",
     "scalar.cuh": "divide_all",
     "reduce.cuh": "reduce_lanes",
+    "matrices.cuh": "load_matrices store_matrices mma_sync sparse_wgmma",
     "scan.cuh": "segment_totals scan_segments",
     "hopper.cuh": """
         mbarrier_init fence_mbarrier_init mbarrier_expect_tx mbarrier_arrive mbarrier_arrive_at mbarrier_wait elect

@@ -23,7 +23,8 @@ import numpy as np
 
 from pytile import ir
 from pytile.core.conversions import convert, python_value, scalar
-from pytile.cpu import collectives, roles
+from pytile.core.primitives import Trait
+from pytile.cpu import collectives, matrices, roles
 from pytile.cpu.lanes import Lanes, Space, Varying, union
 from pytile.cpu.polls import Watch
 from pytile.cpu.races import Races
@@ -100,6 +101,8 @@ class _Interpreter(State):
     def call(self, stmt: ir.Call, lanes: Lanes) -> Lanes:
         if stmt.result is not None and stmt.name == "address_of":
             self.take_address(stmt, lanes)
+        elif stmt.traits & {Trait.MMA, Trait.MATRIX_ACCESS}:
+            matrices.run(stmt, self, lanes)
         elif stmt.result is not None:
             operands = self.values(stmt.args, lanes)
             self.bind(stmt.result, collectives.warp_call(stmt.name, operands, stmt.result.dtype, lanes), lanes)
@@ -372,7 +375,8 @@ class _Interpreter(State):
 
     def gemm(self, stmt: ir.Gemm, lanes: Lanes) -> Lanes:
         a, b, c = (self.window(region, lanes) for region in (stmt.a, stmt.b, stmt.c))
-        collectives.gemm(a, b, c, bool(self.uniform(stmt.clear, lanes)), stmt.tf32)
+        metadata = self.window(stmt.metadata, lanes) if stmt.metadata else None
+        collectives.gemm(a, b, c, bool(self.uniform(stmt.clear, lanes)), stmt.tf32, metadata)
         return lanes
 
 
