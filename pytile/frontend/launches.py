@@ -40,11 +40,14 @@ class Launch:
     has_externs: bool = False
     random_stream: object = None  # what the latest T.rng_init made
     checks: list[Callable[[ir.Body], None]] = field(default_factory=list)  # of the body as it was traced
+    rewrites: list[Callable[[Launch, ir.Body], ir.Body]] = field(default_factory=list)  # likewise, after the checks
 
     def kernels(self, name: str, sources: Sequence[ir.Source]) -> list[ir.Kernel]:
         body = self.block.freeze()
         for check in self.checks:
             check(body)
+        for rewrite in self.rewrites:
+            body = rewrite(self, body)
         body = remap(body, self.safe_values)
         body = remap(body, self.layouts)
         body = remap(body, self.placed)
