@@ -81,6 +81,7 @@ from pytile.language._program import (
     prim_func,
 )
 from pytile.language._quantifiers import all_of, any_of
+from pytile.language._random import philox, rng_init, rng_rand, rng_rand_float
 from pytile.language._reducers import alloc_reducer, finalize_reducer, reducer_init, reducer_update
 from pytile.language._reductions import (
     cummax,
@@ -137,6 +138,7 @@ from pytile.language._scalars import (
     log10,
     max,
     min,
+    mulhi,
     popcount,
     pow,
     reinterpret,
@@ -152,6 +154,7 @@ from pytile.language._scalars import (
     tanh,
     trunc,
 )
+from pytile.language._schedulers import BaseTileScheduler, PersistentTileScheduler
 from pytile.language._tiles import GemmWarpPolicy, clear, copy, fill, gemm, transpose
 from pytile.language._views import reshape, view
 from pytile.language._warps import (
@@ -213,6 +216,9 @@ __all__ = [
     "alloc_buffer", "alloc_fragment", "alloc_global", "alloc_local", "alloc_shared", "alloc_var", "empty",
     # loops
     "Parallel", "Persistent", "Pipelined", "Serial", "parallel", "serial", "unroll", "vectorized",
+    "BaseTileScheduler", "PersistentTileScheduler",
+    # random numbers
+    "philox", "rng_init", "rng_rand", "rng_rand_float",
     # tiles
     "GemmWarpPolicy", "all_of", "any_of", "clear", "copy", "fill", "gemm", "im2col", "transpose",
     # reductions and scans
@@ -238,7 +244,7 @@ __all__ = [
     "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "dtype", "erf", "exp", "exp2", "exp10", "expm1", "floor",
     "floordiv", "floormod", "fma", "fmod", "infinity", "isfinite", "isinf", "isnan", "log", "log1p", "log2", "log10",
     "max", "min", "popcount", "pow", "reinterpret", "round", "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh",
-    "trunc", "if_then_else", "shift_left", "shift_right",
+    "trunc", "if_then_else", "shift_left", "shift_right", "mulhi",
     # views, annotations and hints
     "Layout", "annotate_layout", "annotate_safe_value", "assume", "disable_warp_group_reg_alloc", "no_set_max_nreg",
     "prefetch",

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytile
 
-from . import extras, integers, lanes, pipelines, regions, tiles
+from . import extras, integers, lanes, pipelines, regions, streams, tiles
 from .case import Case
 from .draft import WILD, Draft, Index
 from .expressions import condition, index
@@ -217,5 +217,6 @@ _SIMPLE = [
     *[tiles.fill, tiles.store, tiles.atomic_region, lanes.vectorized, lanes.one_thread, lanes.local_tiles],
     *[_scalar, _rare, extras.view, extras.view, extras.reducer, extras.reducer],
     *[extras.annotated, extras.im2col, extras.vector_atomics],
+    *[streams.random_words, streams.scheduled],
 ]
 _COMPOUND = [_branch, _loop, _pipeline, _pipeline] * 3

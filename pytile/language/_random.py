@@ -1,0 +1,92 @@
+"""Random numbers: a pure function of a seed and a counter, and a stream for each thread with cuRAND's values."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from pytile.core.dtypes import DType, bool_, float32, float64, uint64
+from pytile.errors import CompileError
+from pytile.frontend.arithmetic import apply
+from pytile.frontend.builder import current
+from pytile.frontend.values import Value, as_value, convert, describe, named, static_int
+from pytile.language._arguments import choice
+from pytile.language._generators import Generator, Mrg32k3a, Philox, Xorwow, assign, philox_block, thread_state, when
+from pytile.language._launch import get_block_binding, get_thread_binding
+
+_GENERATORS: dict[str, type[Generator]] = {
+    "curandStatePhilox4_32_10_t": Philox,
+    "curandStateXORWOW_t": Xorwow,
+    "curandStateMRG32k3a_t": Mrg32k3a,
+}
+_FLOATS = {32: float32, 64: float64}
+
+
+def _unsigned(thing: object, what: str) -> Value:
+    """An integer as C would pass it for a uint64."""
+    value = as_value(thing, what)
+    if value.dtype.is_float:
+        raise CompileError(f"{what} must be an integer, not {describe(thing)}")
+    return named(convert(value, uint64), "number")
+
+
+def philox(seed: object, counter: object, sequence: object = 0) -> tuple[Any, ...]:
+    """Four random uint32 from three integers of up to 64 bits, by Philox4x32-10.
+
+    It keeps no state, so its results depend on neither tiles nor threads.
+    """
+    current("T.philox")
+    return philox_block(_unsigned(seed, "seed"), _unsigned(counter, "counter"), _unsigned(sequence, "sequence"))
+
+
+class _Stream:
+    """A generator, and what is left of its last pair of normal numbers in each precision."""
+
+    def __init__(self, generator: Generator) -> None:
+        self.generator = generator
+        self._spares = {
+            dtype: thread_state("spare", dtype) + thread_state("has_spare", bool_) for dtype in _FLOATS.values()
+        }
+        for spare in self._spares.values():
+            assign(spare, (0, False))
+
+    def normal(self, dtype: DType) -> Value:
+        """By the Box-Muller transform: its sine now, and its cosine next time."""
+        (result,), (spare, has_spare) = thread_state("normal", dtype), self._spares[dtype]
+        assign([result, has_spare], [spare, ~has_spare])
+        with when(has_spare.value()):
+            radius = named(apply("sqrt", apply("log", self.generator.uniform(dtype)) * -2), "radius")
+            angle = named(self.generator.uniform(dtype) * math.tau, "angle")
+            assign([result, spare], [apply("sin", angle) * radius, apply("cos", angle) * radius])
+        return named(result.value(), "random")
+
+
+def _stream(what: str) -> _Stream:
+    stream = current(what).on_device(what).random_stream
+    if not isinstance(stream, _Stream):
+        raise CompileError(f"{what} draws from this thread's stream; call T.rng_init before it, in the same T.Kernel")
+    return stream
+
+
+def rng_init(seed: object, seq: object = None, off: object = 0, generator: str = "curandStatePhilox4_32_10_t") -> None:
+    """Start this thread's stream at word `off` of subsequence `seq`, as `curand_init` does.
+
+    `seq` is by default the thread's index along x in the whole grid.
+    """
+    launch, kind = current("T.rng_init").on_device("T.rng_init"), choice(generator, "generator", _GENERATORS)
+    if seq is None:
+        seq = get_block_binding() * launch.threads[0] + get_thread_binding()
+    launch.random_stream = _Stream(kind(_unsigned(seed, "seed"), _unsigned(seq, "seq"), _unsigned(off, "off")))
+
+
+def rng_rand() -> Any:
+    """The next uint32 of this thread's stream."""
+    return _stream("T.rng_rand").generator.word()
+
+
+def rng_rand_float(bit: int = 32, dist: str = "uniform") -> Any:
+    """The next float of 32 or 64 bits from this thread's stream: "uniform" in (0, 1], or standard "normal"."""
+    stream, dtype = _stream("T.rng_rand_float"), _FLOATS.get(static_int(bit, "bit"))
+    if dtype is None:
+        raise CompileError(f"bit must be 32 or 64, not {bit}")
+    return choice(dist, "dist", {"uniform": stream.generator.plain_uniform, "normal": stream.normal})(dtype)
