@@ -5,20 +5,20 @@ from __future__ import annotations
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
 
 import pytile
 import pytile.language as T
-from pytile import backends, ir, target
-from pytile.api.jit import _target
+from pytile import ir
+from pytile.api.jit import JITFunction
 from pytile.compat._keywords import with_barriers
+from pytile.compat._targets import target_text
 from pytile.core.dtypes import DType
 from pytile.frontend import PrimFunc
 from pytile.frontend.values import is_scalar
@@ -26,30 +26,33 @@ from pytile.irtools import visit
 from pytile.profiler import TensorSupplyType, _inputs
 from pytile.runtime import arrays
 from pytile.support.tracebacks import entry_point
-from pytile.target import MAX_THREADS, WARP
 from pytile.testing import _tolerances, assert_close
 from pytile.testing._compare import Expected, dtype_name
 
 __version__ = "0.1.15"  # the release whose language this follows
 TILELANG_CACHE_DIR = os.environ.get("TILELANG_CACHE_DIR", os.path.expanduser("~/.tilelang/cache"))
-
-
-def _target_text(target: Any) -> Any:
-    """TVM's targets may also be objects or dicts."""
-    if isinstance(target, Mapping) and target.get("kind") == "cuda":
-        return f"cuda -arch={target['arch']}" if "arch" in target else "cuda"
-    return str(target) if isinstance(target, Target) else target
+_JIT_OPTIONS = "out_idx execution_backend target_host verbose pass_configs debug_root_path compile_flags".split()
+logger = logging.getLogger("pytile")
 
 
 @entry_point
-def jit(*function: Any, target: object = None, **options: Any) -> Any:
+def jit(*function: Any, func: object = None, target: object = None, **options: Any) -> Any:
     """Where the target is not supported, that is an error when the function is used, as it is in TileLang."""
+    function += () if func is None else (func,)
     try:
-        pytile.jit(target=_target_text(target))
+        pytile.jit(target=target_text(target))
     except pytile.CompileError as error:
         refused = _Refused(error.message)
         return refused if function else lambda _: refused
-    return pytile.jit(*function, target=_target_text(target), **with_barriers(options))
+    decorate = pytile.jit(target=target_text(target), **with_barriers(options))
+
+    @entry_point
+    def described(function: Any) -> Any:
+        if isinstance(decorated := decorate(function), JITFunction):
+            vars(decorated).update(dict.fromkeys(_JIT_OPTIONS), target=target, **options)
+        return decorated
+
+    return described(*function) if function else described
 
 
 class _Refused:
@@ -64,8 +67,11 @@ class _Refused:
 
 
 @entry_point
-def compile(func: Any = None, out_idx: Any = None, *, target: object = None, **options: Any) -> pytile.JITKernel:
-    return pytile.compile(func, out_idx, _target_text(target), **with_barriers(options))
+def compile(
+    func: Any = None, out_idx: Any = None, execution_backend: object = None, target: object = None, **options: Any
+) -> pytile.JITKernel:
+    options["execution_backend"] = execution_backend
+    return pytile.compile(func, out_idx, target_text(target), **with_barriers(options))
 
 
 class _Kernels(type):
@@ -97,11 +103,15 @@ def disable_cache() -> None:
     """Nothing: pytile's cache is keyed by the generated text, so it cannot serve a stale kernel."""
 
 
-enable_cache = disable_cache
+enable_cache = clear_cache = disable_cache
+
+
+def is_cache_enabled() -> bool:
+    return True
 
 
 def set_log_level(level: str | int) -> None:
-    logging.getLogger("pytile").setLevel(level.upper() if isinstance(level, str) else level)
+    logger.setLevel(level.upper() if isinstance(level, str) else level)
 
 
 def apply_simplify(function: PrimFunc, inline_let: bool = False) -> PrimFunc:
@@ -147,57 +157,9 @@ def in_threads(builds: Iterable[Callable[[], Any]], workers: int | None, ignored
         return list(pool.map(finish, builds))
 
 
-def _backend(device: Any) -> backends.Backend:
-    """That of a GPU's number or a torch device, or of the CPU if there is no GPU."""
-    usual = backends.choose()
-    return usual if usual.device is None else backends.choose(getattr(device, "index", device))
-
-
-def get_num_sms(device_id: int = 0) -> int:
-    return _backend(device_id).sm_count
-
-
-def get_max_dynamic_shared_memory(device: object = None) -> int:
-    return _backend(device).target.shared_bytes
-
-
-class Target:
-    """What programs ask of TVM's target."""
-
-    kind = SimpleNamespace(name="cuda")
-
-    def __init__(self, target: target.Target) -> None:
-        self.arch = target.arch
-        self.attrs = {"arch": target.arch, "thread_warp_size": WARP, "max_num_threads": MAX_THREADS}
-
-    def __str__(self) -> str:
-        return f"cuda -arch={self.arch}"
-
-
-def determine_target(target: str = "auto", return_object: bool = False) -> Target | str:
-    if target not in ("auto", "cuda"):
-        raise ValueError(f'target must be "auto" or "cuda", not {target!r}')
-    found = Target(backends.choose().target)
-    return found if return_object else str(found)
-
-
-def _never(*_: object) -> bool:
-    return False
-
-
 def get_tensor_supply(supply_type: TensorSupplyType = TensorSupplyType.Integer) -> Callable[[Any], Any]:
     """A function that makes a random tensor for one of a kernel's `params`."""
     return lambda param: _inputs.make([param], supply_type, "make that tensor yourself")[0]
-
-
-def get_target_compute_version(target: object = None) -> str:
-    named = _target(_target_text(target), None)
-    return "{}.{}".format(*divmod((named or backends.choose().target).capability, 10))
-
-
-def parse_compute_version(compute_version: str) -> tuple[int, int]:
-    major, minor = compute_version.split(".")[:2]
-    return int(major), int(minor)
 
 
 def determine_fp8_type(fp8_format: str = "e4m3", device: object = None) -> DType:

@@ -43,11 +43,19 @@ def _short(name: str) -> str:
     return name.replace("tilelang.language.", "T.")
 
 
+def _remoteness(module: str) -> tuple[bool, bool, int]:
+    """Of the modules that have a name, the least remote is the one to suggest."""
+    return module != "tilelang.language", not module.startswith("tilelang"), len(module)
+
+
 def _unsupported(name: str) -> Unsupported:
     advice = next((text for pattern, text in ALTERNATIVES.items() if pattern.fullmatch(_short(name))), None)
     if advice is None:
         module, _, attribute = name.rpartition(".")
-        homes = {each: home for home in sorted(MODULES, key=len, reverse=True) for each in _exports(home)}
+        tables = {id(MODULES[home]): home for home in sorted(MODULES, key=_remoteness, reverse=True)}
+        homes = {
+            each: home for home in sorted(tables.values(), key=_remoteness, reverse=True) for each in _exports(home)
+        }
         if attribute not in homes and module in MODULES:
             homes = dict.fromkeys(_exports(module), module) or homes
         (nearest,) = difflib.get_close_matches(attribute, homes, 1, cutoff=0)
@@ -130,6 +138,24 @@ class _Finder:
         if name.partition(".")[0] not in ROOTS:
             return None
         return ModuleSpec(name, self, origin="pytile.compat", is_package=True)  # type: ignore[arg-type]
+
+    def find_distributions(self, context: Any) -> list[Any]:
+        """For `importlib.metadata.version("tilelang")`, by which libraries choose their code."""
+        if context.name != "tilelang":
+            return []
+        from importlib.metadata import Distribution
+
+        class Release(Distribution):
+            def read_text(self, filename: str) -> str | None:
+                version = importlib.import_module("tilelang").__version__
+                return (
+                    f"Metadata-Version: 2.1\nName: tilelang\nVersion: {version}\n" if filename == "METADATA" else None
+                )
+
+            def locate_file(self, path: Any) -> Any:
+                return Path(_FOLDER, path)
+
+        return [Release()]
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return (_Alias if spec.name in MODULES else _StandIn)(spec.name)

@@ -11,23 +11,41 @@ import ml_dtypes
 
 import pytile.language as T
 from pytile import ir
+from pytile.compat._indices import count_from_the_end
 from pytile.compat._keywords import accepting
 from pytile.compat._programs import Pointer
 from pytile.compat._tvm import Var
 from pytile.errors import CompileError
 from pytile.frontend import PrimFunc
-from pytile.frontend.arithmetic import as_condition
 from pytile.frontend.builder import current
 from pytile.frontend.parameters import dynamic_size
-from pytile.frontend.values import Scalar, Value, as_tuple, describe, named
+from pytile.frontend.values import Scalar, Value, as_tuple, describe, named, static_int
 
 
 def _hint(*args: object, **options: object) -> None:
     """Nothing: this steers a choice that pytile makes for itself, or waits for what is complete."""
 
 
+class _Kernel(T.Kernel):
+    def __enter__(self) -> Any:
+        blocks = super().__enter__()
+        current().on_device("T.Kernel").rewrites.append(count_from_the_end)
+        return blocks
+
+
 def _kernel(*grid: object, **options: Any) -> T.Kernel:
-    return T.Kernel(*(grid or (1,)), **options)
+    return _Kernel(*(grid or (1,)), **options)
+
+
+def _parallel(start: object, stop: object = None, *, annotations: Any = None) -> Any:
+    """Unlike `T.Parallel`, it has one axis, and takes the arguments of `range`."""
+    if stop is not None and static_int(start, "the start of T.parallel") != 0:
+        raise CompileError(f"a parallel loop starts at 0; add {start} to its index")
+    return T.Parallel(start if stop is None else stop, annotations=annotations)
+
+
+def _alloc_global(shape: object, dtype: object, scope: str = "global") -> Any:
+    return T.alloc_buffer(shape, dtype, scope=scope)
 
 
 def _reinterpret(value: object, dtype: object) -> Any:
@@ -56,10 +74,6 @@ def _limit(sign: int, dtype: object) -> Any:
     return T.cast(kind.max if sign > 0 else kind.min, kind)
 
 
-def _truncdiv(a: Any, b: Any) -> Any:
-    return a // b + ((a % b != 0) & ((a < 0) != (b < 0)))
-
-
 def _index_to_coordinates(index: Any, shape: object) -> list[Any]:
     point = []
     for extent in reversed(as_tuple(shape)):
@@ -82,13 +96,6 @@ def _let(var: object, value: object) -> None:
     var.expr, var.scope = bound.expr, bound.scope
 
 
-def _reduce(buffer: object, out: object, reduce_type: str, dim: int, clear: bool, **options: Any) -> None:
-    function = NAMES.get(f"reduce_{reduce_type}")
-    if function is None:
-        raise CompileError(f"there is no T.reduce_{reduce_type}")
-    function(buffer, out, dim, clear, **options)
-
-
 def _grid(*extents: object) -> Any:
     """Nested serial loops, as one `for`."""
     sizes = T.Parallel(*extents)
@@ -105,7 +112,6 @@ def _extents(which: str) -> list[Any]:
     return [*(Value(extent, launch.block) for extent in launch.grid), 1, 1][:3]
 
 
-_REDUCTIONS = [name for name in T.__all__ if name.startswith("reduce_")]
 _HINTS = """
     annotate_consumer_reg_alloc annotate_producer_reg_dealloc annotate_l2_hit_ratio annotate_min_blocks_per_sm
     annotate_restrict_buffers pdl_sync pdl_trigger reads writes evaluate tma_store_arrive tma_store_wait
@@ -121,19 +127,23 @@ NAMES: dict[str, Any] = {
     **dict.fromkeys(_HINTS.split(), _hint),
     **{name: name for name in _FOREIGN_DTYPES.split()},
     # The same functions, with more keywords.
-    **{name: accepting(getattr(T, name), "batch") for name in _REDUCTIONS},
     **{name: accepting(getattr(T, name), "annotations") for name in "clear fill transpose".split()},
     "print": accepting(T.print, "warp_group_id warp_id"),
     "clamp": _clamp,
     "Select": accepting(T.Select, true_value="if_true", false_value="if_false"),
     "atomic_store": accepting(T.atomic_store, src="value"),
     "shfl_sync": accepting(T.shfl_sync, srcLane="lane"),
+    "alloc_global": _alloc_global,
+    "sblock_alloc_buffer": T.alloc_buffer,
+    "const": lambda name, dtype=T.int32: T.const(name),
+    "parallel": _parallel,
     "reinterpret": _reinterpret,
     "round": _round,
     # Other spellings.
     "PrimExpr": Scalar,
     "PrimFunc": PrimFunc,
     "Var": Var,
+    "SizeVar": Var,
     "Kernel": _kernel,
     "ClusterKernel": _kernel,
     "get_cluster_size": lambda: current().on_device("T.get_cluster_size").cluster,
@@ -145,7 +155,6 @@ NAMES: dict[str, Any] = {
     "boolean": T.bool,
     "grid": _grid,
     "let": _let,
-    "reduce": _reduce,
     "inc_max_nreg": lambda reg_count: T.set_max_nreg(reg_count, 1),
     "dec_max_nreg": lambda reg_count: T.set_max_nreg(reg_count, 0),
     "get_thread_extent": lambda dim=0: _extents("threads")[dim],
@@ -155,27 +164,10 @@ NAMES: dict[str, Any] = {
     # Scalars.
     **{f"__{name}": getattr(T, name) for name in "exp exp10 log log2 log10 sin cos tan".split()},
     "__ldg": lambda element: element,
-    "IntImm": T.Cast,
-    "FloatImm": T.Cast,
-    "Min": T.min,
-    "Max": T.max,
-    "cdiv": T.ceildiv,
-    "fabs": T.abs,
-    "nearbyint": T.round,
-    "likely": lambda condition: condition,
     "meta_var": lambda value: value,
     "align_up": lambda x, y: T.ceildiv(x, y) * y,
     "clamp_symmetric": lambda x, bound: _clamp(x, -bound, bound),
-    "truncdiv": _truncdiv,
-    "truncmod": lambda a, b: a - _truncdiv(a, b) * b,
     "index_to_coordinates": _index_to_coordinates,
     "max_value": functools.partial(_limit, 1),
     "min_value": functools.partial(_limit, -1),
-    "And": lambda a, b: as_condition(a) & as_condition(b),
-    "Or": lambda a, b: as_condition(a) | as_condition(b),
-    "Not": lambda a: ~as_condition(a),
-    "bitwise_and": lambda a, b: a & b,
-    "bitwise_or": lambda a, b: a | b,
-    "bitwise_xor": lambda a, b: a ^ b,
-    "bitwise_not": lambda a: ~a,
 }

@@ -8,10 +8,9 @@ from typing import Any
 import pytile.language as T
 from pytile import ir
 from pytile.frontend.arithmetic import apply, as_condition
-from pytile.frontend.values import Scalar, Value, as_value
+from pytile.frontend.values import Value, as_value
 
-DataType, Cast, reinterpret = T.dtype, T.Cast, T.reinterpret
-PrimExpr = Scalar
+DataType = T.dtype
 
 
 class _Variables(type):
@@ -31,7 +30,8 @@ def const(value: object, dtype: object = None) -> Any:
     return as_value(value) if dtype is None else T.cast(value, dtype)
 
 
-IntImm = FloatImm = T.Cast
+def convert(value: object) -> Any:
+    return [convert(each) for each in value] if isinstance(value, (list, tuple)) else as_value(value)
 
 
 def all(*conditions: object) -> Any:

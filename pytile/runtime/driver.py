@@ -115,16 +115,16 @@ class Device:
         self.driver, self.ordinal = driver, ordinal
         self.launch = driver.library.cuLaunchKernelEx
         self._handle = driver.query("cuDeviceGet", c_int, ordinal)
-        self.sm_count, major, minor = (
-            driver.query("cuDeviceGetAttribute", c_int, attribute, self._handle).value
-            for attribute in (_SM_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR)
-        )
+        self.sm_count, major, minor = map(self.attribute, (_SM_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR))
         if f"sm_{major}{minor}" not in target.TARGETS:
             raise BackendError(f"GPU {ordinal} is an sm_{major}{minor}, and pytile supports sm_80 to sm_121")
         self.target = target.of_device(major, minor)
         # Modules are never unloaded: a launch in flight or a captured graph may outlive its Python object.
         self._functions: dict[bytes, tuple[c_void_p, ...]] = {}
         self._lock = threading.Lock()
+
+    def attribute(self, number: int) -> int:
+        return self.driver.query("cuDeviceGetAttribute", c_int, number, self._handle).value
 
     @functools.cached_property
     def name(self) -> str:
