@@ -12,6 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pytile.target import BANK_ROW_BYTES, VECTOR_BYTES, WARP
 
 
@@ -117,6 +119,17 @@ class Layout:
             if digit.axis is not None:
                 result = result & (coordinates[digit.axis] // digit.stride % digit.extent == value)
         return result
+
+    def holders(self, coordinates: Sequence[Any]) -> Any:
+        """The threads that hold an element, along a new last axis. For arrays."""
+        result, replicas, place = np.zeros((), int), np.zeros(1, int), 1
+        for extent, axis, stride in self.threads:
+            if axis is None:
+                replicas = (np.arange(extent)[:, None] * place + replicas).reshape(-1)
+            else:
+                result = result + coordinates[axis] // stride % extent * place
+            place *= extent
+        return result[..., None] + replicas
 
     def project(self, shape: Sequence[int], axes: Mapping[int, int]) -> Layout:
         """The layout of a tile whose axis `axes[a]` follows this one's axis `a`. Other axes become replicas."""

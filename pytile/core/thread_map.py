@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -49,6 +50,16 @@ class ThreadMap:
         if slots is None:
             slots = _ranks(threads[..., 0].reshape(-1), np.arange(threads[..., 0].size)).reshape(threads.shape[:-1])
         return ThreadMap(threads, np.array(np.broadcast_to(slots, threads.shape[:-1]), np.int64))
+
+    @staticmethod
+    def gathered(shape: Sequence[int], elements: Sequence[Any], threads: Any) -> ThreadMap | None:
+        """The map in which each of the elements lies on the thread beside it; None unless all lie on equally many."""
+        if not threads.size or any(at.min() < 0 or at.max() >= n for at, n in zip(elements, shape, strict=True)):
+            return None
+        numbers = np.ravel_multi_index(tuple(elements), tuple(shape)) if shape else np.zeros_like(threads)
+        numbers, threads = np.divmod(np.unique(numbers * _SLOT + threads), _SLOT)
+        counts = np.bincount(numbers, minlength=math.prod(shape))
+        return ThreadMap.of(threads.reshape(*shape, -1), 0) if (counts == counts[0]).all() else None
 
     @property
     def shape(self) -> tuple[int, ...]:

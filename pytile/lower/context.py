@@ -31,6 +31,7 @@ class KernelConfig:
     emulated: bool
     index_dtype: DType  # of offsets into global tensors
     stage_limit: int
+    staging_limit: int  # in bytes, for a tile through which a fragment can pass piece by piece; 0 for none
     outer: frozenset[Var]  # the host's variables, and the block's indices
     facts: Facts
     remarks: list[Remark] = field(default_factory=list)
@@ -86,6 +87,7 @@ class Results:
     stage_buffers: set[Buffer] = field(default_factory=set)  # the multi-stage tiles which that producer fills
     async_tiles: dict[Buffer, tuple[Panels, ...]] = field(default_factory=dict)  # of TMA and wgmma; best layout first
     layouts: dict[Buffer, Layout] = field(default_factory=dict)
+    staging_tiles: set[Buffer] = field(default_factory=set)  # through which fragments pass between threads
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of shared buffers, in bytes
     shared_bytes: int = field(default_factory=int)
     swizzles: dict[Buffer, Swizzle | Panels] = field(default_factory=dict)

@@ -17,6 +17,7 @@ from pytile.irtools import visit
 from pytile.irtools.arith import Facts
 from pytile.irtools.verify import verify
 from pytile.lower import dump
+from pytile.lower.analysis.coalesce import floor_power_of_two
 from pytile.lower.context import Context, KernelConfig, Placement, Results, ThreadGroup
 from pytile.lower.host.launch import make_launch, snapshot_host_scalars
 from pytile.lower.passes import TILE_IR, Step
@@ -26,6 +27,8 @@ from pytile.lower.widening.widen import size_ranges
 from pytile.target import WARP, Target
 
 _MAX_RETRIED_STAGES = 16  # each retry lowers the kernel again, with one stage less
+_LEAST_STAGING, _SMALL_STAGING = 128, 4096  # bytes. A pipeline stage is given up before the second is undercut
+_TMA_BYTES = 2048  # about the most that mbarriers and alignment take
 _READ_ONLY: dict[type, Callable[[Any], object]] = {dict: MappingProxyType, set: frozenset, list: tuple}
 
 
@@ -33,6 +36,20 @@ class Lowered(NamedTuple):
     program: ir.Program
     remarks: tuple[ir.Remark, ...]
     placements: tuple[tuple[Placement, ...], ...]  # for each launch
+
+
+class _Budget(NamedTuple):
+    """The most stages of a pipeline, and the most bytes of a staging tile; 0 for any."""
+
+    stages: int
+    staging: int
+
+    def reduced(self, error: OutOfSharedMemory) -> _Budget | None:
+        present = min(error.staging, self.staging or error.staging)
+        room = present - error.excess
+        if room >= _SMALL_STAGING or (self.stages == 1 and present > _LEAST_STAGING):
+            return self._replace(staging=floor_power_of_two(max(room if room > 0 else present // 4, _LEAST_STAGING)))
+        return _Budget(min(self.stages - 1, _MAX_RETRIED_STAGES), 0) if self.stages > 1 else None
 
 
 class Lowering:
@@ -61,23 +78,28 @@ class Lowering:
             text = f"runs on {smaller.threads[0]} of the {math.prod(kernel.threads)} threads: its tiles need no more"
             self.remarks.append(ir.Remark("fewer-threads", kernel.loc, text))
             kernel = smaller
-        body, ctx = self.with_stages_that_fit(kernel)
+        body, ctx = self.made_to_fit(kernel)
         launch = make_launch(body, _function_name(kernel.name, len(self.placements)), self.program, ctx)
         self.remarks += dict.fromkeys(ctx.remarks)
         self.placements.append(tuple(ctx.placements))
         return (*snapshots, launch)
 
-    def with_stages_that_fit(self, kernel: ir.Kernel) -> tuple[Body, Context]:
-        stages = max([1, *(stmt.stages for stmt in visit.walk(kernel.body) if isinstance(stmt, ir.For))])
+    def made_to_fit(self, kernel: ir.Kernel) -> tuple[Body, Context]:
+        """Give up the compiler's own uses of shared memory, the cheapest first, until the kernel fits."""
+        most = max([1, *(stmt.stages for stmt in visit.walk(kernel.body) if isinstance(stmt, ir.For))])
+        budget, options = _Budget(most, 0), self.options
         while True:
             try:
-                return run_passes(self.steps, *self.configure(kernel, stages))
-            except OutOfSharedMemory:
-                if stages == 1:
+                return run_passes(self.steps, *self.configure(kernel, budget, options))
+            except OutOfSharedMemory as error:
+                if smaller := budget.reduced(error):
+                    budget = smaller
+                elif error.excess <= _TMA_BYTES and options.tma and self.target.has_tma:
+                    options = replace(options, tma=False)
+                else:
                     raise
-                stages = min(stages - 1, _MAX_RETRIED_STAGES)
 
-    def configure(self, kernel: ir.Kernel, stage_limit: int) -> tuple[KernelConfig, ThreadGroup]:
+    def configure(self, kernel: ir.Kernel, budget: _Budget, options: Options) -> tuple[KernelConfig, ThreadGroup]:
         threads = asked = math.prod(kernel.threads)
         if any(map(_needs_whole_warps, visit.walk(kernel.body))):
             threads += -threads % WARP
@@ -85,12 +107,13 @@ class Lowering:
         config = KernelConfig(
             kernel,
             self.target,
-            self.options,
+            options,
             unaligned=frozenset(self.program.tensors[position] for position in self.variant.unaligned),
             aliased=self.variant.aliased,
             emulated=self.variant.emulated,
             index_dtype=dtypes.int64 if self.variant.wide else dtypes.int32,
-            stage_limit=stage_limit,
+            stage_limit=budget.stages,
+            staging_limit=budget.staging,
             outer=frozenset((*self.host_names, *kernel.blocks)),
             facts=self.facts.assuming(ir.all_of(*below_grid)),
         )

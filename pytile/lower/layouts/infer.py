@@ -1,42 +1,41 @@
 """Give every fragment and every parallel loop a layout, in one greedy pass that cannot fail.
 
-GEMM operands are pinned already. Layouts spread from fragments to the loops that walk them whole,
-and from loops to the fragments that they index by their variables. Where nothing more follows,
-the largest loop left gets a coalesced layout. Conflicts are left for `repair`.
+GEMMs and the program pin some. Layouts spread from fragments to the loops that walk them whole,
+and from loops to the fragments that they index by their variables; failing that, through any other index
+that keeps each element with its threads. Where nothing more follows, the largest loop left gets a coalesced
+layout. Conflicts are left for `repair`.
 """
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 from pytile import ir
 from pytile.core import layout
 from pytile.core.layout import Layout, Sweep
+from pytile.core.thread_map import ThreadMap
 from pytile.ir import Access, Body, Buffer, Stmt
 from pytile.irtools import visit
 from pytile.irtools.arith import Linear
+from pytile.irtools.points import Use
 from pytile.lower.analysis.address import dense_offset
 from pytile.lower.analysis.coalesce import Preference, prefer
 from pytile.lower.analysis.shapes import loop_shape
 from pytile.lower.analysis.uniformity import is_personal
 from pytile.lower.context import Context
+from pytile.lower.layouts import ownership
+from pytile.lower.layouts.ownership import Link, link
+from pytile.lower.layouts.pinned import check_threads
 from pytile.lower.passes import lowering_pass
 from pytile.target import WARP
 
 _MAX_POINTS = 1 << 22  # larger loops are swept, and reach their fragments through shared memory
 _MAX_REPLICATED = 32
-
-
-class Link(NamedTuple):
-    """A fragment that a loop indexes by its own variables: loop axis a is fragment axis `axes[a]`."""
-
-    fragment: Buffer
-    axes: dict[int, int]
-    writes: bool
 
 
 class Site(NamedTuple):
@@ -47,32 +46,28 @@ class Site(NamedTuple):
     links: list[Link]
     windows: list[Link]  # the same, but for constant offsets
     reshaped: list[Buffer]  # fragments that it walks in order, in another shape
+    others: list[Use]  # its accesses that are no links
     may_replicate: bool
-
-
-def link(access: Access, loop: ir.Parallel) -> Link | None:
-    axes: dict[int, int] = {}
-    for axis, (index, extent) in enumerate(zip(access.indices or (), access.buffer.extents, strict=True)):
-        if index in loop.vars and loop.vars.index(index) not in axes:
-            axes[loop.vars.index(index)] = axis
-        elif extent > 1 or ir.static(index) != 0:
-            return None
-    return Link(access.buffer, axes, access.writes)
 
 
 @lowering_pass(requires="async_tiles", analyses="uniformity", provides="layouts", per_role=True)
 def infer_layouts(body: Body, ctx: Context) -> Body:
     ctx.layouts.update(ctx.pinned_layouts)
-    loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
     chosen: dict[Stmt, Layout | Sweep] = {}
-    sites = []
-    for loop in loops:
-        if is_personal(loop, ctx):
-            chosen[loop] = Sweep(tuple(reversed(range(len(loop.vars)))), 0, 1, ctx.user_threads)
-        elif site := _site(loop, ctx):
+    sites, serial = [], cache(lambda: ownership.unrollable(body))
+    for stmt in visit.walk(body):
+        if isinstance(stmt, ir.Allocate) and isinstance(stmt.buffer.layout, ThreadMap):
+            _honour(stmt, stmt.buffer.layout, ctx)
+        elif not isinstance(stmt, ir.Parallel):
+            continue
+        elif isinstance(stmt.layout, Sweep):
+            chosen[stmt] = stmt.layout
+        elif not stmt.layout and is_personal(stmt, ctx):
+            chosen[stmt] = Sweep(tuple(reversed(range(len(stmt.vars)))), 0, 1, ctx.user_threads)
+        elif site := _site(stmt, serial, ctx):
             sites.append(site)
         else:
-            chosen[loop] = _sweep(loop, ctx)
+            chosen[stmt] = stmt.layout if isinstance(stmt.layout, Layout) else _sweep(stmt, ctx)
     chosen |= _Solver(sites, ctx).solve()
 
     def apply(stmt: Stmt) -> Iterable[Stmt] | None:
@@ -91,6 +86,16 @@ def infer_layouts(body: Body, ctx: Context) -> Body:
     return visit.rewrite(body, apply)
 
 
+def _honour(allocation: ir.Allocate, pin: ThreadMap, ctx: Context) -> None:
+    """A pin only saves moves: the loops that could tell who holds what have layouts of their own."""
+    check_threads(pin, allocation.loc, ctx)
+    fragment, wanted = allocation.buffer, pin.layout(ctx.threads)
+    held = ctx.layouts.setdefault(fragment, wanted) if wanted else None
+    if not (wanted and held and held.threads == wanted.threads):
+        reason = "tensor cores need another" if wanted else "its threads are no digits of the axes, in whole warps"
+        ctx.remark("layout-declined", allocation.loc, f"`{fragment.name}` does not get its layout: {reason}", True)
+
+
 def _sweep(loop: ir.Parallel, ctx: Context) -> Sweep:
     """Where it costs no turn, each turn takes whole rows. A thread then keeps its column, and divides only once."""
     wish = prefer(loop, ctx)
@@ -103,7 +108,7 @@ def _sweep(loop: ir.Parallel, ctx: Context) -> Sweep:
     return Sweep(wish.order, wish.axis, wish.width, fewer if is_free else ctx.threads)
 
 
-def _site(loop: ir.Parallel, ctx: Context) -> Site | None:
+def _site(loop: ir.Parallel, serial: Callable[[], dict[ir.Var, range]], ctx: Context) -> Site | None:
     accesses = list(dict.fromkeys(visit.accesses(loop.body)))
     on_fragments = [access for access in accesses if access.buffer.scope == "fragment"]
     if not on_fragments:
@@ -125,7 +130,10 @@ def _site(loop: ir.Parallel, ctx: Context) -> Site | None:
     )
     sees_effects |= any(a.reads and b.writes and a.buffer is b.buffer for a in others for b in others)
     reshaped = [a.buffer for a in on_fragments if not link(a, loop) and _is_reshaped(a, loop, shape, ctx)]
-    return Site(loop, shape, links, windows, reshaped, not (sees_effects and any(a.writes for a in on_fragments)))
+    uses = ownership.fragment_uses(loop, serial()) if len(links) < len(on_fragments) else ()
+    unlinked = sorted((use for use in uses if not link(use.access, loop)), key=lambda use: not use.access.writes)
+    may_replicate = not (sees_effects and any(a.writes for a in on_fragments))
+    return Site(loop, shape, links, windows, reshaped, unlinked, may_replicate)
 
 
 def _is_reshaped(access: Access, loop: ir.Parallel, shape: tuple[int, ...], ctx: Context) -> bool:
@@ -148,12 +156,17 @@ class _Solver:
         self.sites = sorted(sites, key=lambda site: -math.prod(site.shape))
         self.chosen: dict[Stmt, Layout] = {}
         self.partials = {part for site in sites for part, _ in site.loop.reductions}
+        self.unfollowed = deque[tuple[Site, Use]]()  # accesses of loops that have their layouts
         self.users: dict[Buffer, list[Site]] = {}
         for site in self.sites:
-            for fragment in dict.fromkeys([found.fragment for found in site.links + site.windows] + site.reshaped):
+            linked = [found.fragment for found in site.links]
+            for fragment in dict.fromkeys(linked + [use.access.buffer for use in site.others]):
                 self.users.setdefault(fragment, []).append(site)
 
     def solve(self) -> dict[Stmt, Layout]:
+        for site in self.sites:
+            if isinstance(site.loop.layout, Layout):
+                self.assign(site, site.loop.layout)
         self.spread(self.sites)
         wishes = {site.loop: prefer(site.loop, self.ctx) for site in self.sites if site.loop not in self.chosen}
 
@@ -191,11 +204,37 @@ class _Solver:
         return None
 
     def spread(self, sites: Iterable[Site]) -> None:
-        queue = deque(sites)
-        while queue:
-            site = queue.popleft()
-            if site.loop not in self.chosen and (inherited := self.inherit(site)):
-                queue += self.assign(site, inherited)
+        """All that follows from links comes first, since those are cheap to follow and sure to hold."""
+        queue, waiting = deque(sites), deque[Site]()
+        while queue or waiting or self.unfollowed:
+            if queue:
+                site = queue.popleft()
+                if site.loop not in self.chosen and (inherited := self.inherit(site)):
+                    queue += self.assign(site, inherited)
+                elif site.others and site.loop not in self.chosen:
+                    waiting.append(site)
+            elif self.unfollowed:
+                queue += self.follow(*self.unfollowed.popleft())
+            elif (site := waiting.popleft()).loop not in self.chosen and (derived := self.derive(site)):
+                queue += self.assign(site, derived)
+
+    def derive(self, site: Site) -> Layout | None:
+        """A loop's layout, from a fragment that it indexes in any other way."""
+        for use in site.others:
+            held = self.ctx.layouts.get(use.access.buffer)
+            if held and (site.may_replicate or held.replicas == 1) and not (site.loop.reductions and held.replicas > 1):
+                if found := ownership.loop_following(use, held, site.loop, site.shape, self.ctx):
+                    return found
+        return None
+
+    def follow(self, site: Site, use: Use) -> list[Site]:
+        """Give a fragment the layout that such an access wants, if it has none."""
+        fragment = use.access.buffer
+        if fragment in self.ctx.layouts or fragment in self.partials:
+            return []
+        if held := ownership.fragment_following(use, site.loop, self.chosen[site.loop], self.ctx):
+            self.ctx.layouts[fragment] = held
+        return self.users[fragment] if held else []
 
     def inherit(self, site: Site) -> Layout | None:
         moving = {axis for axis, extent in enumerate(site.shape) if extent > 1}
@@ -213,6 +252,7 @@ class _Solver:
     def assign(self, site: Site, chosen: Layout) -> list[Site]:
         """Fix a loop's layout and its fragments'. Returns the loops that may now follow."""
         self.chosen[site.loop] = chosen
+        self.unfollowed += ((site, use) for use in site.others)
         reached = []
         for fragment, axes, _ in site.links:
             is_free = fragment not in self.partials or fragment in dict(site.loop.reductions)

@@ -23,7 +23,7 @@ from pytile.ir import Body, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.lower import build
 from pytile.lower.context import Context
-from pytile.lower.layouts.infer import link
+from pytile.lower.layouts.ownership import link
 from pytile.lower.passes import lowering_pass
 from pytile.target import WARP
 

@@ -4,33 +4,33 @@
         y[i] = f[(i + 1) % 256]       ->     for i in Parallel(256):
                                                  y[i] = f_shared[(i + 1) % 256]
 
-A fragment that the statement writes is loaded back afterwards. Whether an access stays within
-a thread's own registers is settled by trying every thread and slot.
+A fragment that the statement writes is loaded back afterwards. Where shared memory is short, the fragment passes
+through a small tile piece by piece, and each time the loop runs the points whose element is there.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-
-import numpy as np
+from functools import cache
 
 from pytile import ir
-from pytile.core import layout
 from pytile.core.layout import Layout
 from pytile.ir import Access, Body, Buffer, Expr, Region, Stmt, Var
 from pytile.irtools import visit
 from pytile.lower import build
-from pytile.lower.analysis.address import index_values
-from pytile.lower.analysis.uniformity import diverges, varies
+from pytile.lower.analysis.address import dense_offset
+from pytile.lower.analysis.uniformity import diverges, is_personal, varies
 from pytile.lower.context import Context
-from pytile.lower.layouts.infer import link
+from pytile.lower.layouts.ownership import fragment_uses, is_held, link, unrollable
 from pytile.lower.passes import lowering_pass
 
 
-@lowering_pass(requires="layouts", analyses="uniformity", provides="own_elements", per_role=True)
+@lowering_pass(requires="layouts", analyses="uniformity", provides="own_elements staging_tiles", per_role=True)
 def repair_conflicts(body: Body, ctx: Context) -> Body:
     staged_anywhere: set[Buffer] = set()
+    picking: set[Var] = set()  # the variables that pick a register
+    serial = cache(lambda: unrollable(body))
 
     def repair(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, (ir.Gemm, ir.ThreadCode)):
@@ -39,82 +39,132 @@ def repair_conflicts(body: Body, ctx: Context) -> Body:
             if visit.jumps_out([stmt]) or visit.contains([stmt], ir.BLOCK_WIDE):
                 return None
         accesses = [access for access in dict.fromkeys(visit.accesses([stmt])) if access.buffer.scope == "fragment"]
-        foreign = dict.fromkeys(access.buffer for access in accesses if not _is_at_hand(access, stmt, ctx))
+        if not (doubtful := {access for access in accesses if not _is_plainly_held(access, stmt, ctx)}):
+            return (stmt,)
+        uses = [use for use in fragment_uses(stmt, serial()) if use.access in doubtful]
+        run = stmt.layout if isinstance(stmt, ir.Parallel) and isinstance(stmt.layout, Layout) else None
+        can_hold = run or not visit.contains([stmt], ir.BLOCK_WIDE)
+        held = {use.access for use in uses} if can_hold else set()
+        held -= {
+            use.access for use in uses if held and not is_held(use, ctx.layouts[use.access.buffer], stmt, run, ctx)
+        }
+        foreign = dict.fromkeys(access.buffer for access in accesses if access in doubtful - held)
         written = dict.fromkeys(access.buffer for access in accesses if access.writes)
-        if _is_replicated(stmt) and any(a.reads and a.buffer in foreign and a.buffer in written for a in accesses):
+        if run and run.replicas > 1 and any(a.reads and a.buffer in foreign and a.buffer in written for a in accesses):
             foreign |= written  # a replica could see another's update; with no register to write, only one runs
         staged_anywhere.update(foreign)
-        stmts: Body = (stmt,)
-        for fragment in foreign:
-            stmts = _stage(stmts, fragment, fragment in written, stmt, ctx)
-        return stmts
+        picking.update(name for use in uses if use.access.buffer not in foreign for name in use.ranges)
+        stmts = _staged(stmt, list(foreign), ctx)
+        return visit.rewrite(stmts, _in_registers) if any(access.atomic for access in accesses) else stmts
 
-    def initialise(stmt: Stmt) -> Iterable[Stmt] | None:
+    def finish(stmt: Stmt) -> Iterable[Stmt] | None:
+        if isinstance(stmt, ir.For) and stmt.var in picking and stmt.kind in ("serial", "batched"):
+            return (replace(stmt, kind="unrolled", body=visit.rewrite(stmt.body, finish)),)
         # Staging moves a whole fragment, with the elements that the program has not written yet.
-        return (
-            (replace(stmt, zeroed=True),) if isinstance(stmt, ir.Allocate) and stmt.buffer in staged_anywhere else None
-        )
+        is_staged = isinstance(stmt, ir.Allocate) and stmt.buffer in staged_anywhere
+        return (replace(stmt, zeroed=True),) if isinstance(stmt, ir.Allocate) and is_staged else None
 
-    body = visit.rewrite(body, repair)
-    return visit.rewrite(body, initialise) if staged_anywhere else body
-
-
-def _is_replicated(stmt: Stmt) -> bool:
-    return isinstance(stmt, ir.Parallel) and isinstance(stmt.layout, Layout) and stmt.layout.replicas > 1
+    repaired = visit.rewrite(body, repair)
+    return visit.rewrite(repaired, finish) if staged_anywhere or picking else repaired
 
 
-def _stage(stmts: Body, fragment: Buffer, writes: bool, origin: Stmt, ctx: Context) -> Body:
-    copy = replace(fragment, name=f"{fragment.name}_shared", scope="shared")
-    held, there = Region.whole(fragment), Region.whole(copy)
-    ctx.remark(
-        "fragment-staged",
-        origin.loc,
-        f"`{fragment.name}` goes through shared memory: other threads hold what this uses",
-        True,
-    )
-    return (
-        ir.Allocate(copy, loc=origin.loc),
-        build.copy(ctx, held, there, origin.loc, ctx.layouts[fragment]),
-        *visit.redirect(stmts, lambda buffer, indices: (copy if buffer is fragment else buffer, indices)),
-        *([build.copy(ctx, there, held, origin.loc, ctx.layouts[fragment])] if writes else []),
-    )
-
-
-def _is_at_hand(access: Access, stmt: Stmt, ctx: Context) -> bool:
-    """Whether each thread finds the element in a register known at compile time, and a write reaches every copy."""
+def _is_plainly_held(access: Access, stmt: Stmt, ctx: Context) -> bool:
+    """The usual cases, which need no trial."""
     held = ctx.layouts[access.buffer]
     if access.indices is None or access.atomic:
         return False
     constant = [index for index in map(ir.static, access.indices) if index is not None]
-    if held.replicas == ctx.threads and len(constant) == len(access.indices) and not access.writes:
+    everywhere = held.replicas == ctx.threads and len(constant) == len(access.indices)
+    if everywhere and not access.writes:
         return all(0 <= index < extent for index, extent in zip(constant, held.shape, strict=True))
     if not isinstance(stmt, ir.Parallel):
-        everywhere = held.replicas == ctx.threads and len(constant) == len(access.indices)
         return everywhere and isinstance(stmt, ir.Store) and not varies(ctx, stmt.value)
-    run = stmt.layout
-    if not isinstance(run, Layout):
+    if not isinstance(run := stmt.layout, Layout):
         return False
     if access.buffer in dict(stmt.reductions):
         return True
-    if access.writes and run.replicas != held.replicas:
+    if (access.writes and run.replicas != held.replicas) or not (direct := link(access, stmt)):
         return False
-    direct = link(access, stmt)
-    if direct and run.project(held.shape, direct.axes) == held:
-        return all(run.shape[a] <= held.shape[b] for a, b in direct.axes.items())
-    if not visit.is_pure(*access.indices) or not visit.variables(*access.indices) <= set(stmt.vars):
-        return False
-    return _holds_throughout(held, run, stmt.vars, access.indices)
+    fits = all(run.shape[a] <= held.shape[b] for a, b in direct.axes.items())
+    return fits and run.project(held.shape, direct.axes) == held
 
 
-def _holds_throughout(held: Layout, run: Layout, names: tuple[Var, ...], indices: tuple[Expr, ...]) -> bool:
-    threads = np.arange(run.thread_count)[:, None]
-    digits = layout.split(np.arange(run.slot_count)[None, :], [digit.extent for digit in run.slots])
-    grid = np.zeros((run.thread_count, run.slot_count), np.int64)
-    point = [grid + coordinate for coordinate in run.coordinates(threads, digits)]
-    active = np.logical_and.reduce([grid == 0, *(c < extent for c, extent in zip(point, run.shape, strict=True))])
-    element = [grid + index_values(index, dict(zip(names, point, strict=True))) for index in indices]
-    slot = grid + held.slot(element)
-    found = held.holds(threads, element) & (slot == slot[:1])
-    for coordinate, extent in zip(element, held.shape, strict=True):
-        found &= (coordinate >= 0) & (coordinate < extent)
-    return bool(found[active].all())
+def _in_registers(stmt: Stmt) -> Body | None:
+    """An element that only its own thread updates needs no atomic."""
+    if not isinstance(stmt, ir.Atomic) or stmt.buffer.scope != "fragment" or stmt.value is None:
+        return None
+    value = ir.op(stmt.kind, ir.Load(stmt.buffer, stmt.indices), stmt.value)
+    return (ir.Store(stmt.buffer, stmt.indices, value, loc=stmt.loc),)
+
+
+def _staged(origin: Stmt, fragments: list[Buffer], ctx: Context) -> Body:
+    stmts, accesses = tuple[Stmt, ...]([origin]), visit.accesses([origin])
+    large = [fragment for fragment in fragments if 0 < ctx.staging_limit < fragment.size * fragment.dtype.bytes]
+    for fragment in [*large, *(fragment for fragment in fragments if fragment not in large)]:
+        own = [access for access in accesses if access.buffer is fragment]
+        writes = any(access.writes for access in own)
+        text = f"`{fragment.name}` goes through shared memory: other threads hold what this uses"
+        ctx.remark("fragment-staged", origin.loc, text, True)
+        if any(access.atomic for access in own):
+            ctx.remark("reducer-atomics", origin.loc, f"updates `{fragment.name}` with atomics: threads may meet", True)
+        places = {access.indices for access in own}
+        if fragment in large and len(places) == 1 and (at := places.pop()) and _can_run_in_parts(origin, at, ctx):
+            stmts = _in_pieces(stmts, origin, fragment, at, writes, ctx)
+        else:
+            stmts = _at_once(stmts, origin, fragment, writes, ctx)
+    return stmts
+
+
+def _staging_tile(fragment: Buffer, extents: tuple[int, ...], ctx: Context) -> Buffer:
+    ctx.staging_tiles.add(tile := ir.on_chip(f"{fragment.name}_shared", fragment.dtype, extents, "shared"))
+    return tile
+
+
+def _at_once(stmts: Body, origin: Stmt, fragment: Buffer, writes: bool, ctx: Context) -> Body:
+    tile = _staging_tile(fragment, fragment.extents, ctx)
+    held, there = Region.whole(fragment), Region.whole(tile)
+    return (
+        ir.Allocate(tile, loc=origin.loc),
+        build.copy(ctx, held, there, origin.loc, ctx.layouts[fragment]),
+        *visit.redirect(stmts, lambda buffer, indices: (tile if buffer is fragment else buffer, indices)),
+        *([build.copy(ctx, there, held, origin.loc, ctx.layouts[fragment])] if writes else []),
+    )
+
+
+def _can_run_in_parts(loop: Stmt, indices: tuple[Expr, ...], ctx: Context) -> bool:
+    """Whether a loop's points may run in any order, and each knows its element from the start."""
+    if not isinstance(loop, ir.Parallel) or is_personal(loop, ctx) or loop.asynchronous:
+        return False
+    return visit.is_pure(*indices) and visit.variables(*indices).isdisjoint(visit.definitions(loop.body))
+
+
+def _in_pieces(stmts: Body, origin: Stmt, fragment: Buffer, at: tuple[Expr, ...], writes: bool, ctx: Context) -> Body:
+    assert isinstance(origin, ir.Parallel)
+    size, loc, names = ctx.staging_limit // fragment.dtype.bytes, origin.loc, origin.vars
+    tile, count = _staging_tile(fragment, (size,), ctx), -(-fragment.size // size)
+
+    def place(buffer: Buffer, indices: tuple[Expr, ...]) -> visit.Element:
+        return (tile, (dense_offset(fragment, indices, ctx) % size,)) if buffer is fragment else (buffer, indices)
+
+    def piece(number: Expr) -> Body:
+        def is_there(indices: tuple[Expr, ...]) -> Expr:
+            # A point whose element does not exist does not access it, but must still run once.
+            own = dense_offset(fragment, indices, ctx) // size
+            return ctx.facts.simplify(ir.equal(ir.index_op("min", ir.index_op("max", own, 0), count - 1), number))
+
+        def move(outwards: bool) -> Stmt:
+            def element(point: tuple[Expr, ...]) -> Body:
+                ends = (fragment, point), place(fragment, point)
+                source, target = ends if outwards else ends[::-1]
+                return build.when(is_there(point), [ir.Store(*target, ir.Load(*source), loc=loc)])
+
+            return build.parallel(ctx, fragment.shape, element, loc, ctx.layouts[fragment])
+
+        def narrowed(stmt: Stmt) -> Body | None:
+            if not isinstance(stmt, ir.Parallel) or stmt.vars != names:
+                return None
+            return (replace(stmt, body=build.when(is_there(at), visit.redirect(stmt.body, place))),)
+
+        return move(True), *visit.rewrite(stmts, narrowed), *([move(False)] if writes else [])
+
+    return ir.Allocate(tile, loc=loc), *build.repeat(ctx, "piece", count, piece, "rolled")

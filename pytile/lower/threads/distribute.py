@@ -167,7 +167,7 @@ def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
                 digits = [m * f + minor for m, f, minor in zip(majors, factors, split(v, [*factors, 1]))]
                 return at_slot(body, loop, layout, [d + first.start for d in digits[:1]] + digits[1:], ctx)
 
-            return build.repeat(ctx, "v", math.prod(factors), lane, "vector")
+            return build.repeat(ctx, "v", math.prod(factors), lane, "async" if loop.asynchronous else "vector")
         extent, axis, _ = layout.slots[position]
         if picks_register[position]:
             kind: ir.LoopKind = "unrolled" if registers <= build.MAX_UNROLLED_SLOTS else "rolled"

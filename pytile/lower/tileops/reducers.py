@@ -5,7 +5,8 @@
             atomic add r[i], x[i, j]                    part[i] = part[i] + x[i, j]
                                                 for i in Parallel(m): r[i] = r[i] + part[i]
 
-An update that does not fit stays an atomic, and `repair` takes it through shared memory.
+An update that does not fit stays an atomic. `repair` then makes it in registers, if each element is updated by its own
+thread alone, and else in shared memory.
 """
 
 from __future__ import annotations
@@ -83,8 +84,7 @@ def _reducing(loop: ir.Parallel, parts: list[_Part], ctx: Context) -> ir.Paralle
         part = _Part(
             ir.on_chip(f"{stmt.buffer.name}_part", stmt.buffer.dtype, [shape[v] for v in kept], "fragment"), stmt, kept
         )
-        if obstacle := _obstacle(part, loop, ctx):
-            ctx.remark("reducer-atomics", stmt.loc, f"updates `{stmt.buffer.name}` with atomics: {obstacle}", True)
+        if not _can_privatize(part, loop, ctx):
             return None
         held = found.setdefault((stmt.buffer, stmt.indices), part).buffer
         return (ir.Store(held, kept, ir.op(stmt.kind, ir.Load(held, kept), stmt.value), loc=stmt.loc),)
@@ -107,18 +107,14 @@ def _reducing(loop: ir.Parallel, parts: list[_Part], ctx: Context) -> ir.Paralle
     return loop
 
 
-def _obstacle(part: _Part, loop: ir.Parallel, ctx: Context) -> str | None:
+def _can_privatize(part: _Part, loop: ir.Parallel, ctx: Context) -> bool:
+    """Each index must be a multiple of one variable of the loop, which does not run far past the reducer's end."""
     indices = part.update.indices
-    if is_personal(loop, ctx):
-        return "the loop uses per-thread state"
-    if not visit.is_pure(*indices) or not _can_wait(part, loop):
-        return "the loop reads it, or its index does not follow from the loop's own variables"
+    if loop.layout or is_personal(loop, ctx) or not visit.is_pure(*indices) or not _can_wait(part, loop):
+        return False
     forms = [ctx.facts.linear(index) for index in indices if len(visit.variables(index) & {*part.kept}) == 1]
-    if not all(any(step_along(form, var) for form in forms) for var in part.kept):
-        return "an index is not a multiple of one variable of the loop"
-    if part.buffer.size > max(part.update.buffer.size, ctx.threads):
-        return "the variables in its index may run far past its end"
-    return None
+    is_linear = all(any(step_along(form, var) for form in forms) for var in part.kept)
+    return is_linear and part.buffer.size <= max(part.update.buffer.size, ctx.threads)
 
 
 def _combination(part: _Part, ctx: Context) -> Stmt:
