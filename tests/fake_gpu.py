@@ -30,6 +30,7 @@ class Launch(NamedTuple):
     grid: tuple
     block: tuple
     shared_bytes: int
+    attributes: dict
 
 
 class _Thread(threading.local):
@@ -156,8 +157,9 @@ class FakeGpu:
         return _give(handle, len(self.functions))
 
     def cuFuncSetAttribute(self, handle, attribute, value):
-        assert attribute == 8
-        self.functions[handle.value - 1][3] = value
+        assert attribute == 8 or (attribute, value) == (14, 1)  # dynamic shared memory; large clusters
+        if attribute == 8:
+            self.functions[handle.value - 1][3] = value
         return 0
 
     def cuMemAlloc_v2(self, address, nbytes):
@@ -239,12 +241,13 @@ class FakeGpu:
     def cuLaunchKernelEx(self, config, handle, params, extra):
         *sizes, stream, attributes, attribute_count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
         code, function, device, shared_limit = self.functions[handle.value - 1]
-        launch = Launch(function.name, code, device, stream, tuple(sizes[:3]), tuple(sizes[3:6]), sizes[6])
+        given = dict(struct.iter_unpack("i4xi60x", ctypes.string_at(attributes, 72 * attribute_count)))
+        launch = Launch(function.name, code, device, stream, tuple(sizes[:3]), tuple(sizes[3:6]), sizes[6], given)
         if self.current != device:
             return INVALID_CONTEXT if self.current is None else INVALID_HANDLE
-        if 0 in sizes[:6] or launch.shared_bytes > shared_limit or attributes or attribute_count or extra:
+        if 0 in sizes[:6] or launch.shared_bytes > shared_limit or given.keys() - {2, 6} or extra:
             return INVALID_VALUE
-        if launch.grid[0] % function.cluster:
+        if any(extent % size for extent, size in zip(launch.grid, function.cluster_dims)):
             return INVALID_CLUSTER_SIZE
         self.launches.append(launch)
         self.log.append(("launch", stream))

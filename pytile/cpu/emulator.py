@@ -58,6 +58,7 @@ class _Request(ctypes.Structure):
         ("allocations", POINTER(_Allocation)),
         ("tiles", POINTER(_TileName)),
         ("seed", c_uint64),
+        ("cluster_dims", c_int * 3),
     )
 
 
@@ -172,7 +173,7 @@ class Run:
         request = _Request(
             self._module.entries[function.name], params, tuple(grid), function.threads, function.cluster,
             function.min_blocks_per_sm, function.shared_bytes, len(allocations), len(tiles), allocations, tiles,
-            _seed(),
+            _seed(), function.cluster_dims,
         )  # fmt: skip
         report = _Report()
         with _machine_lock:

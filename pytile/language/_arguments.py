@@ -13,7 +13,11 @@ from pytile.frontend.values import Value, describe, static_int
 
 T = TypeVar("T")
 Annotations = Mapping[str, object] | None
-_EVICTION_POLICIES = dict.fromkeys(("evict_normal", "evict_first", "evict_last"))
+EVICTION_POLICIES: dict[str, ir.Eviction | None] = {
+    "evict_normal": None,
+    "evict_first": "evict_first",
+    "evict_last": "evict_last",
+}
 # The annotations that change what an operation does in TileLang, and what says the same here.
 _MEANINGFUL = {
     "nan_propagate": "pass nan_propagate=True",
@@ -24,7 +28,7 @@ _MEANINGFUL = {
     "pragma_import_c": "use T.import_source",
     "parallel_loop_predicate": "put the condition in an `if`",
     **dict.fromkeys(("barrier", "emit_arrive"), "use T.tma_copy with barrier=, and T.barrier_arrive"),
-    **dict.fromkeys(("cluster_mask", "dst_block"), "blocks share a load through T.tma_copy with multicast=True"),
+    **dict.fromkeys(("cluster_mask", "dst_block"), "pass it to T.copy_cluster as a keyword"),
     **dict.fromkeys(("is_gather4", "is_scatter4", "gather4_rows", "gather4_col"), "copy each row by itself"),
     **dict.fromkeys(("use_2cta", "sf_a_granularity_k", "sf_b_granularity_k", "sf_layout"), "use a plain T.gemm"),
     **dict.fromkeys(
@@ -72,9 +76,11 @@ def axis_number(dim: object, rank: int, what: str) -> int:
     return number % rank
 
 
-def check_eviction_policy(eviction_policy: object) -> None:
-    if eviction_policy is not None:
-        choice(eviction_policy, "eviction_policy", _EVICTION_POLICIES)
+def eviction(eviction_policy: object) -> ir.Eviction | None:
+    return None if eviction_policy is None else choice(eviction_policy, "eviction_policy", EVICTION_POLICIES)
+
+
+check_eviction_policy = eviction
 
 
 def keeping_nan(op: str, nan_propagate: object) -> str:

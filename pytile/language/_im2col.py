@@ -10,7 +10,7 @@ from pytile.frontend.buffers import Array
 from pytile.frontend.builder import block_wide
 from pytile.frontend.values import as_index, as_tuple, static_int
 from pytile.language import _regions as regions
-from pytile.language._arguments import Annotations, check_eviction_policy, hints
+from pytile.language._arguments import Annotations, eviction, hints
 
 
 def _pair(thing: object, what: str, least: int) -> list[int]:
@@ -38,7 +38,7 @@ def im2col(
     `kernel`, `stride`, `dilation` and `pad` are each a number, or a height and a width.
     """
     builder = block_wide("T.im2col")
-    check_eviction_policy(eviction_policy)
+    eviction(eviction_policy)
     hints(annotations)
     image = regions.tile(img, "the image of T.im2col")
     if not isinstance(image, Array) or image.buffer.scope != "global" or image.ndim != 4:
