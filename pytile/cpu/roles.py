@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -91,13 +91,20 @@ def _adopt(body: ir.Body, owners: dict[ir.Buffer, range]) -> dict[ir.Stmt, range
 class _MBarrier:
     def __init__(self, name: str, count: int) -> None:
         self.name, self.count, self.pending, self.phase = name, count, count, 0
+        self.bytes = 0  # that are expected and have not landed
+
+    def settle(self) -> None:
+        if not self.pending and not self.bytes:
+            self.pending, self.phase = self.count, self.phase + 1
 
 
 class Block:
     """How the threads of one block wait for each other, and for the other blocks of `cluster`."""
 
     def __init__(self, kernel: ir.Kernel, name: str, cluster: list[Block], turns: Turns) -> None:
-        self.name, self.turns, self._cluster = name, turns, cluster
+        self.name, self.turns, self.cluster, self.has_ended = name, turns, cluster, False
+        self.buffers: dict[ir.Buffer, Any] = {}
+        self.cluster_counts = np.zeros((2, math.prod(kernel.threads)), int)  # each thread's arrivals and waits there
         self._mbarriers = {
             stmt.buffer: [
                 _MBarrier(f"'{stmt.buffer.name}[{index}]'" if len(stmt.counts) > 1 else f"'{stmt.buffer.name}'", count)
@@ -113,24 +120,33 @@ class Block:
             raise KernelFault(f"index {index} is out of range for '{array.name}', which has {array.size} mbarriers")
         return self._mbarriers[array][index]
 
+    def peer(self, rank: int, what: str) -> Block:
+        if not 0 <= rank < len(self.cluster):
+            raise KernelFault(f"{what} {rank} is outside the cluster, which has {len(self.cluster)} blocks")
+        return self.cluster[rank]
+
+    def expect(self, array: ir.Buffer, index: int, size: int) -> None:
+        """More bytes for a phase to wait for; a negative number of them have landed."""
+        barrier = self.mbarrier(array, index)
+        barrier.bytes += size
+        barrier.settle()
+
     def arrive(self, array: ir.Buffer, threads: int, index: int, rank: int | None = None) -> None:
-        if rank is not None and not 0 <= rank < len(self._cluster):
-            raise KernelFault(f"cta_id {rank} is outside the cluster, which has {len(self._cluster)} blocks")
-        barrier = (self if rank is None else self._cluster[rank]).mbarrier(array, index)
+        barrier = (self if rank is None else self.peer(rank, "cta_id")).mbarrier(array, index)
         if threads > barrier.pending:
             raise KernelFault(
                 f"too many arrivals: {threads} threads arrive at mbarrier {barrier.name}, "
                 f"whose phase lacks only {barrier.pending} of its {barrier.count}"
             )
         barrier.pending -= threads
-        if not barrier.pending:
-            barrier.pending, barrier.phase = barrier.count, barrier.phase + 1
+        barrier.settle()
 
     def wait(self, array: ir.Buffer, loc: Loc | None, index: int, parity: int) -> None:
         barrier = self.mbarrier(array, index)
 
         def complaint() -> KernelFault:
             arrivals = f"{barrier.count - barrier.pending} of {barrier.count} arrivals"
+            arrivals += f", lacks {barrier.bytes} bytes" * bool(barrier.bytes)
             return KernelFault(
                 f"phase {barrier.phase} of mbarrier {barrier.name} has {arrivals} and can never complete ({self.name})",
                 loc,

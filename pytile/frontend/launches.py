@@ -38,6 +38,7 @@ class Launch:
     placed: dict[ir.Buffer, Rule] = field(default_factory=dict)  # tensors at an address, with explicit offsets
     has_views: bool = False  # of on-chip buffers
     has_externs: bool = False
+    cluster_yz: tuple[int, ...] = (1, 1)
     random_stream: object = None  # what the latest T.rng_init made
     checks: list[Callable[[ir.Body], None]] = field(default_factory=list)  # of the body as it was traced
     rewrites: list[Callable[[Launch, ir.Body], ir.Body]] = field(default_factory=list)  # likewise, after the checks
@@ -62,5 +63,5 @@ class Launch:
             body = externs.mark_addressed(body)
         head = name, self.grid, self.blocks, self.threads, self.thread_ids
         # Panels would renumber the blocks, and those of a cluster would no longer be neighbours along x.
-        order = self.panel if self.cluster == 1 else 0, self.panel_order, self.cluster
+        order = self.panel if self.cluster == 1 else 0, self.panel_order, self.cluster, self.cluster_yz
         return [ir.Kernel(*head, phase, *order, loc=self.loc) for phase in phases(body)]

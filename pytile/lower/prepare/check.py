@@ -29,7 +29,7 @@ def _check_reached(body: Body, ctx: Context, parted_at: Stmt | None) -> None:
                 f"give the block a multiple of {WARP} threads, or use T.sync_threads between calls",
                 stmt.loc,
             )
-        if parted_at and isinstance(stmt, ir.TmaLoad) and is_first_thread(parted_at, ctx):
+        if isinstance(stmt, ir.TmaLoad) and (stmt.leaders or (parted_at and is_first_thread(parted_at, ctx))):
             continue
         if parted_at and (needs_all or isinstance(stmt, ir.BLOCK_WIDE)):
             where = f" on line {parted_at.loc.line}" if parted_at.loc else ""
