@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from pytile import ir
-from pytile.codegen import extern, wgmma
+from pytile.codegen import extern, mma, wgmma
 from pytile.codegen.expressions import expression, literal, string
 from pytile.codegen.names import Names
 from pytile.core import dtypes
@@ -30,6 +30,7 @@ def emit(program: ir.Program) -> str:
     headers |= {"prelude.cuh" for _ in program.sources}
     includes = "".join(f"#include <{header}>\n" for header in sorted(headers))
     includes += "".join(dict.fromkeys(wgmma.definition(call) for call in calls if Trait.WGMMA in call.traits))
+    includes += "".join(dict.fromkeys(mma.definition(call) for call in calls if Trait.MMA_TEMPLATE in call.traits))
     includes += extern.definitions(program.sources)
     reserved = extern.reserved(program.sources, calls)
     return "\n".join([includes, *(_Printer(reserved).function(launch) for launch in launches)])
@@ -215,6 +216,7 @@ class _Printer:
         spelled = ", ".join(item.c_name if isinstance(item, DType) else str(item).lower() for item in template)
         function = f"pt::{call.name}<{spelled}>" if spelled else f"pt::{call.name}"
         function = wgmma.name(call) if Trait.WGMMA in call.traits else function
+        function = mma.name(call) if Trait.MMA_TEMPLATE in call.traits else function
         self.write(f"{self.declaration(call.result)}{function}({', '.join(arguments)});")
 
     def print(self, stmt: ir.Print) -> None:

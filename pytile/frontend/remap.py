@@ -62,7 +62,8 @@ def remap(body: Body, rules: Mapping[Buffer, Rule]) -> Body:
 def _regions(stmt: Stmt) -> dict[str, tuple[Region, bool]]:
     """A tile operation's regions by field, and whether it reads each."""
     if isinstance(stmt, ir.Gemm):
-        return {"a": (stmt.a, True), "b": (stmt.b, True), "c": (stmt.c, stmt.clear != ir.TRUE)}
+        sparse = {"metadata": (stmt.metadata, True)} if stmt.metadata else {}
+        return {"a": (stmt.a, True), "b": (stmt.b, True), "c": (stmt.c, stmt.clear != ir.TRUE), **sparse}
     if isinstance(stmt, (ir.Copy, ir.TmaLoad, ir.Scan, ir.Reduce)):
         return {"src": (stmt.src, True), "dst": (stmt.dst, isinstance(stmt, ir.Reduce) and not stmt.clear)}
     return {"dst": (stmt.dst, False)} if isinstance(stmt, ir.Fill) else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from pytile import ir
 from pytile.core import dtypes
@@ -20,8 +21,18 @@ from pytile.language._arguments import flag
 _MATRICES = {32: 1, 64: 2, 128: 4}  # by the bits that a lane holds of them
 
 
+class Registers(NamedTuple):
+    """`size` neighbouring elements of a local array, which need not be a slice of it."""
+
+    buffer: ir.Buffer
+    origin: tuple[ir.Expr, ...]
+    size: int
+
+
 def _registers(thing: object, what: str, mode: Mode) -> tuple[ir.Address, int]:
     """Where some neighbouring elements of a local array begin, and how many they are."""
+    if isinstance(thing, Registers):
+        return ir.Address(thing.buffer, thing.origin, mode), thing.size
     operand = regions.tile_operand(thing, what)
     view = regions.spanning(operand, ()) if isinstance(operand, Element) else operand
     buffer, axes = view.buffer, [axis.span for axis in view.axes if not regions.is_unit(axis)]

@@ -1,4 +1,4 @@
-"""Operations that move or multiply whole tiles: copy, transpose, fill and gemm."""
+"""Operations that move or multiply whole tiles: copy, transpose, fill, gemm and gemm_sp."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import enum
 from typing import Literal
 
 from pytile import ir
-from pytile.core import dtypes
+from pytile.core import dtypes, mma
 from pytile.errors import CompileError
 from pytile.frontend.arithmetic import as_condition
 from pytile.frontend.buffers import Element, View, shape_text
@@ -120,6 +120,46 @@ def gemm(
     emit_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, asynchronous=False)
 
 
+def gemm_sp(
+    A_sparse: object,
+    E: object,
+    B: object,
+    C: object,
+    transpose_A: bool = False,
+    transpose_E: bool = False,
+    transpose_B: bool = False,
+    policy: GemmWarpPolicy = GemmWarpPolicy.Square,
+    clear_accum: object = False,
+    wg_wait: int = 0,
+    annotations: Annotations = None,
+) -> None:
+    """As `gemm`, for an A that keeps two of every four elements of a row; of 32 bits or more, one of every two.
+
+    `A_sparse` is the (M, K / 2) that are kept. The integers of `E` have a nibble for each group, the lowest first,
+    with the places of its two elements, the lower in the low bits; or 0b0100 or 0b1110 for the place of its one.
+    """
+    static_int(wg_wait, "wg_wait", least=-1)
+    hints(annotations)
+    emit_gemm(A_sparse, B, C, transpose_A, transpose_B, policy, clear_accum, False, sparse=(E, transpose_E))
+
+
+def _metadata(what: str, E: object, transposed: object, a: ir.Region) -> ir.Region:
+    region = _matrix(what, E, "E", transposed, ("shared", "fragment"))
+    dtype, kept = region.buffer.dtype, mma.kept_of_group(a.buffer.dtype.bits)
+    if not dtype.is_integer or dtype.bits < 8:
+        raise CompileError(f"the metadata of {what} is integers of 8 bits or more, not {dtype}")
+    groups, rest = divmod(ir.static(a.shape[1]) or 0, kept)
+    if rest:
+        raise CompileError(f"{what} needs whole groups of {2 * kept} along K, unlike {2 * (groups * kept + rest)}")
+    shape = a.shape[0], ir.const(-(-groups * mma.NIBBLE // dtype.bits))
+    if region.shape != shape:
+        raise CompileError(
+            f"a sparse {shape_text(a.shape)} of {a.buffer.dtype} has {shape_text(shape)} of {dtype} metadata, "
+            f"after any transposes; not {shape_text(region.shape)}"
+        )
+    return region
+
+
 def emit_gemm(
     A: object,
     B: object,
@@ -130,17 +170,22 @@ def emit_gemm(
     clear_accum: object,
     asynchronous: bool,
     exact: bool = True,
+    sparse: tuple[object, object] | None = None,
 ) -> None:
-    """Unless `exact`, float32 operands are multiplied as tfloat32 ones are."""
-    what = "T.wgmma_gemm" if asynchronous else "T.gemm"
+    """Unless `exact`, float32 operands are multiplied as tfloat32 ones are. `sparse` is E and transpose_E."""
+    what = ("T.wgmma_gemm" if asynchronous else "T.gemm") + ("_sp" if sparse else "")
     a = _matrix(what, A, "A", transpose_A, ("shared", "fragment"))
     b = _matrix(what, B, "B", transpose_B, ("shared", "fragment"))
     c = _matrix(what, C, "C", False, ("fragment",))
     builder = current()
     builder.block_wide(what)
-    if a.shape[1] != b.shape[0] or c.shape != (a.shape[0], b.shape[1]):
+    if (ir.static(a.shape[1]) or 0) * (2 if sparse else 1) != ir.static(b.shape[0]) or c.shape != (
+        a.shape[0],
+        b.shape[1],
+    ):
         shapes = "{} @ {} into {}".format(*(shape_text(region.shape) for region in (a, b, c)))
-        raise CompileError(f"{what} multiplies (M, K) @ (K, N) into (M, N), after any transposes; not {shapes}")
+        left = "(M, K / 2)" if sparse else "(M, K)"
+        raise CompileError(f"{what} multiplies {left} @ (K, N) into (M, N), after any transposes; not {shapes}")
     x, y, z = (region.buffer.dtype for region in (a, b, c))
     if not ((x.is_float and y.is_float and z.is_float) or (x.is_integer and y.is_integer and z is dtypes.int32)):
         raise CompileError(f"{what} multiplies floats into a float, or integers into int32; not {x} @ {y} into {z}")
@@ -148,4 +193,5 @@ def emit_gemm(
         raise CompileError(f"policy must be a member of T.GemmWarpPolicy, not {describe(policy)}")
     clears = as_condition(clear_accum, "clear_accum").pure()
     tf32 = all(dtype is dtypes.tfloat32 or (dtype is dtypes.float32 and not exact) for dtype in (x, y))
-    builder.emit(ir.Gemm, a, b, c, clears, _POLICIES[policy], asynchronous, tf32=tf32)
+    metadata = _metadata(what, *sparse, a) if sparse else None
+    builder.emit(ir.Gemm, a, b, c, clears, _POLICIES[policy], asynchronous, tf32=tf32, metadata=metadata)

@@ -5,5 +5,6 @@ An input that is not contiguous is copied first.
 """
 
 from pytile.ops._dispatch import attention, cummax, cumsum, matmul, rms_norm, softmax
+from pytile.ops._sparse import compress_sparse
 
-__all__ = ["attention", "cummax", "cumsum", "matmul", "rms_norm", "softmax"]
+__all__ = ["attention", "compress_sparse", "cummax", "cumsum", "matmul", "rms_norm", "softmax"]

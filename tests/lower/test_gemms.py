@@ -54,7 +54,7 @@ INSTRUCTIONS = [
     ("uint8", "int8", "int32", "m16n8k32.row.col.s32.u8.s8"),
     ("float8_e4m3fn", "float8_e5m2", "float32", "m16n8k32.row.col.f32.e4m3.e5m2"),
     ("float32", "float32", "float32", None),
-    ("float64", "float64", "float64", None),
+    ("float64", "float64", "float64", "m8n8k4.row.col.f64.f64.f64"),
 ]
 
 
@@ -69,9 +69,10 @@ def test_each_dtypes_instruction(a, b, result, instruction):
     kernel = pytile.compile(one_gemm(64, 32, 64, a, result, turned="b", b_dtype=b), arch="sm_89")
     assert not fallbacks(kernel)
     if instruction:
-        assert f"mma.sync.aligned.{instruction}" in kernel.get_ptx() and "ldmatrix" in kernel.get_ptx()
+        assert f"mma.sync.aligned.{instruction}" in kernel.get_ptx()
+        assert ("ldmatrix" in kernel.get_ptx()) == (a != "float64")
     else:
-        assert "mma" not in kernel.get_ptx()
+        assert "mma.sync" not in kernel.get_ptx()
 
 
 @pytest.mark.parametrize("dtype, want", [("float32", 1 + 3 * 2**-11), ("tfloat32", 1 + 2**-10)])

@@ -7,6 +7,7 @@
 An instruction multiplies 16 rows by 8 columns over 32 bytes of K. Lane 4g + t holds row (or
 column) g, and the t-th word of each 16 bytes of K. The warps take the instruction tiles of each
 axis in turn. Tiles beyond the edge reread the last row, and land in the accumulator's padding.
+mma.sp takes twice as much of b in a step, and a word of metadata. For float64, a "word" is one element.
 """
 
 from __future__ import annotations
@@ -17,11 +18,16 @@ from dataclasses import dataclass
 from pytile import ir
 from pytile.core import dtypes
 from pytile.core.layout import Digit, Layout
+from pytile.core.mma import Mma, per_register
+from pytile.core.primitives import Trait
+from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.irtools import visit
 from pytile.lower import build
 from pytile.lower.analysis.address import dense_offset
+from pytile.lower.analysis.uniformity import outermost_divergent
 from pytile.lower.context import Context
+from pytile.lower.instructions import sparse
 from pytile.lower.passes import lowering_pass
 from pytile.target import WARP
 
@@ -59,28 +65,52 @@ def accumulator_layout(shape: Sequence[int], grid: Grid) -> Layout:
     return Layout.of(shape, threads, slots)
 
 
+def _chunks(gemm: ir.Gemm, side: int) -> int:
+    """How many words along K a lane holds of an operand's row, in one step."""
+    return 4 if side and gemm.metadata else 2
+
+
 def operand_layout(gemm: ir.Gemm, side: int, grid: Grid) -> Layout:
     """The layout of operand a (side 0) or b (side 1) in registers. For 16-bit a, it is an accumulator's."""
     region, k_axis = (gemm.a, gemm.b)[side], 1 - side
-    shape, word = _extents(region), 4 // region.buffer.dtype.bytes
+    shape, word, chunks = _extents(region), per_register(region.buffer.dtype.bits), _chunks(gemm, side)
     warps = [Digit(grid[axis], side, _TILE[side]) if axis == side else Digit(grid[axis], None) for axis in (0, 1)]
     slots = [
         Digit(word, k_axis, 1),
         Digit(_TILE[side] // 8, side, 8),
-        Digit(2 * -(-shape[k_axis] // (8 * word)), k_axis, 4 * word),
+        Digit(chunks * -(-shape[k_axis] // (4 * chunks * word)), k_axis, 4 * word),
         Digit(_tiles_per_warp(_extents(gemm.c), grid)[side], side, _TILE[side] * grid[side]),
     ]
     return Layout.of(shape, [Digit(4, k_axis, word), Digit(8, side, 1), *warps], slots)
 
 
-@lowering_pass(requires="own_elements", provides="mmas", on=ir.Gemm, per_role=True)
+@lowering_pass(requires="own_elements", analyses="uniformity", provides="mmas", on=(ir.Gemm, ir.Call), per_role=True)
 def expand_mmas(body: Body, ctx: Context) -> Body:
+    _check_calls(body, ctx)
+
     def expand(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, ir.Gemm) and stmt.plan and stmt.plan.instruction == "mma":
             return _expand(stmt, stmt.plan.grid, ctx)
         return None
 
     return visit.rewrite(body, expand)
+
+
+def _check_calls(body: Body, ctx: Context) -> None:
+    """Refuse the program's own matrix instructions where this GPU, or this block, cannot run them."""
+    for call in visit.calls(body, Trait.MMA_TEMPLATE):
+        form = Mma._make(call.template)
+        if ctx.target.capability < form.least_capability:
+            needs = f"{form.shape} on {form.a} needs sm_{form.least_capability}, and this is {ctx.target.arch}"
+            raise CompileError(f"the instruction {needs}; T.gemm multiplies any dtypes on any GPU", call.loc)
+    if ctx.user_threads % WARP and (calls := visit.calls(body, Trait.MMA) + visit.calls(body, Trait.MATRIX_ACCESS)):
+        chosen = set(visit.walk(outermost_divergent(body, ctx)))
+        if everyones := [call for call in calls if call not in chosen]:
+            raise CompileError(
+                f"this needs all {WARP} lanes of a warp, and the last of {ctx.user_threads} threads' warps has fewer; "
+                f"give the block a multiple of {WARP} threads, or keep that warp out with a branch",
+                everyones[0].loc,
+            )
 
 
 @dataclass
@@ -92,12 +122,14 @@ class _Operand:
     side: int
     warp: Expr
     warps: int
+    chunks: int
 
     def __post_init__(self) -> None:
         self.dtype = self.region.buffer.dtype
-        self.word = 4 // self.dtype.bytes  # elements in a register
+        self.word = per_register(self.dtype.bits)  # elements in a word
+        self.word_type = dtypes.float64 if self.dtype is dtypes.float64 else dtypes.uint32
         self.halves = _TILE[self.side] // 8  # of a tile along the outer axis
-        self.words = 2 * self.halves  # in a tile
+        self.words = self.chunks * self.halves  # in a tile
         self.outer, self.depth = (_extents(self.region)[axis] for axis in (self.side, 1 - self.side))
         self.lane = self.ctx.thread % WARP
         self.transposed = self.ldmatrix_mode()
@@ -107,7 +139,7 @@ class _Operand:
 
     def ldmatrix_mode(self) -> bool | None:
         """Whether ldmatrix must transpose; None if it cannot read this operand."""
-        if self.region.buffer.scope != "shared":
+        if self.region.buffer.scope != "shared" or self.word_type is not dtypes.uint32:
             return None
         outer, k = Var("outer"), Var("k")
         form = self.ctx.facts.linear(dense_offset(self.region.buffer, self.indices(outer, k), self.ctx))
@@ -129,7 +161,7 @@ class _Operand:
     def corner(self, tile: Expr, number: Expr, step: Expr) -> tuple[Expr, Expr]:
         """Where the 8 rows by 16 bytes of word `number`, counted from `tile`, begin."""
         outer = self.first_of(tile + number // self.words) + number % self.halves * 8
-        return outer, (step * 2 + number // self.halves % 2) * (4 * self.word)
+        return outer, (step * self.chunks + number // self.halves % self.chunks) * (4 * self.word)
 
     def ldmatrix(self, to: Buffer, at: Expr, tile: Expr, count: int, step: Expr) -> Body:
         (outer, k), row = self.corner(tile, self.lane // 8 % count, step), self.lane % 8
@@ -142,9 +174,9 @@ class _Operand:
 
     def gather(self, to: Buffer, at: Expr, tile: Expr, number: Expr, step: Expr) -> Iterator[Stmt]:
         """One word, from a fragment's registers or element by element."""
-        buffer, word = self.region.buffer, Var("word", dtypes.uint32)
+        buffer, word = self.region.buffer, Var("word", self.word_type)
         if buffer.scope == "fragment":
-            steps = -(-self.depth // (8 * self.word))
+            steps = -(-self.depth // (4 * self.chunks * self.word))
             slot = (((tile + number // self.words) * steps + step) * self.words + number % self.words) * self.word
             source = ir.Address(self.ctx.flat(buffer), (slot,))
         else:
@@ -163,18 +195,41 @@ class _Operand:
             yield ir.Allocate(parts)
             yield from build.repeat(self.ctx, "part", self.word, fetch)
             source = ir.Address(parts, (ir.ZERO,))
-        yield ir.Call("pack_word", (source,), word)
+        if self.word_type is dtypes.uint32:
+            yield ir.Call("pack_word", (source,), word)
+        else:
+            yield ir.Let(word, ir.Load(source.buffer, source.indices))
         yield ir.Store(to, (at,), word)
+
+
+def _multiply(gemm: ir.Gemm, c: ir.Address, a: ir.Address, b: ir.Address, metadata: Expr, ctx: Context) -> Body:
+    """One step of a 16 x 8 tile."""
+    if gemm.metadata:
+        return (ir.Call("mma_sync", (c, a, b, metadata), template=tuple(sparse.instruction(gemm))),)
+    if c.dtype is not dtypes.float64:
+        return (ir.Call("mma", (c, a, b), template=(gemm.a.buffer.dtype, gemm.b.buffer.dtype)),)
+    whole = Mma(c.dtype, c.dtype, c.dtype, 16, 8)
+    if ctx.target.capability >= whole.least_capability:
+        return (ir.Call("mma_sync", (c, a, b), template=tuple(whole)),)
+
+    def quarter(k: int, half: int) -> Stmt:
+        offsets = zip((c, a, b), (2 * half, 2 * k + half, k), strict=True)
+        operands = tuple(ir.Address(at.buffer, (at.indices[0] + offset,), at.mode) for at, offset in offsets)
+        return ir.Call("mma_sync", operands, template=tuple(whole._replace(m=8, k=4)))
+
+    return tuple(quarter(k, half) for k in range(2) for half in range(2))
 
 
 def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
     c, loc = gemm.c.buffer, gemm.loc
     registers, warp = ctx.flat(c), ctx.thread // WARP
     rows, columns = _tiles_per_warp(c.extents, grid)
-    a, b = _Operand(ctx, gemm.a, 0, warp % grid[0], grid[0]), _Operand(ctx, gemm.b, 1, warp // grid[0], grid[1])
-    ctx.remark("mma", loc, f"mma.sync m16n8k{8 * a.word} on {grid[0]} x {grid[1]} warps, {rows} x {columns} tiles each")
+    a = _Operand(ctx, gemm.a, 0, warp % grid[0], grid[0], _chunks(gemm, 0))
+    b = _Operand(ctx, gemm.b, 1, warp // grid[0], grid[1], _chunks(gemm, 1))
+    name = f"mma.{'sp' if gemm.metadata else 'sync'} m16n8k{4 * b.chunks * b.word}"
+    ctx.remark("mma", loc, f"{name} on {grid[0]} x {grid[1]} warps, {rows} x {columns} tiles each")
     for operand in (a, b):
-        if operand.transposed is None and operand.region.buffer.scope == "shared":
+        if operand.transposed is None and operand.region.buffer.scope == "shared" and operand.dtype.bits <= 32:
             need = "rows aligned to 16 bytes" + ("" if operand.dtype.bytes == 2 else " that run along K")
             text = f"`{operand.region.buffer.name}` is read element by element: ldmatrix needs {need}"
             ctx.remark("ldmatrix-declined", loc, text, True)
@@ -183,17 +238,21 @@ def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
     tiling: ir.LoopKind = "unrolled" if registers.size <= build.MAX_UNROLLED_SLOTS else "rolled"
 
     def k_step(step: Expr, is_tail: bool = False) -> Iterator[Stmt]:
-        a_words = ir.on_chip("a_words", dtypes.uint32, [4 * rows], "local")
+        a_words = ir.on_chip("a_words", a.word_type, [4 * rows], "local")
+        metadata = ir.on_chip("metadata_words", dtypes.uint32, [rows], "local")
+
+        def load_metadata(row: Expr) -> Body:
+            return sparse.load_word(gemm, metadata, row, a.first_of(row), step, a.lane, is_tail)
 
         def strip(first: Expr, tiles: int) -> Iterator[Stmt]:
             """The MMAs with one or two column tiles, which one ldmatrix brings."""
-            b_words = ir.on_chip("b_words", dtypes.uint32, [2 * tiles], "local")
+            b_words = ir.on_chip("b_words", b.word_type, [b.words * tiles], "local")
 
             def multiply(number: Expr) -> Body:
                 row, column = number // tiles, number % tiles
                 sums = ir.Address(registers, ((row * columns + first + column) * 4,), "update")
-                factors = ir.Address(a_words, (row * 4,)), ir.Address(b_words, (column * 2,))
-                return (ir.Call("mma", (sums, *factors), template=(a.dtype, b.dtype)),)
+                factors = ir.Address(a_words, (row * 4,)), ir.Address(b_words, (column * b.words,))
+                return _multiply(gemm, sums, *factors, ir.Load(metadata, (row,)), ctx)
 
             yield ir.Allocate(b_words)
             yield from b.load(b_words, ir.ZERO, first, tiles, step, is_tail)
@@ -201,8 +260,12 @@ def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
 
         yield ir.Allocate(a_words)
         yield from build.repeat(ctx, "row", rows, lambda row: a.load(a_words, row * 4, row, 1, step, is_tail), tiling)
-        yield from build.repeat(ctx, "pair", columns // 2, lambda pair: strip(pair * 2, 2), tiling)
-        yield from strip(ir.const(columns - 1), 1) if columns % 2 else ()
+        if gemm.metadata:
+            yield from (ir.Allocate(metadata), *build.repeat(ctx, "row", rows, load_metadata, tiling))
+            yield from build.repeat(ctx, "column", columns, lambda column: strip(column, 1), tiling)
+        else:
+            yield from build.repeat(ctx, "pair", columns // 2, lambda pair: strip(pair * 2, 2), tiling)
+            yield from strip(ir.const(columns - 1), 1) if columns % 2 else ()
 
     def clear(slot: Expr) -> Body:
         return (ir.Store(registers, (slot,), ir.const(0, c.dtype)),)

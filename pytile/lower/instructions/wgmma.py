@@ -7,6 +7,7 @@
 An instruction multiplies 64 rows by up to 256 columns over 32 bytes of K, straight from shared
 memory; only a may be in registers. Its accumulator is laid out like four warps' of mma.sync.
 Neighbouring GEMMs that do not feed each other share one fence and one wait.
+wgmma.sp takes 64 bytes of b in a step, and each warp's metadata as mma.sp does.
 """
 
 from __future__ import annotations
@@ -27,10 +28,11 @@ from pytile.irtools.dataflow import Flow
 from pytile.lower import build
 from pytile.lower.analysis.address import dense_offset
 from pytile.lower.context import Context
+from pytile.lower.instructions import sparse
 from pytile.lower.instructions.mma import Grid
 from pytile.lower.instructions.tma import panel_layouts, tile_claims
 from pytile.lower.passes import lowering_pass
-from pytile.target import MAX_REGISTERS, MAX_THREADS, REGISTER_FILE, VECTOR_BYTES, WARPGROUP
+from pytile.target import MAX_REGISTERS, MAX_THREADS, REGISTER_FILE, VECTOR_BYTES, WARP, WARPGROUP
 
 ROWS, _MAX_COLUMNS, _DEPTH_BYTES = 64, 256, 32
 _ARITHMETIC = ("add", "sub", "mul", "div", "max", "min")
@@ -53,7 +55,7 @@ def least_registers(body: Body) -> int:
 
 
 def extents(gemm: ir.Gemm) -> list[int]:
-    """M, N and K."""
+    """M, N and K; of a sparse a, as much of K as it stores."""
     return [ir.static(extent) or 0 for extent in (*gemm.c.shape, gemm.a.shape[1])]
 
 
@@ -93,10 +95,11 @@ def plan(gemm: ir.Gemm, ctx: Context) -> ir.GemmPlan | str:
     for side, (region, outer) in enumerate(((gemm.a, ROWS), (gemm.b, width))):
         if region.buffer.scope == "shared":
             known = allowed.get(region.buffer) or panel_layouts(region.buffer, ctx)
-            allowed[region.buffer] = tuple(layout for layout in known if _can_read(region, side, outer, layout, ctx))
+            depth = _DEPTH_BYTES * (2 if side and gemm.metadata else 1)
+            allowed[region.buffer] = tuple(each for each in known if _can_read(region, side, outer, depth, each, ctx))
             if not allowed[region.buffer]:
                 along = "" if region.buffer.dtype.bytes == 2 else ", with K along its rows"
-                return f"`{region.buffer.name}` is not in aligned blocks of 8 rows by 32 bytes{along}"
+                return f"`{region.buffer.name}` is not in aligned blocks of 8 rows by {depth} bytes{along}"
     ctx.analysis(tile_claims).panels.update(allowed)
     return ir.GemmPlan("wgmma", (4 * down, across), (allowed.get(gemm.a.buffer, ()), allowed[gemm.b.buffer]))
 
@@ -106,15 +109,15 @@ def _is_turned(region: Region, side: int) -> bool:
     return region.spans[side].axis == len(region.origin) - 1
 
 
-def _can_read(region: Region, side: int, outer: int, layout: Panels, ctx: Context) -> bool:
-    """`outer` is the extent along M or N of one instruction's part of the operand."""
+def _can_read(region: Region, side: int, outer: int, depth: int, layout: Panels, ctx: Context) -> bool:
+    """One instruction's part of the operand is `outer` elements along M or N, by `depth` bytes along K."""
     rank = len(region.origin)
     if not layout.swizzled or sorted(span[::2] for span in region.spans) != [(rank - 2, 1), (rank - 1, 1)]:
         return False
     row, column = (ctx.facts.linear(start).content for start in region.origin[-2:])
     if _is_turned(region, side):
         return layout.itemsize == 2 and row % 8 == 0 and column % layout.width == 0 and outer % layout.width == 0
-    return row % 8 == 0 and column * layout.itemsize % _DEPTH_BYTES == 0
+    return row % 8 == 0 and column * layout.itemsize % depth == 0 and layout.span >= depth
 
 
 def accumulator_layout(shape: Sequence[int], grid: Grid) -> Layout:
@@ -259,7 +262,7 @@ def _expand_chain(chain: list[ir.Gemm], results: list[Buffer], warp: Expr, ctx: 
             yield _APART
         yield from wgmmas[position]
     yield ir.Call("wgmma_commit")
-    if not chain[0].asynchronous:
+    if not chain[0].asynchronous or chain[0].metadata:  # whose registers are the instruction's until it ends
         yield from wait(0, results, ctx)
 
 
@@ -271,7 +274,13 @@ def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> tuple[Body, Body]:
     rows, columns, depth = m // (ROWS * down), n // across, _DEPTH_BYTES // dtype.bytes
     width, steps, group = _instruction_columns(columns, gemm, ctx), k // depth, warp // 4
     words = ir.on_chip("a_words", dtypes.uint32, [rows * steps * 4], "local")
-    ctx.remark("wgmma", gemm.loc, f"wgmma m64n{width}k{depth} on {down} x {across} warpgroups")
+    metadata = ir.on_chip("metadata_words", dtypes.uint32, [rows * steps], "local")
+    name, b_depth = ("wgmma.sp", 2 * depth) if gemm.metadata else ("wgmma", depth)
+    ctx.remark("wgmma", gemm.loc, f"{name} m64n{width}k{b_depth} on {down} x {across} warpgroups")
+
+    def load_metadata(number: Expr) -> Body:
+        top = (number // steps * down + group % down) * ROWS + warp % 4 * 16
+        return sparse.load_word(gemm, metadata, number, top, number % steps, ctx.thread % WARP)
 
     def pack(number: Expr) -> Body:
         word, source = Var("word", dtypes.uint32), ir.Address(ctx.flat(gemm.a.buffer), (number * (4 // dtype.bytes),))
@@ -283,16 +292,24 @@ def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> tuple[Body, Body]:
         if not in_registers:
             yield (a := _descriptor(gemm.a, 0, (row * down + group % down) * ROWS, step * depth, ctx))
             left = a.result
-        yield (b := _descriptor(gemm.b, 1, group // down * columns + part * width, step * depth, ctx))
+        yield (b := _descriptor(gemm.b, 1, group // down * columns + part * width, step * b_depth, ctx))
         assert left and b.result
         if in_registers and rows > 1:  # two rows of tiles may hold the same values
             yield from build.when(ir.all_of(ir.equal(step, 0), ir.less(0, row), ir.equal(part, 0)), [_APART])
         to = ir.Address(sums, ((row * columns + part * width) // 2,), "update")
         accumulate = ir.op("or", ir.less(0, step), ir.op("not", gemm.clear))
         turned = not in_registers and _is_turned(gemm.a, 0), _is_turned(gemm.b, 1)
-        yield ir.Call("wgmma", (to, left, b.result, accumulate), template=(width, dtype, gemm.b.buffer.dtype, *turned))
+        operands, template = (to, left, b.result, accumulate), (width, dtype, gemm.b.buffer.dtype, *turned)
+        if gemm.metadata:
+            yield ir.Call("sparse_wgmma", (*operands, ir.Load(metadata, (row * steps + step,))), template=template)
+        else:
+            yield ir.Call("wgmma", operands, template=template)
 
-    packing = (ir.Allocate(words), *build.repeat(ctx, "word", words.size, pack), _keep(words)) if in_registers else ()
+    packing: Body = (
+        (ir.Allocate(words), *build.repeat(ctx, "word", words.size, pack), _keep(words)) if in_registers else ()
+    )
+    if gemm.metadata:
+        packing += (ir.Allocate(metadata), *build.repeat(ctx, "word", metadata.size, load_metadata), _keep(metadata))
     tiles = rows * (columns // width)
     wgmmas = build.repeat(ctx, "step", steps, lambda s: build.repeat(ctx, "tile", tiles, lambda t: multiply(s, t)))
     return (*packing, _keep(sums)), tuple(replace(stmt, loc=gemm.loc) for stmt in wgmmas)

@@ -18,7 +18,7 @@ from pytile.irtools import visit
 from pytile.irtools.dataflow import Flow
 from pytile.lower import build
 from pytile.lower.context import Context
-from pytile.lower.instructions import wgmma
+from pytile.lower.instructions import sparse, wgmma
 from pytile.lower.instructions.registers import room_for_fragments
 
 _DEPTH = 128  # terms of one short sum
@@ -100,10 +100,11 @@ def in_parts(gemm: ir.Gemm, ctx: Context) -> Iterator[Stmt]:
         yield from build.when(gemm.clear, [ir.Fill(gemm.c, ir.const(0, c.dtype), loc=loc)])
     yield ir.Allocate(part, loc=loc)
     for first in range(0, k, _DEPTH):
-        depth = min(_DEPTH, k - first)
+        depth, spread = min(_DEPTH, k - first), 2 if gemm.metadata else 1
         for left in range(0, n, width):
-            a, b = _box(gemm.a, (0, first), (m, depth)), _box(gemm.b, (first, left), (depth, width))
-            yield replace(gemm, a=a, b=b, c=Region.whole(part), clear=ir.TRUE)
+            a, b = _box(gemm.a, (0, first), (m, depth)), _box(gemm.b, (first * spread, left), (depth * spread, width))
+            metadata = sparse.part(gemm, first, depth)
+            yield replace(gemm, a=a, b=b, c=Region.whole(part), clear=ir.TRUE, metadata=metadata)
             yield add_part(left)
 
 

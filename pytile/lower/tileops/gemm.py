@@ -20,7 +20,7 @@ from pytile.ir import Body, Buffer, Expr, Region, Stmt
 from pytile.irtools import visit
 from pytile.lower import build
 from pytile.lower.context import Context
-from pytile.lower.instructions import mma, wgmma
+from pytile.lower.instructions import mma, sparse, wgmma
 from pytile.lower.passes import lowering_pass
 from pytile.lower.tileops import fp8_sums
 from pytile.lower.tileops.tiles import temporary
@@ -56,8 +56,10 @@ def _obstacle(gemm: ir.Gemm, dtype: DType, ctx: Context) -> tuple[str, bool] | N
     a, b = gemm.a.buffer.dtype, gemm.b.buffer.dtype
     if not ctx.options.tensor_cores:
         return "tensor cores are switched off", False
-    if a is b and a in (dtypes.float32, dtypes.float64) and not gemm.tf32:
-        return f"{a} is kept exact" + ("; T.tfloat32 tiles use tensor cores" if a is dtypes.float32 else ""), False
+    if a is b is dtypes.float32 and not gemm.tf32:
+        return "float32 is kept exact; T.tfloat32 tiles use tensor cores", False
+    if a is b is dtypes.float64:
+        return ("no tensor core multiplies sparse float64", True) if gemm.metadata else None
     if {a, b} <= _FP8 and not ctx.target.has_fp8_mma:
         return f"{ctx.target.arch} has no fp8 tensor cores", True
     in_float = gemm.tf32 or {a, b} <= _FP8 or (a is b and a in (dtypes.float16, dtypes.bfloat16))
@@ -105,6 +107,10 @@ def _select(gemm: ir.Gemm, chained: bool, flying: set[Buffer], is_long: bool, ct
                 ctx.pinned_layouts[held.buffer] = layout
             yield from (ir.Allocate(held.buffer, loc=loc), ir.Copy(region, held, loc=loc))
     gemm = replace(gemm, a=operands[0], b=operands[1])
+    if gemm.metadata and gemm.metadata.buffer.scope == "fragment":
+        held = temporary(ctx, "shared", gemm.metadata.buffer.dtype, loc, gemm.metadata)
+        yield from (ir.Allocate(held.buffer, loc=loc), ir.Copy(gemm.metadata, held, loc=loc))
+        gemm = replace(gemm, metadata=held)
 
     if obstacle:
         yield from _multiply_add(gemm, ctx)
@@ -121,7 +127,7 @@ def _select(gemm: ir.Gemm, chained: bool, flying: set[Buffer], is_long: bool, ct
 def _plan(gemm: ir.Gemm, chained: bool, is_long: bool, ctx: Context) -> ir.GemmPlan:
     """wgmma where it can be had, else mma.sync, on the warps of any earlier GEMM into the same fragment."""
     earlier = ctx.accumulators.get(gemm.c.buffer)
-    if ctx.target.has_wgmma and ctx.options.wgmma:
+    if ctx.target.has_wgmma and ctx.options.wgmma and gemm.a.buffer.dtype is not dtypes.float64:
         width = fp8_sums.columns_at_a_time(gemm, ctx) if is_long and wgmma.has_warpgroups(ctx) else 0
         verdict = width if isinstance(width, str) else wgmma.plan(gemm, ctx)
         if not isinstance(verdict, str):
@@ -153,7 +159,8 @@ def _multiply_add(gemm: ir.Gemm, ctx: Context) -> Iterator[Stmt]:
 
     def step(k: Expr) -> Body:
         def update(at: tuple[Expr, ...]) -> Body:
-            product = ir.op("mul", element(gemm.a, at[0], k), element(gemm.b, k, at[1]))
+            row_of_b = sparse.dense_column(gemm, at[0], k)
+            product = ir.op("mul", element(gemm.a, at[0], k), element(gemm.b, row_of_b, at[1]))
             return (ir.Store(c, at, ir.op("add", ir.Load(c, at), product), loc=gemm.loc),)
 
         return (build.parallel(ctx, gemm.c.shape, update, gemm.loc),)
