@@ -1,32 +1,178 @@
-"""TileLang's helper for GEMMs that are written warp by warp, on local arrays in mma.sync's register layouts.
+"""TileLang's helpers for GEMMs that are written warp by warp: loops over `T.ldmatrix`, `T.mma` and `T.mma_sp`.
 
-The layouts are the instruction's, so code that edits the arrays between the steps works. The MMA
-itself is made of shuffles and plain arithmetic, which is far slower than `T.gemm`.
+A warp's share is a grid of **micro tiles**, each one or two instructions wide. A local array holds one after another.
 """
 
 from __future__ import annotations
 
+import enum
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import pytile.language as T
-from pytile.core import dtypes
+from pytile import ir
+from pytile.compat._mma import ABBREVIATIONS, metadata_word, multiply, origin_of, registers
+from pytile.compat._mma_layouts import Map, deepest_sparse, get_e_factor, in_b, in_c, in_metadata
+from pytile.core import mma
+from pytile.core.mma import Mma
 from pytile.errors import CompileError
+from pytile.frontend.values import as_index
+from pytile.language._matrices import ldmatrix
 from pytile.target import WARP
 
-_ROWS = 16  # of an instruction's tile
-_QUAD = 4  # the lanes that share a row
-_TF32 = 0xFFFFE000  # the bits of a float32 that tensor cores read
+__all__ = [
+    "SparseTensorCoreIntrinEmitter",
+    "TensorCoreIntrinEmitter",
+    "TensorCoreIntrinEmitterWithLadderTransform",
+    "TransformKind",
+]
+
+_ROW_BITS = 128  # of a row for ldmatrix
 
 
-def _operand(value: Any) -> Any:
-    if not value.dtype.is_float or value.dtype.bits != 32:
-        return value
-    return T.reinterpret(T.reinterpret(value, T.uint32) & T.uint32(_TF32), T.float32)
+class _Source(NamedTuple):
+    """A matrix to load from: its elements by the row of A or the column of B, and by K."""
+
+    element: Callable[[Any, Any], Any]
+    k_is_last: bool
+    has_rows: bool  # in shared memory, and aligned for ldmatrix
+
+
+def _source(tile: object, k_is_last: bool) -> _Source:
+    """The last two axes of a buffer, from where a slice or an element begins."""
+    array, origin = origin_of(tile)
+    if array.ndim < 2:
+        raise CompileError(f"the emitter loads from a matrix, and `{array.buffer.name}` has fewer than two axes")
+    *outer, top, left = origin
+
+    def element(row: Any, k: Any) -> Any:
+        down, along = (row, k) if k_is_last else (k, row)
+        return array[(*outer, top + down, left + along)]
+
+    starts = array.buffer.extents[-1:] + (ir.static(as_index(left, "an index").expr) or 0,)
+    aligned = all(start * array.dtype.bits % _ROW_BITS == 0 for start in starts)
+    return _Source(element, k_is_last, aligned and array.buffer.scope == "shared")
+
+
+class _Emitter:
+    """What the dense and the sparse emitter share. Each has these fields, in an order of its own."""
+
+    WARP_SIZE: ClassVar[int] = WARP
+    a_dtype: str
+    b_dtype: str
+    accum_dtype: str
+    a_transposed: bool
+    b_transposed: bool
+    block_row_warps: int
+    block_col_warps: int
+    warp_row_tiles: int
+    warp_col_tiles: int
+    reduce_k: int
+    is_m_first: bool | None
+    thread_var: Any
+
+    def _plan(self, form: Mma, depth: int) -> None:
+        """`depth` is the warp's share of K."""
+        self._form, self._depth = form, depth
+        if self.warp_row_tiles % form.m or self.warp_col_tiles % 8 or min(self.warp_row_tiles, self.warp_col_tiles) < 1:
+            raise CompileError(f"warp_row_tiles must be a multiple of {form.m}, and warp_col_tiles of 8")
+        self.M_DIM = self.micro_size_x = form.m
+        self.n_dim = self.micro_size_y = 8 if self.warp_col_tiles % 16 or form.m == 8 else 16
+        self.k_dim = self.micro_size_k = form.k
+        self.warp_rows = self.mma_num_inst_m = self.warp_row_tiles // self.M_DIM
+        self.warp_cols = self.mma_num_inst_n = self.warp_col_tiles // self.n_dim
+        self.local_size_a, self.local_size_b, self.local_size_out = (
+            size * tiles for size, tiles in zip(form.sizes, (1, self.n_dim // 8, self.n_dim // 8), strict=True)
+        )
+        self.threads = WARP * self.block_row_warps * self.block_col_warps * self.reduce_k
+        self.mma_prefix = form.shape
+        short = {dtype: name for name, dtype in ABBREVIATIONS.items()}
+        factors = ("tf32" if dtype.bits == 32 else short.get(dtype) for dtype in (form.a, form.b))
+        self.a_dtype_abbrv, self.b_dtype_abbrv, self.accum_dtype_abbrv = *factors, short.get(form.c)
+
+    def get_thread_binding(self) -> Any:
+        return T.get_thread_binding() if self.thread_var is None else self.thread_var
+
+    def extract_thread_binding(self, thread_id: Any, is_m_first: bool | None = None) -> tuple[Any, Any, Any]:
+        """A thread's lane, and its warp's place along the columns and down the rows."""
+        (warp, lane), rows, columns = divmod(thread_id, WARP), self.block_row_warps, self.block_col_warps
+        if self.is_m_first if is_m_first is None else is_m_first:
+            return lane, warp % columns, warp // columns % rows
+        return lane, warp // rows % columns, warp % rows
+
+    def _place(self) -> tuple[Any, Any, Any]:
+        """The lane, and the first row and column of its warp's share."""
+        lane, along, down = self.extract_thread_binding(self.get_thread_binding())
+        return lane, down * self.warp_row_tiles, along * self.warp_col_tiles
+
+    @T.macro
+    def _load(self, local: Any, source: _Source, first: Any, k: Any, side: int) -> None:
+        """The warp's micro tiles of A (side 0) or of B, from row or column `first` on."""
+        form, lane = self._form, self._place()[0]
+        bits, each = (form.a, form.b)[side].bits, mma.per_register((form.a, form.b)[side].bits)
+        tiles, extent = (self.warp_cols, self.n_dim) if side else (self.warp_rows, self.M_DIM)
+        size = self.local_size_b if side else self.local_size_a
+        position: Map = partial(mma.a_position, bits=bits, rows=form.m)
+        if side:
+            position = partial(in_b, bits=bits, chunks=form.sizes[1] // each)
+        count = min(size // each, 4)  # matrices at a time
+        same_type = source.element(0, 0).dtype.bits == bits == local.dtype.bits
+        for tile in T.unroll(tiles):
+            top = first + tile * extent
+            if source.has_rows and same_type and (bits == 16 or (source.k_is_last and bits <= 32)):
+                for part in T.unroll(size // each // count):
+                    row, column = position(0, (part * count + lane // 8 % count) * each)
+                    down, along = (lane % 8, 0) if source.k_is_last else (0, lane % 8)
+                    held = registers(local, tile * size + part * count * each, 32 * count)
+                    ldmatrix(source.element(top + row + down, k + column + along), held, not source.k_is_last)
+            else:
+                for slot in T.unroll(size):
+                    row, column = position(lane, slot)
+                    local[tile * size + slot] = source.element(top + row, k + column)
+
+    def ldmatrix_a(self, A_local_buf: Any, A_shared_buf: Any, ki: Any, rk: Any = 0) -> None:
+        k = rk * (self._depth * self._form.stored // self._form.k) + ki * self._form.stored
+        self._load(A_local_buf, _source(A_shared_buf, not self.a_transposed), self._place()[1], k, 0)
+
+    def ldmatrix_b(self, B_local_buf: Any, B_shared_buf: Any, ki: Any, rk: Any = 0) -> None:
+        k = rk * self._depth + ki * self._form.k
+        self._load(B_local_buf, _source(B_shared_buf, self.b_transposed), self._place()[2], k, 1)
+
+    def _micro_tile(self, a: Any, b: Any, c: Any, row: Any, column: Any, metadata: Any = None) -> None:
+        _, b_size, c_size = self._form.sizes
+        for half in range(self.n_dim // 8):
+            right = b, column * self.local_size_b + half * b_size
+            sums = c, (row * self.warp_cols + column) * self.local_size_out + half * c_size
+            multiply("the emitter", self._form, (a, row * self.local_size_a), right, sums, metadata)
+
+    @T.macro
+    def _micro_tiles(self, a: Any, b: Any, c: Any, e: Any = None) -> None:
+        for row in T.unroll(self.warp_rows):
+            metadata = None if e is None else metadata_word(e, row * (32 // e.dtype.bits))
+            for column in T.unroll(self.warp_cols):
+                self._micro_tile(a, b, c, row, column, metadata)
+
+    @T.macro
+    def stmatrix(self, C_local_buf: Any, C_buf: Any, pid_m: Any = None, pid_n: Any = None) -> None:
+        """Store to a matrix, at the block's place if `pid_m` and `pid_n` give it, or to a grid of micro tiles."""
+        lane, top, left = self._place()
+        if pid_m is not None and pid_n is not None:
+            top += pid_m * self.block_row_warps * self.warp_row_tiles
+            left += pid_n * self.block_col_warps * self.warp_col_tiles
+        for row in T.unroll(self.warp_rows):
+            for column in T.unroll(self.warp_cols):
+                for pair in T.unroll(self.local_size_out // 2):
+                    for at in T.vectorized(2):
+                        i, j = in_c(lane, pair * 2 + at)
+                        down, along = top // self.M_DIM + row, left // self.n_dim + column
+                        to = (down, along, i, j) if C_buf.ndim == 4 else (down * self.M_DIM + i, along * self.n_dim + j)
+                        C_buf[to] = C_local_buf[(row * self.warp_cols + column) * self.local_size_out + pair * 2 + at]
 
 
 @dataclass
-class TensorCoreIntrinEmitter:
+class TensorCoreIntrinEmitter(_Emitter):
     a_dtype: str = "float16"
     b_dtype: str = "float16"
     accum_dtype: str = "float16"
@@ -43,88 +189,106 @@ class TensorCoreIntrinEmitter:
     thread_var: Any = None
 
     def __post_init__(self) -> None:
-        size = T.dtype(self.a_dtype).bytes
-        if size > 4 or size != T.dtype(self.b_dtype).bytes or self.chunk * size < 32 or self.num_elems_per_byte != 1:
-            raise CompileError("the emitter takes operands of one width, up to 32 bits, and 32 bytes of K; use T.gemm")
-        if self.warp_row_tiles % _ROWS or self.warp_col_tiles % 8:
-            raise CompileError("warp_row_tiles must be a multiple of 16, and warp_col_tiles of 8")
-        self._word = 4 // size  # elements in a register
-        self.micro_size_x, self.micro_size_k = _ROWS, 8 * self._word
-        self.micro_size_y = 8 if self.warp_col_tiles % 16 else 16
-        self.warp_rows, self.warp_cols = self.warp_row_tiles // _ROWS, self.warp_col_tiles // self.micro_size_y
-        self.local_size_a = self.micro_size_x * self.micro_size_k // WARP
-        self.local_size_b = self.micro_size_y * self.micro_size_k // WARP
-        self.local_size_out = self.micro_size_x * self.micro_size_y // WARP
-        self.threads = WARP * self.block_row_warps * self.block_col_warps * self.reduce_k
+        a, b, c = map(T.dtype, (self.a_dtype, self.b_dtype, self.accum_dtype))
+        m, k = 8 if a.bits == 64 else 16, min(256 // a.bits, self.chunk)
+        if (m, k) not in mma.shapes(a, b, c, sparse=False):
+            raise CompileError(f"no instruction multiplies {a} by {b} into {c}, {k} of K at a time; use T.gemm")
+        self._plan(Mma(a, b, c, m, k), self.chunk)
 
-    def _place(self) -> tuple[Any, Any, Any, Any]:
-        """The first row and column of the warp's share; the lane's quad, and its place in that."""
-        warp, lane = divmod(T.get_thread_binding() if self.thread_var is None else self.thread_var, WARP)
-        rows, columns = self.block_row_warps, self.block_col_warps
-        down, along = (warp // columns, warp) if self.is_m_first else (warp, warp // rows)
-        return down % rows * self.warp_row_tiles, along % columns * self.warp_col_tiles, lane // _QUAD, lane % _QUAD
+    def mma(self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, k_inner: Any = 0) -> None:
+        self._micro_tiles(A_local_buf, B_local_buf, C_local_buf)
 
-    # A lane holds two words of K, half a tile apart, in each group of 8 rows of A, or columns of B.
+    def mma_atom(
+        self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, inst_m_idx: Any, inst_n_idx: Any, k_inner: Any = 0
+    ) -> None:
+        self._micro_tile(A_local_buf, B_local_buf, C_local_buf, inst_m_idx, inst_n_idx)
 
-    def _slot_of_a(self, group: Any, half: Any, at: Any) -> Any:
-        return (group // 2 * 4 + half * 2 + group % 2) * self._word + at
 
-    def _slot_of_b(self, group: Any, half: Any, at: Any) -> Any:
-        return (group * 2 + half) * self._word + at
+class TransformKind(enum.IntEnum):
+    """How far an operand was rearranged beforehand: into micro tiles, into ldmatrix's rows, or into each lane's own."""
 
-    def _slot_of_c(self, row_group: Any, column_group: Any, at: Any) -> Any:
-        return (row_group // 2 * (self.warp_col_tiles // 8) + column_group) * 4 + row_group % 2 * 2 + at
+    NonTransform = 0
+    InterWarpTransform = 1
+    IntraWarpTransform = 2
+    LDMatrixTransform = 3
 
-    @T.macro
-    def _load(self, local: Any, tile: Any, first: Any, count: int, step: Any, slot: Any, k_is_last: bool) -> None:
-        *_, quad, member = self._place()
-        for group in T.unroll(count // 8):
-            for half in T.unroll(2):
-                for at in T.vectorized(self._word):
-                    row, k = first + group * 8 + quad, step + (half * _QUAD + member) * self._word + at
-                    local[slot(group, half, at)] = tile[row, k] if k_is_last else tile[k, row]
+
+class TensorCoreIntrinEmitterWithLadderTransform(TensorCoreIntrinEmitter):
+    def __init__(self, *args: Any, transform_kind_a: int = 0, transform_kind_b: int = 0, **options: Any) -> None:
+        super().__init__(*args[:13], **options)
+        kinds = (*args[13:], *(transform_kind_a, transform_kind_b)[len(args[13:]) :])
+        self.transform_kind_a, self.transform_kind_b = map(TransformKind, kinds)
 
     def ldmatrix_a(self, A_local_buf: Any, A_shared_buf: Any, ki: Any, rk: Any = 0) -> None:
-        first, step = self._place()[0], rk * self.chunk + ki * self.micro_size_k
-        self._load(A_local_buf, A_shared_buf, first, self.warp_row_tiles, step, self._slot_of_a, not self.a_transposed)
+        if not self.transform_kind_a:
+            return super().ldmatrix_a(A_local_buf, A_shared_buf, ki, rk)
+        return self._load_tiled(A_local_buf, A_shared_buf, rk * (self.chunk // self.k_dim) + ki, 0)
 
     def ldmatrix_b(self, B_local_buf: Any, B_shared_buf: Any, ki: Any, rk: Any = 0) -> None:
-        first, step = self._place()[1], rk * self.chunk + ki * self.micro_size_k
-        self._load(B_local_buf, B_shared_buf, first, self.warp_col_tiles, step, self._slot_of_b, self.b_transposed)
+        if not self.transform_kind_b:
+            return super().ldmatrix_b(B_local_buf, B_shared_buf, ki, rk)
+        return self._load_tiled(B_local_buf, B_shared_buf, rk * (self.chunk // self.k_dim) + ki, 1)
 
     @T.macro
-    def mma(self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, k_inner: Any = 0) -> None:
-        if any(each.buffer.scope != "local" for each in (A_local_buf, B_local_buf, C_local_buf)):
-            raise CompileError("the emitter's operands come from T.alloc_local; multiply fragments with T.gemm")
-        *_, quad, member = self._place()
-        rows, columns, wide = self.warp_row_tiles // 8, self.warp_col_tiles // 8, dtypes.accumulator(C_local_buf.dtype)
-        sums, a = T.alloc_local(C_local_buf.shape, wide), T.alloc_local(rows, wide)
-        T.copy(C_local_buf, sums)
-        for source in range(_QUAD):
-            for k in T.unroll(2 * self._word):
-                half, at = divmod(k, self._word)
-                for row in T.unroll(rows):
-                    a[row] = T.shfl_sync(_operand(A_local_buf[self._slot_of_a(row, half, at)]), quad * _QUAD + source)
-                for column in T.unroll(2 * columns):
-                    group, pair = divmod(column, 2)
-                    held = _operand(B_local_buf[self._slot_of_b(group, half, at)])
-                    b = wide(T.shfl_sync(held, (2 * member + pair) * _QUAD + source))
-                    for row in T.unroll(rows):
-                        sums[self._slot_of_c(row, group, pair)] += a[row] * b
-        T.copy(sums, C_local_buf)
+    def _load_tiled(self, local: Any, grid: Any, step: Any, side: int) -> None:
+        """From a buffer of four axes: a grid of micro tiles, each with K along its rows."""
+        kind, place = (self.transform_kind_a, self.transform_kind_b)[side], self._place()
+        tiles, extent = (self.warp_cols, self.n_dim) if side else (self.warp_rows, self.M_DIM)
+        packed = self.num_elems_per_byte if side and kind == TransformKind.LDMatrixTransform else 1
+        size, width = (self.local_size_b if side else self.local_size_a) // packed, self.k_dim // packed
+        lane, first = place[0], place[1 + side]
+        if kind == TransformKind.InterWarpTransform:
+            source = _source(grid, True)._replace(element=lambda row, k: grid[row // extent, step, row % extent, k])
+            self._load(local, source, first, 0, side)
+            return
+        for tile in T.unroll(tiles):
+            if kind == TransformKind.IntraWarpTransform:
+                row = first // extent + tile, step, *divmod(lane * size, grid.shape[-1])
+                ldmatrix(grid[row], registers(local, tile * size, size * local.dtype.bits))
+            else:
+                for slot in T.vectorized(size):
+                    local[tile * size + slot] = grid[(first // extent + tile, step, *divmod(lane * size + slot, width))]
+
+
+@dataclass
+class SparseTensorCoreIntrinEmitter(_Emitter):
+    SPARSE_FACTOR: ClassVar[int] = 2
+    SPARSE_SELECTOR: ClassVar[int] = 0
+    a_dtype: str = "float16"
+    e_dtype: str = "uint8"
+    b_dtype: str = "float16"
+    accum_dtype: str = "float16"
+    a_transposed: bool = False
+    b_transposed: bool = False
+    e_transposed: bool = False
+    block_row_warps: int = 2
+    block_col_warps: int = 2
+    warp_row_tiles: int = 8
+    warp_col_tiles: int = 8
+    warp_k: int = 16
+    reduce_k: int = 1
+    num_elems_per_byte: int = 1
+    is_m_first: bool | None = False
+    thread_var: Any = None
+
+    def __post_init__(self) -> None:
+        a, e, b, c = map(T.dtype, (self.a_dtype, self.e_dtype, self.b_dtype, self.accum_dtype))
+        form = deepest_sparse(a)._replace(b=b, c=c, selector=self.SPARSE_SELECTOR)
+        if (form.m, form.k) not in mma.shapes(a, b, c, sparse=True) or e.bits > (32 if a.bits == 8 else 16):
+            raise CompileError(
+                f"no instruction multiplies sparse {a} by {b} into {c}, with {e} metadata; use T.gemm_sp"
+            )
+        self._plan(form, self.warp_k)
+        self.e_factor, self.local_size_e = get_e_factor(a, e), 32 // e.bits
 
     @T.macro
-    def stmatrix(self, C_local_buf: Any, C_buf: Any, pid_m: Any = None, pid_n: Any = None) -> None:
-        """Store to a matrix, at the block's place if `pid_m` and `pid_n` give it, or to a grid of small tiles."""
-        top, left, quad, member = self._place()
-        if pid_m is not None and pid_n is not None:
-            top += pid_m * self.block_row_warps * self.warp_row_tiles
-            left += pid_n * self.block_col_warps * self.warp_col_tiles
-        for row_group in T.unroll(self.warp_row_tiles // 8):
-            for column_group in T.unroll(self.warp_col_tiles // 8):
-                for at in T.vectorized(2):
-                    i, j = top + row_group * 8 + quad, left + column_group * 8 + 2 * member + at
-                    tiled = i // _ROWS, j // self.micro_size_y, i % _ROWS, j % self.micro_size_y
-                    C_buf[tiled if C_buf.ndim == 4 else (i, j)] = C_local_buf[
-                        self._slot_of_c(row_group, column_group, at)
-                    ]
+    def ldmatrix_e(self, E_local_buf: Any, E_shared_buf: Any, ki: Any, rk: Any = 0) -> None:
+        (lane, top, _), source = self._place(), _source(E_shared_buf, not self.e_transposed)
+        k = (rk * self.warp_k + ki * self.k_dim) // self.e_factor
+        for tile in T.unroll(self.warp_rows):
+            for slot in T.unroll(self.local_size_e):
+                row, column = in_metadata(lane, slot, self._form, 32 // self.local_size_e)
+                E_local_buf[tile * self.local_size_e + slot] = source.element(top + tile * self.M_DIM + row, k + column)
+
+    def mma_sp(self, A_local_buf: Any, E_local_buf: Any, B_local_buf: Any, C_local_buf: Any, k_inner: Any = 0) -> None:
+        self._micro_tiles(A_local_buf, B_local_buf, C_local_buf, E_local_buf)
