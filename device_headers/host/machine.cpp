@@ -80,15 +80,17 @@ void add_blocks(const Request& request) {
 void run_grid(const Request& request) try {
   if (request.shared_bytes > max_shared_bytes)
     fault(0, "a block cannot have %d bytes of shared memory", request.shared_bytes);
-  if (request.cluster < 1 || request.cluster > max_cluster || request.grid[0] % request.cluster)
-    fault(0, "a cluster must have 1 to %d blocks and divide the grid, but it has %d and the grid has %u along x",
-          max_cluster, request.cluster, request.grid[0]);
+  const int* const dims = request.cluster_dims;
+  for (int axis = 0; axis < 3; ++axis)
+    if (request.cluster < 1 || request.cluster > max_cluster || request.grid[axis] % dims[axis])
+      fault(0, "a cluster must have 1 to %d blocks and divide the grid, but it has %d and the grid has %u along %c",
+            max_cluster, dims[axis], request.grid[axis], "xyz"[axis]);
   add_blocks(request);
   launch->shared_history.resize(((request.cluster - 1) * max_shared_bytes + request.shared_bytes) / page_bytes + 1);
   add_tensors(request);
-  for (unsigned z = 0; z < request.grid[2]; ++z)
-    for (unsigned y = 0; y < request.grid[1]; ++y)
-      for (unsigned x = 0; x < request.grid[0]; x += request.cluster) run_cluster(x, y, z);
+  for (unsigned z = 0; z < request.grid[2]; z += dims[2])
+    for (unsigned y = 0; y < request.grid[1]; y += dims[1])
+      for (unsigned x = 0; x < request.grid[0]; x += dims[0]) run_cluster(x, y, z);
 } catch (const std::bad_alloc&) {
   fault_memory();
 }

@@ -20,7 +20,7 @@
 
 namespace pt::host {
 
-constexpr int max_threads = 1024, max_cluster = 8, warp_size = 32, warpgroup_size = 128;
+constexpr int max_threads = 1024, max_cluster = 16, warp_size = 32, warpgroup_size = 128;
 constexpr int max_shared_bytes = 256 << 10;
 
 // ------------------------------------------------------------------ what Python sees (pytile/cpu/emulator.py)
@@ -45,6 +45,7 @@ struct Request {
   const Allocation* allocations;
   const TileName* tiles;
   u64 seed;
+  int cluster_dims[3];
 };
 
 struct Site {
@@ -151,6 +152,7 @@ struct AsyncCopy {
   int bytes, valid_bytes;
   unsigned group;
   SiteId site;
+  u64 number;  // among its thread's
 };
 
 // A lane's part in a warp-wide operation.
@@ -177,6 +179,7 @@ struct Store {
   Transfer transfer;
   AsyncRead* read;
   bool committed;
+  unsigned group;
 };
 
 // One thread's part in an unfinished wgmma.
@@ -204,6 +207,13 @@ struct Thread {
   std::vector<Store> stores;
   std::vector<Wgmma> wgmmas;
   std::vector<Time> proxy_fences;
+  struct {
+    Time barrier;
+    std::shared_ptr<const Clock> clock;
+  } fenced;  // what it followed at the last of those
+  u64 copies_started;
+  unsigned open_store_group, cluster_phase;
+  bool hands_over_copies, has_arrived_in_cluster;
   Offer offer;
 };
 
@@ -224,6 +234,7 @@ struct MBarrier {
   unsigned phase = 0;
   i64 expected_bytes = 0, coming_bytes = 0;
   std::vector<Transfer> loads;
+  std::vector<std::pair<Thread*, u64>> copiers;  // each with how many of its cp.async copies the phase waits for
   Gathering arrivals;
   Knowledge ended;               // what the end of the last phase tells
   std::vector<Thread*> waiting;  // for the end of this phase
@@ -282,6 +293,12 @@ struct Launch {
   Time cluster_start, last_barrier;
   std::vector<Thread*> runnable, delayed;  // the delayed go on when nothing else can
   Meeting cluster_barrier;
+  struct {
+    unsigned number;
+    int arrived;  // of the threads that have not exited
+    Gathering arrivals;
+    Knowledge ended;
+  } cluster_phase;
   std::deque<MBarrier> mbarriers;
   std::deque<AsyncRead> async_reads;
   std::vector<std::vector<const AsyncRead*>> async_readers;  // for each 16 bytes of shared memory; empty until needed
@@ -346,10 +363,23 @@ inline const char* block_name(u64 index) {
                        : text("block %llu", x);
 }
 
+// The block of this rank in the cluster of this number. Both count along x first.
+inline Position place_of(u64 cluster, int rank) {
+  int at[3];
+  for (int axis = 0; axis < 3; ++axis) {
+    const unsigned size = launch->request.cluster_dims[axis], clusters = launch->request.grid[axis] / size;
+    at[axis] = cluster % clusters * size + rank % size;
+    cluster /= clusters, rank /= size;
+  }
+  return {0, at[0], at[1], at[2]};
+}
+
 inline const char* block_name(int rank, Time time) {
   const auto& starts = launch->cluster_starts;
   const u64 cluster = std::upper_bound(starts.begin(), starts.end(), time) - starts.begin() - 1;
-  return block_name(cluster * launch->request.cluster + rank);
+  const unsigned* grid = launch->request.grid;
+  const Position block = place_of(cluster, rank);
+  return block_name(((u64)block.z * grid[1] + block.y) * grid[0] + block.x);
 }
 
 inline const char* agent_name(int agent, Time time = launch->now) {

@@ -27,6 +27,7 @@ from pytile.core import dtypes
 from pytile.core.conversions import python_value, scalar
 from pytile.core.dtypes import DType
 from pytile.core.operators import OPERATORS, evaluate
+from pytile.core.primitives import Trait
 from pytile.errors import ArgumentError, CompileError, InternalError, KernelFault
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.irtools import visit
@@ -34,12 +35,15 @@ from pytile.irtools.proofs import Proof, Widened
 from pytile.runtime import tensormaps
 from pytile.runtime.binding import NeedsWide
 from pytile.runtime.pysource import PySource, tuple_text
-from pytile.target import MAX_GRID_X, TENSOR_MAP_BYTES
+from pytile.target import MAX_GRID_X, MAX_GRID_YZ, TENSOR_MAP_BYTES
 
 MAX_NESTING = 16  # of host loops and branches; Python's compiler stops at 20 loops
 
 # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes. Each argument has a slot after it.
 _CONFIG = "<7I4xQ16x"
+_CONFIG_WITH_ATTRIBUTES = "<7I4xQQI4x"  # their address and their number
+_ATTRIBUTE = struct.Struct("<i4xi60x")  # CUlaunchAttribute: its id, and a union whose int switches it on
+_COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 6
 _SLOT_BYTES = 8
 
 
@@ -241,17 +245,22 @@ class HostPrinter:
 
     def _check_grid(self, stmt: ir.Launch) -> None:
         x, y, z = self.values(stmt.grid)
-        cluster, constant = stmt.function.cluster, self.source.constant
+        constant = self.source.constant
 
-        def refuse(condition: str, message: str) -> None:
+        def refuse(condition: str, message: str, count: str = x) -> None:
             error = constant(lambda blocks: ArgumentError(message.format(blocks), stmt.loc))
-            self.source.line(f"if {condition} and {x} > 0 and {y} > 0 and {z} > 0: raise {error}({x})")
+            self.source.line(f"if {condition} and {x} > 0 and {y} > 0 and {z} > 0: raise {error}({count})")
 
         if stmt.grid[0].dtype.max > MAX_GRID_X:
             refuse(f"{x} > {MAX_GRID_X}", f"these arguments need at least {{}} blocks, and a grid holds {MAX_GRID_X}")
-        if cluster > 1:
-            uneven = f"which is not a multiple of cluster_dims={cluster}; round the grid up"
-            refuse(f"{x} % {cluster}", f"these arguments give the grid {{}} blocks along x, {uneven}")
+        for axis, count, size in zip("xyz", (x, y, z), stmt.function.cluster_dims, strict=True):
+            along = f"these arguments give the grid {{}} blocks along {axis}"
+            if size > 1:
+                uneven = f"which is not a multiple of cluster_dims={size}; round the grid up"
+                refuse(f"{count} % {size}", f"{along}, {uneven}", count)
+            if axis != "x" and stmt.function.cluster_yz != (1, 1):
+                limit = f"where clusters along y or z allow {MAX_GRID_YZ}; put the long extent first"
+                refuse(f"{count} > {MAX_GRID_YZ}", f"{along}, {limit}", count)
 
     def _launch(self, stmt: ir.Launch, handle: str, launch: str, recover: str, encode: str) -> None:
         source, function = self.source, stmt.function
@@ -259,6 +268,8 @@ class HostPrinter:
         may_be_empty = [f"{text} > 0" for text, extent in zip(grid, stmt.grid) if (ir.static(extent) or 0) < 1]
         with self._nested(f"if {' and '.join(may_be_empty) or True}"):
             fields = [*grid, str(function.threads), "1", "1", str(function.shared_bytes), "stream"]
+            if attributes := _attributes(function):
+                fields += [str(ctypes.addressof(_packed(attributes))), str(len(attributes))]
             for parameter, value in stmt.arguments:
                 if isinstance(parameter, ir.TensorMap):
                     assert isinstance(value, Buffer)
@@ -268,11 +279,23 @@ class HostPrinter:
                     fields.append(self.name(value.storage))
                 else:
                     fields.append(self.values([value])[0] + (".tobytes()" if value.dtype.is_float else ""))
-            layout, offsets = _layout([parameter for parameter, _ in stmt.arguments])
+            layout, offsets = _layout([parameter for parameter, _ in stmt.arguments], bool(attributes))
             source.line(f"buffer, config, params = {source.constant(_Frame(layout.size, offsets))}.{self._frame_parts}")
             source.line(f"{source.constant(layout.pack_into)}(buffer, 0, {', '.join(fields)})")
             with self._nested(f"if status := {launch}(config, {handle}, params, None)"):
                 source.line(f"{recover}(status, config, {handle}, params)")
+
+
+def _attributes(function: ir.Function) -> tuple[int, ...]:
+    """The ids of the launch attributes that are on. A cooperative launch needs the whole GPU, and overlaps none."""
+    if function.cooperative:
+        return (_COOPERATIVE,)
+    return (_PROGRAMMATIC_STREAM_SERIALIZATION,) if visit.calls(function.body, Trait.GRID_WAIT) else ()
+
+
+@functools.cache  # which keeps the memory for good
+def _packed(attributes: tuple[int, ...]) -> ctypes.Array[ctypes.c_char]:
+    return ctypes.create_string_buffer(b"".join(_ATTRIBUTE.pack(each, 1) for each in attributes))
 
 
 class _Frame(threading.local):
@@ -287,9 +310,9 @@ class _Frame(threading.local):
         self.converted = buffer, *map(ctypes.c_void_p.from_param, (start, start + size))  # as each call would do anew
 
 
-def _layout(parameters: Sequence[Var | Buffer | ir.TensorMap]) -> tuple[struct.Struct, list[int]]:
+def _layout(parameters: Sequence[Var | Buffer | ir.TensorMap], has_attributes: bool) -> tuple[struct.Struct, list[int]]:
     """The format of the configuration and the arguments, and where each argument starts."""
-    text, size, offsets = _CONFIG, struct.calcsize(_CONFIG), []
+    text, size, offsets = _CONFIG_WITH_ATTRIBUTES if has_attributes else _CONFIG, struct.calcsize(_CONFIG), []
     for parameter in parameters:
         padding = -size % tensormaps.ALIGNMENT if isinstance(parameter, ir.TensorMap) else 0
         offsets.append(size + padding)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytile import ir
+from pytile.core.primitives import Trait
 from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.irtools import visit
@@ -81,6 +82,7 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
         ctx.min_blocks_per_sm,
         ctx.kernel.cluster,
         print_buffer,
+        ctx.kernel.cluster_yz,
     )
     return ir.Launch(function, tuple(ctx.grid), tuple(arguments), loc=ctx.kernel.loc)
 
@@ -92,6 +94,8 @@ def _unchanging(body: Body, accesses: list[ir.Access], ctx: Context) -> set[Buff
     """
     written = visit.written(body)
     for stmt in visit.walk(body):
+        if Trait.GRID_WAIT in stmt.traits:  # a load through the read-only cache could move above it
+            return set()
         if isinstance(stmt, ir.Atomic) and stmt.order != "relaxed" and stmt.buffer not in written:
             return set()
     changing = {ctx.origins[access.buffer] for access in accesses if access.writes or access.atomic}
