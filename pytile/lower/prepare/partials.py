@@ -56,7 +56,7 @@ def check_partials(body: Body, ctx: Context) -> None:
         buffer: loop
         for loop in loops
         for buffer in visit.written(loop.body)
-        if buffer.scope == "local" and buffer in dependence.inputs(loop)
+        if buffer.scope == "local" and not buffer.scratch and buffer in dependence.inputs(loop)
     }
     if not updated or ctx.user_threads == 1:
         return
