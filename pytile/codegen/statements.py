@@ -99,7 +99,7 @@ class _Printer:
             if visit.contains(print_buffer.entries, ir.Assert):
                 self.has_failed, self.stops = f"pt::has_failed({self.print_buffer})", print_buffer.stops
         bounds = f"{function.threads}, {function.min_blocks_per_sm}" if function.min_blocks_per_sm else function.threads
-        cluster = f"__cluster_dims__({function.cluster}, 1, 1) " if function.cluster > 1 else ""
+        cluster = f"__cluster_dims__{function.cluster_dims} " if function.cluster > 1 else ""
         head = f'extern "C" __global__ void {cluster}__launch_bounds__({bounds}) {function.name}'
         self.write(f"{head}({','.join(parameters)}) {{")
         used = visit.variables(*visit.expressions(function.body))

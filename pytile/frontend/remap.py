@@ -64,7 +64,7 @@ def _regions(stmt: Stmt) -> dict[str, tuple[Region, bool]]:
     if isinstance(stmt, ir.Gemm):
         sparse = {"metadata": (stmt.metadata, True)} if stmt.metadata else {}
         return {"a": (stmt.a, True), "b": (stmt.b, True), "c": (stmt.c, stmt.clear != ir.TRUE), **sparse}
-    if isinstance(stmt, (ir.Copy, ir.TmaLoad, ir.Scan, ir.Reduce)):
+    if isinstance(stmt, (ir.Copy, ir.TmaLoad, ir.RemoteCopy, ir.Scan, ir.Reduce)):
         return {"src": (stmt.src, True), "dst": (stmt.dst, isinstance(stmt, ir.Reduce) and not stmt.clear)}
     return {"dst": (stmt.dst, False)} if isinstance(stmt, ir.Fill) else {}
 
@@ -72,7 +72,7 @@ def _regions(stmt: Stmt) -> dict[str, tuple[Region, bool]]:
 def _by_elements(stmt: Stmt, names: list[str]) -> Iterator[Stmt]:
     """A tile operation, with the named regions touched by parallel loops alone."""
     regions, loc = _regions(stmt), stmt.loc
-    if isinstance(stmt, ir.TmaLoad) or (isinstance(stmt, ir.Gemm) and stmt.asynchronous):
+    if isinstance(stmt, (ir.TmaLoad, ir.RemoteCopy)) or (isinstance(stmt, ir.Gemm) and stmt.asynchronous):
         raise CompileError(
             f"an asynchronous operation needs its tile as it lies in memory, and `{regions[names[0]][0].buffer.name}` "
             "is rearranged by a view or an annotation; use T.copy or T.gemm",
@@ -85,7 +85,9 @@ def _by_elements(stmt: Stmt, names: list[str]) -> Iterator[Stmt]:
         value = stmt.value if isinstance(stmt, ir.Fill) else ir.Load(stmt.src.buffer, stmt.src.at(point))
         store = ir.Store(dst.buffer, dst.at(point), ir.cast(value, dst.buffer.dtype), loc=loc)
         loop = ir.Parallel(point, dst.shape, (store,), loc=loc)
-        yield replace(loop, width=stmt.width, tma=stmt.tma) if isinstance(stmt, ir.Copy) else loop
+        if isinstance(stmt, ir.Copy):
+            loop = replace(loop, width=stmt.width, tma=stmt.tma, eviction=stmt.eviction, unawaited=stmt.unawaited)
+        yield loop
         return
     spares = {name: _temporary(regions[name][0], stmt) for name in names}
     for name, spare in spares.items():

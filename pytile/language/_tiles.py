@@ -13,12 +13,14 @@ from pytile.frontend.buffers import Element, View, shape_text
 from pytile.frontend.builder import current
 from pytile.frontend.values import cast, describe, static_int
 from pytile.language import _regions as regions
-from pytile.language._arguments import Annotations, check_eviction_policy, choice, flag, hints, vector_width
+from pytile.language._arguments import Annotations, choice, eviction, flag, hints, vector_width
 
 _WANTS_TMA = {"tma": True, "cp_async": False, "sync": False}
 
 
-def emit_copy(what: str, src: ir.Region, dst: ir.Region, width: int | None = None, tma: bool | None = None) -> None:
+def emit_copy(
+    what: str, src: ir.Region, dst: ir.Region, width: int | None = None, tma: bool | None = None, **fields: object
+) -> None:
     builder = current()
     if regions.is_local(src, dst) or not src.spans:
         source = regions.detached(src, dst)
@@ -26,7 +28,7 @@ def emit_copy(what: str, src: ir.Region, dst: ir.Region, width: int | None = Non
     else:
         builder.block_wide(what)
         if not regions.is_empty(dst):
-            builder.emit(ir.Copy, src, dst, width, tma)
+            builder.emit(ir.Copy, src, dst, width, tma, **fields)
 
 
 def copy(
@@ -45,9 +47,10 @@ def copy(
     `prefer_instruction="tma"` asks for TMA wherever it is legal, unless `disable_tma` forbids it.
     """
     width = vector_width(coalesced_width, annotations)
-    check_eviction_policy(eviction_policy)
+    policy = eviction(eviction_policy)
     tma = None if prefer_instruction is None else choice(prefer_instruction, "prefer_instruction", _WANTS_TMA)
-    emit_copy("T.copy", *regions.of_copy("T.copy", src, dst), width, False if flag(disable_tma, "disable_tma") else tma)
+    tma = False if flag(disable_tma, "disable_tma") else tma
+    emit_copy("T.copy", *regions.of_copy("T.copy", src, dst), width, tma, eviction=policy)
 
 
 def transpose(src: object, dst: object) -> None:

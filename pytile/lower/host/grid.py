@@ -1,6 +1,7 @@
 """Map a kernel's blocks to CUDA's grid, which decides the order in which they start.
 
-A grid that CUDA's y and z cannot hold is laid out along x. `T.use_swizzle` orders the blocks in panels.
+A grid that CUDA's y and z cannot hold is laid out along x, unless its clusters extend that way.
+`T.use_swizzle` orders the blocks in panels.
 """
 
 from __future__ import annotations
@@ -76,7 +77,7 @@ def _in_order(blocks: list[Var], extents: tuple[Expr, ...], ctx: Context) -> tup
         for e in grid[:2]
     )
     indices: list[Expr] = list(blocks)
-    if max(limits[1][1], limits[2][1]) > MAX_GRID_YZ:
+    if max(limits[1][1], limits[2][1]) > MAX_GRID_YZ and kernel.cluster_yz == (1, 1):
         total: Expr = ir.const(1, dtypes.int64)
         for extent in grid:
             total = ir.index_op("min", total * ir.index_op("min", ir.index_op("max", extent, 0), 2**31), 2**31)

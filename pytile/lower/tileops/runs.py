@@ -52,7 +52,8 @@ def join_rows(body: Body, ctx: Context) -> Body:
             return (ir.Store(*place(copy.dst, width, point), value, loc=copy.loc),)
 
         ctx.remark("rows-joined", copy.loc, f"copies the rows of {width} elements as one run")
-        return (replace(build.parallel(ctx, (*outer, rows * width), move, copy.loc), width=copy.width, tma=False),)
+        loop = build.parallel(ctx, (*outer, rows * width), move, copy.loc)
+        return (replace(loop, width=copy.width, tma=False, unawaited=copy.unawaited),)
 
     return visit.rewrite(body, join)
 
