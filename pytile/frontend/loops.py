@@ -55,6 +55,7 @@ class Range(Iterations):
 class Grid(Iterations):
     extents: tuple[Value, ...]
     width: int | None
+    unawaited: bool = False  # it is a copy that the program itself commits and waits for
 
 
 def indices(variables: Sequence[ir.Var], block: Block) -> Any:
@@ -200,6 +201,7 @@ class Parallel(Loop):
 
         def finished() -> ir.Body:
             loop = _absorb(ir.Parallel(variables, extents, block.freeze(), self.over.width, loc=self.loc))
+            loop = replace(loop, unawaited=True) if self.over.unawaited else loop
             return (replace(loop, body=visit.rewrite(loop.body, _serialise)) if is_outermost else loop,)
 
         builder.append(finished)

@@ -74,6 +74,7 @@ def _copy(copy: ir.Copy, ctx: Context) -> list[Stmt]:
         prelude.append(ir.Allocate(held.buffer, loc=copy.loc))
         ctx.remark("copy-overlaps", copy.loc, "source and destination may overlap, so the copy goes through registers")
     loops = [build.copy(ctx, src, dst, copy.loc) for src, dst in zip(steps, steps[1:], strict=False)]
+    loops = [replace(loop, eviction=copy.eviction, unawaited=copy.unawaited) for loop in loops]
     return prelude + [replace(loop, width=copy.width, tma=copy.tma) for loop in loops]
 
 
