@@ -16,6 +16,7 @@ import numpy as np
 from pytile import ir
 from pytile.ir import Body, Buffer, Stmt, Var
 from pytile.irtools import points, visit
+from pytile.irtools.clusters import written_by_peers
 from pytile.irtools.dataflow import Flow
 from pytile.irtools.points import index_values
 from pytile.lower import build
@@ -35,10 +36,11 @@ class Lifetimes(Flow[int]):
         for role in ctx.roles:
             for tile in _shared(visit.accesses(role.body)) - (ctx.stage_buffers if role.first else set()):
                 self.users[tile].add(role.first)
-        # A load may land as late as its wait; a multicast, as early as another block gets to it.
+        # A load may land as late as its wait; another block's write, as early as that gets to it.
         self.loads = [stmt for stmt in stmts if isinstance(stmt, ir.TmaLoad)]
         awaited = {stmt.mbarriers for stmt in stmts if isinstance(stmt, ir.MBarrierWait)}
-        self.forever = {load.dst.buffer for load in self.loads if load.multicast or load.mbarriers not in awaited}
+        self.forever = {load.dst.buffer for load in self.loads if load.mbarriers not in awaited}
+        self.forever |= written_by_peers(body) if ctx.kernel.cluster > 1 else set()
         self.forever |= {stmt.buffer for stmt in body if isinstance(stmt, ir.MBarrierInit)}
         self.users = dict.fromkeys(self.forever, set[int]()) | self.users
         self.lingering = set(ctx.stage_buffers)  # which outlive an allocation: a stage buffer is filled from the start
