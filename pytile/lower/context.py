@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -119,7 +120,9 @@ class Context(Results, ThreadGroup, KernelConfig):  # type: ignore[misc]
     def in_role(self, role: ir.WarpRole) -> Context:
         config, results, analyses = vars(self)["_made_from"]
         assert role.thread
-        return Context(config, ThreadGroup(role.thread, role.count, role.count, role), self.whole, results, analyses)
+        asked = math.prod(self.kernel.threads) - role.first  # the block's last warp may have spare lanes
+        group = ThreadGroup(role.thread, role.count, asked if 0 < asked < role.count else role.count, role)
+        return Context(config, group, self.whole, results, analyses)
 
     def provide(self, **values: object) -> None:
         """Give the results that are no tables. The driver takes only those that the pass owns."""

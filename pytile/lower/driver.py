@@ -177,7 +177,8 @@ def _facts_of_sizes(program: ir.Program, variant: Variant) -> Facts:
 
 
 def _needs_whole_warps(stmt: Stmt) -> bool:
-    return isinstance(stmt, ir.BLOCK_WIDE) or (isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "fragment")
+    is_fragment = isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "fragment"
+    return is_fragment or isinstance(stmt, (*ir.BLOCK_WIDE, ir.WarpRole))
 
 
 def _function_name(name: str, number: int) -> str:
