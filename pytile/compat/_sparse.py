@@ -6,8 +6,8 @@ from typing import Any
 
 import pytile.language as T
 from pytile import ops
-from pytile.compat._host import get_target_compute_version, parse_compute_version
 from pytile.compat._mma_layouts import get_ldmatrix_offset_b
+from pytile.compat._targets import get_target_compute_version, parse_compute_version
 from pytile.core.mma import kept_of_group
 from pytile.errors import CompileError
 

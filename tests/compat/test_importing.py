@@ -42,11 +42,11 @@ def test_an_unsupported_name_gives_the_nearest_alternative(tilelang, T):
 def test_in_a_kernel_the_error_has_its_line(tilelang, T):
     def kernel():
         with T.Kernel(1):
-            T.ptx_mma()
+            T.tcgen05_gemm()
 
     with pytest.raises(pytile.Error, match=r"use T\.gemm") as caught:
         T.prim_func(kernel)
-    assert caught.value.loc.text.strip() == "T.ptx_mma()"
+    assert caught.value.loc.text.strip() == "T.tcgen05_gemm()"
 
 
 def test_importing_an_unsupported_name_fails_only_when_it_is_used(tilelang):
