@@ -23,6 +23,7 @@ from pytile.target import TENSOR_MAP_BYTES, Target
 
 _OLDEST_DRIVER = {12: 525, 13: 580}  # for the cubins of each major version of NVRTC
 _DEFAULT_SHARED_BYTES = 48 * 1024  # a function must opt in to more
+_DEFAULT_CLUSTER = 8  # and so here
 
 # From cuda.h.
 _INVALID_VALUE, _NOT_INITIALIZED = 1, 3
@@ -30,7 +31,7 @@ _WRONG_CONTEXT = (201, 400)  # invalid context, invalid handle
 _FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719)
 _CAPTURE_ERRORS = range(900, 909)
 _SM_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
-_MAX_DYNAMIC_SHARED_BYTES = 8
+_MAX_DYNAMIC_SHARED_BYTES, _ALLOWS_LARGE_CLUSTERS = 8, 14
 _POINTER_DEVICE, _EVENT_WITHOUT_TIMING, _RELAXED_CAPTURE = 9, 2, 2
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # the unsigned integer of each size
 _MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
@@ -186,6 +187,8 @@ class Device:
         handle = self.driver.query("cuModuleGetFunction", c_void_p, module, function.name.encode())
         if function.shared_bytes > _DEFAULT_SHARED_BYTES:
             self.driver.call("cuFuncSetAttribute", handle, _MAX_DYNAMIC_SHARED_BYTES, function.shared_bytes)
+        if function.cluster > _DEFAULT_CLUSTER:
+            self.driver.call("cuFuncSetAttribute", handle, _ALLOWS_LARGE_CLUSTERS, 1)
         return handle
 
     def encode_tensor_map(
