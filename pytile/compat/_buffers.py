@@ -3,34 +3,32 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import pytile.language as T
+from pytile.compat._facades import Facade
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Array, Element, View
 from pytile.frontend.values import describe
 
 
-class _Buffers(type(T.Buffer)):  # type: ignore[misc]
-    def __instancecheck__(self, thing: object) -> bool:
-        return isinstance(thing, Array)
+class Buffer(metaclass=Facade):
+    make = staticmethod(T.Buffer)
+    holds = staticmethod(lambda thing: isinstance(thing, Array))
 
 
-class _Regions:
-    def __instancecheck__(self, thing: object) -> bool:
-        return isinstance(thing, View) and not isinstance(thing, Array)
+class BufferRegion(metaclass=Facade):
+    holds = staticmethod(lambda thing: isinstance(thing, View) and not isinstance(thing, Array))
+
+    @staticmethod
+    def make(*args: object) -> NoReturn:
+        raise CompileError("a region is written as a slice, such as `x[i, 0:64]`")
 
 
-class _Loads:
-    def __call__(self, buffer: Any, indices: Sequence[object]) -> Any:
-        return buffer[tuple(indices)]
-
-    def __instancecheck__(self, thing: object) -> bool:
-        return isinstance(thing, Element)
-
-
-Buffer, BufferRegion, BufferLoad = _Buffers(), _Regions(), _Loads()
+class BufferLoad(metaclass=Facade):
+    make = staticmethod(lambda buffer, indices: buffer[tuple(indices)])
+    holds = staticmethod(lambda thing: isinstance(thing, Element))
 
 
 def buffer_store(buffer: Any, value: object, indices: object, predicate: object = None) -> None:

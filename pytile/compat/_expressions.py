@@ -11,7 +11,7 @@ import pytile.language as T
 from pytile.core.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend.arithmetic import as_condition
-from pytile.frontend.values import Value, as_value, describe
+from pytile.frontend.values import as_value, describe
 
 
 def _as_in_tvm(function: Callable[..., Any], names: str = "") -> Callable[..., Any]:
@@ -89,22 +89,6 @@ class _Assertion:
         pass
 
 
-class _Constants:
-    """`IntImm(dtype, value)` and `FloatImm`, which programs also give to `isinstance`."""
-
-    def __init__(self, is_float: bool) -> None:
-        self._is_float = is_float
-
-    def __call__(self, dtype: object, value: object, span: object = None) -> Any:
-        return T.cast(value, dtype)
-
-    def __instancecheck__(self, thing: object) -> bool:
-        return isinstance(thing, Value) and not thing.expr.variables and not thing.expr.loaded and self._fits(thing)
-
-    def _fits(self, value: Value) -> bool:
-        return value.dtype.is_float == self._is_float
-
-
 _UNARY = """
     abs acos acosh asin asinh atan atanh ceil clz cos cosh erf exp exp10 exp2 floor isfinite isinf isnan log log10 log1p
     log2 popcount rsqrt sigmoid sin sinh sqrt tan tanh trunc
@@ -138,8 +122,6 @@ NAMES: dict[str, Any] = {
     "nearbyint": _as_in_tvm(T.round),
     "likely": _as_in_tvm(lambda cond: cond),
     "ignore_loop_partition": _as_in_tvm(lambda predicate: predicate),
-    "IntImm": _Constants(is_float=False),
-    "FloatImm": _Constants(is_float=True),
     "StringImm": str,
     "Assert": _Assertion,
 }

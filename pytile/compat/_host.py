@@ -17,6 +17,7 @@ import pytile
 import pytile.language as T
 from pytile import ir
 from pytile.api.jit import JITFunction
+from pytile.compat._facades import Facade
 from pytile.compat._keywords import with_barriers
 from pytile.compat._targets import target_text
 from pytile.core.dtypes import DType
@@ -74,20 +75,11 @@ def compile(
     return pytile.compile(func, out_idx, target_text(target), **with_barriers(options))
 
 
-class _Kernels(type):
-    @entry_point
-    def __call__(cls, *args: Any, **options: Any) -> pytile.JITKernel:
-        return compile(*args, **options)
-
-    def __instancecheck__(cls, thing: object) -> bool:
-        return isinstance(thing, pytile.JITKernel)
-
-    def __getitem__(cls, parameters: object) -> type:
-        return cls
-
-
-class JITKernel(metaclass=_Kernels):
+class JITKernel(metaclass=Facade):
     """`pytile.JITKernel`, whose constructor is `compile`."""
+
+    make = staticmethod(compile)
+    holds = staticmethod(lambda thing: isinstance(thing, pytile.JITKernel))
 
 
 def cdiv(a: Any, b: Any) -> Any:

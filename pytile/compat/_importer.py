@@ -130,6 +130,11 @@ class _StandIn(_Made):
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise _unsupported(self.__name__)
 
+    def __or__(self, other: object) -> _StandIn:
+        """In an annotation."""
+        return self
+
+    __ror__ = __or__
     __call__ = __getitem__ = __iter__ = __bool__ = __mro_entries__ = __instancecheck__ = _refuse
 
 

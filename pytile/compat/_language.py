@@ -14,7 +14,7 @@ from pytile import ir
 from pytile.compat._indices import count_from_the_end
 from pytile.compat._keywords import accepting
 from pytile.compat._programs import Pointer
-from pytile.compat._tvm import Var
+from pytile.compat._tvm import DataType, FloatImm, IntImm, Var
 from pytile.errors import CompileError
 from pytile.frontend import PrimFunc
 from pytile.frontend.builder import current
@@ -144,6 +144,9 @@ NAMES: dict[str, Any] = {
     "PrimFunc": PrimFunc,
     "Var": Var,
     "SizeVar": Var,
+    "IntImm": IntImm,
+    "FloatImm": FloatImm,
+    "dtype": DataType,
     "Kernel": _kernel,
     "ClusterKernel": _kernel,
     "get_cluster_size": lambda: current().on_device("T.get_cluster_size").cluster,

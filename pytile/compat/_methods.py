@@ -252,6 +252,17 @@ class _Buffer:
         return isinstance(other, Array) and other.buffer is self.buffer
 
 
+class _Value:
+    @property
+    def name(self: Any) -> str:
+        if not isinstance(self.expr, ir.Var):
+            raise AttributeError("only a variable or a T.dynamic size has a name")
+        return self.expr.name
+
+    def same_as(self: Any, other: object) -> bool:
+        return isinstance(other, Value) and other.expr == self.expr
+
+
 def _stand_in(value: object) -> object:
     """For a tensor's type, an array of that shape whose memory is never touched."""
     if not isinstance(value, TensorType):
@@ -291,7 +302,7 @@ def _refusal(name: str, advice: str) -> property:
 
 _ADDITIONS = [
     (JITKernel, _Kernel), (JITFunction, _Function), (TunedFunction, _Function), (TunedFunction, _Tuned),
-    (PrimFunc, _Program), (DType, _DType), (GemmWarpPolicy, _Policy), (Array, _Buffer),
+    (PrimFunc, _Program), (DType, _DType), (GemmWarpPolicy, _Policy), (Array, _Buffer), (Value, _Value),
 ]  # fmt: skip
 
 

@@ -143,6 +143,7 @@ MODULES: dict[str, dict[str, str]] = {
 }
 for _package, _files in _LANGUAGE_FILES.items():
     MODULES = {**{f"{_package}.{file}": _LANGUAGE for file in _files.split()}, **MODULES}
+MODULES |= {f"tvm.{tir}.{file}": _TIR for tir in ("tir", "tirx") for file in ("expr", "op")}
 MODULES |= {f"tilelang.layout.{file}": MODULES["tilelang.layout"] for file in ("fragment", "layout", "swizzle")}
 
 _ALTERNATIVES = {

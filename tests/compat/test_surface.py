@@ -118,6 +118,14 @@ def test_helpers_can_tell_what_they_were_given(tilelang, T):
     assert "x[0, 0] = x[0, 1]" in main.script()
 
 
+def test_classes_serve_isinstance_and_annotations(tilelang, T):
+    from tvm.tirx import Buffer, BufferRegion, Stmt
+
+    assert isinstance(T.dtype(np.int8), T.dtype | int) and not isinstance("int8", tilelang.DataType)
+    assert not isinstance(3, Buffer | BufferRegion) and Stmt | None is Stmt
+    assert isinstance(n := T.dynamic("n"), T.Var) and n.name == "n" and n.same_as(T.dynamic("n"))
+
+
 def tiled_gemm(T, m):
     @T.prim_func
     def gemm(a: T.Tensor((m, 96), "float16"), b: T.Tensor((96, 128), "float16"), c: T.Tensor((m, 128), "float32")):

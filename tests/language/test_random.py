@@ -77,6 +77,7 @@ def test_mulhi_is_the_upper_half_of_the_product(backend, dtype):
     a, b = rng().integers(limits.min, limits.max, (2, 200), dtype)
     a[:4], b[:4] = [limits.min, limits.max] * 2, [limits.min] * 2 + [limits.max] * 2
     assert high(a, b).tolist() == [int(x) * int(y) >> limits.bits for x, y in zip(a, b)]
+    assert (T.mulhi(2**30, -8), T.mulhi(2**64 - 1, 2**64 - 1)) == (-2, 2**64 - 2)
 
 
 @pytile.kernel
@@ -124,6 +125,25 @@ def test_each_thread_draws_for_its_points_of_a_parallel_loop(backend, threads):
     for block in range(2):
         assert np.array_equal(y[block].ravel(), word(block, range(200)))
         assert after[block] == word(block, [T.ceildiv(200, threads) * threads])
+
+
+@pytest.mark.parametrize("sequence", [None, 0])
+def test_draws_are_no_partial_sums(backend, sequence):
+    @pytile.kernel
+    def twice(like):
+        y = T.empty((2, 100), "float32")
+        with T.Kernel(1, threads=32):
+            T.rng_init(1, sequence)
+            for i in T.Parallel(100):
+                y[0, i] = T.rng_rand_float()
+            for i in T.Parallel(99):
+                y[1, i] = T.rng_rand_float()
+            if T.get_thread_binding() == 0:
+                y[1, 99] = T.rng_rand_float()
+        return y
+
+    y = twice(np.zeros(1))
+    assert ((y > 0) & (y <= 1)).all() and (y[0, 0] == y[0, 1]) == (sequence == 0)
 
 
 @pytest.mark.parametrize(
