@@ -6,7 +6,7 @@ import re
 
 ROOTS = ("tilelang", "tvm")
 _HOST, _TVM, _LAYOUTS = "pytile.compat._host", "pytile.compat._tvm", "pytile.compat._layouts"
-_EMITTER = "pytile.compat._emitter"
+_EMITTER, _SPARSE, _INDEX_MAPS = "pytile.compat._emitter", "pytile.compat._sparse", "pytile.compat._mma_layouts"
 _TARGETS, _BUFFERS = "pytile.compat._targets", "pytile.compat._buffers"
 _LANGUAGE = {
     "pytile.language": "*",
@@ -19,7 +19,10 @@ _LANGUAGE = {
     "pytile.compat._programs": "*",
     "pytile.compat._schedules": "*",
     "pytile.compat._tiles": "*",
-    _LAYOUTS: "Fragment",
+    "pytile.compat._mma": "*",
+    _EMITTER: "*",
+    _INDEX_MAPS: "get_ldmatrix_offset get_mma_micro_size mma_store_index_map",
+    _LAYOUTS: "get_swizzle_layout make_mma_swizzle_layout Fragment",
 }
 _AUTOTUNER = {
     "pytile.autotuner": "set_autotune_inputs get_autotune_inputs",
@@ -31,7 +34,11 @@ _TENSORS = {
     _HOST: "torch_assert_close map_torch_type is_float8_dtype get_tensor_supply",
     "pytile.profiler": "TensorSupplyType",
 }
-_INTRINSICS = {_LAYOUTS: "get_swizzle_layout make_mma_swizzle_layout", _EMITTER: "TensorCoreIntrinEmitter"}
+_INTRINSICS = {_LAYOUTS: "get_swizzle_layout make_mma_swizzle_layout", _EMITTER: "*", _INDEX_MAPS: "*"}
+_INTRINSICS_FILES = """
+    layout layout.utils layout.mma_layout sparse_layout macro macro.mma_macro_generator macro.mma_sp_macro_generator
+"""
+_METADATA = {_SPARSE: " ".join(f"make_cutlass_metadata_layout{arch}" for arch in ("", "_sm8x", "_sm90"))}
 _DRIVER = {
     _TARGETS: """get_num_sms get_max_dynamic_shared_size_bytes get_shared_memory_per_block get_registers_per_block
         get_device_name get_device_attribute get_persisting_l2_cache_max_size get_cuda_device_properties"""
@@ -97,21 +104,25 @@ MODULES: dict[str, dict[str, str]] = {
     },
     "tilelang.cuda": {},
     "tilelang.cuda.intrinsics": _INTRINSICS,
-    "tilelang.cuda.intrinsics.layout": {},
-    "tilelang.cuda.intrinsics.layout.mma_layout": _INTRINSICS,
-    "tilelang.cuda.intrinsics.macro": {},
-    "tilelang.cuda.intrinsics.macro.mma_macro_generator": _INTRINSICS,
+    **{f"tilelang.cuda.intrinsics.{name}": _INTRINSICS for name in _INTRINSICS_FILES.split()},
+    "tilelang.cuda.intrinsics.layout.mma_sp_layout": {
+        _INDEX_MAPS: "*",
+        _SPARSE: "ldmatrix_trans_32x8_to_shared_16x16_layout",
+    },
     "tilelang.cuda.language": _LANGUAGE,
     "tilelang.cuda.target": _CUDA_TARGET,
     "tilelang.dtypes": _LANGUAGE,
     "tilelang.engine": _PARAMS,
     "tilelang.engine.param": _PARAMS,
     "tilelang.env": {_HOST: f"TILELANG_CACHE_DIR {_CACHE}", _TARGETS: "CUDA_HOME", "tilelang.env": "env=."},
+    "tilelang.intrinsics": _INTRINSICS,
+    **{f"tilelang.intrinsics.{name}": _INTRINSICS for name in ("mma_layout", "mma_macro_generator", "utils")},
     "tilelang.jit": _JIT,
     "tilelang.jit.kernel": _JIT,
     "tilelang.language": _LANGUAGE,
     "tilelang.language.fp8": {_HOST: "determine_fp8_type determine_torch_fp8_type"},
-    "tilelang.layout": {"pytile.language": "Layout", _LAYOUTS: "*"},
+    "tilelang.layout": {"pytile.language": "Layout", _LAYOUTS: "*", **_METADATA},
+    "tilelang.layout.gemm_sp": _METADATA,
     "tilelang.math": {_HOST: "cdiv next_power_of_2"},
     "tilelang.profiler": {**_TENSORS, "pytile.profiler": "*", **_PARAMS},
     "tilelang.profiler.bench": {"pytile.profiler": "do_bench"},
@@ -129,6 +140,7 @@ MODULES: dict[str, dict[str, str]] = {
         _TARGETS: "get_max_dynamic_shared_memory get_current_device device_synchronize get_available_cpu_count"
     },
     "tilelang.utils.language": _SCOPES,
+    "tilelang.utils.sparse": {_SPARSE: "*", _INDEX_MAPS: "get_e_factor get_e_replicate_factor"},
     "tilelang.utils.target": {_TARGETS: f"determine_target Target {_CUDA_TARGET[_TARGETS]} {_OTHER_TARGETS}"},
     "tilelang.utils.tensor": _TENSORS,
     "tilelang.version": {_HOST: "__version__"},

@@ -67,6 +67,7 @@ from pytile.language._launch import (
     use_swizzle,
 )
 from pytile.language._loops import Parallel, Persistent, Pipelined, serial, unroll, vectorized
+from pytile.language._matrices import ldmatrix, mma, mma_sp, stmatrix
 from pytile.language._program import (
     Buffer,
     FragmentBuffer,
@@ -155,7 +156,7 @@ from pytile.language._scalars import (
     trunc,
 )
 from pytile.language._schedulers import BaseTileScheduler, PersistentTileScheduler
-from pytile.language._tiles import GemmWarpPolicy, clear, copy, fill, gemm, transpose
+from pytile.language._tiles import GemmWarpPolicy, clear, copy, fill, gemm, gemm_sp, transpose
 from pytile.language._views import reshape, view
 from pytile.language._warps import (
     activemask,
@@ -220,7 +221,7 @@ __all__ = [
     # random numbers
     "philox", "rng_init", "rng_rand", "rng_rand_float",
     # tiles
-    "GemmWarpPolicy", "all_of", "any_of", "clear", "copy", "fill", "gemm", "im2col", "transpose",
+    "GemmWarpPolicy", "all_of", "any_of", "clear", "copy", "fill", "gemm", "gemm_sp", "im2col", "transpose",
     # reductions and scans
     "cummax", "cummin", "cumprod", "cumsum", "reduce_absmax", "reduce_abssum", "reduce_bitand", "reduce_bitor",
     "reduce_bitxor", "reduce_max", "reduce_min", "reduce_sum",
@@ -239,6 +240,8 @@ __all__ = [
     # Hopper by hand
     "alloc_barrier", "barrier_arrive", "barrier_wait", "fence_proxy_async", "mbarrier_arrive", "mbarrier_wait_parity",
     "set_max_nreg", "tma_copy", "wait_wgmma", "wgmma_gemm", "ws",
+    # tensor cores, warp by warp
+    "ldmatrix", "mma", "mma_sp", "stmatrix",
     # scalars
     "Cast", "Select", "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bind", "cast", "ceil",
     "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "dtype", "erf", "exp", "exp2", "exp10", "expm1", "floor",
