@@ -218,7 +218,7 @@ class Continue(Stmt):
 class Barrier(Stmt):
     """Wait for the whole block; in a `WarpRole`, for its threads. Lowering gives one that is `named`: (id, threads).
 
-    One that `joins` roles waits for that many threads instead: those of every role, each at such a barrier of its own.
+    One that `joins` roles waits for the warps in that bit mask instead, each at a barrier with the same mask.
     Within a loop, the threads that have left it are not waited for; nor, if it is `partial`, are any others that
     skip it. That is how a barrier follows an early return.
     """
@@ -406,7 +406,7 @@ class Gemm(Stmt):
 class WarpRole(Stmt):
     """Only `count` threads from `first` on run `body`, and block-wide statements in it mean those threads.
 
-    Both are multiples of 32. Roles do not nest, and two that share a thread are equal. All threads
+    They are whole warps, or end with the block. Roles do not nest, and two that share a thread are equal. All threads
     meet before the first statement of the kernel's own body that holds a role, and after the last.
     Between them each role goes its own way: what is not in any role is scalar code that all of them run.
     Lowering adds the `thread` that numbers the role's from 0, and the `foreign` buffers, which others access too.
@@ -417,6 +417,7 @@ class WarpRole(Stmt):
     body: Body
     thread: Var | None = None
     foreign: frozenset[Buffer] = frozenset()
+    lent: bool = False  # the program gave this work to more threads
 
 
 @dataclass(frozen=True, eq=False, slots=True)
