@@ -162,7 +162,13 @@ class Access {
   bool is_fenced(Stamp access, bool if_none) const {
     if (access.time < oldest) return if_none;
     if (access.agent >= launch->thread_count) return true;
-    const auto& fences = thread_of(access.agent).proxy_fences;
+    const Thread& other = thread_of(access.agent);
+    // Where the writer cannot fence, the reader does: after a tracked cp.async, or another block's write.
+    const auto& [barrier, clock] = self->fenced;
+    if ((other.hands_over_copies || other.block != self->block) &&
+        (access.time < barrier || (clock && covers(*clock, access))))
+      return true;
+    const auto& fences = other.proxy_fences;
     const auto next = std::lower_bound(fences.begin(), fences.end(), access.time);
     return next != fences.end() && is_past({*next, access.agent});
   }

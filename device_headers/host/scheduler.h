@@ -133,6 +133,7 @@ inline void start_block(Block& block, Position position) {
     thread.site = thread.last_acquired = thread.rereads = thread.wgmma_fences = 0;
     thread.known = {};
     thread.proxy_fences.clear();
+    thread.hands_over_copies = thread.has_arrived_in_cluster = false;
     warp_of(thread).live |= 1u << thread.id % warp_size;
     thread.fibre->prepare(thread_main, thread.agent);
     wake(thread);
@@ -144,12 +145,16 @@ inline void run_cluster(int x, int y, int z) {
   launch->cluster_starts.push_back(launch->now);
   launch->live_threads = launch->thread_count;
   launch->mbarriers.clear();
+  launch->cluster_phase = {};
   launch->async_reads.clear();
   launch->async_readers.clear();
   launch->idle_polls = stale_polls = 0;
   launch->read_while_idle = {};
   for (Declaration& declaration : launch->declarations) declaration.life.assign(launch->thread_count, 0);
-  for (Block& block : launch->blocks) start_block(block, {0, x + block.rank, y, z});
+  for (Block& block : launch->blocks) {
+    const Position within = place_of(0, block.rank);
+    start_block(block, {0, x + within.x, y + within.y, z + within.z});
+  }
   for (auto& runnable = launch->runnable; !runnable.empty();) {
     std::swap(runnable[random_below(runnable.size())], runnable.back());
     self = runnable.back();

@@ -24,7 +24,7 @@ import numpy as np
 from pytile import ir
 from pytile.core.conversions import convert, python_value, scalar
 from pytile.core.primitives import Trait
-from pytile.cpu import collectives, matrices, roles
+from pytile.cpu import clusters, collectives, matrices, roles
 from pytile.cpu.lanes import Lanes, Space, Varying, union
 from pytile.cpu.polls import Watch
 from pytile.cpu.races import Races
@@ -70,7 +70,7 @@ class _Interpreter(State):
                 break
             try:
                 if lanes.active is not None and isinstance(stmt, ir.BLOCK_WIDE):
-                    if not (isinstance(stmt, ir.TmaLoad) and lanes.threads.tolist() == [self.leader]):
+                    if not (isinstance(stmt, ir.TmaLoad) and (stmt.leaders or lanes.threads.tolist() == [self.leader])):
                         self.require_all(lanes, "tile operation")
                 self.loc = stmt.loc
                 lanes = _STATEMENTS.get(type(stmt), _Interpreter.unknown)(self, stmt, lanes)
@@ -216,9 +216,12 @@ class _Interpreter(State):
         threads = Space((math.prod(stmt.threads),), math.prod(stmt.threads)).everyone
         for var, ids in zip(stmt.thread_ids, _coordinates(threads.positions, stmt.threads), strict=False):
             self.bind(var, convert(ids if ids.any() else ids[0], var.dtype), threads)
-        places = (tuple(_coordinates(block, grid)) for block in range(math.prod(grid)))
+        places = _places(grid, stmt.cluster_dims)
         self.study = self.study_of(stmt)
-        if visit.contains(stmt.body, (ir.WarpRole, ir.MBarrierInit)) or self.study.polled:
+        if (
+            visit.contains(stmt.body, (ir.WarpRole, ir.MBarrierInit, ir.ClusterBarrier, ir.RemoteCopy))
+            or self.study.polled
+        ):
             self.take_turns(stmt, places, threads)
         else:
             for where in places:
@@ -252,15 +255,17 @@ class _Interpreter(State):
     def take_turns(self, kernel: ir.Kernel, places: Iterator[tuple[int, ...]], threads: Lanes) -> None:
         """Run the clusters one after another, but start the next early where one is waiting for it."""
         partition, turns, workers = roles.partition(kernel), Turns(), 1
-        clusters = iter(lambda: list(itertools.islice(places, kernel.cluster)), [])
+        waiting = iter(lambda: list(itertools.islice(places, kernel.cluster)), [])
 
         def run_block(block: roles.Block, where: tuple[int, ...]) -> None:
             own = self.fork()
             own.block, own.buffers, own.admit = block, dict(self.buffers), admit
+            block.buffers = own.buffers
             with own.at(kernel, where):
                 own.body(partition.before, threads)
                 own.run_roles(partition, threads, turns)
                 own.body(partition.after, threads)
+            block.has_ended = True
 
         def work(queue: Iterable[list[tuple[int, ...]]]) -> None:
             for cluster in queue:
@@ -270,13 +275,13 @@ class _Interpreter(State):
 
         def admit() -> bool:
             nonlocal workers
-            if workers == _MOST_CLUSTERS or not (cluster := next(clusters, None)):
+            if workers == _MOST_CLUSTERS or not (cluster := next(waiting, None)):
                 return False
             workers += 1
-            turns.start([functools.partial(work, itertools.chain([cluster], clusters))])
+            turns.start([functools.partial(work, itertools.chain([cluster], waiting))])
             return True
 
-        turns.run([functools.partial(work, clusters)])
+        turns.run([functools.partial(work, waiting)])
 
     def run_roles(self, partition: roles.RolePartition, threads: Lanes, turns: Turns) -> None:
         parts = [(self.fork(), Lanes(threads.space, np.array(share.threads)), share) for share in partition.shares]
@@ -306,7 +311,9 @@ class _Interpreter(State):
 
     def arrive(self, stmt: ir.MBarrierArrive, lanes: Lanes) -> Lanes:
         for operands, threads in self.tally(stmt, lanes):
-            self.meetings.arrive(stmt.mbarriers, threads, *operands)
+            if stmt.bytes is not None:
+                self.meetings.expect(stmt.mbarriers, operands[0], operands.pop() * threads)
+            self.meetings.arrive(stmt.mbarriers, threads * stmt.counts, *operands)
         return lanes
 
     def wait(self, stmt: ir.MBarrierWait, lanes: Lanes) -> Lanes:
@@ -321,8 +328,20 @@ class _Interpreter(State):
         return lanes
 
     def tma_load(self, stmt: ir.TmaLoad, lanes: Lanes) -> Lanes:
-        self.meetings.mbarrier(stmt.mbarriers, int(self.uniform(stmt.index, lanes)))
-        return self.copy(stmt, lanes)
+        for own in clusters.starters(stmt, self.leader, lanes):
+            if not clusters.tma_load(stmt, self.meetings, self, own):
+                self.copy(stmt, own)
+            self.meetings.arrive(stmt.mbarriers, stmt.arrives, int(self.uniform(stmt.index, own)))
+        return lanes
+
+    def remote_copy(self, stmt: ir.RemoteCopy, lanes: Lanes) -> Lanes:
+        clusters.remote_copy(stmt, self.meetings, self, lanes)
+        return lanes
+
+    def cluster_barrier(self, stmt: ir.ClusterBarrier, lanes: Lanes) -> Lanes:
+        clusters.barrier(stmt, self.meetings, lanes.threads)
+        self.advance()
+        return lanes
 
     # ------------------------------------------------------------------ block-wide statements
 
@@ -387,6 +406,14 @@ def _coordinates(position: Any, extents: Iterable[int]) -> Iterator[Any]:
         yield coordinate
 
 
+def _places(grid: list[int], dims: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+    """The blocks' indices, cluster by cluster."""
+    size, counts = math.prod(dims), [extent // each for extent, each in zip(grid, dims, strict=False)]
+    for block in range(math.prod(grid)):
+        axes = zip(_coordinates(block // size, counts), _coordinates(block % size, dims), dims, strict=False)
+        yield tuple(cluster * each + within for cluster, within, each in axes)
+
+
 def _block_name(where: tuple[int, ...]) -> str:
     return f"block {', '.join(map(str, where))}"
 
@@ -424,6 +451,8 @@ _STATEMENTS: dict[type, Callable[[_Interpreter, Any, Lanes], Lanes | None]] = {
     ir.MBarrierArrive: _Interpreter.arrive,
     ir.MBarrierWait: _Interpreter.wait,
     ir.TmaLoad: _Interpreter.tma_load,
+    ir.RemoteCopy: _Interpreter.remote_copy,
+    ir.ClusterBarrier: _Interpreter.cluster_barrier,
     roles.Meet: _Interpreter.meet,
     **dict.fromkeys((ir.MBarrierInit, ir.WgmmaWait, ir.SetMaxNReg), lambda self, stmt, lanes: lanes),
 }
