@@ -57,6 +57,39 @@ struct e5m2 {
   PT_DEVICE operator float() const { return half_to_float((u16)(bits << 8)); }
 };
 
+// A power of two, with no sign and no zero. It rounds up and saturates, so a scale is never too small for its values.
+struct e8m0 {
+  u8 bits;
+  e8m0() = default;
+  PT_DEVICE explicit e8m0(float x) {
+    const unsigned size = bit_cast<unsigned>(x) & 0x7fffffff, above = (size + 0x7fffff) >> 23;
+    bits = size > 0x7f800000 ? 0xff : size <= 0x400000 ? 0 : above < 0xfe ? above : 0xfe;
+  }
+  PT_DEVICE operator float() const { return bit_cast<float>(bits << 23 | (bits == 0 || bits == 0xff) << 22); }
+};
+
+// The formats of 4 and 6 bits, in the low bits of a byte. They saturate, and NaN gives the largest value.
+template <int Exponent, int Mantissa> struct Minifloat {
+  static constexpr int bias = (1 << (Exponent - 1)) - 1, sign = Exponent + Mantissa;
+  static constexpr unsigned least_normal = (128u - bias) << 23;
+  static constexpr float largest = (2.0f - 1.0f / (1 << Mantissa)) * (2 << bias);
+  u8 bits;
+  Minifloat() = default;
+  // Adding a float whose last place is the format's own, in the binade of x, rounds x and counts its steps.
+  PT_DEVICE explicit Minifloat(float x) {
+    const float size = fminf(fabsf(x), largest);
+    const unsigned binade = bit_cast<unsigned>(fmaxf(size, bit_cast<float>(least_normal))) & 0x7f800000;
+    const unsigned steps = bit_cast<unsigned>(size + bit_cast<float>(binade + ((23 - Mantissa) << 23)));
+    const unsigned negative = x == x ? bit_cast<unsigned>(x) >> 31 : 0;
+    bits = (u8)(steps + ((binade - least_normal) >> (23 - Mantissa)) + (negative << sign));
+  }
+  // The fields go to those of a half, whose subnormals then match.
+  PT_DEVICE operator float() const {
+    const unsigned fields = (bits >> sign & 1) << 15 | (bits & ((1 << sign) - 1)) << (10 - Mantissa);
+    return half_to_float((u16)fields) * (1 << (15 - bias));
+  }
+};
+
 template <class T> PT_DEVICE T infinity() { return T(bit_cast<float>(0x7f800000u)); }
 template <class T> PT_DEVICE T nan() { return T(bit_cast<float>(0x7fc00000u)); }
 template <class T> PT_DEVICE bool is_nan(T x) { return x != x; }
@@ -84,8 +117,9 @@ template <class To, class From> PT_DEVICE To cast(From x) {
   if constexpr (is_narrow_float<From>) {
     return cast<To, float>(x);
   } else if constexpr (is_narrow_float<To>) {
-    // An integer that float must round is beyond the range of every narrow format but bfloat16.
-    if constexpr (same<From, float> || sizeof(From) < 4 || (is_integer<From> && !same<To, bfloat16>))
+    // An integer that float must round is beyond the range of the other narrow formats.
+    constexpr bool is_vast = same<To, bfloat16> || same<To, e8m0>;
+    if constexpr (same<From, float> || sizeof(From) < 4 || (is_integer<From> && !is_vast))
       return To((float)x);
     else
       return To(to_odd_float(x));
@@ -98,6 +132,21 @@ template <class To, class From> PT_DEVICE To cast(From x) {
     return (To)x;
   }
 }
+
+// The same, to an integer of 4 bits that is held in the byte `To`.
+template <class To, class From> PT_DEVICE To cast4(From x) {
+  if constexpr (is_integer<From> || same<From, bool>) {
+    return (To)((To)((unsigned)x << 4) >> 4);
+  } else {
+    constexpr int least = is_signed<To> ? -8 : 0;
+    const int whole = cast<int, From>(x);
+    return (To)(whole < least ? least : whole > least + 15 ? least + 15 : whole);
+  }
+}
+
+// Element `which` (0 or 1) of a byte that packs two, and the byte with that element replaced.
+PT_DEVICE u8 nibble(u8 byte, u8 which) { return byte >> 4 * which & 15; }
+PT_DEVICE u8 with_nibble(u8 byte, u8 which, u8 value) { return (byte & 0xf0 >> 4 * which) | value << 4 * which; }
 
 // ------------------------------------------------------------------ operators
 

@@ -15,6 +15,11 @@ struct half;
 struct bfloat16;
 struct e4m3;
 struct e5m2;
+struct e8m0;
+template <int Exponent, int Mantissa> struct Minifloat;
+using e2m1 = Minifloat<2, 1>;
+using e2m3 = Minifloat<2, 3>;
+using e3m2 = Minifloat<3, 2>;
 
 enum Order { relaxed, acquire, release, acq_rel, seq_cst };
 
@@ -25,7 +30,8 @@ template <class T> constexpr bool is_signed = same<T, i8> || same<T, i16> || sam
 template <class T>
 constexpr bool is_integer = is_signed<T> || same<T, u8> || same<T, u16> || same<T, unsigned> || same<T, u64>;
 template <class T>
-constexpr bool is_narrow_float = same<T, half> || same<T, bfloat16> || same<T, e4m3> || same<T, e5m2>;
+constexpr bool is_narrow_float = same<T, half> || same<T, bfloat16> || same<T, e4m3> || same<T, e5m2> || same<T, e8m0>;
+template <int Exponent, int Mantissa> constexpr bool is_narrow_float<Minifloat<Exponent, Mantissa>> = true;
 
 template <int Bytes> struct UnsignedOfSize;
 template <> struct UnsignedOfSize<1> { using type = u8; };

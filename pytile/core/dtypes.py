@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
@@ -13,29 +14,40 @@ _BY_NAME: dict[str, DType] = {}
 
 
 class DType(str):
-    """A scalar type. It equals its name and NumPy's and torch's type, and calling it inside a kernel is a cast."""
+    """A scalar or vector type. It equals its name and NumPy's and torch's type, and calling it in a kernel is a cast.
+
+    A vector has the attributes of its `element`, but for `lanes` and `bytes`. Only the front end meets one.
+    """
 
     kind: Kind
     bits: int
-    bytes: int
+    bytes: int  # of one value by itself
+    lanes: int
+    element: DType
     c_name: str
     numpy: np.dtype[Any]
     is_float: bool
     is_integer: bool  # signed or unsigned; bool is neither integer nor float
     is_narrow_float: bool  # stored in under 32 bits, computed in float32 and rounded after each operation
+    is_packed: bool  # memory holds two in each byte, the first in the low half
+    carrier: DType | None  # of a packed type: those bytes, which are what a caller's array has
+    carries: DType | None  # of a carrier: the packed type
+    computed_as: DType  # itself, unless it is only for storage
     min: int  # integers and bool only
     max: int
 
     # The language installs its cast here, so that this module need not know symbolic values.
     cast: ClassVar[Callable[[Any, DType], Any]]
 
-    def __call__(self, value: Any) -> Any:
-        """`value` converted to this type."""
-        return DType.cast(value, self)
+    def __call__(self, value: Any, *more: Any) -> Any:
+        """`value` converted to this type. A vector type also takes a value for each lane."""
+        return DType.cast((value, *more) if more else value, self)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
             return str.__eq__(self, other)
+        if self.lanes > 1 or self.carries:
+            return type(other).__module__ == "torch" and self.bytes == 1 and lookup(other) is (self.carrier or self)
         if isinstance(other, type) and (issubclass(other, np.generic) or other in (bool, int, float)):
             return other is self.numpy.type or (other.__name__ in np.sctypeDict and self.numpy == np.dtype(other))
         if isinstance(other, np.dtype):
@@ -54,22 +66,43 @@ class DType(str):
         """The torch dtype that holds this type."""
         import torch
 
-        return getattr(torch, self.numpy.name)
+        held = self.carrier or self
+        return getattr(torch, held if held.carries is float4_e2m1fn else held.numpy.name)
+
+    def with_lanes(self, lanes: int) -> DType:
+        """The vector of this many of its elements; for 1, the element."""
+        if lanes == 1:
+            return self.element
+        if lanes not in LANES:
+            raise ValueError(f"a vector has 2 to {LANES[-1]} lanes, not {lanes}")
+        name = f"{self.element}x{lanes}"
+        if name not in _BY_NAME:
+            vector = DType(name)
+            vars(vector).update(vars(self.element), lanes=lanes, bytes=-(-self.stored_bits * lanes // 8))
+            _BY_NAME.setdefault(name, vector)
+        return _BY_NAME[name]
+
+    @property
+    def stored_bits(self) -> int:
+        """What one element takes of a buffer's memory."""
+        return self.bits if self.is_packed else 8 * self.element.bytes
 
     def wrap(self, value: int) -> int:
         """`value` reduced to this integer type's range."""
         return (value - self.min) % (1 << self.bits) + self.min
 
 
-def _define(name: str, kind: Kind, storage: Any, c_name: str) -> DType:
+def _define(name: str, kind: Kind, storage: Any, c_name: str, bits: int = 0) -> DType:
     dtype = _BY_NAME[name] = DType(name)
     dtype.kind, dtype.c_name, dtype.numpy = kind, c_name, np.dtype(storage)
     dtype.bytes = dtype.numpy.itemsize
-    dtype.bits = 8 * dtype.bytes
+    dtype.bits = bits or 8 * dtype.bytes
+    dtype.lanes, dtype.element, dtype.computed_as = 1, dtype, dtype
+    dtype.is_packed, dtype.carrier, dtype.carries = bits == 4, None, None
     dtype.is_float, dtype.is_integer = kind == "float", kind in ("int", "uint")
     dtype.is_narrow_float = dtype.is_float and dtype.bits < 32
     if dtype.is_integer:
-        dtype.min, dtype.max = int(np.iinfo(storage).min), int(np.iinfo(storage).max)
+        dtype.min, dtype.max = int(ml_dtypes.iinfo(storage).min), int(ml_dtypes.iinfo(storage).max)
     elif kind == "bool":
         dtype.min, dtype.max = 0, 1
     return dtype
@@ -108,7 +141,43 @@ float64 = _define("float64", "float", np.float64, "double")
 tfloat32 = _define("tfloat32", "float", np.float32, "float")
 """A float32 in every respect, except that T.gemm uses only the first 10 mantissa bits of such operands."""
 
-ALL: tuple[DType, ...] = tuple(_BY_NAME.values())
+ALL: tuple[DType, ...] = tuple(_BY_NAME.values())  # those that have arithmetic
+
+int4 = _define("int4", "int", ml_dtypes.int4, "pt::i8", bits=4)
+"""A signed integer of 4 bits, for storage. Operations on it are in int32."""
+uint4 = _define("uint4", "uint", ml_dtypes.uint4, "pt::u8", bits=4)
+"""An unsigned integer of 4 bits, for storage. Operations on it are in int32."""
+float4_e2m1fn = _define("float4_e2m1fn", "float", ml_dtypes.float4_e2m1fn, "pt::e2m1", bits=4)
+"""A 4-bit float, for storage: 0, 0.5, 1, 1.5, 2, 3, 4 and 6, with a sign. Operations on it are in float32."""
+float6_e2m3fn = _define("float6_e2m3fn", "float", ml_dtypes.float6_e2m3fn, "pt::e2m3", bits=6)
+"""A 6-bit float in a byte, for storage. It has 3 mantissa bits, and reaches 7.5."""
+float6_e3m2fn = _define("float6_e3m2fn", "float", ml_dtypes.float6_e3m2fn, "pt::e3m2", bits=6)
+"""A 6-bit float in a byte, for storage. It has 2 mantissa bits, and reaches 28."""
+float8_e8m0fnu = _define("float8_e8m0fnu", "float", ml_dtypes.float8_e8m0fnu, "pt::e8m0")
+"""A scale: a power of two from 2**-127 to 2**127, or NaN. A cast rounds the magnitude up."""
+
+STORAGE_ONLY = (int4, uint4, float4_e2m1fn, float6_e2m3fn, float6_e3m2fn, float8_e8m0fnu)
+for _each in (tfloat32, *STORAGE_ONLY):
+    _each.computed_as = float32 if _each.is_float else int32
+for _each, _byte in (int4, int8), (uint4, uint8), (float4_e2m1fn, uint8):
+    _each.carrier = _define(f"{_each}_x2", _byte.kind, _byte.numpy, _byte.c_name)
+    _each.carrier.carries = _each
+LANES = range(2, 65)
+
+float16x2 = float16.with_lanes(2)
+"""Two float16s, which one instruction can add, multiply or compare."""
+bfloat16x2 = bfloat16.with_lanes(2)
+"""Two bfloat16s, which one instruction can add, multiply or compare."""
+float32x2 = float32.with_lanes(2)
+"""Two float32s."""
+float32x4 = float32.with_lanes(4)
+"""Four float32s: the widest access to memory."""
+int8x4 = int8.with_lanes(4)
+"""Four int8s, in the bits of an int32."""
+float4_e2m1fnx2 = float4_e2m1fn.with_lanes(2)
+"""Two 4-bit floats, in the bits of a byte."""
+
+_VECTOR = re.compile(r"(\w*[^_])x([1-9]\d?)")
 _ALIASES = {
     "float": float32,
     "half": float16,
@@ -135,17 +204,23 @@ def lookup(spec: object) -> DType | None:
         name = str(spec).removeprefix("torch.")
     else:
         return None
-    return _BY_NAME.get(name) or _ALIASES.get(name)
+    found = _BY_NAME.get(name) or _ALIASES.get(name)
+    if found is None and (parts := _VECTOR.fullmatch(name)) and int(parts[2]) in LANES:
+        element = lookup(parts[1])
+        return element.with_lanes(int(parts[2])) if element in (*ALL, *STORAGE_ONLY) and element else None
+    return found
 
 
 def promote(a: DType, b: DType) -> DType:
     """The type of an operation on two typed values.
 
     Float beats integer beats bool, then the wider wins. At equal width unsigned beats signed, as
-    in C, and two different float formats meet in float32.
+    in C, and two different float formats meet in float32. A type that is only for storage never wins.
     """
     if a is b:
-        return float32 if a is tfloat32 else a
+        return a.computed_as
+    if a.computed_as is not a or b.computed_as is not b:  # a wide float holds every value of under 8 bits
+        a, b = (x if x.bits < 8 and y.is_float and y.bits > 8 else x.computed_as for x, y in ((a, b), (b, a)))
     if a.is_float != b.is_float:
         winner = a if a.is_float else b
     elif a is bool_ or b is bool_:
@@ -153,10 +228,10 @@ def promote(a: DType, b: DType) -> DType:
     elif a.bits != b.bits:
         winner = a if a.bits > b.bits else b
     elif a.is_float:
-        winner = float32
+        winner = a if a is b else float32
     else:
         winner = a if a.kind == "uint" else b
-    return float32 if winner is tfloat32 else winner
+    return winner
 
 
 def accumulator(*operands: DType) -> DType:

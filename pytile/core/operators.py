@@ -10,11 +10,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from pytile.core import dtypes
+from pytile.core import dtypes, rounding
 from pytile.core.conversions import convert
 from pytile.core.dtypes import DType
 
@@ -98,8 +99,13 @@ def _leading_zeros(x: Any) -> Any:
 
 
 def _high_product(a: Any, b: Any) -> Any:
-    wide = np.int64 if a.dtype.itemsize < 4 else np.uint64 if a.dtype == np.uint32 else object
-    return np.asarray(np.asarray(a, wide) * np.asarray(b, wide) >> 8 * a.dtype.itemsize).astype(a.dtype)[()]
+    wide = object if a.dtype.itemsize == 8 else f"{a.dtype.kind}8"
+    product = np.asarray(a).astype(wide) * np.asarray(b).astype(wide)
+    return np.asarray(product >> 8 * a.dtype.itemsize, wide).astype(a.dtype)[()]
+
+
+def _with_nibble(byte: Any, which: Any, value: Any) -> Any:
+    return byte & np.uint8(0xF0) >> 4 * which | value << 4 * which
 
 
 _LIBM_UNARY = {
@@ -142,6 +148,9 @@ OPERATORS: dict[str, Operator] = {
     "popcount": Operator(1, _popcount, c_int=_helper("popcount", 1)),
     "clz": Operator(1, _leading_zeros, c_int=_helper("clz", 1)),
     "mulhi": Operator(2, _high_product, c_int=_helper("mulhi", 2)),
+    # On uint8: the low (0) or high (1) half of a byte, and the byte with that half replaced.
+    "nibble": Operator(2, lambda byte, which: byte >> 4 * which & 15, c_int="pt::nibble({0}, {1})"),
+    "with_nibble": Operator(3, _with_nibble, c_int="pt::with_nibble({0}, {1}, {2})"),
     "lt": _comparison("<", np.less),
     "le": _comparison("<=", np.less_equal),
     "eq": _comparison("==", np.equal),
@@ -151,12 +160,46 @@ OPERATORS: dict[str, Operator] = {
     "not": Operator(1, np.logical_not, c_bool="!{0}", python="not {0}"),
     "isnan": Operator(1, np.isnan, _helper("is_nan", 1), compares=True),
     "isinf": Operator(1, np.isinf, _helper("is_inf", 1), compares=True),
-    "fma": Operator(3, _in_float64(lambda a, b, c: a * b + c), "fma{f}({0}, {1}, {2})"),
+    "fma": Operator(3, partial(rounding.operate, "fma", "rn"), "fma{f}({0}, {1}, {2})"),
     "atan2": _libm("atan2", np.arctan2, 2),
     "fmod": _libm("fmod", np.fmod, 2),
     "copysign": _libm("copysign", np.copysign, 2),
     **{name: _libm(name, function) for name, function in _LIBM_UNARY.items()},
 }
+
+
+def _instruction(name: str, arity: int, function: Callable[..., Any], on_words: bool = False) -> None:
+    """Add a function of arithmetic.cuh: on float32 or float64, or else on uint32s that hold the bits of floats."""
+    form = f"{PTX}{name}({', '.join('{' + str(i) + '}' for i in range(arity))})"
+    OPERATORS[name] = Operator(arity, function, c_int=form) if on_words else Operator(arity, function, form)
+
+
+def _narrowing(dtype: DType, mode: str, word: Any) -> Any:
+    return rounding.narrowed(np.asarray(word).view(np.float32), dtype.numpy, mode).view(np.uint16)
+
+
+def _paired(dtype: DType, function: Callable[..., Any], *words: Any) -> Any:
+    def lane(shift: int) -> Any:
+        operands = (np.asarray(word >> shift).astype(np.uint16).view(dtype.numpy).astype(np.float32) for word in words)
+        return np.asarray(convert(function(*operands), dtype)).view(np.uint16).astype(np.uint32) << shift
+
+    return lane(0) | lane(16)
+
+
+PTX = "pt::ptx::"
+for _name, _arity in rounding.ARITIES.items():
+    for _mode in rounding.MODES:
+        _instruction(f"{_name}_{_mode}", _arity, partial(rounding.operate, _name, _mode))
+for _name in "exp exp10 log log2 log10 sin cos tan".split():
+    _instruction(f"fast_{_name}", 1, _LIBM_UNARY[_name])
+_instruction("fast_rcp", 1, np.reciprocal)
+_instruction("rsqrt_rn", 1, _LIBM_UNARY["rsqrt"])
+for _dtype, _modes in (dtypes.float16, rounding.MODES[1:]), (dtypes.bfloat16, ("rz",)):  # all that sm_80 has
+    for _mode in _modes:
+        _instruction(f"to_{_dtype}_{_mode}", 1, partial(_narrowing, _dtype, _mode), on_words=True)
+    _instruction(f"fma_{_dtype}x2", 3, partial(_paired, _dtype, partial(rounding.to_odd, "fma")), on_words=True)
+    _instruction(f"max_{_dtype}x2", 2, partial(_paired, _dtype, np.fmax), on_words=True)
+    _instruction(f"min_{_dtype}x2", 2, partial(_paired, _dtype, np.fmin), on_words=True)
 
 
 def _lowest(dtype: DType) -> float:

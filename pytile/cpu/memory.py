@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -113,6 +113,8 @@ class Memory:
     If it has `blanks`, that is a twin in which only the bytes that nothing has written yet are not 0.
     """
 
+    scratch: Any = None  # for its `Packed` views
+
     def __init__(self, buffer: Buffer, array: Any, blanks: Memory | None = None) -> None:
         self.buffer, self.array, self.blanks = buffer, array, blanks
 
@@ -145,7 +147,7 @@ class Memory:
             raise _unwritten(self.buffer)
         if self._is_whole(indices, lanes):
             return self.array.copy()
-        inside, zero = _inside(self.buffer, self.array.shape, indices), self.buffer.dtype.numpy.type(0)
+        inside, zero = _inside(self.buffer, self.array.shape, indices), np.zeros((), self.array.dtype)[()]
         if inside is None:
             return self.array[tuple(indices)]
         if not inside.any():
@@ -222,6 +224,8 @@ def _turns(cells: Any) -> list[Any]:
 class Window:
     """A region as a tile of `shape`. `view` is the memory that exists, and `part` its place in the tile."""
 
+    after_write: Sequence[Callable[[], None]] = ()
+
     def __init__(
         self, buffer: Buffer, shape: tuple[int, ...], view: Any, part: tuple[slice, ...], blanks: Any = None
     ) -> None:
@@ -234,7 +238,7 @@ class Window:
 
     def take_with_blanks(self, src: Window) -> None:
         """Copy into a tile that lies wholly within its buffer, and note which elements nothing had written."""
-        blanks = np.where(src.blanks, ~self.blanks.dtype.type(0), 0)
+        blanks = np.where(src.blanks.astype(bool), ~self.blanks.dtype.type(0), 0)
         self.write(convert(src._tile(), self.dtype))
         self.blanks[src.part] = blanks
 
@@ -259,3 +263,5 @@ class Window:
             # NumPy mishandles an overlap between vectors whose steps differ.
             tile = tile.copy() if np.may_share_memory(tile, self.view) else tile
             self.view[...] = tile[self.part] if tile.shape else tile
+        for action in self.after_write:
+            action()

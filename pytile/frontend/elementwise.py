@@ -12,6 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 class WholeArray:
     """An operand that stands for many scalars."""
 
+    __slots__ = ()
     dtype: Any
 
     def lift(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:

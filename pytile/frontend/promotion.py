@@ -25,14 +25,14 @@ def _holding(low: int, high: int) -> DType | None:
 
 def _holds_integers(dtype: DType, typed: Sequence[DType], numbers: Sequence[Number]) -> bool:
     """Whether a narrow float holds each integer among the operands exactly."""
-    if any(each.is_integer and each.bits >= dtype.bits for each in typed):
+    if any(each.is_integer and each.bytes >= dtype.bytes for each in typed):
         return False
     return all(float(scalar(number, dtype)) == number for number in numbers)
 
 
 def common_dtype(typed: Sequence[DType], numbers: Sequence[Number], modular: bool = False) -> DType:
     """Where typed values and Python numbers meet. An integer that does not fit widens the type."""
-    dtype = reduce(dtypes.promote, typed, typed[0]) if typed else dtypes.bool_
+    dtype = reduce(dtypes.promote, typed).computed_as if typed else dtypes.bool_
     if any(type(number) is float for number in numbers):
         return dtype if dtype is dtypes.float64 else dtypes.float32
     if dtype.is_float:

@@ -49,9 +49,9 @@ class Scalar:
     def dtype(self) -> DType:
         return self.value().expr.dtype
 
-    def astype(self, dtype: object) -> Value:
+    def astype(self, dtype: object) -> Any:
         """The value converted to `dtype`."""
-        return convert(self, as_dtype(dtype))
+        return DType.cast(self, any_dtype(dtype))
 
     __add__, __radd__ = _binary("add")
     __sub__, __rsub__ = _binary("sub")
@@ -338,10 +338,20 @@ def spread(args: tuple[Any, ...]) -> tuple[Any, ...]:
     return as_tuple(args[0]) if len(args) == 1 else args
 
 
-def as_dtype(spec: object) -> DType:
+def any_dtype(spec: object) -> DType:
+    """A scalar or a vector dtype."""
     dtype = dtypes.lookup(spec)
     if dtype is None:
-        raise CompileError(f"{describe(spec)} is not a dtype; choose one of {', '.join(dtypes.ALL)}")
+        names = ", ".join(dtypes.ALL + dtypes.STORAGE_ONLY)
+        raise CompileError(f"{describe(spec)} is not a dtype; choose one of {names}, or a vector such as float16x2")
+    return dtype.carries.with_lanes(2) if dtype.carries else dtype
+
+
+def as_dtype(spec: object) -> DType:
+    """A scalar dtype."""
+    dtype = any_dtype(spec)
+    if dtype.lanes > 1:
+        raise CompileError(f"this takes a scalar dtype, not the vector {dtype}; work on its lanes, as {dtype.element}")
     return dtype
 
 

@@ -15,14 +15,10 @@ from dataclasses import replace
 from functools import reduce
 
 from pytile import ir
-from pytile.core import dtypes
-from pytile.core.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend.remap import Indices, Rule, remap
 from pytile.ir import Body, Buffer, Expr, Region, Stmt
-from pytile.irtools import visit
-
-_UNSIGNED = {dtype.bytes: dtype for dtype in dtypes.ALL if dtype.kind == "uint"}
+from pytile.irtools import bits, visit
 
 
 def merge_views(body: Body) -> Body:
@@ -33,14 +29,14 @@ def merge_views(body: Body) -> Body:
             if (buffer := access.buffer).scope != "global":
                 family = needs.setdefault(buffer.storage, {})
                 family[buffer] = max(family.get(buffer, 0), _need(stmt, access))
-                if access.writes or isinstance(stmt, ir.Extern) and access.indices is None:
-                    widest[buffer.storage] = min(widest.get(buffer.storage, 8), buffer.dtype.bytes)
+                if access.writes or isinstance(stmt, ir.Call) and access.indices is None:
+                    widest[buffer.storage] = min(widest.get(buffer.storage, 64), buffer.dtype.stored_bits)
     kept: dict[Buffer, Buffer] = {}
     rules: dict[Buffer, Rule] = {}
     for storage, family in needs.items():
         if any(view.base for view in family):
-            fitting = (view for view in family if view.dtype.bytes <= widest.get(storage, 8))
-            best = max(fitting, key=lambda view: (family[view], view.dtype.bytes, view is storage))
+            fitting = (view for view in family if view.dtype.stored_bits <= widest.get(storage, 64))
+            best = max(fitting, key=lambda view: (family[view], view.dtype.stored_bits, view is storage))
             kept[storage] = replace(best, base=None)
             rules |= {view: _View(view, kept[storage]) for view in family}
 
@@ -81,25 +77,10 @@ def _reshaped(indices: Indices, old: tuple[int, ...], new: tuple[int, ...]) -> I
     return tuple(result)
 
 
-def _as(dtype: DType, value: Expr) -> Expr:
-    return ir.op("reinterpret", value, dtype=dtype)
-
-
-def _bits(value: Expr) -> Expr:
-    return _as(_UNSIGNED[value.dtype.bytes], value)
-
-
-def _piece(whole: Expr, number: Expr, dtype: DType) -> Expr:
-    """One of the narrower values that a value's bytes hold, the lowest first."""
-    bits = _bits(whole)
-    shifted = ir.op("shr", bits, ir.cast(number * dtype.bits, bits.dtype))
-    return _as(dtype, ir.cast(shifted, _UNSIGNED[dtype.bytes]))
-
-
 class _View(Rule):
     def __init__(self, view: Buffer, storage: Buffer) -> None:
         self.view, self.storage = view, storage
-        self.pieces = view.dtype.bytes // storage.dtype.bytes  # of each element; 0 if it is itself a piece
+        self.pieces = view.dtype.stored_bits // storage.dtype.stored_bits  # of each element; 0 if it is itself a piece
 
     def places(self, indices: Indices) -> list[Indices]:
         shape = (*self.view.extents, self.pieces)
@@ -108,18 +89,10 @@ class _View(Rule):
     def load(self, node: ir.Load) -> Expr:
         view, storage = self.view, self.storage
         if not self.pieces:
-            shape = (*storage.extents, storage.dtype.bytes // view.dtype.bytes)
+            shape = (*storage.extents, storage.dtype.stored_bits // view.dtype.stored_bits)
             *place, number = _reshaped(node.indices, view.extents, shape)
-            return _piece(ir.Load(storage, tuple(place)), number, view.dtype)
-        loads = [ir.Load(storage, place) for place in self.places(node.indices)]
-        if self.pieces == 1:
-            return _as(view.dtype, loads[0])
-        wide = _UNSIGNED[view.dtype.bytes]
-        shifted = [
-            ir.op("shl", ir.cast(_bits(load), wide), ir.const(n * storage.dtype.bits, wide))
-            for n, load in enumerate(loads)
-        ]
-        return _as(view.dtype, reduce(lambda a, b: ir.op("bitor", a, b), shifted))
+            return bits.piece(ir.Load(storage, tuple(place)), number, view.dtype)
+        return bits.joined([ir.Load(storage, place) for place in self.places(node.indices)], view.dtype)
 
     def address(self, node: ir.Address) -> Expr:
         return ir.Address(self.storage, self.places(node.indices)[0], node.mode)
@@ -135,12 +108,13 @@ class _View(Rule):
                 loc,
             )
         if self.pieces == 1:
-            return (ir.Store(storage, self.places(stmt.indices)[0], _as(storage.dtype, stmt.value), loc=loc),)
+            value = bits.reinterpret(stmt.value, storage.dtype)
+            return (ir.Store(storage, self.places(stmt.indices)[0], value, loc=loc),)
         # Every operand is read before the first piece is written.
         held = {expr: ir.Var("value", expr.dtype) for expr in (*stmt.indices, stmt.value) if not visit.is_pure(expr)}
         *indices, value = (held.get(expr, expr) for expr in (*stmt.indices, stmt.value))
         stores = [
-            ir.Store(storage, place, _piece(value, ir.const(n), storage.dtype), loc=loc)
+            ir.Store(storage, place, bits.piece(value, ir.const(n), storage.dtype), loc=loc)
             for n, place in enumerate(self.places(tuple(indices)))
         ]
         return [*(ir.Let(var, expr, loc=loc) for expr, var in held.items()), *stores]

@@ -21,7 +21,7 @@ def export(namespace: dict[str, Any]) -> None:
 
 @functools.cache  # an alias stays the same object
 def _exported(function: Callable[..., Any], module: str) -> Callable[..., Any]:
-    works_on_numbers = function.__module__.endswith("._scalars")
+    works_on_numbers = function.__module__.endswith(("._scalars", "._rounding", "._vectors"))
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

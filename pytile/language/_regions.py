@@ -11,6 +11,7 @@ from pytile.frontend.buffers import Array, Axis, Element, Variable, View, shape_
 from pytile.frontend.builder import current
 from pytile.frontend.sizes import require
 from pytile.frontend.values import describe
+from pytile.frontend.vectors import Vector
 
 Operand = View | Element
 Point = Sequence[ir.Expr]
@@ -20,6 +21,8 @@ def tile_operand(thing: object, what: str) -> Operand:
     """A buffer, a slice or an element, that the code being traced may touch."""
     if isinstance(thing, Variable):
         thing = thing.value()
+    if isinstance(thing, Vector) and thing.origin is not None:
+        thing = thing.origin
     if not isinstance(thing, (View, Element)):
         raise CompileError(f"{what} must be a buffer, a slice or an element written in place, not {describe(thing)}")
     (thing.view if isinstance(thing, Element) else thing).touch()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import lshift, rshift
 from typing import Any
@@ -16,28 +16,45 @@ from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.core.operators import OPERATORS
 from pytile.errors import CompileError
-from pytile.frontend import values
+from pytile.frontend import values, vectors
 from pytile.frontend.arithmetic import apply
 from pytile.frontend.branches import if_then_else
+from pytile.frontend.buffers import View
 from pytile.frontend.builder import current
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.pythonic import to_float
-from pytile.frontend.values import Value, as_dtype, as_value, build, operand
-from pytile.language._arguments import keeping_nan
+from pytile.frontend.values import Value, as_dtype, as_value, operand
+from pytile.language import _rounding
+from pytile.language._arguments import flag, keeping_nan
 from pytile.support.tracebacks import entry_point
 
-DType.cast = values.convert
+DType.cast = vectors.converted
 DType.__call__ = entry_point(DType.__call__)  # type: ignore[method-assign]
 
 
 def dtype(spec: object) -> DType:
     """The dtype that a string, or a NumPy or torch dtype, names."""
-    return as_dtype(spec)
+    return values.any_dtype(spec)
 
 
-def cast(value: object, dtype: object) -> Any:
-    """`value` converted: floats truncate to integers, and round to the nearest even narrower float."""
-    return values.convert(value, as_dtype(dtype))
+def cast(value: object, dtype: object, round: str = "", sat: bool = True, rbits: object = None) -> Any:
+    """`value` converted: floats truncate to integers, and round to the nearest even narrower float.
+
+    `round` chooses another way: "rn", "rz", "ru" or "rd". Without `sat`, an 8-bit float overflows to infinity or NaN.
+    """
+    kind = values.any_dtype(dtype)
+    if round == "" and sat is True and rbits is None:
+        return vectors.converted(value, kind)
+    if round == "rs" or rbits is not None:
+        raise CompileError("pytile has no stochastic rounding; add the random bits yourself, and cast with round='rz'")
+    mode = _rounding.as_mode(round) if round != "" else None
+    if not flag(sat, "sat") and kind.element in (dtypes.float8_e4m3fn, dtypes.float8_e5m2):
+        if mode not in (None, "rn"):
+            raise CompileError(f"a cast to {kind} that does not saturate rounds to the nearest; leave `round` out")
+        value = _rounding.unsaturated(value, kind.element)
+    elif mode:
+        value = _rounding.rounded(value, kind.element, mode)
+    return vectors.converted(value, kind)
 
 
 def Cast(dtype: object, value: object) -> Any:
@@ -45,15 +62,28 @@ def Cast(dtype: object, value: object) -> Any:
     return cast(value, dtype)
 
 
-@elementwise
 def reinterpret(value: object, dtype: object) -> Any:
-    """The bits of `value` as another dtype of the same width. The arguments may come in either order."""
-    if not values.is_scalar(value):
+    """The bits of `value` as a scalar or vector dtype of the same width. The arguments may come in either order."""
+    if dtypes.lookup(value) or isinstance(value, str):
         value, dtype = dtype, value
-    source, kind = as_value(value), as_dtype(dtype)
-    if source.dtype.bits != kind.bits or kind is dtypes.bool_:
-        raise CompileError(f"cannot reinterpret {source.dtype} as {kind}: it takes a numeric dtype of the same width")
-    return build(ir.op("reinterpret", source.use(), dtype=kind), source)
+    kind = values.any_dtype(dtype)
+    if isinstance(value, (vectors.Vector, View)):
+        return _regrouped(vectors.as_vector(value, "the value to reinterpret").lanes, kind)
+    return _reinterpret(value, kind)
+
+
+@elementwise
+def _reinterpret(value: object, kind: DType) -> Any:
+    return _regrouped([as_value(value)], kind)
+
+
+def _regrouped(lanes: Sequence[Value], kind: DType) -> Any:
+    source = lanes[0].dtype.with_lanes(len(lanes))
+    is_ragged = 6 in (source.bits, kind.bits) and source.bits != kind.bits
+    if source.bits * source.lanes != kind.bits * kind.lanes or kind.kind == "bool" or is_ragged:
+        raise CompileError(f"cannot reinterpret {source} as {kind}: it takes a numeric dtype of the same width")
+    result = vectors.regrouped(lanes, kind.element)
+    return result[0] if kind.lanes == 1 else vectors.Vector(kind, result)
 
 
 def bind(value: object) -> Any:
@@ -70,7 +100,7 @@ def bind(value: object) -> Any:
 def infinity(dtype: object = dtypes.float32) -> Any:
     """Positive infinity."""
     kind = as_dtype(dtype)
-    if not kind.is_float or kind is dtypes.float8_e4m3fn:
+    if not kind.is_float or kind in (dtypes.float8_e4m3fn, *dtypes.STORAGE_ONLY):
         raise CompileError(f"{kind} has no infinity")
     if kind is dtypes.float8_e5m2:  # which a cast would saturate
         return reinterpret(values.cast(0x7C, dtypes.uint8), kind)

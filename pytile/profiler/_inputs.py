@@ -148,4 +148,5 @@ class _Torch:
         return self.torch.randint(low, high, (count,), dtype=self.torch.int8, **self.how)
 
     def arrange(self, values: Any, dtype: DType, shape: tuple[int, ...], strides: list[int]) -> Any:
-        return values.to(dtype.as_torch()).as_strided(shape, strides)
+        held = values.to(self.torch.int8).view if dtype.carries else values.to  # torch converts nothing to a pair
+        return held(dtype.as_torch()).as_strided(shape, strides)

@@ -7,6 +7,7 @@ from ctypes import POINTER, c_char_p, c_int32, c_int64, c_uint8, c_uint16, c_uin
 from typing import Any
 
 from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.runtime.library import Array, Library, dense_strides, tidy_array
 
@@ -15,9 +16,15 @@ CUDA = 2
 _ON_HOST, _ON_GPU = (1, 3), (CUDA, 13)  # with pinned memory, and with managed memory
 _READ_ONLY, _COPIED = 1, 2
 _KINDS = {"int": 0, "uint": 1, "float": 2, "bool": 6}
-_CODES = {dtype: _KINDS[dtype.kind] for dtype in dtypes.ALL if dtype is not dtypes.tfloat32}
-_CODES |= {dtypes.bfloat16: 4, dtypes.float8_e4m3fn: 10, dtypes.float8_e5m2: 12}
-_DTYPES = {(code, dtype.bits, 1): dtype for dtype, code in _CODES.items()}
+_FORMATS = dict(bfloat16=4, float8_e4m3fn=10, float8_e5m2=12, float8_e8m0fnu=14, float6_e2m3fn=15, float6_e3m2fn=16)
+
+
+def code_of(dtype: DType) -> int:
+    return 17 if dtype is dtypes.float4_e2m1fn else _FORMATS.get(dtype, _KINDS[dtype.kind])
+
+
+_DTYPES = {(code_of(d), d.bits, 1): d for d in (*dtypes.ALL, dtypes.float8_e8m0fnu) if d is not dtypes.tfloat32}
+_DTYPES |= {(code_of(d), 4, 2): d.carrier for d in dtypes.STORAGE_ONLY if d.carrier}
 LEGACY_STREAM = 1  # how both protocols spell the default stream
 
 
@@ -82,7 +89,7 @@ def export(array: Array) -> object:
     capsule = array.as_numpy().view(f"u{array.dtype.bytes}").__dlpack__()
     tensor, _ = _open(capsule)
     tensor.data, tensor.device_type, tensor.device_id = array.address, CUDA, array.device
-    tensor.code = _CODES.get(array.dtype, _KINDS["float"])
+    tensor.code = code_of(array.dtype)
     return capsule
 
 

@@ -181,6 +181,10 @@ def dtype_of(spec: object, name: str) -> DType:
     dtype = dtypes.lookup(spec)
     if dtype is None or str(spec).removeprefix("torch.") != dtype:  # ml_dtypes' float8_e4m3 is not CUDA's
         raise ArgumentError(f"`{name}` has dtype {spec}, which kernels do not support")
+    if dtype.is_packed:
+        raise ArgumentError(
+            f"`{name}` has one {dtype} in each byte, but a kernel takes two; pass pytile.testing.pack_nibbles({name})"
+        )
     return dtype
 
 

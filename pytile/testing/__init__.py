@@ -7,8 +7,9 @@ from typing import Any
 from pytile.runtime import arrays
 from pytile.testing import _tolerances
 from pytile.testing._compare import Expected, dtype_name
+from pytile.testing._nibbles import pack_nibbles, unpack_nibbles
 
-__all__ = ["assert_close"]
+__all__ = ["assert_close", "pack_nibbles", "unpack_nibbles"]
 
 
 def assert_close(

@@ -51,6 +51,26 @@ def widest(access: Access, var: Var, ctx: Context) -> int:
     return 0
 
 
+def _widest_in_halves(access: Access, var: Var, ctx: Context) -> int:
+    """The same for a buffer of bytes, counted in 4-bit elements, of which neighbouring points share one byte."""
+    if access.indices is None:
+        return 0
+    pair = Var("pair", var.dtype)
+    ctx.facts.declare(pair, 0, ctx.facts.bounds(var)[1] // 2)
+    low, high = (
+        tuple(ctx.facts.simplify(visit.substitute(index, {var: pair * 2 + half})) for index in access.indices)
+        for half in (0, 1)
+    )
+    return min(2 * widest(access._replace(indices=low), pair, ctx), MAX_LANES) if low == high else 0
+
+
+def _packed_buffers(loop: ir.Parallel) -> set[ir.Buffer]:
+    """Those in which the loop reads or writes halves of bytes."""
+    nodes = visit.nodes(*visit.expressions(loop.body))
+    halves = (node for node in nodes if isinstance(node, ir.Op) and node.name in ("nibble", "with_nibble"))
+    return {node.args[0].buffer for node in halves if isinstance(node.args[0], ir.Load)}
+
+
 def atomic_width(stmt: Stmt, ctx: Context) -> int:
     """How many neighbouring elements one instruction can update as an atomic statement does."""
     if not isinstance(stmt, ir.Atomic) or stmt.buffer.scope != "global":
@@ -73,8 +93,10 @@ def prefer(loop: ir.Parallel, ctx: Context) -> Preference:
         for access in visit.own_accesses(stmt)
         if access.buffer.in_memory
     }
+    packed = _packed_buffers(loop) if any(access.buffer.dtype is dtypes.uint8 for access in limits) else ()
     for access, limit in limits.items():
-        runs += [(access, axis, min(run, limit)) for axis in axes if (run := widest(access, loop.vars[axis], ctx))]
+        measure = _widest_in_halves if access.buffer in packed else widest
+        runs += [(access, axis, min(run, limit)) for axis in axes if (run := measure(access, loop.vars[axis], ctx))]
     in_global = [run for run in runs if run[0].buffer.scope == "global"]
     deciding = in_global or runs
 
@@ -92,5 +114,7 @@ def prefer(loop: ir.Parallel, ctx: Context) -> Preference:
         width = min(width, floor_power_of_two(loop.width))
     elif visit.contains(loop.body, (ir.For, ir.Loop)) and not loop.reductions:
         width = min(width, floor_power_of_two(math.prod(bounds) // ctx.threads))  # long work: keep every thread busy
+    if any(access.writes and access.buffer in packed and run_axis == axis for access, run_axis, _ in runs):
+        width = max(width, 2)  # or each store would be an atomic
     order = (lanes, *(other for other in reversed(range(len(bounds))) if other != lanes))
     return Preference(order, axis, width, 3 if loop.width else 2 if in_global else 1 if runs else 0)

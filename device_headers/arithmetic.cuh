@@ -1,0 +1,62 @@
+// The arithmetic that C has no operator for: rounding modes, pairs of 16-bit floats, and approximations.
+// host/arithmetic.cuh is this file's CPU twin.
+#pragma once
+#include <scalar.cuh>
+
+namespace pt::ptx {
+
+// An instruction that names its rounding is never fused with another, and these never flush subnormals.
+#define PT_ROUNDED(mode, modifier, T, type, c) \
+  PT_DEVICE T add_##mode(T a, T b) { asm("add." modifier type " %0, %0, %1;" : "+" c(a) : c(b)); return a; } \
+  PT_DEVICE T mul_##mode(T a, T b) { asm("mul." modifier type " %0, %0, %1;" : "+" c(a) : c(b)); return a; } \
+  PT_DEVICE T div_##mode(T a, T b) { asm("div." modifier type " %0, %0, %1;" : "+" c(a) : c(b)); return a; } \
+  PT_DEVICE T sqrt_##mode(T a) { asm("sqrt." modifier type " %0, %0;" : "+" c(a)); return a; } \
+  PT_DEVICE T fma_##mode(T a, T b, T d) { \
+    asm("fma." modifier type " %0, %0, %1, %2;" : "+" c(a) : c(b), c(d)); \
+    return a; \
+  }
+#define PT_MODE(mode, modifier) \
+  PT_ROUNDED(mode, modifier, float, ".f32", "f") PT_ROUNDED(mode, modifier, double, ".f64", "d")
+PT_MODE(rn, "rn") PT_MODE(rz, "rz") PT_MODE(ru, "rp") PT_MODE(rd, "rm")
+#undef PT_MODE
+#undef PT_ROUNDED
+
+PT_DEVICE float rsqrt_rn(float a) { return __frsqrt_rn(a); }
+
+// The bits of a float become those of a 16-bit float.
+#define PT_NARROW(name, instruction) \
+  PT_DEVICE unsigned name(unsigned a) { \
+    u16 r; \
+    asm(instruction " %0, %1;" : "=h"(r) : "f"(bit_cast<float>(a))); \
+    return r; \
+  }
+PT_NARROW(to_float16_rz, "cvt.rz.f16.f32")
+PT_NARROW(to_float16_ru, "cvt.rp.f16.f32")
+PT_NARROW(to_float16_rd, "cvt.rm.f16.f32")
+PT_NARROW(to_bfloat16_rz, "cvt.rz.bf16.f32")
+#undef PT_NARROW
+
+// Two 16-bit floats in each word.
+#define PT_PAIRED(name, type) \
+  PT_DEVICE unsigned fma_##name(unsigned a, unsigned b, unsigned c) { \
+    asm("fma.rn." type " %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); \
+    return a; \
+  } \
+  PT_DEVICE unsigned max_##name(unsigned a, unsigned b) { \
+    asm("max." type " %0, %0, %1;" : "+r"(a) : "r"(b)); \
+    return a; \
+  } \
+  PT_DEVICE unsigned min_##name(unsigned a, unsigned b) { \
+    asm("min." type " %0, %0, %1;" : "+r"(a) : "r"(b)); \
+    return a; \
+  }
+PT_PAIRED(float16x2, "f16x2")
+PT_PAIRED(bfloat16x2, "bf16x2")
+#undef PT_PAIRED
+
+PT_DEVICE float fast_rcp(float a) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(a)); return a; }
+#define PT_FAST(name) PT_DEVICE float fast_##name(float a) { return __##name##f(a); }
+PT_FAST(exp) PT_FAST(exp10) PT_FAST(log) PT_FAST(log2) PT_FAST(log10) PT_FAST(sin) PT_FAST(cos) PT_FAST(tan)
+#undef PT_FAST
+
+}  // namespace pt::ptx
