@@ -39,6 +39,17 @@ template <int Id, int Threads> PT_DEVICE void sync_named() {
   asm volatile("bar.sync %0, %1;" ::"n"(Id), "n"(Threads) : "memory");
 }
 
+// A program's own barrier, at which each warp counts as 32 threads. These forms let its lanes come one by one.
+PT_DEVICE void arrive_named(int id, int threads) {
+  asm volatile("barrier.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+PT_DEVICE void wait_named(int id, int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// A trip of a wait for other blocks. Those of a cooperative launch all run at once, so there is nothing to do.
+PT_DEVICE void await_blocks() {}
+
 template <class... Values> PT_DEVICE void print(const char* format, Values... values) { printf(format, values...); }
 
 PT_DEVICE void fail(const char* message) {
@@ -176,7 +187,19 @@ PT_SHUFFLE(shuffle_down, __shfl_down_sync)
 
 PT_DEVICE unsigned ballot(unsigned mask, bool predicate) { return __ballot_sync(mask, predicate); }
 
+// The lanes whose value has the same bits as this one's.
+template <class T> PT_DEVICE unsigned match_any(unsigned mask, T value) {
+  if constexpr (sizeof(T) == 8) return __match_any_sync(mask, bit_cast<u64>(value));
+  else return __match_any_sync(mask, (unsigned)bit_cast<Unsigned<T>>(value));
+}
+
+template <class Mask = unsigned> PT_DEVICE void sync_warp(Mask mask = ~0u) { __syncwarp(mask); }
+
 // ------------------------------------------------------------------ atomics (16 bits and up, device scope)
+
+PT_DEVICE void fence_block() { asm volatile("fence.sc.cta;" ::: "memory"); }
+PT_DEVICE void fence_device() { asm volatile("fence.sc.gpu;" ::: "memory"); }
+PT_DEVICE void fence_system() { asm volatile("fence.sc.sys;" ::: "memory"); }
 
 namespace detail {
 template <Order order> PT_DEVICE void fence_before() {
@@ -260,6 +283,19 @@ PT_BITWISE(atomic_bitand, atomicAnd)  // 32 bits and up
 PT_BITWISE(atomic_bitor, atomicOr)
 PT_BITWISE(atomic_bitxor, atomicXor)
 #undef PT_BITWISE
+
+template <Order order, class T> PT_DEVICE T atomic_exch(ptr<T> p, T value) {
+  return detail::ordered<order>([=] {
+    if constexpr (sizeof(T) == 2) return detail::by_compare_and_swap(p, [=](T) { return value; });
+    else return bit_cast<T>(atomicExch((Unsigned<T>*)p, bit_cast<Unsigned<T>>(value)));
+  });
+}
+
+template <Order order, class T> PT_DEVICE T atomic_cas(ptr<T> p, T value, T expected) {
+  using Bits = Unsigned<T>;
+  return detail::ordered<order>(
+      [=] { return bit_cast<T>(atomicCAS((Bits*)p, bit_cast<Bits>(expected), bit_cast<Bits>(value))); });
+}
 
 template <Order order, class T> PT_DEVICE T atomic_load(ptr<T> p) {
   return detail::ordered<order>([=] { return bit_cast<T, Unsigned<T>>(*(volatile Unsigned<T>*)p); });

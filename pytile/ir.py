@@ -219,13 +219,11 @@ class Barrier(Stmt):
     """Wait for the whole block; in a `WarpRole`, for its threads. Lowering gives one that is `named`: (id, threads).
 
     One that `joins` roles waits for the warps in that bit mask instead, each at a barrier with the same mask.
-    Within a loop, the threads that have left it are not waited for; nor, if it is `partial`, are any others that
-    skip it. That is how a barrier follows an early return.
+    Within a loop, the threads that have left it are not waited for.
     """
 
     named: tuple[int, int] | None = None
     joins: int = 0
-    partial: bool = False
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -578,9 +576,9 @@ class Kernel(Stmt):
     """A `T.Kernel` block in host code. `grid` (1 to 3 host values) and `threads` (always 3) list x first.
 
     `panel` is T.use_swizzle: blocks are ordered in panels this many rows (or columns) wide; 0 is off.
-    `cluster` neighbouring blocks along x run together; it must divide the grid's x.
-    If it is `cooperative`, all its blocks run at once, so that they can wait for each other.
     `cluster` neighbouring blocks run together, in a box of `cluster_dims`, which must divide the grid.
+    If it is `cooperative`, all its blocks run at once, so that they can wait for each other.
+    If it `has_returns`, barriers and lane masks leave out the threads that do not come to them.
     """
 
     name: str
@@ -594,6 +592,7 @@ class Kernel(Stmt):
     cluster: int = 1
     hints: Hints = field(default=Hints(), kw_only=True)
     cooperative: bool = field(default=False, kw_only=True)
+    has_returns: bool = field(default=False, kw_only=True)
     cluster_yz: tuple[int, ...] = (1, 1)
 
     @property

@@ -2,7 +2,7 @@
 
 What a call reads and writes is on its `Address` operands. Tile IR may hold only these, and lowering makes the rest:
 the shuffles (a lane mask, a value, a lane or a distance, and a width), `ballot` and `match_any` (a lane mask and a
-value), `sync_warp` (a lane mask), `active_lanes`, the fences, `await_blocks`, `sleep`,
+value), `sync_warp` and `active_lanes` (a lane mask), the fences, `await_blocks`,
 `prefetch`, `fence_proxy_async`, the commits and waits of copies, those of a dependent launch,
 and `extern`, which is any function of the user's.
 """
@@ -14,9 +14,11 @@ from typing import NamedTuple
 class Trait(Enum):
     """Each value lists the primitives that have the trait."""
 
-    LANE_MASK = "shuffle shuffle_xor shuffle_up shuffle_down ballot match_any sync_warp"  # is the first operand
+    LANE_MASK = """
+        shuffle shuffle_xor shuffle_up shuffle_down ballot match_any sync_warp active_lanes
+    """  # is the first operand
     WARP_BARRIER = "sync_warp"  # without a mask, of the whole warp
-    ACTIVE_LANES = "active_lanes"  # gives those of the warp that have come the same way; lowering makes votes of it
+    ACTIVE_LANES = "active_lanes"  # those of the mask that have come the same way; lowering makes votes of it
     FENCE = "fence_block fence_device fence_system"
     WARP_UNIFORM = "ballot shuffle active_lanes"  # its result is, if all but its second operand are
     MATRIX_ACCESS = "ldmatrix stmatrix load_matrices store_matrices"  # each lane points at 16 bytes
@@ -49,7 +51,7 @@ _BY_HEADER = {
     "primitives.cuh": """
         shuffle shuffle_xor shuffle_up shuffle_down ballot load store accumulate prefetch cp_async cp_async_commit
         cp_async_wait ldmatrix pack_word mma match_any sync_warp active_lanes arrive_named wait_named fence_block
-        fence_device fence_system await_blocks sleep
+        fence_device fence_system await_blocks
     """,
     "prelude.cuh": "extern",
     "copy.cuh": "load_first store_first accumulate_first cp_async_last",

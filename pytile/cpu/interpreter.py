@@ -24,7 +24,7 @@ import numpy as np
 from pytile import ir
 from pytile.core.conversions import convert, python_value, scalar
 from pytile.core.primitives import Trait
-from pytile.cpu import clusters, collectives, matrices, roles
+from pytile.cpu import clusters, collectives, matrices, roles, warps
 from pytile.cpu.lanes import Lanes, Space, Varying, union
 from pytile.cpu.polls import Watch
 from pytile.cpu.races import Races
@@ -37,6 +37,8 @@ from pytile.irtools import visit
 
 _MOST_POINTS = 1 << 18  # of a Parallel at once, to bound the memory that its values take
 _MOST_CLUSTERS = 264  # that run side by side: two for each SM of an H100
+_MOST_BLOCKS = 132 * 32  # of a cooperative launch: all that an H100 can hold
+_TAKE_TURNS = ir.WarpRole, ir.MBarrierInit, ir.NamedBarrier, ir.ClusterBarrier, ir.RemoteCopy
 _PATIENCE = 1024  # trips that find memory unchanged, after which even a loop that is busy otherwise lets a block start
 
 
@@ -57,6 +59,8 @@ class _Interpreter(State):
         super().__init__(values, unwritten)
         self.continued: list[Lanes] = []  # who has hit `Continue` in this iteration of the innermost loop
         self.parted = 0  # how many branches around the present statement some lanes have not taken
+        self.has_returns = False  # as the present kernel has
+        self.named: warps.NamedBarriers | None = None  # wherever there is a `block`
         self.study_of = functools.cache(Study)
         self.block: roles.Block | None = None  # only in a kernel whose roles or blocks take turns
         self.role: list[int] = []  # only while roles are apart: the threads that this interpreter runs
@@ -85,7 +89,7 @@ class _Interpreter(State):
             raise KernelFault(f"divergent {what}: only {lanes.shape[0]} of the {whose}'s {count} threads reach it")
 
     def barrier(self, stmt: ir.Barrier, lanes: Lanes) -> Lanes:
-        if stmt.joins or self.parted:  # in a loop, those who have left are not waited for
+        if stmt.joins or (self.parted and not self.has_returns):  # nor are those who have left a loop waited for
             self.require_all(lanes, "barrier")
         if stmt.joins:
             self.meetings.meet(len(self.role), stmt.loc, stmt.joins)
@@ -103,6 +107,10 @@ class _Interpreter(State):
             self.take_address(stmt, lanes)
         elif stmt.traits & {Trait.MMA, Trait.MATRIX_ACCESS}:
             matrices.run(stmt, self, lanes)
+        elif stmt.name in warps.CALLS:
+            alike = warps.alike_lanes(stmt.name, self.values(stmt.args, lanes), lanes)
+            if stmt.result is not None:
+                self.bind(stmt.result, alike, lanes)
         elif stmt.result is not None:
             operands = self.values(stmt.args, lanes)
             self.bind(stmt.result, collectives.warp_call(stmt.name, operands, stmt.result.dtype, lanes), lanes)
@@ -217,11 +225,8 @@ class _Interpreter(State):
         for var, ids in zip(stmt.thread_ids, _coordinates(threads.positions, stmt.threads), strict=False):
             self.bind(var, convert(ids if ids.any() else ids[0], var.dtype), threads)
         places = _places(grid, stmt.cluster_dims)
-        self.study = self.study_of(stmt)
-        if (
-            visit.contains(stmt.body, (ir.WarpRole, ir.MBarrierInit, ir.ClusterBarrier, ir.RemoteCopy))
-            or self.study.polled
-        ):
+        self.study, self.has_returns = self.study_of(stmt), stmt.has_returns
+        if visit.contains(stmt.body, _TAKE_TURNS) or self.study.polled:
             self.take_turns(stmt, places, threads)
         else:
             for where in places:
@@ -255,12 +260,14 @@ class _Interpreter(State):
     def take_turns(self, kernel: ir.Kernel, places: Iterator[tuple[int, ...]], threads: Lanes) -> None:
         """Run the clusters one after another, but start the next early where one is waiting for it."""
         partition, turns, workers = roles.partition(kernel), Turns(), 1
+        room = _MOST_BLOCKS if kernel.cooperative else _MOST_CLUSTERS
         waiting = iter(lambda: list(itertools.islice(places, kernel.cluster)), [])
 
         def run_block(block: roles.Block, where: tuple[int, ...]) -> None:
             own = self.fork()
             own.block, own.buffers, own.admit = block, dict(self.buffers), admit
             block.buffers = own.buffers
+            own.named = warps.NamedBarriers(turns, threads.space.size, kernel.has_returns)
             with own.at(kernel, where):
                 own.body(partition.before, threads)
                 own.run_roles(partition, threads, turns)
@@ -275,7 +282,7 @@ class _Interpreter(State):
 
         def admit() -> bool:
             nonlocal workers
-            if workers == _MOST_CLUSTERS or not (cluster := next(waiting, None)):
+            if workers == room or not (cluster := next(waiting, None)):
                 return False
             workers += 1
             turns.start([functools.partial(work, itertools.chain([cluster], waiting))])
@@ -320,6 +327,11 @@ class _Interpreter(State):
         for operands, _ in self.tally(stmt, lanes):
             self.meetings.wait(stmt.mbarriers, stmt.loc, *operands)
         self.advance()
+        return lanes
+
+    def named_barrier(self, stmt: ir.NamedBarrier, lanes: Lanes) -> Lanes:
+        assert self.named
+        self.named.arrive(stmt, self.value(stmt.id, lanes), self.value(stmt.count, lanes), lanes)
         return lanes
 
     def meet(self, stmt: roles.Meet, lanes: Lanes) -> Lanes:
@@ -448,6 +460,7 @@ _STATEMENTS: dict[type, Callable[[_Interpreter, Any, Lanes], Lanes | None]] = {
     ir.Scan: _Interpreter.scan,
     ir.Gemm: _Interpreter.gemm,
     ir.Barrier: _Interpreter.barrier,
+    ir.NamedBarrier: _Interpreter.named_barrier,
     ir.MBarrierArrive: _Interpreter.arrive,
     ir.MBarrierWait: _Interpreter.wait,
     ir.TmaLoad: _Interpreter.tma_load,

@@ -44,7 +44,7 @@ def _needs(body: Body, around: list[object]) -> Iterator[tuple[object, object]]:
         causes = [*around, *_read(*visit.operands(stmt)), *(a.buffer.storage for a in accesses if a.reads)]
         effects = [*visit.defined(stmt), *written, *([_COURSE] if isinstance(stmt, ir.Assert) else [])]
         yield from ((effect, cause) for effect in effects for cause in causes)
-        if isinstance(stmt, ir.MBarrierArrive) or any(buffer.in_memory for buffer in written):
+        if isinstance(stmt, ir.ARRIVALS) or any(buffer.in_memory for buffer in written):
             yield from ((_COURSE, cause) for cause in around)
         for inner in visit.bodies(stmt):
             yield from _needs(inner, around + _read(*dependence.deciders(stmt)))
@@ -79,7 +79,7 @@ def _is_deaf(loop: ir.Loop, restrict: frozenset[Buffer]) -> bool:
     changed = {access.buffer for access in accesses if access.writes or access.atomic}
     if any(buffer.scope == "global" for buffer in changed):  # parameters may overlap
         changed |= {buffer for buffer in deciding - restrict if buffer.scope == "global"}
-    acquires = any(isinstance(stmt, ir.Atomic) and stmt.order != "relaxed" for stmt in visit.walk(loop.body))
+    acquires = any(stmt.orders for stmt in visit.walk(loop.body))
     return deciding.isdisjoint(changed) and not acquires and not visit.contains(loop.body, (ir.Barrier, ir.Call))
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from pytile import ir
 from pytile.errors import Loc
-from pytile.frontend.exits import remove_exits
+from pytile.frontend.exits import reachable, remove_exits
 
 Kind = Literal["call", "kernel", "role", "parallel", "loop", "branch"]
 ForKind = Literal["serial", "unrolled", "vector"]
@@ -24,9 +24,11 @@ class Block:
         self.in_role: bool = kind == "role" or (parent is not None and parent.in_role)
         self.entries: list[ir.Stmt | Deferred] = []
         self.inserted: dict[int, list[ir.Stmt]] = {}
+        self.prologue: list[ir.Stmt] = []  # what its entries ask to have before them all, as they are frozen
         self.closed = False
         self.inlined = False  # its statements, and the names that they define, are its parent's
         self.has_exits = False
+        self.loop: object = None  # the `Loop` whose body it is
 
     @property
     def home(self) -> Block:
@@ -48,7 +50,8 @@ class Block:
             body += self.inserted.get(position, ())
             body += (entry,) if isinstance(entry, ir.Stmt) else entry()
         body += self.inserted.get(len(self.entries), ())
-        return remove_exits(body, self.depth) if self.has_exits else tuple(body)
+        live = reachable(self.prologue + body)
+        return remove_exits(live, self.depth, self.number) if self.has_exits else live
 
 
 def nest(

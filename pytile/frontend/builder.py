@@ -103,7 +103,7 @@ class Builder:
         block.has_exits = True
         if block.kind == "call" and self.launch:
             self.watcher.may_skip_rest(list(self.block.outwards()).index(block))
-        self.emit(Exit)
+        self.emit(Exit, block.number)
         self.skip = "gone"
 
     def expansions(self, expr: ir.Expr) -> Iterator[ir.Expr]:

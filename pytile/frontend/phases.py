@@ -6,17 +6,11 @@ outlives it, so a later stretch repeats the definitions that it needs, and may u
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from pytile import ir
 from pytile.errors import CompileError
+from pytile.frontend.grid_barriers import GridBarrier
 from pytile.ir import Body, Stmt
 from pytile.irtools import visit
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class GridBarrier(Stmt):
-    """It lasts only until its kernel has been traced."""
 
 
 def phases(body: Body) -> list[Body]:

@@ -178,8 +178,8 @@ class Printer:
                 call = self._call(stmt, head, map(self.value, stmt.args), ["name", "args", "template", "result"])
                 yield f"{names} = {call}" if bound else call
             case ir.Atomic():
-                operands = [ir.Load(stmt.buffer, stmt.indices), *([] if stmt.value is None else [stmt.value])]
-                shown = ["kind", "buffer", "indices", "value", "result"]
+                operands = [ir.Load(stmt.buffer, stmt.indices), *visit.operands(stmt)[len(stmt.indices) :]]
+                shown = ["kind", "buffer", "indices", "value", "result", "expected"]
                 call = self._call(stmt, f"atomic_{stmt.kind}", map(self.value, operands), shown)
                 yield f"{names} = {call}" if bound else call
             case ir.Launch(function=function):

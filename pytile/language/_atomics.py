@@ -1,8 +1,8 @@
-"""Indivisible accesses to global and shared memory, on elements and on regions."""
+"""Indivisible accesses to global and shared memory, on elements and on regions; and the fences that order them."""
 
 from __future__ import annotations
 
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from pytile import ir
 from pytile.errors import CompileError
@@ -14,7 +14,6 @@ from pytile.language import _regions as regions
 from pytile.language._allocate import alloc_local
 from pytile.language._arguments import choice, flag
 
-Kind = Literal["add", "max", "min", "bitor", "load", "store"]
 _ORDERS: dict[str, ir.MemoryOrder] = {order: order for order in get_args(ir.MemoryOrder)} | {"consume": "acquire"}
 _MEANINGLESS = {"load": ("release", "acq_rel"), "store": ("acquire", "consume", "acq_rel")}
 
@@ -27,11 +26,13 @@ def _checked(what: str, buffer: ir.Buffer) -> ir.Buffer:
     return buffer
 
 
-def _atomic(kind: Kind, dst: object, value: object, memory_order: object, wants_result: bool) -> Any:
+def _atomic(
+    kind: ir.AtomicKind, dst: object, value: object, memory_order: object, wants_result: bool, expected: object = None
+) -> Any:
     what = f"T.atomic_{kind.removeprefix('bit')}"
     place = regions.tile_operand(dst, f"the target of {what}")
     buffer = _checked(what, (place.view if isinstance(place, Element) else place).buffer)
-    if kind == "bitor" and not (buffer.dtype.is_integer and buffer.dtype.bits >= 32):
+    if kind.startswith("bit") and not (buffer.dtype.is_integer and buffer.dtype.bits >= 32):
         raise CompileError(f"{what} needs integers of 32 bits or more, and `{buffer.name}` holds {buffer.dtype}")
     orders = {name: order for name, order in _ORDERS.items() if name not in _MEANINGLESS.get(kind, ())}
     order = "relaxed" if memory_order is None else choice(memory_order, f"the memory_order of {what}", orders)
@@ -42,12 +43,15 @@ def _atomic(kind: Kind, dst: object, value: object, memory_order: object, wants_
         return None
     builder = current()
     operand = None if kind == "load" else cast(value, buffer.dtype, f"the value of {what}").use()
+    compared = cast(expected, buffer.dtype, f"the expected value of {what}").use() if kind == "cas" else None
     result = fresh("old", buffer.dtype) if wants_result else None
-    builder.emit(ir.Atomic, kind, buffer, place.view.address(place.point), operand, order, result)
+    builder.emit(ir.Atomic, kind, buffer, place.view.address(place.point), operand, order, result, compared)
     return None if result is None else Value(result, builder.block)
 
 
-def _atomic_region(what: str, kind: Kind, place: regions.Operand, value: object, order: ir.MemoryOrder) -> None:
+def _atomic_region(
+    what: str, kind: ir.AtomicKind, place: regions.Operand, value: object, order: ir.MemoryOrder
+) -> None:
     builder, src = current(), None
     if isinstance(value, View):
         src, dst = regions.paired(*regions.boxes(regions.tile(value, "the value"), place))
@@ -133,6 +137,26 @@ def atomic_or(dst: object, value: object, memory_order: str | None = None, retur
     return _atomic("bitor", dst, value, memory_order, flag(return_prev, "return_prev"))
 
 
+def atomic_and(dst: object, value: object, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    """As `atomic_or`, keeping only the bits of `value`."""
+    return _atomic("bitand", dst, value, memory_order, flag(return_prev, "return_prev"))
+
+
+def atomic_xor(dst: object, value: object, memory_order: str | None = None, return_prev: bool = False) -> Any:
+    """As `atomic_or`, flipping the bits of `value`."""
+    return _atomic("bitxor", dst, value, memory_order, flag(return_prev, "return_prev"))
+
+
+def atomic_exch(dst: object, value: object, memory_order: str | None = None) -> Any:
+    """Write an element, and give its old value."""
+    return _atomic("exch", dst, value, memory_order, True)
+
+
+def atomic_cas(dst: object, expected: object, value: object, memory_order: str | None = None) -> Any:
+    """Write `value` to an element if it has the bits of `expected`. Give its old value in either case."""
+    return _atomic("cas", dst, value, memory_order, True, expected)
+
+
 def atomic_load(src: object, memory_order: str = "seq_cst") -> Any:
     """Read an element that other threads or blocks may be writing."""
     return _atomic("load", src, None, memory_order, True)
@@ -141,3 +165,27 @@ def atomic_load(src: object, memory_order: str = "seq_cst") -> Any:
 def atomic_store(dst: object, value: object, memory_order: str = "seq_cst") -> None:
     """Write an element that other threads or blocks may be reading."""
     _atomic("store", dst, value, memory_order, False)
+
+
+def _fence(what: str, name: str) -> None:
+    builder = current(what)
+    builder.on_device(what)
+    builder.emit(ir.Call, name)
+
+
+def threadfence() -> None:
+    """Order this thread's accesses before and after it, as the whole GPU sees them.
+
+    So a relaxed atomic that writes after it releases, and one that reads before it acquires.
+    """
+    _fence("T.threadfence", "fence_device")
+
+
+def threadfence_block() -> None:
+    """As `threadfence`, for the threads of this block alone."""
+    _fence("T.threadfence_block", "fence_block")
+
+
+def threadfence_system() -> None:
+    """As `threadfence`, for the host and other GPUs too."""
+    _fence("T.threadfence_system", "fence_system")

@@ -7,7 +7,8 @@
                                                if staying: s[tid] = s[trip]
 
 The vote goes through shared memory, so that the barrier pass orders it like any other exchange, in a role too.
-A loop in which no two threads can meet at an element stays as it is.
+A loop in which no two threads can meet at an element stays as it is. Threads that have returned stay in the
+same way, for the barriers that the others still come to.
 """
 
 from __future__ import annotations
@@ -36,7 +37,11 @@ class _Flags(NamedTuple):
 
 
 @lowering_pass(
-    requires="thread_guards", analyses="uniformity", provides="lockstep", on=(ir.For, ir.Loop), per_role=True
+    requires="thread_guards",
+    analyses="uniformity",
+    provides="lockstep",
+    on=(ir.For, ir.Loop, ir.Barrier),
+    per_role=True,
 )
 def keep_threads_together(body: Body, ctx: Context) -> Body:
     chosen = set(_loops_that_need_all(body, body, ctx, ())) if ctx.threads > 1 else set()
@@ -47,6 +52,8 @@ def _loops_that_need_all(body: Body, kernel: Body, ctx: Context, guards: tuple[E
     """`guards` are the conditions of the branches around `body` that only some threads take."""
     for stmt in body:
         if isinstance(stmt, ir.If):
+            if ctx.kernel.has_returns and visit.contains([stmt], ir.Barrier) and diverges(stmt, ctx):
+                yield stmt
             sides = (stmt.then, stmt.condition), (stmt.otherwise, negate(stmt.condition))
             for side, condition in sides:
                 yield from _loops_that_need_all(side, kernel, ctx, guards + (condition,) * diverges(stmt, ctx))
@@ -66,6 +73,11 @@ def _loops_that_need_all(body: Body, kernel: Body, ctx: Context, guards: tuple[E
 def _with_inner_loops(loop: ir.For | ir.Loop, kernel: Body, ctx: Context, guards: tuple[Expr, ...]) -> Iterator[Stmt]:
     yield loop
     yield from _loops_that_need_all(loop.body, kernel, ctx, (*guards, ir.TRUE))
+
+
+def _is_plain(stmt: Stmt) -> bool:
+    """Whether it is a loop that idle threads can follow, with no vote."""
+    return isinstance(stmt, ir.For) and not visit.jumps_out(stmt.body)
 
 
 def _cleared(*flags: Buffer) -> Body:
@@ -90,7 +102,7 @@ class _Predicator:
                 yield stmt
             elif not needs_all and not (flags and visit.jumps_out([stmt])):
                 yield from guarded(stmt, active)
-            elif active == ir.TRUE and stmt not in self.chosen and not diverges(stmt, self.ctx):
+            elif stmt not in self.chosen and not diverges(stmt, self.ctx) and (active == ir.TRUE or _is_plain(stmt)):
                 yield visit.map_bodies(stmt, self.block, active, None)
             elif isinstance(stmt, ir.If):
                 taken = Var("taken", dtypes.bool_)
@@ -102,17 +114,12 @@ class _Predicator:
                 yield from (new if new.loc else replace(new, loc=stmt.loc) for new in self.loop(stmt, active))
 
     def loop(self, loop: ir.For | ir.Loop, active: Expr) -> Iterator[Stmt]:
-        trips = self.ctx.facts.simplify(_trip_count(loop)) if isinstance(loop, ir.For) else ir.ZERO
-        dtype = dtypes.int32 if fits(self.ctx.facts.bounds(trips), dtypes.int32) else dtypes.int64
         flags = _Flags(*(ir.on_chip(name, dtypes.bool_, [], "local") for name in _Flags._fields))
-        counter = ir.on_chip("trips", dtype, [], "local")
+        counter, head = counted_trips(loop, flags.staying, self.ctx)
+        dtype = counter.dtype
         latest = Buffer("latest", dtype, (ir.ONE,), "shared", scratch=True)  # how many trips some thread has begun
-        trip, staying, begun = Var("trip", dtype), ir.Load(flags.staying, ()), ir.Load(counter, ())
+        staying, begun = ir.Load(flags.staying, ()), ir.Load(counter, ())
 
-        head: list[Stmt] = [ir.Let(trip, begun), ir.Store(counter, (), trip + 1)]
-        if isinstance(loop, ir.For):
-            head.append(ir.Store(flags.staying, (), ir.all_of(staying, ir.less(trip, trips))))
-            head.append(ir.Let(loop.var, ir.cast(loop.start + trip * loop.step, loop.var.dtype)))
         head += when(staying, [ir.Store(latest, (ir.ZERO,), begun)])
         head += when(ir.op("ne", ir.Load(latest, (ir.ZERO,)), begun), [ir.Break()])
         head.append(ir.Store(flags.going, (), staying))
@@ -122,6 +129,18 @@ class _Predicator:
         yield ir.Store(flags.staying, (), active)
         yield from when(ir.equal(self.ctx.thread, 0), [ir.Store(latest, (ir.ZERO,), ir.const(0, dtype))])
         yield ir.Loop((*head, *self.block(loop.body, ir.Load(flags.going, ()), flags)))
+
+
+def counted_trips(loop: ir.For | ir.Loop, staying: Buffer, ctx: Context) -> tuple[Buffer, list[Stmt]]:
+    """A counter of trips, and the head of a trip: it sets the loop's variable, and clears `staying` past the end."""
+    trips = ctx.facts.simplify(_trip_count(loop)) if isinstance(loop, ir.For) else ir.ZERO
+    dtype = dtypes.int32 if fits(ctx.facts.bounds(trips), dtypes.int32) else dtypes.int64
+    counter, trip = ir.on_chip("trips", dtype, [], "local"), Var("trip", dtype)
+    head: list[Stmt] = [ir.Let(trip, ir.Load(counter, ())), ir.Store(counter, (), trip + 1)]
+    if isinstance(loop, ir.For):
+        head.append(ir.Store(staying, (), ir.all_of(ir.Load(staying, ()), ir.less(trip, trips))))
+        head.append(ir.Let(loop.var, ir.cast(loop.start + trip * loop.step, loop.var.dtype)))
+    return counter, head
 
 
 def _trip_count(loop: ir.For) -> Expr:
