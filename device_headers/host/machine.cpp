@@ -10,6 +10,7 @@
 #include <pthread.h>
 
 #include "endings.h"
+#include "ptx_machine.h"
 #include "tma.h"
 #include "wgmma.h"
 

@@ -271,6 +271,7 @@ struct Launch {
   Time now = 0;
   std::vector<Time> cluster_starts;
   std::vector<Tensor> tensors;
+  std::unordered_map<size_t, Tensor> other_pages;  // of memory that is reached by its address, and is no argument's
   std::deque<Declaration> declarations;
   std::vector<std::unique_ptr<Page>> shared_history;
   std::vector<Fact> facts{1};

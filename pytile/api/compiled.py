@@ -10,10 +10,12 @@ from contextlib import suppress
 from typing import Any
 
 from pytile import backends, codegen, ir, lower
+from pytile.api import by_address
 from pytile.backends.specialisation import Specialisation
 from pytile.core.options import Options, Variant
 from pytile.display import explain
 from pytile.errors import ArgumentError, Error
+from pytile.frontend import externs
 from pytile.profiler import Profiler, TensorSupplyType
 from pytile.runtime import autograd, binding, checks, dynamo, fastpath
 from pytile.runtime.binding import Call, NeedsWide, Signature
@@ -62,12 +64,14 @@ class JITKernel:
         """The program is lowered at once, unless `lazy`: for `target`, or else for `device`, the GPU of its arrays."""
         self._program, self._target, self._device = program, target, device
         self._options = options.over(program.options)
+        self._complete = externs.with_flags(program, self._options)  # files are read once, for all the variants
         self._returns, self._pack_results = returns, _RESULT_FORMS[returns]
         self._arity = len(program.params)
         self._always_wide = self._options.wide or binding.is_always_wide(program)
         self._lock = threading.RLock()
         self._signatures: dict[bool, Signature] = {}
         self._specialisations: dict[tuple[Target, Variant], Specialisation] = {}
+        self._by_address: dict[by_address.Alignments, JITKernel] = {}
         self._entries: list[Callable[..., Any]] = []
         self._entry_keys: set[object] = set()
         dynamo.tell_torch()
@@ -85,6 +89,8 @@ class JITKernel:
                 result = entry(*args)
                 if result is not MISS:
                     return result
+            if (other := self._taking(args)) is not self:
+                return other(*args)
             if autograd.in_forward_mode():
                 autograd.refuse_tangents(self._program.name, {each.name: arg for each, arg in self._used(args).items()})
             return self._run_recorded(args) if autograd.is_recording(args) else self._run(*self._prepare(args))
@@ -137,14 +143,26 @@ class JITKernel:
 
     def _accepts(self, args: Sequence[object]) -> bool:
         """Whether the tensors have the declared types, shapes and strides. A bad scalar is an error even here."""
+        if (other := self._taking(args)) is not self:
+            return other._accepts(args)
         for param, value in zip(self._program.params, args):
-            if isinstance(param, ir.Var):
+            if isinstance(param, ir.Var) and param.name not in self._program.pointers:
                 binding.to_scalar(value, param)
         try:
             self._wide_enough(_bind, args)
         except ArgumentError:
             return False
         return True
+
+    def _taking(self, args: Sequence[object]) -> JITKernel:
+        """This kernel, or the one for a call that gives an address in place of an array."""
+        if not self._program.pointers or not (given := by_address.given_addresses(self._program, args)):
+            return self
+        with self._lock:
+            if given not in self._by_address:
+                program = by_address.taking_addresses(self._program, given)
+                self._by_address[given] = JITKernel(program, self._returns, self._target, self._options, lazy=True)
+            return self._by_address[given]
 
     def _arrange(self, args: Sequence[object], /, **kwargs: object) -> list[object]:
         return self._signature(self._always_wide).arrange(args, kwargs)
@@ -212,7 +230,7 @@ class JITKernel:
     def _signature(self, wide: bool) -> Signature:
         with self._lock:
             if wide not in self._signatures:
-                self._signatures[wide] = Signature(lower.widen(self._program, wide), wide)
+                self._signatures[wide] = Signature(lower.widen(self._complete, wide), wide)
             return self._signatures[wide]
 
     def _specialise(self, target: Target, variant: Variant) -> Specialisation:

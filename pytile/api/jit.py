@@ -271,7 +271,9 @@ class JITFunction(pickling.NeverCopied):
     def _trace(self, arguments: dict[str, object], sizes: dict[str, int], static: dict[str, Any]) -> _Traced:
         traced = dict(arguments)
         for name, value in arguments.items():
-            if static.get(name) is _ARRAY:
+            if name in self._front.pointer_parameters and isinstance(value, numbers.Integral):
+                traced[name] = None  # an address says nothing of the type
+            elif static.get(name) is _ARRAY:
                 array = arrays.describe(value, name)
                 traced[name] = TensorSpec(array.shape, array.dtype, array.strides)
         program, returns = self._front.trace(traced, sizes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
@@ -116,16 +117,24 @@ _SWITCHES = {
 
 # These say how TileLang builds and logs.
 _IDLE_KEYWORDS = ("execution_backend", "target_host", "verbose", "debug_root_path")
-# These flags of nvcc's, and of ptxas's, decide speed, diagnostics, or what the compiler lets pass.
+# These flags of nvcc's, and of ptxas's, decide speed, diagnostics, the host's code, or what the compiler lets pass.
 _IDLE_FLAG = re.compile(
-    r"-O\d|-w|-W[\w+-]+(=[\w-]+)?|--?expt-[\w-]+|-lineinfo|--generate-line-info|--?extra-device-vectorization"
+    r"-O\d|-w|-W[\w+-]+(=[\w-]+)?|--?expt-[\w-]+|--?extended-lambda|-lineinfo|--generate-line-info|-[gGv]|--verbose"
+    r"|--?extra-device-vectorization|--?res(ource)?-usage|--?keep|-m64|-[lL].+|-fPIC|--?disable-warnings"
+    r"|--?allow-unsupported-compiler|--?forward-unknown-[\w-]+|-src-in-ptx|--source-in-ptx"
 )
 _IDLE_PTXAS_FLAG = re.compile(
     r"-v|--verbose|-O\d|--opt-level=\d|--?warn-[\w-]+|--register-usage-level=\d+|--?maxrregcount=\d+"
-    r"|--allow-expensive-optimizations=\w+"
+    r"|--?allow-expensive-optimizations=\w+|-w|--disable-warnings"
 )
-# A flag's value may be joined to it, or be the next word.
-_VALUED_FLAG = re.compile(r"(-D|-U|-Xptxas|--?std|--define-macro|--undefine-macro|--ptxas-options)=?(.*)")
+# A flag's value may be the next word. It may be joined to a flag of one letter, and else follow an equals sign.
+_IDLE_VALUED = "Xcompiler compiler-options Xcudafe diag-suppress ccbin compiler-bindir keep-dir threads maxrregcount"
+_ARCHITECTURES = "arch gpu-architecture gencode generate-code"  # the GPU decides that
+_OF_NVRTC = "ftz prec-div prec-sqrt fmad"
+_VALUED = "Xptxas ptxas-options std define-macro undefine-macro include-path isystem include pre-include"
+_VALUED_FLAG = re.compile(
+    rf"--?({'|'.join(f'{_VALUED} {_IDLE_VALUED} {_ARCHITECTURES} {_OF_NVRTC}'.split())})(?:=(.*))?|-([DUI])=?(.*)"
+)
 _MACRO = re.compile(r"([A-Za-z_]\w*)(\([\w\s,.]*\))?(?:=(.*[^\\]|))?", re.ASCII)
 _STANDARDS = ("c++17", "c++20")  # the bundled headers need the first
 
@@ -149,7 +158,8 @@ def options_from(pass_configs: Mapping[str, object] | None, /, **keywords: objec
             if not _apply_flag(fields, flag, value):
                 raise CompileError(
                     f"{option} has {f'{flag} {value}'.strip()!r}, which pytile cannot honour; leave it out. "
-                    "It takes -D, -U, -std=c++17, -std=c++20 and --use_fast_math, and `arch` names the GPU"
+                    "It takes -D, -U, -I, -include, -std=c++17, -std=c++20, --use_fast_math, --ftz, --fmad, "
+                    "--prec-div and --prec-sqrt"
                 )
     return Options(**fields, stated=frozenset(fields))
 
@@ -176,7 +186,7 @@ def _split(option: str, given: object) -> Iterator[tuple[str, str]]:
         raise CompileError(f"{option} cannot be split as a shell would: {error}") from None
     for word in words:
         match = _VALUED_FLAG.fullmatch(word)
-        yield (match[1], match[2] or next(words, "")) if match else (word, "")
+        yield (f"-{match[1] or match[3]}", match[2] or match[4] or next(words, "")) if match else (word, "")
 
 
 def _apply_flag(fields: dict[str, Any], flag: str, value: str) -> bool:
@@ -184,15 +194,25 @@ def _apply_flag(fields: dict[str, Any], flag: str, value: str) -> bool:
     match flag:
         case "--use_fast_math" | "-use_fast_math":
             fields["fast_math"] = True
-        case "-std" | "--std" if value in _STANDARDS:
+        case "-std" if value in _STANDARDS:
             fields["standard"] = value
-        case "-D" | "--define-macro" | "-U" | "--undefine-macro" if macro := _MACRO.fullmatch(value):
+        case "-D" | "-define-macro" | "-U" | "-undefine-macro" if macro := _MACRO.fullmatch(value):
             name, parameters, text = macro.groups()
             lines = f"#undef {name}\n"
-            if flag in ("-D", "--define-macro"):
+            if flag in ("-D", "-define-macro"):
                 lines += f"#define {name}{parameters or ''} {1 if text is None else text}\n"
             fields["directives"] = fields.get("directives", "") + lines
-        case "-Xptxas" | "--ptxas-options":
+        case "-I" | "-include-path" | "-isystem" if value:
+            fields["include_paths"] = (*fields.get("include_paths", ()), *map(os.path.abspath, value.split(",")))
+        case "-include" | "-pre-include" if value:
+            files = (os.path.abspath(name) if os.path.isfile(name) else name for name in value.split(","))
+            fields["includes"] = (*fields.get("includes", ()), *files)
+        case _ if flag[1:] in _OF_NVRTC.split():
+            fields["nvrtc_flags"] = (*fields.get("nvrtc_flags", ()), f"-{flag}={value}")
+            return value in ("true", "false")
+        case _ if flag[1:] in f"{_IDLE_VALUED} {_ARCHITECTURES}".split():
+            return bool(value)
+        case "-Xptxas" | "-ptxas-options":
             return all(map(_IDLE_PTXAS_FLAG.fullmatch, re.split(r"[,\s]+", value)))
         case _:
             return bool(_IDLE_FLAG.fullmatch(flag))

@@ -14,7 +14,7 @@ from pytile.backends.specialisation import Specialisation
 from pytile.core.conversions import python_value
 from pytile.cpu import emulator, interpreter
 from pytile.cpu.memory import poison
-from pytile.errors import BackendError, CompileError
+from pytile.errors import ArgumentError, BackendError, CompileError
 from pytile.irtools import extern
 from pytile.runtime import arrays, driver, environment, hostcode, staging, streams
 from pytile.runtime.binding import Call, Signature
@@ -120,6 +120,14 @@ def build(code: Specialisation, backend: Backend) -> None:
 
 
 def run(signature: Signature, call: Call, backend: Backend, code: Specialisation) -> None:
+    uses_addresses = call.pointed or (signature.address_use and call.arrays)
+    if uses_addresses and (call.device is None) != (backend.device is None):
+        where, cure = ("host", "arrays on the GPU") if backend.device else ("GPU", "arrays on the host")
+        raise ArgumentError(
+            f"the arrays are on the {where}, and this back end works on copies of them, to which their addresses do "
+            f"not lead; pass {cure}, or choose another PYTILE_BACKEND",
+            signature.address_use and signature.address_use.loc,
+        )
     if (device := backend.device) is None:
         return _emulate(signature, call, code) if backend.runs_cuda else _interpret(signature, call, backend.excuse)
     launcher = code.launcher(device)

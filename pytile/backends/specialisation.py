@@ -19,7 +19,7 @@ class Specialisation:
 
     def __init__(self, program: ir.Program, target: Target, variant: Variant, options: Options) -> None:
         self.target, self.variant, self.options = target, variant, options
-        lowered = lower.lower(extern.with_directives(program, options.directives), target, variant, options)
+        lowered = lower.lower(program, target, variant, options)
         self.program, self.remarks, self.placements = lowered.program, lowered.remarks, lowered.placements
         self.functions = hostcode.functions(self.program)
         self.plan = hostcode.planner(self.program, variant.wide)
@@ -43,7 +43,7 @@ class Specialisation:
     def emulated(self) -> emulator.Module:
         if self._emulated is None:
             source = codegen.emit(polls.with_endless_loops_checked(self.program))
-            complaint = "the emulator, which runs plain C++ but no inline PTX, refuses the program's own CUDA C:"
+            complaint = "the emulator's C++ compiler refuses the program's own CUDA C:"
             with extern.blaming_user(self.program, complaint):
                 self._emulated = emulator.load(source, self.functions, self.target, self.options.standard)
         return self._emulated

@@ -37,6 +37,12 @@ def _print(expr: Expr, names: Names) -> tuple[str, int]:
         case ir.Const():
             text = literal(expr.value, expr.dtype)
             return text, _PREFIX if text[0] in "-(" else _ATOM
+        case ir.Load() | ir.Address() if expr.buffer.is_indirect:
+            address, offset = expr.indices
+            start = f"pt::at<{expr.dtype.c_name}, {expr.buffer.alignment}>({expression(address, names)})"
+            if isinstance(expr, ir.Load):
+                return f"{start}[{expression(offset, names)}]", _ATOM
+            return f"{start} + {_operand(offset, names, _INFIX['*'])}", _INFIX["+"]
         case ir.Load():
             return names[expr.buffer] + "".join(f"[{expression(index, names)}]" for index in expr.indices), _ATOM
         case ir.Address():

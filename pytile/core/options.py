@@ -15,6 +15,9 @@ class Options:
     wide: bool = False  # 64-bit indices, however small the tensors are
     standard: str = "c++17"
     directives: str = ""  # what -D and -U say, as lines that go before the user's own C
+    includes: tuple[str, ...] = ()  # the files of -include
+    include_paths: tuple[str, ...] = ()  # the folders of -I
+    nvrtc_flags: tuple[str, ...] = ()  # such as --ftz=true, of which the last for each name counts
 
     # These change only speed.
     vectorize: bool = True
@@ -28,10 +31,12 @@ class Options:
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 
     def over(self, weaker: Options) -> Options:
-        """These options where they are stated or not the defaults, and the weaker ones elsewhere. Directives add up."""
+        """These options where they are stated or not the defaults, and the weaker ones elsewhere. Flags add up."""
         changed = (each.name for each in fields(self) if each.compare and getattr(self, each.name) != each.default)
         chosen = {name: getattr(self, name) for name in (*self.stated, *changed)}
-        chosen["directives"] = weaker.directives + self.directives.removeprefix(weaker.directives)
+        for name in "directives", "includes", "include_paths", "nvrtc_flags":
+            theirs, ours = getattr(weaker, name), getattr(self, name)
+            chosen[name] = ours if ours[: len(theirs)] == theirs else theirs + ours
         return replace(weaker, **chosen, stated=self.stated | weaker.stated)
 
 

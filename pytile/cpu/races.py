@@ -39,7 +39,7 @@ def suspects(loop: ir.Parallel, tensors: Mapping[Buffer, Memory]) -> list[list[B
     groups: list[list[Access]] = []
     by_storage: dict[Buffer, list[Access]] = {}
     for access in dict.fromkeys(visit.accesses(loop.body)):
-        if access.buffer.scope != "local":
+        if access.buffer.scope != "local" and not access.buffer.is_indirect:  # which only the emulator follows
             by_storage.setdefault(access.buffer.storage, []).append(access)
     for storage, accesses in by_storage.items():
         near = [group for group in groups if any(_overlap(storage, a.buffer.storage, tensors) for a in group)]

@@ -11,6 +11,7 @@ from pytile import ir
 from pytile.core.conversions import scalar
 from pytile.core.operators import evaluate
 from pytile.cpu import races
+from pytile.cpu.addresses import AddressSpace
 from pytile.cpu.lanes import Lanes, Varying
 from pytile.cpu.memory import Local, Memory, Window, poison
 from pytile.cpu.polls import Watch
@@ -30,7 +31,7 @@ class State:
                 self.variables[key] = scalar(value, key.dtype)
             elif value is not None:
                 self.buffers[key] = Memory.unwritten(key, value) if key in unwritten else Memory(key, value)
-        self.unwritten = unwritten
+        self.unwritten, self.address_space = unwritten, AddressSpace()
         self.loc: Loc | None = None  # of the present statement
         self.study: Study | None = None  # of the present kernel
         self.in_parallel = False
@@ -46,7 +47,7 @@ class State:
         if type(expr) is Const:
             return expr.dtype.numpy.type(expr.value)
         if type(expr) is Load:
-            memory, indices = self.storage(expr.buffer, lanes), self.indices(expr.indices, lanes)
+            memory, indices = self.elements(expr.buffer, expr.indices, lanes)
             if self.races:
                 self.races.load(memory, indices, lanes, self.loc)
             return self.seen(expr.buffer, memory.load(indices, lanes))
@@ -81,7 +82,7 @@ class State:
     def can_fault(self, buffer: Buffer) -> bool:
         """Whether it matters which lanes read a buffer."""
         is_followed = self.races is not None and buffer in self.races.histories
-        return buffer.scope != "global" or is_followed or buffer.storage in self.unwritten
+        return buffer.scope != "global" or buffer.is_indirect or is_followed or buffer.storage in self.unwritten
 
     def uniform(self, expr: Expr, lanes: Lanes) -> Any:
         """An operand of a block-wide statement, or of host code."""
@@ -105,9 +106,25 @@ class State:
     def storage(self, buffer: Buffer, lanes: Lanes) -> Any:
         if buffer.base is None:
             return self.buffers[buffer]
+        return self.buffers[buffer.base].view(buffer, *self.geometry(buffer, lanes))
+
+    def geometry(self, buffer: Buffer, lanes: Lanes) -> tuple[list[int], list[int]]:
         shape = [max(extent, 0) for extent in self.integers(buffer.shape, lanes)]
-        strides = self.integers(buffer.strides or ir.dense_strides(buffer.shape), lanes)
-        return self.buffers[buffer.base].view(buffer, shape, strides)
+        return shape, self.integers(buffer.strides or ir.dense_strides(buffer.shape), lanes)
+
+    def elements(self, buffer: Buffer, indices: Iterable[Expr], lanes: Lanes) -> tuple[Any, list[Any]]:
+        """The memory that an access reaches, and each lane's indices into it."""
+        if buffer.is_indirect:
+            return self.address_space.elements(buffer, *self.geometry(buffer, lanes), self.indices(indices, lanes))
+        return self.storage(buffer, lanes), self.indices(indices, lanes)
+
+    def take_address(self, stmt: ir.Call, lanes: Lanes) -> None:
+        """Writes through the address cannot be followed, so from here on the tensor counts as initialised."""
+        (first,) = stmt.args
+        assert isinstance(first, ir.Address) and stmt.result
+        memory: Memory = self.buffers[first.buffer.storage]
+        memory.blanks = None
+        self.bind(stmt.result, np.int64(memory.array.ctypes.data), lanes)
 
     def seen(self, buffer: Buffer, value: Any) -> Any:
         for watch in self.watches:
@@ -117,8 +134,11 @@ class State:
     def window(self, region: ir.Region, lanes: Lanes) -> Window:
         extents = self.integers(region.shape, lanes)
         spans = [(span.axis, extent, span.step) for span, extent in zip(region.spans, extents, strict=True)]
-        memory: Memory = self.storage(region.buffer, lanes)
-        window = memory.window(self.integers(region.origin, lanes), spans)
+        buffer, origin = region.buffer, self.integers(region.origin, lanes)
+        if buffer.is_indirect:
+            window = self.address_space.window(buffer, *self.geometry(buffer, lanes), origin, spans)
+        else:
+            window = self.storage(buffer, lanes).window(origin, spans)
         if window.view is not None:
             self.seen(region.buffer, window.view)
         return window
@@ -136,7 +156,7 @@ class State:
 
     def store(self, stmt: ir.Store, lanes: Lanes) -> Lanes:
         value = self.value(stmt.value, lanes)
-        memory, indices = self.storage(stmt.buffer, lanes), self.indices(stmt.indices, lanes)
+        memory, indices = self.elements(stmt.buffer, stmt.indices, lanes)
         if self.races:
             self.races.store(stmt, memory, indices, value, lanes)
         elif stmt.buffer.scope != "local" and not self.in_parallel and lanes.shape[0] > 1:
@@ -146,7 +166,7 @@ class State:
         return lanes
 
     def atomic(self, stmt: ir.Atomic, lanes: Lanes) -> Lanes:
-        memory, indices = self.storage(stmt.buffer, lanes), self.indices(stmt.indices, lanes)
+        memory, indices = self.elements(stmt.buffer, stmt.indices, lanes)
         if stmt.value is None:
             old = memory.load(indices, lanes)
         else:

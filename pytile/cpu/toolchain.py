@@ -14,7 +14,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+from pytile.cpu import inline_asm
 from pytile.errors import BackendError, InternalError
 from pytile.support import cache as disk
 from pytile.support import headers
@@ -58,6 +60,8 @@ def kernels(source: str, capability: int, standard: str = "c++17") -> ctypes.CDL
     """CUDA source, compiled against the CPU twin of the primitives. `machine` must have been loaded."""
     flags = [*_KERNEL_FLAGS, f"-D__CUDA_ARCH__={capability * 10}", f"-std={standard}"]
     try:
+        if "<prelude.cuh>" in source:  # the user's code, and its headers, may have inline PTX, even from macros
+            source = inline_asm.translate(_run([*compiler(), *_FLAGS, *flags, "-E"], source))
         return _load(_build(source, flags), ctypes.RTLD_LOCAL)
     except subprocess.CalledProcessError as failure:
         raise InternalError(f"the emulator cannot compile the generated CUDA:\n{failure.stderr[:4000]}") from None
@@ -76,12 +80,16 @@ def _build(source: str, flags: Sequence[str]) -> bytes:
     key = disk.key("emulator", system, *command, _headers_key(), source)
     if (parts := disk.load(key)) is None:
         with _temporary_library() as library:
-            command += [f"-I{headers.directory() / 'host'}", f"-I{headers.directory()}", "-o", str(library)]
-            command += ["-x", "c++", "-"]
-            subprocess.run(command, input=source, capture_output=True, check=True, encoding="utf-8", errors="replace")
+            _run([*command, "-o", str(library)], source)
             parts = {"library": library.read_bytes()}
         disk.store(key, parts)
     return parts["library"]
+
+
+def _run(command: Sequence[str], source: str) -> str:
+    command = [*command, f"-I{headers.directory() / 'host'}", f"-I{headers.directory()}", "-x", "c++", "-"]
+    options: dict[str, Any] = {"encoding": "utf-8", "errors": "replace"}
+    return subprocess.run(command, input=source, capture_output=True, check=True, **options).stdout
 
 
 def _load(image: bytes, mode: int) -> ctypes.CDLL:

@@ -19,6 +19,7 @@ from pytile.frontend.blocks import Block
 from pytile.frontend.buffers import Array, Element, Variable, View
 from pytile.frontend.builder import Mark, current
 from pytile.frontend.mbarriers import MBarriers
+from pytile.frontend.pointers import Placed
 from pytile.frontend.values import LoneIndex, Operand, Real, Value, describe, is_scalar, named, operand, out_of_scope
 
 _IMMUTABLE = frozenset(
@@ -152,7 +153,7 @@ def bind(name: str, old: object, new: Any) -> Any:
 
 def _name_buffer(thing: object, name: str) -> bool:
     """If `thing` is a buffer, offer it a name."""
-    if not isinstance(thing, (Array, Variable, MBarriers)):
+    if not isinstance(thing, (Array, Placed, Variable, MBarriers)):
         return False
     current().name_once((thing.cell if isinstance(thing, Variable) else thing).buffer, name)
     return True

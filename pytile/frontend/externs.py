@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from pytile import ir
+from pytile.core.options import Options
 from pytile.errors import CompileError, Loc
-from pytile.irtools import visit
+from pytile.irtools import extern, includes, visit
 from pytile.target import MAX_GRID_YZ, WARP
 
 _BARRIER = re.compile(r"__syncthreads|\bbar(rier)?(\.cta)?\.(sync|red)\b")
@@ -25,6 +26,26 @@ _BUILT_IN = re.compile(
 )
 _REGISTER = re.compile(r"%n?(?:tid|ctaid)\b")
 _OF_THE_GRID = frozenset({"blockIdx", "gridDim", "%ctaid", "%nctaid"})
+# `assert` has been defined by then, so it cannot look at NDEBUG itself.
+_NO_ASSERT = "#ifdef NDEBUG\n#undef assert\n#define assert(condition) ((void)0)\n#endif\n"
+
+
+def with_flags(program: ir.Program, options: Options) -> ir.Program:
+    """Put what -D, -U and -include say before the user's C, and its included files into it.
+
+    The bundled headers come earlier, and never see any of that.
+    """
+    if not (program.sources or options.directives or options.includes):
+        return program
+    start = Loc("<compile flags>", 1)
+    loc = program.sources[0].loc if program.sources else program.loc or start
+    sources = includes.resolved(program.sources, options.includes, options.include_paths, loc)
+    if not program.sources and not extern.calls(program):
+        return program
+    if sources != [*program.sources]:
+        program = honour_built_ins(replace(program, body=settle_calls(program.body, sources), sources=tuple(sources)))
+    flags = [ir.Source(options.directives + _NO_ASSERT, start, loc)] if options.directives else []
+    return replace(program, sources=(*flags, *program.sources))
 
 
 def settle_calls(body: ir.Body, sources: Sequence[ir.Source]) -> ir.Body:
@@ -61,6 +82,8 @@ def honour_built_ins(program: ir.Program) -> ir.Program:
     for source in program.sources:
         for found in _BUILT_IN.finditer(source.text):
             names.update([found["name"]] if found["name"] else _REGISTER.findall(found["string"] or ""))
+    for call in extern.calls(program):
+        names.update(_REGISTER.findall(call.function))
     if not names:
         return program
     kernels = (stmt for stmt in visit.walk(program.body) if isinstance(stmt, ir.Kernel))
@@ -72,7 +95,8 @@ def honour_built_ins(program: ir.Program) -> ir.Program:
             "give those kernels the same `threads`, or pass the indices as operands",
             callers[-1].loc,
         )
-    macros = [ir.Source(text, Loc("<block shape>", 1), program.sources[0].loc) for text in texts if text]
+    start = Loc("<block shape>", 1)
+    macros = [ir.Source(text, start, callers[0].loc or start) for text in texts if text]
     body = program.body
     if names & _OF_THE_GRID:
         body = visit.rewrite(body, lambda stmt: _in_written_order(stmt) if stmt in callers else None)  # type: ignore[arg-type]

@@ -13,8 +13,9 @@ from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError, CompileError, Loc
 from pytile.frontend.buffers import Array, shape_text
 from pytile.frontend.builder import active, current
+from pytile.frontend.pointers import Pointer
 from pytile.frontend.sizes import in_sizes
-from pytile.frontend.values import Value, as_index, as_tuple, describe
+from pytile.frontend.values import Scalar, Value, as_index, as_tuple, describe
 from pytile.irtools import visit
 from pytile.irtools.arith import as_multiple
 
@@ -60,13 +61,26 @@ class AnyTensor:
 
 
 class AnyPointer(AnyTensor):
-    """The base of `T.ptr`: a tensor parameter whose type `T.make_tensor` gives."""
+    """The base of TileLang's `T.ptr`: a parameter that takes an array or an address."""
 
 
-class Handle(NamedTuple):
-    """What a `T.ptr` parameter holds."""
+class Handle(Scalar):
+    """What such a parameter holds. It becomes a tensor if it is given a type before it is used as a number."""
 
-    name: str
+    __slots__ = ("name",)
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def value(self) -> Value:
+        builder = current()
+        held = builder.parameters.declared.setdefault(self.name, ir.Var(self.name, dtypes.int64))
+        if isinstance(held, ir.Var):
+            return Value(held, builder.root)
+        return Pointer(Array(held, builder.root), [as_index(0, "an index")] * len(held.shape), "update").value()
+
+    def __repr__(self) -> str:
+        return f"<pointer {self.name}>"
 
 
 class Guess(int):
@@ -210,7 +224,7 @@ class Parameters:
         for name in self.consts.keys() - self.const_names:
             raise ArgumentError(f"`{name}` is neither a parameter nor a T.const size of this kernel")
         for name in self.pointers.difference(self.declared):
-            raise CompileError(f"the pointer `{name}` needs a shape and a dtype; give them with T.make_tensor")
+            self.declared[name] = ir.Var(name, dtypes.int64)
         params = tuple(self.declared[name] for name in self.names if name in self.declared)
         bindable = {e for p in params for e in (p.shape + p.strides if isinstance(p, ir.Buffer) else (p,))}
         bindable |= {found.size for expr in bindable if (found := as_multiple(expr))}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from types import FunctionType, MappingProxyType
 from typing import Any, Literal, NamedTuple
@@ -111,6 +111,7 @@ class KernelFunction:
         self.scalar_types = {name: kind for name, kind in declared.items() if isinstance(kind, DType)}
         self.scalar_parameters = frozenset(self.scalar_types)
         self.tensor_parameters = frozenset(declared) - self.scalar_parameters
+        self.pointer_parameters = frozenset(name for name, kind in declared.items() if isinstance(kind, AnyPointer))
         typed = (
             name for name in self.tensor_parameters if isinstance(declared[name], TensorType) or name in self._bare
         )
@@ -147,9 +148,11 @@ class KernelFunction:
         for name in self.signature.parameters:
             if name not in self.scalar_parameters and name not in self._bare:
                 annotation = self._annotations[name]
+                if isinstance(annotation, (TensorType, AnyPointer)):
+                    continue
                 if dtype := dtypes.lookup(annotation):  # nothing here is static, so `int` can only mean int32
                     self.scalar_types[name] = dtype
-                elif not isinstance(annotation, (TensorType, AnyPointer)):
+                else:
                     raise CompileError(
                         f"annotate the parameter `{name}` with T.Tensor(shape, dtype), or with a dtype such as T.int32",
                         self._source.loc(self._nodes[name]),
@@ -235,6 +238,7 @@ class KernelFunction:
             returns, results = _results(returned)
             body, sources = builder.root.freeze(), tuple(builder.sources)
             program = ir.Program(self.name, params, sizes, body, results, self.loc, sources, builder.options)
+            program = replace(program, pointers=frozenset(parameters.pointers)) if parameters.pointers else program
             for result in set(results) - set(program.tensors):
                 raise CompileError(f"`{result.name}` cannot be returned: only parameters and T.empty tensors can")
             return Traced(honour_built_ins(program), returns)

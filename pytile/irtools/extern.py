@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 
 from pytile import ir
 from pytile.errors import CompileError, InternalError, Loc
@@ -14,8 +13,6 @@ from pytile.irtools import visit
 # NVRTC's, and that of g++ or clang.
 _PLACES = re.compile(r"^(?:(.+)\((\d+)\): (?:catastrophic )?error|(.+?):(\d+):(?:\d+:)? (?:fatal )?error)", re.M)
 _MAX_LOG_LINES = 24
-# `assert` has been defined by then, so it cannot look at NDEBUG itself.
-_NO_ASSERT = "#ifdef NDEBUG\n#undef assert\n#define assert(condition) ((void)0)\n#endif\n"
 
 
 def calls(program: ir.Program) -> list[ir.Extern]:
@@ -23,15 +20,6 @@ def calls(program: ir.Program) -> list[ir.Extern]:
     stmts = list(visit.walk(program.body))
     stmts += visit.walk(inner for stmt in stmts if isinstance(stmt, ir.Launch) for inner in stmt.function.body)
     return [stmt for stmt in stmts if isinstance(stmt, ir.Extern)]
-
-
-def with_directives(program: ir.Program, directives: str) -> ir.Program:
-    """Put what the flags -D and -U say before the user's C. The bundled headers come earlier, and never see it."""
-    if not directives or not (program.sources or calls(program)):
-        return program
-    start = Loc("<compile flags>", 1)
-    flags = ir.Source(directives + _NO_ASSERT, start, program.sources[0].loc if program.sources else start)
-    return replace(program, sources=(flags, *program.sources))
 
 
 @contextmanager

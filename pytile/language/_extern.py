@@ -1,24 +1,23 @@
-"""The escape hatch: the user's own CUDA C, and calls of its device functions. docs/extern.md is the manual."""
+"""The escape hatch: the user's own CUDA C, calls of its device functions, and inline PTX. See docs/extern.md."""
 
 from __future__ import annotations
 
 import linecache
 import re
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from pytile import ir
 from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import CompileError, Loc
-from pytile.frontend.buffers import Array, Cell, Element, Memory, View
+from pytile.frontend.buffers import Cell, View
 from pytile.frontend.builder import current
-from pytile.frontend.values import Value, as_dtype, as_index, as_tuple, as_value, describe, fresh, is_scalar, static_int
-from pytile.language import _regions as regions
+from pytile.frontend.pointers import Pointer
+from pytile.frontend.values import Value, as_dtype, as_tuple, as_value, describe, fresh, is_scalar, named
+from pytile.language._addresses import access_ptr, address_of, as_pointer  # noqa: F401
 from pytile.language._allocate import alloc_local
-from pytile.language._arguments import choice
 
-Mode = Literal["read", "write", "update"]
-_MODES: dict[str, Mode] = {"r": "read", "w": "write", "rw": "update"}
 _NO_RESULT = (None, "", "handle", "void")
 _FUNCTION = re.compile(r"(::)?[A-Za-z_]\w*(::[A-Za-z_]\w*)*(<[\w\s:,<>*+-]*>)?", re.ASCII)
 
@@ -40,56 +39,6 @@ def _start(source: str, imported_at: Loc, number: int) -> Loc:
     if source in text:
         return Loc(imported_at.file, text.count("\n", 0, text.index(source)) + 1)
     return Loc(f"<imported source {number + 1}>", 1)
-
-
-class Pointer(NamedTuple):
-    """What `T.access_ptr` gives."""
-
-    view: View
-    point: Sequence[Value]
-    mode: Mode
-
-    def __repr__(self) -> str:
-        return f"<pointer into {self.view.buffer.name}>"
-
-
-def access_ptr(
-    base: object,
-    access_type: str | int = "r",
-    *extents: object,
-    offset: object = 0,
-    extent: object = None,
-    ignore_last_ndim: int = 0,
-) -> Any:
-    """A pointer to an element, or to the first of a buffer or a slice, for `call_extern`.
-
-    The function may read through it ("r"), write ("w") or both ("rw"), anywhere in the buffer, so the extents are
-    not needed. `offset` moves it along the last axis, and `ignore_last_ndim` to index 0 on that many last axes.
-    """
-    if type(access_type) is int and 1 <= access_type <= len(_MODES):
-        access_type = list(_MODES)[access_type - 1]
-    mode, place = choice(access_type, "access_type", _MODES), regions.tile_operand(base, "what a pointer points at")
-    for each in (*(e for given in extents for e in as_tuple(given)), *([] if extent is None else [extent])):
-        as_index(each, "an extent of T.access_ptr")
-    view = place.view if isinstance(place, Element) else place
-    if view.buffer.scope == "fragment":
-        raise CompileError(
-            f"the fragment `{view.buffer.name}` is spread over the threads' registers, so it has no address; "
-            "pass an element's value, or copy what this thread needs to a T.alloc_local"
-        )
-    point = list(place.point) if isinstance(place, Element) else [as_index(0, "an index")] * view.ndim
-    ignored = min(static_int(ignore_last_ndim, "ignore_last_ndim", least=0), view.ndim)
-    point[view.ndim - ignored :] = [as_index(0, "an index")] * ignored
-    if ir.static(as_index(offset, "offset").expr) != 0:
-        if not point:
-            raise CompileError(f"`{view.buffer.name}` is one scalar, so a pointer to it takes no offset")
-        point[-1] = point[-1] + as_index(offset, "offset")
-    return Pointer(view, point, mode)
-
-
-def address_of(element: object) -> Any:
-    """`access_ptr(element, "rw")`."""
-    return access_ptr(element, "rw")
 
 
 def call_extern(*args: object, dtype: object = None) -> Any:
@@ -117,35 +66,88 @@ def _call(what: str, args: Sequence[object], dtype: object, pure: bool) -> Any:
         raise CompileError(f"{what} takes a dtype, then the name of a C function; not {describe(name)}")
     result = None if isinstance(dtype, (str, type(None))) and dtype in _NO_RESULT else fresh("result", as_dtype(dtype))
     given = [_operand(operand, what) for operand in operands]
-    pointers = [each for each in given if isinstance(each, Pointer)]
-    if pure and any(pointer.mode != "read" for pointer in pointers):
-        raise CompileError(f'{what} cannot write through a pointer; use T.access_ptr(..., "r"), or T.call_extern')
+    if pure:
+        _require_read_only(what, given)
+    _emit(name, given, result, pure)
+    return None if result is None else Value(result, builder.block)
 
+
+def asm(ptx: str, *operands: object, results: object = (), pure: bool = False) -> Any:
+    """Inline PTX, which each thread or iteration runs once. `%0` and on are its `results`, and then its operands.
+
+    `results` is a dtype, which gives one value, or a tuple of them. If it is `pure`, it may be repeated or left out.
+    """
+    builder = current("T.asm")
+    builder.on_device("T.asm").has_externs = True
+    if not isinstance(ptx, str) or "\0" in ptx:
+        raise CompileError(f"T.asm takes a string of PTX, and then its operands; not {describe(ptx)}")
+    kinds, given = list(map(as_dtype, as_tuple(results))), [_operand(operand, "T.asm") for operand in operands]
+    for number in map(int, re.findall(r"%(\d+)", ptx.replace("%%", ""))):
+        if number >= len(kinds) + len(given):
+            raise CompileError(f"this PTX uses %{number}, but has {len(kinds)} results and {len(given)} operands")
+    if pure:
+        _require_read_only("a pure T.asm", given)
+    constraints = [f"={_register(kind)}" for kind in kinds]
+    constraints += ["n" if type(thing) is int else _constraint(each) for thing, each in zip(operands, given)]
+    if len(kinds) < 2:
+        result = fresh("result", kinds[0]) if kinds else None
+        _emit(ptx, given, result, pure, tuple(constraints))
+        values = [Value(result, builder.block)] if result else []
+    else:
+        held = [alloc_local(1, kind) for kind in kinds]
+        _emit(ptx, [*(access_ptr(each, "w") for each in held), *given], None, False, tuple(constraints))
+        values = [named(each[0], "result") for each in held]
+    return (tuple(values) or None) if isinstance(results, (tuple, list)) else values[0]
+
+
+def _register(dtype: DType) -> str:
+    """The constraint for a value. PTX has no registers of 8 bits."""
+    if dtype.is_float and dtype.bits >= 32:
+        return "f" if dtype.bits == 32 else "d"
+    return "r" if dtype is dtypes.bool_ else {1: "h", 2: "h", 4: "r", 8: "l"}[dtype.bytes]
+
+
+def _constraint(operand: Pointer | Value) -> str:
+    if isinstance(operand, Pointer):
+        return "r" if operand.view.buffer.scope == "shared" else "l"
+    return _register(operand.dtype)
+
+
+def _require_read_only(what: str, operands: Sequence[Pointer | Value]) -> None:
+    if any(isinstance(each, Pointer) and each.mode != "read" for each in operands):
+        raise CompileError(f'{what} cannot write through a pointer; use T.access_ptr(..., "r"), or the impure form')
+
+
+def _emit(
+    function: str,
+    operands: Sequence[Pointer | Value],
+    result: ir.Var | None,
+    pure: bool,
+    constraints: tuple[str, ...] | None = None,
+) -> None:
     # A variable has no address, so an array of one element stands in for it.
-    cells: dict[View, Any] = {view: alloc_local(1, view.dtype) for view, _, _ in pointers if isinstance(view, Cell)}
+    variables = [each for each in operands if isinstance(each, Pointer) and isinstance(each.view, Cell)]
+    cells: dict[View, Any] = {each.view: alloc_local(1, each.view.dtype) for each in variables}
     for cell, array in cells.items():
         array[0] = cell[()]
 
     def address(pointer: Pointer) -> ir.Expr:
-        view, point, mode = pointer
+        view = pointer.view
         if view in cells:
-            return ir.Address(cells[view].buffer, (ir.ZERO,), mode)
+            return ir.Address(cells[view].buffer, (ir.ZERO,), pointer.mode)
         view.touch()
-        return ir.Address(view.buffer, view.address(point), mode)
+        return ir.Address(view.buffer, view.address(pointer.point), pointer.mode)
 
-    exprs = tuple(address(each) if isinstance(each, Pointer) else each.use() for each in given)
+    exprs = tuple(address(each) if isinstance(each, Pointer) else each.use() for each in operands)
     types = tuple(expr.dtype for expr in exprs)
-    builder.emit(ir.Extern, "extern", exprs, result, types, function=name, pure=pure)
+    current().emit(ir.Extern, "extern", exprs, result, types, function=function, pure=pure, constraints=constraints)
     for cell, array in cells.items():
-        if any(pointer.view is cell and pointer.mode != "read" for pointer in pointers):
+        if any(each.view is cell and each.mode != "read" for each in variables):
             cell[()] = array[0]
-    return None if result is None else Value(result, builder.block)
 
 
 def _operand(thing: object, what: str) -> Pointer | Value:
-    if isinstance(thing, Memory):
-        return address_of(Array(thing.buffer, current().root))
-    if isinstance(thing, Pointer):
+    if isinstance(thing := as_pointer(thing), Pointer):
         return thing
     if not is_scalar(thing):
         raise CompileError(f"{what} takes scalars, and pointers from T.access_ptr; not {describe(thing)}")

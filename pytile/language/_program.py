@@ -8,12 +8,14 @@ from typing import Any, TypeVar
 from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend import KernelFunction, PrimFunc
+from pytile.frontend.buffers import Memory
 from pytile.frontend.builder import current
 from pytile.frontend.macros import Macro
 from pytile.frontend.parameters import AnyTensor, TensorType, dynamic_size
 from pytile.frontend.source import is_rewritten
 from pytile.frontend.trace import plain_function
 from pytile.frontend.values import as_dtype, as_tuple, describe
+from pytile.language._addresses import make_tensor
 from pytile.language._views import alias
 from pytile.support.tracebacks import entry_point
 
@@ -48,45 +50,67 @@ class _Annotation:
         return self(*as_tuple(key))
 
 
+def _tensor(shape: object, dtype: object, strides: object, data: object, scope: object) -> Any:
+    """A parameter's type; or, given `data`, a tensor in that memory, whose own scope counts."""
+    if data is None:
+        if scope not in (None, "global"):
+            return _OnChip()(shape, dtype)
+        return TensorType.of(shape, as_dtype(dtype), strides)
+    if isinstance(data, Memory) and data.buffer.scope == "global" and strides is None:
+        return alias(TensorType.of(shape, as_dtype(dtype)), data)
+    return make_tensor(data, shape, dtype, strides)
+
+
 class _Tensor(_Annotation, AnyTensor):
     """`T.Tensor(shape, dtype)` or `T.Tensor[shape, dtype]`: the type of a dense tensor parameter.
 
-    With `data=other.data` it gives a tensor that views the memory of `other`.
+    With `data=other.data` it gives a tensor that views the memory of `other`, and with an address, `T.make_tensor`.
     """
 
     @entry_point
-    def __call__(self, shape: object, dtype: object = dtypes.float32, data: object = None) -> Any:
-        declared = TensorType.of(shape, as_dtype(dtype))
-        return declared if data is None else alias(declared, data)
+    def __call__(self, shape: object, dtype: object = dtypes.float32, data: object = None, scope: object = None) -> Any:
+        return _tensor(shape, dtype, None, data, scope)
 
 
 class _StridedTensor(_Annotation, AnyTensor):
     """`T.StridedTensor(shape, strides, dtype)`: the type of a tensor parameter with strides, in elements."""
 
     @entry_point
-    def __call__(self, shape: object, strides: object, dtype: object = dtypes.float32) -> Any:
-        return TensorType.of(shape, as_dtype(dtype), strides)
+    def __call__(
+        self,
+        shape: object,
+        strides: object,
+        dtype: object = dtypes.float32,
+        scope: object = None,
+        *,
+        data: object = None,
+    ) -> Any:
+        return _tensor(shape, dtype, strides, data, scope)
 
 
-class _Buffer(_Tensor):
+class _Buffer(_Annotation, AnyTensor):
     """`T.Buffer(shape, dtype, data=None, strides=None)`: `T.Tensor`, or with `strides`, `T.StridedTensor`."""
 
     @entry_point
     def __call__(
-        self, shape: object, dtype: object = dtypes.float32, data: object = None, strides: object = None
+        self,
+        shape: object,
+        dtype: object = dtypes.float32,
+        data: object = None,
+        strides: object = None,
+        *,
+        scope: object = None,
     ) -> Any:
-        if strides is not None and data is not None:
-            raise CompileError("T.Buffer takes `data` or `strides`; T.view gives a view with strides")
-        return Tensor(shape, dtype, data) if strides is None else StridedTensor(shape, strides, dtype)
+        return _tensor(shape, dtype, strides, data, scope)
 
 
 class _OnChip(_Annotation):
     """`T.SharedBuffer(shape, dtype)` and its like: the annotation of a macro's parameter. It is for readers alone."""
 
     @entry_point
-    def __call__(self, shape: object, dtype: object = dtypes.float32) -> Any:
+    def __call__(self, shape: object, dtype: object = dtypes.float32, data: object = None) -> Any:
         as_dtype(dtype)
-        return self
+        return self if data is None else make_tensor(data, shape, dtype)
 
 
 Tensor = _Tensor()

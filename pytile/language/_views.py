@@ -8,11 +8,13 @@ from typing import Any
 from pytile import ir
 from pytile.core import dtypes
 from pytile.errors import CompileError
-from pytile.frontend.buffers import Array, Cell, Memory, shape_text
+from pytile.frontend.buffers import Array, Cell, Memory, View, shape_text
 from pytile.frontend.builder import current
 from pytile.frontend.parameters import TensorType
+from pytile.frontend.pointers import Placed
 from pytile.frontend.sizes import host_block, require
 from pytile.frontend.values import as_dtype, as_tuple, describe, static_int
+from pytile.language._addresses import viewed
 
 _MOST_ELEMENTS = 2**56  # more than any memory holds, and few enough that counts of bytes do not wrap
 
@@ -67,11 +69,9 @@ def _global_view(old: ir.Buffer, declared: TensorType) -> ir.Buffer:
     return new
 
 
-def alias(declared: TensorType, data: object) -> Array:
+def alias(declared: TensorType, data: Memory) -> Array:
     """`T.Tensor(shape, dtype, data)`, which may leave out the end of the memory."""
     builder = current("a tensor that views another")
-    if not isinstance(data, Memory) or data.buffer.scope != "global":
-        raise CompileError(f"data must be the `.data` of a global tensor, not {describe(data)}")
     old = data.buffer.storage
     require_dense(old, "its memory cannot be viewed in another shape")
     new = _global_view(old, declared)
@@ -98,7 +98,9 @@ def reshape(src: object, shape: object) -> Any:
     return _view("T.reshape", src, shape, None, None)
 
 
-def _view(what: str, src: object, shape: object, dtype: object, strides: object) -> Array:
+def _view(what: str, src: object, shape: object, dtype: object, strides: object) -> View:
+    if isinstance(src, Placed):
+        return viewed(what, src, src.shape if shape is None else shape, as_dtype(dtype or src.dtype), strides)
     builder, source = current(what), whole(src, what)
     old = source.buffer
     kind, extents = old.dtype if dtype is None else as_dtype(dtype), source.shape if shape is None else shape

@@ -40,6 +40,7 @@ class Call:
     library: Library
     device: int | None
     origins: dict[Var, str]  # the parameter that gave each scalar
+    pointed: Sequence[Array] = ()  # the arrays that were given for their addresses alone
 
     def evaluate(self, exprs: Sequence[Expr]) -> tuple[Any, ...]:
         """The values of declared extents or strides."""
@@ -57,7 +58,8 @@ class Signature:
         self.program, self.wide = program, wide
         self.inputs = [param for param in program.params if isinstance(param, Buffer)]
         used = dict.fromkeys(access.buffer for access in visit.accesses(program.body))
-        self.touched = {buffer.storage for buffer in used}
+        self.touched = {buffer.storage for buffer in used if not buffer.is_indirect}
+        self.address_use = _address_use(program)
         self.wider_views = [view for view in used if view.dtype.bytes > view.storage.dtype.bytes]
         self.wide_from = wide_from(program)
         self.written = visit.written(program.body)
@@ -90,8 +92,12 @@ class Signature:
         """Describe the arguments, which must be of the declared types, and read the T.dynamic sizes off them."""
         scalars: dict[Var, Any] = {}
         given: dict[Buffer, Array] = {}
+        pointed: list[Array] = []
         for param, value in zip(self.program.params, args, strict=True):
             if isinstance(param, Var):
+                if param.name in self.program.pointers and not isinstance(value, numbers.Integral):
+                    pointed += [] if value is None else [arrays.describe(value, param.name)]
+                    value = 0 if value is None else pointed[-1].address
                 scalars[param] = to_scalar(value, param)
             elif value is not None:
                 given[param] = _of_declared_type(arrays.describe(value, param.name), param)
@@ -99,9 +105,11 @@ class Signature:
                 raise ArgumentError(f"`{param.name}` is None, but the kernel uses it")
         origins = {var: var.name for var in scalars}
         self._read_sizes(given, scalars, origins)
-        first = min(given.values(), key=_precedence, default=None)
+        first = min((*given.values(), *pointed), key=_precedence, default=None)
         library, device = (first.library, first.device) if first else arrays.without_arguments()
-        return Call(scalars, given, library, device, origins)
+        if any(array.device != device for array in pointed):
+            raise ArgumentError("a pointer's array is on another device than the rest; all must be on one device")
+        return Call(scalars, given, library, device, origins, pointed)
 
     def _read_sizes(self, given: dict[Buffer, Array], scalars: dict[Var, Any], origins: dict[Var, str]) -> None:
         found = []
@@ -143,6 +151,15 @@ class Signature:
             call.arrays[stmt.buffer] = allocate(shape, stmt.buffer.dtype, call.device, stmt.zeroed)
         for buffer in self.outputs:
             call.arrays[buffer].library.announce_write(call.arrays[buffer].value)
+
+
+def _address_use(program: ir.Program) -> ir.Stmt | None:
+    """The first statement that takes a tensor's address as a number, or uses a tensor that is made at one."""
+    for stmt in visit.walk(program.body):
+        is_taken = isinstance(stmt, ir.Call) and stmt.name == "address_of"
+        if is_taken or any(access.buffer.is_indirect for access in visit.own_accesses(stmt)):
+            return stmt
+    return None
 
 
 def wide_from(program: ir.Program) -> dict[Buffer, int]:

@@ -164,6 +164,8 @@ class HostPrinter:
                 return self.name(expr)
             if isinstance(expr, ir.Load):
                 return self.name(expr.buffer)  # host code loads only mutable scalars
+            if isinstance(expr, ir.Address):
+                return self.name(expr.buffer.storage)  # and takes only the address of a first element
             if isinstance(expr, ir.Const):
                 return self._literal(expr.value, expr.dtype)
             assert isinstance(expr, ir.Op)
@@ -211,6 +213,8 @@ class HostPrinter:
         match stmt:
             case ir.Let():
                 source.line(f"{self.name(stmt.var)} = {operands[0]}")
+            case ir.Call(result=Var() as address):
+                source.line(f"{self.name(address)} = {operands[0]}")
             case ir.Store():
                 source.line(f"{self.name(stmt.buffer)} = {operands[-1]}")
             case ir.Allocate() if stmt.buffer.scope == "local":
@@ -368,6 +372,12 @@ def _needed_to_plan(body: Body) -> Body:
                 keep = stmt.buffer.scope == "global" or stmt.buffer in needed
             elif isinstance(stmt, (ir.Let, ir.Store)):
                 keep = (stmt.var if isinstance(stmt, ir.Let) else stmt.buffer) in needed
+            elif isinstance(stmt, ir.Call) and stmt.result in needed:
+                raise CompileError(
+                    "a grid, a shape or a branch of the host is settled before any tensor is allocated, so it cannot "
+                    "depend on a tensor's address; test the address inside T.Kernel",
+                    stmt.loc,
+                )
             elif isinstance(stmt, (ir.For, ir.Loop, ir.If)):
                 inside = in_while or isinstance(stmt, ir.Loop)
                 stmt = visit.map_bodies(stmt, functools.partial(prune, in_while=inside))

@@ -74,6 +74,7 @@ def compile(source: str, target: Target, options: Options) -> Binary:
     flags += ["--minimal", "--ptxas-options=-v", _LINE_INFO]
     if options.fast_math:
         flags.append("--use_fast_math")
+    flags += {flag.partition("=")[0]: flag for flag in options.nvrtc_flags}.values()
     if version() >= (12, 9):
         flags.append("--no-cache")  # NVRTC's own cache starts the driver, and a hit in it has no ptxas log
     if target.capability not in _bindings().nvrtcGetSupportedArchs()[1]:

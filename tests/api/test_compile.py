@@ -244,7 +244,7 @@ def test_the_other_keywords_of_tilelang():
     for kernel in (pytile.compile(copier(), 1, **idle), pytile.jit(out_idx=1, **idle)(copier)()):
         assert_array_equal(kernel(np.arange(8, dtype="float32")), np.arange(8))
     assert options_from(None, compile_flags="-O3 --use_fast_math") == Options(fast_math=True)
-    with pytest.raises(pytile.CompileError, match="'--fmad=false', which pytile cannot honour"):
-        pytile.compile(copier(), compile_flags=["--fmad=false"])
+    with pytest.raises(pytile.CompileError, match="'-rdc=true', which pytile cannot honour"):
+        pytile.compile(copier(), compile_flags=["-rdc=true"])
     with pytest.raises(pytile.CompileError, match="`outidx` is not an option"):
         pytile.jit(outidx=1)

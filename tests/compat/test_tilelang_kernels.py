@@ -114,12 +114,6 @@ def test_a_pointer_parameter_gets_its_type_from_make_tensor(backend, tilelang, T
     with pytest.raises(pytile.ArgumentError, match="must have shape"):
         kernel(x, poison(5), 6)
 
-    def untyped(source: T.ptr):
-        pass
-
-    with pytest.raises(pytile.CompileError, match="`source` needs a shape and a dtype"):
-        T.prim_func(untyped)
-
 
 def test_outputs_are_torch_tensors_even_without_inputs(backend, tilelang, T, torch):
     @tilelang.jit

@@ -180,13 +180,12 @@ def test_inline_ptx_compiles_and_stays_in_registers():
     assert "lop3.b32" in kernel.get_ptx() and kernel.resources()["with_ptx_kernel"].stack_bytes == 0
 
 
-def test_inline_ptx_needs_a_gpu(backend):
+def test_inline_ptx_in_imported_text(backend):
     x, y = ints(32, 4, dtype="int8", low=-128, high=128), poison(32, 8, dtype="float16")
-    if backend == "cuda":
+    if backend != "interpret":
         assert np.array_equal(run(with_ptx, x, y), x.view("uint32") >> np.uint32([0, 16, 4, 20, 8, 24, 12, 28]) & 15)
         return
-    error, words = (pytile.CompileError, "no inline PTX") if backend == "emulate" else (pytile.BackendError, "nibbles")
-    with pytest.raises(error, match=words) as caught:
+    with pytest.raises(pytile.BackendError, match="nibbles") as caught:
         run(with_ptx, x, y)
     assert caught.value.loc.file == __file__
 
@@ -250,7 +249,7 @@ def test_other_kernels_do_not_pay_for_the_prelude():
         ("T.access_ptr(x, 'x')", "access_type must be one of"),
         ("T.address_of(t + 1)", "must be a buffer"),
         ("T.address_of(T.alloc_fragment(8, 'int32')[0])", "has no address"),
-        ("y[0] = T.address_of(x[0])", "must be a scalar"),
+        ("y[0] = T.address_of(T.alloc_shared(8, 'int32')[0])", "is no number"),
     ],
 )
 def test_refusals(body, words):

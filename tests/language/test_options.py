@@ -53,13 +53,14 @@ def test_flags_reach_the_programs_own_c(backend, options, want):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--fmad=false",
+        "--fmad=never",
         "--ptxas-options=-v,--fmad=false",
         "-Xptxas -dlcm=cg",
         "-std=c++14",
         "-Wp,-DX",
         "-D",
-        "-I/opt",
+        "-I",
+        "-rdc=true",
         '"',
     ],
 )

@@ -14,7 +14,7 @@ from pytile.core.operators import evaluate
 from pytile.ir import Buffer, Expr, Var
 from pytile.irtools.arith import Linear
 from pytile.lower.context import Context
-from pytile.target import VECTOR_BYTES
+from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS
 
 
 def shown_aligned(size: Expr, ctx: Context) -> Expr:
@@ -25,7 +25,8 @@ def shown_aligned(size: Expr, ctx: Context) -> Expr:
 def dense_offset(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> Expr:
     """The element's offset before any swizzle."""
     if buffer.scope == "global":
-        dtype, strides = ctx.index_dtype, [shown_aligned(stride, ctx) for stride in buffer.strides]
+        dtype = _offset_dtype(buffer, ctx) if buffer.is_indirect else ctx.index_dtype
+        strides = [shown_aligned(stride, ctx) for stride in buffer.strides]
     else:
         dtype, strides = dtypes.int32, [*ir.dense_strides(buffer.shape)]
     offset: Expr = ir.const(0, dtype)
@@ -35,13 +36,21 @@ def dense_offset(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> Expr:
     return offset
 
 
+def _offset_dtype(tensor: Buffer, ctx: Context) -> dtypes.DType:
+    """The launcher never sees an indirect tensor, so no variant says how large it is."""
+    most = [max(map(abs, ctx.facts.bounds(size))) for size in (*tensor.shape, *tensor.strides)]
+    reach = sum(extent * stride for extent, stride in zip(most, most[len(tensor.shape) :]))
+    return dtypes.int32 if reach < WIDE_ELEMENTS else dtypes.int64
+
+
 def in_bounds(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> list[Expr]:
     """The conditions, not yet proved, under which an element of a global tensor exists."""
     if buffer.scope != "global" or buffer in ctx.origins:
         return []
     conditions = []
     for index, extent in zip(indices, buffer.shape, strict=True):
-        conditions += [ir.index_op("le", 0, index), ir.less(index, shown_aligned(extent, ctx))]
+        if extent != ir.UNBOUNDED:
+            conditions += [ir.index_op("le", 0, index), ir.less(index, shown_aligned(extent, ctx))]
     return [condition for condition in map(ctx.facts.simplify, conditions) if condition != ir.TRUE]
 
 
@@ -53,11 +62,11 @@ def step_along(form: Linear, var: Var) -> int | None:
 def vector_width(buffer: Buffer, indices: Sequence[Expr], lane: Var, ctx: Context) -> int:
     """How many elements one access can take as `lane` counts up from 0, unswizzled; 0 if they lie apart."""
     form = ctx.facts.linear(dense_offset(buffer, indices, ctx))
-    if step_along(form, lane) != 1:
+    if step_along(form, lane) != 1 or (buffer.is_indirect and lane in indices[0].variables):
         return 0
     if buffer.storage in ctx.unaligned or not ctx.options.vectorize:
         return 1
-    alignment = form.without(lane).content | VECTOR_BYTES // buffer.dtype.bytes
+    alignment = form.without(lane).content | min(buffer.alignment or VECTOR_BYTES, VECTOR_BYTES) // buffer.dtype.bytes
     return alignment & -alignment
 
 

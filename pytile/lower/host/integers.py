@@ -45,9 +45,10 @@ def _block(body: Body, facts: Facts, unrolled: frozenset[Var]) -> Body:
 def _constant_last(pointer: Expr, facts: Facts, unrolled: frozenset[Var]) -> Expr:
     if not isinstance(pointer, ir.Address) or not pointer.buffer.in_memory:
         return pointer
-    form, dtype = facts.linear(pointer.indices[0]), pointer.indices[0].dtype
+    *address, offset = pointer.indices
+    form, dtype = facts.linear(offset), offset.dtype
     constant = _constant_part(form, unrolled)
-    return replace(pointer, indices=(form.plus(constant, -1).build(dtype) + constant.build(dtype),))
+    return replace(pointer, indices=(*address, form.plus(constant, -1).build(dtype) + constant.build(dtype)))
 
 
 def _constant_apart(expr: Expr, facts: Facts, unrolled: frozenset[Var]) -> Expr:

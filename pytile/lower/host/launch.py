@@ -60,8 +60,8 @@ def pass_host_values(body: Body, ctx: Context) -> Body:
 def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.Launch:
     maps = [each for each in visit.expressions(body) if isinstance(each, ir.TensorMap)]
     accesses = [access for access in visit.accesses(body) if access.buffer.scope == "global"]
-    tensors = {ctx.origins[access.buffer]: access.buffer for access in accesses}
-    restrict = frozenset(tensors[tensor] for tensor in _unchanging(body, accesses, ctx))
+    tensors = {ctx.origins[access.buffer]: access.buffer for access in accesses if not access.buffer.is_indirect}
+    restrict = frozenset(tensors[tensor] for tensor in _unchanging(body, accesses, ctx) & tensors.keys())
     arguments = [ir.Argument(flat, tensor) for tensor, flat in tensors.items()]
     arguments += [ir.Argument(each, each.tensor) for each in dict.fromkeys(maps)]
     arguments += [ir.Argument(var, value) for value, var in ctx.scalars.items()]
@@ -91,6 +91,7 @@ def _unchanging(body: Body, accesses: list[ir.Access], ctx: Context) -> set[Buff
     """The tensors that nothing writes during the launch, as far as the program lets on.
 
     An atomic load says that someone else may be writing. If it acquires, it speaks for whatever else they wrote.
+    The user's own code may write through any address that it is given as a number.
     """
     written = visit.written(body)
     for stmt in visit.walk(body):
@@ -98,9 +99,15 @@ def _unchanging(body: Body, accesses: list[ir.Access], ctx: Context) -> set[Buff
             return set()
         if isinstance(stmt, ir.Atomic) and stmt.order != "relaxed" and stmt.buffer not in written:
             return set()
+        if isinstance(stmt, ir.Extern) and not stmt.pure and any(map(_may_be_address, stmt.args)):
+            return set()
     changing = {ctx.origins[access.buffer] for access in accesses if access.writes or access.atomic}
     tensors = {ctx.origins[access.buffer] for access in accesses}
     return {tensor for tensor in tensors if not any(ctx.may_alias(tensor, other) for other in changing)}
+
+
+def _may_be_address(operand: Expr) -> bool:
+    return operand.dtype.is_integer and operand.dtype.bits == 64 and not isinstance(operand, (ir.Address, ir.Const))
 
 
 def _is_invariant(expr: Expr, on_device: set[Var]) -> bool:

@@ -127,6 +127,8 @@ class _Finder:
             for guard in guards:
                 allowed &= self.by_thread(guard)
         if a.buffer is b.buffer and a.indices is not None and b.indices is not None:
+            if a.buffer.is_indirect and not a.indices[0].variables <= self.steady:  # its addresses may be any two
+                return bool(pairs.any())
             for first, second in zip(a.indices, b.indices, strict=True):
                 pairs &= self.may_be_equal(first, second)
         return bool(pairs.any())

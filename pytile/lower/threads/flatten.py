@@ -60,7 +60,7 @@ def address(buffer: Buffer, indices: Sequence[Expr], ctx: Context) -> visit.Elem
     offset = dense_offset(buffer, indices, ctx)
     if swizzle := ctx.swizzles.get(buffer):
         offset = swizzle.apply(ctx.facts.simplify(offset), lambda a, b: ir.op("bitxor", a, b))
-    return flat, (offset,)
+    return flat, (indices[0], offset) if buffer.is_indirect else (offset,)
 
 
 def _has_axes(buffer: Buffer, ctx: Context) -> bool:
