@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import importlib
 import os
 import sys
@@ -29,6 +30,7 @@ def _public(module: ModuleType) -> Iterable[str]:
     return getattr(module, "NAMES", None) or module.__all__
 
 
+@functools.cache
 def _exports(module: str) -> dict[str, tuple[str, str]]:
     """The module and the attribute that each name stands for."""
     found = {}
@@ -52,10 +54,7 @@ def _unsupported(name: str) -> Unsupported:
     advice = next((text for pattern, text in ALTERNATIVES.items() if pattern.fullmatch(_short(name))), None)
     if advice is None:
         module, _, attribute = name.rpartition(".")
-        tables = {id(MODULES[home]): home for home in sorted(MODULES, key=_remoteness, reverse=True)}
-        homes = {
-            each: home for home in sorted(tables.values(), key=_remoteness, reverse=True) for each in _exports(home)
-        }
+        homes = {each: home for home in sorted(MODULES, key=_remoteness, reverse=True) for each in _exports(home)}
         if attribute not in homes and module in MODULES:
             homes = dict.fromkeys(_exports(module), module) or homes
         (nearest,) = difflib.get_close_matches(attribute, homes, 1, cutoff=0)

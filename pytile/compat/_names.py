@@ -63,7 +63,7 @@ _POLICY = {"pytile.language": "GemmWarpPolicy"}
 _ERRORS = {"pytile": "TVMError=Error InternalError=Error"}
 # The files in which TileLang defines the names of `T`. Here each has them all.
 _LANGUAGE_FILES = {
-    "tilelang.language": """allocate annotations atomic builtin common copy_op customize dtypes eager eager.builder
+    "tilelang.language": """allocate annotations atomic builtin common copy_op customize eager eager.builder
         fill_op gemm_op kernel logical loop math_intrinsics meta proxy reduce_op scan_op symbolics tile_schedule
         tir tir.ir tir.op utils experimental experimental.gemm_sp_op""",
     "tilelang.cuda.language": """atomic cluster copy_op gemm_op intrinsics kernel loop math pdl random reduce_op tir
@@ -120,6 +120,7 @@ MODULES: dict[str, dict[str, str]] = {
     "tilelang.jit": _JIT,
     "tilelang.jit.kernel": _JIT,
     "tilelang.language": _LANGUAGE,
+    "tilelang.language.dtypes": {**_LANGUAGE, "pytile.compat._torch_dtypes": "_TORCH_DTYPE_TO_STR"},
     "tilelang.language.fp8": {_HOST: "determine_fp8_type determine_torch_fp8_type"},
     "tilelang.layout": {"pytile.language": "Layout", _LAYOUTS: "*", **_METADATA},
     "tilelang.layout.gemm_sp": _METADATA,

@@ -16,7 +16,7 @@ import pytile.compat
 from pytile.compat._names import MODULES
 
 
-def test_every_listed_name_resolves(tilelang):
+def test_every_listed_name_resolves(tilelang, torch):
     for name in MODULES:
         module = importlib.import_module(name)
         for attribute in dir(module):

@@ -27,6 +27,13 @@ def test_cdiv_takes_arrays(tilelang, torch):
     assert tilelang.cdiv(np.array([7, 8]), 4).tolist() == [2, 2] and tilelang.cdiv(9, 4) == 3
 
 
+def test_the_table_of_torchs_dtypes(tilelang, torch):
+    from tilelang.language.dtypes import _TORCH_DTYPE_TO_STR, dtype
+
+    assert dtype(_TORCH_DTYPE_TO_STR[torch.half]) is tilelang.language.float16
+    assert torch.complex64 not in _TORCH_DTYPE_TO_STR
+
+
 def test_every_way_to_ask_for_the_version(tilelang):
     assert tilelang.version.__version__ == importlib.metadata.version("tilelang") == tilelang.__version__ == "0.1.15"
 
