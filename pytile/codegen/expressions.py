@@ -58,6 +58,8 @@ def _print(expr: Expr, names: Names) -> tuple[str, int]:
     if expr.name == "select":
         test, then, otherwise = (_operand(arg, names, _CHOICE - 1) for arg in expr.args)
         return f"{test} ? {then} : {otherwise}", _CHOICE
+    if expr.name == "cast" and expr.dtype.is_packed and expr.dtype.is_integer:
+        return f"pt::cast4<{c_type}, {source.c_name}>({expression(expr.args[0], names)})", _ATOM
     is_plain_cast = not source.is_float or expr.dtype.numpy == np.float32
     if expr.name == "cast" and is_plain_cast and not expr.dtype.is_narrow_float:
         return f"({c_type}){_operand(expr.args[0], names, _PREFIX)}", _PREFIX

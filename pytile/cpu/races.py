@@ -134,6 +134,14 @@ class _Visit(NamedTuple):
     stamps: Any
 
 
+def _by_array(group: Mapping[Buffer, Memory]) -> list[dict[Buffer, Memory]]:
+    """Each tensor's 4-bit elements are followed in an array of their own."""
+    parts: dict[Buffer | None, dict[Buffer, Memory]] = {}
+    for buffer, memory in group.items():
+        parts.setdefault(buffer.storage if buffer.dtype.is_packed else None, {})[buffer] = memory
+    return list(parts.values())
+
+
 class Races:
     """One run of a loop. If it is `personal`, the iterations that share a thread are in order."""
 
@@ -142,7 +150,7 @@ class Races:
     ) -> None:
         self.loop, self.shape, self.personal = loop, shape, personal
         self.histories: dict[Buffer, _History] = {}
-        for group in groups:
+        for group in itertools.chain.from_iterable(map(_by_array, groups)):
             history = _History([memory.array for memory in group.values()], min(b.dtype.bytes for b in group))
             self.histories |= dict.fromkeys(group, history)
         self.sites: dict[tuple[Loc | None, str], int] = {}

@@ -14,6 +14,7 @@ from pytile.cpu import races
 from pytile.cpu.addresses import AddressSpace
 from pytile.cpu.lanes import Lanes, Varying
 from pytile.cpu.memory import Local, Memory, Window, poison
+from pytile.cpu.packed import Packed
 from pytile.cpu.polls import Watch
 from pytile.cpu.study import Study
 from pytile.errors import KernelFault, Loc
@@ -106,6 +107,8 @@ class State:
     def storage(self, buffer: Buffer, lanes: Lanes) -> Any:
         if buffer.base is None:
             return self.buffers[buffer]
+        if buffer.dtype.is_packed:
+            return Packed.of(self.buffers[buffer.base], buffer, *self.geometry(buffer, lanes))
         return self.buffers[buffer.base].view(buffer, *self.geometry(buffer, lanes))
 
     def geometry(self, buffer: Buffer, lanes: Lanes) -> tuple[list[int], list[int]]:

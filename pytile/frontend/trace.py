@@ -20,6 +20,7 @@ from pytile.frontend.equivalence import same_program
 from pytile.frontend.externs import honour_built_ins
 from pytile.frontend.helpers import replacing_is
 from pytile.frontend.imported import nested_code
+from pytile.frontend.packed import with_carriers
 from pytile.frontend.parameters import AnyPointer, AnyTensor, Parameters, TensorSpec, TensorType, WrongGuess
 from pytile.frontend.rewrite import rewritten
 from pytile.frontend.source import Surroundings, capture, closure_of, parameter_nodes, signature_of, statements
@@ -241,7 +242,7 @@ class KernelFunction:
             program = replace(program, pointers=frozenset(parameters.pointers)) if parameters.pointers else program
             for result in set(results) - set(program.tensors):
                 raise CompileError(f"`{result.name}` cannot be returned: only parameters and T.empty tensors can")
-            return Traced(honour_built_ins(program), returns)
+            return Traced(honour_built_ins(with_carriers(program)), returns)
 
     def _argument(self, parameters: Parameters, parameter: inspect.Parameter) -> object:
         name = parameter.name

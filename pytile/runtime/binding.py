@@ -18,6 +18,7 @@ from pytile.errors import ArgumentError
 from pytile.ir import Buffer, Expr, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import as_multiple
+from pytile.irtools.bits import in_elements
 from pytile.runtime import arrays, autograd
 from pytile.runtime.arrays import Array, Library
 from pytile.runtime.library import reach
@@ -115,8 +116,9 @@ class Signature:
         found = []
         for buffer, array in given.items():
             for axis, (extent, stride) in enumerate(zip(array.shape, array.strides)):
-                found.append((0, buffer.shape[axis], extent, buffer))
-                found.append((1 if extent > 1 and array.size else 2, buffer.strides[axis], stride, buffer))
+                found.append((0, *in_elements(buffer, buffer.shape[axis], extent), buffer))
+                rank = 1 if extent > 1 and array.size else 2
+                found.append((rank, *in_elements(buffer, buffer.strides[axis], stride), buffer))
         for _, size, value, buffer in sorted(found, key=lambda entry: entry[0]):  # a stride that matters goes first
             if isinstance(size, Var) and size not in scalars:
                 scalars[size], origins[size] = value, buffer.name
@@ -167,7 +169,7 @@ def wide_from(program: ir.Program) -> dict[Buffer, int]:
     limits = dict.fromkeys(program.tensors, WIDE_ELEMENTS)
     for view in (access.buffer for access in visit.accesses(program.body)):
         if (tensor := view.storage) in limits:
-            limits[tensor] = min(limits[tensor], WIDE_ELEMENTS * view.dtype.bytes // tensor.dtype.bytes)
+            limits[tensor] = min(limits[tensor], WIDE_ELEMENTS * view.dtype.stored_bits // tensor.dtype.stored_bits)
     return limits
 
 
@@ -209,7 +211,11 @@ def _precedence(array: Array) -> tuple[bool, bool]:
 
 
 def _of_declared_type(array: Array, buffer: Buffer) -> Array:
-    if array.dtype.numpy != buffer.dtype.numpy:
+    if packed := buffer.dtype.carries:
+        if array.dtype.numpy not in (np.int8, np.uint8) or array.dtype.carries not in (None, packed):
+            held = f"`{buffer.name}` holds two {packed} elements in each byte"
+            raise ArgumentError(f"{held}, so pass uint8 or int8, not {array.dtype}")
+    elif array.dtype.numpy != buffer.dtype.numpy:
         raise ArgumentError(f"`{buffer.name}` must have dtype {buffer.dtype.numpy}, not {array.dtype}")
     if len(array.shape) != len(buffer.shape):
         raise ArgumentError(f"`{buffer.name}` must be {len(buffer.shape)}-dimensional, but has shape {array.shape}")
