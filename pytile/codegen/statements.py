@@ -11,6 +11,7 @@ from pytile.codegen.expressions import expression, literal, string
 from pytile.codegen.names import Names
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
+from pytile.core.operators import PTX
 from pytile.core.primitives import PRIMITIVES, Trait
 from pytile.errors import InternalError, Loc
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
@@ -28,12 +29,14 @@ def emit(program: ir.Program) -> str:
     headers = {"scalar.cuh", *(PRIMITIVES[call.name].header for call in calls)} - {"primitives.cuh"}
     headers |= {"print_buffer.cuh" for launch in launches if launch.function.print_buffer}
     headers |= {"prelude.cuh" for _ in program.sources}
+    reserved = extern.reserved(program.sources, calls)
+    functions = [_Printer(reserved).function(launch) for launch in launches]
+    headers |= {"arithmetic.cuh" for function in functions if PTX in function}
     includes = "".join(f"#include <{header}>\n" for header in sorted(headers))
     includes += "".join(dict.fromkeys(wgmma.definition(call) for call in calls if Trait.WGMMA in call.traits))
     includes += "".join(dict.fromkeys(mma.definition(call) for call in calls if Trait.MMA_TEMPLATE in call.traits))
     includes += extern.definitions(program.sources)
-    reserved = extern.reserved(program.sources, calls)
-    return "\n".join([includes, *(_Printer(reserved).function(launch) for launch in launches)])
+    return "\n".join([includes, *functions])
 
 
 def without_repeated_lines(source: str) -> str:
