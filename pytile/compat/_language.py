@@ -13,7 +13,6 @@ import pytile.language as T
 from pytile import ir
 from pytile.compat._indices import count_from_the_end
 from pytile.compat._keywords import accepting
-from pytile.compat._programs import Pointer
 from pytile.compat._tvm import DataType, FloatImm, IntImm, Var
 from pytile.errors import CompileError
 from pytile.frontend import PrimFunc
@@ -46,12 +45,6 @@ def _parallel(start: object, stop: object = None, *, annotations: Any = None) ->
 
 def _alloc_global(shape: object, dtype: object, scope: str = "global") -> Any:
     return T.alloc_buffer(shape, dtype, scope=scope)
-
-
-def _reinterpret(value: object, dtype: object) -> Any:
-    """As `T.reinterpret`. TVM's null handle is None."""
-    is_handle = isinstance(dtype, Pointer) or (isinstance(dtype, str) and dtype == "handle")
-    return None if is_handle else T.reinterpret(value, dtype)
 
 
 def _clamp(dst: object, min_val: object, max_val: object) -> Any:
@@ -137,7 +130,6 @@ NAMES: dict[str, Any] = {
     "sblock_alloc_buffer": T.alloc_buffer,
     "const": lambda name, dtype=T.int32: T.const(name),
     "parallel": _parallel,
-    "reinterpret": _reinterpret,
     "round": _round,
     # Other spellings.
     "PrimExpr": Scalar,
@@ -166,7 +158,6 @@ NAMES: dict[str, Any] = {
     "get_block_extents": lambda: _extents("blocks"),
     # Scalars.
     **{f"__{name}": getattr(T, name) for name in "exp exp10 log log2 log10 sin cos tan".split()},
-    "__ldg": lambda element: element,
     "meta_var": lambda value: value,
     "align_up": lambda x, y: T.ceildiv(x, y) * y,
     "clamp_symmetric": lambda x, bound: _clamp(x, -bound, bound),

@@ -17,6 +17,7 @@ _LANGUAGE = {
     "pytile.compat._language": "*",
     "pytile.compat._threads": "*",
     "pytile.compat._programs": "*",
+    "pytile.compat._pointers": "*",
     "pytile.compat._schedules": "*",
     "pytile.compat._tiles": "*",
     "pytile.compat._mma": "*",

@@ -20,6 +20,7 @@ from pytile.core.dtypes import (
 from pytile.core.dtypes import bool_ as bool
 from pytile.frontend.branches import if_then_else
 from pytile.language import _exports
+from pytile.language._addresses import access_ptr, address_of, make_tensor, ptr
 from pytile.language._allocate import (
     alloc_buffer,
     alloc_fragment,
@@ -42,7 +43,7 @@ from pytile.language._atomics import (
 )
 from pytile.language._barriers import sync_grid, sync_threads, syncthreads_and, syncthreads_count, syncthreads_or
 from pytile.language._debug import device_assert, print
-from pytile.language._extern import access_ptr, address_of, call_extern, call_pure_extern, import_source
+from pytile.language._extern import asm, call_extern, call_pure_extern, import_source
 from pytile.language._hints import assume, disable_warp_group_reg_alloc, no_set_max_nreg, prefetch
 from pytile.language._hopper import (
     alloc_barrier,
@@ -253,7 +254,9 @@ __all__ = [
     "prefetch",
     "reshape", "view",
     # the user's own CUDA C
-    "access_ptr", "address_of", "call_extern", "call_pure_extern", "import_source",
+    "asm", "call_extern", "call_pure_extern", "import_source",
+    # addresses
+    "access_ptr", "address_of", "make_tensor", "ptr",
     # debugging
     "device_assert", "print",
     # dtypes
