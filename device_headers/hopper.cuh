@@ -1,4 +1,4 @@
-// The primitives that sm_90 adds: mbarriers, TMA, clusters and wgmma.
+// The primitives that sm_90 adds: mbarriers, clusters, dependent launch, TMA and wgmma.
 // host/hopper.cuh is this file's CPU twin.
 #pragma once
 #include <primitives.cuh>
@@ -25,17 +25,47 @@ PT_DEVICE void mbarrier_arrive(ptr<u64> barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(detail::shared_address(barrier)) : "memory");
 }
 
-// Arrive at the same barrier in block `rank` of the cluster.
-PT_DEVICE void mbarrier_arrive_at(ptr<u64> barrier, int rank) {
-  asm volatile(
-      "{ .reg .b32 peer; mapa.shared::cluster.u32 peer, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [peer]; }"
-      ::"r"(detail::shared_address(barrier)), "r"(rank) : "memory");
+PT_DEVICE void mbarrier_arrive_expect_tx(ptr<u64> barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+      ::"r"(detail::shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+// Stands in for TMA: this many of the expected bytes have been written. The fence makes it a release.
+PT_DEVICE void mbarrier_complete_tx(ptr<u64> barrier, int bytes) {
+  asm volatile("fence.acq_rel.cta; mbarrier.complete_tx.shared::cta.b64 [%0], %1;"
+      ::"r"(detail::shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+// The current phase also waits for this thread's cp.async copies so far. If it `Arrives`, their end is an arrival.
+template <bool Arrives> PT_DEVICE void mbarrier_track_copies(ptr<u64> barrier) {
+  const unsigned at = detail::shared_address(barrier);
+  if constexpr (Arrives) asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(at) : "memory");
+  else asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(at) : "memory");
+}
+
+// Arrive at the same barrier in block `rank` of the cluster. Only one that `Publishes` passes on this thread's writes.
+template <bool Publishes = false> PT_DEVICE void mbarrier_arrive_at(ptr<u64> barrier, int rank) {
+#define PT_ARRIVE(order) \
+  asm volatile( \
+      "{ .reg .b32 peer; mapa.shared::cluster.u32 peer, %0, %1; " \
+      "mbarrier.arrive" order ".shared::cluster.b64 _, [peer]; }" \
+      ::"r"(detail::shared_address(barrier)), "r"(rank) : "memory")
+  if constexpr (Publishes) PT_ARRIVE(".release.cluster");
+  else PT_ARRIVE("");
+#undef PT_ARRIVE
 }
 
 // Wait until the phase of this parity (0 or 1) has ended. On a new barrier, parity 1 passes at once.
-PT_DEVICE void mbarrier_wait(ptr<u64> barrier, int parity) {
-  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
-      ::"r"(detail::shared_address(barrier)), "r"(parity) : "memory");
+// One that is `Remote` also sees what other blocks have published.
+template <bool Remote = false> PT_DEVICE void mbarrier_wait(ptr<u64> barrier, int parity) {
+#define PT_WAIT(order) \
+  asm volatile( \
+      "{ .reg .pred done; again: mbarrier.try_wait.parity" order ".shared::cta.b64 done, [%0], %1; " \
+      "@!done bra again; }" \
+      ::"r"(detail::shared_address(barrier)), "r"(parity) : "memory")
+  if constexpr (Remote) PT_WAIT(".acquire.cluster");
+  else PT_WAIT("");
+#undef PT_WAIT
 }
 
 // True in the first lane. The whole warp must get here.
@@ -46,9 +76,35 @@ PT_DEVICE bool elect() {
 }
 
 PT_DEVICE void sync_warp() { __syncwarp(); }
+
+// ------------------------------------------------------------------ clusters
+
 // A cluster's first barrier. It orders only what fence_mbarrier_init covers, which spares a fence of the whole GPU.
 PT_DEVICE void start_cluster() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory"); }
 PT_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// The two halves of sync_cluster.
+template <bool Relaxed> PT_DEVICE void cluster_arrive() {
+  if constexpr (Relaxed) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  else asm volatile("barrier.cluster.arrive;" ::: "memory");
+}
+PT_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// N elements, of at most 16 bytes and aligned to their size, to the same tile in block `rank` of the cluster.
+template <int N, class T> PT_DEVICE void copy_to_block(ptr<T> to, ptr<T> from, int rank) {
+  using Word = typename detail::Word<N * sizeof(T)>::type;
+  Word* peer;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(peer) : "l"(to), "r"(rank));
+  *peer = *(const Word*)from;
+}
+
+// ------------------------------------------------------------------ dependent launch
+
+// The next launch of the stream may start, once every block has said so or has ended.
+PT_DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// Wait until the earlier launches of the stream have ended, and their writes can be seen.
+PT_DEVICE void wait_for_prerequisites() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // ------------------------------------------------------------------ TMA
 
@@ -58,10 +114,28 @@ struct alignas(64) TensorMap { u64 words[16]; };
 // Orders this thread's reads and writes of shared memory before those of TMA and wgmma. A barrier must follow.
 PT_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+namespace detail {
+// An `Eviction` is 0 for the usual, 1 for lines that L2 drops first, and 2 for those that it drops last.
+template <int Eviction> PT_DEVICE u64 cache_policy() {
+  u64 policy = 0;
+  if constexpr (Eviction == 1) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  if constexpr (Eviction == 2) asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy));
+  return policy;
+}
+}  // namespace detail
+
 // One instruction for each rank. The coordinates count elements, fastest axis first, and are operands 0 to 4.
-#define PT_BY_RANK(middle, after, ...) \
+// Operand 5 is the cache policy.
+#define PT_TMA(modifiers, before, after, ...) \
   constexpr int rank = sizeof...(at); \
   const int c[5] = {at...}; \
+  if constexpr (Eviction) { \
+    const u64 policy = detail::cache_policy<Eviction>(); \
+    PT_BY_RANK(modifiers ".L2::cache_hint " before, after ", %5;", "l"(policy), __VA_ARGS__); \
+  } else { \
+    PT_BY_RANK(modifiers " " before, after ";", "n"(0), __VA_ARGS__); \
+  }
+#define PT_BY_RANK(middle, after, ...) \
   PT_AT_RANK(1, middle "{%0}" after, __VA_ARGS__); \
   PT_AT_RANK(2, middle "{%0, %1}" after, __VA_ARGS__); \
   PT_AT_RANK(3, middle "{%0, %1, %2}" after, __VA_ARGS__); \
@@ -80,32 +154,36 @@ PT_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta
 #endif
 
 // Start loading a box; what lies outside the tensor becomes zeros. The barrier is told of the whole box's bytes.
-template <class T, class... Int> PT_DEVICE void tma_load(ptr<T> to, const TensorMap& map, ptr<u64> barrier, Int... at) {
-  PT_BY_RANK(PT_OWN_SHARED ".global.mbarrier::complete_tx::bytes [%5], [%6, ", "], [%7];",
+template <int Eviction = 0, class T, class... Int>
+PT_DEVICE void tma_load(ptr<T> to, const TensorMap& map, ptr<u64> barrier, Int... at) {
+  PT_TMA(PT_OWN_SHARED ".global.mbarrier::complete_tx::bytes", "[%6], [%7, ", "], [%8]",
       "r"(detail::shared_address(to)), "l"(&map), "r"(detail::shared_address(barrier)));
 }
 
 // The same into each block of the cluster whose bit is set in `blocks`, at the same offsets.
-template <class T, class... Int>
+template <int Eviction = 0, class T, class... Int>
 PT_DEVICE void tma_load_multicast(ptr<T> to, const TensorMap& map, ptr<u64> barrier, int blocks, Int... at) {
-  PT_BY_RANK(".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%5], [%6, ", "], [%7], %8;",
+  PT_TMA(".shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster", "[%6], [%7, ", "], [%8], %9",
       "r"(detail::shared_address(to)), "l"(&map), "r"(detail::shared_address(barrier)), "h"((u16)blocks));
 }
 
 // Start storing a box, clipped to the tensor in units of 16 bytes.
-template <class T, class... Int> PT_DEVICE void tma_store(const TensorMap& map, ptr<T> from, Int... at) {
-  PT_BY_RANK(".global.shared::cta.bulk_group [%5, ", "], [%6];", "l"(&map), "r"(detail::shared_address(from)));
+template <int Eviction = 0, class T, class... Int>
+PT_DEVICE void tma_store(const TensorMap& map, ptr<T> from, Int... at) {
+  PT_TMA(".global.shared::cta.bulk_group", "[%6, ", "], [%7]", "l"(&map), "r"(detail::shared_address(from)));
 }
+#undef PT_TMA
 #undef PT_BY_RANK
 #undef PT_AT_RANK
 #undef PT_OWN_SHARED
 
 PT_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Wait until this thread's stores have read shared memory; if `Written`, until they have reached global memory too.
-template <bool Written> PT_DEVICE void tma_store_wait() {
-  if constexpr (Written) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-  else asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+// Wait until this thread's stores, but for the newest `Pending` groups, have read shared memory; if `Written`, until
+// they have reached global memory too.
+template <bool Written, int Pending = 0> PT_DEVICE void tma_store_wait() {
+  if constexpr (Written) asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Pending) : "memory");
+  else asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
 // stmatrix: the inverse of ldmatrix<4, Transposed>.

@@ -1,4 +1,4 @@
-// Barriers: for a block, some of its warps or a cluster, and mbarriers.
+// Barriers: for a block or some of its warps, and mbarriers.
 #pragma once
 #include "memory.h"
 
@@ -61,19 +61,7 @@ void sync_named(int id, int threads) {
   wait(Status::running);
 }
 
-// Threads that have exited are not waited for.
-inline bool try_to_end_cluster_barrier() {
-  Meeting& meeting = launch->cluster_barrier;
-  if (meeting.waiting.empty() || (int)meeting.waiting.size() < launch->live_threads) return false;
-  end_meeting(meeting);
-  return true;
-}
-
-void sync_cluster() {
-  MachineCall call;
-  launch->cluster_barrier.waiting.push_back(self);
-  wait(try_to_end_cluster_barrier() ? Status::running : Status::in_meeting);
-}
+bool try_to_end_cluster_barrier();
 
 // ------------------------------------------------------------------ mbarriers
 
@@ -156,9 +144,14 @@ inline void end_phase(MBarrier& barrier) {
   note_progress();
 }
 
+// A phase that has copies to wait for ends in `land_loads`.
+inline void try_to_end_phase(MBarrier& barrier) {
+  if (!barrier.missing && !barrier.expected_bytes && barrier.copiers.empty()) end_phase(barrier);
+}
+
 inline void check_bytes(const MBarrier& barrier) {
   if (!barrier.missing && barrier.coming_bytes > barrier.expected_bytes)
-    fault(barrier.loads.back().site,
+    fault(barrier.loads.empty() ? 0 : barrier.loads.back().site,
           "mbarrier misuse: phase %u of %s has all its arrivals and expects %lld bytes, but TMA loads bring %lld",
           barrier.phase, name_of(barrier), barrier.expected_bytes, barrier.coming_bytes);
 }
@@ -169,6 +162,12 @@ void land_loads() {
   Thread* const running = self;
   for (MBarrier& barrier : launch->mbarriers) {
     if (barrier.waiting.empty() || barrier.missing || barrier.coming_bytes != barrier.expected_bytes) continue;
+    for (const auto& [copier, count] : barrier.copiers) {
+      self = copier;
+      land_copies([count = count](const AsyncCopy& copy) { return copy.number < count; });
+      gather(barrier.arrivals, copier->agent);
+    }
+    barrier.copiers.clear();
     tma.agent = barrier.agent;
     tma.known = knowledge_of(barrier.arrivals);
     self = &tma;
@@ -220,7 +219,29 @@ void mbarrier_arrive(Area* area, char* at, const int* rank) {
   gather(barrier.arrivals, *self);
   --barrier.missing;
   check_bytes(barrier);
-  if (!barrier.missing && !barrier.expected_bytes) end_phase(barrier);
+  try_to_end_phase(barrier);
+}
+
+void mbarrier_complete_tx(Area* area, char* at, int bytes) {
+  MachineCall call;
+  MBarrier& barrier = find_mbarrier(area, at);
+  gather(barrier.arrivals, *self);
+  barrier.expected_bytes -= bytes;
+  check_bytes(barrier);
+  try_to_end_phase(barrier);
+}
+
+void mbarrier_track_copies(Area* area, char* at, bool arrives) {
+  {
+    MachineCall call;
+    MBarrier& barrier = find_mbarrier(area, at);
+    if (!arrives && !barrier.missing)
+      fault(0, "mbarrier misuse: %s adds its copies to phase %u of %s after its last arrival, so it may have ended",
+            me(), barrier.phase, name_of(barrier));
+    barrier.copiers.push_back({self, self->copies_started});
+    self->hands_over_copies = true;
+  }
+  if (arrives) mbarrier_arrive(area, at);
 }
 
 void mbarrier_wait(Area* area, char* at, int parity) {

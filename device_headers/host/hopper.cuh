@@ -18,19 +18,46 @@ PT_DEVICE void mbarrier_expect_tx(ptr<u64> barrier, int bytes, PT_CALLER) {
 
 PT_DEVICE void mbarrier_arrive(ptr<u64> barrier, PT_CALLER) { PT_MARKED(mbarrier_arrive(barrier.area, barrier.at)); }
 
-PT_DEVICE void mbarrier_arrive_at(ptr<u64> barrier, int rank, PT_CALLER) {
+PT_DEVICE void mbarrier_arrive_expect_tx(ptr<u64> barrier, int bytes, PT_CALLER) {
+  PT_MARKED(mbarrier_expect_tx(barrier.area, barrier.at, bytes));
+  host::mbarrier_arrive(barrier.area, barrier.at);
+}
+
+PT_DEVICE void mbarrier_complete_tx(ptr<u64> barrier, int bytes, PT_CALLER) {
+  PT_MARKED(mbarrier_complete_tx(barrier.area, barrier.at, bytes));
+}
+
+template <bool Arrives> PT_DEVICE void mbarrier_track_copies(ptr<u64> barrier, PT_CALLER) {
+  PT_MARKED(mbarrier_track_copies(barrier.area, barrier.at, Arrives));
+}
+
+template <bool Publishes = false> PT_DEVICE void mbarrier_arrive_at(ptr<u64> barrier, int rank, PT_CALLER) {
   PT_MARKED(mbarrier_arrive(barrier.area, barrier.at, &rank));
 }
 
-PT_DEVICE void mbarrier_wait(ptr<u64> barrier, int parity, PT_CALLER) {
+template <bool Remote = false> PT_DEVICE void mbarrier_wait(ptr<u64> barrier, int parity, PT_CALLER) {
   PT_MARKED(mbarrier_wait(barrier.area, barrier.at, parity));
 }
 
 PT_DEVICE void end_block() {}
 PT_DEVICE bool elect() { return thread_index() % 32 == 0; }
 PT_DEVICE void sync_warp(PT_CALLER) { PT_MARKED(sync_warp()); }
+
+// ------------------------------------------------------------------ clusters and dependent launch
+
 PT_DEVICE void start_cluster(PT_CALLER) { PT_MARKED(sync_cluster()); }
 PT_DEVICE void sync_cluster(PT_CALLER) { PT_MARKED(sync_cluster()); }
+template <bool Relaxed> PT_DEVICE void cluster_arrive(PT_CALLER) { PT_MARKED(cluster_arrive(Relaxed)); }
+PT_DEVICE void cluster_wait(PT_CALLER) { PT_MARKED(cluster_wait()); }
+
+template <int N, class T> PT_DEVICE void copy_to_block(ptr<T> to, ptr<T> from, int rank, PT_CALLER) {
+  static_assert(N * sizeof(T) <= 16);
+  PT_MARKED(copy_to_block(to.area, to.at, from.area, from.at, N * sizeof(T), rank));
+}
+
+// Launches run one after another.
+PT_DEVICE void launch_dependents() {}
+PT_DEVICE void wait_for_prerequisites() {}
 
 // ------------------------------------------------------------------ TMA
 
@@ -55,20 +82,23 @@ struct Map {
 using host::tma_store_commit;
 using host::fence_proxy_async;
 
-template <class T, class... Int> PT_DEVICE void tma_load(ptr<T> to, host::Map map, ptr<u64> barrier, Int... at) {
+template <int Eviction = 0, class T, class... Int>
+PT_DEVICE void tma_load(ptr<T> to, host::Map map, ptr<u64> barrier, Int... at) {
   host::tma_load(to.area, to.at, map.box(at...), barrier.area, barrier.at, 0, false);
 }
 
-template <class T, class... Int>
+template <int Eviction = 0, class T, class... Int>
 PT_DEVICE void tma_load_multicast(ptr<T> to, host::Map map, ptr<u64> barrier, int blocks, Int... at) {
   host::tma_load(to.area, to.at, map.box(at...), barrier.area, barrier.at, blocks, true);
 }
 
-template <class T, class... Int> PT_DEVICE void tma_store(host::Map map, ptr<T> from, Int... at) {
+template <int Eviction = 0, class T, class... Int> PT_DEVICE void tma_store(host::Map map, ptr<T> from, Int... at) {
   host::tma_store(map.box(at...), from.area, from.at);
 }
 
-template <bool Written> PT_DEVICE void tma_store_wait(PT_CALLER) { PT_MARKED(tma_store_wait(Written)); }
+template <bool Written, int Pending = 0> PT_DEVICE void tma_store_wait(PT_CALLER) {
+  PT_MARKED(tma_store_wait(Written, Pending));
+}
 
 template <bool Transposed = false, class T> PT_DEVICE void stmatrix(ptr<T> row, ptr<unsigned> from, PT_CALLER) {
   PT_MARKED(stmatrix(row.area, row.at, from.area, from.at, Transposed));

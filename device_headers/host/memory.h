@@ -273,7 +273,8 @@ void cp_async(Area* to_area, char* to, Area* from_area, const char* from, int by
     fault(0, "out-of-range access: %s asks an asynchronous copy of %d bytes to read %lld", me(), bytes, valid_bytes);
   check_address(to_area, to, bytes, "writes");
   check_alignment(from_area, from, bytes, "reads");
-  self->copies.push_back({to_area, from_area, to, from, bytes, (int)valid_bytes, self->open_group, self->site});
+  self->copies.push_back(
+      {to_area, from_area, to, from, bytes, (int)valid_bytes, self->open_group, self->site, self->copies_started++});
   check_read_first(from_area, from, valid_bytes);
   Access(to_area, to, bytes, in_flight).write(nullptr);
 }
@@ -287,12 +288,11 @@ inline void land(const AsyncCopy& copy) {
   if (copy.valid_bytes) memcpy(copy.to, copy.from, copy.valid_bytes);
 }
 
-// Copies happen as late as the hardware allows: now, and only if this wait covers them.
-void cp_async_wait(int pending) {
-  MachineCall call;
+// The running thread's oldest copies, for as long as they are `due`.
+template <class Due> void land_copies(Due is_due) {
   const SiteId here = self->site;
   auto copy = self->copies.begin();
-  for (; copy != self->copies.end() && self->open_group - copy->group > (unsigned)pending; ++copy) {
+  for (; copy != self->copies.end() && is_due(*copy); ++copy) {
     self->site = copy->site;
     land(*copy);
   }
@@ -300,11 +300,18 @@ void cp_async_wait(int pending) {
   self->site = here;
 }
 
+// Copies happen as late as the hardware allows: now, and only if this wait covers them.
+void cp_async_wait(int pending) {
+  MachineCall call;
+  land_copies([&](const AsyncCopy& copy) { return self->open_group - copy.group > (unsigned)pending; });
+}
+
 // ------------------------------------------------------------------ reads by TMA and wgmma
 
 void fence_proxy_async() {
   MachineCall call;
   self->proxy_fences.push_back(launch->now++);
+  self->fenced = {launch->last_barrier, self->known.clock};
 }
 
 inline AsyncRead* begin_async_read(const Thread& first, int lanes) {

@@ -1,6 +1,6 @@
 // TMA: boxes between a tensor and a shared tile.
 #pragma once
-#include "barriers.h"
+#include "clusters.h"
 
 namespace pt::host {
 
@@ -114,18 +114,16 @@ void tma_store(const Box& box, Area* from_area, char* from) {
     set_written(tensor, in_tensor, 16);
     memcpy(in_tensor, in_tile, 16);
   });
-  self->stores.push_back({store, read, false});
+  self->stores.push_back({store, read, false, self->open_store_group});
 }
 
-void tma_store_commit() {
-  for (Store& store : self->stores) store.committed = true;
-}
+void tma_store_commit() { ++self->open_store_group; }
 
-void tma_store_wait(bool written) {
+void tma_store_wait(bool written, int pending) {
   MachineCall call;
   const SiteId here = self->site;
   auto store = self->stores.begin();
-  for (; store != self->stores.end() && store->committed; ++store) {
+  for (; store != self->stores.end() && self->open_store_group - store->group > (unsigned)pending; ++store) {
     if (!store->read->finished) store->read->finished = launch->now;
     if (!written) continue;
     self->site = store->transfer.site;

@@ -75,7 +75,7 @@ def _ties(loop: ir.Parallel, own: set[object], read_outside: set[ir.Buffer]) -> 
     """What a point takes from its thread, or leaves with it."""
     yield from sorted(var.name for var in visit.variables(*visit.expressions(loop.body)) if var in own)
     inner = {stmt.buffer for stmt in visit.walk(loop.body) if isinstance(stmt, ir.Allocate)}
-    written, carried = visit.written(loop.body), _read_first(loop.body)
+    written, carried = visit.written(loop.body), read_first(loop.body)
     for buffer in dict.fromkeys(access.buffer.storage for access in visit.accesses(loop.body)):
         if buffer.scope == "local" and buffer not in inner:
             takes = buffer in carried and (buffer in own or buffer in written)
@@ -83,7 +83,7 @@ def _ties(loop: ir.Parallel, own: set[object], read_outside: set[ir.Buffer]) -> 
                 yield buffer.name
 
 
-def _read_first(body: Sequence[ir.Stmt]) -> set[ir.Buffer]:
+def read_first(body: Sequence[ir.Stmt]) -> set[ir.Buffer]:
     """The buffers that the statements read before they write any of them."""
     seen: dict[ir.Buffer, bool] = {}
     for stmt in visit.walk(body):
@@ -126,7 +126,7 @@ def _require_serial_meaning(
     for loop in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.For) and stmt.loc == loc):
         if (stmts := _scheduled(loop.body, len(slots))) is None:
             raise CompileError(f"the schedule has {len(slots)} statements, which this loop does not; {cure}", loc)
-        carried = _read_first(loop.body)
+        carried = read_first(loop.body)
         placed = [(stmt, slot) for stmt, slot in zip(stmts, slots) if slot[0] != _PRODUCER]
         for (first, early), (second, late) in itertools.combinations(placed, 2):
             for buffer in _contested(first, second):

@@ -24,7 +24,7 @@ __all__ = ["async_copy", "atomic_add", "atomic_max", "atomic_min", "copy", "gemm
 _DEPTHS = {"global": 0, "shared": 1, "fragment": 2, "local": 2}
 
 
-def _stretched(src: object, dst: object, leader: Callable[[View, View], View]) -> tuple[object, object]:
+def stretched(src: object, dst: object, leader: Callable[[View, View], View]) -> tuple[object, object]:
     """One operand of two gives the extents. Of the other only the start counts, so a shorter slice is overrun."""
     if not (isinstance(src, View) and isinstance(dst, View)) or (isinstance(src, Array) and isinstance(dst, Array)):
         return src, dst
@@ -44,7 +44,7 @@ def _stretched(src: object, dst: object, leader: Callable[[View, View], View]) -
     return resized(a), resized(b)
 
 
-def _nearer(src: View, dst: View) -> View:
+def nearer(src: View, dst: View) -> View:
     """The one whose memory is nearer to the threads, or else the source."""
     return max(src, dst, key=lambda view: _DEPTHS[view.buffer.scope])
 
@@ -52,7 +52,7 @@ def _nearer(src: View, dst: View) -> View:
 def _copying(function: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(function)
     def call(src: object, dst: object, *args: Any, **options: Any) -> None:
-        function(*_stretched(src, dst, _nearer), *args, **options)
+        function(*stretched(src, dst, nearer), *args, **options)
 
     return call
 
@@ -66,7 +66,7 @@ def _each_once(update: Callable[[Any], object], extents: list[Any]) -> None:
 def _updating(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(dst: object, value: object, *args: Any, **options: Any) -> Any:
-        value, dst = _stretched(value, dst, lambda src, dst: dst)
+        value, dst = stretched(value, dst, lambda src, dst: dst)
         builder = current(what := f"T.{function.__name__}")
         if not isinstance(value, View) or value.buffer.scope != "local" or builder.block.in_parallel:
             return function(dst, value, *args, **options)

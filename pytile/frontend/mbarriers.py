@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from pytile import ir
 from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend.blocks import Block
+from pytile.frontend.builder import Mark, current
 from pytile.frontend.values import Value, as_index, cast, describe, out_of_scope
 
 
@@ -51,6 +52,20 @@ class MBarrier:
 
     def __repr__(self) -> str:
         return f"<an mbarrier of {self.array.buffer.name}>"
+
+
+def kernel_start() -> Mark:
+    builder = current()
+    return builder.mark(builder.on_device("an mbarrier").block)._replace(position=0)
+
+
+def allocate(name: str, counts: Sequence[int]) -> ir.Buffer:
+    """New mbarriers. They are made once, by the whole block, wherever the program asks for them."""
+    buffer = ir.on_chip(name, dtypes.uint64, (len(counts),), "shared")
+    builder, start = current(), kernel_start()
+    is_in_place = builder.block is start.block and not start.block.has_exits and not builder.on_device(name).roles
+    builder.insert(builder.mark() if is_in_place else start, ir.MBarrierInit, buffer, tuple(counts))
+    return buffer
 
 
 def address(thing: object, what: str) -> tuple[ir.Buffer, ir.Expr]:

@@ -8,16 +8,18 @@ from pytile import ir, target
 from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend import mbarriers
-from pytile.frontend.blocks import Kind
+from pytile.frontend.blocks import Kind, nest
 from pytile.frontend.builder import Builder, block_wide, current
+from pytile.frontend.launches import Launch
 from pytile.frontend.thread_branches import MISPLACED_REGISTERS
 from pytile.frontend.values import as_index, as_tuple, cast, spread, static_int
 from pytile.language import _regions as regions
-from pytile.language._arguments import Annotations, check_eviction_policy, flag, hints
+from pytile.language._arguments import Annotations, eviction, flag, hints
+from pytile.language._launch import thread_number
 from pytile.language._tiles import GemmWarpPolicy, emit_copy, emit_gemm
 from pytile.support.tracebacks import entry_point
 
-_MOST_ARRIVALS = 2**20 - 1
+_MOST_COUNTED = 2**20 - 1  # arrivals or bytes, in a phase
 _REGISTER_COUNTS = range(24, 257, 8)
 
 
@@ -93,17 +95,10 @@ def alloc_barrier(arrive_count: object) -> Any:
     """An mbarrier whose phases each end after `arrive_count` arrivals; given a list, one for each count."""
     builder = current("T.alloc_barrier")
     launch = builder.on_device("T.alloc_barrier")
-    if launch.roles or not _is_directly_in(builder, "kernel"):
-        raise CompileError(
-            "T.alloc_barrier belongs directly in T.Kernel: outside loops and conditions, "
-            "and before any T.ws or early return"
-        )
     counts = tuple(static_int(count, "arrive_count", least=1) for count in as_tuple(arrive_count))
-    if not counts or max(counts) > _MOST_ARRIVALS:
-        raise CompileError(f"T.alloc_barrier takes one or more counts from 1 to {_MOST_ARRIVALS}")
-    buffer = ir.on_chip("barrier", dtypes.uint64, (len(counts),), "shared")
-    builder.unnamed.add(buffer)
-    builder.emit(ir.MBarrierInit, buffer, counts)
+    if not counts or max(counts) > _MOST_COUNTED:
+        raise CompileError(f"T.alloc_barrier takes one or more counts from 1 to {_MOST_COUNTED}")
+    builder.unnamed.add(buffer := mbarriers.allocate("barrier", counts))
     return mbarriers.MBarriers(buffer, launch.block)
 
 
@@ -111,15 +106,39 @@ def barrier_arrive(mbarrier: object, cta_id: object = None) -> None:
     """Each thread that gets here arrives once: in its own block, or in block `cta_id` of the cluster."""
     builder = current("T.barrier_arrive")
     launch = builder.by_threads("T.barrier_arrive")
-    rank = None if cta_id is None else as_index(cta_id, "cta_id")
-    if rank is not None:
-        known = ir.static(rank.expr)
-        if known is None and launch.cluster == 1:
-            raise CompileError("a run-time cta_id needs a cluster; pass cluster_dims to T.Kernel")
-        if known is not None and not 0 <= known < launch.cluster:
-            raise CompileError(f"cta_id must be at least 0 and below cluster_dims={launch.cluster}, not {known}")
-    peer = None if rank is None or launch.cluster == 1 else cast(rank, dtypes.int32).pure()
-    builder.emit(ir.MBarrierArrive, *mbarriers.address(mbarrier, "T.barrier_arrive"), peer)
+    rank = None if cta_id is None else peer_rank(cta_id, "cta_id", launch)
+    place = mbarriers.address(mbarrier, "T.barrier_arrive")
+    builder.emit(ir.MBarrierArrive, *place, rank if launch.cluster > 1 else None)
+
+
+def peer_rank(thing: object, what: str, launch: Launch) -> ir.Expr:
+    rank = as_index(thing, what)
+    known = ir.static(rank.expr)
+    if known is None and launch.cluster == 1:
+        raise CompileError(f"a run-time {what} needs a cluster; pass cluster_dims to T.Kernel")
+    if known is not None and not 0 <= known < launch.cluster:
+        raise CompileError(f"{what} must be at least 0 and below the cluster's size, {launch.cluster}, not {known}")
+    return cast(rank, dtypes.int32).pure()
+
+
+def mbarrier_expect_tx(mbarrier: object, tx: object) -> None:
+    """Each thread that gets here makes the present phase wait for `tx` more bytes. It is no arrival."""
+    _expect("T.mbarrier_expect_tx", mbarrier, tx, counts=False)
+
+
+def mbarrier_arrive_expect_tx(mbarrier: object, tx: object) -> None:
+    """`mbarrier_expect_tx` and `barrier_arrive`, in one step."""
+    _expect("T.mbarrier_arrive_expect_tx", mbarrier, tx, counts=True)
+
+
+def _expect(what: str, mbarrier: object, tx: object, counts: bool) -> None:
+    builder = current(what)
+    builder.by_threads(what)
+    size = as_index(tx, "tx")
+    if not 0 <= (known := ir.static(size.expr) or 0) <= _MOST_COUNTED:
+        raise CompileError(f"a phase counts 0 to {_MOST_COUNTED} bytes, not {known}")
+    place = mbarriers.address(mbarrier, what)
+    builder.emit(ir.MBarrierArrive, *place, bytes=cast(size, dtypes.int32).pure(), counts=counts)
 
 
 def barrier_wait(mbarrier: object, parity: object) -> None:
@@ -138,36 +157,79 @@ def tma_copy(
     dst: object,
     *,
     barrier: object = None,
+    expect: bool = True,
+    arrive: bool = False,
     multicast: bool = False,
+    cluster_mask: int | None = None,
+    leader_scope_threads: int | None = None,
     eviction_policy: str | None = None,
     annotations: Annotations = None,
 ) -> None:
     """Start a copy between a global tensor and a shared tile of the same dtype, with TMA.
 
-    A load keeps the present phase of `barrier` from ending until it has landed; it is not an arrival.
-    With `multicast`, all blocks of the cluster make the same call, and share the fetching.
-    A store takes neither: the compiler waits for it where that is needed.
+    A load keeps the present phase of `barrier` from ending until it has landed: the first thread tells it to `expect`
+    the bytes, and may `arrive` too. With `multicast`, all blocks of the cluster make the same call, and share the
+    fetching. The blocks of a `cluster_mask` all get the first one's tile. With `leader_scope_threads`, each group of
+    that many threads makes a copy of its own. The compiler waits for a store, unless the program has `tma_store_wait`.
     """
     builder = current("T.tma_copy")
     launch = builder.block_wide("T.tma_copy")
-    check_eviction_policy(eviction_policy)
+    policy = eviction(eviction_policy)
     hints(annotations)
     source, dest = regions.of_copy("T.tma_copy", src, dst)
-    a, b, shares = source.buffer, dest.buffer, flag(multicast, "multicast")
+    a, b = source.buffer, dest.buffer
+    shares, expects, arrives = flag(multicast, "multicast"), flag(expect, "expect"), flag(arrive, "arrive")
+    leaders = 0 if leader_scope_threads is None else static_int(leader_scope_threads, "leader_scope_threads", least=1)
     if {a.scope, b.scope} != {"global", "shared"}:
         raise CompileError(f"T.tma_copy goes between global and shared memory, not {a.scope} to {b.scope}; use T.copy")
-    if a.dtype is not b.dtype:
-        raise CompileError(f"T.tma_copy cannot convert {a.dtype} to {b.dtype}; use T.copy")
-    if not source.spans:
-        raise CompileError("T.tma_copy moves a tile, not one element; give it a buffer or a slice")
+    require_tile_of_one_dtype("T.tma_copy", source, dest)
     if a.scope == "shared":
-        if barrier is not None or shares:
-            raise CompileError("a T.tma_copy to global memory takes neither `barrier` nor `multicast`")
-        emit_copy("T.tma_copy", source, dest, tma=True)
+        if barrier is not None or shares or arrives or cluster_mask is not None:
+            raise CompileError(
+                "a T.tma_copy to global memory takes neither `barrier` nor `multicast`, nor their options"
+            )
+        return _store(source, dest, leaders, policy)
+    if shares and cluster_mask is not None:
+        raise CompileError("T.tma_copy takes `multicast` or `cluster_mask`, not both")
+    place = mbarriers.address(barrier, "the `barrier` of a T.tma_copy to shared memory")
+    if regions.is_empty(dest):
+        if arrives:
+            raise CompileError("this T.tma_copy moves nothing, and so cannot `arrive`; use T.barrier_arrive")
+        return None
+    mask = 0 if cluster_mask is None else ranks_in(cluster_mask, launch)
+    options = {"mask": mask, "leaders": leaders, "expects": expects, "arrives": arrives, "eviction": policy}
+    return builder.emit(ir.TmaLoad, source, dest, *place, shares and launch.cluster > 1, **options)
+
+
+def _store(source: ir.Region, dest: ir.Region, leaders: int, policy: ir.Eviction | None) -> None:
+    """Where groups of threads store tiles of their own, each one's first thread does so by itself."""
+    builder = current()
+    thread, _ = thread_number("T.tma_copy")
+    starts = (start for index in source.origin + dest.origin for start in builder.expansions(index))
+    if leaders and any(start.variables & thread.expr.variables for start in starts):
+        point = regions.counters(dest.shape)
+        body = nest(
+            point, dest.shape, (regions.store(dest, point, regions.load(source, point)),), builder.loc, "vector"
+        )
+        builder.emit(ir.If, (thread % leaders == 0).pure(), body)
     else:
-        place = mbarriers.address(barrier, "the `barrier` of a T.tma_copy to shared memory")
-        if not regions.is_empty(dest):
-            builder.emit(ir.TmaLoad, source, dest, *place, shares and launch.cluster > 1)
+        emit_copy("T.tma_copy", source, dest, tma=True, unawaited=True, eviction=policy)
+    builder.emit(ir.Call, "tma_store_commit")
+
+
+def require_tile_of_one_dtype(what: str, source: ir.Region, dest: ir.Region) -> None:
+    if source.buffer.dtype is not dest.buffer.dtype:
+        raise CompileError(f"{what} cannot convert {source.buffer.dtype} to {dest.buffer.dtype}; use T.copy")
+    if not source.spans:
+        raise CompileError(f"{what} moves a tile, not one element; give it a buffer or a slice")
+
+
+def ranks_in(cluster_mask: object, launch: Launch) -> int:
+    """The mask, checked; 0 if it has only one block, which then shares with nobody."""
+    mask = static_int(cluster_mask, "cluster_mask", least=1)
+    if mask >> launch.cluster:
+        raise CompileError(f"cluster_mask={mask:#b} names blocks outside the cluster, which has {launch.cluster}")
+    return mask if mask.bit_count() > 1 else 0
 
 
 def wgmma_gemm(

@@ -15,18 +15,19 @@ from pytile.frontend.loops import indices
 from pytile.frontend.sizes import in_sizes, require
 from pytile.frontend.values import Value, as_index, as_tuple, cast, describe, fresh, spread, static_int
 from pytile.irtools import arith
+from pytile.irtools.clusters import rank_in_cluster
 from pytile.language._arguments import Annotations, choice, flag, hints
 from pytile.language._extern import import_source
 from pytile.support.tracebacks import entry_point
 
-_LARGEST_CLUSTER = 8  # on every GPU that has clusters
+_LARGEST_CLUSTER = 16  # above 8, only on some GPUs
 
 
 class Kernel:
     """`with T.Kernel(*grid, threads=128) as (bx, by)`: launch a grid of blocks, and yield their indices, x first.
 
     `threads` is a count from 1 to 1024, or up to three extents with such a product. With `cluster_dims`,
-    that many neighbouring blocks along x run together; it must divide the grid's x.
+    a box of that many neighbouring blocks along each axis runs together; it must divide the grid.
     `prelude` is CUDA C, as for `import_source`.
     """
 
@@ -48,12 +49,14 @@ class Kernel:
         if min(counts) < 1 or math.prod(counts) > target.MAX_THREADS:
             raise CompileError(f"a block holds 1 to {target.MAX_THREADS} threads, not {' x '.join(map(str, counts))}")
         self._threads = (*counts, 1, 1)[:3]
-        self._cluster = _cluster_size(1 if cluster_dims is None else cluster_dims)
-        if (columns := ir.static(self._grid[0].expr) or 0) % self._cluster:
-            raise CompileError(
-                f"the grid has {columns} blocks along x, which is not a multiple of cluster_dims={self._cluster}; "
-                "round the grid up"
-            )
+        self._cluster = _cluster_dims(1 if cluster_dims is None else cluster_dims)
+        known = [ir.static(extent.expr) or 0 for extent in self._grid]
+        for axis, count, size in zip("xyz", (*known, 1, 1), self._cluster, strict=False):
+            if count % size:
+                raise CompileError(
+                    f"the grid has {count} blocks along {axis}, which is not a multiple of cluster_dims={size}; "
+                    "round the grid up"
+                )
 
     @entry_point
     def __enter__(self) -> Any:
@@ -66,7 +69,8 @@ class Kernel:
         blocks = tuple(fresh(f"b{axis}", extent.dtype) for axis, extent in zip("xyz", grid, strict=False))
         thread_ids = tuple(fresh(f"t{axis}", dtypes.int32) for axis in "xyz")
         block = builder.open("kernel", runtime=False)
-        builder.launch = Launch(blocks, thread_ids, block, grid, self._threads, self._cluster, builder.loc)
+        builder.launch = Launch(blocks, thread_ids, block, grid, self._threads, math.prod(self._cluster), builder.loc)
+        builder.launch.cluster_yz = self._cluster[1:]
         builder.has_launched = True
         builder.epoch += 1
         return indices(blocks, builder.block)
@@ -83,13 +87,19 @@ class Kernel:
         builder.append(lambda: launch.kernels(builder.name, builder.sources))
 
 
-def _cluster_size(cluster_dims: object) -> int:
+def _cluster_dims(cluster_dims: object) -> tuple[int, ...]:
     dims = [static_int(extent, "cluster_dims") for extent in as_tuple(cluster_dims)]
-    if not dims or dims[1:] not in ([], [1], [1, 1]) or not 1 <= dims[0] <= _LARGEST_CLUSTER:
+    if not 1 <= len(dims) <= 3 or min(dims) < 1 or math.prod(dims) > _LARGEST_CLUSTER:
         raise CompileError(
-            f"cluster_dims is n or (n, 1, 1), with n from 1 to {_LARGEST_CLUSTER}; not {describe(cluster_dims)}"
+            f"cluster_dims is 1 to 3 extents, of 1 to {_LARGEST_CLUSTER} blocks in all; not {describe(cluster_dims)}"
         )
-    return dims[0]
+    return (*dims, 1, 1)[:3]
+
+
+def get_cluster_dims() -> list[int]:
+    """The cluster's extents along x, y and z."""
+    launch = current().on_device("T.get_cluster_dims")
+    return [launch.cluster // math.prod(launch.cluster_yz), *launch.cluster_yz]
 
 
 def get_thread_bindings() -> tuple[Any, ...]:
@@ -152,9 +162,9 @@ def thread_number(what: str) -> tuple[Any, int]:
 
 
 def block_rank_in_cluster() -> Any:
-    """This block's place in its cluster: its x index modulo `cluster_dims`."""
+    """This block's place in its cluster: x runs fastest."""
     launch = current().on_device("a block's rank")
-    return cast(Value(launch.blocks[0] % launch.cluster, launch.block), dtypes.int32)
+    return cast(Value(rank_in_cluster(launch.blocks, get_cluster_dims()), launch.block), dtypes.int32)
 
 
 def use_swizzle(panel_size: int, order: str = "row", enable: bool = True) -> None:

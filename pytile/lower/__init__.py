@@ -6,7 +6,18 @@ from pytile import ir
 from pytile.core.options import Options, Variant
 from pytile.lower.driver import Lowered, Lowering
 from pytile.lower.host import grid, hoist, integers, launch, print_buffer
-from pytile.lower.instructions import cp_async, mbarriers, mma, registers, tma, tma_select, wgmma
+from pytile.lower.instructions import (
+    clusters,
+    copy_groups,
+    cp_async,
+    dependent_launch,
+    mbarriers,
+    mma,
+    registers,
+    tma,
+    tma_select,
+    wgmma,
+)
 from pytile.lower.layouts import infer, reduce, repair, scan
 from pytile.lower.passes import LAID_OUT_IR, LOOP_IR, PIPELINED_IR, THREAD_IR, TILE_IR, Stage, schedule
 from pytile.lower.pipelining import pipeline, warp_specialize
@@ -26,7 +37,8 @@ STAGES = (
     )),
     Stage("tileops", LOOP_IR, (
         reducers.privatize_reducers, gemm.select_gemms, tma_select.check_tma_loads,
-        tiles.separate_scans, cp_async.split_loads, runs.join_rows, tiles.expand_tiles,
+        clusters.split_remote_copies, dependent_launch.settle_dependent_launch,
+        tiles.separate_scans, cp_async.split_loads, runs.join_rows, tiles.expand_tiles, copy_groups.track_copy_groups,
     )),
     Stage("pipelining", PIPELINED_IR, (
         warp_specialize.specialize_warps, pipeline.pipeline_loops,
@@ -42,8 +54,8 @@ STAGES = (
     )),
     Stage("threads", THREAD_IR, (
         stmatrix.select_stmatrix, distribute.distribute_loops, swizzle.choose_swizzles, placements.record_placements,
-        tma.expand_tma, registers.share_registers, mbarriers.expand_mbarriers, role_branches.open_roles,
-        vectorize.vectorize_loops, flatten.flatten, simplify.simplify_body,
+        tma.expand_tma, registers.share_registers, clusters.expand_remote_copies, mbarriers.expand_mbarriers,
+        role_branches.open_roles, vectorize.vectorize_loops, flatten.flatten, simplify.simplify_body,
     )),
     Stage("host", THREAD_IR, (
         print_buffer.locate_assertions, grid.map_grid, launch.pass_host_values,

@@ -73,9 +73,14 @@ def as_tile_load(loop: ir.Parallel, ctx: Context) -> TileLoad | str:
     if found is None or found[0].buffer.scope != "global":
         return "cp.async can only copy an element unchanged or write zero"
     source, guard = found
-    read = {buffer.scope for buffer in visit.loaded(*source.indices, *store.indices, guard)}
-    if is_personal(loop, ctx) or read & {"shared", "fragment"}:
+    read = visit.loaded(*source.indices, *store.indices, guard)
+    tiles = {buffer for buffer in read if buffer.scope in ("shared", "fragment")}
+    may_gather = loop.unawaited and all(tile.scope == "shared" and tile is not store.buffer for tile in tiles)
+    if is_personal(loop, ctx) or (tiles and not may_gather):
         return "its guard or indices depend on a tile or on per-thread state"
+    if tiles:  # cp.async takes an address whatever its guard, which may be all that keeps an index inside its tile
+        source = replace(source, indices=tuple(_read_under(guard, index) for index in source.indices))
+        store = replace(store, value=ir.op("select", guard, source, ir.const(0, source.dtype)))
     loop = replace(loop, body=(store,), asynchronous=True)
     wish = prefer(loop, ctx)
     sides = Access(source.buffer, source.indices, True, False), Access(store.buffer, store.indices, False, True)
@@ -83,6 +88,10 @@ def as_tile_load(loop: ir.Parallel, ctx: Context) -> TileLoad | str:
     if width * store.buffer.dtype.bytes < MIN_ASYNC_BYTES:
         return f"cp.async needs runs of {MIN_ASYNC_BYTES} bytes that are contiguous and aligned on both sides"
     return TileLoad(loop, store, source)
+
+
+def _read_under(guard: Expr, index: Expr) -> Expr:
+    return visit.map_elements(index, lambda load: ir.op("select", guard, load, ir.const(0, load.dtype)))
 
 
 @lowering_pass(requires="speculation", analyses="uniformity", provides="split_loads", on=ir.For, per_role=True)

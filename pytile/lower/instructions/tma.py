@@ -18,6 +18,7 @@ from pytile.core import dtypes
 from pytile.core.layout import Panels
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.irtools import visit
+from pytile.irtools.clusters import rank_in_cluster
 from pytile.lower import build
 from pytile.lower.analysis.address import dense_offset, shown_aligned
 from pytile.lower.context import Context
@@ -34,6 +35,7 @@ from pytile.target import (
 
 _MAX_RANK, _MAX_EXTENT, _MAX_BOXES = 5, 256, 32
 _MAX_PHASE_BYTES = 2**20 - 1
+_EVICTIONS = {"evict_first": 1, "evict_last": 2}  # as hopper.cuh numbers them
 _CLAIMANTS = ir.TmaLoad, ir.TmaStore, ir.Gemm
 
 
@@ -262,13 +264,20 @@ def _tensor_obstacle(box: Region, is_store: bool, ctx: Context) -> str | None:
 def expand_tma(body: Body, ctx: Context) -> Body:
     def expand(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, (ir.TmaLoad, ir.TmaStore)):
-            return (ir.If(ir.equal(ctx.thread, 0), tuple(_transfer(stmt, ctx)), loc=stmt.loc),)
+            return (ir.If(is_leader(stmt, ctx), tuple(_transfer(stmt, ctx)), loc=stmt.loc),)
         if isinstance(stmt, ir.For) and _is_open_ended(stmt) and visit.contains(stmt.body, ir.TmaLoad):
             # NVRTC would unroll it, for no gain and for more registers than a loading role keeps.
             return (replace(stmt, kind="rolled", body=visit.rewrite(stmt.body, expand)),)
         return None
 
     return visit.rewrite(body, expand)
+
+
+def is_leader(copy: ir.TmaLoad | ir.TmaStore, ctx: Context) -> Expr:
+    """Whether this thread starts the copy."""
+    if isinstance(copy, ir.TmaLoad) and copy.leaders:
+        return ctx.facts.simplify(ir.all_of(ir.equal(ctx.thread % copy.leaders, 0), ctx.is_user_thread))
+    return ir.equal(ctx.thread, 0)
 
 
 def _is_open_ended(loop: ir.For) -> bool:
@@ -285,29 +294,39 @@ def _transfer(copy: ir.TmaLoad | ir.TmaStore, ctx: Context) -> Iterable[Stmt]:
     extents = {span.axis: size for span, size in zip(box.spans, cut.box, strict=True)}
     tensor_map = ir.TensorMap(box.buffer, tuple(extents.get(axis, 1) for axis in range(len(box.origin))), layout.span)
 
-    def boxes(numbers: tuple[Expr, ...]) -> Body:
+    rank = rank_in_cluster(ctx.kernel.blocks, ctx.kernel.cluster_dims)
+    policy = (_EVICTIONS[copy.eviction],) if copy.eviction else ()
+
+    def boxes(numbers: tuple[Expr, ...], receivers: int) -> Body:
         if len(numbers) < len(cut.counts):
             sharers = parts if len(numbers) == cut.shared_along else 1
             count = cut.counts[len(numbers)] // sharers
-            own = ctx.kernel.blocks[0] % sharers * count
-            return build.repeat(ctx, "box", count, lambda number: boxes((*numbers, number + own)))
+            own = ir.cast(rank, dtypes.int32) * count if sharers > 1 else ir.ZERO
+            return build.repeat(ctx, "box", count, lambda number: boxes((*numbers, number + own), receivers))
         corner = [number * size for number, size in zip(numbers, cut.box, strict=True)]
         start = ir.Address(
             ctx.flat(tile.buffer), (layout.start(dense_offset(tile.buffer, tile.at(corner), ctx)),), "update"
         )
         at = [_coordinate(index, ctx) for index in reversed(box.at(corner))]
         if isinstance(copy, ir.TmaStore):
-            return (ir.Call("tma_store", (tensor_map, start, *at)),)
-        name, blocks = ("tma_load_multicast", [ir.const(2**parts - 1)]) if parts > 1 else ("tma_load", [])
-        return (ir.Call(name, (start, tensor_map, pointer(copy.mbarriers, copy.index), *blocks, *at)),)
+            return (ir.Call("tma_store", (tensor_map, start, *at), template=policy),)
+        name, blocks = ("tma_load_multicast", [ir.const(receivers)]) if receivers else ("tma_load", [])
+        return (ir.Call(name, (start, tensor_map, pointer(copy.mbarriers, copy.index), *blocks, *at), template=policy),)
 
     ctx.remark("tma", copy.loc, f"copies `{tile.buffer.name}` with TMA: {math.prod(cut.counts)} x box {list(cut.box)}")
-    if isinstance(copy, ir.TmaLoad):
+    if isinstance(copy, ir.TmaStore):
+        yield from (*boxes((), 0), ir.Call("tma_store_commit"))
+        return
+    if copy.expects:
         size = math.prod(cut.box) * math.prod(cut.counts) * layout.itemsize
         yield ir.Call("mbarrier_expect_tx", (pointer(copy.mbarriers, copy.index), ir.const(size)))
-    yield from boxes(())
-    if isinstance(copy, ir.TmaStore):
-        yield ir.Call("tma_store_commit")
+    if not copy.mask:
+        yield from boxes((), 2**parts - 1 if parts > 1 else 0)
+        return
+    first, *others = (number for number in range(ctx.kernel.cluster) if copy.mask >> number & 1)
+    is_outside = ir.all_of(*(ir.index_op("ne", rank, number) for number in others))
+    alone = build.when(is_outside, boxes((), 0)) if 1 + len(others) < ctx.kernel.cluster else ()
+    yield ir.If(ir.equal(rank, first), boxes((), copy.mask), alone)
 
 
 def _coordinate(index: Expr, ctx: Context) -> Expr:

@@ -14,14 +14,16 @@ from dataclasses import replace
 
 from pytile import ir
 from pytile.core import dtypes
+from pytile.core.primitives import Trait
 from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Region, Stmt, Var
 from pytile.irtools import visit
+from pytile.lower import build
 from pytile.lower.analysis.shapes import may_overlap
-from pytile.lower.analysis.uniformity import diverges, is_personal
+from pytile.lower.analysis.uniformity import diverges, is_personal, outermost_divergent, varies
 from pytile.lower.context import Context
 from pytile.lower.instructions import tma, wgmma
-from pytile.lower.instructions.mbarriers import make_mbarriers
+from pytile.lower.instructions.mbarriers import make_mbarriers, pointer
 from pytile.lower.passes import lowering_pass
 
 _MIN_BYTES = 16 * 1024  # below this the threads' own copies are as fast, or faster
@@ -41,27 +43,52 @@ def check_tma_loads(body: Body, ctx: Context) -> Body:
             return (visit.map_bodies(stmt, lambda inner: visit.rewrite(inner, lambda s: check(s, True))),)
         if not isinstance(stmt, ir.TmaLoad):
             return None
-        if stmt.multicast and not ctx.target.has_multicast:
-            ctx.remark(
-                "multicast-declined",
-                stmt.loc,
-                f"each block loads the whole tile: {ctx.target.arch} has no multicast",
-                True,
-            )
-            stmt = replace(stmt, multicast=False)
-        verdict = tma.claim([(stmt.src, stmt.dst)], ctx, ctx.kernel.cluster if stmt.multicast else 1)
-        if verdict is None:
-            return (replace(stmt, panels=tma.claimed(stmt.dst, ctx)),)
-        if alone:
-            raise CompileError(
-                f"TMA cannot make this copy: {verdict}. Run it on all the role's threads, "
-                "which can then make it themselves",
-                stmt.loc,
-            )
-        ctx.remark("tma-declined", stmt.loc, f"the threads copy instead of TMA: {verdict}", True)
-        return ir.Copy(stmt.src, stmt.dst, tma=False, loc=stmt.loc), ir.Barrier(loc=stmt.loc)
+        if stmt.leaders >= ctx.threads and not varies(ctx, *visit.operands(stmt)):
+            stmt = replace(stmt, leaders=0)
+        arrival = ir.If(tma.is_leader(stmt, ctx), (ir.MBarrierArrive(stmt.mbarriers, stmt.index),))
+        return *_load(replace(stmt, arrives=False), alone, ctx), *[
+            ir.ThreadCode((arrival,), loc=stmt.loc)
+        ] * stmt.arrives
 
     return visit.rewrite(body, lambda stmt: check(stmt, False))
+
+
+def _load(load: ir.TmaLoad, alone: bool, ctx: Context) -> Iterator[Stmt]:
+    """The load with its tile's layouts, or else the threads' own copy. If `alone`, not all of them get here."""
+    loc, obstacle = load.loc, None if ctx.target.has_multicast else f"{ctx.target.arch} has no multicast"
+    if load.multicast and obstacle:
+        ctx.remark("multicast-declined", loc, f"each block loads the whole tile: {obstacle}", True)
+        load = replace(load, multicast=False)
+    parts = ctx.kernel.cluster if load.multicast else 1
+    verdict = obstacle if load.mask and obstacle else tma.claim([(load.src, load.dst)], ctx, parts)
+    if verdict is None:
+        yield replace(load, panels=tma.claimed(load.dst, ctx))
+        return
+    if load.mask:
+        raise CompileError(
+            f"only TMA can load a tile for the blocks of a cluster_mask, and it cannot make this copy: {verdict}. "
+            "Let each block load its own",
+            loc,
+        )
+    if alone or load.leaders:
+        ctx.remark("tma-declined", loc, f"one thread copies instead of TMA: {verdict}", True)
+        yield ir.ThreadCode(build.when(tma.is_leader(load, ctx), _by_one_thread(load, (), ctx)), loc=loc)
+    else:
+        ctx.remark("tma-declined", loc, f"the threads copy instead of TMA: {verdict}", True)
+        yield from (ir.Copy(load.src, load.dst, tma=False, loc=loc), ir.Barrier(loc=loc))
+    if not load.expects:
+        size = ir.cast(ir.product(load.dst.shape) * load.dst.buffer.dtype.bytes, dtypes.int32)
+        landed = ir.Call("mbarrier_complete_tx", (pointer(load.mbarriers, load.index), size))
+        yield ir.ThreadCode(build.when(tma.is_leader(load, ctx), [landed]), loc=loc)
+
+
+def _by_one_thread(load: ir.TmaLoad, point: tuple[ir.Expr, ...], ctx: Context) -> Body:
+    if len(point) == len(load.dst.spans):
+        return (ir.Store(load.dst.buffer, load.dst.at(point), ir.Load(load.src.buffer, load.src.at(point))),)
+    extent = load.dst.shape[len(point)]
+    loop = ir.For(Var("i", extent.dtype), ir.const(0, extent.dtype), extent, ir.const(1, extent.dtype), ())
+    ctx.facts.declare_defined(loop)
+    return (replace(loop, body=_by_one_thread(load, (*point, loop.var), ctx)),)
 
 
 @lowering_pass(requires="pipelines", analyses="uniformity tile_claims", provides="tma_copies", per_role=True)
@@ -70,7 +97,7 @@ def select_tma(body: Body, ctx: Context) -> Body:
     chosen = _choose(body, ctx)
 
     def block(stmts: Body, repeats: bool) -> Iterator[Stmt]:
-        loads: list[tuple[Region, Region, Stmt]] = []
+        loads: list[tuple[Region, Region, ir.Parallel]] = []
         for stmt in (*stmts, None):
             regions = chosen.get(stmt) if stmt else None
             is_load = regions and regions[1].buffer.scope == "shared"
@@ -78,10 +105,11 @@ def select_tma(body: Body, ctx: Context) -> Body:
             if loads and not (isinstance(stmt, ir.Allocate) or (is_load and distinct)):
                 yield from _load_together(loads, repeats, counters, ctx)
                 loads = []
-            if regions and stmt and is_load:
+            if regions and isinstance(stmt, ir.Parallel) and is_load:
                 loads.append((*regions, stmt))
-            elif regions and stmt:
-                yield ir.TmaStore(*regions, tma.claimed(regions[0], ctx), loc=stmt.loc)
+            elif regions and isinstance(stmt, ir.Parallel):
+                panels = tma.claimed(regions[0], ctx)
+                yield ir.TmaStore(*regions, panels, stmt.unawaited, eviction=stmt.eviction, loc=stmt.loc)
             elif isinstance(stmt, (ir.Parallel, ir.ThreadCode)):
                 yield stmt
             elif stmt:
@@ -110,11 +138,28 @@ def _choose(body: Body, ctx: Context) -> dict[Stmt, tuple[Region, Region]]:
         decline(lambda _, dst: dst.buffer.storage in taken and f"not every write to `{dst.buffer.name}` is by TMA")
 
     decline(lambda src, dst: tma.legal_layouts(src, dst, ctx))
+    if any(loop.unawaited for loop in chosen) and _others_wait_for_stores(body, ctx):
+        decline(lambda _, dst: dst.buffer.scope == "global" and "the first thread may skip a T.tma_store_wait")
     if chosen:
         decline_mixed_writes()
         decline(lambda src, dst: tma.claim([(src, dst)], ctx))  # one copy's layout may rule out another's
         decline_mixed_writes()
     return chosen
+
+
+def _others_wait_for_stores(body: Body, ctx: Context) -> bool:
+    """Only the thread that starts a store can wait for it, and that is the first."""
+    for stmt in outermost_divergent(body, ctx):
+        if not isinstance(stmt, ir.If):
+            skipped = visit.bodies(stmt)[0]
+        else:
+            taken = ctx.facts.simplify(visit.substitute(stmt.condition, {ctx.thread: ir.ZERO}))
+            if taken == ir.TRUE and _others_wait_for_stores(stmt.then, ctx):
+                return True
+            skipped = stmt.otherwise if taken == ir.TRUE else stmt.then + stmt.otherwise
+        if visit.calls(skipped, Trait.STORE_WAIT):
+            return True
+    return False
 
 
 def _wanted(loop: ir.Parallel, body: Body, ctx: Context) -> tuple[Region, Region] | None:
@@ -126,7 +171,8 @@ def _wanted(loop: ir.Parallel, body: Body, ctx: Context) -> tuple[Region, Region
             ctx.remark("tma-declined", loop.loc, "the threads copy instead of TMA: it is no plain copy of a box", True)
         return None
     tile = next(region for region in regions if region.buffer.scope == "shared")
-    return regions if loop.tma or (ctx.target.has_tma and ctx.options.tma and _is_faster(tile, body, ctx)) else None
+    is_better = ctx.target.has_tma and ctx.options.tma and (loop.eviction or _is_faster(tile, body, ctx))
+    return regions if loop.tma or is_better else None
 
 
 def _is_faster(tile: Region, body: Body, ctx: Context) -> bool:
@@ -152,7 +198,7 @@ def _may_meet(a: Region, b: Region, ctx: Context) -> bool:
 
 
 def _load_together(
-    loads: list[tuple[Region, Region, Stmt]], repeats: bool, counters: list[Stmt], ctx: Context
+    loads: list[tuple[Region, Region, ir.Parallel]], repeats: bool, counters: list[Stmt], ctx: Context
 ) -> Iterator[Stmt]:
     loc = loads[-1][2].loc
     mbarrier = make_mbarriers(f"{loads[0][1].buffer.name}_loaded", [1], loc)
@@ -165,6 +211,7 @@ def _load_together(
         yield ir.Store(phases, (), 1 - parity, loc=loc)
         yield ir.Barrier(loc=loc)  # so that no thread is still waiting for the last phase
     for src, dst, stmt in loads:
-        yield ir.TmaLoad(src, dst, mbarrier.buffer, ir.ZERO, panels=tma.claimed(dst, ctx), loc=stmt.loc)
+        panels = tma.claimed(dst, ctx)
+        yield ir.TmaLoad(src, dst, mbarrier.buffer, ir.ZERO, panels=panels, eviction=stmt.eviction, loc=stmt.loc)
     yield ir.ThreadCode((ir.If(ir.equal(ctx.thread, 0), (ir.MBarrierArrive(mbarrier.buffer, ir.ZERO),)),), loc=loc)
     yield ir.ThreadCode((ir.MBarrierWait(mbarrier.buffer, ir.ZERO, parity),), loc=loc)

@@ -15,9 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pytile import ir
+from pytile.core.primitives import Trait
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import negate
+from pytile.irtools.clusters import written_by_peers
 from pytile.irtools.dataflow import Flow
 from pytile.lower import build
 from pytile.lower.analysis.address import index_values
@@ -63,7 +65,7 @@ def candidates(body: Body, conditions: tuple[Expr, ...]) -> Iterator[Candidate]:
         if isinstance(stmt, ir.If):
             yield from candidates(stmt.then, (*conditions, stmt.condition))
             yield from candidates(stmt.otherwise, (*conditions, negate(stmt.condition)))
-        elif isinstance(stmt, ir.Parallel) and is_load_like(stmt):
+        elif isinstance(stmt, ir.Parallel) and not stmt.asynchronous and is_load_like(stmt):
             yield Candidate(stmt, conditions, sum(remaining[tile] for tile in visit.written(stmt.body)))
         remaining.subtract(_count_uses((stmt,)))
 
@@ -74,6 +76,8 @@ def find_producers(loop: ir.For, kernel: Body, ctx: Context) -> dict[Stmt, Produ
     changed = visit.written(loop.body)
     if visit.contains(loop.body, (ir.Atomic, ir.MBarrierWait)):  # these may wait for what others write
         changed |= visit.written(ctx.kernel.body)
+    if visit.calls(loop.body, Trait.GRID_WAIT):  # and this for an earlier launch, which may write anything
+        changed |= {access.buffer.storage for access in visit.accesses(loop.body) if access.buffer.scope == "global"}
     survey = _Survey(
         {stmt.var: stmt.value for stmt in inside if isinstance(stmt, ir.Let)},
         {var for stmt in inside for var in visit.defined(stmt)},
@@ -155,6 +159,8 @@ def _as_producer(candidate: Candidate, loop: ir.For, survey: _Survey, kernel: Bo
         return f"the loop uses `{tile.name}` before the copy, or outside its branch"
     if tile in ctx.foreign:
         return f"other threads of the block use `{tile.name}` too"
+    if ctx.kernel.cluster > 1 and tile in written_by_peers(ctx.whole):
+        return f"other blocks write `{tile.name}` too"
     if tile not in survey.allocated and _Liveness(loop, tile, kernel).is_read_after:
         return f"`{tile.name}` is read after the loop"
     return Producer(load._replace(loop=replace(load.loop, body=(store,)), store=store), condition)

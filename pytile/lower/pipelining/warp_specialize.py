@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 from pytile import ir
 from pytile.core import dtypes
+from pytile.core.primitives import Trait
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.dependence import sources
@@ -71,7 +72,7 @@ class _Pipeline(NamedTuple):
 
 
 @lowering_pass(
-    requires="parallel_loops",
+    requires="copy_groups remote_arrivals dependent_launch",
     analyses="uniformity tile_claims",
     provides="block stage_buffers",
     on=ir.Gemm,
@@ -114,7 +115,8 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
     threads, loader = ctx.threads + WARPGROUP, ctx.facts.counter("local_tid", WARPGROUP)
     ctx.provide(block=ThreadGroup(ctx.facts.counter("block_tid", threads), threads, threads))
     loads = _skeleton(body, {loop: pair[1] for loop, pair in halves.items()}, needed)
-    producer = ir.If(ir.equal(loader, 0), (*counters, *loads))
+    earlier_launches = [replace(wait) for wait in visit.calls(body, Trait.GRID_WAIT)[:1]]
+    producer = ir.If(ir.equal(loader, 0), (*earlier_launches, *counters, *loads))
     return (
         *shared,
         ir.WarpRole(
@@ -164,7 +166,7 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Cont
     stages = min(loop.stages, ctx.stage_limit)
     if ctx.threads + WARPGROUP > MAX_THREADS or stages < 2:
         return _Refusal("the block has no room for it")
-    if visit.contains(kernel, (ir.MBarrierInit, ir.WgmmaWait)):
+    if visit.contains(kernel, (ir.MBarrierInit, ir.WgmmaWait, ir.ClusterBarrier, ir.RemoteCopy)):
         return _Refusal("the kernel orders its own asynchronous work")
     if any(isinstance(stmt, ir.Extern) and stmt.waits for stmt in visit.walk(kernel)):
         return _Refusal("the program's own C has a barrier, which it would not reach")
@@ -251,7 +253,9 @@ class _Splitter:
                 for load, test in stretch.producers:
                     src, dst = self.regions[load.store.buffer]
                     panels = tma.claimed(dst, self.ctx)
-                    copy = ir.TmaLoad(src, dst, self.full.buffer, index, panels=panels, loc=load.loop.loc)
+                    copy = ir.TmaLoad(
+                        src, dst, self.full.buffer, index, panels=panels, eviction=load.loop.eviction, loc=load.loop.loc
+                    )
                     yield from self.now(build.when(test, [copy]))
                 yield ir.MBarrierArrive(self.full.buffer, index, loc=self.loc)
 

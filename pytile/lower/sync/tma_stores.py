@@ -5,15 +5,21 @@ z[:] = f            ->      z[:] = f
 s[:] = f                    if tid == 0: tma_store_wait
                             barrier
                             s[:] = f
+
+A program that has waits of its own looks after the tiles and tensors of its `unawaited` stores. Only the first thread's
+wait counts, so a barrier still comes between that and the tile's next write.
 """
 
 from __future__ import annotations
 
+from itertools import pairwise
 from typing import NamedTuple
 
 from pytile import ir
+from pytile.core.primitives import Trait
 from pytile.ir import Body, Stmt
 from pytile.irtools import visit
+from pytile.irtools.clusters import written_by_peers
 from pytile.irtools.dataflow import Flow
 from pytile.lower.analysis.shapes import may_overlap
 from pytile.lower.analysis.uniformity import diverges
@@ -28,36 +34,63 @@ class Flight(NamedTuple):
     store: ir.TmaStore
     earlier: bool = False  # it is from an earlier iteration of some loop
     has_read: bool = False  # its tile is free, but the tensor may not be written yet
+    is_passed: bool = False  # by a wait of the program's, which no barrier has followed
 
 
 InFlight = frozenset[Flight]
 
 
-@lowering_pass(requires="offsets", analyses="uniformity", provides="store_waits", on=ir.TmaStore, per_role=True)
+@lowering_pass(
+    requires="offsets", analyses="uniformity", provides="store_waits", on=(ir.TmaStore, ir.Call), per_role=True
+)
 def await_tma_stores(body: Body, ctx: Context) -> Body:
     def wait(written: bool, before: Stmt) -> Stmt:
         call = ir.Call("tma_store_wait", template=(written,))
         return ir.ThreadCode((ir.If(ir.equal(ctx.thread, 0), (call,)),), loc=before.loc)
 
     def waits(stmt: Stmt) -> Body | None:
-        return (wait(flights.waits[stmt], stmt), ir.Barrier(loc=stmt.loc), stmt) if stmt in flights.waits else None
+        if stmt in flights.waits:
+            return wait(flights.waits[stmt], stmt), ir.Barrier(loc=stmt.loc), stmt
+        return (ir.Barrier(loc=stmt.loc), stmt) if stmt in flights.meetings else None
 
-    flights = _Flights(ctx)
-    last = [wait(False, body[-1])] if flights.forward(body, frozenset()) else []
+    stmts = visit.walk(body)
+    stores = [stmt for stmt in stmts if isinstance(stmt, ir.TmaStore)]
+    own = {stmt for stmt in stmts if isinstance(stmt, ir.Call) and Trait.STORE_GROUP in stmt.traits}
+    by_hand = any(store.unawaited for store in stores) and any(Trait.STORE_WAIT in call.traits for call in own)
+    if own:  # a store commits itself, so the commit after it is only for the case that the threads make the copy
+        idle = {b for a, b in pairwise(stmts) if isinstance(a, ir.TmaStore) and a.unawaited and b in own}
+        idle = {call for call in idle if Trait.STORE_WAIT not in call.traits} if by_hand else own
+        body = visit.rewrite(body, lambda stmt: () if stmt in idle else None)
+    if not stores:
+        return body
+    flights = _Flights(by_hand, ctx)
+    publishes = any(call.template[0] for call in visit.calls(ctx.kernel.body, Trait.STORE_WAIT))
+    last = [wait(publishes, body[-1])] if flights.forward(body, frozenset()) else []
     return (*visit.rewrite(body, waits), *last)
 
 
 class _Flights(Flow[InFlight]):
-    """Forwards: the stores in flight. `waits` has the statements that must wait, and whether for the tensor too."""
+    """Forwards: the stores in flight. `waits` has the statements that must wait, and whether for the tensor too.
 
-    def __init__(self, ctx: Context) -> None:
+    The `meetings` need only a barrier, after a wait `by_hand`.
+    """
+
+    def __init__(self, by_hand: bool, ctx: Context) -> None:
         super().__init__()
-        self.ctx, self.waits = ctx, dict[Stmt, bool]()
+        self.ctx, self.by_hand, self.waits, self.meetings = ctx, by_hand, dict[Stmt, bool](), set[Stmt]()
+        self.remote = written_by_peers(ctx.whole) if ctx.kernel.cluster > 1 else set()
+
+    def has_own_wait(self, stmt: Stmt) -> bool:
+        return self.by_hand and bool(visit.calls([stmt], Trait.STORE_WAIT))
 
     def enters(self, stmt: Stmt) -> bool:
         """A branch or a loop in which all threads could wait."""
         is_control = isinstance(stmt, (ir.If, ir.For, ir.Loop))
-        return is_control and visit.contains([stmt], ir.BLOCK_WIDE) and not diverges(stmt, self.ctx)
+        return (
+            is_control
+            and (visit.contains([stmt], ir.BLOCK_WIDE) or self.has_own_wait(stmt))
+            and not diverges(stmt, self.ctx)
+        )
 
     def transfer(self, stmt: Stmt, flying: InFlight) -> InFlight:
         if self.enters(stmt):
@@ -68,16 +101,27 @@ class _Flights(Flow[InFlight]):
             written = self.waits.get(stmt) or any(each.earlier or self.needs_tensor(stmt, each) for each in flying)
             self.waits[stmt] = written
             flying = frozenset(() if written else (each._replace(has_read=True) for each in flying))
+        written_here = visit.written([stmt]) if self.by_hand else set()
+        if any(each.is_passed and each.store.src.buffer in written_here for each in flying):
+            self.meetings.add(stmt)
+        if self.has_own_wait(stmt) or (self.by_hand and (stmt in self.meetings or isinstance(stmt, ir.Barrier))):
+            flying = frozenset(each._replace(is_passed=self.has_own_wait(stmt)) for each in flying)
         return flying | {Flight(stmt)} if isinstance(stmt, ir.TmaStore) else flying
 
     def needs_tile(self, stmt: Stmt, flight: Flight) -> bool:
         tile = flight.store.src.buffer
         hands_over = tile in self.ctx.foreign and visit.contains([stmt], (ir.MBarrierArrive, ir.Barrier))
+        hands_over |= tile in self.remote and visit.contains([stmt], (ir.MBarrierArrive, ir.ClusterBarrier))
+        written = visit.written([stmt])
+        if self.by_hand and flight.store.unawaited and not self.has_own_wait(stmt):
+            hands_over, written = False, written - {tile}
         hands_over |= isinstance(stmt, ir.WarpRole)  # whose body is out of sight, and may reuse the bytes
-        return hands_over or any(b.scope == "shared" and share_bytes(b, tile, self.ctx) for b in visit.written([stmt]))
+        return hands_over or any(b.scope == "shared" and share_bytes(b, tile, self.ctx) for b in written)
 
     def needs_tensor(self, stmt: Stmt, flight: Flight) -> bool:
-        store, earlier, _ = flight
+        store, earlier = flight.store, flight.earlier
         if not isinstance(stmt, ir.TmaStore) or stmt.dst.buffer is not store.dst.buffer:
+            return False
+        if self.by_hand and store.unawaited and stmt.unawaited:
             return False
         return earlier or stmt.dst == store.dst or may_overlap(stmt.dst, store.dst, self.ctx)
