@@ -206,6 +206,9 @@ struct Thread {
   std::vector<AsyncCopy> copies;
   std::vector<Store> stores;
   std::vector<Wgmma> wgmmas;
+  struct {
+    FactId observed, in_block, in_grid;
+  } fences;  // what its relaxed reads have seen, for its next fence; and what its relaxed writes publish, from its last
   std::vector<Time> proxy_fences;
   struct {
     Time barrier;
@@ -223,6 +226,8 @@ struct Thread {
 struct Meeting {
   int expected = 0;
   std::vector<Thread*> waiting;
+  unsigned warps = 0;  // a program's own named barrier: those that have arrived, of which some need not wait
+  Gathering arrivals;
 };
 
 struct MBarrier {
@@ -277,6 +282,7 @@ struct Launch {
   std::vector<Fact> facts{1};
   unsigned visit = 0;
   std::unordered_map<const char*, FactId> released;  // by the address of the atomic
+  std::map<std::pair<const char*, const Block*>, FactId> released_in_block;
   std::vector<Site> sites{{nullptr, 0}};
   struct {
     Site site;

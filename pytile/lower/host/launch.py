@@ -83,6 +83,7 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
         ctx.kernel.cluster,
         print_buffer,
         ctx.kernel.cluster_yz,
+        cooperative=ctx.kernel.cooperative,
     )
     return ir.Launch(function, tuple(ctx.grid), tuple(arguments), loc=ctx.kernel.loc)
 
@@ -97,7 +98,7 @@ def _unchanging(body: Body, accesses: list[ir.Access], ctx: Context) -> set[Buff
     for stmt in visit.walk(body):
         if Trait.GRID_WAIT in stmt.traits:  # a load through the read-only cache could move above it
             return set()
-        if isinstance(stmt, ir.Atomic) and stmt.order != "relaxed" and stmt.buffer not in written:
+        if stmt.orders and not (isinstance(stmt, ir.Atomic) and stmt.buffer in written):
             return set()
         if isinstance(stmt, ir.Extern) and not stmt.pure and any(map(_may_be_address, stmt.args)):
             return set()
