@@ -108,10 +108,11 @@ class _Handovers(Flow[Uses]):
 
 
 def _is_open(stmt: Stmt, ctx: Context) -> bool:
-    releases = isinstance(stmt, ir.Atomic) and stmt.order not in ("relaxed", "acquire") and bool(ctx.roles)
+    releases = stmt.orders and not (isinstance(stmt, ir.Atomic) and stmt.order == "acquire") and bool(ctx.roles)
     return (
         releases
         or (isinstance(stmt, ir.MBarrierArrive) and stmt.counts and not stmt.after_copies)  # whose waiters fence
+        or isinstance(stmt, ir.NamedBarrier)
         or (isinstance(stmt, ir.ClusterBarrier) and stmt.arrives)
         or (isinstance(stmt, ir.Barrier) and bool(stmt.named or stmt.joins))
     )
