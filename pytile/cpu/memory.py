@@ -165,8 +165,10 @@ class Memory:
             kept = lanes.flat(inside)
             self.array[tuple(lanes.flat(index)[kept] for index in indices)] = lanes.flat(value)[kept]
 
-    def update(self, name: str, indices: Sequence[Any], value: Any, lanes: Lanes, want_old: bool) -> Any:
-        """Combine each lane's value with its element by the operator `name`, in lane order."""
+    def update(
+        self, name: str, indices: Sequence[Any], value: Any, lanes: Lanes, want_old: bool, expected: Any = None
+    ) -> Any:
+        """Combine each lane's value with its element by the atomic `name`, in lane order."""
         kept, where = self.locate(indices, lanes)
         dtype, array, values = self.buffer.dtype, self.array[None], lanes.flat(value)[kept]
         if self.blanks and name == "store":
@@ -181,7 +183,13 @@ class Memory:
         for turn in _turns(np.ravel_multi_index(where, array.shape)) if values.size else ():
             cells = tuple(index[turn] for index in where)
             before[turn] = array[cells]
-            array[cells] = values[turn] if name == "store" else evaluate(name, (before[turn], values[turn]), dtype)
+            new = values[turn]
+            if name == "cas":
+                bits = f"u{dtype.bytes}"
+                new = np.where(
+                    before[turn].view(bits) == lanes.flat(expected)[kept][turn].view(bits), new, before[turn]
+                )
+            array[cells] = new if name in ("store", "exch", "cas") else evaluate(name, (before[turn], new), dtype)
         old = np.zeros(lanes.shape, dtype.numpy)
         old.reshape(-1)[kept] = before
         return old

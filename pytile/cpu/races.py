@@ -34,7 +34,7 @@ _UPDATE_CURE = "use T.atomic_add, T.alloc_reducer, a reduction, or a serial loop
 
 def suspects(loop: ir.Parallel, tensors: Mapping[Buffer, Memory]) -> list[list[Buffer]]:
     """The buffers in which iterations may meet, in groups that share memory."""
-    if any(isinstance(stmt, ir.Atomic) and stmt.order != "relaxed" for stmt in visit.walk(loop.body)):
+    if any(stmt.orders for stmt in visit.walk(loop.body)):
         return []  # the program orders its iterations itself
     groups: list[list[Access]] = []
     by_storage: dict[Buffer, list[Access]] = {}
