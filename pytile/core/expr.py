@@ -346,9 +346,17 @@ class Buffer:
     layout: Panels | ThreadMap | None = None
     alignment: int = 0
     restrict: bool = False
+    lanes: int = 1  # the program indexes vectors of this many elements. Only the front end cares
     extents: tuple[int, ...] = field(init=False, repr=False)  # the shape of an on-chip buffer
 
     def __post_init__(self) -> None:
+        if (lanes := self.dtype.lanes) > 1:  # a vector dtype stands for its elements, along a longer last axis
+            shape = (*self.shape[:-1], self.shape[-1] * lanes if self.shape else const(lanes))
+            strides = (*(stride * lanes for stride in self.strides[:-1]), *self.strides[-1:])
+            if self.scope == "global" and self.strides == dense_strides(self.shape):
+                strides = dense_strides(shape)
+            for name, value in dict(dtype=self.dtype.element, shape=shape, strides=strides, lanes=lanes).items():
+                object.__setattr__(self, name, value)
         object.__setattr__(self, "extents", tuple(int(n.value) for n in self.shape if isinstance(n, Const)))
 
     @property
