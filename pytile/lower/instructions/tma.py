@@ -250,7 +250,7 @@ def _tensor_obstacle(box: Region, is_store: bool, ctx: Context) -> str | None:
         return f"the kernel may write `{name}`" if any(access.writes for access in related) else None
     if any(access.reads or access.indices is not None or access.buffer is not tensor for access in related):
         return f"the kernel accesses `{name}` in other ways too"
-    if any(isinstance(stmt, ir.Atomic) and stmt.order != "relaxed" for stmt in visit.walk(ctx.kernel.body)):
+    if any(stmt.orders for stmt in visit.walk(ctx.kernel.body)):
         return "the kernel's ordered atomics would not cover the store"
     if any(facts.bounds(start)[0] < 0 for start in box.origin):
         return "a store cannot start at a negative index, and this one may"

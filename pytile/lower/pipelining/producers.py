@@ -74,7 +74,7 @@ def find_producers(loop: ir.For, kernel: Body, ctx: Context) -> dict[Stmt, Produ
     """For each load-like statement of the loop: the producer that it is, or why it is none."""
     inside = list(visit.walk(loop.body))
     changed = visit.written(loop.body)
-    if visit.contains(loop.body, (ir.Atomic, ir.MBarrierWait)):  # these may wait for what others write
+    if visit.contains(loop.body, (ir.Atomic, ir.ClusterBarrier, *ir.WAITS)):  # these may wait for what others write
         changed |= visit.written(ctx.kernel.body)
     if visit.calls(loop.body, Trait.GRID_WAIT):  # and this for an earlier launch, which may write anything
         changed |= {access.buffer.storage for access in visit.accesses(loop.body) if access.buffer.scope == "global"}

@@ -110,7 +110,7 @@ class _Flights(Flow[InFlight]):
 
     def needs_tile(self, stmt: Stmt, flight: Flight) -> bool:
         tile = flight.store.src.buffer
-        hands_over = tile in self.ctx.foreign and visit.contains([stmt], (ir.MBarrierArrive, ir.Barrier))
+        hands_over = tile in self.ctx.foreign and visit.contains([stmt], (*ir.ARRIVALS, ir.Barrier))
         hands_over |= tile in self.remote and visit.contains([stmt], (ir.MBarrierArrive, ir.ClusterBarrier))
         written = visit.written([stmt])
         if self.by_hand and flight.store.unawaited and not self.has_own_wait(stmt):
