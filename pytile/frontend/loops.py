@@ -104,6 +104,7 @@ class Loop:
 
     def open(self, kind: Literal["loop", "parallel"], runtime: bool = True) -> Block:
         self.block = self.builder.open(kind, runtime)
+        self.block.loop = self
         self.builder.epoch += 1
         return self.block
 
