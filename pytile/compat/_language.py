@@ -107,8 +107,8 @@ def _extents(which: str) -> list[Any]:
 
 _HINTS = """
     annotate_consumer_reg_alloc annotate_producer_reg_dealloc annotate_l2_hit_ratio annotate_min_blocks_per_sm
-    annotate_restrict_buffers pdl_sync pdl_trigger reads writes evaluate tma_store_arrive tma_store_wait
-    ptx_commit_group ptx_wait_group warpgroup_fence_operand
+    annotate_restrict_buffers reads writes evaluate
+    warpgroup_fence_operand
 """
 # Formats that kernels mention in tables and comparisons. Using one as a dtype is an error.
 _FOREIGN_DTYPES = """
@@ -142,7 +142,6 @@ NAMES: dict[str, Any] = {
     "Kernel": _kernel,
     "ClusterKernel": _kernel,
     "get_cluster_size": lambda: current().on_device("T.get_cluster_size").cluster,
-    "cp_async_barrier_noinc": T.barrier_arrive,
     "Unroll": T.unroll,
     "Vectorized": T.vectorized,
     "WarpSpecialize": T.ws,

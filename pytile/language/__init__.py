@@ -31,6 +31,15 @@ from pytile.language._allocate import (
     empty,
 )
 from pytile.language._annotations import Layout, annotate_layout, annotate_safe_value
+from pytile.language._async_copies import (
+    async_copy,
+    cp_async_barrier_noinc,
+    ptx_commit_group,
+    ptx_cp_async,
+    ptx_wait_group,
+    tma_store_arrive,
+    tma_store_wait,
+)
 from pytile.language._atomics import (
     atomic_add,
     atomic_addx2,
@@ -42,7 +51,9 @@ from pytile.language._atomics import (
     atomic_store,
 )
 from pytile.language._barriers import sync_grid, sync_threads, syncthreads_and, syncthreads_count, syncthreads_or
+from pytile.language._clusters import cluster_arrive, cluster_sync, cluster_wait, copy_cluster
 from pytile.language._debug import device_assert, print
+from pytile.language._dependent_launch import pdl_sync, pdl_trigger
 from pytile.language._extern import asm, call_extern, call_pure_extern, import_source
 from pytile.language._hints import assume, disable_warp_group_reg_alloc, no_set_max_nreg, prefetch
 from pytile.language._hopper import (
@@ -50,6 +61,8 @@ from pytile.language._hopper import (
     barrier_arrive,
     barrier_wait,
     fence_proxy_async,
+    mbarrier_arrive_expect_tx,
+    mbarrier_expect_tx,
     set_max_nreg,
     tma_copy,
     wait_wgmma,
@@ -62,6 +75,7 @@ from pytile.language._launch import (
     block_rank_in_cluster,
     get_block_binding,
     get_block_bindings,
+    get_cluster_dims,
     get_thread_binding,
     get_thread_bindings,
     thread_binding,
@@ -243,6 +257,10 @@ __all__ = [
     "set_max_nreg", "tma_copy", "wait_wgmma", "wgmma_gemm", "ws",
     # tensor cores, warp by warp
     "ldmatrix", "mma", "mma_sp", "stmatrix",
+    # asynchronous copies, clusters and dependent launch
+    "async_copy", "cluster_arrive", "cluster_sync", "cluster_wait", "copy_cluster", "cp_async_barrier_noinc",
+    "get_cluster_dims", "mbarrier_arrive_expect_tx", "mbarrier_expect_tx", "pdl_sync", "pdl_trigger",
+    "ptx_commit_group", "ptx_cp_async", "ptx_wait_group", "tma_store_arrive", "tma_store_wait",
     # scalars
     "Cast", "Select", "abs", "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bind", "cast", "ceil",
     "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "dtype", "erf", "exp", "exp2", "exp10", "expm1", "floor",
