@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from pytile import ir
 from pytile.core.layout import Layout
+from pytile.core.primitives import Trait
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import Linear, Range
 from pytile.lower.analysis.uniformity import differ
 from pytile.lower.context import Context
+from pytile.lower.sync.ownership import has_one_owner
 from pytile.lower.sync.shared_alloc import share_bytes
+from pytile.target import VECTOR_BYTES
 
 
 class Owner(NamedTuple):
@@ -40,6 +44,8 @@ class Hazards:
         self.ctx = ctx
         stmts = visit.walk(body)
         self.in_loops = visit.definitions(stmt for stmt in stmts if isinstance(stmt, (ir.For, ir.Loop)))
+        self.has_one_owner = functools.cache(lambda indices: has_one_owner(indices, self.in_loops, ctx))
+        self.column = functools.cache(lambda width: ctx.facts.counter("column", width))
         self.by_hand = set() if ctx.options.barriers else _ordered_by_hand(ctx.kernel.body)
         written = visit.written(body)
         self.changing = {a.buffer for a in visit.accesses(body) if ctx.may_change(a.buffer, written)}
@@ -69,7 +75,16 @@ class Hazards:
                     commutes = stmt.kind if stmt.result is None and stmt.kind != "store" else ""
                     yield touch._replace(commutes=commutes, orders=stmt.order != "relaxed")
                 elif access.buffer in self.changing:
-                    yield touch
+                    by_rows = access.writes and owner is not None and Trait.MATRIX_ACCESS in stmt.traits
+                    yield self._row(stmt, touch) if by_rows else touch
+
+    def _row(self, stmatrix: Stmt, touch: Touch) -> Touch:
+        """What a lane points at. Its warp writes it, so only other such rows have the same owner."""
+        row, width = visit.operands(stmatrix)[0], VECTOR_BYTES * 8 // touch.buffer.dtype.bits
+        if not isinstance(row, ir.Address) or touch.buffer.extents[-1] % width:
+            return touch
+        indices = (*row.indices[:-1], row.indices[-1] + self.column(width))
+        return touch._replace(indices=indices, owner=Owner("row", (self.ctx.thread,)))
 
     def conflict(self, earlier: Touch, later: Touch) -> bool:
         same_owner = earlier.owner is not None and later.owner is not None and earlier.owner.key == later.owner.key
@@ -104,6 +119,9 @@ class Hazards:
                     rest = self._difference(first.without(x), second.without(y), earlier.stale)
                     if _pins(abs(step), self.ctx.facts.bounds(x)[1], rest, first.constant - second.constant):
                         undecided.remove((x, y))
+        is_repeated = earlier.stale and earlier.writes and later.writes and earlier.indices == later.indices
+        if is_repeated and undecided == {(self.ctx.thread, self.ctx.thread)} and len(pairs) == 1:
+            return not self.has_one_owner(later.indices)
         return not same_owner or bool(undecided)
 
     def _difference(self, first: Linear, second: Linear, stale: bool) -> list[tuple[int, Range]]:
