@@ -145,7 +145,7 @@ class _Printer:
             case ir.Store():
                 self.write(f"{self.text(ir.Load(stmt.buffer, stmt.indices))} = {self.text(stmt.value)};")
             case ir.Atomic():
-                operands = [ir.Address(stmt.buffer, stmt.indices), *([] if stmt.value is None else [stmt.value])]
+                operands = [ir.Address(stmt.buffer, stmt.indices), *visit.operands(stmt)[len(stmt.indices) :]]
                 function = f"pt::atomic_{stmt.kind}<pt::{stmt.order}, {stmt.buffer.dtype.c_name}>"
                 self.write(f"{self.declaration(stmt.result)}{function}({', '.join(map(self.text, operands))});")
             case ir.Extern():
