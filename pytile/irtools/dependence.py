@@ -19,6 +19,9 @@ class Level(IntEnum):
     BLOCK, ROLE, WARP, THREAD = range(4)
 
 
+LANE = object()  # the cause of values that differ within a warp, but not from one warp to the next
+
+
 def sources(*exprs: Expr) -> list[object]:
     """The variables and buffers that some expressions name."""
     return [*visit.variables(*exprs), *visit.loaded(*exprs)]
@@ -68,29 +71,38 @@ class Dependences(Flow[object]):
     Given a `role`, it leaves the other roles out. What a tile operation defines for its own use is not in it.
     """
 
-    def __init__(self, body: Body, thread_ids: Collection[Var], threads: int, role: ir.WarpRole | None = None) -> None:
+    def __init__(
+        self,
+        body: Body,
+        thread_ids: Collection[Var],
+        threads: int,
+        role: ir.WarpRole | None = None,
+        is_ragged: bool = False,
+    ) -> None:
         super().__init__()
         self.thread_ids, self.threads, self.role = set(thread_ids), threads, role
+        self.is_ragged = is_ragged  # the last warp has spare lanes, which take no part in a shuffle
         self.defined: set[object] = set()
         self.edges: list[tuple[object, object]] = []  # from a cause to its effect
+        self.votes: list[tuple[object, object]] = []  # the same, where a warp's lanes come to agree on the way
         for thread in thread_ids:
             self._add([Level.THREAD] * (threads > 1), thread)
         self.forward(body, Level.BLOCK)
 
     def dependents(self, *roots: object) -> set[object]:
         """The roots, and all that depends on them or on which thread runs."""
-        return reached((*roots, Level.ROLE, Level.WARP, Level.THREAD), self.edges)
+        return reached((*roots, Level.ROLE, Level.WARP, Level.THREAD, LANE), self.edges + self.votes)
 
     def prerequisites(self, *exprs: Expr) -> set[object]:
-        return reached(sources(*exprs), [(effect, cause) for cause, effect in self.edges])
+        return reached(sources(*exprs), [(effect, cause) for cause, effect in self.edges + self.votes])
 
     def levels(self, uniform: Iterable[Var]) -> dict[object, Level]:
         """Each value's level. One that the body does not define, and that is not given as `uniform`, is divergent."""
         levels = dict.fromkeys((*uniform, *self.defined), Level.BLOCK)
-        unknown = [item for item, _ in self.edges if item not in levels and is_private(item)]
-        for level, more in ((Level.ROLE, []), (Level.WARP, []), (Level.THREAD, unknown)):
-            levels |= dict.fromkeys(reached((level, *more), self.edges), level)
-        return levels
+        unknown = [item for item, _ in self.edges + self.votes if item not in levels and is_private(item)]
+        for level, more in ((Level.ROLE, []), (Level.WARP, [Level.THREAD, *unknown] if self.votes else [])):
+            levels |= dict.fromkeys(reached((level, *more), self.edges + self.votes), level)
+        return levels | dict.fromkeys(reached((Level.THREAD, LANE, *unknown), self.edges), Level.THREAD)
 
     def enters(self, stmt: Stmt) -> bool:
         is_elsewhere = isinstance(stmt, ir.WarpRole) and self.role is not None and stmt.first != self.role.first
@@ -111,7 +123,8 @@ class Dependences(Flow[object]):
         elif isinstance(stmt, (ir.Allocate, ir.Store)) and stmt.buffer.scope == "local":
             self._add(self._causes(*visit.operands(stmt)) + [control] * isinstance(stmt, ir.Store), stmt.buffer)
         elif isinstance(stmt, ir.Call) and Trait.WARP_UNIFORM in stmt.traits and stmt.args[3:] in ((), _WHOLE_WARP):
-            self._add([Level.WARP, *self._causes(stmt.args[0], *stmt.args[2:])], stmt.result)
+            self._add([Level.WARP] * self.is_ragged + self._causes(stmt.args[0], *stmt.args[2:]), stmt.result)
+            self.votes += [(cause, stmt.result) for cause in (control, *self._causes(stmt.args[1]))]
         elif isinstance(stmt, (*ir.BLOCK_WIDE, ir.Call, ir.Atomic)):
             for item in filter(is_private, (getattr(stmt, "result", None), *visit.written([stmt]))):
                 self._add([Level.THREAD] * (self.threads > 1 or not isinstance(stmt, ir.Atomic)), item)
@@ -134,9 +147,16 @@ class Dependences(Flow[object]):
                 found += sources(expr)
             elif self._tells_only_the_warp(expr):
                 found.append(Level.WARP)
+            elif self._tells_only_the_lane(expr):
+                found.append(LANE)
             else:
                 found += (*self._causes(*visit.children(expr)), *expr.loaded)
         return found
+
+    def _tells_only_the_lane(self, expr: Expr) -> bool:
+        if not isinstance(expr, ir.Op) or expr.name != "mod" or len(self.thread_ids) > 1 or self.threads == 1:
+            return False
+        return expr.args[0] in self.thread_ids and WARP % (ir.static(expr.args[1]) or WARP + 1) == 0
 
     def _tells_only_the_warp(self, expr: Expr) -> bool:
         """As `tid // 128` and `tid < 64` do."""

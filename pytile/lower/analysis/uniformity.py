@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from pytile.ir import Body, Expr, Stmt, Var
 from pytile.irtools import dependence, visit
 from pytile.irtools.dependence import Dependences, Level
 from pytile.lower.context import Context
+from pytile.target import WARP
 
 
 class Uniformity(NamedTuple):
@@ -20,15 +22,31 @@ class Uniformity(NamedTuple):
     levels: dict[object, Level]
     alike: frozenset[object]
 
+    def varies(self, *exprs: Expr) -> bool:
+        return not self.alike.issuperset(filter(dependence.is_private, dependence.sources(*exprs)))
+
 
 def uniformity(ctx: Context) -> Uniformity:
-    return _uniformity(ctx.whole, ctx.thread, ctx.threads, ctx.role, ctx.outer)
+    return _uniformity(ctx.whole, ctx.thread, ctx.threads, ctx.user_threads, ctx.role, ctx.outer)
+
+
+def uniformity_with(body: Body, ctx: Context) -> Uniformity:
+    """For a pass that has made a new body for its group of threads, and asks again."""
+    if ctx.role:
+        body = tuple(replace(stmt, body=body) if stmt is ctx.role else stmt for stmt in ctx.whole)
+    else:
+        roles = {role.first: role for role in ctx.roles}
+        body = tuple(roles[stmt.first] if isinstance(stmt, ir.WarpRole) else stmt for stmt in body)
+    return _uniformity(body, ctx.thread, ctx.threads, ctx.user_threads, ctx.role, ctx.outer)
 
 
 @lru_cache(8)  # most passes leave most kernels as they are
-def _uniformity(body: Body, thread: Var, threads: int, role: ir.WarpRole | None, outer: frozenset[Var]) -> Uniformity:
-    graph = Dependences(body, [thread], threads, role)
-    levels, group = graph.levels(outer), Level.ROLE if role else Level.BLOCK
+def _uniformity(
+    body: Body, thread: Var, threads: int, user_threads: int, role: ir.WarpRole | None, outer: frozenset[Var]
+) -> Uniformity:
+    graph = Dependences(body, [thread], threads, role, is_ragged=user_threads % WARP != 0)
+    levels = graph.levels(outer)
+    group = Level.WARP if user_threads == WARP else Level.ROLE if role else Level.BLOCK
     return Uniformity(graph, levels, frozenset(item for item, level in levels.items() if level <= group))
 
 
