@@ -7,6 +7,7 @@ for k in ...:                        threads 0 to 127:        threads 128 to 255
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from pytile import ir
 from pytile.cpu.turns import Turns
 from pytile.errors import KernelFault, Loc
 from pytile.irtools import visit
+from pytile.target import WARP
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -26,7 +28,7 @@ class Meet(ir.Stmt):
 
 
 class Share(NamedTuple):
-    """The threads of one role, or those of none, and what they run."""
+    """The threads of one role, or neighbours in none, and what they run."""
 
     threads: list[int]
     body: ir.Body
@@ -47,45 +49,24 @@ def partition(kernel: ir.Kernel) -> RolePartition:
         return RolePartition(kernel.body, [], (), [])
     start, stop = holders[0], holders[-1] + 1
     apart = kernel.body[start:stop]
-    roles = [(range(s.first, s.first + s.count), s.body) for s in visit.walk(apart) if isinstance(s, ir.WarpRole)]
-    adopted = _adopt(kernel.body, {fragment: threads for threads, body in roles for fragment in _fragments(body)})
+    roles = (stmt for stmt in visit.walk(apart) if isinstance(stmt, ir.WarpRole))
+    edges = {0, math.prod(kernel.threads)}.union(*((role.first, role.first + role.count) for role in roles))
     common: dict[ir.Stmt, None] = {}  # allocations outside any role, which are made once for all
 
-    def body_of(role: range | None) -> ir.Body:
+    def body_of(first: int) -> ir.Body:
         def rule(stmt: ir.Stmt) -> ir.Body | None:
             if isinstance(stmt, ir.WarpRole):
-                return stmt.body if range(stmt.first, stmt.first + stmt.count) == role else ()
-            if isinstance(stmt, ir.BLOCK_WIDE):
-                if stmt not in adopted:
-                    raise KernelFault("this tile operation stands between roles; move it into a T.ws", stmt.loc)
-                return (stmt,) if adopted[stmt] == role else ()
+                return stmt.body if stmt.first == first else ()
             if isinstance(stmt, ir.Allocate):
                 common[stmt] = None
                 return ()
-            return (Meet(loc=stmt.loc),) if isinstance(stmt, ir.Barrier) else None
+            return (Meet(loc=stmt.loc),) if isinstance(stmt, ir.Barrier) and not stmt.joins else None
 
         return visit.rewrite(apart, rule)
 
-    shares = [Share(list(threads), body_of(threads)) for threads in dict.fromkeys(threads for threads, _ in roles)]
-    if rest := set(range(math.prod(kernel.threads))).difference(*(share.threads for share in shares)):
-        shares.append(Share(sorted(rest), body_of(None)))
+    shares = [Share(list(range(first, stop)), body_of(first)) for first, stop in itertools.pairwise(sorted(edges))]
     defined = [var for stmt in apart if not visit.bodies(stmt) for var in visit.defined(stmt)]
     return RolePartition((*kernel.body[:start], *common), shares, kernel.body[stop:], defined)
-
-
-def _fragments(body: ir.Body) -> list[ir.Buffer]:
-    return [access.buffer for access in visit.accesses(body) if access.buffer.scope == "fragment"]
-
-
-def _adopt(body: ir.Body, owners: dict[ir.Buffer, range]) -> dict[ir.Stmt, range]:
-    """The role of each tile operation that touches a role's fragment. Its other fragments join that role."""
-    adopted = {}
-    for stmt in visit.walk(body):
-        fragments = _fragments((stmt,)) if isinstance(stmt, ir.BLOCK_WIDE) else []
-        if role := next((owners[fragment] for fragment in fragments if fragment in owners), None):
-            adopted[stmt] = role
-            owners = dict.fromkeys(fragments, role) | owners
-    return adopted
 
 
 class _MBarrier:
@@ -155,8 +136,8 @@ class Block:
         self.turns.wait(lambda: barrier.phase % 2 != parity % 2, complaint)
 
     def meet(self, threads: int, loc: Loc | None, joins: int = 0) -> None:
-        """A role reaches a barrier of the whole block, or one that `joins` that many threads within roles."""
-        size = joins or self._threads
+        """A role reaches a barrier of the whole block, or one that `joins` some of its warps."""
+        size = sum(joins >> thread // WARP & 1 for thread in range(self._threads)) if joins else self._threads
         everyone = self._met[joins] // size * size + size
         self._met[joins] += threads
         self.turns.wait(

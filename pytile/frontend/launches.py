@@ -14,7 +14,9 @@ from pytile.frontend.blocks import Block
 from pytile.frontend.meetings import settle_meetings
 from pytile.frontend.phases import phases
 from pytile.frontend.remap import Rule, remap
+from pytile.frontend.roles import flatten_roles
 from pytile.frontend.spreads import settle_spreads
+from pytile.frontend.sums import settle_sums
 from pytile.frontend.thread_branches import settle_thread_branches
 from pytile.frontend.views import merge_views
 
@@ -52,6 +54,7 @@ class Launch:
         body = remap(body, self.safe_values)
         body = remap(body, self.layouts)
         body = remap(body, self.placed)
+        body = settle_sums(body)
         body = settle_thread_branches(body, self.thread_ids, self.threads)
         body = settle_meetings(body, self.thread_ids)
         body = settle_spreads(body, self.thread_ids, math.prod(self.threads))
@@ -64,4 +67,5 @@ class Launch:
         head = name, self.grid, self.blocks, self.threads, self.thread_ids
         # Panels would renumber the blocks, and those of a cluster would no longer be neighbours along x.
         order = self.panel if self.cluster == 1 else 0, self.panel_order, self.cluster, self.cluster_yz
-        return [ir.Kernel(*head, phase, *order, loc=self.loc) for phase in phases(body)]
+        stretches = (flatten_roles(phase, self.thread_ids, self.threads) for phase in phases(body))
+        return [ir.Kernel(*head, phase, *order, loc=self.loc) for phase in stretches]

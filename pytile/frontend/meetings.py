@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from pytile import ir
 from pytile.errors import CompileError
+from pytile.frontend.thread_sets import roles_in, span_of, warp_mask
 from pytile.ir import Body, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import is_index, simplify
@@ -32,12 +33,14 @@ class BareBarrier(ir.Barrier):
 def settle_meetings(body: Body, thread_ids: Sequence[Var]) -> Body:
     if not visit.contains(body, BareBarrier):
         return body
-    roles = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.WarpRole)]
-    sizes = {role.first: role.count for role in roles}
-    holders = {bare: role.first for role in roles for bare in visit.walk(role.body) if isinstance(bare, BareBarrier)}
-    meet = len(set(holders.values())) > 1
+    # Outer roles come first, so that the innermost is kept.
+    holders = {s: span_of(role) for role in roles_in(body) for s in visit.walk(role.body) if isinstance(s, BareBarrier)}
+    spans = set(holders.values())
+    meet = any(not set(a).intersection(b) for a in spans for b in spans)
+    threads = {thread for span in spans for thread in span}
     if meet:
-        first, *others = (_Counter(role, thread_ids).count(body, 0) for role in sizes)
+        edges = {edge for role in roles_in(body) for edge in (role.first, role.first + role.count)}
+        first, *others = (_Counter(thread, thread_ids).count(body, 0) for thread in edges & threads)
         if any(other != first for other in others):
             raise CompileError(
                 "a bare T.sync_threads() waits for every warp role, and these may not all come to it equally often; "
@@ -46,17 +49,17 @@ def settle_meetings(body: Body, thread_ids: Sequence[Var]) -> Body:
             )
 
     def settle(stmt: Stmt) -> Body | None:
-        joins = sum(sizes.values()) if meet and stmt in holders else 0
+        joins = warp_mask(threads) if meet and stmt in holders else 0
         return (ir.Barrier(joins=joins, loc=stmt.loc),) if isinstance(stmt, BareBarrier) else None
 
     return visit.rewrite(body, settle)
 
 
 class _Counter:
-    """How often one role comes to a bare barrier, in terms that mean the same in every role."""
+    """How often one thread comes to a bare barrier, in terms that mean the same in every role."""
 
-    def __init__(self, role: int, thread_ids: Sequence[Var]) -> None:
-        self.role, self.thread_ids = role, thread_ids
+    def __init__(self, thread: int, thread_ids: Sequence[Var]) -> None:
+        self.thread, self.thread_ids = thread, thread_ids
         self.values: dict[Var, Expr] = {}
 
     def shared_by_all(self, expr: Expr) -> Expr | None:
@@ -78,7 +81,7 @@ class _Counter:
                     self.values[stmt.var] = value
             elif isinstance(stmt, BareBarrier) and inside:
                 total[()] += 1
-            elif isinstance(stmt, ir.WarpRole) and stmt.first == self.role:
+            elif isinstance(stmt, ir.WarpRole) and self.thread in span_of(stmt):
                 total += self.count(stmt.body, depth, True)
             elif isinstance(stmt, ir.If):
                 then, otherwise = (self.count(side, depth, inside) for side in (stmt.then, stmt.otherwise))

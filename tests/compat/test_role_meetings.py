@@ -80,10 +80,10 @@ def test_branches_that_cannot_be_roles_are_refused():
     def main(y: T.Tensor((128,), "int32")):
         with T.Kernel(1, threads=64):
             tile = T.alloc_shared((128,), "int32")
-            if T.get_thread_binding() < 32:
+            if T.get_thread_binding() < 20:
                 consume(tile, y, 1)
             else:
                 produce(tile, 1)
 
-    with pytest.raises(pytile.CompileError, match="whole neighbouring warpgroups"):
+    with pytest.raises(pytile.CompileError, match="whole neighbouring warps"):
         T.prim_func(main)

@@ -43,7 +43,6 @@ def interpret(body, launch="1, threads=256"):
         ("T.barrier_wait(bars[n - 4], 1) #!", "index -1 is out of range"),
         ("s = T.alloc_shared((4, 8), 'float32')\nT.tma_copy(m, s, barrier=bars[n]) #!", "index 3 is out of range"),
         ("with T.ws(1):\n    if t < 160:\n        T.sync_threads() #!", "only 32 of the role's 128 threads"),
-        ("with T.ws(0): pass\nT.clear(y) #!\nwith T.ws(1): pass", "between roles"),
         ("with T.ws(0): pass\nif t < 128:\n    T.sync_threads() #!\nwith T.ws(1): pass", "never reach this barrier"),
         ("with T.ws(0):\n    T.barrier_wait(bars[0], 0)\nwith T.ws(1):\n    assert n < 0, 'late' #!", "failed: late"),
     ],

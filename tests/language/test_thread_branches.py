@@ -49,8 +49,6 @@ def test_a_counted_barrier_joins_the_threads_of_its_branch(backend):
 
     x = ints(64)
     np.testing.assert_array_equal(call(kernel, x, poison(64), 64), np.roll(x, -3))
-    with pytest.raises(pytile.CompileError, match="arrive_count must be the number of threads"):
-        kernel(x, poison(64), 96)
 
 
 def test_with_mbarriers_the_branches_of_warpgroups_are_roles(hopper):
@@ -78,17 +76,17 @@ def test_with_mbarriers_the_branches_of_warpgroups_are_roles(hopper):
     np.testing.assert_array_equal(call(kernel, x, poison(24, 64)), 2 * x)
 
 
-def test_a_parallel_loop_in_such_a_branch_cannot_use_the_threads_own_values():
+@pytest.mark.parametrize(("low", "high"), [(0, 64), (5, 38)])
+def test_a_parallel_loop_that_uses_the_threads_own_values_stays_with_them(backend, low, high):
     @pytile.kernel
     def kernel(y):
         with T.Kernel(1, threads=128):
             tx = T.get_thread_binding()
-            if tx < 64:
-                for i in T.Parallel(128):
-                    y[i] = tx
+            if low <= tx < high:
+                for i, j in T.Parallel(5, 30):
+                    y[i, j] = tx
 
-    with pytest.raises(pytile.CompileError, match="whole block must run this together"):
-        kernel(poison(128))
+    np.testing.assert_array_equal(call(kernel, poison(5, 30)).ravel(), low + np.arange(150) % (high - low))
 
 
 def test_without_mbarriers_a_copy_may_stand_between_roles(backend):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from pytile import ir
@@ -70,6 +70,15 @@ def room_for_fragments(ctx: Context) -> int:
     return min(most // 8 * 8, _MOST) - _BESIDE_FRAGMENTS
 
 
+def by_warpgroups(roles: Sequence[ir.WarpRole]) -> list[list[ir.WarpRole]]:
+    """The roles in runs, each as short as it can be without parting a warpgroup."""
+    runs: list[list[ir.WarpRole]] = []
+    for role in roles:
+        runs += [[]] * (role.first % WARPGROUP == 0)
+        runs[-1].append(role)
+    return runs
+
+
 def _requests_first(role: ir.WarpRole) -> ir.WarpRole:
     """An increase blocks until a decrease frees the registers, so no decrease may come after a wait."""
     return replace(role, body=tuple(sorted(role.body, key=lambda stmt: not isinstance(stmt, ir.SetMaxNReg))))
@@ -110,6 +119,9 @@ def _obstacle(requests: list[tuple[ir.WarpRole, ir.SetMaxNReg]], body: Body, ctx
         return "every thread can have all the registers already"
     if ctx.threads % WARPGROUP or len({role for role, _ in requests}) < len(requests):
         return "each whole warpgroup may ask once"
+    asked = {role.first: (request.count, request.increase) for role, request in requests}
+    if any(len({asked.get(role.first) for role in run}) > 1 for run in by_warpgroups(ctx.roles)):
+        return "the warps of a warpgroup must all ask alike"
     if any(request.count < entry if request.increase else request.count > entry for _, request in requests):
         return f"threads start with {entry}, from which an increase cannot go down, nor a decrease up"
     common = tuple(stmt for stmt in body if not isinstance(stmt, ir.WarpRole))

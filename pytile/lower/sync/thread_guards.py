@@ -28,7 +28,10 @@ def assign_threads(body: Body, ctx: Context) -> Body:
             return (stmt,)
         if ctx.threads == ctx.user_threads and not any(buffer.in_memory for buffer in visit.written([stmt])):
             return (stmt,)
-        per_thread = isinstance(stmt, (ir.Atomic, ir.Call, ir.Print, ir.Assert, ir.MBarrierArrive))
+        if isinstance(stmt, ir.MBarrierArrive) and ctx.threads != ctx.user_threads:
+            # The spare lanes, which have helped with tiles, do not arrive themselves.
+            return ir.Call("sync_warp", loc=stmt.loc), *guarded(stmt, ctx.is_user_thread)
+        per_thread = isinstance(stmt, (ir.Atomic, ir.Call, ir.Print, ir.Assert))
         if per_thread or diverges(stmt, ctx) or varies(ctx, *visit.operands(stmt)):
             return guarded(stmt, ctx.is_user_thread)
         if isinstance(stmt, ir.Store) and stmt.buffer.in_memory and ctx.threads > 1:

@@ -26,7 +26,21 @@ from pytile.target import WARP
 def select_stmatrix(body: Body, ctx: Context) -> Body:
     if not (ctx.target.has_tma and ctx.accumulators):
         return body
-    return visit.rewrite(body, lambda stmt: _as_matrices(stmt, ctx) if isinstance(stmt, ir.Parallel) else None)
+    loops = {stmt: _as_matrices(stmt, ctx) for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)}
+    plain = {
+        (loop.layout, a.buffer) for loop, new in loops.items() if new == (loop,) for a in visit.accesses(loop.body)
+    }
+
+    def select(stmt: Stmt) -> Iterable[Stmt] | None:
+        if not isinstance(stmt, ir.Parallel):
+            return None
+        if loops[stmt] == (stmt,) or plain.isdisjoint((stmt.layout, tile) for tile in visit.written([stmt])):
+            return loops[stmt]
+        # No barrier parts this from loops in which each thread keeps to the same elements, but other lanes now write.
+        before, after = (ir.ThreadCode((ir.Call("sync_warp"),), loc=stmt.loc) for _ in range(2))
+        return before, *loops[stmt], after
+
+    return visit.rewrite(body, select)
 
 
 def _copied_registers(value: Expr, loop: ir.Parallel, ctx: Context) -> ir.Buffer | None:
