@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from pytile import ir, target
@@ -37,22 +38,13 @@ class ws:
     def __enter__(self) -> None:
         builder, threads = current("T.ws"), self._threads
         launch = builder.block_wide("T.ws")
-        if builder.block.in_role:
-            raise CompileError("a T.ws cannot be inside another; put them one after the other")
-        if launch.threads[1:] != (1, 1):
-            raise CompileError("T.ws needs a one-dimensional block; give T.Kernel one number of threads")
-        if threads.stop > launch.threads[0]:
+        size = math.prod(launch.threads)
+        if threads.stop - target.WARPGROUP >= size:
             raise CompileError(
-                f"this warp role is {_span(threads)}, but the block has only {launch.threads[0]} threads"
+                f"this warp role is threads {threads.start} to {threads[-1]}, but the block has only {size} threads"
             )
-        for other, loc in launch.roles.items():
-            if other != threads and other.start < threads.stop and threads.start < other.stop:
-                raise CompileError(
-                    f"this warp role is {_span(threads)}, and the one on line {loc.line} is {_span(other)}; "
-                    "warp roles that share a warpgroup must have the same warpgroups"
-                )
-        launch.roles.setdefault(threads, builder.loc)
-        self._loc = builder.loc
+        self._own, self._loc = range(threads.start, min(threads.stop, size)), builder.loc
+        launch.roles.setdefault(self._own, builder.loc)
         builder.open("role", runtime=False)
         builder.epoch += 1
 
@@ -60,14 +52,10 @@ class ws:
         if error is not None:
             return
         builder = current()
-        block, threads, loc = builder.block, self._threads, self._loc
+        block, threads, loc = builder.block, self._own, self._loc
         builder.close()
         builder.epoch += 1
         builder.append(lambda: (ir.WarpRole(threads.start, len(threads), block.freeze(), loc=loc),))
-
-
-def _span(threads: range) -> str:
-    return f"threads {threads.start} to {threads[-1]}"
 
 
 def _is_directly_in(builder: Builder, kind: Kind) -> bool:
