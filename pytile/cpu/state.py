@@ -175,7 +175,8 @@ class State:
         else:
             if self.races:
                 self.races.update(memory, indices, lanes, stmt.loc)
-            old = memory.update(stmt.kind, indices, self.value(stmt.value, lanes), lanes, stmt.result is not None)
+            value, *expected = self.values(filter(None, (stmt.value, stmt.expected)), lanes)
+            old = memory.update(stmt.kind, indices, value, lanes, stmt.result is not None, *expected)
         if stmt.result is not None:
             self.bind(stmt.result, self.seen(stmt.buffer, old), lanes)
         return lanes
