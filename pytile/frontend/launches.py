@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pytile import ir
 from pytile.errors import Loc
 from pytile.frontend import externs
 from pytile.frontend.blocks import Block
+from pytile.frontend.grid_barriers import settle_grid_barriers
 from pytile.frontend.meetings import settle_meetings
-from pytile.frontend.phases import phases
 from pytile.frontend.remap import Rule, remap
 from pytile.frontend.roles import flatten_roles
 from pytile.frontend.spreads import settle_spreads
@@ -67,5 +67,6 @@ class Launch:
         head = name, self.grid, self.blocks, self.threads, self.thread_ids
         # Panels would renumber the blocks, and those of a cluster would no longer be neighbours along x.
         order = self.panel if self.cluster == 1 else 0, self.panel_order, self.cluster, self.cluster_yz
-        stretches = (flatten_roles(phase, self.thread_ids, self.threads) for phase in phases(body))
-        return [ir.Kernel(*head, phase, *order, loc=self.loc) for phase in stretches]
+        kernel = ir.Kernel(*head, body, *order, has_returns=self.block.has_exits, loc=self.loc)
+        launches = settle_grid_barriers(kernel, self.block)
+        return [replace(each, body=flatten_roles(each.body, self.thread_ids, self.threads)) for each in launches]

@@ -119,17 +119,17 @@ class Dependences(Flow[object]):
     def transfer(self, stmt: Stmt, control: object) -> object:
         """A load or a store under a branch that only some threads take is made by each at a time of its own."""
         if isinstance(stmt, ir.Let):
-            self._add(self._causes(stmt.value) + [control] * bool(stmt.value.loaded), stmt.var)
+            self._add(self.causes(stmt.value) + [control] * bool(stmt.value.loaded), stmt.var)
         elif isinstance(stmt, (ir.Allocate, ir.Store)) and stmt.buffer.scope == "local":
-            self._add(self._causes(*visit.operands(stmt)) + [control] * isinstance(stmt, ir.Store), stmt.buffer)
+            self._add(self.causes(*visit.operands(stmt)) + [control] * isinstance(stmt, ir.Store), stmt.buffer)
         elif isinstance(stmt, ir.Call) and Trait.WARP_UNIFORM in stmt.traits and stmt.args[3:] in ((), _WHOLE_WARP):
-            self._add([Level.WARP] * self.is_ragged + self._causes(stmt.args[0], *stmt.args[2:]), stmt.result)
-            self.votes += [(cause, stmt.result) for cause in (control, *self._causes(stmt.args[1]))]
+            self._add([Level.WARP] * self.is_ragged + self.causes(stmt.args[0], *stmt.args[2:]), stmt.result)
+            self.votes += [(cause, stmt.result) for cause in (control, *self.causes(stmt.args[1]))]
         elif isinstance(stmt, (*ir.BLOCK_WIDE, ir.Call, ir.Atomic)):
             for item in filter(is_private, (getattr(stmt, "result", None), *visit.written([stmt]))):
                 self._add([Level.THREAD] * (self.threads > 1 or not isinstance(stmt, ir.Atomic)), item)
         elif visit.bodies(stmt) and self.enters(stmt):
-            parting = [Level.ROLE] if isinstance(stmt, ir.WarpRole) else self._causes(*deciders(stmt))
+            parting = [Level.ROLE] if isinstance(stmt, ir.WarpRole) else self.causes(*deciders(stmt))
             for var in visit.defined(stmt):
                 self._add([Level.THREAD] if isinstance(stmt, ir.WarpRole) else [*parting], var)
             self._add([*parting, control], stmt)
@@ -140,7 +140,7 @@ class Dependences(Flow[object]):
         self.defined.add(effect)
         self.edges += [(cause, effect) for cause in causes]
 
-    def _causes(self, *exprs: Expr) -> list[object]:
+    def causes(self, *exprs: Expr) -> list[object]:
         found: list[object] = []
         for expr in exprs:
             if self.thread_ids.isdisjoint(expr.variables) or type(expr) is Var:
@@ -150,7 +150,7 @@ class Dependences(Flow[object]):
             elif self._tells_only_the_lane(expr):
                 found.append(LANE)
             else:
-                found += (*self._causes(*visit.children(expr)), *expr.loaded)
+                found += (*self.causes(*visit.children(expr)), *expr.loaded)
         return found
 
     def _tells_only_the_lane(self, expr: Expr) -> bool:

@@ -51,7 +51,7 @@ def test_each_name_becomes_its_node():
     assert (kernel.cluster, init.counts, init.buffer.name) == (2, (1, 128), "bars")
     assert (producer.first, producer.count, consumer.first, consumer.count) == (0, 128, 128, 256)
     fewer, load, arrive = producer.body
-    more, wait, gemm, wait_gemms, fence, store = consumer.body
+    more, wait, gemm, wait_gemms, fence, store, _commit = consumer.body
     assert fence.name == "fence_proxy_async"
     assert (fewer.count, fewer.increase, more.count, more.increase) == (24, False, 240, True)
     assert (
@@ -95,10 +95,6 @@ def test_an_mbarriers_index_is_a_snapshot():
         ("while True:\n    with T.ws(0):\n        break", "cannot leave a T.ws"),
         ("with T.ws(0):\n    v = x[t]\ny[t] = v", "outside the block that defined it"),
         ("with T.ws(0):\n    g = T.alloc_fragment(4, 'int32')\nwith T.ws(0):\n    T.clear(g)", "outside the block"),
-        ("with T.ws(0):\n    T.alloc_barrier(1)", "directly in T.Kernel"),
-        ("with T.ws(0): pass\nT.alloc_barrier(1)", "before any T.ws"),
-        ("if n > 0:\n    T.alloc_barrier(1)", "directly in T.Kernel"),
-        ("if n > 0:\n    return\nT.alloc_barrier(1)", "early return"),
         ("T.alloc_barrier(0)", "at least 1"),
         ("T.alloc_barrier([])", "one or more"),
         ("T.alloc_barrier([1, 2**20])", "1048575"),
@@ -106,7 +102,7 @@ def test_an_mbarriers_index_is_a_snapshot():
         ("T.barrier_arrive(bars[2])", "outside `bars`"),
         ("T.barrier_arrive(bars[0:1])", "must be a scalar"),
         ("T.barrier_arrive(s[0, 0])", "from T.alloc_barrier"),
-        ("T.barrier_arrive(bars[0], cta_id=2)", "below cluster_dims=2"),
+        ("T.barrier_arrive(bars[0], cta_id=2)", "below the cluster's size, 2"),
         ("T.barrier_wait(bars[0], 0.5)", "must be an integer"),
         ("for i in T.Parallel(8):\n    T.barrier_arrive(bars[0])", "out of the T.Parallel"),
         ("for i in T.Parallel(8):\n    T.barrier_wait(bars[0], 0)", "out of the T.Parallel"),
@@ -142,8 +138,8 @@ def test_refusals(body, words):
     ("body", "words"),
     [
         ("with T.Kernel(3, cluster_dims=2): pass", "not a multiple of cluster_dims=2"),
-        ("with T.Kernel(18, cluster_dims=9): pass", "n from 1 to 8"),
-        ("with T.Kernel(4, 4, cluster_dims=(2, 2, 1)): pass", "(n, 1, 1)"),
+        ("with T.Kernel(18, cluster_dims=18): pass", "1 to 16 blocks"),
+        ("with T.Kernel(4, 3, cluster_dims=(2, 2, 1)): pass", "3 blocks along y"),
         ("with T.Kernel(4, cluster_dims=n): pass", "constant integer"),
         ("with T.Kernel(1):\n    T.barrier_arrive(T.alloc_barrier(1), cta_id=n)", "needs a cluster"),
         ("with T.Kernel(1):\n    b = T.alloc_barrier(1)\nwith T.Kernel(1):\n    T.barrier_arrive(b)", "outside the"),

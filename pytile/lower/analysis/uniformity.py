@@ -65,6 +65,16 @@ def diverges(stmt: Stmt, ctx: Context) -> bool:
     return isinstance(stmt, (ir.If, ir.For, ir.Loop)) and varies(ctx, *dependence.deciders(stmt))
 
 
+def parts_warps(stmt: Stmt, ctx: Context) -> bool:
+    """As `diverges`, for the lanes of one warp."""
+    if not diverges(stmt, ctx):
+        return False
+    graph, levels, _ = ctx.analysis(uniformity)
+    causes = graph.causes(*dependence.deciders(stmt))
+    private = (cause for cause in causes if dependence.is_private(cause))
+    return dependence.LANE in causes or any(levels.get(cause, Level.THREAD) is Level.THREAD for cause in private)
+
+
 def outermost_divergent(body: Body, ctx: Context) -> Iterator[Stmt]:
     """The branches and loops at which threads part, in the block or within a role."""
     for stmt in body:

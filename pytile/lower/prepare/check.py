@@ -22,7 +22,7 @@ def check_convergence(body: Body, ctx: Context) -> Body:
 
 def _check_reached(body: Body, ctx: Context, parted_at: Stmt | None) -> None:
     for stmt in body:
-        needs_all = isinstance(stmt, ir.Barrier) and ctx.threads != ctx.user_threads
+        needs_all = isinstance(stmt, ir.Barrier) and ctx.threads != ctx.user_threads and not ctx.kernel.has_returns
         if isinstance(stmt, ir.Extern) and stmt.waits and ctx.threads != ctx.user_threads:
             raise CompileError(
                 "the program's own C has a barrier, which the spare lanes of a block with tile operations would miss; "

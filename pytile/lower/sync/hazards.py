@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from pytile import ir
+from pytile.core import dtypes
 from pytile.core.layout import Layout
 from pytile.core.primitives import Trait
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
@@ -18,6 +19,8 @@ from pytile.lower.context import Context
 from pytile.lower.sync.ownership import has_one_owner
 from pytile.lower.sync.shared_alloc import share_bytes
 from pytile.target import VECTOR_BYTES
+
+_ALL_MEMORY = Buffer("memory", dtypes.uint8, (), "global")  # what a fence touches
 
 
 class Owner(NamedTuple):
@@ -67,6 +70,8 @@ class Hazards:
             owner = Owner((unit.layout, unit.extents), unit.vars)
             readers = None if isinstance(unit.layout, Layout) and unit.layout.replicas > 1 else owner
         for stmt in visit.walk([unit]) if inside else [unit]:
+            if Trait.FENCE in stmt.traits:
+                yield Touch(_ALL_MEMORY, None, False, owner, orders=True)
             for access in visit.own_accesses(stmt):
                 if not access.buffer.in_memory:
                     continue

@@ -21,10 +21,18 @@ from pytile.lower.passes import lowering_pass
 from pytile.target import WARP
 
 
+def _has_mask(call: ir.Call) -> bool:
+    return Trait.LANE_MASK in call.traits and bool(call.args)
+
+
+def _is_for_all_lanes(stmt: Stmt) -> bool:
+    return type(stmt) is ir.Call and stmt.result is None and not _has_mask(stmt)
+
+
 @lowering_pass(requires="wgmmas", analyses="uniformity", provides="thread_guards", per_role=True)
 def assign_threads(body: Body, ctx: Context) -> Body:
     def place(stmt: Stmt) -> Iterable[Stmt] | None:
-        if isinstance(stmt, (*ir.BLOCK_WIDE, ir.Allocate)) or (type(stmt) is ir.Call and stmt.result is None):
+        if isinstance(stmt, (*ir.BLOCK_WIDE, ir.Allocate)) or _is_for_all_lanes(stmt):
             return (stmt,)
         if ctx.threads == ctx.user_threads and not any(buffer.in_memory for buffer in visit.written([stmt])):
             return (stmt,)
@@ -39,7 +47,7 @@ def assign_threads(body: Body, ctx: Context) -> Body:
         return None
 
     def trim_mask(stmt: Stmt) -> Iterable[Stmt] | None:
-        if not isinstance(stmt, ir.Call) or Trait.LANE_MASK not in stmt.traits:
+        if not isinstance(stmt, ir.Call) or not _has_mask(stmt):
             return (stmt,) if isinstance(stmt, ir.BLOCK_WIDE) else None
         whole, lanes = divmod(ctx.user_threads, WARP)
         last = ir.op("bitand", stmt.args[0], ir.const((1 << lanes) - 1, dtypes.uint32))
