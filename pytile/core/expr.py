@@ -347,6 +347,7 @@ class Buffer:
     alignment: int = 0
     restrict: bool = False
     lanes: int = 1  # the program indexes vectors of this many elements. Only the front end cares
+    needs: tuple[Expr, ...] = ()  # a shared tile's extents in T.dynamic sizes, until a call has chosen its shape
     extents: tuple[int, ...] = field(init=False, repr=False)  # the shape of an on-chip buffer
 
     def __post_init__(self) -> None:
