@@ -150,6 +150,6 @@ def _personal(side: Side, span: range, kernel: Branches) -> set[object]:
 def _without_repeated_barriers(body: Iterable[Stmt]) -> Body:
     kept: list[Stmt] = []
     for stmt in body:
-        if not (kept and all(type(each) is ir.Barrier and not each.partial for each in (kept[-1], stmt))):
+        if not (kept and all(type(each) is ir.Barrier for each in (kept[-1], stmt))):
             kept.append(visit.map_bodies(stmt, _without_repeated_barriers))
     return tuple(kept)
