@@ -35,7 +35,7 @@ def emit(program: ir.Program) -> str:
     includes = "".join(f"#include <{header}>\n" for header in sorted(headers))
     includes += "".join(dict.fromkeys(wgmma.definition(call) for call in calls if Trait.WGMMA in call.traits))
     includes += "".join(dict.fromkeys(mma.definition(call) for call in calls if Trait.MMA_TEMPLATE in call.traits))
-    includes += extern.definitions(program.sources)
+    includes += extern.preamble(program.sources, launches, calls)
     return "\n".join([includes, *functions])
 
 
