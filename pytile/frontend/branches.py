@@ -18,6 +18,7 @@ from pytile.frontend.dtype_keys import key_in
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.identity import is_
 from pytile.frontend.values import Scalar, Value, is_scalar
+from pytile.frontend.vectors import Vector
 from pytile.irtools import visit
 from pytile.support.tracebacks import entry_point
 
@@ -100,6 +101,8 @@ def _is_from_before(thing: object, side: Block) -> bool:
 
 def choose(test: object, if_true: Thunk, if_false: Thunk) -> Any:
     """`a if test else b`: a select, or an `If` where a side has statements of its own."""
+    if isinstance(test, Vector):
+        return if_then_else(test, if_true(), if_false())
     condition = truth(test)
     if not isinstance(condition, Value):
         return if_true() if condition else if_false()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import EllipsisType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from pytile import ir
 from pytile.core import dtypes
@@ -13,7 +13,8 @@ from pytile.core.dtypes import DType
 from pytile.errors import CompileError
 from pytile.frontend.blocks import Block
 from pytile.frontend.builder import Builder, active, current
-from pytile.frontend.values import Scalar, Value, as_index, cast, inner, out_of_scope, static_int
+from pytile.frontend.elementwise import WholeArray
+from pytile.frontend.values import Scalar, Value, as_index, as_tuple, cast, inner, is_scalar, out_of_scope, static_int
 from pytile.irtools import arith
 
 
@@ -25,17 +26,41 @@ class Axis(NamedTuple):
     whole: bool = False
 
 
-class View:
-    """A buffer, or a box of one: what a tile operation takes. `scope` is as in `Value`."""
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def apply(view: View, *others: object) -> Any:
+        if (vector := View.vectors.of_slice(view)) is None:
+            view._not_a_scalar()
+        operands = (vector, *others)
+        return Scalar.apply(name, *(operands[::-1] if reflected else operands))
+
+    return apply
+
+
+class View(WholeArray):
+    """A buffer, or a box of one: what a tile operation takes. `scope` is as in `Value`.
+
+    Where a value is wanted, a short slice is a vector. If the buffer holds vectors, `axes` count their elements.
+    """
 
     __slots__ = ("axes", "buffer", "origin", "scope")
+    vectors: ClassVar[Any]  # the class `Vector`, which installs itself
+    is_variable = False
 
     def __init__(self, buffer: ir.Buffer, scope: Block, origin: tuple[ir.Expr, ...], axes: Sequence[Axis]) -> None:
         self.buffer, self.scope, self.origin, self.axes = buffer, scope, origin, tuple(axes)
 
+    @staticmethod
+    def of_elements(buffer: ir.Buffer, scope: Block) -> View:
+        """A whole buffer, whose indices count elements even if it holds vectors."""
+        return _Elements(buffer, scope)
+
     @property
-    def dtype(self) -> DType:
-        return self.buffer.dtype
+    def lanes(self) -> int:
+        return self.buffer.lanes
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.buffer.dtype.with_lanes(self.lanes)
 
     @property
     def ndim(self) -> int:
@@ -44,7 +69,10 @@ class View:
     @property
     def shape(self) -> tuple[Any, ...]:
         """The extents: ints where they are known while tracing."""
-        return tuple(self._exposed(axis.span.extent) for axis in self.axes)
+        extents = [axis.span.extent for axis in self.axes]
+        if self.lanes > 1:
+            extents[-1] = arith.simplify(extents[-1] // self.lanes)
+        return tuple(map(self._exposed, extents))
 
     def __len__(self) -> Any:
         if not self.axes:
@@ -60,18 +88,29 @@ class View:
 
     def __getitem__(self, key: object) -> Any:
         keys = self._spread(key)
-        if slice in map(type, keys):
-            return self._slice(keys)
-        return Element(self, self._point(keys))
+        kinds = {*map(type, keys)}
+        if self.vectors in kinds or self.lanes > 1:
+            return self.vectors.read(self, keys)
+        return self._slice(keys) if slice in kinds else Element(self, self._point(keys))
 
     def __setitem__(self, key: object, value: object) -> None:
         keys = self._spread(key)
-        if slice in map(type, keys):
+        kinds = {*map(type, keys)}
+        if slice in kinds and is_scalar(value) and slice not in map(type, as_tuple(key)):
             raise CompileError(
                 f"an assignment writes one element, so `{self.buffer.name}` needs {self.ndim} integer indices here; "
                 "write a slice with T.copy or T.fill"
             )
-        self.store(self._point(keys), value)
+        if slice in kinds or self.vectors in kinds or self.lanes > 1:
+            self.vectors.write(self, keys, value)
+        else:
+            self.store(self._point(keys), value)
+
+    def lift(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        vector = self.vectors.of_slice(self)
+        if vector is None:
+            return function(*args, **options)
+        return vector.lift(function, *(vector if each is self else each for each in args), **options)
 
     def _not_a_scalar(self, *_: object) -> NoReturn:
         raise CompileError(
@@ -79,8 +118,13 @@ class View:
             "index its elements, as in `for i in T.Parallel(n): y[i] = x[i] + 1`"
         )
 
-    __bool__ = __neg__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _not_a_scalar
-    __truediv__ = __rtruediv__ = __lt__ = __le__ = __gt__ = __ge__ = _not_a_scalar
+    __bool__, __neg__ = _not_a_scalar, _operator("neg")
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", reflected=True)
+    __le__, __ge__ = _operator("le"), _operator("le", reflected=True)
 
     def __eq__(self, other: object) -> bool:
         return self._not_a_scalar() if isinstance(other, (Scalar, int, float)) else self is other
@@ -114,6 +158,8 @@ class View:
         return indices if isinstance(self, Array) else self.region.at(indices)
 
     def store(self, point: Sequence[Value], value: object) -> None:
+        if len(point) < len(self.axes):  # a variable that holds a vector
+            return self.vectors.write(self, (0,) * self.ndim, value)
         builder = self.touch()
         converted = cast(value, self.buffer.dtype, f"a value stored in `{self.buffer.name}`")
         builder.emit(ir.Store, self.buffer, self.address(point), converted.use())
@@ -225,7 +271,10 @@ class Array(View):
         """A tensor's strides, in elements: ints where they are known while tracing."""
         if self.buffer.scope != "global":
             raise CompileError(f"`{self.buffer.name}` has no strides: the compiler chooses an on-chip buffer's layout")
-        return tuple(map(self._exposed, self.buffer.strides))
+        strides = self.buffer.strides
+        if self.lanes > 1:
+            strides = (*(arith.simplify(stride // self.lanes) for stride in strides[:-1]), strides[-1])
+        return tuple(map(self._exposed, strides))
 
     @property
     def data(self) -> Memory:
@@ -233,10 +282,16 @@ class Array(View):
         return Memory(self.buffer)
 
 
+class _Elements(Array):
+    __slots__ = ()
+    lanes = 1
+
+
 class Cell(Array):
-    """The storage of a mutable scalar, which host code may have too."""
+    """The storage of a mutable scalar or vector, which host code may have too."""
 
     __slots__ = ()
+    is_variable = True
 
     def is_on_host(self, builder: Builder) -> bool:
         """Whether a kernel is being traced and this was allocated before it."""
@@ -292,6 +347,8 @@ class Variable(Scalar):
         self.cell = cell
 
     def value(self) -> Value:
+        if self.cell.axes:
+            return self.cell[(0,) * self.cell.ndim]
         element, builder = _Reading(self.cell, ()), current()
         if builder.launch is None or not (isinstance(self.cell, Cell) and self.cell.is_on_host(builder)):
             return element
@@ -299,10 +356,13 @@ class Variable(Scalar):
         return Value(element.pure(), element.scope)
 
     def __getitem__(self, key: object) -> Any:
-        return _Reading(self.cell, ())[key]
+        return self._reading()[key]
 
     def __setitem__(self, key: object, value: object) -> None:
-        _Reading(self.cell, ())[key] = value
+        self._reading()[key] = value
+
+    def _reading(self) -> Any:
+        return self.value() if self.cell.axes else _Reading(self.cell, ())
 
     def __repr__(self) -> str:
         return f"<{self.cell.dtype} variable {self.cell.buffer.name}>"

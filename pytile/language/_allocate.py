@@ -10,7 +10,7 @@ from pytile.errors import CompileError
 from pytile.frontend.buffers import Array, Cell, Variable
 from pytile.frontend.builder import current
 from pytile.frontend.parameters import TensorType
-from pytile.frontend.values import as_dtype, as_tuple, cast, spread, static_int
+from pytile.frontend.values import any_dtype, as_tuple, cast, spread, static_int
 from pytile.language._arguments import choice
 
 _SCOPES: dict[str, ir.Scope] = {
@@ -33,7 +33,7 @@ def _on_chip(what: str, shape: object, dtype: object, scope: object) -> Any:
     builder, where = current(what), choice(scope, "scope", _SCOPES)
     (builder.on_device if where == "local" else builder.block_wide)(what)
     extents = [static_int(extent, f"an extent of {what}", least=1) for extent in as_tuple(shape)]
-    return Array(_allocate(ir.on_chip(where, as_dtype(dtype), extents, where)), builder.block)
+    return Array(_allocate(ir.on_chip(where, any_dtype(dtype), extents, where)), builder.block)
 
 
 def alloc_shared(shape: object, dtype: object, scope: str = "shared") -> Any:
@@ -57,8 +57,10 @@ def alloc_var(dtype: object, init: object = 0, scope: str = "local.var") -> Any:
     if isinstance(init, str):  # TileLang also takes the scope second
         return alloc_var(dtype, scope=init)
     choice(scope, "scope", {"local.var": None, "local": None})
-    kind = as_dtype(dtype)
-    first = cast(0 if init is None else init, kind, "init")
+    kind = any_dtype(dtype)
+    if kind.lanes > 1:
+        builder.on_device("a T.alloc_var of a vector dtype")
+    first = cast(0 if init is None else init, kind.element, "init")
     cell = Cell(_allocate(ir.on_chip("variable", kind, (), "local")), builder.block)
     cell.store((), first)
     return Variable(cell)
@@ -67,7 +69,7 @@ def alloc_var(dtype: object, init: object = 0, scope: str = "local.var") -> Any:
 def _global(what: str, shape: object, dtype: object) -> Any:
     builder = current(what)
     builder.at_top_level(what)
-    return Array(_allocate(TensorType.of(shape, as_dtype(dtype)).buffer("tensor")), builder.root)
+    return Array(_allocate(TensorType.of(shape, any_dtype(dtype)).buffer("tensor")), builder.root)
 
 
 def empty(*shape: object, dtype: object = None) -> Any:

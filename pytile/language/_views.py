@@ -13,7 +13,8 @@ from pytile.frontend.builder import current
 from pytile.frontend.parameters import TensorType
 from pytile.frontend.pointers import Placed
 from pytile.frontend.sizes import host_block, require
-from pytile.frontend.values import as_dtype, as_tuple, describe, static_int
+from pytile.frontend.values import any_dtype, as_dtype, as_tuple, describe, static_int
+from pytile.irtools import bits
 from pytile.language._addresses import viewed
 
 _MOST_ELEMENTS = 2**56  # more than any memory holds, and few enough that counts of bytes do not wrap
@@ -26,11 +27,18 @@ def whole(thing: object, what: str) -> Array:
 
 
 def size_in_bytes(buffer: ir.Buffer) -> ir.Expr:
-    return ir.product(ir.cast(extent, dtypes.int64) for extent in buffer.shape) * buffer.dtype.bytes
+    """Half a byte counts as a whole one."""
+    count = ir.product(ir.cast(extent, dtypes.int64) for extent in buffer.shape)
+    return (count + 1) // 2 if buffer.dtype.is_packed else count * buffer.dtype.bytes
+
+
+def _have_equal_bits(a: ir.Buffer, b: ir.Buffer) -> ir.Expr:
+    return ir.equal(a.size * a.dtype.stored_bits, b.size * b.dtype.stored_bits)
 
 
 def _reach(tensor: ir.Buffer, sign: int) -> ir.Expr:
     """How many bytes a tensor's memory goes on from its first element's address: forwards, or with -1 backwards."""
+    tensor = bits.in_bytes(tensor) if tensor.dtype.is_packed else tensor
     steps = [ir.cast(extent - 1, dtypes.int64) * stride * sign for extent, stride in zip(tensor.shape, tensor.strides)]
     return sum((ir.index_op("max", step, 0) for step in steps), ir.const(sign > 0, dtypes.int64)) * tensor.dtype.bytes
 
@@ -103,9 +111,11 @@ def _view(what: str, src: object, shape: object, dtype: object, strides: object)
         return viewed(what, src, src.shape if shape is None else shape, as_dtype(dtype or src.dtype), strides)
     builder, source = current(what), whole(src, what)
     old = source.buffer
-    kind, extents = old.dtype if dtype is None else as_dtype(dtype), source.shape if shape is None else shape
-    if kind is not old.dtype and dtypes.bool_ in (kind, old.dtype):
-        raise CompileError(f"{what} cannot see {old.dtype} as {kind}: a bool's bits are not defined; cast the elements")
+    kind, extents = source.dtype if dtype is None else any_dtype(dtype), source.shape if shape is None else shape
+    if kind.element is not old.dtype and (vague := [d for d in (kind, old.dtype) if d.kind == "bool" or d.bits == 6]):
+        raise CompileError(
+            f"{what} cannot see {old.dtype} as {kind}: a {vague[0]}'s bits are not defined; cast the elements"
+        )
     if old.scope == "global":
         new = _global_view(old, TensorType.of(extents, kind, strides))
         if strides is None:
@@ -117,7 +127,7 @@ def _view(what: str, src: object, shape: object, dtype: object, strides: object)
         new = replace(ir.on_chip(f"{old.name}_view", kind, sizes, old.scope), base=old.storage)
         builder.on_device(what).has_views = True
     require(
-        ir.equal(size_in_bytes(new), size_in_bytes(old)),
+        ir.equal(size_in_bytes(new), size_in_bytes(old)) if old.scope == "global" else _have_equal_bits(new, old),
         f"{what} must keep the logical bit count: `{old.name}` is {shape_text(old.shape)} {old.dtype}, "
         f"and the view would be {shape_text(new.shape)} {kind}",
     )

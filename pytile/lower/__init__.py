@@ -24,7 +24,7 @@ from pytile.lower.pipelining import pipeline, warp_specialize
 from pytile.lower.prepare import check, inline, shares, speculate, vector_loops, warp_roles
 from pytile.lower.sync import barriers, fences, lockstep, shared_alloc, thread_guards, tma_stores
 from pytile.lower.threads import distribute, flatten, placements, role_branches, simplify, stmatrix, swizzle, vectorize
-from pytile.lower.tileops import gemm, reducers, runs, tiles
+from pytile.lower.tileops import gemm, packing, reducers, runs, tiles
 from pytile.lower.widening.widen import widen
 from pytile.target import Target
 
@@ -36,7 +36,7 @@ STAGES = (
         check.check_convergence, check.check_loops, vector_loops.check_vector_loops, speculate.speculate_loads,
     )),
     Stage("tileops", LOOP_IR, (
-        reducers.privatize_reducers, gemm.select_gemms, tma_select.check_tma_loads,
+        packing.pack_nibbles, reducers.privatize_reducers, gemm.select_gemms, tma_select.check_tma_loads,
         clusters.split_remote_copies, dependent_launch.settle_dependent_launch,
         tiles.separate_scans, cp_async.split_loads, runs.join_rows, tiles.expand_tiles, copy_groups.track_copy_groups,
     )),

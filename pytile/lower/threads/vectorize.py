@@ -26,6 +26,7 @@ from pytile.lower.analysis.coalesce import atomic_width
 from pytile.lower.context import Context
 from pytile.lower.instructions.cp_async import MIN_ASYNC_BYTES, copied_element
 from pytile.lower.passes import lowering_pass
+from pytile.lower.threads import nibbles
 from pytile.lower.threads.flatten import address, element_checks
 
 
@@ -36,7 +37,7 @@ class Mask(NamedTuple):
     first: Expr | None = None
 
 
-@lowering_pass(requires="role_branches", provides="vectors")
+@lowering_pass(requires="role_branches packed_bytes", provides="vectors")
 def vectorize_loops(body: Body, ctx: Context) -> Body:
     def vectorize(loop: Stmt) -> Iterable[Stmt] | None:
         if not isinstance(loop, ir.For) or loop.kind not in ("vector", "async"):
@@ -48,7 +49,7 @@ def vectorize_loops(body: Body, ctx: Context) -> Body:
         stmts = tuple(vectorizer.block(scalar.body, None))
         return stmts if vectorizer.improved else (scalar,)
 
-    return visit.rewrite(body, vectorize)
+    return nibbles.make_atomic(visit.rewrite(body, vectorize), ctx)
 
 
 def _with_bound_limits(stmt: Stmt) -> Body:
@@ -135,6 +136,8 @@ class _Vectorizer:
             self.per_lane[stmt.var] = ir.Load(values, (self.lane,))
             yield ir.Allocate(values, loc=stmt.loc)
             yield from self.store(ir.Store(values, (self.lane,), stmt.value, loc=stmt.loc), count)
+        elif isinstance(stmt, ir.Store) and (half := nibbles.stored_half(stmt)):
+            yield from self.store_halves(stmt, *half, count)
         elif isinstance(stmt, ir.Store):
             yield from self.cp_async(stmt, count) or self.store(stmt, count)
         elif isinstance(stmt, ir.Atomic) and stmt.order == "relaxed":
@@ -228,6 +231,12 @@ class _Vectorizer:
                 if width > 1:
                     return loaded[expr, when]
             below = visit.children(expr)
+            if (
+                isinstance(expr, ir.Op)
+                and expr.name == "nibble"
+                and (values := self.load_halves(expr, when, loads, count))
+            ):
+                return ir.op("nibble", ir.Load(values, (self.lane // 2,)), ir.cast(self.lane % 2, dtypes.uint8))
             if isinstance(expr, ir.Op) and expr.name in ("select", "and", "or"):
                 test = below[0]
                 sides = [negate(test)] if expr.name == "or" else [test, negate(test)]
@@ -262,6 +271,50 @@ class _Vectorizer:
             yield from self.transfer(name, (store.buffer, store.indices), values, width, mask)
         else:
             yield self.each(fetched, count)
+
+    def by_bytes(self, indices: Sequence[Expr], which: Expr) -> tuple[_Vectorizer, tuple[Expr, ...]] | None:
+        """If each pair of lanes has the two halves of one byte: a loop over those bytes, and their indices in it."""
+        pair = self.facts.counter("pair", max(self.lanes // 2, 2))
+        low, high = ([*map(self.facts.simplify, self.at([*indices, which], pair * 2 + half))] for half in (0, 1))
+        if self.lanes % 2 or low[:-1] != high[:-1] or (ir.static(low[-1]), ir.static(high[-1])) != (0, 1):
+            return None
+        if not self.moves(*indices) or not visit.is_pure(*indices):
+            return None
+        loop = ir.For(pair, ir.ZERO, ir.const(self.lanes // 2), ir.ONE, (), "vector")
+        return _Vectorizer(loop, self.ctx), tuple(low[:-1])
+
+    def load_halves(self, nibble: ir.Op, when: Sequence[Expr], loads: list[Stmt], count: Expr | None) -> Buffer | None:
+        """Add to `loads` a wide one of the bytes that hold the lanes' 4-bit elements, and give its registers."""
+        byte, which = nibble.args
+        if not isinstance(byte, ir.Load) or self.moves(*when) or not (found := self.by_bytes(byte.indices, which)):
+            return None
+        pairs, indices = found
+        width, mask = pairs.plan(byte.buffer, indices, when, None if count is None else (count + 1) // 2)
+        if (width := min(width, pairs.lanes)) < 2:
+            return None
+        values, self.improved = pairs.array(f"{byte.buffer.name}_v", byte.dtype), True
+        loads.append(ir.Allocate(values, zeroed=mask.enabled != ir.TRUE))
+        loads.extend(pairs.transfer("load", (byte.buffer, indices), values, width, mask))
+        return values
+
+    def store_halves(self, store: ir.Store, which: Expr, value: Expr, count: Expr | None) -> Iterator[Stmt]:
+        """A store of 4-bit elements: of whole bytes, where the lanes have both halves."""
+        if not (found := self.by_bytes(store.indices, which)):
+            yield self.each(store, count)
+            return
+        (pairs, indices), values, loc = found, self.array(f"{store.buffer.name}_half", dtypes.uint8), store.loc
+        self.improved = True
+        yield ir.Allocate(values, loc=loc)
+        yield from self.store(ir.Store(values, (self.lane,), value, loc=loc), count)
+        low, high = (ir.Load(values, (pairs.lane * 2 + half,)) for half in (0, 1))
+        whole = ir.Store(
+            store.buffer, indices, ir.op("bitor", low, ir.op("shl", high, ir.const(4, low.dtype))), loc=loc
+        )
+        yield from pairs.store(whole, None if count is None else count // 2)
+        if count is not None:  # an odd count ends within a byte
+            merged = ir.op("with_nibble", ir.Load(store.buffer, store.indices), which, ir.Load(values, (self.lane,)))
+            is_left = ir.op("and", ir.equal(self.lane % 2, 0), ir.equal(self.lane + 1, count))
+            yield self.each(ir.If(is_left, (replace(store, value=merged),), loc=loc), None)
 
     def ends_memory(self, source: ir.Load, start: Expr, width: int) -> Expr:
         """Whether the tensor's memory may end inside the vector of `width` lanes from `start`."""
