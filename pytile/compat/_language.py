@@ -110,15 +110,9 @@ _HINTS = """
     annotate_restrict_buffers reads writes evaluate
     warpgroup_fence_operand
 """
-# Formats that kernels mention in tables and comparisons. Using one as a dtype is an error.
-_FOREIGN_DTYPES = """
-    int4 float4_e2m1fn float6_e2m3fn float6_e3m2fn float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu
-    float16x2 bfloat16x2 float32x2 float32x4 float4_e2m1fnx2
-"""
 
 NAMES: dict[str, Any] = {
     **dict.fromkeys(_HINTS.split(), _hint),
-    **{name: name for name in _FOREIGN_DTYPES.split()},
     # The same functions, with more keywords.
     **{name: accepting(getattr(T, name), "annotations") for name in "clear fill transpose".split()},
     "print": accepting(T.print, "warp_group_id warp_id"),
@@ -156,7 +150,6 @@ NAMES: dict[str, Any] = {
     "get_block_extent": lambda dim=0: _extents("blocks")[dim],
     "get_block_extents": lambda: _extents("blocks"),
     # Scalars.
-    **{f"__{name}": getattr(T, name) for name in "exp exp10 log log2 log10 sin cos tan".split()},
     "meta_var": lambda value: value,
     "align_up": lambda x, y: T.ceildiv(x, y) * y,
     "clamp_symmetric": lambda x, bound: _clamp(x, -bound, bound),

@@ -21,6 +21,7 @@ from pytile.api.compiled import JITKernel
 from pytile.api.jit import JITFunction, _finished
 from pytile.api.pass_configs import options_from
 from pytile.autotuner._tuned import TunedFunction
+from pytile.compat import _dtypes
 from pytile.compat._host import in_threads
 from pytile.compat._importer import Unsupported
 from pytile.compat._keywords import with_barriers
@@ -271,16 +272,28 @@ def _stand_in(value: object) -> object:
 
 
 class _DType:
-    lanes = 1
-
     @entry_point
     def __call__(self: Any, *value: object) -> Any:
         """A cast; or, of nothing, a new size."""
-        return DType.cast(*value, self) if value else Value(ir.Var(f"size{next(_anonymous)}", self))  # type: ignore[call-arg,arg-type]
+        if not value:
+            return Value(ir.Var(f"size{next(_anonymous)}", self))
+        return DType.cast(value if value[1:] else value[0], self)
 
     @property
     def itemsize(self: Any) -> int:
         return self.bytes
+
+    @property
+    def type_code(self: Any) -> int:
+        return _dtypes.type_code(self)
+
+    def is_float4(self: Any) -> bool:
+        return self.element == "float4_e2m1fn"
+
+    is_float4_e2m1fn = is_float4
+
+    def is_float4_e2m1_unpacked(self) -> bool:
+        return False
 
 
 def _torch() -> tuple[Library, int | None]:

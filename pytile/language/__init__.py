@@ -2,16 +2,28 @@
 
 from pytile.core.dtypes import (
     bfloat16,
+    bfloat16x2,
+    float4_e2m1fn,
+    float4_e2m1fnx2,
+    float6_e2m3fn,
+    float6_e3m2fn,
     float8_e4m3fn,
     float8_e5m2,
+    float8_e8m0fnu,
     float16,
+    float16x2,
     float32,
+    float32x2,
+    float32x4,
     float64,
+    int4,
     int8,
+    int8x4,
     int16,
     int32,
     int64,
     tfloat32,
+    uint4,
     uint8,
     uint16,
     uint32,
@@ -113,6 +125,25 @@ from pytile.language._reductions import (
     reduce_min,
     reduce_sum,
 )
+from pytile.language._rounding import (
+    fast_cos,
+    fast_exp,
+    fast_exp10,
+    fast_log,
+    fast_log2,
+    fast_log10,
+    fast_rcp,
+    fast_sin,
+    fast_tan,
+    ieee_add,
+    ieee_fdiv,
+    ieee_fmaf,
+    ieee_frcp,
+    ieee_frsqrt,
+    ieee_fsqrt,
+    ieee_mul,
+    ieee_sub,
+)
 from pytile.language._scalars import (
     Cast,
     Select,
@@ -172,6 +203,7 @@ from pytile.language._scalars import (
 )
 from pytile.language._schedulers import BaseTileScheduler, PersistentTileScheduler
 from pytile.language._tiles import GemmWarpPolicy, clear, copy, fill, gemm, gemm_sp, transpose
+from pytile.language._vectors import Broadcast, Ramp, Shuffle, abs2, add2, extract_lane, fma2, max2, min2, mul2, sub2
 from pytile.language._views import reshape, view
 from pytile.language._warps import (
     activemask,
@@ -281,6 +313,14 @@ __all__ = [
     "bfloat16", "float8_e4m3fn", "float8_e5m2", "float16", "float32", "float64", "int8", "int16", "int32", "int64",
     "tfloat32", "uint8", "uint16", "uint32", "uint64", "bool", "half", "float", "double", "float8_e4m3", "short", "int",
     "uint", "long",
+    # rounding modes and approximations
+    "fast_cos", "fast_exp", "fast_exp10", "fast_log", "fast_log2", "fast_log10", "fast_rcp", "fast_sin", "fast_tan",
+    "ieee_add", "ieee_fdiv", "ieee_fmaf", "ieee_frcp", "ieee_frsqrt", "ieee_fsqrt", "ieee_mul", "ieee_sub",
+    # vectors
+    "Broadcast", "Ramp", "Shuffle", "abs2", "add2", "extract_lane", "fma2", "max2", "min2", "mul2", "sub2",
+    # dtypes for storage, and vectors
+    "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn", "float8_e8m0fnu", "int4", "uint4",
+    "bfloat16x2", "float4_e2m1fnx2", "float16x2", "float32x2", "float32x4", "int8x4",
 ]
 # fmt: on
 _exports.export(globals())
