@@ -21,7 +21,7 @@ from pytile.lower.instructions import (
 from pytile.lower.layouts import infer, reduce, repair, scan
 from pytile.lower.passes import LAID_OUT_IR, LOOP_IR, PIPELINED_IR, THREAD_IR, TILE_IR, Stage, schedule
 from pytile.lower.pipelining import pipeline, warp_specialize
-from pytile.lower.prepare import check, inline, shares, speculate, vector_loops, warp_roles
+from pytile.lower.prepare import agree, check, inline, shares, speculate, vector_loops, warp_roles
 from pytile.lower.sync import barriers, fences, lockstep, shared_alloc, thread_guards, tma_stores
 from pytile.lower.threads import distribute, flatten, placements, role_branches, simplify, stmatrix, swizzle, vectorize
 from pytile.lower.tileops import gemm, packing, reducers, runs, tiles
@@ -33,7 +33,7 @@ __all__ = ["Lowered", "lower", "widen"]
 STAGES = (
     Stage("prepare", TILE_IR, (
         warp_roles.separate_roles, inline.inline_indices, shares.find_shares,
-        check.check_convergence, check.check_loops, vector_loops.check_vector_loops, speculate.speculate_loads,
+        agree.agree_on_values, check.check_convergence, check.check_loops, vector_loops.check_vector_loops, speculate.speculate_loads,
     )),
     Stage("tileops", LOOP_IR, (
         packing.pack_nibbles, reducers.privatize_reducers, gemm.select_gemms, tma_select.check_tma_loads,

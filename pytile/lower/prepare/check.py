@@ -14,7 +14,7 @@ from pytile.lower.prepare.partials import check_partials
 from pytile.target import WARP
 
 
-@lowering_pass(requires="indices", analyses="uniformity", provides="convergence", per_role=True)
+@lowering_pass(requires="agreement", analyses="uniformity", provides="convergence", per_role=True)
 def check_convergence(body: Body, ctx: Context) -> Body:
     _check_reached(body, ctx, None)
     return body
