@@ -1,29 +1,25 @@
-"""Schedules that a TileLang program gives: which thread runs a point, and when a pipeline runs a statement.
+"""Schedules that a TileLang program gives: which thread runs a point.
 
 pytile makes its own. That gives the same result unless the program can tell the two apart, which is then an error.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import pytile.language as T
 from pytile import ir
-from pytile.errors import CompileError, Loc
+from pytile.errors import CompileError
 from pytile.frontend.builder import current
 from pytile.irtools import dependence, visit
 from pytile.language._arguments import Annotations, hints
 from pytile.target import MAX_THREADS
 
-__all__ = ["Parallel", "Pipelined", "annotate_layout", "parallel"]
+__all__ = ["Parallel", "annotate_layout", "parallel"]
 
 _OF_A_LAYOUT = "this loop has a layout", "write it as a serial loop over T.get_thread_binding()"
-_PRODUCER = -1  # the stage of a copy that a warp of its own makes, in step with its readers
-
-# ---------------------------------------------------------------------------------- threads
 
 
 def Parallel(
@@ -35,7 +31,8 @@ def Parallel(
 ) -> Any:
     if hints(annotations).get("parallel_loop_layout", loop_layout) is not None:
         forbid_ties(*_OF_A_LAYOUT)
-    return T.Parallel(*extents, coalesced_width=coalesced_width, annotations=annotations)
+    loop = T.Parallel(*extents, coalesced_width=coalesced_width, annotations=annotations)
+    return replace(loop, unawaited=True) if hints(annotations).get("parallel_async_without_async_commit_wait") else loop
 
 
 parallel = Parallel
@@ -90,61 +87,3 @@ def read_first(body: Sequence[ir.Stmt]) -> set[ir.Buffer]:
         for access in sorted(visit.own_accesses(stmt), key=lambda access: not access.reads):
             seen.setdefault(access.buffer.storage, access.reads)
     return {buffer for buffer, reads in seen.items() if reads}
-
-
-# ---------------------------------------------------------------------------------- pipelines
-
-
-def Pipelined(
-    start: object,
-    stop: object = None,
-    num_stages: int = 0,
-    order: Any = None,
-    stage: Any = None,
-    sync: Any = None,
-    group: Any = None,
-    *,
-    annotations: Annotations = None,
-) -> Any:
-    loop = T.Pipelined(start, stop, num_stages, order, stage, sync, group, annotations=annotations)
-    if order or stage:
-        if len(order or ()) != len(stage or ()):
-            raise CompileError("the order and the stage of T.Pipelined must have one length")
-        builder = current("T.Pipelined")
-        check = partial(_require_serial_meaning, builder.loc, list(zip(stage, order)), group)
-        builder.on_device("a T.Pipelined with a schedule").checks.append(check)
-    return loop
-
-
-def _require_serial_meaning(
-    loc: Loc, slots: Sequence[tuple[int, int]], groups: Sequence[Sequence[int]] | None, body: ir.Body
-) -> None:
-    """In each step the statements run by their `order`, each for the iteration that lies `stage` steps back."""
-    cure = "leave out order and stage, and write the statements in the order that is meant"
-    if groups:
-        slots = [slot for _, slot in sorted((at, slot) for group, slot in zip(groups, slots) for at in group)]
-    for loop in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.For) and stmt.loc == loc):
-        if (stmts := _scheduled(loop.body, len(slots))) is None:
-            raise CompileError(f"the schedule has {len(slots)} statements, which this loop does not; {cure}", loc)
-        carried = read_first(loop.body)
-        placed = [(stmt, slot) for stmt, slot in zip(stmts, slots) if slot[0] != _PRODUCER]
-        for (first, early), (second, late) in itertools.combinations(placed, 2):
-            for buffer in _contested(first, second):
-                # Each iteration in flight has its own copy of a tile that it fills itself.
-                is_renamed = buffer.scope != "global" and buffer not in carried
-                if late < early or not (is_renamed or (late[0] - 1, late[1]) < early):
-                    raise CompileError(f"this schedule changes the order of two uses of `{buffer.name}`; {cure}", loc)
-
-
-def _scheduled(body: ir.Body, count: int) -> list[ir.Stmt] | None:
-    """The statements that a schedule of this length numbers. It may leave out names that can be recomputed."""
-    written = visit.written(body)
-    everything = [stmt for stmt in body if not isinstance(stmt, ir.Allocate)]
-    needed = [stmt for stmt in everything if not isinstance(stmt, ir.Let) or visit.loaded(stmt.value) & written]
-    return next((stmts for stmts in (needed, everything) if len(stmts) == count), None)
-
-
-def _contested(first: ir.Stmt, second: ir.Stmt) -> list[ir.Buffer]:
-    """The buffers that both use, and one writes."""
-    ours, theirs = ([access.buffer.storage for access in visit.accesses([stmt])] for stmt in (first, second))
-    return [buffer for buffer in ours if buffer in theirs and buffer in visit.written([first, second])]

@@ -19,7 +19,7 @@ from pytile.language import _regions as regions
 from pytile.language._arguments import Annotations, hints
 from pytile.language._tiles import emit_gemm
 
-__all__ = ["async_copy", "atomic_add", "atomic_max", "atomic_min", "copy", "gemm", "tma_copy", "wgmma_gemm"]
+__all__ = ["atomic_add", "atomic_max", "atomic_min", "gemm", "wgmma_gemm"]
 
 _DEPTHS = {"global": 0, "shared": 1, "fragment": 2, "local": 2}
 
@@ -49,14 +49,6 @@ def nearer(src: View, dst: View) -> View:
     return max(src, dst, key=lambda view: _DEPTHS[view.buffer.scope])
 
 
-def _copying(function: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(function)
-    def call(src: object, dst: object, *args: Any, **options: Any) -> None:
-        function(*stretched(src, dst, nearer), *args, **options)
-
-    return call
-
-
 @T.macro
 def _each_once(update: Callable[[Any], object], extents: list[Any]) -> None:
     for point in T.Parallel(*extents):
@@ -80,8 +72,6 @@ def _updating(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-copy = async_copy = _copying(accepting(T.copy, "loop_layout"))
-tma_copy = _copying(accepting(T.tma_copy, "leader_scope_threads"))
 atomic_add = _updating(accepting(T.atomic_add, "annotations"))
 atomic_max = _updating(accepting(T.atomic_max, "annotations"))
 atomic_min = _updating(accepting(T.atomic_min, "annotations"))

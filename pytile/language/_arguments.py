@@ -80,9 +80,6 @@ def eviction(eviction_policy: object) -> ir.Eviction | None:
     return None if eviction_policy is None else choice(eviction_policy, "eviction_policy", EVICTION_POLICIES)
 
 
-check_eviction_policy = eviction
-
-
 def keeping_nan(op: str, nan_propagate: object) -> str:
     """The operator that keeps NaN, if that is asked for and `op` would skip it."""
     return _KEEPS_NAN.get(op, op) if flag(nan_propagate, "nan_propagate") else op
