@@ -21,6 +21,7 @@ from pytile.frontend.builder import Mark, current
 from pytile.frontend.mbarriers import MBarriers
 from pytile.frontend.pointers import Placed
 from pytile.frontend.values import LoneIndex, Operand, Real, Value, describe, is_scalar, named, operand, out_of_scope
+from pytile.frontend.vectors import Vector
 
 _IMMUTABLE = frozenset(
     {Value, Element, LoneIndex, Array, View, int, float, bool, str, DType, tuple, range, type(None), type}
@@ -101,6 +102,10 @@ def merge(name: str, incoming: Incoming, before: Mark, after: Mark) -> Any:
         return type(first)(merge(name, column, before, after) for column in columns)
     elif all(thing is first for thing in things):
         return first
+    if vector := next((thing.dtype for thing in things if isinstance(thing, Vector)), None):
+        each_lane = zip(*(Vector.spread(thing, vector.lanes) for thing in things), strict=True)
+        marks = [mark for mark, _ in incoming]
+        return Vector.of([merge(name, list(zip(marks, lanes, strict=True)), before, after) for lanes in each_lane])
     if not all(is_scalar(thing) and not isinstance(thing, Variable) for thing in things):
         raise CompileError(
             f"`{name}` would be {' or '.join(map(describe, things))}, by a condition that is known only at run time; "
@@ -144,6 +149,8 @@ def bind(name: str, old: object, new: Any) -> Any:
         old.rebound_at, old = old.rebound_at or builder.loc, old.before
     if isinstance(new, Value):
         return named(new, name)
+    if isinstance(new, Vector):
+        return new.named(name)
     if not _name_buffer(new, name) and not isinstance(new, (int, float, str)):
         builder.watcher.created(new)
         for attribute, held in getattr(new, "__dict__", {}).items():  # a plain `__init__` may have allocated
@@ -178,6 +185,8 @@ def reference(name: str, argument: object) -> Variable:
     """What a macro's `T.Ref` parameter holds: the caller's own variable or element."""
     if isinstance(argument, Variable):
         return argument
+    if isinstance(argument, Vector) and argument.origin is not None and argument.origin.view.lanes > 1:
+        return Variable(argument.in_place())
     if not isinstance(argument, Element):
         raise CompileError(f"`{name}` is a T.Ref, so pass it a T.alloc_var or an element, not {describe(argument)}")
     return Variable(argument.view._slice(argument.point) if argument.point else argument.view)
@@ -193,7 +202,7 @@ def assign_nonlocal(name: str, old: object, new: object) -> Any:
 
 def target(container: object) -> Any:
     """The object whose item or attribute a statement assigns."""
-    return container if isinstance(container, (View, Value)) else _Guard(container)
+    return container if isinstance(container, (View, Value, Vector)) else _Guard(container)
 
 
 class _Guard:

@@ -11,11 +11,12 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError, CompileError, Loc
+from pytile.frontend import packed
 from pytile.frontend.buffers import Array, shape_text
 from pytile.frontend.builder import active, current
 from pytile.frontend.pointers import Pointer
 from pytile.frontend.sizes import in_sizes
-from pytile.frontend.values import Scalar, Value, as_index, as_tuple, describe
+from pytile.frontend.values import Scalar, Value, any_dtype, as_dtype, as_index, as_tuple, describe
 from pytile.irtools import visit
 from pytile.irtools.arith import as_multiple
 
@@ -50,7 +51,7 @@ class TensorType:
         return TensorType(dtype, extents, pitches, consts)
 
     def buffer(self, name: str, base: ir.Buffer | None = None) -> ir.Buffer:
-        return ir.Buffer(name, self.dtype, self.shape, "global", self.strides, base)
+        return packed.checked(ir.Buffer(name, self.dtype, self.shape, "global", self.strides, base))
 
     def __repr__(self) -> str:
         return f"T.Tensor({shape_text(self.shape)}, {self.dtype})"
@@ -134,6 +135,7 @@ class Parameters:
         self._unchecked: list[tuple[str, TensorSpec, TensorType]] = []
 
     def scalar(self, name: str, var: ir.Var) -> Value:
+        as_dtype(var.dtype)  # a vector is no parameter
         self.declared[name] = var
         return Value(var, current().root)
 
@@ -144,11 +146,11 @@ class Parameters:
             raise ArgumentError(f"`{name}` must be an array, not {describe(spec)}")
         if annotation is None:
             assert spec is not None
-            annotation = _own_type(spec)
+            annotation = _own_type(spec._replace(dtype=any_dtype(spec.dtype)))
         else:
             self.annotated.add(name)
             if spec is not None:
-                self._match(name, spec, annotation)
+                self._match(name, TensorSpec(*packed.as_declared(name, spec, annotation.dtype)), annotation)
         for node in visit.nodes(*annotation.shape, *annotation.strides):
             if isinstance(node, ir.Var):
                 builder.sizes.setdefault(node, builder.loc)

@@ -14,7 +14,7 @@ from pytile.frontend.macros import Macro
 from pytile.frontend.parameters import AnyTensor, TensorType, dynamic_size
 from pytile.frontend.source import is_rewritten
 from pytile.frontend.trace import plain_function
-from pytile.frontend.values import as_dtype, as_tuple, describe
+from pytile.frontend.values import any_dtype, as_dtype, as_tuple, describe
 from pytile.language._addresses import make_tensor
 from pytile.language._views import alias
 from pytile.support.tracebacks import entry_point
@@ -55,9 +55,9 @@ def _tensor(shape: object, dtype: object, strides: object, data: object, scope: 
     if data is None:
         if scope not in (None, "global"):
             return _OnChip()(shape, dtype)
-        return TensorType.of(shape, as_dtype(dtype), strides)
+        return TensorType.of(shape, any_dtype(dtype), strides)
     if isinstance(data, Memory) and data.buffer.scope == "global" and strides is None:
-        return alias(TensorType.of(shape, as_dtype(dtype)), data)
+        return alias(TensorType.of(shape, any_dtype(dtype)), data)
     return make_tensor(data, shape, dtype, strides)
 
 
@@ -109,7 +109,7 @@ class _OnChip(_Annotation):
 
     @entry_point
     def __call__(self, shape: object, dtype: object = dtypes.float32, data: object = None) -> Any:
-        as_dtype(dtype)
+        any_dtype(dtype)
         return self if data is None else make_tensor(data, shape, dtype)
 
 
