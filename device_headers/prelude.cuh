@@ -106,6 +106,13 @@ template <class T, class X> PT_DEVICE T result(X value) {
   else return (T)value;
 }
 
+// Calls what was written as a kernel. As in a launch, a pointer may be to any type.
+template <class... Parameters, class... Operands>
+PT_DEVICE void call_as(void (*kernel)(Parameters...), Operands... all) {
+  kernel((Parameters)all...);
+}
+template <auto Kernel, class... Operands> PT_DEVICE void launched(Operands... all) { call_as(Kernel, all...); }
+
 // ------------------------------------------------------------------ the registers of T.asm, by their constraints
 
 template <char Constraint> struct RegisterOf;

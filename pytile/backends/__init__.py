@@ -16,6 +16,7 @@ from pytile.cpu import emulator, interpreter
 from pytile.cpu.memory import poison
 from pytile.errors import ArgumentError, BackendError, CompileError
 from pytile.irtools import extern
+from pytile.irtools.addresses import needing_originals
 from pytile.runtime import arrays, driver, environment, hostcode, staging, streams
 from pytile.runtime.binding import Call, Signature
 from pytile.runtime.driver import Device
@@ -120,14 +121,8 @@ def build(code: Specialisation, backend: Backend) -> None:
 
 
 def run(signature: Signature, call: Call, backend: Backend, code: Specialisation) -> None:
-    uses_addresses = call.pointed or (signature.address_use and call.arrays)
-    if uses_addresses and (call.device is None) != (backend.device is None):
-        where, cure = ("host", "arrays on the GPU") if backend.device else ("GPU", "arrays on the host")
-        raise ArgumentError(
-            f"the arrays are on the {where}, and this back end works on copies of them, to which their addresses do "
-            f"not lead; pass {cure}, or choose another PYTILE_BACKEND",
-            signature.address_use and signature.address_use.loc,
-        )
+    if (call.pointed or signature.address_use) and (call.device is None) != (backend.device is None):
+        _refuse_copies(signature, call, backend)
     if (device := backend.device) is None:
         return _emulate(signature, call, code) if backend.runs_cuda else _interpret(signature, call, backend.excuse)
     launcher = code.launcher(device)
@@ -138,6 +133,17 @@ def run(signature: Signature, call: Call, backend: Backend, code: Specialisation
         addresses = {buffer: array.address for buffer, array in call.arrays.items()}
         with device.current(), streams.joined(call, device) as stream:
             code.run(call.scalars, addresses, stream, launcher)
+
+
+def _refuse_copies(signature: Signature, call: Call, backend: Backend) -> None:
+    use = needing_originals(signature.program)
+    if call.pointed or (use and call.arrays):
+        where, cure = ("host", "arrays on the GPU") if backend.device else ("GPU", "arrays on the host")
+        raise ArgumentError(
+            f"the arrays are on the {where}, and this back end works on copies of them, to which their addresses do "
+            f"not lead; pass {cure}, or choose another PYTILE_BACKEND",
+            use and use.loc,
+        )
 
 
 @contextmanager

@@ -31,10 +31,6 @@ def preamble(sources: Sequence[ir.Source], launches: Sequence[ir.Launch], calls:
     return "".join([*(f"#include <{header}>\n" for header in headers), *texts])
 
 
-def definitions(sources: Sequence[ir.Source]) -> str:
-    return preamble(sources, (), ())
-
-
 def reserved(sources: Sequence[ir.Source], calls: Iterable[ir.Call]) -> set[str]:
     """The names that a kernel's variables must not take: they would hide a function, or be replaced as macros."""
     macros = (name for source in sources for name in re.findall(r"#\s*define\s+(\w+)", source.text))

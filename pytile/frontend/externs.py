@@ -68,6 +68,7 @@ def mark_addressed(body: ir.Body) -> ir.Body:
     """Replace each on-chip buffer that the program's own C points into by one that is `addressed`."""
     arguments = (arg for stmt in visit.walk(body) if isinstance(stmt, ir.Extern) for arg in stmt.args)
     targets = {arg.buffer for arg in arguments if isinstance(arg, ir.Address) and arg.buffer.scope != "global"}
+    targets -= {stmt.buffer for stmt in visit.walk(body) if isinstance(stmt, ir.MBarrierInit)}
     marked = {buffer: replace(buffer, addressed=True) for buffer in targets}
 
     def allocate(stmt: ir.Stmt) -> ir.Body | None:

@@ -12,8 +12,10 @@ from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.core.expr import Mode
 from pytile.errors import CompileError
+from pytile.frontend import mbarriers
 from pytile.frontend.buffers import Array, Cell, Element, Memory, View, shape_text
 from pytile.frontend.builder import current
+from pytile.frontend.mbarriers import MBarrier, MBarriers
 from pytile.frontend.pointers import Offsets, Placed, Pointer, Within, offset
 from pytile.frontend.sizes import in_sizes
 from pytile.frontend.values import Value, as_dtype, as_index, as_tuple, as_value, cast, describe, inner, static_int
@@ -42,6 +44,8 @@ def access_ptr(
     not needed. `offset` moves it along the last axis, and `ignore_last_ndim` to index 0 on that many last axes.
     """
     mode = mode_of(access_type)
+    if isinstance(base, (MBarrier, MBarriers)):
+        return as_pointer(base[0] if isinstance(base, MBarriers) else base)
     place = base if isinstance(base, View) else regions.tile_operand(base, "what a pointer points at")
     for each in (*(e for given in extents for e in as_tuple(given)), *([] if extent is None else [extent])):
         as_index(each, "an extent of T.access_ptr")
@@ -74,7 +78,10 @@ def address_of(element: object) -> Any:
 
 
 def as_pointer(thing: object) -> object:
-    """`thing`, but a buffer's `.data` as a pointer."""
+    """`thing`, but a buffer's `.data` or an mbarrier as a pointer. No barrier has to order the uses of an mbarrier."""
+    if isinstance(thing, (MBarrier, MBarriers)):
+        buffer, index = mbarriers.address(thing, "a pointer")
+        return Pointer(Array(buffer, current().block), [Value(index, current().block)], "read")
     return address_of(Array(thing.buffer, current().root)) if isinstance(thing, Memory) else thing
 
 
@@ -99,6 +106,8 @@ def make_tensor(
         raise CompileError(f"a tensor with {len(extents)} axes needs as many strides, not {len(steps)}")
     if any((ir.static(extent.expr) or 0) < 0 for extent in extents):
         raise CompileError(f"a tensor's extents cannot be negative, as in {shape_text([e.expr for e in extents])}")
+    if kind.is_packed or kind.lanes > 1:
+        raise CompileError(f"an address leads to whole scalars, not {kind}; make a tensor of its bytes or its elements")
     if isinstance(start, Pointer) and start.view.buffer.scope != "global":
         return _on_chip(start, extents, kind, steps)
 

@@ -15,7 +15,7 @@ from pytile.frontend.buffers import Cell, View
 from pytile.frontend.builder import current
 from pytile.frontend.pointers import Pointer
 from pytile.frontend.values import Value, as_dtype, as_tuple, as_value, describe, fresh, is_scalar, named
-from pytile.language._addresses import access_ptr, address_of, as_pointer  # noqa: F401
+from pytile.language._addresses import access_ptr, as_pointer
 from pytile.language._allocate import alloc_local
 
 _NO_RESULT = (None, "", "handle", "void")

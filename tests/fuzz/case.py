@@ -38,7 +38,7 @@ FAST_PATHS = {
 }
 HOPPER_PATHS = {"wgmma": ("wgmma", ""), "TMA": ("tma", ""), "producer warp": ("producer", "")}
 _LIMITS = re.compile("needs a temporary tile|bytes of shared memory|its memory is also updated as|can pass 64 bits")
-_CALL_OF_C = re.compile(r"T\.call_extern.*  # means ")  # the interpreter runs the comment instead
+_CALL_OF_C = re.compile(r"T\.(call_extern|asm|make_tensor).*  # means ")  # the interpreter runs the comment instead
 
 
 class Mismatch(AssertionError):
