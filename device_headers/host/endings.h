@@ -1,7 +1,8 @@
 // What must hold when a thread exits and when a cluster can go no further: nothing in flight, and nobody waiting.
 #pragma once
 #include "barriers.h"
-#include "warps.h"
+#include "cooperative.h"
+#include "lanes.h"
 
 namespace pt::host {
 
@@ -59,7 +60,9 @@ inline const char* what_holds_up(const Thread& thread) {
                   barrier.count - barrier.missing, barrier.count, barrier.coming_bytes, barrier.expected_bytes);
   for (int id = 0; id < 16; ++id)
     if (const Meeting& named = block.named_barriers[id]; is_among(named.waiting, thread))
-      return text("named barrier %d, which has %zu of %d threads", id, named.waiting.size(), named.expected);
+      return text("named barrier %d, which has %zu of %d threads", id,
+                  named.warps ? __builtin_popcount(named.warps) * (size_t)warp_size : named.waiting.size(),
+                  named.expected);
   switch (thread.status) {
     case Status::in_meeting:
       return text("the cluster's barrier, which has %zu of %d threads", launch->cluster_barrier.waiting.size(),
@@ -104,13 +107,6 @@ inline const char* what_holds_up(const Thread& thread) {
   }
   fault(absent->site, "divergent warp operation: %s waits in %s for thread %d, which waits %s", me(), name_of(offer.op),
         absent->id, absent->status == Status::at_barrier ? "at a barrier" : "in another warp operation");
-}
-
-inline Thread* find_thread(Status status) {
-  for (Block& block : launch->blocks)
-    for (Thread& thread : block.threads)
-      if (thread.status == status) return &thread;
-  return nullptr;
 }
 
 [[noreturn]] inline void fault_stuck() {

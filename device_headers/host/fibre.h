@@ -9,6 +9,8 @@
 #include <sys/mman.h>
 
 #include <cstddef>
+#include <cstring>
+#include <string>
 
 namespace pt::host {
 
@@ -30,7 +32,25 @@ asm(".text\n" PT_SWITCH_SYMBOL
 #endif
 
 class Fibre {
+#ifdef PT_UCONTEXT
+  using Context = ucontext_t;
+#else
+  using Context = void*;
+#endif
+
  public:
+  // All of a fibre that is not running, so that its stack can serve another meanwhile.
+  struct Image {
+    Context context;
+    std::string stack;
+  };
+  Image save() const { return {context, std::string(deepest, guard + guard_bytes + stack_bytes)}; }
+  void restore(const Image& image) {
+    context = image.context;
+    deepest = guard + guard_bytes + stack_bytes - image.stack.size();
+    memcpy(deepest, image.stack.data(), image.stack.size());
+  }
+
   // Give it a stack, which it keeps for the life of the process. False if there is no memory.
   bool reserve() {
     if (guard) return true;
@@ -59,7 +79,8 @@ class Fibre {
 #endif
   }
 
-  void switch_to(Fibre& next) {
+  __attribute__((noinline)) void switch_to(Fibre& next) {
+    deepest = (char*)__builtin_frame_address(0) - 512;  // with room for the switch itself
 #ifdef PT_UCONTEXT
     swapcontext(&context, &next.context);
 #else
@@ -68,12 +89,8 @@ class Fibre {
   }
 
  private:
-  char* guard = nullptr;
-#ifdef PT_UCONTEXT
-  ucontext_t context;
-#else
-  void* context = nullptr;
-#endif
+  char *guard = nullptr, *deepest = nullptr;
+  Context context = {};
 };
 
 }  // namespace pt::host

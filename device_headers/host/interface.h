@@ -53,6 +53,8 @@ void cp_async_wait(int pending);
 // The caller makes an atomic access itself, between these two. The second may let other threads run.
 void begin_atomic(Area* area, char* at, int bytes, bool reads, bool writes, Order order);
 void end_atomic(Area* area, char* at, bool changed);
+void note_for_fences(const char* at, bool reads, bool writes);
+void fence(bool in_block);
 
 struct Position {
   int thread, x, y, z;
@@ -61,6 +63,10 @@ Position position();
 const unsigned* grid();
 void barrier(int id);
 void sync_named(int id, int threads);
+void arrive_named(int id, int threads, bool waits);
+void await_blocks();
+void sync_lanes(unsigned mask);
+unsigned match_any(unsigned mask, u64 bits);
 void print(const char* format, ...);
 [[noreturn]] void fail(const char* message);
 

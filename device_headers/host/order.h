@@ -1,8 +1,10 @@
 // What is known to have happened before what.
 //
 // There are three records, cheapest first. A barrier among all the threads that are running is one time. mbarriers
-// and barriers among fewer threads make vector clocks. Atomics make facts, which also reach from cluster to cluster.
+// and barriers among fewer threads make vector clocks. Atomics and fences make facts, which also reach between clusters.
 #pragma once
+#include <utility>
+
 #include "state.h"
 
 namespace pt::host {
@@ -51,17 +53,51 @@ __attribute__((noinline)) inline bool is_acquired(Stamp stamp) {
   return false;
 }
 
+template <class Map, class Key> FactId published_at(const Map& released, Key key) {
+  const auto found = released.empty() ? released.end() : released.find(key);
+  return found == released.end() ? 0 : found->second;
+}
+
+// Add to `facts` what has been released to the running thread at an address.
+inline void take_released(FactId& facts, const char* at) {
+  facts = join(facts, published_at(launch->released_in_block, std::pair(at, self->block)));
+  facts = join(facts, published_at(launch->released, at));
+}
+
 inline void acquire_from(const char* at) {
-  const auto found = launch->released.find(at);
-  if (found == launch->released.end() || found->second == self->last_acquired) return;
-  self->known.facts = join(self->known.facts, self->last_acquired = found->second);
+  const FactId found = published_at(launch->released, at);
+  if (found == self->last_acquired && launch->released_in_block.empty()) return;
+  self->last_acquired = found;
+  take_released(self->known.facts, at);
+}
+
+// The running thread's past, with another fact.
+inline FactId past_and(FactId other) {
+  launch->facts.push_back({launch->now++, launch->cluster_start, launch->last_barrier, self->agent,
+                           {self->known.facts, other}, 0, self->known.clock});
+  return launch->facts.size() - 1;
 }
 
 inline void release_to(const char* at) {
   FactId& published = launch->released[at];
-  launch->facts.push_back({launch->now++, launch->cluster_start, launch->last_barrier, self->agent,
-                           {self->known.facts, published}, 0, self->known.clock});
-  published = launch->facts.size() - 1;
+  published = past_and(published);
+}
+
+// A fence acquires what the thread's relaxed reads have seen, and makes releases of its later relaxed writes.
+void fence(bool in_block) {
+  MachineCall call;
+  self->known.facts = join(self->known.facts, std::exchange(self->fences.observed, 0));
+  (in_block ? self->fences.in_block : self->fences.in_grid) = past_and(0);
+}
+
+void note_for_fences(const char* at, bool reads, bool writes) {
+  MachineCall call;
+  auto& fences = self->fences;
+  if (reads) take_released(fences.observed, at);
+  if (!reads) launch->released_in_block.erase({at, self->block});
+  const auto publish = [](FactId& published, FactId past) { published = join(published, past); };
+  if (writes && fences.in_grid) publish(launch->released[at], fences.in_grid);
+  if (writes && fences.in_block) publish(launch->released_in_block[{at, self->block}], fences.in_block);
 }
 
 // ------------------------------------------------------------------ passing knowledge on

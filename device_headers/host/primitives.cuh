@@ -75,6 +75,11 @@ template <int Id, int Threads> PT_DEVICE void sync_named(PT_CALLER) {
   PT_MARKED(sync_named(Id, Threads));
 }
 
+PT_DEVICE void arrive_named(int id, int threads, PT_CALLER) { PT_MARKED(arrive_named(id, threads, false)); }
+PT_DEVICE void wait_named(int id, int threads, PT_CALLER) { PT_MARKED(arrive_named(id, threads, true)); }
+
+PT_DEVICE void await_blocks(PT_CALLER) { PT_MARKED(await_blocks()); }
+
 using host::print;
 
 PT_DEVICE void fail(const char* message, PT_CALLER) { PT_MARKED(fail(message)); }
@@ -162,12 +167,23 @@ PT_DEVICE unsigned ballot(unsigned mask, bool predicate, PT_CALLER) {
   return (unsigned)host::exchange(host::WarpOp::ballot, mask, predicate, 0, 32, file, line);
 }
 
+template <class T> PT_DEVICE unsigned match_any(unsigned mask, T value, PT_CALLER) {
+  return PT_MARKED(match_any(mask, bit_cast<Unsigned<T>>(value)));
+}
+
+template <class Mask = unsigned> PT_DEVICE void sync_warp(Mask mask = ~0u, PT_CALLER) { PT_MARKED(sync_lanes(mask)); }
+
 // ------------------------------------------------------------------ atomics
+
+PT_DEVICE void fence_block() { host::fence(true); }
+PT_DEVICE void fence_device() { host::fence(false); }
+PT_DEVICE void fence_system() { host::fence(false); }
 
 namespace host {
 template <class T, class Update> T atomic(ptr<T> p, bool reads, bool writes, Order order, Update update) {
   static_assert(sizeof(T) >= 2);
   begin_atomic(p.area, p.at, sizeof(T), reads, writes, order);
+  note_for_fences(p.at, reads, writes);
   const T old = *(T*)p.at, next = update(old);
   if (writes) *(T*)p.at = next;
   end_atomic(p.area, p.at, bit_cast<Unsigned<T>>(old) != bit_cast<Unsigned<T>>(next));
@@ -202,6 +218,13 @@ PT_BITWISE(atomic_bitand, &)
 PT_BITWISE(atomic_bitor, |)
 PT_BITWISE(atomic_bitxor, ^)
 #undef PT_BITWISE
+template <Order order, class T> PT_DEVICE T atomic_exch(ptr<T> p, T value) {
+  return host::atomic(p, true, true, order, [=](T) { return value; });
+}
+template <Order order, class T> PT_DEVICE T atomic_cas(ptr<T> p, T value, T expected) {
+  const auto bits = bit_cast<Unsigned<T>, T>;
+  return host::atomic(p, true, true, order, [=](T old) { return bits(old) == bits(expected) ? value : old; });
+}
 template <Order order, class T> PT_DEVICE T atomic_load(ptr<T> p) {
   return host::atomic(p, true, false, order, [](T old) { return old; });
 }

@@ -123,7 +123,7 @@ class Access {
     for (size_t cell = first; cell < end; ++cell) {
       const Time written = page->writes.empty() ? 0 : page->writes[cell].first.time;
       const Time updated = page->updates.empty() ? 0 : page->updates[cell].first.time;
-      if (page->owners[cell] != tile || std::max(written, updated) < oldest) return false;
+      if (page->owners[cell] != tile || std::max(written, updated) < launch->birth) return false;
     }
     return true;
   }

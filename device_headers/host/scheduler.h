@@ -9,6 +9,8 @@ inline Fibre fibres[max_cluster * max_threads], scheduler;
 void leave();
 void land_loads();
 void check_cluster_end();
+void park();
+void finish_parked();
 
 // ------------------------------------------------------------------ lines
 
@@ -67,7 +69,7 @@ inline void release_delayed() {
 constexpr u64 suspicious_polls = 1 << 16, busy_patience = 4;
 inline u64 stale_polls;  // since the cluster last read anything new
 
-inline void note_progress() { launch->idle_polls = 0; }
+inline void note_progress() { launch->idle_polls = 0, ++launch->changes; }
 
 inline void note_read(const char* at) {
   if (stale_polls > suspicious_polls && launch->read_while_idle.insert(at).second) {
@@ -102,6 +104,13 @@ inline void poll(const Area* area, const char* at, Kind kind) {
 
 // ------------------------------------------------------------------ clusters
 
+inline Thread* find_thread(Status status) {
+  for (Block& block : launch->blocks)
+    for (Thread& thread : block.threads)
+      if (thread.status == status) return &thread;
+  return nullptr;
+}
+
 [[noreturn]] inline void fault_memory() {
   fault(0, "the emulator has no memory left to track this launch; use smaller tensors");
 }
@@ -127,11 +136,13 @@ inline void start_block(Block& block, Position position) {
   block.position = position;
   block.at_barrier = block.spare_registers = 0;
   block.remote_arrivals.clear();
+  for (Meeting& named : block.named_barriers) named = {};
   for (Warp& warp : block.warps) warp = {};
   for (auto& steps : block.steps) steps.clear();
   for (Thread& thread : block.threads) {
     thread.site = thread.last_acquired = thread.rereads = thread.wgmma_fences = 0;
     thread.known = {};
+    thread.fences = {};
     thread.proxy_fences.clear();
     thread.hands_over_copies = thread.has_arrived_in_cluster = false;
     warp_of(thread).live |= 1u << thread.id % warp_size;
@@ -140,21 +151,13 @@ inline void start_block(Block& block, Position position) {
   }
 }
 
-inline void run_cluster(int x, int y, int z) {
+inline void begin_turn() {
   launch->cluster_start = launch->last_barrier = ++launch->now;
-  launch->cluster_starts.push_back(launch->now);
-  launch->live_threads = launch->thread_count;
-  launch->mbarriers.clear();
-  launch->cluster_phase = {};
-  launch->async_reads.clear();
-  launch->async_readers.clear();
-  launch->idle_polls = stale_polls = 0;
-  launch->read_while_idle = {};
-  for (Declaration& declaration : launch->declarations) declaration.life.assign(launch->thread_count, 0);
-  for (Block& block : launch->blocks) {
-    const Position within = place_of(0, block.rank);
-    start_block(block, {0, x + within.x, y + within.y, z + within.z});
-  }
+  launch->cluster_starts.emplace_hint(launch->cluster_starts.end(), launch->now, launch->number);
+}
+
+// Run the threads until they have all ended, or must wait for other clusters.
+inline void run_threads() {
   for (auto& runnable = launch->runnable; !runnable.empty();) {
     std::swap(runnable[random_below(runnable.size())], runnable.back());
     self = runnable.back();
@@ -162,7 +165,28 @@ inline void run_cluster(int x, int y, int z) {
     scheduler.switch_to(*self->fibre);
     if (runnable.empty()) release_delayed();
   }
-  check_cluster_end();
+  find_thread(Status::in_grid) ? park() : check_cluster_end();
+}
+
+inline void run_cluster(int x, int y, int z) {
+  launch->number = launch->clusters_begun++;
+  begin_turn();
+  launch->birth = launch->now;
+  launch->live_threads = launch->thread_count;
+  launch->mbarriers.clear();
+  launch->cluster_phase = {};
+  launch->async_reads.clear();
+  launch->async_readers.clear();
+  launch->idle_polls = stale_polls = 0;
+  launch->read_while_idle = {};
+  launch->released_in_block.clear();
+  for (Declaration& declaration : launch->declarations) declaration.life.assign(launch->thread_count, 0);
+  for (Block& block : launch->blocks) {
+    const Position within = place_of(0, block.rank);
+    start_block(block, {0, x + within.x, y + within.y, z + within.z});
+  }
+  run_threads();
+  if (!launch->parked.empty()) finish_parked();
 }
 
 Position position() {

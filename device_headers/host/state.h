@@ -190,7 +190,7 @@ struct Wgmma {
   AsyncRead* read;
 };
 
-enum class Status { running, at_barrier, in_meeting, in_warp, in_phase, needs_registers, exited };
+enum class Status { running, at_barrier, in_meeting, in_warp, in_phase, in_grid, needs_registers, exited };
 
 struct Block;
 struct Thread {
@@ -270,34 +270,12 @@ struct Block {
   std::map<int, Stamp> remote_arrivals;  // the last from each thread of another block
 };
 
-struct Launch {
-  Request request;
-  u64 random;
-  Time now = 0;
-  std::vector<Time> cluster_starts;
-  std::vector<Tensor> tensors;
-  std::unordered_map<size_t, Tensor> other_pages;  // of memory that is reached by its address, and is no argument's
-  std::deque<Declaration> declarations;
-  std::vector<std::unique_ptr<Page>> shared_history;
-  std::vector<Fact> facts{1};
-  unsigned visit = 0;
-  std::unordered_map<const char*, FactId> released;  // by the address of the atomic
-  std::map<std::pair<const char*, const Block*>, FactId> released_in_block;
-  std::vector<Site> sites{{nullptr, 0}};
-  struct {
-    Site site;
-    SiteId id;
-  } recent_sites[1024] = {};
-  std::string output;
-  struct {
-    int highest = 0, lowest_raise = 256;
-    Stamp raiser;
-  } register_counts;
-
-  // The cluster that is running. `last_barrier` is the last at which all its threads met, if it is one block.
+// `last_barrier` is the last at which all its threads met, if it is one block.
+struct Cluster {
   std::vector<Block> blocks;
-  int thread_count, live_threads;
-  Time cluster_start, last_barrier;
+  u64 number;
+  int live_threads;
+  Time cluster_start, last_barrier, birth;  // it starts again whenever it has been set aside
   std::vector<Thread*> runnable, delayed;  // the delayed go on when nothing else can
   Meeting cluster_barrier;
   struct {
@@ -322,6 +300,44 @@ struct Launch {
     Kind kind;
   } last_poll;
   std::unordered_set<const char*> read_while_idle;
+  std::map<std::pair<const char*, const Block*>, FactId> released_in_block;
+};
+
+// A cluster that waits for others, with what it had in the memory that all of them use in turn.
+struct Parked {
+  Cluster cluster;
+  std::vector<Fibre::Image> stacks;
+  std::vector<std::string> shared;
+  std::vector<std::unique_ptr<Page>> shared_history;
+  std::vector<std::vector<u16>> lives;
+};
+
+// Its base is the cluster that is running.
+struct Launch : Cluster {
+  Request request;
+  int thread_count;  // of a cluster
+  u64 clusters_begun = 0, changes = 0;
+  std::deque<Parked> parked;
+  u64 random;
+  Time now = 0;
+  std::map<Time, u64> cluster_starts;  // with the number of each
+  std::vector<Tensor> tensors;
+  std::unordered_map<size_t, Tensor> other_pages;  // of memory that is reached by its address, and is no argument's
+  std::deque<Declaration> declarations;
+  std::vector<std::unique_ptr<Page>> shared_history;
+  std::vector<Fact> facts{1};
+  unsigned visit = 0;
+  std::unordered_map<const char*, FactId> released;  // by the address of the atomic
+  std::vector<Site> sites{{nullptr, 0}};
+  struct {
+    Site site;
+    SiteId id;
+  } recent_sites[1024] = {};
+  std::string output;
+  struct {
+    int highest = 0, lowest_raise = 256;
+    Stamp raiser;
+  } register_counts;
 };
 
 inline Launch* launch;
@@ -382,8 +398,7 @@ inline Position place_of(u64 cluster, int rank) {
 }
 
 inline const char* block_name(int rank, Time time) {
-  const auto& starts = launch->cluster_starts;
-  const u64 cluster = std::upper_bound(starts.begin(), starts.end(), time) - starts.begin() - 1;
+  const u64 cluster = std::prev(launch->cluster_starts.upper_bound(time))->second;
   const unsigned* grid = launch->request.grid;
   const Position block = place_of(cluster, rank);
   return block_name(((u64)block.z * grid[1] + block.y) * grid[0] + block.x);

@@ -1,8 +1,8 @@
 """The table of header functions that the IR may call, as `pt::<name>`, and the traits by which passes know them.
 
 What a call reads and writes is on its `Address` operands. Tile IR may hold only these, and lowering makes the rest:
-the shuffles (a lane mask, a value, a lane or a distance, and a width), `ballot` and `match_any` (a lane mask and a
-value), `sync_warp` and `active_lanes` (a lane mask), the fences, `await_blocks`,
+the shuffles (a lane mask, a value, a lane or a distance, and a width), the votes (a lane mask and a value),
+`sync_warp` (a lane mask), the fences, `await_blocks`,
 `prefetch`, `fence_proxy_async`, the commits and waits of copies, those of a dependent launch,
 and `extern`, which is any function of the user's.
 """
@@ -18,7 +18,7 @@ class Trait(Enum):
         shuffle shuffle_xor shuffle_up shuffle_down ballot match_any sync_warp active_lanes
     """  # is the first operand
     WARP_BARRIER = "sync_warp"  # without a mask, of the whole warp
-    ACTIVE_LANES = "active_lanes"  # those of the mask that have come the same way; lowering makes votes of it
+    ACTIVE_LANES = "active_lanes"  # a ballot among the lanes that have come the same way, which lowering finds
     FENCE = "fence_block fence_device fence_system"
     WARP_UNIFORM = "ballot shuffle active_lanes"  # its result is, if all but its second operand are
     MATRIX_ACCESS = "ldmatrix stmatrix load_matrices store_matrices"  # each lane points at 16 bytes

@@ -7,6 +7,7 @@ launch becomes cooperative, and the blocks meet at a counter in global memory.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import reduce
 from operator import mul
@@ -18,6 +19,7 @@ from pytile.frontend.blocks import Block
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
 
+_ON_CHIP = "shared", "fragment", "local"
 _TURN = 1 << 31  # what the arrivals of one meeting add up to, so that the counter's top bit tells each from the next
 
 
@@ -31,7 +33,7 @@ def settle_grid_barriers(kernel: ir.Kernel, block: Block) -> list[ir.Kernel]:
     if not visit.contains(kernel.body, GridBarrier):
         return [kernel]
     body = visit.rewrite(kernel.body, _out_of_parallel)
-    if stretches := _stretches(body):
+    if stretches := _stretches(body, _ON_CHIP):
         return [replace(kernel, body=stretch) for stretch in stretches]
     counter = Buffer("grid_arrivals", dtypes.uint32, (ir.ONE,), "global", (ir.ONE,))
     *_, function = block.outwards()
@@ -47,7 +49,7 @@ def _out_of_parallel(stmt: Stmt) -> Body | None:
     barrier = next(inner for inner in visit.walk(stmt.body) if isinstance(inner, GridBarrier))
     if isinstance(stmt, ir.WarpRole):
         raise CompileError("every thread must come to the same T.sync_grid; move it out of the warp role", barrier.loc)
-    if not (stretches := _stretches(stmt.body)):
+    if not (stretches := _stretches(stmt.body, ("local",))):
         raise CompileError(
             "T.sync_grid cuts a T.Parallel in two, so it stands under no condition or loop there, and only indices "
             "carry over; keep other values in a fragment",
@@ -56,35 +58,35 @@ def _out_of_parallel(stmt: Stmt) -> Body | None:
     return tuple(part for stretch in stretches for part in (barrier, replace(stmt, body=stretch)))[1:]
 
 
-def _stretches(body: Body) -> list[Body] | None:
-    """What lies between the barriers, if each part can stand alone."""
+def _stretches(body: Body, lost: Container[str]) -> list[Body] | None:
+    """What lies between the barriers, if each part can do without what the others left in the `lost` scopes."""
     cuts = [at for at, stmt in enumerate(body) if isinstance(stmt, GridBarrier)]
     if visit.contains((stmt for stmt in body if not isinstance(stmt, GridBarrier)), GridBarrier):
         return None
     stretches = [body[: cuts[0]]]
     for cut, end in zip(cuts, [*cuts[1:], len(body)], strict=True):
-        if (setup := _setup(body[:cut], body[cut + 1 : end])) is None:
+        if (setup := _setup(body[:cut], body[cut + 1 : end], lost)) is None:
             return None
         stretches.append(setup + body[cut + 1 : end])
     return stretches
 
 
-def _needs(body: Body) -> set[Var | Buffer]:
-    buffers = {access.buffer for access in visit.accesses(body) if access.buffer.scope != "global"}
+def _needs(body: Body, lost: Container[str]) -> set[Var | Buffer]:
+    buffers = {access.buffer for access in visit.accesses(body) if access.buffer.scope in lost}
     buffers |= {used for stmt in visit.walk(body) if (used := getattr(stmt, "mbarriers", None))}
     return {*buffers, *visit.variables(*visit.expressions(body))}
 
 
-def _setup(before: Body, stretch: Body) -> Body | None:
+def _setup(before: Body, stretch: Body, lost: Container[str]) -> Body | None:
     """Those statements of `before` that set up what `stretch` uses, if all can be repeated."""
-    needed, repeated = _needs(stretch), []
+    needed, repeated = _needs(stretch, lost), []
     for stmt in reversed(before):
         made: set[Var | Buffer] = {*visit.defined(stmt), *visit.written([stmt])}
         made |= {stmt.buffer} if isinstance(stmt, (ir.Allocate, ir.MBarrierInit)) else set()
         if made & needed:
             if not isinstance(stmt, (ir.Let, ir.Allocate, ir.Store)) or not visit.is_pure(*visit.operands(stmt)):
                 return None
-            needed |= _needs((stmt,))
+            needed |= _needs((stmt,), lost)
             repeated.append(stmt)
     return tuple(reversed(repeated))
 

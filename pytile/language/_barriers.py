@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from pytile import ir
@@ -9,24 +10,40 @@ from pytile.core import dtypes
 from pytile.errors import CompileError
 from pytile.frontend.arithmetic import apply, as_condition
 from pytile.frontend.buffers import Array
-from pytile.frontend.builder import block_wide
+from pytile.frontend.builder import block_wide, current
+from pytile.frontend.grid_barriers import GridBarrier
 from pytile.frontend.meetings import BareBarrier
-from pytile.frontend.phases import GridBarrier
-from pytile.frontend.values import Value, as_value, cast, named, static_int
+from pytile.frontend.values import Value, as_index, as_value, cast, named
 from pytile.language._launch import thread_number
 from pytile.language._warps import ballot
 from pytile.target import WARP
+
+_NAMELESS = -1  # the id of a counted barrier that is given none
 
 
 def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None:
     """Wait for every thread of the block. The compiler places the barriers that buffers need without this.
 
-    With `arrive_count`, wait for that many: all those of a warp role, or of a branch on the thread's index.
-    The compiler numbers the barriers, so `barrier_id` has no effect.
+    With `arrive_count`, wait until that many threads, in whole warps, have arrived at the barrier `barrier_id`.
     """
-    builder = block_wide("T.sync_threads")
-    count = None if arrive_count is None else static_int(arrive_count, "arrive_count", least=1)
-    builder.emit(ir.Barrier, None if count is None else (0, count))
+    if arrive_count is None:
+        block_wide("T.sync_threads").emit(ir.Barrier)
+    else:
+        _named("T.sync_threads", _NAMELESS if barrier_id is None else barrier_id, arrive_count, waits=True)
+
+
+def named_barrier_arrive(barrier_id: object, thread_count: object) -> None:
+    """Count this warp among the `thread_count` threads of `T.sync_threads(barrier_id, thread_count)`, and go on."""
+    _named("T.named_barrier_arrive", barrier_id, thread_count, waits=False)
+
+
+def _named(what: str, barrier_id: object, count: object, waits: bool) -> None:
+    builder = current(what)
+    threads = math.prod(builder.by_threads(what).threads)
+    name, size = as_index(barrier_id, "barrier_id"), as_index(count, "a barrier's count of threads")
+    if (known := ir.static(size.expr)) is not None and not 1 <= known <= threads + -threads % WARP:
+        raise CompileError(f"{what} can count 1 to {threads} threads in this block, not {known}")
+    builder.emit(ir.NamedBarrier, cast(name, dtypes.int32).pure(), cast(size, dtypes.int32).pure(), waits)
 
 
 def sync_roles() -> None:
@@ -35,8 +52,10 @@ def sync_roles() -> None:
 
 
 def sync_grid() -> None:
-    """Wait for every block, by ending the launch and beginning another. Only global memory carries over."""
-    block_wide("T.sync_grid").emit(GridBarrier)
+    """Wait for every block. If on-chip data crosses it, or it is in a loop, the GPU must hold all blocks at once."""
+    builder = current("T.sync_grid")
+    builder.on_device("T.sync_grid")
+    builder.emit(GridBarrier)
 
 
 def _count(what: str, predicate: Value) -> Any:
@@ -49,8 +68,16 @@ def _count(what: str, predicate: Value) -> Any:
     builder.emit(ir.Allocate, buffer)
     counts: Any = Array(buffer, builder.block)
     votes = cast(apply("popcount", ballot(predicate)), dtypes.int32).use()
-    post = ir.Store(buffer, ((thread // WARP).use(),), votes, loc=builder.loc)
-    builder.emit(ir.If, (thread % WARP == 0).use(), (post,))
+    loc, kernel, is_first = builder.loc, builder.on_device(what).block, (thread % WARP == 0).use()
+    post = ir.Store(buffer, ((thread // WARP).use(),), votes, loc=loc)
+
+    def posted() -> ir.Body:
+        if not kernel.has_exits:
+            return (ir.If(is_first, (post,), loc=loc),)
+        # Any lane may have returned, and so may a whole warp.
+        return *(ir.Store(buffer, (ir.const(warp),), ir.ZERO, loc=loc) for warp in range(buffer.size)), post
+
+    builder.append(posted)
     builder.emit(ir.Barrier)
     return named(as_value(sum(counts)), "count")
 

@@ -1,4 +1,4 @@
-"""What the lanes of a warp do together: shuffles and the ballot, and the votes and reductions made of them."""
+"""What the lanes of a warp do together: their barrier, shuffles and votes, and the and reductions made of them."""
 
 from __future__ import annotations
 
@@ -13,19 +13,23 @@ from pytile.frontend.arithmetic import apply, as_condition, select
 from pytile.frontend.builder import current
 from pytile.frontend.values import Value, as_index, as_value, cast, fresh, named, static_int
 from pytile.language._launch import thread_number
-from pytile.language._scalars import reinterpret
 from pytile.target import WARP
 
 ALL_LANES = 0xFFFFFFFF
 
 
-def _warp_call(what: str, name: str, dtype: DType, mask: object, *operands: Value) -> Value:
+def _warp_call(what: str, name: str, dtype: DType | None, mask: object, *operands: Value) -> Any:
     builder = current(what)
     builder.by_threads(what)
-    lanes = cast(as_index(mask, "mask"), dtypes.uint32)
-    result = fresh(name, dtype)
+    lanes = cast(as_index(ALL_LANES if mask is None else mask, "mask"), dtypes.uint32)
+    result = None if dtype is None else fresh(name, dtype)
     builder.emit(ir.Call, name, tuple(each.use() for each in (lanes, *operands)), result)
-    return Value(result, builder.block)
+    return None if result is None else Value(result, builder.block)
+
+
+def sync_warp(mask: object = ALL_LANES) -> None:
+    """Wait for the lanes of `mask`, and see what they have written. Each of them must get here."""
+    _warp_call("T.sync_warp", "sync_warp", None, mask)
 
 
 def _shuffle(what: str, name: str, value: object, lane: object, width: object, mask: object) -> Value:
@@ -78,8 +82,8 @@ def all_sync(predicate: object, mask: object = ALL_LANES) -> Any:
 
 
 def activemask() -> Any:
-    """A uint64 with a bit for each lane that this warp has. All of them must get here."""
-    return ballot_sync(True)
+    """A uint64 with a bit for each lane of the warp that has come here by the same branches, in the same trip."""
+    return cast(tvm_warp_activemask(), dtypes.uint64)
 
 
 def tvm_warp_activemask() -> Any:
@@ -89,15 +93,7 @@ def tvm_warp_activemask() -> Any:
 
 def match_any_sync(value: object, mask: object = ALL_LANES) -> Any:
     """A uint32 with a bit for each lane of `mask` whose `value` has the same bits as this lane's."""
-    given = as_value(value, "the value to match")
-    bits = cast(given, dtypes.uint8) if given.dtype is dtypes.bool_ else reinterpret(given, f"uint{given.dtype.bits}")
-    bits, lanes = named(bits, "bits"), named(as_index(mask, "mask"), "mask")
-    alike = ballot(True, lanes)
-    for bit in range(bits.dtype.bits):
-        is_set = (bits >> bit & 1) != 0
-        votes = ballot(is_set, lanes)
-        alike = named(alike & select(is_set, votes, ~votes), "alike")
-    return alike
+    return _warp_call("T.match_any_sync", "match_any", dtypes.uint32, mask, as_value(value, "the value to match"))
 
 
 def match_all_sync(value: object, mask: object = ALL_LANES) -> Any:

@@ -1,7 +1,7 @@
 """Follow which lanes of a warp come to each statement, by a vote wherever they may part.
 
     if x[tid] > 0:                          taken = x[tid] > 0
-        m = active_lanes(all)       ->      lanes = ballot(all, taken)
+        m = active_lanes(all, True) ->      lanes = ballot(all, taken)
         v = shuffle(all, v)                 if taken:
                                                 m = ballot(lanes, True)
                                                 v = shuffle(lanes, v)
@@ -61,11 +61,8 @@ class _Follower:
             if not _names_lanes(stmt):
                 yield stmt
             elif isinstance(stmt, ir.Call):
-                mask = _within(stmt.args[0], lanes)
-                if Trait.ACTIVE_LANES in stmt.traits:
-                    yield ir.Call("ballot", (mask, ir.TRUE), stmt.result, loc=stmt.loc)
-                else:
-                    yield replace(stmt, args=(mask, *stmt.args[1:]))
+                name = "ballot" if Trait.ACTIVE_LANES in stmt.traits else stmt.name
+                yield replace(stmt, name=name, args=(_within(stmt.args[0], lanes), *stmt.args[1:]))
             elif not parts_warps(stmt, self.ctx):
                 yield visit.map_bodies(stmt, self.block, lanes)
             elif isinstance(stmt, ir.If):
