@@ -86,6 +86,7 @@ NAMES: dict[str, Any] = {
         for suffix in _SUFFIXES[1:]
     },
     "get_tvm_dtype": T.dtype,
+    "resolve_torch_storage_dtype": lambda value: T.dtype(T.dtype(value).as_torch()),
     "is_float4": _is("float4_e2m1fn", "float4_e2m1_unpacked"),
     "is_float4_e2m1fn": _is("float4_e2m1fn"),
     "is_float4_e2m1_unpacked": _is("float4_e2m1_unpacked"),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.cpu.lanes import Lanes
 from pytile.cpu.memory import Memory, Window
 from pytile.ir import Buffer
@@ -38,6 +39,12 @@ class Packed(Memory):
             base.scratch = np.empty(2 * (high - low), np.uint8)
         start = 2 * (octets.ctypes.data - low)
         return Packed(buffer, np.ndarray(shape, buffer.dtype.numpy, base.scratch, start, strides), octets, blanks)
+
+    @staticmethod
+    def over(octets: Memory, dtype: DType) -> Packed:
+        """The elements in some bytes that have no other views."""
+        *rows, length = octets.array.shape
+        return Packed(replace(octets.buffer, dtype=dtype), np.empty((*rows, 2 * length), dtype.numpy), octets.array)
 
     def _fetch(self, where: Sequence[Any]) -> None:
         *rows, column = where
@@ -70,3 +77,18 @@ class Packed(Memory):
             self._fetch(where)
             window.after_write = [partial(each._put_back, where) for each in (self, self.blanks) if each]
         return window
+
+
+class Halves:
+    """One half of each of the bytes that an access reaches, however far apart they lie."""
+
+    def __init__(self, octets: Memory, dtype: DType, which: Any) -> None:
+        self.octets, self.dtype, self.shift = octets, dtype, np.uint8(which) * 4
+        self.buffer = octets.buffer
+
+    def load(self, indices: Sequence[Any], lanes: Lanes) -> Any:
+        return np.asarray(self.octets.load(indices, lanes) >> self.shift & 15).view(self.dtype.numpy)[()]
+
+    def store(self, indices: Sequence[Any], value: Any, lanes: Lanes) -> None:
+        self.octets.update("bitand", indices, ~(np.uint8(15) << self.shift), lanes, False)
+        self.octets.update("bitor", indices, (np.asarray(value).view(np.uint8) & 15) << self.shift, lanes, False)

@@ -11,12 +11,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from pytile import ir
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
-from pytile.errors import CompileError
+from pytile.errors import CompileError, Loc
 from pytile.frontend.buffers import Array, Element, Variable, View
 from pytile.frontend.builder import Mark, active, current
 from pytile.frontend.elementwise import WholeArray
@@ -173,13 +173,13 @@ class Vector(WholeArray):
         """`view[keys]`, where the view holds vectors or a key is one."""
         if slice in map(type, keys):
             return view._slice(_scaled(view, keys))
-        return _load(view, _points(view, keys))
+        return _load(view, _points(view, keys), keys)
 
     @staticmethod
     def write(view: View, keys: Sequence[object], value: Any) -> None:
         """The same for an assignment, whose keys may also be a short slice."""
         if slice not in map(type, keys):
-            return _store(view, _points(view, keys), value)
+            return _store(view, _points(view, keys), value, keys)
         target = view._slice(_scaled(view, keys))
         if _is_one(target):
             return target.store(
@@ -266,6 +266,7 @@ def _paired(low: ir.Expr, high: ir.Expr) -> ir.Expr | None:
 
 # ---------------------------------------------------------------------------------- loads and stores
 
+Indices = tuple[ir.Expr, ...]
 Points = list[list[Value]]  # of a view: one for each lane
 
 
@@ -304,9 +305,44 @@ def _points_of_slice(view: View) -> Points | None:
     return [[as_index(lane if extent > 1 else 0, "an index") for extent in extents] for lane in range(count)]
 
 
-def _run(view: View, points: Points) -> tuple[ir.Var, tuple[ir.Expr, ...]] | None:
-    """If the points are neighbours in memory: the indices of each, in terms of a counter."""
-    if not view.buffer.in_memory:
+class _Run(NamedTuple):
+    """Neighbours in memory: the indices of each, in terms of `lane`. If `wraps` holds, `wrapped` has them instead."""
+
+    lane: ir.Var
+    length: int
+    indices: Indices
+    wraps: ir.Expr
+    wrapped: Indices
+
+    def moving(self, store: Callable[[Indices], ir.Store], loc: Loc) -> ir.Stmt:
+        def loop(indices: Indices, kind: ir.LoopKind) -> ir.For:
+            return ir.For(self.lane, ir.ZERO, ir.const(self.length), ir.ONE, (store(indices),), kind, loc=loc)
+
+        wide = loop(self.indices, "vector")
+        return (
+            wide if self.wraps == ir.FALSE else ir.If(self.wraps, (loop(self.wrapped, "unrolled"),), (wide,), loc=loc)
+        )
+
+
+def _from_the_end(view: View, index: ir.Expr, axis: int) -> ir.Expr:
+    moved = index + view.axes[axis].span.extent
+    return ir.op("select", ir.less(index, 0), moved, ir.cast(index, moved.dtype))
+
+
+def _wrapped(view: View, points: Points, keys: Sequence[object]) -> Points:
+    """In memory, a negative lane of an index counts from the end, as a negative constant does."""
+    axes = [axis for axis, key in enumerate(keys) if isinstance(key, Vector) and view.buffer.in_memory]
+    return [
+        [
+            build(_from_the_end(view, each.use(), axis), each) if axis in axes else each
+            for axis, each in enumerate(point)
+        ]
+        for point in points
+    ]
+
+
+def _run(view: View, points: Points, keys: Sequence[object]) -> _Run | None:
+    if not view.buffer.in_memory or any(isinstance(key, Vector) for key in keys[:-1]):
         return None
     for point in points:
         for index in point:
@@ -319,46 +355,44 @@ def _run(view: View, points: Points) -> tuple[ir.Var, tuple[ir.Expr, ...]] | Non
     steps = ([0] * (len(first) - 1) + [lane] for lane in range(1, len(points)))
     if not all(all(map(is_equal, indices, first, step)) for indices, step in zip(others, steps, strict=True)):
         return None
-    lane = ir.Var("v")
-    return lane, (*first[:-1], first[-1] + lane)
+    lane, (*rows, start) = ir.Var("v"), (index.use() for index in points[0])
+    wraps = ir.less(start, 0) if keys and isinstance(keys[-1], Vector) else ir.FALSE
+    wrapped = view.region.at((*rows, _from_the_end(view, start + lane, -1)))
+    return _Run(lane, len(points), (*first[:-1], first[-1] + lane), wraps, wrapped)
 
 
-def _lane_by_lane(lane: ir.Var, count: int, store: ir.Store, loc: Any) -> ir.For:
-    return ir.For(lane, ir.ZERO, ir.const(count), ir.ONE, (store,), "vector", loc=loc)
-
-
-def _load(view: View, points: Points) -> Vector:
-    elements, run = [Element(view, point) for point in points], _run(view, points)
-    dtype = view.buffer.dtype.with_lanes(len(points))
-    vector = Vector(dtype, partial(_loaded, view.buffer, *run, len(points), current().mark()) if run else elements)
-    vector.origin = elements[0]
+def _load(view: View, points: Points, keys: Sequence[object] = ()) -> Vector:
+    run, dtype = _run(view, points, keys), view.buffer.dtype.with_lanes(len(points))
+    if run:
+        vector = Vector(dtype, partial(_loaded, view.buffer, run, current().mark()))
+    else:
+        vector = Vector(dtype, [Element(view, point) for point in _wrapped(view, points, keys)])
+    vector.origin = Element(view, points[0])
     return vector
 
 
-def _loaded(buffer: ir.Buffer, lane: ir.Var, indices: tuple[ir.Expr, ...], count: int, mark: Mark) -> list[Value]:
+def _loaded(buffer: ir.Buffer, run: _Run, mark: Mark) -> list[Value]:
     """Put a wide load where the program spelt it."""
-    builder, held = current(), ir.on_chip(f"{buffer.name}_lanes", buffer.dtype, [count], "local")
+    builder, held = current(), ir.on_chip(f"{buffer.name}_lanes", buffer.dtype, [run.length], "local")
     builder.insert(mark, ir.Allocate, held)
-    builder.insert(mark, _lane_by_lane, lane, count, ir.Store(held, (lane,), ir.Load(buffer, indices), loc=mark.loc))
-    names = [ir.Var(f"{buffer.name}_{number}", buffer.dtype) for number in range(count)]
+    builder.insert(mark, run.moving, lambda at: ir.Store(held, (run.lane,), ir.Load(buffer, at), loc=mark.loc))
+    names = [ir.Var(f"{buffer.name}_{number}", buffer.dtype) for number in range(run.length)]
     for number, name in enumerate(names):
         builder.insert(mark, ir.Let, name, ir.Load(held, (ir.const(number),)))
     return [Value(name, mark.block) for name in names]
 
 
-def _store(view: View, points: Points, value: object) -> None:
+def _store(view: View, points: Points, value: object, keys: Sequence[object] = ()) -> None:
     """Every lane and every index is evaluated before the first is stored."""
     builder, buffer = view.touch(), view.buffer
-    lanes = [
-        cast(each, buffer.dtype, f"a value stored in `{buffer.name}`") for each in Vector.spread(value, len(points))
-    ]
-    if not (run := _run(view, points)):
-        for point, each in zip(points, lanes, strict=True):
+    what = f"a value stored in `{buffer.name}`"
+    lanes = [cast(each, buffer.dtype, what) for each in Vector.spread(value, len(points))]
+    if not (run := _run(view, points, keys)):
+        for point, each in zip(_wrapped(view, points, keys), lanes, strict=True):
             view.store(point, each)
         return
-    (lane, indices), held = run, ir.on_chip(f"{buffer.name}_lanes", buffer.dtype, [len(points)], "local")
-    exprs = [each.use() for each in lanes]
+    held, exprs = ir.on_chip(f"{buffer.name}_lanes", buffer.dtype, [len(points)], "local"), [x.use() for x in lanes]
     builder.emit(ir.Allocate, held)
     for number, expr in enumerate(exprs):
         builder.emit(ir.Store, held, (ir.const(number),), expr)
-    builder.emit(_lane_by_lane, lane, len(points), ir.Store(buffer, indices, ir.Load(held, (lane,)), loc=builder.loc))
+    builder.emit(run.moving, lambda at: ir.Store(buffer, at, ir.Load(held, (run.lane,)), loc=builder.loc))

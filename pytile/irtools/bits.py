@@ -56,7 +56,8 @@ def in_bytes(buffer: Buffer, dtype: DType = dtypes.uint8) -> Buffer:
     buffer = replace(buffer, lanes=1)
     if buffer.scope != "global" and not has_even_rows(buffer):
         return replace(buffer, dtype=dtype, shape=(ir.const((buffer.size + 1) // 2),))
-    shape = (*buffer.shape[:-1], buffer.shape[-1] // 2)
+    *rows, length = buffer.shape
+    shape = (*rows, length if length == ir.UNBOUNDED else length // 2)
     if buffer.strides == ir.dense_strides(buffer.shape):
         return replace(buffer, dtype=dtype, shape=shape, strides=ir.dense_strides(shape))
     strides = (*(stride // 2 for stride in buffer.strides[:-1]), *buffer.strides[-1:])
