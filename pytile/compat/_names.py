@@ -16,6 +16,7 @@ _LANGUAGE = {
     _BUFFERS: "BufferLoad buffer_store",
     "pytile.compat._language": "*",
     "pytile.compat._threads": "*",
+    "pytile.compat._control": "*",
     "pytile.compat._programs": "*",
     "pytile.compat._pointers": "*",
     "pytile.compat._schedules": "*",

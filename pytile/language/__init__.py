@@ -56,13 +56,28 @@ from pytile.language._atomics import (
     atomic_add,
     atomic_addx2,
     atomic_addx4,
+    atomic_and,
+    atomic_cas,
+    atomic_exch,
     atomic_load,
     atomic_max,
     atomic_min,
     atomic_or,
     atomic_store,
+    atomic_xor,
+    threadfence,
+    threadfence_block,
+    threadfence_system,
 )
-from pytile.language._barriers import sync_grid, sync_threads, syncthreads_and, syncthreads_count, syncthreads_or
+from pytile.language._barriers import (
+    named_barrier_arrive,
+    sync_grid,
+    sync_threads,
+    syncthreads_and,
+    syncthreads_count,
+    syncthreads_or,
+)
+from pytile.language._bits import ffs, fns
 from pytile.language._clusters import cluster_arrive, cluster_sync, cluster_wait, copy_cluster
 from pytile.language._debug import device_assert, print
 from pytile.language._dependent_launch import pdl_sync, pdl_trigger
@@ -82,6 +97,7 @@ from pytile.language._hopper import (
     ws,
 )
 from pytile.language._im2col import im2col
+from pytile.language._jumps import loop_break, thread_return
 from pytile.language._launch import (
     Kernel,
     block_rank_in_cluster,
@@ -217,6 +233,7 @@ from pytile.language._warps import (
     shfl_sync,
     shfl_up,
     shfl_xor,
+    sync_warp,
     tvm_warp_activemask,
     tvm_warp_shuffle,
     tvm_warp_shuffle_down,
@@ -276,9 +293,13 @@ __all__ = [
     "alloc_reducer", "finalize_reducer", "reducer_init", "reducer_update",
     # atomics
     "atomic_add", "atomic_addx2", "atomic_addx4", "atomic_load", "atomic_max", "atomic_min", "atomic_or",
-    "atomic_store",
+    "atomic_store", "atomic_and", "atomic_cas", "atomic_exch", "atomic_xor", "threadfence", "threadfence_block",
+    "threadfence_system",
     # barriers
-    "sync_grid", "sync_threads", "syncthreads_and", "syncthreads_count", "syncthreads_or",
+    "sync_grid", "sync_threads", "syncthreads_and", "syncthreads_count", "syncthreads_or", "named_barrier_arrive",
+    "sync_warp",
+    # jumps and bits
+    "loop_break", "thread_return", "ffs", "fns",
     # warps
     "activemask", "all_sync", "any_sync", "ballot", "ballot_sync", "match_all_sync", "match_any_sync", "shfl_down",
     "shfl_sync", "shfl_up", "shfl_xor", "tvm_warp_activemask", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
