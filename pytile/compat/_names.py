@@ -19,6 +19,7 @@ _LANGUAGE = {
     "pytile.compat._control": "*",
     "pytile.compat._programs": "*",
     "pytile.compat._pointers": "*",
+    "pytile.compat._calls": "*",
     "pytile.compat._schedules": "*",
     "pytile.compat._tiles": "*",
     "pytile.compat._copies": "*",
@@ -34,7 +35,12 @@ _AUTOTUNER = {
     "pytile.compat._tuner": "autotune AutoTuner AutotuneResult",
 }
 # TVM's own functions of scalars are those of `T`. So are its names for other things, which mean the same or nothing.
-_TIR = {**_LANGUAGE, _TVM: "const convert all any", _BUFFERS: "Buffer BufferLoad BufferRegion"}
+_TIR = {
+    **_LANGUAGE,
+    "pytile.compat._calls": "call_intrin Op",
+    _TVM: "const convert all any",
+    _BUFFERS: "Buffer BufferLoad BufferRegion",
+}
 _TENSORS = {
     _HOST: "torch_assert_close map_torch_type is_float8_dtype get_tensor_supply",
     "pytile.profiler": "TensorSupplyType",
@@ -152,7 +158,7 @@ MODULES: dict[str, dict[str, str]] = {
     "tilelang.version": {_HOST: "__version__"},
     "tvm": {_TVM: "DataType", **_ERRORS},
     "tvm.error": _ERRORS,
-    "tvm.ir": {"pytile.compat._language": "PrimExpr"},
+    "tvm.ir": {"pytile.compat._language": "PrimExpr", "pytile.compat._calls": "Op"},
     "tvm.runtime": {_TVM: "DataType convert const"},
     "tvm.target": {_TARGETS: "Target"},
     "tvm.testing": {"pytile.compat._testing": "*"},

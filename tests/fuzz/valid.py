@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytile
 
-from . import extras, integers, lanes, pipelines, regions, streams, tiles
+from . import addresses, extras, integers, lanes, pipelines, regions, streams, tiles
 from .case import Case
 from .draft import WILD, Draft, Index
 from .expressions import condition, index
@@ -216,6 +216,7 @@ _SIMPLE = [
     *[tiles.elementwise, integers.arithmetic] * 2,
     *[tiles.fill, tiles.store, tiles.atomic_region, lanes.vectorized, lanes.one_thread, lanes.local_tiles],
     *[_scalar, _rare, extras.view, extras.view, extras.reducer, extras.reducer],
+    *[addresses.indirect, addresses.indirect, addresses.inline_ptx],
     *[extras.annotated, extras.im2col, extras.vector_atomics],
     *[streams.random_words, streams.scheduled],
 ]
