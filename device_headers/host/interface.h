@@ -111,7 +111,6 @@ void fence_proxy_async();
 void tma_load(Area* to_area, char* to, const Box& box, Area* barrier_area, char* barrier, int blocks, bool multicast);
 void tma_store(const Box& box, Area* from_area, char* from);
 void tma_store_commit();
-void tma_store_wait(bool written);
 void stmatrix(Area* row_area, char* row, Area* from_area, const char* from, bool transposed, int count = 4);
 
 // A is in registers if it has an area; otherwise it is a descriptor, as B is.

@@ -311,7 +311,7 @@ void cp_async_wait(int pending) {
 void fence_proxy_async() {
   MachineCall call;
   self->proxy_fences.push_back(launch->now++);
-  self->fenced = {launch->last_barrier, self->known.clock};
+  self->fenced.push_back({launch->last_barrier, self->known.clock});
 }
 
 inline AsyncRead* begin_async_read(const Thread& first, int lanes) {

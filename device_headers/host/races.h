@@ -163,14 +163,19 @@ class Access {
     if (access.time < oldest) return if_none;
     if (access.agent >= launch->thread_count) return true;
     const Thread& other = thread_of(access.agent);
-    // Where the writer cannot fence, the reader does: after a tracked cp.async, or another block's write.
-    const auto& [barrier, clock] = self->fenced;
-    if ((other.hands_over_copies || other.block != self->block) &&
-        (access.time < barrier || (clock && covers(*clock, access))))
-      return true;
     const auto& fences = other.proxy_fences;
     const auto next = std::lower_bound(fences.begin(), fences.end(), access.time);
-    return next != fences.end() && is_past({*next, access.agent});
+    if (next != fences.end() && is_past({*next, access.agent})) return true;
+    // The writer cannot fence a tracked cp.async, or a write to another block. Any thread on the way here does.
+    if (!other.hands_over_copies && other.block == self->block) return false;
+    const auto relays = [&](const Thread& thread) {
+      const auto first = std::partition_point(thread.fenced.begin(), thread.fenced.end(), [&](const Past& past) {
+        return access.time >= past.barrier && !(past.clock && covers(*past.clock, access));
+      });
+      return first != thread.fenced.end() &&
+             is_past({thread.proxy_fences[first - thread.fenced.begin()], (unsigned)thread.agent});
+    };
+    return relays(*self) || std::any_of(self->block->threads.begin(), self->block->threads.end(), relays);
   }
 
   void check_fenced(Stamp write, size_t cell) const {

@@ -144,6 +144,7 @@ inline void start_block(Block& block, Position position) {
     thread.known = {};
     thread.fences = {};
     thread.proxy_fences.clear();
+    thread.fenced.clear();
     thread.hands_over_copies = thread.has_arrived_in_cluster = false;
     warp_of(thread).live |= 1u << thread.id % warp_size;
     thread.fibre->prepare(thread_main, thread.agent);

@@ -127,6 +127,12 @@ struct Knowledge {
   std::shared_ptr<const Clock> clock;  // from mbarriers and from barriers among part of the cluster
 };
 
+// What a thread followed at some time, without the help of atomics.
+struct Past {
+  Time barrier;
+  std::shared_ptr<const Clock> clock;
+};
+
 // What a release publishes: one thread's past, its cluster's up to the last barrier, and what they had learnt.
 struct Fact {
   Time time, cluster_start, barrier;
@@ -178,7 +184,6 @@ struct Transfer {
 struct Store {
   Transfer transfer;
   AsyncRead* read;
-  bool committed;
   unsigned group;
 };
 
@@ -210,10 +215,7 @@ struct Thread {
     FactId observed, in_block, in_grid;
   } fences;  // what its relaxed reads have seen, for its next fence; and what its relaxed writes publish, from its last
   std::vector<Time> proxy_fences;
-  struct {
-    Time barrier;
-    std::shared_ptr<const Clock> clock;
-  } fenced;  // what it followed at the last of those
+  std::vector<Past> fenced;  // what it followed at each of those
   u64 copies_started;
   unsigned open_store_group, cluster_phase;
   bool hands_over_copies, has_arrived_in_cluster;

@@ -114,7 +114,7 @@ void tma_store(const Box& box, Area* from_area, char* from) {
     set_written(tensor, in_tensor, 16);
     memcpy(in_tensor, in_tile, 16);
   });
-  self->stores.push_back({store, read, false, self->open_store_group});
+  self->stores.push_back({store, read, self->open_store_group});
 }
 
 void tma_store_commit() { ++self->open_store_group; }
