@@ -13,6 +13,7 @@ from pytile.lower.instructions import (
     dependent_launch,
     mbarriers,
     mma,
+    named_barriers,
     registers,
     tma,
     tma_select,
@@ -22,7 +23,7 @@ from pytile.lower.layouts import infer, reduce, repair, scan
 from pytile.lower.passes import LAID_OUT_IR, LOOP_IR, PIPELINED_IR, THREAD_IR, TILE_IR, Stage, schedule
 from pytile.lower.pipelining import pipeline, warp_specialize
 from pytile.lower.prepare import agree, check, inline, shares, speculate, vector_loops, warp_roles
-from pytile.lower.sync import barriers, fences, lockstep, shared_alloc, thread_guards, tma_stores
+from pytile.lower.sync import barriers, fences, lane_masks, lockstep, shared_alloc, thread_guards, tma_stores
 from pytile.lower.threads import distribute, flatten, placements, role_branches, simplify, stmatrix, swizzle, vectorize
 from pytile.lower.tileops import gemm, packing, reducers, runs, tiles
 from pytile.lower.widening.widen import widen
@@ -33,7 +34,8 @@ __all__ = ["Lowered", "lower", "widen"]
 STAGES = (
     Stage("prepare", TILE_IR, (
         warp_roles.separate_roles, inline.inline_indices, shares.find_shares,
-        agree.agree_on_values, check.check_convergence, check.check_loops, vector_loops.check_vector_loops, speculate.speculate_loads,
+        agree.agree_on_values, check.check_convergence, check.check_loops, vector_loops.check_vector_loops,
+        speculate.speculate_loads, named_barriers.number_barriers,
     )),
     Stage("tileops", LOOP_IR, (
         packing.pack_nibbles, reducers.privatize_reducers, gemm.select_gemms, tma_select.check_tma_loads,
@@ -51,11 +53,13 @@ STAGES = (
     Stage("sync", LAID_OUT_IR, (
         thread_guards.assign_threads, lockstep.keep_threads_together, mbarriers.gather_mbarriers,
         shared_alloc.allocate_shared, tma_stores.await_tma_stores, barriers.insert_barriers, fences.insert_fences,
+        lane_masks.narrow_lane_masks,
     )),
     Stage("threads", THREAD_IR, (
         stmatrix.select_stmatrix, distribute.distribute_loops, swizzle.choose_swizzles, placements.record_placements,
         tma.expand_tma, registers.share_registers, clusters.expand_remote_copies, mbarriers.expand_mbarriers,
-        role_branches.open_roles, vectorize.vectorize_loops, flatten.flatten, simplify.simplify_body,
+        role_branches.open_roles, named_barriers.expand_named_barriers, vectorize.vectorize_loops, flatten.flatten,
+        simplify.simplify_body,
     )),
     Stage("host", THREAD_IR, (
         print_buffer.locate_assertions, grid.map_grid, launch.pass_host_values,
