@@ -9,20 +9,33 @@ import enum
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
 import pytile.language as T
 from pytile import ir
+from pytile.compat._layouts import Fragment
 from pytile.compat._mma import ABBREVIATIONS, metadata_word, multiply, origin_of, registers
-from pytile.compat._mma_layouts import Map, deepest_sparse, get_e_factor, in_b, in_c, in_metadata
-from pytile.core import mma
+from pytile.compat._mma_layouts import (
+    Map,
+    deepest_sparse,
+    get_e_factor,
+    holder_of_a,
+    holder_of_b,
+    in_b,
+    in_c,
+    in_metadata,
+)
+from pytile.core import dtypes, mma
 from pytile.core.mma import Mma
 from pytile.errors import CompileError
 from pytile.frontend.values import as_index
+from pytile.language._arguments import choice
 from pytile.language._matrices import ldmatrix
 from pytile.target import WARP
 
 __all__ = [
+    "INT4TensorCoreIntrinEmitter",
     "SparseTensorCoreIntrinEmitter",
     "TensorCoreIntrinEmitter",
     "TensorCoreIntrinEmitterWithLadderTransform",
@@ -56,7 +69,7 @@ def _source(tile: object, k_is_last: bool) -> _Source:
     return _Source(element, k_is_last, aligned and array.buffer.scope == "shared")
 
 
-class _Emitter:
+class Emitter:
     """What the dense and the sparse emitter share. Each has these fields, in an order of its own."""
 
     WARP_SIZE: ClassVar[int] = WARP
@@ -92,6 +105,9 @@ class _Emitter:
         factors = ("tf32" if dtype.bits == 32 else short.get(dtype) for dtype in (form.a, form.b))
         self.a_dtype_abbrv, self.b_dtype_abbrv, self.accum_dtype_abbrv = *factors, short.get(form.c)
 
+    def _instruction(self) -> Mma:
+        return self._form
+
     def get_thread_binding(self) -> Any:
         return T.get_thread_binding() if self.thread_var is None else self.thread_var
 
@@ -106,6 +122,65 @@ class _Emitter:
         """The lane, and the first row and column of its warp's share."""
         lane, along, down = self.extract_thread_binding(self.get_thread_binding())
         return lane, down * self.warp_row_tiles, along * self.warp_col_tiles
+
+    def _holder_of_row(self, tile: Any) -> tuple[Any, Any]:
+        """Which warp down the rows has a row of micro tiles, and which of its own that is."""
+        return divmod(tile, self.warp_rows)
+
+    def _thread(self, lane: Any, down: Any, along: Any) -> Any:
+        rows, columns = self.block_row_warps, self.block_col_warps
+        return (down * columns + along if self.is_m_first else along * rows + down) * WARP + lane
+
+    def get_store_index_map(self, inverse: bool = False) -> Any:
+        """From a lane and a slot to an element of a micro tile of the result."""
+        function = partial(holder_of_a, bits=16) if inverse else in_c
+        return SimpleNamespace(map_indices=lambda indices: list(function(*indices)))
+
+    def make_mma_store_layout(self, local_buf: Any) -> Fragment:
+        def holder(i: Any, j: Any) -> tuple[Any, Any]:
+            (down, row), (along, column) = self._holder_of_row(i // self.M_DIM), divmod(j // self.n_dim, self.warp_cols)
+            lane, slot = holder_of_a(i % self.M_DIM, j % self.n_dim, 16)
+            return self._thread(lane, down, along), (row * self.warp_cols + column) * self.local_size_out + slot
+
+        return Fragment(local_buf.shape, holder)
+
+    def make_mma_load_layout(self, local_buf: Any, matrix: str = "A") -> Fragment:
+        """The warps that need the same part each have a copy. The steps along K lie one after another."""
+        side, form = choice(matrix, "matrix", {"A": 0, "B": 1}), self._form
+        k_is_last, depth = (self.b_transposed, form.k) if side else (not self.a_transposed, form.stored)
+        copies, each = (self.block_col_warps, self.block_row_warps)[side], mma.per_register(form.b.bits)
+
+        def holder(i: Any, j: Any, copy: Any = 0) -> tuple[Any, Any]:
+            outer, (step, k) = (i, divmod(j, depth)) if k_is_last else (j, divmod(i, depth))
+            if side:
+                along, tile = divmod(outer // self.n_dim, self.warp_cols)
+                lane, slot = holder_of_b(outer % self.n_dim, k, form.b.bits, form.sizes[1] // each)
+                return self._thread(lane, copy, along), (step * self.warp_cols + tile) * self.local_size_b + slot
+            (down, tile), (lane, slot) = (
+                self._holder_of_row(outer // form.m),
+                holder_of_a(outer % form.m, k, form.a.bits),
+            )
+            return self._thread(lane, down, copy), (step * self.warp_rows + tile) * self.local_size_a + slot
+
+        return Fragment(local_buf.shape, holder, replicate=copies)
+
+    @T.macro
+    def _own(self, array: Any, matrix: str, back: Any = None) -> Any:
+        """A thread's share of a fragment, as a local array; or put such an array `back`."""
+        if array.buffer.scope != "fragment":
+            return array
+        if array.ndim != 2:
+            raise CompileError(
+                f"the emitter takes a T.alloc_local, or a fragment that is a whole matrix; not {array!r}"
+            )
+        layout = self.make_mma_store_layout(array) if matrix == "C" else self.make_mma_load_layout(array, matrix)
+        local = T.alloc_local(layout.get_output_shape(), array.dtype) if back is None else back
+        for i, j in T.Parallel(*array.shape, loop_layout=layout):
+            if back is None:
+                local[layout(i, j)] = array[i, j]
+            else:
+                array[i, j] = local[layout(i, j)]
+        return local
 
     @T.macro
     def _load(self, local: Any, source: _Source, first: Any, k: Any, side: int) -> None:
@@ -140,24 +215,37 @@ class _Emitter:
         k = rk * self._depth + ki * self._form.k
         self._load(B_local_buf, _source(B_shared_buf, self.b_transposed), self._place()[2], k, 1)
 
-    def _micro_tile(self, a: Any, b: Any, c: Any, row: Any, column: Any, metadata: Any = None) -> None:
-        _, b_size, c_size = self._form.sizes
-        for half in range(self.n_dim // 8):
-            right = b, column * self.local_size_b + half * b_size
-            sums = c, (row * self.warp_cols + column) * self.local_size_out + half * c_size
-            multiply("the emitter", self._form, (a, row * self.local_size_a), right, sums, metadata)
-
     @T.macro
-    def _micro_tiles(self, a: Any, b: Any, c: Any, e: Any = None) -> None:
-        for row in T.unroll(self.warp_rows):
+    def _multiply(self, a: Any, e: Any, b: Any, c: Any, step: Any, only: tuple[Any, Any] | None = None) -> None:
+        """Every micro tile, or `only` one. A fragment holds all the steps along K, and a local array just this one."""
+        a_first = step * self.warp_rows if a.buffer.scope == "fragment" else 0
+        b_first = step * self.warp_cols if b.buffer.scope == "fragment" else 0
+        left, right, sums, (_, b_size, c_size) = (
+            self._own(a, "A"),
+            self._own(b, "B"),
+            self._own(c, "C"),
+            self._form.sizes,
+        )
+        for down in T.unroll(1 if only else self.warp_rows):
+            row = only[0] if only else down
             metadata = None if e is None else metadata_word(e, row * (32 // e.dtype.bits))
-            for column in T.unroll(self.warp_cols):
-                self._micro_tile(a, b, c, row, column, metadata)
+            for along in T.unroll(1 if only else self.warp_cols):
+                column = only[1] if only else along
+                for half in T.unroll(self.n_dim // 8):
+                    multiply(
+                        "the emitter",
+                        self._instruction(),
+                        (left, (a_first + row) * self.local_size_a),
+                        (right, (b_first + column) * self.local_size_b + half * b_size),
+                        (sums, (row * self.warp_cols + column) * self.local_size_out + half * c_size),
+                        metadata,
+                    )
+        self._own(c, "C", back=sums)
 
     @T.macro
     def stmatrix(self, C_local_buf: Any, C_buf: Any, pid_m: Any = None, pid_n: Any = None) -> None:
         """Store to a matrix, at the block's place if `pid_m` and `pid_n` give it, or to a grid of micro tiles."""
-        lane, top, left = self._place()
+        (lane, top, left), sums = self._place(), self._own(C_local_buf, "C")
         if pid_m is not None and pid_n is not None:
             top += pid_m * self.block_row_warps * self.warp_row_tiles
             left += pid_n * self.block_col_warps * self.warp_col_tiles
@@ -168,11 +256,11 @@ class _Emitter:
                         i, j = in_c(lane, pair * 2 + at)
                         down, along = top // self.M_DIM + row, left // self.n_dim + column
                         to = (down, along, i, j) if C_buf.ndim == 4 else (down * self.M_DIM + i, along * self.n_dim + j)
-                        C_buf[to] = C_local_buf[(row * self.warp_cols + column) * self.local_size_out + pair * 2 + at]
+                        C_buf[to] = sums[(row * self.warp_cols + column) * self.local_size_out + pair * 2 + at]
 
 
 @dataclass
-class TensorCoreIntrinEmitter(_Emitter):
+class TensorCoreIntrinEmitter(Emitter):
     a_dtype: str = "float16"
     b_dtype: str = "float16"
     accum_dtype: str = "float16"
@@ -196,12 +284,19 @@ class TensorCoreIntrinEmitter(_Emitter):
         self._plan(Mma(a, b, c, m, k), self.chunk)
 
     def mma(self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, k_inner: Any = 0) -> None:
-        self._micro_tiles(A_local_buf, B_local_buf, C_local_buf)
+        self._multiply(A_local_buf, None, B_local_buf, C_local_buf, k_inner)
 
     def mma_atom(
         self, A_local_buf: Any, B_local_buf: Any, C_local_buf: Any, inst_m_idx: Any, inst_n_idx: Any, k_inner: Any = 0
     ) -> None:
-        self._micro_tile(A_local_buf, B_local_buf, C_local_buf, inst_m_idx, inst_n_idx)
+        self._multiply(A_local_buf, None, B_local_buf, C_local_buf, k_inner, (inst_m_idx, inst_n_idx))
+
+
+class INT4TensorCoreIntrinEmitter(TensorCoreIntrinEmitter):
+    """For operands that are declared as bytes, each of which holds two 4-bit integers along K."""
+
+    def _instruction(self) -> Mma:
+        return self._form._replace(a=dtypes.int4, b=dtypes.int4, k=2 * self._form.k)
 
 
 class TransformKind(enum.IntEnum):
@@ -251,7 +346,7 @@ class TensorCoreIntrinEmitterWithLadderTransform(TensorCoreIntrinEmitter):
 
 
 @dataclass
-class SparseTensorCoreIntrinEmitter(_Emitter):
+class SparseTensorCoreIntrinEmitter(Emitter):
     SPARSE_FACTOR: ClassVar[int] = 2
     SPARSE_SELECTOR: ClassVar[int] = 0
     a_dtype: str = "float16"
@@ -291,4 +386,4 @@ class SparseTensorCoreIntrinEmitter(_Emitter):
                 E_local_buf[tile * self.local_size_e + slot] = source.element(top + tile * self.M_DIM + row, k + column)
 
     def mma_sp(self, A_local_buf: Any, E_local_buf: Any, B_local_buf: Any, C_local_buf: Any, k_inner: Any = 0) -> None:
-        self._micro_tiles(A_local_buf, B_local_buf, C_local_buf, E_local_buf)
+        self._multiply(A_local_buf, E_local_buf, B_local_buf, C_local_buf, k_inner)

@@ -47,13 +47,13 @@ class _Bytes:
         for index, extent in zip(state.indices(address.indices, lanes), buffer.extents, strict=True):
             index = lanes.flat(index).reshape(first.shape)[:, np.arange(WARP) % givers].astype(np.int64)
             first = np.where((0 <= index) & (index < extent) & (first >= 0), first * extent + index, -1)
-        size = count // buffer.dtype.bytes
+        size = count * 8 // buffer.dtype.bits
         if first.min() < 0 or first.max() + size > buffer.size:
             raise KernelFault(
                 f"{count} bytes from this index are out of range for {buffer.scope} buffer '{buffer.name}'"
             )
         if buffer.scope == "shared" and (first % size).any():
-            offset = first[first % size > 0][0] * buffer.dtype.bytes
+            offset = first[first % size > 0][0] * buffer.dtype.bits // 8
             raise KernelFault(
                 f"misaligned access: a matrix's row is at byte {offset} of '{buffer.name}', no multiple of 16"
             )
@@ -61,11 +61,21 @@ class _Bytes:
 
     def read(self) -> Any:
         elements = np.ascontiguousarray(self.memory.load(self.indices, self.lanes).T)
-        return elements.view(np.uint8).reshape(len(elements) // WARP, WARP, -1)
+        data = elements.view(np.uint8)
+        if self.dtype.is_packed:
+            data = data[:, ::2] & 15 | data[:, 1::2] << 4
+        return data.reshape(len(elements) // WARP, WARP, -1)
 
     def write(self, values: Any) -> None:
-        elements = np.ascontiguousarray(values).reshape(self.lanes.shape[0], -1).view(self.dtype.numpy)
-        self.memory.store(self.indices, elements.T, self.lanes)
+        data = np.ascontiguousarray(values).reshape(self.lanes.shape[0], -1).view(np.uint8)
+        if self.dtype.is_packed:
+            data = _nibbles(data)
+        self.memory.store(self.indices, data.view(self.dtype.numpy).T, self.lanes)
+
+
+def _nibbles(data: Any) -> Any:
+    """Each byte as two, the low half first."""
+    return np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:-1], -1)
 
 
 def _move(call: ir.Call, state: State, lanes: Lanes) -> None:
@@ -90,7 +100,7 @@ def _decoded(data: Any, dtype: DType) -> Any:
     """Bytes as numbers that are wide enough for sums of their products."""
     if dtype.bits == 4:
         sign = 8 * (dtype.kind == "int")
-        return (np.stack([data & 15, data >> 4], -1).reshape(*data.shape[:2], -1).astype(np.int64) ^ sign) - sign
+        return (_nibbles(data).astype(np.int64) ^ sign) - sign
     return data.view(dtype.numpy).astype(np.float64 if dtype.is_float else np.int64)
 
 

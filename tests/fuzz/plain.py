@@ -143,6 +143,20 @@ def _gemm(a, b, c, transpose_A=False, transpose_B=False, clear_accum=False, poli
     c.write(product if clear_accum else product + c.read().astype(wide))
 
 
+def _gemm_sp(a, e, b, c, transpose_A, transpose_E, transpose_B, clear_accum):
+    a, e, b, c = map(Box.of, (a, e, b, c))
+    wide = np.float64 if c.dtype.is_float else np.int64
+    kept, right = (
+        x.read().astype(wide).T if t else x.read().astype(wide) for x, t in ((a, transpose_A), (b, transpose_B))
+    )
+    data = np.ascontiguousarray(e.read().T if transpose_E else e.read()).view(np.uint8)
+    places = (data[..., None] >> np.array([0, 2, 4, 6]) & 3).reshape(len(kept), -1)
+    stored, dense = np.arange(kept.shape[1]), np.zeros((len(kept), len(right)), wide)
+    columns = stored // 2 * 4 + places[:, stored] if a.dtype.bits < 32 else stored * 2 + places[:, 2 * stored] // 2
+    np.put_along_axis(dense, columns, kept, 1)
+    c.write(dense @ right + (0 if clear_accum else c.read().astype(wide)))
+
+
 def _atomic(name, dst, value, return_prev=False, memory_order=None):
     dst = Box.of(dst)
     old, value = dst.read(), Box.of(value).read() if isinstance(value, (Box, Buffer)) else value
@@ -259,6 +273,7 @@ T = SimpleNamespace(
     fill=_fill,
     clear=_fill,
     gemm=_gemm,
+    gemm_sp=_gemm_sp,
     **{f"atomic_addx{count}": partial(_atomic_vector, count) for count in (2, 4)},
     view=_view,
     reshape=_view,
