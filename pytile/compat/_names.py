@@ -25,7 +25,9 @@ _LANGUAGE = {
     "pytile.compat._copies": "*",
     "pytile.compat._pipelines": "*",
     "pytile.compat._dtypes": "*",
+    "pytile.compat._gemms": "*",
     "pytile.compat._mma": "*",
+    "pytile.compat._wgmma_emitter": "*",
     _EMITTER: "*",
     _INDEX_MAPS: "get_ldmatrix_offset get_mma_micro_size mma_store_index_map",
     _LAYOUTS: "get_swizzle_layout make_mma_swizzle_layout Fragment",
@@ -116,6 +118,10 @@ MODULES: dict[str, dict[str, str]] = {
     "tilelang.cuda": {},
     "tilelang.cuda.intrinsics": _INTRINSICS,
     **{f"tilelang.cuda.intrinsics.{name}": _INTRINSICS for name in _INTRINSICS_FILES.split()},
+    "tilelang.cuda.intrinsics.macro.wgmma_macro_generator": {
+        "pytile.compat._wgmma_emitter": "TensorCoreIntrinEmitter=WGMMATensorCoreIntrinEmitter"
+    },
+    "tilelang.cuda.intrinsics.macro.wgmma_sp_macro_generator": {"pytile.compat._wgmma_emitter": "*"},
     "tilelang.cuda.intrinsics.layout.mma_sp_layout": {
         _INDEX_MAPS: "*",
         _SPARSE: "ldmatrix_trans_32x8_to_shared_16x16_layout",
@@ -174,7 +180,9 @@ _ALTERNATIVES = {
     r"tilelang\..*register_\w+_postproc.*": "the generated text is pytile's own; T.import_source adds CUDA C to it",
     r"tilelang\.(lower|engine.*)": "use tilelang.compile, and read get_kernel_source(), get_ptx() or explain()",
     r"tilelang\.carver\..*": "list the configurations yourself, and give them to tilelang.autotune",
-    r"tilelang(\.cuda)?\.intrinsics.*|T\.(ptx_(mma|ldmatrix|wgmma)|mma_|wgmma_|tcgen05|gemm_|alloc_tmem).*": (
+    r"T\.(ptx_wgmma|initialize_wgmma|increase_descriptor|compute_gmma).*": "use T.wgmma_gemm, which makes descriptors",
+    r"T\.tvm_(b?mma_sync|\w+_matrix_sync|fill_fragment)": "use T.gemm, or T.ldmatrix and T.mma on local arrays",
+    r"tilelang(\.cuda)?\.intrinsics.*|T\.(ptx_mma|mma_|tcgen05|gemm_|alloc_tmem).*": (
         "use T.gemm, which chooses the instructions and layouts"
     ),
     r"tilelang\.(transform|analysis|ir|tileop|tools).*": "a kernel's explain() shows what the compiler did",

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytile
 
-from . import addresses, extras, integers, lanes, pipelines, regions, streams, tiles
+from . import addresses, extras, integers, lanes, matrices, pipelines, regions, streams, tiles
 from .case import Case
 from .draft import WILD, Draft, Index
 from .expressions import condition, index
@@ -217,6 +217,7 @@ _SIMPLE = [
     *[tiles.fill, tiles.store, tiles.atomic_region, lanes.vectorized, lanes.one_thread, lanes.local_tiles],
     *[_scalar, _rare, extras.view, extras.view, extras.reducer, extras.reducer],
     *[addresses.indirect, addresses.indirect, addresses.inline_ptx],
+    *[matrices.sparse_gemm, matrices.warp_mma],
     *[extras.annotated, extras.im2col, extras.vector_atomics],
     *[streams.random_words, streams.scheduled],
 ]
