@@ -4,26 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import pytile.language as T
+from pytile.compat._keywords import accepting
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Element, View
 from pytile.frontend.builder import Builder, current
-from pytile.frontend.values import as_value, describe
+from pytile.frontend.values import Value, as_tuple, as_value, describe
 from pytile.language._barriers import sync_roles
-from pytile.language._extern import Pointer
 from pytile.language._launch import thread_number
 from pytile.target import WARP
 
 # fmt: off
 __all__ = [
     "attr", "comm_reducer", "dp4a", "get_lane_idx", "get_warp_group_idx", "get_warp_idx", "get_warp_idx_sync",
-    "ptx_cp_async", "shuffle_elect", "sync_threads", "tvm_storage_sync", "tvm_thread_allreduce",
+    "shuffle_elect", "sync_threads", "tvm_storage_sync", "tvm_thread_allreduce", "__ffs", "__fns",
+    "env_thread", "launch_thread", "tvm_thread_invariant", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
+    "tvm_warp_shuffle_up",
 ]
 # fmt: on
+
+# These steer choices that pytile makes for itself.
+_IDLE_ATTRIBUTES = re.compile(
+    r"pragma_\w+|kWarpSpecializationScope|warp_specialize|lexical_alloc_scope|threadblock_swizzle_pattern"
+    r"|async_(commit_queue_|wait_queue_)?scope|async_wait_inflight_count|tl\.(min_blocks_per_sm|ws_\w+)"
+)
 
 
 def _thread() -> Any:
@@ -52,7 +61,7 @@ def shuffle_elect(thread_extent: int) -> Any:
 
 def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None:
     """Without a count, the barriers of different warp roles are one barrier."""
-    if barrier_id is None and arrive_count is None:
+    if arrive_count is None:
         sync_roles()
     else:
         T.sync_threads(barrier_id, arrive_count)
@@ -62,25 +71,6 @@ def tvm_storage_sync(storage_scope: str) -> None:
     if storage_scope not in ("shared", "shared.dyn"):
         raise CompileError(f"only a block has barriers, not {describe(storage_scope)}; use two T.Kernel blocks")
     sync_roles()
-
-
-@T.macro
-def ptx_cp_async(dst_access_ptr: Any, src_access_ptr: Any, num_elems: int, predicate: object = None) -> None:
-    """One thread's copy of neighbouring elements, or of zeros. It is complete when the call returns."""
-    dst, src = (_run_from(pointer, num_elems) for pointer in (dst_access_ptr, src_access_ptr))
-    held = T.alloc_local(num_elems, src.dtype)
-    if predicate is None or predicate:
-        T.copy(src, held)
-    else:
-        T.clear(held)
-    T.copy(held, dst)
-
-
-def _run_from(pointer: object, count: int) -> Any:
-    if not isinstance(pointer, Pointer):
-        raise CompileError(f"T.ptx_cp_async takes what T.access_ptr gives, not {describe(pointer)}")
-    *outer, last = pointer.point
-    return pointer.view[(*outer, slice(last, last + count))]
 
 
 def _element(thing: object, what: str, sizes: Sequence[int]) -> Element:
@@ -104,7 +94,7 @@ def dp4a(A: object, B: object, C: object) -> None:
     total.view.store(total.point, sum(products, total))
 
 
-# ---------------------------------------------------------------------------------- TVM's reduction across threads
+# ---------------------------------------------------------------------------------- TVM's scopes and reductions
 
 
 class comm_reducer(NamedTuple):
@@ -126,40 +116,104 @@ def attr(node: object, attr_key: str, value: Any) -> contextlib.ExitStack:
     elif attr_key == "reduce_scope" and isinstance(node, comm_reducer):
         scope.callback(_reducers.__setitem__, builder, _reducers.get(builder))
         _reducers[builder] = node
-    else:
-        raise CompileError(f'T.attr takes "reduce_scope" or "pragma_import_c", not {describe(attr_key)}')
+    elif attr_key == "tl.assume":
+        T.assume(node)
+    elif not (isinstance(attr_key, str) and _IDLE_ATTRIBUTES.fullmatch(attr_key)):
+        raise CompileError(
+            f'T.attr has no meaning for {describe(attr_key)} here; it takes "reduce_scope", "tl.assume", pragmas, and '
+            "the marks of warp specialisation and of allocation scopes"
+        )
     return scope
 
 
-def tvm_thread_allreduce(
-    count: Any, value: object, predicate: object, out: object, *axes: Any, dtype: str = ""
-) -> None:
-    """Reduce `value` over the threads that differ only along `axes`, and store the result in each one's `out`."""
+def tvm_thread_allreduce(count: Any, *operands: Any, dtype: str = "") -> None:
+    """`count` values, a predicate, as many elements for the results, and the thread indices to reduce along.
+
+    Each thread gets the result over those that differ from it only along these indices.
+    """
     launch, reducer = current().on_device("T.tvm_thread_allreduce"), _reducers.get(current())
     if reducer is None:
         raise CompileError('T.tvm_thread_allreduce belongs in `with T.attr(T.comm_reducer(...), "reduce_scope", ...)`')
-    if int(count) != 1 or not isinstance(out, Element):
-        raise CompileError("T.tvm_thread_allreduce reduces one value into one element; call it once for each")
-    total = T.cast(T.if_then_else(predicate, value, reducer.identity[0]), out.dtype)
+    size = int(count)
+    values, outs, axes = operands[:size], operands[size + 1 : 2 * size + 1], operands[2 * size + 1 :]
+    if not len(reducer.identity) == len(outs) == size or not all(isinstance(out, Element) for out in outs):
+        raise CompileError(
+            f"T.tvm_thread_allreduce takes {len(reducer.identity)} values for this reducer, a predicate, "
+            "and an element for each result"
+        )
+
+    def typed(parts: Any) -> list[Any]:
+        return [T.bind(T.cast(part, out.dtype)) for part, out in zip(as_tuple(parts), outs, strict=True)]
+
+    def combine(left: list[Any], right: list[Any]) -> list[Any]:
+        return typed(reducer.combiner(*left, *right))
+
+    totals = typed([T.if_then_else(operands[size], *pair) for pair in zip(values, reducer.identity)])
     for index in axes:
         if (var := as_value(index).expr) not in launch.thread_ids:
             raise CompileError("T.tvm_thread_allreduce reduces along the results of T.get_thread_binding")
         axis = launch.thread_ids.index(var)  # type: ignore[arg-type]
         extent, stride = launch.threads[axis], math.prod(launch.threads[:axis])
         if WARP % (extent * stride):
-            total = _through_memory(total, reducer.combiner, index, extent, stride, math.prod(launch.threads))
+            totals = _through_memory(totals, combine, index, extent, stride, math.prod(launch.threads))
         else:
             for bit in range(extent.bit_length() - 1):
-                total = T.bind(T.cast(reducer.combiner(total, T.shfl_xor(total, stride << bit)), out.dtype))
-    out.view.store(out.point, total)
+                totals = combine(totals, [T.shfl_xor(total, stride << bit) for total in totals])
+    for out, total in zip(outs, totals):
+        out.view.store(out.point, total)
 
 
 @T.macro
-def _through_memory(value: Any, combine: Callable[..., Any], index: Any, extent: int, stride: int, threads: int) -> Any:
-    posted = T.alloc_shared(threads, value.dtype)
-    posted[_thread()] = value
+def _through_memory(
+    values: Any, combine: Callable[..., Any], index: Any, extent: int, stride: int, threads: int
+) -> Any:
+    posts = [T.alloc_shared(threads, value.dtype) for value in values]
+    for post, value in zip(posts, values):
+        post[_thread()] = value
     first = _thread() - index * stride
-    total = T.alloc_var(value.dtype, posted[first])
+    totals = [T.alloc_var(post.dtype, post[first]) for post in posts]
     for other in range(1, extent):
-        total = combine(total, posted[first + other * stride])
-    return total
+        for at, total in enumerate(
+            combine([each for each in totals], [post[first + other * stride] for post in posts])
+        ):
+            totals[at] = total
+    return [each for each in totals]
+
+
+def tvm_thread_invariant(cond: Any) -> Any:
+    """The compiler finds out for itself which values the threads agree on."""
+    return cond
+
+
+def env_thread(thread_tag: str, dtype: str = "int32") -> Any:
+    kind, _, axis = thread_tag.partition("Idx.")
+    if kind not in ("thread", "block") or axis not in ("x", "y", "z"):
+        raise CompileError(f'a thread\'s tag is like "threadIdx.x" or "blockIdx.y", not {describe(thread_tag)}')
+    return (T.get_thread_binding if kind == "thread" else T.get_block_binding)("xyz".index(axis))
+
+
+class _Launched(Value):
+    """An index that a `with` can bind too."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> Value:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+
+def launch_thread(thread: Any, extent: object) -> Any:
+    """An index of the `T.Kernel` that it stands in, by its tag or its `env_thread`."""
+    launch = current("T.launch_thread").on_device("T.launch_thread")
+    tags = [f"{kind}Idx.{axis}" for kind in ("thread", "block") for axis in "xyz"]
+    if not isinstance(thread, str):
+        thread = dict(zip(launch.thread_ids + launch.blocks, tags)).get(as_value(thread).expr, thread)  # type: ignore[call-overload]
+    return _Launched(T.thread_binding(0, extent, thread).expr, launch.block)
+
+
+tvm_warp_shuffle = accepting(T.tvm_warp_shuffle, warp_id="lane")
+tvm_warp_shuffle_up = accepting(T.tvm_warp_shuffle_up, offset="lane")
+tvm_warp_shuffle_down = accepting(T.tvm_warp_shuffle_down, offset="lane")
+__ffs, __fns = T.ffs, T.fns
