@@ -160,7 +160,7 @@ def bind(name: str, old: object, new: Any) -> Any:
 
 def _name_buffer(thing: object, name: str) -> bool:
     """If `thing` is a buffer, offer it a name."""
-    if not isinstance(thing, (Array, Placed, Variable, MBarriers)):
+    if not isinstance(thing, (View, Placed, Variable, MBarriers)):
         return False
     current().name_once((thing.cell if isinstance(thing, Variable) else thing).buffer, name)
     return True

@@ -12,6 +12,7 @@ from pytile.frontend.builder import current
 from pytile.frontend.parameters import TensorType
 from pytile.frontend.values import any_dtype, as_tuple, cast, spread, static_int
 from pytile.language._arguments import choice
+from pytile.language._sized_tiles import sized_tile
 
 _SCOPES: dict[str, ir.Scope] = {
     "shared": "shared",
@@ -32,6 +33,8 @@ def _allocate(buffer: ir.Buffer) -> ir.Buffer:
 def _on_chip(what: str, shape: object, dtype: object, scope: object) -> Any:
     builder, where = current(what), choice(scope, "scope", _SCOPES)
     (builder.on_device if where == "local" else builder.block_wide)(what)
+    if where == "shared" and (tile := sized_tile(as_tuple(shape), dtype)) is not None:
+        return tile
     extents = [static_int(extent, f"an extent of {what}", least=1) for extent in as_tuple(shape)]
     return Array(_allocate(ir.on_chip(where, any_dtype(dtype), extents, where)), builder.block)
 
