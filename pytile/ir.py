@@ -390,6 +390,7 @@ class Gemm(Stmt):
     plan: GemmPlan | None = None
     tf32: bool = False
     metadata: Region | None = None
+    packed: tuple[DType, ...] = ()  # from lowering: the 4-bit types of which `a` and `b` hold two along K in a byte
 
     def effects(self) -> Iterator[Access]:
         for region in filter(None, (self.a, self.b, self.metadata)):
