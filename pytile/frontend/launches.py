@@ -40,6 +40,7 @@ class Launch:
     placed: dict[ir.Buffer, Rule] = field(default_factory=dict)  # tensors at an address, with explicit offsets
     has_views: bool = False  # of on-chip buffers
     has_externs: bool = False
+    promotes_as_c: bool = False  # arithmetic on 8- and 16-bit integers is in int32, as in TileLang's kernels
     cluster_yz: tuple[int, ...] = (1, 1)
     random_stream: object = None  # what the latest T.rng_init made
     checks: list[Callable[[ir.Body], None]] = field(default_factory=list)  # of the body as it was traced
