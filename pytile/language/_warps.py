@@ -88,7 +88,7 @@ def activemask() -> Any:
 
 def tvm_warp_activemask() -> Any:
     """As `activemask`, as a uint32."""
-    return ballot(True)
+    return _warp_call("T.activemask", "active_lanes", dtypes.uint32, ALL_LANES, as_value(True))
 
 
 def match_any_sync(value: object, mask: object = ALL_LANES) -> Any:
