@@ -41,6 +41,16 @@ class Target:
         return self.shared_bytes + RESERVED_SHARED_BYTES
 
     @property
+    def sm_threads(self) -> int:
+        """The most threads that one SM holds."""
+        return 2048 if self.capability in (80, 90, 100, 103) else 1536
+
+    @property
+    def sm_blocks(self) -> int:
+        """And the most blocks."""
+        return 32 if self.capability in (80, 90, 100, 103) else 16 if self.capability < 89 else 24
+
+    @property
     def has_tma(self) -> bool:
         """TMA, and with it mbarriers that count bytes, clusters and stmatrix."""
         return self.capability >= 90

@@ -1,11 +1,11 @@
-"""Schedules that a TileLang program gives: which thread runs a point.
+"""Where a TileLang program could tell which thread runs a point of a loop that has no layout.
 
-pytile makes its own. That gives the same result unless the program can tell the two apart, which is then an error.
+pytile chooses that itself. The result is the same unless the program can tell the two apart, which is then an error.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +17,7 @@ from pytile.irtools import dependence, visit
 from pytile.language._arguments import Annotations, hints
 from pytile.target import MAX_THREADS
 
-__all__ = ["Parallel", "annotate_layout", "parallel"]
-
-_OF_A_LAYOUT = "this loop has a layout", "write it as a serial loop over T.get_thread_binding()"
+__all__ = ["Parallel", "parallel"]
 
 
 def Parallel(
@@ -29,24 +27,15 @@ def Parallel(
     prefer_async: object = None,
     annotations: Annotations = None,
 ) -> Any:
-    if hints(annotations).get("parallel_loop_layout", loop_layout) is not None:
-        forbid_ties(*_OF_A_LAYOUT)
-    loop = T.Parallel(*extents, coalesced_width=coalesced_width, annotations=annotations)
+    loop = T.Parallel(*extents, coalesced_width=coalesced_width, loop_layout=loop_layout, annotations=annotations)
     return replace(loop, unawaited=True) if hints(annotations).get("parallel_async_without_async_commit_wait") else loop
 
 
 parallel = Parallel
 
 
-def annotate_layout(layout_map: Mapping[Any, object]) -> None:
-    """A fragment's layout is also that of the loops which walk it."""
-    T.annotate_layout(layout_map)
-    if fragments := {array.buffer.storage for array in layout_map if array.buffer.scope == "fragment"}:
-        forbid_ties(*_OF_A_LAYOUT, fragments)
-
-
-def forbid_ties(reason: str, cure: str, buffers: Collection[ir.Buffer] = ()) -> None:
-    """The parallel loops that touch the buffers, or else this statement's, must not care who runs each point."""
+def forbid_ties(reason: str, cure: str, buffers: Collection[ir.Buffer]) -> None:
+    """The parallel loops that touch the buffers must not care who runs each point."""
     builder = current("T.Parallel")
     launch, here = builder.on_device("T.Parallel"), builder.loc
 
@@ -57,8 +46,7 @@ def forbid_ties(reason: str, cure: str, buffers: Collection[ir.Buffer] = ()) -> 
         read_outside = {access.buffer.storage for access in visit.accesses(outside) if access.reads}
         for loop in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)):
             touched = {access.buffer.storage for access in visit.accesses(loop.body)}
-            is_meant = not touched.isdisjoint(buffers) if buffers else loop.loc == here
-            if is_meant and (name := next(_ties(loop, own, read_outside), None)):
+            if not touched.isdisjoint(buffers) and (name := next(_ties(loop, own, read_outside), None)):
                 raise CompileError(
                     f"{reason}, and through `{name}` the result depends on which thread runs each point; "
                     f"pytile chooses that itself, so {cure}",

@@ -34,6 +34,14 @@ def split(number: Any, extents: Sequence[int]) -> list[Any]:
     return digits
 
 
+def joined(indices: Sequence[Any], extents: Sequence[int]) -> Any:
+    """A point's number in row-major order."""
+    number = 0
+    for index, extent in zip(indices, extents, strict=True):
+        number = number * extent + index
+    return number
+
+
 def _tidy(digits: Sequence[Digit]) -> tuple[Digit, ...]:
     """Drop digits of extent 1 and join neighbours, so that equal layouts compare equal."""
     result: list[Digit] = []

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytile.core.layout import Digit, Layout
+from pytile.core.layout import Digit, Layout, joined
 from pytile.target import WARP
 
 _SLOT = 1 << 24  # a step in slots, where one number holds both a thread and a slot
@@ -32,6 +32,25 @@ def steps_of(values: Any) -> Iterator[Step]:
         bends = np.flatnonzero(rises != rises[1] * np.arange(len(rises)))
         yield Step(extent := int(bends[0]) if len(bends) else len(rises), stride, int(rises[1]))
         stride *= extent
+
+
+def digit_formula(table: Any) -> Callable[[Sequence[Any]], Any] | None:
+    """The table as a weighted sum of its indices' digits, or of their number's; None if it is none."""
+    first = int(table.flat[0])
+    for view in (table, table.reshape(-1)):
+        lines = (view[(0,) * axis + (slice(None),) + (0,) * (view.ndim - axis - 1)] for axis in range(view.ndim))
+        terms = [(axis, step) for axis, line in enumerate(lines) for step in steps_of(line) if step.weight]
+
+        def formula(indices: Sequence[Any], shape: tuple[int, ...] = view.shape, terms: Any = terms) -> Any:
+            at, total = indices if len(shape) == table.ndim else [joined(indices, table.shape)], first
+            for axis, (extent, stride, weight) in terms:
+                digit = at[axis] // stride
+                total = (digit % extent if extent * stride < shape[axis] else digit) * weight + total
+            return total
+
+        if (formula(np.indices(table.shape, sparse=True)) == table).all():
+            return formula
+    return None
 
 
 class ThreadMap:
@@ -75,6 +94,23 @@ class ThreadMap:
 
     def reshaped(self, shape: Sequence[int]) -> ThreadMap:
         return ThreadMap(self.threads.reshape(*shape, -1), self.slots.reshape(shape))
+
+    def viewed(self, shape: Sequence[int]) -> ThreadMap | None:
+        """For the same bytes in elements of another size; None if one of those would lie on two threads."""
+        size, rows = math.prod(shape), self.threads.reshape(-1, self.replicas)
+        pieces, group = max(size // len(rows), 1), max(len(rows) // size, 1)
+        if (rows.reshape(-1, group, self.replicas) != rows[::group, None]).any():
+            return None
+        slots = (self.slots.reshape(-1, 1)[::group] * pieces + np.arange(pieces)) // group
+        return ThreadMap.of(rows[::group].repeat(pieces, 0), slots.reshape(-1)).reshaped(shape)
+
+    def rounds(self, shape: Sequence[int]) -> Iterator[tuple[Any, tuple[Any, ...]]]:
+        """The threads that have an n-th point below `shape`, and those points, for each n. Replicas are left out."""
+        for numbers in ThreadMap.of(self.threads[..., :1], self.slots).turns:
+            point = np.unravel_index(numbers.clip(0), self.shape)
+            inside = np.logical_and.reduce([numbers >= 0, *(at < n for at, n in zip(point, shape, strict=True))])
+            if inside.any():
+                yield np.flatnonzero(inside), tuple(at[inside] for at in point)
 
     def transposed(self, axes: Sequence[int]) -> ThreadMap:
         return ThreadMap.of(self.threads.transpose(*axes, len(axes)), self.slots.transpose(axes))

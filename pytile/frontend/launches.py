@@ -8,11 +8,13 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from pytile import ir
+from pytile.core.hints import Hints
 from pytile.errors import Loc
 from pytile.frontend import externs
 from pytile.frontend.blocks import Block
 from pytile.frontend.grid_barriers import settle_grid_barriers
 from pytile.frontend.meetings import settle_meetings
+from pytile.frontend.pins import Pins
 from pytile.frontend.remap import Rule, remap
 from pytile.frontend.roles import flatten_roles
 from pytile.frontend.spreads import settle_spreads
@@ -38,6 +40,8 @@ class Launch:
     safe_values: dict[ir.Buffer, Rule] = field(default_factory=dict)
     layouts: dict[ir.Buffer, Rule] = field(default_factory=dict)  # of global tensors
     placed: dict[ir.Buffer, Rule] = field(default_factory=dict)  # tensors at an address, with explicit offsets
+    pins: Pins = field(default_factory=Pins)
+    hints: Hints = Hints()
     has_views: bool = False  # of on-chip buffers
     has_externs: bool = False
     promotes_as_c: bool = False  # arithmetic on 8- and 16-bit integers is in int32, as in TileLang's kernels
@@ -45,6 +49,7 @@ class Launch:
     random_stream: object = None  # what the latest T.rng_init made
     checks: list[Callable[[ir.Body], None]] = field(default_factory=list)  # of the body as it was traced
     rewrites: list[Callable[[Launch, ir.Body], ir.Body]] = field(default_factory=list)  # likewise, after the checks
+    late_rewrites: list[Callable[[Launch, ir.Body], ir.Body]] = field(default_factory=list)  # once roles are known
 
     def kernels(self, name: str, sources: Sequence[ir.Source]) -> list[ir.Kernel]:
         body = self.block.freeze()
@@ -61,13 +66,17 @@ class Launch:
         body = settle_spreads(body, self.thread_ids, math.prod(self.threads))
         if self.has_externs:
             body = externs.settle_calls(body, sources)
+        for rewrite in self.late_rewrites:
+            body = rewrite(self, body)
+        body = self.pins.mark(body)
         if self.has_views:
             body = merge_views(body)
+        body = self.pins.settle(body, self.thread_ids, math.prod(self.threads))
         if self.has_externs:
             body = externs.mark_addressed(body)
         head = name, self.grid, self.blocks, self.threads, self.thread_ids
         # Panels would renumber the blocks, and those of a cluster would no longer be neighbours along x.
         order = self.panel if self.cluster == 1 else 0, self.panel_order, self.cluster, self.cluster_yz
-        kernel = ir.Kernel(*head, body, *order, has_returns=self.block.has_exits, loc=self.loc)
+        kernel = ir.Kernel(*head, body, *order, has_returns=self.block.has_exits, hints=self.hints, loc=self.loc)
         launches = settle_grid_barriers(kernel, self.block)
         return [replace(each, body=flatten_roles(each.body, self.thread_ids, self.threads)) for each in launches]

@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn
 
 from pytile import ir
 from pytile.core import dtypes
+from pytile.core.thread_map import ThreadMap
 from pytile.errors import CompileError
 from pytile.frontend.bindings import Carried, Unusable
 from pytile.frontend.blocks import Block, ForKind, nest
@@ -56,6 +57,7 @@ class Grid(Iterations):
     extents: tuple[Value, ...]
     width: int | None
     unawaited: bool = False  # it is a copy that the program itself commits and waits for
+    layout: ThreadMap | None = None
 
 
 def indices(variables: Sequence[ir.Var], block: Block) -> Any:
@@ -194,6 +196,10 @@ class Parallel(Loop):
         builder = self.builder
         builder.on_device("T.Parallel")
         is_outermost = not builder.block.in_parallel
+        if self.over.layout:
+            if not is_outermost:
+                raise CompileError("a layout is for a whole nest of T.Parallel loops; give it to the outermost")
+            builder.on_device("T.Parallel").pins.has_loops = True
         extents = tuple(extent.pure() for extent in self.over.extents)
         variables = tuple(fresh("i", extent.dtype) for extent in extents)
         block = self.open("parallel")
@@ -201,7 +207,9 @@ class Parallel(Loop):
         self.close()
 
         def finished() -> ir.Body:
-            loop = _absorb(ir.Parallel(variables, extents, block.freeze(), self.over.width, loc=self.loc))
+            loop = _absorb(
+                ir.Parallel(variables, extents, block.freeze(), self.over.width, self.over.layout, loc=self.loc)
+            )
             loop = replace(loop, unawaited=True) if self.over.unawaited else loop
             return (replace(loop, body=visit.rewrite(loop.body, _serialise)) if is_outermost else loop,)
 
@@ -226,6 +234,7 @@ def _absorb(outer: ir.Parallel) -> ir.Parallel:
         outer.extents + nested.extents,
         (*lets, *nested.body),
         nested.width or outer.width,
+        outer.layout,
         loc=outer.loc,
     )
 

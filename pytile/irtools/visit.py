@@ -361,3 +361,13 @@ def redirect(body: Iterable[Stmt], rule: Callable[[Buffer, tuple[Expr, ...]], El
         return tuple(map(on_stmt, stmts))
 
     return block(body)
+
+
+def rename(body: Iterable[Stmt], buffers: Mapping[Buffer, Buffer]) -> Body:
+    """Put other buffers in the place of some, where they are accessed and where they are allocated."""
+
+    def allocate(stmt: Stmt) -> Body | None:
+        is_renamed = isinstance(stmt, ir.Allocate) and stmt.buffer in buffers
+        return (_changed(stmt, {"buffer": buffers[stmt.buffer]}),) if is_renamed else None  # type: ignore[attr-defined]
+
+    return rewrite(redirect(body, lambda buffer, at: (buffers.get(buffer, buffer), at)), allocate)

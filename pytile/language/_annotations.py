@@ -1,27 +1,27 @@
-"""What a kernel can say about a global tensor: the order of its elements, and the value past its edge."""
+"""What a kernel can say about a buffer: where its elements lie, and the value past a tensor's edge."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
-
-import numpy as np
 
 from pytile import ir
 from pytile.core import dtypes
+from pytile.core.thread_map import ThreadMap
 from pytile.errors import CompileError
+from pytile.frontend.arrangements import Formula
 from pytile.frontend.buffers import Array, shape_text
 from pytile.frontend.builder import current
+from pytile.frontend.formulas import traced
 from pytile.frontend.parameters import TensorType
 from pytile.frontend.remap import Indices, Rule
-from pytile.frontend.sizes import in_sizes, require
-from pytile.frontend.values import Value, as_index, as_tuple, cast, describe
+from pytile.frontend.sizes import require
+from pytile.frontend.values import cast, describe
 from pytile.irtools import arith, visit
+from pytile.language._layouts import Fragment, Layout
 from pytile.language._views import is_sound, require_dense, size_in_bytes, whole
-from pytile.support.tracebacks import entry_point
 from pytile.target import WIDE_ELEMENTS
 
 
@@ -70,22 +70,6 @@ def annotate_safe_value(safe_value_map: object) -> None:
         _annotate(launch.safe_values, tensor, _SafeValue(expr), "a safe value")
 
 
-class Layout:
-    """`T.Layout(shape, forward_fn)`: element `(i, j, ...)` of `shape` lies at the indices `forward_fn(i, j, ...)`.
-
-    Those are indices into a dense array that is just large enough for them.
-    """
-
-    @entry_point
-    def __init__(self, shape: object, forward_fn: Callable[..., object]) -> None:
-        if not callable(forward_fn):
-            raise CompileError(f"T.Layout takes a shape and a function of the indices, not {describe(forward_fn)}")
-        self.shape, self.forward_fn = as_tuple(shape), forward_fn
-
-    def __call__(self, *indices: object) -> tuple[Any, ...]:
-        return as_tuple(self.forward_fn(*indices))
-
-
 class _Rearranged(Rule):
     """The edge rule holds for the tensor's own indices, and `memory` is where its elements lie."""
 
@@ -115,39 +99,35 @@ class _Rearranged(Rule):
 
 
 def annotate_layout(layout_map: object) -> None:
-    """`{buffer: layout}`, with a `T.Layout` or a function of the indices.
+    """`{buffer: layout}`, for this whole `T.Kernel`.
 
-    On a global tensor it says where the elements lie in the tensor's memory, in this whole `T.Kernel`.
-    The compiler chooses the layouts of on-chip buffers, so there it is refused if a device function could tell.
+    A `T.Layout`, or a function of the indices, says where the elements of a tensor or a shared tile lie in its memory.
+    A `T.Fragment` says which threads hold those of a fragment.
     """
-    launch = current().on_device("T.annotate_layout")
+    builder = current("T.annotate_layout")
+    launch = builder.on_device("T.annotate_layout")
     for array, layout in _entries(layout_map, "T.annotate_layout"):
-        if not callable(layout):
-            raise CompileError(f"the layout of `{array.buffer.name}` must be a T.Layout, not {describe(layout)}")
-        if array.buffer.scope != "global":
-            launch.checks.append(partial(_require_unobserved, array.buffer, layout))
-        elif rule := _rearranged(array.buffer, layout):
-            _annotate(launch.layouts, array.buffer, rule, "a layout")
+        buffer = array.buffer
+        if not callable(layout) or (isinstance(layout, Fragment) and buffer.in_memory):
+            raise CompileError(f"the layout of `{buffer.name}` must be a T.Layout, not {describe(layout)}")
+        if buffer.scope == "global":
+            if rule := _rearranged(buffer, layout):
+                _annotate(launch.layouts, buffer, rule, "a layout")
+        elif buffer.scope == "shared" or (buffer.scope == "fragment" and isinstance(layout, Fragment)):
+            launch.pins.layouts[buffer.storage] = _pin(buffer, layout), builder.loc
 
 
-def _require_unobserved(tile: ir.Buffer, layout: Callable[..., object], body: ir.Body) -> None:
-    """Only a pointer shows where a tile's elements lie, and a tile that is pointed into is row-major."""
-    for call in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Extern)):
-        pointed = (arg.buffer.storage for arg in call.args if isinstance(arg, ir.Address))
-        if tile.storage in pointed and not _is_row_major(layout, tile.extents):
-            raise CompileError(
-                f"`{call.function}` gets a pointer into `{tile.name}`, whose elements lie in row-major order whatever "
-                "T.annotate_layout says; remove that annotation, and index the tile as the function expects it",
-                call.loc,
-            )
-
-
-def _is_row_major(layout: Callable[..., object], extents: Sequence[int]) -> bool:
-    try:
-        places = np.array([as_tuple(layout(*point)) for point in np.ndindex(*extents)], int)
-        return bool((np.ravel_multi_index(tuple(places.T), places.max(0) + 1) == np.arange(len(places))).all())
-    except (CompileError, TypeError, ValueError):  # it is no function of plain ints
-        return False
+def _pin(tile: ir.Buffer, given: Callable[..., object]) -> ThreadMap | Formula:
+    layout = given if isinstance(given, Layout) else Layout(tile.extents, given)
+    if isinstance(layout, Fragment):
+        pin: ThreadMap | Formula = layout.thread_map
+    else:
+        if 0 < len(layout.shape) < len(tile.extents) and layout.formula.shape == tile.extents[-len(layout.shape) :]:
+            layout = layout.expand(tile.extents[: -len(layout.shape)])
+        pin = layout.formula
+    if math.prod(pin.shape) != tile.size:
+        raise CompileError(f"the layout is for {list(pin.shape)}, but `{tile.name}` is {shape_text(tile.shape)}")
+    return pin
 
 
 def _rearranged(tensor: ir.Buffer, layout: Callable[..., object]) -> _Rearranged | None:
@@ -157,7 +137,7 @@ def _rearranged(tensor: ir.Buffer, layout: Callable[..., object]) -> _Rearranged
         require(same, f"the layout is for {shape_text(shape)}, but `{tensor.name}` is {shape_text(tensor.shape)}")
     is_wide = math.prod(ir.static(extent) or 1 for extent in tensor.shape) >= WIDE_ELEMENTS  # or constants would wrap
     point = tuple(ir.Var("i", dtypes.int64 if is_wide else extent.dtype) for extent in tensor.shape)
-    places = _traced(layout, point)
+    places = traced(layout, point)
     if places == point:
         return None
     require_dense(tensor, "it cannot have a layout")
@@ -171,24 +151,6 @@ def _rearranged(tensor: ir.Buffer, layout: Callable[..., object]) -> _Rearranged
         "which is more memory than it has",
     )
     return _Rearranged(memory, point, places)
-
-
-def _traced(layout: Callable[..., object], point: tuple[ir.Var, ...]) -> Indices:
-    """A layout's indices, as expressions. What it computes on the way is written into them."""
-    builder = current()
-    block = builder.open("call", runtime=False)
-    results = as_tuple(layout(*(Value(var, block) for var in point)))
-    places = tuple(as_index(place, "an index that a layout gives").use() for place in results)
-    builder.close()
-    for stmt in reversed(block.freeze()):
-        if not isinstance(stmt, ir.Let):
-            places = ()
-            break
-        places = tuple(visit.substitute(place, {stmt.var: stmt.value}) for place in places)
-    expanded = tuple(filter(None, (in_sizes(place, point) for place in places)))
-    if not places or len(expanded) < len(places):
-        raise CompileError("a layout must give one or more indices, by arithmetic on its arguments and on sizes alone")
-    return expanded
 
 
 def _greatest(place: ir.Expr, point: tuple[ir.Var, ...], shape: Indices) -> ir.Expr:

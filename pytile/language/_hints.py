@@ -1,12 +1,15 @@
-"""Statements that change no result. Most tell another compiler something which this one works out for itself."""
+"""Statements that change no result, only speed."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from pytile import ir
 from pytile.errors import CompileError
 from pytile.frontend.arithmetic import as_condition
-from pytile.frontend.buffers import Element
+from pytile.frontend.buffers import Element, View
 from pytile.frontend.builder import current
+from pytile.frontend.values import static_int
 from pytile.language import _regions as regions
 
 
@@ -27,11 +30,47 @@ def assume(cond: object) -> None:
         raise CompileError("this assumption is false")
 
 
+def _wish(what: str, **hints: Any) -> None:
+    launch = current(what).on_device(what)
+    launch.hints = launch.hints._replace(**hints)
+
+
+def annotate_min_blocks_per_sm(n: int) -> None:
+    """Keep to the registers, and where tiles can share it to the shared memory, that let an SM hold `n` blocks."""
+    _wish("T.annotate_min_blocks_per_sm", min_blocks_per_sm=static_int(n, "the number of blocks", least=1))
+
+
+def _registers(count: object) -> int:
+    if (number := static_int(count, "reg_count")) not in range(24, 257, 8):
+        raise CompileError(f"reg_count is a multiple of 8 from 24 to 256, not {number}")
+    return number
+
+
+def annotate_producer_reg_dealloc(reg_count: int = 24) -> None:
+    """Leave this many registers to each thread of the warp roles that hold no fragment, the compiler's own included."""
+    _wish("T.annotate_producer_reg_dealloc", producer_registers=_registers(reg_count))
+
+
+def annotate_consumer_reg_alloc(reg_count: int = 240) -> None:
+    """Give this many registers to each thread of the warp roles that hold fragments."""
+    _wish("T.annotate_consumer_reg_alloc", consumer_registers=_registers(reg_count))
+
+
 def no_set_max_nreg() -> None:
-    """Nothing: the compiler moves registers between its own roles only where the kernel needs that to fit."""
-    current("T.no_set_max_nreg")
+    """Move no registers between warp roles, but for what `T.set_max_nreg` asks for."""
+    _wish("T.no_set_max_nreg", moves_registers=False)
 
 
 def disable_warp_group_reg_alloc() -> None:
-    """Nothing, as `no_set_max_nreg`."""
-    current("T.disable_warp_group_reg_alloc")
+    """As `no_set_max_nreg`."""
+    _wish("T.disable_warp_group_reg_alloc", moves_registers=False)
+
+
+def annotate_restrict_buffers(*buffers: object) -> None:
+    """Take `__restrict__` off these tensors: in this kernel, or, outside any, in all that follow."""
+    builder = current("T.annotate_restrict_buffers")
+    if not all(isinstance(buffer, View) and buffer.buffer.scope == "global" for buffer in buffers):
+        raise CompileError("T.annotate_restrict_buffers takes global tensors")
+    holder = builder.launch or builder
+    tensors = (buffer.buffer.storage for buffer in buffers if isinstance(buffer, View))
+    holder.hints = holder.hints._replace(unrestricted=(*holder.hints.unrestricted, *tensors))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from pytile import ir
 from pytile.core import dtypes
 from pytile.core.options import Options, Variant
+from pytile.core.thread_map import ThreadMap
 from pytile.ir import Body, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import Facts
@@ -74,7 +75,8 @@ class Lowering:
             return None
         snapshots, kernel = snapshot_host_scalars(stmt)
         self.host_names += visit.definitions(snapshots)
-        if self.options.vectorize and (smaller := clamp_threads(kernel, self.facts, self.target)) is not kernel:
+        smaller = clamp_threads(kernel, self.facts, self.target) if self.options.vectorize else kernel
+        if smaller is not kernel and not _counts_threads(kernel):
             text = f"runs on {smaller.threads[0]} of the {math.prod(kernel.threads)} threads: its tiles need no more"
             self.remarks.append(ir.Remark("fewer-threads", kernel.loc, text))
             kernel = smaller
@@ -174,6 +176,14 @@ def _facts_of_sizes(program: ir.Program, variant: Variant) -> Facts:
     for size, bounds in size_ranges(program, variant.wide).items():
         facts.declare(size, *bounds)
     return facts
+
+
+def _counts_threads(kernel: ir.Kernel) -> bool:
+    """Whether a kernel has a layout or an occupancy that is meant for the threads that it names."""
+    pinned = (
+        s.buffer.layout if isinstance(s, ir.Allocate) else getattr(s, "layout", None) for s in visit.walk(kernel.body)
+    )
+    return bool(kernel.hints.min_blocks_per_sm) or any(isinstance(layout, ThreadMap) for layout in pinned)
 
 
 def _needs_whole_warps(stmt: Stmt) -> bool:

@@ -13,7 +13,7 @@ from pytile.irtools import visit
 from pytile.lower.context import Context
 from pytile.lower.instructions.wgmma import least_registers
 from pytile.lower.passes import lowering_pass
-from pytile.target import MAX_REGISTERS, REGISTER_FILE, WARPGROUP
+from pytile.target import MAX_REGISTERS, REGISTER_FILE, RESERVED_SHARED_BYTES, WARP, WARPGROUP
 
 _PRODUCER, _MOST = 24, 240  # registers of a thread that only starts copies, and of one that has the rest
 _BESIDE_FRAGMENTS = 48  # what a consumer needs for addresses, counters and values in passing
@@ -28,8 +28,14 @@ def share_registers(body: Body, ctx: Context) -> Body:
         # Left alone, ptxas saves registers for one more block: one that shared memory keeps out,
         # or one that leaves a large GEMM none in which to load its operands ahead.
         ctx.provide(min_blocks_per_sm=1)
-    if ctx.stage_buffers:
-        body = _for_consumers(body, resident, ctx)
+    hints = ctx.kernel.hints
+    if hints.min_blocks_per_sm:
+        ctx.provide(min_blocks_per_sm=_granted(hints.min_blocks_per_sm, body, ctx))
+    elif ctx.stage_buffers:
+        ctx.provide(min_blocks_per_sm=_beside_a_producer(body, resident, ctx))
+    is_asked = (hints.producer_registers or hints.consumer_registers) and not visit.contains(body, ir.SetMaxNReg)
+    if hints.moves_registers and (ctx.stage_buffers or is_asked):
+        body = _to_consumers(body, ctx)
     body = tuple(_requests_first(stmt) if isinstance(stmt, ir.WarpRole) else stmt for stmt in body)
     requests = [
         (role, stmt)
@@ -92,22 +98,61 @@ def _fragment_registers(ctx: Context) -> int:
     return sum(held.slot_count * fragment.dtype.bytes // 4 for fragment, held in ctx.layouts.items())
 
 
-def _for_consumers(body: Body, resident: int, ctx: Context) -> Body:
-    """Move the registers that the compiler's own producer does not need to the user's threads."""
-    consumers = ctx.roles[0].count
+def _granted(asked: int, body: Body, ctx: Context) -> int:
+    """The most of those blocks that ptxas will plan for. It ignores more, and setmaxnreg could then wait for ever."""
+    by_threads = ctx.target.sm_threads // (ctx.threads + -ctx.threads % WARP)
+    blocks = min(asked, by_threads, ctx.target.sm_blocks)
+    while blocks > 1 and _at_entry(blocks, ctx) < least_registers(body):
+        blocks -= 1
+    if blocks < asked:
+        text = f"plans for {blocks} blocks on an SM, not {asked}: more would lack threads, or registers for wgmma"
+        ctx.remark("occupancy-declined", ctx.kernel.loc, text, True)
+    elif (ctx.shared_bytes + RESERVED_SHARED_BYTES) * blocks > ctx.target.sm_shared_bytes:
+        text = f"registers let an SM hold {blocks} blocks, but their {ctx.shared_bytes:,} bytes of shared memory do not"
+        ctx.remark("occupancy-declined", ctx.kernel.loc, text, True)
+    return blocks
 
-    def share(blocks: int) -> int:
-        return min(_MOST, (_at_entry(blocks, ctx) * ctx.threads - _PRODUCER * WARPGROUP) // consumers // 8 * 8)
 
-    needed = _BESIDE_FRAGMENTS + _fragment_registers(ctx)
-    roomy = [
-        n for n in range(2, min(resident, 4) + 1) if share(n) >= needed and _at_entry(n, ctx) >= least_registers(body)
-    ]
-    ctx.provide(min_blocks_per_sm=max(roomy, default=1))
-    if share(ctx.min_blocks_per_sm) <= _at_entry(ctx.min_blocks_per_sm, ctx):
+def _share(blocks: int, consumers: int, ctx: Context) -> int:
+    """The registers for each of so many consumer threads, once the others have given up theirs."""
+    given_up = (ctx.kernel.hints.producer_registers or _PRODUCER) * (ctx.threads - consumers)
+    return min(_MOST, (_at_entry(blocks, ctx) * ctx.threads - given_up) // consumers // 8 * 8)
+
+
+def _beside_a_producer(body: Body, resident: int, ctx: Context) -> int:
+    """The most blocks whose own threads still get the registers that they need, beside the compiler's producer."""
+    hints = ctx.kernel.hints
+    needed = hints.consumer_registers or _BESIDE_FRAGMENTS + _fragment_registers(ctx)
+
+    def is_roomy(blocks: int) -> bool:
+        entry = _at_entry(blocks, ctx)
+        own = _share(blocks, ctx.roles[0].count, ctx) if hints.moves_registers else entry
+        return own >= needed and entry >= least_registers(body)
+
+    return max(filter(is_roomy, range(2, min(resident, 4) + 1)), default=1)
+
+
+def _to_consumers(body: Body, ctx: Context) -> Body:
+    """Move registers to the warp roles that hold fragments, from those that hold none."""
+    hints, entry = ctx.kernel.hints, _at_entry(ctx.min_blocks_per_sm, ctx)
+    holders = [role for role in ctx.roles if any(map(_is_fragment, visit.walk(role.body)))]
+    if not 0 < len(holders) < len(ctx.roles):
+        text = "leaves the registers as they are: no warp role without fragments could give them to one with"
+        ctx.remark("setmaxnreg-declined", ctx.kernel.loc, text, True)
         return body
-    counts = {0: ir.SetMaxNReg(share(ctx.min_blocks_per_sm), True), consumers: ir.SetMaxNReg(_PRODUCER, False)}
-    return tuple(replace(s, body=(counts[s.first], *s.body)) if isinstance(s, ir.WarpRole) else s for s in body)
+    most = hints.consumer_registers or _share(ctx.min_blocks_per_sm, sum(role.count for role in holders), ctx)
+    if most <= entry and not hints.consumer_registers:
+        return body
+    requests = {True: (most, True), False: (hints.producer_registers or _PRODUCER, False)}
+
+    def asking(role: ir.WarpRole) -> ir.WarpRole:
+        return replace(role, body=(ir.SetMaxNReg(*requests[role in holders]), *role.body))
+
+    return tuple(asking(stmt) if isinstance(stmt, ir.WarpRole) else stmt for stmt in body)
+
+
+def _is_fragment(stmt: Stmt) -> bool:
+    return isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "fragment"
 
 
 def _obstacle(requests: list[tuple[ir.WarpRole, ir.SetMaxNReg]], body: Body, ctx: Context) -> str | None:

@@ -50,7 +50,7 @@ class Site(NamedTuple):
     may_replicate: bool
 
 
-@lowering_pass(requires="async_tiles", analyses="uniformity", provides="layouts", per_role=True)
+@lowering_pass(requires="pinned_loops", analyses="uniformity", provides="layouts", per_role=True)
 def infer_layouts(body: Body, ctx: Context) -> Body:
     ctx.layouts.update(ctx.pinned_layouts)
     chosen: dict[Stmt, Layout | Sweep] = {}

@@ -82,7 +82,7 @@ def _from_digits(pin: ThreadMap, ctx: Context) -> tuple[int, Inverse] | None:
     ways = itertools.chain([(range(rank), False)], ((order, True) for order in itertools.permutations(range(rank))))
     for order, is_flat in itertools.islice(ways, 25):
         turned = pin.transposed(order)
-        if digits := (turned.reshaped([-1]) if is_flat else turned).digits(ctx.user_threads):
+        if digits := (turned.reshaped([math.prod(pin.shape)]) if is_flat else turned).digits(ctx.user_threads):
             break
     else:
         return None

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 
 from pytile import ir
+from pytile.core.layout import Panels
 from pytile.errors import CompileError, Unexported
 from pytile.ir import Body, Buffer
 from pytile.irtools import visit
@@ -122,7 +123,7 @@ def _pack(buffers: list[Buffer], rivals: Callable[[Buffer, Buffer], bool], min_r
     offsets = {}
     for buffer in buffers:
         size, offset = footprint(buffer), 0
-        is_patterned = buffer in ctx.async_tiles or buffer.layout
+        is_patterned = buffer in ctx.async_tiles or (isinstance(buffer.layout, Panels) and buffer.layout.swizzled)
         alignment = _PATTERN_BYTES if is_patterned else min(BANK_ROW_BYTES, size & -size)
         for start, end, other in taken:
             if size < min_reused or rivals(buffer, other):

@@ -51,6 +51,12 @@ def choose_swizzles(body: Body, ctx: Context) -> Body:
     for buffer, offset in ctx.offsets.items():
         made = requests.get(buffer, Counter())
         choices: list[Swizzle | Panels | None] = [*ctx.async_tiles.get(buffer, [None, *_candidates(buffer)])]
+        if isinstance(pin := buffer.layout, Panels):
+            if buffer not in ctx.async_tiles or pin in choices:
+                choices = [pin if pin.swizzled or buffer in ctx.async_tiles else None]
+            else:
+                text = f"`{buffer.name}` does not get its layout: TMA or wgmma needs another"
+                ctx.remark("layout-declined", places.get(buffer), text)
         best, cycles = choices[0], _cycles(made, buffer, choices[0])
         toll = 0 if multiplies or buffer in ctx.async_tiles else _toll(made, buffer)
         ideal = sum(times * _phases(request.width * buffer.dtype.bytes) for request, times in made.items())

@@ -8,12 +8,14 @@ Reduce(add, src, dst, axis=1)   ->   for i, j in Parallel(m, n), reducing into p
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
 from pytile import ir
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
+from pytile.core.thread_map import ThreadMap
 from pytile.errors import CompileError, Loc
 from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
 from pytile.irtools import visit
@@ -75,7 +77,21 @@ def _copy(copy: ir.Copy, ctx: Context) -> list[Stmt]:
         ctx.remark("copy-overlaps", copy.loc, "source and destination may overlap, so the copy goes through registers")
     loops = [build.copy(ctx, src, dst, copy.loc) for src, dst in zip(steps, steps[1:], strict=False)]
     loops = [replace(loop, eviction=copy.eviction, unawaited=copy.unawaited) for loop in loops]
-    return prelude + [replace(loop, width=copy.width, tma=copy.tma) for loop in loops]
+    pin = _fitting(copy, ctx)
+    return prelude + [replace(loop, width=copy.width, tma=False if pin else copy.tma, layout=pin) for loop in loops]
+
+
+def _fitting(copy: ir.Copy, ctx: Context) -> ThreadMap | None:
+    """A copy's own layout. Nothing can tell who copies what, so one that does not fit is left out."""
+    if not copy.layout:
+        return None
+    shape = [ir.static(extent) or 0 for extent in copy.dst.shape]
+    pin = copy.layout.reshaped(shape) if math.prod(shape) == math.prod(copy.layout.shape) else None
+    if pin and pin.thread_count <= ctx.user_threads and pin.layout(ctx.threads):
+        return pin
+    text = "the copy does not get its layout: that has another shape, or its threads are no digits of the axes"
+    ctx.remark("layout-declined", copy.loc, text, True)
+    return None
 
 
 def in_stretches(loop: ir.Parallel, axis: int, sweep: int, ctx: Context) -> ir.Parallel:
