@@ -13,7 +13,7 @@ namespace pt {
 // Without saturation, what would round past the largest value becomes infinity, or NaN where there is none.
 template <class X> PT_DEVICE u8 to_fp8(X x, __nv_saturation_t saturation, __nv_fp8_interpretation_t format) {
   const X size = x < 0 ? -x : x;
-  if (format == __NV_E4M3) return saturation == __NV_NOSAT && size > 464 ? 0x7f : cast<e4m3, X>(x).bits;
+  if (format == __NV_E4M3) return saturation == __NV_NOSAT && size > 464 ? (x < 0 ? 0xff : 0x7f) : cast<e4m3, X>(x).bits;
   return saturation == __NV_NOSAT && size >= 61440 ? (x < 0 ? 0xfc : 0x7c) : cast<e5m2, X>(x).bits;
 }
 

@@ -101,6 +101,19 @@ template <class T, bool Writes = false, class Stored> PT_DEVICE typename ForUser
 #endif
 }
 
+// CUDA's type for so many lanes.
+template <int N, class T> PT_DEVICE Pair<T> vector(Narrow<T>* p) { return {p[0], p[1]}; }
+#define PT_VECTOR(name, T) \
+  template <int N> PT_DEVICE auto vector(T* p) { \
+    if constexpr (N == 2) return name##2{p[0], p[1]}; \
+    else if constexpr (N == 3) return name##3{p[0], p[1], p[2]}; \
+    else return name##4{p[0], p[1], p[2], p[3]}; \
+  }
+PT_VECTOR(char, i8) PT_VECTOR(uchar, u8) PT_VECTOR(short, i16) PT_VECTOR(ushort, u16) PT_VECTOR(int, int)
+PT_VECTOR(uint, unsigned) PT_VECTOR(longlong, i64) PT_VECTOR(ulonglong, u64) PT_VECTOR(float, float)
+PT_VECTOR(double, double)
+#undef PT_VECTOR
+
 template <class T, class X> PT_DEVICE T result(X value) {
   if constexpr (is_narrow_float<T>) return Narrow<T>(value).own();
   else return (T)value;

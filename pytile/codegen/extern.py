@@ -50,6 +50,8 @@ def _operand(arg: ir.Expr, dtype: object, names: Names) -> str:
     assert isinstance(dtype, DType)
     if not isinstance(arg, ir.Address):
         return f"pt::operand<{dtype.c_name}>({expression(arg, names)})"
+    if dtype.lanes > 1:
+        return f"pt::vector<{dtype.lanes}>({_operand(arg, dtype.element, names)})"
     return f"pt::pointer<{dtype.c_name}{'' if arg.mode == 'read' else ', true'}>({expression(arg, names)})"
 
 

@@ -14,11 +14,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from pytile import ir
 from pytile.cpu.memory import Memory, Window
+from pytile.cpu.packed import Halves, Packed
 from pytile.errors import KernelFault
 from pytile.ir import Buffer
+from pytile.irtools import bits
 
 
 class AddressSpace:
@@ -29,8 +32,12 @@ class AddressSpace:
 
     def elements(
         self, buffer: Buffer, shape: Sequence[int], strides: Sequence[int], indices: Sequence[Any]
-    ) -> tuple[Memory, list[Any]]:
+    ) -> tuple[Any, list[Any]]:
         """The memory that some lanes reach, and their indices into it. The first of `indices` is the address."""
+        if buffer.dtype.is_packed:
+            *rows, last = indices
+            octets, at = self.elements(*_in_bytes(buffer, shape, strides), (*rows, last // 2))
+            return Halves(octets, buffer.dtype, last % 2), at
         address, *point = (index.astype(np.int64) for index in indices)
         inside, places = np.True_, address
         for index, extent, stride, declared in zip(point, shape[1:], strides[1:], buffer.shape[1:], strict=True):
@@ -54,8 +61,16 @@ class AddressSpace:
         spans: Sequence[tuple[int, int, int]],
     ) -> Window:
         """As `Memory.window`."""
-        memory = _memory(buffer, origin[0] or buffer.alignment, shape[1:], strides[1:])  # NumPy takes no null pointer
-        window = memory.window(origin[1:], [(axis - 1, extent, step) for axis, extent, step in spans])
+        spans = [(axis - 1, extent, step) for axis, extent, step in spans]
+        address = origin[0] or buffer.alignment  # NumPy takes no null pointer
+        if buffer.dtype.is_packed:
+            octets, shape, strides = _in_bytes(buffer, shape, strides)
+            memory = _memory(octets, address, shape[1:], strides[1:])
+            if memory.array.size:
+                self._check(buffer, np.int64([origin[0]]), np.int64(byte_bounds(memory.array)) - [0, 1])
+            return Packed.over(memory, buffer.dtype).window(origin[1:], spans)
+        memory = _memory(buffer, address, shape[1:], strides[1:])
+        window = memory.window(origin[1:], spans)
         if (view := window.view) is not None and view.size:
             steps = (index * step for index, step in zip(np.indices(view.shape, sparse=True), view.strides))
             self._check(buffer, np.int64([origin[0]]), np.ravel(sum(steps, np.int64(view.ctypes.data))))
@@ -72,6 +87,10 @@ class AddressSpace:
             if page not in self._pages and not _is_readable(place):
                 raise KernelFault(f"illegal address: '{buffer.name}' reaches {place:#x}, where the host has no memory")
             self._pages.add(page)
+
+
+def _in_bytes(buffer: Buffer, shape: Sequence[int], strides: Sequence[int]) -> tuple[Buffer, list[int], list[int]]:
+    return bits.in_bytes(buffer), [*shape[:-1], shape[-1] // 2], [*(stride // 2 for stride in strides[:-1]), 1]
 
 
 def _memory(buffer: Buffer, address: int, shape: Sequence[int], strides: Sequence[int]) -> Memory:

@@ -383,7 +383,7 @@ class _Instruction:
 
     def barrier(self) -> str:
         if self.take("warp"):
-            return f"pt::ballot({self.read(self.operands[0])}, true);"
+            return f"pt::sync_warp({self.read(self.operands[0])});"
         if self.operands == ["0"]:
             return "pt::host::mark(__builtin_FILE(), __builtin_LINE()); pt::host::barrier(-1);"
         number, threads = map(self.read, self.operands)

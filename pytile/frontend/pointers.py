@@ -52,6 +52,7 @@ class Pointer(Scalar):
             builder.insert(builder.mark(host), ir.Call, "address_of", (first,), start)
             scope = inner(scope, host) or scope
         distance = offset(self.view.address(self.point), buffer.strides, dtypes.int64) * buffer.dtype.bytes
+        distance = distance // 2 if buffer.dtype.is_packed else distance  # the byte that holds the element
         return build(start + distance, Value(start, scope), *self.point)
 
 

@@ -12,7 +12,7 @@ from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.core.expr import Mode
 from pytile.errors import CompileError
-from pytile.frontend import mbarriers
+from pytile.frontend import mbarriers, packed
 from pytile.frontend.buffers import Array, Cell, Element, Memory, View, shape_text
 from pytile.frontend.builder import current
 from pytile.frontend.mbarriers import MBarrier, MBarriers
@@ -106,8 +106,6 @@ def make_tensor(
         raise CompileError(f"a tensor with {len(extents)} axes needs as many strides, not {len(steps)}")
     if any((ir.static(extent.expr) or 0) < 0 for extent in extents):
         raise CompileError(f"a tensor's extents cannot be negative, as in {shape_text([e.expr for e in extents])}")
-    if kind.is_packed or kind.lanes > 1:
-        raise CompileError(f"an address leads to whole scalars, not {kind}; make a tensor of its bytes or its elements")
     if isinstance(start, Pointer) and start.view.buffer.scope != "global":
         return _on_chip(start, extents, kind, steps)
 
@@ -121,6 +119,8 @@ def make_tensor(
     buffer = ir.Buffer("tensor", kind, (ir.UNBOUNDED, *dims), "global", (ir.ZERO, *pitches))
     buffer = replace(buffer, alignment=alignment, restrict=bool(restrict))
     builder.unnamed.add(buffer)
+    if kind.is_packed and None not in known and ir.UNBOUNDED not in dims:  # any other is one run of elements
+        packed.checked(ir.Buffer(buffer.name, kind, tuple(dims), "global", tuple(pitches)))
     if any(expr is None for expr in known):
         what = "a T.make_tensor whose shape or strides are more than sizes and scalar parameters"
         builder.on_device(what).placed[buffer] = Offsets(buffer)
@@ -145,7 +145,9 @@ def viewed(what: str, tensor: Placed, shape: object, dtype: DType, strides: obje
     new = make_tensor(tensor.data, shape, dtype, strides, **promises)
     if old.restrict:
         raise CompileError(f"`{old.name}` is restrict, so nothing else may reach its memory, as {what} would")
-    sizes = (ir.product(ir.cast(n, ptr) for n in each.buffer.shape[1:]) * each.dtype.bytes for each in (tensor, new))
+    sizes = (
+        ir.product(ir.cast(n, ptr) for n in each.buffer.shape[1:]) * each.dtype.stored_bits for each in (tensor, new)
+    )
     steps = zip(old.strides[1:], _dense_strides(old.shape[1:]), strict=True)
     holds = ir.all_of(ir.equal(*sizes), *(ir.equal(*pair) for pair in steps if strides is None))
     complaint = f"{what} needs a contiguous tensor, and must keep its bytes; use T.make_tensor({old.name}.data, ...)"
@@ -179,7 +181,7 @@ def _natural_alignment(start: object, shape: Sequence[ir.Expr], strides: Sequenc
     if isinstance(start, Pointer) or not shape:
         return dtype.bytes
     rows = [extent if ir.static(stride) == 1 else stride for extent, stride in zip(shape, strides, strict=True)]
-    return math.gcd(max(VECTOR_BYTES, dtype.bytes), _multiple_of(*rows) * dtype.bytes)
+    return math.gcd(max(VECTOR_BYTES, dtype.bytes), max(_multiple_of(*rows) * dtype.stored_bits // 8, 1))
 
 
 def _on_chip(start: Pointer, extents: Sequence[Value] | None, dtype: DType, steps: Sequence[Value]) -> Placed:
@@ -193,22 +195,22 @@ def _on_chip(start: Pointer, extents: Sequence[Value] | None, dtype: DType, step
     indices = start.view.address(start.point)
     if isinstance(around := launch.placed.get(outer), Within):
         outer, indices = around.memory, around.place(indices)
-    size = outer.size * outer.dtype.bytes
-    distance = offset(indices, ir.dense_strides(outer.shape), dtypes.int32) * outer.dtype.bytes
-    if size % dtype.bytes or _multiple_of(distance) % dtype.bytes:
+    size, unit = outer.size * outer.dtype.stored_bits, dtype.stored_bits
+    distance = offset(indices, ir.dense_strides(outer.shape), dtypes.int32) * outer.dtype.stored_bits
+    if size % unit or _multiple_of(distance) % unit:
         raise CompileError(
             f"the size of `{outer.name}`, and the pointer's offset in it, must be known multiples of {dtype.bytes} "
             f"bytes for a tensor of {dtype}; take the pointer from a T.view of that dtype"
         )
-    room = (size - (ir.static(distance) or 0)) // dtype.bytes
+    room = (size - (ir.static(distance) or 0)) // unit
     counts: Sequence[object] = [room] if extents is None else extents
     shape = [ir.const(static_int(extent, "an on-chip buffer's extent", least=1)) for extent in counts]
     strides = tuple(ir.const(static_int(step, "an on-chip buffer's stride", least=0)) for step in steps)
     strides = strides or ir.dense_strides(shape)
     if (ir.static(offset(tuple(extent - 1 for extent in shape), strides, dtypes.int32)) or 0) >= room:
         raise CompileError(f"a {dtype} tensor of shape {shape_text(shape)} reaches past the end of `{outer.name}`")
-    memory = replace(ir.on_chip(f"{outer.name}_view", dtype, [size // dtype.bytes], outer.scope), base=outer.storage)
+    memory = replace(ir.on_chip(f"{outer.name}_view", dtype, [size // unit], outer.scope), base=outer.storage)
     buffer = replace(memory, shape=(memory.shape[0], *shape), strides=(ir.ONE, *strides))
     builder.unnamed.add(buffer)
     launch.placed[buffer], launch.has_views = Within(memory, strides), True
-    return Placed(buffer, builder.block, distance // dtype.bytes)
+    return Placed(buffer, builder.block, arith.simplify(distance // unit))

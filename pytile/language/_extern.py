@@ -14,11 +14,13 @@ from pytile.errors import CompileError, Loc
 from pytile.frontend.buffers import Cell, View
 from pytile.frontend.builder import current
 from pytile.frontend.pointers import Pointer
-from pytile.frontend.values import Value, as_dtype, as_tuple, as_value, describe, fresh, is_scalar, named
+from pytile.frontend.values import Value, any_dtype, as_tuple, as_value, describe, fresh, is_scalar, named
+from pytile.frontend.vectors import Vector, regrouped
 from pytile.language._addresses import access_ptr, as_pointer
 from pytile.language._allocate import alloc_local
 
 _NO_RESULT = (None, "", "handle", "void")
+_OF_CUDAS_VECTORS = [each for each in dtypes.ALL if each.is_integer or each.bits > 8]
 _FUNCTION = re.compile(r"(::)?[A-Za-z_]\w*(::[A-Za-z_]\w*)*(<[\w\s:,<>*+-]*>)?", re.ASCII)
 
 
@@ -45,6 +47,7 @@ def call_extern(*args: object, dtype: object = None) -> Any:
     """`T.call_extern(dtype, name, *operands)`: this thread, or this iteration of `T.Parallel`, calls a device function.
 
     The operands are scalars and pointers. `dtype` is the result's, or "handle" for none; it may be a keyword instead.
+    For a vector dtype, the function is called for each lane.
     """
     return _call("T.call_extern", args, dtype, pure=False)
 
@@ -64,12 +67,15 @@ def _call(what: str, args: Sequence[object], dtype: object, pure: bool) -> Any:
     name, *operands = args or (None,)
     if not isinstance(name, str) or not _FUNCTION.fullmatch(name):
         raise CompileError(f"{what} takes a dtype, then the name of a C function; not {describe(name)}")
-    result = None if isinstance(dtype, (str, type(None))) and dtype in _NO_RESULT else fresh("result", as_dtype(dtype))
+    kind = None if isinstance(dtype, (str, type(None))) and dtype in _NO_RESULT else any_dtype(dtype)
+    if kind is not None and kind.lanes > 1:
+        columns = zip(*(Vector.spread(operand, kind.lanes) for operand in (kind, name, *operands)), strict=True)
+        return Vector(kind, [_call(what, column, None, pure) for column in columns])
     given = [_operand(operand, what) for operand in operands]
     if pure:
         _require_read_only(what, given)
-    _emit(name, given, result, pure)
-    return None if result is None else Value(result, builder.block)
+    _emit(name, given, result := kind and fresh("result", kind), pure)
+    return result and Value(result, builder.block)
 
 
 def asm(ptx: str, *operands: object, results: object = (), pure: bool = False) -> Any:
@@ -81,7 +87,8 @@ def asm(ptx: str, *operands: object, results: object = (), pure: bool = False) -
     builder.on_device("T.asm").has_externs = True
     if not isinstance(ptx, str) or "\0" in ptx:
         raise CompileError(f"T.asm takes a string of PTX, and then its operands; not {describe(ptx)}")
-    kinds, given = list(map(as_dtype, as_tuple(results))), [_operand(operand, "T.asm") for operand in operands]
+    wanted = list(map(any_dtype, as_tuple(results)))
+    kinds, given = list(map(_word, wanted)), [_operand(_in_word(operand), "T.asm") for operand in operands]
     for number in map(int, re.findall(r"%(\d+)", ptx.replace("%%", ""))):
         if number >= len(kinds) + len(given):
             raise CompileError(f"this PTX uses %{number}, but has {len(kinds)} results and {len(given)} operands")
@@ -97,7 +104,21 @@ def asm(ptx: str, *operands: object, results: object = (), pure: bool = False) -
         held = [alloc_local(1, kind) for kind in kinds]
         _emit(ptx, [*(access_ptr(each, "w") for each in held), *given], None, False, tuple(constraints))
         values = [named(each[0], "result") for each in held]
-    return (tuple(values) or None) if isinstance(results, (tuple, list)) else values[0]
+    made = [Vector(to, regrouped([each], to.element)) if to.lanes > 1 else each for each, to in zip(values, wanted)]
+    return (tuple(made) or None) if isinstance(results, (tuple, list)) else made[0]
+
+
+def _word(dtype: DType) -> DType:
+    """The type of the register that holds a value. A vector's first lane is in its lowest bits."""
+    if dtype.lanes == 1:
+        return dtype
+    if not (word := dtypes.lookup(f"uint{dtype.lanes * dtype.bits}")) or dtype.element is dtypes.bool_:
+        raise CompileError(f"no register holds a {dtype}; give each of its lanes, and put them in braces in the PTX")
+    return word
+
+
+def _in_word(operand: object) -> object:
+    return regrouped(operand.lanes, _word(operand.dtype))[0] if isinstance(operand, Vector) else operand
 
 
 def _register(dtype: DType) -> str:
@@ -139,14 +160,32 @@ def _emit(
         return ir.Address(view.buffer, view.address(pointer.point), pointer.mode)
 
     exprs = tuple(address(each) if isinstance(each, Pointer) else each.use() for each in operands)
-    types = tuple(expr.dtype for expr in exprs)
+    types = tuple(each.dtype if isinstance(each, _Whole) else expr.dtype for each, expr in zip(operands, exprs))
     current().emit(ir.Extern, "extern", exprs, result, types, function=function, pure=pure, constraints=constraints)
     for cell, array in cells.items():
         if any(each.view is cell and each.mode != "read" for each in variables):
             cell[()] = array[0]
 
 
+class _Whole(Pointer):
+    """A vector that is passed by value, from a local array of its lanes."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DType:
+        return self.view.dtype.with_lanes(self.view.buffer.size)
+
+
 def _operand(thing: object, what: str) -> Pointer | Value:
+    if isinstance(thing, Vector):
+        dtype = thing.dtype
+        if dtype.lanes > (2 if dtype.is_narrow_float else 4) or dtype.element not in _OF_CUDAS_VECTORS:
+            raise CompileError(f"CUDA C has no type for a {dtype}; pass its lanes, or T.reinterpret it as words")
+        lanes = alloc_local(dtype.lanes, dtype.element)
+        for number, lane in enumerate(thing.lanes):
+            lanes[number] = lane
+        return _Whole(lanes, access_ptr(lanes).point, "read")
     if isinstance(thing := as_pointer(thing), Pointer):
         return thing
     if not is_scalar(thing):
