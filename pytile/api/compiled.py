@@ -5,16 +5,16 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from pytile import backends, codegen, ir, lower
-from pytile.api import by_address
+from pytile.api import by_address, tile_sizes
 from pytile.backends.specialisation import Specialisation
 from pytile.core.options import Options, Variant
 from pytile.display import explain
-from pytile.errors import ArgumentError, Error
+from pytile.errors import ArgumentError, CompileError, Error
 from pytile.frontend import externs
 from pytile.profiler import Profiler, TensorSupplyType
 from pytile.runtime import autograd, binding, checks, dynamo, fastpath
@@ -72,6 +72,8 @@ class JITKernel:
         self._signatures: dict[bool, Signature] = {}
         self._specialisations: dict[tuple[Target, Variant], Specialisation] = {}
         self._by_address: dict[by_address.Alignments, JITKernel] = {}
+        self._sized_tiles = tile_sizes.sized_tiles(program)
+        self._by_shapes: dict[tile_sizes.Shapes, JITKernel | None] = {}
         self._entries: list[Callable[..., Any]] = []
         self._entry_keys: set[object] = set()
         dynamo.tell_torch()
@@ -164,6 +166,23 @@ class JITKernel:
                 self._by_address[given] = JITKernel(program, self._returns, self._target, self._options, lazy=True)
             return self._by_address[given]
 
+    def _with_room(self, scalars: Mapping[ir.Var, object]) -> JITKernel:
+        """The kernel whose shared tiles hold what these sizes ask for."""
+
+        def made(shapes: tile_sizes.Shapes) -> JITKernel:
+            program = tile_sizes.with_shapes(self._program, self._sized_tiles, shapes)
+            return JITKernel(program, self._returns, self._target, self._options, device=self._device)
+
+        rounded, exact = tile_sizes.shapes_for(self._sized_tiles, scalars)
+        with self._lock:
+            if rounded not in self._by_shapes:
+                self._by_shapes[rounded] = None
+                with suppress(CompileError):  # which the exact shapes give again, unless it was for want of room
+                    self._by_shapes[rounded] = made(rounded)
+            if (kernel := self._by_shapes[rounded] or self._by_shapes.get(exact)) is None:
+                kernel = self._by_shapes[exact] = made(exact)
+            return kernel
+
     def _arrange(self, args: Sequence[object], /, **kwargs: object) -> list[object]:
         return self._signature(self._always_wide).arrange(args, kwargs)
 
@@ -178,6 +197,8 @@ class JITKernel:
 
     def _prepare_as(self, signature: Signature, args: Sequence[object]) -> _Prepared:
         call = _bind(signature, args)
+        if self._sized_tiles:
+            return self._with_room(call.scalars)._prepare(args)
         checks.enforce(signature, checks.of_memory(signature, call))
         backend = backends.able_to_run(signature.program, backends.choose(call.device))
         target = self._target or backend.target
@@ -191,7 +212,7 @@ class JITKernel:
 
     def _run(self, signature: Signature, call: Call, backend: backends.Backend, code: Specialisation) -> Any:
         backends.run(signature, call, backend, code)
-        if backend.device:
+        if backend.device and not self._sized_tiles:
             self._add_entry(signature, call, code, backend.device)
         results = [call.arrays.get(buffer) for buffer in signature.program.results]
         return self._pack_results([None if array is None else array.value for array in results])
@@ -224,6 +245,8 @@ class JITKernel:
                 self._entries.append(fastpath.entry(signature, call, *parts, always_wide=self._always_wide))
 
     def _usual(self) -> Specialisation:
+        if self._sized_tiles:
+            return self._with_room({})._usual()
         lowered = functools.partial(self._specialise, variant=Variant(wide=self._always_wide))
         return lowered(self._target) if self._target else backends.lower_for(self._device, lowered)
 
