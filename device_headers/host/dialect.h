@@ -10,7 +10,7 @@
 #define __shared__ static  // blocks run one after another
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __syncthreads() pt::sync()
-#define __syncwarp(...) (void)pt::ballot(pt::dialect::mask(__VA_ARGS__), true)
+#define __syncwarp(...) pt::sync_warp(__VA_ARGS__)
 #define __threadfence_block() pt::fence_block()
 #define __threadfence() pt::fence_device()
 #define __threadfence_system() pt::fence_system()
@@ -76,8 +76,6 @@ template <class T> constexpr bool is_class = __is_class(T);
 template <class T, bool = is_class<T>> struct Plain { using type = T; };
 template <class T> struct Plain<T, true> {};
 template <class T> using Number = typename Plain<T>::type;
-
-inline unsigned mask(unsigned lanes = ~0u) { return lanes; }
 }  // namespace pt::dialect
 
 #define PT_ARITHMETIC(T, f, fma, suffix, mode) \
