@@ -46,6 +46,8 @@ class _Use(NamedTuple):
 
 
 def check_collisions(loop: ir.Parallel, ctx: Context) -> None:
+    if loop.layout:  # the program has said which points share a thread, and those have an order
+        return
     _check_ignored_variables(loop, ctx)
     written = {buffer for buffer in visit.written(loop.body) if buffer.scope != "local"}
     by_buffer: dict[Buffer, list[_Use]] = {}

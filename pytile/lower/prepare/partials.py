@@ -51,7 +51,7 @@ class _Shares(Flow[frozenset[object]]):
 
 
 def check_partials(body: Body, ctx: Context) -> None:
-    loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
+    loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel) and not stmt.layout]
     updated = {
         buffer: loop
         for loop in loops
