@@ -30,7 +30,7 @@ _LANGUAGE = {
     "pytile.compat._wgmma_emitter": "*",
     _EMITTER: "*",
     _INDEX_MAPS: "get_ldmatrix_offset get_mma_micro_size mma_store_index_map",
-    _LAYOUTS: "get_swizzle_layout make_mma_swizzle_layout Fragment",
+    _LAYOUTS: "get_swizzle_layout make_mma_swizzle_layout PartialFragment",
 }
 _AUTOTUNER = {
     "pytile.autotuner": "set_autotune_inputs get_autotune_inputs",

@@ -42,7 +42,7 @@ from pytile.language._allocate import (
     alloc_var,
     empty,
 )
-from pytile.language._annotations import Layout, annotate_layout, annotate_safe_value
+from pytile.language._annotations import annotate_layout, annotate_safe_value
 from pytile.language._async_copies import (
     async_copy,
     cp_async_barrier_noinc,
@@ -82,7 +82,16 @@ from pytile.language._clusters import cluster_arrive, cluster_sync, cluster_wait
 from pytile.language._debug import device_assert, print
 from pytile.language._dependent_launch import pdl_sync, pdl_trigger
 from pytile.language._extern import asm, call_extern, call_pure_extern, import_source
-from pytile.language._hints import assume, disable_warp_group_reg_alloc, no_set_max_nreg, prefetch
+from pytile.language._hints import (
+    annotate_consumer_reg_alloc,
+    annotate_min_blocks_per_sm,
+    annotate_producer_reg_dealloc,
+    annotate_restrict_buffers,
+    assume,
+    disable_warp_group_reg_alloc,
+    no_set_max_nreg,
+    prefetch,
+)
 from pytile.language._hopper import (
     alloc_barrier,
     barrier_arrive,
@@ -109,6 +118,7 @@ from pytile.language._launch import (
     thread_binding,
     use_swizzle,
 )
+from pytile.language._layouts import Fragment, Layout
 from pytile.language._loops import Parallel, Persistent, Pipelined, serial, unroll, vectorized
 from pytile.language._matrices import ldmatrix, mma, mma_sp, stmatrix
 from pytile.language._program import (
@@ -322,7 +332,8 @@ __all__ = [
     "trunc", "if_then_else", "shift_left", "shift_right", "mulhi",
     # views, annotations and hints
     "Layout", "annotate_layout", "annotate_safe_value", "assume", "disable_warp_group_reg_alloc", "no_set_max_nreg",
-    "prefetch",
+    "Fragment", "annotate_consumer_reg_alloc", "annotate_min_blocks_per_sm", "annotate_producer_reg_dealloc",
+    "annotate_restrict_buffers", "prefetch",
     "reshape", "view",
     # the user's own CUDA C
     "asm", "call_extern", "call_pure_extern", "import_source",

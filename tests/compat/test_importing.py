@@ -51,12 +51,12 @@ def test_in_a_kernel_the_error_has_its_line(tilelang, T):
 
 def test_importing_an_unsupported_name_fails_only_when_it_is_used(tilelang):
     from tilelang.carver.template import MatmulTemplate
-    from tilelang.layout import SwizzleMode
+    from tilelang.layout import make_tcgen05mma_swizzled_layout as maker
 
-    for use in (MatmulTemplate, lambda: MatmulTemplate.hints, lambda: bool(MatmulTemplate), SwizzleMode):
+    for use in (MatmulTemplate, lambda: MatmulTemplate.hints, lambda: bool(MatmulTemplate), maker):
         with pytest.raises(pytile.Error, match="does not support tilelang"):
             use()
-    assert not hasattr(tilelang.layout, "SwizzleMode")
+    assert not hasattr(tilelang.layout, "make_tcgen05mma_swizzled_layout")
 
 
 def test_the_real_package_is_not_replaced_once_imported(monkeypatch):
