@@ -34,16 +34,6 @@ MISPLACED_REGISTERS = (
 
 def settle_thread_branches(body: Body, thread_ids: Sequence[Var], extents: Sequence[int]) -> Body:
     stmts = visit.walk(body)
-    if any(isinstance(s, ir.Barrier) and s.named for s in stmts):
-        body = visit.rewrite(
-            body,
-            lambda s: (
-                (ir.NamedBarrier(ir.ONE, ir.const(s.named[1]), loc=s.loc),)
-                if isinstance(s, ir.Barrier) and s.named
-                else None
-            ),
-        )
-        stmts = visit.walk(body)
     if any(
         isinstance(s, (ir.NamedBarrier, ir.WarpRole)) or (isinstance(s, ir.If) and _is_collective([s])) for s in stmts
     ):
