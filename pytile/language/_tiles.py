@@ -14,6 +14,7 @@ from pytile.frontend.builder import current
 from pytile.frontend.values import cast, describe, static_int
 from pytile.language import _regions as regions
 from pytile.language._arguments import Annotations, choice, eviction, flag, hints, vector_width
+from pytile.language._layouts import thread_map_of
 
 _WANTS_TMA = {"tma": True, "cp_async": False, "sync": False}
 
@@ -40,6 +41,7 @@ def copy(
     annotations: Annotations = None,
     *,
     prefer_instruction: str | None = None,
+    loop_layout: object = None,
 ) -> None:
     """Copy a tile, converting its dtype. An element stands for the tile that starts there.
 
@@ -50,7 +52,8 @@ def copy(
     policy = eviction(eviction_policy)
     tma = None if prefer_instruction is None else choice(prefer_instruction, "prefer_instruction", _WANTS_TMA)
     tma = False if flag(disable_tma, "disable_tma") else tma
-    emit_copy("T.copy", *regions.of_copy("T.copy", src, dst), width, tma, eviction=policy)
+    pin = thread_map_of(loop_layout, "loop_layout")
+    emit_copy("T.copy", *regions.of_copy("T.copy", src, dst), width, tma, eviction=policy, layout=pin)
 
 
 def transpose(src: object, dst: object) -> None:
