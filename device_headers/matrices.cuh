@@ -6,14 +6,19 @@
 namespace pt {
 namespace detail {
 
+// The optimiser cuts an integer access into the array's own elements, and would repack them in each trip of a loop.
+// It keeps a float whole.
+template <class Word> struct __attribute__((packed)) Whole { Word value; };
+template <> struct __attribute__((packed)) Whole<unsigned> { float value; };
+
 template <int N, class Word, class T> PT_DEVICE void to_words(Word* words, const T* from) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) memcpy(words + i, (const char*)from + i * sizeof(Word), sizeof(Word));
+  for (int i = 0; i < N; ++i) words[i] = bit_cast<Word>(((const Whole<Word>*)from)[i].value);
 }
 
 template <int N, class Word, class T> PT_DEVICE void from_words(T* to, const Word* words) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) memcpy((char*)to + i * sizeof(Word), words + i, sizeof(Word));
+  for (int i = 0; i < N; ++i) ((Whole<Word>*)to)[i].value = bit_cast<decltype(Whole<Word>::value)>(words[i]);
 }
 
 enum class Format { f16, bf16, tf32, s8, u8, e4m3, e5m2, s4, u4, f64 };
