@@ -29,6 +29,7 @@ from pytile.compat._mma_layouts import (
 from pytile.core import dtypes, mma
 from pytile.core.mma import Mma
 from pytile.errors import CompileError
+from pytile.frontend.macros import BuiltInMacro
 from pytile.frontend.values import as_index
 from pytile.language._arguments import choice
 from pytile.language._matrices import ldmatrix
@@ -164,7 +165,7 @@ class Emitter:
 
         return Fragment(local_buf.shape, holder, replicate=copies)
 
-    @T.macro
+    @BuiltInMacro
     def _own(self, array: Any, matrix: str, back: Any = None) -> Any:
         """A thread's share of a fragment, as a local array; or put such an array `back`."""
         if array.buffer.scope != "fragment":
@@ -182,7 +183,7 @@ class Emitter:
                 array[i, j] = local[layout(i, j)]
         return local
 
-    @T.macro
+    @BuiltInMacro
     def _load(self, local: Any, source: _Source, first: Any, k: Any, side: int) -> None:
         """The warp's micro tiles of A (side 0) or of B, from row or column `first` on."""
         form, lane = self._form, self._place()[0]
@@ -215,7 +216,7 @@ class Emitter:
         k = rk * self._depth + ki * self._form.k
         self._load(B_local_buf, _source(B_shared_buf, self.b_transposed), self._place()[2], k, 1)
 
-    @T.macro
+    @BuiltInMacro
     def _multiply(self, a: Any, e: Any, b: Any, c: Any, step: Any, only: tuple[Any, Any] | None = None) -> None:
         """Every micro tile, or `only` one. A fragment holds all the steps along K, and a local array just this one."""
         a_first = step * self.warp_rows if a.buffer.scope == "fragment" else 0
@@ -242,7 +243,7 @@ class Emitter:
                     )
         self._own(c, "C", back=sums)
 
-    @T.macro
+    @BuiltInMacro
     def stmatrix(self, C_local_buf: Any, C_buf: Any, pid_m: Any = None, pid_n: Any = None) -> None:
         """Store to a matrix, at the block's place if `pid_m` and `pid_n` give it, or to a grid of micro tiles."""
         (lane, top, left), sums = self._place(), self._own(C_local_buf, "C")
@@ -324,7 +325,7 @@ class TensorCoreIntrinEmitterWithLadderTransform(TensorCoreIntrinEmitter):
             return super().ldmatrix_b(B_local_buf, B_shared_buf, ki, rk)
         return self._load_tiled(B_local_buf, B_shared_buf, rk * (self.chunk // self.k_dim) + ki, 1)
 
-    @T.macro
+    @BuiltInMacro
     def _load_tiled(self, local: Any, grid: Any, step: Any, side: int) -> None:
         """From a buffer of four axes: a grid of micro tiles, each with K along its rows."""
         kind, place = (self.transform_kind_a, self.transform_kind_b)[side], self._place()
@@ -376,7 +377,7 @@ class SparseTensorCoreIntrinEmitter(Emitter):
         self._plan(form, self.warp_k)
         self.e_factor, self.local_size_e = get_e_factor(a, e), 32 // e.bits
 
-    @T.macro
+    @BuiltInMacro
     def ldmatrix_e(self, E_local_buf: Any, E_shared_buf: Any, ki: Any, rk: Any = 0) -> None:
         (lane, top, _), source = self._place(), _source(E_shared_buf, not self.e_transposed)
         k = (rk * self.warp_k + ki * self.k_dim) // self.e_factor

@@ -1,4 +1,4 @@
-"""TileLang's spellings of the warp-level matrix instructions and of the sparse GEMM."""
+"""TileLang's spellings of the warp-level matrix instructions."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from pytile.core.mma import Mma
 from pytile.errors import CompileError
 from pytile.frontend.buffers import Array, Element, Memory, View
 from pytile.frontend.builder import current
+from pytile.frontend.macros import BuiltInMacro
 from pytile.frontend.values import Value, as_index, describe, static_int
-from pytile.language._arguments import Annotations, choice, hints
+from pytile.language._arguments import choice
 from pytile.language._extern import Pointer
 from pytile.language._launch import thread_number
 from pytile.language._matrices import Registers, emit_mma, ldmatrix
-from pytile.language._tiles import emit_gemm
 from pytile.target import WARP
 
-__all__ = ["gemm_sp", "mma_fill", "mma_store", "ptx_ldmatrix", "ptx_mma", "ptx_mma_sp", "wgmma_gemm_sp"]
+__all__ = ["mma_fill", "mma_store", "ptx_ldmatrix", "ptx_mma", "ptx_mma_sp"]
 
 ABBREVIATIONS = {
     **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
@@ -166,7 +166,7 @@ def ptx_ldmatrix(trans: Any, num: object, src_access_ptr: object, dst_access_ptr
     ldmatrix(tile[row], registers(dst_access_ptr, 0, 32 * static_int(num, "the number of matrices", least=1)), trans)
 
 
-@T.macro
+@BuiltInMacro
 def _for_slots(count: object, step: Callable[[Any], None]) -> None:
     for slot in T.unroll(count):
         step(slot)
@@ -194,30 +194,3 @@ def mma_store(
         to[there] = held[here]
 
     _for_slots(8, store)
-
-
-def _multiplying(asynchronous: bool) -> Callable[..., None]:
-    def gemm_sp(
-        A_sparse: object,
-        E: object,
-        B: object,
-        C: object,
-        transpose_A: bool = False,
-        transpose_E: bool = False,
-        transpose_B: bool = False,
-        policy: T.GemmWarpPolicy = T.GemmWarpPolicy.Square,
-        clear_accum: object = False,
-        wg_wait: int = 0,
-        annotations: Annotations = None,
-    ) -> None:
-        """As pytile's own, but float32 operands go to the tensor cores, which ignore their 13 low bits."""
-        hints(annotations)
-        flies = asynchronous or static_int(wg_wait, "wg_wait", least=-1) != 0  # so that T.wait_wgmma counts it
-        emit_gemm(A_sparse, B, C, transpose_A, transpose_B, policy, clear_accum, flies, False, (E, transpose_E))
-        if wg_wait > 0:
-            T.wait_wgmma(wg_wait)
-
-    return gemm_sp
-
-
-gemm_sp, wgmma_gemm_sp = _multiplying(asynchronous=False), _multiplying(asynchronous=True)

@@ -9,7 +9,9 @@ from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
 
+from pytile.errors import Loc
 from pytile.frontend import references
+from pytile.frontend.builder import current
 from pytile.frontend.rewrite import rewritten
 from pytile.frontend.source import Surroundings, capture
 
@@ -17,9 +19,11 @@ from pytile.frontend.source import Surroundings, capture
 class Macro:
     """A rewritten function. It is not itself a function, whose code `%autoreload` would replace with the plain one."""
 
+    _places: object = None
+
     def __init__(self, function: FunctionType) -> None:
         self.surroundings = Surroundings(function, capture(function), references.names_in_signature(function))
-        self._rewritten = rewritten(function, self.surroundings)
+        self._rewritten = rewritten(function, self.surroundings, self._places)
         functools.update_wrapper(self, function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -38,3 +42,14 @@ class Macro:
             if hasattr(module, "__file__") and operator.attrgetter(name)(module) is self:
                 return name
         return super().__reduce_ex__(protocol)
+
+
+class _CallersLine:
+    def __getitem__(self, statement: int) -> Loc:
+        return current().loc
+
+
+class BuiltInMacro(Macro):
+    """One of pytile's own. Its errors, faults and remarks are at the line that called it, which the user can change."""
+
+    _places = _CallersLine()

@@ -39,12 +39,15 @@ _CONSUMERS = frozenset("all any dict enumerate filter frozenset list map max min
 _REWRITTEN: PerCode[tuple[CodeType, list[Loc]]] = PerCode()
 
 
-def rewritten(function: FunctionType, surroundings: Surroundings) -> FunctionType:
-    """A function with the same parameters, globals and closure, that builds IR when it is called."""
+def rewritten(function: FunctionType, surroundings: Surroundings, places: object = None) -> FunctionType:
+    """A function with the same parameters, globals and closure, that builds IR when it is called.
+
+    `places`, if given, is indexed for the location of each statement, in place of the list of their own.
+    """
     original = function.__code__
     code, locs = _REWRITTEN.get(original) or _REWRITTEN.put(original, _compile(function))
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
-    cells.update({HOOKS: CellType(hooks), _LOCS: CellType(locs), _SURROUNDINGS: CellType(surroundings)})
+    cells.update({HOOKS: CellType(hooks), _LOCS: CellType(places or locs), _SURROUNDINGS: CellType(surroundings)})
     cells[_REFERENCES] = CellType(references.of_function(function, surroundings))
     closure = tuple(cells[name] for name in code.co_freevars)
     result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
