@@ -90,6 +90,8 @@ def panel_layouts(tile: Buffer, ctx: Context) -> Sequence[Panels]:
     size = tile.dtype.bytes
     plain = [w for w in range(min(columns, _MAX_EXTENT), 0, -1) if columns % w == 0 and w * size % VECTOR_BYTES == 0]
     swizzled = [span // size for span in (128, 64, 32) if columns * size % span == 0 and rows % 8 == 0]
+    if tile.addressed and isinstance(tile.layout, Panels) and tile.layout.swizzled:
+        return [tile.layout]
     if tile.addressed:
         return [Panels(rows, columns, columns, size, False)] if columns in plain else []
     return [Panels(rows, columns, width, size, n >= len(plain[:1])) for n, width in enumerate(plain[:1] + swizzled)]
