@@ -12,6 +12,7 @@ from pytile.frontend.builder import current
 from pytile.frontend.values import Value, describe, static_int
 from pytile.language._arguments import EVICTION_POLICIES, flag, vector_width
 from pytile.language._async_copies import start_copy, track_copies
+from pytile.language._layouts import thread_map_of
 
 _KEYWORDS = "disable_tma prefer_instruction eviction_policy cluster_mask dst_block barrier leader_scope_threads"
 _SWITCHES = "is_tma_copy is_async_copy force_cp_async no_implicit_async_commit_wait emit_arrive"
@@ -20,7 +21,7 @@ _POLICIES = dict(enumerate(EVICTION_POLICIES))
 
 def _options(keywords: dict[str, Any]) -> dict[str, Any]:
     """The keywords that are given, under the annotations that stand for keywords."""
-    options = {key: value for key, value in keywords.items() if value is not None and key != "loop_layout"}
+    options = {key: value for key, value in keywords.items() if value is not None}
     if isinstance(annotations := options.get("annotations"), Mapping):
         meant = {key: annotations[key] for key in f"{_KEYWORDS} {_SWITCHES}".split() if key in annotations}
         options |= meant | {"annotations": {key: value for key, value in annotations.items() if key not in meant}}
@@ -46,13 +47,16 @@ def copy(src: object, dst: object, *args: Any, **keywords: Any) -> None:
     elif "barrier" in options:
         raise CompileError("T.copy is complete when it returns, and takes no `barrier`; use T.tma_copy")
     else:
-        T.copy(*stretched(src, dst, nearer), *args, **_only(options, "disable_tma prefer_instruction eviction_policy"))
+        plain = _only(options, "disable_tma prefer_instruction eviction_policy loop_layout")
+        T.copy(*stretched(src, dst, nearer), *args, **plain)
 
 
 def async_copy(src: object, dst: object, coalesced_width: object = None, **keywords: Any) -> None:
     options = _options(keywords)
     commits = not _is_on(options, "no_implicit_async_commit_wait")
-    start_copy(*stretched(src, dst, nearer), vector_width(coalesced_width, _only(options, "").get("annotations")))
+    pin = thread_map_of(options.pop("loop_layout", None), "loop_layout")
+    width = vector_width(coalesced_width, _only(options, "").get("annotations"))
+    start_copy(*stretched(src, dst, nearer), width, layout=pin)
     if commits:
         T.ptx_commit_group()
 
