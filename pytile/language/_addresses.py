@@ -50,10 +50,10 @@ def access_ptr(
     for each in (*(e for given in extents for e in as_tuple(given)), *([] if extent is None else [extent])):
         as_index(each, "an extent of T.access_ptr")
     view = place.view if isinstance(place, Element) else place
-    if view.buffer.scope == "fragment":
+    if view.buffer.scope == "fragment" and view.buffer.storage not in current().on_device("a pointer").pins.layouts:
         raise CompileError(
             f"the fragment `{view.buffer.name}` is spread over the threads' registers, so it has no address; "
-            "pass an element's value, or copy what this thread needs to a T.alloc_local"
+            "pass an element's value, copy what this thread needs to a T.alloc_local, or pin it to a T.Fragment first"
         )
     point = list(place.point) if isinstance(place, Element) else [as_index(0, "an index")] * view.ndim
     ignored = min(static_int(ignore_last_ndim, "ignore_last_ndim", least=0), view.ndim)

@@ -103,6 +103,7 @@ def _unchanging(body: Body, accesses: list[ir.Access], ctx: Context) -> set[Buff
         if isinstance(stmt, ir.Extern) and not stmt.pure and any(map(_may_be_address, stmt.args)):
             return set()
     changing = {ctx.origins[access.buffer] for access in accesses if access.writes or access.atomic}
+    changing.update(ctx.kernel.hints.unrestricted)
     tensors = {ctx.origins[access.buffer] for access in accesses}
     return {tensor for tensor in tensors if not any(ctx.may_alias(tensor, other) for other in changing)}
 
