@@ -11,15 +11,12 @@ import pytile.language as T
 from pytile import ir
 from pytile.compat._keywords import accepting
 from pytile.compat._schedules import forbid_ties
-from pytile.errors import CompileError
 from pytile.frontend.buffers import Array, Axis, View
 from pytile.frontend.builder import current
 from pytile.frontend.values import Value
 from pytile.language import _regions as regions
-from pytile.language._arguments import Annotations, hints
-from pytile.language._tiles import emit_gemm
 
-__all__ = ["atomic_add", "atomic_max", "atomic_min", "gemm", "wgmma_gemm"]
+__all__ = ["atomic_add", "atomic_max", "atomic_min"]
 
 _DEPTHS = {"global": 0, "shared": 1, "fragment": 2, "local": 2}
 
@@ -75,30 +72,3 @@ def _updating(function: Callable[..., Any]) -> Callable[..., Any]:
 atomic_add = _updating(accepting(T.atomic_add, "annotations"))
 atomic_max = _updating(accepting(T.atomic_max, "annotations"))
 atomic_min = _updating(accepting(T.atomic_min, "annotations"))
-
-
-def _multiplying(asynchronous: bool) -> Callable[..., None]:
-    def gemm(
-        A: object,
-        B: object,
-        C: object,
-        transpose_A: bool = False,
-        transpose_B: bool = False,
-        policy: T.GemmWarpPolicy = T.GemmWarpPolicy.Square,
-        clear_accum: object = False,
-        k_pack: int = 1,
-        wg_wait: int = 0,
-        *,
-        annotations: Annotations = None,
-    ) -> None:
-        """As pytile's own, but float32 operands go to the tensor cores, which ignore their 13 low bits."""
-        hints(annotations)
-        if not isinstance(k_pack, int):  # TileLang has `mbar` in this place
-            raise CompileError("T.gemm is complete when it returns, and arrives on no mbarrier; use T.barrier_arrive")
-        emit_gemm(A, B, C, transpose_A, transpose_B, policy, clear_accum, asynchronous, exact=False)
-
-    gemm.__name__ = "wgmma_gemm" if asynchronous else "gemm"  # which stored tuning keys hold
-    return gemm
-
-
-gemm, wgmma_gemm = _multiplying(asynchronous=False), _multiplying(asynchronous=True)
