@@ -21,6 +21,7 @@ from pytile.core.primitives import Trait
 from pytile.ir import Body, Buffer, Stmt
 from pytile.irtools import visit
 from pytile.irtools.dataflow import Flow
+from pytile.lower import build
 from pytile.lower.context import Context
 from pytile.lower.instructions.cp_async import as_tile_load, commit, is_load_like
 from pytile.lower.passes import lowering_pass
@@ -87,8 +88,16 @@ def _started(stmt: Stmt, ctx: Context) -> Body | None:
     """A copy that cannot be asynchronous is a plain one, which is complete before any wait."""
     if not _is_by_hand(stmt):
         return None
-    if isinstance(stmt, ir.For):
-        return (stmt if ctx.options.async_copy else replace(stmt, kind="vector"),)
+    if isinstance(stmt, ir.For):  # a vector's lanes have 32 bits in every variant
+        var, body = stmt.var, stmt.body
+
+        def element(lane: ir.Expr) -> Body:
+            return visit.substitute_in(body, {var: ir.cast(lane, var.dtype)})
+
+        lanes = build.repeat(
+            ctx, "v", ir.static(stmt.stop) or 1, element, "async" if ctx.options.async_copy else "vector"
+        )
+        return tuple(replace(each, loc=stmt.loc) for each in lanes)
     assert isinstance(stmt, ir.Parallel)
     load = as_tile_load(stmt, ctx) if ctx.options.async_copy else "cp.async is switched off"
     if isinstance(load, str):
