@@ -24,6 +24,7 @@ import numpy as np
 from pytile import ir
 from pytile.core.conversions import convert, python_value, scalar
 from pytile.core.primitives import Trait
+from pytile.core.thread_map import ThreadMap
 from pytile.cpu import clusters, collectives, matrices, roles, warps
 from pytile.cpu.lanes import Lanes, Space, Varying, union
 from pytile.cpu.polls import Watch
@@ -363,11 +364,19 @@ class _Interpreter(State):
         assert self.study
         groups, most = self.study.suspects(stmt, self.buffers), int(_MOST_POINTS / self.study.weight(stmt))
         if groups and count > 1:
-            personal = self.study.is_personal(stmt)
+            personal = bool(stmt.layout) or self.study.is_personal(stmt)
             memories = [{buffer: self.storage(buffer, lanes) for buffer in group} for group in groups]
             self.races, most = Races(stmt, shape, personal, memories), 0 if personal else most
         most, self.in_parallel = max(most // threads, 1) * threads, True
-        for first in range(0, count, most):
+        for running, point in stmt.layout.rounds(shape) if isinstance(stmt.layout, ThreadMap) else ():
+            own = Lanes(Space((threads,), threads, leader), running)
+            for var, coordinate in zip(stmt.vars, point, strict=True):
+                self.bind(var, convert(coordinate, var.dtype), own)
+            if self.races:
+                self.races.begin(0)
+            self.body(stmt.body, own)
+            own.space.close()
+        for first in range(0, 0 if stmt.layout else count, most):
             if count <= most:
                 space = Space(shape or (1,), threads, leader)
                 coordinates = space.axes

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 from pytile import ir
+from pytile.core.hints import Hints
 from pytile.core.options import Options
 from pytile.errors import CompileError, Error, Loc
 from pytile.frontend import limits
@@ -59,6 +60,7 @@ class Builder:
         self.skip: Skip | None = None
         self.watcher = watcher or Watcher()
         self.options = Options()  # what the function says of its own compilation
+        self.hints = Hints()  # with which each later kernel starts
         self.allowance = itertools.chain(itertools.repeat(True, limits.MAX_ITEMS), iter(_too_many_items, None))
         self.sources: list[ir.Source] = []
         self.unnamed: set[ir.Var | ir.Buffer] = set()
