@@ -10,6 +10,7 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.core.operators import OPERATORS
+from pytile.frontend.builder import active
 from pytile.frontend.elementwise import elementwise
 from pytile.frontend.promotion import BY_VALUE, Number, common_dtype, operation_dtype
 from pytile.frontend.values import (
@@ -20,6 +21,7 @@ from pytile.frontend.values import (
     Real,
     Scalar,
     Spelt,
+    Unwrapped,
     Value,
     as_index,
     as_value,
@@ -35,6 +37,8 @@ from pytile.irtools.arith import is_index
 _STEPPED = frozenset({"floor", "ceil", "trunc", "rint", "floordiv", "mod", "fmod"})
 _OVERFLOWING = frozenset({"add", "sub", "mul", "neg", "shl"})
 _EXACT_IN_AN_INDEX = _OVERFLOWING | {"floordiv", "bitor", "min", "max", "min_first", "max_first", "select"}
+_BITWISE = frozenset({"bitand", "bitor", "bitxor", "shl", "shr", "invert"})
+_PROMOTED_BY_C = (_EXACT_IN_AN_INDEX - {"select"}) | _BITWISE | BY_VALUE | {"mod", "abs"}
 
 
 def _split(operands: Sequence[Operand]) -> tuple[list[DType], list[Number]]:
@@ -87,6 +91,8 @@ def apply(name: str, *things: object) -> Value:
         return _extremum_of_signs(name[:3], dtype, operands)
     if dtype is dtypes.int64 and max(numbers, default=0) > dtype.max:  # it wraps, so the result is no Python int
         operands = [each if isinstance(each, Value) else convert(each, dtype) for each in operands]
+    if dtype.is_integer and dtype.bits < 32 and name in _PROMOTED_BY_C and _follows_c():
+        return _as_in_c(dtype, name, operands, has_numbers=bool(numbers))
     if dtype.is_integer and not is_index(dtype):
         indices = (as_index(each, "an operand") if isinstance(each, Value) else each for each in operands)
         return _with_exact(_apply_in(dtype, name, operands), name, operands, lambda: apply(name, *indices))
@@ -97,6 +103,20 @@ def apply(name: str, *things: object) -> Value:
     if double.dtype is dtypes.bool_:
         return double
     return weakly(cast(double, dtype) if name in _STEPPED else _apply_in(dtype, name, operands), Real(lambda: double))
+
+
+def _follows_c() -> bool:
+    builder = active.builder
+    return builder is not None and builder.launch is not None and builder.launch.promotes_as_c
+
+
+def _as_in_c(dtype: DType, name: str, operands: Sequence[Operand], has_numbers: bool) -> Value:
+    """An operation on 8- or 16-bit integers, done in int32. Arithmetic with a Python int also has that dtype."""
+    stays_short = name in _BITWISE or not has_numbers
+    if stays_short:
+        operands = [each if isinstance(each, Value) and each.dtype is dtype else cast(each, dtype) for each in operands]
+    wide = _apply_in(dtypes.int32, name, operands)
+    return weakly(cast(wide, dtype), Unwrapped(wide)) if stays_short and wide.dtype is dtypes.int32 else wide
 
 
 def _exact(each: Operand) -> Operand:

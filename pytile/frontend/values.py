@@ -177,7 +177,13 @@ class Narrow(NamedTuple):
     exact: Value | None
 
 
-Weak = Choice | Real | Power | Spelt | Narrow | None
+class Unwrapped(NamedTuple):
+    """A short integer under C's promotion. It is the int32 `wide` until it is named, or converted to its own dtype."""
+
+    wide: Value
+
+
+Weak = Choice | Real | Power | Spelt | Narrow | Unwrapped | None
 
 
 class Value(Scalar):
@@ -298,7 +304,8 @@ def named(value: Value, name: str) -> Value:
     if type(expr) is ir.Var:
         builder.name_once(expr, name)
     elif type(expr) is not ir.Const:
-        return weakly(Value(builder.let(name, expr, value.mark is None), builder.block), value.weak)
+        weak = None if type(value.weak) is Unwrapped else value.weak
+        return weakly(Value(builder.let(name, expr, value.mark is None), builder.block), weak)
     return value if type(value) in (Value, LoneIndex) else Value(expr, value.scope)
 
 
@@ -403,6 +410,8 @@ def cast(thing: object, dtype: DType, what: str = "the value to convert") -> Val
             return build(ir.op("select", *(part.use() for part in parts)), *parts)
         elif isinstance(weak, Power):
             return cast(weak.real, dtype)
+        elif isinstance(weak, Unwrapped) and dtype is not scalar.dtype:
+            scalar = weak.wide
         elif isinstance(weak, Spelt) and dtype is scalar.dtype:
             scalar.weak = weak
     return scalar if scalar.expr.dtype is dtype else build(ir.cast(scalar.use(), dtype), scalar)
