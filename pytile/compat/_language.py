@@ -13,6 +13,7 @@ import pytile.language as T
 from pytile import ir
 from pytile.compat._indices import count_from_the_end
 from pytile.compat._keywords import accepting
+from pytile.compat._own_copies import give_own_copies
 from pytile.compat._tvm import DataType, FloatImm, IntImm, Var
 from pytile.errors import CompileError
 from pytile.frontend import PrimFunc
@@ -22,13 +23,15 @@ from pytile.frontend.values import Scalar, Value, as_tuple, describe, named, sta
 
 
 def _hint(*args: object, **options: object) -> None:
-    """Nothing: this steers a choice that pytile makes for itself, or waits for what is complete."""
+    """Nothing: this steers a choice that pytile makes for itself, or names what has already run."""
 
 
 class _Kernel(T.Kernel):
     def __enter__(self) -> Any:
         blocks = super().__enter__()
-        current().on_device("T.Kernel").rewrites.append(count_from_the_end)
+        launch = current().on_device("T.Kernel")
+        launch.rewrites.append(count_from_the_end)
+        launch.late_rewrites.append(give_own_copies)
         return blocks
 
 
@@ -105,14 +108,8 @@ def _extents(which: str) -> list[Any]:
     return [*(Value(extent, launch.block) for extent in launch.grid), 1, 1][:3]
 
 
-_HINTS = """
-    annotate_consumer_reg_alloc annotate_producer_reg_dealloc annotate_l2_hit_ratio annotate_min_blocks_per_sm
-    annotate_restrict_buffers reads writes evaluate
-    warpgroup_fence_operand
-"""
-
 NAMES: dict[str, Any] = {
-    **dict.fromkeys(_HINTS.split(), _hint),
+    **dict.fromkeys(("annotate_l2_hit_ratio", "reads", "writes", "evaluate"), _hint),
     # The same functions, with more keywords.
     **{name: accepting(getattr(T, name), "annotations") for name in "clear fill transpose".split()},
     "print": accepting(T.print, "warp_group_id warp_id"),
