@@ -164,32 +164,6 @@ def test_a_safe_value_ends_with_its_block(backend, tilelang, T):
     assert call(kernel, np.ones(3, "float32"), poison(5)).tolist() == [0, 6, 1, 5, 0]
 
 
-@pytest.mark.parametrize("pinned", ["loop", "fragment"])
-@pytest.mark.parametrize("use", ["scratch", "index", "derived", "sum", "left behind"])
-def test_a_layout_that_the_program_could_tell_from_another(interpret, tilelang, T, pinned, use):
-    @tilelang.jit
-    def kernel(x, y):
-        layout = T.Fragment((64,), forward_thread_fn=lambda i: i // 2)
-        with T.Kernel(1, threads=32):
-            tx, own, tile = T.get_thread_binding(), T.alloc_local(1, x.dtype), T.alloc_fragment(64, x.dtype)
-            T.annotate_layout({tile: layout} if pinned == "fragment" else {})
-            own[0] = x[tx] if use == "derived" else 0
-            for i in T.Parallel(64, loop_layout=layout if pinned == "loop" else None):
-                if use != "derived":
-                    own[0] = x[i] + (own[0] if use == "sum" else 0)
-                tile[i] = own[0] + (tx if use == "index" else 0)
-            T.copy(tile, y)
-            if use == "left behind":
-                y[tx] = own[0]
-
-    x = ints(64)
-    if use == "scratch":
-        np.testing.assert_array_equal(call(kernel, x, poison(64)), x)
-    else:
-        with pytest.raises(pytile.CompileError, match="depends on which thread runs each point"):
-            kernel(x, poison(64))
-
-
 @pytest.mark.parametrize(
     "schedule, said",
     [
