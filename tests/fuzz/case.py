@@ -37,7 +37,9 @@ FAST_PATHS = {
     "ldmatrix": ("cuda", "pt::ldmatrix"),
 }
 HOPPER_PATHS = {"wgmma": ("wgmma", ""), "TMA": ("tma", ""), "producer warp": ("producer", "")}
-_LIMITS = re.compile("needs a temporary tile|bytes of shared memory|its memory is also updated as|can pass 64 bits")
+_LIMITS = re.compile(
+    "needs a temporary tile|bytes of shared memory|its memory is also updated as|can pass 64 bits|need sm_90"
+)
 _CALL_OF_C = re.compile(r"T\.(call_extern|asm|make_tensor).*  # means ")  # the interpreter runs the comment instead
 
 
