@@ -206,6 +206,8 @@ def _multiply(gemm: ir.Gemm, c: ir.Address, a: ir.Address, b: ir.Address, metada
     """One step of a 16 x 8 tile."""
     if gemm.metadata:
         return (ir.Call("mma_sync", (c, a, b, metadata), template=tuple(sparse.instruction(gemm))),)
+    if gemm.packed:
+        return (ir.Call("mma_sync", (c, a, b), template=tuple(Mma(gemm.packed[0], gemm.packed[1], c.dtype, 16, 64))),)
     if c.dtype is not dtypes.float64:
         return (ir.Call("mma", (c, a, b), template=(gemm.a.buffer.dtype, gemm.b.buffer.dtype)),)
     whole = Mma(c.dtype, c.dtype, c.dtype, 16, 8)
@@ -226,7 +228,7 @@ def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
     rows, columns = _tiles_per_warp(c.extents, grid)
     a = _Operand(ctx, gemm.a, 0, warp % grid[0], grid[0], _chunks(gemm, 0))
     b = _Operand(ctx, gemm.b, 1, warp // grid[0], grid[1], _chunks(gemm, 1))
-    name = f"mma.{'sp' if gemm.metadata else 'sync'} m16n8k{4 * b.chunks * b.word}"
+    name = f"mma.{'sp' if gemm.metadata else 'sync'} m16n8k{(8 if gemm.packed else 4) * b.chunks * b.word}"
     ctx.remark("mma", loc, f"{name} on {grid[0]} x {grid[1]} warps, {rows} x {columns} tiles each")
     for operand in (a, b):
         if operand.transposed is None and operand.region.buffer.scope == "shared" and operand.dtype.bits <= 32:
