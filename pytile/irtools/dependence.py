@@ -83,26 +83,27 @@ class Dependences(Flow[object]):
         self.thread_ids, self.threads, self.role = set(thread_ids), threads, role
         self.is_ragged = is_ragged  # the last warp has spare lanes, which take no part in a shuffle
         self.defined: set[object] = set()
-        self.edges: list[tuple[object, object]] = []  # from a cause to its effect
-        self.votes: list[tuple[object, object]] = []  # the same, where a warp's lanes come to agree on the way
+        self.edges: list[tuple[object, object]] = [(Level.THREAD, LANE)]  # from a cause to its effect
+        self.votes: set[tuple[object, object]] = set()  # the edges along which a warp's lanes come to agree
         for thread in thread_ids:
             self._add([Level.THREAD] * (threads > 1), thread)
         self.forward(body, Level.BLOCK)
 
     def dependents(self, *roots: object) -> set[object]:
         """The roots, and all that depends on them or on which thread runs."""
-        return reached((*roots, Level.ROLE, Level.WARP, Level.THREAD, LANE), self.edges + self.votes)
+        return reached((*roots, Level.ROLE, Level.WARP, Level.THREAD), self.edges)
 
     def prerequisites(self, *exprs: Expr) -> set[object]:
-        return reached(sources(*exprs), [(effect, cause) for cause, effect in self.edges + self.votes])
+        return reached(sources(*exprs), [(effect, cause) for cause, effect in self.edges])
 
     def levels(self, uniform: Iterable[Var]) -> dict[object, Level]:
         """Each value's level. One that the body does not define, and that is not given as `uniform`, is divergent."""
         levels = dict.fromkeys((*uniform, *self.defined), Level.BLOCK)
-        unknown = [item for item, _ in self.edges + self.votes if item not in levels and is_private(item)]
+        unknown = [item for item, _ in self.edges if item not in levels and is_private(item)]
+        across_warps, within_warps = self.edges[1:], [edge for edge in self.edges if edge not in self.votes]
         for level, more in ((Level.ROLE, []), (Level.WARP, [Level.THREAD, *unknown] if self.votes else [])):
-            levels |= dict.fromkeys(reached((level, *more), self.edges + self.votes), level)
-        return levels | dict.fromkeys(reached((Level.THREAD, LANE, *unknown), self.edges), Level.THREAD)
+            levels |= dict.fromkeys(reached((level, *more), across_warps), level)
+        return levels | dict.fromkeys(reached((Level.THREAD, *unknown), within_warps), Level.THREAD)
 
     def enters(self, stmt: Stmt) -> bool:
         is_elsewhere = isinstance(stmt, ir.WarpRole) and self.role is not None and stmt.first != self.role.first
@@ -123,8 +124,9 @@ class Dependences(Flow[object]):
         elif isinstance(stmt, (ir.Allocate, ir.Store)) and stmt.buffer.scope == "local":
             self._add(self.causes(*visit.operands(stmt)) + [control] * isinstance(stmt, ir.Store), stmt.buffer)
         elif isinstance(stmt, ir.Call) and Trait.WARP_UNIFORM in stmt.traits and stmt.args[3:] in ((), _WHOLE_WARP):
-            self._add([Level.WARP] * self.is_ragged + self.causes(stmt.args[0], *stmt.args[2:]), stmt.result)
-            self.votes += [(cause, stmt.result) for cause in (control, *self.causes(stmt.args[1]))]
+            choosers, polled = self.causes(stmt.args[0], *stmt.args[2:]), [control, *self.causes(stmt.args[1])]
+            self._add([Level.WARP] * self.is_ragged + choosers + polled, stmt.result)
+            self.votes |= {(cause, stmt.result) for cause in polled if cause not in choosers}
         elif isinstance(stmt, (*ir.BLOCK_WIDE, ir.Call, ir.Atomic)):
             for item in filter(is_private, (getattr(stmt, "result", None), *visit.written([stmt]))):
                 self._add([Level.THREAD] * (self.threads > 1 or not isinstance(stmt, ir.Atomic)), item)

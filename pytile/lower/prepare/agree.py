@@ -87,7 +87,7 @@ def _plainly_personal(body: Body, known: Uniformity) -> set[object]:
 
     def following(stops: set[object]) -> set[object]:
         edges = [edge for edge in known.graph.edges if edge[1] not in stops and edge[1] not in known.alike]
-        return dependence.reached((Level.THREAD, Level.WARP, dependence.LANE), edges)
+        return dependence.reached((Level.THREAD, Level.WARP), edges)
 
     personal, met, reset = following({*calls}), set[object](), set[object]()
     for store in (stmt for stmt in stmts if isinstance(stmt, ir.Store) and stmt.buffer.scope == "local"):
