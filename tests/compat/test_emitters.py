@@ -214,3 +214,106 @@ def test_metadata_in_cutlasss_order(backend, torch, tilelang, T, arch, metadata,
     stored[make_cutlass_metadata_layout(like, "float16", arch, **options)(*np.indices(e.shape))] = e
     assert (stored != e).any()
     assert_array_equal(call(tilelang.compile(main), a, stored, b, poison(64, 8)), dense.astype("float32") @ b)
+
+
+def test_bytes_that_hold_two_4_bit_integers(backend, tilelang, T):
+    emitter = T.INT4TensorCoreIntrinEmitter("int8", "int8", "int32", False, True, 1, 2, 16, 16, 64)
+    a, b = ints(16, 128, dtype="int8", low=-8, high=8), ints(32, 128, dtype="int8", low=-8, high=8)
+    program, arrays = emitted_gemm(tilelang, emitter, *(x[:, ::2] & 15 | x[:, 1::2] << 4 for x in (a, b)), 2)
+    assert_array_equal(call(tilelang.compile(program), *arrays), a.astype("int32") @ b.T.astype("int32"))
+
+
+@pytest.mark.parametrize("rows, warps, by_atoms", [(16, (4, 1), True), (32, (4, 2), True), (32, (8, 1), False)])
+def test_the_emitter_for_warpgroups(hopper, tilelang, T, rows, warps, by_atoms):
+    emitter = T.WGMMATensorCoreIntrinEmitter("float16", "float16", "float32", False, True, *warps, rows, 32, 32)
+
+    @tilelang.jit
+    def kernel(a, b, c):
+        with T.Kernel(1, threads=emitter.threads):
+            a_tile, b_tile = T.alloc_shared(a.shape, a.dtype), T.alloc_shared(b.shape, b.dtype)
+            sums, left, right = T.alloc_fragment(c.shape, c.dtype), T.alloc_wgmma_desc(), T.alloc_wgmma_desc()
+            T.annotate_layout({sums: emitter.make_mma_store_layout(sums)})
+            T.copy(a, a_tile)
+            T.copy(b, b_tile)
+            T.fill(sums, 5)
+            if by_atoms:
+                emitter.init_wgmma_a_desc(left, a_tile, emitter.compute_wgmma_a_desc_params(a_tile))
+                emitter.init_wgmma_b_desc(right, b_tile, emitter.compute_wgmma_b_desc_params(b_tile))
+                T.warpgroup_arrive()
+                for row in T.unroll(emitter.wgmma_num_inst_m):
+                    for step in T.unroll(emitter.wgmma_num_k_atoms):
+                        emitter.wgmma_ss_atom(left, right, sums, row, 0, step, None, None, True)
+                T.warpgroup_commit_batch()
+                T.warpgroup_wait(0)
+            else:
+                emitter.wgmma(a_tile, b_tile, sums, clear_accum=True)
+            T.copy(sums, c)
+
+    a, b = ints(rows * warps[0], 32, dtype="float16"), ints(32 * warps[1], 32, dtype="float16")
+    assert_array_equal(call(kernel, a, b, poison(len(a), len(b))), a.astype("float32") @ b.T.astype("float32"))
+
+
+@pytest.mark.parametrize("how", ["commit", "keyword", "annotation"])
+def test_a_wait_counts_every_group_that_tilelang_makes(hopper, tilelang, T, how):
+    """The second group is empty, or is no wgmma here. The first must have ended all the same."""
+
+    @tilelang.jit
+    def kernel(a, c):
+        with T.Kernel(1, threads=128):
+            tile, sums = T.alloc_shared(a.shape, a.dtype), T.alloc_fragment(c.shape, c.dtype)
+            few = T.alloc_fragment((16, 64), c.dtype)
+            T.copy(a, tile)
+            T.wgmma_mma(tile, tile, sums, False, False, T.GemmWarpPolicy.Square, True, None)
+            if how == "commit":
+                T.warpgroup_commit_batch()
+            elif how == "keyword":
+                T.gemm(tile[:16, :], tile, few, clear_accum=True, k_pack=2, wg_wait=-1, mbar=None)
+            else:
+                T.gemm(tile[:16, :], tile, few, False, False, T.GemmWarpPolicy.Square, True, None, {"wg_wait": -1})
+            T.warpgroup_wait(1)
+            T.copy(sums, c)
+
+    a = ints(64, 64, dtype="float16")
+    assert_array_equal(call(kernel, a, poison(64, 64)), a.astype("float32") @ a.astype("float32"))
+
+
+@pytest.mark.parametrize("m_first, turned", [(False, ""), (True, "ab")])
+def test_fragments_in_the_emitters_layouts(backend, tilelang, T, m_first, turned):
+    emitter = T.TensorCoreIntrinEmitter(
+        "float16", "float16", "float32", "a" in turned, "b" in turned, 2, 2, 32, 16, 32, is_m_first=m_first
+    )
+
+    @T.prim_func
+    def main(
+        a: T.Tensor((32, 64) if turned else (64, 32), "float16"),
+        b: T.Tensor((32, 32), "float16"),
+        c: T.Tensor((64, 32), "float32"),
+    ):
+        with T.Kernel(1, threads=emitter.threads):
+            left, right, sums = (T.alloc_fragment(x.shape, x.dtype) for x in (a, b, c))
+            layouts = {x: emitter.make_mma_load_layout(x, side) for x, side in ((left, "A"), (right, "B"))}
+            T.annotate_layout({**layouts, sums: emitter.make_mma_store_layout(sums)})
+            T.copy(a, left)
+            T.copy(b, right)
+            T.clear(sums)
+            for step in T.unroll(2):
+                emitter.mma(left, right, sums, step)
+            T.copy(sums, c)
+
+    a, b, kernel = ints(64, 32, dtype="float16"), ints(32, 32, dtype="float16"), tilelang.compile(main)
+    got = call(kernel, *(x.T.copy() if turned else x for x in (a, b)), poison(64, 32))
+    assert_array_equal(got, a.astype("float32") @ b.astype("float32"))
+    assert "pt::shared" not in kernel.get_kernel_source()
+
+
+def test_an_error_is_at_the_line_that_called_the_emitter(tilelang, T):
+    emitter = T.TensorCoreIntrinEmitter(warp_row_tiles=16, warp_col_tiles=8)
+
+    def main():
+        with T.Kernel(1, threads=128):
+            few = T.alloc_local(2, "float16")
+            emitter.mma(few, few, few)
+
+    with pytest.raises(pytile.CompileError, match="past the end of `few`") as caught:
+        T.prim_func(main)
+    assert caught.value.loc.text.strip() == "emitter.mma(few, few, few)"
