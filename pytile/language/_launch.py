@@ -71,6 +71,7 @@ class Kernel:
         block = builder.open("kernel", runtime=False)
         builder.launch = Launch(blocks, thread_ids, block, grid, self._threads, math.prod(self._cluster), builder.loc)
         builder.launch.cluster_yz = self._cluster[1:]
+        builder.launch.hints = builder.hints
         builder.has_launched = True
         builder.epoch += 1
         return indices(blocks, builder.block)
