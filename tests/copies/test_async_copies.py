@@ -122,6 +122,19 @@ def test_a_tile_in_flight_keeps_its_bytes(backend):
     assert_array_equal(run(main, x, poison(1024)), x[1, ::-1] + 1)
 
 
+def test_a_copy_lands_before_its_tile_is_allocated_again(backend):
+    @T.prim_func
+    def main(x: T.Tensor((3, 64), "float32"), y: T.Tensor((3, 64), "float32")):
+        with T.Kernel(1, threads=32):
+            for row in range(3):
+                tile = T.alloc_shared((64,), "float32")
+                T.fill(tile, row)
+                T.copy(tile, y[row, :])
+                T.async_copy(x[row, :], tile)
+
+    assert_array_equal(run(main, ints(3, 64), poison(3, 64)), np.indices((3, 64))[0])
+
+
 def test_a_wait_under_the_copys_condition_serves_a_gemm(backend):
     @T.prim_func
     def main(n: T.int32, x: T.Tensor((64, 64), "float16"), y: T.Tensor((64, 64), "float32")):

@@ -93,3 +93,38 @@ def test_an_mbarrier_in_a_loop_is_made_once(hopper):
 
     x = ints(3, 64)
     assert_array_equal(run(main, x, poison(3, 64)), x)
+
+
+def in_parts(shape, width, dtype):
+    """A tile comes and goes a few columns at a time, last first."""
+
+    @T.prim_func
+    def main(x: T.Tensor(shape, dtype), y: T.Tensor(shape, dtype), seen: T.Tensor(shape, dtype)):
+        with T.Kernel(1, threads=64):
+            tile, full, parts = T.alloc_shared(shape, dtype), T.alloc_barrier(64), shape[-1] // width
+            for part in range(parts):
+                start = (parts - 1 - part) * width
+                columns = (*[slice(None)] * (len(shape) - 1), slice(start, start + width))
+                T.tma_copy(x[columns], tile[columns], barrier=full)
+                T.barrier_arrive(full)
+                T.barrier_wait(full, part)
+                T.tma_copy(tile[columns], y[columns])
+            T.copy(tile, seen, disable_tma=True)
+
+    return main
+
+
+@pytest.mark.parametrize(
+    ("shape", "width", "dtype", "by_tma"),
+    [
+        ((16, 256), 64, "float16", True),
+        ((2, 8, 64), 16, "float32", True),
+        ((1024,), 512, "float32", True),
+        ((8, 48), 12, "float32", False),
+    ],
+)
+def test_tma_takes_whole_panels_of_a_tile(hopper, shape, width, dtype, by_tma):
+    program, x, y = in_parts(shape, width, dtype), ints(*shape, dtype=dtype, high=99), poison(*shape, dtype=dtype)
+    pytile.compile(program)(x, y, seen := y.copy())
+    assert_array_equal([y, seen], [x, x])
+    assert remark_ids(pytile.compile(program, arch="sm_90a")).count("tma") == 2 * by_tma

@@ -7,7 +7,7 @@
 
 Barriers, proxy fences and the tiles' lives then follow from the waits, as they do for the compiler's own copies. Its
 own groups may come between the program's: that only makes a wait cover more. Nothing stays in flight into a warp
-role, out of one, or past the kernel's end.
+role, out of one, into its tile's next life, or past the kernel's end.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ def track_copy_groups(body: Body, ctx: Context) -> Body:
 
     def rule(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, ir.Allocate) and stmt.buffer in flights.tiles:
-            return ()
+            return _drain(flights.landing[stmt], stmt) if flights.landing.get(stmt) else ()
         if isinstance(stmt, ir.WarpRole) and flights.landing.get(stmt):
             return *_drain(flights.landing[stmt], stmt), ir.Barrier(loc=stmt.loc), stmt
         if Trait.COPY_WAIT in stmt.traits:
@@ -130,7 +130,7 @@ def _give_to_pipelines(body: Body, ctx: Context) -> Body:
 
 
 class _Flights(Flow[Flights]):
-    """Forwards: what may be in flight. `landing` has the buffers for each wait, and for the start of the roles."""
+    """Forwards: what may be in flight. `landing` has the buffers for each wait, and for each place that needs one."""
 
     def __init__(self, body: Body, ctx: Context) -> None:
         super().__init__()
@@ -148,8 +148,9 @@ class _Flights(Flow[Flights]):
     def transfer(self, stmt: Stmt, flying: Flights) -> Flights:
         if Trait.COPY_COMMIT in stmt.traits:
             return frozenset(Flight(buffer, min(commits + 1, self.oldest)) for buffer, commits in flying)
-        if Trait.COPY_WAIT in stmt.traits or isinstance(stmt, ir.WarpRole):
-            covered = {each for each in flying if isinstance(stmt, ir.WarpRole) or each.commits > _pending(stmt)}
+        is_anew = isinstance(stmt, ir.Allocate) and any(each.buffer is stmt.buffer for each in flying)
+        if (drains := is_anew or isinstance(stmt, ir.WarpRole)) or Trait.COPY_WAIT in stmt.traits:
+            covered = {each for each in flying if drains or each.commits > _pending(stmt)}
             self.landing.setdefault(stmt, set()).update(each.buffer for each in covered)
             return flying - covered
         if isinstance(stmt, ir.Gemm):  # the program has waited for all that it reads, on whichever path

@@ -132,6 +132,8 @@ def _cut(tile: Region, layout: Panels, parts: int, ctx: Context) -> Cut | None:
     """The boxes under a layout, to be shared among `parts` blocks; None if they are not legal."""
     extents = [ir.static(extent) or 0 for extent in tile.shape]
     box, rank = [*extents[:-1], layout.width], len(tile.buffer.shape)
+    if math.gcd(extents[-1], ctx.facts.linear(tile.origin[-1]).content) % layout.width:  # whole panels
+        return None
     if layout.width < layout.columns:  # a box stays within one matrix
         box[:-1] = [extent if span.axis == rank - 2 else 1 for extent, span in zip(box[:-1], tile.spans, strict=False)]
     shared_along = len(box) - 1 if extents[-1] // box[-1] % parts == 0 else 0
@@ -158,7 +160,7 @@ def legal_layouts(src: Region, dst: Region, ctx: Context, parts: int = 1, stages
     cuts.update({key: _cut(*key, ctx) for key in keys if key not in cuts})
     layouts = [key[1] for key in keys if cuts[key]]
     if not layouts:
-        return f"`{tile.buffer.name}` cannot be cut into a few boxes that each start on 128 bytes"
+        return f"`{tile.buffer.name}` cannot be cut into a few boxes of whole panels that each start on 128 bytes"
     pitch = tile.buffer.size * tile.buffer.dtype.bytes if stages > 1 else 0
     aligned = tuple(layout for layout in layouts if pitch % (8 * layout.span or BANK_ROW_BYTES) == 0)
     return aligned or f"the stages of `{tile.buffer.name}` would not be aligned"
@@ -214,8 +216,8 @@ def _tile_obstacle(tile: Region, box: Region, ctx: Context) -> str | None:
             return f"the rows must be the rows of `{region.buffer.name}`, in order and without steps"
     inner = {span.axis: ir.static(span.extent) for span in tile.spans[1:] or tile.spans}
     first = tile.spans[0].axis + (len(tile.spans) > 1)
-    if any(inner.get(axis, 1) != buffer.extents[axis] for axis in range(first, len(buffer.shape))):
-        return f"the region is not whole rows of `{name}`"
+    if any(inner.get(axis, 1) != buffer.extents[axis] for axis in range(first, len(buffer.shape) - 1)):
+        return f"the region is not one run of rows of `{name}`"
     size = math.prod(ir.static(extent) or 0 for extent in tile.shape) * buffer.dtype.bytes
     if buffer.extents[-1] * buffer.dtype.bytes % VECTOR_BYTES:
         return f"a row of `{name}` is not a multiple of 16 bytes"

@@ -176,11 +176,13 @@ def _wanted(loop: ir.Parallel, body: Body, ctx: Context) -> tuple[Region, Region
 
 
 def _is_faster(tile: Region, body: Body, ctx: Context) -> bool:
-    """For a copy whose program says nothing: a large matrix that is not transposed in shared memory.
+    """For a copy whose program says nothing: whole rows of a large matrix that is not transposed in shared memory.
 
     Long single rows would take many small boxes, and so would a swizzle against column-wise accesses.
     """
     size = (ir.static(ir.product(tile.shape)) or 0) * tile.buffer.dtype.bytes
+    if not tile.spans or ir.static(tile.shape[-1]) != tile.buffer.extents[-1]:
+        return False
     if any(wgmma.runs(plan) for plan in ctx.accumulators.values()):
         return size >= _MIN_BYTES_WITH_WGMMA and len(tile.spans) > 1
     for loop in visit.walk(body) if size >= _MIN_BYTES else ():
