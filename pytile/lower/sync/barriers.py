@@ -21,11 +21,12 @@ from pytile.ir import Body, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import conjuncts, negate
 from pytile.irtools.dataflow import Flow, Jumps
-from pytile.lower.analysis.uniformity import diverges, ends_on_data
+from pytile.lower.analysis.uniformity import diverges, ends_on_data, parts_warps
 from pytile.lower.build import guarded
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 from pytile.lower.sync.hazards import Hazards, Owner, Touch
+from pytile.lower.sync.warp_scope import WarpScope, syncs_warp
 
 Pending = dict[Touch, None]  # an ordered set
 _MAX_PENDING = 24  # beyond this, indices are forgotten, so that the walk stays linear
@@ -50,6 +51,8 @@ class _Placer(Flow[Pending]):
         super().__init__()
         self.ctx, self.hazards = ctx, Hazards(body, ctx)
         self.owner, self.records = Owner("thread", (ctx.thread,)), True
+        self.warps = WarpScope(self.hazards, self.owner)
+        self.absent: Pending = {}  # made before a branch, by lanes that may not be in it
         self.before: set[Stmt] = set()
         self.split: set[Stmt] = set()
         self.private: set[Stmt] = set()  # loops that the threads outside their branch cannot follow
@@ -60,7 +63,7 @@ class _Placer(Flow[Pending]):
     def enters(self, stmt: Stmt) -> bool:
         if not isinstance(stmt, ir.If) or not self.parts(stmt):
             return isinstance(stmt, (ir.If, ir.For, ir.Loop)) and not self.parts(stmt)
-        return self.records or any(s in self.before or s in self.split for s in visit.walk(stmt.then + stmt.otherwise))
+        return self.records or any(s in self.before or s in self.split or syncs_warp(s) for s in visit.walk([stmt])[1:])
 
     def join(self, *states: Pending) -> Pending:
         result = dict.fromkeys(touch for state in states for touch in state)
@@ -70,12 +73,19 @@ class _Placer(Flow[Pending]):
         return result
 
     def clashes(self, pending: Iterable[Touch], touches: Iterable[Touch]) -> bool:
-        return any(self.hazards.conflict(earlier, later) for later in touches for earlier in pending)
+        return any(
+            self.hazards.conflict(earlier, later)
+            and not (earlier.in_warp and self.warps.meet_only_in_a_warp(earlier, later))
+            for later in touches
+            for earlier in pending
+        )
 
     def transfer(self, stmt: Stmt, pending: Pending) -> Pending:
         pending = {} if isinstance(stmt, ir.Barrier) or stmt in self.before else pending
         if not pending and not self.records:
             return pending
+        if syncs_warp(stmt):
+            return dict.fromkeys(t if t in self.absent else t._replace(in_warp=True) for t in pending)
         parts, enters = self.parts(stmt), self.enters(stmt)
         owner = self.narrowed(stmt) if parts else self.owner
         touches = list(self.hazards.touches(stmt, owner, inside=not enters or (parts and self.records)))
@@ -103,9 +113,21 @@ class _Placer(Flow[Pending]):
         self.private.update(filter(ends_on_data, visit.walk([stmt])))
         outer, self.owner = self.owner, self.narrowed(stmt)
         for side in visit.bodies(stmt):
-            entering = self.forward(side, entering) or {}
+            entering = self.side(stmt, side, entering)
         self.owner = outer
         return entering
+
+    def side(self, branch: Stmt, side: Body, entering: Pending) -> Pending:
+        """A barrier of the warp in it does nothing for those that stay outside."""
+        if not any(map(syncs_warp, visit.walk(side))):
+            return self.forward(side, entering) or {}
+        outer, parts_lanes = self.absent, parts_warps(branch, self.ctx)
+        self.absent = outer | entering if parts_lanes else outer
+        after = self.forward(side, entering) or {}
+        self.absent = outer
+        if parts_lanes:
+            return dict.fromkeys(touch._replace(in_warp=False) for touch in after)
+        return self.join(after, {touch: None for touch in entering if touch._replace(in_warp=True) in after})
 
     def loop(self, loop: ir.For | ir.Loop, pending: Pending) -> Pending:
         """Its body gets the barriers that it needs itself; what came earlier gets one before it."""

@@ -19,8 +19,10 @@ from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import Range, conjuncts, is_index, negate
 from pytile.lower.analysis.address import index_values
-from pytile.lower.analysis.uniformity import differ, uniformity
+from pytile.lower.analysis.uniformity import differ, parts_warps, uniformity
 from pytile.lower.context import Context
+from pytile.lower.sync.warp_scope import syncs_warp
+from pytile.target import WARP
 
 _MAX_PAIRS = 4096  # of accesses. Beyond that the threads are taken to meet, so that compiling stays quick
 _MAX_NODES = 64  # a larger value stays behind its name
@@ -34,6 +36,7 @@ class _Use(NamedTuple):
     writes: bool
     guards: frozenset[Expr]
     commutes: object  # two accesses for which this is equal and not None may come in any order
+    phase: int = 0  # a barrier of the warp lies between any two accesses for which this differs
 
 
 def exchanged_buffer(loop: Stmt, guards: tuple[Expr, ...], kernel: Body, ctx: Context) -> Buffer | None:
@@ -45,9 +48,20 @@ def exchanged_buffer(loop: Stmt, guards: tuple[Expr, ...], kernel: Body, ctx: Co
     if not written:
         return None
     finder = _Finder(loop, kernel, ctx)
-    uses = dict.fromkeys(use for use in finder.uses((loop,), guards) if ctx.may_change(use.buffer, written))
+    found = (use._replace(phase=n) for n, part in _phases(loop, ctx) for use in finder.uses(part, guards))
+    uses = dict.fromkeys(use for use in found if ctx.may_change(use.buffer, written))
     pairs = ((a, b) for a in uses if a.writes for b in uses if ctx.may_alias(a.buffer, b.buffer))
     return next((a.buffer for n, (a, b) in enumerate(pairs) if n > _MAX_PAIRS or finder.meet(a, b)), None)
+
+
+def _phases(loop: Stmt, ctx: Context) -> list[tuple[int, Body]]:
+    """A loop's body, cut at the barriers that whole warps pass in each trip. The last part leads into the first."""
+    (body,) = visit.bodies(loop)
+    cuts = [at for at, stmt in enumerate(body) if syncs_warp(stmt)]
+    if not cuts or parts_warps(loop, ctx) or visit.contains(body, ir.Continue):
+        return [(0, (loop,))]
+    parts = [(n % len(cuts), body[a:b]) for n, (a, b) in enumerate(itertools.pairwise([0, *cuts, len(body)]))]
+    return [(0, (visit.map_bodies(loop, lambda _: ()),)), *parts]  # its bounds may read memory too
 
 
 class _Finder:
@@ -123,6 +137,9 @@ class _Finder:
         if a.commutes is not None and a.commutes == b.commutes:
             return False
         pairs = ~np.eye(self.ctx.threads, dtype=bool)  # the thread of `a` down the rows, and that of `b` along them
+        if a.phase != b.phase:
+            warps = np.arange(self.ctx.threads) // WARP
+            pairs &= warps[:, None] != warps
         for guards, allowed in ((a.guards, pairs.T), (b.guards, pairs)):
             for guard in guards:
                 allowed &= self.by_thread(guard)

@@ -40,6 +40,7 @@ class Touch(NamedTuple):
     commutes: str = ""  # the kind of an atomic update whose result nobody sees
     orders: bool = False  # an acquire or a release, which speaks for all global memory
     stale: bool = False  # it was made in an earlier iteration of some loop
+    in_warp: bool = False  # a barrier of its own warp has covered it
 
 
 class Hazards:

@@ -26,8 +26,7 @@ from pytile.lower.build import when
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 from pytile.lower.sync.lockstep import counted_trips
-
-_ALL = ir.const(-1, dtypes.uint32)
+from pytile.lower.sync.warp_scope import ALL_LANES
 
 
 @lowering_pass(requires="fences", analyses="uniformity", provides="lane_masks", on=ir.Call, per_role=True)
@@ -37,7 +36,7 @@ def narrow_lane_masks(body: Body, ctx: Context) -> Body:
         return body
     waits = [at for at, stmt in enumerate(body) if visit.contains([stmt], (ir.Barrier, *ir.WAITS))]
     end = len(body) if asks else max(waits, default=-1) + 1  # after the last barrier, those that have returned exit
-    return *_Follower(ctx).block(body[:end], _ALL), *body[end:]
+    return *_Follower(ctx).block(body[:end], ALL_LANES), *body[end:]
 
 
 def _names_lanes(stmt: Stmt) -> bool:
@@ -48,7 +47,7 @@ def _names_lanes(stmt: Stmt) -> bool:
 
 
 def _within(mask: Expr, lanes: Expr) -> Expr:
-    return mask if lanes == _ALL else lanes if mask == _ALL else ir.op("bitand", mask, lanes)
+    return mask if lanes == ALL_LANES else lanes if mask == ALL_LANES else ir.op("bitand", mask, lanes)
 
 
 class _Follower:
