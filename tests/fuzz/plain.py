@@ -180,8 +180,8 @@ def _safe_values(values):
 
 
 def _layouts(layouts):
-    """For tensors that are only read."""
-    for buffer, layout in layouts.items():
+    """For tensors that are only read. That of an on-chip buffer changes no value."""
+    for buffer, layout in (each for each in layouts.items() if hasattr(each[0], "memory")):
         places = layout(*np.indices(buffer.memory.shape))
         buffer.array = buffer.memory.reshape([place.max() + 1 for place in places])[tuple(places)]
 
@@ -279,6 +279,7 @@ T = SimpleNamespace(
     reshape=_view,
     annotate_safe_value=_safe_values,
     annotate_layout=_layouts,
+    **dict.fromkeys(("Fragment", "annotate_min_blocks_per_sm"), lambda *_, **__: None),
     im2col=_im2col,
     alloc_reducer=_reducer,
     reducer_init=_reducer_init,
