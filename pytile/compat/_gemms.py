@@ -91,4 +91,5 @@ NAMES: dict[str, Any] = {
     "warpgroup_commit_batch": warpgroup_commit_batch,
     "warpgroup_wait": lambda num_mma: T.wait_wgmma(num_mma),
     "warpgroup_arrive": lambda: None,  # each GEMM begins with that fence
+    "warpgroup_fence_operand": lambda buffer_or_ptr, offset=0, num_regs=None, dtype=None: None,  # as each wait does
 }
