@@ -30,7 +30,10 @@ _MAX_DERIVED = 1 << 17  # points
 
 
 class Link(NamedTuple):
-    """A fragment that a loop indexes by its own variables: loop axis a is fragment axis `axes[a]`."""
+    """A fragment that a loop indexes by its own variables: loop axis a is fragment axis `axes[a]`.
+
+    One that the loop reduces into may have more axes, its bins, which every thread holds whole.
+    """
 
     fragment: ir.Buffer
     axes: dict[int, int]
@@ -42,7 +45,7 @@ def link(access: Access, loop: ir.Parallel) -> Link | None:
     for axis, (index, extent) in enumerate(zip(access.indices or (), access.buffer.extents, strict=True)):
         if index in loop.vars and loop.vars.index(index) not in axes:
             axes[loop.vars.index(index)] = axis
-        elif extent > 1 or ir.static(index) != 0:
+        elif (extent > 1 or ir.static(index) != 0) and access.buffer not in dict(loop.reductions):
             return None
     return Link(access.buffer, axes, access.writes)
 
