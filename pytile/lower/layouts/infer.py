@@ -258,7 +258,9 @@ class _Solver:
             is_free = fragment not in self.partials or fragment in dict(site.loop.reductions)
             covered = all(chosen.coverage(a) >= fragment.extents[b] for a, b in axes.items())
             if fragment not in self.ctx.layouts and is_free and covered:
-                self.ctx.layouts[fragment] = chosen.project(fragment.extents, axes)
+                own = chosen.project(fragment.extents, axes)
+                bins = [layout.Digit(n, axis, 1) for axis, n in enumerate(own.shape) if axis not in axes.values()]
+                self.ctx.layouts[fragment] = Layout.of(own.shape, own.threads, [*own.slots, *reversed(bins)])
                 reached += self.users[fragment]
         for fragment in site.reshaped:
             if fragment not in self.ctx.layouts and (held := chosen.reshaped(fragment.extents)):
