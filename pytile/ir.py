@@ -247,11 +247,15 @@ class Print(Stmt):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Assert(Stmt):
-    """Fail if `condition` is false. Lowering adds the `place`: the thread's index, then the block's."""
+    """Fail if `condition` is false. Lowering adds the `place`: the thread's index, then the block's.
+
+    One that is `assumed` is host code, made from a T.assume, and what it refuses is the call's arguments.
+    """
 
     condition: Expr
     message: str
     place: tuple[Expr, ...] = ()
+    assumed: bool = False
 
     @property
     def failure(self) -> str:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from pytile.core.expr import Buffer
+from pytile.errors import Loc
 
 
 class Hints(NamedTuple):
@@ -13,3 +14,4 @@ class Hints(NamedTuple):
     consumer_registers: int = 0
     moves_registers: bool = True  # between warp roles, where the program does not do that itself
     unrestricted: tuple[Buffer, ...] = ()  # the tensors that get no `__restrict__`
+    unchecked: tuple[Loc | None, ...] = ()  # the assumptions that no call can check, on which nothing relies

@@ -34,7 +34,7 @@ from pytile.cpu.study import Study
 from pytile.cpu.turns import Turns
 from pytile.errors import InternalError, KernelFault
 from pytile.ir import Buffer
-from pytile.irtools import visit
+from pytile.irtools import proofs, visit
 
 _MOST_POINTS = 1 << 18  # of a Parallel at once, to bound the memory that its values take
 _MOST_CLUSTERS = 264  # that run side by side: two for each SM of an H100
@@ -131,6 +131,8 @@ class _Interpreter(State):
 
     def check(self, stmt: ir.Assert, lanes: Lanes) -> Lanes:
         if not self.value(stmt.condition, lanes).all():
+            if stmt.assumed:
+                raise proofs.refusal(stmt, [lanes.flat(self.value(var, lanes))[0] for var in proofs.subjects(stmt)])
             raise KernelFault(stmt.failure)
         return lanes
 

@@ -11,6 +11,7 @@ from pytile import ir
 from pytile.core.hints import Hints
 from pytile.errors import Loc
 from pytile.frontend import externs
+from pytile.frontend.assumptions import hoist_assumptions
 from pytile.frontend.blocks import Block
 from pytile.frontend.grid_barriers import settle_grid_barriers
 from pytile.frontend.meetings import settle_meetings
@@ -44,6 +45,7 @@ class Launch:
     hints: Hints = Hints()
     has_views: bool = False  # of on-chip buffers
     has_externs: bool = False
+    has_assumptions: bool = False
     promotes_as_c: bool = False  # arithmetic on 8- and 16-bit integers is in int32, as in TileLang's kernels
     cluster_yz: tuple[int, ...] = (1, 1)
     random_stream: object = None  # what the latest T.rng_init made
@@ -51,8 +53,12 @@ class Launch:
     rewrites: list[Callable[[Launch, ir.Body], ir.Body]] = field(default_factory=list)  # likewise, after the checks
     late_rewrites: list[Callable[[Launch, ir.Body], ir.Body]] = field(default_factory=list)  # once roles are known
 
-    def kernels(self, name: str, sources: Sequence[ir.Source]) -> list[ir.Kernel]:
-        body = self.block.freeze()
+    def kernels(self, name: str, sources: Sequence[ir.Source]) -> list[ir.Stmt]:
+        """The launches, after the host's checks of what they assume."""
+        body, assumptions = self.block.freeze(), list[ir.Stmt]()
+        if self.has_assumptions:
+            body, assumptions, unchecked = hoist_assumptions(body, self.grid, (*self.blocks, *self.thread_ids))
+            self.hints = self.hints._replace(unchecked=unchecked)
         for check in self.checks:
             check(body)
         for rewrite in self.rewrites:
@@ -79,4 +85,5 @@ class Launch:
         order = self.panel if self.cluster == 1 else 0, self.panel_order, self.cluster, self.cluster_yz
         kernel = ir.Kernel(*head, body, *order, has_returns=self.block.has_exits, hints=self.hints, loc=self.loc)
         launches = settle_grid_barriers(kernel, self.block)
-        return [replace(each, body=flatten_roles(each.body, self.thread_ids, self.threads)) for each in launches]
+        flat = [replace(each, body=flatten_roles(each.body, self.thread_ids, self.threads)) for each in launches]
+        return [*assumptions, *flat]

@@ -2,13 +2,14 @@
 
 An int32 or int64 expression is held as a linear form over atoms. The form always equals the
 expression modulo 2^bits; rules that need more (division, comparison) apply only where the ranges
-show that nothing wraps.
+show that nothing wraps. What ranges leave open may follow from how the atoms are related:
+`block < n // 64` gives `block * 64 + 63 < n`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ from pytile.irtools import visit
 
 Range = tuple[int, int]  # both ends included
 Terms = frozenset[tuple[Expr, int]]  # a sum of coefficient x atom
+_PROOF_STEPS, _PROOF_DEPTH = 24, 6  # most comparisons that come this far are real guards, so a search gives up soon
+_RELATING = frozenset(("floordiv", "mod", "min", "max", "cast"))
 
 
 @dataclass(slots=True)
@@ -129,6 +132,15 @@ def _by_constant(atom: Expr | None, name: str) -> tuple[Expr, int] | None:
     return None
 
 
+def _eliminated(form: Linear, atom: Expr, bound: Linear) -> Linear:
+    """A form without the atom. If it is negative, and `bound` is at most 0, then `form` is negative too."""
+    if (its := bound.terms.get(atom, 0)) * form.terms[atom] <= 0:
+        return Linear({})
+    unit = math.gcd(*form.terms.values())  # a multiple of 4 that is below 3 is below 0
+    whole = Linear({each: factor // unit for each, factor in form.terms.items()}, form.constant // unit)
+    return whole.times(abs(its)).plus(bound, -abs(whole.terms[atom]))
+
+
 class Facts:
     """What is known about integer values at some point of a program.
 
@@ -141,6 +153,8 @@ class Facts:
         self._fixed: set[Var] = outer._fixed if outer else set()
         self._limits: dict[Terms, int] = {**(outer._limits if outer else {}), **(limits or {})}  # of sums, from above
         self._limited_atoms = {atom for terms in self._limits for atom, _ in terms}
+        self._related = visit.variables(*(atom for terms in self._limits if len(terms) > 1 for atom, _ in terms))
+        self._units: Mapping[Expr, int] = outer._units if outer else {}  # what divides a variable
         self._narrowed = visit.variables(*(atom for terms in limits or () for atom, _ in terms))
         self._forms: dict[Expr, Linear] = {}
         self._atom_bounds: dict[Expr, Range] = {}
@@ -210,6 +224,32 @@ class Facts:
                     limits[key] = min(most, limits.get(key, most), self._limits.get(key, most))
         return Facts(self, limits) if limits else self
 
+    def with_multiples(self, condition: Expr) -> Facts:
+        """As `assuming`, and with what the condition says of divisibility: if 4 divides n, then n is `n // 4 * 4`.
+
+        Earlier assumptions that relate such a variable to others are lost, so this is for the outermost facts.
+        """
+        assert not self._units
+        if not (units := {var: unit for var, unit in self._divisors(condition).items() if 1 < unit <= var.dtype.max}):
+            return self.assuming(condition)
+        facts = Facts(self.assuming(condition))
+        facts._units, facts._narrowed = units, visit.variables(*units)
+        return facts.assuming(condition)
+
+    def _divisors(self, condition: Expr) -> dict[Expr, int]:
+        if type(condition) is Op and condition.name in ("and", "or"):
+            a, b = map(self._divisors, condition.args)
+            join = math.lcm if condition.name == "and" else math.gcd
+            return {var: join(a.get(var, 1), b.get(var, 1)) for var in a | b}
+        if type(condition) is Op and condition.name == "eq" and (gap := self.gap(condition)):
+            remainder = _by_constant(next(iter(gap.terms)), "mod") if len(gap.terms) == 1 else None
+            if remainder and not gap.constant and type(remainder[0]) is Var:
+                return {remainder[0]: remainder[1]}
+            for var, factor in gap.terms.items():  # as in n == 4 * m
+                if type(var) is Var and abs(factor) == 1 and (unit := gap.without(var).content) > 1:
+                    return {var: unit}
+        return {}
+
     # ------------------------------------------------------------------ ranges
 
     def bounds(self, expr: Expr) -> Range:
@@ -271,6 +311,8 @@ class Facts:
                 return max(a[0], b[0]), max(a[1], b[1])
             case "mul":
                 return product_range(a, b)
+            case "floordiv" if self._units and b[0] == b[1] == self._units.get(expr.args[0]):
+                return min(-(-a[0] // b[0]), a[1] // b[0]), a[1] // b[0]
             case "floordiv" if b[0] > 0:
                 return min(a[0] // b[0], a[0] // b[1]), max(a[1] // b[0], a[1] // b[1])
             case "floordiv" if b[0] == 0:
@@ -311,6 +353,74 @@ class Facts:
             return self.exact(comparison.args[0]).plus(self.exact(comparison.args[1]), -1)
         return None
 
+    # ------------------------------------------------------------------ relations
+
+    def is_negative(self, form: Linear) -> bool:
+        """Whether a form is certainly below 0. This is Fourier-Motzkin elimination, along a few paths only."""
+        steps = iter(range(_PROOF_STEPS))
+
+        def search(form: Linear, depth: int) -> bool:
+            low, high = self.span(form)
+            if high < 0 or low >= 0 or not depth:
+                return high < 0
+            for atom, factor in form.terms.items():
+                for cases in self._bounding(atom, factor, form):
+                    if next(steps, None) is None:
+                        return False
+                    if all(search(_eliminated(form, atom, bound), depth - 1) for bound in cases):
+                        return True
+            return False
+
+        return search(form, _PROOF_DEPTH)
+
+    def _bounding(self, atom: Expr, factor: int, form: Linear) -> Iterator[list[Linear]]:
+        """Ways to bound a term from above. Each has forms that hold the atom, of which one or more is at most 0."""
+        if atom in self._limited_atoms:
+            for terms, most in self._limits.items():
+                if len(terms) > 1 and (limit := dict(terms)).get(atom, 0) * factor > 0:
+                    yield [Linear(limit, -most)]
+        if type(atom) is not Op or atom.name not in _RELATING or atom.loaded:
+            return
+        opposed = (other for other, its in form.terms.items() if its * factor < 0)
+        if self._related.isdisjoint(atom.variables) and all(o.variables.isdisjoint(atom.variables) for o in opposed):
+            return  # nothing could cancel
+        own, sign = Linear({atom: 1}), 1 if factor > 0 else -1
+        if atom.name in ("min", "max"):
+            sides = [own.plus(self.exact(arg), -1).times(sign) for arg in atom.args]
+            yield from ([side] for side in sides) if (atom.name == "min") == (factor > 0) else [sides]
+        elif atom.name == "mod" and factor > 0 and atom.args[1].variables and self.bounds(atom.args[1])[0] > 0:
+            yield [own.plus(self.exact(atom.args[1]), -1).plus(Linear({}, 1))]
+        elif found := self._excess(atom):
+            excess, low, high = found
+            if excess.terms.get(atom, 0) > 0:
+                yield [excess.plus(Linear({}, -(high if factor > 0 else low))).times(sign)]
+
+    def _excess(self, atom: Op) -> tuple[Linear, int, int] | None:
+        """For the parts of a rounded quotient: by how much its multiple exceeds the dividend, and that range."""
+        if quotient := _by_constant(atom, "floordiv"):
+            dividend, divisor = quotient
+            return Linear({atom: divisor}).plus(self.exact(dividend), -1), 1 - divisor, 0
+        test = atom.args[0]  # T.ceildiv is x // d + (x % d != 0)
+        if atom.name == "cast" and type(test) is Op and test.name == "ne" and ir.static(test.args[1]) == 0:
+            if is_index(test.args[0].dtype) and (remainder := _by_constant(test.args[0], "mod")):
+                dividend, divisor = remainder
+                rounded = Linear({atom: 1}).plus(self.exact(dividend // divisor))
+                return rounded.times(divisor).plus(self.exact(dividend), -1), 0, divisor - 1
+        return None
+
+    def is_ordered(self, gap: Linear, strictly: bool) -> bool | None:
+        """Whether a form is below 0, or unless `strictly` equal to it; None if that is open."""
+        below = gap if strictly else Linear(gap.terms, gap.constant - 1)
+        low, high = self.span(below)
+        if high < 0 or low >= 0:
+            return high < 0
+        if self._related or (len(gap.terms) > 1 and any(type(atom) is Op for atom in gap.terms)):
+            if self.is_negative(below):
+                return True
+            if self.is_negative(Linear({}, -1).plus(below, -1)):
+                return False
+        return None
+
     # ------------------------------------------------------------------ simplification
 
     def simplify(self, expr: Expr) -> Expr:
@@ -337,6 +447,9 @@ class Facts:
         if expr.name == "not":
             return negate(expr.args[0])
         if expr.dtype is dtypes.bool_ and (gap := self.gap(expr)) is not None:
+            if expr.name in ("lt", "le"):
+                holds = self.is_ordered(gap, expr.name == "lt")
+                return expr if holds is None else ir.TRUE if holds else ir.FALSE
             low, high = self.span(gap)
             signs = range(max(min(low, 1), -1), min(max(high, -1), 1) + 1)
             outcomes = {ir.op(expr.name, ir.const(sign), ir.ZERO) for sign in signs}
@@ -363,6 +476,8 @@ class Facts:
 
     def _of_atom(self, atom: Expr) -> Linear:
         low, high = self._bounds_of_atom(atom)
+        if low != high and self._units and (unit := self._units.get(atom)):
+            return self._of_atom(atom // unit).times(unit)
         return Linear({}, low) if low == high else Linear({atom: 1})
 
     def _linear_op(self, expr: Op) -> Linear:
@@ -387,9 +502,9 @@ class Facts:
             factors = (form.divided(form.content)[0].build(dtype) for form in (a, b))
             return self._of_atom(ir.op("mul", *factors)).times(a.content * b.content)
         if name in ("min", "max"):
-            low, high = self.span(self.exact(expr.args[0]).plus(self.exact(expr.args[1]), -1))
-            if high <= 0 or low >= 0:
-                return a if (high <= 0) == (name == "min") else b
+            gap = self.exact(expr.args[0]).plus(self.exact(expr.args[1]), -1)
+            if (is_less := self.is_ordered(gap, False)) or self.is_ordered(gap.times(-1), False):
+                return a if bool(is_less) == (name == "min") else b
         elif n is not None and n >= 0:
             if name == "shl" and n < dtype.bits:
                 return a.times(1 << n)

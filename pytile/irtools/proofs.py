@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,3 +27,13 @@ class Widened(ir.Program):
 
     proof: Proof | None = None
     usual: Proof | None = None
+
+
+def subjects(assumption: ir.Assert) -> list[ir.Var]:
+    """The values that the refusal of a T.assume names."""
+    return sorted(assumption.condition.variables, key=lambda var: var.name)
+
+
+def refusal(assumption: ir.Assert, values: Sequence[object]) -> ArgumentError:
+    given = ", ".join(f"{var.name} = {value}" for var, value in zip(subjects(assumption), values, strict=True))
+    return ArgumentError(f"this assumption is false{f' with {given}' if given else ''}", assumption.loc)

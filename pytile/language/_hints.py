@@ -24,10 +24,14 @@ def prefetch(element: object) -> None:
 
 
 def assume(cond: object) -> None:
-    """Promise that `cond` holds here. The code does not rely on it; one that is known to be false is an error."""
-    current("T.assume")
-    if as_condition(cond, "the condition of T.assume").expr == ir.FALSE:
+    """Promise that `cond` holds here. What it says of sizes and scalars is checked at each call, and then relied on."""
+    builder, condition = current("T.assume"), as_condition(cond, "the condition of T.assume")
+    if condition.expr == ir.FALSE:
         raise CompileError("this assumption is false")
+    if condition.expr != ir.TRUE:
+        builder.emit(ir.Assert, condition.use(), "", assumed=True)
+        if builder.launch:
+            builder.launch.has_assumptions = True
 
 
 def _wish(what: str, **hints: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -13,13 +13,14 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.options import Options, Variant
 from pytile.core.thread_map import ThreadMap
-from pytile.ir import Body, Stmt, Var
+from pytile.ir import Body, Expr, Stmt, Var
 from pytile.irtools import visit
-from pytile.irtools.arith import Facts
+from pytile.irtools.arith import Facts, is_index, negate
 from pytile.irtools.verify import verify
 from pytile.lower import dump
 from pytile.lower.analysis.coalesce import floor_power_of_two
 from pytile.lower.context import Context, KernelConfig, Placement, Results, ThreadGroup
+from pytile.lower.host.facts import established, facts_in
 from pytile.lower.host.launch import make_launch, snapshot_host_scalars
 from pytile.lower.passes import TILE_IR, Step
 from pytile.lower.prepare.thread_count import clamp_threads
@@ -54,25 +55,45 @@ class _Budget(NamedTuple):
 
 
 class Lowering:
-    """One program on its way. `facts` and `host_names` are what the host code so far has defined."""
+    """One program on its way. `facts`, `host_names` and `values` are what the host code so far has defined."""
 
     def __init__(self, steps: Sequence[Step], program: ir.Program, target: Target, variant: Variant, options: Options):
         self.steps, self.program = steps, program
         self.target, self.variant, self.options = target, variant, options
         self.facts = _facts_of_sizes(program, variant)
         self.host_names = [var for var in (*program.params, *program.sizes) if isinstance(var, Var)]
+        self.values: dict[Var, Expr] = {}
         self.remarks: list[ir.Remark] = []
         self.placements: list[tuple[Placement, ...]] = []
 
     def result(self) -> Lowered:
-        body = visit.rewrite(self.program.body, self.on_host)
+        body = tuple(self.on_host(self.program.body, ()))
         return Lowered(replace(self.program, body=body), tuple(self.remarks), tuple(self.placements))
 
-    def on_host(self, stmt: Stmt) -> Iterable[Stmt] | None:
-        self.facts.declare_defined(stmt)
-        if not isinstance(stmt, ir.Kernel):
+    def on_host(self, body: Body, conditions: tuple[Expr, ...]) -> Iterator[Stmt]:
+        """`conditions` are what the branches and the assertions so far have established."""
+        for stmt in body:
+            self.facts.declare_defined(stmt)
+            if isinstance(stmt, ir.Kernel):
+                yield from self.launched(stmt, facts_in(stmt, conditions, self.values, self.facts))
+                continue
             self.host_names += visit.defined(stmt)
-            return None
+            if isinstance(stmt, ir.Let) and is_index(stmt.var.dtype) and visit.is_pure(stmt.value):
+                self.values[stmt.var] = stmt.value
+            if isinstance(stmt, ir.If):
+                then = tuple(self.on_host(stmt.then, (*conditions, stmt.condition)))
+                otherwise = tuple(self.on_host(stmt.otherwise, (*conditions, negate(stmt.condition))))
+                yield replace(stmt, then=then, otherwise=otherwise)
+            else:
+                is_rising = isinstance(stmt, ir.For) and (ir.static(stmt.step) or 0) > 0
+                below = [ir.less(stmt.var, stmt.stop)] if isinstance(stmt, ir.For) and is_rising else []
+                yield visit.map_bodies(stmt, self.on_host, (*conditions, *below))
+            conditions += tuple(each for each in established(stmt) if each not in conditions)
+
+    def launched(self, stmt: ir.Kernel, facts: Facts) -> Body:
+        for loc in stmt.hints.unchecked:
+            text = "nothing relies on this, so accesses keep their guards: a call can check only sizes and scalars"
+            self.remarks.append(ir.Remark("assumption-unused", loc, text))
         snapshots, kernel = snapshot_host_scalars(stmt)
         self.host_names += visit.definitions(snapshots)
         smaller = clamp_threads(kernel, self.facts, self.target) if self.options.vectorize else kernel
@@ -80,19 +101,19 @@ class Lowering:
             text = f"runs on {smaller.threads[0]} of the {math.prod(kernel.threads)} threads: its tiles need no more"
             self.remarks.append(ir.Remark("fewer-threads", kernel.loc, text))
             kernel = smaller
-        body, ctx = self.made_to_fit(kernel)
+        body, ctx = self.made_to_fit(kernel, facts)
         launch = make_launch(body, _function_name(kernel.name, len(self.placements)), self.program, ctx)
         self.remarks += dict.fromkeys(ctx.remarks)
         self.placements.append(tuple(ctx.placements))
         return (*snapshots, launch)
 
-    def made_to_fit(self, kernel: ir.Kernel) -> tuple[Body, Context]:
+    def made_to_fit(self, kernel: ir.Kernel, facts: Facts) -> tuple[Body, Context]:
         """Give up the compiler's own uses of shared memory, the cheapest first, until the kernel fits."""
         most = max([1, *(stmt.stages for stmt in visit.walk(kernel.body) if isinstance(stmt, ir.For))])
         budget, options = _Budget(most, 0), self.options
         while True:
             try:
-                return run_passes(self.steps, *self.configure(kernel, budget, options))
+                return run_passes(self.steps, *self.configure(kernel, facts, budget, options))
             except OutOfSharedMemory as error:
                 if smaller := budget.reduced(error):
                     budget = smaller
@@ -101,11 +122,10 @@ class Lowering:
                 else:
                     raise
 
-    def configure(self, kernel: ir.Kernel, budget: _Budget, options: Options) -> tuple[KernelConfig, ThreadGroup]:
+    def configure(self, kernel: ir.Kernel, facts: Facts, budget: _Budget, options: Options) -> tuple[KernelConfig, ThreadGroup]:
         threads = asked = math.prod(kernel.threads)
         if any(map(_needs_whole_warps, visit.walk(kernel.body))):
             threads += -threads % WARP
-        below_grid = [ir.less(block, extent) for block, extent in zip(kernel.blocks, kernel.grid, strict=True)]
         config = KernelConfig(
             kernel,
             self.target,
@@ -117,7 +137,7 @@ class Lowering:
             stage_limit=budget.stages,
             staging_limit=budget.staging,
             outer=frozenset((*self.host_names, *kernel.blocks)),
-            facts=self.facts.assuming(ir.all_of(*below_grid)),
+            facts=facts,
         )
         return config, ThreadGroup(self.facts.counter("tid", threads), threads, asked)
 

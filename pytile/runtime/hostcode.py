@@ -30,7 +30,7 @@ from pytile.core.operators import OPERATORS, evaluate
 from pytile.core.primitives import Trait
 from pytile.errors import ArgumentError, CompileError, InternalError, KernelFault
 from pytile.ir import Body, Buffer, Expr, Var
-from pytile.irtools import visit
+from pytile.irtools import proofs, visit
 from pytile.irtools.proofs import Proof, Widened
 from pytile.runtime import tensormaps
 from pytile.runtime.binding import NeedsWide
@@ -239,6 +239,10 @@ class HostPrinter:
                 source.line("break")
             case ir.Continue():
                 source.line("continue")
+            case ir.Assert(assumed=True):
+                values = tuple_text(self.values(proofs.subjects(stmt)))
+                refusal = source.constant(functools.partial(proofs.refusal, stmt))
+                source.line(f"if not {operands[0]}: raise {refusal}({values})")
             case ir.Assert():
                 fault = functools.partial(KernelFault, stmt.failure, stmt.loc)
                 source.line(f"if not {operands[0]}: raise {source.constant(fault)}()")

@@ -34,7 +34,8 @@ def inline_indices(body: Body, ctx: Context) -> Body:
     values: dict[Var, Expr] = dict(zip(ctx.kernel.thread_ids, digits, strict=False))
 
     ctx.pitches.update(_aligned_pitches(body, ctx))
-    values |= {size: shown for size, shown in ctx.pitches.items() if isinstance(size, Var)}
+    sizes = visit.variables(*ctx.pitches)
+    values |= {size: shown for size in sizes if (shown := ctx.pitches.get(facts.simplify(size)))}
 
     def block(stmts: Body, keep_names: bool) -> Iterator[Stmt]:
         for stmt in stmts:
