@@ -119,7 +119,7 @@ MODULES: dict[str, dict[str, str]] = {
     "tilelang.cuda.intrinsics": _INTRINSICS,
     **{f"tilelang.cuda.intrinsics.{name}": _INTRINSICS for name in _INTRINSICS_FILES.split()},
     "tilelang.cuda.intrinsics.macro.wgmma_macro_generator": {
-        "pytile.compat._wgmma_emitter": "TensorCoreIntrinEmitter=WGMMATensorCoreIntrinEmitter"
+        "pytile.compat._wgmma_emitter": "TensorCoreIntrinEmitter=WGMMATensorCoreIntrinEmitter select_wgmma_inst_n"
     },
     "tilelang.cuda.intrinsics.macro.wgmma_sp_macro_generator": {"pytile.compat._wgmma_emitter": "*"},
     "tilelang.cuda.intrinsics.layout.mma_sp_layout": {

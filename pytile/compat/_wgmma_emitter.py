@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +43,11 @@ def alloc_wgmma_desc(dtype: object = "uint64") -> Descriptor:
     return Descriptor()
 
 
+def select_wgmma_inst_n(warp_col_tiles: int) -> int:
+    """The columns of one atom."""
+    return max((n for n in range(16, _MOST_COLUMNS + 1, 16) if warp_col_tiles % n == 0), default=8)
+
+
 def _described(descriptor: object) -> View:
     if not isinstance(descriptor, Descriptor) or descriptor.tile is None:
         raise CompileError(
@@ -63,8 +67,7 @@ class _ForWarpgroups(Emitter):
     def _plan_warpgroups(self) -> None:
         if self.block_row_warps % _WARPS:
             raise CompileError(f"for wgmma, block_row_warps is a multiple of {_WARPS}, not {self.block_row_warps}")
-        widths = [n for n in range(16, _MOST_COLUMNS + 1, 16) if self.warp_col_tiles % n == 0]
-        self.wgmma_inst_n = max(widths, default=math.gcd(self.warp_col_tiles, _MOST_COLUMNS))
+        self.wgmma_inst_n = select_wgmma_inst_n(self.warp_col_tiles)
         self.wgmma_prefix = f"m{_ROWS}n{self.wgmma_inst_n}k{self.k_dim}"
         self.wgmma_num_inst_m, self.wgmma_num_inst_n = self.warp_rows, self.warp_col_tiles // self.wgmma_inst_n
         self.wgmma_num_k_atoms = self._depth // self.k_dim

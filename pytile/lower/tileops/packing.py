@@ -49,7 +49,7 @@ class _Packer:
             stmt = replace(stmt, foreign=frozenset(swapped))
         regions = {each.name: held for each in fields(stmt) if isinstance(held := getattr(stmt, each.name), Region)}
         if isinstance(stmt, ir.Gemm) and min(stmt.a.buffer.dtype.bits, stmt.b.buffer.dtype.bits) < 8:
-            return visit.rewrite(self.widened(stmt), self.statement)
+            return self.on_bytes(stmt) or visit.rewrite(self.widened(stmt), self.statement)
         if any(region.buffer in self.twins for region in regions.values()):
             whole = self.by_bytes(stmt, regions)
             return (whole,) if whole else visit.rewrite(self.by_elements(stmt, regions), self.statement)
@@ -129,6 +129,14 @@ class _Packer:
                 "give it rows of even length that start at even indices, or use T.copy",
                 loc,
             )
+
+    def on_bytes(self, gemm: ir.Gemm) -> Body:
+        """A GEMM of 4-bit integers as they lie, where the tensor cores take those and K runs along the bytes."""
+        a, b, kinds = self.halved(gemm.a), self.halved(gemm.b), (gemm.a.buffer.dtype, gemm.b.buffer.dtype)
+        is_native = self.ctx.target.capability < 90 and self.ctx.options.tensor_cores and kinds[0].is_integer
+        if not (is_native and a and b and (a[1], b[1]) == (1, 0)) or gemm.metadata:
+            return ()
+        return (replace(gemm, a=a[0], b=b[0], packed=kinds),)
 
     def widened(self, gemm: ir.Gemm) -> Iterator[Stmt]:
         """A GEMM whose operands of under 8 bits are first converted, exactly, to what the tensor cores take."""
