@@ -32,6 +32,7 @@ class _Kernel(T.Kernel):
         launch = current().on_device("T.Kernel")
         launch.rewrites.append(count_from_the_end)
         launch.late_rewrites.append(give_own_copies)
+        launch.promotes_as_c = True
         return blocks
 
 
