@@ -1,66 +1,42 @@
-// The CPU twin of ../arithmetic.cuh. The host's own unit does the rounding.
+// The CPU twin of ../arithmetic.cuh.
 #pragma once
 #include <scalar.cuh>
 
-#pragma GCC visibility push(default)
-namespace pt::host {
-void set_rounding(int mode);  // in the order of Mode
-}
-#pragma GCC visibility pop
+#include "ptx_interface.h"
 
 namespace pt::ptx {
 
-enum Mode { rn, rz, ru, rd };
-
-template <class Operation> auto rounded(Mode mode, Operation operation) {
-  host::set_rounding(mode);
-  const volatile auto result = operation();
-  host::set_rounding(rn);
-  return result;
-}
-
-#define PT_ROUNDED(mode, T, f) \
-  PT_DEVICE T add_##mode(T a, T b) { return rounded(mode, [=] { return a + b; }); } \
-  PT_DEVICE T mul_##mode(T a, T b) { return rounded(mode, [=] { return a * b; }); } \
-  PT_DEVICE T div_##mode(T a, T b) { return rounded(mode, [=] { return a / b; }); } \
-  PT_DEVICE T sqrt_##mode(T a) { return rounded(mode, [=] { return sqrt##f(a); }); } \
-  PT_DEVICE T fma_##mode(T a, T b, T c) { return rounded(mode, [=] { return fma##f(a, b, c); }); }
-#define PT_MODE(mode) PT_ROUNDED(mode, float, f) PT_ROUNDED(mode, double, )
-PT_MODE(rn) PT_MODE(rz) PT_MODE(ru) PT_MODE(rd)
+#define PT_ROUNDED(name, mode, T) \
+  PT_DEVICE T add_##name(T a, T b) { return computed<T>('+', mode, a, b); } \
+  PT_DEVICE T mul_##name(T a, T b) { return computed<T>('*', mode, a, b); } \
+  PT_DEVICE T div_##name(T a, T b) { return computed<T>('/', mode, a, b); } \
+  PT_DEVICE T sqrt_##name(T a) { return computed<T>('s', mode, a); } \
+  PT_DEVICE T fma_##name(T a, T b, T c) { return computed<T>('f', mode, a, b, c); }
+#define PT_MODE(name, mode) PT_ROUNDED(name, mode, float) PT_ROUNDED(name, mode, double)
+PT_MODE(rn, rn) PT_MODE(rz, rz) PT_MODE(ru, rp) PT_MODE(rd, rm)
 #undef PT_MODE
 #undef PT_ROUNDED
 
 PT_DEVICE float rsqrt_rn(float a) { return rsqrtf(a); }
 
-// The nearest value, or its neighbour if that lies on the wrong side.
-template <class T> unsigned narrowed(unsigned bits, Mode mode) {
-  const float exact = bit_cast<float>(bits);
-  const T near(exact);
-  const bool outwards = mode == (bits >> 31 ? rd : ru);
-  return outwards ? near.bits + (fabsf(near) < fabsf(exact)) : near.bits - (fabsf(near) > fabsf(exact));
-}
-PT_DEVICE unsigned to_float16_rz(unsigned a) { return narrowed<half>(a, rz); }
-PT_DEVICE unsigned to_float16_ru(unsigned a) { return narrowed<half>(a, ru); }
-PT_DEVICE unsigned to_float16_rd(unsigned a) { return narrowed<half>(a, rd); }
-PT_DEVICE unsigned to_bfloat16_rz(unsigned a) { return narrowed<bfloat16>(a, rz); }
+PT_DEVICE unsigned to_float16_rz(unsigned a) { return encode(f16, decode(f32, a), rz); }
+PT_DEVICE unsigned to_float16_ru(unsigned a) { return encode(f16, decode(f32, a), rp); }
+PT_DEVICE unsigned to_float16_rd(unsigned a) { return encode(f16, decode(f32, a), rm); }
+PT_DEVICE unsigned to_bfloat16_rz(unsigned a) { return encode(bf16, decode(f32, a), rz); }
 
-template <class T, class Operation, class... Words> unsigned paired(Operation operation, Words... words) {
-  auto lane = [=](int shift) { return (unsigned)T(operation((float)bit_cast<T>((u16)(words >> shift))...)).bits; };
+template <class Operation, class... Words> unsigned paired(Float format, Operation operation, Words... words) {
+  auto lane = [=](int shift) { return encode(format, operation(decode(format, (u16)(words >> shift))...)); };
   return lane(0) | lane(16) << 16;
 }
 
-// An inexact result is made odd, so that a second rounding equals a single one.
-PT_DEVICE float fma_to_odd(float a, float b, float c) {
-  const float below = fma_rd(a, b, c), above = fma_ru(a, b, c);
-  return below == above ? fma_rn(a, b, c) : bit_cast<unsigned>(below) & 1 ? below : above;
-}
-
-#define PT_PAIRED(name, T) \
-  PT_DEVICE unsigned fma_##name(unsigned a, unsigned b, unsigned c) { return paired<T>(fma_to_odd, a, b, c); } \
-  PT_DEVICE unsigned max_##name(unsigned a, unsigned b) { return paired<T>(fmaxf, a, b); } \
-  PT_DEVICE unsigned min_##name(unsigned a, unsigned b) { return paired<T>(fminf, a, b); }
-PT_PAIRED(float16x2, half)
-PT_PAIRED(bfloat16x2, bfloat16)
+#define PT_PAIRED(name, format) \
+  PT_DEVICE unsigned fma_##name(unsigned a, unsigned b, unsigned c) { \
+    return paired(format, [](auto... lanes) { return compute('f', format, rn, lanes...); }, a, b, c); \
+  } \
+  PT_DEVICE unsigned max_##name(unsigned a, unsigned b) { return paired(format, fmaxf, a, b); } \
+  PT_DEVICE unsigned min_##name(unsigned a, unsigned b) { return paired(format, fminf, a, b); }
+PT_PAIRED(float16x2, f16)
+PT_PAIRED(bfloat16x2, bf16)
 #undef PT_PAIRED
 
 PT_DEVICE float fast_rcp(float a) { return 1 / a; }

@@ -65,12 +65,6 @@ PT_BUILT_IN int __double2loint(double x) { return __double_as_longlong(x); }
 PT_BUILT_IN double __hiloint2double(int high, int low) { return __longlong_as_double((pt::u64)high << 32 | (unsigned)low); }
 
 namespace pt::dialect {
-template <class T> constexpr ptx::Float format = same<T, float> ? ptx::f32 : ptx::f64;
-template <class T> T rounded(double x, ptx::Rounding mode) { return ptx::decode(format<T>, ptx::encode(format<T>, x, mode)); }
-template <class T> T computed(char operation, ptx::Rounding mode, T a, T b = 0, T c = 0) {
-  return rounded<T>(ptx::compute(operation, format<T>, mode, a, b, c), mode);
-}
-
 // A type that is no class. The narrow floats have overloads of their own.
 template <class T> constexpr bool is_class = __is_class(T);
 template <class T, bool = is_class<T>> struct Plain { using type = T; };
@@ -79,24 +73,24 @@ template <class T> using Number = typename Plain<T>::type;
 }  // namespace pt::dialect
 
 #define PT_ARITHMETIC(T, f, fma, suffix, mode) \
-  PT_BUILT_IN T __##f##add##suffix(T a, T b) { return pt::dialect::computed<T>('+', mode, a, b); } \
-  PT_BUILT_IN T __##f##sub##suffix(T a, T b) { return pt::dialect::computed<T>('+', mode, a, -b); } \
-  PT_BUILT_IN T __##f##mul##suffix(T a, T b) { return pt::dialect::computed<T>('*', mode, a, b); } \
-  PT_BUILT_IN T __##f##div##suffix(T a, T b) { return pt::dialect::computed<T>('/', mode, a, b); } \
-  PT_BUILT_IN T __##f##rcp##suffix(T a) { return pt::dialect::computed<T>('/', mode, 1, a); } \
-  PT_BUILT_IN T __##f##sqrt##suffix(T a) { return pt::dialect::computed<T>('s', mode, a); } \
-  PT_BUILT_IN T __##fma##suffix(T a, T b, T c) { return pt::dialect::computed<T>('f', mode, a, b, c); } \
+  PT_BUILT_IN T __##f##add##suffix(T a, T b) { return pt::ptx::computed<T>('+', mode, a, b); } \
+  PT_BUILT_IN T __##f##sub##suffix(T a, T b) { return pt::ptx::computed<T>('+', mode, a, -b); } \
+  PT_BUILT_IN T __##f##mul##suffix(T a, T b) { return pt::ptx::computed<T>('*', mode, a, b); } \
+  PT_BUILT_IN T __##f##div##suffix(T a, T b) { return pt::ptx::computed<T>('/', mode, a, b); } \
+  PT_BUILT_IN T __##f##rcp##suffix(T a) { return pt::ptx::computed<T>('/', mode, 1, a); } \
+  PT_BUILT_IN T __##f##sqrt##suffix(T a) { return pt::ptx::computed<T>('s', mode, a); } \
+  PT_BUILT_IN T __##fma##suffix(T a, T b, T c) { return pt::ptx::computed<T>('f', mode, a, b, c); } \
   PT_CONVERSIONS(T, int, int, suffix, mode) PT_CONVERSIONS(T, uint, unsigned, suffix, mode) \
   PT_CONVERSIONS(T, ll, pt::i64, suffix, mode) PT_CONVERSIONS(T, ull, pt::u64, suffix, mode)
 #define PT_CONVERSIONS(T, name, Integer, suffix, mode) \
-  PT_BUILT_IN Integer __##T##2##name##suffix(T x) { return pt::ptx::to_integer<Integer>(x, pt::dialect::format<T>, mode); } \
+  PT_BUILT_IN Integer __##T##2##name##suffix(T x) { return pt::ptx::to_integer<Integer>(x, pt::ptx::format<T>, mode); } \
   PT_BUILT_IN T __##name##2##T##suffix(Integer x) { \
-    return pt::dialect::rounded<T>(pt::ptx::to_float(x, pt::dialect::format<T>, mode), mode); \
+    return pt::ptx::rounded<T>(pt::ptx::to_float(x, pt::ptx::format<T>, mode), mode); \
   }
 #define PT_ROUNDING(suffix, mode) \
   PT_ARITHMETIC(float, f, fmaf, suffix, pt::ptx::mode) \
   PT_ARITHMETIC(double, d, fma, suffix, pt::ptx::mode) \
-  PT_BUILT_IN float __double2float##suffix(double x) { return pt::dialect::rounded<float>(x, pt::ptx::mode); }
+  PT_BUILT_IN float __double2float##suffix(double x) { return pt::ptx::rounded<float>(x, pt::ptx::mode); }
 PT_ROUNDING(_rn, rn) PT_ROUNDING(_rz, rz) PT_ROUNDING(_rd, rm) PT_ROUNDING(_ru, rp)
 #undef PT_ROUNDING
 #undef PT_CONVERSIONS

@@ -1,6 +1,5 @@
 // The narrow float formats, from their definitions.
 #pragma once
-#include <cfenv>
 #include <cmath>
 #include <cstring>
 
@@ -42,12 +41,6 @@ u16 float_to_half(float x) {
 u16 float_to_bfloat16(float x) {
   const unsigned bits = bits_as<unsigned>(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-// For arithmetic.cuh.
-__attribute__((visibility("default"))) void set_rounding(int mode) {
-  const int modes[] = {FE_TONEAREST, FE_TOWARDZERO, FE_UPWARD, FE_DOWNWARD};
-  fesetround(modes[mode]);
 }
 
 }  // namespace pt::host

@@ -31,3 +31,14 @@ void end_atomic(void* address, bool changed);
 
 }  // namespace pt::ptx
 #pragma GCC visibility pop
+
+namespace pt::ptx {
+
+// The same, on float and double.
+template <class T> constexpr Float format = same<T, float> ? f32 : f64;
+template <class T> T rounded(double x, Rounding mode) { return decode(format<T>, encode(format<T>, x, mode)); }
+template <class T> T computed(char operation, Rounding mode, T a, T b = 0, T c = 0) {
+  return rounded<T>(compute(operation, format<T>, mode, a, b, c), mode);
+}
+
+}  // namespace pt::ptx

@@ -192,3 +192,11 @@ def test_what_is_only_for_storage_is_computed_wider():
 def test_mistakes(mistake, message):
     with pytest.raises(CompileError, match=message):
         mistake()
+
+
+def test_rounding_modes_beside_inline_ptx(backend):
+    if backend == "interpret":
+        pytest.skip("the interpreter runs no PTX")
+    steps = [lambda v: T.ieee_frcp(v, "rd"), lambda v: T.asm("rcp.rp.f32 %0, %1;", v, results="float32")]
+    below, above = mapped(steps, "float32", np.float32([3]))
+    assert below < np.float64(1 / 3) < above == np.nextafter(below, np.float32(1))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytile
 
-from . import addresses, extras, integers, lanes, matrices, pipelines, regions, streams, tiles
+from . import addresses, extras, formats, integers, lanes, matrices, pipelines, regions, streams, tiles
 from .case import Case
 from .draft import WILD, Draft, Index
 from .expressions import condition, index
@@ -218,6 +218,7 @@ _SIMPLE = [
     *[_scalar, _rare, extras.view, extras.view, extras.reducer, extras.reducer],
     *[addresses.indirect, addresses.indirect, addresses.inline_ptx],
     *[matrices.sparse_gemm, matrices.warp_mma],
+    *[formats.packed, formats.packed, formats.vectors, formats.rounding],
     *[extras.annotated, extras.im2col, extras.vector_atomics],
     *[streams.random_words, streams.scheduled],
 ]
