@@ -6,7 +6,9 @@ template <class T> PT_DEVICE unsigned __pack_half2(pt::Narrow<T> low, pt::Narrow
   return low.bits | (unsigned)high.bits << 16;
 }
 template <class = void> PT_DEVICE unsigned __pack_half2(half_t low, half_t high) { return low.bits | high.bits << 16; }
-PT_DEVICE unsigned __pack_nv_bfloat162(bfloat16_t low, bfloat16_t high) { return __pack_half2(low, high); }
+template <class = void> PT_DEVICE unsigned __pack_nv_bfloat162(bfloat16_t low, bfloat16_t high) {
+  return __pack_half2(low, high);
+}
 
 template <class = void> PT_DEVICE unsigned make_uint(uchar a, uchar b, uchar c, uchar d) {
   return a | b << 8 | c << 16 | (unsigned)d << 24;

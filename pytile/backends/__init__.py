@@ -16,7 +16,7 @@ from pytile.cpu import emulator, interpreter
 from pytile.cpu.memory import poison
 from pytile.errors import ArgumentError, BackendError, CompileError
 from pytile.irtools import extern
-from pytile.irtools.addresses import needing_originals
+from pytile.irtools.addresses import outside
 from pytile.runtime import arrays, driver, environment, hostcode, staging, streams
 from pytile.runtime.binding import Call, Signature
 from pytile.runtime.driver import Device
@@ -136,7 +136,7 @@ def run(signature: Signature, call: Call, backend: Backend, code: Specialisation
 
 
 def _refuse_copies(signature: Signature, call: Call, backend: Backend) -> None:
-    use = needing_originals(signature.program)
+    use = outside(signature.program).first
     if call.pointed or (use and call.arrays):
         where, cure = ("host", "arrays on the GPU") if backend.device else ("GPU", "arrays on the host")
         raise ArgumentError(

@@ -12,9 +12,9 @@ from pytile.core.dtypes import DType
 from pytile.irtools import visit
 from pytile.irtools.includes import without_supplied
 
-# Each of these stands in for some of the toolkit's, and is compiled only for text that has one of its kind of name.
+# Each of these stands in for some of the toolkit's, and is compiled only where the text or a call may need it.
 _ON_DEMAND = {
-    "half_intrinsics.cuh": re.compile(r"\b(__h\w+|__\w*(half|bfloat16|2float)\w*|h2?(?:ce|co|ex|fl|lo|r|s|t)\w+\s*\()"),
+    "half_intrinsics.cuh": re.compile(r"half|bfloat16|\b__h\w|\b__(low|high)2float"),
     "fp8_intrinsics.cuh": re.compile(r"\b__nv_\w*fp8"),
     "tl.cuh": re.compile(r"\btl::|\bnamespace\s+tl\b|\bAtomic[A-Z]|\bDP4A\b|smem_ptr|\b__pack_|\bmake_u?int\s*\("),
 }
@@ -22,8 +22,11 @@ _ON_DEMAND = {
 
 def preamble(sources: Sequence[ir.Source], launches: Sequence[ir.Launch], calls: Iterable[ir.Call]) -> str:
     """The headers that addresses and the user's C need, then that C. A blank line ends any that a text left open."""
-    functions = (call.function for call in calls if isinstance(call, ir.Extern) and call.constraints is None)
-    own = "\n".join([*(source.text for source in sources), *(f"{name}(" for name in functions)])
+    functions = (call for call in calls if isinstance(call, ir.Extern) and call.constraints is None)
+    heads = (
+        f"{call.function}({' '.join(getattr(each, 'c_name', '') for each in call.template)})" for call in functions
+    )
+    own = "\n".join([*(source.text for source in sources), *heads])
     headers = [header for header, names in _ON_DEMAND.items() if names.search(own)]
     if any(access.buffer.is_indirect for launch in launches for access in visit.accesses(launch.function.body)):
         headers.append("addresses.cuh")

@@ -178,6 +178,7 @@ class _Instruction:
         self.name, *words = "".join(parts["opcode"].split()).replace("::cta", "").lstrip(".").split(".")
         self.types = [word for word in words if word in _INTEGERS or word.removesuffix("x2") in _FLOATS]
         self.words = [word for word in words if word not in self.types and not _IDLE.fullmatch(word)]
+        self.is_of_block = "cta" in words
         self.words += [word for word in words if word == "cluster" and self.name == "barrier"]  # where it is no scope
 
     def code(self) -> str:
@@ -384,14 +385,15 @@ class _Instruction:
     def barrier(self) -> str:
         if self.take("warp"):
             return f"pt::sync_warp({self.read(self.operands[0])});"
+        function = "arrive_named" if self.take("arrive") else "wait_named"
         if self.operands == ["0"]:
-            return "pt::host::mark(__builtin_FILE(), __builtin_LINE()); pt::host::barrier(-1);"
+            return "pt::numbered_sync(-1);"
         number, threads = map(self.read, self.operands)
-        return f"pt::host::mark(__builtin_FILE(), __builtin_LINE()); pt::host::sync_named({number}, {threads});"
+        return f"pt::{function}({number}, {threads});"
 
     def fence(self) -> str:
         self.take("sc", "acq_rel", "gl")
-        return "pt::fence_system();"
+        return f"pt::fence_{'block' if self.is_of_block else 'device'}();"
 
     def nothing(self) -> str:
         self.words = []

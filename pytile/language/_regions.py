@@ -9,7 +9,7 @@ from pytile.errors import CompileError
 from pytile.frontend.blocks import ForKind, nest
 from pytile.frontend.buffers import Array, Axis, Element, Variable, View, shape_text
 from pytile.frontend.builder import current
-from pytile.frontend.sizes import require
+from pytile.frontend.sizes import in_sizes, require
 from pytile.frontend.values import describe
 from pytile.frontend.vectors import Vector
 
@@ -158,11 +158,12 @@ def _require_fit(src: View, dst: View, complaint: str) -> None:
 
 
 def _require(holds: ir.Expr, complaint: str) -> None:
-    """The host checks sizes, unless the kernel may never get here."""
+    """The host checks sizes, unless only the kernel knows them, or it may never get here."""
     builder = current()
     kernel = builder.on_device("a tile operation").block
     inside = (block for block in builder.block.outwards() if block.number >= kernel.number)
-    if isinstance(holds, ir.Const) or not any(block.runtime or block.has_exits for block in inside):
+    is_certain = not any(block.runtime or block.has_exits for block in inside)
+    if isinstance(holds, ir.Const) or (is_certain and in_sizes(holds) is not None):
         require(holds, complaint)
     else:
         builder.emit(ir.Assert, holds, complaint)

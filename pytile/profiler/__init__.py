@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from pytile.irtools.addresses import outside
 from pytile.profiler import _bench, _inputs, _outputs, _runs
 from pytile.profiler._bench import do_bench
 from pytile.profiler._inputs import TensorSupplyType
@@ -122,6 +123,8 @@ class Profiler:
             with autograd.suspended():
                 self.func._prepare(args := self.func._arrange(given))  # which refuses bad ones by name
             return args
+        if outside(self.func._program).accesses:
+            raise _inputs.CannotSupply("the kernel follows addresses, and none can be made up; pass input_tensors")
         params = _inputs.parameters(self.func._program, sizes)
         advice = "give input_tensors, or dynamic_symbolic_constraints for sizes"
         return _inputs.make(params, self.supply_type, advice, reader, sizes, ordinal)

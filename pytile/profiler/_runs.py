@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Protocol
 from pytile import ir
 from pytile.backends import Backend
 from pytile.backends.specialisation import Specialisation
-from pytile.errors import KernelFault
+from pytile.errors import ArgumentError, KernelFault
 from pytile.irtools import visit
+from pytile.irtools.addresses import outside
 from pytile.profiler._clocks import Job, Work, current_stream
 from pytile.runtime import arrays, autograd, staging
 from pytile.runtime.binding import Call, Signature
@@ -40,6 +41,12 @@ class Effects(NamedTuple):
 
     @staticmethod
     def of(program: ir.Program, args: Sequence[object]) -> Effects:
+        if update := outside(program).update:
+            raise ArgumentError(
+                "the kernel updates memory through an address, which cannot be put back between runs; "
+                "to time it on scratch tensors, give pytile.profiler.do_bench a function that calls it",
+                update.loc,
+            )
         writes = visit.written(program.body)
         reads = {access.buffer.storage for access in visit.accesses(program.body) if access.reads or access.atomic}
         written = tuple(at for at, param in enumerate(program.params) if param in writes and args[at] is not None)

@@ -22,6 +22,7 @@ from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError, CompileError
 from pytile.frontend import TensorSpec
 from pytile.irtools import visit
+from pytile.irtools.addresses import outside
 from pytile.runtime import binding
 from pytile.runtime.library import dense_strides, dtype_of
 from pytile.torch._kernels import Kernel
@@ -126,6 +127,12 @@ def _hint(size: Any) -> int:
 
 
 def _written(program: ir.Program) -> list[str]:
+    if write := outside(program).write:
+        raise CompileError(
+            "torch must know which tensors an operator writes, and this one writes through an address; "
+            "call the kernel in a torch.library.custom_op that takes the list of tensors",
+            write.loc,
+        )
     written = visit.written(program.body)
     return [param.name for param in program.params if param in written]
 

@@ -244,6 +244,46 @@ def test_a_call_that_would_copy_its_arrays_is_refused(fake_gpu):
     assert "make_tensor" in caught.value.loc.text
 
 
+def test_the_programs_own_addresses_are_good_on_copies(fake_gpu):
+    program = device("y[t] = T.make_tensor(T.address_of(x[1]) + 4, (6,), 'int32')[t]")
+    x = np.arange(8, dtype="int32")
+    assert support.run(program, x, poison(4, 8), poison(8, dtype="int32"), 0).tolist() == [2, 3, 4, 5, 6, 7, 0, 0]
+
+
+def test_a_whole_tensor_must_fit_its_tile(interpret):
+    @pytile.kernel
+    def main(at: T.ptr, n, y):
+        with T.Kernel(1):
+            tile = T.alloc_shared(4, "float32")
+            T.copy(T.make_tensor(at, (n[0],)), tile)
+            T.copy(tile, y)
+
+    x, y = np.ones(8, "float32"), poison(4)
+    main(x.ctypes.data, np.int32([3]), y)
+    assert y.tolist() == [1, 1, 1, 0]
+    with pytest.raises(pytile.KernelFault, match="differ"):
+        main(x.ctypes.data, np.int32([5]), y)
+
+
+@T.prim_func
+def doubling(table: T.Tensor((1,), T.ptr)):
+    with T.Kernel(1, threads=1):
+        T.make_tensor(table[0], (1,))[0] *= 2
+
+
+def test_tools_that_must_see_every_write_refuse_it(interpret, torch):
+    import pytile.torch
+
+    kernel, x = pytile.compile(doubling), np.ones(1, "float32")
+    with pytest.raises(pytile.ArgumentError, match="cannot be put back"):
+        kernel.get_profiler().do_bench(input_tensors=[np.int64([x.ctypes.data])])
+    with pytest.raises(pytile.ArgumentError, match="addresses"):
+        kernel.get_profiler().run_once()
+    with pytest.raises(pytile.CompileError, match="writes through an address"):
+        pytile.torch.custom_op("pytile_tests::doubling", kernel)
+    assert x[0] == 1
+
+
 @pytest.mark.parametrize(
     "body, words",
     [

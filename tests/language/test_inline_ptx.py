@@ -1,11 +1,13 @@
 """T.asm, and the emulator's translation of PTX. On a GPU, the same cases check the references against the hardware."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
 from inspection import barriers
-from support import ints, poison, rng, run
-from tracing import assert_refused, device
+from support import ROOT, ints, poison, rng, run
+from tracing import assert_refused, device, run_cell
 
 import pytile
 import pytile.language as T
@@ -18,6 +20,13 @@ N = 64
 def compiled(backend):
     if backend == "interpret":
         pytest.skip("the interpreter runs no PTX")
+
+
+def test_the_manual(compiled):
+    text = (ROOT / "docs/extern.md").read_text(encoding="utf-8")
+    mask, a, b = rng().integers(0, 2**32, (3, 300), "uint32")
+    select_bits = run_cell(re.findall("```python\n(.*?)```", text, re.S)[1])["select_bits"]
+    assert np.array_equal(select_bits(mask, a, b), mask & a | ~mask & b)
 
 
 def each_thread(cases, operands):
@@ -161,6 +170,38 @@ def test_pointers_and_several_results(compiled, threads):
     (kernel := pytile.compile(main))(x, count, y)
     assert np.array_equal(y, np.column_stack([(x[:, 0] - x[:, 1])[::-1], np.where(i > 9, -i, -1), i <= 9]))
     assert count[0] == 100 and barriers(kernel) == 1 and kernel.resources()["main_kernel"].stack_bytes == 0
+
+
+def test_barriers_and_flags(compiled):
+    @T.prim_func
+    def main(flags: T.Tensor((2,), "int32"), y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            t, seen = T.get_thread_binding(), T.alloc_var("int32")
+            if t == 32:
+                T.asm("st.global.b32 [%0 + 4], 5; st.release.gpu.global.b32 [%0], 1;", T.address_of(flags[0]))
+            while seen == 0 and t == 0:
+                seen = T.asm("ld.acquire.gpu.global.b32 %0, [%1];", T.access_ptr(flags[0]), results="int32")
+            T.asm("bar.warp.sync -1; bar.sync 0; fence.acq_rel.gpu; bar.sync 1, 64;")
+            y[t] = T.asm("ld.global.b32 %0, [%1];", T.access_ptr(flags[1]), results="int32")
+
+    assert (run(main, np.zeros(2, "int32"), poison(64, dtype="int32")) == 5).all()
+
+
+def test_a_bulk_copy_of_the_programs_own(hopper, backend):
+    @T.prim_func
+    def main(x: T.Tensor((256,), "float32"), y: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=64):
+            tile, ready = T.alloc_shared(256, "float32"), T.alloc_barrier(1)
+            if T.get_thread_binding() == 0:
+                T.asm("mbarrier.arrive.expect_tx.shared.b64 _, [%0], 1024;", ready)
+                copy = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], 1024, [%2];"
+                T.asm(copy, T.access_ptr(tile, "w"), T.access_ptr(x), T.address_of(ready[0]))
+            T.barrier_wait(ready, 0)
+            T.copy(tile, y)
+
+    assert "cp.async.bulk.shared::cluster" in pytile.compile(main, arch="sm_90a").get_ptx()
+    if backend == "cuda":
+        assert np.array_equal(run(main, x := ints(256), poison(256)), x)
 
 
 MACROS = r"""

@@ -24,7 +24,7 @@ from pytile.target import MAX_HOISTED, MAX_PARAMETER_BYTES, TENSOR_MAP_BYTES
 
 def snapshot_host_scalars(kernel: ir.Kernel) -> tuple[Body, ir.Kernel]:
     """Bind, before the launch, the mutable host scalars that a kernel reads."""
-    own = {stmt.buffer for stmt in visit.walk(kernel.body) if isinstance(stmt, ir.Allocate)}
+    own = {stmt.buffer for stmt in visit.walk(kernel.body) if isinstance(stmt, (ir.Allocate, ir.MBarrierInit))}
     values: dict[Expr, Var] = {}
     for stmt in visit.walk(kernel.body):
         for buffer, indices, _, writes, _ in visit.own_accesses(stmt):
