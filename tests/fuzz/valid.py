@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytile
 
-from . import addresses, extras, formats, integers, lanes, matrices, pipelines, regions, streams, tiles
+from . import addresses, extras, formats, integers, lanes, layouts, matrices, pipelines, regions, streams, tiles
 from .case import Case
 from .draft import WILD, Draft, Index
 from .expressions import condition, index
@@ -206,6 +206,10 @@ def _loop(d):
             steps(d, 1)
 
 
+def _crowded(d):
+    layouts.crowded(d, _loop)
+
+
 def _pipeline(d):
     pipelines.pipeline(d, lambda d: steps(d, 1))
 
@@ -218,8 +222,9 @@ _SIMPLE = [
     *[_scalar, _rare, extras.view, extras.view, extras.reducer, extras.reducer],
     *[addresses.indirect, addresses.indirect, addresses.inline_ptx],
     *[matrices.sparse_gemm, matrices.warp_mma],
+    *[layouts.pinned, layouts.pinned, layouts.laid_out],
     *[formats.packed, formats.packed, formats.vectors, formats.rounding],
     *[extras.annotated, extras.im2col, extras.vector_atomics],
     *[streams.random_words, streams.scheduled],
 ]
-_COMPOUND = [_branch, _loop, _pipeline, _pipeline] * 3
+_COMPOUND = [_branch, _loop, _pipeline, _pipeline] * 3 + [_crowded]
