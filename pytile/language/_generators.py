@@ -74,6 +74,8 @@ def philox_block(key: Value, counter: Value, sequence: Value) -> tuple[Value, ..
 class Generator:
     """One thread's stream. Making one takes uint64s: a seed, the number of a subsequence, and a place in that."""
 
+    state: Sequence[Variable]
+
     def __init__(self, seed: Value, sequence: Value, offset: Value) -> None:
         raise NotImplementedError
 
@@ -99,6 +101,7 @@ class Philox(Generator):
     def __init__(self, seed: Value, sequence: Value, offset: Value) -> None:
         self._input = thread_state("philox", uint64, 3)
         self._words, (self._next,) = thread_state("word", uint32, 4), thread_state("next_word", int32)
+        self.state = [*self._input, *self._words, self._next]
         assign(self._input, (seed, offset >> 2, sequence))
         self._refill()
         assign([self._next], [offset & 3])
@@ -192,6 +195,7 @@ class Xorwow(Generator):
         self._shifts.skip(sequence, _Xorshift.SUBSEQUENCE)
         self._shifts.skip(offset, _Xorshift.x)
         (self._counter,) = thread_state("counter", uint32)
+        self.state = [*self._shifts.state, self._counter]
         assign([self._counter], [a + b + 6615241 + convert(offset, uint32) * self._INCREMENT])
 
     def word(self) -> Value:
@@ -243,6 +247,7 @@ class Mrg32k3a(Generator):
         salted = zip(_halves(seed), (0x55555555, 0xAAAAAAAA), strict=True)
         a, b = (convert(select(seed == 0, 1, half ^ salt), uint64) for half, salt in salted)
         self._parts = list(map(_Modular, self._MODULI, self._WEIGHTS, ([a, b, a], [b, a, b])))
+        self.state = [word for part in self._parts for word in part.state]
         for part in self._parts:
             part.skip(sequence, part.subsequence())
             part.skip(offset, part.x)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -47,8 +48,16 @@ class _Stream:
         self._spares = {
             dtype: thread_state("spare", dtype) + thread_state("has_spare", bool_) for dtype in _FLOATS.values()
         }
+        self._forget_spares()
+
+    def _forget_spares(self) -> None:
         for spare in self._spares.values():
             assign(spare, (0, False))
+
+    def restart(self, seeded: Generator) -> None:
+        """In the same variables, since the running program decides which T.rng_init a draw follows."""
+        assign(self.generator.state, seeded.state)
+        self._forget_spares()
 
     def normal(self, dtype: DType) -> Value:
         """By the Box-Muller transform: its sine now, and its cosine next time."""
@@ -76,7 +85,14 @@ def rng_init(seed: object, seq: object = None, off: object = 0, generator: str =
     launch, kind = current("T.rng_init").on_device("T.rng_init"), choice(generator, "generator", _GENERATORS)
     if seq is None:
         seq = get_block_binding() * launch.threads[0] + get_thread_binding()
-    launch.random_stream = _Stream(kind(_unsigned(seed, "seed"), _unsigned(seq, "seq"), _unsigned(off, "off")))
+    seeded, stream = kind(_unsigned(seed, "seed"), _unsigned(seq, "seq"), _unsigned(off, "off")), launch.random_stream
+    inner = itertools.takewhile(lambda block: block is not launch.block, current().block.outwards())
+    if isinstance(stream, _Stream) and type(stream.generator) is kind:
+        stream.restart(seeded)
+    elif stream and any(block.runtime for block in inner):
+        raise CompileError("a run-time branch or loop cannot change the generator; give each T.rng_init the same one")
+    else:
+        launch.random_stream = _Stream(seeded)
 
 
 def rng_rand() -> Any:

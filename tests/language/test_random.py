@@ -146,10 +146,30 @@ def test_draws_are_no_partial_sums(backend, sequence):
     assert ((y > 0) & (y <= 1)).all() and (y[0, 0] == y[0, 1]) == (sequence == 0)
 
 
+@pytest.mark.parametrize("generator", ["Philox4_32_10", "XORWOW", "MRG32k3a"])
+def test_a_draw_follows_the_seeding_that_ran_last(backend, generator):
+    @pytile.kernel
+    def draws(x):
+        y = T.empty((2, 2), "uint32")
+        with T.Kernel(1, threads=2):
+            t = T.get_thread_binding()
+            if t == 0:
+                T.rng_init(42, 5, 3, f"curandState{generator}_t")
+            else:
+                T.rng_init(42, 0, 0, f"curandState{generator}_t")
+            for trip in range(2):
+                y[trip, t] = T.rng_rand()
+                T.rng_init(42, 5, 3, f"curandState{generator}_t")
+        return y
+
+    assert (draws(np.zeros(1)) == CURAND[generator, 42, 5, 3][0]).tolist() == [[True, False], [True, True]]
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [
         ("y[t] = T.rng_rand()", "call T.rng_init before it"),
+        ("T.rng_init(1)\nif t == 0:\n    T.rng_init(1, generator='curandStateXORWOW_t')", "cannot change the generator"),
         ("T.rng_init(0.5)", "seed must be an integer"),
         ("T.philox(0, m[0, 0])", "counter must be an integer"),
         ("T.rng_init(1, generator='mt19937')", "generator must be one of"),

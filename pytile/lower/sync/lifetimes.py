@@ -8,7 +8,7 @@ the statements that overwrite all that will be read of it, and so between the tr
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class Lifetimes(Flow[int]):
                 self.users[tile].add(role.first)
         # A load may land as late as its wait; another block's write, as early as that gets to it.
         self.loads = [stmt for stmt in stmts if isinstance(stmt, ir.TmaLoad)]
+        self.copies = [stmt for stmt in stmts if _is_cp_async(stmt)]
         awaited = {stmt.mbarriers for stmt in stmts if isinstance(stmt, ir.MBarrierWait)}
         self.forever = {load.dst.buffer for load in self.loads if load.mbarriers not in awaited}
         self.forever |= written_by_peers(body) if ctx.kernel.cluster > 1 else set()
@@ -104,12 +105,11 @@ class Lifetimes(Flow[int]):
             if isinstance(stmt, ir.TmaLoad):
                 fills = ir.static(ir.product(stmt.dst.shape)) == stmt.dst.buffer.size and not stmt.leaders
                 overwritten = self.whole(tiles & {stmt.dst.buffer}) * fills
+            elif isinstance(stmt, ir.CpAsyncWait):  # what a copy may write is in use until it has landed
+                for use in _shared_uses(self.copies):
+                    needed |= self.may_reach(use) if use.access.buffer in tiles else 0
             elif isinstance(stmt, ir.For) or not is_head:
-                for use in (
-                    use
-                    for use in points.uses(visit.rewrite([stmt], _sides_joined))
-                    if use.access.buffer.scope == "shared"
-                ):
+                for use in _shared_uses(visit.rewrite([stmt], _sides_joined)):
                     if use.access.reads or use.access.indices is None:
                         needed |= self.bits[use.access.buffer] if is_head else self.may_reach(use)
                     elif use.is_sure:
@@ -152,6 +152,14 @@ class Lifetimes(Flow[int]):
 
 def _shared(accesses: Iterable[ir.Access]) -> set[Buffer]:
     return {access.buffer for access in accesses if access.buffer.scope == "shared"}
+
+
+def _shared_uses(body: Iterable[Stmt]) -> Iterator[points.Use]:
+    return (use for use in points.uses(body) if use.access.buffer.scope == "shared")
+
+
+def _is_cp_async(stmt: Stmt) -> bool:
+    return stmt.asynchronous if isinstance(stmt, ir.Parallel) else isinstance(stmt, ir.For) and stmt.kind == "async"
 
 
 def _sides_joined(stmt: Stmt) -> Body | None:
