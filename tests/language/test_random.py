@@ -169,7 +169,10 @@ def test_a_draw_follows_the_seeding_that_ran_last(backend, generator):
     ("body", "words"),
     [
         ("y[t] = T.rng_rand()", "call T.rng_init before it"),
-        ("T.rng_init(1)\nif t == 0:\n    T.rng_init(1, generator='curandStateXORWOW_t')", "cannot change the generator"),
+        (
+            "T.rng_init(1)\nif t == 0:\n    T.rng_init(1, generator='curandStateXORWOW_t')",
+            "cannot change the generator",
+        ),
         ("T.rng_init(0.5)", "seed must be an integer"),
         ("T.philox(0, m[0, 0])", "counter must be an integer"),
         ("T.rng_init(1, generator='mt19937')", "generator must be one of"),

@@ -62,7 +62,9 @@ def test_the_roles_get_the_registers_that_are_asked_for():
     assert not requests(compiled["no moves"])
     for name in ("too many registers", "too few registers"):
         assert not requests(compiled[name]) and remarks(compiled[name], "setmaxnreg-declined")
-    assert blocks(compiled["too many blocks"]) <= 2 and "not 64" in remarks(compiled["too many blocks"], "occupancy-declined")
+    assert blocks(compiled["too many blocks"]) <= 2 and "not 64" in remarks(
+        compiled["too many blocks"], "occupancy-declined"
+    )
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
@@ -72,9 +74,10 @@ def test_ptxas_plans_for_the_blocks_that_are_asked_for(arch):
 
 def test_a_tensor_may_do_without_restrict():
     @T.prim_func
-    def main(x: T.Tensor((64,)), y: T.Tensor((64,))):
+    def main(x: T.Tensor((64,)), y: T.Tensor((64,)), z: T.Tensor((64,))):
         with T.Kernel(1):
             T.annotate_restrict_buffers(x)
-            T.copy(x, y)
+            for i in T.Parallel(64):
+                y[i] = x[i] + z[i]
 
-    assert re.findall(r"__restrict__ (\w+)|(\w+)\) ?[,{]\Z", pytile.compile(main).get_kernel_source()) == [("y", "")]
+    assert re.findall(r"__restrict__ (\w+)", pytile.compile(main).get_kernel_source()) == ["z"]
