@@ -1,4 +1,4 @@
-"""Where no thread waits for another, make warp roles use shared memory in the order of the text.
+"""Where no thread waits for another, make warp roles use memory in the order of the text.
 
     role 0: tile[:] = x                 role 0: tile[:] = x
     role 1: y[:] = tile         ->      barrier
@@ -18,21 +18,26 @@ from pytile.frontend.thread_sets import WAITS, ThreadBlock, roles_in, span_of
 from pytile.ir import Body, Buffer, Stmt
 from pytile.irtools import dependence, visit
 from pytile.irtools.arith import Facts, Range
-from pytile.irtools.dataflow import Flow
+from pytile.irtools.dataflow import Flow, Jumps
 
 
 class _Use(NamedTuple):
     """`role` is None where the threads are not those of one role. `box` has the range of each index."""
 
     role: range | None
-    tile: Buffer
+    buffer: Buffer
     box: tuple[Range, ...]
     writes: bool
 
     def meets(self, other: _Use) -> bool:
         is_other_thread = self.role != other.role or self.role is None
         is_same_place = all(a <= d and c <= b for (a, b), (c, d) in zip(self.box, other.box, strict=False))
-        return self.tile is other.tile and (self.writes or other.writes) and is_other_thread and is_same_place
+        # Roles that only write a tensor are sharing it out, in ways that no box would show.
+        clash = self.writes != other.writes or (self.writes and self.buffer.scope == "shared")
+        return self.buffer is other.buffer and clash and is_other_thread and is_same_place
+
+
+_Uses = frozenset[_Use]
 
 
 def order_roles(body: Body, block: ThreadBlock) -> Body:
@@ -48,7 +53,7 @@ def _may_wait(stmt: Stmt) -> bool:
     return polls or isinstance(stmt, ir.Extern) or (isinstance(stmt, ir.Barrier) and bool(stmt.joins))
 
 
-class _Order(Flow[frozenset[_Use]]):
+class _Order(Flow[_Uses]):
     """Carries the uses that no barrier has covered, and finds the statements that need one `before` them."""
 
     def __init__(self, body: Body, block: ThreadBlock) -> None:
@@ -75,12 +80,12 @@ class _Order(Flow[frozenset[_Use]]):
         is_uniform = self.varying.isdisjoint(dependence.sources(*dependence.deciders(stmt)))
         return not isinstance(stmt, ir.WarpRole) and is_uniform and visit.contains([stmt], ir.WarpRole)
 
-    def forward(self, body: Body, state, jumps=None):  # type: ignore[no-untyped-def, override]
+    def forward(self, body: Body, state: _Uses | None, jumps: Jumps[_Uses] | None = None) -> _Uses | None:
         for stmt in body:  # one by one, since roles do not start from one state here
             state = super().forward((stmt,), state, jumps)
         return state
 
-    def transfer(self, stmt: Stmt, pending: frozenset[_Use]) -> frozenset[_Use]:
+    def transfer(self, stmt: Stmt, pending: _Uses) -> _Uses:
         uses = frozenset(self.uses(stmt))
         if any(use.meets(earlier) for use in uses for earlier in pending):
             self.before.add(stmt)
@@ -91,7 +96,7 @@ class _Order(Flow[frozenset[_Use]]):
         facts = self.facts.assuming(self.block.among(role)) if role else self.facts
         for stmt in [unit] if self.enters(unit) else visit.walk([unit]):
             for access in visit.own_accesses(stmt):
-                if access.buffer.scope == "shared" and not access.atomic:
+                if access.buffer.in_memory and not access.atomic:
                     yield from (_Use(role, access.buffer, box, access.writes) for box in _boxes(stmt, access, facts))
 
 

@@ -16,6 +16,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from pytile import ir
 from pytile.errors import CompileError
@@ -24,6 +25,7 @@ from pytile.frontend.thread_sets import (
     SIGNALS,
     WAITS,
     ThreadBlock,
+    Threads,
     fragments_in,
     is_tile_operation,
     roles_in,
@@ -102,6 +104,15 @@ class _Flattener:
             middle = (*middle, ir.Barrier(loc=after[0].loc), *self.flattened(after, everyone))
         return *body[: stretch.start], *_tidied(middle), *body[stretch.stop :]
 
+    @cached_property
+    def takers(self) -> dict[Stmt, Threads]:
+        return self.block.takers(self.body)
+
+    @cached_property
+    def repeated(self) -> set[Stmt]:
+        loops = (stmt for stmt, _, _ in self.units if isinstance(stmt, (ir.For, ir.Loop)))
+        return {stmt for loop in loops for stmt in visit.walk(loop.body)}
+
     def parts_of(self, span: range) -> list[range]:
         return [part for part in self.parts if _holds(span, part)]
 
@@ -133,116 +144,93 @@ class _Flattener:
             if isinstance(stmt, ir.WarpRole):
                 yield from self.role(stmt)
             elif isinstance(stmt, ir.Barrier):
-                yield stmt if stmt.joins or span == self.block.everyone else self.meeting(span, stmt)
+                yield stmt if stmt.joins else self.meeting(span, stmt)
             elif is_tile_operation(stmt):
                 yield from self.tile_operation(stmt, span)
-            elif fragments_in(self.own(stmt)) and not self.is_one_store(stmt, span):
-                copies, stmt = _reading_copies(stmt)
-                yield from self.flattened((*copies, stmt), span) if copies else self.refuse_store(stmt)
-            elif not visit.bodies(stmt) or self.parts_at(stmt, span):
+            elif self.is_one_store(stmt, span):
+                part = self.lender(self.holders_of(stmt, span))
+                yield from self.ordered([_given(part, (stmt,), stmt)], stmt, span, part)
+            elif fragments_in([_head(stmt)]):
+                yield from self.flattened(_through_shared(stmt), span)
+            elif not visit.bodies(stmt) or self.differs(span, dependence.sources(*dependence.deciders(stmt))):
                 yield from self.per_thread(stmt, span)
             else:
                 yield visit.map_bodies(stmt, self.flattened, span)
-
-    @staticmethod
-    def own(stmt: Stmt) -> list[Stmt]:
-        return [visit.map_bodies(stmt, lambda _: ())]
-
-    def refuse_store(self, stmt: Stmt) -> Iterator[Stmt]:
-        raise CompileError(
-            "the threads of several warp roles write a fragment here, which lies in the registers of one; "
-            "put this inside a role, or use a T.Parallel",
-            stmt.loc,
-        )
 
     def is_one_store(self, stmt: Stmt, span: range) -> bool:
         """Whether all the threads write one value to one element, which happens once."""
         is_shared = isinstance(stmt, ir.Store) and stmt.buffer.scope != "local"
         return is_shared and not self.differs(span, dependence.sources(*visit.operands(stmt)))
 
-    def parts_at(self, stmt: Stmt, span: range) -> bool:
-        return self.differs(span, dependence.sources(*dependence.deciders(stmt)))
+    def holders_of(self, stmt: Stmt, span: range) -> range:
+        return next((self.holders[fragment] for fragment in fragments_in([stmt])), span)
 
     def role(self, role: ir.WarpRole) -> Iterator[Stmt]:
         span = span_of(role)
         if span in self.parts:
             yield replace(role, body=visit.rewrite(role.body, _opened))
             return
-        own = tuple(stmt for stmt in role.body if isinstance(stmt, ir.SetMaxNReg))
-        yield from (_given(part, own, role) for part in self.parts_of(span))
-        rest = tuple(self.flattened(tuple(stmt for stmt in role.body if stmt not in own), span))
+        requests = tuple(stmt for stmt in role.body if isinstance(stmt, ir.SetMaxNReg))
+        rest = tuple(self.flattened(tuple(stmt for stmt in role.body if stmt not in requests), span))
+        yield from (_given(part, requests, role) for part in self.parts_of(span))
         yield ir.If(self.block.among(span), rest, loc=role.loc)
+        yield _given(self.parts_of(span)[0], (), role)  # so that the block does not meet before the branch
 
-    def tile_operation(self, stmt: Stmt, span: range) -> Iterator[Stmt]:
-        holders = next((self.holders[fragment] for fragment in fragments_in([stmt])), span)
+    def tile_operation(self, stmt: Stmt, span: range) -> Iterable[Stmt]:
+        holders = self.holders_of(stmt, span)
         if not visit.accesses([stmt]) and not isinstance(stmt, ir.Parallel):  # a wait for each thread's own work
-            yield from (_given(part, (stmt,), stmt) for part in self.parts_of(span))
-        elif holders != span and self.is_apart:  # it stands outside the role of its fragment only for short
-            yield from self.lent(stmt, holders, holders)
-        elif holders == span and isinstance(stmt, ir.Parallel) and self.differs(span, dependence.inputs(stmt)):
-            copies, loop = _reading_copies(stmt)
-            if fragments_in([loop]):
-                yield from self.refuse_store(stmt)
+            return [_given(part, (stmt,), stmt) for part in self.parts_of(span)]
+        if holders != span and self.is_apart:  # it belongs to the role of its fragment
+            return self.role(_given(holders, (stmt,), stmt))
+        if holders == span and isinstance(stmt, ir.Parallel) and self.differs(span, dependence.inputs(stmt)):
+            *copies, loop = _through_shared(stmt)
             assert isinstance(loop, ir.Parallel)
-            yield from self.flattened(copies, span)
-            yield from self.ordered([self.block.dealt_out(loop, span)], stmt, span, None, bool(copies))
-        else:
-            yield from self.lent(stmt, holders, span)
-
-    def lent(self, stmt: Stmt, holders: range, span: range) -> Iterator[Stmt]:
+            if loop.layout:
+                raise CompileError("a loop with a layout needs all its threads in one warp role", stmt.loc)
+            return *self.flattened(tuple(copies), span), *self.ordered([self.block.dealt_out(loop, span)], loop, span)
         part = self.parts_of(span)[0] if isinstance(stmt, ir.TmaLoad) else self.lender(holders)
         work = replace(_given(part, (stmt,), stmt), lent=part != holders and not isinstance(stmt, ir.TmaLoad))
         return self.ordered([work], stmt, span, part)
 
-    def per_thread(self, stmt: Stmt, span: range) -> Iterator[Stmt]:
+    def per_thread(self, stmt: Stmt, span: range) -> Iterable[Stmt]:
         """A statement that each thread runs for itself, or a branch or a loop in which they part."""
-        if self.is_one_store(stmt, span):
-            holders = next((self.holders[fragment] for fragment in fragments_in([stmt])), span)
-            return self.ordered([_given(part := self.lender(holders), (stmt,), stmt)], stmt, span, part)
-        if _holds_group_work(stmt) or fragments_in([stmt]):
-            return self.within_one_part(stmt, span)
-        if visit.contains([stmt], (*WAITS, *SIGNALS)):  # it orders its own accesses
-            return iter([stmt])
         accesses = [access for access in visit.accesses([stmt]) if access.buffer.in_memory and not access.atomic]
-        if not any(access.writes for access in accesses):
-            return self.ordered([stmt], stmt, span, None) if accesses and not self.is_apart else iter([stmt])
+        if _holds_group_work(stmt) or fragments_in([stmt]):
+            return self.parted(stmt, span)
+        if visit.contains([stmt], (*WAITS, *SIGNALS)) or (self.is_apart and not any(a.writes for a in accesses)):
+            return [stmt]  # the program orders these itself
         if not _has_exchange(accesses, lambda indices: self.differs(span, dependence.sources(*indices))):
-            return self.ordered([stmt], stmt, span, None)
+            return self.ordered([stmt], stmt, span)
         if not isinstance(stmt, ir.Store):
-            return self.within_one_part(stmt, span)
+            return self.parted(stmt, span)
         held = {expr: Var("value", expr.dtype) for expr in visit.operands(stmt) if not visit.is_pure(expr)}
-        lets = [ir.Let(var, expr, loc=stmt.loc) for expr, var in held.items()]
+        reads = [ir.Let(var, expr, loc=stmt.loc) for expr, var in held.items()]
         store = visit.map_operands(stmt, lambda expr: held.get(expr, expr))
-        return self.ordered([*lets, self.meeting(span, stmt), store], stmt, span, None, True)
+        return self.meeting(span, stmt), *reads, self.meeting(span, stmt), store, self.meeting(span, stmt)
 
-    def within_one_part(self, stmt: Stmt, span: range) -> Iterator[Stmt]:
-        """Only there can lowering order what its threads do, or give them a fragment."""
-        taking = self.block.takers(self.body).get(stmt, frozenset(span)).intersection(span)
-        is_simple = isinstance(stmt, ir.If) and not stmt.otherwise and not visit.jumps_out([stmt])
-        parts = [part for part in self.parts if taking.intersection(part)]
-        homes = {self.lender(self.holders[fragment]) for fragment in fragments_in([stmt])}
-        if is_simple and len({*parts, *homes}) == 1 and not visit.contains([stmt], ir.WarpRole):
-            return self.ordered([_given(part, (stmt,), stmt) for part in parts], stmt, span, None)
-        if visit.bodies(stmt) and visit.contains([stmt], ir.WarpRole):
+    def parted(self, stmt: Stmt, span: range) -> Iterable[Stmt]:
+        """A branch or a loop in which the threads go different ways, though its work is not each thread's alone."""
+        if visit.contains([stmt], ir.WarpRole):
             inner = visit.map_bodies(stmt, self.flattened, span)
-            if not visit.contains([inner], ir.Barrier):
-                return iter([inner])  # each role follows its own threads' values
-        if is_simple and fragments_in([stmt]) and not _holds_group_work(stmt):
-            copies, reader = _reading_copies(stmt)
-            if not fragments_in([reader]):
-                return self.flattened((*copies, reader), span)
+            if _meetings(inner) == _meetings(stmt):
+                return [inner]  # each role follows its own threads' values
+        elif isinstance(stmt, ir.If) and not stmt.otherwise and not visit.jumps_out([stmt]):
+            taking = self.takers.get(stmt, frozenset(span)).intersection(span)
+            parts = {part for part in self.parts if taking.intersection(part)}
+            if len(parts := parts | {self.lender(self.holders[each]) for each in fragments_in([stmt])}) == 1:
+                return self.ordered([_given(parts.pop(), (stmt,), stmt)], stmt, span)
+        if fragments_in([stmt]) and not _holds_group_work(stmt):
+            return self.flattened(_through_shared(stmt), span)
         raise CompileError(
             "threads of several warp roles may go different ways here, and then cannot work together; put this inside "
             "a role, or decide by values that all threads share (a shared buffer can pass one on)",
             stmt.loc,
         )
 
-    def ordered(
-        self, work: Sequence[Stmt], source: Stmt, span: range, part: range | None, always: bool = False
-    ) -> Iterator[Stmt]:
+    def ordered(self, work: Sequence[Stmt], source: Stmt, span: range, part: range | None = None) -> Sequence[Stmt]:
         """The work of `part`, or of all of `span`, between meetings if other threads of `span` use the same memory."""
         own = [access for access in visit.accesses([source]) if access.buffer.in_memory]
-        inside = {*visit.walk([source])}
+        inside = {*visit.walk([source])} if part or source not in self.repeated else set()
         others = [
             access
             for stmt, accesses, threads in self.units
@@ -250,16 +238,19 @@ class _Flattener:
             for access in accesses
         ]
         clash = any(a.buffer.storage is b.buffer.storage and (a.writes or b.writes) for a in own for b in others)
-        is_needed = always or clash or any(a.buffer.scratch for a in own) or (own and not self.is_apart)
-        if part is None and any(a.writes and a.buffer.in_memory for a in own) and source in self.repeated:
-            is_needed = True
-        meetings = [self.meeting(span, source)] if is_needed and span != part else []
-        return iter([*meetings, *work, *map(replace, meetings)])
+        if span != part and (clash or any(access.buffer.scratch or not self.is_apart for access in own)):
+            return self.meeting(span, source), *work, self.meeting(span, source)
+        return work
 
-    @property
-    def repeated(self) -> set[Stmt]:
-        loops = (stmt for stmt, _, _ in self.units if isinstance(stmt, (ir.For, ir.Loop)))
-        return {stmt for loop in loops for stmt in visit.walk(loop.body)}
+
+def _head(stmt: Stmt) -> Stmt:
+    return visit.map_bodies(stmt, lambda _: ())
+
+
+def _meetings(stmt: Stmt) -> int:
+    """The barriers in a statement that are outside all roles."""
+    outside = visit.rewrite([stmt], lambda each: () if isinstance(each, ir.WarpRole) else None)
+    return sum(isinstance(each, ir.Barrier) for each in visit.walk(outside))
 
 
 def _holds_group_work(stmt: Stmt) -> bool:
@@ -284,29 +275,40 @@ def _has_exchange(accesses: Sequence[ir.Access], differs: Callable[[Sequence[ir.
     )
 
 
-def _reading_copies(stmt: Stmt) -> tuple[Body, Stmt]:
-    """Copies in shared memory of the fragments that a statement only reads, and the statement reading those."""
+def _through_shared(stmt: Stmt) -> Body:
+    """Copy the fragments that the threads of several parts read to shared memory, and read them there."""
     is_whole = isinstance(stmt, ir.Parallel) or not _holds_group_work(stmt)
-    head = stmt if is_whole else visit.map_bodies(stmt, lambda _: ())
-    read = dict.fromkeys(f for f in fragments_in([head]) if f not in visit.written([head]))
-    tiles = {fragment: replace(fragment, scope="shared", scratch=True) for fragment in read}
+    reader = stmt if is_whole else _head(stmt)
+    tiles = {fragment: replace(fragment, scope="shared", scratch=True) for fragment in fragments_in([reader])}
+    if not tiles.keys().isdisjoint(visit.written([reader])):
+        raise CompileError(
+            "the threads of several warp roles write a fragment here, which lies in the registers of one; "
+            "put this inside a role, or use a shared tile",
+            stmt.loc,
+        )
     copies: list[Stmt] = []
     for fragment, tile in tiles.items():
         copies += ir.Allocate(tile), ir.Copy(ir.Region.whole(fragment), ir.Region.whole(tile), loc=stmt.loc)
-    (new,) = visit.redirect([head], lambda buffer, at: (tiles.get(buffer, buffer), at))
+    (reader,) = visit.redirect([reader], lambda buffer, at: (tiles.get(buffer, buffer), at))
     bodies = iter(visit.bodies(stmt))
-    return tuple(copies), new if is_whole else visit.map_bodies(new, lambda _: next(bodies))
+    return *copies, reader if is_whole else visit.map_bodies(reader, lambda _: next(bodies))
 
 
 def _tidied(body: Iterable[Stmt]) -> Body:
     """Without a meeting that follows the same one, or that stands between two pieces of one part's work."""
     kept: list[Stmt] = []
     for stmt in body:
-        match [*kept[-3:], stmt]:
-            case [*_, ir.Barrier() as last, ir.Barrier() as again] if last.joins == again.joins == 0:
+        match [*kept[-4:], stmt]:
+            case [*_, ir.Barrier(joins=0), ir.Barrier(joins=0)]:
                 continue
-            case [ir.Barrier(joins=0), ir.WarpRole() as last, ir.Barrier(joins=0), ir.WarpRole() as role]:
-                if last.first == role.first and last.lent and role.lent:
-                    kept.pop()
+            case [
+                ir.Barrier(joins=0),
+                ir.WarpRole() as a,
+                ir.Barrier(joins=0),
+                ir.WarpRole() as b,
+                ir.Barrier(joins=0),
+            ]:
+                if a.first == b.first and a.lent and b.lent:
+                    del kept[-2]
         kept.append(stmt if isinstance(stmt, ir.WarpRole) else visit.map_bodies(stmt, _tidied))
     return tuple(kept)

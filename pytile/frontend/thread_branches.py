@@ -34,9 +34,9 @@ MISPLACED_REGISTERS = (
 
 def settle_thread_branches(body: Body, thread_ids: Sequence[Var], extents: Sequence[int]) -> Body:
     stmts = visit.walk(body)
-    if any(
-        isinstance(s, (ir.NamedBarrier, ir.WarpRole)) or (isinstance(s, ir.If) and _is_collective([s])) for s in stmts
-    ):
+    branches = any(isinstance(stmt, ir.If) and _is_collective([stmt]) for stmt in stmts)
+    parts_threads = branches and not visit.variables(*visit.expressions(body)).isdisjoint(thread_ids)
+    if parts_threads or any(isinstance(stmt, (ir.NamedBarrier, ir.WarpRole)) for stmt in stmts):
         block = ThreadBlock(thread_ids, extents)
         body = _Branches(_with_thread_tests_first(body, block), block).with_own_barriers()
         body = visit.rewrite(_Branches(body, block).settle(body, block.everyone), _named_again)

@@ -11,7 +11,7 @@ assertion: that all threads see what the first does is one of the ways in which 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from pytile import ir
@@ -32,11 +32,11 @@ def agree_on_values(body: Body, ctx: Context) -> Body:
     body, known = _with_loads_broadcast(body, known, ctx)
     while doubtful := [s for s in _around_tiles(body) if s not in refused and known.varies(*_deciding(s))]:
         stmt = doubtful[0]
-        if _plainly_personal(body, known).isdisjoint(dependence.sources(*_deciding(stmt))):
+        if _plainly_differ(_deciding(stmt), body, known):
+            refused.update(visit.walk([stmt]))  # by `check_convergence`
+        else:
             body = _with_agreement(body, stmt, known, ctx)
             known = uniformity_with(body, ctx)
-        else:
-            refused.update(visit.walk([stmt]))  # by `check_convergence`
     return body
 
 
@@ -79,27 +79,29 @@ def _with_loads_broadcast(body: Body, known: Uniformity, ctx: Context) -> tuple[
     return body, known
 
 
-def _plainly_personal(body: Body, known: Uniformity) -> set[object]:
-    """What comes from the thread's index or an atomic update: not by a call, nor by a variable that is set anew."""
+def _plainly_differ(values: Sequence[Expr], body: Body, known: Uniformity) -> bool:
+    """Whether one comes from the thread's index or an atomic update: not by a call, nor by a variable set anew."""
     stmts = visit.walk(body)
-    calls = {stmt.result for stmt in stmts if isinstance(stmt, ir.Call)}
+    calls: set[object] = {stmt.result for stmt in stmts if isinstance(stmt, ir.Call)}
     calls |= {stmt.result for stmt in stmts if isinstance(stmt, ir.Atomic) and stmt.kind == "load"}
+    calls |= {s.var for s in stmts if isinstance(s, ir.Let) and not calls.isdisjoint(s.value.variables)}
 
     def following(stops: set[object]) -> set[object]:
         edges = [edge for edge in known.graph.edges if edge[1] not in stops and edge[1] not in known.alike]
         return dependence.reached((Level.THREAD, Level.WARP), edges)
 
-    personal, met, reset = following({*calls}), set[object](), set[object]()
+    def is_among(value: Expr, personal: set[object]) -> bool:
+        return calls.isdisjoint(value.variables) and not personal.isdisjoint(dependence.sources(value))
+
+    personal, met, reset = following(calls), set[object](), set[object]()
+    parted = {*visit.walk(stmt for stmt in stmts if stmt in personal)}
     for store in (stmt for stmt in stmts if isinstance(stmt, ir.Store) and stmt.buffer.scope == "local"):
         is_initial = store.buffer.size == 1 and store.buffer not in met
-        if (
-            not is_initial
-            and not isinstance(store.value, ir.Const)
-            and personal.isdisjoint(dependence.sources(store.value))
-        ):
+        if not (is_initial or isinstance(store.value, ir.Const) or store in parted or is_among(store.value, personal)):
             reset.add(store.buffer)
         met.add(store.buffer)
-    return following(calls | reset)
+    personal = following(calls | reset)
+    return any(is_among(value, personal) for value in values)
 
 
 def _with_agreement(body: Body, doubtful: Stmt, known: Uniformity, ctx: Context) -> Body:

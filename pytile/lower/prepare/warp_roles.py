@@ -89,11 +89,11 @@ def _with_values_kept(section: Body, after: Body) -> tuple[Body, Body]:
                 kept += ir.Store(cell, (), var, loc=stmt.loc), ir.Allocate(cell, loc=stmt.loc)
                 restored.append(ir.Let(var, ir.Load(cell, ()), loc=stmt.loc))
         kept.append(stmt)
-    return tuple(reversed(kept)), (*reversed(restored), *after)
+    return tuple(reversed(kept)), _with_own_names((*reversed(restored), *after), visit.definitions(restored))
 
 
 def _with_own_names(body: Body, names: set[Var]) -> Body:
-    """Rename variables that follow from the thread's index: each role knows another range for them."""
+    """Rename variables of which this copy of the code knows something else, such as their range within a role."""
     new = {var: Var(var.name, var.dtype) for var in names}
 
     def renamed(stmt: Stmt) -> Body:
