@@ -11,6 +11,7 @@ import ml_dtypes
 
 import pytile.language as T
 from pytile import ir
+from pytile.compat._extents import fit_fragments_to_loops
 from pytile.compat._indices import count_from_the_end
 from pytile.compat._keywords import accepting
 from pytile.compat._own_copies import give_own_copies
@@ -30,7 +31,7 @@ class _Kernel(T.Kernel):
     def __enter__(self) -> Any:
         blocks = super().__enter__()
         launch = current().on_device("T.Kernel")
-        launch.rewrites.append(count_from_the_end)
+        launch.rewrites += count_from_the_end, fit_fragments_to_loops
         launch.late_rewrites.append(give_own_copies)
         launch.promotes_as_c = True
         return blocks

@@ -38,6 +38,7 @@ from pytile.profiler import _inputs
 from pytile.runtime import arrays
 from pytile.runtime.library import Library
 from pytile.support.tracebacks import entry_point
+from pytile.testing import _tolerances
 
 _anonymous = itertools.count()
 _OWN_COMPILE: dict[type, Any] = {JITFunction: JITFunction.compile, TunedFunction: TunedFunction.compile}
@@ -328,3 +329,4 @@ def attach() -> None:
             if name == "__call__" or not name.startswith("_"):
                 setattr(owner, name, member)
     arrays.without_arguments = _torch
+    _tolerances.tail_reaches_default = True

@@ -30,6 +30,11 @@ _FORMATS = {  # the coarsest first
 _TAIL = 4  # times the tolerance: how far off the rare elements are that meet many coarse roundings of one sign
 
 
+# TileLang excuses some elements whatever they are, so its programs state tolerances that no kernel could always meet.
+# Importing `tilelang` lets the tail of the errors reach the default tolerances.
+tail_reaches_default = False
+
+
 class Asked(NamedTuple):
     """The caller's tolerances. None leaves the choice to the dtypes and the expected values."""
 
@@ -92,4 +97,8 @@ def for_kernel(asked: Asked, actual: str, expected: Expected, working: Collectio
     else:
         usual = Tolerance(rtol, asked.atol, excused)
     reach = rtol if coarsest in ("tfloat32", "float32", "float64") else _TAIL * rtol
-    return usual._replace(tail=usual._replace(of_typical=reach)) if has_tail else usual
+    tail = usual._replace(of_typical=reach)
+    if tail_reaches_default:
+        least = _FORMATS[coarsest].kernel_rtol
+        tail = tail._replace(rtol=max(rtol, least), of_typical=max(reach, least))
+    return usual._replace(tail=tail) if has_tail else usual

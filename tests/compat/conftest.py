@@ -4,6 +4,7 @@ import pytest
 
 import pytile.compat
 from pytile.runtime import arrays
+from pytile.testing import _tolerances
 
 
 @pytest.fixture
@@ -11,6 +12,7 @@ def tilelang(monkeypatch):
     """`tilelang`, for this test alone."""
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     monkeypatch.setattr(arrays, "without_arguments", arrays.without_arguments)
+    monkeypatch.setattr(_tolerances, "tail_reaches_default", False)
     pytile.compat.install()
     import tilelang
 

@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import POISON, call, ints, normal, poison
+from support import POISON, call, ints, normal, poison, run
 
 import pytile
 
@@ -241,3 +241,41 @@ def test_a_bare_barrier_in_each_role_is_one_barrier(backend, tilelang, T):
                 T.barrier_wait(ready, 0)
 
     assert set(call(kernel, poison(128))) == {5}
+
+
+def test_a_fragment_is_as_large_as_the_loops_that_fill_it(backend, tilelang, T):
+    def program(T, is_a_tile=False):
+        @T.prim_func
+        def main(x: T.Tensor((64,)), y: T.Tensor((64, 4))):
+            with T.Kernel(1):
+                short = T.alloc_fragment((8,), "float32")
+                if is_a_tile:
+                    T.clear(short)
+                for i in T.Parallel(64):
+                    short[i] = x[i]
+                for i, j in T.Parallel(64, 4):
+                    y[i, j] = short[i] + j
+
+        return main
+
+    assert np.array_equal(run(program(T), x := ints(64), poison(64, 4)), x[:, None] + np.arange(4))
+    for refused in (program(T, is_a_tile=True), program(pytile.language)):
+        with pytest.raises(pytile.CompileError, match="index 63 is outside"):
+            pytile.compile(refused)
+
+
+def test_a_few_elements_may_miss_a_stated_tolerance_by_rounding(interpret, tilelang, T):
+    @T.prim_func
+    def copied(x: T.Tensor((400,), "float16"), y: T.Tensor((400,), "float16")):
+        with T.Kernel(1):
+            T.copy(x, y)
+
+    def check(count, error):
+        off = np.float16(error) * (np.arange(400) < count)
+        profiler = tilelang.compile(copied, out_idx=1).get_profiler()
+        profiler.assert_allclose(lambda x: x + off, [np.ones(400, "float16")], rtol=1e-4, atol=1e-4)
+
+    check(4, 2**-10)
+    for count, error in (5, 2**-10), (1, 0.05), (1, np.nan):
+        with pytest.raises(AssertionError, match="differ"):
+            check(count, error)
