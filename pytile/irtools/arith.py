@@ -156,6 +156,7 @@ class Facts:
         self._related = visit.variables(*(atom for terms in self._limits if len(terms) > 1 for atom, _ in terms))
         self._units: Mapping[Expr, int] = outer._units if outer else {}  # what divides a variable
         self._narrowed = visit.variables(*(atom for terms in limits or () for atom, _ in terms))
+        self._is_searching = False
         self._forms: dict[Expr, Linear] = {}
         self._atom_bounds: dict[Expr, Range] = {}
         self._simplified: dict[Expr, Expr] = {}
@@ -355,7 +356,7 @@ class Facts:
 
     # ------------------------------------------------------------------ relations
 
-    def is_negative(self, form: Linear) -> bool:
+    def _is_negative(self, form: Linear) -> bool:
         """Whether a form is certainly below 0. This is Fourier-Motzkin elimination, along a few paths only."""
         steps = iter(range(_PROOF_STEPS))
 
@@ -414,12 +415,12 @@ class Facts:
         low, high = self.span(below)
         if high < 0 or low >= 0:
             return high < 0
-        if self._related or (len(gap.terms) > 1 and any(type(atom) is Op for atom in gap.terms)):
-            if self.is_negative(below):
-                return True
-            if self.is_negative(Linear({}, -1).plus(below, -1)):
-                return False
-        return None
+        if self._is_searching or not (self._related or (len(gap.terms) > 1 and Op in map(type, gap.terms))):
+            return None
+        self._is_searching = True  # a relation can lead back to the expression that asks
+        holds = self._is_negative(below) or (False if self._is_negative(Linear({}, -1).plus(below, -1)) else None)
+        self._is_searching = False
+        return holds
 
     # ------------------------------------------------------------------ simplification
 

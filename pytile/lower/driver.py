@@ -122,7 +122,9 @@ class Lowering:
                 else:
                     raise
 
-    def configure(self, kernel: ir.Kernel, facts: Facts, budget: _Budget, options: Options) -> tuple[KernelConfig, ThreadGroup]:
+    def configure(
+        self, kernel: ir.Kernel, facts: Facts, budget: _Budget, options: Options
+    ) -> tuple[KernelConfig, ThreadGroup]:
         threads = asked = math.prod(kernel.threads)
         if any(map(_needs_whole_warps, visit.walk(kernel.body))):
             threads += -threads % WARP

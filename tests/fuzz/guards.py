@@ -11,7 +11,7 @@ import numpy as np
 import pytile
 import pytile.language as T
 
-from .exact import define
+from .case import environment, loaded
 
 _UNITS = 2, 3, 4, 8, 12, 16, 32
 
@@ -21,7 +21,9 @@ class Program:
         self.rng, self.unit, self.lines = rng, rng.choice(_UNITS), []
         self.assumed = [self.assumption() for _ in range(rng.choice((0, 1, 1, 2)))]
         self.size = rng.choice(("n", "n", "n", "k", "n - k", "T.min(n, k)"))
-        self.extent = self.pick("{0} // {1}", "{0} // {1}", "T.ceildiv({0}, {1})", "({0} + {2}) // {1}", "{0} // {1} + 1")
+        self.extent = self.pick(
+            "{0} // {1}", "{0} // {1}", "T.ceildiv({0}, {1})", "({0} + {2}) // {1}", "{0} // {1} + 1"
+        )
         self.extent = self.extent.format(f"({self.size})", self.unit, rng.choice((self.unit - 1, 1)))
         self.dtype = self.pick("int32", "int32", "float16", "int8")
         self.on_host = self.assumed and rng.random() < 0.2
@@ -51,7 +53,9 @@ class Program:
         start = self.pick(*[f"bx * {self.unit}"] * 5, f"bx * {self.unit} + k", f"n - (bx + 1) * {self.unit}", "k")
         at = f"{start} + {i} + {self.near(0)}"
         last = f"n - {self.near(1)}"
-        return self.pick(at, at, at, f"T.min({at}, {last})", f"T.max(T.min({at}, {last}), 0)", f"({at}) % n", f"({at}) // 2")
+        return self.pick(
+            at, at, at, f"T.min({at}, {last})", f"T.max(T.min({at}, {last}), 0)", f"({at}) % n", f"({at}) // 2"
+        )
 
     def condition(self):
         return self.pick(
@@ -65,7 +69,7 @@ class Program:
 
     def write(self):
         assumptions = [f"T.assume({each})" for each in self.assumed]
-        lines = ["m, n = T.dynamic('m'), T.dynamic('n')", "@T.prim_func"]
+        lines = ["import pytile.language as T", "m, n = T.dynamic('m'), T.dynamic('n')", "@T.prim_func"]
         tensors = f"x: T.Tensor((m, n), '{self.dtype}'), y: T.Tensor((4, m, n), '{self.dtype}')"
         lines.append(f"def main({tensors}, k: T.{self.pick('int32', 'int32', 'int64')}):")
         host = [*assumptions] if self.on_host else []
@@ -108,10 +112,11 @@ class Program:
         return None if eval(self.extent, scope) < 1 else not all(eval(each, scope) for each in self.assumed)
 
 
-def check(program: Program, backend: str, monkeypatch) -> int:
+def check(program: Program, backend: str) -> int:
     """How many calls ran."""
     rng, ran = program.rng, 0
-    kernel = pytile.compile(define(program.source))
+    with loaded(program.source) as names:
+        kernel = pytile.compile(names["main"])
     aligned = rng.random() < 0.5  # one variant for each program, since compiling is what takes time
     for _ in range(40):
         m, step = rng.choice((1, 2, 2, 3)), rng.choice((1, program.unit, program.unit, 48))
@@ -120,9 +125,9 @@ def check(program: Program, backend: str, monkeypatch) -> int:
         k = rng.choice((0, n, n + 1, -1, rng.randrange(-8, n + 8), rng.randrange(-1, 6) * program.unit))
         x, results = np.random.default_rng(n).integers(1, 100, (m, n)).astype(program.dtype), []
         for each in ("interpret", backend):
-            monkeypatch.setenv("PYTILE_BACKEND", each)
             try:
-                kernel(x, y := np.full((4, m, n), -1, program.dtype), k)
+                with environment(each):
+                    kernel(x, y := np.full((4, m, n), -1, program.dtype), k)
                 results.append(y)
             except pytile.ArgumentError as error:
                 assert "assumption is false" in error.message
