@@ -538,7 +538,7 @@ class Facts:
                 return whole.plus(part) if name == "floordiv" else minor.plus(part, unit)
         # Nested divisions are kept in the form x // a % b.
         if name == "floordiv" and (inner := _by_constant(rest.atom, "floordiv")):
-            if inner[1] * divisor <= inner[0].dtype.max:
+            if inner[1] * divisor <= inner[0].dtype.max and self._units.get(inner[0]) != inner[1]:
                 return whole.plus(self._redivide("floordiv", inner[0], inner[1] * divisor))
         elif (inner := _by_constant(rest.atom, "mod")) and inner[1] % divisor == 0:
             if name == "mod":

@@ -1,5 +1,8 @@
 """Simplification never changes a value, wrapping included, and does find the forms that lowering needs."""
 
+import itertools
+import random
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -91,3 +94,36 @@ def test_an_assumption_narrows_only_its_own_facts():
     inner = outer.assuming(ir.less(a, 5)).assuming(ir.less(b, 2))
     assert [inner.bounds(a * 2), inner.bounds(a + b), inner.bounds(b)] == [(0, 8), (0, 5), (0, 1)]
     assert [outer.bounds(a * 2), outer.bounds(a + b), outer.bounds(b)] == [(0, 198), (0, 108), (0, 9)]
+
+
+def _random_index(rng, depth=2):
+    a = rng.choice(VARS) if not depth else _random_index(rng, rng.randrange(depth))
+    b, n = rng.choice(VARS), rng.choice((2, 3, 4, 4, 8))
+    ceiling = a // n + ir.cast(ir.index_op("ne", a % n, 0), dtypes.int32)
+    extremum = ir.index_op(rng.choice(("min", "max")), a, b + rng.randint(-2, 2))
+    return rng.choice((a, a, a * n, a // n, a % n, a + b, a - b, a % b, a + rng.randint(-4, 4), ceiling, extremum))
+
+
+def test_what_follows_from_several_relations_holds_at_every_point():
+    rng, proved = random.Random(0), 0
+    points = dict(zip(VARS, np.array([*itertools.product(range(-6, 19), repeat=3)]).T))
+    for _ in range(300):
+        plain, parts = Facts(), [_random_index(rng) for _ in range(4)]
+        for var in VARS:
+            plain.declare(var, -6, 18)
+
+        def comparison(parts=parts):
+            left, right = rng.sample([*parts, *VARS], 2)
+            scale = rng.choice((1, 1, 2, 4))
+            return ir.index_op(rng.choice(("lt", "le")), left * scale + rng.randint(-1, 3), right)
+
+        multiple = ir.equal(rng.choice(VARS) % rng.choice((1, 1, 2, 3, 4, 8)), 0)
+        first, second = ir.all_of(multiple, comparison()), comparison()
+        facts = plain.with_multiples(first).assuming(second)
+        where = np.broadcast_to(index_values(ir.all_of(first, second), points), 25**3)
+        for expr in (*parts, *(comparison() for _ in range(8))):
+            simple = facts.simplify(expr)
+            proved += isinstance(simple, ir.Const)
+            differs = np.broadcast_to(index_values(simple, points) != index_values(expr, points), 25**3)
+            assert not differs[where].any(), (first, second, expr)
+    assert proved > 300
