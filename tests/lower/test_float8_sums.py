@@ -12,8 +12,8 @@ import pytile.language as T
 FP8, K = "float8_e4m3fn", 1536
 
 
-def matmul(m=64, n=64, depth=128, threads=128, held=False, clears="once"):
-    """a @ b^T. With `clears` "before" or "after" each step, the program adds up the steps itself."""
+def matmul(m=64, n=64, depth=128, threads=128, held=False, clears="once", period=1):
+    """a @ b^T. With `clears` "before" or "after" each `period` of steps, the program adds those up itself."""
 
     @T.prim_func
     def main(a: T.Tensor((m, K), FP8), b: T.Tensor((n, K), FP8), c: T.Tensor((m, n), "float32")):
@@ -29,13 +29,13 @@ def matmul(m=64, n=64, depth=128, threads=128, held=False, clears="once"):
                 T.copy(b[0, step * depth], b_tile)
                 if held:
                     T.copy(a_tile, left)
-                clear = step == 0 if clears == "first" else clears == "before"
+                clear = step == 0 if clears == "first" else clears == "before" and step % period == 0
                 T.gemm(left, b_tile, sums, transpose_B=True, clear_accum=clear)
-                if clears in ("before", "after"):
+                if clears in ("before", "after") and (step + 1) % period == 0:
                     for i, j in T.Parallel(m, n):
                         total[i, j] += sums[i, j]
-                if clears == "after":
-                    T.clear(sums)
+                    if clears == "after":
+                        T.clear(sums)
             T.copy(total, c)
 
     return main
@@ -45,6 +45,7 @@ CASES = [
     ({}, "128 of K and 64 columns"),
     ({"depth": 192, "clears": "first", "threads": 256}, "128 of K and 64 columns"),
     ({"depth": 256, "clears": "before"}, "128 of K and 64 columns"),
+    ({"depth": 64, "clears": "after", "period": 3}, "64 of K and 64 columns"),
     ({"depth": 64, "held": True}, "64 of K and 64 columns"),
     ({"m": 128, "n": 128}, "128 of K and 64 columns"),
     ({"m": 128, "n": 256, "threads": 256}, "128 of K and 128 columns"),
@@ -75,3 +76,9 @@ def test_sums_that_are_short_already_or_may_be_imprecise_are_left_alone():
     for clears, fast in [("before", False), ("after", False), ("once", True)]:
         kernel = pytile.compile(matmul(clears=clears), arch="sm_90a", pass_configs={"tl.enable_fast_math": fast})
         assert "wgmma" in remark_ids(kernel) and "fp8-sums" not in remark_ids(kernel)
+
+
+@pytest.mark.parametrize("clears", ["before", "after"])
+def test_so_are_sums_that_the_program_clears_often_enough(clears):
+    kernel = pytile.compile(matmul(depth=32, clears=clears, period=4), arch="sm_90a")
+    assert "wgmma" in remark_ids(kernel) and "fp8-sums" not in remark_ids(kernel)

@@ -9,6 +9,7 @@ Where registers are scarce, `part` takes some of the columns at a time.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -29,9 +30,9 @@ def find_long(body: Body, ctx: Context) -> set[ir.Gemm]:
     """The GEMMs of 8-bit floats whose sums may have more terms than wgmma should be given."""
     if ctx.options.fast_math or not ctx.target.has_wgmma or not any(map(_is_at_risk, visit.walk(body))):
         return set()
-    flow = _Zeros()
+    flow = _Zeros(ctx)
     flow.forward(body, frozenset())
-    return flow.long
+    return {gemm for gemm, trips in flow.trips.items() if trips * wgmma.extents(gemm)[2] > _DEPTH}
 
 
 def _is_at_risk(stmt: Stmt) -> bool:
@@ -42,11 +43,13 @@ def _is_at_risk(stmt: Stmt) -> bool:
 
 
 class _Zeros(Flow[frozenset[Buffer]]):
-    """The buffers that hold only zeros on every path."""
+    """The buffers that hold only zeros on every path. It notes how many `trips` of each GEMM may go into one sum."""
 
-    def __init__(self) -> None:
+    def __init__(self, ctx: Context) -> None:
         super().__init__()
-        self.long: set[ir.Gemm] = set()
+        self.ctx = ctx
+        self.trips: dict[ir.Gemm, float] = {}
+        self.periods: dict[ir.Gemm, float] = {}
 
     def join(self, *states: frozenset[Buffer]) -> frozenset[Buffer]:
         return frozenset.intersection(*states)
@@ -54,17 +57,44 @@ class _Zeros(Flow[frozenset[Buffer]]):
     def transfer(self, stmt: Stmt, state: frozenset[Buffer]) -> frozenset[Buffer]:
         if isinstance(stmt, ir.Allocate):
             return state | {stmt.buffer} if stmt.zeroed else state - {stmt.buffer}
-        if isinstance(stmt, ir.Fill) and stmt.dst == Region.whole(stmt.dst.buffer) and _is_zero(stmt.value):
-            return state | {stmt.dst.buffer}
+        if cleared := _cleared(stmt):
+            return state | {cleared}
+        if isinstance(stmt, ir.For):
+            for gemm in stmt.body:
+                if isinstance(gemm, ir.Gemm) and _is_at_risk(gemm):
+                    self.periods[gemm] = _clearing_period(gemm, stmt, gemm.c.buffer in state, self.ctx)
         if isinstance(stmt, ir.Gemm) and _is_at_risk(stmt):
             starts_from_zero = stmt.clear == ir.TRUE or stmt.c.buffer in state
-            if not starts_from_zero or wgmma.extents(stmt)[2] > _DEPTH:
-                self.long.add(stmt)
+            trips = 1 if starts_from_zero else self.periods.get(stmt, math.inf)
+            self.trips[stmt] = max(trips, self.trips.get(stmt, 1))
         return state - {access.buffer for access in stmt.effects() if access.writes}
 
 
-def _is_zero(value: Expr) -> bool:
-    return isinstance(value, ir.Const) and value.value == 0
+def _cleared(stmt: Stmt) -> Buffer | None:
+    if not isinstance(stmt, ir.Fill) or stmt.dst != Region.whole(stmt.dst.buffer):
+        return None
+    return stmt.dst.buffer if isinstance(stmt.value, ir.Const) and stmt.value.value == 0 else None
+
+
+def _clearing_period(gemm: ir.Gemm, loop: ir.For, enters_with_zeros: bool, ctx: Context) -> float:
+    """The most trips of a loop between two clearings, for a program that adds up short sums itself."""
+    sums = gemm.c.buffer
+    others = (stmt for stmt in visit.walk(loop.body) if stmt is not gemm and not _cleared(stmt))
+    if any(access.writes and access.buffer is sums for stmt in others for access in stmt.effects()):
+        return math.inf
+    at_first = ctx.facts.simplify(visit.substitute(gemm.clear, {loop.var: loop.start}))
+    if loop.step != ir.ONE or visit.jumps_out(loop.body) or not (enters_with_zeros or at_first == ir.TRUE):
+        return math.inf
+    branches = [stmt for stmt in loop.body if isinstance(stmt, ir.If) and sums in map(_cleared, stmt.then)]
+    return min(_period(each, loop.var, ctx) for each in (gemm.clear, *(stmt.condition for stmt in branches)))
+
+
+def _period(condition: Expr, counter: ir.Var, ctx: Context) -> float:
+    """`p`, of `(counter + c) % p == r`."""
+    match condition:
+        case ir.Op(name="eq", args=(ir.Op(name="mod", args=(count, ir.Const(value=p))), ir.Const(value=r))):
+            return p if 0 <= r < p and ctx.facts.linear(count).terms == {counter: 1} else math.inf
+    return math.inf
 
 
 def columns_at_a_time(gemm: ir.Gemm, ctx: Context) -> int | str:
