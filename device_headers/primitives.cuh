@@ -69,12 +69,28 @@ PT_DEVICE u16 float_to_half(float x) { u16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h
 PT_DEVICE u16 float_to_bfloat16(float x) { u16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
 PT_DEVICE float half_to_float(u16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
 
-// From sm_89 on. The instruction converts a pair; x is its lower half.
-template <class T> PT_DEVICE u8 saturate_to_fp8(float x) {
+// The halves of a word. ptxas folds these into the instructions around them, as it does not fold shifts and masks.
+PT_DEVICE unsigned join_halves(u16 low, u16 high) {
+  unsigned r;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(r) : "h"(low), "h"(high));
+  return r;
+}
+PT_DEVICE void split_halves(unsigned word, u16& low, u16& high) {
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+}
+
+// Two floats to two 8-bit floats, and those to two halves. From sm_89 on.
+template <class T> PT_DEVICE u16 saturate_to_fp8x2(float low, float high) {
   u16 r;
-  if constexpr (same<T, e4m3>) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(r) : "f"(0.0f), "f"(x));
-  else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(r) : "f"(0.0f), "f"(x));
-  return (u8)r;
+  if constexpr (same<T, e4m3>) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(r) : "f"(high), "f"(low));
+  else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(r) : "f"(high), "f"(low));
+  return r;
+}
+template <class T> PT_DEVICE unsigned fp8x2_to_halves(u16 pair) {
+  unsigned r;
+  if constexpr (same<T, e4m3>) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(pair));
+  else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(r) : "h"(pair));
+  return r;
 }
 
 // a * b + c on the bits of halves or bfloat16s, rounded once.
@@ -84,6 +100,21 @@ template <class T> PT_DEVICE u16 narrow_fma(u16 a, u16 b, u16 c) {
   else asm("fma.rn.bf16 %0, %1, %2, %3;" : "=h"(r) : "h"(a), "h"(b), "h"(c));
   return r;
 }
+
+// More operators on those bits. The extrema skip NaN, as those of floats do, unless their names say otherwise.
+#define PT_NARROW(name, instruction, operands) \
+  template <class T> PT_DEVICE u16 narrow_##name(u16 a, u16 b = 0) { \
+    u16 r; \
+    if constexpr (same<T, half>) asm(instruction ".f16 " operands : "=h"(r) : "h"(a), "h"(b)); \
+    else asm(instruction ".bf16 " operands : "=h"(r) : "h"(a), "h"(b)); \
+    return r; \
+  }
+PT_NARROW(abs, "abs", "%0, %1;")
+PT_NARROW(max, "max", "%0, %1, %2;")
+PT_NARROW(min, "min", "%0, %1, %2;")
+PT_NARROW(max_nan, "max.NaN", "%0, %1, %2;")
+PT_NARROW(min_nan, "min.NaN", "%0, %1, %2;")
+#undef PT_NARROW
 
 // Truncates and saturates; NaN gives 0.
 PT_DEVICE int float_to_int(float x) { return __float2int_rz(x); }
@@ -329,13 +360,8 @@ template <class T> PT_DEVICE unsigned pack_word(ptr<T> from) { return *(const un
 namespace detail {
 // Four 8-bit floats as two pairs of halves.
 template <class T> PT_DEVICE void widen(unsigned word, unsigned& low, unsigned& high) {
-#define PT_WIDEN(type) \
-  if constexpr (same<T, type>) \
-    asm("cvt.rn.f16x2." #type "x2 %0, %2; cvt.rn.f16x2." #type "x2 %1, %3;" \
-        : "=r"(low), "=r"(high) : "h"((u16)word), "h"((u16)(word >> 16)))
-  PT_WIDEN(e4m3);
-  PT_WIDEN(e5m2);
-#undef PT_WIDEN
+  low = fp8x2_to_halves<T>((u16)word);
+  high = fp8x2_to_halves<T>((u16)(word >> 16));
 }
 }  // namespace detail
 

@@ -18,13 +18,13 @@ struct bfloat16 {
   u16 bits;
   bfloat16() = default;
   PT_DEVICE explicit bfloat16(float x) : bits(float_to_bfloat16(x)) {}
-  PT_DEVICE operator float() const { return bit_cast<float>((unsigned)bits << 16); }
+  PT_DEVICE operator float() const { return bit_cast<float>(join_halves(0, bits)); }
 };
 
 // Rounds to nearest even, and saturates: infinities too. Before sm_89 no instruction does it.
 template <class T> PT_DEVICE u8 float_to_fp8(float x) {
 #if __CUDA_ARCH__ >= 890
-  return saturate_to_fp8<T>(x);
+  return (u8)saturate_to_fp8x2<T>(x, 0.0f);
 #else
   constexpr int dropped = same<T, e4m3> ? 20 : 21;
   constexpr unsigned bias = same<T, e4m3> ? 7 : 15, largest = same<T, e4m3> ? 0x7e : 0x7b;
@@ -45,8 +45,12 @@ struct e4m3 {
   e4m3() = default;
   PT_DEVICE explicit e4m3(float x) : bits(float_to_fp8<e4m3>(x)) {}
   PT_DEVICE operator float() const {
+#if __CUDA_ARCH__ >= 890
+    return half_to_float((u16)fp8x2_to_halves<e4m3>(bits));
+#else
     unsigned size = bits & 0x7f;
     return half_to_float((u16)((bits & 0x80) << 8 | (size == 0x7f ? 0x7e00 : size << 7))) * 256.0f;
+#endif
   }
 };
 
@@ -71,17 +75,22 @@ struct e8m0 {
 // The formats of 4 and 6 bits, in the low bits of a byte. They saturate, and NaN gives the largest value.
 template <int Exponent, int Mantissa> struct Minifloat {
   static constexpr int bias = (1 << (Exponent - 1)) - 1, sign = Exponent + Mantissa;
-  static constexpr unsigned least_normal = (128u - bias) << 23;
   static constexpr float largest = (2.0f - 1.0f / (1 << Mantissa)) * (2 << bias);
   u8 bits;
   Minifloat() = default;
-  // Adding a float whose last place is the format's own, in the binade of x, rounds x and counts its steps.
+  // Within a binade the code is a line in |x|, and each line is flatter than the last, so the code is the least of
+  // them. Adding 2^23 rounds a line to a whole number, and leaves that in the low bits.
   PT_DEVICE explicit Minifloat(float x) {
-    const float size = fminf(fabsf(x), largest);
-    const unsigned binade = bit_cast<unsigned>(fmaxf(size, bit_cast<float>(least_normal))) & 0x7f800000;
-    const unsigned steps = bit_cast<unsigned>(size + bit_cast<float>(binade + ((23 - Mantissa) << 23)));
-    const unsigned negative = x == x ? bit_cast<unsigned>(x) >> 31 : 0;
-    bits = (u8)(steps + ((binade - least_normal) >> (23 - Mantissa)) + (negative << sign));
+    constexpr int steps = 1 << Mantissa;
+    const float capped = x < largest ? x : largest;
+    int code = 0x4b000000 + (1 << sign) - 1;
+#pragma unroll
+    for (int binade = 0; binade < (1 << Exponent) - 1; ++binade) {
+      const float slope = (float)(steps << (bias - 1)) / (1 << binade);
+      const int line = bit_cast<int>(fmaf(fabsf(capped), slope, 0x1p23f + binade * steps));
+      code = line < code ? line : code;
+    }
+    bits = (u8)(code | (bit_cast<unsigned>(capped) >> (31 - sign) & 1 << sign));
   }
   // The fields go to those of a half, whose subnormals then match.
   PT_DEVICE operator float() const {
@@ -123,11 +132,14 @@ template <class To, class From> PT_DEVICE To cast(From x) {
       return To((float)x);
     else
       return To(to_odd_float(x));
-  } else if constexpr (same<To, int> && same<From, float>) {
-    return float_to_int(x);
   } else if constexpr (is_integer<To> && (same<From, float> || same<From, double>)) {
     constexpr To most = (To)((Unsigned<To>)-1 >> is_signed<To>), least = is_signed<To> ? (To)(-most - 1) : (To)0;
-    return x != x ? (To)0 : x >= (From)most ? most : x <= (From)least ? least : (To)x;
+    if constexpr (same<From, float> && (sizeof(To) < 4 || same<To, int>)) {
+      const int whole = float_to_int(x), capped = whole < most ? whole : most;
+      return (To)(capped > least ? capped : least);
+    } else {
+      return x != x ? (To)0 : x >= (From)most ? most : x <= (From)least ? least : (To)x;
+    }
   } else {
     return (To)x;
   }
@@ -164,6 +176,12 @@ template <class T> PT_DEVICE T sub16(T a, T b) {
   return bit_cast<T>(narrow_fma<T>(b.bits, one_bits<T> | 0x8000, a.bits));
 }
 template <class T> PT_DEVICE T mul16(T a, T b) { return bit_cast<T>(narrow_fma<T>(a.bits, b.bits, 0x8000)); }
+template <class T> PT_DEVICE T neg16(T a) { return mul16(a, bit_cast<T>((u16)(one_bits<T> | 0x8000))); }
+template <class T> PT_DEVICE T abs16(T a) { return bit_cast<T>(narrow_abs<T>(a.bits)); }
+#define PT_NARROW(name) \
+  template <class T> PT_DEVICE T name##16(T a, T b) { return bit_cast<T>(narrow_##name<T>(a.bits, b.bits)); }
+PT_NARROW(max) PT_NARROW(min) PT_NARROW(max_nan) PT_NARROW(min_nan)
+#undef PT_NARROW
 
 template <class T> PT_DEVICE bool is_negative(T a) {
   if constexpr (is_integer<T> && !is_signed<T>) return false;

@@ -97,6 +97,9 @@ using host::float_to_bfloat16;
 using host::float_to_half;
 using host::half_to_float;
 
+PT_DEVICE unsigned join_halves(u16 low, u16 high) { return low | (unsigned)high << 16; }
+PT_DEVICE void split_halves(unsigned word, u16& low, u16& high) { low = (u16)word, high = (u16)(word >> 16); }
+
 // From the formats' definitions: count the steps of x's own binade, and add those of the binades below it.
 template <class T> PT_DEVICE u8 saturate_to_fp8(float x) {
   constexpr int mantissa = same<T, e4m3> ? 3 : 2, least = same<T, e4m3> ? -6 : -14;
@@ -107,9 +110,27 @@ template <class T> PT_DEVICE u8 saturate_to_fp8(float x) {
   return (u8)(((exponent - least) << mantissa) + steps + (bit_cast<unsigned>(x) >> 31 << 7));
 }
 
+template <class T> PT_DEVICE u16 saturate_to_fp8x2(float low, float high) {
+  return (u16)(saturate_to_fp8<T>(low) | saturate_to_fp8<T>(high) << 8);
+}
+
+template <class T> PT_DEVICE unsigned fp8x2_to_halves(u16 pair) {
+  auto widened = [](int code) -> u16 {
+    if (same<T, e5m2>) return (code & 0x7f) > 0x7c ? 0x7fff : code << 8;
+    const int exponent = code >> 3 & 15, steps = (code & 7) + (exponent ? 8 : 0);
+    const u16 size = float_to_half(__builtin_ldexpf(steps, (exponent ? exponent : 1) - 10));
+    return (code & 0x7f) == 0x7f ? 0x7fff : size | (code & 0x80) << 8;
+  };
+  return join_halves(widened(pair & 0xff), widened(pair >> 8));
+}
+
+template <class T> PT_DEVICE float narrow_to_float(u16 x) {
+  return same<T, half> ? half_to_float(x) : bit_cast<float>((unsigned)x << 16);
+}
+
 // Rounding twice does no harm for a lone product or a lone sum, which is all that this is used for.
 template <class T> PT_DEVICE u16 narrow_fma(u16 a, u16 b, u16 c) {
-  auto wide = [](u16 x) { return same<T, half> ? half_to_float(x) : bit_cast<float>((unsigned)x << 16); };
+  const auto wide = narrow_to_float<T>;
   return (same<T, half> ? float_to_half : float_to_bfloat16)(wide(a) * wide(b) + wide(c));
 }
 
@@ -121,6 +142,17 @@ PT_DEVICE float moderate_reciprocal(float x) { return 1.0f / x; }
 
 PT_DEVICE float max_or_nan(float a, float b) { return a > b || a != a || (a == b && __builtin_signbit(b)) ? a : b; }
 PT_DEVICE float min_or_nan(float a, float b) { return a < b || a != a || (a == b && __builtin_signbit(a)) ? a : b; }
+
+template <class T> PT_DEVICE u16 narrow_abs(u16 a) { return a & 0x7fff; }
+#define PT_NARROW(name, function, skips_nan) \
+  template <class T> PT_DEVICE u16 narrow_##name(u16 a, u16 b) { \
+    const float x = narrow_to_float<T>(a), y = narrow_to_float<T>(b); \
+    if (x != x || y != y) return skips_nan && x == x ? a : skips_nan && y == y ? b : 0x7fff; \
+    return bit_cast<unsigned>(function(x, y)) == bit_cast<unsigned>(x) ? a : b; \
+  }
+PT_NARROW(max, max_or_nan, true) PT_NARROW(max_nan, max_or_nan, false)
+PT_NARROW(min, min_or_nan, true) PT_NARROW(min_nan, min_or_nan, false)
+#undef PT_NARROW
 
 PT_DEVICE int count_ones(u64 x) { return x ? (int)(x & 1) + count_ones(x >> 1) : 0; }  // the built-in needs libgcc
 PT_DEVICE int count_leading_zeros(u64 x) { return x ? __builtin_clzll(x) : 64; }

@@ -18,6 +18,7 @@ _ATOM, _PREFIX, _CHOICE = 0, 1, 9  # how loosely a form binds; the infix operato
 _INFIX = {"*": 2, "/": 2, "%": 2, "+": 3, "-": 3, "<": 5, "<=": 5, "==": 5, "!=": 5, "&&": 7, "||": 8}
 _BITWISE = 6  # these and their operands always get parentheses, since few readers know their ranks
 _INFIX_FORM = re.compile(r"\{0\} (\S+) \{1\}$")
+_ON_16_BITS = frozenset("add sub mul neg abs min max min_nan max_nan".split())  # these need no float
 _SUFFIXES = {dtypes.int32: "", dtypes.int64: "ll", dtypes.uint32: "u", dtypes.uint64: "ull"}
 
 
@@ -68,7 +69,7 @@ def _print(expr: Expr, names: Names) -> tuple[str, int]:
     if expr.name in ("cast", "reinterpret"):
         function = "cast" if expr.name == "cast" else "bit_cast"
         return f"pt::{function}<{c_type}, {source.c_name}>({expression(expr.args[0], names)})", _ATOM
-    if expr.name in ("add", "sub", "mul") and expr.dtype in (dtypes.float16, dtypes.bfloat16):
+    if expr.name in _ON_16_BITS and expr.dtype in (dtypes.float16, dtypes.bfloat16):
         return f"pt::{expr.name}16<{c_type}>({', '.join(expression(arg, names) for arg in expr.args)})", _ATOM
     text, binding = _operator(expr, names)
     if expr.dtype.is_narrow_float:

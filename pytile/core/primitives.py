@@ -56,6 +56,7 @@ _BY_HEADER = {
     "prelude.cuh": "extern",
     "copy.cuh": "load_first store_first accumulate_first cp_async_last",
     "scalar.cuh": "divide_all",
+    "pairs.cuh": "narrow_all widen_all extremum",
     "nibbles.cuh": "store_nibble load_nibbles",
     "reduce.cuh": "reduce_lanes",
     "matrices.cuh": "load_matrices store_matrices mma_sync sparse_wgmma",

@@ -10,13 +10,13 @@ holds for the first few. Any other access or statement stays a loop over the lan
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from pytile import ir
 from pytile.core import dtypes
+from pytile.errors import Loc
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import Linear, conjuncts, fits, negate
@@ -26,7 +26,7 @@ from pytile.lower.analysis.coalesce import atomic_width
 from pytile.lower.context import Context
 from pytile.lower.instructions.cp_async import MIN_ASYNC_BYTES, copied_element
 from pytile.lower.passes import lowering_pass
-from pytile.lower.threads import nibbles
+from pytile.lower.threads import lane_groups, nibbles
 from pytile.lower.threads.flatten import address, element_checks
 
 
@@ -139,7 +139,8 @@ class _Vectorizer:
         elif isinstance(stmt, ir.Store) and (half := nibbles.stored_half(stmt)):
             yield from self.store_halves(stmt, *half, count)
         elif isinstance(stmt, ir.Store):
-            yield from self.cp_async(stmt, count) or self.store(stmt, count)
+            fold = lane_groups.as_extremum(stmt, self.lane, self.lanes, self.ctx) if count is None else None
+            yield from self.extremum(stmt, *fold) if fold else self.cp_async(stmt, count) or self.store(stmt, count)
         elif isinstance(stmt, ir.Atomic) and stmt.order == "relaxed":
             yield from self.store(stmt, count)
         elif isinstance(stmt, ir.For) and not self.moves(*visit.operands(stmt)) and not visit.jumps_out(stmt.body):
@@ -202,17 +203,34 @@ class _Vectorizer:
             for lane in (0, last):
                 yield from element_checks(buffer, self.at(indices, lane), some, self.ctx)
 
-    def shares_divisor(self, expr: Expr, store: ir.Store | ir.Atomic) -> bool:
-        """Whether the lanes divide by one float32, and so can share the work of an exact division."""
-        if not isinstance(expr, ir.Op) or (expr.name, expr.dtype) != ("div", dtypes.float32):
-            return False
-        dividend, divisor = expr.args
-        is_scaling = isinstance(divisor, ir.Const) and abs(math.frexp(divisor.value)[0]) == 0.5  # becomes a product
-        careful = self.ctx.options.vectorize and not self.ctx.options.fast_math and not is_scaling
-        # The division runs ahead of the store, so no lane may need what another has stored.
-        stored = [n for n in visit.nodes(expr) if isinstance(n, ir.Load) and n.buffer is store.buffer]
-        in_place = all(load.indices == store.indices and self.moves(*load.indices) for load in stored)
-        return careful and in_place and self.moves(dividend) and not self.moves(self.facts.simplify(divisor))
+    def gathered(self, name: str, value: Expr, count: Expr | None, loc: Loc | None, ahead: list[Stmt]) -> Buffer:
+        """An array of each lane's value, and 0 beyond `count`, which statements added to `ahead` fill."""
+        values = self.array(name, value.dtype)
+        ahead.append(ir.Allocate(values, zeroed=count is not None, loc=loc))
+        ahead.append(self.each(ir.Store(values, (self.lane,), value, loc=loc), count))
+        return values
+
+    def together(self, group: lane_groups.Group, count: Expr | None, loc: Loc | None, ahead: list[Stmt]) -> Expr:
+        """A lane's result of an operation on all of them."""
+        self.improved = True
+        results = operands = self.gathered("operands", group.operand, count, loc, ahead)
+        arguments = [ir.Address(operands, (ir.ZERO,), "read" if group.result else "update"), *group.shared]
+        if group.result:
+            ahead.append(ir.Allocate(results := self.array("results", group.result), loc=loc))
+            arguments.insert(0, ir.Address(results, (ir.ZERO,), "write"))
+        ahead.append(ir.Call(group.name, tuple(arguments), template=(self.lanes,), loc=loc))
+        return ir.Load(results, (self.lane,))
+
+    def extremum(self, store: ir.Store, name: str, operand: Expr) -> Iterator[Stmt]:
+        """Fold the lanes in their own dtype, and combine the total with that alone."""
+        self.improved = True
+        values, folded, loc = self.array("operands", operand.dtype), Var("folded", operand.dtype), store.loc
+        yield ir.Allocate(values, loc=loc)
+        yield from self.store(ir.Store(values, (self.lane,), operand, loc=loc), None)
+        arguments = ir.Address(values, (ir.ZERO,)), ir.Combiner(name, operand.dtype)
+        yield ir.Call("extremum", arguments, folded, (self.lanes,), loc=loc)
+        total = ir.Load(store.buffer, self.at(store.indices, 0))
+        yield ir.Store(store.buffer, total.indices, ir.op(name, total, ir.cast(folded, total.dtype)), loc=loc)
 
     def store(self, store: ir.Store | ir.Atomic, count: Expr | None) -> Iterator[Stmt]:
         loads: list[Stmt] = []
@@ -246,14 +264,11 @@ class _Vectorizer:
                 ]
                 return visit.with_children(expr, [fetch(test, when), *lazy])
             expr = visit.with_children(expr, [fetch(child, when) for child in below])
-            if not when and count is None and self.shares_divisor(expr, store):
-                values, (dividend, divisor) = self.array("quotient", expr.dtype), visit.children(expr)
-                loads.append(ir.Allocate(values, loc=store.loc))
-                loads.append(self.each(ir.Store(values, (self.lane,), dividend, loc=store.loc), None))
-                operands = ir.Address(values, (ir.ZERO,), "update"), *self.at([divisor], 0)
-                loads.append(ir.Call("divide_all", operands, template=(self.lanes,), loc=store.loc))
-                self.improved = True
-                return ir.Load(values, (self.lane,))
+            group = lane_groups.as_group(expr, self.lane, self.ctx) if self.lanes > 1 else None
+            if group and lane_groups.may_run_ahead(expr, store, self.lane):
+                is_safe = not when or (not group.shared and group.operand in loaded.values())
+                if is_safe and (count is None or not group.shared):  # a zero would send a division the slow way
+                    return ir.cast(self.together(group, count, store.loc, loads), expr.dtype)
             return expr
 
         fetched = visit.map_operands(store, lambda expr: fetch(expr, ()))

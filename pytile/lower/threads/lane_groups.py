@@ -1,0 +1,83 @@
+"""Operations that cost less on all the lanes of a vector at once, and give the same bits.
+
+    for v in vector(8):                     for v in unrolled(8): operands[v] = x[v] * s
+        y[v] = float8(x[v] * s)     ->      narrow_all<8>(results, operands)
+                                            for v in unrolled(8): y[v] = results[v]
+
+They are conversions from and to 8-bit floats, a division by what the lanes share, and an extremum of 16-bit floats.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.dtypes import DType
+from pytile.ir import Expr, Var
+from pytile.irtools import visit
+from pytile.lower.context import Context
+
+_FP8 = dtypes.float8_e4m3fn, dtypes.float8_e5m2
+_HALVES = dtypes.float16, dtypes.bfloat16
+_EXTREMA = "max", "min", "max_nan", "min_nan"
+_LEAST_FOLDED = 8  # lanes; fewer gain nothing
+
+
+class Group(NamedTuple):
+    """A primitive that takes each lane's `operand`, and then `shared`. Without a `result` dtype it works in place."""
+
+    name: str
+    operand: Expr
+    result: DType | None = None
+    shared: tuple[Expr, ...] = ()
+
+
+def as_group(expr: Expr, lane: Var, ctx: Context) -> Group | None:
+    """The call whose results, cast to the expression's dtype, are its values."""
+    if not isinstance(expr, ir.Op) or not ctx.options.vectorize or lane not in expr.args[0].variables:
+        return None
+    first = expr.args[0]
+    if expr.name == "cast" and ctx.target.has_fp8_mma:  # the conversions came with it
+        if first.dtype in _FP8:
+            return Group("widen_all", first, dtypes.float16)
+        if expr.dtype in _FP8 and (first.dtype is dtypes.float32 or first.dtype.bits <= 16):  # or it would round twice
+            return Group("narrow_all", ir.cast(first, dtypes.float32), expr.dtype)
+    if (expr.name, expr.dtype) == ("div", dtypes.float32) and not ctx.options.fast_math:
+        divisor = ctx.facts.simplify(expr.args[1])
+        is_scaling = isinstance(divisor, ir.Const) and abs(math.frexp(divisor.value)[0]) == 0.5  # becomes a product
+        if not is_scaling and lane not in divisor.variables:
+            return Group("divide_all", first, shared=(divisor,))
+    return None
+
+
+def may_run_ahead(expr: Expr, store: ir.Store | ir.Atomic, lane: Var) -> bool:
+    """Whether all the lanes can compute an operand of a store first: none needs what another has stored."""
+    if store.buffer not in expr.loaded:
+        return True
+    stored = [load for load in visit.elements(expr) if load.buffer is store.buffer]
+    return all(load.indices == store.indices for load in stored) and lane in visit.variables(*store.indices)
+
+
+def as_extremum(store: ir.Store, lane: Var, lanes: int, ctx: Context) -> tuple[str, Expr] | None:
+    """For `m = max(m, float32(x[lane]))` and its like: the operator, and each lane's 16-bit operand."""
+    value = store.value
+    if not isinstance(value, ir.Op) or value.name not in _EXTREMA or lanes < _LEAST_FOLDED or not ctx.options.vectorize:
+        return None
+    total, other = ir.Load(store.buffer, store.indices), value.args[1]
+    if value.args[0] != total or store.buffer.in_memory or store.buffer in other.loaded:
+        return None
+    if lane in ctx.facts.simplify(total).variables or (operand := _in_16_bits(other)) is None:
+        return None
+    return value.name, operand
+
+
+def _in_16_bits(value: Expr) -> Expr | None:
+    if value.dtype in _HALVES:
+        return value
+    if not isinstance(value, ir.Op) or value.dtype is not dtypes.float32:
+        return None
+    if value.name == "cast":
+        return value.args[0] if value.args[0].dtype in _HALVES else None
+    return ir.op("abs", inner) if value.name == "abs" and (inner := _in_16_bits(value.args[0])) else None
