@@ -58,7 +58,10 @@ _BY_HEADER = {
     "scalar.cuh": "divide_all",
     "pairs.cuh": "narrow_all widen_all extremum",
     "nibbles.cuh": "store_nibble load_nibbles",
-    "reduce.cuh": "reduce_lanes",
+    "reduce.cuh": """
+        reduce_lanes reduce_scatter all_gather redux_add redux_max redux_min redux_max_nan redux_min_nan redux_bitand
+        redux_bitor redux_bitxor
+    """,
     "matrices.cuh": "load_matrices store_matrices mma_sync sparse_wgmma",
     "scan.cuh": "segment_totals scan_segments",
     "hopper.cuh": """

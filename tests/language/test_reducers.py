@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from inspection import fallbacks, remark_ids
+from inspection import barriers, fallbacks, remark_ids
 from support import call, ints, poison, run
 from tracing import assert_refused, device
 
@@ -36,7 +36,7 @@ def test_a_gemv_combines_once_after_its_loop(backend, threads):
     a, x, kernel = ints(20, 200, dtype="float16"), ints(200, dtype="float16"), pytile.compile(gemv)
     assert np.array_equal(call(kernel, a, x, poison(20)), a.astype("float32") @ x)
     source = kernel.get_kernel_source()
-    assert not fallbacks(kernel) and source.index("reduce_lanes") > source.rindex("cp_async_wait")
+    assert not fallbacks(kernel) and source.index("pt::reduce_") > source.rindex("cp_async_wait")
 
 
 @pytest.mark.parametrize(
@@ -194,3 +194,59 @@ def test_an_update_may_add_what_a_macro_with_effects_gives(backend):
     x = ints(8, 9, dtype="int32", low=0, high=99)
     most = [x[:, j::8].max() for j in range(8)]
     assert np.array_equal(run(main, x, x * 0, poison(2, 8, dtype="int32")), 2 * np.stack([x.sum(1), most]))
+
+
+@pytest.mark.parametrize("threads", [20, 96, 128])
+@pytest.mark.parametrize("op", ["sum", "max"])
+def test_computed_indices_go_to_bins_in_registers(backend, op, threads):
+    @T.prim_func
+    def main(x: T.Tensor((3, 6, 48), "float32"), bins: T.Tensor((6, 48), "int32"), y: T.Tensor((3, 6, 5), "float32")):
+        with T.Kernel(1, threads=threads):
+            thirds, by_data, by_rows = (T.alloc_reducer((6, 5), "float32", op) for _ in range(3))
+            for k in range(3):
+                for i, j in T.Parallel(6, 48):
+                    T.reducer_update(thirds[4, 1 + T.min(2, j // 8)], x[k, i, j])
+                    T.reducer_update(by_data[j % 2, bins[i, j]], x[k, i, j])
+                    T.reducer_update(by_rows[i, bins[i, j]], x[k, i, j])
+            for row, reducer in enumerate((thirds, by_data, by_rows)):
+                T.finalize_reducer(reducer, y[row, :, :])
+
+    x, bins, kernel = ints(3, 6, 48, low=-99, high=99), ints(6, 48, dtype="int32", low=0, high=5), pytile.compile(main)
+    (i, j), expected = np.indices((6, 48)), np.full((3, 6, 5), 0 if op == "sum" else -np.inf, "float32")
+    for result, at in zip(expected, [(i * 0 + 4, 1 + np.minimum(2, j // 8)), (j % 2, bins), (i, bins)]):
+        UFUNCS[op].at(result, at, UFUNCS[op].reduce(x))
+    assert np.array_equal(call(kernel, x, bins, poison(3, 6, 5)), expected)
+    assert "reducer-atomics" not in remark_ids(kernel)
+
+
+def test_short_serial_loops_name_the_bins_and_all_are_combined_once(backend):
+    @T.prim_func
+    def main(a: T.Tensor((4, 1024), "float32"), blocks: T.int32, y: T.Tensor((5, 4), "float32")):
+        with T.Kernel(1, threads=128):
+            products, sums = T.alloc_reducer((4, 4), "float32"), T.alloc_reducer(4, "float32")
+            for block in range(blocks):
+                for row in T.serial(4):
+                    for column in T.serial(4):
+                        for k in T.Parallel(512):
+                            products[row, column] += a[row, block * 512 + k] * a[column, block * 512 + k]
+                for k in T.Parallel(512):
+                    for row in T.serial(4):
+                        sums[3 - row] += a[row, block * 512 + k]
+            T.finalize_reducer(products, y[:4, :])
+            T.finalize_reducer(sums, y[4, :])
+
+    a, kernel = ints(4, 1024), pytile.compile(main)
+    assert np.array_equal(call(kernel, a, 2, poison(5, 4)), [*(a @ a.T), a.sum(1)[::-1]])
+    assert barriers(kernel) == 1 and not fallbacks(kernel)
+
+
+def test_too_many_bins_are_updated_by_atomics_and_say_so():
+    @T.prim_func
+    def main(bins: T.Tensor((4096,), "int32"), y: T.Tensor((256,), "int32")):
+        with T.Kernel(1, threads=128):
+            counts = T.alloc_reducer(256, "int32")
+            for i in T.Parallel(4096):
+                counts[bins[i]] += 1
+            T.finalize_reducer(counts, y)
+
+    assert "reducer-atomics" in remark_ids(pytile.compile(main, arch="sm_80"))

@@ -1,8 +1,11 @@
 """Reductions give one answer at every thread count, along any axis and from any scope."""
 
+import math
+import re
+
 import numpy as np
 import pytest
-from inspection import fallbacks, remarks
+from inspection import barriers, fallbacks, remarks
 from numpy.testing import assert_array_equal
 from support import THREAD_COUNTS, call, ints, normal, poison, run
 
@@ -60,8 +63,86 @@ def test_every_reduction_along_any_axis(backend, allocate, shape, dim, threads):
 def test_the_results_of_many_warps_are_combined_by_shuffle(backend, shape, dim, threads):
     x = ints(*shape, low=-9999, high=-1)
     kernel = pytile.compile(reductions(["sum", "max"], shape, dim, threads))
-    assert kernel.get_kernel_source().count("reduce_lanes") == 4
+    assert len(re.findall("pt::reduce_|pt::redux_", kernel.get_kernel_source())) == 4
     assert_array_equal(call(kernel, x, poison(2, shape[1 - dim])), [x.sum(dim), x.max(dim)])
+
+
+@pytest.mark.parametrize(
+    "shape, threads, dtype",
+    [((8, 32), 32, "float32"), ((7, 128), 32, "int64"), ((24, 256), 64, "float32"), ((2, 3, 2, 1000), 256, "float64")],
+)
+def test_lanes_with_many_values_halve_them_at_each_step(backend, shape, threads, dtype):
+    rows, width = math.prod(shape[:-1]), -(-shape[-1] // threads)
+    padded = rows + rows % 2
+
+    @T.prim_func
+    def main(x: T.Tensor((rows, shape[-1]), dtype), y: T.Tensor((2, padded, threads), dtype)):
+        with T.Kernel(1, threads=threads):
+            tile = T.alloc_fragment((padded, threads * width), dtype)
+            T.annotate_layout({tile: T.Fragment(tile.shape, lambda i, j: (j // width, i * width + j % width))})
+            sums, peaks = T.alloc_fragment(padded, dtype), T.alloc_fragment(padded, dtype)
+            T.copy(x[0, 0], tile)
+            T.reduce_sum(tile, sums)
+            T.reduce_absmax(tile, peaks)
+            for i, j in T.Parallel(padded, threads):
+                y[0, i, j], y[1, i, j] = sums[i], peaks[i]
+
+    x, kernel = ints(rows, shape[-1], dtype=dtype, low=-999, high=999), pytile.compile(main)
+    got = call(kernel, x, poison(2, padded, threads, dtype=dtype))
+    assert_array_equal(got[:, :rows], np.stack([x.sum(1), abs(x).max(1)])[..., None].repeat(threads, 2))
+    assert remarks(kernel, "reduce").count("reduce-scatter") == 2
+
+
+def test_eight_sums_over_a_warp_take_17_shuffles():
+    @T.prim_func
+    def main(x: T.Tensor((8, 32), "float32"), y: T.Tensor((8,), "float32")):
+        with T.Kernel(1, threads=32):
+            tile, sums = T.alloc_fragment((8, 32), "float32"), T.alloc_fragment(8, "float32")
+            T.annotate_layout({tile: T.Fragment((8, 32), lambda i, j: (j, i))})
+            T.copy(x, tile)
+            T.reduce_sum(tile, sums)
+            T.copy(sums, y)
+
+    assert pytile.compile(main, arch="sm_80").get_ptx().count("shfl.sync") == 17
+
+
+@pytest.mark.parametrize("dtype", ["int32", "uint32", "float32"])
+def test_a_whole_warp_reduces_in_one_instruction(backend, dtype):
+    names = ["max", "min"] if dtype == "float32" else ["max", "min", "sum", "bitand", "bitor", "bitxor"]
+    ufuncs = np.maximum, np.minimum, np.add, np.bitwise_and, np.bitwise_or, np.bitwise_xor
+    program = reductions(names, (4, 128), 1, 128, dtype)
+    x = (
+        normal(4, 128)
+        if dtype == "float32"
+        else ints(4, 128, dtype=dtype, low=0, high=1 << 32) | np.int8(1).astype(dtype)
+    )
+    x[1], x[2] = -abs(x[1]), abs(x[2])
+    expected = [ufunc.reduce(x, 1, dtype) for ufunc in ufuncs[: len(names)]]
+    assert_array_equal(run(program, x, poison(len(names), 4, dtype=dtype)), expected)
+    ptx = pytile.compile(program, arch="sm_80").get_ptx()
+    assert ptx.count("redux.sync") == len(names) and "shfl" not in ptx
+
+
+@pytest.mark.parametrize("depends", [False, True])
+def test_reductions_share_a_barrier_unless_one_needs_the_other(backend, depends):
+    @T.prim_func
+    def main(x: T.Tensor((1, 1024), "float32"), y: T.Tensor((2, 1), "float32")):
+        with T.Kernel(1, threads=256):
+            tile, squares = T.alloc_fragment((1, 1024), "float32"), T.alloc_fragment((1, 1024), "float32")
+            first, second = T.alloc_fragment(1, "float32"), T.alloc_fragment(1, "float32")
+            T.copy(x, tile)
+            T.reduce_max(tile, first)
+            for i in T.Parallel(1):
+                first[i] *= 2
+            for i, j in T.Parallel(1, 1024):
+                squares[i, j] = tile[i, j] * (first[i] if depends else tile[i, j])
+            T.reduce_sum(squares, second)
+            T.copy(first, y[0, :])
+            T.copy(second, y[1, :])
+
+    x, kernel = ints(1, 1024), pytile.compile(main)
+    assert call(kernel, x, poison(2, 1)).tolist() == [[2 * x.max()], [(x * (2 * x.max() if depends else x)).sum()]]
+    assert barriers(kernel) == 1 + depends
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int64", "float16", "float64"])
@@ -73,11 +154,12 @@ def test_the_old_value_is_combined_once(backend, dtype):
 
 
 @pytest.mark.parametrize("propagate", [False, True])
-def test_nan_is_skipped_unless_it_is_to_spread(backend, propagate):
-    x = normal(4, 100)
-    x[0, 99], x[1], x[2] = np.nan, -np.inf, np.inf
-    got = run(reductions(["max", "min"], x.shape, 1, 96, nan_propagate=propagate), x, poison(2, 4))
-    assert_array_equal(got, [x.max(1), x.min(1)] if propagate else [np.nanmax(x, 1), np.nanmin(x, 1)])
+@pytest.mark.parametrize("threads", [32, 96, 128])
+def test_nan_is_skipped_unless_it_is_to_spread(backend, propagate, threads):
+    x = normal(4, 128)
+    x[0, 96:100], x[1], x[2], x[3] = np.nan, -np.inf, np.inf, -np.nan
+    got = run(reductions(["max", "min"], x.shape, 1, threads, nan_propagate=propagate), x, poison(2, 4))
+    assert_array_equal(got, [x.max(1), x.min(1)] if propagate else [np.fmax.reduce(x, 1), np.fmin.reduce(x, 1)])
 
 
 def test_regions_with_a_run_time_extent_and_a_kept_axis(backend):

@@ -1,4 +1,4 @@
-"""Finish each reducing loop: slots combine in the loop itself, lanes by shuffle, warps through shared memory.
+"""Finish each reducing loop: slots combine in the loop itself, then lanes, then warps through shared memory.
 
                                      part[:] = identity                    (every register)
     for i, j in Parallel(m, n),      for i, j in Parallel(m, n): ...
@@ -6,20 +6,24 @@
                                      warps[i, w] = part[i]                 (if warps share a row)
                                      part[i] = warps[i, 0] + warps[i, 1] + ...
 
-The order is fixed, and every replica of the result ends with the same bits.
+Lanes combine by a butterfly of shuffles for each value, by redux.sync, or by a reduce-scatter of all the values,
+whichever takes the fewest instructions. Reductions that do not depend on each other all write to shared memory
+before any reads, and so share one barrier. The order is fixed, and every replica of the result ends with the same bits.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import reduce
 
 from pytile import ir
-from pytile.core.layout import Digit, Layout
+from pytile.core import dtypes
+from pytile.core.layout import Digit, Layout, split
 from pytile.core.operators import IDENTITIES
+from pytile.core.primitives import PRIMITIVES
 from pytile.errors import Loc
-from pytile.ir import Body, Expr, Stmt, Var
+from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.lower import build
 from pytile.lower.context import Context
@@ -28,6 +32,9 @@ from pytile.lower.passes import lowering_pass
 from pytile.target import WARP
 
 _FEW_WARPS = 12  # whose results a thread reads and combines in fewer instructions than a round of shuffles takes
+_SHUFFLE, _REDUX, _FLOAT_REDUX = 2, 4, 10  # costs, in arithmetic instructions
+_MOST_SCATTERED = 64  # values of one thread
+_FEW_SLOTS = 16  # a statement on no more than these can be put off, at little cost in registers
 
 
 @lowering_pass(requires="own_elements", provides="reductions", per_role=True)
@@ -35,6 +42,7 @@ def finish_reductions(body: Body, ctx: Context) -> Body:
     """A part starts where it is allocated, and is finished before the first other loop that reads it."""
     loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
     unfinished = {part: (loop, op) for loop in loops for part, op in loop.reductions}
+    publishing: set[Stmt] = set()
 
     def finish(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, ir.Allocate) and stmt.buffer in unfinished:
@@ -43,68 +51,186 @@ def finish_reductions(body: Body, ctx: Context) -> Body:
             return None
         read = dict.fromkeys(access.buffer for access in visit.accesses(stmt.body))
         due = [part for part in read if part in unfinished and unfinished[part][0] is not stmt]
-        before = [each for part in due for each in _finish(part, *unfinished.pop(part), ctx)]
+        before = [each for part in due for each in _Reduction(part, *unfinished.pop(part), ctx).finish(publishing)]
         return *before, replace(stmt, reductions=()) if stmt.reductions else stmt
 
-    return visit.rewrite(body, finish) if unfinished else body
+    body = visit.rewrite(body, finish) if unfinished else body
+    return tuple(_with_shared_barriers(body, publishing, ctx)) if len(publishing) > 1 else body
 
 
-def _start(part: ir.Buffer, op: str, loc: Loc | None, ctx: Context) -> Stmt:
+def _start(part: Buffer, op: str, loc: Loc | None, ctx: Context) -> Stmt:
     registers, identity = ctx.flat(part), ir.const(IDENTITIES[op](part.dtype), part.dtype)
     fill = build.repeat(ctx, "slot", registers.size, lambda slot: [ir.Store(registers, (slot,), identity)])
     return ir.ThreadCode(fill, loc=loc)
 
 
-def _finish(part: ir.Buffer, loop: ir.Parallel, op: str, ctx: Context) -> Iterable[Stmt]:
-    assert isinstance(loop.layout, Layout)
-    loc = loop.loc
-    kept = next(found for a in visit.accesses(loop.body) if a.buffer is part and (found := link(a, loop))).axes
-    registers, held = ctx.flat(part), ctx.layouts[part]
+class _Reduction:
+    """The threads that share a row differ in `lane_bits`, and lie in so many `warps`."""
 
-    # The thread digits as the warps' results see them: a new last axis numbers the warps of a row.
-    # In `dealt`, the lanes of a row take one of those results each.
-    lane_bits, warps, place = 0, 1, 1
-    digits: list[Digit] = []
-    dealt: list[Digit] = []
-    for digit in loop.layout.threads:
-        if digit.axis is None or digit.axis in kept:
-            digits.append(digit if digit.axis is None else digit._replace(axis=kept[digit.axis]))
-            dealt.append(digits[-1])
+    def __init__(self, part: Buffer, loop: ir.Parallel, op: str, ctx: Context) -> None:
+        assert isinstance(loop.layout, Layout)
+        self.part, self.op, self.loc, self.run, self.ctx = part, op, loop.loc, loop.layout, ctx
+        self.registers, self.held = ctx.flat(part), ctx.layouts[part]
+        kept = next(found for a in visit.accesses(loop.body) if a.buffer is part and (found := link(a, loop))).axes
+
+        # The thread digits as the warps' results see them: a new last axis numbers the warps of a row.
+        # In `dealt`, the lanes of a row take one of those results each.
+        lane_bits, warps, place, last = 0, 1, 1, len(part.shape)
+        digits: list[Digit] = []
+        dealt: list[Digit] = []
+        for digit in loop.layout.threads:
+            if digit.axis is None or digit.axis in kept:
+                digits.append(digit if digit.axis is None else digit._replace(axis=kept[digit.axis]))
+                dealt.append(digits[-1])
+            else:
+                lanes = max(1, min(digit.extent, WARP // place))
+                dealt += [Digit(lanes, last, 1 << lane_bits.bit_count()), Digit(digit.extent // lanes, None)]
+                lane_bits |= (lanes - 1) * place
+                digits += [Digit(lanes, None), Digit(digit.extent // lanes, last, warps)]
+                warps *= digit.extent // lanes
+            place *= digit.extent
+        self.lane_bits, self.warps = lane_bits, warps
+        self.scratch = ir.on_chip(f"{part.name}_warps", part.dtype, (*part.extents, warps), "shared")
+        self.by_warps, self.dealt = (Layout.of(self.scratch.extents, each, self.held.slots) for each in (digits, dealt))
+        is_word = part.dtype in (dtypes.int32, dtypes.uint32) and op != "mul"
+        is_float_extremum = part.dtype is dtypes.float32 and op.startswith(("max", "min"))
+        self.has_redux = lane_bits == WARP - 1 and (is_word or is_float_extremum)
+        self.halvings = self.best_halvings()
+
+    def best_halvings(self) -> int:
+        """How often a reduce-scatter halves a lane's values; 0 unless that pays for its longer chain."""
+        count, levels = self.held.slot_count, self.lane_bits.bit_count()
+        halvings = min((count & -count).bit_length() - 1, levels) if count <= _MOST_SCATTERED else 0
+        left, step = count >> halvings, _SHUFFLE + 1
+        scattered = (count - left) * (step + 2) + left * (levels - halvings) * step
+        scattered += count * _SHUFFLE * (self.warps == 1)
+        each = (_FLOAT_REDUX if self.part.dtype.is_float else _REDUX) if self.has_redux else levels * step
+        return halvings if 4 * scattered <= 3 * count * each else 0
+
+    def finish(self, publishing: set[Stmt]) -> Iterator[Stmt]:
+        """The statement that writes the warps' results is added to `publishing`."""
+        lanes = 1 << self.lane_bits.bit_count()
+        way = "reduce-scatter" if self.halvings else "redux.sync" if self.has_redux else "shuffle"
+        self.ctx.remark("reduce", self.loc, f"reduces over {lanes} lanes by {way}, and over {self.warps} warps")
+        if self.lane_bits:
+            yield self.scattering("reduce_scatter", self.combiner) if self.halvings else self.across_lanes()
+        if self.warps == 1:
+            yield from [self.scattering("all_gather")] if self.halvings else []
+            return
+        yield ir.Allocate(self.scratch, loc=self.loc)
+        publishing.add(publish := self.publish())
+        yield publish
+        if self.halvings > 1 and self.warps > 2:
+            yield self.in_share(lambda slot, at: [ir.Store(self.registers, (slot,), self.total(at[:-1]))])
+            yield self.scattering("all_gather")
+        elif _FEW_WARPS < self.warps <= lanes:
+            yield _start(self.part, self.op, self.loc, self.ctx)
+            yield self.loop(self.dealt, lambda at: ir.Store(self.part, at[:-1], ir.Load(self.scratch, at)))
+            yield self.across_lanes()
         else:
-            lanes = max(1, min(digit.extent, WARP // place))
-            dealt += [Digit(lanes, len(held.shape), 1 << lane_bits.bit_count()), Digit(digit.extent // lanes, None)]
-            lane_bits |= (lanes - 1) * place
-            digits += [Digit(lanes, None), Digit(digit.extent // lanes, len(held.shape), warps)]
-            warps *= digit.extent // lanes
-        place *= digit.extent
+            yield self.loop(self.held, lambda at: ir.Store(self.part, at, self.total(at)))
 
-    def across_lanes(slot: Expr) -> Body:
-        reduced = Var("reduced", part.dtype)
-        args = (ir.Load(registers, (slot,)), ir.Combiner(op, part.dtype))
-        return ir.Call("reduce_lanes", args, reduced, (lane_bits, part.dtype)), ir.Store(registers, (slot,), reduced)
+    @property
+    def combiner(self) -> Expr:
+        return ir.Combiner(self.op, self.part.dtype)
 
-    shuffles = ir.ThreadCode(build.repeat(ctx, "slot", held.slot_count, across_lanes), loc=loc)
-    if lane_bits:
-        yield shuffles
-    ctx.remark("reduce", loc, f"reduces over {1 << lane_bits.bit_count()} lanes by shuffle, and over {warps} warps")
-    if warps > 1:
-        scratch = ir.on_chip(f"{part.name}_warps", part.dtype, (*held.shape, warps), "shared")
+    def loop(self, layout: Layout, body: Callable[[tuple[Expr, ...]], Stmt]) -> Stmt:
+        return build.parallel(self.ctx, layout.shape, lambda at: [body(at)], self.loc, layout)
 
-        def publish(point: tuple[Expr, ...]) -> Body:
-            return (ir.Store(scratch, point, ir.Load(part, point[:-1])),)
+    def across_lanes(self) -> Stmt:
+        def combine(slot: Expr) -> Body:
+            value, reduced = ir.Load(self.registers, (slot,)), Var("reduced", self.part.dtype)
+            if self.has_redux:
+                call = ir.Call(f"redux_{self.op}", (value,), reduced, (reduced.dtype,))
+            else:
+                call = ir.Call("reduce_lanes", (value, self.combiner), reduced, (self.lane_bits, reduced.dtype))
+            return call, ir.Store(self.registers, (slot,), reduced)
 
-        def take(point: tuple[Expr, ...]) -> Body:
-            return (ir.Store(part, point[:-1], ir.Load(scratch, point)),)
+        return ir.ThreadCode(build.repeat(self.ctx, "slot", self.held.slot_count, combine), loc=self.loc)
 
-        def collect(point: tuple[Expr, ...]) -> Body:
-            values: list[Expr] = [ir.Load(scratch, (*point, ir.const(warp))) for warp in range(warps)]
-            return (ir.Store(part, point, reduce(lambda a, b: ir.op(op, a, b), values)),)
+    def scattering(self, name: str, *more: Expr) -> Stmt:
+        template = self.lane_bits, self.halvings, self.held.slot_count, self.part.dtype
+        call = ir.Call(name, (ir.Address(self.registers, (ir.ZERO,), "update"), *more), template=template)
+        return ir.ThreadCode((call,), loc=self.loc)
 
-        yield ir.Allocate(scratch, loc=loc)
-        yield build.parallel(ctx, scratch.extents, publish, loc, Layout.of(scratch.extents, digits, held.slots))
-        if _FEW_WARPS < warps <= 1 << lane_bits.bit_count():
-            yield _start(part, op, loc, ctx)
-            yield build.parallel(ctx, scratch.extents, take, loc, Layout.of(scratch.extents, dealt, held.slots))
-            yield replace(shuffles)
-        else:
-            yield build.parallel(ctx, held.shape, collect, loc, held)
+    @property
+    def lane_digits(self) -> list[Expr]:
+        """The bits in which the lanes of a row differ, the lowest first."""
+        return [self.ctx.thread // (1 << bit) % 2 for bit in range(5) if self.lane_bits >> bit & 1]
+
+    def in_share(self, body: Callable[[Expr, tuple[Expr, ...]], Iterable[Stmt]], *tests: Expr) -> Stmt:
+        """`body(slot, element of the scratch)`, for each value that the reduce-scatter has left a thread."""
+        facts, extents = self.ctx.facts, [digit.extent for digit in self.held.slots]
+
+        def each(slot: Expr) -> Body:
+            number = reduce(lambda high, bit: high * 2 + bit, reversed(self.lane_digits[: self.halvings]), slot)
+            at = [ir.as_index(c) for c in self.by_warps.coordinates(self.ctx.thread, split(number, extents))]
+            exists = facts.simplify(ir.all_of(*tests, *map(ir.less, at, self.scratch.extents)))
+            return build.when(exists, body(slot, tuple(map(facts.simplify, at))))
+
+        return ir.ThreadCode(build.repeat(self.ctx, "slot", self.held.slot_count >> self.halvings, each), loc=self.loc)
+
+    def publish(self) -> Stmt:
+        if not self.halvings:
+            return self.loop(self.by_warps, lambda at: ir.Store(self.scratch, at, ir.Load(self.part, at[:-1])))
+        digits = zip(self.run.threads, self.run.thread_digits(self.ctx.thread), strict=True)
+        copies = [*(value for digit, value in digits if digit.axis is None), *self.lane_digits[self.halvings :]]
+        is_first = (ir.equal(value, 0) for value in copies)
+        return self.in_share(lambda slot, at: [ir.Store(self.scratch, at, ir.Load(self.registers, (slot,)))], *is_first)
+
+    def total(self, at: tuple[Expr, ...]) -> Expr:
+        values: list[Expr] = [ir.Load(self.scratch, (*at, ir.const(warp))) for warp in range(self.warps)]
+        return reduce(lambda a, b: ir.op(self.op, a, b), values)
+
+
+def _with_shared_barriers(body: Body, publishing: set[Stmt], ctx: Context) -> Iterator[Stmt]:
+    """Put off what needs the warps' results until the next reductions have published theirs.
+
+    `waiting` has been put off so. Of the statements `seen` since, the `late` ones would have to follow it.
+    """
+    waiting: list[Stmt] = []
+    seen: list[Stmt] = []
+    late: list[Stmt] = []
+    published: set[Buffer] = set()
+    for stmt in body:
+        if published and _can_move(stmt):
+            is_late = bool(published & _buffers(stmt, ctx)) or any(_depends(stmt, s, ctx) for s in waiting + late)
+            if stmt in publishing and not is_late:
+                yield from (*(each for each in seen if each not in late), stmt)
+                waiting, seen, late, published = waiting + late, [], [], published | visit.written([stmt])
+                continue
+            if not is_late or (stmt not in publishing and _is_small(stmt, ctx)):
+                seen.append(stmt)
+                late += [stmt] if is_late else []
+                continue
+        yield from (*waiting, *seen)
+        waiting, seen, late, published = [], [], [], visit.written([stmt]) if stmt in publishing else set()
+        yield (
+            stmt if isinstance(stmt, ir.BLOCK_WIDE) else visit.map_bodies(stmt, _with_shared_barriers, publishing, ctx)
+        )
+    yield from (*waiting, *seen)
+
+
+def _can_move(stmt: Stmt) -> bool:
+    """Whether all that a statement does shows in its accesses."""
+    if isinstance(stmt, ir.Parallel):
+        plain = ir.Let, ir.Allocate, ir.Store, ir.If, ir.For
+        return not stmt.asynchronous and all(isinstance(inner, plain) for inner in visit.walk(stmt.body))
+    if isinstance(stmt, ir.ThreadCode):
+        calls = (inner for inner in visit.walk(stmt.body) if not isinstance(inner, (ir.Store, ir.If, ir.For)))
+        return all(isinstance(call, ir.Call) and PRIMITIVES[call.name].header == "reduce.cuh" for call in calls)
+    return isinstance(stmt, ir.Allocate) or (isinstance(stmt, ir.Let) and visit.is_pure(stmt.value))
+
+
+def _buffers(stmt: Stmt, ctx: Context, written: bool = False) -> set[Buffer]:
+    used = (access.buffer for access in visit.accesses([stmt]) if access.writes or not written)
+    return {ctx.origins.get(buffer, buffer) for buffer in used}
+
+
+def _depends(later: Stmt, earlier: Stmt, ctx: Context) -> bool:
+    pairs = ((_buffers(a, ctx, written=True), _buffers(b, ctx)) for a, b in ((later, earlier), (earlier, later)))
+    return any(ctx.may_alias(a, b) for written, used in pairs for a in written for b in used)
+
+
+def _is_small(stmt: Stmt, ctx: Context) -> bool:
+    return all(ctx.layouts[each].slot_count <= _FEW_SLOTS for each in _buffers(stmt, ctx) if each.scope == "fragment")
