@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from pytile.ops import _attention, _matmul, _rows, _scan
@@ -65,10 +64,11 @@ def attention(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
 
 def _torch_must_see(*values: object) -> bool:
     """Whether torch is recording what happens to these arguments, for autograd, a compiler or a tracer."""
-    torch = sys.modules.get("torch")
-    tensors = [value for value in values if isinstance(value, torch.Tensor)] if torch else []
-    if torch is None or not tensors:
+    # A look into `sys.modules` would have torch.compile walk it, while its own imports change it.
+    if not (tensors := [value for value in values if hasattr(value, "__torch_function__")]):
         return False
+    import torch
+
     if torch.compiler.is_compiling():
         return True
     return autograd.is_recording(tensors) or autograd.in_forward_mode() or tracers.are_watching()
