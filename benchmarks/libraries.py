@@ -41,6 +41,7 @@ def run(folder: Path, suite: Suite, compiler: str, log: Path, per_function: int,
     paths = [start, Path(__file__).parent.parent, *filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))]
     command = [sys.executable, *COMPILERS[compiler], "-m", "pytest", suite.tests, "-q", "--tb=short", "--rootdir=."]
     command += ["--confcutdir=.", "--continue-on-collection-errors", "-p", "no:cacheprovider", "-p", "no:pytest_pytile"]
+    command += ["-p", "no:benchmark"]  # pytest-benchmark's options clash with TileKernels' own
     command += ["-p", "benchmarks.library_probe", f"--case-log={log}", f"--per-function={per_function}"]
     command += [f"--compiler={compiler}", "--max-worker-restart=1000", *options]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:

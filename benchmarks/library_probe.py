@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import functools
 import hashlib
@@ -74,11 +75,17 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
     _kernels.clear()
     if not torch.cuda.is_available():
         return (yield)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    profile, events = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]), []
+    profile.start()
+    try:
         yield
         torch.cuda.synchronize()
+    finally:
+        with contextlib.suppress(RuntimeError):  # a case that profiles itself has stopped the one profiler
+            profile.stop()
+            events = profile.profiler.kineto_results.events()
     microseconds = defaultdict(list)
-    for event in profile.profiler.kineto_results.events():
+    for event in events:
         if event.name() in _ours if _ours else _KERNEL.fullmatch(event.name()):
             microseconds[event.name()].append(event.duration_ns() / 1000)
     for name, times in microseconds.items():  # the compilers number the kernels of one function differently
