@@ -19,7 +19,9 @@ from pytile.testing import assert_close
 
 def test_the_public_names_are_listed_and_documented():
     assert {name for name in vars(T) if not name.startswith("_")} == set(T.__all__)
-    reference = set(re.findall(r"\w+", (ROOT / "docs" / "language.md").read_text(encoding="utf-8")))
+    main = (ROOT / "docs" / "language.md").read_text("utf-8")
+    further = [(ROOT / "docs" / page).read_text("utf-8") for page in re.findall(r"^\| \[(\S+\.md)\]", main, re.M)]
+    reference = set(re.findall(r"\w+", " ".join([main, *further])))
     assert set(T.__all__) <= reference
     assert all(inspect.getdoc(getattr(T, name)) for name in T.__all__)
     assert all(getattr(T, dtype) is dtype for dtype in dtypes.ALL)

@@ -23,6 +23,8 @@ assert all(line in PAGE for line in shown if "^" not in line), shown
 import numpy
 a = numpy.arange(3000, dtype="float32").reshape(10, 300) % 7
 assert (scale(a[0], 3) == a[0] * 3).all() and (gemv(a, a[1]) == a @ a[1]).all()
+negate(b := a.copy())
+assert (b == -a).all()
 """,
     "docs/testing.md": "import sys; sys.exit(pytest.main([__file__, '-p', 'pytest_pytile', '-k', 'interpret']))",
     "docs/tilelang.md": "import tilelang.language; assert tilelang.language.exp is pytile.language.exp",
