@@ -57,6 +57,12 @@ class Carried(Binding):
         self.was_read = True
         return resolved(self.before)
 
+    @property
+    def is_tensor(self) -> bool:
+        if isinstance(self.before, Carried):
+            return self.before.is_tensor
+        return isinstance(self.before, View) and self.before.buffer.scope == "global"
+
 
 class Merged(Binding):
     """A name after a run-time `if` that assigns it. The variable that joins the two sides is made on demand."""
@@ -149,6 +155,9 @@ def bind(name: str, old: object, new: Any) -> Any:
         old.rebound_at, old = old.rebound_at or builder.loc, old.before
     if isinstance(new, Value):
         return named(new, name)
+    if not is_scalar(new):
+        for block in builder.block.outwards():
+            block.non_scalars.add(name)
     if isinstance(new, Vector):
         return new.named(name)
     if not _name_buffer(new, name) and not isinstance(new, (int, float, str)):

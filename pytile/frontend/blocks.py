@@ -29,6 +29,7 @@ class Block:
         self.inlined = False  # its statements, and the names that they define, are its parent's
         self.has_exits = False
         self.loop: object = None  # the `Loop` whose body it is
+        self.non_scalars: set[str] = set()  # the names that it, or a block within it, binds to anything but a scalar
 
     @property
     def home(self) -> Block:

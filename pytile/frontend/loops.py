@@ -129,7 +129,8 @@ class Loop:
         if held is carried and carried.rebound_at is None:
             return carried.before
         advice = f"declare it before the loop with `{name} = T.alloc_var(dtype, init)`"
-        if carried.was_read:
+        only_hides = carried.is_tensor and name not in self.block.non_scalars  # no scalar could stand in for a tensor
+        if carried.was_read and not only_hides:
             raise CompileError(
                 f"`{name}` would carry a value from one iteration of a run-time loop to the next; {advice}",
                 carried.rebound_at or self.loc,

@@ -135,7 +135,8 @@ class Signature:
         buffers += [access.buffer for access in visit.accesses(self.program.body)]
         exprs = [expr for buffer in buffers for expr in buffer.shape + buffer.strides]
         sources = (each.name for each in self.inputs if size in visit.variables(*each.shape, *each.strides))
-        return next(sources) if size in visit.variables(*exprs, *visit.expressions(self.program.body)) else None
+        work = [stmt for stmt in self.program.body if not isinstance(stmt, ir.Assert)]  # as the checks of its views are
+        return next(sources) if size in visit.variables(*exprs, *visit.expressions(work)) else None
 
     def require_torch_outputs(self, args: Sequence[object]) -> None:
         """For a call that autograd records: an output of another library would cut its graph without a word."""

@@ -455,3 +455,23 @@ def test_a_buffer_is_named_after_its_attribute():
 
     program = device("queue = Queue()\nqueue.count = T.alloc_local(1, 'int32')", Queue=Queue)
     assert [allocation.buffer.name for allocation in find(program, ir.Allocate)] == ["tiles", "count"]
+
+
+def test_a_scalar_hides_a_tensors_name_for_the_rest_of_an_iteration(interpret):
+    def doubling(hide):
+        @T.prim_func
+        def main(x: T.Tensor((3, 4), "int32"), y: T.Tensor((3, 4), "int32")):
+            with T.Kernel(1):
+                for i in range(3):
+                    first = x[i, 0]
+                    for j in T.Parallel(4):
+                        x = x[i, j] * 2
+                        y[i, j] = x + first
+                    x = hide(y)
+
+        return pytile.compile(main, out_idx=1)
+
+    x = np.arange(12, dtype="int32").reshape(3, 4)
+    assert (doubling(lambda y: 0)(x) == 2 * x + x[:, :1]).all()
+    with pytest.raises(pytile.CompileError, match="`x` would carry a value"):
+        doubling(lambda y: y)

@@ -142,6 +142,7 @@ def test_none_for_a_tensor_that_is_never_touched(anywhere):
     @T.prim_func
     def main(unused: T.Tensor((spare,), "int8"), measured: T.Tensor((n,), "int8"), y: T.Tensor((1,), "int32")):
         with T.Kernel(1, threads=1):
+            T.view(unused, (spare // 4, 2), "int16")
             y[0] = n
 
     kernel = pytile.compile(main, out_idx=2)
