@@ -1,4 +1,4 @@
-"""What the lanes of a warp do together: their barrier, shuffles and votes, and the and reductions made of them."""
+"""What the lanes of a warp do together: their barrier, shuffles and votes, and the reductions made of them."""
 
 from __future__ import annotations
 
@@ -103,8 +103,8 @@ def match_all_sync(value: object, mask: object = ALL_LANES) -> Any:
 
 
 def _tvm_shuffle(shuffle: Callable[..., Any], mask: object, value: object, lane: object, width: int, size: int) -> Any:
-    if static_int(size, "warp_size") != WARP:
-        raise CompileError(f"a warp has {WARP} lanes, not {size}")
+    if not static_int(width, "width") <= static_int(size, "warp_size") <= WARP:  # the width alone decides the result
+        raise CompileError(f"warp_size is from the width, {width}, to the {WARP} lanes of a warp; not {size}")
     return shuffle(value, lane, width, mask)
 
 

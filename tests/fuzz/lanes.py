@@ -243,7 +243,7 @@ def tickets(d):
 
 
 @contextmanager
-def _as_thread(d):
+def as_thread(d):
     scope = d.scope
     scope.point, scope.personal, jumps, scope.jumps = (d.thread,), True, scope.jumps, False
     d.features.add("per-thread code")
@@ -287,7 +287,7 @@ def per_thread(d, leaves=False):
                 buffer, at = chosen[0]
                 d.emit(f"{at(scope.point)} = {value_for(d, buffer)}")
 
-    with _as_thread(d) as scope:
+    with as_thread(d) as scope:
         if d.chance(25):
             _shuffle(d)
         if counts:
@@ -336,7 +336,7 @@ def vectorized(d):
     dst.unread = True
     leads = [[regions.offset(d, size - 1) for size in buffer.shape[:-1]] for buffer in (src, dst)]
     starts = [regions.offset(d, max(b.shape[-1] - count * n, 0), b.scope == "global") for b in (src, dst)]
-    with _as_thread(d) if by_thread else regions.loop_over(d, (count,)) as scope:
+    with as_thread(d) if by_thread else regions.loop_over(d, (count,)) as scope:
         scope.claims = {dst.storage: None}
         lane = Index(d.name("e"), 0, n - 1)
         flat = Index(f"({scope.point[0].text} * {n} + {lane.text})", 0, count * n - 1)
@@ -355,7 +355,7 @@ def one_thread(d):
     """One thread walks a buffer in order, so it may read what it has just written."""
     buffer = regions.source(d, lambda buffer: buffer.writable)
     buffer.unread = True
-    with _as_thread(d), d.nested(f"if {d.thread.text} == {d.between(0, d.threads - 1)}", "one thread"):
+    with as_thread(d), d.nested(f"if {d.thread.text} == {d.between(0, d.threads - 1)}", "one thread"):
         k = Index(d.name("k"), 0, min(buffer.shape[-1], 16) - 1, True)
         kind = d.pick("range", "T.unroll", "T.vectorized")
         with d.nested(f"for {k.text} in {kind}({k.high + 1})", point=(k,)):
@@ -370,7 +370,7 @@ def local_tiles(d):
     dst = regions.destination(d, (size,), 4 * n, dtype, scopes=("shared", "global"))
     dst.unread, local, start = True, d.name("L"), f"{d.thread.text} * {n}"
     lead = [regions.offset(d, size - 1) for size in dst.shape[:-1]]
-    with _as_thread(d):
+    with as_thread(d):
         d.emit(f'{local} = T.alloc_local(({n},), "{dtype}")', "local tile operations")
         d.emit(f"T.copy({src.at([d.pick(start, f'{start}:{start} + {n}')])}, {local})")
         calls = f"T.cumsum({local})", f"T.cummax({local}, reverse=True)", f"T.reduce_sum({local}, {local}[0:1])"

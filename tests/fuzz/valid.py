@@ -5,7 +5,21 @@ from dataclasses import replace
 
 import pytile
 
-from . import addresses, extras, formats, integers, lanes, layouts, matrices, pipelines, regions, streams, tiles
+from . import (
+    addresses,
+    copies,
+    extras,
+    formats,
+    integers,
+    lanes,
+    layouts,
+    matrices,
+    pipelines,
+    regions,
+    streams,
+    tiles,
+    warps,
+)
 from .case import Case
 from .draft import WILD, Draft, Index
 from .expressions import condition, index
@@ -97,7 +111,9 @@ def _kernel(d, most_steps):
     grid, threads = d.pick((1,), (1,), (1,), (2,), (3,), (2, 2), (2, 3), (3, 2), (1, 2, 2)), _threads(d)
     names = ["bx", "by", "bz"][: len(grid)]
     extents = [d.scalar(n).text if d.chance(20) else str(n) for n in grid]
-    header = f"with T.Kernel({', '.join(extents)}, threads={threads if len(threads) > 1 else threads[0]})"
+    cluster = copies.cluster_dims(d, grid)
+    options = f"threads={threads if len(threads) > 1 else threads[0]}" + f", cluster_dims={cluster}" * bool(cluster)
+    header = f"with T.Kernel({', '.join(extents)}, {options})"
     d.block, d.threads = _number(names, grid), math.prod(threads)
     d.features.add("whole warps" if d.threads % 32 == 0 else "a partial warp")
     with d.nested(
@@ -111,6 +127,9 @@ def _kernel(d, most_steps):
                 d.emit(f"T.{hint}", "hints")
         if len(grid) > 1 and d.chance(40):
             d.emit(f'T.use_swizzle({d.between(1, 3)}, order="{d.pick("row", "column")}")', "use_swizzle")
+        copies.begin(d, cluster)
+        if not cluster and d.chance(d.rarely(6)):
+            warps.grid_barriers(d)
         if not d.block.high and d.chance(12):
             _aliases(d)
         if d.chance(50):
@@ -121,6 +140,8 @@ def _kernel(d, most_steps):
         steps(d, most_steps)
         if d.chance(8):
             lanes.per_thread(d, leaves=True)
+        elif d.chance(d.rarely(6)):
+            warps.returns(d)
 
 
 def _gemms(d):
@@ -210,6 +231,10 @@ def _crowded(d):
     layouts.crowded(d, _loop)
 
 
+def _by_hand(d):
+    d.pick(copies.loads, copies.loads, copies.stores)(d, lambda d: steps(d, 1))
+
+
 def _pipeline(d):
     pipelines.pipeline(d, lambda d: steps(d, 1))
 
@@ -226,5 +251,6 @@ _SIMPLE = [
     *[formats.packed, formats.packed, formats.vectors, formats.rounding],
     *[extras.annotated, extras.im2col, extras.vector_atomics],
     *[streams.random_words, streams.scheduled],
+    *[warps.exchanges, warps.active_lanes, warps.swaps, warps.named_barriers, copies.trigger],
 ]
-_COMPOUND = [_branch, _loop, _pipeline, _pipeline] * 3 + [_crowded]
+_COMPOUND = [_branch, _loop, _pipeline, _pipeline] * 3 + [_crowded, _by_hand, _by_hand]

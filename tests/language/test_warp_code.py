@@ -205,3 +205,29 @@ def test_finding_set_bits(backend):
     for t, (mask, row) in enumerate(zip(x.tolist(), run(main, x, poison(40, 11, dtype="int64")).tolist())):
         lowest = mask & -mask
         assert row == [*(nth(mask, t % 32, k) for k in range(-4, 5)), lowest.bit_length(), (lowest << 20).bit_length()]
+
+
+def test_a_warp_size_below_32_changes_nothing(backend):
+    @T.prim_func
+    def main(y: T.Tensor((8,), "int32")):
+        with T.Kernel(1, threads=8):
+            t = T.get_thread_binding()
+            y[t] = T.tvm_warp_shuffle(0xFF, t * 10, t ^ 3, 8, 8)
+
+    assert np.array_equal(run(main, poison(8, dtype="int32")), (np.arange(8) ^ 3) * 10)
+
+
+def test_returned_lanes_that_wait_for_their_cluster_hold_up_no_vote(hopper):
+    @T.prim_func
+    def main(x: T.Tensor((64,), "int32"), y: T.Tensor((2, 64), "int32")):
+        with T.Kernel(2, threads=64, cluster_dims=2) as block:
+            t, own, heard = T.get_thread_binding(), T.alloc_shared(64, "int32"), T.alloc_shared(64, "int32")
+            T.copy(x, own)
+            T.copy_cluster(own, heard, dst_block=1 - block)
+            T.cluster_sync()
+            leave_unless(heard[t] > 0)
+            y[block, t] = T.popcount(T.ballot(True))
+
+    x = ints(64, dtype="int32")
+    expected = np.where(x > 0, (x > 0).reshape(2, 32).sum(1).repeat(32), 77)
+    assert np.array_equal(run(main, x, poison(2, 64, dtype="int32")), [expected] * 2)

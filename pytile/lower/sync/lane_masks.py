@@ -7,7 +7,8 @@
                                                 v = shuffle(lanes, v)
 
 The hardware's own activemask gives only those that happen to run together. And it leaves exited lanes out of a mask,
-but a thread that has returned stays for the barriers that follow, where a full mask would wait for it for ever.
+but a thread that has returned stays for the barriers and tile operations that follow, where a full mask would wait
+for it for ever.
 """
 
 from __future__ import annotations
@@ -34,9 +35,16 @@ def narrow_lane_masks(body: Body, ctx: Context) -> Body:
     asks = bool(visit.calls(body, Trait.ACTIVE_LANES))
     if not asks and not ctx.kernel.has_returns:
         return body
-    waits = [at for at, stmt in enumerate(body) if visit.contains([stmt], (ir.Barrier, *ir.WAITS))]
-    end = len(body) if asks else max(waits, default=-1) + 1  # after the last barrier, those that have returned exit
+    end = len(body) if asks else _needs_the_returned(body, ctx)
     return *_Follower(ctx).block(body[:end], ALL_LANES), *body[end:]
+
+
+def _needs_the_returned(body: Body, ctx: Context) -> int:
+    """How many statements come before a thread that has returned may exit."""
+    if ctx.role or ctx.kernel.cluster > 1:  # these end with a barrier that a later pass adds
+        return len(body)
+    together = ir.Barrier, *ir.WAITS, *ir.BLOCK_WIDE
+    return max((at + 1 for at, stmt in enumerate(body) if visit.contains([stmt], together)), default=0)
 
 
 def _names_lanes(stmt: Stmt) -> bool:
