@@ -28,10 +28,11 @@ SUITES = {
     "FlashQLA": Suite("FlashQLA", "tests/test_gdr_unit.py"),
     "tilelang": Suite("tilelang/examples", "."),  # in the checkout's root, its source would hide the installed wheel
 }
+_BRIEF = 3  # microseconds; a shorter kernel's time is mostly its launch
 COMPILERS = {"pytile": ("-m", "pytile.compat"), "tilelang": ()}
 COLUMNS = (
     "Suite", "Cases", "TileLang passes", "Out of scope", "pytile passes, of the rest", "pytile passes in all", "Speed",
-    "Compiling, s: pytile", "TileLang",
+    "Slowest kernel", "Compiling, s: pytile", "TileLang",
 )  # fmt: skip
 
 
@@ -63,16 +64,18 @@ def _passed(cases: dict[str, Case]) -> set[str]:
     return {name for name, case in cases.items() if case["outcome"] == "passed"}
 
 
-def _speeds(pairs: Sequence[tuple[Case, Case]]) -> Iterator[float]:
+def _times(pairs: Sequence[tuple[Case, Case]]) -> Iterator[tuple[float, float]]:
+    """Each kernel's microseconds under both compilers, for the cases in which they launched the same ones."""
     for ours, theirs in pairs:
-        if (names := ours["kernels"].keys()) and names <= theirs["kernels"].keys():
-            yield sum(theirs["kernels"][name] for name in names) / sum(ours["kernels"].values())
+        if ours["kernels"].keys() == theirs["kernels"].keys():
+            yield from ((time, theirs["kernels"][name]) for name, time in ours["kernels"].items())
 
 
 def row(ours: dict[str, Case], theirs: dict[str, Case]) -> list[object]:
     apart = {name for name in _passed(theirs) if ours.get(name, {}).get("outcome") == "out of scope"}
     pairs = [(ours[name], theirs[name]) for name in _passed(ours) & _passed(theirs)]
-    speeds = list(_speeds(pairs))
+    times = list(_times(pairs))
+    speeds = [other / own for own, other in times]
     return [
         sum(case["outcome"] != "skipped" for case in (ours | theirs).values()),
         len(_passed(theirs)),
@@ -80,6 +83,7 @@ def row(ours: dict[str, Case], theirs: dict[str, Case]) -> list[object]:
         f"{len(pairs)} of {len(_passed(theirs) - apart)}",
         len(_passed(ours)),
         f"{statistics.geometric_mean(speeds):.2f}, over {len(speeds)}" if speeds else None,
+        min((other / own for own, other in times if own > _BRIEF), default=None),
         *(round(sum(pair[side]["compile_seconds"] for pair in pairs)) for side in (0, 1)),
     ]
 

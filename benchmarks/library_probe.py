@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import faulthandler
 import functools
 import hashlib
@@ -28,13 +27,14 @@ _COMPILING = {
     "pytile": ("pytile.backends.specialisation", "Specialisation", ("__init__", "binary")),
     "tilelang": ("tilelang.jit.kernel", "JITKernel", ("__init__",)),
 }
+_REPLAYS = 7
 _KERNEL = re.compile(r"\w+_kernel(_\d+)?")
 _TVMS_PASSES = re.compile(r"does not support (tvm\.|tilelang\.(lower|engine|transform))")
 _GENERATED_TEXT = re.compile(r"assert\b.* in \w*(source|src|code)\b")
 
 _compilations: list[float] = []
-_kernels: dict[str, float] = defaultdict(float)
-_ours: set[str] = set()  # the names of pytile's kernels, which tell them from those of a case's reference
+_first_calls: dict[int, Callable[[], object]] = {}
+_kernels: dict[str, float] = {}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -50,8 +50,7 @@ def pytest_configure(config: pytest.Config) -> None:
     owner = getattr(importlib.import_module(module), name)
     for method in methods:
         setattr(owner, method, _timed(getattr(owner, method)))
-    if compiler == "tilelang":  # TileKernels imports this module by the name that it had before 0.1.15
-        sys.modules["tilelang.utils.target"] = importlib.import_module("tilelang.backend.target")
+    (_watch_pytile if compiler == "pytile" else _watch_tilelang)()
     config.pluginmanager.register(_Log(config))
 
 
@@ -63,33 +62,68 @@ def _timed(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(self, *args, **kwargs)
         finally:
             _compilations.append(time.perf_counter() - start)
-            _ours.update(function.name for function in vars(self).get("functions", ()))
 
     return timed
 
 
+def _remembered(launch: Callable[..., Any], identity: Callable[..., object]) -> Callable[..., Any]:
+    def remembered(*args: Any, **kwargs: Any) -> Any:
+        _first_calls.setdefault(id(identity(*args)), functools.partial(launch, *args, **kwargs))
+        return launch(*args, **kwargs)
+
+    return remembered
+
+
+def _watch_pytile() -> None:
+    from pytile import backends  # every kernel's first call comes this way
+
+    backends.run = _remembered(backends.run, lambda signature, *_: signature)
+
+
+def _watch_tilelang() -> None:
+    from tilelang.jit.adapter.base import BaseKernelAdapter
+
+    finish = BaseKernelAdapter._post_init
+
+    def watched(adapter: Any) -> None:
+        finish(adapter)
+        adapter.func = _remembered(adapter.func, lambda *_: adapter)
+
+    BaseKernelAdapter._post_init = watched
+    # TileKernels imports this module by the name that it had before 0.1.15.
+    sys.modules["tilelang.utils.target"] = importlib.import_module("tilelang.backend.target")
+
+
+def _time_alone(call: Callable[[], object]) -> dict[str, float]:
+    """The median microseconds of each kernel of a call, with nothing of its own in L2."""
+    larger_than_l2 = torch.empty(1 << 25, dtype=torch.int32, device="cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(_REPLAYS):
+            larger_than_l2.amax()
+            call()
+        torch.cuda.synchronize()
+    microseconds = defaultdict(list)
+    for event in profile.profiler.kineto_results.events():
+        if _KERNEL.fullmatch(event.name()):
+            microseconds[event.name()].append(event.duration_ns() / 1000)
+    return {name: statistics.median(times) for name, times in microseconds.items()}
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
+    """Run the case, and then each kernel's first call again, since a case's own launches differ with the compiler."""
     faulthandler.dump_traceback_later(item.config.getoption("case_seconds"), exit=True)  # a hung kernel ignores signals
     _compilations.clear()
     _kernels.clear()
-    if not torch.cuda.is_available():
-        return (yield)
-    profile, events = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]), []
-    profile.start()
     try:
         yield
-        torch.cuda.synchronize()
+        for call in _first_calls.values() if torch.cuda.is_available() else ():
+            if times := _time_alone(call):  # the compilers number the kernels of one function differently
+                name = min(re.sub(r"_kernel|_\d+$", "", each) for each in times)
+                earlier = sum(each.partition("#")[0] == name for each in _kernels)
+                _kernels[f"{name}#{earlier}"] = round(sum(times.values()), 2)
     finally:
-        with contextlib.suppress(RuntimeError):  # a case that profiles itself has stopped the one profiler
-            profile.stop()
-            events = profile.profiler.kineto_results.events()
-    microseconds = defaultdict(list)
-    for event in events:
-        if event.name() in _ours if _ours else _KERNEL.fullmatch(event.name()):
-            microseconds[event.name()].append(event.duration_ns() / 1000)
-    for name, times in microseconds.items():  # the compilers number the kernels of one function differently
-        _kernels[re.sub(r"_kernel|_\d+$", "", name)] += statistics.median(times)
+        _first_calls.clear()
 
 
 class _Log:

@@ -55,14 +55,14 @@ def test_a_suite_is_sampled_and_compared(tmp_path, capfd, torch):
 
 def test_speed_and_compile_time_count_the_cases_that_both_pass(tmp_path):
     logs = {
-        "ours": [case("a", seconds=1, k=1.0), case("b", seconds=1, k=1.0, m=1.0), case("c", "failed", 50), case("c")],
-        "theirs": [case("a", seconds=9, k=2.0), case("b", seconds=9, k=12.0, m=4.0), case("c", seconds=70, k=1.0)],
+        "ours": [case("a", seconds=1, k=1.0), case("b", seconds=1, k=4.0, m=1.0), case("c", "failed", 50), case("c")],
+        "theirs": [case("a", seconds=9, k=2.0), case("b", seconds=9, k=12.0, m=4.5), case("c", seconds=70, k=1.0)],
     }
     for name, lines in logs.items():
         (tmp_path / name).write_text("\n".join(lines))
     assert libraries.row(*(libraries.read(tmp_path / name) for name in logs)) == [
         *(3, 3, 0, "2 of 3", 2),
-        *("4.00, over 2", 2, 18),
+        *("3.00, over 3", 3.0, 2, 18),
     ]
 
 
