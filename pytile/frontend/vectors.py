@@ -190,7 +190,7 @@ class Vector(WholeArray):
                 f"an assignment writes one element or one vector, so `{view.buffer.name}` needs {view.ndim} integer "
                 f"indices here, or one slice of up to {dtypes.LANES[-1]} elements; write more with T.copy or T.fill"
             )
-        _store(target, points, value)
+        _store(target, points, value[...] if isinstance(value, Array) else value)
 
 
 View.vectors = Vector

@@ -89,3 +89,14 @@ def test_what_another_kernel_may_publish_is_read_afresh(order):
     assert "pt::ptr<int> flag" in kernel.get_kernel_source()
     assert kernel.get_ptx().count("ld.volatile.global") >= 2
     assert ("ld.global.nc" in kernel.get_ptx()) == (order == "relaxed")
+
+
+def test_the_old_values_of_a_vector_atomic_can_be_assigned_to_a_slice(backend):
+    @pytile.kernel
+    def add(total, x, old):
+        with T.Kernel(1, threads=1):
+            old[1:3] = T.atomic_addx2(total[0:2], x[0:2], return_prev=True)
+
+    total, old = np.float32([1, 2]), np.zeros(3, "float32")
+    add(total, np.float32([10, 20]), old)
+    assert total.tolist() == [11, 22] and old.tolist() == [0, 1, 2]
