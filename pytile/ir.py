@@ -421,6 +421,7 @@ class WarpRole(Stmt):
     thread: Var | None = None
     foreign: frozenset[Buffer] = frozenset()
     lent: bool = False  # the program gave this work to more threads
+    optional: bool = False  # a side of a branch, which the program would have run after those before it
 
 
 @dataclass(frozen=True, eq=False, slots=True)

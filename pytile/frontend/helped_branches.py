@@ -12,7 +12,7 @@ The helpers repeat the scalar code on which the takers agree. The takers' waits 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from pytile import ir
@@ -21,6 +21,7 @@ from pytile.frontend.spreads import Spread
 from pytile.frontend.thread_sets import SIGNALS, WAITS, ThreadBlock, Threads, fragments_in, is_tile_operation, span_of
 from pytile.ir import Body, Expr, Stmt
 from pytile.irtools import dependence, visit
+from pytile.irtools.predication import guarded
 
 ONLY_IN_ROLES = ir.SetMaxNReg, ir.WarpRole
 
@@ -101,18 +102,14 @@ class _Helpers:
                     raise Declined
                 yield stmt
             elif isinstance(stmt, ir.Let):
-                is_safe = visit.is_pure(stmt.value) or not self.is_personal(stmt.value)
-                chosen = stmt.value if is_safe else ir.op("select", guard, stmt.value, ir.const(0, stmt.var.dtype))
-                yield replace(stmt, value=chosen)
+                yield from guarded(stmt, guard if self.is_personal(stmt.value) else ir.TRUE)
             elif has_tiles([stmt]) or self.is_repeated(stmt) or visit.jumps_out([stmt]):
                 if self.is_personal(*dependence.deciders(stmt)):
                     raise Declined
                 yield visit.map_bodies(stmt, self.run, threads, guard)
-            elif visit.defined(stmt) and not visit.bodies(stmt):
-                raise Declined  # an atomic's or a shuffle's result must stay in scope
             else:
                 yield from [ir.Barrier(loc=stmt.loc)] * (visit.contains([stmt], SIGNALS) and not self.are_idle)
-                yield ir.If(guard, (stmt,), loc=stmt.loc)
+                yield from guarded(stmt, guard)
                 yield from [ir.Barrier(loc=stmt.loc)] * visit.contains([stmt], WAITS)
 
     def dealt_out(self, loop: ir.Parallel, threads: Threads) -> Stmt:

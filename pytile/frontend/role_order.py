@@ -34,7 +34,8 @@ class _Use(NamedTuple):
         is_same_place = all(a <= d and c <= b for (a, b), (c, d) in zip(self.box, other.box, strict=False))
         # Roles that only write a tensor are sharing it out, in ways that no box would show.
         clash = self.writes != other.writes or (self.writes and self.buffer.scope == "shared")
-        return self.buffer is other.buffer and clash and is_other_thread and is_same_place
+        is_met = is_same_place if self.buffer is other.buffer else self.buffer.storage is other.buffer.storage
+        return is_met and clash and is_other_thread
 
 
 _Uses = frozenset[_Use]

@@ -20,6 +20,7 @@ from pytile import ir
 from pytile.errors import CompileError
 from pytile.frontend.helped_branches import ONLY_IN_ROLES, Branches, Declined, OwnBarrier, Side, has_tiles, helped
 from pytile.frontend.meetings import OWN_BARRIER, BareBarrier
+from pytile.frontend.overlap import overlapped
 from pytile.frontend.thread_sets import SIGNALS, WAITS, ThreadBlock, Threads, fragments_in, span_of
 from pytile.ir import Body, Stmt, Var
 from pytile.irtools import visit
@@ -39,6 +40,7 @@ def settle_thread_branches(body: Body, thread_ids: Sequence[Var], extents: Seque
     if parts_threads or any(isinstance(stmt, (ir.NamedBarrier, ir.WarpRole)) for stmt in stmts):
         block = ThreadBlock(thread_ids, extents)
         body = _Branches(_with_thread_tests_first(body, block), block).with_own_barriers()
+        body = overlapped(_Branches(body, block).kernel)
         body = visit.rewrite(_Branches(body, block).settle(body, block.everyone), _named_again)
         stmts = visit.walk(body)
     in_roles = {stmt for role in stmts if isinstance(role, ir.WarpRole) for stmt in role.body}
@@ -167,7 +169,9 @@ class _Branches:
         def rule(stmt: Stmt) -> Body | None:
             if isinstance(stmt, ir.WarpRole):
                 own = range(max(stmt.first, span.start), min(stmt.first + stmt.count, span.stop))
-                return (ir.WarpRole(own.start, len(own), self.settle(stmt.body, own), loc=stmt.loc),) if own else ()
+                return (
+                    (replace(stmt, first=own.start, count=len(own), body=self.settle(stmt.body, own)),) if own else ()
+                )
             if isinstance(stmt, OwnBarrier):
                 return (ir.Barrier(loc=stmt.loc),)
             if stmt not in self.takers:

@@ -9,8 +9,9 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.layout import Layout
 from pytile.errors import Loc
-from pytile.ir import Body, Buffer, Expr, Region, Stmt, Var
+from pytile.ir import Body, Expr, Region, Stmt, Var
 from pytile.irtools import visit
+from pytile.irtools.predication import guarded as guarded
 from pytile.lower.context import Context
 from pytile.target import WARP
 
@@ -53,25 +54,6 @@ def repeat(
 
 def when(condition: Expr, body: Iterable[Stmt]) -> Body:
     return tuple(body) if condition == ir.TRUE else (ir.If(condition, tuple(body)),)
-
-
-def guarded(stmt: Stmt, condition: Expr) -> Body:
-    """Run a statement only under `condition`, leaving what it defines in scope: as 0, where it did not run."""
-    if condition == ir.TRUE or isinstance(stmt, ir.Allocate):
-        return (stmt,)
-    if isinstance(stmt, ir.Let):
-        if visit.is_pure(stmt.value):
-            return (stmt,)
-        return (replace(stmt, value=ir.op("select", condition, stmt.value, ir.const(0, stmt.var.dtype))),)
-    if isinstance(stmt, (ir.Atomic, ir.Call)) and stmt.result is not None:
-        inner = Var(stmt.result.name, stmt.result.dtype)
-        cell = Buffer(stmt.result.name, inner.dtype, (), "local")
-        return (
-            ir.Allocate(cell, zeroed=True, loc=stmt.loc),
-            ir.If(condition, (replace(stmt, result=inner), ir.Store(cell, (), inner)), loc=stmt.loc),
-            ir.Let(stmt.result, ir.Load(cell, ()), loc=stmt.loc),
-        )
-    return (ir.If(condition, (stmt,), loc=stmt.loc),)
 
 
 def warp_index(ctx: Context) -> tuple[Var, Stmt]:

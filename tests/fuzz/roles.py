@@ -43,9 +43,9 @@ class _Writer:
         self.rng, self.numbers = rng, itertools.count()
         self.threads, self.size = rng.choice([64, 128, 200, 256, 384, 416]), rng.choice([7, 64, 100, 256, 600])
 
-    def step(self, threads):
+    def step(self, threads, tiles=None):
         rng, n, number = self.rng, self.size, next(self.numbers)
-        a, b = rng.sample(TILES, 2)
+        a, b = tiles or rng.sample(TILES, 2)
         f, v, place = f"f{number}", f"v{number}", f"tx - {threads.start}"
         points, mine = f"for i in T.Parallel({n})", f"for i in range({place}, {n}, {len(threads)})"
         fragment = f'{f} = T.alloc_fragment({n}, "int32")\nT.copy({b}, {f})\n'
@@ -82,6 +82,15 @@ class _Writer:
             return _under(f"with T.ws(*range({threads.start // 128}, {threads.stop // 128}))", text)
         return _under(f"if {threads.start} <= tx < {threads.stop}", text)
 
+    def if_else(self, first, second):
+        """Often on tiles that let the two sides run at one time."""
+        then, otherwise = self.step(first), self.step(second)
+        if self.rng.random() < 0.7:
+            a, b, c = self.rng.sample(TILES, 3)
+            then, otherwise = self.step(first, (a, c)), self.step(second, (b, self.rng.choice([c, c, a])))
+        text = _under(f"if tx < {second.start}", then.text) + "\n" + _under("else", otherwise.text)
+        return Step(text, _joined([then, otherwise]).model)
+
     def nest(self, threads, depth):
         steps = []
         for _ in range(self.rng.randint(1, 3)):
@@ -90,7 +99,11 @@ class _Writer:
             if cut is None:
                 steps.append(self.step(threads))
                 continue
-            for side in self.rng.sample([range(threads.start, cut), range(cut, threads.stop)], self.rng.randint(1, 2)):
+            sides = [range(threads.start, cut), range(cut, threads.stop)]
+            if self.rng.random() < 0.3:
+                steps.append(self.if_else(*sides))
+                continue
+            for side in self.rng.sample(sides, self.rng.randint(1, 2)):
                 inner = self.nest(side, depth - 1)
                 steps.append(Step(self.given(side, inner.text), inner.model))
         return _joined(steps)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from inspection import remark_ids
 from support import call, ints, poison
 
 import pytile
@@ -103,3 +104,56 @@ def test_without_mbarriers_a_copy_may_stand_between_roles(backend):
 
     x = ints(3, 300)
     np.testing.assert_array_equal(call(kernel, x, poison(3, 2, 300)), np.stack([x[:, ::-1], x], 1))
+
+
+def _two_jobs(second):
+    @pytile.kernel
+    def kernel(x, y, z):
+        with T.Kernel(1, threads=160):
+            tx, tile, sums = T.get_thread_binding(), T.alloc_shared(100, x.dtype), T.alloc_fragment(100, x.dtype)
+            if tx < 32:
+                T.cumsum(x, tile)
+            if tx < 32:
+                T.copy(tile, sums)
+                T.cummax(sums)
+                T.copy(sums, y)
+            elif tx < 96:
+                T.copy({"tile": tile, "y": y, "sums": sums, "x": x}[second][::-1], z)
+            else:
+                z2 = T.alloc_shared(64, x.dtype)
+                z2[tx - 96] = tx
+
+    return kernel
+
+
+@pytest.mark.parametrize(("second", "overlaps"), [("tile", True), ("x", True), ("y", False), ("sums", False)])
+def test_branches_on_the_warp_run_side_by_side_unless_one_needs_the_other(backend, second, overlaps):
+    kernel, x, y, z = _two_jobs(second), ints(100), poison(100), poison(100)
+    kernel(x, y, z)
+    highest = np.maximum.accumulate(x.cumsum())
+    np.testing.assert_array_equal(y, highest)
+    np.testing.assert_array_equal(z[::-1], {"tile": x.cumsum(), "x": x}.get(second, highest))
+    assert ("branch-overlapped" in remark_ids(kernel.compile(x, y, z))) == overlaps
+
+
+def test_branches_take_turns_in_a_call_whose_tensors_overlap(backend):
+    x, z = ints(100), poison(100)
+    highest = np.maximum.accumulate(x.cumsum())
+    _two_jobs("x")(x, x, z)
+    np.testing.assert_array_equal(z[::-1], highest)
+
+
+def test_an_atomics_result_lasts_through_a_branch_that_the_others_help(backend):
+    @pytile.kernel
+    def kernel(counts, y):
+        with T.Kernel(1, threads=96):
+            tx = T.get_thread_binding()
+            if tx % 3 == 1:
+                old = T.atomic_add(counts[tx], 1, return_prev=True)
+                T.cumsum(counts, y)
+                y[tx] += old
+
+    counts, taken = ints(96, dtype="int32"), np.arange(96) % 3 == 1
+    np.testing.assert_array_equal(
+        call(kernel, counts.copy(), poison(96, dtype="int32")), (counts + taken).cumsum() + counts * taken
+    )

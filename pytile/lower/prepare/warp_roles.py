@@ -27,6 +27,8 @@ def separate_roles(body: Body, ctx: Context) -> Body:
     for role in (role for role in written if role.lent):
         text = f"runs on threads {role.first} to {role.first + role.count - 1} alone, since it stands among warp roles"
         ctx.remark("work-lent", role.loc, text, True)
+    if optional := [role for role in written if role.optional]:
+        body = _overlapping(body, optional, ctx)
     places = {role.first: role.loc for role in reversed(written)}
     owners = {buffer: role.first for role in written for buffer in _accessed(role.body) if buffer.scope == "fragment"}
     holders = [at for at, stmt in enumerate(body) if visit.contains([stmt], ir.WarpRole)]
@@ -74,6 +76,16 @@ def separate_roles(body: Body, ctx: Context) -> Body:
         return replace(group, thread=ctx.facts.counter("local_tid", group.count), foreign=foreign)
 
     return (*before, *common, *entry, *map(numbered, groups), *after)
+
+
+def _overlapping(body: Body, roles: list[ir.WarpRole], ctx: Context) -> Body:
+    """The front end saw no memory that these roles share. A call whose tensors overlap has them take turns."""
+    if ctx.aliased:
+        return visit.rewrite(body, lambda stmt: (ir.Barrier(loc=stmt.loc), stmt) if stmt in roles[1:] else (stmt,))
+    for role in roles:
+        text = f"runs on threads {role.first} to {role.first + role.count - 1}, side by side with the other warps"
+        ctx.remark("branch-overlapped", role.loc, text)
+    return body
 
 
 def _with_values_kept(section: Body, after: Body) -> tuple[Body, Body]:
