@@ -16,6 +16,8 @@ from pytile.irtools.includes import without_supplied
 _ON_DEMAND = {
     "half_intrinsics.cuh": re.compile(r"half|bfloat16|\b__h\w|\b__(low|high)2float"),
     "fp8_intrinsics.cuh": re.compile(r"\b__nv_\w*fp8"),
+    "fp4_intrinsics.cuh": re.compile(r"\b__nv_\w*(fp4|e8m0)|\bfp4_e2_t\b|\bfp8_e8_t\b"),
+    "std.cuh": re.compile(r"(?s)\A(?!.*\bnamespace\s+std\s*\{).*\bstd::"),  # unless the text brings its own
     "tl.cuh": re.compile(r"\btl::|\bnamespace\s+tl\b|\bAtomic[A-Z]|\bDP4A\b|smem_ptr|\b__pack_|\bmake_u?int\s*\("),
 }
 

@@ -15,9 +15,9 @@ from pytile.errors import CompileError, Loc
 
 # NVRTC has no such files, and the bundled headers stand in for them.
 _SUPPLIED = re.compile(
-    r"""cuda(_fp16|_bf16|_fp8|_runtime|_runtime_api)?\.h | (vector_(types|functions)|math_constants)\.h
+    r"""cuda(_fp16|_bf16|_fp8|_fp4|_runtime|_runtime_api)?\.h | (vector_(types|functions)|math_constants)\.h
       | device_(functions|launch_parameters)\.h | (std(int|def|io|lib)|math|assert|float|limits|string)\.h
-      | (cuda/std/)?c(std(int|def|io|lib)|math|assert|float|limits|string)
+      | (cuda/std/)?c(std(int|def|io|lib)|math|assert|float|limits|string) | (cuda/std/)?type_traits
       | cutlass/(half|bfloat16|float8|numeric_types)\.h | tl_templates/cuda/\w+\.h""",
     re.VERBOSE,
 )

@@ -106,6 +106,38 @@ def test_8_bit_floats(compiled):
     check(cases, a, b)
 
 
+def test_4_bit_floats_and_scales(compiled):
+    a, b = np.float32(normal(N) * 4), np.float32(normal(N) * 2.0 ** rng().integers(-100, 100, N))
+    a[:4], b[:3] = (0.25, 5, -100, 3), (4, 3e38, -1)
+    values, near = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6]), a.clip(-6, 6).astype(ml_dtypes.float4_e2m1fn)
+    inner, outer = values[np.searchsorted(values, abs(a), "right") - 1], values[np.searchsorted(values[:-1], abs(a))]
+    directed = "half(__nv_cvt_fp4_to_halfraw(__nv_cvt_float_to_fp4(a, __NV_E2M1, cudaRound{}), __NV_E2M1))".format
+    exponents = np.log2(abs(np.float64(b)))
+    cases = {
+        "fp4_e2_t(a)": near,
+        directed("Zero"): np.copysign(inner, a),
+        directed("MinInf"): np.where(a < 0, -outer, inner),
+        "__nv_cvt_float2_to_fp4x2(make_float2(b, a), __NV_E2M1, cudaRoundNearest) >> 4": near.view("uint8"),
+        "float4(__nv_fp4x4_e2m1(make_float4(b, b, a, b))).z": near,
+        "__nv_fp8_e8m0(b)": 2 ** np.ceil(exponents).clip(max=127),
+        "__nv_cvt_float_to_e8m0(b, __NV_NOSAT, cudaRoundPosInf)": np.ceil(exponents) + 127,
+        "__nv_cvt_float2_to_e8m0x2(make_float2(a, b), __NV_SATFINITE, cudaRoundZero) >> 8": np.floor(exponents) + 127,
+        "nv_bfloat162(__nv_cvt_e8m0x2_to_bf162raw(0x8100)).y": np.full(N, 4),
+    }
+    check(cases, a, b)
+
+
+def test_type_traits(compiled):
+    holding = [
+        "std::is_same_v<std::remove_cv_t<const X>, std::conditional_t<false, int, float>>",
+        "std::is_floating_point<X>::value && !std::is_floating_point_v<half> && !cuda::std::is_integral_v<X>",
+        "std::is_pointer_v<X* const> && !std::is_pointer_v<X>",
+        "std::is_unsigned_v<std::size_t> && std::is_signed_v<std::int8_t> && !std::is_signed_v<X*>",
+        "std::enable_if_t<std::true_type{}, int>(1)",
+    ]
+    check({f"({text})": np.ones(N) for text in holding}, normal(N), normal(N))
+
+
 def test_built_in_functions(compiled):
     a, b = rng().integers(0, 2**32, (2, N), "uint32")
     x, y, p, q = a.view("int8").astype(int), b.view("int8").astype(int), a.astype(object), b.astype(object)
