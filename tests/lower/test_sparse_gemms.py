@@ -173,3 +173,18 @@ def test_places_that_do_not_ascend_are_a_fault(cxx, monkeypatch, where):
 def test_refusals(stored, e, k, message):
     with pytest.raises(pytile.CompileError, match=message):
         pytile.compile(sparse_gemm(np.empty((16, stored)), e, np.empty((k, 8)), "float16", "float32")[0])
+
+
+def test_a_narrow_operand_keeps_two_of_four_beside_a_wide_one(backend):
+    (dense, a, e), b = sparse_matrix(16, 32, "float6_e2m3fn", "int16"), ints(32, 8)
+
+    @pytile.kernel
+    def main(a, e, b, c):
+        with T.Kernel(1):
+            tiles, sums = [T.alloc_shared(x.shape, x.dtype) for x in (a, e, b)], T.alloc_fragment(c.shape, c.dtype)
+            for x, tile in zip((a, e, b), tiles):
+                T.copy(x, tile)
+            T.gemm_sp(*tiles, sums, clear_accum=True)
+            T.copy(sums, c)
+
+    assert_array_equal(call(main, a, e, b, poison(16, 8)), dense @ b)

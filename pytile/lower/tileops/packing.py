@@ -150,6 +150,8 @@ class _Packer:
                     f"wgmma takes no {buffer.dtype}; use T.gemm, or copy `{buffer.name}` to a wider tile", loc
                 )
             dtype = self.operand_dtype(buffer.dtype, other.buffer.dtype)
+            if name == "a" and gemm.metadata and dtype.bits > 16:  # which would be kept one of two, not two of four
+                dtype = dtypes.float16
             stored = replace(region, spans=tuple(sorted(region.spans, key=lambda span: span.axis)))
             spare = temporary(ctx, buffer.scope, dtype, loc, stored)
             ctx.remark("gemm-widened", loc, f"`{buffer.name}` is converted to {dtype} for the tensor cores")
