@@ -225,6 +225,14 @@ def regrouped(values: Sequence[Value], dtype: DType) -> list[Value]:
     return [build(bits.joined([each.use() for each in group], dtype), *group) for group in groups]
 
 
+def by_words(vector: Vector, move: Callable[[Value], Value]) -> Vector:
+    """What a function that only moves bits makes of a vector, in as few calls as its lanes fill words."""
+    element, size = vector.dtype.element, vector.dtype.bits * vector.dtype.lanes
+    if element.bits not in (4, 8, 16) or element is dtypes.bool_ or size % 32:
+        return Vector(vector.dtype, [move(lane) for lane in vector.lanes])
+    return Vector(vector.dtype, regrouped([move(word) for word in regrouped(vector.lanes, dtypes.uint32)], element))
+
+
 # ---------------------------------------------------------------------------------- paired instructions
 
 

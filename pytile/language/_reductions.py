@@ -37,6 +37,7 @@ def _reduce(
     src, result = regions.tile(buffer, f"the source of {what}"), regions.tile_operand(out, f"the result of {what}")
     builder, clears = current(), flag(clear, "clear")
     reduced = src.axes[axis_number(dim, src.ndim, regions.described(src))]
+    regions.keep_vectors_whole(what, src, reduced)
     kept = src.with_axes([axis for axis in src.axes if axis is not reduced])
     dest = regions.spanning(result, kept.region.shape) if isinstance(result, Element) else result
     if kept.ndim != dest.ndim or kept.region.shape != dest.region.shape:
@@ -74,9 +75,10 @@ def _scan(
     hints(annotations)
     source, dest = regions.boxes(*regions.operands(what, src, src if dst is None else dst))
     builder, op, backwards = current(), _operator(what, op, nan_propagate, source, dest), flag(reverse, "reverse")
-    along = source.axes[axis_number(dim, source.ndim, regions.described(source))].span.axis
+    along = source.axes[axis_number(dim, source.ndim, regions.described(source))]
+    regions.keep_vectors_whole(what, source, along)
     a, b = regions.paired(source, dest, exact=True)
-    axis = next((at for at, span in enumerate(a.spans) if span.axis == along), None)
+    axis = next((at for at, span in enumerate(a.spans) if span.axis == along.span.axis), None)
     if axis is None:  # it has one element
         emit_copy(what, a, b)
     elif regions.is_local(a, b):

@@ -139,6 +139,15 @@ def paired(src: View, dst: View, exact: bool = False) -> tuple[ir.Region, ir.Reg
     return _resized(a, extents), _resized(b, extents)
 
 
+def keep_vectors_whole(what: str, view: View, axis: Axis | None = None) -> None:
+    """Refuse an operation that works along `axis`, or along all, if the lanes of vectors lie there."""
+    if view.lanes > 1 and (axis is None or axis.span.axis == len(view.buffer.shape) - 1):
+        raise CompileError(
+            f"{what} would mix the lanes of the {view.dtype} vectors in `{view.buffer.name}`; "
+            f"give it a T.view of their {view.buffer.dtype} elements"
+        )
+
+
 def _require_fit(src: View, dst: View, complaint: str) -> None:
     """Refuse shapes that no edge explains. A tile may reach past a tensor's edge, but not fall short of its data."""
     complaint += "; slice both to the part that is meant, or use T.reshape or T.transpose"

@@ -60,7 +60,10 @@ def transpose(src: object, dst: object) -> None:
     """Copy a tile with its last two axes swapped."""
     source, dest = regions.operands("T.transpose", src, dst)
     exact = all(isinstance(each, View) and each.buffer.scope != "global" for each in (source, dest))
-    emit_copy("T.transpose", *regions.paired(*regions.boxes(source, dest, transposed=True), exact))
+    boxes = regions.boxes(source, dest, transposed=True)
+    for box in boxes:
+        regions.keep_vectors_whole("T.transpose", box)
+    emit_copy("T.transpose", *regions.paired(*boxes, exact))
 
 
 def fill(buffer: object, value: object) -> None:
@@ -97,6 +100,7 @@ def _matrix(what: str, thing: object, name: str, transposed: object, scopes: tup
     if view.buffer.scope not in scopes:
         allocators = " or ".join(f"T.alloc_{scope}" for scope in scopes)
         raise CompileError(f"the operand {name} of {what} comes from {allocators}; `{view.buffer.name}` does not")
+    regions.keep_vectors_whole(what, view)
     if view.ndim != 2 or not all(ir.static(extent) for extent in view.region.shape):
         raise CompileError(f"the operand {name} of {what} needs two constant extents, unlike {regions.described(view)}")
     return (regions.swapped(view) if flag(transposed, f"transpose_{name}") else view).region

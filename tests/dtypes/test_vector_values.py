@@ -153,6 +153,20 @@ def test_casts_shuffles_and_bits(backend):
     assert run(main, x, np.zeros(6, np.uint32)).tolist() == expected
 
 
+@pytest.mark.parametrize("dtype, lanes", [("float16", 4), ("int8", 3), ("float32", 2)])
+def test_a_warp_exchanges_and_reduces_vectors(backend, dtype, lanes):
+    @T.prim_func
+    def main(x: T.Tensor((32, lanes), dtype), y: T.Tensor((2, 32, lanes), dtype)):
+        with T.Kernel(1, threads=32):
+            t, at = T.get_thread_binding(), T.Ramp(0, 1, lanes)
+            y[0, t, at] = T.shfl_xor(x[t, at], 1)
+            y[1, t, at] = T.warp_reduce_max(x[t, at])
+
+    x = ints(32, lanes, dtype=dtype, low=-100, high=100)
+    y = run(main, x, poison(2, 32, lanes, dtype=dtype))
+    assert (y[0] == x[np.arange(32) ^ 1]).all() and (y[1] == x.max(0)).all()
+
+
 @pytest.mark.parametrize(
     "mistake, message",
     [
@@ -166,6 +180,10 @@ def test_casts_shuffles_and_bits(backend):
         (lambda x, v: T.reinterpret(v, "int64"), "same width"),
         (lambda x, v: T.Broadcast(0, 65), "2 to 64 lanes"),
         (lambda x, v: T.alloc_reducer((1,), T.float32x2), "scalar dtype"),
+        (lambda x, v: T.cumsum(T.alloc_shared(8, v.dtype)), "would mix the lanes"),
+        (lambda x, v: T.reduce_sum(T.alloc_shared(8, v.dtype), x[0]), "would mix the lanes"),
+        (lambda x, v: T.transpose(T.alloc_shared((4, 1), v.dtype), T.alloc_shared((4, 4), x.dtype)), "would mix"),
+        (lambda x, v: T.gemm(*[T.alloc_fragment((16, 4), v.dtype)] * 3), "would mix the lanes"),
         (lambda x, v: T.fill(x, v), "takes a scalar"),
         (lambda x, v: T.view(x, (50,), T.float32x4)[::2], "take its vectors apart"),
     ],
