@@ -12,6 +12,7 @@ from pytile.errors import CompileError
 from pytile.frontend.arithmetic import apply, as_condition, select
 from pytile.frontend.builder import current
 from pytile.frontend.values import Value, as_index, as_value, cast, fresh, named, static_int
+from pytile.frontend.vectors import Vector, by_words
 from pytile.language._launch import thread_number
 from pytile.target import WARP
 
@@ -32,7 +33,9 @@ def sync_warp(mask: object = ALL_LANES) -> None:
     _warp_call("T.sync_warp", "sync_warp", None, mask)
 
 
-def _shuffle(what: str, name: str, value: object, lane: object, width: object, mask: object) -> Value:
+def _shuffle(what: str, name: str, value: object, lane: object, width: object, mask: object) -> Any:
+    if isinstance(value, Vector):
+        return by_words(value, lambda word: _shuffle(what, name, word, lane, width, mask))
     lanes = static_int(width, "width", least=1)
     if lanes > WARP or lanes & (lanes - 1):
         raise CompileError(f"the width of {what} must be a power of two up to {WARP}, not {lanes}")
@@ -129,6 +132,8 @@ def tvm_warp_shuffle_xor(mask: object, value: object, lane: object, width: int =
 
 
 def _warp_reduction(name: str, op: str, value: object) -> Any:
+    if isinstance(value, Vector):
+        return Vector.of([_warp_reduction(name, op, lane) for lane in value])
     (thread, threads), given = thread_number(f"T.{name}"), as_value(value, f"the value of T.{name}")
     total = cast(given, dtypes.accumulator(given.dtype))
     for distance in (16, 8, 4, 2, 1):
