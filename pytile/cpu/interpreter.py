@@ -354,7 +354,8 @@ class _Interpreter(State):
         return lanes
 
     def cluster_barrier(self, stmt: ir.ClusterBarrier, lanes: Lanes) -> Lanes:
-        clusters.barrier(stmt, self.meetings, lanes.threads)
+        everyone = np.array(self.role or range(lanes.space.size))  # those that have returned count as there
+        clusters.barrier(stmt, self.meetings, everyone if self.has_returns else lanes.threads)
         self.advance()
         return lanes
 

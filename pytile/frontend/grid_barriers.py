@@ -14,6 +14,7 @@ from operator import mul
 
 from pytile import ir
 from pytile.core import dtypes
+from pytile.core.primitives import Trait
 from pytile.errors import CompileError
 from pytile.frontend.blocks import Block
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
@@ -34,12 +35,18 @@ def settle_grid_barriers(kernel: ir.Kernel, block: Block) -> list[ir.Kernel]:
         return [kernel]
     body = visit.rewrite(kernel.body, _out_of_parallel)
     if stretches := _stretches(body, _ON_CHIP):
-        return [replace(kernel, body=stretch) for stretch in stretches]
+        first, *later = stretches
+        return [replace(kernel, body=each) for each in (first, *(visit.rewrite(each, _in_order) for each in later))]
     counter = Buffer("grid_arrivals", dtypes.uint32, (ir.ONE,), "global", (ir.ONE,))
     *_, function = block.outwards()
     function.prologue.append(ir.Allocate(counter, zeroed=True, loc=kernel.loc))
     body = visit.rewrite(body, lambda stmt: _meeting(kernel, counter, stmt) if isinstance(stmt, GridBarrier) else None)
     return [replace(kernel, body=body, cooperative=True)]
+
+
+def _in_order(stmt: Stmt) -> Body | None:
+    """A wait for earlier launches would let a stretch start beside the one before it."""
+    return () if Trait.GRID_WAIT in stmt.traits else None
 
 
 def _out_of_parallel(stmt: Stmt) -> Body | None:

@@ -23,7 +23,16 @@ from pytile.lower.layouts import infer, pinned, reduce, repair, scan
 from pytile.lower.passes import LAID_OUT_IR, LOOP_IR, PIPELINED_IR, THREAD_IR, TILE_IR, Stage, schedule
 from pytile.lower.pipelining import pipeline, warp_specialize
 from pytile.lower.prepare import agree, check, inline, shares, speculate, vector_loops, warp_roles
-from pytile.lower.sync import barriers, fences, lane_masks, lockstep, shared_alloc, thread_guards, tma_stores
+from pytile.lower.sync import (
+    barriers,
+    fences,
+    lane_masks,
+    lockstep,
+    shared_alloc,
+    thread_guards,
+    tma_stores,
+    whole_warps,
+)
 from pytile.lower.threads import distribute, flatten, placements, role_branches, simplify, stmatrix, swizzle, vectorize
 from pytile.lower.tileops import gemm, packing, reducers, runs, tiles
 from pytile.lower.widening.widen import widen
@@ -51,7 +60,8 @@ STAGES = (
         reduce.finish_reductions, scan.expand_scans, mma.expand_mmas, wgmma.expand_wgmmas,
     )),
     Stage("sync", LAID_OUT_IR, (
-        thread_guards.assign_threads, lockstep.keep_threads_together, mbarriers.gather_mbarriers,
+        thread_guards.assign_threads, whole_warps.gather_lanes,
+        lockstep.keep_threads_together, mbarriers.gather_mbarriers,
         shared_alloc.allocate_shared, tma_stores.await_tma_stores, barriers.insert_barriers, fences.insert_fences,
         lane_masks.narrow_lane_masks,
     )),

@@ -301,3 +301,40 @@ def test_eviction_policies(backend, policy):
     assert_array_equal(run(main, x, poison(16, 64)), x)
     assert text.count(".L2::cache_hint") == 2 * (policy != "evict_normal")
     assert (f"L2::{policy}" in text) == (policy != "evict_normal")
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_wait_by_some_threads_covers_those_that_helped_with_their_copy(backend, is_alone):
+    @T.prim_func
+    def main(x: T.Tensor((16, 128), "int32"), y: T.Tensor((17, 128), "int32")):
+        with T.Kernel(1, threads=128):
+            t, tile = T.get_thread_binding(), T.alloc_shared((16, 128), "int32")
+            if t < 32:
+                T.async_copy(x, tile)
+            y[16, t] = 0
+            if t < 32:
+                T.ptx_wait_group(0)
+                if not is_alone:
+                    y[16, t] = 1
+            T.sync_threads()
+            T.copy(tile[::-1, ::-1], y[:16, :])
+
+    x = ints(16, 128, dtype="int32")
+    assert_array_equal(run(main, x, poison(17, 128, dtype="int32"))[:16], x[::-1, ::-1])
+    assert ("copy-synchronous" in fallback_ids(pytile.compile(main))) != is_alone
+
+
+@pytest.mark.parametrize(("threads", "takers"), [(128, 32), (40, 40)])
+def test_an_mbarrier_covers_the_threads_that_helped_with_a_copy(hopper, threads, takers):
+    @T.prim_func
+    def main(x: T.Tensor((16, 128), "int32"), y: T.Tensor((16, 128), "int32")):
+        with T.Kernel(1, threads=threads):
+            tile, full = T.alloc_shared((16, 128), "int32"), T.alloc_barrier(takers)
+            if T.get_thread_binding() < takers:
+                T.async_copy(x, tile)
+                T.cp_async_barrier_noinc(full)
+            T.barrier_wait(full, 0)
+            T.copy(tile[::-1, ::-1], y)
+
+    x = ints(16, 128, dtype="int32")
+    assert_array_equal(run(main, x, poison(16, 128, dtype="int32")), x[::-1, ::-1])

@@ -171,3 +171,19 @@ def test_refusals():
         pytile.compile(masked(0b10001), arch="sm_90a")
     with pytest.raises(pytile.CompileError, match="clusters need sm_90"):
         pytile.compile(passing_on((1, 1, 1)), arch="sm_80")
+
+
+def test_threads_that_have_returned_are_left_out_of_the_barrier(hopper):
+    @T.prim_func
+    def main(x: T.Tensor((2, 64), "int32"), y: T.Tensor((2, 64), "int32")):
+        with T.Kernel(2, threads=64, cluster_dims=2) as block:
+            t = T.get_thread_binding()
+            if x[block, t] < 0:
+                T.thread_return()
+            x[block, t] += 10
+            T.cluster_sync()
+            y[block, t] = x[1 - block, 63 - t]
+
+    x = ints(2, 64, dtype="int32")
+    expected = np.where(x < 0, 77, np.where(x < 0, x, x + 10)[::-1, ::-1])
+    assert_array_equal(run(main, x, poison(2, 64, dtype="int32")), expected)

@@ -89,3 +89,16 @@ def test_a_producer_warp_waits_too():
 def test_no_copy_starts_ahead_of_a_wait_in_its_loop():
     kernel = pytile.compile(multiplying("inside"), arch="sm_90a")
     assert "`a`, which the loop may change" in remarks(kernel, "copy-synchronous")
+
+
+def test_a_wait_does_not_undo_a_grid_barrier():
+    @T.prim_func
+    def main(x: T.Tensor((2,), "int32"), y: T.Tensor((2,), "int32")):
+        with T.Kernel(2) as block:
+            T.pdl_trigger()
+            x[block] = block
+            T.sync_grid()
+            y[block] = x[1 - block]
+            T.pdl_sync()
+
+    assert "dependent-launch" not in remark_ids(pytile.compile(main, arch="sm_90a"))

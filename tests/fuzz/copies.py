@@ -27,10 +27,11 @@ def _trips(d, count):
     return name, d.nested(f"for {name} in range({bound})", jumps=False, repeats=d.scope.repeats * count)
 
 
-def _start(d, ring, source, trip):
+def _start(d, ring, source, trip, takers):
     stage, (*outer, last) = f"({trip}) % {ring.shape[0]}", ring.shape[1:]
-    if d.chance(65) or "strides" in d.arguments[source.name]:
-        d.emit(f"T.async_copy({_whole(source, trip)}, {_whole(ring, stage)})", "async_copy")
+    if d.chance(65) or takers != "True" or "strides" in d.arguments[source.name]:
+        with d.nested(f"if {takers}"):
+            d.emit(f"T.async_copy({_whole(source, trip)}, {_whole(ring, stage)})", "async_copy")
         return
     count, at = math.gcd(last, d.pick(8, 4, 1, 16)), d.name("r")
     with d.nested(f"for {at} in range({d.thread.text}, {math.prod(outer) * last // count}, {d.threads})"):
@@ -45,15 +46,16 @@ def _start(d, ring, source, trip):
 def loads(d, step):
     """A software pipeline by hand. Its last loads are past the tensor's edge, and nothing waits for them."""
     ring, source, out = _ring(d)
-    stages = ring.shape[0]
+    stages, takers = ring.shape[0], f"{d.thread.text} < {d.pick(1, 32)}" if d.chance(20) else "True"
     for trip in range(stages - 1):
-        _start(d, ring, source, str(trip))
+        _start(d, ring, source, str(trip), takers)
     k, loop = _trips(d, source.shape[0])
     with loop:
-        _start(d, ring, source, f"{k} + {stages - 1}")
+        _start(d, ring, source, f"{k} + {stages - 1}", takers)
         if d.chance(50):
             step(d)
-        d.emit(f"T.ptx_wait_group({d.pick(stages - 1, stages - 1, 0, f'{k} % {stages}')})", _BY_HAND)
+        with d.nested(f"if {takers}"):
+            d.emit(f"T.ptx_wait_group({d.pick(stages - 1, stages - 1, 0, f'{k} % {stages}')})", _BY_HAND)
         d.emit(f"T.copy({_whole(ring, f'{k} % {stages}')}, {_whole(out, k)}{regions.copy_hint(d)})")
 
 

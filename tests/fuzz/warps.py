@@ -127,12 +127,14 @@ def swaps(d):
                 d.emit("break")
 
 
-def named_barriers(d):
-    """Each pair of warps exchanges across a barrier of its own."""
-    if d.threads % 64 or d.threads > 256:
+def named_barriers(d, leaves=False):
+    """Each pair of warps exchanges across a barrier of its own. If it `leaves`, some lanes of each warp return."""
+    if -d.threads % 64 >= 32 or d.threads > 256:
         return
     slots, record = _slots(d), _record(d)
     with lanes.as_thread(d), d.nested(f"for {d.name('k')} in range({d.pick(1, 2, _choice(d, 64))})"):
+        with d.nested(f"if {leaves} and {d.thread.text} % 32 > 0 and ({record} + {_choice(d, 1)}) % 4 == 0"):
+            d.emit("T.thread_return()")
         barrier = f"T.sync_threads(1 + {d.thread.text} // 64, 64)"
         d.emit(f"{slots.at([d.thread.text])} = {record}")
         d.emit(barrier, "named barriers")
@@ -142,8 +144,9 @@ def named_barriers(d):
 
 def returns(d):
     """The end of a kernel, in which threads return while the others go on with votes and barriers."""
-    slots, record = _slots(d), _record(d)
-    t = d.thread.text
+    if d.chance(25):
+        return named_barriers(d, leaves=True)
+    slots, record, t = _slots(d), _record(d), d.thread.text
     by_index = d.chance(35)
     with lanes.as_thread(d):
         for _ in range(d.pick(1, 1, 2)):

@@ -134,3 +134,22 @@ def test_branches_on_data_cannot_wait_for_each_other():
 
     with pytest.raises(pytile.CompileError, match="side by side"):
         kernel(ints(2))
+
+
+@pytest.mark.parametrize(("threads", "returns"), [(112, False), (128, True), (100, True)])
+def test_spare_lanes_and_those_that_have_returned_do_not_hold_up_their_warp(backend, threads, returns):
+    @T.prim_func
+    def main(x: T.Tensor((128,), "int32"), y: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=threads):
+            t, tile = T.get_thread_binding(), T.alloc_shared(128, "int32")
+            T.clear(tile)
+            for _ in range(2):
+                if returns and t % 32 > 0 and x[t] < 0:
+                    T.thread_return()
+                tile[t] += x[t]
+                T.sync_threads(1 + t // 64, 64)
+                y[t] = tile[t ^ 33]
+
+    x, t = ints(128, dtype="int32"), np.arange(128)
+    stays = (t < threads) & ~(returns & (t % 32 > 0) & (x < 0))
+    assert np.array_equal(run(main, x, poison(128, dtype="int32")), np.where(stays, (2 * x * stays)[t ^ 33], 77))

@@ -22,6 +22,7 @@ from pytile.ir import Body, Buffer, Stmt
 from pytile.irtools import visit
 from pytile.irtools.dataflow import Flow
 from pytile.lower import build
+from pytile.lower.analysis.uniformity import outermost_divergent
 from pytile.lower.context import Context
 from pytile.lower.instructions.cp_async import as_tile_load, commit, is_load_like
 from pytile.lower.passes import lowering_pass
@@ -41,7 +42,9 @@ Flights = frozenset[Flight]
 def track_copy_groups(body: Body, ctx: Context) -> Body:
     if not any(_is_by_hand(stmt) or _is_group_call(stmt) for stmt in visit.walk(body)):
         return body
-    body = visit.rewrite(_give_to_pipelines(body, ctx), lambda stmt: _started(stmt, ctx))
+    body = _give_to_pipelines(body, ctx)
+    body, obstacle = _with_groups_for_all(body, ctx)
+    body = visit.rewrite(body, lambda stmt: _started(stmt, obstacle, ctx))
     flights = _Flights(body, ctx)
     left = flights.forward(body, frozenset())
     if not flights.tiles:
@@ -84,7 +87,28 @@ def _drain(buffers: Iterable[Buffer], at: Stmt) -> Body:
     return commit(), ir.CpAsyncWait(0, _in_order(buffers), loc=at.loc)
 
 
-def _started(stmt: Stmt, ctx: Context) -> Body | None:
+def _with_groups_for_all(body: Body, ctx: Context) -> tuple[Body, str]:
+    """Any thread may have a part of a tile's copy, so all must commit and wait. Where they cannot, the reason.
+
+    More commits and waits do no harm, so a branch that holds nothing else is dropped.
+    """
+    if not any(isinstance(stmt, ir.Parallel) and _is_by_hand(stmt) for stmt in visit.walk(body)):
+        return body, ""
+    parted = list(outermost_divergent(body, ctx))
+    bare = {
+        s: s.then + s.otherwise
+        for s in parted
+        if isinstance(s, ir.If) and all(map(_is_group_call, s.then + s.otherwise))
+    }
+    by_some = visit.walk(stmt for stmt in parted if stmt not in bare)
+    tracked = visit.walk(body) if ctx.threads != ctx.user_threads else by_some  # spare lanes do not arrive
+    is_missed = any(map(_is_group_call, by_some)) or any(
+        isinstance(s, ir.MBarrierArrive) and s.after_copies for s in tracked
+    )
+    return visit.rewrite(body, bare.get), "only some of the threads that make it would wait for it" * is_missed
+
+
+def _started(stmt: Stmt, obstacle: str, ctx: Context) -> Body | None:
     """A copy that cannot be asynchronous is a plain one, which is complete before any wait."""
     if not _is_by_hand(stmt):
         return None
@@ -99,7 +123,7 @@ def _started(stmt: Stmt, ctx: Context) -> Body | None:
         )
         return tuple(replace(each, loc=stmt.loc) for each in lanes)
     assert isinstance(stmt, ir.Parallel)
-    load = as_tile_load(stmt, ctx) if ctx.options.async_copy else "cp.async is switched off"
+    load = (obstacle or as_tile_load(stmt, ctx)) if ctx.options.async_copy else "cp.async is switched off"
     if isinstance(load, str):
         ctx.remark("copy-synchronous", stmt.loc, f"the copy stays synchronous: {load}", True)
         return (replace(stmt, unawaited=False),)

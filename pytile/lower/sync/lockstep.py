@@ -13,7 +13,7 @@ same way, for the barriers that the others still come to.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,6 +28,8 @@ from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 from pytile.lower.sync.exchanges import exchanged_buffer
 
+_BARRIERS = ir.Barrier, ir.ClusterBarrier
+
 
 class _Flags(NamedTuple):
     """A thread's way through a loop: whether it is still in it, and whether it is in the present iteration."""
@@ -37,22 +39,22 @@ class _Flags(NamedTuple):
 
 
 @lowering_pass(
-    requires="thread_guards",
+    requires="whole_warps",
     analyses="uniformity",
     provides="lockstep",
-    on=(ir.For, ir.Loop, ir.Barrier),
+    on=(ir.For, ir.Loop, *_BARRIERS),
     per_role=True,
 )
 def keep_threads_together(body: Body, ctx: Context) -> Body:
     chosen = set(_loops_that_need_all(body, body, ctx, ())) if ctx.threads > 1 else set()
-    return tuple(_Predicator(chosen, ctx).block(body, ir.TRUE, None)) if chosen else body
+    return tuple(Predicator(chosen, ctx).block(body, ir.TRUE, None)) if chosen else body
 
 
 def _loops_that_need_all(body: Body, kernel: Body, ctx: Context, guards: tuple[Expr, ...]) -> Iterator[Stmt]:
     """`guards` are the conditions of the branches around `body` that only some threads take."""
     for stmt in body:
         if isinstance(stmt, ir.If):
-            if ctx.kernel.has_returns and visit.contains([stmt], ir.Barrier) and diverges(stmt, ctx):
+            if ctx.kernel.has_returns and visit.contains([stmt], _BARRIERS) and diverges(stmt, ctx):
                 yield stmt
             sides = (stmt.then, stmt.condition), (stmt.otherwise, negate(stmt.condition))
             for side, condition in sides:
@@ -60,7 +62,7 @@ def _loops_that_need_all(body: Body, kernel: Body, ctx: Context, guards: tuple[E
         elif isinstance(stmt, (ir.For, ir.Loop)):
             if not (diverges(stmt, ctx) or (guards and ends_on_data(stmt))):
                 yield from _loops_that_need_all(stmt.body, kernel, ctx, guards)
-            elif visit.contains(stmt.body, ir.Barrier):
+            elif visit.contains(stmt.body, _BARRIERS):
                 yield from _with_inner_loops(stmt, kernel, ctx, guards)
             elif ctx.options.barriers and (buffer := exchanged_buffer(stmt, guards, kernel, ctx)):
                 text = (
@@ -84,25 +86,46 @@ def _cleared(*flags: Buffer) -> Body:
     return tuple(ir.Store(flag, (), ir.FALSE) for flag in dict.fromkeys(flags))
 
 
-class _Predicator:
+class Predicator:
     """Rewrites statements so that all threads go through them, and only the `active` ones have an effect."""
+
+    barriers: tuple[type[Stmt], ...] = _BARRIERS
 
     def __init__(self, chosen: set[Stmt], ctx: Context) -> None:
         self.chosen, self.ctx = chosen, ctx
+
+    def barrier(self, stmt: Stmt, active: Expr) -> Iterable[Stmt]:
+        return (stmt,)
+
+    def can_follow(self, stmt: Stmt, active: Expr) -> bool:
+        """Whether all threads go one way through a branch or a loop as it is."""
+        return not diverges(stmt, self.ctx) and (active == ir.TRUE or _is_plain(stmt))
+
+    def vote(self, staying: Expr, begun: Expr) -> tuple[Body, Body]:
+        """What comes before a loop, and what ends it at the head of a trip if no thread is `staying`."""
+        latest = Buffer(
+            "latest", begun.dtype, (ir.ONE,), "shared", scratch=True
+        )  # how many trips some thread has begun
+        reset = when(ir.equal(self.ctx.thread, 0), [ir.Store(latest, (ir.ZERO,), ir.const(0, begun.dtype))])
+        post = when(staying, [ir.Store(latest, (ir.ZERO,), begun)])
+        return (ir.Allocate(latest), *reset), (
+            *post,
+            *when(ir.op("ne", ir.Load(latest, (ir.ZERO,)), begun), [ir.Break()]),
+        )
 
     def block(self, body: Body, active: Expr, flags: _Flags | None) -> Iterator[Stmt]:
         """`flags` are those of the innermost loop, if it has been rewritten."""
         for stmt in body:
             inside = visit.walk([stmt])
             needs_all = not self.chosen.isdisjoint(inside)
-            needs_all |= active != ir.TRUE and visit.contains(inside, ir.Barrier)
+            needs_all |= active != ir.TRUE and visit.contains(inside, self.barriers)
             if flags and isinstance(stmt, (ir.Break, ir.Continue)):
                 yield from when(active, _cleared(*flags) if isinstance(stmt, ir.Break) else _cleared(flags.going))
-            elif isinstance(stmt, ir.Barrier):
-                yield stmt
+            elif isinstance(stmt, self.barriers):
+                yield from self.barrier(stmt, active)
             elif not needs_all and not (flags and visit.jumps_out([stmt])):
                 yield from guarded(stmt, active)
-            elif stmt not in self.chosen and not diverges(stmt, self.ctx) and (active == ir.TRUE or _is_plain(stmt)):
+            elif stmt not in self.chosen and self.can_follow(stmt, active):
                 yield visit.map_bodies(stmt, self.block, active, None)
             elif isinstance(stmt, ir.If):
                 taken = Var("taken", dtypes.bool_)
@@ -116,18 +139,14 @@ class _Predicator:
     def loop(self, loop: ir.For | ir.Loop, active: Expr) -> Iterator[Stmt]:
         flags = _Flags(*(ir.on_chip(name, dtypes.bool_, [], "local") for name in _Flags._fields))
         counter, head = counted_trips(loop, flags.staying, self.ctx)
-        dtype = counter.dtype
-        latest = Buffer("latest", dtype, (ir.ONE,), "shared", scratch=True)  # how many trips some thread has begun
-        staying, begun = ir.Load(flags.staying, ()), ir.Load(counter, ())
+        staying = ir.Load(flags.staying, ())
+        setup, vote = self.vote(staying, ir.Load(counter, ()))
+        head += (*vote, ir.Store(flags.going, (), staying))
 
-        head += when(staying, [ir.Store(latest, (ir.ZERO,), begun)])
-        head += when(ir.op("ne", ir.Load(latest, (ir.ZERO,)), begun), [ir.Break()])
-        head.append(ir.Store(flags.going, (), staying))
-
-        yield from (ir.Allocate(buffer) for buffer in (*flags, latest))
+        yield from (ir.Allocate(buffer) for buffer in flags)
         yield ir.Allocate(counter, zeroed=True)
         yield ir.Store(flags.staying, (), active)
-        yield from when(ir.equal(self.ctx.thread, 0), [ir.Store(latest, (ir.ZERO,), ir.const(0, dtype))])
+        yield from setup
         yield ir.Loop((*head, *self.block(loop.body, ir.Load(flags.going, ()), flags)))
 
 
