@@ -10,6 +10,12 @@ PAGES = {path.relative_to(ROOT).as_posix(): path for path in (*ROOT.glob("*.md")
 
 # What a page says of the functions that it only defines. Those of hopper.md and extern.md have tests of their own.
 CLAIMS = {
+    "docs/copies.md": """
+import os, numpy
+os.environ["PYTILE_BACKEND"] = "emulate"
+x = numpy.arange(640, dtype="float32").reshape(5, 128)
+assert (reverse_rows(x) == x[:, ::-1]).all()
+""",
     "docs/debugging.md": """
 import os, numpy, pytest
 os.environ["PYTILE_BACKEND"] = "emulate"
@@ -29,6 +35,15 @@ assert (b == -a).all()
     "docs/testing.md": "import sys; sys.exit(pytest.main([__file__, '-p', 'pytest_pytile', '-k', 'interpret']))",
     "docs/tilelang.md": "import tilelang.language; assert tilelang.language.exp is pytile.language.exp",
     "docs/tuning.md": "assert [trial.config['rows'] for trial in best.trials if trial.reason] == [512, 512]",
+    "docs/warps.md": """
+import os, numpy
+os.environ["PYTILE_BACKEND"] = "emulate"
+x = numpy.arange(350, dtype="int32").reshape(5, 70) % 3
+pack_positive(x, y := 0 * x)
+assert all((packed[: (row > 0).sum()] == row[row > 0]).all() for row, packed in zip(x, y))
+add_rows(x, numpy.zeros(1, "int32"), total := 0 * x[0])
+assert (total == x.sum(0)).all()
+""",
 }
 
 
