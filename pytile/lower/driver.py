@@ -41,7 +41,7 @@ class Lowered(NamedTuple):
 
 
 class _Budget(NamedTuple):
-    """The most stages of a pipeline, and the most bytes of a staging tile; 0 for any."""
+    """The most stages of a pipeline, where 0 rules out a producer too, and the most bytes of a staging tile, or 0."""
 
     stages: int
     staging: int
@@ -49,9 +49,9 @@ class _Budget(NamedTuple):
     def reduced(self, error: OutOfSharedMemory) -> _Budget | None:
         present = min(error.staging, self.staging or error.staging)
         room = present - error.excess
-        if room >= _SMALL_STAGING or (self.stages == 1 and present > _LEAST_STAGING):
+        if room >= _SMALL_STAGING or (not self.stages and present > _LEAST_STAGING):
             return self._replace(staging=floor_power_of_two(max(room if room > 0 else present // 4, _LEAST_STAGING)))
-        return _Budget(min(self.stages - 1, _MAX_RETRIED_STAGES), 0) if self.stages > 1 else None
+        return _Budget(min(self.stages - 1, _MAX_RETRIED_STAGES), 0) if self.stages else None
 
 
 class Lowering:
@@ -109,7 +109,7 @@ class Lowering:
 
     def made_to_fit(self, kernel: ir.Kernel, facts: Facts) -> tuple[Body, Context]:
         """Give up the compiler's own uses of shared memory, the cheapest first, until the kernel fits."""
-        most = max([1, *(stmt.stages for stmt in visit.walk(kernel.body) if isinstance(stmt, ir.For))])
+        most = max([0, *(stmt.stages for stmt in visit.walk(kernel.body) if isinstance(stmt, ir.For))])
         budget, options = _Budget(most, 0), self.options
         while True:
             try:

@@ -222,7 +222,7 @@ def test_an_asynchronous_copy_is_in_the_remarks_and_the_ptx(name):
     kernel = pytile.compile(around(body), arch="sm_80")
     assert "`tile`" in remarks(kernel, "pipeline") and "3 stages" in remarks(kernel, "pipeline")
     assert not fallbacks(kernel)
-    assert f"cp.async.{level}.shared.global" in kernel.get_ptx() and "cp.async.wait_group 1" in kernel.get_ptx()
+    assert f"cp.async.{level}.shared.global" in kernel.get_ptx() and "cp.async.wait_group 2" in kernel.get_ptx()
 
 
 # Loops whose copies must not be, and the reason that explain() gives.
@@ -460,3 +460,24 @@ def test_only_the_vector_that_ends_a_tensor_is_copied_by_elements(backend, dtype
     assert "pt::cp_async_last<4>" in kernel.get_kernel_source() and "pt::cp_async<4>" in kernel.get_kernel_source()
     kernel(x, y := poison(rows, 256, dtype=dtype))
     assert_array_equal(y, np.pad(x, ((0, 0), (0, 53))))
+
+
+@pytest.mark.parametrize("rows, in_flight", [(16, 1), (128, 0)])
+def test_a_loop_with_little_arithmetic_starts_a_copy_before_it_waits(backend, rows, in_flight):
+    @T.prim_func
+    def main(
+        a: T.Tensor((rows, 32), "float16"), b: T.Tensor((5, 32, 32), "float16"), c: T.Tensor((rows, 32), "float32")
+    ):
+        with T.Kernel(1, threads=64):
+            left, right = T.alloc_shared((rows, 32), "float16"), T.alloc_shared((32, 32), "float16")
+            total = T.alloc_fragment((rows, 32), "float32")
+            T.copy(a, left)
+            T.clear(total)
+            for k in T.Pipelined(5, num_stages=2):
+                T.copy(b[k, :, :], right)
+                T.gemm(left, right, total)
+            T.copy(total, c)
+
+    kernel, a, b = portable(main), ints(rows, 32, dtype="float16"), ints(5, 32, 32, dtype="float16")
+    assert_array_equal(call(kernel, a, b, poison(rows, 32)), a.astype("float32") @ b.sum(0))
+    assert max(map(int, re.findall(r"cp.async.wait_group (\d)", kernel.get_ptx()))) == in_flight

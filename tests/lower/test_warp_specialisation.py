@@ -377,3 +377,48 @@ def test_equal_gemms_each_keep_their_sums(backend, monkeypatch, twice, clear_acc
     assert_array_equal(run(main, b, poison(count, rows, 16)), np.broadcast_to(2 * b.sum(1), (count, rows, 16)))
     ptx = pytile.compile(main, arch="sm_90a").get_ptx()
     assert re.findall(r"wgmma\.(fence|mma_async)", ptx) == ["fence", "mma_async"] * 2
+
+
+@pytest.mark.parametrize("threads", [128, 256])
+def test_with_one_stage_each_tile_is_refilled_after_its_last_use(backend, threads):
+    @T.prim_func
+    def main(x: ROWS, trips: T.int32, y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=threads):
+            first, second = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            total = T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for _ in range(2):
+                for k in T.Pipelined(trips, num_stages=1):
+                    T.copy(x[3 - k, :, :], second)
+                    T.copy(x[k, :, :], first)
+                    T.gemm(first, first, total)
+                    T.gemm(second, second, total, transpose_B=True)
+            T.copy(total, y)
+
+    x = ints(4, 64, 64)
+    for trips in (0, 1, 3):
+        want = 2 * sum((x[k] @ x[k] + x[3 - k] @ x[3 - k].T for k in range(trips)), 0 * x[0])
+        assert_array_equal(run(main, x.astype("float16"), trips, poison(64, 64)), want)
+    kernel = pytile.compile(main, arch="sm_90a")
+    assert "one stage each" in remarks(kernel, "producer")
+    consumer = re.findall(r"pt::(mbarrier_wait|wgmma_wait|mbarrier_arrive)\b", kernel.get_kernel_source())[:6]
+    assert consumer == ["mbarrier_wait", "wgmma_wait", "mbarrier_arrive"] * 2
+
+
+def test_one_stage_does_without_a_producer_that_would_not_fit(hopper):
+    @T.prim_func
+    def main(x: T.Tensor((512, 256), "float16"), y: T.Tensor((64, 8), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, later = T.alloc_shared((256, 256), "float16"), T.alloc_shared((256, 256), "float16")
+            total = T.alloc_fragment((64, 8), "float32")
+            T.copy(x[:256, :], later)
+            T.copy(later[:64, :8], total)
+            for k in T.Pipelined(2, num_stages=1):
+                T.copy(x[k * 256, 0], tile)
+                T.gemm(tile[:64, :], tile[:8, :], total, transpose_B=True)
+            T.copy(total, y)
+
+    x = ints(512, 256)
+    want = x[:64, :8] + x[:64] @ x[:8].T + x[256:320] @ x[256:264].T
+    assert "no room" in said(main, "producer-declined")
+    assert_array_equal(run(main, x.astype("float16"), poison(64, 8), arch="sm_90a"), want)

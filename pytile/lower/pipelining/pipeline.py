@@ -10,10 +10,14 @@
 Every iteration commits a group, even an empty one, so the wait count is constant and short loops
 need no epilogue. Given four stages, a final wgmma stays in flight and holds one of them, so the
 tensor cores work on through the barrier and the next copies.
+
+A loop with little arithmetic spends its time in the wait. It starts the next copy before that, so
+that every stage is in flight meanwhile, for the price of a second barrier.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
 
@@ -36,10 +40,11 @@ from pytile.lower.pipelining.producers import (
 )
 
 _STAGES_TO_SPARE_ONE = 4  # with fewer, a GEMM in flight costs the loads more than it gains
+_LITTLE_ARITHMETIC = 16  # multiply-adds for each byte loaded. Tensor cores take less time for fewer than memory does
 
 
 def stage_count(loop: ir.For, ctx: Context) -> int:
-    stages = min(loop.stages, ctx.stage_limit)
+    stages = min(loop.stages, max(ctx.stage_limit, 1))
     if stages < loop.stages:
         ctx.remark(
             "fewer-stages", loop.loc, f"{loop.stages} stages do not fit in shared memory; the loop has {stages}", True
@@ -66,7 +71,7 @@ def kept_in_flight(
 ) -> list[Stmt]:
     """Those GEMMs, if the loop can spare the stage that they hold."""
     orderly = not visit.jumps_out(loop.body) and not visit.contains(ctx.kernel.body, (ir.MBarrierInit, ir.WgmmaWait))
-    spares = at_any_cost or min(loop.stages, ctx.stage_limit) >= _STAGES_TO_SPARE_ONE
+    spares = min(loop.stages, ctx.stage_limit) >= (2 if at_any_cost else _STAGES_TO_SPARE_ONE)
     return _trailing_gemms(work, staged) if orderly and spares else []
 
 
@@ -110,6 +115,15 @@ def pipeline_loops(body: Body, ctx: Context) -> Body:
     return visit.rewrite(body, pipeline)
 
 
+def _waits_for_memory(loop: ir.For, tiles: Iterable[Buffer]) -> bool:
+    """Whether a trip does little with what it loads: it has no inner loop over tiles, and no GEMM but a small one."""
+    stmts = visit.walk(loop.body)
+    if any(isinstance(stmt, (ir.For, ir.Loop)) and visit.contains(stmt.body, ir.BLOCK_WIDE) for stmt in stmts):
+        return False
+    products = sum(math.prod(wgmma.extents(stmt)) for stmt in stmts if isinstance(stmt, ir.Gemm))
+    return products < _LITTLE_ARITHMETIC * sum(tile.size * tile.dtype.bytes for tile in tiles)
+
+
 def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context) -> Iterator[Stmt]:
     producers = [producer for stretch in stretches for producer in stretch.producers]
     main, staged, loc = over_trips(loop, ctx), stage_buffers_for(producers, stages), loop.loc
@@ -124,11 +138,12 @@ def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context
         return ir.If(ir.less(trip, main.stop), at_trip(copies, loop, trip, staged, trip % stages), loc=loc)
 
     flying = kept_in_flight(loop, [stmt for stretch in stretches for stmt in stretch.work], staged, ctx)
-    ahead = stages - 1 - bool(flying)
-    body: list[Stmt] = [ir.CpAsyncWait(ahead - 1, tuple(staged.values()), loc=loc), ir.Barrier(loc=loc)]
+    ahead, is_eager = stages - 1 - bool(flying), stages < _STAGES_TO_SPARE_ONE and _waits_for_memory(loop, staged)
+    body: list[Stmt] = [ir.Barrier(loc=loc), issue(producers, main.var + ahead), commit()] if is_eager else []
+    body += [ir.CpAsyncWait(ahead - 1 + is_eager, tuple(staged.values()), loc=loc), ir.Barrier(loc=loc)]
     for stretch in stretches:
-        body += [issue(stretch.producers, main.var + ahead)] if stretch.producers else []
-        body += [commit()] if stretch is stretches[-1] else []
+        body += [issue(stretch.producers, main.var + ahead)] if stretch.producers and not is_eager else []
+        body += [commit()] if stretch is stretches[-1] and not is_eager else []
         body += at_trip(unawaited(stretch.work, flying), loop, main.var, staged, main.var % stages)
     body += [ir.WgmmaWait(len(flying), loc=loc)] if flying else []
     yield from (ir.Allocate(buffer, loc=loc) for buffer in staged.values())

@@ -104,6 +104,20 @@ def stretches_of(loop: ir.For, producers: Mapping[Stmt, Producer]) -> list[Stret
     return stretches
 
 
+def stretches_by_use(loop: ir.For, producers: Mapping[Stmt, Producer]) -> list[Stretch]:
+    """Cut an iteration before each tile's first use. Tiles stay together only if their last use is the same too."""
+    work = visit.rewrite(loop.body, lambda stmt: () if stmt in producers else None)
+    used = [{access.buffer for access in visit.accesses([stmt])} for stmt in work]
+    groups: dict[tuple[int, int], list[Producer]] = {}
+    for producer in producers.values():
+        uses = [at for at, tiles in enumerate(used) if producer.load.store.buffer in tiles] or [0]
+        groups.setdefault((uses[0], uses[-1]), []).append(producer)
+    spans = sorted(groups)
+    cuts = [0, *(first for first, _ in spans), len(work)]
+    parts = zip([[], *(groups[span] for span in spans)], cuts, cuts[1:], strict=False)
+    return [Stretch(some, list(work[start:stop])) for some, start, stop in parts if some or start < stop]
+
+
 def stage_buffers_for(producers: Iterable[Producer], stages: int) -> dict[Buffer, Buffer]:
     """For each producer's tile, a buffer with one such tile for each stage."""
     tiles = [producer.load.store.buffer for producer in producers]

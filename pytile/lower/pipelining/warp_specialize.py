@@ -10,7 +10,8 @@
 The producer repeats the scalar code that leads to its loops. Stage and parity run on across an
 outer loop, and across loops over the same tiles, so it loads for the next while the others finish
 this one. A loop that ends in GEMMs whose results it does not touch leaves them in flight, and
-frees each stage one trip later.
+frees each stage one trip later. With one stage, each tile is awaited at its first use and
+refilled after its last, while the others are in use.
 """
 
 from __future__ import annotations
@@ -41,6 +42,7 @@ from pytile.lower.pipelining.producers import (
     find_producers,
     over_trips,
     stage_buffers_for,
+    stretches_by_use,
     stretches_of,
 )
 from pytile.target import MAX_THREADS, WARP, WARPGROUP
@@ -127,11 +129,12 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
 
 
 def _pipelined_loops(body: Body, path: Body) -> Iterator[tuple[ir.For, Body]]:
-    """The innermost pipelined loops, each with the branches and loops around it."""
+    """The innermost pipelined loops, each with the branches and loops around it. One stage yields to several."""
+    least = 2 if any(isinstance(stmt, ir.For) and stmt.stages > 1 for stmt in path) else 1
     for stmt in body:
         inner = [found for block in visit.bodies(stmt) for found in _pipelined_loops(block, (*path, stmt))]
         yield from inner
-        if isinstance(stmt, ir.For) and stmt.stages > 1 and not inner:
+        if isinstance(stmt, ir.For) and stmt.stages >= least and not inner:
             yield stmt, path
 
 
@@ -164,7 +167,7 @@ def _skeleton(body: Body, producers: dict[ir.For, Body], needed: set[object], ju
 
 def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Context) -> WarpSpecPlan | _Refusal:
     stages = min(loop.stages, ctx.stage_limit)
-    if ctx.threads + WARPGROUP > MAX_THREADS or stages < 2:
+    if ctx.threads + WARPGROUP > MAX_THREADS or not stages:
         return _Refusal("the block has no room for it")
     if visit.contains(kernel, (ir.MBarrierInit, ir.WgmmaWait, ir.ClusterBarrier, ir.RemoteCopy)):
         return _Refusal("the kernel orders its own asynchronous work")
@@ -196,7 +199,8 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Cont
     if obstacle := tma.claim(list(regions.values()), ctx, stages=stages):
         return _Refusal(obstacle)
     repeats = any(isinstance(stmt, ir.For) for stmt in path)
-    return WarpSpecPlan(loop, stretches_of(loop, producers), regions, stage_count(loop, ctx), repeats, needs)
+    stretches = stretches_of(loop, producers) if stages > 1 else stretches_by_use(loop, producers)
+    return WarpSpecPlan(loop, stretches, regions, stage_count(loop, ctx), repeats, needs)
 
 
 def _make_pipeline(plans: list[WarpSpecPlan], ctx: Context) -> _Pipeline:
@@ -242,7 +246,8 @@ class _Splitter:
 
     def halves(self) -> tuple[Body, Body]:
         names = ", ".join(f"`{tile.name}`" for tile in self.staged)
-        self.ctx.remark("producer", self.loc, f"a producer warp loads {names} with TMA, in {self.stages} stages")
+        stages = f"{self.stages} stages" if self.stages > 1 else "one stage each"
+        self.ctx.remark("producer", self.loc, f"a producer warp loads {names} with TMA, in {stages}")
         return self.consumer(), self.counted(self.over_trips(self.producer()))
 
     def producer(self) -> Iterator[Stmt]:
