@@ -212,11 +212,19 @@ template <class T> PT_DEVICE T mulhi(T a, T b) {
   }
 }
 
-// Python's % and //. For integers, dividing by zero gives 0.
+// C's / and %, but dividing by zero gives 0. With no branch and no %, a quotient and its remainder share a division.
+template <class T> PT_DEVICE T truncdiv(T a, T b) {
+  const bool is_special = b == 0 || (is_signed<T> && b == (T)-1);
+  const T quotient = (T)(a / (is_special ? (T)1 : b));
+  return mul(quotient, is_special ? b : (T)1);
+}
+template <class T> PT_DEVICE T truncmod(T a, T b) { return sub(b == 0 ? (T)0 : a, mul(truncdiv(a, b), b)); }
+
+// Python's % and //, likewise.
 template <class T> PT_DEVICE T mod(T a, T b) {
   T rest;
   if constexpr (is_integer<T>) {
-    rest = b == 0 || (is_signed<T> && b == (T)-1) ? (T)0 : (T)(a % b);
+    rest = truncmod(a, b);
   } else {
     if constexpr (same<T, float>) rest = fmodf(a, b);
     else rest = fmod(a, b);
@@ -227,9 +235,7 @@ template <class T> PT_DEVICE T mod(T a, T b) {
 
 template <class T> PT_DEVICE T floordiv(T a, T b) {
   if constexpr (is_integer<T>) {
-    if (b == 0) return 0;
-    if (is_signed<T> && b == (T)-1) return neg(a);
-    return (T)(a / b - (a % b != 0 && is_negative(a) != is_negative(b)));
+    return (T)(truncdiv(a, b) - (truncmod(a, b) != 0 && is_negative(a) != is_negative(b)));
   } else {
     if (b == 0) return a / b;
     T rest = (T)fmod((double)a, (double)b), quotient = (a - rest) / b;

@@ -31,14 +31,6 @@ def _is_float(x: object) -> bool:
     return as_value(x).dtype.is_float
 
 
-def truncdiv(a: Any, b: Any) -> Any:
-    return a // b + ((a % b != 0) & ((a < 0) != (b < 0)))
-
-
-def truncmod(a: Any, b: Any) -> Any:
-    return T.fmod(a, b) if _is_float(a) or _is_float(b) else a - truncdiv(a, b) * b
-
-
 def _float_type(*operands: object) -> DType:
     total = as_value(sum(operands))  # type: ignore[arg-type]
     return total.dtype if total.dtype.is_float else T.float32
@@ -95,7 +87,7 @@ _UNARY = """
 """
 _OPERANDS = {
     **dict.fromkeys(_UNARY.split(), "x"),
-    **dict.fromkeys(("floordiv", "floormod", "min", "max"), "a b"),
+    **dict.fromkeys(("floordiv", "floormod", "truncdiv", "truncmod", "min", "max"), "a b"),
     **dict.fromkeys(("fmod", "pow", "shift_left", "shift_right"), "x y"),
     **dict.fromkeys(("atan2", "copysign"), "x1 x2"),
     "ceildiv": "lhs rhs",
@@ -103,9 +95,9 @@ _OPERANDS = {
 }
 _NODES = {
     "Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "FloorDiv": T.floordiv, "FloorMod": T.floormod,
-    "Div": lambda a, b: a / b if _is_float(a) or _is_float(b) else truncdiv(a, b), "Mod": truncmod,
+    "Div": lambda a, b: a / b if _is_float(a) or _is_float(b) else T.truncdiv(a, b), "Mod": T.truncmod,
     "EQ": operator.eq, "NE": operator.ne, "LT": operator.lt, "LE": operator.le, "GT": operator.gt, "GE": operator.ge,
-    "Min": T.min, "Max": T.max, "truncdiv": truncdiv, "truncmod": truncmod,
+    "Min": T.min, "Max": T.max,
     "And": lambda a, b: as_condition(a) & as_condition(b), "Or": lambda a, b: as_condition(a) | as_condition(b),
 }  # fmt: skip
 _BITWISE = {"bitwise_and": operator.and_, "bitwise_or": operator.or_, "bitwise_xor": operator.xor}

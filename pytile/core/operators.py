@@ -87,6 +87,18 @@ def _power(base: Any, exponent: Any) -> Any:
     return _chosen(exponent < 0, reciprocal, np.power(base, np.maximum(exponent, 0)))
 
 
+def _truncated(a: Any, b: Any) -> Any:
+    return np.floor_divide(a, b) + ((np.mod(a, b) != 0) & ((a < 0) != (b < 0))).astype(a.dtype)
+
+
+def _left_over(a: Any, b: Any) -> Any:
+    return _chosen(b == 0, b, a - _truncated(a, b) * b)
+
+
+_TRUNCATED = "(-(-{0} // {1}) if ({0} < 0) != ({1} < 0) else {0} // {1}) if {1} else 0"
+_LEFT_OVER = "(-(-{0} % abs({1})) if {0} < 0 else {0} % abs({1})) if {1} else 0"
+
+
 def _popcount(x: Any) -> Any:
     octets = np.ascontiguousarray(x).reshape(-1, 1).view(np.uint8)
     return np.unpackbits(octets, axis=1).sum(1).astype(x.dtype).reshape(np.shape(x))[()]
@@ -126,6 +138,8 @@ OPERATORS: dict[str, Operator] = {
         2, np.floor_divide, _helper("floordiv", 2), _helper("floordiv", 2), "", "{0} / {1}", "{0} // {1} if {1} else 0"
     ),
     "mod": Operator(2, np.mod, _helper("mod", 2), _helper("mod", 2), "", "{0} % {1}", "{0} % {1} if {1} else 0"),
+    "truncdiv": Operator(2, _truncated, c_int=_helper("truncdiv", 2), c_exact="{0} / {1}", python=_TRUNCATED),
+    "truncmod": Operator(2, _left_over, c_int=_helper("truncmod", 2), c_exact="{0} % {1}", python=_LEFT_OVER),
     "pow": Operator(2, _power, "pow{f}({0}, {1})", _helper("power", 2)),
     "neg": Operator(1, np.negative, "-{0}", _helper("neg", 1), python="-{0}"),
     "abs": Operator(1, np.abs, "fabs{f}({0})", _helper("abs", 1), "{0}", python="abs({0})"),

@@ -36,9 +36,9 @@ from pytile.irtools.arith import is_index
 # A last bit can move the results of these far.
 _STEPPED = frozenset({"floor", "ceil", "trunc", "rint", "floordiv", "mod", "fmod"})
 _OVERFLOWING = frozenset({"add", "sub", "mul", "neg", "shl"})
-_EXACT_IN_AN_INDEX = _OVERFLOWING | {"floordiv", "bitor", "min", "max", "min_first", "max_first", "select"}
+_EXACT_IN_AN_INDEX = _OVERFLOWING | {"floordiv", "truncdiv", "bitor", "min", "max", "min_first", "max_first", "select"}
 _BITWISE = frozenset({"bitand", "bitor", "bitxor", "shl", "shr", "invert"})
-_PROMOTED_BY_C = (_EXACT_IN_AN_INDEX - {"select"}) | _BITWISE | BY_VALUE | {"mod", "abs"}
+_PROMOTED_BY_C = (_EXACT_IN_AN_INDEX - {"select"}) | _BITWISE | BY_VALUE | {"mod", "truncmod", "abs"}
 
 
 def _split(operands: Sequence[Operand]) -> tuple[list[DType], list[Number]]:

@@ -21,7 +21,9 @@ from pytile.irtools import visit
 
 Range = tuple[int, int]  # both ends included
 Terms = frozenset[tuple[Expr, int]]  # a sum of coefficient x atom
-_PROOF_STEPS, _PROOF_DEPTH = 24, 6  # most comparisons that come this far are real guards, so a search gives up soon
+_PROOF_STEPS, _PROOF_DEPTH = 16, 6  # most comparisons that come this far are real guards, so a search gives up soon
+DIVISIONS = frozenset(("floordiv", "mod", "truncdiv", "truncmod"))
+_BOTH, _EITHER = ("and", "bitand"), ("or", "bitor")  # of conditions
 _RELATING = frozenset(("floordiv", "mod", "min", "max", "cast"))
 
 
@@ -120,8 +122,11 @@ def negate(condition: Expr) -> Expr:
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
-    if isinstance(condition, Op) and condition.name == "and":
+    if isinstance(condition, Op) and condition.name in _BOTH:
         return conjuncts(condition.args[0]) + conjuncts(condition.args[1])
+    if isinstance(condition, Op) and condition.name == "not":
+        if isinstance(either := condition.args[0], Op) and either.name in _EITHER:
+            return [part for side in either.args for part in conjuncts(negate(side))]
     return [] if condition == ir.TRUE else [condition]
 
 
@@ -218,12 +223,21 @@ class Facts:
         for part in conjuncts(condition):
             if (gap := self.gap(part)) is not None and gap.terms and visit.is_pure(part):
                 assert isinstance(part, Op)
-                for form in {"lt": [gap], "le": [gap], "eq": [gap, gap.times(-1)]}.get(part.name, []):
+                forms = {"lt": [gap], "le": [gap], "eq": [gap, gap.times(-1)]}.get(part.name, [])
+                for form in (*forms, *(weaker for each in forms for weaker in self._without_extrema(each))):
                     unit = math.gcd(*form.terms.values())
                     key = frozenset((atom, coefficient // unit) for atom, coefficient in form.terms.items())
                     most = (-form.constant - (part.name == "lt")) // unit
                     limits[key] = min(most, limits.get(key, most), self._limits.get(key, most))
         return Facts(self, limits) if limits else self
+
+    def _without_extrema(self, form: Linear) -> Iterator[Linear]:
+        """Forms that are no greater: `i - min(a, b)` gives `i - a` and `i - b`."""
+        for atom, factor in form.terms.items():
+            if type(atom) is Op and atom.name == ("min" if factor < 0 else "max"):
+                yield from (
+                    less for arg in atom.args if (less := form.without(atom).plus(self.exact(arg), factor)).terms
+                )
 
     def with_multiples(self, condition: Expr) -> Facts:
         """As `assuming`, and with what the condition says of divisibility: if 4 divides n, then n is `n // 4 * 4`.
@@ -238,9 +252,9 @@ class Facts:
         return facts.assuming(condition)
 
     def _divisors(self, condition: Expr) -> dict[Expr, int]:
-        if type(condition) is Op and condition.name in ("and", "or"):
+        if type(condition) is Op and condition.name in _BOTH + _EITHER:
             a, b = map(self._divisors, condition.args)
-            join = math.lcm if condition.name == "and" else math.gcd
+            join = math.lcm if condition.name in _BOTH else math.gcd
             return {var: join(a.get(var, 1), b.get(var, 1)) for var in a | b}
         if type(condition) is Op and condition.name == "eq" and (gap := self.gap(condition)):
             remainder = _by_constant(next(iter(gap.terms)), "mod") if len(gap.terms) == 1 else None
@@ -320,6 +334,10 @@ class Facts:
                 return min(a[0], 0), max(a[1], 0)
             case "mod" if b[0] >= 0:
                 return 0, max(0, min(b[1] - 1, a[1] if a[0] >= 0 else b[1]))
+            case "truncdiv" if b[0] > 0:
+                return min(-(-a[0] // b[0]), 0), max(a[1] // b[0], 0)
+            case "truncmod" if b[0] > 0:
+                return 1 - b[1], b[1] - 1
             case "shr" if a[0] >= 0:
                 return 0, a[1]
             case "bitand" if a[0] >= 0 or b[0] >= 0:
@@ -364,13 +382,13 @@ class Facts:
             low, high = self.span(form)
             if high < 0 or low >= 0 or not depth:
                 return high < 0
-            for atom, factor in form.terms.items():
-                for cases in self._bounding(atom, factor, form):
-                    if next(steps, None) is None:
-                        return False
-                    if all(search(_eliminated(form, atom, bound), depth - 1) for bound in cases):
-                        return True
-            return False
+            ways = [
+                [_eliminated(form, atom, bound) for bound in cases]
+                for atom, factor in form.terms.items()
+                for cases in self._bounding(atom, factor, form)
+            ]
+            ways.sort(key=lambda cases: sum(len(case.terms) for case in cases))
+            return any(all(search(case, depth - 1) for case in cases) for cases, _ in zip(ways, steps))
 
         return search(form, _PROOF_DEPTH)
 
@@ -492,6 +510,8 @@ class Facts:
             return a
         if name == "neg":
             return a.times(-1)
+        if name in ("truncdiv", "truncmod") and all(self.bounds(arg)[0] >= 0 for arg in expr.args):
+            return self.linear(ir.op("floordiv" if name == "truncdiv" else "mod", *expr.args))
         b = self.linear(expr.args[-1])
         n = None if b.terms else dtype.wrap(b.constant)
         if name in ("add", "sub"):

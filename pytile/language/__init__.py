@@ -226,6 +226,8 @@ from pytile.language._scalars import (
     tan,
     tanh,
     trunc,
+    truncdiv,
+    truncmod,
 )
 from pytile.language._schedulers import BaseTileScheduler, PersistentTileScheduler
 from pytile.language._tiles import GemmWarpPolicy, clear, copy, fill, gemm, gemm_sp, transpose
@@ -329,7 +331,7 @@ __all__ = [
     "ceildiv", "clamp", "clz", "copysign", "cos", "cosh", "dtype", "erf", "exp", "exp2", "exp10", "expm1", "floor",
     "floordiv", "floormod", "fma", "fmod", "infinity", "isfinite", "isinf", "isnan", "log", "log1p", "log2", "log10",
     "max", "min", "popcount", "pow", "reinterpret", "round", "rsqrt", "sigmoid", "sin", "sinh", "sqrt", "tan", "tanh",
-    "trunc", "if_then_else", "shift_left", "shift_right", "mulhi",
+    "trunc", "truncdiv", "truncmod", "if_then_else", "shift_left", "shift_right", "mulhi",
     # views, annotations and hints
     "Layout", "annotate_layout", "annotate_safe_value", "assume", "disable_warp_group_reg_alloc", "no_set_max_nreg",
     "Fragment", "annotate_consumer_reg_alloc", "annotate_min_blocks_per_sm", "annotate_producer_reg_dealloc",

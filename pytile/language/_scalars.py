@@ -140,11 +140,38 @@ def floormod(a: Any, b: Any) -> Any:
     return operand(a) % operand(b)
 
 
+def _truncating(name: str, a: object, b: object) -> Any:
+    if (numbers := _plain(a, b)) is None:
+        return apply(name, a, b)
+    whole = abs(numbers[0]) // abs(numbers[1]) * (-1 if (numbers[0] < 0) != (numbers[1] < 0) else 1)
+    return whole if name == "truncdiv" else numbers[0] - whole * numbers[1]
+
+
+def _has_float(*things: object) -> bool:
+    return any(
+        each.dtype.is_float if isinstance(each, Value) else isinstance(each, float) for each in map(operand, things)
+    )
+
+
+@elementwise
+def truncdiv(a: Any, b: Any) -> Any:
+    """`a / b`, rounded towards 0, as C divides integers."""
+    if _has_float(a, b):
+        return a // b + ((a % b != 0) & ((a < 0) != (b < 0)))
+    return _truncating("truncdiv", a, b)
+
+
+@elementwise
+def truncmod(a: Any, b: Any) -> Any:
+    """What `truncdiv` leaves, with the sign of `a`."""
+    return _evaluate("fmod", a, b) if _has_float(a, b) else _truncating("truncmod", a, b)
+
+
 @elementwise
 def ceildiv(a: Any, b: Any) -> Any:
     """`a / b`, rounded up, for integers."""
     a, b = operand(a), operand(b)
-    if any(each.dtype.is_float if isinstance(each, Value) else isinstance(each, float) for each in (a, b)):
+    if _has_float(a, b):
         raise CompileError("T.ceildiv takes integers; for floats use T.ceil(a / b)")
     return a // b + (a % b != 0)  # unlike (a + b - 1) // b, this holds for any signs and cannot overflow
 

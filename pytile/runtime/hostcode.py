@@ -354,7 +354,7 @@ def _may_overflow(op: ir.Op) -> bool:
     operand, result = op.args[0].dtype, op.dtype
     if op.name in ("cast", "reinterpret"):
         return result.is_integer and not result.min <= operand.min <= operand.max <= result.max
-    if op.name == "floordiv":
+    if op.name in ("floordiv", "truncdiv"):
         return ir.static(op.args[1]) in (None, -1)
     return op.name in ("add", "sub", "mul", "neg", "abs", "invert", "shl")
 

@@ -46,6 +46,7 @@ def arithmetic(d):
         a, b, n = term(), operand(), d.pick(2, 4, 8, 3, 16, 6)
         forms = [f"{a} {symbol} {b}" for symbol in ("+", "+", "-", "*", "*", "//", "//", "%", "%", "&", "|", "^")]
         forms += [f"{b} - {a}", f"{b} // {a}", f"{b} % {a}", f"-{a}", f"~{a}", f"abs({a})", f"T.ceildiv({a}, {b})"]
+        forms += [f"T.truncdiv({a}, {b})", f"T.truncmod({a}, {b})"]
         forms += [f"{a} {shift} {d.pick(d.between(0, 5), d.between(0, 66), term())}" for shift in ("<<", ">>")]
         forms += [f"T.min({a}, {b})", f"T.max({a}, {b})", f"{a} if {test()} else {b}", f"{a} * {n} + {term()} % {n}"]
         forms += [f"{a} // {n} * {n} + {a} % {n}", f"{a} // {n} % 4 * {n} + {a} % {n}", f"{a} % {2 * n} // 2"]

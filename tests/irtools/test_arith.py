@@ -16,7 +16,7 @@ from pytile.lower.analysis.address import index_values
 RANGES = [(0, 3), (0, 31), (0, 95), (-5, 5), (1, 7), (0, 2**24), (2**31 - 9, 2**31 - 1), (-(2**31), 2**31 - 1)]
 CONSTANTS = [0, 1, 2, 3, 4, 6, 7, 8, 12, 16, 31, 32, 96, 128, -1, -4, 2**16, 2**30, 2**31 - 1, -(2**31)]
 VARS = [ir.Var(name) for name in "abc"]
-BINARY = "add add sub mul floordiv mod min max shl shr bitand bitor bitxor".split()
+BINARY = "add add sub mul floordiv mod truncdiv truncmod min max shl shr bitand bitor bitxor".split()
 
 
 def _grow(inner):

@@ -21,6 +21,8 @@ INTEGER_OPERATORS = {
     "mul": (operator.mul, operator.mul),
     "floordiv": (operator.floordiv, lambda a, b: a // b if b else 0),
     "mod": (operator.mod, lambda a, b: a % b if b else 0),
+    "truncdiv": (T.truncdiv, lambda a, b: abs(a) // abs(b) * (-1) ** ((a < 0) != (b < 0)) if b else 0),
+    "truncmod": (T.truncmod, lambda a, b: abs(a) % abs(b) * (-1) ** (a < 0) if b else 0),
     "ceildiv": (T.ceildiv, lambda a, b: -(-a // b) if b else 0),
     "shl": (operator.lshift, lambda a, b: a << b if 0 <= b < 64 else 0),
     "shr": (operator.rshift, lambda a, b: a >> (b if 0 <= b < 64 else 64)),
@@ -61,7 +63,7 @@ def test_integer_operators_at_run_time(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int64"])
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "floordiv", "mod", "shl", "shr", "min"])
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "floordiv", "mod", "truncdiv", "truncmod", "shl", "shr", "min"])
 def test_integer_operators_when_folded(name, dtype):
     values = operands(dtype)
     values = values[::5] if name in ("shl", "shr") and len(values) == 256 else values

@@ -62,6 +62,13 @@ def test_a_grid_past_65535(backend, grid):
     assert_array_equal(run(block_counter(grid), np.zeros(grid[::-1], "int32")), 1)
 
 
+def test_a_grid_is_laid_along_x_only_in_the_calls_that_need_it(fake_gpu):
+    kernel = pytile.compile(block_counter(tuple(map(T.dynamic, "xyz"))))
+    for shape in [(2, 3, 4), (1, 65_536, 1), (65_536, 1, 1)]:
+        assert_array_equal(call(kernel, np.zeros(shape, "int32")), 1)
+    assert [launch.grid for launch in fake_gpu.launches] == [(4, 3, 2), (65_536, 1, 1), (65_536, 1, 1)]
+
+
 @pytest.mark.parametrize("grid", [(7, 13), (16, 1), (5, 6, 3)])
 @pytest.mark.parametrize("order", ["row", "column"])
 def test_swizzled_blocks_each_run_once(backend, grid, order):

@@ -1,6 +1,7 @@
 """Map a kernel's blocks to CUDA's grid, which decides the order in which they start.
 
-A grid that CUDA's y and z cannot hold is laid out along x, unless its clusters extend that way.
+A grid that CUDA's y and z cannot hold is laid out along x, unless its clusters extend that way. Where that depends on
+the call, the blocks divide their number only in the calls that need it.
 `T.use_swizzle` orders the blocks in panels.
 """
 
@@ -84,8 +85,14 @@ def _in_order(blocks: list[Var], extents: tuple[Expr, ...], ctx: Context) -> tup
         if kernel.cluster > 1:  # the launcher must still see, and refuse, an x that clusters do not divide
             is_whole = ir.equal(grid[0] % kernel.cluster, 0)
             total = ir.op("select", is_whole, total, ir.index_op("min", total, grid[0]))
-        grid, number = (total, ir.ONE, ir.ONE), indices[0]
-        indices = [number % x, number // x % y if len(kernel.grid) > 2 else number // x, number // x // y]
+        number, is_held = indices[0], ir.all_of(*(facts.simplify(ir.less(e, MAX_GRID_YZ + 1)) for e in grid[1:]))
+        digits = [number % x, number // x % y if len(kernel.grid) > 2 else number // x, number // x // y]
+        indices = [ir.op("select", is_held, *pair) for pair in zip(indices, digits, strict=True)]
+        sides = zip(grid, (total, ir.ONE, ir.ONE), strict=True)
+        grid = tuple(
+            a if a == b else ir.op("select", is_held, *(ir.cast(e, dtypes.promote(a.dtype, b.dtype)) for e in (a, b)))
+            for a, b in sides
+        )
     for block, extent in zip(blocks, grid, strict=True):
         facts.declare(block, 0, min(facts.bounds(extent)[1], MAX_GRID_X) - 1)
     if kernel.panel > 1 and len(kernel.grid) > 1 and kernel.cluster == 1:

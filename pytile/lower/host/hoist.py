@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from pytile import ir
 from pytile.ir import Body, Expr, Stmt, Var
 from pytile.irtools import visit
-from pytile.irtools.arith import conjuncts, negate
+from pytile.irtools.arith import DIVISIONS, conjuncts, negate
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 
@@ -48,7 +48,7 @@ def hoist_divisions(body: Body, ctx: Context) -> Body:
 
 
 def _is_division(node: Expr) -> bool:
-    if type(node) is not ir.Op or node.name not in ("floordiv", "mod") or type(node.args[1]) is ir.Const:
+    if type(node) is not ir.Op or node.name not in DIVISIONS or type(node.args[1]) is ir.Const:
         return False
     return node.dtype.is_integer and visit.is_pure(node)
 

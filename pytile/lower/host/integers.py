@@ -11,9 +11,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from pytile import ir
+from pytile.core.dtypes import int32, int64
 from pytile.ir import Body, Expr, Op, Stmt, Var
 from pytile.irtools import visit
-from pytile.irtools.arith import Facts, Linear, Range, fits, is_index, product_range
+from pytile.irtools.arith import DIVISIONS, Facts, Linear, Range, fits, is_index, product_range
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 
@@ -96,6 +97,9 @@ def _choose(expr: Expr, facts: Facts, is_offset: bool = False) -> tuple[Expr, Ra
     if name in ("floordiv", "mod") and is_index(dtype) and divisor > 0 and divisor & (divisor - 1) == 0:
         name, operand = ("shr", divisor.bit_length() - 1) if name == "floordiv" else ("bitand", divisor - 1)
         return Op(name, (args[0], ir.const(operand, dtype)), dtype, exact=name == "shr"), bounds
-    if name in ("floordiv", "mod"):
-        return Op(name, args, dtype, exact=a[0] >= 0 and b[0] > 0), bounds
+    if name in DIVISIONS:
+        is_exact = b[0] > 0 and (a[0] >= 0 or name.startswith("trunc"))
+        if dtype is int64 and fits(a, int32) and fits(b, int32) and a[0] > int32.min:  # a fifth of the instructions
+            return ir.cast(Op(name, tuple(ir.cast(arg, int32) for arg in args), int32, is_exact), dtype), bounds
+        return Op(name, args, dtype, is_exact), bounds
     return Op(name, args, dtype, exact=name == "shr" and 0 <= b[0] and b[1] < dtype.bits), bounds

@@ -18,7 +18,7 @@ from pytile import ir
 from pytile.core import dtypes, layout
 from pytile.ir import Body, Expr, Stmt, Var
 from pytile.irtools import visit
-from pytile.irtools.arith import Linear, is_index
+from pytile.irtools.arith import DIVISIONS, Linear, is_index
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 from pytile.target import VECTOR_BYTES
@@ -106,7 +106,7 @@ def _factor_shown(let: ir.Let, ctx: Context) -> tuple[list[ir.Let], ir.Let]:
 def _is_dear(value: Expr) -> bool:
     return any(
         isinstance(node, ir.Load)
-        or (isinstance(node, ir.Op) and node.name in ("floordiv", "mod") and not isinstance(node.args[1], ir.Const))
+        or (isinstance(node, ir.Op) and node.name in DIVISIONS and not isinstance(node.args[1], ir.Const))
         for node in visit.nodes(value)
     )
 

@@ -24,9 +24,11 @@ def simplify_body(body: Body, ctx: Context) -> Body:
 
 
 def _inside(stmt: Stmt, facts: Facts) -> Facts:
-    if isinstance(stmt, ir.For) and not isinstance(stmt.stop, ir.Const) and (ir.static(stmt.step) or 0) > 0:
-        return facts.assuming(ir.less(stmt.var, stmt.stop))
-    return facts
+    if not isinstance(stmt, ir.For) or not (step := ir.static(stmt.step)):
+        return facts
+    order = slice(None, None, 1 if step > 0 else -1)
+    sides = [("le", (stmt.start, stmt.var), stmt.start), ("lt", (stmt.var, stmt.stop), stmt.stop)]
+    return facts.assuming(ir.all_of(*(ir.op(name, *pair[order]) for name, pair, bound in sides if bound.variables)))
 
 
 def _simplify(body: Body, facts: Facts, values: dict[Var, Expr], names: dict[Expr, Var]) -> Iterator[Stmt]:
@@ -51,6 +53,8 @@ def _simplify(body: Body, facts: Facts, values: dict[Var, Expr], names: dict[Exp
                     _simplify(stmt.otherwise, facts.assuming(negate(test)), values, names)
                 )
                 yield ir.If(named(test) if names else test, then, otherwise, loc=stmt.loc)
+                if then and isinstance(then[-1], (ir.Break, ir.Continue)):
+                    facts = facts.assuming(negate(test))
         elif isinstance(stmt, ir.Check) and stmt.condition == ir.TRUE:
             continue
         elif isinstance(stmt, ir.For) and (counted := _counted(stmt, facts)):

@@ -25,6 +25,7 @@ _BITS = 128  # nothing is known of a value that may pass them
 _UNKNOWN = -(2**_BITS), 2**_BITS
 _REMEMBERED_CALLS = 1024
 _LEADING_BITS = 6
+_BY_WHOLE_VALUE = frozenset({"floordiv", "truncdiv", "shr", "min", "max", "abs", "pow"})
 _ORDERS = {"lt": {-1}, "le": {-1, 0}, "eq": {0}, "ne": {-1, 1}}  # the signs of a difference for which each holds
 
 
@@ -89,11 +90,15 @@ class Ranges:
             return bounds if fits(bounds, op.dtype) else self._of_data(op)
         readings = self._readings.operands(op, use)[op.name == "select" :]
         a, b = self._of(readings[0]), self._of(readings[-1])
-        if op.name in ("floordiv", "shr", "min", "max", "abs", "pow") and not fits(hull(a, b), dtypes.int64):
-            if op.name not in ("floordiv", "shr") or self._readings.origin(op) & TYPED or _UNKNOWN in (a, b):
+        if op.name in _BY_WHOLE_VALUE and not fits(hull(a, b), dtypes.int64):
+            if (
+                op.name not in ("floordiv", "truncdiv", "shr")
+                or self._readings.origin(op) & TYPED
+                or _UNKNOWN in (a, b)
+            ):
                 a = b = _UNKNOWN  # an operand that 64 bits cannot hold may have wrapped
         bounds = OPERATIONS[op.name](a, b) if is_arithmetic(op) else a
-        if not within(bounds, _UNKNOWN) or (_UNKNOWN in (a, b) and op.name not in ("mod", "bitand")):
+        if not within(bounds, _UNKNOWN) or (_UNKNOWN in (a, b) and op.name not in ("mod", "truncmod", "bitand")):
             bounds = _UNKNOWN
         if self._readings.is_exact(op, use) or fits(bounds, op.dtype):
             return bounds
@@ -126,6 +131,11 @@ def _remainder(a: Range, b: Range) -> Range:
         return a[0] % b[0], a[1] % b[0]
     most = max(b[1] - 1, 0)
     return min(b[0] + 1, 0), min(most, a[1]) if a[0] >= 0 else most
+
+
+def _left_over(a: Range, b: Range) -> Range:
+    most = max(_magnitude(b) - 1, 0)
+    return max(min(a[0], 0), -most), min(max(a[1], 0), most)
 
 
 def _powers_of_two(count: Range) -> Range:
@@ -170,6 +180,8 @@ OPERATIONS: dict[str, Callable[[Range, Range], Range]] = {
     **dict.fromkeys(("select", *COPIES), hull),
     "floordiv": _quotient,
     "mod": _remainder,
+    "truncdiv": lambda a, b: hull(_quotient(a, b), (0, 0)) if a[0] < 0 else _quotient(a, b),
+    "truncmod": _left_over,
     "shl": _shifted_left,
     "shr": _shifted_right,
     "pow": _power,

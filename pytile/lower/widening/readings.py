@@ -22,7 +22,7 @@ from pytile.core import dtypes
 from pytile.errors import Loc
 from pytile.ir import Buffer, Expr, Op, Var
 from pytile.irtools import visit
-from pytile.irtools.arith import is_index
+from pytile.irtools.arith import DIVISIONS, is_index
 
 # What a value is made from, as a set of bits. With none of them, it is made from Python's ints.
 INDEX = 1  # a block, thread or loop variable, or a size
@@ -37,8 +37,8 @@ MARKS = frozenset({"typed", "untyped", "promoted"})  # what the trace says to th
 COPIES = frozenset({"cast", "untyped", "promoted"})
 RING = COPIES | {"add", "sub", "mul", "neg", "invert", "shl", "select"}  # low bits give low bits
 BITWISE = frozenset({"bitand", "bitor", "bitxor"})
-_BY_LEFT = frozenset({"floordiv", "mod", "shl", "shr", "pow"})  # the right operand only says by how much
-_ADDRESSING = RING | {"floordiv", "min", "max", "abs", "bitor"}
+_BY_LEFT = frozenset({*DIVISIONS, "shl", "shr", "pow"})  # the right operand only says by how much
+_ADDRESSING = RING | {"floordiv", "truncdiv", "min", "max", "abs", "bitor"}
 _ARITHMETIC = _ADDRESSING | BITWISE | _BY_LEFT
 
 Name = Var | Buffer  # what a `Let` binds, or the cell in which the sides of a branch join
@@ -165,7 +165,7 @@ class Readings:
             return [Reading(arg, Use.VALUE) for arg in op.args]
         if op.name in RING or _aligns(op):
             uses = [max(use, Use.TERM)] * len(op.args)
-        elif use is Use.ADDRESS and op.name != "mod":
+        elif use is Use.ADDRESS and op.name not in ("mod", "truncmod"):
             uses = [use] * len(op.args)
         else:
             return self._beside_an_index(op)
