@@ -147,7 +147,8 @@ def returns(d):
     if d.chance(25):
         return named_barriers(d, leaves=True)
     slots, record, t = _slots(d), _record(d), d.thread.text
-    by_index = d.chance(35)
+    fragment = regions.initialise(d, d.allocate("fragment", (4, 32), dtypes.int32, 4))
+    by_index = d.chance(35)  # the whole block then still helps with a tile operation
     with lanes.as_thread(d):
         for _ in range(d.pick(1, 1, 2)):
             leaves = (
@@ -157,6 +158,9 @@ def returns(d):
                 d.emit("T.thread_return()", "T.thread_return")
             whole = ["T.sync_threads()", f"{record} += T.syncthreads_count({t} % 2 == 0)"] * d.chance(50)
             _code(d, slots, record, ["T.sync_warp()", *whole], 1024 if whole else 32)
+        if by_index:
+            sums = d.tensor((4,), dtypes.int32, _ANY, lead=d.block)
+            d.emit(f"T.reduce_sum({fragment.name}, {sums.at([':'])})")
 
 
 def grid_barriers(d):
