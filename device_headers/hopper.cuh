@@ -112,7 +112,11 @@ PT_DEVICE void wait_for_prerequisites() { asm volatile("griddepcontrol.wait;" ::
 struct alignas(64) TensorMap { u64 words[16]; };
 
 // Orders this thread's reads and writes of shared memory before those of TMA and wgmma. A barrier must follow.
-PT_DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// One that is `Global` covers its accesses to tensors too.
+template <bool Global = false> PT_DEVICE void fence_proxy_async() {
+  if constexpr (Global) asm volatile("fence.proxy.async;" ::: "memory");
+  else asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 namespace detail {
 // An `Eviction` is 0 for the usual, 1 for lines that L2 drops first, and 2 for those that it drops last.

@@ -80,7 +80,7 @@ struct Map {
 }  // namespace host
 
 using host::tma_store_commit;
-using host::fence_proxy_async;
+template <bool Global = false> PT_DEVICE void fence_proxy_async() { host::fence_proxy_async(); }
 
 template <int Eviction = 0, class T, class... Int>
 PT_DEVICE void tma_load(ptr<T> to, host::Map map, ptr<u64> barrier, Int... at) {

@@ -181,3 +181,70 @@ def test_tensor_maps_never_overflow_the_parameters(copied, others):
             y[0, 1] = sum(source[0, 1] for source in sources[copied + others // 2 :])
 
     assert any(verdicts(main))
+
+
+@pytest.mark.parametrize("start", [(0, 8, 0), (0, -5, 0), (0, -16, 0), (0, 3, -8), (-1, 0, 0), (1, 30, 16)], ids=str)
+def test_a_store_may_start_wherever_memory_says(backend, start):
+    @T.prim_func
+    def main(at: T.Tensor((3,), "int32"), x: T.Tensor((16, 32), "float32"), y: T.Tensor((2, 40, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            tile, (matrix, row, column) = T.alloc_shared((16, 32), "float32"), (at[0], at[1], at[2] * 4)
+            for _ in range(2):
+                T.copy(x, tile, prefer_instruction="tma")
+                T.copy(tile, y[matrix, row : row + 16, column : column + 32], prefer_instruction="tma")
+
+    x, (matrix, row, column) = ints(16, 32), start
+    want = poison(3, 120, 96)
+    want[matrix + 1, row + 40 : row + 56, column + 32 : column + 64] = x
+    at = np.array([matrix, row, column // 4], "int32")
+    assert_array_equal(run(main, at, x, poison(2, 40, 32)), want[1:, 40:80, 32:64])
+    assert verdicts(main) == [True, True]
+
+
+@pytest.mark.parametrize("masked", [0, 1, 2, 5])
+def test_the_threads_may_write_a_tensor_in_some_trips(backend, masked):
+    @T.prim_func
+    def main(which: T.int32, y: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((16, 32), "float32")
+            for k in range(3):
+                T.fill(tile, k)
+                if k == which:
+                    for i, j in T.Parallel(16, 32):
+                        if j < 20:
+                            y[k * 8 + i, j] = tile[i, j]
+                else:
+                    T.copy(tile, y[k * 8, 0], prefer_instruction="tma")
+            y[31, 0] = 7
+
+    want = poison(32, 32)
+    for k in range(3):
+        want[k * 8 : k * 8 + 16, : 20 if k == masked else 32] = k
+    want[31, 0] = 7
+    assert_array_equal(run(main, masked, poison(32, 32)), want)
+    assert verdicts(main) == [True] and "fence.proxy.async;" in pytile.compile(main, arch="sm_90a").get_ptx()
+
+
+def test_a_warp_stores_what_another_role_made_and_later_overwrites(hopper):
+    @T.prim_func
+    def main(y: T.Tensor((48, 32), "float32")):
+        with T.Kernel(1, threads=160):
+            tile, made, stored = T.alloc_shared((16, 32), "float32"), T.alloc_barrier(128), T.alloc_barrier(32)
+            if T.get_thread_binding() < 128:
+                for k in range(3):
+                    T.fill(tile, k)
+                    y[k * 16, 1] = 8
+                    T.barrier_arrive(made)
+                    T.barrier_wait(stored, k)
+                    y[k * 16, 0] = 9
+            else:
+                for k in range(3):
+                    T.barrier_wait(made, k)
+                    T.copy(tile, y[k * 16, 0], prefer_instruction="tma")
+                    T.barrier_arrive(stored)
+            T.fill(y[47, :], 5)
+
+    want = np.repeat(np.arange(3.0), 16 * 32).reshape(48, 32)
+    want[::16, 0], want[47] = 9, 5
+    assert_array_equal(run(main, poison(48, 32)), want)
+    assert verdicts(main) == [True]

@@ -35,7 +35,9 @@ from pytile.target import (
 
 _MAX_RANK, _MAX_EXTENT, _MAX_BOXES = 5, 256, 32
 _MAX_PHASE_BYTES = 2**20 - 1
+_ANY_INDEX = 2**30  # a bound this far below 0 comes from a type, and does not say that the program goes there
 _EVICTIONS = {"evict_first": 1, "evict_last": 2}  # as hopper.cuh numbers them
+GLOBAL_FENCE = ir.Call("fence_proxy_async", template=(True,))  # between a thread's write to a tensor and TMA's
 _CLAIMANTS = ir.TmaLoad, ir.TmaStore, ir.Gemm
 
 
@@ -252,11 +254,11 @@ def _tensor_obstacle(box: Region, is_store: bool, ctx: Context) -> str | None:
     related = [access for access in visit.accesses(ctx.kernel.body) if ctx.may_alias(access.buffer, tensor)]
     if not is_store:
         return f"the kernel may write `{name}`" if any(access.writes for access in related) else None
-    if any(access.reads or access.indices is not None or access.buffer is not tensor for access in related):
+    if any(access.reads or access.atomic or access.buffer is not tensor for access in related):
         return f"the kernel accesses `{name}` in other ways too"
     if any(stmt.orders for stmt in visit.walk(ctx.kernel.body)):
         return "the kernel's ordered atomics would not cover the store"
-    if any(facts.bounds(start)[0] < 0 for start in box.origin):
+    if any(-_ANY_INDEX < facts.bounds(start)[0] < 0 for start, _ in _straddling(box, ctx)):
         return "a store cannot start at a negative index, and this one may"
     overhangs = facts.simplify(ir.less(tensor.shape[-1], box.origin[-1] + box.shape[-1])) != ir.FALSE
     if overhangs and not is_whole_vectors(tensor.shape[-1]):
@@ -319,7 +321,7 @@ def _transfer(copy: ir.TmaLoad | ir.TmaStore, ctx: Context) -> Iterable[Stmt]:
 
     ctx.remark("tma", copy.loc, f"copies `{tile.buffer.name}` with TMA: {math.prod(cut.counts)} x box {list(cut.box)}")
     if isinstance(copy, ir.TmaStore):
-        yield from (*boxes((), 0), ir.Call("tma_store_commit"))
+        yield from (*_unless_negative(copy, boxes((), 0), ctx), ir.Call("tma_store_commit"))
         return
     if copy.expects:
         size = math.prod(cut.box) * math.prod(cut.counts) * layout.itemsize
@@ -331,6 +333,33 @@ def _transfer(copy: ir.TmaLoad | ir.TmaStore, ctx: Context) -> Iterable[Stmt]:
     is_outside = ir.all_of(*(ir.index_op("ne", rank, number) for number in others))
     alone = build.when(is_outside, boxes((), 0)) if 1 + len(others) < ctx.kernel.cluster else ()
     yield ir.If(ir.equal(rank, first), boxes((), copy.mask), alone)
+
+
+def _straddling(box: Region, ctx: Context) -> list[tuple[Expr, int]]:
+    """The starts and the extents of the spans that may begin before the tensor and end within it."""
+    spans = [(box.origin[span.axis], ir.static(span.extent) or 1) for span in box.spans]
+    return [
+        (at, n) for at, n in spans if ctx.facts.bounds(at)[0] < 0 and math.gcd(ctx.facts.linear(at).content, 2**32) % n
+    ]
+
+
+def _unless_negative(store: ir.TmaStore, boxes: Body, ctx: Context) -> Body:
+    """TMA faults on a store that starts before the tensor. The thread then stores what lies within it."""
+    is_legal = ir.all_of(*(ir.less(-1, start) for start in store.dst.origin if ctx.facts.bounds(start)[0] < 0))
+    if not (spans := _straddling(store.dst, ctx)):
+        return build.when(is_legal, boxes)
+    reaches = ir.all_of(*(ir.less(-extent, start) for start, extent in spans))
+    return (ir.If(is_legal, boxes, (ir.If(reaches, (*by_one_thread(store, ctx), GLOBAL_FENCE)),)),)
+
+
+def by_one_thread(copy: ir.TmaLoad | ir.TmaStore, ctx: Context, point: tuple[Expr, ...] = ()) -> Body:
+    if len(point) == len(copy.dst.spans):
+        return (ir.Store(copy.dst.buffer, copy.dst.at(point), ir.Load(copy.src.buffer, copy.src.at(point))),)
+    extent = copy.dst.shape[len(point)]
+    loop = ir.For(Var("i", extent.dtype), ir.const(0, extent.dtype), extent, ir.const(1, extent.dtype), ())
+    ctx.facts.declare_defined(loop)
+    kind: ir.LoopKind = "rolled" if isinstance(copy, ir.TmaStore) else "serial"
+    return (replace(loop, body=by_one_thread(copy, ctx, (*point, loop.var)), kind=kind),)
 
 
 def _coordinate(index: Expr, ctx: Context) -> Expr:

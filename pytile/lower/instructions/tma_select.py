@@ -72,7 +72,7 @@ def _load(load: ir.TmaLoad, alone: bool, ctx: Context) -> Iterator[Stmt]:
         )
     if alone or load.leaders:
         ctx.remark("tma-declined", loc, f"one thread copies instead of TMA: {verdict}", True)
-        yield ir.ThreadCode(build.when(tma.is_leader(load, ctx), _by_one_thread(load, (), ctx)), loc=loc)
+        yield ir.ThreadCode(build.when(tma.is_leader(load, ctx), tma.by_one_thread(load, ctx)), loc=loc)
     else:
         ctx.remark("tma-declined", loc, f"the threads copy instead of TMA: {verdict}", True)
         yield from (ir.Copy(load.src, load.dst, tma=False, loc=loc), ir.Barrier(loc=loc))
@@ -80,15 +80,6 @@ def _load(load: ir.TmaLoad, alone: bool, ctx: Context) -> Iterator[Stmt]:
         size = ir.cast(ir.product(load.dst.shape) * load.dst.buffer.dtype.bytes, dtypes.int32)
         landed = ir.Call("mbarrier_complete_tx", (pointer(load.mbarriers, load.index), size))
         yield ir.ThreadCode(build.when(tma.is_leader(load, ctx), [landed]), loc=loc)
-
-
-def _by_one_thread(load: ir.TmaLoad, point: tuple[ir.Expr, ...], ctx: Context) -> Body:
-    if len(point) == len(load.dst.spans):
-        return (ir.Store(load.dst.buffer, load.dst.at(point), ir.Load(load.src.buffer, load.src.at(point))),)
-    extent = load.dst.shape[len(point)]
-    loop = ir.For(Var("i", extent.dtype), ir.const(0, extent.dtype), extent, ir.const(1, extent.dtype), ())
-    ctx.facts.declare_defined(loop)
-    return (replace(loop, body=_by_one_thread(load, (*point, loop.var), ctx)),)
 
 
 @lowering_pass(requires="pipelines", analyses="uniformity tile_claims", provides="tma_copies", per_role=True)
@@ -123,19 +114,30 @@ def select_tma(body: Body, ctx: Context) -> Body:
 def _choose(body: Body, ctx: Context) -> dict[Stmt, tuple[Region, Region]]:
     """The loops that TMA takes, with their sources and destinations."""
     loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
+    asked_for = {loop for loop in loops if loop.tma}
     chosen: dict[Stmt, tuple[Region, Region]] = {loop: pair for loop in loops if (pair := _wanted(loop, body, ctx))}
+
+    def refuse(loop: Stmt, reason: str) -> None:
+        ctx.remark("tma-declined", loop.loc, f"the threads copy instead of TMA: {reason}", loop in asked_for)
+        del chosen[loop]
 
     def decline(verdict_on: Callable[[Region, Region], object]) -> None:
         for loop in loops:
             if loop in chosen and isinstance(verdict := verdict_on(*chosen[loop]), str):
-                ctx.remark("tma-declined", loop.loc, f"the threads copy instead of TMA: {verdict}", bool(loop.tma))
-                del chosen[loop]
+                refuse(loop, verdict)
 
     def decline_mixed_writes() -> None:
-        """Nothing orders TMA's writes to a tensor against the threads', so it makes all of them or none."""
-        rest = visit.rewrite(body, lambda stmt: () if stmt in chosen else None)
-        taken = {buffer for buffer in visit.written(rest) | ctx.foreign if buffer.scope == "global"}
-        decline(lambda _, dst: dst.buffer.storage in taken and f"not every write to `{dst.buffer.name}` is by TMA")
+        """Other writes to its tensor must wait for the whole of a store, so TMA takes it only where that is rare."""
+        for stmts in (body, *(inner for stmt in visit.walk(body) for inner in visit.bodies(stmt))):
+            if stores := [stmt for stmt in stmts if stmt in chosen and chosen[stmt][1].buffer.scope == "global"]:
+                beside = visit.written(
+                    s for s in stmts if s not in chosen and isinstance(s, (*ir.BLOCK_WIDE, ir.Store))
+                )
+                for store in stores:
+                    tile, tensor = (region.buffer for region in chosen[store])
+                    # A role that hands the tile on waits for the store there in any case.
+                    if tensor.storage in beside or (tensor.storage in ctx.foreign and tile not in ctx.foreign):
+                        refuse(store, f"not every write to `{tensor.name}` is by TMA")
 
     decline(lambda src, dst: tma.legal_layouts(src, dst, ctx))
     if any(loop.unawaited for loop in chosen) and _others_wait_for_stores(body, ctx):

@@ -6,12 +6,16 @@ s[:] = f                    if tid == 0: tma_store_wait
                             barrier
                             s[:] = f
 
+Where the threads write to the tensor too, or another role may, they wait until the store has reached it. Their own
+writes are followed by a proxy fence.
+
 A program that has waits of its own looks after the tiles and tensors of its `unawaited` stores. Only the first thread's
 wait counts, so a barrier still comes between that and the tile's next write.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -24,6 +28,7 @@ from pytile.irtools.dataflow import Flow
 from pytile.lower.analysis.shapes import may_overlap
 from pytile.lower.analysis.uniformity import diverges
 from pytile.lower.context import Context
+from pytile.lower.instructions.tma import GLOBAL_FENCE
 from pytile.lower.passes import lowering_pass
 from pytile.lower.sync.shared_alloc import share_bytes
 
@@ -38,6 +43,7 @@ class Flight(NamedTuple):
 
 
 InFlight = frozenset[Flight]
+_HANDOVERS = *ir.ARRIVALS, ir.Barrier, ir.ClusterBarrier, ir.WarpRole
 
 
 @lowering_pass(
@@ -61,12 +67,26 @@ def await_tma_stores(body: Body, ctx: Context) -> Body:
         idle = {b for a, b in pairwise(stmts) if isinstance(a, ir.TmaStore) and a.unawaited and b in own}
         idle = {call for call in idle if Trait.STORE_WAIT not in call.traits} if by_hand else own
         body = visit.rewrite(body, lambda stmt: () if stmt in idle else None)
+    body = _with_writes_fenced(body, ctx)
     if not stores:
         return body
     flights = _Flights(by_hand, ctx)
     publishes = any(call.template[0] for call in visit.calls(ctx.kernel.body, Trait.STORE_WAIT))
+    publishes |= any(store.dst.buffer in ctx.foreign for store in stores)
     last = [wait(publishes, body[-1])] if flights.forward(body, frozenset()) else []
     return (*visit.rewrite(body, waits), *last)
+
+
+def _with_writes_fenced(body: Body, ctx: Context) -> Body:
+    stored = {stmt.dst.buffer for stmt in visit.walk(ctx.whole) if isinstance(stmt, ir.TmaStore)}
+
+    def fenced(stmt: Stmt) -> Body | None:
+        if isinstance(stmt, ir.TmaStore) or stored.isdisjoint(visit.written([stmt])):
+            return (stmt,)
+        is_write = isinstance(stmt, ir.BLOCK_WIDE) or not visit.bodies(stmt)
+        return (stmt, replace(GLOBAL_FENCE, loc=stmt.loc)) if is_write else None
+
+    return visit.rewrite(body, fenced) if stored else body
 
 
 class _Flights(Flow[InFlight]):
@@ -120,7 +140,10 @@ class _Flights(Flow[InFlight]):
 
     def needs_tensor(self, stmt: Stmt, flight: Flight) -> bool:
         store, earlier = flight.store, flight.earlier
-        if not isinstance(stmt, ir.TmaStore) or stmt.dst.buffer is not store.dst.buffer:
+        if not isinstance(stmt, ir.TmaStore):
+            hands_over = store.dst.buffer in self.ctx.foreign and visit.contains([stmt], _HANDOVERS)
+            return hands_over or store.dst.buffer in visit.written([stmt])
+        if stmt.dst.buffer is not store.dst.buffer:
             return False
         if self.by_hand and store.unawaited and stmt.unawaited:
             return False
