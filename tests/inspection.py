@@ -38,3 +38,8 @@ def access_widths(kernel, instruction):
 
 def barriers(kernel):
     return kernel.get_kernel_source().count("pt::sync()")
+
+
+def warp_barriers(kernel):
+    """Those that lowering has added. A program's own have a mask."""
+    return kernel.get_kernel_source().count("pt::sync_warp()")

@@ -5,7 +5,7 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
-from inspection import barriers
+from inspection import barriers, warp_barriers
 from support import ROOT, ints, poison, rng, run
 from tracing import assert_refused, device, run_cell
 
@@ -169,7 +169,8 @@ def test_pointers_and_several_results(compiled, threads):
     x, count, y, i = ints(50, 2), np.zeros(1, "int32"), poison(50, 3, dtype="float16"), np.arange(50)
     (kernel := pytile.compile(main))(x, count, y)
     assert np.array_equal(y, np.column_stack([(x[:, 0] - x[:, 1])[::-1], np.where(i > 9, -i, -1), i <= 9]))
-    assert count[0] == 100 and barriers(kernel) == 1 and kernel.resources()["main_kernel"].stack_bytes == 0
+    assert count[0] == 100 and barriers(kernel) + warp_barriers(kernel) == 1
+    assert kernel.resources()["main_kernel"].stack_bytes == 0
 
 
 def test_barriers_and_flags(compiled):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from inspection import barriers
+from inspection import barriers, warp_barriers
 from numpy.testing import assert_array_equal
 from support import call, poison
 
@@ -10,7 +10,7 @@ import pytile
 import pytile.language as T
 
 
-@pytest.mark.parametrize("shift, needed", [(0, 1), (2, 2)])
+@pytest.mark.parametrize("shift, needed", [(0, 0), (2, 1)])
 def test_an_accumulators_layout(backend, shift, needed):
     """With a shift, the last trips write what a neighbour wrote before."""
 
@@ -29,10 +29,10 @@ def test_an_accumulators_layout(backend, shift, needed):
     for n in range(8):
         want[place(np.arange(64), n)] = np.arange(64) * 8 + n
     assert_array_equal(call(kernel, poison(*want.shape, dtype="int32")), want)
-    assert barriers(kernel) == needed
+    assert (barriers(kernel), warp_barriers(kernel)) == (1, needed)
 
 
-@pytest.mark.parametrize("step, needed", [(16, 1), (8, 2)])
+@pytest.mark.parametrize("step, needed", [(16, 0), (8, 1)])
 def test_rows_of_stmatrix(backend, step, needed):
     @T.prim_func
     def main(y: T.Tensor((32, 3 * step + 16), "int16")):
@@ -45,4 +45,4 @@ def test_rows_of_stmatrix(backend, step, needed):
 
     kernel, columns = pytile.compile(main), np.arange(3 * step + 16)
     assert (call(kernel, poison(32, len(columns), dtype="int16")) == np.minimum(columns // step, 3)).all()
-    assert barriers(kernel) == needed
+    assert (barriers(kernel), warp_barriers(kernel)) == (1, needed)

@@ -6,9 +6,9 @@
                                            barrier
                                            y[k, :] = s[::-1]
 
-The walk carries the accesses that no barrier has covered. A branch that only some threads take is
-cut in two around a barrier. A loop that threads still leave at different times needs none inside:
-`lockstep` has rewritten those that do.
+The walk carries the accesses that no barrier has covered. Where only lanes of one warp meet, the barrier is the
+warp's, and what it covers stays pending for the other warps. A branch that only some threads take is cut in two around
+a barrier. A loop that threads still leave at different times needs none inside: `lockstep` has rewritten those that do.
 """
 
 from __future__ import annotations
@@ -25,11 +25,13 @@ from pytile.lower.analysis.uniformity import diverges, ends_on_data, parts_warps
 from pytile.lower.build import guarded
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
-from pytile.lower.sync.hazards import Hazards, Owner, Touch
-from pytile.lower.sync.warp_scope import WarpScope, syncs_warp
+from pytile.lower.sync.hazards import Hazards
+from pytile.lower.sync.touches import Owner, Touch
+from pytile.lower.sync.trial import Scope
+from pytile.lower.sync.warp_scope import syncs_warp
 
 Pending = dict[Touch, None]  # an ordered set
-_MAX_PENDING = 24  # beyond this, indices are forgotten, so that the walk stays linear
+_MAX_PENDING = 48  # beyond this, indices are forgotten, so that the walk stays linear
 
 
 @lowering_pass(requires="store_waits", analyses="uniformity", provides="barriers", per_role=True)
@@ -51,9 +53,9 @@ class _Placer(Flow[Pending]):
         super().__init__()
         self.ctx, self.hazards = ctx, Hazards(body, ctx)
         self.owner, self.records = Owner("thread", (ctx.thread,)), True
-        self.warps = WarpScope(self.hazards, self.owner)
+        self.guards: tuple[Expr, ...] = ()
         self.absent: Pending = {}  # made before a branch, by lanes that may not be in it
-        self.before: set[Stmt] = set()
+        self.before: dict[Stmt, Scope] = {}
         self.split: set[Stmt] = set()
         self.private: set[Stmt] = set()  # loops that the threads outside their branch cannot follow
 
@@ -68,37 +70,38 @@ class _Placer(Flow[Pending]):
     def join(self, *states: Pending) -> Pending:
         result = dict.fromkeys(touch for state in states for touch in state)
         if len(result) > _MAX_PENDING:
-            vague = (t._replace(indices=None, owner=t.owner if t.owner and not t.owner.vars else None) for t in result)
-            result = dict.fromkeys(vague)
+            result = dict.fromkeys(touch.vague() for touch in result)
         return result
 
-    def clashes(self, pending: Iterable[Touch], touches: Iterable[Touch]) -> bool:
-        return any(
-            self.hazards.conflict(earlier, later)
-            and not (earlier.in_warp and self.warps.meet_only_in_a_warp(earlier, later))
-            for later in touches
-            for earlier in pending
-        )
+    def needed(self, pending: Iterable[Touch], touches: Iterable[Touch]) -> Scope:
+        """The barrier that must part them. A thread that has returned comes only to the block's."""
+        widest = Scope.THREAD
+        for later in touches:
+            for earlier in pending:
+                widest = max(widest, self.hazards.scope(earlier, later))
+                if widest is Scope.BLOCK or (widest and self.ctx.kernel.has_returns):
+                    return Scope.BLOCK
+        return widest
 
     def transfer(self, stmt: Stmt, pending: Pending) -> Pending:
-        pending = {} if isinstance(stmt, ir.Barrier) or stmt in self.before else pending
+        pending = {} if isinstance(stmt, ir.Barrier) else _past(self.before.get(stmt), pending)
         if not pending and not self.records:
             return pending
         if syncs_warp(stmt):
             return dict.fromkeys(t if t in self.absent else t._replace(in_warp=True) for t in pending)
-        parts, enters = self.parts(stmt), self.enters(stmt)
+        parts, enters, find = self.parts(stmt), self.enters(stmt), self.hazards.touches.of
         owner = self.narrowed(stmt) if parts else self.owner
-        touches = list(self.hazards.touches(stmt, owner, inside=not enters or (parts and self.records)))
+        touches = list(find(stmt, owner, self.guards, inside=not enters or (parts and self.records)))
         # A wait accesses nothing itself: it makes earlier asynchronous accesses pending.
-        if not isinstance(stmt, (ir.CpAsyncWait, ir.WgmmaWait)) and self.clashes(pending, touches):
-            self.before.add(stmt)
-            pending = {}
+        if not isinstance(stmt, (ir.CpAsyncWait, ir.WgmmaWait)) and (scope := self.needed(pending, touches)):
+            self.before[stmt] = scope
+            pending = _past(scope, pending)
         if not self.records or isinstance(stmt, ir.TmaStore):  # whose wait brings its own barrier
             return {} if stmt in self.split else pending
         if isinstance(stmt, ir.Store) and self.reads_what_others_write(stmt, touches):
             self.split.add(stmt)
             return dict.fromkeys(touch for touch in touches if touch.writes)
-        made = self.hazards.touches(stmt, owner, inside=False) if parts and enters else touches
+        made = find(stmt, owner, self.guards, inside=False) if parts and enters else touches
         in_flight = isinstance(stmt, ir.TmaLoad) or (isinstance(stmt, ir.Parallel) and stmt.asynchronous)
         return self.join(pending, dict.fromkeys(touch for touch in made if not (in_flight and touch.writes)))
 
@@ -111,23 +114,20 @@ class _Placer(Flow[Pending]):
             return super().through(stmt, before, entering, jumps)
         # The two sides of a branch that only some threads take run one after the other.
         self.private.update(filter(ends_on_data, visit.walk([stmt])))
-        outer, self.owner = self.owner, self.narrowed(stmt)
-        for side in visit.bodies(stmt):
-            entering = self.side(stmt, side, entering)
-        self.owner = outer
+        assert isinstance(stmt, ir.If)
+        outer = self.owner, self.guards, self.absent
+        self.owner = self.narrowed(stmt)
+        for side, condition in ((stmt.then, stmt.condition), (stmt.otherwise, negate(stmt.condition))):
+            if side:
+                self.guards = self.hazards.touches.assuming(outer[1], condition)
+                self.absent = outer[2] | entering if parts_warps(stmt, self.ctx) else outer[2]
+                after = self.forward(side, entering) or {}
+                # A barrier of the warp in it does nothing for the lanes, or the warps, that stay outside.
+                if parts_warps(stmt, self.ctx):
+                    after = {t if t in entering else t._replace(in_warp=False): None for t in after}
+                entering = self.join(after, {t: None for t in entering if t._replace(in_warp=True) in after})
+        self.owner, self.guards, self.absent = outer
         return entering
-
-    def side(self, branch: Stmt, side: Body, entering: Pending) -> Pending:
-        """A barrier of the warp in it does nothing for those that stay outside."""
-        if not any(map(syncs_warp, visit.walk(side))):
-            return self.forward(side, entering) or {}
-        outer, parts_lanes = self.absent, parts_warps(branch, self.ctx)
-        self.absent = outer | entering if parts_lanes else outer
-        after = self.forward(side, entering) or {}
-        self.absent = outer
-        if parts_lanes:
-            return dict.fromkeys(touch._replace(in_warp=False) for touch in after)
-        return self.join(after, {touch: None for touch in entering if touch._replace(in_warp=True) in after})
 
     def loop(self, loop: ir.For | ir.Loop, pending: Pending) -> Pending:
         """Its body gets the barriers that it needs itself; what came earlier gets one before it."""
@@ -139,12 +139,13 @@ class _Placer(Flow[Pending]):
             return self.joined(end, jumps.leaving, jumps.repeating) or {}
 
         after = trip({}, records=True) if self.records else {}
-        after = self.join(after, trip(dict.fromkeys(touch._replace(stale=True) for touch in after), records=False))
-        needed = set(self.before)
+        trip(dict.fromkeys(touch._replace(stale=loop) for touch in after), records=False)
+        needed = dict(self.before)
         survivors = trip(pending, records=False)
         if self.before != needed:
-            self.before = needed | {loop}
-            return after
+            scope = max(scope for stmt, scope in self.before.items() if needed.get(stmt) != scope)
+            self.before = needed | {loop: scope}
+            survivors = trip(pending := _past(scope, pending), records=False)
         runs = isinstance(loop, ir.Loop) or (
             loop.step == ir.ONE and self.ctx.facts.simplify(ir.less(loop.start, loop.stop)) == ir.TRUE
         )
@@ -164,24 +165,37 @@ class _Placer(Flow[Pending]):
 
     def reads_what_others_write(self, store: ir.Store, touches: list[Touch]) -> bool:
         reads = [t for t in touches if not t.writes and (t.buffer, t.indices) != (store.buffer, store.indices)]
-        return self.clashes(reads, (touch for touch in touches if touch.writes))
+        return bool(self.needed(reads, (touch for touch in touches if touch.writes)))
+
+
+def _past(barrier: Scope | None, pending: Pending) -> Pending:
+    if barrier is Scope.WARP:
+        return dict.fromkeys(touch._replace(in_warp=True) for touch in pending)
+    return {} if barrier else pending
 
 
 class _Inserter:
     def __init__(self, placer: _Placer) -> None:
-        self.placer, self.inserted = placer, set[Stmt]()
+        self.placer, self.inserted = placer, list[Stmt]()
 
-    def barrier(self, before: Stmt) -> Stmt:
-        self.inserted.add(barrier := ir.Barrier(loc=before.loc))
+    def barrier(self, before: Stmt, scope: Scope = Scope.BLOCK) -> Stmt:
+        barrier = ir.Barrier(loc=before.loc) if scope is Scope.BLOCK else ir.Call("sync_warp", loc=before.loc)
+        self.inserted.append(barrier)
         return barrier
+
+    def must_open(self, branch: Stmt, barriers: list[Stmt]) -> bool:
+        """Whether some threads that these barriers wait for may stay out of a branch."""
+        if not barriers or not self.placer.parts(branch):
+            return False
+        return visit.contains(barriers, ir.Barrier) or parts_warps(branch, self.placer.ctx)
 
     def block(self, body: Body) -> Body:
         result: list[Stmt] = []
         for stmt in body:
-            result += [self.barrier(stmt)] if stmt in self.placer.before else []
+            result += [self.barrier(stmt, self.placer.before[stmt])] if stmt in self.placer.before else []
             count = len(self.inserted)
             new = stmt if isinstance(stmt, ir.BLOCK_WIDE) else visit.map_bodies(stmt, self.block)
-            if isinstance(new, ir.If) and len(self.inserted) > count and self.placer.parts(stmt):
+            if isinstance(new, ir.If) and self.must_open(stmt, self.inserted[count:]):
                 result += self.opened(new, ir.TRUE)
             else:
                 result += self.split_store(new) if isinstance(new, ir.Store) and stmt in self.placer.split else [new]
@@ -191,7 +205,7 @@ class _Inserter:
         """The statements, with all threads reaching the inserted barriers and the rest under `condition`."""
         for stmt in body:
             jumps = visit.jumps_out([stmt])  # from a loop that holds a barrier, which all must leave together
-            if not jumps and self.inserted.isdisjoint(visit.walk([stmt])):
+            if not jumps and set(self.inserted).isdisjoint(visit.walk([stmt])):
                 yield from guarded(stmt, condition)
             elif not jumps and isinstance(stmt, ir.If):
                 yield from self.opened(stmt, condition)

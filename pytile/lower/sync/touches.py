@@ -1,0 +1,167 @@
+"""A statement's accesses to memory that can change, each with the threads that make it."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import Literal, NamedTuple
+
+from pytile import ir
+from pytile.core import dtypes
+from pytile.core.layout import Layout
+from pytile.core.primitives import Trait
+from pytile.ir import Body, Buffer, Expr, Stmt, Var
+from pytile.irtools import visit
+from pytile.irtools.arith import conjuncts, is_index, negate
+from pytile.lower.analysis.uniformity import differ, varies
+from pytile.lower.context import Context
+from pytile.target import VECTOR_BYTES
+
+_ALL_MEMORY = Buffer("memory", dtypes.uint8, (), "global")  # what a fence touches
+_MAX_NODES = 64  # a larger value stays behind its name
+
+
+class Owner(NamedTuple):
+    """Who makes an access. Under equal keys, equal values of `vars` mean the same thread."""
+
+    key: Hashable
+    vars: tuple[Var, ...]
+
+
+class Touch(NamedTuple):
+    """An access to memory that no barrier has covered yet.
+
+    It is made `by` the threads of a parallel loop or by each thread, where its `guards` hold; None if nobody knows.
+    """
+
+    buffer: Buffer
+    indices: tuple[Expr, ...] | None
+    writes: bool
+    owner: Owner | None
+    by: ir.Parallel | Literal["thread"] | None = None
+    guards: tuple[Expr, ...] = ()
+    any_lane: bool = False  # another lane of that thread's warp may make it
+    commutes: str = ""  # the kind of an atomic update whose result nobody sees
+    orders: bool = False  # an acquire or a release, which speaks for all global memory
+    stale: Stmt | None = None  # the loop in an earlier trip of which it was made
+    in_warp: bool = False  # a barrier of its own warp has covered it
+
+    def vague(self) -> Touch:
+        owner = self.owner if self.owner and not self.owner.vars else None
+        return self._replace(indices=None, owner=owner, by=None, guards=(), any_lane=False, stale=None)
+
+
+class Touches:
+    """Indices are spelled out: bindings give way to their values, and a loop's variable to a count of its trips."""
+
+    def __init__(self, body: Body, ctx: Context) -> None:
+        self.ctx, self.stmts = ctx, visit.walk(body)
+        self.column = functools.cache(lambda width: ctx.facts.counter("column", width))
+        self.defined_in = functools.cache(lambda loop: visit.definitions([loop]))
+        written = visit.written(body)
+        self.changing = {a.buffer for a in visit.accesses(body) if ctx.may_change(a.buffer, written)}
+        self.changing |= ctx.offsets.keys()
+        self.sources: dict[Buffer, list[Buffer]] = {}  # of each tile's asynchronous copies, if they may change
+        for copy in (stmt for stmt in self.stmts if isinstance(stmt, ir.Parallel) and stmt.asynchronous):
+            read = [a.buffer for a in visit.accesses(copy.body) if a.buffer.scope == "global"]
+            for tile in visit.written(copy.body):
+                self.sources.setdefault(tile, []).extend(tensor for tensor in read if tensor in self.changing)
+        counts = Counter(var for stmt in self.stmts for var in visit.defined(stmt))
+        self.reused = {var for var, count in counts.items() if count > 1}  # by passes that repeat statements
+        self.definers = {s.var: s for s in self.stmts if isinstance(s, (ir.Let, ir.For)) and s.var not in self.reused}
+        self.values: dict[Var, Expr] = {}
+        self.counted: dict[Var, Var] = {}  # for a count of trips, the loop's variable
+
+    def is_steady(self, atom: Expr, since: Stmt | None) -> bool:
+        """Whether all threads agree on a value, and it has not changed `since` an earlier trip of a loop."""
+        names = {self.counted.get(var, var) for var in atom.variables}
+        has_moved = since is not None and not names.isdisjoint(self.defined_in(since))
+        return not (atom.loaded or has_moved or names & self.reused or differ(self.ctx, names))
+
+    def counter(self, loop: Stmt | None) -> Var | None:
+        """The variable in which any two trips of a loop differ."""
+        if not isinstance(loop, ir.For) or differ(self.ctx, [loop.var]) or loop.var in self.reused:
+            return None
+        self.value(loop.var)
+        return next((trip for trip, var in self.counted.items() if var is loop.var), loop.var)
+
+    def spelled_out(self, expr: Expr) -> Expr:
+        values = {var: value for var in expr.variables if (value := self.value(var)) is not var}
+        return visit.substitute(expr, values) if values else expr
+
+    def value(self, var: Var) -> Expr:
+        if var not in self.values:
+            value, definer = var, self.definers.get(var)
+            if isinstance(definer, ir.Let) and visit.is_pure(definer.value) and varies(self.ctx, var):
+                value = self.spelled_out(definer.value) if not var.dtype.is_float else var
+            elif isinstance(definer, ir.For) and is_index(var.dtype) and (step := ir.static(definer.step) or 0) > 0:
+                if step > 1 or varies(self.ctx, definer.start):
+                    self.counted[trip := Var("trip", var.dtype)] = var
+                    reach = self.ctx.facts.bounds(definer.stop)[1] - self.ctx.facts.bounds(definer.start)[0]
+                    self.ctx.facts.declare(trip, 0, min((reach - 1) // step, var.dtype.max))
+                    value = self.spelled_out(definer.start) + trip * definer.step
+            self.values[var] = value if isinstance(definer, ir.For) or len(visit.nodes(value)) <= _MAX_NODES else var
+        return self.values[var]
+
+    def assuming(self, guards: tuple[Expr, ...], condition: Expr) -> tuple[Expr, ...]:
+        return *guards, *(self.spelled_out(part) for part in conjuncts(condition) if visit.is_pure(part))
+
+    def of(self, unit: Stmt, owner: Owner | None, guards: tuple[Expr, ...], inside: bool = True) -> Iterator[Touch]:
+        """The accesses of a statement that `owner` runs, and of those `inside` it. Read-only tensors are left out."""
+        if isinstance(unit, ir.CpAsyncWait):  # a copy may read as late as this, whatever barriers came between
+            yield from (Touch(read, None, False, None) for tile in unit.buffers for read in self.sources.get(tile, ()))
+        if isinstance(unit, ir.Parallel):
+            yield from self._within(unit, Owner((unit.layout, unit.extents), unit.vars), unit, guards, inside)
+        elif isinstance(unit, ir.BLOCK_WIDE):
+            yield from self._within(unit, None, None, (), inside)
+        else:
+            yield from self._within(unit, owner, "thread", guards, inside)
+
+    def _within(
+        self,
+        stmt: Stmt,
+        owner: Owner | None,
+        by: ir.Parallel | Literal["thread"] | None,
+        guards: tuple[Expr, ...],
+        inside: bool,
+    ) -> Iterator[Touch]:
+        if Trait.FENCE in stmt.traits:
+            yield Touch(_ALL_MEMORY, None, False, owner, orders=True)
+        layout = by.layout if isinstance(by, ir.Parallel) and isinstance(by.layout, Layout) else None
+        for buffer, indices, _, writes, atomic in visit.own_accesses(stmt):
+            is_atomic = atomic and isinstance(stmt, ir.Atomic)
+            if not buffer.in_memory or not (is_atomic or buffer in self.changing):
+                continue
+            maker = None if layout and not writes and layout.replicas > 1 else owner
+            touch = Touch(buffer, indices and tuple(map(self.spelled_out, indices)), writes, maker, by, guards)
+            if is_atomic and isinstance(stmt, ir.Atomic):
+                commutes = stmt.kind if stmt.result is None and stmt.kind != "store" else ""
+                yield touch._replace(commutes=commutes, orders=stmt.order != "relaxed")
+            elif writes and owner is not None and Trait.MATRIX_ACCESS in stmt.traits:
+                yield self._row(stmt, touch)
+            elif indices is None:
+                yield touch._replace(by=None, guards=())
+            elif layout and writes and self.ctx.accumulators and (buffer.scope, buffer.dtype.bytes) == ("shared", 2):
+                yield touch._replace(any_lane=True)  # it may become stmatrix
+            else:
+                yield touch
+        for side, body in enumerate(visit.bodies(stmt) if inside else ()):
+            if not any(access.buffer.in_memory for access in visit.accesses(body)) and not visit.contains(
+                body, ir.Call
+            ):
+                continue
+            known = guards
+            if by and isinstance(stmt, ir.If):
+                known = self.assuming(guards, negate(stmt.condition) if side else stmt.condition)
+            for inner in body:
+                is_nested = isinstance(inner, ir.BLOCK_WIDE)
+                yield from self._within(inner, owner, None if is_nested else by, known, True)
+
+    def _row(self, stmatrix: Stmt, touch: Touch) -> Touch:
+        """What a lane points at. Its warp writes it, so only other such rows have the same owner."""
+        row, width = visit.operands(stmatrix)[0], VECTOR_BYTES * 8 // touch.buffer.dtype.bits
+        if not isinstance(row, ir.Address) or touch.buffer.extents[-1] % width:
+            return touch._replace(by=None)
+        indices = tuple(map(self.spelled_out, (*row.indices[:-1], row.indices[-1] + self.column(width))))
+        return touch._replace(indices=indices, owner=Owner("row", (self.ctx.thread,)), any_lane=True)

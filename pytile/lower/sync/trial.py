@@ -1,0 +1,171 @@
+"""Which threads meet in two accesses, found by trying every thread, slot and trip.
+
+    for n in unrolled(64):
+        s[tid // 32 * 16 + n % 4 // 2 * 8 + tid % 32 // 4, n // 4 * 8 + tid % 4 * 2 + n % 2] = c[n]
+
+Indices like these, and loops of unlike layouts, are beyond what linear forms can tell apart. Terms that have one value
+in both accesses cancel. Those with too many values to try leave an index known only modulo their common factor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from pytile import ir
+from pytile.core.layout import Layout, Sweep, split
+from pytile.ir import Expr, Var
+from pytile.irtools.arith import Linear
+from pytile.irtools.points import index_values
+from pytile.lower.context import Context
+from pytile.lower.sync.touches import Touch, Touches
+from pytile.target import WARP
+
+_MOST_POINTS = 1 << 17
+_NOBODY, _SEVERAL = -1, -2
+
+
+class Scope(IntEnum):
+    """The threads that may meet: a thread only itself, lanes of one warp, or any."""
+
+    THREAD, WARP, BLOCK = range(3)
+
+
+class _Side:
+    """The points of one access, in arrays with an axis for its threads or elements, and one for each other unknown."""
+
+    def __init__(self, touch: Touch, ctx: Context) -> None:
+        self.ctx, self.touch = ctx, touch
+        self.threads: Any = np.arange(ctx.threads)
+        self.values: dict[Any, Any] = {}
+        self.is_known = touch.by == "thread" or (isinstance(touch.by, ir.Parallel) and self.follow(touch.by))
+        self.values[ctx.thread] = self.threads
+        self.shape: tuple[int, ...] = self.threads.shape
+
+    def follow(self, loop: ir.Parallel) -> bool:
+        """Take the points of a loop, with the threads that `distribute` will give them to."""
+        run, extents = loop.layout, [self.ctx.facts.bounds(extent)[1] for extent in loop.extents]
+        if isinstance(run, Layout) and run.thread_count * run.slot_count <= _MOST_POINTS:
+            threads = np.arange(run.thread_count)
+            if self.touch.writes:  # only the first replica does
+                for digit, value in zip(run.threads, run.thread_digits(np.arange(run.thread_count)), strict=True):
+                    threads = np.where(value == 0, threads, -1) if digit.axis is None else threads
+            threads = threads[threads >= 0, None]
+            point = run.coordinates(threads, split(np.arange(run.slot_count), [digit.extent for digit in run.slots]))
+            threads, *point = np.broadcast_arrays(threads, *point)
+            made = np.logical_and.reduce([threads >= 0, *(c < n for c, n in zip(point, extents, strict=True))])
+            self.threads, point = threads[made], [coordinate[made] for coordinate in point]
+        elif isinstance(run, Sweep) and extents and 0 < math.prod(max(n, 0) for n in extents) <= _MOST_POINTS:
+            if any(ir.static(loop.extents[axis]) is None for axis in run.order[:-1]):
+                return False
+            point, number = [*np.indices(extents).reshape(len(extents), -1)], 0
+            for axis in reversed(run.order):
+                width = run.width if axis == run.axis else 1
+                number = number * -(-extents[axis] // width) + point[axis] // width
+            self.threads = np.asarray(number % run.threads)
+        else:
+            return False
+        self.values = dict(zip(loop.vars, point, strict=True))
+        return True
+
+    def admits(self, unknowns: Iterable[Expr]) -> bool:
+        """Give each of some integers an axis for its values, if there is room."""
+        new = [name for name in unknowns if name not in self.values]
+        if any(name.dtype.is_float for name in new):
+            return False
+        bounds = [self.ctx.facts.bounds(name) for name in new]
+        if math.prod(self.shape) * math.prod(high - low + 1 for low, high in bounds) > _MOST_POINTS:
+            return False
+        for name, (low, high) in zip(new, bounds, strict=True):
+            self.values[name] = np.arange(low, high + 1).reshape(-1, *[1] * len(self.shape))
+            self.shape = high - low + 1, *self.shape
+        return True
+
+    def term(self, atom: Expr) -> Any:
+        """An atom's values; failing that, all those in its range; failing that, None."""
+        if atom not in self.values and not atom.loaded and self.admits(atom.variables):
+            return index_values(atom, self.values).astype(np.int64)
+        return self.values[atom] if self.admits([atom]) else None
+
+    def flat(self, *arrays: Any) -> list[Any]:
+        made: Any = True
+        for guard in self.touch.guards:
+            if guard.variables <= self.values.keys():
+                made = made & index_values(guard, self.values)
+        whole = [np.broadcast_to(each, self.shape).reshape(-1) for each in arrays]
+        return whole if made is True else [each[np.broadcast_to(made, self.shape).reshape(-1)] for each in whole]
+
+
+def tried_scope(earlier: Touch, later: Touch, touches: Touches) -> Scope:
+    """For two accesses to one buffer, of known indices."""
+    ctx, since = touches.ctx, earlier.stale
+    if earlier.by is None or later.by is None or earlier.indices is None or later.indices is None:
+        return Scope.BLOCK
+    sides = _Side(earlier, ctx), _Side(later, ctx)
+    if not all(side.is_known for side in sides):
+        return Scope.BLOCK
+    own = {name for side in sides for name in side.values}
+    axes: list[tuple[Linear, Linear]] = []
+    for indices in zip(earlier.indices, later.indices, strict=True):
+        first, second = map(ctx.facts.linear, indices)
+        common = Linear({a: c for a, c in first.terms.items() if a in second.terms and touches.is_steady(a, since)})
+        axes.append((first.plus(common, -1), second.plus(common, -1)))
+
+    # The terms that follow from the thread come first, and then the small ones.
+    terms = [
+        (atom.variables.isdisjoint(own), abs(factor), axis, side, atom, factor)
+        for axis, forms in enumerate(axes)
+        for side, form in enumerate(forms)
+        for atom, factor in form.terms.items()
+    ]
+    places: list[list[Any]] = [[form.constant for form in forms] for forms in axes]
+    periods = [0] * len(axes)
+    for *_, axis, side, atom, factor in sorted(terms, key=lambda term: term[:2]):
+        is_lost = periods[axis] and factor % periods[axis] == 0
+        if is_lost or (values := sides[side].term(atom)) is None:
+            periods[axis] = math.gcd(periods[axis], factor)
+        else:
+            places[axis][side] = places[axis][side] + values * factor
+    shared = sides[0].values.keys() & sides[1].values.keys() - own
+    steady = [[side.values[n] for side in sides] for n in shared if isinstance(n, Var) and touches.is_steady(n, since)]
+    told = [[p % (period or 2**32) for p in pair] for pair, period in zip(places, periods, strict=True) if period != 1]
+    (writers, *these), (others, *those) = (
+        side.flat(side.threads, *(pair[number] for pair in told + steady)) for number, side in enumerate(sides)
+    )
+    if not writers.size or not others.size:
+        return Scope.THREAD
+    elements = _numbered([np.concatenate(pair) for pair in zip(these, those, strict=True)], writers.size + others.size)
+    first, second = elements[: writers.size], elements[writers.size :]
+    if _differ(first, writers // WARP, second, others // WARP):
+        return Scope.BLOCK
+    are_rows = all(touch.any_lane and touch.by == "thread" for touch in (earlier, later))  # as one lane's, in effect
+    if (earlier.any_lane or later.any_lane) and not are_rows:
+        others = np.full_like(others, ctx.threads)  # which differs from every thread
+    return Scope.WARP if _differ(first, writers, second, others) else Scope.THREAD
+
+
+def _numbered(columns: list[Any], count: int) -> Any:
+    """A small number for each row, equal where the rows are."""
+    numbers, limit = np.zeros(count, np.int64), 1
+    for column in columns:
+        column = column - column.min()
+        if (extent := int(column.max()) + 1) > _MOST_POINTS:
+            column = np.unique(column, return_inverse=True)[1]
+            extent = int(column.max()) + 1
+        numbers, limit = numbers * extent + column, limit * extent
+        if limit > 4 * _MOST_POINTS:
+            numbers, limit = np.unique(numbers, return_inverse=True)[1], count
+    return numbers
+
+
+def _differ(first: Any, makers: Any, second: Any, others: Any) -> bool:
+    """Whether an element is in both lists, with different makers."""
+    table = np.full(max(first.max(), second.max()) + 1, _NOBODY, np.int16)
+    table[first] = makers
+    table[first[table[first] != makers]] = _SEVERAL
+    found = table[second]
+    return bool(((found != _NOBODY) & (found != others)).any())

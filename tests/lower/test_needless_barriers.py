@@ -1,0 +1,118 @@
+"""No barrier where no two threads meet, and only the warp's where its lanes alone do."""
+
+import numpy as np
+import pytest
+from inspection import barriers, warp_barriers
+from numpy.testing import assert_array_equal
+from support import call, ints, poison, rng
+
+import pytile
+import pytile.language as T
+
+
+def counts(kernel):
+    return barriers(kernel), warp_barriers(kernel)
+
+
+@pytest.mark.parametrize("rotates", [False, True])
+def test_vector_stores_at_the_digits_of_a_threads_number(backend, rotates):
+    def start(t, step):
+        return t // 32 * 1024 + (step + t // 2 * rotates) % 8 * 128 + t % 32 * 4
+
+    @T.prim_func
+    def main(y: T.Tensor((4096,), "int32")):
+        with T.Kernel(1, threads=128):
+            tile, t = T.alloc_shared(4096, "int32"), T.get_thread_binding()
+            for step in T.unroll(8):
+                for lane in T.vectorized(4):
+                    tile[start(t, step) + lane] = t * 32 + step * 4 + lane
+            for i in T.Parallel(4096):
+                y[i] = tile[4095 - i]
+
+    kernel, (t, step, lane) = pytile.compile(main), np.indices((128, 8, 4))
+    assert_array_equal(call(kernel, poison(4096, dtype="int32"))[::-1][start(t, step) + lane], t * 32 + step * 4 + lane)
+    assert counts(kernel) == (1, 0)
+
+
+@pytest.mark.parametrize("unit, needed", [(4, 0), (2, 1)])
+def test_a_vector_stored_where_memory_says(backend, unit, needed):
+    """Unless its start is a multiple of its length, a later lane may overwrite another thread's."""
+
+    @T.prim_func
+    def main(places: T.Tensor((64,), "int32"), y: T.Tensor((260,), "int32")):
+        with T.Kernel(1, threads=64):
+            t = T.get_thread_binding()
+            start = places[t] * unit
+            for lane in T.vectorized(4):
+                y[start + lane] = t * 4 + lane
+
+    kernel, places, want = pytile.compile(main), rng().permutation(64).astype("int32"), poison(260, dtype="int32")
+    for lane in range(4):
+        want[places * unit + lane] = np.arange(64) * 4 + lane
+    assert_array_equal(call(kernel, places, poison(260, dtype="int32")), want)
+    assert barriers(kernel) == needed
+
+
+@pytest.mark.parametrize("shift, needed", [(0, 0), (1, 1)])
+def test_trips_that_each_have_a_row_of_their_own(backend, shift, needed):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def main(order: T.Tensor((256,), "int32"), y: T.Tensor((rows, 256), "int32")):
+        with T.Kernel(1, threads=64):
+            for row in range(shift, rows):
+                for i in T.Parallel(256):
+                    y[row, order[i]] = (y[row - 1, i] if shift else row) + i
+
+    kernel, order = pytile.compile(main), rng().permutation(256).astype("int32")
+    want = (y := ints(4, 256, dtype="int32")).copy()
+    for row in range(shift, 4):
+        want[row, order] = (want[row - 1] if shift else row) + np.arange(256)
+    assert_array_equal(call(kernel, order, y), want)
+    assert barriers(kernel) == needed
+
+
+@pytest.mark.parametrize("flip, needed", [(3, (0, 0)), (64, (0, 1)), (128, (1, 0))])
+def test_a_parallel_loop_and_per_thread_code(backend, flip, needed):
+    @T.prim_func
+    def main(x: T.Tensor((512,), "int32"), y: T.Tensor((512,), "int32")):
+        with T.Kernel(1, threads=128):
+            tile, t = T.alloc_shared(512, "int32"), T.get_thread_binding()
+            for i in T.Parallel(512):
+                tile[i] = x[i] + 1
+            for lane in range(4):
+                y[t * 4 + lane] = tile[(t * 4 + lane) ^ flip]
+
+    kernel, x = pytile.compile(main), ints(512, dtype="int32", high=999)
+    assert_array_equal(call(kernel, x, poison(512, dtype="int32")), x[np.arange(512) ^ flip] + 1)
+    assert counts(kernel) == needed
+
+
+@pytest.mark.parametrize("takers, needed", [(32, (0, 2)), (16, (0, 2)), (64, (2, 0))])
+def test_a_branch_that_one_warp_takes(backend, takers, needed):
+    @T.prim_func
+    def main(x: T.Tensor((3, 64), "int32"), y: T.Tensor((3, 64), "int32")):
+        with T.Kernel(1, threads=128):
+            tile, t = T.alloc_shared(64, "int32"), T.get_thread_binding()
+            if t < takers:
+                for row in range(3):
+                    tile[t] = x[row, t]
+                    y[row, t] = tile[takers - 1 - t]
+
+    kernel, x = pytile.compile(main), ints(3, 64, dtype="int32", high=999)
+    assert_array_equal(call(kernel, x, poison(3, 64, dtype="int32"))[:, :takers], x[:, :takers][:, ::-1])
+    assert counts(kernel) == needed and ("taken" in kernel.get_kernel_source()) == (takers != 32)
+
+
+def test_threads_that_have_returned_are_not_waited_for_by_their_warp(backend):
+    @T.prim_func
+    def main(y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            tile, t = T.alloc_shared(64, "int32"), T.get_thread_binding()
+            if t % 32 >= 16:
+                T.thread_return()
+            tile[t] = T.shfl_xor(t, 1)
+            y[t] = tile[t ^ 2]
+
+    t = np.arange(64)
+    assert_array_equal(call(pytile.compile(main), poison(64, dtype="int32")), np.where(t % 32 < 16, t ^ 3, 77))
