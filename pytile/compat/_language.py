@@ -33,7 +33,7 @@ class _Kernel(T.Kernel):
         launch = current().on_device("T.Kernel")
         launch.rewrites += count_from_the_end, fit_fragments_to_loops
         launch.late_rewrites.append(give_own_copies)
-        launch.promotes_as_c = True
+        launch.promotes_as_c = launch.loops_hide_names = True
         return blocks
 
 

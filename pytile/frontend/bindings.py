@@ -58,10 +58,13 @@ class Carried(Binding):
         return resolved(self.before)
 
     @property
+    def first(self) -> object:
+        """The value from before the outermost loop that may assign the name."""
+        return self.before.first if isinstance(self.before, Carried) else self.before
+
+    @property
     def is_tensor(self) -> bool:
-        if isinstance(self.before, Carried):
-            return self.before.is_tensor
-        return isinstance(self.before, View) and self.before.buffer.scope == "global"
+        return isinstance(self.first, View) and self.first.buffer.scope == "global"
 
 
 class Merged(Binding):

@@ -47,6 +47,7 @@ class Launch:
     has_externs: bool = False
     has_assumptions: bool = False
     promotes_as_c: bool = False  # arithmetic on 8- and 16-bit integers is in int32, as in TileLang's kernels
+    loops_hide_names: bool = False  # assigning a run-time value's name in a loop makes a new one, as there
     cluster_yz: tuple[int, ...] = (1, 1)
     random_stream: object = None  # what the latest T.rng_init made
     checks: list[Callable[[ir.Body], None]] = field(default_factory=list)  # of the body as it was traced

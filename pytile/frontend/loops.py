@@ -130,6 +130,10 @@ class Loop:
             return carried.before
         advice = f"declare it before the loop with `{name} = T.alloc_var(dtype, init)`"
         only_hides = carried.is_tensor and name not in self.block.non_scalars  # no scalar could stand in for a tensor
+        if self.builder.launch and self.builder.launch.loops_hide_names:
+            if isinstance(held, (int, float, str)) and not carried.was_read:
+                return held
+            only_hides = not isinstance(carried.first, (int, float))  # a Python number that changes is meant as a sum
         if carried.was_read and not only_hides:
             raise CompileError(
                 f"`{name}` would carry a value from one iteration of a run-time loop to the next; {advice}",

@@ -279,3 +279,22 @@ def test_a_few_elements_may_miss_a_stated_tolerance_by_rounding(interpret, tilel
     for count, error in (5, 2**-10), (1, 0.05), (1, np.nan):
         with pytest.raises(AssertionError, match="differ"):
             check(count, error)
+
+
+def test_a_name_that_a_loop_assigns_is_a_new_one(interpret, tilelang, T):
+    def program(T, start=lambda x: x[0], is_used_after=False):
+        @T.prim_func
+        def main(x: T.Tensor((4,)), y: T.Tensor((5,))):
+            with T.Kernel(1, threads=1):
+                base = start(x)
+                for i in range(4):
+                    base, last = base + x[i], 4
+                    y[i] = base
+                y[last] = base if is_used_after else 0
+
+        return main
+
+    assert run(program(T), np.float32([1, 2, 3, 4]), poison(5)).tolist() == [2, 3, 4, 5, 0]
+    for options in {"T": pytile.language}, {"T": T, "start": lambda x: 0}, {"T": T, "is_used_after": True}:
+        with pytest.raises(pytile.CompileError, match="T.alloc_var"):
+            program(**options)
