@@ -139,6 +139,17 @@ class Layout:
             place *= extent
         return result[..., None] + replicas
 
+    def nearest(self, thread: Any, coordinates: Sequence[Any]) -> Any:
+        """Of the threads that hold an element, the one that is the same replica as `thread`."""
+        result, place = 0, 1
+        for (extent, axis, stride), own in zip(self.threads, self.thread_digits(thread), strict=True):
+            result = (own if axis is None else coordinates[axis] // stride % extent) * place + result
+            place *= extent
+        return result
+
+    def slot_digits(self, coordinates: Sequence[Any]) -> list[Any]:
+        return [coordinates[axis or 0] // stride % extent for extent, axis, stride in self.slots]
+
     def project(self, shape: Sequence[int], axes: Mapping[int, int]) -> Layout:
         """The layout of a tile whose axis `axes[a]` follows this one's axis `a`. Other axes become replicas."""
 
@@ -205,12 +216,21 @@ class Sweep:
         return f"{self.threads} threads along axis {self.order[0]}, {self.width} at a time along axis {self.axis}"
 
 
+class Span(NamedTuple):
+    """The strides at which threads may divide an axis: from `low`, and below `high` unless that is 0."""
+
+    low: int = 1
+    high: int = 0
+
+
 class Usage(NamedTuple):
     """What makes one layout of a tile dearer than another, beside its number of slots."""
 
     run: int = 8  # neighbouring lanes that should take neighbouring vectors
     across: bool = False  # a warp whose lanes each take a row of their own is as good
     reduced: int | None = None  # the axis along which the tile is reduced
+    spans: tuple[Span, ...] = ()  # for each axis, if any is restricted
+    in_warp: int | None = None  # an axis that warps may not divide
 
 
 _EXCHANGE, _BARRIER = 1 / 4, 1 / 2  # the cost of a value from another thread, and of a barrier, in slots
@@ -227,12 +247,23 @@ def coalesced(
     """
     if not shape:
         return Layout.replicated(shape, threads)
-    units = [width if axis == order[0] else 1 for axis in order]
+    spans = [usage.spans[axis] if usage.spans else Span() for axis in order]
+    units = [span.low for span in spans]
+    units[0] = max(units[0], min(width, spans[0].high or width))
     counts = [-(-shape[axis] // unit) for axis, unit in zip(order, units, strict=True)]
     run = min(usage.run, counts[0])
 
+    def used(choice: tuple[tuple[int, ...], tuple[int, ...]]) -> Sequence[Sequence[int]]:
+        """How many of the lanes, and of the warps, that each axis gets may divide it."""
+        if not usage.spans and usage.in_warp is None:
+            return choice
+        rooms = [span.high // unit for span, unit in zip(spans, units, strict=True)]
+        lanes = [math.gcd(a, room) for a, room in zip(choice[0], rooms, strict=True)]
+        left = [1 if axis == usage.in_warp else room // a for axis, room, a in zip(order, rooms, lanes, strict=True)]
+        return lanes, list(map(math.gcd, choice[1], left))
+
     def cost(choice: tuple[tuple[int, ...], tuple[int, ...]]) -> tuple[float, ...]:
-        lanes, warps = choice
+        lanes, warps = used(choice)
         slots = [-(-count // (a * b)) * unit for count, a, b, unit in zip(counts, lanes, warps, units, strict=True)]
         work: float = math.prod(slots)
         if usage.reduced is not None:
@@ -245,18 +276,19 @@ def coalesced(
         return (work * scattered**0.5, *runs, *warps)
 
     choices = [(a, b) for a in _factorings(WARP, counts) for b in _factorings(threads // WARP, counts)]
-    lanes, warps = min(choices, key=cost)
-    strides = list(units)
-    digits = []
-    for factors in (lanes, warps):
-        for position, axis in enumerate(order):
-            spare = replicate and strides[position] >= shape[axis]
-            digits.append(
-                Digit(factors[position], None) if spare else Digit(factors[position], axis, strides[position])
-            )
-            strides[position] *= 1 if spare else factors[position]
+    best, strides, digits = min(choices, key=cost), list(units), []
+    for factors, allowed in zip(best, used(best), strict=True):
+        spare = 1
+        for position, (axis, factor) in enumerate(zip(order, allowed, strict=True)):
+            needed = -(-shape[axis] // strides[position]) if replicate else factor
+            factor = next(f for f in range(min(needed, factor), factor + 1) if factor % f == 0)
+            digits.append(Digit(factor, axis, strides[position]))
+            strides[position] *= factor
+            spare *= factors[position] // factor
+        digits.append(Digit(spare, None))
+    within = [Digit(unit, axis, 1) for axis, unit in zip(order, units, strict=True)]
     repeats = [Digit(-(-shape[axis] // stride), axis, stride) for axis, stride in zip(order, strides, strict=True)]
-    return Layout.of(shape, digits, [Digit(width, order[0], 1), *repeats])
+    return Layout.of(shape, digits, [*within, *repeats])
 
 
 def _factorings(number: int, counts: Sequence[int]) -> list[tuple[int, ...]]:

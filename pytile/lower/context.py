@@ -87,7 +87,8 @@ class Results:
     block: ThreadGroup | None = field(default_factory=type(None))  # if it has grown by a producer
     stage_buffers: set[Buffer] = field(default_factory=set)  # the multi-stage tiles which that producer fills
     async_tiles: dict[Buffer, tuple[Panels, ...]] = field(default_factory=dict)  # of TMA and wgmma; best layout first
-    layouts: dict[Buffer, Layout] = field(default_factory=dict)
+    inferred_layouts: dict[Buffer, Layout] = field(default_factory=dict)
+    layouts: dict[Buffer, Layout] = field(default_factory=dict)  # with those of the fragments that shuffles fill
     staging_tiles: set[Buffer] = field(default_factory=set)  # through which fragments pass between threads
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of shared buffers, in bytes
     shared_bytes: int = field(default_factory=int)

@@ -31,6 +31,7 @@ FAST_PATHS = {
     "declined pipeline": ("copy-synchronous", ""),
     "swizzled shared memory": ("shared-layout", "swizzle"),
     "fragment through shared memory": ("fragment-staged", ""),
+    "fragment by shuffles": ("fragment-shuffled", ""),
     "reduction by shuffle": ("reduce", r"\b(?!1 )\d+ lanes"),
     "reduction across warps": ("reduce", r"\b(?!1 )\d+ warps"),
     "vector access": ("cuda", r"\bpt::(load|store|copy)\w*<"),

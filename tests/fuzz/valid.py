@@ -18,6 +18,7 @@ from . import (
     regions,
     streams,
     tiles,
+    walks,
     warps,
 )
 from .case import Case
@@ -251,6 +252,7 @@ _SIMPLE = [
     *[formats.packed, formats.packed, formats.vectors, formats.rounding],
     *[extras.annotated, extras.im2col, extras.vector_atomics],
     *[streams.random_words, streams.scheduled],
+    *[walks.walk] * 3,
     *[warps.exchanges, warps.active_lanes, warps.swaps, warps.named_barriers, copies.trigger],
 ]
 _COMPOUND = [_branch, _loop, _pipeline, _pipeline] * 3 + [_crowded, _by_hand, _by_hand]

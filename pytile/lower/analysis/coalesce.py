@@ -7,26 +7,58 @@ from typing import NamedTuple
 
 from pytile import ir
 from pytile.core import dtypes
-from pytile.ir import Access, Stmt, Var
+from pytile.core.operators import OPERATORS
+from pytile.ir import Access, Body, Expr, Stmt, Var
 from pytile.irtools import visit
+from pytile.irtools.points import constant_range
 from pytile.lower.analysis.address import dense_offset, step_along, vector_width
 from pytile.lower.context import Context
 from pytile.target import VECTOR_BYTES
 
 MAX_LANES = 16  # of a vector loop
+_UNKNOWN_TRIPS = 16
+_LONG_OPERATION = 8  # instructions of a division, or of a function such as exp
+_LONG = {"div", *(name for name, each in OPERATORS.items() if "{f}(" in each.c_float)} - {"abs", "fma", "copysign"}
 
 
 class Preference(NamedTuple):
-    """Lanes run along `order[0]` and vectors along `axis`. `urgency` says how much it matters."""
+    """Lanes run along `order[0]` and vectors along `axis`. `urgency` says how much it matters.
+
+    The width may go down to `least`, to give more threads a share.
+    """
 
     order: tuple[int, ...]
     axis: int
     width: int
     urgency: int
+    least: int = 1
 
 
 def floor_power_of_two(n: int) -> int:
     return 1 << (max(n, 1).bit_length() - 1)
+
+
+def expected_trips(stmt: Stmt) -> int:
+    """How often a statement runs its body, or a guess."""
+    if isinstance(stmt, ir.For) and (trips := constant_range(stmt)) is not None:
+        return max(len(trips), 1)
+    return _UNKNOWN_TRIPS if isinstance(stmt, (ir.For, ir.Loop)) else 1
+
+
+def arithmetic(body: Body) -> int:
+    """About how many instructions some per-thread statements take, without their accesses and addresses."""
+
+    def of(expr: Expr) -> int:
+        if not isinstance(expr, ir.Op):
+            return 0
+        return (_LONG_OPERATION if expr.name in _LONG else 1) + sum(map(of, expr.args))
+
+    total = 0
+    for stmt in body:
+        values = visit.operands(stmt)[len(stmt.indices) if isinstance(stmt, (ir.Store, ir.Atomic)) else 0 :]
+        inner = visit.bodies(stmt)
+        total += expected_trips(stmt) * sum(map(arithmetic, inner)) if inner else sum(map(of, values))
+    return total
 
 
 def widest(access: Access, var: Var, ctx: Context) -> int:
@@ -114,7 +146,8 @@ def prefer(loop: ir.Parallel, ctx: Context) -> Preference:
         width = min(width, floor_power_of_two(loop.width))
     elif visit.contains(loop.body, (ir.For, ir.Loop)) and not loop.reductions:
         width = min(width, floor_power_of_two(math.prod(bounds) // ctx.threads))  # long work: keep every thread busy
+    least = width if loop.width or loop.asynchronous else 1
     if any(access.writes and access.buffer in packed and run_axis == axis for access, run_axis, _ in runs):
-        width = max(width, 2)  # or each store would be an atomic
+        width, least = max(width, 2), max(least, 2)  # or each store would be an atomic
     order = (lanes, *(other for other in reversed(range(len(bounds))) if other != lanes))
-    return Preference(order, axis, width, 3 if loop.width else 2 if in_global else 1 if runs else 0)
+    return Preference(order, axis, width, 3 if loop.width else 2 if in_global else 1 if runs else 0, least)

@@ -1,61 +1,47 @@
-"""Give every fragment and every parallel loop a layout, in one greedy pass that cannot fail.
+"""Give every fragment and every parallel loop a layout: the cheapest that a short search finds.
 
-GEMMs and the program pin some. Layouts spread from fragments to the loops that walk them whole,
-and from loops to the fragments that they index by their variables; failing that, through any other index
-that keeps each element with its threads. Where nothing more follows, the largest loop left gets a coalesced
-layout. Conflicts are left for `repair`.
+GEMMs and the program pin some, and `spread` gives the rest. If an access then needs shared memory, shuffles or
+selects, its fragment is tried in layouts that keep what such indices walk within a thread, or within a warp. Each
+is spread in turn, and judged by the cost of all the loops and conflicts. What conflicts remain are left for `repair`.
 """
 
 from __future__ import annotations
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cache
-from typing import NamedTuple
 
 from pytile import ir
 from pytile.core import layout
-from pytile.core.layout import Layout, Sweep
+from pytile.core.layout import Layout, Span, Sweep
 from pytile.core.thread_map import ThreadMap
-from pytile.ir import Access, Body, Buffer, Stmt
+from pytile.ir import Body, Buffer, Stmt
 from pytile.irtools import visit
-from pytile.irtools.arith import Linear
-from pytile.irtools.points import Use
-from pytile.lower.analysis.address import dense_offset
-from pytile.lower.analysis.coalesce import Preference, prefer
-from pytile.lower.analysis.shapes import loop_shape
+from pytile.lower.analysis.coalesce import arithmetic, floor_power_of_two, prefer
 from pytile.lower.analysis.uniformity import is_personal
 from pytile.lower.context import Context
-from pytile.lower.layouts import ownership
-from pytile.lower.layouts.ownership import Link, link
+from pytile.lower.layouts import costs, ownership
+from pytile.lower.layouts.conflicts import Conflicts, Plan
 from pytile.lower.layouts.pinned import check_threads
+from pytile.lower.layouts.spread import Sites, Solution, site_of
 from pytile.lower.passes import lowering_pass
-from pytile.target import WARP
 
-_MAX_POINTS = 1 << 22  # larger loops are swept, and reach their fragments through shared memory
 _MAX_REPLICATED = 32
+_MAX_RECONSIDERED = 8  # fragments
+_FEW_REGISTERS, _MANY_REGISTERS = 64, 128  # a fragment may grow to the first, or double up to the second
+_HEAVY = 8  # operations at a point, beside which the width of its accesses counts for little
 
 
-class Site(NamedTuple):
-    """A loop that touches fragments. `shape` bounds its extents."""
-
-    loop: ir.Parallel
-    shape: tuple[int, ...]
-    links: list[Link]
-    windows: list[Link]  # the same, but for constant offsets
-    reshaped: list[Buffer]  # fragments that it walks in order, in another shape
-    others: list[Use]  # its accesses that are no links
-    may_replicate: bool
-
-
-@lowering_pass(requires="pinned_loops", analyses="uniformity", provides="layouts", per_role=True)
+@lowering_pass(requires="pinned_loops", analyses="uniformity", provides="inferred_layouts", per_role=True)
 def infer_layouts(body: Body, ctx: Context) -> Body:
-    ctx.layouts.update(ctx.pinned_layouts)
+    layouts, conflicts = ctx.inferred_layouts, Conflicts(body, ctx)
+    layouts.update(ctx.pinned_layouts)
     chosen: dict[Stmt, Layout | Sweep] = {}
-    sites, serial = [], cache(lambda: ownership.unrollable(body))
+    sites, fragments = [], []
     for stmt in visit.walk(body):
+        if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "fragment":
+            fragments.append(stmt.buffer)
         if isinstance(stmt, ir.Allocate) and isinstance(stmt.buffer.layout, ThreadMap):
             _honour(stmt, stmt.buffer.layout, ctx)
         elif not isinstance(stmt, ir.Parallel):
@@ -64,23 +50,20 @@ def infer_layouts(body: Body, ctx: Context) -> Body:
             chosen[stmt] = stmt.layout
         elif not stmt.layout and is_personal(stmt, ctx):
             chosen[stmt] = Sweep(tuple(reversed(range(len(stmt.vars)))), 0, 1, ctx.user_threads)
-        elif site := _site(stmt, serial, ctx):
+        elif site := site_of(stmt, conflicts, ctx):
             sites.append(site)
         else:
             chosen[stmt] = stmt.layout if isinstance(stmt.layout, Layout) else _sweep(stmt, ctx)
-    chosen |= _Solver(sites, ctx).solve()
+    best = _Search(Sites(sites, conflicts, ctx), conflicts, fragments, ctx).best()
+    layouts.update(best.layouts)
+    chosen |= best.chosen
 
     def apply(stmt: Stmt) -> Iterable[Stmt] | None:
-        if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "fragment":
-            shape, fragment = stmt.buffer.extents, stmt.buffer
-            if fragment not in ctx.layouts:
-                if fragment.size <= _MAX_REPLICATED:
-                    ctx.layouts[fragment] = Layout.replicated(shape, ctx.threads)
-                else:
-                    ctx.layouts[fragment] = layout.coalesced(shape, ctx.threads, range(len(shape))[::-1], 1)
-            ctx.remark(
-                "fragment-layout", stmt.loc, f"fragment `{fragment.name}` {list(shape)}: {ctx.layouts[fragment]}"
-            )
+        if isinstance(stmt, ir.Allocate) and (fragment := stmt.buffer).scope == "fragment":
+            text = f"fragment `{fragment.name}` {list(fragment.extents)}: {layouts[fragment]}"
+            ctx.remark("fragment-layout", stmt.loc, text)
+        if isinstance(stmt, ir.If) and (let := conflicts.conditions.get(stmt)):
+            return let, visit.map_bodies(replace(stmt, condition=let.var), visit.rewrite, apply)
         return (replace(stmt, layout=chosen[stmt]),) if isinstance(stmt, ir.Parallel) else None
 
     return visit.rewrite(body, apply)
@@ -90,7 +73,7 @@ def _honour(allocation: ir.Allocate, pin: ThreadMap, ctx: Context) -> None:
     """A pin only saves moves: the loops that could tell who holds what have layouts of their own."""
     check_threads(pin, allocation.loc, ctx)
     fragment, wanted = allocation.buffer, pin.layout(ctx.threads)
-    held = ctx.layouts.setdefault(fragment, wanted) if wanted else None
+    held = ctx.inferred_layouts.setdefault(fragment, wanted) if wanted else None
     if not (wanted and held and held.threads == wanted.threads):
         reason = "tensor cores need another" if wanted else "its threads are no digits of the axes, in whole warps"
         ctx.remark("layout-declined", allocation.loc, f"`{fragment.name}` does not get its layout: {reason}", True)
@@ -99,6 +82,10 @@ def _honour(allocation: ir.Allocate, pin: ThreadMap, ctx: Context) -> None:
 def _sweep(loop: ir.Parallel, ctx: Context) -> Sweep:
     """Where it costs no turn, each turn takes whole rows. A thread then keeps its column, and divides only once."""
     wish = prefer(loop, ctx)
+    points = math.prod(ctx.facts.bounds(extent)[1] for extent in loop.extents)
+    filling = max(wish.least, floor_power_of_two(2 * -(-points // ctx.threads) - 1))
+    if filling < wish.width and arithmetic(loop.body) >= _HEAVY:
+        wish = wish._replace(width=filling)
     counts = [
         -(-(ir.static(loop.extents[axis]) or 0) // (wish.width if axis == wish.axis else 1)) for axis in wish.order
     ]
@@ -108,162 +95,80 @@ def _sweep(loop: ir.Parallel, ctx: Context) -> Sweep:
     return Sweep(wish.order, wish.axis, wish.width, fewer if is_free else ctx.threads)
 
 
-def _site(loop: ir.Parallel, serial: Callable[[], dict[ir.Var, range]], ctx: Context) -> Site | None:
-    accesses = list(dict.fromkeys(visit.accesses(loop.body)))
-    on_fragments = [access for access in accesses if access.buffer.scope == "fragment"]
-    if not on_fragments:
-        return None
-    shape = loop_shape(loop, ctx)
-    if math.prod(shape) > _MAX_POINTS and not loop.reductions:
-        return None
-    links = [found for access in on_fragments if (found := link(access, loop))]
-    links.sort(key=lambda found: not found.writes)
-    # Replicas repeat a point's work, which is sound only if no repeat can see another's effects.
-    stored = [access.buffer for access in accesses if access.writes and access.buffer.in_memory]
-    sees_effects = any(a.reads and not a.atomic and ctx.may_alias(a.buffer, b) for a in accesses for b in stored)
-    sees_effects |= any(isinstance(stmt, ir.Atomic) and stmt.result is not None for stmt in visit.walk(loop.body))
-    windows = [found for access in on_fragments if (found := link(_unshifted(access, ctx), loop))]
-    sees_effects |= any(isinstance(stmt, ir.Extern) and not stmt.pure for stmt in visit.walk(loop.body))
-    # Where repair has to leave one replica to do a loop's work, the others could not reduce theirs.
-    others = (
-        [access for access in on_fragments if access.buffer not in dict(loop.reductions)] if loop.reductions else []
-    )
-    sees_effects |= any(a.reads and b.writes and a.buffer is b.buffer for a in others for b in others)
-    reshaped = [a.buffer for a in on_fragments if not link(a, loop) and _is_reshaped(a, loop, shape, ctx)]
-    uses = ownership.fragment_uses(loop, serial()) if len(links) < len(on_fragments) else ()
-    unlinked = sorted((use for use in uses if not link(use.access, loop)), key=lambda use: not use.access.writes)
-    may_replicate = not (sees_effects and any(a.writes for a in on_fragments))
-    return Site(loop, shape, links, windows, reshaped, unlinked, may_replicate)
+class _Search:
+    def __init__(self, sites: Sites, conflicts: Conflicts, fragments: list[Buffer], ctx: Context) -> None:
+        self.sites, self.conflicts, self.fragments, self.ctx = sites, conflicts, fragments, ctx
+
+    def best(self) -> Solution:
+        given, settled = dict(self.ctx.inferred_layouts), {*self.ctx.inferred_layouts, *self.sites.partials}
+        best, plans = self.solved(given)
+        for _ in range(_MAX_RECONSIDERED):
+            dearest = (each for plan in sorted(plans, key=lambda plan: -plan.cost) for each in plan.indirect)
+            if not (fragment := next((each for each in dearest if each not in settled), None)):
+                break
+            settled.add(fragment)
+            for candidate in dict.fromkeys(self.candidates(fragment, best.layouts[fragment])):
+                trial = self.solved(given | {fragment: candidate})
+                if self.cost(*trial) < self.cost(best, plans):
+                    (best, plans), given = trial, given | {fragment: candidate}
+                    if not any(fragment in plan.indirect for plan in plans):
+                        break
+        return best
+
+    def solved(self, given: Mapping[Buffer, Layout]) -> tuple[Solution, list[Plan]]:
+        solution, threads = Solution(self.sites, given), self.ctx.threads
+        for fragment in (fragment for fragment in self.fragments if fragment not in solution.layouts):
+            shape = fragment.extents
+            if fragment.size <= _MAX_REPLICATED:
+                solution.layouts[fragment] = Layout.replicated(shape, threads)
+            else:
+                solution.layouts[fragment] = layout.coalesced(shape, threads, range(len(shape))[::-1], 1)
+        units = self.conflicts.units
+        return solution, [self.conflicts.plan(unit, solution.chosen.get(unit.stmt), solution.layouts) for unit in units]
+
+    def cost(self, solution: Solution, plans: list[Plan]) -> float:
+        loops = sum(self.sites.cost(site, solution.chosen[site.loop]) for site in self.sites.all)
+        registers = sum(costs.words(held.slot_count, fragment) for fragment, held in solution.layouts.items())
+        return loops + registers + sum(plan.cost for plan in plans)
+
+    def candidates(self, fragment: Buffer, present: Layout) -> Iterator[Layout]:
+        """Layouts whose threads divide each axis only where all its indices allow; or whose warps leave it whole."""
+        masks = [-1] * len(fragment.shape)
+        for unit in self.conflicts.units:
+            for use in self.conflicts.uses(unit.stmt) if any(a.buffer is fragment for a in unit.accesses) else ():
+                if use.access.buffer is fragment and use.access.indices is not None:
+                    masks = [a & b for a, b in zip(masks, ownership.free_bits(use, unit.stmt, self.ctx), strict=True)]
+        spans = tuple(map(_widest_span, masks, fragment.extents))
+        if not (restricted := [axis for axis, span in enumerate(spans) if span != Span()]):
+            return
+        most = max(_FEW_REGISTERS, min(2 * costs.words(present.slot_count, fragment), _MANY_REGISTERS))
+        for held in (self.coalesced(fragment, spans, None), self.coalesced(fragment, (), restricted[0])):
+            if costs.words(held.slot_count, fragment) <= max(most, costs.words(present.slot_count, fragment)):
+                yield held
+
+    def coalesced(self, fragment: Buffer, spans: tuple[Span, ...], in_warp: int | None) -> Layout:
+        """As the loop would like that cares most, of those that walk the fragment whole."""
+        whole = [
+            (site, found.axes)
+            for site in self.sites.users.get(fragment, ())
+            for found in site.links
+            if found.fragment is fragment
+            and math.prod(site.shape) == fragment.size
+            and all(site.shape[a] == fragment.extents[b] for a, b in found.axes.items())
+        ]
+        if not whole:
+            order, usage = range(len(fragment.shape))[::-1], layout.Usage(spans=spans, in_warp=in_warp)
+            return layout.coalesced(fragment.extents, self.ctx.threads, order, 1, True, usage)
+        site, axes = max(whole, key=lambda each: (self.sites.wish(each[0]).urgency, self.sites.wish(each[0]).width))
+        own = tuple(spans[axes[axis]] if axis in axes else Span() for axis in range(len(site.shape))) if spans else ()
+        run = self.sites.coalesced(site, own, next((a for a, b in axes.items() if b == in_warp), None))
+        return run.project(fragment.extents, axes)
 
 
-def _is_reshaped(access: Access, loop: ir.Parallel, shape: tuple[int, ...], ctx: Context) -> bool:
-    """Whether the loop's points, in row-major order, are the fragment's elements in theirs."""
-    if access.indices is None or math.prod(shape) != access.buffer.size:
-        return False
-    points = ir.on_chip("points", access.buffer.dtype, shape, "fragment")
-    gap = dense_offset(access.buffer, access.indices, ctx) - dense_offset(points, loop.vars, ctx)
-    return ctx.facts.bounds(gap) == (0, 0)
-
-
-def _unshifted(access: Access, ctx: Context) -> Access:
-    forms = [(ctx.facts.linear(index), index) for index in access.indices or ()]
-    return access._replace(indices=tuple(Linear(form.terms).atom or index for form, index in forms))
-
-
-class _Solver:
-    def __init__(self, sites: list[Site], ctx: Context) -> None:
-        self.ctx = ctx
-        self.sites = sorted(sites, key=lambda site: -math.prod(site.shape))
-        self.chosen: dict[Stmt, Layout] = {}
-        self.partials = {part for site in sites for part, _ in site.loop.reductions}
-        self.unfollowed = deque[tuple[Site, Use]]()  # accesses of loops that have their layouts
-        self.users: dict[Buffer, list[Site]] = {}
-        for site in self.sites:
-            linked = [found.fragment for found in site.links]
-            for fragment in dict.fromkeys(linked + [use.access.buffer for use in site.others]):
-                self.users.setdefault(fragment, []).append(site)
-
-    def solve(self) -> dict[Stmt, Layout]:
-        for site in self.sites:
-            if isinstance(site.loop.layout, Layout):
-                self.assign(site, site.loop.layout)
-        self.spread(self.sites)
-        wishes = {site.loop: prefer(site.loop, self.ctx) for site in self.sites if site.loop not in self.chosen}
-
-        def claim(site: Site) -> tuple[int, ...]:
-            wish = wishes[site.loop]
-            return math.prod(site.shape), wish.urgency, wish.width
-
-        for site in sorted((site for site in self.sites if site.loop in wishes), key=claim, reverse=True):
-            if site.loop not in self.chosen:
-                self.spread(self.assign(site, self.seed(site, wishes[site.loop])))
-        return self.chosen
-
-    def seed(self, site: Site, wish: Preference) -> Layout:
-        """A layout for a loop that no fragment decides: one that suits the vectors it reads, or a coalesced one."""
-        known = [found for found in site.links if found.fragment in self.ctx.layouts]
-        for other in dict.fromkeys(self.chosen.values()) if known and site.may_replicate else ():
-            if other.shape == site.shape and all(
-                other.project(found.fragment.extents, found.axes) == self.ctx.layouts[found.fragment] for found in known
-            ):
-                return other
-        order = sorted(wish.order, key=lambda axis: axis != wish.axis)
-        reduced = self.reduced_axis(site)
-        # In shared memory, rows that are no whole number of vectors begin in different banks.
-        across = reduced == wish.axis and wish.urgency == 1 and (wish.width == 1 or site.shape[wish.axis] % 4 != 0)
-        run = max(8, WARP // wish.width) if wish.urgency >= 2 else 8  # lanes that fill some sectors of global memory
-        usage = layout.Usage(run, across, reduced)
-        return layout.coalesced(site.shape, self.ctx.threads, order, wish.width, site.may_replicate, usage)
-
-    def reduced_axis(self, site: Site) -> int | None:
-        """The axis along which a tile of a loop's shape is reduced, if any is."""
-        for other in self.sites:
-            if other.loop.reductions and other.shape == site.shape:
-                kept = next(found.axes for found in other.links if found.fragment is other.loop.reductions[0][0])
-                return next((axis for axis, extent in enumerate(site.shape) if extent > 1 and axis not in kept), None)
-        return None
-
-    def spread(self, sites: Iterable[Site]) -> None:
-        """All that follows from links comes first, since those are cheap to follow and sure to hold."""
-        queue, waiting = deque(sites), deque[Site]()
-        while queue or waiting or self.unfollowed:
-            if queue:
-                site = queue.popleft()
-                if site.loop not in self.chosen and (inherited := self.inherit(site)):
-                    queue += self.assign(site, inherited)
-                elif site.others and site.loop not in self.chosen:
-                    waiting.append(site)
-            elif self.unfollowed:
-                queue += self.follow(*self.unfollowed.popleft())
-            elif (site := waiting.popleft()).loop not in self.chosen and (derived := self.derive(site)):
-                queue += self.assign(site, derived)
-
-    def derive(self, site: Site) -> Layout | None:
-        """A loop's layout, from a fragment that it indexes in any other way."""
-        for use in site.others:
-            held = self.ctx.layouts.get(use.access.buffer)
-            if held and (site.may_replicate or held.replicas == 1) and not (site.loop.reductions and held.replicas > 1):
-                if found := ownership.loop_following(use, held, site.loop, site.shape, self.ctx):
-                    return found
-        return None
-
-    def follow(self, site: Site, use: Use) -> list[Site]:
-        """Give a fragment the layout that such an access wants, if it has none."""
-        fragment = use.access.buffer
-        if fragment in self.ctx.layouts or fragment in self.partials:
-            return []
-        if held := ownership.fragment_following(use, site.loop, self.chosen[site.loop], self.ctx):
-            self.ctx.layouts[fragment] = held
-        return self.users[fragment] if held else []
-
-    def inherit(self, site: Site) -> Layout | None:
-        moving = {axis for axis, extent in enumerate(site.shape) if extent > 1}
-        for fragment, axes, _ in site.links + site.windows:
-            held = self.ctx.layouts.get(fragment)
-            if held and moving <= axes.keys() and all(site.shape[a] <= held.shape[b] for a, b in axes.items()):
-                inherited = held.project(site.shape, {b: a for a, b in axes.items()}).trimmed()
-                if site.may_replicate or inherited.replicas == 1:
-                    return inherited
-        for held in filter(None, map(self.ctx.layouts.get, site.reshaped)):
-            if (other := held.reshaped(site.shape)) and (site.may_replicate or other.replicas == 1):
-                return other
-        return None
-
-    def assign(self, site: Site, chosen: Layout) -> list[Site]:
-        """Fix a loop's layout and its fragments'. Returns the loops that may now follow."""
-        self.chosen[site.loop] = chosen
-        self.unfollowed += ((site, use) for use in site.others)
-        reached = []
-        for fragment, axes, _ in site.links:
-            is_free = fragment not in self.partials or fragment in dict(site.loop.reductions)
-            covered = all(chosen.coverage(a) >= fragment.extents[b] for a, b in axes.items())
-            if fragment not in self.ctx.layouts and is_free and covered:
-                own = chosen.project(fragment.extents, axes)
-                bins = [layout.Digit(n, axis, 1) for axis, n in enumerate(own.shape) if axis not in axes.values()]
-                self.ctx.layouts[fragment] = Layout.of(own.shape, own.threads, [*own.slots, *reversed(bins)])
-                reached += self.users[fragment]
-        for fragment in site.reshaped:
-            if fragment not in self.ctx.layouts and (held := chosen.reshaped(fragment.extents)):
-                self.ctx.layouts[fragment] = held
-                reached += self.users[fragment]
-        return reached
+def _widest_span(mask: int, extent: int) -> Span:
+    """The longest run of free bits in an axis's indices."""
+    count = (extent - 1).bit_length()
+    runs = re.finditer("1+", "".join(str(mask >> bit & 1) for bit in range(count)))
+    if not (run := max(runs, key=lambda run: len(run[0]), default=None)):
+        return Span(1, 1) if count else Span()
+    return Span(1 << run.start(), 0 if run.end() == count else 1 << run.end())

@@ -4,6 +4,7 @@
         copy(x[row, 0:1021], tile)     ->         copy(x[row, 0:1021], tile)
 
 An SM holds only two such large blocks, whose few loads cannot keep DRAM busy. It holds many small ones.
+In a block of any size, warps beyond one thread for each point of the largest tile would only take issue slots.
 """
 
 from __future__ import annotations
@@ -15,9 +16,9 @@ from pytile import ir
 from pytile.ir import Stmt
 from pytile.irtools import visit
 from pytile.irtools.arith import Facts
-from pytile.target import WARPGROUP, Target
+from pytile.target import WARP, WARPGROUP, Target
 
-_LARGE = 256  # threads. Smaller blocks stay as they are
+_LARGE = 256  # threads. Smaller blocks keep a thread for each point
 _PER_THREAD = 16  # elements of the largest tile
 _MANY_BLOCKS = 1024  # with fewer, the GPU may have room for every thread
 _RESIDENT_THREADS = 2048
@@ -25,19 +26,23 @@ _RESIDENT_THREADS = 2048
 
 def clamp_threads(kernel: ir.Kernel, facts: Facts, target: Target) -> ir.Kernel:
     asked = math.prod(kernel.threads)
-    if asked <= _LARGE or math.prod(facts.bounds(extent)[1] for extent in kernel.grid) < _MANY_BLOCKS:
+    if asked <= WARP or kernel.cluster > 1 or not all(map(_suits_any_threads, kernel.body)):
         return kernel
     stmts = list(visit.walk(kernel.body))
     points = max((math.prod(facts.bounds(extent)[1] for extent in _extents(stmt)) for stmt in stmts), default=1)
-    tiles = [stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "shared"]
-    shared = sum(tile.size * tile.dtype.bytes for tile in tiles)
-    # The smaller blocks must still fill an SM with threads.
-    needed = max(WARPGROUP, points // _PER_THREAD, shared * _RESIDENT_THREADS // target.shared_bytes)
-    threads = 1 << (needed - 1).bit_length()
-    if threads >= asked or kernel.cluster > 1 or not all(map(_suits_any_threads, kernel.body)):
+    threads = max(WARP, points + -points % WARP)  # further warps could only repeat what these do
+    is_many = asked > _LARGE and math.prod(facts.bounds(extent)[1] for extent in kernel.grid) >= _MANY_BLOCKS
+    if is_many and not visit.contains(kernel.body, ir.For):
+        tiles = [stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "shared"]
+        shared = sum(tile.size * tile.dtype.bytes for tile in tiles)
+        # The smaller blocks must still fill an SM with threads.
+        needed = max(WARPGROUP, points // _PER_THREAD, shared * _RESIDENT_THREADS // target.shared_bytes)
+        threads = min(threads, 1 << (needed - 1).bit_length())
+    elif 2 * threads > asked:
         return kernel
-    is_seen = not visit.variables(*visit.expressions(kernel.body)).isdisjoint(kernel.thread_ids)
-    return kernel if is_seen else replace(kernel, threads=(threads, 1, 1))
+    if threads >= asked or not visit.variables(*visit.expressions(kernel.body)).isdisjoint(kernel.thread_ids):
+        return kernel
+    return replace(kernel, threads=(threads, 1, 1))
 
 
 def _extents(stmt: Stmt) -> tuple[ir.Expr, ...]:
@@ -47,11 +52,12 @@ def _extents(stmt: Stmt) -> tuple[ir.Expr, ...]:
 
 
 def _suits_any_threads(stmt: Stmt) -> bool:
-    """Whether a statement is short work that means the same to any number of threads."""
-    if isinstance(stmt, ir.If):
-        return all(map(_suits_any_threads, stmt.then + stmt.otherwise))
+    """Whether a statement means the same to any number of threads."""
+    if isinstance(stmt, (ir.If, ir.For)):
+        return all(_suits_any_threads(inner) for body in visit.bodies(stmt) for inner in body)
     if isinstance(stmt, ir.Parallel):
-        return all(isinstance(s, (ir.Allocate, ir.Let, ir.If, ir.Store, ir.Atomic)) for s in visit.walk(stmt.body))
+        kinds = ir.Allocate, ir.Let, ir.If, ir.For, ir.Store, ir.Atomic
+        return all(isinstance(inner, kinds) for inner in visit.walk(stmt.body))
     if isinstance(stmt, ir.Allocate):
         return stmt.buffer.scope != "local"
     return isinstance(stmt, (ir.Let, ir.Store, ir.Copy, ir.Fill, ir.Reduce, ir.Scan))

@@ -112,7 +112,8 @@ def _check_registers(allocations: list[ir.Allocate], ctx: Context) -> None:
                 ctx.remark(
                     "local-memory",
                     stmt.loc,
-                    f"`{stmt.buffer.name}` is too large for registers, and lies in local memory",
+                    f"`{stmt.buffer.name}` takes {size:,} bytes a thread, more than its registers: what must be kept "
+                    "at once lies in local memory; use more threads or a smaller tile",
                     True,
                 )
 

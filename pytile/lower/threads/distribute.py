@@ -24,6 +24,7 @@ from pytile.lower.passes import lowering_pass
 
 _SHARED_DIVISIONS = 8
 _MAX_UNROLLED_TRIPS = 8
+_MAX_STREAMED_SLOTS = 1024
 _MAX_UNROLLED_COPIES = 24  # asynchronous copies hold no registers, and fold their addresses when unrolled
 _BYTES_IN_FLIGHT = 32  # for each thread
 
@@ -145,6 +146,9 @@ def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
     indexing = visit.variables(*(index for access in on_fragments for index in access.indices or ()))
     picks_register = [digit.axis is not None and loop.vars[digit.axis] in indexing for digit in layout.slots]
     registers = math.prod(digit.extent for digit, picks in zip(layout.slots, picks_register, strict=True) if picks)
+    # More slots than registers can still stay out of local memory, if few are live at once. An accumulator's all are.
+    is_accumulator = any(access.buffer in ctx.accumulators for access in on_fragments)
+    most = build.MAX_UNROLLED_SLOTS if is_accumulator else _MAX_STREAMED_SLOTS
 
     replica = zip(layout.threads, layout.thread_digits(ctx.thread), strict=True) if layout.replicas > 1 else ()
     is_first = ir.all_of(*(ir.equal(value, 0) for digit, value in replica if digit.axis is None))
@@ -170,7 +174,7 @@ def _held(loop: ir.Parallel, layout: Layout, ctx: Context) -> Body:
             return build.repeat(ctx, "v", math.prod(factors), lane, "async" if loop.asynchronous else "vector")
         extent, axis, _ = layout.slots[position]
         if picks_register[position]:
-            kind: ir.LoopKind = "unrolled" if registers <= build.MAX_UNROLLED_SLOTS else "rolled"
+            kind: ir.LoopKind = "unrolled" if registers <= most else "rolled"
         else:
             kind = "unrolled" if layout.slot_count <= 8 * _MAX_UNROLLED_TRIPS else "batched"
         name = loop.vars[axis or 0].name

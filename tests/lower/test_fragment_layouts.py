@@ -1,0 +1,265 @@
+"""Layouts follow what a fragment's indices walk; what cannot follow moves by shuffles, or is staged once."""
+
+import re
+
+import numpy as np
+import pytest
+from inspection import access_widths, barriers, fallback_ids, remark_ids, remarks
+from numpy.testing import assert_allclose, assert_array_equal
+from support import call, ints, poison
+
+import pytile
+import pytile.language as T
+
+
+def shuffles(kernel):
+    return len(re.findall(r"shfl\.sync", kernel.get_ptx()))
+
+
+def assert_in_registers(kernel):
+    assert not re.search(r"\.shared|bar\.sync", kernel.get_ptx()) and not fallback_ids(kernel)
+    assert not any(used.stack_bytes for used in kernel.resources().values())
+
+
+@pytest.mark.parametrize("rows, columns", [(8, 512), (32, 128), (3, 100)])
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_rows_that_a_serial_loop_walks_stay_in_each_threads_registers(backend, rows, columns, is_constant):
+    @T.prim_func
+    def main(x: T.Tensor((rows, columns), "float32"), count: T.int32):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_fragment((rows, columns), "float32")
+            T.copy(x, tile)
+            for row in T.serial(1, rows if is_constant else count):
+                for j in T.Parallel(columns):
+                    tile[row, j] += tile[row - 1, j]
+            T.copy(tile, x)
+
+    kernel, x = pytile.compile(main), ints(rows, columns)
+    assert_array_equal(call(kernel, x.copy(), rows), x.cumsum(0))
+    if is_constant or rows < 8:
+        assert_in_registers(kernel)
+    else:  # whichever is cheaper, no trip copies the tile
+        assert "every trip" not in remarks(kernel, "fragment-staged")
+
+
+COLUMNS = {
+    "windows": (lambda j, k: j + 4 * k, 4),
+    "interleaved": (lambda j, k: 4 * j + k, 16),
+    "halves": (lambda j, k: (j + 32 * k) % 64, 64),
+    "pairs": (lambda j, k: j ^ k % 2, 64),
+}
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_columns_that_one_point_combines_lie_on_one_thread(backend, name):
+    column, count = COLUMNS[name]
+
+    @T.prim_func
+    def main(x: T.Tensor((32, 64), "float32"), y: T.Tensor((32, count), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_fragment((32, 64), "float32")
+            T.copy(x, tile)
+            for i, j in T.Parallel(32, count):
+                y[i, j] = tile[i, column(j, 0)] * tile[i, column(j, 3)]
+
+    kernel, x, j = pytile.compile(main), ints(32, 64), np.arange(count)
+    assert_array_equal(call(kernel, x, poison(32, count)), x[:, column(j, 0)] * x[:, column(j, 3)])
+    assert_in_registers(kernel)
+
+
+def test_a_long_walk_along_a_gemms_operand_is_unrolled(backend):
+    @T.prim_func
+    def main(a: T.Tensor((32, 128), "tfloat32"), c: T.Tensor((32, 32), "float32"), y: T.Tensor((32, 4), "float32")):
+        with T.Kernel(1, threads=128):
+            left, right = T.alloc_fragment((32, 128), "tfloat32"), T.alloc_shared((32, 128), "tfloat32")
+            product, squares = T.alloc_fragment((32, 32), "float32"), T.alloc_fragment((32, 4), "float32")
+            T.copy(a, left)
+            T.copy(a, right)
+            T.clear(squares)
+            for group in T.serial(32):
+                for i, j in T.Parallel(32, 4):
+                    squares[i, j] += left[i, group * 4 + j] * left[i, group * 4 + j]
+            T.gemm(left, right, product, transpose_B=True, clear_accum=True)
+            T.copy(product, c)
+            T.copy(squares, y)
+
+    kernel, a = pytile.compile(main), ints(32, 128)
+    assert_array_equal(call(kernel, a, poison(32, 32), poison(32, 4)), (a * a).reshape(32, 32, 4).sum(1))
+    assert not fallback_ids(kernel) and not shuffles(kernel) and barriers(kernel) == 1
+
+
+@pytest.mark.parametrize("threads", [1, 40, 96])
+def test_scalar_code_keeps_small_fragments_in_every_thread(backend, threads):
+    @T.prim_func
+    def main(x: T.Tensor((16, 4), "float32"), n: T.int32, y: T.Tensor((256,), "float32")):
+        with T.Kernel(1, threads=threads):
+            total, weights = T.alloc_fragment((1,), "float32"), T.alloc_fragment((4,), "float32")
+            T.copy(x[0, :], weights)
+            total[0] = 0
+            for k in T.serial(n):
+                total[0] += x[k, 1] * weights[k % 4]
+                if total[0] > 9:
+                    total[0] -= 9
+            weights[n % 4] = total[0]
+            for i in T.Parallel(256):
+                y[i] = weights[i % 4] + total[0]
+
+    kernel, x, total = pytile.compile(main), ints(16, 4), 0
+    for k in range(14):
+        total += x[k, 1] * x[0, k % 4]
+        total -= 9 * (total > 9)
+    assert_array_equal(call(kernel, x, 14, poison(256)), np.tile([*x[0, :2], total, x[0, 3]], 64) + total)
+    assert_in_registers(kernel)
+
+
+def test_a_computed_index_selects_among_a_threads_own_registers(backend):
+    @T.prim_func
+    def main(x: T.Tensor((128, 4), "float32"), at: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_fragment((128, 4), "float32")
+            T.copy(x, tile)
+            for i in T.Parallel(128):
+                tile[i, at[i]] += tile[i, 3 - at[i]]
+            T.copy(tile, x)
+
+    kernel, x, at, i = pytile.compile(main), ints(128, 4), ints(128, dtype="int32", low=0, high=4), np.arange(128)
+    got = x.copy()
+    kernel(got, at)
+    x[i, at] += x[i, 3 - at]
+    assert_array_equal(got, x)
+    assert_in_registers(kernel)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8"])
+def test_lanes_of_one_warp_exchange_by_shuffles(backend, dtype):
+    @T.prim_func
+    def main(x: T.Tensor((4, 32), dtype), shift: T.int32, y: T.Tensor((4, 32), dtype)):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_fragment((4, 32), dtype)
+            T.copy(x, tile)
+            for i, j in T.Parallel(4, 32):
+                y[i, j] = tile[i, j] - tile[i, (j + shift) % 32]
+
+    kernel, x = pytile.compile(main), ints(4, 32, dtype=dtype)
+    assert_array_equal(call(kernel, x, 45, poison(4, 32, dtype=dtype)), x - np.roll(x, -13, 1))
+    assert_in_registers(kernel)
+    assert "`tile`" in remarks(kernel, "fragment-shuffled") and shuffles(kernel) == (2 if dtype == "float64" else 1)
+
+
+@pytest.mark.parametrize("threads", [97, 128])
+def test_one_element_is_stored_by_the_thread_that_holds_it(backend, threads):
+    @T.prim_func
+    def main(x: T.Tensor((1024,), "float32"), at: T.Tensor((3,), "int32"), y: T.Tensor((1024,), "float32")):
+        with T.Kernel(1, threads=threads):
+            tile = T.alloc_fragment((1024,), "float32")
+            T.copy(x, tile)
+            for k in T.serial(3):
+                tile[at[k]] = 50 + k
+            T.copy(tile, y)
+
+    kernel, x, at = pytile.compile(main), ints(1024), np.array([1023, 0, 421], "int32")
+    got = call(kernel, x, at, poison(1024))
+    x[at] = 50, 51, 52
+    assert_array_equal(got, x)
+    assert_in_registers(kernel)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_staging_leaves_the_loops_that_change_no_register(backend, writes):
+    @T.prim_func
+    def main(x: T.Tensor((1024,), "float32"), n: T.int32, y: T.Tensor((8, 1024), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_fragment((1024,), "float32")
+            T.copy(x, tile)
+            for k in T.serial(n):
+                for i in T.Parallel(1024):
+                    y[k, i] = tile[(i + 77 * k) % 1024]
+                    if writes:
+                        tile[(i + 77 * k) % 1024] += i
+            T.copy(tile, y[7, :])
+
+    kernel, x = pytile.compile(main), ints(1024)
+    got = call(kernel, x, 7, poison(8, 1024))
+    for k in range(7):
+        assert_array_equal(got[k], np.roll(x, -77 * k))
+        x += writes * np.roll(np.arange(1024), 77 * k)
+    assert_array_equal(got[7], x)
+    assert f"(4,096 bytes {'there and back' if writes else 'one way'}, " in remarks(kernel, "fragment-staged")
+    assert remark_ids(kernel).count("fragment-staged") == 1
+
+
+def test_a_fragment_that_changes_in_every_trip_stages_only_the_row_that_is_read(backend):
+    @T.prim_func
+    def main(x: T.Tensor((64, 64), "int32"), n: T.int32):
+        with T.Kernel(1, threads=256):
+            tile, row = T.alloc_fragment((64, 64), "int32"), T.alloc_shared((64,), "int32")
+            T.copy(x, tile)
+            for k in T.serial(n):
+                for j in T.Parallel(64):
+                    row[j] = tile[k, 63 - j]
+                for i, j in T.Parallel(64, 64):
+                    tile[i, j] += row[j] * i
+            T.copy(tile, x)
+
+    kernel, x = pytile.compile(main), ints(64, 64, dtype="int32")
+    got = call(kernel, x.copy(), 5)
+    for k in range(5):
+        x += np.outer(np.arange(64, dtype="int32"), x[k, ::-1])
+    assert_array_equal(got, x)
+    assert "(256 bytes one way in every trip" in remarks(kernel, "fragment-staged")
+
+
+def test_a_small_tile_fills_the_threads(backend):
+    @T.prim_func
+    def main(x: T.Tensor((8, 128), "float16"), y: T.Tensor((128,), "float32"), z: T.Tensor((128,), "float32")):
+        with T.Kernel(1, threads=128):
+            total = T.alloc_fragment((128,), "float32")
+            T.clear(total)
+            for row in T.serial(8):
+                for j in T.Parallel(128):
+                    total[j] += T.exp(T.cast(x[row, j], "float32"))
+            T.copy(total, y)
+            for j in T.Parallel(128):
+                z[j] = T.exp(T.cast(x[0, j], "float32"))
+
+    kernel, x, y, z = pytile.compile(main), ints(8, 128, dtype="float16"), poison(128), poison(128)
+    kernel(x, y, z)
+    assert_allclose(z, np.exp(x[0], dtype="float32"), rtol=1e-6)
+    assert_allclose(y, np.exp(x, dtype="float32").sum(0), rtol=1e-6)
+    assert access_widths(kernel, "ld.global") == {2} and access_widths(kernel, "st.global") == {4}
+
+
+def test_a_tiny_tile_takes_one_warp_and_reduces_over_the_lanes_that_hold_it(backend):
+    @T.prim_func
+    def main(x: T.Tensor((4, 4), "float32"), y: T.Tensor((4, 4), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_fragment((4, 4), "float32")
+            across, down = T.alloc_fragment((4,), "float32"), T.alloc_fragment((4,), "float32")
+            T.copy(x, tile)
+            for _ in T.serial(2):
+                T.reduce_max(tile, across, dim=1)
+                T.reduce_max(tile, down, dim=0)
+                for i, j in T.Parallel(4, 4):
+                    tile[i, j] += across[i] - down[j]
+            T.copy(tile, y)
+
+    kernel, x = pytile.compile(main), ints(4, 4)
+    got = call(kernel, x, poison(4, 4))
+    for _ in range(2):
+        x += x.max(1, keepdims=True) - x.max(0)
+    assert_array_equal(got, x)
+    assert shuffles(kernel) <= 2 * 4 and "32 of the 128" in remarks(kernel, "fewer-threads")
+
+
+def test_more_slots_than_registers_need_no_stack_if_few_are_live(backend):
+    @T.prim_func
+    def main(x: T.Tensor((160, 256), "float16"), y: T.Tensor((160,), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, sums = T.alloc_fragment((160, 256), "float32"), T.alloc_fragment((160,), "float32")
+            T.copy(x, tile)
+            T.reduce_sum(tile, sums, dim=1)
+            T.copy(sums, y)
+
+    kernel, x = pytile.compile(main), ints(160, 256, dtype="float16")
+    assert_array_equal(call(kernel, x, poison(160)), x.sum(1, dtype="float32"))
+    assert not any(used.stack_bytes for used in kernel.resources().values())
