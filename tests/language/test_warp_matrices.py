@@ -3,6 +3,8 @@
 The references spell out the PTX manual's figures for themselves, and share nothing with `pytile.core.mma`.
 """
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -219,3 +221,15 @@ def test_refusals(step, message):
 
     with pytest.raises(pytile.CompileError, match=message):
         pytile.compile(T.prim_func(main), arch="sm_80").get_kernel_source()
+
+
+@pytest.mark.parametrize("steps, is_unrolled", [(4, True), (32, False)])
+def test_a_short_loop_of_mmas_is_unrolled(steps, is_unrolled):
+    @T.macro
+    def repeated(a, e, b, c):
+        for _step in range(steps):
+            T.mma(a, b, c)
+
+    arrays = [np.zeros((32, n), kind) for n, kind in ((1, "u4"), (8, "f2"), (4, "f2"), (4, "f4"))]
+    source = pytile.compile(each_warp(repeated, *arrays), arch="sm_80").get_kernel_source()
+    assert bool(re.search(r"#pragma unroll\n(#line.*\n)? *for \(int _?step", source)) == is_unrolled

@@ -13,7 +13,7 @@ mma.sp takes twice as much of b in a step, and a word of metadata. For float64, 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytile import ir
 from pytile.core import dtypes
@@ -33,6 +33,7 @@ from pytile.target import WARP
 
 Grid = tuple[int, int]  # warps down the rows, and along the columns
 _TILE = (16, 8)
+_UNROLLED_STEPS = 8
 
 
 def _extents(region: Region) -> tuple[int, ...]:
@@ -91,9 +92,19 @@ def expand_mmas(body: Body, ctx: Context) -> Body:
     def expand(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, ir.Gemm) and stmt.plan and stmt.plan.instruction == "mma":
             return _expand(stmt, stmt.plan.grid, ctx)
-        return None
+        return (replace(stmt, kind="unrolled"),) if isinstance(stmt, ir.For) and _is_few_steps(stmt) else None
 
     return visit.rewrite(body, expand)
+
+
+def _is_few_steps(loop: ir.For) -> bool:
+    """Whether this is a short loop of the program's own MMAs. Unrolled, its loads can run ahead of them."""
+    start, stop, step = map(ir.static, (loop.start, loop.stop, loop.step))
+    if loop.kind != "serial" or start is None or stop is None or not step or (stop - start) // step > _UNROLLED_STEPS:
+        return False
+    inner = (stmt for stmt in visit.walk(loop.body) if isinstance(stmt, (ir.For, ir.Loop, ir.Parallel, ir.Gemm)))
+    is_straight = all(isinstance(stmt, ir.For) and stmt.kind in ("unrolled", "vector") for stmt in inner)
+    return is_straight and bool(visit.calls(loop.body, Trait.MMA))
 
 
 def _check_calls(body: Body, ctx: Context) -> None:
@@ -274,7 +285,7 @@ def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
 
     steps, tail = divmod(a.depth, 8 * a.word)
     indexes_registers = "fragment" in (gemm.a.buffer.scope, gemm.b.buffer.scope)
-    kind: ir.LoopKind = tiling if steps <= 8 or indexes_registers else "batched"
+    kind: ir.LoopKind = tiling if steps <= _UNROLLED_STEPS or indexes_registers else "batched"
     work = (*build.repeat(ctx, "step", steps, k_step, kind), *(k_step(ir.const(steps), True) if tail else ()))
     has_work = ir.all_of(*(ir.less(side.first_of(ir.ZERO), side.outer) for side in (a, b)))
     clearing = build.when(gemm.clear, build.repeat(ctx, "slot", registers.size, clear))
