@@ -34,6 +34,8 @@ FAST_PATHS = {
     "fragment by shuffles": ("fragment-shuffled", ""),
     "reduction by shuffle": ("reduce", r"\b(?!1 )\d+ lanes"),
     "reduction across warps": ("reduce", r"\b(?!1 )\d+ warps"),
+    "reduce-scatter": ("reduce", "reduce-scatter"),
+    "warp barrier": ("cuda", r"pt::sync_warp\(\)"),
     "vector access": ("cuda", r"\bpt::(load|store|copy)\w*<"),
     "ldmatrix": ("cuda", "pt::ldmatrix"),
 }
