@@ -1,4 +1,4 @@
-"""A program's own `T.sync_warp()` spares the block a barrier, exactly where only lanes of one warp meet."""
+"""A program's own `T.sync_warp()` spares it another barrier, exactly where only lanes of one warp meet."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,8 @@ import pytile.language as T
 
 
 def barriers(kernel):
-    return kernel.get_kernel_source().count("pt::sync()")
+    """Those that lowering has added, of the block or of a warp. The program's own have a mask."""
+    return sum(map(kernel.get_kernel_source().count, ("pt::sync()", "pt::sync_warp()")))
 
 
 @pytest.mark.parametrize(
