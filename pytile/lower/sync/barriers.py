@@ -40,7 +40,22 @@ def insert_barriers(body: Body, ctx: Context) -> Body:
         return body
     placer = _Placer(body, ctx)
     placer.forward(body, {})
+    _explain(body, placer, ctx)
     return _Inserter(placer).block(body) if placer.before or placer.split else body
+
+
+def _explain(body: Body, placer: _Placer, ctx: Context) -> None:
+    """Tell of the block's barriers in loops. One for a tensor is seldom meant: its indices have hidden who has what."""
+    loops = (stmt for stmt in visit.walk(body) if isinstance(stmt, (ir.For, ir.Loop)))
+    repeated = dict.fromkeys(stmt for loop in loops for stmt in visit.walk(loop.body)) if placer.before else {}
+    for stmt in (stmt for stmt in repeated if placer.before.get(stmt) is Scope.BLOCK):
+        earlier, later = placer.causes[stmt]
+        names = " and ".join(dict.fromkeys(f"`{touch.buffer.name}`" for touch in (earlier, later)))
+        text = f"all warps wait for each other here in every trip: two threads may meet in {names}"
+        is_hidden = later.buffer.scope == "global" and not (earlier.orders or later.orders)
+        if is_hidden:
+            text += "; if they never do, index it by the thread or the trip, or set tl.disable_thread_storage_sync"
+        ctx.remark("barrier", stmt.loc, text, is_hidden)
 
 
 class _Placer(Flow[Pending]):
@@ -56,6 +71,7 @@ class _Placer(Flow[Pending]):
         self.guards: tuple[Expr, ...] = ()
         self.absent: Pending = {}  # made before a branch, by lanes that may not be in it
         self.before: dict[Stmt, Scope] = {}
+        self.causes: dict[Stmt, tuple[Touch, Touch]] = {}  # of the block's barriers
         self.split: set[Stmt] = set()
         self.private: set[Stmt] = set()  # loops that the threads outside their branch cannot follow
 
@@ -73,13 +89,14 @@ class _Placer(Flow[Pending]):
             result = dict.fromkeys(touch.vague() for touch in result)
         return result
 
-    def needed(self, pending: Iterable[Touch], touches: Iterable[Touch]) -> Scope:
+    def needed(self, stmt: Stmt, pending: Iterable[Touch], touches: Iterable[Touch]) -> Scope:
         """The barrier that must part them. A thread that has returned comes only to the block's."""
         widest = Scope.THREAD
         for later in touches:
             for earlier in pending:
                 widest = max(widest, self.hazards.scope(earlier, later))
                 if widest is Scope.BLOCK or (widest and self.ctx.kernel.has_returns):
+                    self.causes[stmt] = earlier, later
                     return Scope.BLOCK
         return widest
 
@@ -93,7 +110,7 @@ class _Placer(Flow[Pending]):
         owner = self.narrowed(stmt) if parts else self.owner
         touches = list(find(stmt, owner, self.guards, inside=not enters or (parts and self.records)))
         # A wait accesses nothing itself: it makes earlier asynchronous accesses pending.
-        if not isinstance(stmt, (ir.CpAsyncWait, ir.WgmmaWait)) and (scope := self.needed(pending, touches)):
+        if not isinstance(stmt, (ir.CpAsyncWait, ir.WgmmaWait)) and (scope := self.needed(stmt, pending, touches)):
             self.before[stmt] = scope
             pending = _past(scope, pending)
         if not self.records or isinstance(stmt, ir.TmaStore):  # whose wait brings its own barrier
@@ -143,8 +160,9 @@ class _Placer(Flow[Pending]):
         needed = dict(self.before)
         survivors = trip(pending, records=False)
         if self.before != needed:
-            scope = max(scope for stmt, scope in self.before.items() if needed.get(stmt) != scope)
-            self.before = needed | {loop: scope}
+            first = max((s for s in self.before if needed.get(s) != self.before[s]), key=self.before.__getitem__)
+            self.before = needed | {loop: (scope := self.before[first])}
+            self.causes |= {loop: self.causes[first]} if first in self.causes else {}
             survivors = trip(pending := _past(scope, pending), records=False)
         runs = isinstance(loop, ir.Loop) or (
             loop.step == ir.ONE and self.ctx.facts.simplify(ir.less(loop.start, loop.stop)) == ir.TRUE
@@ -165,7 +183,7 @@ class _Placer(Flow[Pending]):
 
     def reads_what_others_write(self, store: ir.Store, touches: list[Touch]) -> bool:
         reads = [t for t in touches if not t.writes and (t.buffer, t.indices) != (store.buffer, store.indices)]
-        return bool(self.needed(reads, (touch for touch in touches if touch.writes)))
+        return bool(self.needed(store, reads, (touch for touch in touches if touch.writes)))
 
 
 def _past(barrier: Scope | None, pending: Pending) -> Pending:
