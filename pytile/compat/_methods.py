@@ -11,10 +11,10 @@ import shutil
 import subprocess
 import tempfile
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from pytile import ir
 from pytile.api.compiled import JITKernel
@@ -30,6 +30,7 @@ from pytile.core.dtypes import DType
 from pytile.errors import BackendError, CompileError
 from pytile.frontend import KernelFunction, PrimFunc
 from pytile.frontend.buffers import Array
+from pytile.frontend.builder import current
 from pytile.frontend.parameters import TensorType
 from pytile.frontend.values import Value
 from pytile.irtools import printer, visit
@@ -254,6 +255,20 @@ class _Buffer:
         return isinstance(other, Array) and other.buffer is self.buffer
 
 
+class _Range(NamedTuple):
+    min: Any
+    extent: Any
+
+
+class _Region:
+    def __iter__(self: Any) -> Iterator[_Range]:
+        """A slice's `region` has a range for each axis of its buffer."""
+        extents = {span.axis: span.extent for span in self.spans}
+        for axis, start in enumerate(self.origin):
+            bounds = start, extents.get(axis, ir.const(1))
+            yield _Range(*(x.value if isinstance(x, ir.Const) else Value(x, current().block) for x in bounds))
+
+
 class _Value:
     @property
     def name(self: Any) -> str:
@@ -317,6 +332,7 @@ def _refusal(name: str, advice: str) -> property:
 _ADDITIONS = [
     (JITKernel, _Kernel), (JITFunction, _Function), (TunedFunction, _Function), (TunedFunction, _Tuned),
     (PrimFunc, _Program), (DType, _DType), (GemmWarpPolicy, _Policy), (Array, _Buffer), (Value, _Value),
+    (ir.Region, _Region),
 ]  # fmt: skip
 
 
@@ -326,7 +342,7 @@ def attach() -> None:
             setattr(JITKernel, name, _refusal(name, advice))
     for owner, additions in _ADDITIONS:
         for name, member in vars(additions).items():
-            if name == "__call__" or not name.startswith("_"):
+            if name in ("__call__", "__iter__") or not name.startswith("_"):
                 setattr(owner, name, member)
     arrays.without_arguments = _torch
     _tolerances.tail_reaches_default = True

@@ -188,6 +188,7 @@ def test_several_outputs_come_back_in_the_order_asked_for(backend):
     "configs, options",
     [
         ({PassConfigKey.TL_ENABLE_FAST_MATH: True}, Options(fast_math=True)),
+        ({"tl.disable_fast_math": True, "tl.enable_fast_math": True}, Options(fast_math=False)),
         ({"tl.disable_thread_storage_sync": True}, Options(barriers=False)),
         ({"tirx.disable_vectorize": True, "pytile.disable_vectorize": False}, Options(vectorize=False)),
         ({"tl.enable_async_copy": False}, Options(async_copy=False)),

@@ -163,3 +163,14 @@ def test_the_analyzer_counts_the_programs_work(tilelang, T, backend):
         assert result.estimated_time == pytest.approx(result.total_global_bytes / result.expected_bandwidth_GBps / 1e9)
     with pytest.raises(pytile.CompileError, match="known only at run time"):
         Analyzer.analysis(tiled_gemm(T, T.dynamic("m")), CUDA("cuda"))
+
+
+def test_a_helper_can_read_a_slices_ranges(interpret, tilelang, T):
+    @T.prim_func
+    def main(x: T.Tensor((4, 64), "int32"), y: T.Tensor((4, 4), "int32")):
+        with T.Kernel(4, threads=1) as bx:
+            for axis, each in enumerate(x[bx, 8:24].region):
+                y[bx, 2 * axis], y[bx, 2 * axis + 1] = each.min, each.extent
+
+    y = tilelang.compile(main, out_idx=1)(np.zeros((4, 64), "int32"))
+    assert y.tolist() == [[block, 1, 8, 16] for block in range(4)]
