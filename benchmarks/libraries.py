@@ -44,7 +44,7 @@ def run(folder: Path, suite: Suite, compiler: str, log: Path, per_function: int,
     command += ["--confcutdir=.", "--continue-on-collection-errors", "-p", "no:cacheprovider", "-p", "no:pytest_pytile"]
     command += ["-p", "no:benchmark"]  # pytest-benchmark's options clash with TileKernels' own
     command += ["-p", "benchmarks.library_probe", f"--case-log={log}", f"--per-function={per_function}"]
-    command += [f"--compiler={compiler}", "--max-worker-restart=1000", *options]
+    command += [f"--compiler={compiler}", "--max-worker-restart=1000", "--maxschedchunk=1", *options]
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
         environment = {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
