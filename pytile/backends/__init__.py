@@ -162,7 +162,7 @@ def _interpret(signature: Signature, call: Call, excuse: str) -> None:
     values: dict[ir.Var | ir.Buffer, Any] = dict.fromkeys(signature.program.tensors)
     values.update((var, python_value(value, var.dtype)) for var, value in call.scalars.items())
     with _on_host(signature, call) as arrays:
-        values.update((buffer, array.as_numpy()) for buffer, array in arrays.items())
+        values.update((buffer, array.as_numpy().view(buffer.dtype.numpy)) for buffer, array in arrays.items())
         interpreter.run(signature.program, values, signature.unset)
 
 

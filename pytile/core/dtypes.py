@@ -63,11 +63,17 @@ class DType(str):
         return lookup, (str(self),)
 
     def as_torch(self) -> Any:
-        """The torch dtype that holds this type."""
+        """The torch dtype that holds this type: uint8, for a format of storage that torch lacks."""
         import torch
 
         held = self.carrier or self
-        return getattr(torch, held if held.carries is float4_e2m1fn else held.numpy.name)
+        return getattr(torch, held if held.carries is float4_e2m1fn else held.numpy.name, torch.uint8)
+
+    def is_held_by(self, given: DType) -> bool:
+        """Whether an array of `given` can be a parameter of this type. Bytes serve where few libraries have it."""
+        if self.carries:
+            return given.numpy in (np.int8, np.uint8) and given.carries in (None, self.carries)
+        return given.numpy == self.numpy or (given is uint8 and self in STORAGE_ONLY)
 
     def with_lanes(self, lanes: int) -> DType:
         """The vector of this many of its elements; for 1, the element."""

@@ -53,7 +53,7 @@ def as_declared(name: str, spec: Spec, dtype: DType) -> Spec:
     elif dtype.lanes > 1 and given.numpy == dtype.numpy:
         scale = Fraction(1, dtype.lanes)
     else:
-        return spec
+        return (shape, dtype, strides) if dtype.is_float and given.is_integer and dtype.is_held_by(given) else spec
     if not shape or any(size * scale % 1 for size in (shape[-1], *strides[:-1])):
         raise ArgumentError(f"the rows of `{name}`, of shape {shape}, are not whole {dtype} elements")
     return (*shape[:-1], int(shape[-1] * scale)), dtype, (*(int(size * scale) for size in strides[:-1]), strides[-1])

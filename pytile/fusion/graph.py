@@ -328,6 +328,9 @@ def trace(function: Callable[..., Any], args: Sequence[object], kwargs: Mapping[
                 f"a fusion returns arrays computed from its arguments, alone or in a tuple; not {describe(output)}",
                 definition(function),
             )
+        if output.dtype.is_packed:
+            message = f"a fusion cannot return {output.dtype}, which has two elements in a byte; cast it to 8 bits"
+            raise CompileError(message, definition(function))
     own = {each.serial for each in arguments}
     if any(isinstance(each, Argument) and each.serial not in own for each in in_order(outputs)):
         message = "this fusion uses an array that was kept from another call; pass it as an argument"

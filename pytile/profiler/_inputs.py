@@ -148,5 +148,6 @@ class _Torch:
         return self.torch.randint(low, high, (count,), dtype=self.torch.int8, **self.how)
 
     def arrange(self, values: Any, dtype: DType, shape: tuple[int, ...], strides: list[int]) -> Any:
+        values = values.to(self.torch.int8) & 63 if dtype.bits == 6 else values  # which torch holds as their bits
         held = values.to(self.torch.int8).view if dtype.carries else values.to  # torch converts nothing to a pair
         return held(dtype.as_torch()).as_strided(shape, strides)

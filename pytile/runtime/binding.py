@@ -212,11 +212,10 @@ def _precedence(array: Array) -> tuple[bool, bool]:
 
 
 def _of_declared_type(array: Array, buffer: Buffer) -> Array:
-    if packed := buffer.dtype.carries:
-        if array.dtype.numpy not in (np.int8, np.uint8) or array.dtype.carries not in (None, packed):
+    if not buffer.dtype.is_held_by(array.dtype):
+        if packed := buffer.dtype.carries:
             held = f"`{buffer.name}` holds two {packed} elements in each byte"
             raise ArgumentError(f"{held}, so pass uint8 or int8, not {array.dtype}")
-    elif array.dtype.numpy != buffer.dtype.numpy:
         raise ArgumentError(f"`{buffer.name}` must have dtype {buffer.dtype.numpy}, not {array.dtype}")
     if len(array.shape) != len(buffer.shape):
         raise ArgumentError(f"`{buffer.name}` must be {len(buffer.shape)}-dimensional, but has shape {array.shape}")

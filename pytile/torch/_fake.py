@@ -12,7 +12,7 @@ from pytile import ir
 from pytile.errors import ArgumentError
 from pytile.frontend.buffers import shape_text
 from pytile.irtools import visit
-from pytile.runtime.library import dense_strides
+from pytile.runtime.library import dense_strides, dtype_of
 from pytile.torch._kernels import Arguments, Kernel
 from pytile.torch._schema import Schema, spec_of
 
@@ -34,7 +34,7 @@ def results(kernel: Kernel, schema: Schema, arguments: Arguments) -> Any:
     tensors = {each: arguments[each.name] for each in program.params if isinstance(each, ir.Buffer)}
     given = {buffer: tensor for buffer, tensor in tensors.items() if tensor is not None}
     for buffer, tensor in given.items():
-        if tensor.dtype != buffer.dtype.as_torch() or tensor.dim() != len(buffer.shape):
+        if not buffer.dtype.is_held_by(dtype_of(tensor.dtype, buffer.name)) or tensor.dim() != len(buffer.shape):
             raise _mismatch(buffer, tensor)
         for size, value in zip(buffer.shape + buffer.strides, (*tensor.shape, *tensor.stride())):
             if isinstance(size, ir.Var):

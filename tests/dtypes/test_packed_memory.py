@@ -256,6 +256,23 @@ def test_torch_has_a_dtype_for_the_pair(backend, torch):
     assert torch.equal(swap(pairs).view(torch.uint8), raw << 4 | raw >> 4)
 
 
+@pytest.mark.parametrize("dtype", ["float6_e3m2fn", "float8_e8m0fnu"])
+def test_bytes_stand_for_a_format_that_a_library_lacks(backend, torch, dtype):
+    @pytile.kernel
+    def doubled(x):
+        n = T.const("n")
+        x: T.Tensor((n,), dtype)
+        y = T.empty((n,), dtype)
+        with T.Kernel(1):
+            for i in T.Parallel(n):
+                y[i] = x[i] * 2
+        return y
+
+    x = np.float32([0.5, 1, 4]).astype(dtype)
+    got = doubled(torch.from_numpy(x.view(np.uint8))).view(torch.uint8).numpy()
+    assert got.view(dtype).tolist() == [1, 2, 8]
+
+
 @pytest.mark.parametrize(
     "x, message",
     [(np.zeros((2, 4), "float4_e2m1fn"), "pack_nibbles"), (np.zeros((2, 4), np.float32), "pass uint8 or int8")],
@@ -316,3 +333,10 @@ def test_tensors_made_from_a_table_of_addresses(backend, is_fixed):
     x, y = octets(2, 4, 16), octets(2, 4, 16)
     pytile.compile(main)(x, np.int32([32]), y)
     assert (values(y, "int4") == values(x, "int4")[::-1, :, ::-1]).all()
+
+
+def test_a_fusion_rounds_through_4_bits_but_cannot_return_them(interpret):
+    x = np.float32([0.7, 5.5])
+    assert pytile.fuse(lambda a: T.float32(T.float4_e2m1fn(a)))(x).tolist() == [0.5, 6]
+    with pytest.raises(CompileError, match="cannot return int4"):
+        pytile.fuse(lambda a: T.int4(a))(x)
