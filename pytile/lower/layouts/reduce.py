@@ -39,7 +39,7 @@ _FEW_SLOTS = 16  # a statement on no more than these can be put off, at little c
 
 @lowering_pass(requires="own_elements", provides="reductions", per_role=True)
 def finish_reductions(body: Body, ctx: Context) -> Body:
-    """A part starts where it is allocated, and is finished before the first other loop that reads it."""
+    """A part starts where it is allocated, and is finished before the first other loop or shuffle that reads it."""
     loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel)]
     unfinished = {part: (loop, op) for loop in loops for part, op in loop.reductions}
     publishing: set[Stmt] = set()
@@ -47,12 +47,12 @@ def finish_reductions(body: Body, ctx: Context) -> Body:
     def finish(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, ir.Allocate) and stmt.buffer in unfinished:
             return stmt, _start(stmt.buffer, unfinished[stmt.buffer][1], stmt.loc, ctx)
-        if not isinstance(stmt, ir.Parallel):
+        if not isinstance(stmt, (ir.Parallel, ir.ThreadCode)):
             return None
-        read = dict.fromkeys(access.buffer for access in visit.accesses(stmt.body))
+        read = dict.fromkeys(ctx.origins.get(access.buffer, access.buffer) for access in visit.accesses(stmt.body))
         due = [part for part in read if part in unfinished and unfinished[part][0] is not stmt]
         before = [each for part in due for each in _Reduction(part, *unfinished.pop(part), ctx).finish(publishing)]
-        return *before, replace(stmt, reductions=()) if stmt.reductions else stmt
+        return *before, replace(stmt, reductions=()) if isinstance(stmt, ir.Parallel) and stmt.reductions else stmt
 
     body = visit.rewrite(body, finish) if unfinished else body
     return tuple(_with_shared_barriers(body, publishing, ctx)) if len(publishing) > 1 else body
