@@ -160,6 +160,23 @@ class Layout:
         slots = [digit for digit in map(moved, self.slots) if digit.axis is not None]
         return Layout.of(shape, list(map(moved, self.threads)), slots)
 
+    def extended(self, order: Sequence[int], width: int) -> Layout:
+        """The replicas divide the axes in `order`, which had no digits, in vectors along the first of them."""
+        strides, threads = dict.fromkeys(order, 1), []
+        if order:
+            strides[order[0]] = width = math.gcd(
+                width, 1 << (-(-self.shape[order[0]] // self.replicas) - 1).bit_length()
+            )
+        vector = [Digit(width, order[0], 1)] if order else []
+        for digit in self.threads:
+            for axis in order if digit.axis is None else ():
+                factor = math.gcd(digit.extent, 1 << (-(-self.shape[axis] // strides[axis]) - 1).bit_length())
+                threads.append(Digit(factor, axis, strides[axis]))
+                digit, strides[axis] = Digit(digit.extent // factor, None), strides[axis] * factor
+            threads.append(digit)
+        repeats = [Digit(-(-self.shape[axis] // stride), axis, stride) for axis, stride in strides.items()]
+        return Layout.of(self.shape, threads, [*vector, *self.slots, *repeats])
+
     def reshaped(self, shape: Sequence[int]) -> Layout | None:
         """The same registers for the same elements in another row-major shape; None if digits cannot say that."""
 

@@ -25,7 +25,7 @@ TILE_IR = (
 )
 LOOP_IR = TILE_IR - {ir.Copy, ir.Fill, ir.Reduce} | {ir.ThreadCode, ir.CpAsyncWait}
 PIPELINED_IR = LOOP_IR | {ir.TmaStore}
-LAID_OUT_IR = PIPELINED_IR - {ir.Scan, ir.Gemm} | {ir.Callback}
+LAID_OUT_IR = PIPELINED_IR - {ir.Scan, ir.Gemm} | {ir.Callback, ir.Check}
 THREAD_IR = _PER_THREAD | {ir.Callback, ir.Check}
 
 

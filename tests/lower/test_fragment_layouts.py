@@ -146,6 +146,41 @@ def test_lanes_of_one_warp_exchange_by_shuffles(backend, dtype):
     assert "`tile`" in remarks(kernel, "fragment-shuffled") and shuffles(kernel) == (2 if dtype == "float64" else 1)
 
 
+def test_a_reduction_ends_before_its_results_are_shuffled(backend):
+    @T.prim_func
+    def main(x: T.Tensor((32, 16), "float32"), y: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            tile, sums = T.alloc_fragment((32, 16), "float32"), T.alloc_fragment((32,), "float32")
+            T.annotate_layout({tile: T.Fragment((32, 16), lambda i, j: (i % 16 * 2 + j // 8, i // 16 * 8 + j % 8))})
+            T.annotate_layout({sums: T.Fragment((32,), lambda i: (i, 0))})
+            T.copy(x, tile)
+            T.reduce_sum(tile, sums, dim=1)
+            T.copy(sums, y)
+
+    kernel, x = pytile.compile(main), ints(32, 16)
+    assert_array_equal(call(kernel, x, poison(32)), x.sum(1))
+    assert "`sums_part`" in remarks(kernel, "fragment-shuffled")
+
+
+def test_a_loop_is_laid_out_around_a_fragment_that_all_its_rows_read(backend):
+    @T.prim_func
+    def main(mix: T.Tensor((4, 4), "float32"), x: T.Tensor((4, 256), "float16"), y: T.Tensor((4, 256), "float16")):
+        with T.Kernel(1, threads=128):
+            weights, rows = T.alloc_fragment((4, 4), "float32"), T.alloc_fragment((4, 256), "float32")
+            mixed = T.alloc_fragment((4, 256), "float32")
+            T.copy(mix, weights)
+            T.copy(x, rows)
+            T.clear(mixed)
+            for i, j in T.Parallel(4, 256):
+                for k in T.serial(4):
+                    mixed[i, j] += weights[i, k] * rows[k, j]
+            T.copy(mixed, y)
+
+    kernel, mix, x = pytile.compile(main), ints(4, 4), ints(4, 256, dtype="float16")
+    assert_array_equal(call(kernel, mix, x, poison(4, 256, dtype="float16")), mix @ x)
+    assert_in_registers(kernel)
+
+
 @pytest.mark.parametrize("threads", [97, 128])
 def test_one_element_is_stored_by_the_thread_that_holds_it(backend, threads):
     @T.prim_func

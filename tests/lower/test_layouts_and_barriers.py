@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from inspection import barriers, fallback_ids, remarks
+from inspection import barriers, remarks
 from numpy.testing import assert_array_equal
 from support import call, ints, poison, run
 
@@ -31,8 +31,8 @@ def test_a_fragment_read_at_another_index_is_repaired_with_a_remark(backend, nam
 
     kernel, x = pytile.compile(main), ints(256)
     assert_array_equal(call(kernel, x, poison(256)), x - 2 * x[INDICES[name](np.arange(256))])
-    assert ("fragment-staged" in fallback_ids(kernel)) == (name != "same")
-    assert name == "same" or "`held`" in remarks(kernel, "fragment-staged")
+    moves = remarks(kernel, "fragment-staged") + remarks(kernel, "fragment-shuffled")
+    assert "`held`" in moves if name != "same" else not moves
 
 
 def test_gathers_scatters_and_single_elements_of_fragments(backend):

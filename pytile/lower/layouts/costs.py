@@ -23,6 +23,7 @@ WAVEFRONT = 4  # a shuffle, or a word of shared memory for each lane
 BARRIER = 32
 _SECTOR_BYTES = 32
 _UNKNOWN_STRIDE = 4096
+_SAFE_REGISTERS, _SPILLED_TRIPS = 192, 16  # beyond the first some may spill, though seldom in the innermost loop
 
 
 def words(count: int, buffer: Buffer) -> int:
@@ -67,6 +68,11 @@ def _of_reduction(run: Layout, kept: set[int]) -> float:
     results = math.prod(digit.extent for digit in run.slots if digit.axis in kept)
     across_warps = results * (warps + 1) * WAVEFRONT + 2 * BARRIER if warps > 1 else 0
     return results * math.log2(lanes) * (WAVEFRONT + 1) + across_warps
+
+
+def of_registers(count: int, trips: int) -> float:
+    """For all of a thread's fragments, in a kernel whose busiest loop has so many trips."""
+    return count + max(0, count - _SAFE_REGISTERS) * min(trips, _SPILLED_TRIPS) * WAVEFRONT
 
 
 def of_staging(fragment: Buffer, held: Layout) -> float:

@@ -1,8 +1,9 @@
 """Give every fragment and every parallel loop a layout: the cheapest that a short search finds.
 
 GEMMs and the program pin some, and `spread` gives the rest. If an access then needs shared memory, shuffles or
-selects, its fragment is tried in layouts that keep what such indices walk within a thread, or within a warp. Each
-is spread in turn, and judged by the cost of all the loops and conflicts. What conflicts remain are left for `repair`.
+selects, its fragment is tried in layouts that keep what such indices walk within a thread or a warp, and its loops in
+layouts built around the fragment's. Each is spread in turn, and judged by the cost of all the loops and conflicts.
+The conflicts that remain are left for `repair`.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from pytile import ir
 from pytile.core import layout
@@ -95,28 +97,58 @@ def _sweep(loop: ir.Parallel, ctx: Context) -> Sweep:
     return Sweep(wish.order, wish.axis, wish.width, fewer if is_free else ctx.threads)
 
 
+class _Trial(NamedTuple):
+    """What the search has decided, what follows from that, and the plans of the units."""
+
+    given: Mapping[Buffer, Layout]
+    leading: tuple[Buffer, ...]
+    solution: Solution
+    plans: list[Plan]
+
+    @property
+    def conflicting(self) -> list[Buffer]:
+        """The dearest first."""
+        return [fragment for plan in sorted(self.plans, key=lambda plan: -plan.cost) for fragment in plan.indirect]
+
+
 class _Search:
     def __init__(self, sites: Sites, conflicts: Conflicts, fragments: list[Buffer], ctx: Context) -> None:
         self.sites, self.conflicts, self.fragments, self.ctx = sites, conflicts, fragments, ctx
 
     def best(self) -> Solution:
-        given, settled = dict(self.ctx.inferred_layouts), {*self.ctx.inferred_layouts, *self.sites.partials}
-        best, plans = self.solved(given)
+        best, settled = self.trial(dict(self.ctx.inferred_layouts), ()), set(self.sites.partials)
         for _ in range(_MAX_RECONSIDERED):
-            dearest = (each for plan in sorted(plans, key=lambda plan: -plan.cost) for each in plan.indirect)
-            if not (fragment := next((each for each in dearest if each not in settled), None)):
+            if not (fragment := next((each for each in best.conflicting if each not in settled), None)):
                 break
             settled.add(fragment)
-            for candidate in dict.fromkeys(self.candidates(fragment, best.layouts[fragment])):
-                trial = self.solved(given | {fragment: candidate})
-                if self.cost(*trial) < self.cost(best, plans):
-                    (best, plans), given = trial, given | {fragment: candidate}
-                    if not any(fragment in plan.indirect for plan in plans):
-                        break
+            best = self.improved(best, fragment)
+        return best.solution
+
+    def improved(self, start: _Trial, fragment: Buffer) -> _Trial:
+        """Try the fragment's indices within a thread; then its loops around it; then the indices within a warp."""
+        present, best = start.solution.layouts[fragment], start
+        spans = () if fragment in start.given else self.spans(fragment)
+        restricted = [axis for axis, span in enumerate(spans) if span != Span()]
+        own = self.candidates(fragment, present, spans, None) if restricted else []
+
+        def rounds() -> Iterator[list[_Trial]]:
+            yield [self.trial({**start.given, fragment: held}, start.leading) for held in own]
+            users = self.sites.users.get(fragment, ())
+            leads = (held for held in {*own, present} if any(self.sites.extended(s, fragment, held) for s in users))
+            yield [
+                self.trial({**start.given, fragment: held}, (*start.leading, fragment))
+                for held in sorted(leads, key=str)
+            ]
+            in_warp = self.candidates(fragment, present, (), restricted[0])[-1:] if restricted else []
+            yield [self.trial({**start.given, fragment: held}, start.leading) for held in in_warp if held != present]
+
+        for trials in filter(None, rounds()):
+            if fragment not in (best := min(best, *trials, key=self.cost)).conflicting:
+                break
         return best
 
-    def solved(self, given: Mapping[Buffer, Layout]) -> tuple[Solution, list[Plan]]:
-        solution, threads = Solution(self.sites, given), self.ctx.threads
+    def trial(self, given: Mapping[Buffer, Layout], leading: tuple[Buffer, ...]) -> _Trial:
+        solution, threads = Solution(self.sites, given, leading), self.ctx.threads
         for fragment in (fragment for fragment in self.fragments if fragment not in solution.layouts):
             shape = fragment.extents
             if fragment.size <= _MAX_REPLICATED:
@@ -124,30 +156,28 @@ class _Search:
             else:
                 solution.layouts[fragment] = layout.coalesced(shape, threads, range(len(shape))[::-1], 1)
         units = self.conflicts.units
-        return solution, [self.conflicts.plan(unit, solution.chosen.get(unit.stmt), solution.layouts) for unit in units]
+        plans = [self.conflicts.plan(unit, solution.chosen.get(unit.stmt), solution.layouts) for unit in units]
+        return _Trial(given, leading, solution, plans)
 
-    def cost(self, solution: Solution, plans: list[Plan]) -> float:
-        loops = sum(self.sites.cost(site, solution.chosen[site.loop]) for site in self.sites.all)
-        registers = sum(costs.words(held.slot_count, fragment) for fragment, held in solution.layouts.items())
-        return loops + registers + sum(plan.cost for plan in plans)
+    def cost(self, trial: _Trial) -> float:
+        loops = sum(self.sites.cost(site, trial.solution.chosen[site.loop]) for site in self.sites.all)
+        registers = sum(costs.words(held.slot_count, fragment) for fragment, held in trial.solution.layouts.items())
+        trips = max(self.sites.trips.values(), default=1)
+        return loops + costs.of_registers(registers, trips) + sum(plan.cost for plan in trial.plans)
 
-    def candidates(self, fragment: Buffer, present: Layout) -> Iterator[Layout]:
-        """Layouts whose threads divide each axis only where all its indices allow; or whose warps leave it whole."""
+    def spans(self, fragment: Buffer) -> tuple[Span, ...]:
+        """Where threads may divide each axis, if every index is to stay within one."""
         masks = [-1] * len(fragment.shape)
         for unit in self.conflicts.units:
             for use in self.conflicts.uses(unit.stmt) if any(a.buffer is fragment for a in unit.accesses) else ():
                 if use.access.buffer is fragment and use.access.indices is not None:
                     masks = [a & b for a, b in zip(masks, ownership.free_bits(use, unit.stmt, self.ctx), strict=True)]
-        spans = tuple(map(_widest_span, masks, fragment.extents))
-        if not (restricted := [axis for axis, span in enumerate(spans) if span != Span()]):
-            return
-        most = max(_FEW_REGISTERS, min(2 * costs.words(present.slot_count, fragment), _MANY_REGISTERS))
-        for held in (self.coalesced(fragment, spans, None), self.coalesced(fragment, (), restricted[0])):
-            if costs.words(held.slot_count, fragment) <= max(most, costs.words(present.slot_count, fragment)):
-                yield held
+        return tuple(map(_widest_span, masks, fragment.extents))
 
-    def coalesced(self, fragment: Buffer, spans: tuple[Span, ...], in_warp: int | None) -> Layout:
-        """As the loop would like that cares most, of those that walk the fragment whole."""
+    def candidates(
+        self, fragment: Buffer, present: Layout, spans: tuple[Span, ...], in_warp: int | None
+    ) -> list[Layout]:
+        """As the loop would like that cares most, of those that walk the fragment whole: cheapest, and narrowest."""
         whole = [
             (site, found.axes)
             for site in self.sites.users.get(fragment, ())
@@ -156,13 +186,20 @@ class _Search:
             and math.prod(site.shape) == fragment.size
             and all(site.shape[a] == fragment.extents[b] for a, b in found.axes.items())
         ]
-        if not whole:
+        if whole:
+            site, axes = max(whole, key=lambda each: (self.sites.wish(each[0]).urgency, self.sites.wish(each[0]).width))
+            own = tuple(spans[axes[a]] if a in axes else Span() for a in range(len(site.shape))) if spans else ()
+            runs = self.sites.coalesced(site, own, next((a for a, b in axes.items() if b == in_warp), None))
+            found = [
+                run.project(fragment.extents, axes)
+                for run in (self.sites.cheapest(site, runs), min(runs, key=lambda run: run.slot_count))
+            ]
+        else:
             order, usage = range(len(fragment.shape))[::-1], layout.Usage(spans=spans, in_warp=in_warp)
-            return layout.coalesced(fragment.extents, self.ctx.threads, order, 1, True, usage)
-        site, axes = max(whole, key=lambda each: (self.sites.wish(each[0]).urgency, self.sites.wish(each[0]).width))
-        own = tuple(spans[axes[axis]] if axis in axes else Span() for axis in range(len(site.shape))) if spans else ()
-        run = self.sites.coalesced(site, own, next((a for a, b in axes.items() if b == in_warp), None))
-        return run.project(fragment.extents, axes)
+            found = [layout.coalesced(fragment.extents, self.ctx.threads, order, 1, True, usage)]
+        now = costs.words(present.slot_count, fragment)
+        most = max(_FEW_REGISTERS, now, min(2 * now, _MANY_REGISTERS))
+        return [held for held in dict.fromkeys(found) if costs.words(held.slot_count, fragment) <= most]
 
 
 def _widest_span(mask: int, extent: int) -> Span:

@@ -66,7 +66,7 @@ def unrollable(body: Body, ctx: Context) -> dict[ir.Var, range]:
 
     found = {}
     for loop in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.For)):
-        if (trips := points.constant_range(loop)) and loop.stages < 2 and loop.kind != "rolled":
+        if (trips := points.constant_range(loop)) and loop.kind != "rolled":
             is_heavy = loop.kind != "unrolled" and visit.contains(loop.body, ir.BLOCK_WIDE)
             is_long = is_heavy and len(trips) > _FEW_TRIPS and len(trips) * size(loop) > _MAX_UNROLLED_SIZE
             found |= {} if is_long or (is_heavy and visit.contains(loop.body, ir.Gemm)) else {loop.var: trips}

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from pytile import ir
 from pytile.core import dtypes
@@ -19,6 +20,7 @@ from pytile.core.layout import Digit, Layout, joined, split
 from pytile.ir import Access, Body, Expr, Stmt, Var
 from pytile.irtools import points, visit
 from pytile.lower import build
+from pytile.lower.analysis.axis_checks import statement_checks
 from pytile.lower.analysis.uniformity import varies
 from pytile.lower.context import Context
 from pytile.lower.layouts.conflicts import is_same_for_all
@@ -39,10 +41,13 @@ class Routing:
 
     def statement(self, stmt: Stmt) -> Body:
         new = visit.map_bodies(visit.map_operands(stmt, self.expression), visit.rewrite, self.statement)
+        routed = {access.buffer for access in self.routes} if self.ctx.emulated else ()
+        needed = statement_checks(stmt, routed.__contains__, self.ctx.facts)
+        checks = [replace(visit.map_operands(check, self.expression), loc=stmt.loc) for check in needed]
         if isinstance(stmt, ir.Store) and (route := self.routes.get(next(stmt.effects()))):
             assert isinstance(new, ir.Store)
-            return tuple(self.store(new, route))
-        return (new,)
+            return *checks, *self.store(new, route)
+        return *checks, new
 
     def expression(self, expr: Expr) -> Expr:
         new = visit.map_children(expr, self.expression) if expr.loaded or isinstance(expr, ir.Address) else expr

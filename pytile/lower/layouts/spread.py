@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from pytile import ir
@@ -17,7 +17,7 @@ from pytile.core import layout
 from pytile.core.layout import Layout
 from pytile.ir import Access, Buffer, Stmt
 from pytile.irtools import visit
-from pytile.irtools.arith import Linear
+from pytile.irtools.arith import Linear, is_index
 from pytile.irtools.points import Use
 from pytile.lower.analysis.address import dense_offset
 from pytile.lower.analysis.coalesce import Preference, prefer
@@ -121,8 +121,8 @@ class Sites:
             self._found[key] = ownership.fragment_following(use, site.loop, run, self.ctx)
         return self._found[key]
 
-    def coalesced(self, site: Site, spans: tuple[layout.Span, ...] = (), in_warp: int | None = None) -> Layout:
-        """The layout that a loop would like. Vectors that leave threads idle get narrower while that pays."""
+    def coalesced(self, site: Site, spans: tuple[layout.Span, ...] = (), in_warp: int | None = None) -> list[Layout]:
+        """The layout that a loop would like; and, if its vectors leave threads idle, those with narrower ones."""
         wish, threads, reduced = self.wish(site), self.ctx.threads, self.reduced_axis(site)
         order = tuple(sorted(wish.order, key=lambda axis: axis != wish.axis))
 
@@ -136,10 +136,28 @@ class Sites:
         choices, width = [of_width(wish.width)], wish.width
         while width > wish.least and 2 * math.prod(site.shape) <= choices[-1].slot_count * threads:
             choices.append(of_width(width := width // 2))
-        if len(choices) == 1:
-            return choices[0]
-        alike = [other for other in self.all if other.shape == site.shape]
+        return choices
+
+    def cheapest(self, site: Site, choices: Sequence[Layout]) -> Layout:
+        """For all the loops of one shape, which are likely to share it."""
+        alike = [other for other in self.all if other.shape == site.shape] if len(choices) > 1 else []
         return min(choices, key=lambda run: sum(self.cost(other, run) for other in alike))
+
+    def extended(self, site: Site, fragment: Buffer, held: Layout) -> Layout | None:
+        """A layout for a loop that walks only some axes of a fragment: its other axes go to the replicas."""
+        indices = next(a.indices for a in visit.accesses(site.loop.body) if a.buffer is fragment)
+        walked = {
+            axis: site.loop.vars.index(var)
+            for axis, index in enumerate(indices or ())
+            for var, step in (self.ctx.facts.linear(index).terms.items() if is_index(index.dtype) else ())
+            if step == 1 and var in site.loop.vars and site.shape[site.loop.vars.index(var)] <= held.shape[axis]
+        }
+        if not walked or len({*walked.values()}) < len(walked):
+            return None
+        wish = self.wish(site)
+        order = [axis for axis in sorted(wish.order, key=lambda axis: axis != wish.axis) if axis not in walked.values()]
+        run = held.project(site.shape, walked).trimmed().extended(order, wish.width if wish.axis in order else 1)
+        return run if site.may_replicate or run.replicas == 1 else None
 
     def reduced_axis(self, site: Site) -> int | None:
         """The axis along which a tile of a loop's shape is reduced, if any is."""
@@ -151,9 +169,12 @@ class Sites:
 
 
 class Solution:
-    """The `layouts` of the fragments that loops decide, beside the given ones, and the `chosen` ones of the loops."""
+    """The `layouts` of the fragments that loops decide, beside the given ones, and the `chosen` ones of the loops.
 
-    def __init__(self, sites: Sites, given: Mapping[Buffer, Layout]) -> None:
+    The loops that use a `leading` fragment are laid out around it, whatever they would like themselves.
+    """
+
+    def __init__(self, sites: Sites, given: Mapping[Buffer, Layout], leading: Iterable[Buffer] = ()) -> None:
         self.sites, self.layouts = sites, dict(given)
         self.chosen: dict[Stmt, Layout] = {}
         self.unfollowed = deque[tuple[Site, Use]]()  # accesses of loops that have their layouts
@@ -161,6 +182,10 @@ class Solution:
             if isinstance(site.loop.layout, Layout):
                 self.assign(site, site.loop.layout)
         self.spread(sites.all)
+        for fragment in leading:
+            for site in sites.users.get(fragment, ()):
+                if site.loop not in self.chosen and (run := sites.extended(site, fragment, given[fragment])):
+                    self.spread(self.assign(site, run))
 
         def claim(site: Site) -> tuple[int, ...]:
             return math.prod(site.shape), sites.wish(site).urgency, sites.wish(site).width
@@ -177,7 +202,7 @@ class Solution:
                 other.project(found.fragment.extents, found.axes) == self.layouts[found.fragment] for found in known
             ):
                 return other
-        return self.sites.coalesced(site)
+        return self.sites.cheapest(site, self.sites.coalesced(site))
 
     def spread(self, sites: Iterable[Site]) -> None:
         """All that follows from links comes first, since those are cheap to follow and sure to hold."""

@@ -14,8 +14,8 @@ from dataclasses import replace
 from pytile import ir
 from pytile.ir import Body, Buffer, Expr, Stmt
 from pytile.irtools import visit
-from pytile.irtools.arith import negate
 from pytile.lower.analysis.address import dense_offset, in_bounds
+from pytile.lower.analysis.axis_checks import axis_checks, statement_checks
 from pytile.lower.build import guarded
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
@@ -40,7 +40,8 @@ def flatten(body: Body, ctx: Context) -> Body:
         if isinstance(stmt, ir.Allocate):
             tiles.extend([stmt.buffer] * _has_axes(stmt.buffer, ctx))
             return (replace(stmt, buffer=ctx.flat(stmt.buffer), offset=ctx.offsets.get(stmt.buffer)),)
-        checks = [flattened(replace(check, loc=stmt.loc)) for check in _statement_checks(stmt, ctx)] if tiles else []
+        needed = statement_checks(stmt, lambda buffer: _has_axes(buffer, ctx), ctx.facts) if tiles else ()
+        checks = [flattened(replace(check, loc=stmt.loc)) for check in needed]
         stmt = flattened(stmt)
         if isinstance(stmt, (ir.Store, ir.Atomic)) and stmt.buffer not in ctx.origins:
             exists = ir.all_of(*in_bounds(stmt.buffer, stmt.indices, ctx))
@@ -71,32 +72,4 @@ def _has_axes(buffer: Buffer, ctx: Context) -> bool:
 
 def element_checks(buffer: Buffer, indices: Sequence[Expr], made: Expr, ctx: Context) -> Iterator[Stmt]:
     """For an access that is `made` under some condition."""
-    if not _has_axes(buffer, ctx):
-        return
-    for axis, (index, extent) in enumerate(zip(indices, buffer.extents, strict=True)):
-        low, high = ctx.facts.bounds(index)
-        if low < 0 or high >= extent:
-            inside = ir.all_of(ir.less(-1, index), ir.less(index, extent))
-            what = f"an index is out of range for axis {axis} of '{buffer.name}', of shape {buffer.extents}"
-            yield ir.Check(ir.op("or", negate(made), inside), f"out-of-range access: {what}")
-
-
-def _statement_checks(stmt: Stmt, ctx: Context) -> Iterator[Stmt]:
-    """For the accesses that a statement makes itself, in the order in which it makes them."""
-    for operand in visit.operands(stmt):
-        yield from _load_checks(operand, ir.TRUE, ctx)
-    if isinstance(stmt, (ir.Store, ir.Atomic)):
-        yield from element_checks(stmt.buffer, stmt.indices, ir.TRUE, ctx)
-
-
-def _load_checks(expr: Expr, made: Expr, ctx: Context) -> Iterator[Stmt]:
-    if not any(_has_axes(buffer, ctx) for buffer in expr.loaded):
-        return
-    below = visit.children(expr)
-    conditions: list[Expr] = [ir.TRUE] * len(below)
-    if isinstance(expr, ir.Op) and expr.name in ("select", "and", "or"):
-        conditions[1:] = [negate(below[0])] if expr.name == "or" else [below[0], negate(below[0])]
-    for child, condition in zip(below, conditions, strict=False):
-        yield from _load_checks(child, ir.all_of(made, condition), ctx)
-    if isinstance(expr, ir.Load):
-        yield from element_checks(expr.buffer, expr.indices, made, ctx)
+    return axis_checks(buffer, indices, made, ctx.facts) if _has_axes(buffer, ctx) else iter(())
