@@ -61,4 +61,16 @@ void copy_to_block(Area* to_area, char* to, Area* from_area, const char* from, i
   if (rank != self->block->rank) launch->blocks[rank].remote_arrivals[self->agent] = stamp_now();
 }
 
+void send_to_block(Area* to_area, char* to, const void* value, int bytes, Area* barrier_area, char* at, int rank) {
+  MachineCall call;
+  check_scope(to_area, Scope::shared, "the destination of a value for another block");
+  const Place place = at_rank(to_area, to, rank);
+  checked_write(place.area, place.at, bytes, value);
+  MBarrier& barrier = reach_mbarrier(barrier_area, at, rank, false);
+  gather(barrier.arrivals, *self);
+  barrier.expected_bytes -= bytes;
+  check_bytes(barrier);
+  try_to_end_phase(barrier);
+}
+
 }  // namespace pt::host

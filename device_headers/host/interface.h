@@ -94,6 +94,7 @@ void sync_cluster();
 void cluster_arrive(bool relaxed);
 void cluster_wait();
 void copy_to_block(Area* to_area, char* to, Area* from_area, const char* from, int bytes, int rank);
+void send_to_block(Area* to_area, char* to, const void* value, int bytes, Area* barrier_area, char* barrier, int rank);
 void mbarrier_complete_tx(Area* area, char* at, int bytes);
 void mbarrier_track_copies(Area* area, char* at, bool arrives);
 void tma_store_wait(bool written, int pending);
