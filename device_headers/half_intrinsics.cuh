@@ -117,9 +117,13 @@ PT_OF_T float __high2float(Pair<T> a) { return a.y; }
 PT_OF_T Pair<T> __lowhigh2highlow(Pair<T> a) { return {a.y, a.x}; }
 
 #define PT_BY_BITS(Type, Bits) \
-  PT_OF_T Type __ldg(const Type* p) { return bit_cast<Type>(::__ldg((const Bits*)p)); } \
+  PT_LOAD(Type, Bits, __ldg) PT_LOAD(Type, Bits, __ldca) PT_LOAD(Type, Bits, __ldcg) \
+  PT_LOAD(Type, Bits, __ldcs) PT_LOAD(Type, Bits, __ldlu) PT_LOAD(Type, Bits, __ldcv) \
+  PT_STORE(Type, Bits, __stwb) PT_STORE(Type, Bits, __stcg) PT_STORE(Type, Bits, __stcs) PT_STORE(Type, Bits, __stwt) \
   PT_SHUFFLE(Type, Bits, __shfl_sync) PT_SHUFFLE(Type, Bits, __shfl_xor_sync) \
   PT_SHUFFLE(Type, Bits, __shfl_up_sync) PT_SHUFFLE(Type, Bits, __shfl_down_sync)
+#define PT_LOAD(Type, Bits, name) PT_OF_T Type name(const Type* p) { return bit_cast<Type>(::name((const Bits*)p)); }
+#define PT_STORE(Type, Bits, name) PT_OF_T void name(Type* p, Type value) { ::name((Bits*)p, bit_cast<Bits>(value)); }
 #define PT_SHUFFLE(Type, Bits, name) \
   PT_OF_T Type name(unsigned mask, Type value, int operand, int width = 32) { \
     return bit_cast<Type>((Bits)::name(mask, (unsigned)bit_cast<Bits>(value), operand, width)); \
@@ -127,6 +131,8 @@ PT_OF_T Pair<T> __lowhigh2highlow(Pair<T> a) { return {a.y, a.x}; }
 PT_BY_BITS(Narrow<T>, Unsigned<T>)
 PT_BY_BITS(Pair<T>, unsigned)
 #undef PT_SHUFFLE
+#undef PT_STORE
+#undef PT_LOAD
 #undef PT_BY_BITS
 
 // Before sm_90 there is no instruction for bfloat16.

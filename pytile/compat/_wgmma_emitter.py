@@ -6,6 +6,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
+import pytile.language as T
 from pytile.compat import _gemms
 from pytile.compat._emitter import Emitter, SparseTensorCoreIntrinEmitter, TensorCoreIntrinEmitter
 from pytile.errors import CompileError
@@ -71,6 +72,8 @@ class _ForWarpgroups(Emitter):
         self.wgmma_prefix = f"m{_ROWS}n{self.wgmma_inst_n}k{self.k_dim}"
         self.wgmma_num_inst_m, self.wgmma_num_inst_n = self.warp_rows, self.warp_col_tiles // self.wgmma_inst_n
         self.wgmma_num_k_atoms = self._depth // self.k_dim
+        self.wgmma_a_regs = 4 * self.warp_rows * self.wgmma_num_k_atoms
+        self.wgmma_accum_regs = self.warp_rows * self.warp_col_tiles * T.dtype(self.accum_dtype).bytes // 8
 
     def _assign_a_shared_layout(self, layout: object) -> Any:
         return self
@@ -103,12 +106,13 @@ class WGMMATensorCoreIntrinEmitter(_ForWarpgroups, TensorCoreIntrinEmitter):
     def compute_wgmma_b_desc_params(self, B_region: object) -> None:
         """As for A."""
 
-    def init_wgmma_a_desc(self, descriptor: Descriptor, region: object, params: object = None) -> None:
-        descriptor.tile = regions.tile(region, "what a descriptor describes")
+    def init_wgmma_a_desc(self, desc_a: Descriptor, A_region: object, a_params: object = None) -> None:
+        desc_a.tile = regions.tile(A_region, "what a descriptor describes")
 
-    init_wgmma_b_desc = init_wgmma_a_desc
+    def init_wgmma_b_desc(self, desc_b: Descriptor, B_region: object, b_params: object = None) -> None:
+        self.init_wgmma_a_desc(desc_b, B_region)
 
-    def wgmma_arrive(self, registers: object = None) -> None:
+    def wgmma_arrive(self, A_buf: object = None, C_buf: object = None) -> None:
         """Each GEMM begins with its fences."""
 
     wgmma_fence_a = wgmma_fence_c = wgmma_arrive

@@ -226,6 +226,7 @@ def test_bytes_that_hold_two_4_bit_integers(backend, tilelang, T):
 @pytest.mark.parametrize("rows, warps, by_atoms", [(16, (4, 1), True), (32, (4, 2), True), (32, (8, 1), False)])
 def test_the_emitter_for_warpgroups(hopper, tilelang, T, rows, warps, by_atoms):
     emitter = T.WGMMATensorCoreIntrinEmitter("float16", "float16", "float32", False, True, *warps, rows, 32, 32)
+    assert (emitter.wgmma_a_regs, emitter.wgmma_accum_regs) == (rows // 2, rows)
 
     @tilelang.jit
     def kernel(a, b, c):
@@ -239,6 +240,7 @@ def test_the_emitter_for_warpgroups(hopper, tilelang, T, rows, warps, by_atoms):
             if by_atoms:
                 emitter.init_wgmma_a_desc(left, a_tile, emitter.compute_wgmma_a_desc_params(a_tile))
                 emitter.init_wgmma_b_desc(right, b_tile, emitter.compute_wgmma_b_desc_params(b_tile))
+                T.warpgroup_fence_operand(sums, num_regs=emitter.wgmma_accum_regs)
                 T.warpgroup_arrive()
                 for row in T.unroll(emitter.wgmma_num_inst_m):
                     for step in T.unroll(emitter.wgmma_num_k_atoms):

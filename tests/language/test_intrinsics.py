@@ -175,6 +175,19 @@ def test_atomics(compiled, dtype):
     assert total.tolist() == [42, 21]
 
 
+def test_loads_and_stores_with_a_hint_for_the_caches(compiled):
+    prelude = "__device__ void move(half* y, const half* x) { __stcs((half2*)y, __ldcg((const half2*)x)); }"
+
+    @pytile.kernel
+    def main(x, y):
+        with T.Kernel(1, threads=1, prelude=prelude):
+            T.call_extern("handle", "move", T.address_of(y[0]), T.access_ptr(x))
+            y[2] = T.call_extern("float16", "__ldcs", T.access_ptr(x[2]))
+
+    main(x := np.float16([1, 2, 3]), y := poison(3, dtype="float16"))
+    assert (y == x).all() and "st.global.cs" in main.compile(x, y).get_ptx()
+
+
 def test_calls_by_name_and_vectors(compiled):
     prelude = """
         __device__ float spread(float4 v, half2 h) { return v.w - v.x + h.y; }
