@@ -15,6 +15,7 @@ from pytile.errors import CompileError
 from pytile.frontend.buffers import Element, View
 from pytile.frontend.builder import Builder, current
 from pytile.frontend.values import Value, as_tuple, as_value, describe
+from pytile.language._arguments import choice
 from pytile.language._barriers import sync_roles
 from pytile.language._launch import thread_number
 from pytile.target import WARP
@@ -24,7 +25,7 @@ __all__ = [
     "attr", "comm_reducer", "dp4a", "get_lane_idx", "get_warp_group_idx", "get_warp_idx", "get_warp_idx_sync",
     "shuffle_elect", "sync_threads", "tvm_storage_sync", "tvm_thread_allreduce", "__ffs", "__fns",
     "env_thread", "launch_thread", "tvm_thread_invariant", "tvm_warp_shuffle", "tvm_warp_shuffle_down",
-    "tvm_warp_shuffle_up",
+    "tvm_warp_shuffle_up", "sync_global",
 ]
 # fmt: on
 
@@ -68,9 +69,9 @@ def sync_threads(barrier_id: object = None, arrive_count: object = None) -> None
 
 
 def tvm_storage_sync(storage_scope: str) -> None:
-    if storage_scope not in ("shared", "shared.dyn"):
-        raise CompileError(f"only a block has barriers, not {describe(storage_scope)}; use two T.Kernel blocks")
-    sync_roles()
+    """The scope "warp" makes no code in TileLang, so it may stand where only some lanes come."""
+    scopes = {"warp": lambda: None, "shared": sync_roles, "shared.dyn": sync_roles, "cluster": T.cluster_sync}
+    choice(storage_scope, "storage_scope", {**scopes, "global": T.sync_grid})()
 
 
 def _element(thing: object, what: str, sizes: Sequence[int]) -> Element:
@@ -216,4 +217,4 @@ def launch_thread(thread: Any, extent: object) -> Any:
 tvm_warp_shuffle = accepting(T.tvm_warp_shuffle, warp_id="lane")
 tvm_warp_shuffle_up = accepting(T.tvm_warp_shuffle_up, offset="lane")
 tvm_warp_shuffle_down = accepting(T.tvm_warp_shuffle_down, offset="lane")
-__ffs, __fns = T.ffs, T.fns
+__ffs, __fns, sync_global = T.ffs, T.fns, T.sync_grid

@@ -100,3 +100,19 @@ def test_what_is_refused(tilelang, T, case, message):
 
     with pytest.raises(pytile.CompileError, match=message):
         kernel(ints(2))
+
+
+@pytest.mark.parametrize("scope", ["cluster", "global", None])
+def test_barriers_by_their_scope(hopper, tilelang, T, scope):
+    @tilelang.jit
+    def kernel(x, y):
+        with T.ClusterKernel(2, threads=32, cluster_dims=2) as block:
+            t = T.get_thread_binding()
+            x[block, t] += 1
+            if t < 3:
+                T.tvm_storage_sync("warp")
+            T.tvm_storage_sync(scope) if scope else T.sync_global()
+            y[block, t] = x[1 - block, 31 - t]
+
+    x = ints(2, 32)
+    assert (call(kernel, x, poison(2, 32)) == x[::-1, ::-1] + 1).all()

@@ -102,3 +102,16 @@ def test_a_wait_does_not_undo_a_grid_barrier():
             T.pdl_sync()
 
     assert "dependent-launch" not in remark_ids(pytile.compile(main, arch="sm_90a"))
+
+
+def test_threads_that_help_with_a_copy_wait_too():
+    @T.prim_func
+    def main(x: T.Tensor((1024,), "int32"), y: T.Tensor((1024,), "int32")):
+        with T.Kernel(1, threads=128):
+            if T.get_thread_binding() < 32:
+                T.pdl_sync()
+                T.copy(x, y)
+
+    lines = pytile.compile(main, arch="sm_90a").get_kernel_source().splitlines()
+    first_load = next(at for at, line in enumerate(lines) if "pt::load" in line)
+    assert "  pt::wait_for_prerequisites();" in lines[:first_load]  # under no condition
