@@ -27,6 +27,7 @@ class Trait(Enum):
     WGMMA = "wgmma sparse_wgmma"  # the first template argument is N; a fifth operand is metadata
     TMA_LOAD = "tma_load tma_load_multicast"
     ASYNC_PROXY = "matrix_descriptor tma_load tma_load_multicast tma_store"  # is how it reaches shared memory
+    SEND = "send_to_block"  # its first operand is a place in another block, and an mbarrier there orders the write
     PROXY_FENCE = "fence_proxy_async"
     COPY_COMMIT = "cp_async_commit"
     COPY_WAIT = "cp_async_wait"  # the template argument is the number of groups left in flight
@@ -38,7 +39,7 @@ class Trait(Enum):
         mbarrier_arrive mbarrier_arrive_at mbarrier_wait mbarrier_expect_tx elect tma_load
         tma_load_multicast tma_store stmatrix setmaxnreg start_cluster sync_cluster wgmma wgmma_fence wgmma_commit
         wgmma_wait mbarrier_arrive_expect_tx mbarrier_track_copies cluster_arrive cluster_wait copy_to_block
-        arrive_named wait_named await_blocks
+        arrive_named wait_named await_blocks send_to_block
     """  # others wait for the threads that call it, or it works on for them, so none of those may end early
 
 
@@ -63,6 +64,7 @@ _BY_HEADER = {
         redux_bitor redux_bitxor
     """,
     "matrices.cuh": "load_matrices store_matrices mma_sync sparse_wgmma",
+    "send.cuh": "send_to_block",
     "scan.cuh": "segment_totals scan_segments",
     "hopper.cuh": """
         mbarrier_init fence_mbarrier_init mbarrier_expect_tx mbarrier_arrive mbarrier_arrive_at mbarrier_wait elect
