@@ -4,16 +4,6 @@
 
 namespace pt {
 
-// Load the first `valid` of N elements, and zero the rest. `valid` may be any number.
-template <int N, class T, class Source> PT_DEVICE void load_first(ptr<T> to, ptr<Source> from, int valid) {
-  if (valid >= N) return load<N>(to, from);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    to[i] = T();
-    if (i < N - 1 && i < valid) to[i] = from[i];
-  }
-}
-
 // cp_async of the vector in which a tensor's memory ends. compute-sanitizer checks all 16 bytes of a
 // cp.async, whatever its source size, so this one goes element by element.
 template <int N, class T, class Source> PT_DEVICE void cp_async_last(ptr<T> to, ptr<Source> from, int valid) {

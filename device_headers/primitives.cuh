@@ -167,6 +167,17 @@ template <int N, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) {
   *(Word*)to = bit_cast<Word>(pack);
 }
 
+// One access, aligned to its size, as any type. Unless it is `Used`, the emulator lets it read what was never written.
+template <class To, bool Used, class Source> PT_DEVICE To read_as(ptr<Source> from) {
+  return bit_cast<To>(*(const typename detail::Word<sizeof(To)>::type*)from);
+}
+template <int Bytes, class T> PT_DEVICE int misalignment(ptr<T> p) { return (unsigned)(u64)p % Bytes; }
+PT_DEVICE unsigned funnel_right(unsigned low, unsigned high, unsigned bits) { return __funnelshift_r(low, high, bits); }
+
+// Only the emulator knows which of some elements were never written, and can pass that on to registers.
+template <int N, bool Used, class T> PT_DEVICE unsigned unwritten(ptr<T>, int /*skip*/, int /*valid*/) { return 0; }
+template <int N, class T> PT_DEVICE void forget(ptr<T>, unsigned /*unwritten*/) {}
+
 template <class T> PT_DEVICE void prefetch(ptr<T> line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
 
 // Start copying N elements (4, 8 or 16 bytes, aligned) from global to shared memory. `valid` is a bool
@@ -262,6 +273,12 @@ template <class T> PT_DEVICE T add_to(T* p, T value) {
     u16 old;
     asm volatile("atom.add.noftz.f16 %0, [%1], %2;" : "=h"(old) : "l"(p), "h"(bit_cast<u16>(value)) : "memory");
     return bit_cast<T>(old);
+#if __CUDA_ARCH__ >= 900
+  } else if constexpr (same<T, bfloat16>) {
+    u16 old;
+    asm volatile("atom.add.noftz.bf16 %0, [%1], %2;" : "=h"(old) : "l"(p), "h"(bit_cast<u16>(value)) : "memory");
+    return bit_cast<T>(old);
+#endif
   } else if constexpr (sizeof(T) == 2) {
     return by_compare_and_swap(p, [=](T old) { return old + value; });
   } else if constexpr (is_integer<T>) {
@@ -277,12 +294,19 @@ template <Order order, class T> PT_DEVICE T atomic_add(ptr<T> p, T value) {
 }
 
 // Add N registers to global elements aligned to their total size: relaxed, and indivisible element by element.
-// A pair of halves needs sm_80; a pair of bfloat16s, and two or four floats, need sm_90.
+// A pair of halves needs sm_80, and everything else sm_90.
 template <int N, class T> PT_DEVICE void accumulate(ptr<T> to, ptr<T> from) {
   if constexpr (sizeof(T) == 2) {
-    const unsigned pair = bit_cast<unsigned>(detail::Pack<T, 2>{{from[0], from[1]}});
-    if constexpr (same<T, half>) asm volatile("red.global.add.noftz.f16x2 [%0], %1;" ::"l"(to), "r"(pair) : "memory");
-    else asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(to), "r"(pair) : "memory");
+    auto pair = [=](int i) { return bit_cast<unsigned>(detail::Pack<T, 2>{{from[2 * i], from[2 * i + 1]}}); };
+#define PT_ADD(count, vector, words, ...) \
+  if constexpr (N == count && same<T, half>) \
+    asm volatile("red.global.add.noftz" vector ".f16x2 [%0], " words ";" ::"l"(to), __VA_ARGS__ : "memory"); \
+  else if constexpr (N == count) \
+    asm volatile("red.global.add.noftz" vector ".bf16x2 [%0], " words ";" ::"l"(to), __VA_ARGS__ : "memory")
+    PT_ADD(2, "", "%1", "r"(pair(0)));
+    PT_ADD(4, ".v2", "{%1, %2}", "r"(pair(0)), "r"(pair(1)));
+    PT_ADD(8, ".v4", "{%1, %2, %3, %4}", "r"(pair(0)), "r"(pair(1)), "r"(pair(2)), "r"(pair(3)));
+#undef PT_ADD
   } else if constexpr (N == 2) {
     asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(from[0]), "f"(from[1]) : "memory");
   } else {

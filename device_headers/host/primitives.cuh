@@ -166,6 +166,36 @@ template <int N, class T, class Source> PT_DEVICE void load(ptr<T> to, ptr<Sourc
 
 template <int N, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) { load<N>(to, from); }
 
+template <int Bytes, class T> PT_DEVICE int misalignment(ptr<T> p) { return (u64)p.at % Bytes; }
+
+// What is not `Used` is written by no other thread, so only its address can be at fault.
+template <class To, bool Used, class Source> PT_DEVICE To read_as(ptr<Source> from) {
+  const i64 at = from.at - from.area->begin;
+  if (Used || at < 0 || at + (i64)sizeof(To) > from.area->bytes || misalignment<sizeof(To)>(from))
+    host::read(from.area, from.at, sizeof(To));
+  To result;
+  __builtin_memcpy(&result, from.at, sizeof(To));
+  return result;
+}
+
+PT_DEVICE unsigned funnel_right(unsigned low, unsigned high, unsigned bits) {
+  return (unsigned)(((u64)high << 32 | low) >> bits % 32);
+}
+
+template <int N, bool Used, class T> PT_DEVICE unsigned unwritten(ptr<T> from, int skip, int valid) {
+  unsigned lanes = 0;
+  for (int i = skip > 0 ? skip : 0; from.area->flags && i < N && i < valid; ++i) {
+    if (Used) read_as<Unsigned<T>, true>(from + i);
+    lanes |= !from.area->flags[(from + i).at - from.area->begin] << i;
+  }
+  return lanes;
+}
+
+template <int N, class T> PT_DEVICE void forget(ptr<T> registers, unsigned unwritten) {
+  for (int i = 0; i < N; ++i)
+    if (unwritten >> i & 1) registers.area->flags[(registers.at - registers.area->begin) / sizeof(T) + i] = 0;
+}
+
 // It reads nothing, but its address must be the tensor's.
 template <class T> PT_DEVICE void prefetch(ptr<T> line) {
   if ((u64)(line.at - line.area->begin) >= (u64)line.area->bytes) host::read(line.area, line.at, sizeof(T));
@@ -227,8 +257,8 @@ template <Order order, class T> PT_DEVICE T atomic_add(ptr<T> p, T value) {
   return host::atomic(p, true, true, order, [=](T old) { return T(old + value); });
 }
 template <int N, class T> PT_DEVICE void accumulate(ptr<T> to, ptr<T> from) {
-  static_assert(same<T, float> ? N == 2 || N == 4 : N == 2 && (same<T, half> || same<T, bfloat16>));
-  static_assert(same<T, half> || __CUDA_ARCH__ >= 900, "only pairs of halves can be added before sm_90");
+  static_assert(N > 1 && N * sizeof(T) <= 16 && (same<T, float> || same<T, half> || same<T, bfloat16>));
+  static_assert((same<T, half> && N == 2) || __CUDA_ARCH__ >= 900, "only pairs of halves can be added before sm_90");
   T values[N];
   for (int i = 0; i < N; ++i) values[i] = from[i];
   host::begin_atomic(to.area, to.at, N * sizeof(T), true, true, relaxed);

@@ -55,7 +55,8 @@ _BY_HEADER = {
         fence_device fence_system await_blocks
     """,
     "prelude.cuh": "extern",
-    "copy.cuh": "load_first store_first accumulate_first cp_async_last",
+    "copy.cuh": "store_first accumulate_first cp_async_last",
+    "requests.cuh": "request request_shifted unpack",
     "scalar.cuh": "divide_all",
     "pairs.cuh": "narrow_all widen_all extremum",
     "nibbles.cuh": "store_nibble load_nibbles",

@@ -33,8 +33,18 @@ from pytile.lower.sync import (
     tma_stores,
     whole_warps,
 )
-from pytile.lower.threads import distribute, flatten, placements, role_branches, simplify, stmatrix, swizzle, vectorize
-from pytile.lower.tileops import gemm, packing, reducers, runs, tiles
+from pytile.lower.threads import (
+    distribute,
+    flatten,
+    neighbours,
+    placements,
+    role_branches,
+    simplify,
+    stmatrix,
+    swizzle,
+    vectorize,
+)
+from pytile.lower.tileops import gemm, packing, peel, reducers, runs, tiles
 from pytile.lower.widening.widen import widen
 from pytile.target import Target
 
@@ -49,7 +59,8 @@ STAGES = (
     Stage("tileops", LOOP_IR, (
         packing.pack_nibbles, reducers.privatize_reducers, gemm.select_gemms, tma_select.check_tma_loads,
         clusters.split_remote_copies, dependent_launch.settle_dependent_launch,
-        tiles.separate_scans, cp_async.split_loads, runs.join_rows, tiles.expand_tiles, copy_groups.track_copy_groups,
+        tiles.separate_scans, cp_async.split_loads, runs.join_rows, tiles.expand_tiles, peel.peel_rows,
+        copy_groups.track_copy_groups,
     )),
     Stage("pipelining", PIPELINED_IR, (
         warp_specialize.specialize_warps, pipeline.pipeline_loops,
@@ -66,7 +77,8 @@ STAGES = (
         lane_masks.narrow_lane_masks,
     )),
     Stage("threads", THREAD_IR, (
-        stmatrix.select_stmatrix, distribute.distribute_loops, swizzle.choose_swizzles, placements.record_placements,
+        stmatrix.select_stmatrix, distribute.distribute_loops, neighbours.join_neighbours,
+        swizzle.choose_swizzles, placements.record_placements,
         tma.expand_tma, registers.share_registers, clusters.expand_remote_copies, mbarriers.expand_mbarriers,
         role_branches.open_roles, named_barriers.expand_named_barriers, vectorize.vectorize_loops, flatten.flatten,
         simplify.simplify_body,

@@ -61,7 +61,7 @@ def test_neighbouring_lanes_are_one_access_and_keep_the_edge_rule(backend):
     padded, starts = np.pad(x, (0, 10)), np.arange(0, 32, 4)[:, None]
     y = kernel(x)
     assert (y[0] == 2 * padded[:32] + x[0]).all() and (y[1] == padded[starts + [6, 4, 2, 0]].clip(0).ravel()).all()
-    assert "pt::store<4>" in kernel.get_kernel_source() and "pt::load_first<4>" in kernel.get_kernel_source()
+    assert "pt::store<4>" in kernel.get_kernel_source() and "pt::request<4," in kernel.get_kernel_source()
 
 
 @pytest.mark.parametrize("stride", [1, 2])

@@ -59,15 +59,30 @@ def step_along(form: Linear, var: Var) -> int | None:
     return None if any(var in atom.variables and atom is not var for atom in form.terms) else form.terms.get(var, 0)
 
 
+def starts_aligned(buffer: Buffer, ctx: Context) -> bool:
+    """Whether the first element is as aligned as a buffer of its kind can be."""
+    return buffer.storage not in ctx.unaligned
+
+
 def vector_width(buffer: Buffer, indices: Sequence[Expr], lane: Var, ctx: Context) -> int:
     """How many elements one access can take as `lane` counts up from 0, unswizzled; 0 if they lie apart."""
     form = ctx.facts.linear(dense_offset(buffer, indices, ctx))
     if step_along(form, lane) != 1 or (buffer.is_indirect and lane in indices[0].variables):
         return 0
-    if buffer.storage in ctx.unaligned or not ctx.options.vectorize:
+    if not starts_aligned(buffer, ctx) or not ctx.options.vectorize:
         return 1
-    alignment = form.without(lane).content | min(buffer.alignment or VECTOR_BYTES, VECTOR_BYTES) // buffer.dtype.bytes
-    return alignment & -alignment
+    most = min(buffer.alignment or VECTOR_BYTES, VECTOR_BYTES) // buffer.dtype.bytes
+    return _alignment(form.without(lane), most, ctx)
+
+
+def _alignment(form: Linear, most: int, ctx: Context) -> int:
+    """The largest power of two, up to `most`, that is known to divide a form. In `i - i % 8`, the remainder counts."""
+    bits = form.content | most
+    for atom, factor in form.terms.items() if bits % most else ():
+        if type(atom) is ir.Op and atom.name == "mod" and (period := (ir.static(atom.args[1]) or 0) * factor) % 2 == 0:
+            congruent = form.without(atom).plus(ctx.facts.linear(atom.args[0]), factor).content | most | abs(period)
+            bits = max(bits & -bits, congruent & -congruent) if period and factor % most else bits
+    return bits & -bits
 
 
 def index_values(expr: Expr, values: dict[Var, Any]) -> Any:

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from pytile import ir
-from pytile.core.primitives import Trait
 from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Var
 from pytile.irtools import visit
+from pytile.lower.analysis.tensors import unchanging
 from pytile.lower.context import Context
 from pytile.lower.host.print_buffer import make_print_buffer
 from pytile.lower.passes import lowering_pass
@@ -61,7 +61,7 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
     maps = [each for each in visit.expressions(body) if isinstance(each, ir.TensorMap)]
     accesses = [access for access in visit.accesses(body) if access.buffer.scope == "global"]
     tensors = {ctx.origins[access.buffer]: access.buffer for access in accesses if not access.buffer.is_indirect}
-    restrict = frozenset(tensors[tensor] for tensor in _unchanging(body, accesses, ctx) & tensors.keys())
+    restrict = frozenset(tensors[tensor] for tensor in unchanging(body, ctx) & tensors.keys())
     arguments = [ir.Argument(flat, tensor) for tensor, flat in tensors.items()]
     arguments += [ir.Argument(each, each.tensor) for each in dict.fromkeys(maps)]
     arguments += [ir.Argument(var, value) for value, var in ctx.scalars.items()]
@@ -86,30 +86,6 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
         cooperative=ctx.kernel.cooperative,
     )
     return ir.Launch(function, tuple(ctx.grid), tuple(arguments), loc=ctx.kernel.loc)
-
-
-def _unchanging(body: Body, accesses: list[ir.Access], ctx: Context) -> set[Buffer]:
-    """The tensors that nothing writes during the launch, as far as the program lets on.
-
-    An atomic load says that someone else may be writing. If it acquires, it speaks for whatever else they wrote.
-    The user's own code may write through any address that it is given as a number.
-    """
-    written = visit.written(body)
-    for stmt in visit.walk(body):
-        if Trait.GRID_WAIT in stmt.traits:  # a load through the read-only cache could move above it
-            return set()
-        if stmt.orders and not (isinstance(stmt, ir.Atomic) and stmt.buffer in written):
-            return set()
-        if isinstance(stmt, ir.Extern) and not stmt.pure and any(map(_may_be_address, stmt.args)):
-            return set()
-    changing = {ctx.origins[access.buffer] for access in accesses if access.writes or access.atomic}
-    changing.update(ctx.kernel.hints.unrestricted)
-    tensors = {ctx.origins[access.buffer] for access in accesses}
-    return {tensor for tensor in tensors if not any(ctx.may_alias(tensor, other) for other in changing)}
-
-
-def _may_be_address(operand: Expr) -> bool:
-    return operand.dtype.is_integer and operand.dtype.bits == 64 and not isinstance(operand, (ir.Address, ir.Const))
 
 
 def _is_invariant(expr: Expr, on_device: set[Var]) -> bool:

@@ -36,7 +36,7 @@ class Request(NamedTuple):
     whole: bool  # the instruction cannot be cut into narrower ones
 
 
-@lowering_pass(requires="thread_code", provides="swizzles")
+@lowering_pass(requires="neighbours", provides="swizzles")
 def choose_swizzles(body: Body, ctx: Context) -> Body:
     if not ctx.offsets:
         return body
