@@ -18,6 +18,7 @@ MAX_HOISTED = 32  # values that the host computes for a kernel, beside those tha
 MAX_REGISTERS = 255  # of a thread
 REGISTER_FILE = 65536  # of an SM
 RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block's shared memory
+HOPPER_SMS, FEWEST_HOPPER_SMS = 132, 78  # of an H100 or an H200, and of an H20
 VECTOR_BYTES = 16  # the widest access by one thread
 BANK_ROW_BYTES = 128  # 32 banks of 4 bytes
 LINE_BYTES, SECTOR_BYTES = 128, 32  # of L2: what a prefetch brings, and the unit that is written

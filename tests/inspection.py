@@ -6,10 +6,11 @@ import pytile
 
 # What every GPU from sm_80 up can run: cp.async and mma.sync.
 PORTABLE = {"tl.disable_wgmma": True, "tl.disable_tma_lower": True, "tl.disable_warp_specialized": True}
+AS_ASKED = {"pytile.disable_extra_stages": True, "pytile.disable_extra_threads": True}
 
 
 def portable(program, **options):
-    return pytile.compile(program, pass_configs=PORTABLE, **options)
+    return pytile.compile(program, pass_configs=PORTABLE | AS_ASKED, **options)
 
 
 def remarks(kernel, id):

@@ -26,6 +26,8 @@ class PassConfigKey(str, Enum):
     DISABLE_TMA = "pytile.disable_tma"
     DISABLE_WGMMA = "pytile.disable_wgmma"
     DISABLE_WARP_SPECIALIZE = "pytile.disable_warp_specialize"
+    DISABLE_EXTRA_STAGES = "pytile.disable_extra_stages"
+    DISABLE_EXTRA_THREADS = "pytile.disable_extra_threads"
 
     # TileLang's keys that are honoured.
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
@@ -112,6 +114,8 @@ _SWITCHES = {
     PassConfigKey.TL_DISABLE_WGMMA: ("wgmma", False),
     PassConfigKey.DISABLE_WARP_SPECIALIZE: ("warp_specialize", False),
     PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: ("warp_specialize", False),
+    PassConfigKey.DISABLE_EXTRA_STAGES: ("extra_stages", False),
+    PassConfigKey.DISABLE_EXTRA_THREADS: ("extra_threads", False),
 }
 
 

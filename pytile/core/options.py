@@ -27,6 +27,8 @@ class Options:
     tma: bool = True
     wgmma: bool = True
     warp_specialize: bool = True
+    extra_stages: bool = True
+    extra_threads: bool = True
 
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 

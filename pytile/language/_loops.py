@@ -73,8 +73,9 @@ def Pipelined(
     *,
     annotations: Annotations = None,
 ) -> Any:
-    """As `serial`; its copies to shared memory are software-pipelined, in up to `num_stages` stages.
+    """As `serial`; its copies to shared memory are software-pipelined, in `num_stages` stages if they fit.
 
+    On Hopper, spare shared memory may add stages.
     The compiler makes its own schedule, so the lists `order`, `stage`, `sync` and `group` have no effect.
     """
     hints(annotations)

@@ -23,10 +23,11 @@ from pytile.lower.context import Context, KernelConfig, Placement, Results, Thre
 from pytile.lower.host.facts import established, facts_in
 from pytile.lower.host.launch import make_launch, snapshot_host_scalars
 from pytile.lower.passes import TILE_IR, Step
+from pytile.lower.prepare.second_warpgroup import why_two_warpgroups
 from pytile.lower.prepare.thread_count import clamp_threads
 from pytile.lower.sync.shared_alloc import OutOfSharedMemory
 from pytile.lower.widening.widen import size_ranges
-from pytile.target import WARP, Target
+from pytile.target import WARP, WARPGROUP, Target
 
 _MAX_RETRIED_STAGES = 16  # each retry lowers the kernel again, with one stage less
 _LEAST_STAGING, _SMALL_STAGING = 128, 4096  # bytes. A pipeline stage is given up before the second is undercut
@@ -101,6 +102,11 @@ class Lowering:
             text = f"runs on {smaller.threads[0]} of the {math.prod(kernel.threads)} threads: its tiles need no more"
             self.remarks.append(ir.Remark("fewer-threads", kernel.loc, text))
             kernel = smaller
+        may_grow = self.target.has_wgmma and self.options.wgmma and self.options.tensor_cores
+        reason = why_two_warpgroups(kernel, facts) if may_grow and self.options.extra_threads else None
+        if reason and not _counts_threads(kernel):
+            self.remarks.append(ir.Remark("more-threads", kernel.loc, f"runs on two warpgroups: {reason}"))
+            kernel = replace(kernel, threads=(2 * WARPGROUP, 1, 1))
         body, ctx = self.made_to_fit(kernel, facts)
         launch = make_launch(body, _function_name(kernel.name, len(self.placements)), self.program, ctx)
         self.remarks += dict.fromkeys(ctx.remarks)
@@ -109,7 +115,7 @@ class Lowering:
 
     def made_to_fit(self, kernel: ir.Kernel, facts: Facts) -> tuple[Body, Context]:
         """Give up the compiler's own uses of shared memory, the cheapest first, until the kernel fits."""
-        most = max([0, *(stmt.stages for stmt in visit.walk(kernel.body) if isinstance(stmt, ir.For))])
+        most = max([1, *(stmt.stages for stmt in visit.walk(kernel.body) if isinstance(stmt, ir.For))])
         budget, options = _Budget(most, 0), self.options
         while True:
             try:

@@ -9,8 +9,8 @@ from .expressions import condition, within
 
 def pipeline(d, step):
     """`step` writes any block-wide statement."""
-    stages = d.pick(1, 0) if d.chance(d.rarely(33)) else d.pick(2, 3, 2, 4)
-    trips = d.between(0, 2 * stages + 1)
+    stages = d.pick(1, 1, 0) if d.chance(33) else d.pick(2, 3, 2, 4)
+    trips = d.between(0, 2 * max(stages, 2) + 1)
     repeats = d.scope.repeats * max(trips, 1)
     if multiplies := d.chance(92 if d.hopper else 45):
         (m, n, k), (x, y, z) = tiles.gemm_sizes(d), tiles.gemm_dtypes(d)
@@ -56,7 +56,7 @@ def pipeline(d, step):
             scope.indices += [counter] * 2
             if d.chance(15):
                 step(d)
-            if d.chance(15):
+            if d.chance(25):
                 with d.nested(f"if {condition(d)}"):
                     consume(d, counter)
             else:

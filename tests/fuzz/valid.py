@@ -44,7 +44,7 @@ def program(between):
         _launch(d, most_steps=5 if launches == 1 else 2)
     if launches > 1:
         d.features.add("several launches")
-    options = {key: True for key in _SWITCHES if d.chance(d.rarely(8))}
+    options = {key: True for key in _SWITCHES if d.chance(50 if key.endswith("stages") else d.rarely(8))}
     return Case(
         d.source("sm_90a" if d.hopper else d.pick("sm_80", "sm_90a"), options), frozenset(d.features | set(options))
     )

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from inspection import fallbacks, remark_ids, remarks
+from inspection import AS_ASKED, fallbacks, remark_ids, remarks
 from numpy.testing import assert_array_equal
 from support import ints
 
@@ -58,13 +58,13 @@ CASES = [
 def test_small_terms_count_after_large_ones(hopper, case):
     a, b = (ints(case.get(extent, 64), K, low=-1, high=2, dtype="float64") for extent in "mn")
     a[:, :128], b[:, :128] = 256, 64  # whose sum is 2^21
-    got = pytile.compile(matmul(**case), out_idx=2)(a.astype(FP8), b.astype(FP8))
+    got = pytile.compile(matmul(**case), out_idx=2, pass_configs=AS_ASKED)(a.astype(FP8), b.astype(FP8))
     assert_array_equal(got, (a @ b.T).astype(np.float32))
 
 
 @pytest.mark.parametrize(("case", "remark"), CASES, ids=str)
 def test_the_sums_stay_in_registers_or_the_gemm_steps_down(case, remark):
-    kernel = pytile.compile(matmul(**case), arch="sm_90a")
+    kernel = pytile.compile(matmul(**case), arch="sm_90a", pass_configs=AS_ASKED)
     assert remark in remarks(kernel, "fp8-sums" if "columns" in remark else "wgmma-declined")
     if "columns" in remark:
         assert not fallbacks(kernel)

@@ -4,16 +4,25 @@ import re
 
 import numpy as np
 import pytest
-from inspection import remarks
+from inspection import AS_ASKED, remarks
 from numpy.testing import assert_array_equal
-from support import ints, poison, run
+from support import call, ints, poison
 
 import pytile
 import pytile.language as T
 
 
+def as_asked(program, pass_configs=(), **options):
+    """These grids are small, and with deeper pipelines no stage would be used twice."""
+    return pytile.compile(program, pass_configs=AS_ASKED | dict(pass_configs), **options)
+
+
+def run(program, *args, **options):
+    return call(as_asked(program, **options), *args)
+
+
 def said(program, id, **options):
-    return remarks(pytile.compile(program, arch="sm_90a", **options), id)
+    return remarks(as_asked(program, arch="sm_90a", **options), id)
 
 
 def matmul(m=64, n=64, k=192, dtype="float16", turns=(False, True), threads=128, depth=64, held=False):
@@ -62,7 +71,7 @@ def test_a_plain_loop_takes_the_whole_path(backend, case):
 
 def test_the_instructions_of_each_target():
     main, _ = matmul(m=128, n=128, threads=256)
-    ptx = {arch: pytile.compile(main, arch=arch).get_ptx() for arch in ("sm_90a", "sm_90", "sm_100a", "sm_120")}
+    ptx = {arch: as_asked(main, arch=arch).get_ptx() for arch in ("sm_90a", "sm_90", "sm_100a", "sm_120")}
     hopper = ptx.pop("sm_90a")
     assert all(word in hopper for word in ("cp.async.bulk.tensor.2d", "wgmma.mma_async", "wgmma.wait_group"))
     assert "mma.sync" not in hopper
@@ -146,7 +155,7 @@ def test_a_producer_follows_loops_and_branches_and_leaves_the_threads_their_ids(
             ids[thread] = T.shfl_xor(thread, 1)
 
     x, ids, y = ints(4, 64, 64, low=-2, high=2), poison(256, dtype="int32"), poison(64)
-    pytile.compile(main)(x.astype("float16"), np.array(trips, "int32"), ids, y)
+    as_asked(main)(x.astype("float16"), np.array(trips, "int32"), ids, y)
     total = sum((x[k] + 1) @ (x[k] + 1) for count in trips for k in range(count) if k != 1)
     total += sum(x[k] @ x[k].T for outer in (2, 3) for k in range(outer))
     assert_array_equal(y, total.sum(axis=0).cumsum())
@@ -256,8 +265,8 @@ def test_a_gather_is_pipelined_beside_a_wgmma_in_flight(backend, stages, threads
     x, rows = ints(90, 64, low=-1, high=2), ints(12, 64, dtype="int32", low=0, high=90)
     want = [np.sum(x[rows[:trips]] @ x[rows[:trips]], axis=0) for trips in (12, 2, 1, 0)]
     assert_array_equal(run(main, x.astype("float16"), rows, 12, poison(4, 64, 64, dtype="float16")), want)
-    kernel = pytile.compile(main, arch="sm_90a")
-    assert all(call in kernel.get_kernel_source() for call in ("pt::cp_async", "pt::wgmma_wait<1>"))
+    kernel = as_asked(main, arch="sm_90a")
+    assert all(text in kernel.get_kernel_source() for text in ("pt::cp_async", "pt::wgmma_wait<1>"))
     assert not any(used.warnings for used in kernel.resources().values())
 
 
@@ -293,7 +302,7 @@ def test_a_stage_is_not_refilled_while_a_store_reads_it(backend):
             T.copy(total, y)
 
     x, copies = ints(4, 64, 64, dtype="float16"), poison(4, 64, 64, dtype="float16")
-    pytile.compile(main)(x, copies, poison(64, 64))
+    as_asked(main)(x, copies, poison(64, 64))
     assert_array_equal(copies, x)
     assert said(main, "producer") and not said(main, "tma-declined")
 
@@ -328,7 +337,7 @@ def test_more_loops_than_there_is_room_for_tensor_maps():
                     T.gemm(tile, tile[:8, :], total, transpose_B=True)
             T.copy(total, y)
 
-    kernel = pytile.compile(main, arch="sm_90a")
+    kernel = as_asked(main, arch="sm_90a")
     assert remarks(kernel, "producer") and "no room for more tensor maps" in remarks(kernel, "producer-declined")
 
 
@@ -349,7 +358,7 @@ def test_neighbouring_gemms_share_a_wait_unless_one_feeds_the_other(backend, fee
     a = ints(64, 64)
     want = [a @ a + a @ a.T, 0 * a] if feeds else [a @ a, a @ a.T]
     assert_array_equal(run(main, a.astype("float16"), poison(2, 64, 64)), want)
-    assert pytile.compile(main, arch="sm_90a").get_ptx().count("wgmma.wait_group") == waits
+    assert as_asked(main, arch="sm_90a").get_ptx().count("wgmma.wait_group") == waits
 
 
 @pytest.mark.parametrize("clear_accum", [False, True])
@@ -375,7 +384,7 @@ def test_equal_gemms_each_keep_their_sums(backend, monkeypatch, twice, clear_acc
 
     b = ints(16, 16, dtype="float16")
     assert_array_equal(run(main, b, poison(count, rows, 16)), np.broadcast_to(2 * b.sum(1), (count, rows, 16)))
-    ptx = pytile.compile(main, arch="sm_90a").get_ptx()
+    ptx = as_asked(main, arch="sm_90a").get_ptx()
     assert re.findall(r"wgmma\.(fence|mma_async)", ptx) == ["fence", "mma_async"] * 2
 
 
@@ -399,7 +408,7 @@ def test_with_one_stage_each_tile_is_refilled_after_its_last_use(backend, thread
     for trips in (0, 1, 3):
         want = 2 * sum((x[k] @ x[k] + x[3 - k] @ x[3 - k].T for k in range(trips)), 0 * x[0])
         assert_array_equal(run(main, x.astype("float16"), trips, poison(64, 64)), want)
-    kernel = pytile.compile(main, arch="sm_90a")
+    kernel = as_asked(main, arch="sm_90a")
     assert "one stage each" in remarks(kernel, "producer")
     consumer = re.findall(r"pt::(mbarrier_wait|wgmma_wait|mbarrier_arrive)\b", kernel.get_kernel_source())[:6]
     assert consumer == ["mbarrier_wait", "wgmma_wait", "mbarrier_arrive"] * 2

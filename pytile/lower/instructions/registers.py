@@ -76,6 +76,12 @@ def room_for_fragments(ctx: Context) -> int:
     return min(most // 8 * 8, _MOST) - _BESIDE_FRAGMENTS
 
 
+def most_blocks_beside_a_producer(ctx: Context) -> int:
+    """As far as the largest accumulator tells, before any layout is chosen."""
+    needed = _BESIDE_FRAGMENTS + max(accumulator.size for accumulator in ctx.accumulators) // ctx.threads
+    return max(REGISTER_FILE // (needed * ctx.threads + _PRODUCER * WARPGROUP), 1)
+
+
 def by_warpgroups(roles: Sequence[ir.WarpRole]) -> list[list[ir.WarpRole]]:
     """The roles in runs, each as short as it can be without parting a warpgroup."""
     runs: list[list[ir.WarpRole]] = []

@@ -29,6 +29,7 @@ from pytile.lower.context import Context
 from pytile.lower.instructions import wgmma
 from pytile.lower.instructions.cp_async import commit
 from pytile.lower.passes import lowering_pass
+from pytile.lower.pipelining.depth import deepened, may_be_given_stages
 from pytile.lower.pipelining.producers import (
     Producer,
     Stretch,
@@ -67,11 +68,11 @@ def _trailing_gemms(work: list[Stmt], staged: Container[Buffer]) -> list[Stmt]:
 
 
 def kept_in_flight(
-    loop: ir.For, work: list[Stmt], staged: Container[Buffer], ctx: Context, at_any_cost: bool = False
+    loop: ir.For, stages: int, work: list[Stmt], staged: Container[Buffer], ctx: Context, at_any_cost: bool = False
 ) -> list[Stmt]:
     """Those GEMMs, if the loop can spare the stage that they hold."""
     orderly = not visit.jumps_out(loop.body) and not visit.contains(ctx.kernel.body, (ir.MBarrierInit, ir.WgmmaWait))
-    spares = min(loop.stages, ctx.stage_limit) >= (2 if at_any_cost else _STAGES_TO_SPARE_ONE)
+    spares = stages >= (2 if at_any_cost else _STAGES_TO_SPARE_ONE)
     return _trailing_gemms(work, staged) if orderly and spares else []
 
 
@@ -89,9 +90,14 @@ def drained(loop: ir.For, *afterwards: Stmt) -> Stmt:
 
 @lowering_pass(requires="block", analyses="uniformity", provides="pipelines", on=ir.For, per_role=True)
 def pipeline_loops(body: Body, ctx: Context) -> Body:
+    outer = (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.For) and stmt.stages > 1)
+    nested = {stmt for loop in outer for stmt in visit.walk(loop.body)}
+
     def pipeline(loop: Stmt) -> Iterable[Stmt] | None:
-        if not isinstance(loop, ir.For) or loop.stages < 2:
+        if not isinstance(loop, ir.For):
             return None
+        if loop.stages < 2:
+            return _unasked(loop, body, ctx) if loop not in nested and may_be_given_stages(loop, ctx) else None
         stages = stage_count(loop, ctx)
         if stages < 2 or not ctx.options.async_copy:
             return (replace(loop, body=visit.rewrite(loop.body, pipeline), stages=0),)
@@ -110,9 +116,17 @@ def pipeline_loops(body: Body, ctx: Context) -> Body:
         if not producers:
             return None
         stretches = [s._replace(work=list(visit.rewrite(s.work, pipeline))) for s in stretches_of(loop, producers)]
-        return _pipelined(loop, stretches, stages, ctx)
+        tiles = [producer.load.store.buffer for producer in producers.values()]
+        return _pipelined(loop, stretches, deepened([loop], tiles, stages, ctx.target.sm_blocks, ctx), ctx)
 
     return visit.rewrite(body, pipeline)
+
+
+def _unasked(loop: ir.For, kernel: Body, ctx: Context) -> Iterable[Stmt] | None:
+    producers = {copy: each for copy, each in find_producers(loop, kernel, ctx).items() if isinstance(each, Producer)}
+    tiles = [producer.load.store.buffer for producer in producers.values()]
+    stages = deepened([loop], tiles, 1, ctx.target.sm_blocks, ctx) if tiles and ctx.options.async_copy else 1
+    return _pipelined(replace(loop, stages=stages), stretches_of(loop, producers), stages, ctx) if stages > 1 else None
 
 
 def _waits_for_memory(loop: ir.For, tiles: Iterable[Buffer]) -> bool:
@@ -137,7 +151,7 @@ def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context
         copies = [stmt for load, condition in some for stmt in build.when(condition, [load.loop])]
         return ir.If(ir.less(trip, main.stop), at_trip(copies, loop, trip, staged, trip % stages), loc=loc)
 
-    flying = kept_in_flight(loop, [stmt for stretch in stretches for stmt in stretch.work], staged, ctx)
+    flying = kept_in_flight(loop, stages, [stmt for stretch in stretches for stmt in stretch.work], staged, ctx)
     ahead, is_eager = stages - 1 - bool(flying), stages < _STAGES_TO_SPARE_ONE and _waits_for_memory(loop, staged)
     body: list[Stmt] = [ir.Barrier(loc=loc), issue(producers, main.var + ahead), commit()] if is_eager else []
     body += [ir.CpAsyncWait(ahead - 1 + is_eager, tuple(staged.values()), loc=loc), ir.Barrier(loc=loc)]

@@ -19,7 +19,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from pytile import ir
 from pytile.core import dtypes
@@ -33,7 +33,9 @@ from pytile.lower.context import Context, ThreadGroup
 from pytile.lower.instructions import tma, wgmma
 from pytile.lower.instructions.cp_async import is_load_like
 from pytile.lower.instructions.mbarriers import make_mbarriers
+from pytile.lower.instructions.registers import most_blocks_beside_a_producer
 from pytile.lower.passes import lowering_pass
+from pytile.lower.pipelining.depth import deepened, may_be_given_stages
 from pytile.lower.pipelining.pipeline import drained, kept_in_flight, stage_count, unawaited
 from pytile.lower.pipelining.producers import (
     Producer,
@@ -49,7 +51,10 @@ from pytile.target import MAX_THREADS, WARP, WARPGROUP
 
 
 class WarpSpecPlan(NamedTuple):
-    """A loop that a producer can load for. `needs` are what the producer evaluates on its way and in the loop."""
+    """A loop that a producer can load for. `needs` are what the producer evaluates on its way and in the loop.
+
+    If all its work is in one `branch`, the stretches are of that, and only trips for which it is `taken` use a stage.
+    """
 
     loop: ir.For
     stretches: list[Stretch]
@@ -57,6 +62,8 @@ class WarpSpecPlan(NamedTuple):
     stages: int
     repeats: bool
     needs: list[Expr]
+    branch: ir.If | None = None
+    taken: Expr = ir.TRUE
 
 
 class _Refusal(NamedTuple):
@@ -74,7 +81,7 @@ class _Pipeline(NamedTuple):
 
 
 @lowering_pass(
-    requires="copy_groups remote_arrivals dependent_launch",
+    requires="accumulators copy_groups remote_arrivals dependent_launch",
     analyses="uniformity tile_claims",
     provides="block stage_buffers",
     on=ir.Gemm,
@@ -85,24 +92,28 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
         return body
     loops = {
         loop: path
-        for loop, path in _pipelined_loops(body, ())
+        for loop, path in _pipelined_loops(body, (), ctx)
         if any(isinstance(stmt, ir.Gemm) and wgmma.runs(stmt.plan) for stmt in visit.walk(loop.body))
     }
     hidden = _hidden(body, tuple(loops), ctx) if loops else set()
     sharing: dict[Hashable, list[WarpSpecPlan]] = {}
     for loop, path in loops.items():
         plan = _plan(loop, path, body, hidden, ctx)
+        if isinstance(plan, _Refusal) and not loop.stages:
+            continue
         if isinstance(plan, _Refusal):
             # A gather loses nothing by cp.async, as long as a GEMM is in flight meanwhile.
             work = [stmt for stmt in loop.body if not is_load_like(stmt)]
-            as_fast = plan.gathers and kept_in_flight(loop, work, visit.written(loop.body), ctx)
+            as_fast = plan.gathers and kept_in_flight(
+                loop, min(loop.stages, ctx.stage_limit), work, visit.written(loop.body), ctx
+            )
             ctx.remark("producer-declined", loop.loc, f"the loop gets no producer warp: {plan.reason}", not as_fast)
         else:
             tiles = [frozenset(p.load.store.buffer for p in stretch.producers) for stretch in plan.stretches]
             sharing.setdefault((plan.stages, *tiles), []).append(plan)
     if not sharing:
         return body
-    pipelines = [(_make_pipeline(plans, ctx), plans) for plans in sharing.values()]
+    pipelines = [(_make_pipeline(plans, ctx), plans) for plans in (_deepened(each, ctx) for each in sharing.values())]
     halves = {plan.loop: _Splitter(plan, pipe, ctx).halves() for pipe, plans in pipelines for plan in plans}
     needed = ctx.analysis(uniformity).graph.prerequisites(
         *(n for _, plans in pipelines for p in plans for n in p.needs)
@@ -128,14 +139,14 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
     )
 
 
-def _pipelined_loops(body: Body, path: Body) -> Iterator[tuple[ir.For, Body]]:
-    """The innermost pipelined loops, each with the branches and loops around it. One stage yields to several."""
-    least = 2 if any(isinstance(stmt, ir.For) and stmt.stages > 1 for stmt in path) else 1
+def _pipelined_loops(body: Body, path: Body, ctx: Context) -> Iterator[tuple[ir.For, Body]]:
+    """The innermost pipelined loops, each with the branches and loops around it. One of under two stages yields."""
+    least = min(max((stmt.stages for stmt in path if isinstance(stmt, ir.For)), default=0), 2)
     for stmt in body:
-        inner = [found for block in visit.bodies(stmt) for found in _pipelined_loops(block, (*path, stmt))]
+        inner = [found for block in visit.bodies(stmt) for found in _pipelined_loops(block, (*path, stmt), ctx)]
         yield from inner
         if isinstance(stmt, ir.For) and stmt.stages >= least and not inner:
-            yield stmt, path
+            yield from [(stmt, path)] * bool(stmt.stages or may_be_given_stages(stmt, ctx))
 
 
 def _hidden(body: Body, loops: Body, ctx: Context) -> set[object]:
@@ -166,7 +177,7 @@ def _skeleton(body: Body, producers: dict[ir.For, Body], needed: set[object], ju
 
 
 def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Context) -> WarpSpecPlan | _Refusal:
-    stages = min(loop.stages, ctx.stage_limit)
+    stages = min(max(loop.stages, 1), ctx.stage_limit)
     if ctx.threads + WARPGROUP > MAX_THREADS or not stages:
         return _Refusal("the block has no room for it")
     if visit.contains(kernel, (ir.MBarrierInit, ir.WgmmaWait, ir.ClusterBarrier, ir.RemoteCopy)):
@@ -199,20 +210,36 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Cont
     if obstacle := tma.claim(list(regions.values()), ctx, stages=stages):
         return _Refusal(obstacle)
     repeats = any(isinstance(stmt, ir.For) for stmt in path)
-    stretches = stretches_of(loop, producers) if stages > 1 else stretches_by_use(loop, producers)
-    return WarpSpecPlan(loop, stretches, regions, stage_count(loop, ctx), repeats, needs)
+    work, taken = loop, cast(Expr, ir.TRUE)
+    if branch := _only_branch(loop, producers):
+        work, taken = replace(loop, body=branch.then), next(iter(producers.values())).condition
+        producers = {copy: producer._replace(condition=ir.TRUE) for copy, producer in producers.items()}
+    stretches = stretches_of(work, producers) if stages > 1 else stretches_by_use(work, producers)
+    return WarpSpecPlan(loop, stretches, regions, max(stage_count(loop, ctx), 1), repeats, needs, branch, taken)
+
+
+def _only_branch(loop: ir.For, copies: Iterable[Stmt]) -> ir.If | None:
+    *bindings, last = loop.body
+    if not isinstance(last, ir.If) or last.otherwise or not all(isinstance(stmt, ir.Let) for stmt in bindings):
+        return None
+    return last if all(copy in last.then for copy in copies) else None
+
+
+def _deepened(plans: list[WarpSpecPlan], ctx: Context) -> list[WarpSpecPlan]:
+    loops, blocks = [plan.loop for plan in plans], most_blocks_beside_a_producer(ctx)
+    stages = deepened(loops, plans[0].regions, plans[0].stages, blocks, ctx)
+    return [plan._replace(stages=stages) for plan in plans]
 
 
 def _make_pipeline(plans: list[WarpSpecPlan], ctx: Context) -> _Pipeline:
     """One set of stages for loops that load the same tiles in the same way."""
-    loop, stretches, _, stages, repeats, _ = plans[0]
+    loop, stretches, _, stages, repeats = plans[0][:5]
     tiles = stage_buffers_for([producer for stretch in stretches for producer in stretch.producers], stages)
     ctx.stage_buffers.update(tiles.values())
     full = make_mbarriers("full", [1] * stages * len(stretches), loop.loc)
     empty = make_mbarriers("empty", [ctx.threads // WARP] * stages * len(stretches), loop.loc)
-    return _Pipeline(
-        tiles, full, empty, Buffer("trips_made", dtypes.int32, (), "local") if repeats or plans[1:] else None
-    )
+    is_counted = repeats or plans[1:] or plans[0].branch
+    return _Pipeline(tiles, full, empty, Buffer("trips_made", dtypes.int32, (), "local") if is_counted else None)
 
 
 class _Splitter:
@@ -222,11 +249,11 @@ class _Splitter:
         self.loop, self.stretches, self.regions, self.stages = plan[:4]
         self.staged, self.full, self.empty, self.counter = pipe
         self.ctx, self.loc, self.trips = ctx, plan.loop.loc, replace(over_trips(plan.loop, ctx), stages=0)
-        self.start = Var("earlier_trips")
+        self.start, self.branch, self.taken = Var("earlier_trips"), plan.branch, plan.taken
 
     def number(self, trip: Expr) -> Expr:
         """A trip's place among all the trips of this loop, as far as stage and parity go."""
-        trip = ir.cast(trip % (2 * self.stages), dtypes.int32)
+        trip = ir.cast(trip % (2 * self.stages), dtypes.int32) if not self.branch else ir.ZERO
         return trip + self.start % (2 * self.stages) if self.counter else trip
 
     def index(self, stretch: int, trip: Expr) -> Expr:
@@ -244,10 +271,21 @@ class _Splitter:
         made = self.number(ir.index_op("max", self.trips.stop, 0))
         return ir.Let(self.start, ir.Load(self.counter, ()), loc=self.loc), loop, ir.Store(self.counter, (), made)
 
+    def when_taken(self, bindings: Body, condition: Expr, body: Iterable[Stmt]) -> Body:
+        """The loop, with only the trips that take its branch counted."""
+        assert self.counter
+        start = ir.Let(self.start, ir.Load(self.counter, ()), loc=self.loc)
+        made = ir.Store(self.counter, (), (self.start + 1) % (2 * self.stages))
+        *head, branch = self.now((*bindings, ir.If(condition, (), loc=self.loc)))
+        assert isinstance(branch, ir.If)
+        return (self.over_trips((*head, replace(branch, then=(start, *body, made)))),)
+
     def halves(self) -> tuple[Body, Body]:
         names = ", ".join(f"`{tile.name}`" for tile in self.staged)
         stages = f"{self.stages} stages" if self.stages > 1 else "one stage each"
         self.ctx.remark("producer", self.loc, f"a producer warp loads {names} with TMA, in {stages}")
+        if self.branch:
+            return self.consumer(), self.when_taken((), self.taken, self.producer())
         return self.consumer(), self.counted(self.over_trips(self.producer()))
 
     def producer(self) -> Iterator[Stmt]:
@@ -272,7 +310,8 @@ class _Splitter:
     def consumer(self) -> Body:
         trip, work = self.trips.var, [stmt for stretch in self.stretches for stmt in stretch.work]
         # A lone warpgroup has no other to cover its waits.
-        flying = kept_in_flight(self.loop, work, self.staged, self.ctx, at_any_cost=self.ctx.threads <= WARPGROUP)
+        is_alone = self.ctx.threads <= WARPGROUP
+        flying = [] if self.branch else kept_in_flight(self.loop, self.stages, work, self.staged, self.ctx, is_alone)
         last_use: dict[int, Stmt | None] = {}
         for at, stretch in enumerate(self.stretches):
             tiles = {producer.load.store.buffer for producer in stretch.producers}
@@ -292,6 +331,8 @@ class _Splitter:
                 body += self.now(unawaited([stmt], flying))
                 done = [number for number, last in last_use.items() if last is stmt and number not in late]
                 body += [self.release(done, trip)] if done else []
+        if self.branch:
+            return self.when_taken(self.loop.body[:-1], self.branch.condition, body)
         if not flying:
             return self.counted(self.over_trips(body))
         body += [ir.WgmmaWait(len(flying), loc=self.loc), ir.If(ir.less(0, trip), (self.release(late, trip - 1),))]
