@@ -31,6 +31,7 @@ class PassConfigKey(str, Enum):
 
     # TileLang's keys that are honoured.
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
+    TL_DISABLE_FAST_MATH = "tl.disable_fast_math"  # of earlier releases, which libraries still name
     TL_DISABLE_THREAD_STORAGE_SYNC = "tl.disable_thread_storage_sync"
     TIR_DISABLE_VECTORIZE = "tirx.disable_vectorize"
     TL_ENABLE_ASYNC_COPY = "tl.enable_async_copy"
@@ -100,6 +101,7 @@ class PassConfigKey(str, Enum):
 # The field of Options that a key sets, and the value that it gets when the key is true.
 _SWITCHES = {
     PassConfigKey.TL_ENABLE_FAST_MATH: ("fast_math", True),
+    PassConfigKey.TL_DISABLE_FAST_MATH: ("fast_math", False),
     PassConfigKey.TL_DISABLE_THREAD_STORAGE_SYNC: ("barriers", False),
     PassConfigKey.DISABLE_VECTORIZE: ("vectorize", False),
     PassConfigKey.TIR_DISABLE_VECTORIZE: ("vectorize", False),
