@@ -159,6 +159,6 @@ def test_idle_threads_are_left_out_only_where_the_kernel_cannot_tell(backend, wa
 
 
 @pytest.mark.parametrize("blocks, threads, vectorize", [(1023, 1000, True), (4096, 256, True), (4096, 1000, False)])
-def test_a_small_grid_or_block_keeps_its_threads(blocks, threads, vectorize):
+def test_a_small_grid_or_block_keeps_a_thread_for_each_point(blocks, threads, vectorize):
     kernel = pytile.compile(doubled(blocks, threads, "tiles"), pass_configs={"pytile.disable_vectorize": not vectorize})
-    assert "fewer-threads" not in remark_ids(kernel)
+    assert (f"128 of the {threads}" in remarks(kernel, "fewer-threads")) == vectorize
