@@ -26,6 +26,7 @@ class PassConfigKey(str, Enum):
     DISABLE_TMA = "pytile.disable_tma"
     DISABLE_WGMMA = "pytile.disable_wgmma"
     DISABLE_WARP_SPECIALIZE = "pytile.disable_warp_specialize"
+    DISABLE_ROW_CLUSTERS = "pytile.disable_row_clusters"
     DISABLE_EXTRA_STAGES = "pytile.disable_extra_stages"
     DISABLE_EXTRA_THREADS = "pytile.disable_extra_threads"
 
@@ -116,6 +117,7 @@ _SWITCHES = {
     PassConfigKey.TL_DISABLE_WGMMA: ("wgmma", False),
     PassConfigKey.DISABLE_WARP_SPECIALIZE: ("warp_specialize", False),
     PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: ("warp_specialize", False),
+    PassConfigKey.DISABLE_ROW_CLUSTERS: ("row_clusters", False),
     PassConfigKey.DISABLE_EXTRA_STAGES: ("extra_stages", False),
     PassConfigKey.DISABLE_EXTRA_THREADS: ("extra_threads", False),
 }

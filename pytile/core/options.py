@@ -27,6 +27,7 @@ class Options:
     tma: bool = True
     wgmma: bool = True
     warp_specialize: bool = True
+    row_clusters: bool = True
     extra_stages: bool = True
     extra_threads: bool = True
 
