@@ -8,6 +8,7 @@ import pytile
 from . import (
     addresses,
     copies,
+    digits,
     extras,
     formats,
     integers,
@@ -252,6 +253,7 @@ _SIMPLE = [
     *[formats.packed, formats.packed, formats.vectors, formats.rounding],
     *[extras.annotated, extras.im2col, extras.vector_atomics],
     *[streams.random_words, streams.scheduled],
+    *[digits.exchange] * 3,
     *[walks.walk] * 3,
     *[warps.exchanges, warps.active_lanes, warps.swaps, warps.named_barriers, copies.trigger],
 ]
