@@ -22,7 +22,7 @@ from pytile.lower.instructions import (
 from pytile.lower.layouts import infer, pinned, reduce, repair, scan
 from pytile.lower.passes import LAID_OUT_IR, LOOP_IR, PIPELINED_IR, THREAD_IR, TILE_IR, Stage, schedule
 from pytile.lower.pipelining import pipeline, warp_specialize
-from pytile.lower.prepare import agree, check, inline, shares, speculate, vector_loops, warp_roles
+from pytile.lower.prepare import agree, check, inline, shares, speculate, variables, vector_loops, warp_roles
 from pytile.lower.sync import (
     barriers,
     fences,
@@ -36,11 +36,11 @@ from pytile.lower.sync import (
 from pytile.lower.threads import (
     distribute,
     flatten,
+    matrix_accesses,
     neighbours,
     placements,
     role_branches,
     simplify,
-    stmatrix,
     swizzle,
     vectorize,
 )
@@ -52,7 +52,8 @@ __all__ = ["Lowered", "lower", "widen"]
 
 STAGES = (
     Stage("prepare", TILE_IR, (
-        warp_roles.separate_roles, inline.inline_indices, shares.find_shares,
+        variables.name_variables, warp_roles.separate_roles,
+        inline.inline_indices, shares.find_shares,
         agree.agree_on_values, check.check_convergence, check.check_loops, vector_loops.check_vector_loops,
         speculate.speculate_loads, named_barriers.number_barriers,
     )),
@@ -77,7 +78,8 @@ STAGES = (
         lane_masks.narrow_lane_masks,
     )),
     Stage("threads", THREAD_IR, (
-        stmatrix.select_stmatrix, distribute.distribute_loops, neighbours.join_neighbours,
+        matrix_accesses.select_matrix_accesses, distribute.distribute_loops,
+        neighbours.join_neighbours,
         swizzle.choose_swizzles, placements.record_placements,
         tma.expand_tma, registers.share_registers, clusters.expand_remote_copies, mbarriers.expand_mbarriers,
         role_branches.open_roles, named_barriers.expand_named_barriers, vectorize.vectorize_loops, flatten.flatten,
