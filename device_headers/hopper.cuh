@@ -111,6 +111,8 @@ PT_DEVICE void wait_for_prerequisites() { asm volatile("griddepcontrol.wait;" ::
 // A kernel takes one as `const __grid_constant__ pt::TensorMap`.
 struct alignas(64) TensorMap { u64 words[16]; };
 
+PT_DEVICE void prefetch_tensor_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
 // Orders this thread's reads and writes of shared memory before those of TMA and wgmma. A barrier must follow.
 // One that is `Global` covers its accesses to tensors too.
 template <bool Global = false> PT_DEVICE void fence_proxy_async() {

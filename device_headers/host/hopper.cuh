@@ -80,6 +80,7 @@ struct Map {
 }  // namespace host
 
 using host::tma_store_commit;
+PT_DEVICE void prefetch_tensor_map(host::Map) {}
 template <bool Global = false> PT_DEVICE void fence_proxy_async() { host::fence_proxy_async(); }
 
 template <int Eviction = 0, class T, class... Int>

@@ -276,7 +276,13 @@ def expand_tma(body: Body, ctx: Context) -> Body:
             return (replace(stmt, kind="rolled", body=visit.rewrite(stmt.body, expand)),)
         return None
 
-    return visit.rewrite(body, expand)
+    body = visit.rewrite(body, expand)
+    if ctx.role:
+        return body
+    # Or the first copy with each map would wait for the map itself to come from memory.
+    maps = dict.fromkeys(each for each in visit.expressions((*body, *ctx.roles)) if isinstance(each, ir.TensorMap))
+    prefetches = tuple(ir.Call("prefetch_tensor_map", (each,), loc=ctx.kernel.loc) for each in maps)
+    return ir.If(ir.equal(ctx.thread, 0), prefetches, loc=ctx.kernel.loc), *body
 
 
 def is_leader(copy: ir.TmaLoad | ir.TmaStore, ctx: Context) -> Expr:
