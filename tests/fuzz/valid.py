@@ -19,6 +19,7 @@ from . import (
     regions,
     streams,
     tiles,
+    vectors,
     walks,
     warps,
 )
@@ -252,6 +253,7 @@ _SIMPLE = [
     *[layouts.pinned, layouts.pinned, layouts.laid_out],
     *[formats.packed, formats.packed, formats.vectors, formats.rounding],
     *[extras.annotated, extras.im2col, extras.vector_atomics],
+    *[vectors.neighbours, vectors.neighbours, vectors.long_rows],
     *[streams.random_words, streams.scheduled],
     *[digits.exchange] * 3,
     *[walks.walk] * 3,
