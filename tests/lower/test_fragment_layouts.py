@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from inspection import access_widths, barriers, fallback_ids, remark_ids, remarks
 from numpy.testing import assert_allclose, assert_array_equal
-from support import call, ints, poison
+from support import call, ints, poison, scan_reference
 
 import pytile
 import pytile.language as T
@@ -298,3 +298,19 @@ def test_more_slots_than_registers_need_no_stack_if_few_are_live(backend):
     kernel, x = pytile.compile(main), ints(160, 256, dtype="float16")
     assert_array_equal(call(kernel, x, poison(160)), x.sum(1, dtype="float32"))
     assert not any(used.stack_bytes for used in kernel.resources().values())
+
+
+@pytest.mark.parametrize("shape, axis", [((8, 256), 1), ((16, 24), 1), ((5, 100), 1), ((16, 128), 0), ((30,), 0)])
+@pytest.mark.parametrize("op, reverse", [("cumsum", False), ("cummax", True)])
+def test_a_fragment_is_scanned_where_it_lies(backend, shape, axis, op, reverse):
+    @T.prim_func
+    def main(x: T.Tensor(shape, "float16"), y: T.Tensor(shape, "float32")):
+        with T.Kernel(1, threads=128):
+            tile, sums = T.alloc_fragment(shape, "float16"), T.alloc_fragment(shape, "float32")
+            T.copy(x, tile)
+            getattr(T, op)(tile, sums, dim=axis, reverse=reverse)
+            T.copy(sums, y)
+
+    kernel, x = pytile.compile(main), ints(*shape, dtype="float16", low=-99, high=99)
+    assert_array_equal(call(kernel, x, poison(*shape)), scan_reference(x.astype("float32"), op, axis, reverse))
+    assert_in_registers(kernel)

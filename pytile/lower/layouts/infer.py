@@ -26,6 +26,7 @@ from pytile.lower.context import Context
 from pytile.lower.layouts import costs, ownership
 from pytile.lower.layouts.conflicts import Conflicts, Plan
 from pytile.lower.layouts.pinned import check_threads
+from pytile.lower.layouts.register_scan import is_in_place
 from pytile.lower.layouts.spread import Sites, Solution, site_of
 from pytile.lower.passes import lowering_pass
 
@@ -140,10 +141,15 @@ class _Search:
                 for held in sorted(leads, key=str)
             ]
             in_warp = self.candidates(fragment, present, (), restricted[0])[-1:] if restricted else []
+            for axis in self.scanned_axes(fragment)[:1] if spans else ():  # where long runs take fewer shuffles
+                low = floor_power_of_two(min(present.slot_count, fragment.extents[axis]))
+                runs = tuple(Span(low if each == axis else 1) for each in range(len(spans)))
+                in_warp += self.candidates(fragment, present, runs, axis)[-1:]
             yield [self.trial({**start.given, fragment: held}, start.leading) for held in in_warp if held != present]
 
         for trials in filter(None, rounds()):
-            if fragment not in (best := min(best, *trials, key=self.cost)).conflicting:
+            best = min(best, *trials, key=self.cost)
+            if fragment not in best.conflicting and best.solution.layouts[fragment].slot_count <= present.slot_count:
                 break
         return best
 
@@ -165,9 +171,13 @@ class _Search:
         trips = max(self.sites.trips.values(), default=1)
         return loops + costs.of_registers(registers, trips) + sum(plan.cost for plan in trial.plans)
 
+    def scanned_axes(self, fragment: Buffer) -> list[int]:
+        scans = (unit.stmt for unit in self.conflicts.units if isinstance(unit.stmt, ir.Scan))
+        return [scan.axis for scan in scans if scan.src.buffer is fragment and is_in_place(scan)]
+
     def spans(self, fragment: Buffer) -> tuple[Span, ...]:
         """Where threads may divide each axis, if every index is to stay within one."""
-        masks = [-1] * len(fragment.shape)
+        masks = [0 if axis in self.scanned_axes(fragment) else -1 for axis in range(len(fragment.shape))]
         for unit in self.conflicts.units:
             for use in self.conflicts.uses(unit.stmt) if any(a.buffer is fragment for a in unit.accesses) else ():
                 if use.access.buffer is fragment and use.access.indices is not None:

@@ -3,8 +3,8 @@
     Scan(add, tile, tile, axis=1)   ->   segment_totals(..., read)            (if lines are cut)
                                          scan_segments(..., read, write)
 
-`read` and `write` move one chunk between the region and registers. Fragments have been replaced
-by copies in shared memory.
+`read` and `write` move one chunk between the region and registers. A fragment that `register_scan` cannot
+take has been replaced by a copy in shared memory.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from pytile.irtools.arith import ceildiv
 from pytile.lower import build
 from pytile.lower.analysis.coalesce import floor_power_of_two, widest
 from pytile.lower.context import Context
+from pytile.lower.layouts.register_scan import scan_in_registers
 from pytile.lower.passes import lowering_pass
 from pytile.target import BANK_ROW_BYTES, WARP
 
@@ -36,7 +37,12 @@ class ScanConfig(NamedTuple):
 
 @lowering_pass(requires="own_elements", provides="scans", on=ir.Scan, per_role=True)
 def expand_scans(body: Body, ctx: Context) -> Body:
-    return visit.rewrite(body, lambda stmt: _expand(stmt, ctx) if isinstance(stmt, ir.Scan) else None)
+    def expand(stmt: Stmt) -> Iterable[Stmt] | None:
+        if not isinstance(stmt, ir.Scan):
+            return None
+        return scan_in_registers(stmt, ctx) if stmt.src.buffer.scope == "fragment" else _expand(stmt, ctx)
+
+    return visit.rewrite(body, expand)
 
 
 def _plan(scan: ir.Scan, ctx: Context) -> ScanConfig:

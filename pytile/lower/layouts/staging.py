@@ -184,7 +184,7 @@ class Stager:
     def explain(self, fragment: Buffer, size: int, uses: _Uses, in_loop: bool) -> None:
         stmt, indices = uses.staged[0][0], [index for _, access in uses.staged for index in access.indices or ()]
         if not indices:
-            why = "this works on memory; give it a shared tile"
+            why = "this needs it in memory, as a scan does unless it takes a whole fragment with each line in one warp"
         elif not visit.is_pure(*indices):
             why = "data decides which thread holds what this uses; a shared tile would spare the copy"
         elif fragment in self.ctx.pinned_layouts or fragment.layout:
