@@ -11,6 +11,7 @@ from pytile.core.operators import OPERATORS
 from pytile.ir import Access, Body, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.points import constant_range
+from pytile.lower.analysis import interleaved, unaligned
 from pytile.lower.analysis.address import dense_offset, step_along, vector_width
 from pytile.lower.context import Context
 from pytile.target import VECTOR_BYTES
@@ -83,6 +84,13 @@ def widest(access: Access, var: Var, ctx: Context) -> int:
     return 0
 
 
+def widest_in(loop: ir.Parallel, access: Access, var: Var, ctx: Context) -> int:
+    """The same in points of a loop, where accesses may be joined, and unaligned loads shifted."""
+    if not (run := widest(access, var, ctx)):
+        return interleaved.loop_width(access, loop, var, ctx)
+    return (unaligned.loop_width(access, loop, var, ctx) or run) if run * access.buffer.dtype.bytes < 4 else run
+
+
 def _widest_in_halves(access: Access, var: Var, ctx: Context) -> int:
     """The same for a buffer of bytes, counted in 4-bit elements, of which neighbouring points share one byte."""
     if access.indices is None:
@@ -109,7 +117,7 @@ def atomic_width(stmt: Stmt, ctx: Context) -> int:
         return 1
     if (stmt.kind, stmt.order, stmt.result) != ("add", "relaxed", None):
         return 1
-    newer = {dtypes.bfloat16: 2, dtypes.float32: 4} if ctx.target.has_vector_atomics else {}
+    newer = {dtypes.float16: 8, dtypes.bfloat16: 8, dtypes.float32: 4} if ctx.target.has_vector_atomics else {}
     return {dtypes.float16: 2, **newer}.get(stmt.buffer.dtype, 1)
 
 
@@ -127,8 +135,10 @@ def prefer(loop: ir.Parallel, ctx: Context) -> Preference:
     }
     packed = _packed_buffers(loop) if any(access.buffer.dtype is dtypes.uint8 for access in limits) else ()
     for access, limit in limits.items():
-        measure = _widest_in_halves if access.buffer in packed else widest
-        runs += [(access, axis, min(run, limit)) for axis in axes if (run := measure(access, loop.vars[axis], ctx))]
+        for axis in axes:
+            var = loop.vars[axis]
+            run = _widest_in_halves(access, var, ctx) if access.buffer in packed else widest_in(loop, access, var, ctx)
+            runs += [(access, axis, min(run, limit))] * bool(run)
     in_global = [run for run in runs if run[0].buffer.scope == "global"]
     deciding = in_global or runs
 
