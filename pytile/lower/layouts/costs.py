@@ -14,7 +14,7 @@ from pytile.core.layout import Layout
 from pytile.ir import Access, Buffer
 from pytile.irtools import visit
 from pytile.irtools.points import index_values
-from pytile.lower.analysis.coalesce import arithmetic, widest
+from pytile.lower.analysis.coalesce import arithmetic, widest_in
 from pytile.lower.context import Context
 from pytile.lower.layouts.ownership import link
 from pytile.target import BANK_ROW_BYTES, WARP
@@ -46,7 +46,8 @@ def of_loop(loop: ir.Parallel, run: Layout, ctx: Context) -> float:
 def _of_access(access: Access, loop: ir.Parallel, run: Layout, ctx: Context) -> float:
     names, size = visit.variables(*access.indices or ()), access.buffer.dtype.bytes
     count = math.prod(extent for extent, axis, _ in run.slots if loop.vars[axis or 0] in names)
-    width = math.gcd(run.width, widest(access, loop.vars[run.slots[0].axis or 0], ctx) or 1) if run.width > 1 else 1
+    along = loop.vars[run.slots[0].axis or 0] if run.width > 1 else None
+    width = math.gcd(run.width, widest_in(loop, access, along, ctx) or 1) if along else 1
     if access.buffer.scope != "global" or access.indices is None:
         return count / width * WAVEFRONT * words(width, access.buffer)
     point = dict(zip(loop.vars, run.coordinates(np.arange(WARP), [0] * len(run.slots)), strict=True))
