@@ -102,7 +102,7 @@ FAULTS = {
     "past the registers": ("out-of-range.*element 4", {2}, "pt::regs<int, 4> r = {};\nr[tid % 5] = 1;"),
     "before a tensor": ("out-of-range.*byte -4 of global tensor 'cx'", {1}, "tile[tid] = cx[tid - 1];"),
     "wild pointer": ("out-of-range", {1}, "y[1ll << 45] = 1;"),
-    "inside a header": ("out-of-range", {2}, "pt::regs<int, 4> r = {};\npt::store_first<4>(x + 254, r + 0, 3);"),
+    "inside a header": ("out-of-range", {2}, "pt::regs<int, 4> r = {};\npt::store_first<4>(tile + 254, r + 0, 3);"),
     "past shared memory": ("out-of-range.*8192", {1}, "pt::shared<int>(8000, 64);"),
     "misaligned": ("misaligned.*16", {2}, "pt::regs<int, 4> r;\npt::load<4>(r + 0, cx + 2);"),
     "barrier that some skip": ("divergent barrier.*5 of 64", {1}, "if (tid < 5) pt::sync();"),
