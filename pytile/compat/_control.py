@@ -26,7 +26,7 @@ _open: WeakKeyDictionary[Builder, list[tuple[Branch, list[str]]]] = WeakKeyDicti
 @contextmanager
 def If(condition: object) -> Iterator[None]:
     stack, branch = _open.setdefault(current("T.If"), []), Branch(condition, (), ())
-    stack.append((branch, arms := []))
+    stack.append((branch, arms := list[str]()))
     yield
     stack.pop()
     if not arms:

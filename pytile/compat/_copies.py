@@ -90,7 +90,7 @@ def _cluster_ids() -> list[Any]:
 
 def _cluster_extents() -> list[Any]:
     launch = current().on_device("the number of clusters")
-    grid = [*(Value(extent, launch.block) for extent in launch.grid), 1, 1]
+    grid: list[Any] = [*(Value(extent, launch.block) for extent in launch.grid), 1, 1]
     return [extent // size for extent, size in zip(grid, T.get_cluster_dims(), strict=False)]
 
 

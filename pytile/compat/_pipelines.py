@@ -100,12 +100,12 @@ def _numbered(body: ir.Body, count: int) -> list[ir.Body] | None:
     written = visit.written(body)
     everything = [stmt for stmt in body if not isinstance(stmt, ir.Allocate)]
     needed = [stmt for stmt in everything if not isinstance(stmt, ir.Let) or visit.loaded(stmt.value) & written]
-    singly = [[(stmt,) for stmt in stmts] for stmts in (needed, everything)]
+    singly: list[list[ir.Body]] = [[(stmt,) for stmt in stmts] for stmts in (needed, everything)]
     by_line = [
         [tuple(run) for _, run in itertools.groupby(stmts, lambda stmt: stmt.loc and (stmt.loc.file, stmt.loc.line))]
         for stmts in (needed, everything)
     ]
-    return next((parts for parts in (*by_line, *singly) if len(parts) == count), None)  # type: ignore[misc]
+    return next((parts for parts in (*by_line, *singly) if len(parts) == count), None)
 
 
 def _swapped(early: Slot, late: Slot) -> Iterator[int]:

@@ -338,3 +338,20 @@ def test_an_mbarrier_covers_the_threads_that_helped_with_a_copy(hopper, threads,
 
     x = ints(16, 128, dtype="int32")
     assert_array_equal(run(main, x, poison(16, 128, dtype="int32")), x[::-1, ::-1])
+
+
+@pytest.mark.parametrize("in_parallel", [True, False])
+def test_a_wait_by_some_threads_covers_the_runs_that_others_copy_for_them(backend, in_parallel):
+    @T.prim_func
+    def main(x: T.Tensor((512,), "int32"), y: T.Tensor((4,), "int32")):
+        with T.Kernel(1, threads=128):
+            t, tile = T.get_thread_binding(), T.alloc_shared(512, "int32")
+            for i in T.Parallel(128) if in_parallel else [127]:
+                T.ptx_cp_async(T.access_ptr(tile[i * 4], "w"), T.access_ptr(x[i * 4], "r"), 4)
+            T.ptx_commit_group()
+            if 4 <= t < 8:
+                T.ptx_wait_group(0)
+                y[t - 4] = tile[504 + t]
+
+    x = ints(512, dtype="int32")
+    assert_array_equal(run(main, x, poison(4, dtype="int32")), x[-4:])

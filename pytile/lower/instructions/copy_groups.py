@@ -22,7 +22,7 @@ from pytile.ir import Body, Buffer, Stmt
 from pytile.irtools import visit
 from pytile.irtools.dataflow import Flow
 from pytile.lower import build
-from pytile.lower.analysis.uniformity import outermost_divergent
+from pytile.lower.analysis.uniformity import outermost_divergent, varies
 from pytile.lower.context import Context
 from pytile.lower.instructions.cp_async import as_tile_load, commit, is_load_like
 from pytile.lower.passes import lowering_pass
@@ -43,8 +43,8 @@ def track_copy_groups(body: Body, ctx: Context) -> Body:
     if not any(_is_by_hand(stmt) or _is_group_call(stmt) for stmt in visit.walk(body)):
         return body
     body = _give_to_pipelines(body, ctx)
-    body, obstacle = _with_groups_for_all(body, ctx)
-    body = visit.rewrite(body, lambda stmt: _started(stmt, obstacle, ctx))
+    body, missed = _with_groups_for_all(body, ctx)
+    body = visit.rewrite(body, lambda stmt: _started(stmt, missed, ctx))
     flights = _Flights(body, ctx)
     left = flights.forward(body, frozenset())
     if not flights.tiles:
@@ -87,43 +87,53 @@ def _drain(buffers: Iterable[Buffer], at: Stmt) -> Body:
     return commit(), ir.CpAsyncWait(0, _in_order(buffers), loc=at.loc)
 
 
-def _with_groups_for_all(body: Body, ctx: Context) -> tuple[Body, str]:
-    """Any thread may have a part of a tile's copy, so all must commit and wait. Where they cannot, the reason.
+def _with_groups_for_all(body: Body, ctx: Context) -> tuple[Body, set[Stmt]]:
+    """Where the compiler chooses a copy's threads, all must commit and wait. Where they cannot, it gives those copies.
 
     More commits and waits do no harm, so a branch that holds nothing else is dropped.
     """
-    if not any(isinstance(stmt, ir.Parallel) and _is_by_hand(stmt) for stmt in visit.walk(body)):
-        return body, ""
     parted = list(outermost_divergent(body, ctx))
-    bare = {
-        s: s.then + s.otherwise
-        for s in parted
-        if isinstance(s, ir.If) and all(map(_is_group_call, s.then + s.otherwise))
-    }
+    if not (copies := set(_dealt_out(body, parted, ctx))):
+        return body, set()
+    bare: dict[Stmt, Body] = {s: s.then + s.otherwise for s in parted if isinstance(s, ir.If)}
+    bare = {branch: calls for branch, calls in bare.items() if all(map(_is_group_call, calls))}
     by_some = visit.walk(stmt for stmt in parted if stmt not in bare)
-    tracked = visit.walk(body) if ctx.threads != ctx.user_threads else by_some  # spare lanes do not arrive
-    is_missed = any(map(_is_group_call, by_some)) or any(
-        isinstance(s, ir.MBarrierArrive) and s.after_copies for s in tracked
-    )
-    return visit.rewrite(body, bare.get), "only some of the threads that make it would wait for it" * is_missed
+    by_users = visit.walk(body) if ctx.threads != ctx.user_threads else by_some  # spare lanes do not arrive
+    is_tracked_by_some = any(isinstance(stmt, ir.MBarrierArrive) and stmt.after_copies for stmt in by_users)
+    is_missed = is_tracked_by_some or any(map(_is_group_call, by_some))
+    return visit.rewrite(body, lambda stmt: bare.get(stmt)), copies if is_missed else set()
 
 
-def _started(stmt: Stmt, obstacle: str, ctx: Context) -> Body | None:
+def _dealt_out(body: Body, parted: list[Stmt], ctx: Context) -> Iterator[Stmt]:
+    """The copies of parallel loops, and those that are the same in every thread, which the first makes for all."""
+    for stmt in body:
+        if isinstance(stmt, ir.Parallel):
+            yield from filter(_is_by_hand, visit.walk([stmt]))
+        elif _is_by_hand(stmt):
+            yield from [stmt] * (not varies(ctx, *visit.expressions([stmt])))
+        elif stmt not in parted:
+            for inner in visit.bodies(stmt):
+                yield from _dealt_out(inner, parted, ctx)
+
+
+def _started(stmt: Stmt, missed: set[Stmt], ctx: Context) -> Body | None:
     """A copy that cannot be asynchronous is a plain one, which is complete before any wait."""
     if not _is_by_hand(stmt):
         return None
+    obstacle = "only some of the threads that make it would wait for it" if stmt in missed else None
+    obstacle = obstacle if ctx.options.async_copy else "cp.async is switched off"
     if isinstance(stmt, ir.For):  # a vector's lanes have 32 bits in every variant
         var, body = stmt.var, stmt.body
 
         def element(lane: ir.Expr) -> Body:
             return visit.substitute_in(body, {var: ir.cast(lane, var.dtype)})
 
-        lanes = build.repeat(
-            ctx, "v", ir.static(stmt.stop) or 1, element, "async" if ctx.options.async_copy else "vector"
-        )
+        if obstacle:
+            ctx.remark("copy-synchronous", stmt.loc, f"the copy stays synchronous: {obstacle}", True)
+        lanes = build.repeat(ctx, "v", ir.static(stmt.stop) or 1, element, "vector" if obstacle else "async")
         return tuple(replace(each, loc=stmt.loc) for each in lanes)
     assert isinstance(stmt, ir.Parallel)
-    load = (obstacle or as_tile_load(stmt, ctx)) if ctx.options.async_copy else "cp.async is switched off"
+    load = obstacle or as_tile_load(stmt, ctx)
     if isinstance(load, str):
         ctx.remark("copy-synchronous", stmt.loc, f"the copy stays synchronous: {load}", True)
         return (replace(stmt, unawaited=False),)

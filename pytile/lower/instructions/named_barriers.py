@@ -40,7 +40,7 @@ def number_barriers(body: Body, ctx: Context) -> Body:
         _check(sites, group)
         ranges |= {site.barrier: site.ids for site in sites}
 
-    shifts, taken, shift = {}, 0, 0
+    shifts, taken, shift = dict[Stmt, int](), 0, 0
     for barrier, (low, high) in sorted(ranges.items(), key=lambda item: item[1]):
         if not shifts or low + shift > taken:  # it shares no id with those before it
             shift = taken + 1 - low
