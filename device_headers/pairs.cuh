@@ -1,4 +1,4 @@
-// Conversions of a vector's lanes two at a time. Each gives the bits that converting them one by one does.
+// Operations on a vector's lanes, in pairs or all at once. Each gives the bits that one lane at a time does.
 #pragma once
 #include <scalar.cuh>
 
@@ -42,6 +42,34 @@ template <int N, class T, class Op> PT_DEVICE T extremum(ptr<T> values, Op op) {
 #pragma unroll
   for (int i = 2; i < N; i += 2) even = op(even, values[i]), odd = op(odd, values[i + 1]);
   return op(even, odd);
+}
+
+// values[i] /= divisors[i], correctly rounded, as in `divide_all`. The compiler's own division branches for each
+// element, so that no two overlap. Here one test covers them all. With `Ones`, every dividend is 1.
+template <int N, bool Ones> PT_DEVICE void divide_each(ptr<float> values, ptr<float> divisors) {
+  float quotients[N], smallest = infinity<float>(), sizes = 0;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float dividend = values[i], divisor = divisors[i], reciprocal = moderate_reciprocal(divisor);
+    const float estimate = dividend * reciprocal;
+    quotients[i] = Ones ? reciprocal : fmaf(fmaf(-divisor, estimate, dividend), reciprocal, estimate);
+    if (!Ones) smallest = min_or_nan(smallest, fabsf(quotients[i]));
+    sizes += fabsf(divisor) + fabsf(reciprocal);  // sums issue twice as fast as extrema
+  }
+  if (!(smallest > 0x1p-50f && sizes < (Ones ? 0x1p100f : 0x1p50f))) {
+    float rest[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) quotients[i] = values[i], rest[i] = divisors[i];
+#pragma unroll 1
+    for (int turn = 0; turn < N; ++turn) {
+      const float quotient = quotients[0] / rest[0];
+#pragma unroll
+      for (int i = 0; i + 1 < N; ++i) quotients[i] = quotients[i + 1], rest[i] = rest[i + 1];
+      quotients[N - 1] = quotient;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = quotients[i];
 }
 
 }  // namespace pt

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from typing import TypeGuard
 
 import numpy as np
 
@@ -61,6 +62,8 @@ def _print(expr: Expr, names: Names) -> tuple[str, int]:
         return f"{test} ? {then} : {otherwise}", _CHOICE
     if expr.name == "cast" and expr.dtype.is_packed and expr.dtype.is_integer:
         return f"pt::cast4<{c_type}, {source.c_name}>({expression(expr.args[0], names)})", _ATOM
+    if expr.name == "cast" and expr.dtype is dtypes.float32 and _changes_only_a_sign(signed := expr.args[0]):
+        return _print(ir.op(signed.name, ir.cast(signed.args[0], expr.dtype)), names)  # which costs a float nothing
     is_plain_cast = not source.is_float or expr.dtype.numpy == np.float32
     if expr.name == "cast" and is_plain_cast and not expr.dtype.is_narrow_float:
         return f"({c_type}){_operand(expr.args[0], names, _PREFIX)}", _PREFIX
@@ -78,6 +81,10 @@ def _print(expr: Expr, names: Names) -> tuple[str, int]:
     if expr.dtype.bits < 32 and binding != _ATOM and not is_logical:
         return f"({c_type})({text})", _PREFIX  # C has widened the operands to int
     return text, binding
+
+
+def _changes_only_a_sign(expr: Expr) -> TypeGuard[ir.Op]:
+    return isinstance(expr, ir.Op) and expr.name in ("abs", "neg") and expr.dtype in (dtypes.float16, dtypes.bfloat16)
 
 
 def _operator(expr: ir.Op, names: Names) -> tuple[str, int]:

@@ -51,6 +51,7 @@ class Variant:
     whose run-time strides other than the last, is not a positive multiple of 16 bytes;
     and of those with a run-time shape that is empty, which no tensor map can describe. `aliased`: a tensor
     argument that is written overlaps another. `wide`: some tensor or view reaches `target.WIDE_ELEMENTS`.
+    `odd_rows` holds those of the unaligned tensors whose pointer is aligned.
     `emulated`: the code is for the emulator, and checks each axis of an on-chip index.
     """
 
@@ -58,3 +59,4 @@ class Variant:
     aliased: bool = False
     wide: bool = False
     emulated: bool = False
+    odd_rows: frozenset[int] = frozenset()

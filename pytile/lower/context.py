@@ -28,6 +28,7 @@ class KernelConfig:
     target: Target
     options: Options
     unaligned: frozenset[Buffer]
+    odd_rows: frozenset[Buffer]  # those of them whose first element is aligned
     aliased: bool
     emulated: bool
     index_dtype: DType  # of offsets into global tensors

@@ -139,6 +139,7 @@ class Lowering:
             self.target,
             options,
             unaligned=frozenset(self.program.tensors[position] for position in self.variant.unaligned),
+            odd_rows=frozenset(self.program.tensors[position] for position in self.variant.odd_rows),
             aliased=self.variant.aliased,
             emulated=self.variant.emulated,
             index_dtype=dtypes.int64 if self.variant.wide else dtypes.int32,

@@ -71,7 +71,7 @@ def of_allocations(signature: Signature, shapes: Sequence[Sequence[Any]]) -> Ite
 
 
 def alignments(signature: Signature, call: Call) -> Iterator[tuple[int, list[Any]]]:
-    """The position of each tensor that is used, and the conditions under which it counts as aligned."""
+    """The position of each tensor that is used, and the conditions for it to count as aligned, its pointer's first."""
     for position, buffer in enumerate(signature.program.tensors):
         if buffer in signature.touched:
             array = call.arrays[buffer]
@@ -97,8 +97,9 @@ def enforce(signature: Signature, checks: Iterable[Check]) -> None:
 
 def variant(signature: Signature, call: Call, emulated: bool) -> Variant:
     """What the generated code may take for granted about this call."""
-    unaligned = frozenset(position for position, conditions in alignments(signature, call) if not all(conditions))
-    return Variant(unaligned, not all(separations(signature, call)), signature.wide, emulated)
+    unaligned = {position: conditions for position, conditions in alignments(signature, call) if not all(conditions)}
+    odd_rows = frozenset(position for position, conditions in unaligned.items() if conditions[0])
+    return Variant(frozenset(unaligned), not all(separations(signature, call)), signature.wide, emulated, odd_rows)
 
 
 def _mismatch(call: Call, buffer: ir.Buffer, what: str, advice: str = "") -> ArgumentError:

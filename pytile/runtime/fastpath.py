@@ -149,6 +149,8 @@ class _FutureCall(Call):
             self.arrays[buffer] = cast(Any, SimpleNamespace(shape=shape, strides=dense_strides(shape), address=address))
         for position, conditions in checks.alignments(signature, self):
             self.expect(position not in variant.unaligned, conditions)
+            if position in variant.unaligned:
+                self.expect(position in variant.odd_rows, conditions[:1])
         self.expect(not variant.aliased, checks.separations(signature, self))
         self.arrays = given
         enforce(checks.of_memory(signature, self))  # last, since alignment settles some of it

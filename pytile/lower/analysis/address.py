@@ -61,7 +61,7 @@ def step_along(form: Linear, var: Var) -> int | None:
 
 def starts_aligned(buffer: Buffer, ctx: Context) -> bool:
     """Whether the first element is as aligned as a buffer of its kind can be."""
-    return buffer.storage not in ctx.unaligned
+    return buffer.storage not in ctx.unaligned or buffer.storage in ctx.odd_rows
 
 
 def vector_width(buffer: Buffer, indices: Sequence[Expr], lane: Var, ctx: Context) -> int:

@@ -4,7 +4,7 @@
         y[v] = float8(x[v] * s)     ->      narrow_all<8>(results, operands)
                                             for v in unrolled(8): y[v] = results[v]
 
-They are conversions from and to 8-bit floats, a division by what the lanes share, and an extremum of 16-bit floats.
+They are conversions from and to 8-bit floats, divisions, and an extremum of 16-bit floats.
 """
 
 from __future__ import annotations
@@ -22,33 +22,45 @@ from pytile.lower.context import Context
 _FP8 = dtypes.float8_e4m3fn, dtypes.float8_e5m2
 _HALVES = dtypes.float16, dtypes.bfloat16
 _EXTREMA = "max", "min", "max_nan", "min_nan"
-_LEAST_FOLDED = 8  # lanes; fewer gain nothing
+_LEAST_FOLDED, _LEAST_DIVIDED = 8, 4  # lanes; fewer gain nothing
 
 
 class Group(NamedTuple):
-    """A primitive that takes each lane's `operand`, and then `shared`. Without a `result` dtype it works in place."""
+    """A primitive that takes an array for each of the lanes' `operands`, and then `shared`.
+
+    Without a `result` dtype it works in place. It `divides` if a zero operand would send it the slow way.
+    """
 
     name: str
-    operand: Expr
+    operands: tuple[Expr, ...]
     result: DType | None = None
     shared: tuple[Expr, ...] = ()
+    template: tuple[int, ...] = ()
+
+    @property
+    def divides(self) -> bool:
+        return self.result is None
 
 
-def as_group(expr: Expr, lane: Var, ctx: Context) -> Group | None:
+def as_group(expr: Expr, lane: Var, lanes: int, ctx: Context) -> Group | None:
     """The call whose results, cast to the expression's dtype, are its values."""
-    if not isinstance(expr, ir.Op) or not ctx.options.vectorize or lane not in expr.args[0].variables:
+    if not isinstance(expr, ir.Op) or not ctx.options.vectorize or lane not in expr.variables or lanes < 2:
         return None
     first = expr.args[0]
     if expr.name == "cast" and ctx.target.has_fp8_mma:  # the conversions came with it
         if first.dtype in _FP8:
-            return Group("widen_all", first, dtypes.float16)
+            return Group("widen_all", (first,), dtypes.float16)
         if expr.dtype in _FP8 and (first.dtype is dtypes.float32 or first.dtype.bits <= 16):  # or it would round twice
-            return Group("narrow_all", ir.cast(first, dtypes.float32), expr.dtype)
+            return Group("narrow_all", (ir.cast(first, dtypes.float32),), expr.dtype)
     if (expr.name, expr.dtype) == ("div", dtypes.float32) and not ctx.options.fast_math:
         divisor = ctx.facts.simplify(expr.args[1])
         is_scaling = isinstance(divisor, ir.Const) and abs(math.frexp(divisor.value)[0]) == 0.5  # becomes a product
-        if not is_scaling and lane not in divisor.variables:
-            return Group("divide_all", first, shared=(divisor,))
+        if lane not in divisor.variables:
+            return (
+                None if is_scaling or lane not in first.variables else Group("divide_all", (first,), shared=(divisor,))
+            )
+        if lanes >= _LEAST_DIVIDED:
+            return Group("divide_each", (first, divisor), template=(first == ir.const(1, first.dtype),))
     return None
 
 

@@ -253,12 +253,13 @@ class _Vectorizer:
     def together(self, group: lane_groups.Group, count: Expr | None, loc: Loc | None, ahead: list[Stmt]) -> Expr:
         """A lane's result of an operation on all of them."""
         self.improved = True
-        results = operands = self.gathered("operands", group.operand, count, loc, ahead)
-        arguments = [ir.Address(operands, (ir.ZERO,), "read" if group.result else "update"), *group.shared]
+        results, *others = (self.gathered("operands", operand, count, loc, ahead) for operand in group.operands)
+        arguments: list[Expr] = [ir.Address(results, (ir.ZERO,), "read" if group.result else "update")]
+        arguments += (*(ir.Address(other, (ir.ZERO,)) for other in others), *group.shared)
         if group.result:
             ahead.append(ir.Allocate(results := self.array("results", group.result), loc=loc))
             arguments.insert(0, ir.Address(results, (ir.ZERO,), "write"))
-        ahead.append(ir.Call(group.name, tuple(arguments), template=(self.lanes,), loc=loc))
+        ahead.append(ir.Call(group.name, tuple(arguments), template=(self.lanes, *group.template), loc=loc))
         return ir.Load(results, (self.lane,))
 
     def extremum(self, store: ir.Store, name: str, operand: Expr) -> Iterator[Stmt]:
@@ -291,11 +292,11 @@ class _Vectorizer:
             lazy = [self.fetch(b, self.under(when, side, ahead), ahead) for b, side in zip(below[1:], sides)]
             return visit.with_children(expr, [test, *lazy])
         expr = visit.with_children(expr, [self.fetch(child, when, ahead) for child in below])
-        group = lane_groups.as_group(expr, self.lane, self.ctx) if self.lanes > 1 else None
+        group = lane_groups.as_group(expr, self.lane, self.lanes, self.ctx)
         if group and lane_groups.may_run_ahead(expr, ahead.store, self.lane):
-            is_whole = isinstance(group.operand, ir.Load) and group.operand.buffer in ahead.loaded.values()
-            is_safe = not when or (is_whole and not group.shared and not group.operand.loaded & ahead.peeked)
-            if is_safe and (ahead.count is None or not group.shared):  # a zero would send a division the slow way
+            operand, whole = group.operands[0], set(ahead.loaded.values()) - ahead.peeked
+            is_loaded = isinstance(operand, ir.Load) and operand.buffer in whole
+            if (not when and ahead.count is None) if group.divides else (not when or is_loaded):
                 return ir.cast(self.together(group, ahead.count, ahead.store.loc, ahead.stmts), expr.dtype)
         return expr
 
