@@ -220,10 +220,12 @@ class Barrier(Stmt):
 
     One that `joins` roles waits for the warps in that bit mask instead, each at a barrier with the same mask.
     Within a loop, the threads that have left it are not waited for.
+    One that a pipeline has made for some `tiles` is needed only if threads meet in those.
     """
 
     named: tuple[int, int] | None = None
     joins: int = 0
+    tiles: tuple[Buffer, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, slots=True)

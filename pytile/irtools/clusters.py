@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from pytile import ir
+from pytile.core.primitives import Trait
 from pytile.irtools import visit
 
 
@@ -16,9 +17,10 @@ def rank_in_cluster(blocks: Sequence[ir.Var], dims: Sequence[int]) -> ir.Expr:
     return rank
 
 
-def written_by_peers(body: Iterable[ir.Stmt]) -> set[ir.Buffer]:
+def written_by_peers(body: Sequence[ir.Stmt]) -> set[ir.Buffer]:
     """The shared tiles that other blocks may write, at times of their own."""
-    return {
+    places = (call.args[0] for call in visit.calls(body, Trait.SEND))
+    return {place.buffer for place in places if isinstance(place, ir.Address)} | {
         stmt.dst.buffer
         for stmt in visit.walk(body)
         if isinstance(stmt, ir.RemoteCopy) or (isinstance(stmt, ir.TmaLoad) and (stmt.multicast or stmt.mask))

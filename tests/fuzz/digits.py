@@ -9,10 +9,12 @@ from contextlib import ExitStack
 
 from pytile.core import dtypes
 
-from .draft import WILD
+from .draft import EXACT, WILD
 
 
 def exchange(d):
+    if d.chance(25):
+        return running_totals(d)
     slots = d.pick(1, 2, 4, 4, 8, 6) if d.threads <= 256 else d.pick(1, 2)
     trade = _Trade(d, slots)
     for buffer in trade.buffers:
@@ -34,22 +36,32 @@ def _factors(number):
 
 class _Trade:
     def __init__(self, d, slots):
-        self.d, self.slots, self.size = d, slots, slots * d.threads
+        self.d, self.slots, self.size, self.is_fixed = d, slots, slots * d.threads, False
         own = [("slot", n, math.prod(_factors(slots)[:at])) for at, n in enumerate(_factors(slots))]
         others = [("thread", n, math.prod(_factors(d.threads)[:at])) for at, n in enumerate(_factors(d.threads))]
         self.usual = own[: (cut := d.pick(len(own), 0, d.between(0, len(own))))] + others + own[cut:]
         columns = math.prod(n for _, n, _ in self.usual[: d.between(0, len(self.usual))])
         shape, dtype = d.pick((self.size,), (self.size // columns, columns)), d.pick(dtypes.int32, dtypes.int16)
+        self.stages = d.pick(0, 0, 2, 2, 3) if self.size <= 1024 else 0
+        shape = (self.stages, *shape) if self.stages else shape
         self.buffers = [d.allocate(d.pick("shared", "shared", "global"), shape, dtype, WILD) for _ in range(2)]
 
     def steps(self, counters):
         d = self.d
         for _ in range(d.between(1, 3)):
-            kind = d.pick("threads", "threads", "threads", "parallel", "loop", "loop", "branch", "sync")
+            kind = d.pick(
+                "threads", "threads", "threads", "parallel", "loop", "loop", "branch", "sync", "pipeline", "barrier"
+            )
             if kind == "loop" and len(counters) < 2:
                 name, bounds = d.name("k"), d.scalar(3).text if d.chance(30) else d.pick("2", "3", "1, 8, 3")
                 with d.nested(f"for {name} in range({bounds})"):
                     self.steps([*counters, name])
+            elif kind == "pipeline":
+                self.pipeline(counters)
+            elif kind == "barrier":
+                self.threads(counters)
+                d.emit("T.sync_threads()", "sync_threads")
+                self.threads(counters)
             elif kind == "parallel":
                 self.parallel(counters)
             elif kind == "sync" and d.threads % 32 == 0:
@@ -83,12 +95,34 @@ class _Trade:
         flat = f"({flat or 0})"
         if counters and d.chance(15):
             flat = f"(({flat} + {d.pick(*counters)} * {d.pick(1, self.slots, 32)}) % {self.size})"
-        columns = buffer.shape[-1]
-        return buffer.at([flat] if len(buffer.shape) == 1 else [f"{flat} // {columns}", f"{flat} % {columns}"])
+        columns, stage = buffer.shape[-1], self.stage(counters)
+        is_flat = len(buffer.shape) == len(stage) + 1
+        return buffer.at([*stage, *([flat] if is_flat else [f"{flat} // {columns}", f"{flat} % {columns}"])])
+
+    def stage(self, counters):
+        """The leading index, if the buffers have stages."""
+        d = self.d
+        return [f"({d.pick('0', *counters * 4)} + {d.pick(0, 0, 1, 2)}) % {self.stages}"] if self.stages else []
+
+    def pipeline(self, counters):
+        """Copies that land later, in a tile that the threads then read."""
+        d, (target, tile) = self.d, self.buffers
+        if tile.scope == "shared" and not self.stages:
+            source, k = d.input((3, *tile.shape), tile.dtype, WILD), d.name("k")
+            fresh = d.allocate("shared", tile.shape, tile.dtype, WILD)
+            with d.nested(f"for {k} in T.Pipelined(3, num_stages={d.pick(0, 2, 2, 4)})"):
+                d.emit(f"T.copy({source.at([k, *[':'] * len(tile.shape)])}, {fresh.name}, disable_tma=True)")
+                self.buffers, self.is_fixed = [target, fresh], True
+                d.pick(self.threads, self.parallel)([*counters, k])
+                self.buffers, self.is_fixed = [target, tile], False
+
+    def pair(self):
+        """The buffer to write, and the one to read."""
+        return self.buffers if self.is_fixed else self.d.shuffled(self.buffers)
 
     def assign(self, numbers, counters, salt):
         d = self.d
-        target, source = d.shuffled(self.buffers)
+        target, source = self.pair()
         written = self.place(target, numbers, counters)
         read = d.pick(self.place(source, numbers, counters), self.place(source, numbers, counters), written, "7")
         d.emit(f'{written} = T.cast({read} ^ ({" + ".join([salt, *counters])}), "{target.dtype}")')
@@ -107,10 +141,33 @@ class _Trade:
         d, point = self.d, self.d.name("i")
         width = d.pick("", "", *(f", coalesced_width={n}" for n in (1, 2, 4)))
         if d.chance(30):
-            target, source = d.shuffled(self.buffers)
+            target, source = self.pair()
             d.emit(f"T.copy({_whole(source)}, {_whole(target)}{width})")
             return
         by_slots = {"thread": f"({point} // {self.slots})", "slot": f"({point} % {self.slots})"}
         by_threads = {"thread": f"({point} % {d.threads})", "slot": f"({point} // {d.threads})"}
         with d.nested(f"for {point} in T.Parallel({self.size}{width})"):
             self.assign(d.pick(by_slots, by_threads), counters, point)
+
+
+def running_totals(d):
+    """Reductions in a loop, side by side or one after the other, whose results it may or may not read."""
+    shape, dtype = (d.pick(1, 2, 3, 8), d.pick(64, 256, 100, 250)), d.pick(dtypes.int32, dtypes.float32)
+    dim, source, k = d.pick(0, 1, 1), d.input((7, *shape), dtype, 4), d.name("k")
+    tile = d.allocate("fragment", shape, dtype, 4)
+    totals = [d.allocate("fragment", (shape[1 - dim],), dtype, EXACT) for _ in range(d.pick(1, 1, 2, 3))]
+    seen = d.tensor((7, shape[1 - dim]), dtype, EXACT, lead=d.block)
+    for total in totals:
+        d.emit(f"T.fill({total.name}, 2)")
+    with d.nested(f"for {k} in range({d.pick('4', '1, 7, 2', d.scalar(3).text)})", "running totals"):
+        d.emit(f"T.copy({source.at([k, ':', ':'])}, {tile.name})")
+        for total in totals:
+            op = d.pick("sum", "sum", "max", "min", "absmax")
+            d.emit(f"T.reduce_{op}({tile.name}, {total.name}, dim={dim}, clear={d.chance(30)})")
+            if d.chance(40):
+                d.emit(f"T.copy({total.name}, {seen.at([k, ':'])})")
+            if d.chance(10):
+                with d.nested(f"if {k} == 1"):
+                    d.emit(d.pick("break", "continue"))
+    for total in totals:
+        d.emit(f"T.copy({total.name}, {_whole(d.tensor(total.shape, dtype, EXACT, lead=d.block))})")

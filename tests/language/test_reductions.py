@@ -206,3 +206,44 @@ def test_a_program_without_automatic_barriers_keeps_those_inside_a_reduction(bac
 
     x = ints(2, 512)
     np.testing.assert_array_equal(kernel(x), x.sum(1))
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_lone_reduction_in_a_loop_takes_one_barrier_a_trip(backend, step):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def main(x: T.Tensor((rows, 512), "float32"), y: T.Tensor((rows, 512), "float32")):
+        with T.Kernel(step, threads=128) as first:
+            tile, total = T.alloc_fragment(512, "float32"), T.alloc_fragment(1, "float32")
+            for row in range(first, rows, step):
+                T.copy(x[row, :], tile)
+                T.reduce_sum(tile, total)
+                for j in T.Parallel(512):
+                    y[row, j] = tile[j] - total[0]
+
+    x, kernel = ints(10, 512), pytile.compile(main)
+    assert_array_equal(call(kernel, x, poison(10, 512)), x - x.sum(1, keepdims=True))
+    assert barriers(kernel) == 1
+
+
+@pytest.mark.parametrize("name", ["sum", "absmax"])
+@pytest.mark.parametrize("is_read", [False, True])
+def test_what_a_loop_only_accumulates_is_combined_after_it(backend, name, is_read):
+    @T.prim_func
+    def main(x: T.Tensor((5, 2, 512), "float16"), y: T.Tensor((6, 2), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_fragment((2, 512), "float16"), T.alloc_fragment(2, "float32")
+            T.fill(total, 1)
+            for k in range(5):
+                T.copy(x[k, :, :], tile)
+                getattr(T, f"reduce_{name}")(tile, total, clear=False)
+                if is_read:
+                    T.copy(total, y[k, :])
+            T.copy(total, y[5, :])
+
+    x, kernel = ints(5, 2, 512, dtype="float16", low=-99), pytile.compile(main)
+    wide = x.astype("float32")
+    running = 1 + wide.sum(2).cumsum(0) if name == "sum" else np.maximum.accumulate(abs(wide).max(2))
+    assert_array_equal(call(kernel, x, poison(6, 2)), [*(running if is_read else poison(5, 2)), running[-1]])
+    assert ("\n  pt::sync();" in kernel.get_kernel_source()) != is_read and barriers(kernel) == 1

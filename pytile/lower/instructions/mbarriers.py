@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from pytile import ir
 from pytile.core import dtypes
+from pytile.core.primitives import Trait
 from pytile.errors import CompileError
 from pytile.ir import Body, Buffer, Expr, Stmt
 from pytile.irtools import visit
@@ -72,7 +73,9 @@ def expand_mbarriers(body: Body, ctx: Context) -> Body:
 
     # A block's shared memory must be there for as long as others may reach it.
     first = [ir.Call("start_cluster", loc=ctx.kernel.loc)] * (reaches_peers and not inits)
-    return *first, *visit.rewrite(body, expand), *[ir.Call("sync_cluster", loc=ctx.kernel.loc)] * reaches_peers
+    is_awaited = bool(visit.calls(body, Trait.SEND))  # each block has then waited for all that it was sent
+    last = [ir.Call("sync_cluster", loc=ctx.kernel.loc)] * (reaches_peers and not is_awaited)
+    return *first, *visit.rewrite(body, expand), *last
 
 
 def _arrival(stmt: ir.MBarrierArrive, across: tuple[bool, ...], ctx: Context) -> ir.Call:

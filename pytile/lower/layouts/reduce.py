@@ -34,6 +34,7 @@ from pytile.target import WARP
 _FEW_WARPS = 12  # whose results a thread reads and combines in fewer instructions than a round of shuffles takes
 _SHUFFLE, _REDUX, _FLOAT_REDUX = 2, 4, 10  # costs, in arithmetic instructions
 _MOST_SCATTERED = 64  # values of one thread
+_MOST_DOUBLED = 1024  # bytes of the warps' results
 _FEW_SLOTS = 16  # a statement on no more than these can be put off, at little cost in registers
 
 
@@ -55,7 +56,8 @@ def finish_reductions(body: Body, ctx: Context) -> Body:
         return *before, replace(stmt, reductions=()) if isinstance(stmt, ir.Parallel) and stmt.reductions else stmt
 
     body = visit.rewrite(body, finish) if unfinished else body
-    return tuple(_with_shared_barriers(body, publishing, ctx)) if len(publishing) > 1 else body
+    body = tuple(_with_shared_barriers(body, publishing, ctx)) if len(publishing) > 1 else body
+    return visit.rewrite(body, lambda stmt: _double_buffered(stmt, publishing)) if publishing else body
 
 
 def _start(part: Buffer, op: str, loc: Loc | None, ctx: Context) -> Stmt:
@@ -209,6 +211,25 @@ def _with_shared_barriers(body: Body, publishing: set[Stmt], ctx: Context) -> It
             stmt if isinstance(stmt, ir.BLOCK_WIDE) else visit.map_bodies(stmt, _with_shared_barriers, publishing, ctx)
         )
     yield from (*waiting, *seen)
+
+
+def _double_buffered(loop: Stmt, publishing: set[Stmt]) -> Body | None:
+    """In a loop with no other barrier, the trips take turns at two places, so none waits for the last's readers."""
+    if not isinstance(loop, ir.For) or (ir.static(loop.step) or 0) < 1 or publishing.isdisjoint(loop.body):
+        return None
+    places = [at for at, stmt in enumerate(loop.body) if stmt in publishing]
+    scratch = dict.fromkeys(tile for at in places for tile in visit.written([loop.body[at]]))
+    first_read = next(
+        at for at, stmt in enumerate(loop.body) if scratch.keys() & visit.loaded(*visit.expressions([stmt]))
+    )
+    is_small = sum(tile.size * tile.dtype.bytes for tile in scratch) <= _MOST_DOUBLED
+    if first_read < places[-1] or not is_small or any(isinstance(stmt, ir.Barrier) for stmt in loop.body):
+        return None
+    doubled = {tile: replace(tile, shape=(ir.const(2), *tile.shape)) for tile in scratch}
+    turn = ir.cast((loop.var - loop.start) // loop.step % 2, dtypes.int32)
+    kept = (stmt for stmt in loop.body if not (isinstance(stmt, ir.Allocate) and stmt.buffer in doubled))
+    body = visit.redirect(kept, lambda tile, at: (doubled[tile], (turn, *at)) if tile in doubled else (tile, at))
+    return *(ir.Allocate(tile, loc=loop.loc) for tile in doubled.values()), replace(loop, body=body)
 
 
 def _can_move(stmt: Stmt) -> bool:

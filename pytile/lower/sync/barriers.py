@@ -13,6 +13,7 @@ a barrier. A loop that threads still leave at different times needs none inside:
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 from pytile import ir
@@ -29,6 +30,7 @@ from pytile.lower.sync.hazards import Hazards
 from pytile.lower.sync.touches import Owner, Touch
 from pytile.lower.sync.trial import Scope
 from pytile.lower.sync.warp_scope import syncs_warp
+from pytile.target import WARP
 
 Pending = dict[Touch, None]  # an ordered set
 _MAX_PENDING = 48  # beyond this, indices are forgotten, so that the walk stays linear
@@ -40,14 +42,15 @@ def insert_barriers(body: Body, ctx: Context) -> Body:
         return body
     placer = _Placer(body, ctx)
     placer.forward(body, {})
-    _explain(body, placer, ctx)
-    return _Inserter(placer).block(body) if placer.before or placer.split else body
+    if placer.causes and ctx.threads > WARP:
+        _explain(body, placer, ctx)
+    return _Inserter(placer).block(body) if placer.before or placer.split or placer.scopes else body
 
 
 def _explain(body: Body, placer: _Placer, ctx: Context) -> None:
     """Tell of the block's barriers in loops. One for a tensor is seldom meant: its indices have hidden who has what."""
     loops = (stmt for stmt in visit.walk(body) if isinstance(stmt, (ir.For, ir.Loop)))
-    repeated = dict.fromkeys(stmt for loop in loops for stmt in visit.walk(loop.body)) if placer.before else {}
+    repeated = dict.fromkeys(stmt for loop in loops for stmt in visit.walk(loop.body))
     for stmt in (stmt for stmt in repeated if placer.before.get(stmt) is Scope.BLOCK):
         earlier, later = placer.causes[stmt]
         names = " and ".join(dict.fromkeys(f"`{touch.buffer.name}`" for touch in (earlier, later)))
@@ -71,6 +74,11 @@ class _Placer(Flow[Pending]):
         self.guards: tuple[Expr, ...] = ()
         self.absent: Pending = {}  # made before a branch, by lanes that may not be in it
         self.before: dict[Stmt, Scope] = {}
+        staging = (stmt for stmt in self.hazards.touches.stmts if isinstance(stmt, ir.Barrier) and stmt.tiles)
+        tile_scope = functools.cache(lambda tile: self.hazards.tile_scope(tile, body))
+        self.scopes: dict[Stmt, Scope] = {
+            stmt: max(map(tile_scope, stmt.tiles)) for stmt in staging
+        }  # what a pipeline's barriers need
         self.causes: dict[Stmt, tuple[Touch, Touch]] = {}  # of the block's barriers
         self.split: set[Stmt] = set()
         self.private: set[Stmt] = set()  # loops that the threads outside their branch cannot follow
@@ -79,6 +87,8 @@ class _Placer(Flow[Pending]):
         return stmt in self.private or diverges(stmt, self.ctx)
 
     def enters(self, stmt: Stmt) -> bool:
+        if stmt not in self.hazards.touches.active:
+            return False
         if not isinstance(stmt, ir.If) or not self.parts(stmt):
             return isinstance(stmt, (ir.If, ir.For, ir.Loop)) and not self.parts(stmt)
         return self.records or any(s in self.before or s in self.split or syncs_warp(s) for s in visit.walk([stmt])[1:])
@@ -101,8 +111,10 @@ class _Placer(Flow[Pending]):
         return widest
 
     def transfer(self, stmt: Stmt, pending: Pending) -> Pending:
-        pending = {} if isinstance(stmt, ir.Barrier) else _past(self.before.get(stmt), pending)
-        if not pending and not self.records:
+        if stmt not in self.hazards.touches.active:
+            return pending
+        pending = _past(self.barrier_at(stmt), pending)
+        if (not pending and not self.records) or isinstance(stmt, ir.Barrier):
             return pending
         if syncs_warp(stmt):
             return dict.fromkeys(t if t in self.absent else t._replace(in_warp=True) for t in pending)
@@ -156,7 +168,7 @@ class _Placer(Flow[Pending]):
             return self.joined(end, jumps.leaving, jumps.repeating) or {}
 
         after = trip({}, records=True) if self.records else {}
-        trip(dict.fromkeys(touch._replace(stale=loop) for touch in after), records=False)
+        trip(self.aged(after, loop), records=False)
         needed = dict(self.before)
         survivors = trip(pending, records=False)
         if self.before != needed:
@@ -168,6 +180,24 @@ class _Placer(Flow[Pending]):
             loop.step == ir.ONE and self.ctx.facts.simplify(ir.less(loop.start, loop.stop)) == ir.TRUE
         )
         return self.join(after, survivors if runs else pending)
+
+    def aged(self, pending: Pending, loop: ir.For | ir.Loop) -> Pending:
+        """As a later trip finds them. If every trip has a barrier, that is the next one, which tells stages apart."""
+        touches = self.hazards.touches
+        scopes = (self.barrier_at(stmt) for stmt in loop.body)
+        if not pending or Scope.BLOCK not in scopes or not isinstance(loop, ir.For) or visit.jumps_out(loop.body):
+            return dict.fromkeys(touch._replace(stale=loop) for touch in pending)
+        counter = touches.counter(loop)
+        counts_up = counter is not loop.var or ir.static(loop.step) == 1
+        return dict.fromkeys(
+            touches.in_last_trip(touch, loop, counter)
+            if counter and counts_up and touch.indices and (touches.cycle(*touch.indices) or [None])[0] is counter
+            else touch._replace(stale=loop)
+            for touch in pending
+        )
+
+    def barrier_at(self, stmt: Stmt) -> Scope | None:
+        return self.scopes.get(stmt, Scope.BLOCK) if isinstance(stmt, ir.Barrier) else self.before.get(stmt)
 
     def narrowed(self, stmt: Stmt) -> Owner:
         """The owner inside a branch: one thread, if the condition names it."""
@@ -211,6 +241,9 @@ class _Inserter:
         result: list[Stmt] = []
         for stmt in body:
             result += [self.barrier(stmt, self.placer.before[stmt])] if stmt in self.placer.before else []
+            if (scope := self.placer.scopes.get(stmt, Scope.BLOCK)) is not Scope.BLOCK:
+                result += [self.barrier(stmt, scope)] if scope else []
+                continue
             count = len(self.inserted)
             new = stmt if isinstance(stmt, ir.BLOCK_WIDE) else visit.map_bodies(stmt, self.block)
             if isinstance(new, ir.If) and self.must_open(stmt, self.inserted[count:]):

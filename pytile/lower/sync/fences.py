@@ -89,6 +89,8 @@ class _Handovers(Flow[Uses]):
         self.divergent = set(outermost_divergent(body, ctx))
         self.open = {stmt for stmt in visit.walk(body) if _is_open(stmt, ctx)}
         self.open |= {stmt for stmt in visit.walk(self.divergent) if isinstance(stmt, ir.Barrier)}
+        self.by_all = {stmt for role in ctx.roles for stmt in _arrivals_of_all(role, body)}
+        self.by_all -= set(visit.walk(self.divergent))
         self.wanted: dict[Stmt, Uses] = {}
 
     def enters(self, stmt: Stmt) -> bool:
@@ -97,7 +99,7 @@ class _Handovers(Flow[Uses]):
     def transfer(self, stmt: Stmt, coming: Uses) -> Uses:
         if stmt in self.open:
             self.wanted[stmt] = self.every
-            return self.every
+            return coming if stmt in self.by_all else self.every  # where some hand over for all, all fence earlier
         if isinstance(stmt, ir.Barrier):
             self.wanted[stmt] = self.wanted.get(stmt, _NONE) | coming
             return _NONE
@@ -105,6 +107,20 @@ class _Handovers(Flow[Uses]):
             is_closed = self.open.isdisjoint(visit.walk(stmt.body))
             return coming | _asynchronous_uses(stmt.body) if is_closed else self.every
         return coming | _asynchronous_uses([stmt]) if _is_asynchronous(stmt) else coming
+
+
+def _arrivals_of_all(role: ir.WarpRole, body: Body) -> Iterable[Stmt]:
+    """Those at mbarriers that can wait for each of a role's threads."""
+    counts = {stmt.buffer: min(stmt.counts) for stmt in body if isinstance(stmt, ir.MBarrierInit)}
+    arrivals = (stmt for stmt in _outside_tile_operations(role.body) if isinstance(stmt, ir.MBarrierArrive))
+    return (stmt for stmt in arrivals if counts.get(stmt.mbarriers, 0) >= role.count)
+
+
+def _outside_tile_operations(body: Body) -> Iterable[Stmt]:
+    for stmt in body:
+        yield stmt
+        for inner in () if isinstance(stmt, ir.BLOCK_WIDE) else visit.bodies(stmt):
+            yield from _outside_tile_operations(inner)
 
 
 def _is_open(stmt: Stmt, ctx: Context) -> bool:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 
 from pytile import ir
 from pytile.ir import Body, Buffer, Expr, Stmt
@@ -51,6 +52,17 @@ class Hazards:
             return Scope.BLOCK
         return Scope.THREAD if scope is Scope.WARP and earlier.in_warp else scope
 
+    def tile_scope(self, tile: Buffer, body: Body) -> Scope:
+        """Who may meet, at any time, at the elements that cp.async brings to a tile."""
+        if not self.ctx.options.barriers or self.ctx.kernel.has_returns or tile in self.ctx.foreign:
+            return Scope.BLOCK
+        widest, others = Scope.THREAD, list(self.touches.of_tile(tile, _units(body)))
+        for other in sorted(others, key=lambda touch: (touch.by is not None, touch.writes)):  # the likeliest first
+            for write in self.touches.landing(tile):
+                if (widest := max(widest, self.scope(write, other))) is Scope.BLOCK:
+                    return widest
+        return widest
+
     def _are_equal(self, a: Expr, b: Expr, stale: Stmt | None) -> bool:
         first, second = self.ctx.facts.linear(a), self.ctx.facts.linear(b)
         return first.constant == second.constant and not self._difference(first, second, stale)
@@ -65,6 +77,8 @@ class Hazards:
             first, second = facts.linear(a), facts.linear(b)
             if not _can_be_zero(self._difference(first, second, stale), first.constant - second.constant):
                 return False
+            if first != second and stale is None and self._are_other_stages(a, b):
+                return False
             for x, y in [*undecided, *trips]:
                 if (step := first.terms.get(x)) and step == second.terms.get(y):
                     rest, (low, high) = self._difference(first.without(x), second.without(y), stale), facts.bounds(x)
@@ -73,6 +87,18 @@ class Hazards:
                             return False
                         undecided.remove((x, y))
         return not same_owner or bool(undecided)
+
+    def _are_other_stages(self, a: Expr, b: Expr) -> bool:
+        """Whether two indices differ at each step of a cycle, as `k % 2` and `(k + 1) % 2` do."""
+        if not (cycle := self.touches.cycle(a, b)):
+            return False
+        var, length = cycle
+        for step in range(length):
+            value = {var: self.touches.rounds(var, length) * length + step}
+            first, second = (self.ctx.facts.linear(visit.substitute(index, value)) for index in (a, b))
+            if _can_be_zero(self._difference(first, second, None), first.constant - second.constant):
+                return False
+        return True
 
     def _difference(self, first: Linear, second: Linear, stale: Stmt | None) -> list[tuple[int, Range]]:
         """The terms of first - second, as (coefficient, range). Only atoms with one value in both cancel."""
@@ -85,6 +111,16 @@ class Hazards:
                 else:
                     terms.append((sign * coefficient, self.ctx.facts.bounds(atom)))
         return terms + [(c, self.ctx.facts.bounds(atom)) for atom, c in common.items() if c]
+
+
+def _units(body: Body) -> Iterator[Stmt]:
+    """The statements, with those that hold tile operations taken apart."""
+    for stmt in body:
+        if isinstance(stmt, ir.BLOCK_WIDE) or not visit.contains([stmt], ir.BLOCK_WIDE):
+            yield stmt
+        else:
+            yield visit.map_bodies(stmt, lambda _: ())
+            yield from (unit for inner in visit.bodies(stmt) for unit in _units(inner))
 
 
 def _ordered_by_hand(body: Body) -> set[Buffer]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from pytile import ir
@@ -19,6 +19,8 @@ from pytile.lower.context import Context
 from pytile.target import VECTOR_BYTES
 
 _ALL_MEMORY = Buffer("memory", dtypes.uint8, (), "global")  # what a fence touches
+_ACTIVE = ir.Atomic, ir.Barrier, ir.Break, ir.Continue
+_MOST_STAGES = 8
 _MAX_NODES = 64  # a larger value stays behind its name
 
 
@@ -59,19 +61,40 @@ class Touches:
         self.ctx, self.stmts = ctx, visit.walk(body)
         self.column = functools.cache(lambda width: ctx.facts.counter("column", width))
         self.defined_in = functools.cache(lambda loop: visit.definitions([loop]))
+        self.landing, self.rounds = functools.cache(self._landing), functools.cache(self._rounds)
         written = visit.written(body)
-        self.changing = {a.buffer for a in visit.accesses(body) if ctx.may_change(a.buffer, written)}
+        used = {access.buffer for access in visit.accesses(body)}
+        self.changing = {buffer for buffer in used if buffer.in_memory and ctx.may_change(buffer, written)}
         self.changing |= ctx.offsets.keys()
         self.sources: dict[Buffer, list[Buffer]] = {}  # of each tile's asynchronous copies, if they may change
         for copy in (stmt for stmt in self.stmts if isinstance(stmt, ir.Parallel) and stmt.asynchronous):
             read = [a.buffer for a in visit.accesses(copy.body) if a.buffer.scope == "global"]
             for tile in visit.written(copy.body):
                 self.sources.setdefault(tile, []).extend(tensor for tensor in read if tensor in self.changing)
-        counts = Counter(var for stmt in self.stmts for var in visit.defined(stmt))
-        self.reused = {var for var, count in counts.items() if count > 1}  # by passes that repeat statements
-        self.definers = {s.var: s for s in self.stmts if isinstance(s, (ir.Let, ir.For)) and s.var not in self.reused}
+        self.active: set[Stmt] = set()  # the statements that access what can change, order it, or jump
+        self._survey(body)
         self.values: dict[Var, Expr] = {}
-        self.counted: dict[Var, Var] = {}  # for a count of trips, the loop's variable
+        self.trips: dict[Var, Var] = {}
+        self.counted: dict[Var, Var] = {}  # for a count of trips or of rounds, the variable that it stands for
+
+    def _survey(self, body: Body) -> bool:
+        for stmt in body:
+            is_active = any([self._survey(inner) for inner in visit.bodies(stmt)]) or isinstance(stmt, _ACTIVE)
+            if is_active or not stmt.traits.isdisjoint((Trait.FENCE, Trait.WARP_BARRIER)):
+                self.active.add(stmt)
+            elif any(access.buffer in self.changing for access in visit.own_accesses(stmt)):
+                self.active.add(stmt)
+        return not self.active.isdisjoint(body)
+
+    @functools.cached_property
+    def reused(self) -> set[Var]:
+        """The variables that several statements bind, since a pass has repeated them."""
+        counts = Counter(var for stmt in self.stmts for var in visit.defined(stmt))
+        return {var for var, count in counts.items() if count > 1}
+
+    @functools.cached_property
+    def definers(self) -> dict[Var, Stmt]:
+        return {s.var: s for s in self.stmts if isinstance(s, (ir.Let, ir.For)) and s.var not in self.reused}
 
     def is_steady(self, atom: Expr, since: Stmt | None) -> bool:
         """Whether all threads agree on a value, and it has not changed `since` an earlier trip of a loop."""
@@ -84,7 +107,7 @@ class Touches:
         if not isinstance(loop, ir.For) or differ(self.ctx, [loop.var]) or loop.var in self.reused:
             return None
         self.value(loop.var)
-        return next((trip for trip, var in self.counted.items() if var is loop.var), loop.var)
+        return self.trips.get(loop.var, loop.var)
 
     def spelled_out(self, expr: Expr) -> Expr:
         values = {var: value for var in expr.variables if (value := self.value(var)) is not var}
@@ -97,7 +120,8 @@ class Touches:
                 value = self.spelled_out(definer.value) if not var.dtype.is_float else var
             elif isinstance(definer, ir.For) and is_index(var.dtype) and (step := ir.static(definer.step) or 0) > 0:
                 if step > 1 or varies(self.ctx, definer.start):
-                    self.counted[trip := Var("trip", var.dtype)] = var
+                    self.trips[var] = trip = Var("trip", var.dtype)
+                    self.counted[trip] = var
                     reach = self.ctx.facts.bounds(definer.stop)[1] - self.ctx.facts.bounds(definer.start)[0]
                     self.ctx.facts.declare(trip, 0, min((reach - 1) // step, var.dtype.max))
                     value = self.spelled_out(definer.start) + trip * definer.step
@@ -111,12 +135,60 @@ class Touches:
         """The accesses of a statement that `owner` runs, and of those `inside` it. Read-only tensors are left out."""
         if isinstance(unit, ir.CpAsyncWait):  # a copy may read as late as this, whatever barriers came between
             yield from (Touch(read, None, False, None) for tile in unit.buffers for read in self.sources.get(tile, ()))
-        if isinstance(unit, ir.Parallel):
+            yield from (touch for tile in unit.buffers for touch in self.landing(tile))
+        elif isinstance(unit, ir.Parallel):
             yield from self._within(unit, Owner((unit.layout, unit.extents), unit.vars), unit, guards, inside)
         elif isinstance(unit, ir.BLOCK_WIDE):
             yield from self._within(unit, None, None, (), inside)
         else:
             yield from self._within(unit, owner, "thread", guards, inside)
+
+    def of_tile(self, tile: Buffer, stmts: Iterable[Stmt]) -> Iterator[Touch]:
+        """The statements' accesses to a tile, as made at any time: all that can move has a new name."""
+        threads = Owner("thread", (self.ctx.thread,))
+        for touch in (each for stmt in stmts for each in self.of(stmt, threads, ()) if each.buffer is tile):
+            yield self._renamed(touch, visit.variables(*touch.indices or ()) - self.ctx.outer, {})
+
+    def in_last_trip(self, touch: Touch, loop: Stmt, counter: Var) -> Touch:
+        """An access as it was made one trip ago."""
+        inner = self.defined_in(loop)
+        moved = {var for var in visit.variables(*touch.indices or ()) if self.counted.get(var, var) in inner}
+        return self._renamed(touch, moved, {counter: counter - 1})
+
+    def _renamed(self, touch: Touch, moved: set[Var], values: dict[Var, Expr]) -> Touch:
+        """With new names, of which only the ranges are known, for what has `moved` and has no other `values`."""
+        own = {self.ctx.thread, *values, *(touch.by.vars if isinstance(touch.by, ir.Parallel) else ())}
+        names = {var: Var(var.name, var.dtype) for var in moved - own}
+        for var, new in names.items():
+            if not var.dtype.is_float:
+                self.ctx.facts.declare(new, *self.ctx.facts.bounds(var))
+        indices = touch.indices and tuple(visit.substitute(index, values | names) for index in touch.indices)
+        return touch._replace(indices=indices, guards=())
+
+    def cycle(self, *indices: Expr) -> tuple[Var, int] | None:
+        """A variable that all threads agree on and that the indices take modulo a small number, as stages do."""
+        for node in visit.nodes(*map(self.ctx.facts.simplify, indices)):
+            if (
+                isinstance(node, ir.Op)
+                and node.name == "mod"
+                and 1 < (length := ir.static(node.args[1]) or 0) <= _MOST_STAGES
+            ):
+                if len(node.variables) == 1 and self.is_steady(node, None):
+                    return next(iter(node.variables)), length
+        return None
+
+    def _rounds(self, var: Var, length: int) -> Var:
+        """The quotient of a variable by the length of its cycle."""
+        self.counted[rounds := Var("round", var.dtype)] = self.counted.get(var, var)
+        self.ctx.facts.declare(rounds, *(bound // length for bound in self.ctx.facts.bounds(var)))
+        return rounds
+
+    def _landing(self, tile: Buffer) -> list[Touch]:
+        """The writes that a wait for a tile's cp.async copies ends."""
+        copies = [s for s in self.stmts if (isinstance(s, ir.Parallel) and s.asynchronous) or _is_async_loop(s)]
+        inner = set(visit.walk(stmt for copy in copies for stmt in copy.body))
+        writes = [touch for touch in self.of_tile(tile, (s for s in copies if s not in inner)) if touch.writes]
+        return writes or [Touch(tile, None, True, None)]
 
     def _within(
         self,
@@ -128,6 +200,8 @@ class Touches:
     ) -> Iterator[Touch]:
         if Trait.FENCE in stmt.traits:
             yield Touch(_ALL_MEMORY, None, False, owner, orders=True)
+        if Trait.SEND in stmt.traits:
+            return
         layout = by.layout if isinstance(by, ir.Parallel) and isinstance(by.layout, Layout) else None
         for buffer, indices, _, writes, atomic in visit.own_accesses(stmt):
             is_atomic = atomic and isinstance(stmt, ir.Atomic)
@@ -142,19 +216,17 @@ class Touches:
                 yield self._row(stmt, touch)
             elif indices is None:
                 yield touch._replace(by=None, guards=())
-            elif layout and writes and self.ctx.accumulators and (buffer.scope, buffer.dtype.bytes) == ("shared", 2):
-                yield touch._replace(any_lane=True)  # it may become stmatrix
+            elif layout and self.ctx.accumulators and (buffer.scope, buffer.dtype.bytes) == ("shared", 2):
+                yield touch._replace(any_lane=True)  # it may become ldmatrix or stmatrix
             else:
                 yield touch
         for side, body in enumerate(visit.bodies(stmt) if inside else ()):
-            if not any(access.buffer.in_memory for access in visit.accesses(body)) and not visit.contains(
-                body, ir.Call
-            ):
+            if self.active.isdisjoint(body):
                 continue
             known = guards
             if by and isinstance(stmt, ir.If):
                 known = self.assuming(guards, negate(stmt.condition) if side else stmt.condition)
-            for inner in body:
+            for inner in filter(self.active.__contains__, body):
                 is_nested = isinstance(inner, ir.BLOCK_WIDE)
                 yield from self._within(inner, owner, None if is_nested else by, known, True)
 
@@ -165,3 +237,7 @@ class Touches:
             return touch._replace(by=None)
         indices = tuple(map(self.spelled_out, (*row.indices[:-1], row.indices[-1] + self.column(width))))
         return touch._replace(indices=indices, owner=Owner("row", (self.ctx.thread,)), any_lane=True)
+
+
+def _is_async_loop(stmt: Stmt) -> bool:
+    return isinstance(stmt, ir.For) and stmt.kind == "async"

@@ -109,30 +109,42 @@ def tried_scope(earlier: Touch, later: Touch, touches: Touches) -> Scope:
     if not all(side.is_known for side in sides):
         return Scope.BLOCK
     own = {name for side in sides for name in side.values}
-    axes: list[tuple[Linear, Linear]] = []
+    axes: list[list[tuple[int, Expr, int]]] = []  # the terms that do not cancel: the side, the atom and its factor
+    places: list[list[Any]] = []
     for indices in zip(earlier.indices, later.indices, strict=True):
         first, second = map(ctx.facts.linear, indices)
         common = Linear({a: c for a, c in first.terms.items() if a in second.terms and touches.is_steady(a, since)})
-        axes.append((first.plus(common, -1), second.plus(common, -1)))
-
-    # The terms that follow from the thread come first, and then the small ones.
-    terms = [
-        (atom.variables.isdisjoint(own), abs(factor), axis, side, atom, factor)
-        for axis, forms in enumerate(axes)
-        for side, form in enumerate(forms)
-        for atom, factor in form.terms.items()
-    ]
-    places: list[list[Any]] = [[form.constant for form in forms] for forms in axes]
+        forms = first.plus(common, -1), second.plus(common, -1)
+        axes.append([(side, *term) for side, form in enumerate(forms) for term in form.terms.items()])
+        places.append([form.constant for form in forms])
     periods = [0] * len(axes)
-    for *_, axis, side, atom, factor in sorted(terms, key=lambda term: term[:2]):
+
+    def add(axis: int, side: int, atom: Expr, factor: int) -> None:
         is_lost = periods[axis] and factor % periods[axis] == 0
         if is_lost or (values := sides[side].term(atom)) is None:
             periods[axis] = math.gcd(periods[axis], factor)
         else:
             places[axis][side] = places[axis][side] + values * factor
+
+    # The terms that follow from the thread come first. Then those that only repeat the pattern need no trying.
+    for axis, terms in enumerate(axes):
+        for term in (term for term in terms if not term[1].variables.isdisjoint(own)):
+            add(axis, *term)
+    for axis, terms in enumerate(axes):
+        rest = sorted((term for term in terms if term[1].variables.isdisjoint(own)), key=lambda term: abs(term[2]))
+        for position, (side, atom, factor) in enumerate(rest):
+            is_free = atom.variables.isdisjoint(sides[side].values) and not touches.is_steady(atom, since)
+            period = math.gcd(*(term[2] for term in rest[position:]))
+            if is_free and all(np.ptp(place) < period for place in places[axis]):
+                periods[axis] = math.gcd(periods[axis], period)
+            add(axis, side, atom, factor)
     shared = sides[0].values.keys() & sides[1].values.keys() - own
     steady = [[side.values[n] for side in sides] for n in shared if isinstance(n, Var) and touches.is_steady(n, since)]
-    told = [[p % (period or 2**32) for p in pair] for pair, period in zip(places, periods, strict=True) if period != 1]
+    told = [
+        [p % period if period else p & 0xFFFFFFFF for p in pair]
+        for pair, period in zip(places, periods, strict=True)
+        if period != 1
+    ]
     (writers, *these), (others, *those) = (
         side.flat(side.threads, *(pair[number] for pair in told + steady)) for number, side in enumerate(sides)
     )

@@ -21,7 +21,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from pytile import ir
 from pytile.core import dtypes, layout
@@ -65,7 +65,9 @@ def _updates(body: Iterable[Stmt]) -> list[ir.Atomic]:
     return [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Atomic) and stmt.buffer.scope == "fragment"]
 
 
-@lowering_pass(requires="speculation", analyses="uniformity", provides="reducers", on=ir.Atomic, per_role=True)
+@lowering_pass(
+    requires="speculation", analyses="uniformity", provides="reducers", on=(ir.Atomic, ir.Reduce), per_role=True
+)
 def privatize_reducers(body: Body, ctx: Context) -> Body:
     unrolled: set[Var] = set()
 
@@ -89,8 +91,40 @@ def privatize_reducers(body: Body, ctx: Context) -> Body:
             return None
         return (replace(stmt, kind="unrolled", body=visit.rewrite(stmt.body, unroll)),)
 
+    body = visit.rewrite(body, lambda stmt: _as_updates(stmt, ctx))
+    if not _updates(body):
+        return body
     body = tuple(block(body, (), []))
     return visit.rewrite(body, unroll) if unrolled else body
+
+
+def _as_updates(loop: Stmt, ctx: Context) -> Body | None:
+    """A fragment that a serial loop only accumulates reductions in is a reducer too."""
+    if not isinstance(loop, ir.For):
+        return None
+    inner = visit.rewrite(loop.body, lambda stmt: _as_updates(stmt, ctx))
+
+    def convert(stmt: Stmt) -> Stmt:
+        if not isinstance(stmt, ir.Reduce) or stmt.clear or stmt.op not in ("add", "max", "min"):
+            return stmt
+        src, dst, total = stmt.src, stmt.dst, stmt.dst.buffer
+        is_plain = total.scope == "fragment" and dst == ir.Region.whole(total) and src.buffer.scope != "global"
+        is_plain &= None not in map(ir.static, src.shape) and not total.layout
+        is_exact = total.dtype is dtypes.accumulator(src.buffer.dtype, total.dtype) and total.dtype.bits >= 32
+        others = visit.accesses(other for other in inner if other is not stmt)
+        if not is_plain or not is_exact or total is src.buffer or any(access.buffer is total for access in others):
+            return stmt
+
+        def update(point: tuple[Expr, ...]) -> Body:
+            value = ir.cast(ir.Load(src.buffer, src.at(point)), total.dtype)
+            at = point[: stmt.axis] + point[stmt.axis + 1 :]
+            kind = cast(ir.AtomicKind, stmt.op)
+            return (ir.Atomic(kind, total, at, ir.op("abs", value) if stmt.absolute else value, loc=stmt.loc),)
+
+        return build.parallel(ctx, src.shape, update, stmt.loc)
+
+    body = tuple(map(convert, inner))
+    return (loop if body == loop.body else replace(loop, body=body),)
 
 
 def _can_wait(part: _Part, stmt: Stmt) -> bool:
