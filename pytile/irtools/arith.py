@@ -524,8 +524,11 @@ class Facts:
             return self._of_atom(ir.op("mul", *factors)).times(a.content * b.content)
         if name in ("min", "max"):
             gap = self.exact(expr.args[0]).plus(self.exact(expr.args[1]), -1)
-            if (is_less := self.is_ordered(gap, False)) or self.is_ordered(gap.times(-1), False):
-                return a if bool(is_less) == (name == "min") else b
+            for chosen, other, sign in ((a, b, 1), (b, a, -1)):
+                excess = gap.times(sign if name == "min" else -sign)
+                # A clamp to a constant is all that shows a value's range, so relations do not remove it.
+                if self.is_ordered(excess, False) if other.terms else self.span(excess)[1] <= 0:
+                    return chosen
         elif n is not None and n >= 0:
             if name == "shl" and n < dtype.bits:
                 return a.times(1 << n)

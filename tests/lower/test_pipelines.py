@@ -222,7 +222,7 @@ def test_an_asynchronous_copy_is_in_the_remarks_and_the_ptx(name):
     kernel = pytile.compile(around(body), arch="sm_80")
     assert "`tile`" in remarks(kernel, "pipeline") and "3 stages" in remarks(kernel, "pipeline")
     assert not fallbacks(kernel)
-    assert f"cp.async.{level}.shared.global" in kernel.get_ptx() and "cp.async.wait_group 2" in kernel.get_ptx()
+    assert f"cp.async.{level}.shared.global" in kernel.get_ptx() and "cp.async.wait_group 1" in kernel.get_ptx()
 
 
 # Loops whose copies must not be, and the reason that explain() gives.

@@ -11,8 +11,8 @@ Every iteration commits a group, even an empty one, so the wait count is constan
 need no epilogue. Given four stages, a final wgmma stays in flight and holds one of them, so the
 tensor cores work on through the barrier and the next copies.
 
-A loop with little arithmetic spends its time in the wait. It starts the next copy before that, so
-that every stage is in flight meanwhile, for the price of a second barrier.
+A loop with little arithmetic spends its time in the wait. With two stages it starts the next copy
+before that, so that both are in flight meanwhile, for the price of a second barrier.
 """
 
 from __future__ import annotations
@@ -152,7 +152,7 @@ def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context
         return ir.If(ir.less(trip, main.stop), at_trip(copies, loop, trip, staged, trip % stages), loc=loc)
 
     flying = kept_in_flight(loop, stages, [stmt for stretch in stretches for stmt in stretch.work], staged, ctx)
-    ahead, is_eager = stages - 1 - bool(flying), stages < _STAGES_TO_SPARE_ONE and _waits_for_memory(loop, staged)
+    ahead, is_eager = stages - 1 - bool(flying), stages == 2 and _waits_for_memory(loop, staged)
     body: list[Stmt] = [ir.Barrier(loc=loc), issue(producers, main.var + ahead), commit()] if is_eager else []
     body += [ir.CpAsyncWait(ahead - 1 + is_eager, tuple(staged.values()), loc=loc), ir.Barrier(loc=loc)]
     for stretch in stretches:
