@@ -45,6 +45,15 @@ def walk(d):
     d.features.add("walked fragment")
 
 
+def scan(d):
+    """A whole fragment, whose lines may lie in one warp."""
+    fragment, name = _fragment(d), d.pick("cummax", "cummin")
+    if fragment.dtype is not dtypes.bool_:
+        axis, reverse = d.between(0, len(fragment.shape) - 1), d.chance(40)
+        d.emit(f"T.{name}({fragment.name}, dim={axis}, reverse={reverse})", "scan")
+        fragment.unread = True
+
+
 def _in_parallel(d, fragment, k, header):
     names, trips = [d.name("i") for _ in fragment.shape], k.high + 1
     indices, extents = zip(*(_axis(d, n, k.text, trips, j) for n, j in zip(fragment.shape, names)))

@@ -231,7 +231,7 @@ def test_a_fragment_that_changes_in_every_trip_stages_only_the_row_that_is_read(
             T.copy(x, tile)
             for k in T.serial(n):
                 for j in T.Parallel(64):
-                    row[j] = tile[k, 63 - j]
+                    row[j] = tile[k, 63 - j] - tile[k, j]
                 for i, j in T.Parallel(64, 64):
                     tile[i, j] += row[j] * i
             T.copy(tile, x)
@@ -239,7 +239,7 @@ def test_a_fragment_that_changes_in_every_trip_stages_only_the_row_that_is_read(
     kernel, x = pytile.compile(main), ints(64, 64, dtype="int32")
     got = call(kernel, x.copy(), 5)
     for k in range(5):
-        x += np.outer(np.arange(64, dtype="int32"), x[k, ::-1])
+        x += np.outer(np.arange(64, dtype="int32"), x[k, ::-1] - x[k])
     assert_array_equal(got, x)
     assert "(256 bytes one way in every trip" in remarks(kernel, "fragment-staged")
 
@@ -314,3 +314,27 @@ def test_a_fragment_is_scanned_where_it_lies(backend, shape, axis, op, reverse):
     kernel, x = pytile.compile(main), ints(*shape, dtype="float16", low=-99, high=99)
     assert_array_equal(call(kernel, x, poison(*shape)), scan_reference(x.astype("float32"), op, axis, reverse))
     assert_in_registers(kernel)
+
+
+def test_a_loop_over_part_of_an_accumulator_runs_where_that_part_lies(backend):
+    @T.prim_func
+    def main(a: T.Tensor((64, 16), "float16"), k: T.int32, y: T.Tensor((34, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, product = T.alloc_shared((64, 16), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.copy(a, tile)
+            T.gemm(tile, tile, product, transpose_B=True, clear_accum=True)
+            for i, j in T.Parallel(16, 32):
+                product[i + 40, 63 - 2 * j] += i
+            T.copy(product[32:64, :], y[0:32, :])
+            T.copy(product[k, :], y[32, :])
+            T.copy(product[:, k], y[33, :])
+
+    kernel, a = pytile.compile(main), ints(64, 16, dtype="float16")
+    want = a.astype("float32") @ a.T
+    want[40:56, ::-2] += np.arange(16)[:, None]
+    assert_array_equal(call(kernel, a, 43, poison(34, 64)), np.vstack([want[32:], want[43], want[:, 43]]))
+    assert (
+        not fallback_ids(kernel)
+        and "fragment-shuffled" not in remark_ids(kernel)
+        and "st.shared" not in kernel.get_ptx()
+    )

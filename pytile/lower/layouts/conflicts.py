@@ -104,7 +104,7 @@ class Conflicts:
         stmt, accesses = unit.stmt, unit.accesses
         if isinstance(stmt, ir.Scan) and register_scan.is_in_place(stmt):
             return self._scan_plan(stmt, unit, layouts[stmt.src.buffer])
-        doubtful = {a for a in accesses if a.buffer in staged or not self._is_plain(a, stmt, run, layouts[a.buffer])}
+        doubtful = {a for a in accesses if a.buffer in staged or not self.is_plain(a, stmt, run, layouts[a.buffer])}
         if not doubtful:
             return Plan()
         can_hold = run or not visit.contains([stmt], ir.BLOCK_WIDE)
@@ -140,7 +140,7 @@ class Conflicts:
         cost = unit.trips * (lines.shuffles * size * (costs.WAVEFRONT + 2) + 2 * held.slot_count)
         return Plan(cost=cost) if cost <= in_memory else Plan((fragment,), cost=in_memory)
 
-    def _is_plain(self, access: Access, stmt: Stmt, run: Layout | None, held: Layout) -> bool:
+    def is_plain(self, access: Access, stmt: Stmt, run: Layout | None, held: Layout) -> bool:
         """The usual ways of holding an element, which need no trial."""
         if access.indices is None or access.atomic:
             return False

@@ -19,14 +19,15 @@ from pytile.core import layout
 from pytile.core.layout import Layout, Span, Sweep
 from pytile.core.thread_map import ThreadMap
 from pytile.ir import Body, Buffer, Stmt
-from pytile.irtools import visit
+from pytile.irtools import points, visit
 from pytile.lower.analysis.coalesce import arithmetic, floor_power_of_two, prefer
 from pytile.lower.analysis.uniformity import is_personal
 from pytile.lower.context import Context
 from pytile.lower.layouts import costs, ownership
-from pytile.lower.layouts.conflicts import Conflicts, Plan
+from pytile.lower.layouts.conflicts import Conflicts, Plan, Unit
 from pytile.lower.layouts.pinned import check_threads
 from pytile.lower.layouts.register_scan import is_in_place
+from pytile.lower.layouts.relocate import Relocated, relocated
 from pytile.lower.layouts.spread import Sites, Solution, site_of
 from pytile.lower.passes import lowering_pass
 
@@ -57,9 +58,10 @@ def infer_layouts(body: Body, ctx: Context) -> Body:
             sites.append(site)
         else:
             chosen[stmt] = stmt.layout if isinstance(stmt.layout, Layout) else _sweep(stmt, ctx)
-    best = _Search(Sites(sites, conflicts, ctx), conflicts, fragments, ctx).best()
-    layouts.update(best.layouts)
-    chosen |= best.chosen
+    search = _Search(Sites(sites, conflicts, ctx), conflicts, fragments, ctx)
+    best = search.best()
+    layouts.update(best.solution.layouts)
+    chosen |= best.solution.chosen
 
     def apply(stmt: Stmt) -> Iterable[Stmt] | None:
         if isinstance(stmt, ir.Allocate) and (fragment := stmt.buffer).scope == "fragment":
@@ -67,6 +69,8 @@ def infer_layouts(body: Body, ctx: Context) -> Body:
             ctx.remark("fragment-layout", stmt.loc, text)
         if isinstance(stmt, ir.If) and (let := conflicts.conditions.get(stmt)):
             return let, visit.map_bodies(replace(stmt, condition=let.var), visit.rewrite, apply)
+        if moved := best.relocations.get(stmt):
+            return *moved.checks, moved.loop
         return (replace(stmt, layout=chosen[stmt]),) if isinstance(stmt, ir.Parallel) else None
 
     return visit.rewrite(body, apply)
@@ -85,8 +89,8 @@ def _honour(allocation: ir.Allocate, pin: ThreadMap, ctx: Context) -> None:
 def _sweep(loop: ir.Parallel, ctx: Context) -> Sweep:
     """Where it costs no turn, each turn takes whole rows. A thread then keeps its column, and divides only once."""
     wish = prefer(loop, ctx)
-    points = math.prod(ctx.facts.bounds(extent)[1] for extent in loop.extents)
-    filling = max(wish.least, floor_power_of_two(2 * -(-points // ctx.threads) - 1))
+    size = math.prod(ctx.facts.bounds(extent)[1] for extent in loop.extents)
+    filling = max(wish.least, floor_power_of_two(2 * -(-size // ctx.threads) - 1))
     if filling < wish.width and arithmetic(loop.body) >= _HEAVY:
         wish = wish._replace(width=filling)
     counts = [
@@ -99,12 +103,13 @@ def _sweep(loop: ir.Parallel, ctx: Context) -> Sweep:
 
 
 class _Trial(NamedTuple):
-    """What the search has decided, what follows from that, and the plans of the units."""
+    """What the search has decided, and what follows for the layouts, the units, and the loops that can move."""
 
     given: Mapping[Buffer, Layout]
     leading: tuple[Buffer, ...]
     solution: Solution
     plans: list[Plan]
+    relocations: dict[Stmt, Relocated]
 
     @property
     def conflicting(self) -> list[Buffer]:
@@ -115,15 +120,16 @@ class _Trial(NamedTuple):
 class _Search:
     def __init__(self, sites: Sites, conflicts: Conflicts, fragments: list[Buffer], ctx: Context) -> None:
         self.sites, self.conflicts, self.fragments, self.ctx = sites, conflicts, fragments, ctx
+        self.moves: dict[tuple[Stmt, Layout], Relocated | None] = {}
 
-    def best(self) -> Solution:
+    def best(self) -> _Trial:
         best, settled = self.trial(dict(self.ctx.inferred_layouts), ()), set(self.sites.partials)
         for _ in range(_MAX_RECONSIDERED):
             if not (fragment := next((each for each in best.conflicting if each not in settled), None)):
                 break
             settled.add(fragment)
             best = self.improved(best, fragment)
-        return best.solution
+        return best
 
     def improved(self, start: _Trial, fragment: Buffer) -> _Trial:
         """Try the fragment's indices within a thread; then its loops around it; then the indices within a warp."""
@@ -131,9 +137,10 @@ class _Search:
         spans = () if fragment in start.given else self.spans(fragment)
         restricted = [axis for axis, span in enumerate(spans) if span != Span()]
         own = self.candidates(fragment, present, spans, None) if restricted else []
+        own += self.following(fragment, start.solution) if restricted else []
 
         def rounds() -> Iterator[list[_Trial]]:
-            yield [self.trial({**start.given, fragment: held}, start.leading) for held in own]
+            yield [self.trial({**start.given, fragment: held}, start.leading) for held in own if held != present]
             users = self.sites.users.get(fragment, ())
             leads = (held for held in {*own, present} if any(self.sites.extended(s, fragment, held) for s in users))
             yield [
@@ -161,15 +168,45 @@ class _Search:
                 solution.layouts[fragment] = Layout.replicated(shape, threads)
             else:
                 solution.layouts[fragment] = layout.coalesced(shape, threads, range(len(shape))[::-1], 1)
-        units = self.conflicts.units
-        plans = [self.conflicts.plan(unit, solution.chosen.get(unit.stmt), solution.layouts) for unit in units]
-        return _Trial(given, leading, solution, plans)
+        plans, relocations = [], {}
+        for unit in self.conflicts.units:
+            plan = self.conflicts.plan(unit, solution.chosen.get(unit.stmt), solution.layouts)
+            if plan.cost and (cheaper := self.relocation(unit, plan, solution)):
+                relocations[unit.stmt], plan = cheaper[0], plan._replace(cost=cheaper[1])
+            plans.append(plan)
+        return _Trial(given, leading, solution, plans, relocations)
+
+    def relocation(self, unit: Unit, plan: Plan, solution: Solution) -> tuple[Relocated, float] | None:
+        """A loop that could go to its fragment's threads, and what it would cost beyond the loop as it is."""
+        site = next((site for site in self.sites.all if site.loop is unit.stmt), None)
+        if not site or not plan.indirect or len({*plan.indirect}) > 1:
+            return None
+        held = solution.layouts[fragment := plan.indirect[0]]
+        if (key := (unit.stmt, held)) not in self.moves:
+            self.moves[key] = relocated(site, fragment, held, self.ctx)
+        if not (moved := self.moves[key]):
+            return None
+        accesses = [access for access in visit.accesses([moved.loop]) if access.buffer.scope == "fragment"]
+        if not all(self.conflicts.is_plain(a, moved.loop, held, solution.layouts[a.buffer]) for a in accesses):
+            return None
+        work = moved.share * costs.of_loop(moved.loop, held, self.ctx) + held.slot_count / held.width
+        cost = unit.trips * work - self.sites.cost(site, solution.chosen[site.loop])
+        return (moved, cost) if cost < plan.cost else None
 
     def cost(self, trial: _Trial) -> float:
         loops = sum(self.sites.cost(site, trial.solution.chosen[site.loop]) for site in self.sites.all)
         registers = sum(costs.words(held.slot_count, fragment) for fragment, held in trial.solution.layouts.items())
         trips = max(self.sites.trips.values(), default=1)
         return loops + costs.of_registers(registers, trips) + sum(plan.cost for plan in trial.plans)
+
+    def following(self, fragment: Buffer, solution: Solution) -> list[Layout]:
+        """The layout in which a loop, as it is, finds the elements that run-time values pick in its own threads."""
+        for site in self.sites.users.get(fragment, ()):
+            for use in (use for use in site.others if use.access.buffer is fragment):
+                if not points.follows_from({*site.loop.vars, *use.ranges}, *use.access.indices or ()):
+                    if held := ownership.fragment_following(use, site.loop, solution.chosen[site.loop], self.ctx):
+                        return [held]
+        return []
 
     def scanned_axes(self, fragment: Buffer) -> list[int]:
         scans = (unit.stmt for unit in self.conflicts.units if isinstance(unit.stmt, ir.Scan))

@@ -223,8 +223,6 @@ def loop_following(use: Use, held: Layout, loop: ir.Parallel, shape: tuple[int, 
 def fragment_following(use: Use, loop: ir.Parallel, run: Layout, ctx: Context) -> Layout | None:
     """The layout in which a fragment's elements lie where a loop accesses them, if there is one."""
     fragment = use.access.buffer
-    if not points.follows_from({*loop.vars, *use.ranges}, *use.access.indices or ()):
-        return None
     if not (tried := _tried(use, loop, run, ctx)) or tried.made.size > _MAX_DERIVED:
         return None
     found = ThreadMap.gathered(
@@ -232,7 +230,7 @@ def fragment_following(use: Use, loop: ir.Parallel, run: Layout, ctx: Context) -
     )
     held = found and found.layout(ctx.threads)
     route = held and _stays_at_home(use, held, loop, run, ctx)
-    return held if route and not route.chosen else None
+    return held if route and route.choices <= MAX_CHOICES else None
 
 
 def free_bits(use: Use, stmt: Stmt, ctx: Context) -> list[int]:

@@ -16,7 +16,7 @@ from pytile import ir
 from pytile.core import layout
 from pytile.core.layout import Layout
 from pytile.ir import Access, Buffer, Stmt
-from pytile.irtools import visit
+from pytile.irtools import points, visit
 from pytile.irtools.arith import Linear, is_index
 from pytile.irtools.points import Use
 from pytile.lower.analysis.address import dense_offset
@@ -117,6 +117,8 @@ class Sites:
         return self._found[key]
 
     def fragment_following(self, use: Use, site: Site, run: Layout) -> Layout | None:
+        if not points.follows_from({*site.loop.vars, *use.ranges}, *use.access.indices or ()):
+            return None  # that would take selects, which the search must weigh
         if (key := ("fragment", site.loop, use.access, run)) not in self._found:
             self._found[key] = ownership.fragment_following(use, site.loop, run, self.ctx)
         return self._found[key]
