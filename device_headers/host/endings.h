@@ -61,7 +61,7 @@ inline const char* what_holds_up(const Thread& thread) {
   for (int id = 0; id < 16; ++id)
     if (const Meeting& named = block.named_barriers[id]; is_among(named.waiting, thread))
       return text("named barrier %d, which has %zu of %d threads", id,
-                  named.warps ? __builtin_popcount(named.warps) * (size_t)warp_size : named.waiting.size(),
+                  named.warps ? (size_t)named.arrived : named.waiting.size(),
                   named.expected);
   switch (thread.status) {
     case Status::in_meeting:

@@ -37,13 +37,14 @@ inline void arrive_as_warp(int id, int threads, bool waits) {
   if (named.warps && named.expected != threads)
     fault(0, "barrier misuse: %s takes a named barrier to be for %d threads, and an earlier warp for %d", me(), threads,
           named.expected);
-  if (named.warps & warp)
+  // The hardware counts arrivals, so a warp may arrive for a partner that has not started, and then wait itself.
+  if (named.warps & warp && !waits)
     fault(0, "barrier misuse: the warp of %s arrives at a named barrier again before the others have come", me());
   named.expected = threads;
-  named.warps |= warp;
+  named.warps |= warp, named.arrived += warp_size;
   gather(named.arrivals, *self);
   if (waits) named.waiting.push_back(self);
-  if (__builtin_popcount(named.warps) * warp_size < threads) return waits ? wait(Status::in_meeting) : void();
+  if (named.arrived < threads) return waits ? wait(Status::in_meeting) : void();
   const Knowledge all = knowledge_of(named.arrivals);
   for (Thread* thread : named.waiting) {
     learn(*thread, all);

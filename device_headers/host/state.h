@@ -229,6 +229,7 @@ struct Meeting {
   int expected = 0;
   std::vector<Thread*> waiting;
   unsigned warps = 0;  // a program's own named barrier: those that have arrived, of which some need not wait
+  int arrived = 0;     // the threads that it has counted
   Gathering arrivals;
 };
 

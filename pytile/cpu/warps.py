@@ -32,7 +32,7 @@ def alike_lanes(name: str, operands: Sequence[Any], lanes: Lanes) -> Any:
 @dataclass
 class _Phase:
     count: int = 0
-    warps: set[int] = field(default_factory=set)
+    warps: list[int] = field(default_factory=list)
 
     @property
     def has_ended(self) -> bool:
@@ -53,23 +53,23 @@ class NamedBarriers:
             raise KernelFault("barrier misuse: the lanes of a warp name different barriers or counts")
         if self._sizes is not None and (sizes != self._sizes[rows[:, 0]]).any():
             raise KernelFault("divergent barrier: only part of a warp reaches this named barrier; use T.sync_warp")
-        phases = [(name, self._arrive(warp, name, count)) for warp, name, count in rows.tolist()]
+        phases = [(name, self._arrive(warp, name, count, stmt.waits)) for warp, name, count in rows.tolist()]
         self._turns.progress()
         for name, phase in phases if stmt.waits else ():
             self._wait(stmt, name, phase)
 
-    def _arrive(self, warp: int, name: int, count: int) -> _Phase:
+    def _arrive(self, warp: int, name: int, count: int, waits: bool) -> _Phase:
         phase = self._phases[name]
         if count < 1 or count % WARP:
             raise KernelFault(f"barrier misuse: a named barrier counts whole warps, and {count} threads are not")
         if phase.count not in (0, count):
             raise KernelFault(f"barrier misuse: barrier {name} is for {phase.count} threads, and here for {count}")
-        if warp in phase.warps:
+        if warp in phase.warps and not waits:  # it may arrive for a partner that has not started, and then wait
             raise KernelFault(
                 f"barrier misuse: warp {warp} arrives at barrier {name} again before the others have come"
             )
         phase.count = count
-        phase.warps.add(warp)
+        phase.warps.append(warp)
         return self._phases.pop(name) if phase.has_ended else phase
 
     def _wait(self, stmt: ir.NamedBarrier, name: int, phase: _Phase) -> None:

@@ -297,3 +297,23 @@ def test_an_accumulator_is_read_from_and_written_to_one_tile(hopper):
 
     x = ints(64, 64, dtype="float16", low=-2, high=3)
     assert_array_equal(call(kernel, x, poison(64, 64)), 2 * (x @ x) + x)
+
+
+def test_a_role_starts_a_relay_by_arriving_for_its_partner(backend):
+    @T.prim_func
+    def main(y: T.Tensor((1,), "int32")):
+        with T.Kernel(1, threads=256):
+            with T.ws(0):
+                T.named_barrier_arrive(1, 256)
+                for _ in range(3):
+                    T.sync_threads(1, 256)
+                    y[0] = y[0] * 2
+                    T.named_barrier_arrive(2, 256)
+            with T.ws(1):
+                for k in range(3):
+                    T.sync_threads(2, 256)
+                    y[0] = y[0] + 1
+                    if k < 2:
+                        T.named_barrier_arrive(1, 256)
+
+    assert run(main, np.ones(1, "int32"))[0] == 15
