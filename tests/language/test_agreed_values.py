@@ -24,6 +24,7 @@ USES = {  # with v = 2
     "operand": "T.copy(x[v * 2 - 3, :], tile)\nT.copy(x[0, :], y)\nif v == 2: T.atomic_add(y, tile)",
 }
 SHOWN = [
+    ("if tx == 0: v = T.atomic_add(n[0], 1, return_prev=True)\nv = T.shfl_sync(v, 0)", 32),
     ("v = n[tx] + tx\nv = n[1]", 128),
     ("pair[0] = n[0]\npair[1] = n[1]\nv = pair[1]", 100),
     ("if tx == 0: tile[0] = T.atomic_add(n[0], 1, return_prev=True)\nv = tile[0]", 128),
@@ -33,7 +34,6 @@ SHOWN = [
     ("while v == 0: v = T.atomic_load(n[5])", 128),
 ]
 COMPARED = [
-    ("if tx == 0: v = T.atomic_add(n[0], 1, return_prev=True)\nv = T.shfl_sync(v, 0)", 32),
     ("pair[0] = n[0]\npair[1] = tx\nv = pair[0]", 100),
     ("v = n[tx] + tx\nif n[0] > 0: v = n[1]", 128),
     ("v = T.warp_reduce_max(n[tx])", 128),
