@@ -23,6 +23,7 @@ from pytile.lower.context import Context, KernelConfig, Placement, Results, Thre
 from pytile.lower.host.facts import established, facts_in
 from pytile.lower.host.launch import make_launch, snapshot_host_scalars
 from pytile.lower.passes import TILE_IR, Step
+from pytile.lower.prepare.long_rows import split_long_rows
 from pytile.lower.prepare.second_warpgroup import why_two_warpgroups
 from pytile.lower.prepare.thread_count import clamp_threads
 from pytile.lower.sync.shared_alloc import OutOfSharedMemory
@@ -107,6 +108,10 @@ class Lowering:
         if reason and not _counts_threads(kernel):
             self.remarks.append(ir.Remark("more-threads", kernel.loc, f"runs on two warpgroups: {reason}"))
             kernel = replace(kernel, threads=(2 * WARPGROUP, 1, 1))
+        if self.options.row_clusters:
+            kernel, remarks = split_long_rows(kernel, self.target, self.variant.aliased)
+            self.remarks += remarks
+            self.facts.declare_defined(kernel)
         body, ctx = self.made_to_fit(kernel, facts)
         launch = make_launch(body, _function_name(kernel.name, len(self.placements)), self.program, ctx)
         self.remarks += dict.fromkeys(ctx.remarks)
