@@ -153,3 +153,17 @@ def test_spare_lanes_and_those_that_have_returned_do_not_hold_up_their_warp(back
     x, t = ints(128, dtype="int32"), np.arange(128)
     stays = (t < threads) & ~(returns & (t % 32 > 0) & (x < 0))
     assert np.array_equal(run(main, x, poison(128, dtype="int32")), np.where(stays, (2 * x * stays)[t ^ 33], 77))
+
+
+def test_two_loops_with_a_pace_for_each_pair_of_warps_share_a_barrier(backend):
+    @T.prim_func
+    def main(x: T.Tensor((128,), "int32")):
+        with T.Kernel(1, threads=128):
+            t = T.get_thread_binding()
+            for step in (1, 10):
+                for _ in range(t // 64 + 1):
+                    x[t] += step
+                    T.sync_threads(1 + t // 64, 64)
+
+    x = ints(128, dtype="int32")
+    assert np.array_equal(run(main, x), x + 11 * (np.arange(128) // 64 + 1))

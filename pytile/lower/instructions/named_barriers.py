@@ -29,7 +29,7 @@ _LAST_ID = 15
 class _Site(NamedTuple):
     barrier: ir.NamedBarrier
     ids: Range
-    way: tuple[Expr | Stmt, ...]  # the conditions and the loops around it at which threads part
+    way: tuple[Expr, ...]  # the conditions around it at which threads part
 
 
 @lowering_pass(requires="indices", analyses="uniformity", provides="barrier_ids", on=ir.NamedBarrier)
@@ -60,7 +60,7 @@ def number_barriers(body: Body, ctx: Context) -> Body:
     return visit.rewrite(body, renumber)
 
 
-def _sites(body: Body, ctx: Context, way: tuple[Expr | Stmt, ...]) -> Iterator[_Site]:
+def _sites(body: Body, ctx: Context, way: tuple[Expr, ...]) -> Iterator[_Site]:
     for stmt in body:
         if isinstance(stmt, ir.NamedBarrier):
             yield _Site(stmt, ctx.facts.bounds(stmt.id), way)
@@ -69,7 +69,7 @@ def _sites(body: Body, ctx: Context, way: tuple[Expr | Stmt, ...]) -> Iterator[_
             yield from _sites(stmt.otherwise, ctx, (*way, negate(stmt.condition)))
         elif not isinstance(stmt, (ir.WarpRole, *ir.BLOCK_WIDE)):
             for inner in visit.bodies(stmt):
-                yield from _sites(inner, ctx, way + (stmt,) * diverges(stmt, ctx))
+                yield from _sites(inner, ctx, way)
 
 
 def _check(sites: list[_Site], ctx: Context) -> None:
