@@ -153,8 +153,9 @@ def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context
 
     flying = kept_in_flight(loop, stages, [stmt for stretch in stretches for stmt in stretch.work], staged, ctx)
     ahead, is_eager = stages - 1 - bool(flying), stages == 2 and _waits_for_memory(loop, staged)
-    body: list[Stmt] = [ir.Barrier(loc=loc), issue(producers, main.var + ahead), commit()] if is_eager else []
-    body += [ir.CpAsyncWait(ahead - 1 + is_eager, tuple(staged.values()), loc=loc), ir.Barrier(loc=loc)]
+    tiles = tuple(staged.values())
+    body = [ir.Barrier(tiles=tiles, loc=loc), issue(producers, main.var + ahead), commit()] if is_eager else []
+    body += [ir.CpAsyncWait(ahead - 1 + is_eager, tiles, loc=loc), ir.Barrier(tiles=tiles, loc=loc)]
     for stretch in stretches:
         body += [issue(stretch.producers, main.var + ahead)] if stretch.producers and not is_eager else []
         body += [commit()] if stretch is stretches[-1] and not is_eager else []
@@ -164,4 +165,4 @@ def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context
     yield from build.repeat(ctx, "prologue", ahead, lambda trip: (issue(producers, trip), commit()), "rolled")
     main = replace(main, body=tuple(body))
     yield drained(main) if flying else main
-    yield ir.CpAsyncWait(0, tuple(staged.values()), loc=loc)
+    yield ir.CpAsyncWait(0, tiles, loc=loc)
