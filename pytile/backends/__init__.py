@@ -142,7 +142,7 @@ def _refuse_copies(signature: Signature, call: Call, backend: Backend) -> None:
         raise ArgumentError(
             f"the arrays are on the {where}, and this back end works on copies of them, to which their addresses do "
             f"not lead; pass {cure}, or choose another PYTILE_BACKEND",
-            use and use.loc,
+            use.loc if use else None,
         )
 
 

@@ -39,7 +39,8 @@ class AddressSpace:
             octets, at = self.elements(*_in_bytes(buffer, shape, strides), (*rows, last // 2))
             return Halves(octets, buffer.dtype, last % 2), at
         address, *point = (index.astype(np.int64) for index in indices)
-        inside, places = np.True_, address
+        inside: Any = np.True_
+        places = address
         for index, extent, stride, declared in zip(point, shape[1:], strides[1:], buffer.shape[1:], strict=True):
             places = places + index * (stride * buffer.dtype.bytes)
             inside = inside if declared == ir.UNBOUNDED else inside & (index >= 0) & (index < extent)
@@ -67,13 +68,15 @@ class AddressSpace:
             octets, shape, strides = _in_bytes(buffer, shape, strides)
             memory = _memory(octets, address, shape[1:], strides[1:])
             if memory.array.size:
-                self._check(buffer, np.int64([origin[0]]), np.int64(byte_bounds(memory.array)) - [0, 1])
+                self._check(
+                    buffer, np.array([origin[0]], np.int64), np.array(byte_bounds(memory.array), np.int64) - [0, 1]
+                )
             return Packed.over(memory, buffer.dtype).window(origin[1:], spans)
         memory = _memory(buffer, address, shape[1:], strides[1:])
         window = memory.window(origin[1:], spans)
         if (view := window.view) is not None and view.size:
             steps = (index * step for index, step in zip(np.indices(view.shape, sparse=True), view.strides))
-            self._check(buffer, np.int64([origin[0]]), np.ravel(sum(steps, np.int64(view.ctypes.data))))
+            self._check(buffer, np.array([origin[0]], np.int64), np.ravel(sum(steps, np.int64(view.ctypes.data))))
         return window
 
     def _check(self, buffer: Buffer, starts: Any, places: Any) -> None:

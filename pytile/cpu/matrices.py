@@ -61,7 +61,7 @@ class _Bytes:
 
     def read(self) -> Any:
         elements = np.ascontiguousarray(self.memory.load(self.indices, self.lanes).T)
-        data = elements.view(np.uint8)
+        data: Any = elements.view(np.uint8)
         if self.dtype.is_packed:
             data = data[:, ::2] & 15 | data[:, 1::2] << 4
         return data.reshape(len(elements) // WARP, WARP, -1)

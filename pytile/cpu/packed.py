@@ -31,7 +31,7 @@ class Packed(Memory):
     def of(base: Memory, buffer: Buffer, shape: Sequence[int], strides: Sequence[int]) -> Packed:
         halves = (*shape[:-1], shape[-1] // 2), (*(stride // 2 for stride in strides[:-1]), 1)
         octets = base.view(replace(buffer, dtype=dtypes.uint8), *halves).array
-        blanks = base.blanks and Packed.of(base.blanks, replace(buffer, dtype=dtypes.uint4), shape, strides)
+        blanks = Packed.of(base.blanks, replace(buffer, dtype=dtypes.uint4), shape, strides) if base.blanks else None
         if not octets.size:
             return Packed(buffer, np.empty(shape, buffer.dtype.numpy), octets, blanks)
         low, high = np.lib.array_utils.byte_bounds(base.array)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
@@ -53,3 +54,7 @@ class BuiltInMacro(Macro):
     """One of pytile's own. Its errors, faults and remarks are at the line that called it, which the user can change."""
 
     _places = _CallersLine()
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        assert isinstance(function, FunctionType)
+        super().__init__(function)

@@ -141,8 +141,8 @@ def memory_at(start: object, dtype: DType) -> Placed:
 def viewed(what: str, tensor: Placed, shape: object, dtype: DType, strides: object) -> Placed:
     """`T.view` of a tensor that is made at an address. What only the kernel knows, the kernel checks."""
     old = tensor.buffer
-    promises = {"alignment": max(old.alignment, dtype.bytes)} if old.is_indirect else {}
-    new = make_tensor(tensor.data, shape, dtype, strides, **promises)
+    alignment = max(old.alignment, dtype.bytes) if old.is_indirect else None
+    new = make_tensor(tensor.data, shape, dtype, strides, alignment=alignment)
     if old.restrict:
         raise CompileError(f"`{old.name}` is restrict, so nothing else may reach its memory, as {what} would")
     sizes = (
@@ -205,8 +205,8 @@ def _on_chip(start: Pointer, extents: Sequence[Value] | None, dtype: DType, step
     room = (size - (ir.static(distance) or 0)) // unit
     counts: Sequence[object] = [room] if extents is None else extents
     shape = [ir.const(static_int(extent, "an on-chip buffer's extent", least=1)) for extent in counts]
-    strides = tuple(ir.const(static_int(step, "an on-chip buffer's stride", least=0)) for step in steps)
-    strides = strides or ir.dense_strides(shape)
+    given = tuple(ir.const(static_int(step, "an on-chip buffer's stride", least=0)) for step in steps)
+    strides = given or ir.dense_strides(shape)
     if (ir.static(offset(tuple(extent - 1 for extent in shape), strides, dtypes.int32)) or 0) >= room:
         raise CompileError(f"a {dtype} tensor of shape {shape_text(shape)} reaches past the end of `{outer.name}`")
     memory = replace(ir.on_chip(f"{outer.name}_view", dtype, [size // unit], outer.scope), base=outer.storage)

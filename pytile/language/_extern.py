@@ -74,7 +74,7 @@ def _call(what: str, args: Sequence[object], dtype: object, pure: bool) -> Any:
     given = [_operand(operand, what) for operand in operands]
     if pure:
         _require_read_only(what, given)
-    _emit(name, given, result := kind and fresh("result", kind), pure)
+    _emit(name, given, result := fresh("result", kind) if kind else None, pure)
     return result and Value(result, builder.block)
 
 
