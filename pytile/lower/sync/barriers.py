@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from dataclasses import replace
 
 from pytile import ir
 from pytile.core import dtypes
@@ -212,8 +213,22 @@ class _Placer(Flow[Pending]):
         return self.owner
 
     def reads_what_others_write(self, store: ir.Store, touches: list[Touch]) -> bool:
-        reads = [t for t in touches if not t.writes and (t.buffer, t.indices) != (store.buffer, store.indices)]
+        own = None if _reads_other_half(store) else (store.buffer, store.indices)
+        reads = [t for t in touches if not t.writes and (t.buffer, t.indices) != own]
         return bool(self.needed(store, reads, (touch for touch in touches if touch.writes)))
+
+
+def _merge(store: ir.Store) -> ir.Op | None:
+    """Of a store to half a byte: what puts the value there. It must stay in the store, which may become atomic."""
+    return store.value if isinstance(store.value, ir.Op) and store.value.name == "with_nibble" else None
+
+
+def _reads_other_half(store: ir.Store) -> bool:
+    if not (merge := _merge(store)):
+        return False
+    byte, which, value = merge.args
+    halves = (node.args for node in visit.nodes(value) if isinstance(node, ir.Op) and node.name == "nibble")
+    return any(whole == byte and half != which for whole, half in halves)
 
 
 def _past(barrier: Scope | None, pending: Pending) -> Pending:
@@ -271,7 +286,12 @@ class _Inserter:
 
     def split_store(self, store: ir.Store) -> Body:
         """Have every thread read before any writes."""
-        operands = (*store.indices, store.value)
+        merge = _merge(store)
+        operands = (*store.indices, *(merge.args[1:] if merge else [store.value]))
         held = {expr: Var("value", expr.dtype) for expr in operands if not visit.is_pure(expr)}
         lets = [ir.Let(var, expr, loc=store.loc) for expr, var in held.items()]
-        return (*lets, self.barrier(store), visit.map_operands(store, lambda expr: held.get(expr, expr)))
+        settled = visit.map_operands(store, lambda expr: held.get(expr, expr))
+        if merge:
+            halves = (held.get(expr, expr) for expr in merge.args[1:])
+            settled = replace(settled, value=ir.op(merge.name, ir.Load(store.buffer, settled.indices), *halves))
+        return (*lets, self.barrier(store), settled)
