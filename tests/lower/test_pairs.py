@@ -1,9 +1,9 @@
-"""Narrow floats are converted and combined two at a time, with the bits that one at a time gives."""
+"""A vector's lanes are converted, combined and divided together, with the bits that one at a time gives."""
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import call, normal, poison
+from support import call, normal, poison, rng
 
 import pytile
 import pytile.language as T
@@ -115,3 +115,47 @@ def test_an_extremum_of_16_bit_floats_is_found_in_pairs(backend, dtype, name, ke
     want = np.max(wide, 1) if keeps_nan else (np.fmin if name == "min" else np.fmax).reduce(wide, 1)
     assert_array_equal(call(kernel, x, poison(4)), want)
     assert "pt::extremum<" in kernel.get_kernel_source()
+
+
+def any_floats(low, high, n):
+    """With any sign and mantissa, and exponent fields from `low` up to `high`."""
+    bits = rng().integers(0, 2**32, n, "uint32") & 0x807FFFFF
+    return (bits | rng().integers(low, high, n, "uint32") << 23).view("float32")
+
+
+@pytest.mark.parametrize("is_reciprocal", [False, True])
+def test_lanes_with_divisors_of_their_own_are_correctly_rounded(backend, is_reciprocal):
+    n = 1 << 15
+    kernel = pytile.compile(mapped("float32", "float32", n, lambda x, y: (1 if is_reciprocal else x) / y))
+    assert f"pt::divide_each<4, {str(is_reciprocal).lower()}>" in kernel.get_kernel_source()
+    moderate, ties = any_floats(110, 144, n), any_floats(127, 128, n).astype("float64")
+    edges = np.array(
+        [e << 23 | m for e in (0, 1, 26, 27, 77, 78, 127, 177, 226, 227, 253, 255) for m in (0, 1, 0x7FFFFF)]
+    )
+    edges = edges.astype("uint32").view("float32")
+    cases = [
+        (any_floats(110, 144, n), moderate),
+        (((ties + np.copysign(2.0**-24, ties)) * moderate).astype("float32"), moderate),  # quotients next to a tie
+        (np.repeat(any_floats(0, 256, n // 4), 4), np.repeat(any_floats(0, 256, n // 4), 4)),
+        (np.resize(np.repeat(edges, 4 * len(edges)), n), np.resize(np.repeat(edges, 4), n)),
+    ]
+    for x, y in cases:
+        with np.errstate(all="ignore"):
+            assert_same_bits(call(kernel, x, y, poison(n)), (np.float32(1) if is_reciprocal else x) / y)
+
+
+def test_an_unrolled_loop_with_variables_of_its_own_divides_together(backend):
+    @T.prim_func
+    def main(x: T.Tensor((32, 8), "float32"), y: T.Tensor((32, 8), "float32")):
+        with T.Kernel(1, threads=32):
+            t, held = T.get_thread_binding(), T.alloc_local((8,), "float32")
+            T.copy(x[t, :], held)
+            for k in T.unroll(8):
+                value = T.alloc_var("float32")
+                value = T.min(held[k], 1.0)
+                held[k] = value / (2 + T.abs(value))
+            T.copy(held, y[t, :])
+
+    kernel, x = pytile.compile(main), normal(32, 8)
+    assert_array_equal(call(kernel, x, poison(32, 8)), np.minimum(x, 1) / (2 + np.abs(np.minimum(x, 1))))
+    assert "pt::divide_each<8" in kernel.get_kernel_source()

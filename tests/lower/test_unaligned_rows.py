@@ -111,3 +111,23 @@ def test_a_tile_that_is_stored_to_unaligned_rows_stays_narrow_and_says_so():
     kernel = pytile.compile(main, arch="sm_90a")
     assert access_widths(kernel, "ld.global") == {2} and "access-narrow" in fallback_ids(kernel)
     assert "`y` is written 2 bytes at a time" in remarks(kernel, "access-narrow")
+
+
+def test_a_run_time_row_length_is_peeled_where_the_tensors_themselves_are_aligned(fake_gpu, torch):
+    fake_gpu.pretend_torch_has_cuda(torch)
+    rows, n = T.dynamic("rows"), T.dynamic("n")
+    kernel, whole = pytile.compile(negated(rows, n, "float16")), torch.zeros(8192, dtype=torch.half, device="cuda:0")
+    for _ in range(2):  # the second time, on the quick way
+        for start, is_peeled in [(0, True), (1, False)]:
+            kernel(whole[4096 : 4096 + 3 * 1025].view(3, -1), whole[start : start + 3 * 1025].view(3, -1))
+            assert ("rows-peeled" in [remark.id for remark in fake_gpu.launches[-1].code.remarks]) == is_peeled
+
+
+@pytest.mark.parametrize("starts", [(0, 0), (3, 0), (0, 5)])
+def test_run_time_rows_at_any_address(backend, starts):
+    kernel = pytile.compile(negated(T.dynamic("rows"), T.dynamic("n"), "float16"))
+    for n in (1, 13, 2053):
+        wholes = aligned(ints(9 * n + 16, dtype="float16")), aligned(poison(9 * n + 16, dtype="float16"))
+        x, y = (whole[start : start + 9 * n].reshape(9, n) for whole, start in zip(wholes, starts))
+        kernel(x, y)
+        assert_array_equal(wholes[1], np.pad(-x.ravel(), (starts[1], 16 - starts[1]), constant_values=77))

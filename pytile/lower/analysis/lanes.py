@@ -52,12 +52,15 @@ def prefix_mask(conditions: Iterable[Expr], lane: Var, lanes: int, count: Expr |
 
 def are_independent(loop: ir.For, ctx: Context) -> bool:
     """Whether each statement can run for all the iterations before the next one starts."""
-    if not all(isinstance(s, (ir.Let, ir.Store, ir.If)) or atomic_width(s, ctx) > 1 for s in visit.walk(loop.body)):
-        return False
+    private = {s.buffer for s in loop.body if isinstance(s, ir.Allocate) and s.buffer.scope == "local"}
+    for stmt in visit.walk(loop.body):
+        is_private = isinstance(stmt, ir.Allocate) and stmt.buffer in private
+        if not (isinstance(stmt, (ir.Let, ir.Store, ir.If)) or is_private or atomic_width(stmt, ctx) > 1):
+            return False
     inner = visit.definitions(loop.body)
     accesses = visit.accesses(loop.body)
     for store in visit.walk(loop.body):
-        if isinstance(store, (ir.Store, ir.Atomic)):
+        if isinstance(store, (ir.Store, ir.Atomic)) and store.buffer not in private:
             related = [access for access in accesses if ctx.may_alias(access.buffer, store.buffer)]
             own = [access for access in visit.own_accesses(store) if access.buffer is store.buffer]
             if store.buffer.scope == "local" and len(own) == len(related):

@@ -31,6 +31,7 @@ from pytile.lower.threads.windows import Line, Member, Scope, Use, Window, in_re
 from pytile.target import VECTOR_BYTES
 
 _MAX_STATEMENTS = 24  # in a serial loop of which several trips are unrolled
+_DIVIDED_LANES = 8
 _FP8 = dtypes.float8_e4m3fn, dtypes.float8_e5m2
 
 
@@ -145,7 +146,7 @@ def _lanes(loop: ir.For, ctx: Context) -> int:
     """How many trips of the program's loop to take at a time; 0 to leave it."""
     if ir.static(loop.step) != 1 or not is_index(loop.var.dtype) or ir.static(loop.start) is None:
         return 0
-    wanted = 0
+    wanted = _DIVIDED_LANES if loop.kind == "unrolled" and _divides(loop, ctx) else 0
     for buffer, indices, *_ in visit.accesses(loop.body):
         if not indices or loop.var not in indices[-1].variables or not is_index(indices[-1].dtype):
             continue
@@ -170,9 +171,16 @@ def _lanes(loop: ir.For, ctx: Context) -> int:
     return lanes if lanes > 1 else 0
 
 
+def _divides(loop: ir.For, ctx: Context) -> bool:
+    """Whether its own statements have an exact division, which lanes do faster together."""
+    values = (stmt.value for stmt in loop.body if isinstance(stmt, (ir.Let, ir.Store)) and stmt.value.dtype.is_float)
+    divisions = (node for node in visit.nodes(*values) if isinstance(node, ir.Op) and node.name == "div")
+    return not ctx.options.fast_math and any(node.dtype is dtypes.float32 for node in divisions)
+
+
 def _gains_as_vector(loop: ir.For, ctx: Context) -> bool:
     accesses = (each for each in visit.accesses(loop.body) if loop.var in visit.variables(*each.indices or ()))
-    return any(
+    return _divides(loop, ctx) or any(
         vector_width(buffer, indices or (), loop.var, ctx) > 1 if buffer.in_memory else buffer.dtype in _FP8
         for buffer, indices, *_ in accesses
     )
