@@ -152,6 +152,8 @@ class Layout:
 
     def project(self, shape: Sequence[int], axes: Mapping[int, int]) -> Layout:
         """The layout of a tile whose axis `axes[a]` follows this one's axis `a`. Other axes become replicas."""
+        if tuple(shape) == self.shape and all(axes.get(axis) == axis for axis in range(len(shape))):
+            return self
 
         def moved(digit: Digit) -> Digit:
             axis = None if digit.axis is None else axes.get(digit.axis)

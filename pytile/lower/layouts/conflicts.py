@@ -156,8 +156,6 @@ class Conflicts:
             return True
         if (access.writes and run.replicas != held.replicas) or not (direct := link(access, stmt)):
             return False
-        if run is held and len(direct.axes) == len(run.shape) and all(a == b for a, b in direct.axes.items()):
-            return True
         fits = all(run.shape[a] <= held.shape[b] for a, b in direct.axes.items())
         return fits and run.project(held.shape, direct.axes) == held
 

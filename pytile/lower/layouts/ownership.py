@@ -64,7 +64,7 @@ def unrollable(body: Body, ctx: Context) -> dict[ir.Var, range]:
         own = len(visit.nodes(*visit.operands(stmt))) + sum(size(s) for inner in visit.bodies(stmt) for s in inner)
         return own * -(-math.prod(loop_shape(stmt, ctx)) // ctx.threads) if isinstance(stmt, ir.Parallel) else own
 
-    found = {}
+    found: dict[ir.Var, range] = {}
     for loop in (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.For)):
         if (trips := points.constant_range(loop)) and loop.kind != "rolled":
             is_heavy = loop.kind != "unrolled" and visit.contains(loop.body, ir.BLOCK_WIDE)
@@ -103,7 +103,7 @@ class _Tried(NamedTuple):
 
 def _closed(use: Use, known: Collection[ir.Var], ctx: Context) -> tuple[tuple[Expr, ...], dict[ir.Var, range]]:
     """The indices, and all the values that their other variables can have. Any other index becomes a variable."""
-    indices, others = [], {}
+    indices, others = [], dict[ir.Var, range]()
     for index, extent in zip(use.access.indices or (), use.access.buffer.extents, strict=True):
         bounds = {
             name: ctx.facts.bounds(name) for name in index.variables if name not in known and name.dtype.is_integer
@@ -228,7 +228,7 @@ def fragment_following(use: Use, loop: ir.Parallel, run: Layout, ctx: Context) -
     found = ThreadMap.gathered(
         fragment.extents, [each[tried.made] for each in tried.element], tried.threads[tried.made]
     )
-    held = found and found.layout(ctx.threads)
+    held = found.layout(ctx.threads) if found else None
     route = held and _stays_at_home(use, held, loop, run, ctx)
     return held if route and route.choices <= MAX_CHOICES else None
 

@@ -28,12 +28,12 @@ class Lines(NamedTuple):
     lanes: int
     place: int
     runs: int
-    count: int  # of which a thread has parts
+    owned: int  # the lines of which a thread has parts
 
     @property
     def shuffles(self) -> int:
         each = self.lanes.bit_length() - 1 + (self.width > 1)
-        return self.count * (self.runs * (each + 1) - 1) if self.lanes > 1 else 0
+        return self.owned * (self.runs * (each + 1) - 1) if self.lanes > 1 else 0
 
 
 def is_in_place(stmt: Stmt) -> bool:
@@ -123,5 +123,5 @@ def scan_in_registers(scan: ir.Scan, ctx: Context) -> Body:
         return ir.Store(carry, (), identity), *build.repeat(ctx, "run", runs, lambda run: stretch(number, run))
 
     ctx.remark("scan", loc, f"scans in registers, with sub-warps of {lanes} lanes, {width} elements a lane")
-    code = ir.ThreadCode(build.repeat(ctx, "line", lines.count, line), loc=loc)
+    code = ir.ThreadCode(build.repeat(ctx, "line", lines.owned, line), loc=loc)
     return ir.Allocate(values, loc=loc), ir.Allocate(carry, loc=loc), code

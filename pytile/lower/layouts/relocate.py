@@ -54,11 +54,10 @@ def relocated(site: Site, fragment: Buffer, held: Layout, ctx: Context) -> Reloc
         return None  # a point whose element does not exist must still run
     walks: dict[Var, tuple[int, int]] = {}  # each variable's axis, and its step there
     for axis, index in enumerate(at):
-        var, *more = [var for var in loop.vars if var in index.variables] or [None]
-        step = var and step_along(facts.linear(index), var)
-        if var and (more or not step or var in walks):
-            return None
-        walks |= {var: (axis, step)} if var and step else {}
+        for var in (names := [var for var in loop.vars if var in index.variables]):
+            if len(names) > 1 or var in walks or not (step := step_along(facts.linear(index), var)):
+                return None
+            walks[var] = axis, step
     if any(var not in walks and extent > 1 for var, extent in zip(loop.vars, site.shape, strict=True)):
         return None
     first = {var: ir.const(0, var.dtype) for var in loop.vars}

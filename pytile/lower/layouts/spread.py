@@ -7,6 +7,7 @@ follows, the largest loop left gets a coalesced layout.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -51,22 +52,23 @@ def site_of(loop: ir.Parallel, conflicts: Conflicts, ctx: Context) -> Site | Non
     shape = loop_shape(loop, ctx)
     if math.prod(shape) > _MAX_POINTS and not loop.reductions:
         return None
-    links = [found for access in on_fragments if (found := link(access, loop))]
-    links.sort(key=lambda found: not found.writes)
+    linked = {access: found for access in on_fragments if (found := link(access, loop))}
+    links = sorted(linked.values(), key=lambda found: not found.writes)
+    rest = [access for access in on_fragments if access not in linked]
     # Replicas repeat a point's work, which is sound only if no repeat can see another's effects.
     stored = [access.buffer for access in accesses if access.writes and access.buffer.in_memory]
     sees_effects = any(a.reads and not a.atomic and ctx.may_alias(a.buffer, b) for a in accesses for b in stored)
     sees_effects |= any(isinstance(stmt, ir.Atomic) and stmt.result is not None for stmt in visit.walk(loop.body))
-    windows = [found for access in on_fragments if (found := link(_unshifted(access, ctx), loop))]
+    windows = [found for access in rest if (found := link(_unshifted(access, ctx), loop))]
     sees_effects |= any(isinstance(stmt, ir.Extern) and not stmt.pure for stmt in visit.walk(loop.body))
     # Where repair has to leave one replica to do a loop's work, the others could not reduce theirs.
     others = (
         [access for access in on_fragments if access.buffer not in dict(loop.reductions)] if loop.reductions else []
     )
     sees_effects |= any(a.reads and b.writes and a.buffer is b.buffer for a in others for b in others)
-    reshaped = [a.buffer for a in on_fragments if not link(a, loop) and _is_reshaped(a, loop, shape, ctx)]
-    uses = conflicts.uses(loop) if len(links) < len(on_fragments) else ()
-    unlinked = sorted((use for use in uses if not link(use.access, loop)), key=lambda use: not use.access.writes)
+    reshaped = [a.buffer for a in rest if _is_reshaped(a, loop, shape, ctx)]
+    uses = conflicts.uses(loop) if rest else ()
+    unlinked = sorted((use for use in uses if use.access not in linked), key=lambda use: not use.access.writes)
     may_replicate = not (sees_effects and any(a.writes for a in on_fragments))
     return Site(loop, shape, links, windows, reshaped, unlinked, may_replicate)
 
@@ -189,12 +191,13 @@ class Solution:
                 if site.loop not in self.chosen and (run := sites.extended(site, fragment, given[fragment])):
                     self.spread(self.assign(site, run))
 
-        def claim(site: Site) -> tuple[int, ...]:
-            return math.prod(site.shape), sites.wish(site).urgency, sites.wish(site).width
+        def claim(site: Site) -> tuple[int, int]:
+            return sites.wish(site).urgency, sites.wish(site).width
 
-        for site in sorted((site for site in sites.all if site.loop not in self.chosen), key=claim, reverse=True):
-            if site.loop not in self.chosen:
-                self.spread(self.assign(site, self.seed(site)))
+        for _, equals in itertools.groupby(sites.all, key=lambda site: math.prod(site.shape)):
+            for site in sorted((site for site in equals if site.loop not in self.chosen), key=claim, reverse=True):
+                if site.loop not in self.chosen:
+                    self.spread(self.assign(site, self.seed(site)))
 
     def seed(self, site: Site) -> Layout:
         """A layout for a loop that no fragment decides: one that suits the vectors it reads, or a coalesced one."""
@@ -263,7 +266,7 @@ class Solution:
             if fragment not in self.layouts and is_free and covered:
                 own = chosen.project(fragment.extents, axes)
                 bins = [layout.Digit(n, axis, 1) for axis, n in enumerate(own.shape) if axis not in axes.values()]
-                self.layouts[fragment] = Layout.of(own.shape, own.threads, [*own.slots, *reversed(bins)])
+                self.layouts[fragment] = Layout.of(own.shape, own.threads, [*own.slots, *bins[::-1]]) if bins else own
                 reached += self.sites.users[fragment]
         for fragment in site.reshaped:
             if fragment not in self.layouts and (held := chosen.reshaped(fragment.extents)):

@@ -80,9 +80,7 @@ class Stager:
                     yield from [] if _is_overwritten(fragment, uses, stmt) else [self.move(fragment, box, stmt, True)]
             if stmt in self.units:
                 here = {fragment: boxes[fragment] for fragment in self.units[stmt].fragments if fragment in boxes}
-                stmts = visit.redirect(
-                    self.units[stmt].stmts, lambda b, at, here=here: here[b].at(at) if b in here else (b, at)
-                )
+                stmts = _redirected(self.units[stmt].stmts, here)
                 for fragment, at in pieces:
                     self.explain(fragment, fragment.size, self.uses([stmt], fragment), in_loop)
                     stmts = _in_pieces(stmts, stmt, fragment, at, fragment in visit.written([stmt]), self.ctx)
@@ -129,7 +127,7 @@ class Stager:
 
     def box(self, fragment: Buffer, run: Body, uses: _Uses) -> _Box:
         """Of all the fragment, unless half or less will do."""
-        origin, extents = (ir.ZERO,) * len(fragment.shape), fragment.extents
+        origin, extents = tuple[Expr, ...]([ir.ZERO] * len(fragment.shape)), fragment.extents
         if all(access.indices is not None for _, access in uses.staged):
             defined, held = visit.definitions(run), self.ctx.layouts[fragment]
             columns = zip(*(access.indices or () for _, access in uses.staged), strict=True)
@@ -200,6 +198,10 @@ class Stager:
             self.ctx.remark(
                 "reducer-atomics", stmt.loc, f"updates `{fragment.name}` with atomics: threads may meet", True
             )
+
+
+def _redirected(stmts: Body, boxes: Mapping[Buffer, _Box]) -> Body:
+    return visit.redirect(stmts, lambda buffer, at: boxes[buffer].at(at) if buffer in boxes else (buffer, at))
 
 
 def _is_overwritten(fragment: Buffer, uses: _Uses, first: Stmt) -> bool:

@@ -40,7 +40,7 @@ def distribute_loops(body: Body, ctx: Context) -> Body:
             return (ir.ThreadCode(wgmma.wait(stmt.pending, stmt.results, ctx), loc=stmt.loc),)
         if not isinstance(stmt, ir.Parallel):
             return None
-        assert stmt.layout is not None
+        assert isinstance(stmt.layout, (Layout, Sweep))
         ctx.remark(
             "loop-layout",
             stmt.loc,
