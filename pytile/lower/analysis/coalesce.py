@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from pytile import ir
@@ -121,6 +122,17 @@ def atomic_width(stmt: Stmt, ctx: Context) -> int:
     return {dtypes.float16: 2, **newer}.get(stmt.buffer.dtype, 1)
 
 
+def _unscattered(accesses: Sequence[Access], packed: Collection[ir.Buffer]) -> int:
+    """The most elements that a thread should take where their sizes differ.
+
+    Beyond one vector, its accesses lie apart from its neighbours'. L1 hides that for a load of one sector, but each
+    store goes on to L2 as it is. The narrowest access still gets a word.
+    """
+    sizes = [(access.buffer.dtype.bytes, access.writes) for access in accesses]
+    most = min((VECTOR_BYTES * (1 if writes else 2) // size for size, writes in sizes), default=MAX_LANES)
+    return max([most, *(4 * (1 + (access.buffer in packed)) // access.buffer.dtype.bytes for access in accesses)])
+
+
 def prefer(loop: ir.Parallel, ctx: Context) -> Preference:
     if not loop.vars:
         return Preference((), 0, 1, 0)
@@ -152,9 +164,9 @@ def prefer(loop: ir.Parallel, ctx: Context) -> Preference:
         lanes = next((run_axis for access, run_axis, _ in runs if access.reads), axis)
     widths = [width for _, run_axis, width in deciding if run_axis == axis]
     width = min(max(widths, default=1), floor_power_of_two(bounds[axis]))
-    if loop.width:
-        width = min(width, floor_power_of_two(loop.width))
-    elif visit.contains(loop.body, (ir.For, ir.Loop)) and not loop.reductions:
+    along = [access for access, run_axis, _ in in_global if run_axis == axis]
+    width = min(width, floor_power_of_two(loop.width) if loop.width else _unscattered(along, packed))
+    if not loop.width and visit.contains(loop.body, (ir.For, ir.Loop)) and not loop.reductions:
         width = min(width, floor_power_of_two(math.prod(bounds) // ctx.threads))  # long work: keep every thread busy
     least = width if loop.width or loop.asynchronous else 1
     if any(access.writes and access.buffer in packed and run_axis == axis for access, run_axis, _ in runs):
