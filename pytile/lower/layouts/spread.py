@@ -126,7 +126,7 @@ class Sites:
         return self._found[key]
 
     def coalesced(self, site: Site, spans: tuple[layout.Span, ...] = (), in_warp: int | None = None) -> list[Layout]:
-        """The layout that a loop would like; and, if its vectors leave threads idle, those with narrower ones."""
+        """The layout that a loop would like; and narrower ones, if it leaves threads idle or another wants those."""
         wish, threads, reduced = self.wish(site), self.ctx.threads, self.reduced_axis(site)
         order = tuple(sorted(wish.order, key=lambda axis: axis != wish.axis))
 
@@ -137,8 +137,10 @@ class Sites:
             usage = layout.Usage(run, across, reduced, spans, in_warp)
             return layout.coalesced(site.shape, threads, order, width, site.may_replicate, usage)
 
+        alike = (self.wish(other) for other in self.all if other.shape == site.shape)
+        wanted = min((other.width for other in alike if other.urgency == 2 and other.width >= 4), default=wish.width)
         choices, width = [of_width(wish.width)], wish.width
-        while width > wish.least and 2 * math.prod(site.shape) <= choices[-1].slot_count * threads:
+        while width > wish.least and (width > wanted or 2 * math.prod(site.shape) <= choices[-1].slot_count * threads):
             choices.append(of_width(width := width // 2))
         return choices
 
