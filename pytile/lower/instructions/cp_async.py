@@ -9,7 +9,7 @@ The copy then needs no registers, so all of a tile's loads are in flight at once
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -132,7 +132,7 @@ def commit() -> Stmt:
     requires="tma_copies", analyses="uniformity", provides="async_copies", switches="async_copy", per_role=True
 )
 def select_cp_async(body: Body, ctx: Context) -> Body:
-    """Make asynchronous the copies that no pipeline took. Neighbours share one wait."""
+    """Make asynchronous the copies that no pipeline took. Neighbours share one wait, which other loads may precede."""
 
     def block(stmts: Body) -> Iterator[Stmt]:
         in_flight: list[TileLoad] = []
@@ -140,8 +140,10 @@ def select_cp_async(body: Body, ctx: Context) -> Body:
             wanted = isinstance(stmt, ir.Parallel) and not stmt.asynchronous and is_load_like(stmt)
             load = as_tile_load(stmt, ctx) if wanted and isinstance(stmt, ir.Parallel) else None
             busy = tuple(other.store.buffer for other in in_flight)
-            is_idle = isinstance(stmt, ir.Allocate) or (isinstance(stmt, ir.Let) and visit.is_pure(stmt.value))
-            joins = is_idle or (isinstance(load, TileLoad) and load.store.buffer not in busy)
+            if isinstance(load, TileLoad):
+                joins = load.store.buffer not in busy
+            else:
+                joins = bool(in_flight) and stmt is not None and _can_overlap(stmt, busy)
             if in_flight and not joins:
                 yield commit()
                 yield ir.CpAsyncWait(0, busy, loc=in_flight[-1].loop.loc)
@@ -156,3 +158,13 @@ def select_cp_async(body: Body, ctx: Context) -> Body:
                 yield visit.map_bodies(stmt, block)
 
     return tuple(block(body))
+
+
+def _can_overlap(stmt: Stmt, busy: Sequence[ir.Buffer]) -> bool:
+    """Whether a statement may run while those tiles are in flight: it only computes, loads, and writes on the chip."""
+    kinds = ir.Let, ir.Allocate, ir.Store, ir.If
+    is_loop = isinstance(stmt, ir.Parallel) and not stmt.asynchronous and not stmt.reductions
+    if not all(isinstance(each, kinds) for each in visit.walk(visit.bodies(stmt)[0] if is_loop else (stmt,))):
+        return False
+    accesses = visit.accesses((stmt,))
+    return not any(each.buffer in busy or (each.writes and each.buffer.scope == "global") for each in accesses)
