@@ -102,6 +102,35 @@ def test_threads_update_the_halves_of_a_byte_in_place(backend):
     assert (values(y, "uint4") == expected).all()
 
 
+def test_updates_in_place_under_conditions(backend):
+    @T.prim_func
+    def main(y: T.Tensor((2, 64), "uint4")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(64):
+                if i > 6 and y[0, i * 5 % 64] > 7:
+                    y[0, i * 5 % 64] = 0
+                y[1, i * 5 % 64] = y[1, i * 5 % 64] // 2 if i > 6 else 3
+
+    y = octets(2, 32)
+    old, is_late = values(y, "uint4"), np.arange(64) * 13 % 64 > 6
+    pytile.compile(main)(y)
+    assert (values(y, "uint4") == [old[0] * ~(is_late & (old[0] > 7)), np.where(is_late, old[1] // 2, 3)]).all()
+
+
+@pytest.mark.parametrize("distance", [1, 37])
+def test_threads_read_halves_before_others_write_them(backend, distance):
+    @T.prim_func
+    def main(y: T.Tensor((64,), "uint4")):
+        with T.Kernel(1, threads=64):
+            t = T.get_thread_binding()
+            y[t] = y[t ^ distance]
+
+    y = octets(32)
+    expected = values(y, "uint4")[np.arange(64) ^ distance]
+    pytile.compile(main)(y)
+    assert (values(y, "uint4") == expected).all()
+
+
 @pytest.mark.parametrize("start, count", [(1, 9), (2, 7), (3, 16), (4, 16)])
 def test_copies_and_fills_may_split_bytes(backend, start, count):
     @T.prim_func

@@ -13,6 +13,7 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.ir import Body, Expr, Stmt, Var
 from pytile.irtools import visit
+from pytile.irtools.arith import negate
 from pytile.lower import build
 from pytile.lower.analysis.address import in_bounds
 from pytile.lower.context import Context
@@ -34,10 +35,10 @@ def _half(value: Expr) -> tuple[Expr, Expr] | None:
 
 
 def make_atomic(body: Body, ctx: Context) -> Body:
-    def block(stmts: Body) -> Iterator[Stmt]:
-        contested = {ir.Load(s.buffer, s.indices) for s in stmts if isinstance(s, ir.Store) and stored_half(s)}
+    def block(stmts: Body, around: set[ir.Load]) -> Iterator[Stmt]:
+        contested = around | set(_bytes_stored(stmts))
         for stmt in stmts:
-            stmt = visit.map_bodies(stmt, block)
+            stmt = visit.map_bodies(stmt, block, contested)
             if isinstance(stmt, ir.Store) and (half := stored_half(stmt)):
                 text = (
                     f"`{stmt.buffer.name}` is written atomically: no thread stores both 4-bit halves of a byte at once"
@@ -47,21 +48,43 @@ def make_atomic(body: Body, ctx: Context) -> Body:
                 call = ir.Call("store_nibble", (target, *half), loc=stmt.loc)
                 exists = ir.all_of(*in_bounds(stmt.buffer, stmt.indices, ctx))
                 yield from build.when(exists, _with_atomic_loads(call, contested, ctx))
-            elif contested and isinstance(stmt, (ir.Let, ir.Store)):
+            elif contested and isinstance(stmt, (ir.Let, ir.Store, ir.If)):
                 yield from _with_atomic_loads(stmt, contested, ctx)
             else:
                 yield stmt
 
-    return tuple(block(body)) if any(map(stored_half, visit.walk(body))) else body
+    return tuple(block(body, set())) if any(map(stored_half, visit.walk(body))) else body
 
 
-def _with_atomic_loads(stmt: Stmt, contested: set[ir.Load], ctx: Context) -> Iterator[Stmt]:
+def _bytes_stored(stmts: Body) -> Iterator[ir.Load]:
+    for stmt in stmts:
+        if isinstance(stmt, ir.If):
+            yield from _bytes_stored(stmt.then + stmt.otherwise)
+        elif isinstance(stmt, ir.Store) and stored_half(stmt):
+            yield ir.Load(stmt.buffer, stmt.indices)
+
+
+def _with_atomic_loads(stmt: Stmt, contested: set[ir.Load], ctx: Context) -> Body:
     """An update in place reads a byte whose other half may be changing."""
-    certain = {ir.Load(a.buffer, a.indices) for _, a in visit.certain_accesses((stmt,)) if a.reads and a.indices}
-    names = {
-        load: Var("byte", load.dtype) for load in visit.elements(*visit.operands(stmt)) if load in certain & contested
-    }
-    for load, var in names.items():
-        call = ir.Call("load_nibbles", (ir.Address(load.buffer, load.indices, "update"),), var, loc=stmt.loc)
-        yield from build.guarded(call, ir.all_of(*in_bounds(load.buffer, load.indices, ctx)))
-    yield visit.map_operands(stmt, lambda expr: visit.map_elements(expr, lambda node: names.get(node, node)))
+    loads: list[Stmt] = []
+    names: dict[tuple[Expr, Expr], Var] = {}
+
+    def rewritten(expr: Expr, when: Expr = ir.TRUE) -> Expr:
+        """`when` says whether the program evaluates it."""
+        if not expr.loaded:
+            return expr
+        if isinstance(expr, ir.Load) and expr in contested:
+            if not (name := names.get((expr, ir.TRUE)) or names.get((expr, when))):
+                name = names[expr, when] = Var("byte", expr.dtype)
+                call = ir.Call("load_nibbles", (ir.Address(expr.buffer, expr.indices, "update"),), name, loc=stmt.loc)
+                loads.extend(build.guarded(call, ir.all_of(when, *in_bounds(expr.buffer, expr.indices, ctx))))
+            return name
+        if not (isinstance(expr, ir.Op) and expr.name in ("select", "and", "or")):
+            return visit.with_children(expr, [rewritten(child, when) for child in visit.children(expr)])
+        test = rewritten(expr.args[0], when)
+        ways = [negate(test)] if expr.name == "or" else [test, negate(test)]
+        lazy = (rewritten(arg, ir.all_of(when, way)) for arg, way in zip(expr.args[1:], ways))
+        return visit.with_children(expr, [test, *lazy])
+
+    stmt = visit.map_operands(stmt, rewritten)
+    return *loads, stmt
