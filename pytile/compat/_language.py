@@ -121,6 +121,7 @@ NAMES: dict[str, Any] = {
     "shfl_sync": accepting(T.shfl_sync, srcLane="lane"),
     "alloc_global": _alloc_global,
     **dict.fromkeys(("alloc_buffer", "sblock_alloc_buffer"), accepting(T.alloc_buffer, "annotations")),
+    **dict.fromkeys(("dynamic", "symbolic"), accepting(T.dynamic, name="names")),
     "const": lambda name, dtype=T.int32: T.const(name),
     "parallel": _parallel,
     "round": _round,

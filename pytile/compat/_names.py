@@ -21,6 +21,7 @@ _LANGUAGE = {
     "pytile.compat._pointers": "*",
     "pytile.compat._calls": "*",
     "pytile.compat._schedules": "*",
+    "pytile.compat._role_schedules": "*",
     "pytile.compat._tiles": "*",
     "pytile.compat._copies": "*",
     "pytile.compat._pipelines": "*",

@@ -174,3 +174,20 @@ def test_a_helper_can_read_a_slices_ranges(interpret, tilelang, T):
 
     y = tilelang.compile(main, out_idx=1)(np.zeros((4, 64), "int32"))
     assert y.tolist() == [[block, 1, 8, 16] for block in range(4)]
+
+
+def test_a_schedule_of_warp_roles_changes_no_result(interpret, tilelang, T):
+    @T.prim_func
+    def main(x: T.Tensor((T.dynamic(name="n"), 64), "int32"), y: T.Tensor((64,), "int32")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((64,), "int32")
+            steps = {"load": [T.WSSync.producer_acquire("tile"), "in", T.WSSync.producer_commit("tile", stage=0)]}
+            roles, scopes = [T.WSRole("load", warps_lo=0, warps_hi=1)], [T.WSScope(T.WSScope.ROOT, steps)]
+            T.annotate_ws_schedule(T.WSSchedule(4, roles, [T.WSPipeline("tile", [tile], depth=2)], scopes))
+            with T.ws_op("row"):
+                row = len(x) - 1
+            T.copy(x[row, :], tile, annotations={T.WSID: "in"})
+            T.copy(tile, y)
+
+    x = np.arange(128, dtype="int32").reshape(2, 64)
+    assert np.array_equal(tilelang.compile(main, out_idx=1)(x), x[1])
