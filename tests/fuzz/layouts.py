@@ -1,4 +1,4 @@
-"""Steps that pin layouts, and that leave so little shared memory that tiles must share it."""
+"""Steps that pin layouts, size shared tiles at run time, or leave so little shared memory that tiles must share it."""
 
 import math
 
@@ -76,6 +76,20 @@ def laid_out(d):
         places += [f"j // {width}, i, (j % {width} // {unit} ^ i % 8) * {unit} + j % {unit}"] * 5
     d.emit(f"T.annotate_layout({{{tile.name}: lambda i, j: [{d.pick(*places)}]}})", "layout of a shared tile")
     regions.initialise(d, tile).unread = True
+
+
+def sized(d):
+    """A shared tile as wide as a tensor whose extent is dynamic."""
+    rows, columns, source, tile = d.between(1, 4), d.extent(), d.name("G"), d.name("S")
+    d.parameters.append(f'{source}: T.Tensor(({d.size("dynamic shared tile")},), "int32")')
+    d.arguments[source] = {"shape": (columns,), "dtype": "int32", "limit": 64}
+    out, width = d.tensor((rows, columns), dtypes.int32, 128, lead=d.scope.slot), f"{source}.shape[0]"
+    d.emit(f'{tile} = T.alloc_shared(({rows}, {width}{d.pick("", " + 1", " * 2")}), "int32")')
+    i, j = d.name("i"), d.name("i")
+    with d.nested(f"for {i} in range({rows})"):
+        d.emit(f"T.copy({source}, {tile}[{i}, 0:{width}])")
+    with d.nested(f"for {i}, {j} in T.Parallel({rows}, {width})"):
+        d.emit(f"{out.at([i, j])} = {tile}[{rows - 1} - {i}, {width} - 1 - {j}] + {i}")
 
 
 def crowded(d, steps):

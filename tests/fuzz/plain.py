@@ -52,6 +52,10 @@ class Buffer:
         assert len(key) == self.array.ndim
         return min(key, default=0) >= 0 and all(map(operator.lt, key, self.array.shape))
 
+    @property
+    def shape(self):
+        return self.array.shape
+
     def __getitem__(self, key):
         key = key if isinstance(key, tuple) else (key,)
         return self.array[key] if self._holds(key) else cast(self.safe, self.dtype)

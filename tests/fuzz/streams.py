@@ -6,10 +6,13 @@ from . import regions
 from .draft import WILD
 from .expressions import condition, index
 
+_GENERATORS = *["Philox4_32_10"] * 3, "MRG32k3a", "XORWOW"
+
 
 def random_words(d):
     """A stream in each thread, drawn from in loops and branches; then the pure function at each point of a loop."""
-    generator = d.pick(*["Philox4_32_10"] * 3, "MRG32k3a", "XORWOW")
+    generator = d.pick(*[name for name in _GENERATORS if name in d.features] or _GENERATORS)  # a program has one
+    d.features.add(generator)
     seed, start = d.pick(index(d).text, str(2**64 - 5), "0"), d.between(0, 9)
     sequence = d.pick("None", f"{d.thread.text} % 3") if generator != "XORWOW" else f"{d.thread.text} % 2"
     words = d.tensor((d.threads,), dtypes.uint32, dtypes.uint32.max, lead=d.block)

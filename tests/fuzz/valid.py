@@ -250,7 +250,7 @@ _SIMPLE = [
     *[_scalar, _rare, extras.view, extras.view, extras.reducer, extras.reducer],
     *[addresses.indirect, addresses.indirect, addresses.inline_ptx],
     *[matrices.sparse_gemm, matrices.warp_mma],
-    *[layouts.pinned, layouts.pinned, layouts.laid_out],
+    *[layouts.pinned, layouts.pinned, layouts.laid_out, layouts.sized],
     *[formats.packed, formats.packed, formats.vectors, formats.rounding],
     *[extras.annotated, extras.im2col, extras.vector_atomics],
     *[vectors.neighbours, vectors.neighbours, vectors.long_rows],
