@@ -41,6 +41,7 @@ class PassConfigKey(str, Enum):
     TL_DISABLE_WARP_SPECIALIZED = "tl.disable_warp_specialized"
     TL_DISABLE_WGMMA = "tl.disable_wgmma"
     TL_DEVICE_COMPILE_FLAGS = "tl.device_compile_flags"
+    TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
     TL_CONFIG_INDEX_BITWIDTH = "tl.config_index_bitwidth"
 
     # This is refused, unless it is empty.
@@ -87,7 +88,6 @@ class PassConfigKey(str, Enum):
     TL_LOOP_UNSWITCHING_ALLOW_NON_TRIVIAL_ELSE = "tl.loop_unswitching_allow_non_trivial_else"
     TL_PASS_PROFILE = "tl.pass_profile"
     TL_PASS_PROFILE_THRESHOLD_MS = "tl.pass_profile_threshold_ms"
-    TL_PTXAS_REGISTER_USAGE_LEVEL = "tl.ptxas_register_usage_level"
     TL_REDUCER_FORCE_BASELINE = "tl.reducer_force_baseline"
     TL_SIMPLIFY = "tl.Simplify"
     TL_SIMPLIFY_APPLY_CONSTRAINTS_TO_BOOLEAN_BRANCHES = "apply_constraints_to_boolean_branches"
@@ -182,6 +182,10 @@ def _apply_key(fields: dict[str, Any], key: PassConfigKey, value: object) -> Non
         if value not in (32, 64):
             raise CompileError(f"pass_configs[{key.value!r}] must be 32 or 64, not {value!r}")
         fields["wide"] = value == 64
+    elif key is PassConfigKey.TL_PTXAS_REGISTER_USAGE_LEVEL and value is not None:
+        if not isinstance(value, (int, np.integer)) or not 0 <= value <= 10:
+            raise CompileError(f"pass_configs[{key.value!r}] must be from 0 to 10, not {value!r}")
+        fields["nvrtc_flags"] = (f"--ptxas-options=--register-usage-level={int(value)}",)
     elif key is PassConfigKey.TIR_ADD_LOWER_PASS and value:
         raise CompileError(f"pytile cannot run the TVM passes of {key.value!r}; write their effect in the kernel")
 

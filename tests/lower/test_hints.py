@@ -81,3 +81,13 @@ def test_a_tensor_may_do_without_restrict():
                 y[i] = x[i] + z[i]
 
     assert re.findall(r"__restrict__ (\w+)", pytile.compile(main).get_kernel_source()) == ["z"]
+
+
+def test_ptxas_gets_the_register_usage_level():
+    def compiled(level):
+        return pytile.compile(product(tuple), arch="sm_80", pass_configs={"tl.ptxas_register_usage_level": level})
+
+    assert compiled(0)._usual().binary().cubin != compiled(10)._usual().binary().cubin
+    assert all(each.registers for each in compiled(10).resources().values())
+    with pytest.raises(pytile.CompileError, match="from 0 to 10"):
+        compiled(11)
