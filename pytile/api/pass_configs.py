@@ -27,6 +27,8 @@ class PassConfigKey(str, Enum):
     DISABLE_WGMMA = "pytile.disable_wgmma"
     DISABLE_WARP_SPECIALIZE = "pytile.disable_warp_specialize"
     DISABLE_ROW_CLUSTERS = "pytile.disable_row_clusters"
+    DISABLE_MATRIX_LOADS = "pytile.disable_matrix_loads"
+    DISABLE_MIXED_TMA_STORES = "pytile.disable_mixed_tma_stores"
     DISABLE_EXTRA_STAGES = "pytile.disable_extra_stages"
     DISABLE_EXTRA_THREADS = "pytile.disable_extra_threads"
 
@@ -118,6 +120,8 @@ _SWITCHES = {
     PassConfigKey.DISABLE_WARP_SPECIALIZE: ("warp_specialize", False),
     PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: ("warp_specialize", False),
     PassConfigKey.DISABLE_ROW_CLUSTERS: ("row_clusters", False),
+    PassConfigKey.DISABLE_MATRIX_LOADS: ("matrix_loads", False),
+    PassConfigKey.DISABLE_MIXED_TMA_STORES: ("mixed_tma_stores", False),
     PassConfigKey.DISABLE_EXTRA_STAGES: ("extra_stages", False),
     PassConfigKey.DISABLE_EXTRA_THREADS: ("extra_threads", False),
 }
