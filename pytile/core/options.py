@@ -30,6 +30,7 @@ class Options:
     row_clusters: bool = True
     extra_stages: bool = True
     extra_threads: bool = True
+    skip_masks: bool = True
 
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 

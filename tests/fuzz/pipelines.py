@@ -36,6 +36,8 @@ def pipeline(d, step):
         if multiplies:
             clear = f"{counter.text} == {d.between(0, 1)}" if d.chance(15) else ""
             tiles.multiply(d, loads[0][0], loads[1][0], c, (m, n, k), turns, clear)
+            if c.shape == (m, n) and d.chance(40):
+                _mask(d, c, counter)
         for tile, source, axis in loads:
             if d.chance(15 if multiplies else 85):
                 regions.publish(d, tile)
@@ -63,6 +65,26 @@ def pipeline(d, step):
                 consume(d, counter)
     for tile, _, _ in loads:
         tile.unread = d.chance(d.rarely(50))
+
+
+def _mask(d, c, counter):
+    """As attention's, which hides nothing in some trips."""
+    rows, columns = c.shape
+    i, j, edge = (
+        d.name("i"),
+        d.name("j"),
+        d.pick(0, 1, columns - 1, columns - 2, 2 * columns, d.between(0, 4 * columns)),
+    )
+    edge, key = d.scalar(edge).text if d.chance(50) else edge, f"{counter.text} * {columns} + {j}"
+    tests = (
+        f"{key} <= {edge} + {i}",
+        f"{key} < {edge}",
+        f"{key} + {edge} >= {rows} + {i}",
+        f"{i} < {rows - d.pick(0, 0, 1)}",
+    )
+    kept, element = f"{d.pick(*tests)} and {d.pick(*tests)}", c.at([i, j])
+    with d.nested(f"for {i}, {j} in T.Parallel({rows}, {columns})", "mask"):
+        d.emit(f"{element} = " + d.pick(f"{element} if {kept} else 0", f"T.if_then_else(not ({kept}), 0, 1)"))
 
 
 def slot_within(d, counter):

@@ -8,7 +8,10 @@ and that of a guard goes to a side of its own.
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from pytile import ir
 from pytile.core.dtypes import int32, int64
@@ -18,29 +21,45 @@ from pytile.irtools.arith import DIVISIONS, Facts, Linear, Range, fits, is_index
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 
+_COPIES_TO_CLAMP = 8  # a clamp takes about as many instructions, and saves one for each copy
+
+
+class _Nest(NamedTuple):
+    """Unrolled loops: their variables, all that the outermost binds, and the values to bind before it."""
+
+    unrolled: frozenset[Var]
+    inside: set[Var]
+    limits: dict[Expr, Var]
+
 
 @lowering_pass(requires="hoisted_loads", provides="operators")
 def choose_operators(body: Body, ctx: Context) -> Body:
-    return _block(body, ctx.facts, frozenset())
+    return tuple(_block(body, ctx.facts, _Nest(frozenset(), set(), {})))
 
 
-def _block(body: Body, facts: Facts, unrolled: frozenset[Var]) -> Body:
+def _block(body: Body, facts: Facts, nest: _Nest) -> Iterator[Stmt]:
     def arranged(expr: Expr) -> Expr:
-        return _constant_apart(_constant_last(expr, facts, unrolled), facts, unrolled)
+        return _constant_apart(_constant_last(expr, facts, nest.unrolled), facts, nest)
 
-    def choose(stmt: Stmt) -> Stmt:
+    for stmt in body:
         facts.declare_defined(stmt)
         if isinstance(stmt, ir.Store):
             offsets = tuple(_choose(index, facts, is_offset=True)[0] for index in stmt.indices)
-            return ir.Store(stmt.buffer, offsets, _choose(arranged(stmt.value), facts)[0], loc=stmt.loc)
+            yield ir.Store(stmt.buffer, offsets, _choose(arranged(stmt.value), facts)[0], loc=stmt.loc)
+            continue
         result = visit.map_operands(stmt, lambda expr: _choose(arranged(expr), facts)[0])
         if isinstance(stmt, ir.If) and isinstance(result, ir.If):
-            then = _block(stmt.then, facts.assuming(stmt.condition), unrolled)
-            return replace(result, then=then, otherwise=_block(stmt.otherwise, facts, unrolled))
-        known = unrolled | {stmt.var} if isinstance(stmt, ir.For) and stmt.kind == "unrolled" else unrolled
-        return visit.map_bodies(result, _block, facts, known)
-
-    return tuple(map(choose, body))
+            then = tuple(_block(stmt.then, facts.assuming(stmt.condition), nest))
+            yield replace(result, then=then, otherwise=tuple(_block(stmt.otherwise, facts, nest)))
+        elif not isinstance(stmt, ir.For) or stmt.kind != "unrolled":
+            yield visit.map_bodies(result, _block, facts, nest)
+        elif nest.unrolled:
+            yield visit.map_bodies(result, _block, facts, nest._replace(unrolled=nest.unrolled | {stmt.var}))
+        else:
+            outermost = _Nest(frozenset([stmt.var]), visit.definitions([stmt]), {})
+            result = visit.map_bodies(result, _block, facts, outermost)
+            yield from (ir.Let(var, _choose(value, facts)[0], loc=stmt.loc) for value, var in outermost.limits.items())
+            yield result
 
 
 def _constant_last(pointer: Expr, facts: Facts, unrolled: frozenset[Var]) -> Expr:
@@ -52,16 +71,32 @@ def _constant_last(pointer: Expr, facts: Facts, unrolled: frozenset[Var]) -> Exp
     return replace(pointer, indices=(*address, form.plus(constant, -1).build(dtype) + constant.build(dtype)))
 
 
-def _constant_apart(expr: Expr, facts: Facts, unrolled: frozenset[Var]) -> Expr:
-    """In guards, `i * 32 + lane < n` becomes `i * 32 < n - lane`, which takes one instruction for each i."""
-    if type(expr) is not Op or unrolled.isdisjoint(expr.variables):
+def _constant_apart(expr: Expr, facts: Facts, nest: _Nest) -> Expr:
+    """In guards, `i * 32 + lane < n` becomes `i * 32 < n - lane`, which takes one instruction for each i.
+
+    Beyond the range of the left side, all values of the right are alike. So one of 64 bits is clamped, once, to 32.
+    """
+    if type(expr) is not Op or nest.unrolled.isdisjoint(expr.variables):
         return expr
-    if expr.name in ("lt", "le") and (gap := facts.gap(expr)) and visit.is_pure(expr):
-        constant, dtype = _constant_part(gap, unrolled), expr.args[0].dtype
-        rest = constant.plus(gap, -1)
-        if constant.terms and len(rest.terms) > 1 and all(fits(facts.span(side), dtype) for side in (constant, rest)):
-            return ir.op(expr.name, constant.build(dtype), rest.build(dtype))
-    return visit.with_children(expr, [_constant_apart(arg, facts, unrolled) for arg in expr.args])
+    if expr.name in ("lt", "le") and (gap := facts.gap(expr)):
+        constant, dtype = _constant_part(gap, nest.unrolled), expr.args[0].dtype
+        rest, (low, high) = constant.plus(gap, -1), facts.span(constant)
+        if constant.terms and rest.terms and fits((low, high), dtype) and fits(facts.span(rest), dtype):
+            is_shared = dtype is int64 and nest.unrolled.isdisjoint(visit.variables(*rest.terms))
+            if is_shared and fits((low - 1, high + 1), int32) and _copies(constant, facts) >= _COPIES_TO_CLAMP:
+                clamped = ir.index_op("min", ir.index_op("max", rest.build(dtype), low - 1), high + 1)
+                limit = ir.cast(clamped, int32)
+                if visit.is_pure(limit) and nest.inside.isdisjoint(limit.variables):  # or && and || become branches
+                    limit = nest.limits.setdefault(limit, Var("limit"))
+                return ir.op(expr.name, constant.build(int32), limit)
+            if len(rest.terms) > 1 and visit.is_pure(expr):
+                return ir.op(expr.name, constant.build(dtype), rest.build(dtype))
+    return visit.with_children(expr, [_constant_apart(arg, facts, nest) for arg in expr.args])
+
+
+def _copies(constant: Linear, facts: Facts) -> int:
+    """How many values unrolling gives a form."""
+    return math.prod(high - low + 1 for low, high in map(facts.bounds, visit.variables(*constant.terms)))
 
 
 def _constant_part(form: Linear, unrolled: frozenset[Var]) -> Linear:
