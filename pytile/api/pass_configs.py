@@ -31,6 +31,7 @@ class PassConfigKey(str, Enum):
     DISABLE_MIXED_TMA_STORES = "pytile.disable_mixed_tma_stores"
     DISABLE_EXTRA_STAGES = "pytile.disable_extra_stages"
     DISABLE_EXTRA_THREADS = "pytile.disable_extra_threads"
+    DISABLE_SKIP_MASKS = "pytile.disable_skip_masks"
 
     # TileLang's keys that are honoured.
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
@@ -124,6 +125,7 @@ _SWITCHES = {
     PassConfigKey.DISABLE_MIXED_TMA_STORES: ("mixed_tma_stores", False),
     PassConfigKey.DISABLE_EXTRA_STAGES: ("extra_stages", False),
     PassConfigKey.DISABLE_EXTRA_THREADS: ("extra_threads", False),
+    PassConfigKey.DISABLE_SKIP_MASKS: ("skip_masks", False),
 }
 
 

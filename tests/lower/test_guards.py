@@ -176,3 +176,30 @@ def test_a_quotient_and_its_remainder_take_one_division(pair):
             y[0], y[1] = (function(y[0], d) for function in pair)
 
     assert len(re.findall(r"(?:div|rem)\.s64", pytile.compile(main).get_ptx())) == 1
+
+
+def masked_sums(**switches):
+    @T.prim_func
+    def main(a: T.Tensor((64, 16), "float16"), edges: T.Tensor((2,), "int32"), y: T.Tensor((3, 64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, scores = T.alloc_shared((64, 16), "float16"), T.alloc_fragment((64, 64), "float32")
+            row, length = edges[0], edges[1]
+            T.copy(a, tile)
+            for k in T.serial(3):
+                for i, j in T.Parallel(64, 64):
+                    scores[i, j] = T.if_then_else(row + i < k * 64 + j or k * 64 + j >= length, -1000, 0)
+                T.gemm(tile, tile, scores, transpose_B=True)
+                T.copy(scores, y[k, :, :])
+
+    return pytile.compile(main, pass_configs=switches)
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_a_mask_is_compared_in_32_bits_and_only_where_it_may_hide(backend, skips):
+    kernel, a = masked_sums(**{"pytile.disable_skip_masks": not skips}), ints(64, 16)
+    k, i, j = np.indices((3, 64, 64))
+    for row, length in ((62, 192), (63, 192), (500, 127), (500, 128), (2**31 - 1, 2**31 - 1), (-(2**31), 5)):
+        want = a @ a.T - 1000 * ((row + i < k * 64 + j) | (k * 64 + j >= length))
+        assert_array_equal(call(kernel, a.astype("float16"), np.int32([row, length]), poison(3, 64, 64)), want)
+    assert ("mask-skipped" in remark_ids(kernel)) == skips
+    assert len(re.findall(r"setp\.\w+\.[su]64", kernel.get_ptx())) <= 3
