@@ -28,6 +28,7 @@ from pytile.lower.sync import (
     fences,
     lane_masks,
     lockstep,
+    rendezvous,
     shared_alloc,
     thread_guards,
     tma_stores,
@@ -74,7 +75,8 @@ STAGES = (
     Stage("sync", LAID_OUT_IR, (
         thread_guards.assign_threads, whole_warps.gather_lanes,
         lockstep.keep_threads_together, mbarriers.gather_mbarriers,
-        shared_alloc.allocate_shared, tma_stores.await_tma_stores, barriers.insert_barriers, fences.insert_fences,
+        shared_alloc.allocate_shared, tma_stores.await_tma_stores, rendezvous.find_rendezvous,
+        barriers.insert_barriers, fences.insert_fences,
         lane_masks.narrow_lane_masks,
     )),
     Stage("threads", THREAD_IR, (

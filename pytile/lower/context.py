@@ -93,6 +93,7 @@ class Results:
     staging_tiles: set[Buffer] = field(default_factory=set)  # through which fragments pass between threads
     offsets: dict[Buffer, int] = field(default_factory=dict)  # of shared buffers, in bytes
     shared_bytes: int = field(default_factory=int)
+    rendezvous: dict[ir.Stmt, ir.Stmt] = field(default_factory=dict)  # waits that are barriers, and their arrivals
     swizzles: dict[Buffer, Swizzle | Panels] = field(default_factory=dict)
     placements: list[Placement] = field(default_factory=list)
     min_blocks_per_sm: int = field(default_factory=int)  # the occupancy that ptxas must allow; 0 leaves it free

@@ -9,7 +9,8 @@ from contextlib import ExitStack
 
 from pytile.core import dtypes
 
-from .draft import EXACT, WILD
+from .case import Case
+from .draft import EXACT, WILD, Draft
 
 
 def exchange(d):
@@ -171,3 +172,39 @@ def running_totals(d):
                     d.emit(d.pick("break", "continue"))
     for total in totals:
         d.emit(f"T.copy({total.name}, {_whole(d.tensor(total.shape, dtype, EXACT, lead=d.block))})")
+
+
+def meeting_program(between):
+    """Two roles that trade values within tiles of their own, between the arrivals and waits of common mbarriers."""
+    d = Draft(between)
+    sizes = d.pick(64, 128), d.pick(32, 64)
+    out = d.tensor((2, 2, 128), dtypes.int32, -dtypes.int32.min)
+    trips = d.pick("4", d.scalar(3).text)
+    # Who arrives at each mbarrier, and by how many phases their waits lag. Only two that lag by none make a barrier.
+    plans = [d.pick({0: 0, 1: 0}, {0: 0, 1: 0}, {0: 0}, {1: 0}, {0: 1}) for _ in range(d.between(1, 3))]
+    with d.nested(f"with T.Kernel(1, threads={sum(sizes)})"):
+        d.emit("t = T.get_thread_binding()")
+        for number, plan in enumerate(plans):
+            d.emit(f"m{number} = T.alloc_barrier({sum(sizes[role] for role in plan)})")
+        for role, size in enumerate(sizes):
+            d.emit(f's{role} = T.alloc_shared((2, {size}), "int32")')
+            d.emit(f"T.fill(s{role}, {role + 1})")
+        for role, size in enumerate(sizes):
+            own = f"(t - {role * sizes[0]})"
+
+            def trade(role=role, size=size, own=own):
+                for _ in range(d.pick(0, 1, 1, 2)):
+                    to, flip = d.between(0, 1), d.pick(0, 1, size - 1, size - 1)
+                    d.emit(f"s{role}[{to}, {own}] = s{role}[{1 - to}, {own} ^ {flip}] * 3 + t + k")
+
+            with d.nested("else" if role else f"if t < {size}"):
+                with d.nested(f"for k in range({trips})"):
+                    for number, plan in enumerate(plans):
+                        lag = plan.get(role)
+                        lines = [f"T.barrier_arrive(m{number})", f"T.barrier_wait(m{number}, (k + {lag}) % 2)"]
+                        for line in [] if lag is None else lines[::-1] if lag else lines:
+                            trade()
+                            d.emit(line)
+                    trade()
+                d.emit(f"T.copy(s{role}, {out.at([str(role), ':', f':{size}'])})")
+    return Case(d.source("sm_90a", {}), frozenset(d.features))

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from inspection import barriers, warp_barriers
+from inspection import barriers, fallback_ids, remarks, warp_barriers
 from numpy.testing import assert_array_equal
 from support import call, ints, poison, rng
 
@@ -116,3 +116,89 @@ def test_threads_that_have_returned_are_not_waited_for_by_their_warp(backend):
 
     t = np.arange(64)
     assert_array_equal(call(pytile.compile(main), poison(64, dtype="int32")), np.where(t % 32 < 16, t ^ 3, 77))
+
+
+@pytest.mark.parametrize("stages, lag, needed", [(2, 0, 1), (3, 1, 1), (2, 1, 1), (1, 0, 2)])
+def test_trips_that_take_turns_at_stages(backend, stages, lag, needed):
+    rows = T.dynamic("rows")
+
+    @T.prim_func
+    def main(x: T.Tensor((rows, 64), "int32"), y: T.Tensor((rows, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            tile, t = T.alloc_shared((stages, 64), "int32"), T.get_thread_binding()
+            for row in range(T.min(rows, 1 << 20) + lag):
+                tile[row % stages, t] = x[row, t]
+                if not lag:
+                    T.sync_threads()
+                if row >= lag:
+                    y[row - lag, t] = tile[(row - lag) % stages, 63 - t]
+                if lag:
+                    T.sync_threads()
+
+    kernel, x = pytile.compile(main), ints(5, 64, dtype="int32", high=999)
+    assert_array_equal(call(kernel, x, poison(5, 64, dtype="int32")), x[:, ::-1])
+    assert counts(kernel) == (needed, 0)
+
+
+@pytest.mark.parametrize("stages", [1, 2, 4])
+@pytest.mark.parametrize("flip, scope", [(0, None), (4, "warp"), (128, "block")])
+def test_threads_that_read_only_what_they_have_copied(backend, stages, flip, scope):
+    @T.prim_func
+    def main(x: T.Tensor((6, 1024), "int32"), y: T.Tensor((1024,), "int32")):
+        with T.Kernel(1, threads=128):
+            row, total = T.alloc_shared(1024, "int32"), T.alloc_fragment(1024, "int32")
+            T.clear(total)
+            for k in T.Pipelined(6, num_stages=stages):
+                T.copy(x[k, :], row, disable_tma=True)
+                for i in T.Parallel(1024):
+                    total[i] += row[(i // 4 ^ flip // 4) * 4 + i % 4]
+            T.copy(total, y)
+
+    kernel, x = pytile.compile(main), ints(6, 1024, dtype="int32", high=999)
+    assert_array_equal(call(kernel, x, poison(1024, dtype="int32")), x.sum(0)[np.arange(1024) ^ flip])
+    assert tuple(map(bool, counts(kernel))) == (scope == "block", scope == "warp")
+    assert "cp_async" in kernel.get_kernel_source()
+
+
+def test_a_scatter_in_a_loop_says_what_its_barrier_is_for():
+    @T.prim_func
+    def main(places: T.Tensor((8, 64), "int32"), y: T.Tensor((512,), "int32")):
+        with T.Kernel(1, threads=64):
+            for k in range(8):
+                y[places[k, T.get_thread_binding()]] = k
+
+    kernel = pytile.compile(main, arch="sm_80")
+    assert fallback_ids(kernel) == ["barrier"] and "`y`" in remarks(kernel, "barrier")
+
+
+@pytest.mark.parametrize("case, needed", [("both wait", 0), ("written late", 2), ("one only arrives", 1)])
+def test_an_mbarrier_at_which_all_arrive_and_wait(hopper, case, needed):
+    @T.prim_func
+    def main(x: T.Tensor((3, 64), "int32"), y: T.Tensor((3, 64), "int32")):
+        with T.Kernel(1, threads=96):
+            tile, t = T.alloc_shared(64, "int32"), T.get_thread_binding()
+            written, read = T.alloc_barrier(96), T.alloc_barrier(96)
+            if t < 64:
+                for k in range(3):
+                    for step in ("arrive", "write") if case == "written late" else ("write", "arrive"):
+                        if step == "write":
+                            tile[t] = x[k, t]
+                        else:
+                            T.barrier_arrive(written)
+                    T.barrier_wait(written, k % 2)
+                    if case == "written late":
+                        T.barrier_arrive(read)
+                    y[k, t] = tile[63 - t]
+                    if case != "written late":
+                        T.barrier_arrive(read)
+                    T.barrier_wait(read, k % 2)
+            else:
+                for k in range(3):
+                    for each in (written, read):
+                        T.barrier_arrive(each)
+                        if case != "one only arrives" or each is read:
+                            T.barrier_wait(each, k % 2)
+
+    kernel, x = pytile.compile(main), ints(3, 64, dtype="int32", high=999)
+    assert_array_equal(call(kernel, x, poison(3, 64, dtype="int32")), x[:, ::-1])
+    assert kernel.get_kernel_source().count("sync_named") == needed

@@ -37,7 +37,7 @@ Pending = dict[Touch, None]  # an ordered set
 _MAX_PENDING = 48  # beyond this, indices are forgotten, so that the walk stays linear
 
 
-@lowering_pass(requires="store_waits", analyses="uniformity", provides="barriers", per_role=True)
+@lowering_pass(requires="rendezvous", analyses="uniformity", provides="barriers", per_role=True)
 def insert_barriers(body: Body, ctx: Context) -> Body:
     if ctx.threads == 1:
         return body
@@ -80,6 +80,7 @@ class _Placer(Flow[Pending]):
         self.scopes: dict[Stmt, Scope] = {
             stmt: max(map(tile_scope, stmt.tiles)) for stmt in staging
         }  # what a pipeline's barriers need
+        self.arrivals = set(ctx.rendezvous.values())
         self.causes: dict[Stmt, tuple[Touch, Touch]] = {}  # of the block's barriers
         self.split: set[Stmt] = set()
         self.private: set[Stmt] = set()  # loops that the threads outside their branch cannot follow
@@ -117,6 +118,10 @@ class _Placer(Flow[Pending]):
         pending = _past(self.barrier_at(stmt), pending)
         if (not pending and not self.records) or isinstance(stmt, ir.Barrier):
             return pending
+        if stmt in self.ctx.rendezvous:
+            return {touch: None for touch in pending if self.ctx.rendezvous[stmt] not in touch.arrivals}
+        if stmt in self.arrivals:
+            return dict.fromkeys(touch._replace(arrivals=touch.arrivals | {stmt}) for touch in pending)
         if syncs_warp(stmt):
             return dict.fromkeys(t if t in self.absent else t._replace(in_warp=True) for t in pending)
         parts, enters, find = self.parts(stmt), self.enters(stmt), self.hazards.touches.of
@@ -198,6 +203,8 @@ class _Placer(Flow[Pending]):
         )
 
     def barrier_at(self, stmt: Stmt) -> Scope | None:
+        if isinstance(stmt, ir.ClusterBarrier) and stmt.arrives and stmt.waits and not stmt.relaxed:
+            return Scope.BLOCK
         return self.scopes.get(stmt, Scope.BLOCK) if isinstance(stmt, ir.Barrier) else self.before.get(stmt)
 
     def narrowed(self, stmt: Stmt) -> Owner:

@@ -89,6 +89,7 @@ class _Handovers(Flow[Uses]):
         self.divergent = set(outermost_divergent(body, ctx))
         self.open = {stmt for stmt in visit.walk(body) if _is_open(stmt, ctx)}
         self.open |= {stmt for stmt in visit.walk(self.divergent) if isinstance(stmt, ir.Barrier)}
+        self.meetings = ctx.rendezvous
         self.by_all = {stmt for role in ctx.roles for stmt in _arrivals_of_all(role, body)}
         self.by_all -= set(visit.walk(self.divergent))
         self.wanted: dict[Stmt, Uses] = {}
@@ -102,6 +103,8 @@ class _Handovers(Flow[Uses]):
             return coming if stmt in self.by_all else self.every  # where some hand over for all, all fence earlier
         if isinstance(stmt, ir.Barrier):
             self.wanted[stmt] = self.wanted.get(stmt, _NONE) | coming
+            return _NONE
+        if stmt in self.meetings:  # whose arrival is the handover
             return _NONE
         if isinstance(stmt, ir.WarpRole):  # whose barriers do not stop the other threads
             is_closed = self.open.isdisjoint(visit.walk(stmt.body))

@@ -47,7 +47,7 @@ class Hazards:
         elif not self._may_meet(earlier, later, same_owner):
             return Scope.THREAD
         else:
-            scope = self.tried(earlier._replace(in_warp=False), later)
+            scope = self.tried(earlier._replace(in_warp=False, arrivals=frozenset()), later)
         if scope is Scope.WARP and earlier.buffer in self.ctx.async_tiles:  # whose fences need barriers
             return Scope.BLOCK
         return Scope.THREAD if scope is Scope.WARP and earlier.in_warp else scope

@@ -19,7 +19,7 @@ from pytile.lower.context import Context
 from pytile.target import VECTOR_BYTES
 
 _ALL_MEMORY = Buffer("memory", dtypes.uint8, (), "global")  # what a fence touches
-_ACTIVE = ir.Atomic, ir.Barrier, ir.Break, ir.Continue
+_ACTIVE = ir.Atomic, ir.Barrier, ir.ClusterBarrier, ir.MBarrierArrive, ir.MBarrierWait, ir.Break, ir.Continue
 _MOST_STAGES = 8
 _MAX_NODES = 64  # a larger value stays behind its name
 
@@ -48,6 +48,7 @@ class Touch(NamedTuple):
     orders: bool = False  # an acquire or a release, which speaks for all global memory
     stale: Stmt | None = None  # the loop in an earlier trip of which it was made
     in_warp: bool = False  # a barrier of its own warp has covered it
+    arrivals: frozenset[Stmt] = frozenset()  # at mbarriers, which every thread has made since
 
     def vague(self) -> Touch:
         owner = self.owner if self.owner and not self.owner.vars else None
