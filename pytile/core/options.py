@@ -21,6 +21,8 @@ class Options:
 
     # These change only speed.
     vectorize: bool = True
+    realign: bool = True
+    dense_stores: bool = True
     swizzle: bool = True
     async_copy: bool = True
     tensor_cores: bool = True
