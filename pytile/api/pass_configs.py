@@ -32,6 +32,7 @@ class PassConfigKey(str, Enum):
     DISABLE_EXTRA_STAGES = "pytile.disable_extra_stages"
     DISABLE_EXTRA_THREADS = "pytile.disable_extra_threads"
     DISABLE_SKIP_MASKS = "pytile.disable_skip_masks"
+    DISABLE_SMALL_TILES = "pytile.disable_small_tiles"
 
     # TileLang's keys that are honoured.
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
@@ -126,6 +127,7 @@ _SWITCHES = {
     PassConfigKey.DISABLE_EXTRA_STAGES: ("extra_stages", False),
     PassConfigKey.DISABLE_EXTRA_THREADS: ("extra_threads", False),
     PassConfigKey.DISABLE_SKIP_MASKS: ("skip_masks", False),
+    PassConfigKey.DISABLE_SMALL_TILES: ("small_tiles", False),
 }
 
 

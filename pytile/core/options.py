@@ -33,6 +33,7 @@ class Options:
     extra_stages: bool = True
     extra_threads: bool = True
     skip_masks: bool = True
+    small_tiles: bool = True
 
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 

@@ -19,7 +19,7 @@ from pytile.lower.instructions import (
     tma_select,
     wgmma,
 )
-from pytile.lower.layouts import infer, masks, pinned, reduce, repair, scan
+from pytile.lower.layouts import collapse, infer, masks, pinned, reduce, repair, scan
 from pytile.lower.passes import LAID_OUT_IR, LOOP_IR, PIPELINED_IR, THREAD_IR, TILE_IR, Stage, schedule
 from pytile.lower.pipelining import pipeline, warp_specialize
 from pytile.lower.prepare import agree, check, inline, shares, speculate, variables, vector_loops, warp_roles
@@ -69,7 +69,7 @@ STAGES = (
         tma_select.select_tma, cp_async.select_cp_async, tma.settle_async_tiles,
     )),
     Stage("layouts", LAID_OUT_IR, (
-        pinned.fit_pinned_loops, infer.infer_layouts, repair.repair_conflicts,
+        pinned.fit_pinned_loops, collapse.collapse_loops, infer.infer_layouts, repair.repair_conflicts,
         reduce.finish_reductions, scan.expand_scans, mma.expand_mmas, wgmma.expand_wgmmas, masks.skip_idle_masks,
     )),
     Stage("sync", LAID_OUT_IR, (

@@ -98,7 +98,7 @@ class Lowering:
             self.remarks.append(ir.Remark("assumption-unused", loc, text))
         snapshots, kernel = snapshot_host_scalars(stmt)
         self.host_names += visit.definitions(snapshots)
-        smaller = clamp_threads(kernel, self.facts, self.target) if self.options.vectorize else kernel
+        smaller = clamp_threads(kernel, self.facts, self.target, self.options)
         if smaller is not kernel and not _counts_threads(kernel):
             text = f"runs on {smaller.threads[0]} of the {math.prod(kernel.threads)} threads: its tiles need no more"
             self.remarks.append(ir.Remark("fewer-threads", kernel.loc, text))

@@ -256,7 +256,7 @@ _SIMPLE = [
     *[vectors.neighbours, vectors.neighbours, vectors.long_rows],
     *[streams.random_words, streams.scheduled],
     *[digits.exchange] * 3,
-    *[walks.walk, walks.walk, walks.walk, walks.scan],
+    *[walks.walk, walks.walk, walks.walk, walks.rows, walks.scan],
     *[warps.exchanges, warps.active_lanes, warps.swaps, warps.named_barriers, copies.trigger],
 ]
 _COMPOUND = [_branch, _loop, _pipeline, _pipeline] * 3 + [_crowded, _by_hand, _by_hand]

@@ -45,6 +45,22 @@ def walk(d):
     d.features.add("walked fragment")
 
 
+def rows(d):
+    """A serial loop over a matrix's rows, whose trips may or may not need each other."""
+    fragment, k, j = _fragment(d), d.name("k"), d.name("i")
+    if len(fragment.shape) != 2:
+        return
+    (m, n), out = fragment.shape, d.allocate("global", fragment.shape, fragment.dtype, fragment.limit)
+    with d.nested(f"for {k} in T.serial({m})", "walked fragment"):
+        for _ in range(d.pick(1, 2)):
+            row, other = d.pick(k, k, d.bind(Index(f"({k} + 1) % {m}", 0, m - 1)).text), d.pick(k, k, f"{m - 1} - {k}")
+            source = d.pick(fragment, d.input(fragment.shape, fragment.dtype, min(fragment.room, 4)))
+            with d.nested(f"for {j} in T.Parallel({n})"):
+                d.emit(f"{fragment.at([k, j])} = {source.at([row, j])}")
+                d.emit(f"{out.at([other, j])} = {fragment.at([k, j])}")
+    fragment.unread = True
+
+
 def scan(d):
     """A whole fragment, whose lines may lie in one warp."""
     fragment, name = _fragment(d), d.pick("cummax", "cummin")

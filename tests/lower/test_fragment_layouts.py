@@ -338,3 +338,39 @@ def test_a_loop_over_part_of_an_accumulator_runs_where_that_part_lies(backend):
         and "fragment-shuffled" not in remark_ids(kernel)
         and "st.shared" not in kernel.get_ptx()
     )
+
+
+def test_a_serial_loop_over_independent_rows_leaves_each_row_to_a_warp(backend):
+    @T.prim_func
+    def main(x: T.Tensor((16, 128), "float32"), scale: T.Tensor((16,), "float32"), y: T.Tensor((16, 128), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, top = T.alloc_fragment((16, 128), "float32"), T.alloc_fragment((16,), "float32")
+            for i in T.serial(16):
+                factor = scale[i]
+                for j in T.Parallel(128):
+                    tile[i, j] = x[i, j] * factor
+            T.reduce_max(tile, top, dim=1)
+            for i in T.serial(16):
+                for j in T.Parallel(128):
+                    tile[i, j] -= top[i]
+                T.copy(tile[i, :], y[i, :])
+
+    kernel, x, scale = pytile.compile(main), ints(16, 128), ints(16)
+    want = x * scale[:, None]
+    assert_array_equal(call(kernel, x, scale, poison(16, 128)), want - want.max(1, keepdims=True))
+    assert_in_registers(kernel)
+    assert access_widths(kernel, "st.global") == {16}
+
+
+@pytest.mark.parametrize("rows", [2, 128])
+def test_much_work_for_few_threads_is_explained(rows):
+    @T.prim_func
+    def main(x: T.Tensor((rows, 512), "float32"), y: T.Tensor((512,), "float32")):
+        with T.Kernel(1, threads=128):
+            T.clear(y)
+            for i in T.Parallel(rows):
+                for j in T.serial(512):
+                    y[i] += x[i, j]
+
+    told = remarks(pytile.compile(main, arch="sm_90a"), "threads-idle")
+    assert "2 of 128 threads" in told and "512 operations" in told if rows == 2 else not told

@@ -168,7 +168,7 @@ def prefer(loop: ir.Parallel, ctx: Context) -> Preference:
     width = min(width, floor_power_of_two(loop.width) if loop.width else _unscattered(along, packed))
     if not loop.width and visit.contains(loop.body, (ir.For, ir.Loop)) and not loop.reductions:
         width = min(width, floor_power_of_two(math.prod(bounds) // ctx.threads))  # long work: keep every thread busy
-    least = width if loop.width or loop.asynchronous else 1
+    least = width if loop.width or loop.asynchronous or not ctx.options.small_tiles else 1
     if any(access.writes and access.buffer in packed and run_axis == axis for access, run_axis, _ in runs):
         width, least = max(width, 2), max(least, 2)  # or each store would be an atomic
     order = (lanes, *(other for other in reversed(range(len(bounds))) if other != lanes))

@@ -37,7 +37,7 @@ _FEW_REGISTERS, _MANY_REGISTERS = 64, 128  # a fragment may grow to the first, o
 _HEAVY = 8  # operations at a point, beside which the width of its accesses counts for little
 
 
-@lowering_pass(requires="pinned_loops", analyses="uniformity", provides="inferred_layouts", per_role=True)
+@lowering_pass(requires="collapsed_loops", analyses="uniformity", provides="inferred_layouts", per_role=True)
 def infer_layouts(body: Body, ctx: Context) -> Body:
     layouts, conflicts = ctx.inferred_layouts, Conflicts(body, ctx)
     layouts.update(ctx.pinned_layouts)

@@ -13,6 +13,7 @@ import math
 from dataclasses import replace
 
 from pytile import ir
+from pytile.core.options import Options
 from pytile.ir import Stmt
 from pytile.irtools import visit
 from pytile.irtools.arith import Facts
@@ -24,13 +25,13 @@ _MANY_BLOCKS = 1024  # with fewer, the GPU may have room for every thread
 _RESIDENT_THREADS = 2048
 
 
-def clamp_threads(kernel: ir.Kernel, facts: Facts, target: Target) -> ir.Kernel:
+def clamp_threads(kernel: ir.Kernel, facts: Facts, target: Target, options: Options) -> ir.Kernel:
     asked = math.prod(kernel.threads)
-    if asked <= WARP or kernel.cluster > 1 or not all(map(_suits_any_threads, kernel.body)):
+    if asked <= WARP or not options.vectorize or kernel.cluster > 1 or not all(map(_suits_any_threads, kernel.body)):
         return kernel
     stmts = list(visit.walk(kernel.body))
     points = max((math.prod(facts.bounds(extent)[1] for extent in _extents(stmt)) for stmt in stmts), default=1)
-    threads = max(WARP, points + -points % WARP)  # further warps could only repeat what these do
+    threads = max(WARP, points + -points % WARP) if options.small_tiles else asked  # more could only repeat the work
     is_many = asked > _LARGE and math.prod(facts.bounds(extent)[1] for extent in kernel.grid) >= _MANY_BLOCKS
     if is_many and not visit.contains(kernel.body, ir.For):
         tiles = [stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "shared"]

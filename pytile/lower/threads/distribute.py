@@ -17,7 +17,7 @@ from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import ceildiv
 from pytile.lower import build
-from pytile.lower.analysis.coalesce import MAX_LANES, floor_power_of_two
+from pytile.lower.analysis.coalesce import MAX_LANES, arithmetic, floor_power_of_two
 from pytile.lower.context import Context
 from pytile.lower.instructions import wgmma
 from pytile.lower.passes import lowering_pass
@@ -25,6 +25,7 @@ from pytile.lower.passes import lowering_pass
 _SHARED_DIVISIONS = 8
 _MAX_UNROLLED_TRIPS = 8
 _MAX_STREAMED_SLOTS = 1024
+_MUCH_WORK = 128  # operations of one thread
 _MAX_UNROLLED_COPIES = 24  # asynchronous copies hold no registers, and fold their addresses when unrolled
 _BYTES_IN_FLIGHT = 32  # for each thread
 
@@ -46,12 +47,24 @@ def distribute_loops(body: Body, ctx: Context) -> Body:
             stmt.loc,
             f"loop over {[ir.static(e) or '?' for e in stmt.extents]}: {stmt.layout}".replace("'", ""),
         )
+        _explain_idle_threads(stmt, stmt.layout, ctx)
         thread_code = (
             _swept(stmt, stmt.layout, ctx) if isinstance(stmt.layout, Sweep) else _held(stmt, stmt.layout, ctx)
         )
         return (ir.ThreadCode(thread_code, loc=stmt.loc),)
 
     return _to_registers(visit.rewrite(body, distribute), lambda held, indices: held.slot(indices), ctx)
+
+
+def _explain_idle_threads(loop: ir.Parallel, layout: Layout | Sweep, ctx: Context) -> None:
+    """Of a loop that gives much work to a few threads."""
+    each = layout.slot_count if isinstance(layout, Layout) else layout.width
+    busy = -(-math.prod(max(ctx.facts.bounds(extent)[1], 1) for extent in loop.extents) // each)
+    if 4 * busy <= ctx.threads and (work := each * arithmetic(loop.body)) >= _MUCH_WORK:
+        cure = "give T.Parallel more points, as with T.reduce_sum or T.cumsum in place of a serial loop"
+        cure = "its fragments' layouts decide that, so pin none, or index them plainly" if each > MAX_LANES else cure
+        text = f"{busy} of {ctx.threads} threads do this loop's work, about {work:,} operations each; {cure}"
+        ctx.remark("threads-idle", loop.loc, text)
 
 
 def _to_registers(body: Body, slot: Callable[[Layout, tuple[Expr, ...]], Expr | int], ctx: Context) -> Body:
