@@ -1,6 +1,7 @@
 """Programs that give their steps to changing sets of threads. Whoever runs them, the steps must act as if in order.
 
-In a `nest`, the compiler orders the steps. In a `relay`, mbarriers pass the turn on, and the text has another order.
+In a `nest` or a `run` of branches, the compiler orders the steps. In a `relay`, mbarriers pass the turn on, and the
+text has another order.
 """
 
 import itertools
@@ -108,6 +109,22 @@ class _Writer:
                 steps.append(Step(self.given(side, inner.text), inner.model))
         return _joined(steps)
 
+    def run(self):
+        """Neighbouring branches on the warp, which may overlap."""
+        cut = self.rng.choice(range(32, self.threads, 32))
+        sides = range(cut), range(cut, self.threads)
+        return _joined([self.if_else(*sides) for _ in range(self.rng.randint(1, 3))])
+
+    def contested(self):
+        """A write to a row that other steps write too, by TMA or by the threads."""
+        a, n, start = self.rng.choice(TILES), self.size, self.rng.choice(["0", "n[0] * 4 - 12"])
+        copy = f'T.copy({a}, y[63, k, {start} : {start} + {n}], prefer_instruction="tma")'
+        choices = [
+            (copy, f"y[63, k] = {a}" if start == "0" else f"y[63, k, :-4] = {a}[4:]"),
+            ("if n[0] > 1: T.fill(y[63, k, 2:], k + 5)", "y[63, k, 2:] = k + 5"),
+        ]
+        return Step(*self.rng.choice(choices))
+
     def leaves(self, threads, depth):
         cuts = range(threads.start + 32, threads.stop, 32)
         if not depth or not cuts:
@@ -131,7 +148,7 @@ class _Writer:
             runners = [everyone] if stretch == 1 else self.rng.choices(leaves, k=self.rng.randint(2, 5))
             stretches.append(range(len(owners), len(owners) + len(runners)))
             owners += runners
-        steps = [self.step(threads) for threads in owners]
+        steps = [self.contested() if self.rng.random() < 0.35 else self.step(threads) for threads in owners]
 
         def turn(at):
             wait, arrival = f"T.barrier_wait(turns[{at}], k + {int(at == 0)})", f"turns[{(at + 1) % len(owners)}]"
@@ -150,9 +167,11 @@ class _Writer:
 
 def program(rng):
     writer, waits = _Writer(rng), rng.random() < 0.4
-    work = writer.relay() if waits else writer.nest(range(writer.threads), 2)
-    if not waits and rng.random() < 0.6:
-        work = Step(*(_under("for k in range(n[0])", text) for text in work))
+    if waits or rng.random() < 0.3:
+        work = writer.relay() if waits else writer.run()
+    else:
+        work = writer.nest(range(writer.threads), 2)
+        work = Step(*(_under("for k in range(n[0])", text) for text in work)) if rng.random() < 0.6 else work
     lines = [
         "tx, k = T.get_thread_binding(), 0",
         *(

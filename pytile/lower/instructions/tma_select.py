@@ -128,16 +128,11 @@ def _choose(body: Body, ctx: Context) -> dict[Stmt, tuple[Region, Region]]:
 
     def decline_mixed_writes() -> None:
         """Other writes to its tensor must wait for the whole of a store, so TMA takes it only where that is rare."""
-        for stmts in (body, *(inner for stmt in visit.walk(body) for inner in visit.bodies(stmt))):
-            if stores := [stmt for stmt in stmts if stmt in chosen and chosen[stmt][1].buffer.scope == "global"]:
-                beside = visit.written(
-                    s for s in stmts if s not in chosen and isinstance(s, (*ir.BLOCK_WIDE, ir.Store))
-                )
-                for store in stores:
-                    tile, tensor = (region.buffer for region in chosen[store])
-                    # A role that hands the tile on waits for the store there in any case.
-                    if tensor.storage in beside or (tensor.storage in ctx.foreign and tile not in ctx.foreign):
-                        refuse(store, f"not every write to `{tensor.name}` is by TMA")
+        for store, beside in _writes_beside_stores(body, chosen, ctx).items():
+            tile, tensor = (region.buffer for region in chosen[store])
+            is_handed_on = tile in ctx.foreign and ctx.options.mixed_tma_stores  # which waits for the store in any case
+            if tensor.storage in beside or (tensor.storage in ctx.foreign and not is_handed_on):
+                refuse(store, f"not every write to `{tensor.name}` is by TMA")
 
     decline(lambda src, dst: tma.legal_layouts(src, dst, ctx))
     if any(loop.unawaited for loop in chosen) and _others_wait_for_stores(body, ctx):
@@ -147,6 +142,22 @@ def _choose(body: Body, ctx: Context) -> dict[Stmt, tuple[Region, Region]]:
         decline(lambda src, dst: tma.claim([(src, dst)], ctx))  # one copy's layout may rule out another's
         decline_mixed_writes()
     return chosen
+
+
+def _writes_beside_stores(
+    body: Body, chosen: dict[Stmt, tuple[Region, Region]], ctx: Context
+) -> dict[Stmt, set[Buffer]]:
+    """For each chosen store, what the threads write whenever it runs."""
+    stores = {loop for loop, (_, dst) in chosen.items() if dst.buffer.scope == "global"}
+    if not stores or not ctx.options.mixed_tma_stores:
+        rest = visit.written(visit.rewrite(body, lambda stmt: () if stmt in chosen else None)) if stores else set()
+        return {loop: rest for loop in chosen if loop in stores}
+    found = {}
+    for stmts in (body, *(inner for stmt in visit.walk(body) for inner in visit.bodies(stmt))):
+        if not stores.isdisjoint(stmts):
+            beside = visit.written(s for s in stmts if s not in chosen and isinstance(s, (*ir.BLOCK_WIDE, ir.Store)))
+            found |= {stmt: beside for stmt in stmts if stmt in stores}
+    return found
 
 
 def _others_wait_for_stores(body: Body, ctx: Context) -> bool:

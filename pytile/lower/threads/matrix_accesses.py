@@ -78,7 +78,8 @@ class _Pieces:
         if isinstance(first, ir.Store) and not others and ctx.target.has_tma and layout.replicas == 1:
             if first.buffer not in first.value.loaded and self.axis_in_rows(first.buffer, first.indices) is not None:
                 self.store = first
-        if self.store or (not any(buffer.in_memory for buffer in written) and _is_arithmetic(loop.body)):
+        stays_in_registers = not any(buffer.in_memory for buffer in written) and _is_arithmetic(loop.body)
+        if ctx.options.matrix_loads and (self.store or stays_in_registers):
             reads = dict.fromkeys(a for _, a in visit.certain_accesses(loop.body) if a.reads and a.indices)
             found = (ir.Load(read.buffer, read.indices or ()) for read in reads)
             self.loads = [load for load in found if self.axis_in_rows(load.buffer, load.indices) is not None]
