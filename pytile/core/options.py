@@ -32,6 +32,8 @@ class Options:
     row_clusters: bool = True
     extra_stages: bool = True
     extra_threads: bool = True
+    matrix_loads: bool = True
+    mixed_tma_stores: bool = True
     skip_masks: bool = True
     small_tiles: bool = True
 
