@@ -165,7 +165,8 @@ def prefer(loop: ir.Parallel, ctx: Context) -> Preference:
     widths = [width for _, run_axis, width in deciding if run_axis == axis]
     width = min(max(widths, default=1), floor_power_of_two(bounds[axis]))
     along = [access for access, run_axis, _ in in_global if run_axis == axis]
-    width = min(width, floor_power_of_two(loop.width) if loop.width else _unscattered(along, packed))
+    if loop.width or ctx.options.dense_stores:
+        width = min(width, floor_power_of_two(loop.width) if loop.width else _unscattered(along, packed))
     if not loop.width and visit.contains(loop.body, (ir.For, ir.Loop)) and not loop.reductions:
         width = min(width, floor_power_of_two(math.prod(bounds) // ctx.threads))  # long work: keep every thread busy
     least = width if loop.width or loop.asynchronous or not ctx.options.small_tiles else 1
