@@ -137,7 +137,7 @@ class Sites:
             usage = layout.Usage(run, across, reduced, spans, in_warp)
             return layout.coalesced(site.shape, threads, order, width, site.may_replicate, usage)
 
-        alike = (self.wish(other) for other in self.all if other.shape == site.shape)
+        alike = (self.wish(other) for other in self.all if other.shape == site.shape and self.ctx.options.dense_stores)
         wanted = min((other.width for other in alike if other.urgency == 2 and other.width >= 4), default=wish.width)
         choices, width = [of_width(wish.width)], wish.width
         while width > wish.least and (width > wanted or 2 * math.prod(site.shape) <= choices[-1].slot_count * threads):
