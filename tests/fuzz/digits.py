@@ -51,12 +51,24 @@ class _Trade:
         d = self.d
         for _ in range(d.between(1, 3)):
             kind = d.pick(
-                "threads", "threads", "threads", "parallel", "loop", "loop", "branch", "sync", "pipeline", "barrier"
+                "threads",
+                "threads",
+                "threads",
+                "parallel",
+                "loop",
+                "loop",
+                "branch",
+                "sync",
+                "pipeline",
+                "barrier",
+                "pace",
             )
             if kind == "loop" and len(counters) < 2:
                 name, bounds = d.name("k"), d.scalar(3).text if d.chance(30) else d.pick("2", "3", "1, 8, 3")
                 with d.nested(f"for {name} in range({bounds})"):
                     self.steps([*counters, name])
+            elif kind == "pace":
+                self.at_own_pace(counters)
             elif kind == "pipeline":
                 self.pipeline(counters)
             elif kind == "barrier":
@@ -76,6 +88,14 @@ class _Trade:
                     self.threads(counters)
             else:
                 self.threads(counters)
+
+    def at_own_pace(self, counters):
+        """A loop that warps, or lanes, leave at different times."""
+        d, k = self.d, self.d.name("k")
+        with d.nested(f"if {self.condition(counters) if d.chance(25) else True}"):
+            with d.nested(f"for {k} in range({d.thread.text} // {d.pick(32, 32, 32, 64, 8)} % 3 + 1)"):
+                for _ in range(d.between(1, 2)):
+                    self.threads([*counters, k])
 
     def condition(self, counters):
         d, thread = self.d, self.d.thread.text

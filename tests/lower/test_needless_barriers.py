@@ -202,3 +202,20 @@ def test_an_mbarrier_at_which_all_arrive_and_wait(hopper, case, needed):
     kernel, x = pytile.compile(main), ints(3, 64, dtype="int32", high=999)
     assert_array_equal(call(kernel, x, poison(3, 64, dtype="int32")), x[:, ::-1])
     assert kernel.get_kernel_source().count("sync_named") == needed
+
+
+@pytest.mark.parametrize("flip", [31, 63])
+def test_warps_that_each_take_rows_at_their_own_pace(backend, flip):
+    @T.prim_func
+    def main(x: T.Tensor((8, 32), "int32"), rows: T.int32, y: T.Tensor((8, 32), "int32")):
+        with T.Kernel(1, threads=128):
+            tile, t = T.alloc_shared(128, "int32"), T.get_thread_binding()
+            for row in range(t // 32, rows, 4):
+                tile[t] = x[row, t % 32]
+                tile[t] += tile[t ^ flip] * 2
+                y[row, t % 32] = tile[t ^ 1]
+
+    kernel, x, t = pytile.compile(main), ints(8, 32, dtype="int32", high=999), np.arange(256)
+    want = (x.ravel() + 2 * x.ravel()[t ^ flip])[t ^ 1].reshape(8, 32)
+    assert_array_equal(call(kernel, x, 6, poison(8, 32, dtype="int32"))[:6], want[:6])
+    assert (barriers(kernel) == 0) == (not fallback_ids(kernel)) == (flip == 31)

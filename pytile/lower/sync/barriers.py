@@ -30,7 +30,7 @@ from pytile.lower.passes import lowering_pass
 from pytile.lower.sync.hazards import Hazards
 from pytile.lower.sync.touches import Owner, Touch
 from pytile.lower.sync.trial import Scope
-from pytile.lower.sync.warp_scope import syncs_warp
+from pytile.lower.sync.warp_scope import is_warp_loop, syncs_warp
 from pytile.target import WARP
 
 Pending = dict[Touch, None]  # an ordered set
@@ -73,6 +73,7 @@ class _Placer(Flow[Pending]):
         self.ctx, self.hazards = ctx, Hazards(body, ctx)
         self.owner, self.records = Owner("thread", (ctx.thread,)), True
         self.guards: tuple[Expr, ...] = ()
+        self.in_warp_loop = False
         self.absent: Pending = {}  # made before a branch, by lanes that may not be in it
         self.before: dict[Stmt, Scope] = {}
         staging = (stmt for stmt in self.hazards.touches.stmts if isinstance(stmt, ir.Barrier) and stmt.tiles)
@@ -82,7 +83,7 @@ class _Placer(Flow[Pending]):
         }  # what a pipeline's barriers need
         self.arrivals = set(ctx.rendezvous.values())
         self.causes: dict[Stmt, tuple[Touch, Touch]] = {}  # of the block's barriers
-        self.split: set[Stmt] = set()
+        self.split: dict[Stmt, Scope] = {}
         self.private: set[Stmt] = set()  # loops that the threads outside their branch cannot follow
 
     def parts(self, stmt: Stmt) -> bool:
@@ -106,7 +107,11 @@ class _Placer(Flow[Pending]):
         widest = Scope.THREAD
         for later in touches:
             for earlier in pending:
+                if earlier.in_warp and self.in_warp_loop:
+                    continue
                 widest = max(widest, self.hazards.scope(earlier, later))
+                if widest and self.in_warp_loop:
+                    return Scope.WARP
                 if widest is Scope.BLOCK or (widest and self.ctx.kernel.has_returns):
                     self.causes[stmt] = earlier, later
                     return Scope.BLOCK
@@ -132,10 +137,13 @@ class _Placer(Flow[Pending]):
             self.before[stmt] = scope
             pending = _past(scope, pending)
         if not self.records or isinstance(stmt, ir.TmaStore):  # whose wait brings its own barrier
-            return {} if stmt in self.split else pending
-        if isinstance(stmt, ir.Store) and self.reads_what_others_write(stmt, touches):
-            self.split.add(stmt)
-            return dict.fromkeys(touch for touch in touches if touch.writes)
+            return _past(self.split.get(stmt), pending)
+        if isinstance(stmt, ir.Store) and (scope := self.reads_what_others_write(stmt, touches)):
+            self.split[stmt] = scope
+            pending = _past(scope, self.join(pending, dict.fromkeys(touch for touch in touches if not touch.writes)))
+            return self.join(pending, dict.fromkeys(touch for touch in touches if touch.writes))
+        if parts and isinstance(stmt, ir.For) and is_warp_loop(stmt):
+            self.warp_loop(stmt)
         made = find(stmt, owner, self.guards, inside=False) if parts and enters else touches
         in_flight = isinstance(stmt, ir.TmaLoad) or (isinstance(stmt, ir.Parallel) and stmt.asynchronous)
         return self.join(pending, dict.fromkeys(touch for touch in made if not (in_flight and touch.writes)))
@@ -187,6 +195,12 @@ class _Placer(Flow[Pending]):
         )
         return self.join(after, survivors if runs else pending)
 
+    def warp_loop(self, loop: ir.For) -> None:
+        """Each warp goes through it at its own pace, and no two meet there. Its head covers the back edge."""
+        self.in_warp_loop = True
+        self.forward(loop.body, {})
+        self.in_warp_loop = False
+
     def aged(self, pending: Pending, loop: ir.For | ir.Loop) -> Pending:
         """As a later trip finds them. If every trip has a barrier, that is the next one, which tells stages apart."""
         touches = self.hazards.touches
@@ -219,10 +233,10 @@ class _Placer(Flow[Pending]):
             stmt = stmt.then[0]
         return self.owner
 
-    def reads_what_others_write(self, store: ir.Store, touches: list[Touch]) -> bool:
+    def reads_what_others_write(self, store: ir.Store, touches: list[Touch]) -> Scope:
         own = None if _reads_other_half(store) else (store.buffer, store.indices)
         reads = [t for t in touches if not t.writes and (t.buffer, t.indices) != own]
-        return bool(self.needed(store, reads, (touch for touch in touches if touch.writes)))
+        return self.needed(store, reads, (touch for touch in touches if touch.writes))
 
 
 def _merge(store: ir.Store) -> ir.Op | None:
@@ -248,7 +262,7 @@ class _Inserter:
     def __init__(self, placer: _Placer) -> None:
         self.placer, self.inserted = placer, list[Stmt]()
 
-    def barrier(self, before: Stmt, scope: Scope = Scope.BLOCK) -> Stmt:
+    def barrier(self, before: Stmt, scope: Scope) -> Stmt:
         barrier = ir.Barrier(loc=before.loc) if scope is Scope.BLOCK else ir.Call("sync_warp", loc=before.loc)
         self.inserted.append(barrier)
         return barrier
@@ -268,6 +282,8 @@ class _Inserter:
                 continue
             count = len(self.inserted)
             new = stmt if isinstance(stmt, ir.BLOCK_WIDE) else visit.map_bodies(stmt, self.block)
+            if is_warp_loop(stmt) and self.placer.parts(stmt):  # which whole warps reach, under any branch
+                del self.inserted[count:]
             if isinstance(new, ir.If) and self.must_open(stmt, self.inserted[count:]):
                 result += self.opened(new, ir.TRUE)
             else:
@@ -301,4 +317,4 @@ class _Inserter:
         if merge:
             halves = (held.get(expr, expr) for expr in merge.args[1:])
             settled = replace(settled, value=ir.op(merge.name, ir.Load(store.buffer, settled.indices), *halves))
-        return (*lets, self.barrier(store), settled)
+        return (*lets, self.barrier(store, self.placer.split[store]), settled)

@@ -39,8 +39,10 @@ class _Use(NamedTuple):
     phase: int = 0  # a barrier of the warp lies between any two accesses for which this differs
 
 
-def exchanged_buffer(loop: Stmt, guards: tuple[Expr, ...], kernel: Body, ctx: Context) -> Buffer | None:
-    """A buffer that needs a barrier within the loop, which stands under `guards`."""
+def exchanged_buffer(
+    loop: Stmt, guards: tuple[Expr, ...], kernel: Body, ctx: Context, across_warps: bool = False
+) -> Buffer | None:
+    """A buffer that needs a barrier within the loop, which stands under `guards`; or one that needs the block's."""
     tiles = [s.buffer for s in visit.walk([loop]) if isinstance(s, ir.Allocate) and s.buffer.scope == "shared"]
     if len(tiles) > 1:  # they may be given the same bytes
         return tiles[0]
@@ -51,7 +53,7 @@ def exchanged_buffer(loop: Stmt, guards: tuple[Expr, ...], kernel: Body, ctx: Co
     found = (use._replace(phase=n) for n, part in _phases(loop, ctx) for use in finder.uses(part, guards))
     uses = dict.fromkeys(use for use in found if ctx.may_change(use.buffer, written))
     pairs = ((a, b) for a in uses if a.writes for b in uses if ctx.may_alias(a.buffer, b.buffer))
-    return next((a.buffer for n, (a, b) in enumerate(pairs) if n > _MAX_PAIRS or finder.meet(a, b)), None)
+    return next((a.buffer for n, (a, b) in enumerate(pairs) if n > _MAX_PAIRS or finder.meet(a, b, across_warps)), None)
 
 
 def _phases(loop: Stmt, ctx: Context) -> list[tuple[int, Body]]:
@@ -133,11 +135,11 @@ class _Finder:
     def by_thread(self, expr: Expr) -> Any:
         return index_values(expr, {self.ctx.thread: np.arange(self.ctx.threads)})
 
-    def meet(self, a: _Use, b: _Use) -> bool:
+    def meet(self, a: _Use, b: _Use, across_warps: bool) -> bool:
         if a.commutes is not None and a.commutes == b.commutes:
             return False
         pairs = ~np.eye(self.ctx.threads, dtype=bool)  # the thread of `a` down the rows, and that of `b` along them
-        if a.phase != b.phase:
+        if across_warps or a.phase != b.phase:
             warps = np.arange(self.ctx.threads) // WARP
             pairs &= warps[:, None] != warps
         for guards, allowed in ((a.guards, pairs.T), (b.guards, pairs)):

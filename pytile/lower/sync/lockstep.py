@@ -7,8 +7,9 @@
                                                if staying: s[tid] = s[trip]
 
 The vote goes through shared memory, so that the barrier pass orders it like any other exchange, in a role too.
-A loop in which no two threads can meet at an element stays as it is. Threads that have returned stay in the
-same way, for the barriers that the others still come to.
+A loop in which no two threads can meet at an element stays as it is. So does one that whole warps leave, if only their
+own lanes meet; its trips begin with the warp's barrier, and the barrier pass adds any others of that kind.
+Threads that have returned stay in the same way, for the barriers that the others still come to.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from pytile.core import dtypes
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import fits, negate
-from pytile.lower.analysis.uniformity import diverges, ends_on_data
+from pytile.lower.analysis.uniformity import diverges, ends_on_data, parts_warps
 from pytile.lower.build import guarded, when
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
@@ -46,25 +47,57 @@ class _Flags(NamedTuple):
     per_role=True,
 )
 def keep_threads_together(body: Body, ctx: Context) -> Body:
-    chosen = set(_loops_that_need_all(body, body, ctx, ())) if ctx.threads > 1 else set()
-    return tuple(Predicator(chosen, ctx).block(body, ir.TRUE, None)) if chosen else body
+    warp_loops: set[Stmt] = set()
+    chosen = set(_loops_that_need_all(body, body, ctx, (), warp_loops)) if ctx.threads > 1 else set()
+    body = tuple(Predicator(chosen, ctx).block(body, ir.TRUE, None)) if chosen else body
+
+    def mark(loop: Stmt) -> Body | None:
+        if not isinstance(loop, ir.For) or loop not in warp_loops:
+            return None
+        return (replace(loop, body=(ir.Call("sync_warp", loc=loop.loc), *loop.body)),)
+
+    return visit.rewrite(body, mark) if warp_loops else body
 
 
-def _loops_that_need_all(body: Body, kernel: Body, ctx: Context, guards: tuple[Expr, ...]) -> Iterator[Stmt]:
-    """`guards` are the conditions of the branches around `body` that only some threads take."""
+def _suits_a_warp(loop: Stmt, guards: tuple[Expr, ...], kernel: Body, ctx: Context) -> bool:
+    """Whether whole warps go through a loop, and no two of them meet in it."""
+    if not isinstance(loop, ir.For) or not _is_plain(loop) or ir.TRUE in guards or ctx.kernel.has_returns:
+        return False
+    if any(parts_warps(stmt, ctx) for stmt in (loop, *(ir.If(guard, ()) for guard in guards))):
+        return False
+    if visit.contains(loop.body, (ir.Loop, ir.Break, ir.Continue)) or not visit.written([loop]).isdisjoint(
+        ctx.async_tiles
+    ):
+        return False
+    inner = (stmt for stmt in visit.walk(loop.body) if isinstance(stmt, ir.For))
+    return not any(diverges(stmt, ctx) for stmt in inner) and not exchanged_buffer(loop, guards, kernel, ctx, True)
+
+
+def _loops_that_need_all(
+    body: Body, kernel: Body, ctx: Context, guards: tuple[Expr, ...], warp_loops: set[Stmt]
+) -> Iterator[Stmt]:
+    """`guards` are the conditions of the branches around `body` that only some threads take.
+
+    The loops that need only all of a warp are added to `warp_loops`.
+    """
     for stmt in body:
         if isinstance(stmt, ir.If):
             if ctx.kernel.has_returns and visit.contains([stmt], _BARRIERS) and diverges(stmt, ctx):
                 yield stmt
             sides = (stmt.then, stmt.condition), (stmt.otherwise, negate(stmt.condition))
             for side, condition in sides:
-                yield from _loops_that_need_all(side, kernel, ctx, guards + (condition,) * diverges(stmt, ctx))
+                yield from _loops_that_need_all(
+                    side, kernel, ctx, guards + (condition,) * diverges(stmt, ctx), warp_loops
+                )
         elif isinstance(stmt, (ir.For, ir.Loop)):
             if not (diverges(stmt, ctx) or (guards and ends_on_data(stmt))):
-                yield from _loops_that_need_all(stmt.body, kernel, ctx, guards)
+                yield from _loops_that_need_all(stmt.body, kernel, ctx, guards, warp_loops)
             elif visit.contains(stmt.body, _BARRIERS):
                 yield from _with_inner_loops(stmt, kernel, ctx, guards)
             elif ctx.options.barriers and (buffer := exchanged_buffer(stmt, guards, kernel, ctx)):
+                if _suits_a_warp(stmt, guards, kernel, ctx):
+                    warp_loops.add(stmt)
+                    continue
                 text = (
                     f"all threads stay in this loop until the last is done: they may share elements of `{buffer.name}`"
                 )
@@ -74,7 +107,7 @@ def _loops_that_need_all(body: Body, kernel: Body, ctx: Context, guards: tuple[E
 
 def _with_inner_loops(loop: ir.For | ir.Loop, kernel: Body, ctx: Context, guards: tuple[Expr, ...]) -> Iterator[Stmt]:
     yield loop
-    yield from _loops_that_need_all(loop.body, kernel, ctx, (*guards, ir.TRUE))
+    yield from _loops_that_need_all(loop.body, kernel, ctx, (*guards, ir.TRUE), set())
 
 
 def _is_plain(stmt: Stmt) -> bool:

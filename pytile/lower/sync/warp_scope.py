@@ -18,3 +18,10 @@ ALL_LANES = ir.const(-1, dtypes.uint32)
 
 def syncs_warp(stmt: Stmt) -> bool:
     return Trait.WARP_BARRIER in stmt.traits and visit.operands(stmt) == [ALL_LANES]
+
+
+def is_warp_loop(stmt: Stmt) -> bool:
+    """Whether `lockstep` has begun a loop's trips with the warp's barrier: no two warps meet in it."""
+    head = stmt.body[0] if isinstance(stmt, ir.For) and stmt.body else stmt
+    is_marked = head is not stmt and Trait.WARP_BARRIER in head.traits and not visit.operands(head)
+    return is_marked and not visit.jumps_out(visit.bodies(stmt)[0])
