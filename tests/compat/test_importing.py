@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -156,3 +157,15 @@ def test_outside_a_kernel_its_own_names_show_no_frames(T):
         with pytest.raises(pytile.CompileError) as caught:
             function("a", "b")
         assert len(traceback.extract_tb(caught.value.__traceback__)) <= 1 + (sys.version_info < (3, 11))
+
+
+def test_every_name_that_the_manual_lists_is_there(tilelang):
+    page = (ROOT / "docs/tilelang.md").read_text("utf-8")
+    tables = page[page.index("## Modules") : page.index("### TileLang's meanings")]
+    listed = [
+        (module or "tilelang.language", name)
+        for module, names in re.findall(r"^\| (?:`([\w.]+)`|[^|`]+) \|(.*)", tables, re.M)
+        for name in re.findall(r"`(\w+)`", names)
+    ]
+    assert len(listed) > 150
+    assert [each for each in listed if not hasattr(importlib.import_module(each[0]), each[1])] == []

@@ -33,7 +33,7 @@ negate(b := a.copy())
 assert (b == -a).all()
 """,
     "docs/testing.md": "import sys; sys.exit(pytest.main([__file__, '-p', 'pytest_pytile', '-k', 'interpret']))",
-    "docs/tilelang.md": "import tilelang.language; assert tilelang.language.exp is pytile.language.exp",
+    "docs/tilelang.md": "import tilelang.language; assert tilelang.language.empty is pytile.language.empty",
     "docs/tuning.md": "assert [trial.config['rows'] for trial in best.trials if trial.reason] == [512, 512]",
     "docs/warps.md": """
 import os, numpy
