@@ -139,10 +139,9 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
 
     warp, find_warp = build.warp_index(ctx)
 
-    exposure = _Exposure(body)
+    exposure, ages = _Exposure(body), _Ages(body)
 
     def block(stmts: Body, in_scope: list[Buffer]) -> Iterator[Stmt]:
-        started: list[Buffer] = []
         finished: list[Buffer] = []  # by an earlier wait of this body
         stmts, chains = _chained(stmts)
         for position, stmt in enumerate(stmts):
@@ -151,12 +150,12 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
                 in_scope = [*in_scope, stmt.buffer]
             if isinstance(stmt, ir.Gemm):
                 results = [gemm.c.buffer for gemm in chains[stmt]]
-                (started if stmt.asynchronous else ready).extend(results)
+                ready = [] if stmt.asynchronous else results
                 finished = [c for c in finished if c not in results]
                 yield ir.ThreadCode(tuple(_expand_chain(chains[stmt], results, warp, ctx)), loc=stmt.loc)
             elif isinstance(stmt, ir.WgmmaWait) and gemms:
-                running = started[-stmt.pending :] if stmt.pending else []
-                ready = [c for c in in_scope if c not in running and c not in finished]
+                ending, running = ages.at(stmt)
+                ready = [c for c in in_scope if c in ending or (c not in running and c not in finished)]
                 finished += ready
                 if _overlaps_work(stmts[:position]):
                     yield ir.ThreadCode((ir.Call("end_block"),), loc=stmt.loc)
@@ -202,6 +201,38 @@ def _overlaps_work(before: Body) -> bool:
             return works and isinstance(stmt, ir.WgmmaWait) and stmt.pending > 0
         works |= isinstance(stmt, ir.Parallel)
     return False
+
+
+_Flying = frozenset[tuple[Buffer, int]]
+
+
+class _Ages(Flow[_Flying]):
+    """Forwards: the accumulators that may be in flight, each with the number of GEMMs that have started since."""
+
+    def __init__(self, body: Body) -> None:
+        super().__init__()
+        self.before: dict[Stmt, _Flying] = {}
+        if waits := [stmt.pending for stmt in visit.walk(body) if isinstance(stmt, ir.WgmmaWait)]:
+            self.oldest = max(waits)
+            self.forward(body, frozenset())
+
+    def at(self, wait: ir.WgmmaWait) -> tuple[set[Buffer], set[Buffer]]:
+        """Those that a wait may finish, and those that it may leave running."""
+        flying = self.before.get(wait, frozenset())
+        return {c for c, age in flying if age >= wait.pending}, {c for c, age in flying if age < wait.pending}
+
+    def enters(self, stmt: Stmt) -> bool:
+        return visit.contains([stmt], (ir.Gemm, ir.WgmmaWait, ir.Break, ir.Continue))
+
+    def transfer(self, stmt: Stmt, flying: _Flying) -> _Flying:
+        if isinstance(stmt, ir.WgmmaWait):
+            self.before[stmt] = flying | self.before.get(stmt, flying)
+            return frozenset((c, age) for c, age in flying if age < stmt.pending)
+        if not isinstance(stmt, ir.Gemm):
+            return flying
+        step = 1 if stmt.asynchronous else self.oldest
+        older = frozenset((c, min(age + step, self.oldest)) for c, age in flying if c is not stmt.c.buffer)
+        return older | {(stmt.c.buffer, 0)} if stmt.asynchronous else older
 
 
 class _Exposure(Flow[frozenset[Buffer]]):
