@@ -26,6 +26,7 @@ class PassConfigKey(str, Enum):
     DISABLE_TMA = "pytile.disable_tma"
     DISABLE_WGMMA = "pytile.disable_wgmma"
     DISABLE_WARP_SPECIALIZE = "pytile.disable_warp_specialize"
+    DISABLE_REDUCE_SCATTER = "pytile.disable_reduce_scatter"
     DISABLE_ROW_CLUSTERS = "pytile.disable_row_clusters"
     DISABLE_MATRIX_LOADS = "pytile.disable_matrix_loads"
     DISABLE_MIXED_TMA_STORES = "pytile.disable_mixed_tma_stores"
@@ -121,6 +122,7 @@ _SWITCHES = {
     PassConfigKey.TL_DISABLE_WGMMA: ("wgmma", False),
     PassConfigKey.DISABLE_WARP_SPECIALIZE: ("warp_specialize", False),
     PassConfigKey.TL_DISABLE_WARP_SPECIALIZED: ("warp_specialize", False),
+    PassConfigKey.DISABLE_REDUCE_SCATTER: ("reduce_scatter", False),
     PassConfigKey.DISABLE_ROW_CLUSTERS: ("row_clusters", False),
     PassConfigKey.DISABLE_MATRIX_LOADS: ("matrix_loads", False),
     PassConfigKey.DISABLE_MIXED_TMA_STORES: ("mixed_tma_stores", False),

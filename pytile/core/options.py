@@ -30,6 +30,7 @@ class Options:
     wgmma: bool = True
     warp_specialize: bool = True
     row_clusters: bool = True
+    reduce_scatter: bool = True
     extra_stages: bool = True
     extra_threads: bool = True
     matrix_loads: bool = True

@@ -96,8 +96,8 @@ class _Reduction:
         self.by_warps, self.dealt = (Layout.of(self.scratch.extents, each, self.held.slots) for each in (digits, dealt))
         is_word = part.dtype in (dtypes.int32, dtypes.uint32) and op != "mul"
         is_float_extremum = part.dtype is dtypes.float32 and op.startswith(("max", "min"))
-        self.has_redux = lane_bits == WARP - 1 and (is_word or is_float_extremum)
-        self.halvings = self.best_halvings()
+        self.has_redux = ctx.options.reduce_scatter and lane_bits == WARP - 1 and (is_word or is_float_extremum)
+        self.halvings = self.best_halvings() if ctx.options.reduce_scatter else 0
 
     def best_halvings(self) -> int:
         """How often a reduce-scatter halves a lane's values; 0 unless that pays for its longer chain."""

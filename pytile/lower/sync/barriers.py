@@ -56,7 +56,7 @@ def _explain(body: Body, placer: _Placer, ctx: Context) -> None:
         earlier, later = placer.causes[stmt]
         names = " and ".join(dict.fromkeys(f"`{touch.buffer.name}`" for touch in (earlier, later)))
         text = f"all warps wait for each other here in every trip: two threads may meet in {names}"
-        is_hidden = later.buffer.scope == "global" and not (earlier.orders or later.orders)
+        is_hidden = later.buffer.scope == "global" and not any(t.atomic or t.orders for t in (earlier, later))
         if is_hidden:
             text += "; if they never do, index it by the thread or the trip, or set tl.disable_thread_storage_sync"
         ctx.remark("barrier", stmt.loc, text, is_hidden)
@@ -77,7 +77,7 @@ class _Placer(Flow[Pending]):
         self.absent: Pending = {}  # made before a branch, by lanes that may not be in it
         self.before: dict[Stmt, Scope] = {}
         staging = (stmt for stmt in self.hazards.touches.stmts if isinstance(stmt, ir.Barrier) and stmt.tiles)
-        tile_scope = functools.cache(lambda tile: self.hazards.tile_scope(tile, body))
+        tile_scope = functools.cache(self.hazards.tile_scope)
         self.scopes: dict[Stmt, Scope] = {
             stmt: max(map(tile_scope, stmt.tiles)) for stmt in staging
         }  # what a pipeline's barriers need

@@ -22,7 +22,7 @@ from pytile.target import WARP
 
 class Hazards:
     def __init__(self, body: Body, ctx: Context) -> None:
-        self.ctx, self.touches = ctx, Touches(body, ctx)
+        self.ctx, self.body, self.touches = ctx, body, Touches(body, ctx)
         self.by_hand = set() if ctx.options.barriers else _ordered_by_hand(ctx.kernel.body)
         self.tried = functools.cache(lambda earlier, later: tried_scope(earlier, later, self.touches))
 
@@ -52,12 +52,17 @@ class Hazards:
             return Scope.BLOCK
         return Scope.THREAD if scope is Scope.WARP and earlier.in_warp else scope
 
-    def tile_scope(self, tile: Buffer, body: Body) -> Scope:
+    @functools.cached_property
+    def _by_tile(self) -> dict[Buffer, list[Touch]]:
+        return self.touches.by_tile(_units(self.body))
+
+    def tile_scope(self, tile: Buffer) -> Scope:
         """Who may meet, at any time, at the elements that cp.async brings to a tile."""
         if not self.ctx.options.barriers or self.ctx.kernel.has_returns or tile in self.ctx.foreign:
             return Scope.BLOCK
-        widest, others = Scope.THREAD, list(self.touches.of_tile(tile, _units(body)))
-        for other in sorted(others, key=lambda touch: (touch.by is not None, touch.writes)):  # the likeliest first
+        widest = Scope.THREAD
+        others = sorted(self._by_tile.get(tile, ()), key=lambda touch: (touch.by is not None, touch.writes))
+        for other in map(self.touches.at_any_time, others):  # the likeliest to meet come first
             for write in self.touches.landing(tile):
                 if (widest := max(widest, self.scope(write, other))) is Scope.BLOCK:
                     return widest

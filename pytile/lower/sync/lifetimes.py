@@ -38,7 +38,7 @@ class Lifetimes(Flow[int]):
                 self.users[tile].add(role.first)
         # A load may land as late as its wait; another block's write, as early as that gets to it.
         self.loads = [stmt for stmt in stmts if isinstance(stmt, ir.TmaLoad)]
-        self.copies = [stmt for stmt in stmts if _is_cp_async(stmt)]
+        self.copies = [stmt for stmt in stmts if is_cp_async(stmt)]
         awaited = {stmt.mbarriers for stmt in stmts if isinstance(stmt, ir.MBarrierWait)}
         self.forever = {load.dst.buffer for load in self.loads if load.mbarriers not in awaited}
         self.forever |= written_by_peers(body) if ctx.kernel.cluster > 1 else set()
@@ -158,7 +158,7 @@ def _shared_uses(body: Iterable[Stmt]) -> Iterator[points.Use]:
     return (use for use in points.uses(body) if use.access.buffer.scope == "shared")
 
 
-def _is_cp_async(stmt: Stmt) -> bool:
+def is_cp_async(stmt: Stmt) -> bool:
     return stmt.asynchronous if isinstance(stmt, ir.Parallel) else isinstance(stmt, ir.For) and stmt.kind == "async"
 
 

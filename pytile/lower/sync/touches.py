@@ -16,6 +16,7 @@ from pytile.irtools import visit
 from pytile.irtools.arith import conjuncts, is_index, negate
 from pytile.lower.analysis.uniformity import differ, varies
 from pytile.lower.context import Context
+from pytile.lower.sync.lifetimes import is_cp_async
 from pytile.target import VECTOR_BYTES
 
 _ALL_MEMORY = Buffer("memory", dtypes.uint8, (), "global")  # what a fence touches
@@ -44,6 +45,7 @@ class Touch(NamedTuple):
     by: ir.Parallel | Literal["thread"] | None = None
     guards: tuple[Expr, ...] = ()
     any_lane: bool = False  # another lane of that thread's warp may make it
+    atomic: bool = False
     commutes: str = ""  # the kind of an atomic update whose result nobody sees
     orders: bool = False  # an acquire or a release, which speaks for all global memory
     stale: Stmt | None = None  # the loop in an earlier trip of which it was made
@@ -144,11 +146,16 @@ class Touches:
         else:
             yield from self._within(unit, owner, "thread", guards, inside)
 
-    def of_tile(self, tile: Buffer, stmts: Iterable[Stmt]) -> Iterator[Touch]:
-        """The statements' accesses to a tile, as made at any time: all that can move has a new name."""
-        threads = Owner("thread", (self.ctx.thread,))
-        for touch in (each for stmt in stmts for each in self.of(stmt, threads, ()) if each.buffer is tile):
-            yield self._renamed(touch, visit.variables(*touch.indices or ()) - self.ctx.outer, {})
+    def by_tile(self, stmts: Iterable[Stmt]) -> dict[Buffer, list[Touch]]:
+        """The statements' accesses to each buffer."""
+        found: dict[Buffer, list[Touch]] = {}
+        for stmt in stmts:
+            for touch in self.of(stmt, Owner("thread", (self.ctx.thread,)), ()):
+                found.setdefault(touch.buffer, []).append(touch)
+        return found
+
+    def at_any_time(self, touch: Touch) -> Touch:
+        return self._renamed(touch, visit.variables(*touch.indices or ()) - self.ctx.outer, {})
 
     def in_last_trip(self, touch: Touch, loop: Stmt, counter: Var) -> Touch:
         """An access as it was made one trip ago."""
@@ -184,11 +191,15 @@ class Touches:
         self.ctx.facts.declare(rounds, *(bound // length for bound in self.ctx.facts.bounds(var)))
         return rounds
 
+    @functools.cached_property
+    def _copied(self) -> dict[Buffer, list[Touch]]:
+        copies = [stmt for stmt in self.stmts if is_cp_async(stmt)]
+        inner = set(visit.walk(stmt for copy in copies for body in visit.bodies(copy) for stmt in body))
+        return self.by_tile(copy for copy in copies if copy not in inner)
+
     def _landing(self, tile: Buffer) -> list[Touch]:
         """The writes that a wait for a tile's cp.async copies ends."""
-        copies = [s for s in self.stmts if (isinstance(s, ir.Parallel) and s.asynchronous) or _is_async_loop(s)]
-        inner = set(visit.walk(stmt for copy in copies for stmt in copy.body))
-        writes = [touch for touch in self.of_tile(tile, (s for s in copies if s not in inner)) if touch.writes]
+        writes = [self.at_any_time(touch) for touch in self._copied.get(tile, ()) if touch.writes]
         return writes or [Touch(tile, None, True, None)]
 
     def _within(
@@ -212,7 +223,7 @@ class Touches:
             touch = Touch(buffer, indices and tuple(map(self.spelled_out, indices)), writes, maker, by, guards)
             if is_atomic and isinstance(stmt, ir.Atomic):
                 commutes = stmt.kind if stmt.result is None and stmt.kind != "store" else ""
-                yield touch._replace(commutes=commutes, orders=stmt.order != "relaxed")
+                yield touch._replace(atomic=True, commutes=commutes, orders=stmt.order != "relaxed")
             elif writes and owner is not None and Trait.MATRIX_ACCESS in stmt.traits:
                 yield self._row(stmt, touch)
             elif indices is None:
@@ -238,7 +249,3 @@ class Touches:
             return touch._replace(by=None)
         indices = tuple(map(self.spelled_out, (*row.indices[:-1], row.indices[-1] + self.column(width))))
         return touch._replace(indices=indices, owner=Owner("row", (self.ctx.thread,)), any_lane=True)
-
-
-def _is_async_loop(stmt: Stmt) -> bool:
-    return isinstance(stmt, ir.For) and stmt.kind == "async"
