@@ -66,7 +66,9 @@ def by_line(remarks: Iterable[ir.Remark]) -> list[list[ir.Remark]]:
 
 
 def _costs(used: Resources) -> list[str]:
-    spills = f"{used.spill_store_bytes} bytes stored, {used.spill_load_bytes} loaded"
+    spills = (
+        f"{used.spill_store_bytes} bytes stored, {used.spill_load_bytes} loaded; use smaller fragments, or more threads"
+    )
     return [
         f"  registers      {used.registers} per thread",
         f"  spills         {spills if used.spill_store_bytes or used.spill_load_bytes else 'none'}",

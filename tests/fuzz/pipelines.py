@@ -2,6 +2,8 @@
 
 import math
 
+from pytile.core import dtypes
+
 from . import lanes, regions, tiles
 from .draft import WILD, Index
 from .expressions import condition, within
@@ -22,13 +24,15 @@ def pipeline(d, step):
     if multiplies:
         c = tiles.accumulator(d, (m, n), z, loads[0][0].limit * loads[1][0].limit * k * max(trips, 1))
 
+    table = _table(d, max(trips, 1)) if d.chance(20) else None
+
     def consume(d, counter):
         for tile, source, axis in loads:
             if tile in d.scope.buffers and d.chance(d.rarely(25)):
                 with d.nested(f"if {condition(d)}", "guarded pipeline load"):
                     _load(d, tile, source, axis, counter)
             else:
-                _load(d, tile, source, axis, counter)
+                _load(d, tile, source, axis, _looked_up(table, counter) if table and d.chance(50) else counter)
                 if tile not in d.scope.buffers:
                     d.scope.buffers.append(tile)
         if d.chance(d.rarely(8)):
@@ -59,12 +63,25 @@ def pipeline(d, step):
             if d.chance(15):
                 step(d)
             if d.chance(25):
-                with d.nested(f"if {condition(d)}"):
+                with d.nested(f"if {f'{table}[{counter.text}] != 1' if table else condition(d)}"):
                     consume(d, counter)
             else:
                 consume(d, counter)
     for tile, _, _ in loads:
         tile.unread = d.chance(d.rarely(50))
+
+
+def _table(d, size):
+    """The name of a tile of small integers that is filled once, from a tensor."""
+    source, name, scope = d.input((size,), dtypes.int32, 4), d.name("table"), d.pick("shared", "fragment", "local")
+    d.emit(f'{name} = T.alloc_{scope}(({size},), "int32")', "table")
+    with d.nested(f"for {(i := d.name('i'))} in T.{'serial' if scope == 'local' else 'Parallel'}({size})"):
+        d.emit(f"{name}[{i}] = {source.at([i])}{d.pick('', ' // 2')}")
+    return name
+
+
+def _looked_up(table, counter):
+    return counter._replace(text=f"({table}[{counter.text}] % {counter.high + 1})")
 
 
 def _mask(d, c, counter):

@@ -481,3 +481,49 @@ def test_a_loop_with_little_arithmetic_starts_a_copy_before_it_waits(backend, ro
     kernel, a, b = portable(main), ints(rows, 32, dtype="float16"), ints(5, 32, 32, dtype="float16")
     assert_array_equal(call(kernel, a, b, poison(rows, 32)), a.astype("float32") @ b.sum(0))
     assert max(map(int, re.findall(r"cp.async.wait_group (\d)", kernel.get_ptx()))) == in_flight
+
+
+@pytest.mark.parametrize("scope", ["shared", "fragment"])
+@pytest.mark.parametrize("change", [None, "table", "tensor"])
+def test_a_table_of_rows_is_read_from_its_tensor_unless_either_changes(backend, scope, change):
+    @T.prim_func
+    def main(x: Rows, rows: T.Tensor((2, 6), "int32"), y: Row):
+        with T.Kernel(1, threads=64):
+            tile, total = T.alloc_shared((WIDTH,), "float32"), T.alloc_fragment((WIDTH,), "float32")
+            wanted = getattr(T, f"alloc_{scope}")((6,), "int32")
+            T.copy(rows[1, :], wanted)
+            T.clear(total)
+            if change:
+                T.fill(wanted if change == "table" else rows[1, :], 2)
+            for k in T.Pipelined(6, num_stages=3):
+                if wanted[k] >= 0:
+                    T.copy(x[wanted[k], :], tile)
+                    absorb(total, tile)
+            T.copy(total, y)
+
+    kernel, x, rows = portable(main), ints(ROWS, WIDTH), np.int32([[0] * 6, [9, -1, 3, 3, -1, 0]])
+    want = absorbed(x[[2] * 6 if change == "table" else [9, 3, 3, 0]])
+    assert_array_equal(call(kernel, x, rows, poison(WIDTH)), want)
+    assert bool(remarks(kernel, "pipeline")) == (change is None)
+
+
+def test_the_first_copies_start_before_earlier_loads_are_awaited(backend):
+    @T.prim_func
+    def main(x: Rows, count: T.Tensor((1,), "int32"), y: Row):
+        with T.Kernel(1, threads=64):
+            first, tile = T.alloc_shared((WIDTH,), "float32"), T.alloc_shared((WIDTH,), "float32")
+            total = T.alloc_fragment((WIDTH,), "float32")
+            T.copy(x[9, :], first)
+            T.clear(total)
+            trips = count[0]
+            for k in T.Pipelined(trips, num_stages=3):
+                T.copy(x[k, :], tile)
+                absorb(total, tile)
+            absorb(total, first)
+            T.copy(total, y)
+
+    kernel, x = portable(main), ints(ROWS, WIDTH)
+    for trips in (0, 1, 5):
+        assert_array_equal(call(kernel, x, np.int32([trips]), poison(WIDTH)), absorbed([*x[:trips], x[9]]))
+    source = kernel.get_kernel_source()
+    assert source.index("cp_async<4>(tile") < source.index("cp_async_wait")

@@ -35,10 +35,12 @@ from pytile.lower.pipelining.producers import (
     Stretch,
     at_trip,
     find_producers,
+    only_producers,
     over_trips,
     stage_buffers_for,
     stretches_of,
 )
+from pytile.lower.pipelining.prologues import start_early
 
 _STAGES_TO_SPARE_ONE = 4  # with fewer, a GEMM in flight costs the loads more than it gains
 _LITTLE_ARITHMETIC = 16  # multiply-adds for each byte loaded. Tensor cores take less time for fewer than memory does
@@ -47,9 +49,8 @@ _LITTLE_ARITHMETIC = 16  # multiply-adds for each byte loaded. Tensor cores take
 def stage_count(loop: ir.For, ctx: Context) -> int:
     stages = min(loop.stages, max(ctx.stage_limit, 1))
     if stages < loop.stages:
-        ctx.remark(
-            "fewer-stages", loop.loc, f"{loop.stages} stages do not fit in shared memory; the loop has {stages}", True
-        )
+        text = f"{loop.stages} stages do not fit in shared memory; the loop has {stages}, and hides less of each load"
+        ctx.remark("fewer-stages", loop.loc, f"{text}. Smaller tiles would fit", True)
     return stages
 
 
@@ -93,40 +94,40 @@ def pipeline_loops(body: Body, ctx: Context) -> Body:
     outer = (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.For) and stmt.stages > 1)
     nested = {stmt for loop in outer for stmt in visit.walk(loop.body)}
 
+    prologues: dict[Stmt, int] = {}
+
+    def pipelined(loop: ir.For, producers: dict[Stmt, Producer], asked: int) -> Body | None:
+        tiles = [producer.load.store.buffer for producer in producers.values()]
+        if not tiles or (stages := deepened([loop], tiles, asked, ctx.target.sm_blocks, ctx)) < 2:
+            return None
+        stretches = [s._replace(work=list(visit.rewrite(s.work, pipeline))) for s in stretches_of(loop, producers)]
+        *prologue, main, last_wait = _pipelined(replace(loop, stages=max(loop.stages, stages)), stretches, stages, ctx)
+        prologues[prologue[0]] = len(prologue)
+        return *prologue, main, last_wait
+
     def pipeline(loop: Stmt) -> Iterable[Stmt] | None:
         if not isinstance(loop, ir.For):
             return None
         if loop.stages < 2:
-            return _unasked(loop, body, ctx) if loop not in nested and may_be_given_stages(loop, ctx) else None
+            if loop in nested or not ctx.options.async_copy or not may_be_given_stages(loop, ctx):
+                return None
+            nested.update(visit.walk(loop.body))
+            return pipelined(loop, only_producers(find_producers(loop, body, ctx)), 1)
         stages = stage_count(loop, ctx)
         if stages < 2 or not ctx.options.async_copy:
             return (replace(loop, body=visit.rewrite(loop.body, pipeline), stages=0),)
         verdicts = find_producers(loop, body, ctx)
         if not verdicts:
-            ctx.remark(
-                "pipeline-empty",
-                loop.loc,
-                "the loop copies nothing from global to shared memory, so it stays serial",
-                True,
-            )
+            text = "the loop copies nothing from global to shared memory, so each trip waits for its own loads"
+            ctx.remark("pipeline-empty", loop.loc, f"{text}; T.copy them into a shared tile first", True)
         for copy, verdict in verdicts.items():
             if isinstance(verdict, str):
-                ctx.remark("copy-synchronous", copy.loc, f"the copy stays synchronous: {verdict}", True)
-        producers = {copy: verdict for copy, verdict in verdicts.items() if isinstance(verdict, Producer)}
-        if not producers:
-            return None
-        stretches = [s._replace(work=list(visit.rewrite(s.work, pipeline))) for s in stretches_of(loop, producers)]
-        tiles = [producer.load.store.buffer for producer in producers.values()]
-        return _pipelined(loop, stretches, deepened([loop], tiles, stages, ctx.target.sm_blocks, ctx), ctx)
+                text = f"the copy stays synchronous, and each trip waits for memory: {verdict}"
+                ctx.remark("copy-synchronous", copy.loc, text, True)
+        return pipelined(loop, only_producers(verdicts), stages)
 
-    return visit.rewrite(body, pipeline)
-
-
-def _unasked(loop: ir.For, kernel: Body, ctx: Context) -> Iterable[Stmt] | None:
-    producers = {copy: each for copy, each in find_producers(loop, kernel, ctx).items() if isinstance(each, Producer)}
-    tiles = [producer.load.store.buffer for producer in producers.values()]
-    stages = deepened([loop], tiles, 1, ctx.target.sm_blocks, ctx) if tiles and ctx.options.async_copy else 1
-    return _pipelined(replace(loop, stages=stages), stretches_of(loop, producers), stages, ctx) if stages > 1 else None
+    result = visit.rewrite(body, pipeline)
+    return start_early(result, prologues) if prologues else result
 
 
 def _waits_for_memory(loop: ir.For, tiles: Iterable[Buffer]) -> bool:

@@ -88,6 +88,10 @@ def find_producers(loop: ir.For, kernel: Body, ctx: Context) -> dict[Stmt, Produ
     return {found.loop: _as_producer(found, loop, survey, kernel, ctx) for found in candidates(loop.body, ())}
 
 
+def only_producers(verdicts: Mapping[Stmt, Producer | str]) -> dict[Stmt, Producer]:
+    return {copy: verdict for copy, verdict in verdicts.items() if isinstance(verdict, Producer)}
+
+
 def stretches_of(loop: ir.For, producers: Mapping[Stmt, Producer]) -> list[Stretch]:
     """Cut an iteration wherever copies follow work, and take the copies out of the work.
 
@@ -159,24 +163,24 @@ def _as_producer(candidate: Candidate, loop: ir.For, survey: _Survey, kernel: Bo
         return load
     tile = load.store.buffer
     if not overwrites(load.loop, tile):
-        return f"it may write only part of `{tile.name}`"
+        return f"it may write only part of `{tile.name}`; fill the whole of a tile of that shape"
     store, condition = visit.map_operands(load.store, resolve), resolve(ir.all_of(*candidate.conditions))
     needs = [*visit.operands(store), condition]
     for read in (node.buffer for node in visit.nodes(*needs) if isinstance(node, ir.Load)):
         if ctx.may_change(read, survey.changed):
             return f"it depends on `{read.name}`, which the loop may change"
         if read.scope != "global" and (read.shape or read in survey.allocated):
-            return f"its guard or indices depend on `{read.name}`"
+            return f"its guard or indices depend on `{read.name}`; read them from a tensor"
     if late := visit.variables(*needs).difference(candidate.loop.vars) & survey.defined:
         return f"it depends on `{min(var.name for var in late)}`, which the loop computes"
     if survey.uses[tile] != candidate.uses:
-        return f"the loop uses `{tile.name}` before the copy, or outside its branch"
+        return f"the loop uses `{tile.name}` before the copy, or outside its branch; give the copy its own tile"
     if tile in ctx.foreign:
         return f"other threads of the block use `{tile.name}` too"
     if ctx.kernel.cluster > 1 and tile in written_by_peers(ctx.whole):
         return f"other blocks write `{tile.name}` too"
     if tile not in survey.allocated and _Liveness(loop, tile, kernel).is_read_after:
-        return f"`{tile.name}` is read after the loop"
+        return f"`{tile.name}` is read after the loop; give the loop its own tile"
     return Producer(load._replace(loop=replace(load.loop, body=(store,)), store=store), condition)
 
 

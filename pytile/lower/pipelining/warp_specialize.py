@@ -38,10 +38,10 @@ from pytile.lower.passes import lowering_pass
 from pytile.lower.pipelining.depth import deepened, may_be_given_stages
 from pytile.lower.pipelining.pipeline import drained, kept_in_flight, stage_count, unawaited
 from pytile.lower.pipelining.producers import (
-    Producer,
     Stretch,
     at_trip,
     find_producers,
+    only_producers,
     over_trips,
     stage_buffers_for,
     stretches_by_use,
@@ -81,7 +81,7 @@ class _Pipeline(NamedTuple):
 
 
 @lowering_pass(
-    requires="accumulators copy_groups remote_arrivals dependent_launch",
+    requires="accumulators tables remote_arrivals dependent_launch",
     analyses="uniformity tile_claims",
     provides="block stage_buffers",
     on=ir.Gemm,
@@ -107,7 +107,9 @@ def specialize_warps(body: Body, ctx: Context) -> Body:
             as_fast = plan.gathers and kept_in_flight(
                 loop, min(loop.stages, ctx.stage_limit), work, visit.written(loop.body), ctx
             )
-            ctx.remark("producer-declined", loop.loc, f"the loop gets no producer warp: {plan.reason}", not as_fast)
+            text = f"the loop gets no producer warp, so its own threads load, and meet in each trip: {plan.reason}"
+            cure = "" if as_fast or not plan.gathers else "; four stages would let a final GEMM run meanwhile"
+            ctx.remark("producer-declined", loop.loc, text + cure, not as_fast)
         else:
             tiles = [frozenset(p.load.store.buffer for p in stretch.producers) for stretch in plan.stretches]
             sharing.setdefault((plan.stages, *tiles), []).append(plan)
@@ -185,11 +187,8 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Cont
     if any(isinstance(stmt, ir.Extern) and stmt.waits for stmt in visit.walk(kernel)):
         return _Refusal("the program's own C has a barrier, which it would not reach")
     if any(isinstance(s, ir.Loop) or (isinstance(s, ir.For) and visit.jumps_out(s.body)) for s in (*path, loop)):
-        return _Refusal("it, or a loop around it, may end early")
-    producers = {
-        copy: verdict for copy, verdict in find_producers(loop, kernel, ctx).items() if isinstance(verdict, Producer)
-    }
-    if not producers:
+        return _Refusal("it, or a loop around it, may end early; put that condition in its bounds, or in an `if`")
+    if not (producers := only_producers(find_producers(loop, kernel, ctx))):
         return _Refusal("none of its copies can be pipelined")
     regions = {}
     for load, _ in producers.values():
@@ -206,7 +205,9 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Cont
     needs += [start for src, _ in regions.values() for start in src.origin]
     needs += [test for _, test in producers.values()]
     if not hidden.isdisjoint(sources(*needs)):
-        return _Refusal("its bounds or addresses depend on values that only the user's threads have")
+        return _Refusal(
+            "its bounds or addresses depend on values that only the user's threads have; read them from tensors"
+        )
     if obstacle := tma.claim(list(regions.values()), ctx, stages=stages):
         return _Refusal(obstacle)
     repeats = any(isinstance(stmt, ir.For) for stmt in path)
