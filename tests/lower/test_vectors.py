@@ -201,3 +201,34 @@ def test_a_turn_takes_whole_rows_where_that_adds_no_turn(backend, rows, threads)
     kernel, x = pytile.compile(main), ints(rows, 128)
     assert_array_equal(call(kernel, x, poison(rows, 68)), x[:, :68])
     assert f"{threads} threads along axis 1" in remarks(kernel, "loop-layout")
+
+
+@pytest.mark.parametrize("through_tile", [False, True])
+def test_a_widening_store_fills_whole_sectors(through_tile):
+    @T.prim_func
+    def main(x: T.Tensor((8192,), "float8_e4m3fn"), y: T.Tensor((8192,), "float32")):
+        with T.Kernel(1, threads=128):
+            if through_tile:
+                tile = T.alloc_fragment((8192,), "float32")
+                T.copy(x, tile)
+                T.copy(tile, y)
+            else:
+                T.copy(x, y)
+
+    kernel = pytile.compile(main, arch="sm_90a")
+    assert access_widths(kernel, "ld.global") == {4} and access_widths(kernel, "st.global") == {16}
+
+
+def test_a_tile_is_awaited_after_the_loads_that_do_not_need_it(backend):
+    @T.prim_func
+    def main(x: T.Tensor((512,), "float32"), scale: T.Tensor((1,), "float32"), y: T.Tensor((512,), "float32")):
+        with T.Kernel(1, threads=128):
+            tile = T.alloc_shared((512,), "float32")
+            T.copy(x, tile)
+            factor = scale[0]
+            for i in T.Parallel(512):
+                y[i] = tile[511 - i] * factor
+
+    kernel, x = pytile.compile(main), ints(512)
+    assert_array_equal(call(kernel, x, np.full(1, 3, "float32"), poison(512)), 3 * x[::-1])
+    assert kernel.get_kernel_source().index("scale[0]") < kernel.get_kernel_source().index("cp_async_wait")
