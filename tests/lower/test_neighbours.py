@@ -187,4 +187,4 @@ def test_a_guard_chooses_between_words_and_not_their_halves(backend):
 
     kernel, x = pytile.compile(main), ints(11, 64, dtype="bfloat16")
     assert_array_equal(call(kernel, x, poison(16, 64)), np.pad(x.astype(np.float32), ((0, 5), (0, 0))))
-    assert kernel.get_ptx().count("mov.u16") <= 1  # the zero that widens a bfloat16
+    assert kernel.get_ptx().count("mov.u16") <= 2  # the zero that widens a bfloat16, in each turn

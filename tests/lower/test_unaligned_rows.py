@@ -42,27 +42,30 @@ def test_a_peeled_loop_has_each_point_once(backend, count):
     assert "rows-peeled" in remark_ids(kernel)
 
 
-def window_sums(rows, n, dtype, pitch):
+def window(rows, n, dtype, result, pitch):
     @T.prim_func
-    def main(x: T.StridedTensor((rows, n), (pitch, 1), dtype), first: T.int32, y: T.Tensor((rows, 512), "float32")):
+    def main(x: T.StridedTensor((rows, n), (pitch, 1), dtype), first: T.int32, y: T.Tensor((rows, 512), result)):
         with T.Kernel(rows, threads=32) as row:
-            tile = T.alloc_fragment((512,), "float32")
+            tile = T.alloc_fragment((512,), result)
             T.copy(x[row, first], tile)
             T.copy(tile, y[row, :])
 
     return main
 
 
-@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+@pytest.mark.parametrize(
+    "dtype, result, size",
+    [("int8", "int8", 16), ("float16", "float16", 16), ("int8", "float32", 4), ("int16", "int32", 8)],
+)
 @pytest.mark.parametrize("gap", [0, 2])
-def test_a_tile_is_loaded_from_any_address(backend, dtype, gap):
-    kernel = pytile.compile(window_sums(5, 531, dtype, 531 + gap))
+def test_a_tile_is_loaded_from_any_address(backend, dtype, result, size, gap):
+    kernel = pytile.compile(window(5, 531, dtype, result, 531 + gap))
     for offset, first in [(0, 0), (0, 19), (0, -5), (0, 300), (3, 0), (3, 19)]:
         x = aligned(ints(offset + 5 * (531 + gap), dtype=dtype))[offset:].reshape(5, -1)[:, :531]
-        y = poison(5, 512)
+        y = poison(5, 512, dtype=result)
         kernel(x, first, y)
-        assert_array_equal(y, np.pad(x.astype(np.float32), ((0, 0), (5, 512)))[:, first + 5 : first + 517])
-    assert 16 in access_widths(kernel, "ld.global") and "access-narrow" not in remark_ids(kernel)
+        assert_array_equal(y, np.pad(x, ((0, 0), (5, 512)))[:, first + 5 : first + 517])
+    assert size in access_widths(kernel, "ld.global") and "access-narrow" not in remark_ids(kernel)
 
 
 @pytile.kernel

@@ -32,7 +32,9 @@ class Shift(NamedTuple):
 def width(buffer: Buffer, indices: Sequence[Expr], lane: Var, lanes: int, ctx: Context) -> int:
     """How many lanes a shifted load can take; 0 if there is none."""
     size = buffer.dtype.bytes
-    if buffer.scope != "global" or size > 2 or lanes * size < VECTOR_BYTES // 2 or not ctx.options.vectorize:
+    if buffer.scope != "global" or size > 2 or lanes < 4:
+        return 0
+    if not (ctx.options.vectorize and ctx.options.realign):
         return 0
     if not indices or not visit.is_pure(*indices) or lane in visit.variables(*indices[:-1]):
         return 0

@@ -104,18 +104,15 @@ def go_first(body: Body, ctx: Context) -> Body:
     first: list[Stmt] = []
     homes: dict[Buffer, tuple[Buffer, tuple[Expr, ...]]] = {}
     for each in found:
-        assert isinstance(pointer := each.call.args[0], ir.Address)
+        pointer, *operands = each.call.args
+        assert isinstance(pointer, ir.Address)
         words = ir.on_chip("words", pointer.dtype, [*each.extents, *pointer.buffer.extents], "local")
-        homes[pointer.buffer] = words, tuple(loop.var for loop in each.loops)
-        request = replace(each.call, args=(ir.Address(words, (*homes[pointer.buffer][1], *pointer.indices), "write"),))
-        stmts = build.when(each.condition, [replace(request, args=request.args + each.call.args[1:])])
-        for loop, extent in zip(reversed(each.loops), reversed(each.extents), strict=True):
-            stmts = build.repeat(
-                ctx,
-                loop.var.name,
-                extent,
-                lambda at, stmts=stmts, loop=loop: visit.substitute_in(stmts, {loop.var: at}),
-            )
+        homes[pointer.buffer] = words, (trip := tuple(loop.var for loop in each.loops))
+        request = replace(each.call, args=(ir.Address(words, (*trip, *pointer.indices), "write"), *operands))
+        stmts = build.when(each.condition, [request])
+        for loop in reversed(each.loops):
+            own = ctx.facts.counter(loop.var.name, max(ir.static(loop.stop) or 0, 2))
+            stmts = (replace(loop, var=own, body=visit.substitute_in(stmts, {loop.var: own})),)
         first += ir.Allocate(words, loc=each.call.loc), *stmts
     moved = {each.original for each in found}
 
@@ -160,7 +157,7 @@ def _movable(
             if (ir.static(stmt.stop) or 0) > 0 and not visit.jumps_out(stmt.body):
                 yield from _movable(stmt.body, (*loops, stmt), condition, values, inner, ctx)
         elif isinstance(stmt, ir.Call) and stmt.name in _REQUESTS:
-            call = visit.map_operands(stmt, lambda expr, values=values: visit.substitute(expr, values))
+            call = replace(stmt, args=tuple(visit.substitute(arg, values) for arg in stmt.args))
             words, source = call.args[:2]
             assert isinstance(words, ir.Address) and isinstance(source, ir.Address)
             if words.buffer in allocated and all(map(is_known, call.args)):

@@ -72,7 +72,7 @@ def _complaint(access: Access, size: int) -> str:
 def _peeled(loop: ir.Parallel, ctx: Context) -> ir.Parallel | None:
     accesses = [access for access in visit.accesses(loop.body) if access.buffer.scope != "local"]
     stores = [access for access in accesses if access.writes]
-    if not stores or not loop.vars or loop.layout or loop.width or any(a.buffer.scope != "global" for a in accesses):
+    if not stores or not ctx.options.realign or loop.layout or any(a.buffer.scope != "global" for a in accesses):
         return None
     var, extent, store = loop.vars[-1], loop.extents[-1], min(stores, key=lambda each: each.buffer.dtype.bytes)
     size = store.buffer.dtype.bytes
@@ -100,9 +100,9 @@ def _peeled(loop: ir.Parallel, ctx: Context) -> ir.Parallel | None:
     if not all(_is_wide(access, var, lanes, ctx) for access in moved) or is_personal(loop, ctx):
         return None
     number, end = var // lanes, Var(var.name, var.dtype)
-    ctx.facts.declare(end, *ctx.facts.bounds(old))
-    ctx.facts.fix(end)
-    edge = ir.Let(end, ir.op("select", ir.less(number, head), number, whole + number), loc=loop.loc)
+    place = ir.op("select", ir.less(number, head), number, whole + number)
+    edge = ir.Let(end, ir.index_op("min", place, ir.const(ctx.facts.bounds(old)[1], end.dtype)), loc=loop.loc)
+    ctx.facts.declare_defined(edge)  # the minimum changes nothing, but shows that the ends stay within the row
     has_edge = ir.all_of(ir.equal(var % lanes, 0), ir.less(number, ctx.facts.simplify(extent - whole)))
     body = (
         *(main if points == whole else build.when(ir.less(var, whole), main)),
