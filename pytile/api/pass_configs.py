@@ -31,6 +31,8 @@ class PassConfigKey(str, Enum):
     DISABLE_MATRIX_LOADS = "pytile.disable_matrix_loads"
     DISABLE_MIXED_TMA_STORES = "pytile.disable_mixed_tma_stores"
     DISABLE_EXTRA_STAGES = "pytile.disable_extra_stages"
+    DISABLE_REALIGN = "pytile.disable_realign"
+    DISABLE_DENSE_STORES = "pytile.disable_dense_stores"
     DISABLE_EXTRA_THREADS = "pytile.disable_extra_threads"
     DISABLE_SKIP_MASKS = "pytile.disable_skip_masks"
     DISABLE_SMALL_TILES = "pytile.disable_small_tiles"
@@ -127,6 +129,8 @@ _SWITCHES = {
     PassConfigKey.DISABLE_MATRIX_LOADS: ("matrix_loads", False),
     PassConfigKey.DISABLE_MIXED_TMA_STORES: ("mixed_tma_stores", False),
     PassConfigKey.DISABLE_EXTRA_STAGES: ("extra_stages", False),
+    PassConfigKey.DISABLE_REALIGN: ("realign", False),
+    PassConfigKey.DISABLE_DENSE_STORES: ("dense_stores", False),
     PassConfigKey.DISABLE_EXTRA_THREADS: ("extra_threads", False),
     PassConfigKey.DISABLE_SKIP_MASKS: ("skip_masks", False),
     PassConfigKey.DISABLE_SMALL_TILES: ("small_tiles", False),
