@@ -10,8 +10,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from pytile import ir
 from pytile.core import layout
@@ -21,7 +22,7 @@ from pytile.irtools import points, visit
 from pytile.irtools.arith import Linear, is_index
 from pytile.irtools.points import Use
 from pytile.lower.analysis.address import dense_offset
-from pytile.lower.analysis.coalesce import Preference, prefer
+from pytile.lower.analysis.coalesce import MAX_LANES, Preference, prefer
 from pytile.lower.analysis.shapes import loop_shape
 from pytile.lower.context import Context
 from pytile.lower.layouts import costs, ownership
@@ -29,6 +30,7 @@ from pytile.lower.layouts.conflicts import Conflicts
 from pytile.lower.layouts.ownership import Link, link
 from pytile.target import WARP
 
+R = TypeVar("R")
 _MAX_POINTS = 1 << 22  # larger loops are swept, and reach their fragments through shared memory
 
 
@@ -87,6 +89,11 @@ def _unshifted(access: Access, ctx: Context) -> Access:
     return access._replace(indices=tuple(Linear(form.terms).atom or index for form, index in forms))
 
 
+def is_static(use: Use, site: Site) -> bool:
+    """Whether no run-time value is in the indices. Following one would take selects, which the search must weigh."""
+    return points.follows_from({*site.loop.vars, *use.ranges}, *use.access.indices or ())
+
+
 class Sites:
     """The loops that touch fragments, largest first, and what is known of them under any layouts."""
 
@@ -99,35 +106,37 @@ class Sites:
             linked = [found.fragment for found in site.links]
             for fragment in dict.fromkeys(linked + [use.access.buffer for use in site.others]):
                 self.users.setdefault(fragment, []).append(site)
-        self._wishes: dict[Stmt, Preference] = {}
-        self._costs: dict[tuple[Stmt, Layout], float] = {}
-        self._found: dict[tuple[object, ...], Layout | None] = {}
+        self.of_loop: dict[Stmt, Site] = {site.loop: site for site in sites}
+        self.of_shape: dict[tuple[int, ...], list[Site]] = {}
+        for site in self.all:
+            self.of_shape.setdefault(site.shape, []).append(site)
+        self._known: dict[tuple[object, ...], Any] = {}
+
+    def _once(self, compute: Callable[[], R], *key: object) -> R:
+        if key not in self._known:
+            self._known[key] = compute()
+        return self._known[key]
 
     def wish(self, site: Site) -> Preference:
-        if site.loop not in self._wishes:
-            self._wishes[site.loop] = prefer(site.loop, self.ctx)
-        return self._wishes[site.loop]
+        return self._once(lambda: prefer(site.loop, self.ctx), "wish", site.loop)
 
     def cost(self, site: Site, run: Layout) -> float:
-        if (key := (site.loop, run)) not in self._costs:
-            self._costs[key] = self.trips.get(site.loop, 1) * costs.of_loop(site.loop, run, self.ctx)
-        return self._costs[key]
+        once = self._once(lambda: costs.of_loop(site.loop, run, self.ctx), "cost", site.loop, run)
+        return self.trips.get(site.loop, 1) * once
 
     def loop_following(self, use: Use, held: Layout, site: Site) -> Layout | None:
-        if (key := ("loop", site.loop, use.access, held)) not in self._found:
-            self._found[key] = ownership.loop_following(use, held, site.loop, site.shape, self.ctx)
-        return self._found[key]
+        find = partial(ownership.loop_following, use, held, site.loop, site.shape, self.ctx)
+        return self._once(find, "loop", site.loop, use.access, held)
 
     def fragment_following(self, use: Use, site: Site, run: Layout) -> Layout | None:
-        if not points.follows_from({*site.loop.vars, *use.ranges}, *use.access.indices or ()):
-            return None  # that would take selects, which the search must weigh
-        if (key := ("fragment", site.loop, use.access, run)) not in self._found:
-            self._found[key] = ownership.fragment_following(use, site.loop, run, self.ctx)
-        return self._found[key]
+        find = partial(ownership.fragment_following, use, site.loop, run, self.ctx)
+        return self._once(find, "fragment", site.loop, use.access, run)
 
     def coalesced(self, site: Site, spans: tuple[layout.Span, ...] = (), in_warp: int | None = None) -> list[Layout]:
         """The layout that a loop would like; and narrower ones, if it leaves threads idle or another wants those."""
-        wish, threads, reduced = self.wish(site), self.ctx.threads, self.reduced_axis(site)
+        wish, threads = self.wish(site), self.ctx.threads
+        reduced = self._once(partial(self._reduced_axis, site.shape), "reduced", site.shape)
+        wanted = self._once(partial(self._narrowest_wish, site.shape), "narrowest", site.shape)
         order = tuple(sorted(wish.order, key=lambda axis: axis != wish.axis))
 
         def of_width(width: int) -> Layout:
@@ -135,10 +144,9 @@ class Sites:
             across = reduced == wish.axis and wish.urgency == 1 and (width == 1 or site.shape[wish.axis] % 4 != 0)
             run = max(8, WARP // width) if wish.urgency >= 2 else 8  # lanes that fill some sectors of global memory
             usage = layout.Usage(run, across, reduced, spans, in_warp)
-            return layout.coalesced(site.shape, threads, order, width, site.may_replicate, usage)
+            arguments = site.shape, threads, order, width, site.may_replicate, usage
+            return self._once(lambda: layout.coalesced(*arguments), *arguments)
 
-        alike = (self.wish(other) for other in self.all if other.shape == site.shape and self.ctx.options.dense_stores)
-        wanted = min((other.width for other in alike if other.urgency == 2 and other.width >= 4), default=wish.width)
         choices, width = [of_width(wish.width)], wish.width
         while width > wish.least and (width > wanted or 2 * math.prod(site.shape) <= choices[-1].slot_count * threads):
             choices.append(of_width(width := width // 2))
@@ -146,8 +154,11 @@ class Sites:
 
     def cheapest(self, site: Site, choices: Sequence[Layout]) -> Layout:
         """For all the loops of one shape, which are likely to share it."""
-        alike = [other for other in self.all if other.shape == site.shape] if len(choices) > 1 else []
-        return min(choices, key=lambda run: sum(self.cost(other, run) for other in alike))
+
+        def cost(run: Layout) -> float:
+            return self._once(lambda: sum(self.cost(other, run) for other in self.of_shape[site.shape]), "all", run)
+
+        return min(choices, key=cost) if len(choices) > 1 else choices[0]
 
     def extended(self, site: Site, fragment: Buffer, held: Layout) -> Layout | None:
         """A layout for a loop that walks only some axes of a fragment: its other axes go to the replicas."""
@@ -165,13 +176,17 @@ class Sites:
         run = held.project(site.shape, walked).trimmed().extended(order, wish.width if wish.axis in order else 1)
         return run if site.may_replicate or run.replicas == 1 else None
 
-    def reduced_axis(self, site: Site) -> int | None:
-        """The axis along which a tile of a loop's shape is reduced, if any is."""
-        for other in self.all:
-            if other.loop.reductions and other.shape == site.shape:
-                kept = next(found.axes for found in other.links if found.fragment is other.loop.reductions[0][0])
-                return next((axis for axis, extent in enumerate(site.shape) if extent > 1 and axis not in kept), None)
+    def _reduced_axis(self, shape: tuple[int, ...]) -> int | None:
+        """The axis along which a tile of this shape is reduced, if any is."""
+        for site in (site for site in self.of_shape[shape] if site.loop.reductions):
+            kept = next(found.axes for found in site.links if found.fragment is site.loop.reductions[0][0])
+            return next((axis for axis, extent in enumerate(shape) if extent > 1 and axis not in kept), None)
         return None
+
+    def _narrowest_wish(self, shape: tuple[int, ...]) -> int:
+        """Of the loops of this shape that would make vector accesses to global memory."""
+        wishes = map(self.wish, self.of_shape[shape] if self.ctx.options.dense_stores else ())
+        return min((wish.width for wish in wishes if wish.urgency == 2 and wish.width >= 4), default=MAX_LANES)
 
 
 class Solution:
@@ -238,7 +253,7 @@ class Solution:
     def follow(self, site: Site, use: Use) -> list[Site]:
         """Give a fragment the layout that such an access wants, if it has none."""
         fragment = use.access.buffer
-        if fragment in self.layouts or fragment in self.sites.partials:
+        if fragment in self.layouts or fragment in self.sites.partials or not is_static(use, site):
             return []
         if held := self.sites.fragment_following(use, site, self.chosen[site.loop]):
             self.layouts[fragment] = held

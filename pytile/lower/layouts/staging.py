@@ -65,13 +65,17 @@ class Stager:
     def block(self, body: Body, boxes: Mapping[Buffer, _Box], in_loop: bool = False) -> Iterator[Stmt]:
         """`boxes` has the fragments that are in shared memory already."""
         boxes, ends = dict(boxes), dict[Buffer, tuple[int, bool]]()
+        needs = [
+            dict.fromkeys(each for s in visit.walk([stmt]) if s in self.units for each in self.units[s].fragments)
+            for stmt in body
+        ]
+        last = {fragment: position for position, fragments in enumerate(needs) for fragment in fragments}
         for position, stmt in enumerate(body):
-            inside = (self.units[inner].fragments for inner in visit.walk([stmt]) if inner in self.units)
             pieces = []
-            for fragment in dict.fromkeys(each for fragments in inside for each in fragments if each not in boxes):
+            for fragment in [fragment for fragment in needs[position] if fragment not in boxes]:
                 if stmt in self.units and (at := self.piece_indices(stmt, fragment)):
                     pieces.append((fragment, at))
-                elif run := self.run(body[position:], fragment):
+                elif run := self.run(body[position : last[fragment] + 1], fragment):
                     uses = self.uses(run, fragment)
                     boxes[fragment] = box = self.box(fragment, run, uses)
                     ends[fragment] = position + len(run) - 1, uses.writes_tile
