@@ -231,12 +231,12 @@ PT_DEVICE void end_block() {
       ::: "memory");
 }
 
-// Pins N registers at this point of the program: the C++ compiler cannot see that a wait is what defines them.
+// Pins N elements' registers at this point of the program: the C++ compiler cannot see that a wait is what defines them.
 template <int N, class T> PT_DEVICE void keep(ptr<T> registers) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
+  for (int i = 0; i < N * (int)sizeof(T) / 4; ++i) {
     if constexpr (same<T, float>) asm volatile("" : "+f"(registers[i])::"memory");
-    else asm volatile("" : "+r"(registers[i])::"memory");
+    else asm volatile("" : "+r"(((unsigned*)registers)[i])::"memory");
   }
 }
 

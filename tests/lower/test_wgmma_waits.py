@@ -37,3 +37,30 @@ def test_each_wait_pins_what_it_finishes():
     _, *after_waits = kernel.get_kernel_source().split("pt::wgmma_wait")
     assert [set(re.findall(r"keep<\d+>\((\w+)", text)) for text in after_waits] == [{"first"}, {"second"}]
     assert not any(launch.warnings for launch in kernel.resources().values())
+
+
+def test_both_sides_of_a_branch_take_one_fragment_without_serialising(hopper):
+    @T.prim_func
+    def main(count: T.int32, x: T.Tensor((2, 64, 64), "float16"), y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            a, b = T.alloc_shared((64, 64), "float16"), T.alloc_shared((64, 64), "float16")
+            scores, total = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float32")
+            weights = T.alloc_fragment((64, 64), "float16")
+            T.copy(x[0], a)
+            T.copy(x[1], b)
+            T.copy(a, weights)
+            T.clear(total)
+            for k in range(count):
+                T.wgmma_gemm(a, b, scores, clear_accum=True)
+                if k % 2 == 0:
+                    T.wgmma_gemm(weights, a, total)
+                else:
+                    T.wgmma_gemm(weights, b, total)
+                T.wait_wgmma(0)
+                T.copy(scores, weights)
+            T.copy(total, y)
+
+    x = ints(2, 64, 64, dtype="float16", low=-1, high=2)
+    a, b = x.astype("float32")
+    assert_array_equal(run(main, 3, x, poison(64, 64)), a @ a + a @ b @ (a + b))
+    assert not any(launch.warnings for launch in pytile.compile(main, arch="sm_90a").resources().values())

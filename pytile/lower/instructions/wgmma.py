@@ -140,6 +140,10 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
     warp, find_warp = build.warp_index(ctx)
 
     exposure, ages = _Exposure(body), _Ages(body)
+    forks = (stmt for stmt in visit.walk(body if gemms else ()) if isinstance(stmt, ir.If) and stmt.otherwise)
+    twins = {
+        s for fork in forks if _operands(fork.then) & _operands(fork.otherwise) for s in fork.then + fork.otherwise
+    }
 
     def block(stmts: Body, in_scope: list[Buffer]) -> Iterator[Stmt]:
         finished: list[Buffer] = []  # by an earlier wait of this body
@@ -152,7 +156,7 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
                 results = [gemm.c.buffer for gemm in chains[stmt]]
                 ready = [] if stmt.asynchronous else results
                 finished = [c for c in finished if c not in results]
-                yield ir.ThreadCode(tuple(_expand_chain(chains[stmt], results, warp, ctx)), loc=stmt.loc)
+                yield ir.ThreadCode(tuple(_expand_chain(chains[stmt], stmt in twins, warp, ctx)), loc=stmt.loc)
             elif isinstance(stmt, ir.WgmmaWait) and gemms:
                 ending, running = ages.at(stmt)
                 ready = [c for c in in_scope if c in ending or (c not in running and c not in finished)]
@@ -167,6 +171,11 @@ def expand_wgmmas(body: Body, ctx: Context) -> Body:
                 yield ir.ThreadCode((ir.Call("end_block"), *(_keep(ctx.flat(c)) for c in exposed)), loc=stmt.loc)
 
     return (*([find_warp] if visit.contains(body, ir.Gemm) else []), *block(body, []))
+
+
+def _operands(body: Body) -> set[Buffer]:
+    """The fragments that these statements themselves give to asynchronous GEMMs."""
+    return {s.a.buffer for s in body if isinstance(s, ir.Gemm) and s.asynchronous and not s.a.buffer.in_memory}
 
 
 def _chained(stmts: Body) -> tuple[Body, dict[Stmt, list[ir.Gemm]]]:
@@ -285,8 +294,8 @@ def _descriptor(region: Region, side: int, outer: Expr, k: Expr, ctx: Context) -
     )
 
 
-def _expand_chain(chain: list[ir.Gemm], results: list[Buffer], warp: Expr, ctx: Context) -> Iterator[Stmt]:
-    preparations, wgmmas = zip(*(_expand(gemm, warp, ctx) for gemm in chain))
+def _expand_chain(chain: list[ir.Gemm], is_twin: bool, warp: Expr, ctx: Context) -> Iterator[Stmt]:
+    preparations, wgmmas = zip(*(_expand(gemm, is_twin, warp, ctx) for gemm in chain))
     yield from itertools.chain(*preparations, [ir.Call("wgmma_fence")])
     for position, gemm in enumerate(chain):
         if any(earlier.b.buffer is gemm.b.buffer for earlier in chain[:position]):
@@ -294,11 +303,11 @@ def _expand_chain(chain: list[ir.Gemm], results: list[Buffer], warp: Expr, ctx: 
         yield from wgmmas[position]
     yield ir.Call("wgmma_commit")
     if not chain[0].asynchronous or chain[0].metadata:  # whose registers are the instruction's until it ends
-        yield from wait(0, results, ctx)
+        yield from wait(0, [gemm.c.buffer for gemm in chain], ctx)
 
 
-def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> tuple[Body, Body]:
-    """What readies a GEMM's registers, and its instructions."""
+def _expand(gemm: ir.Gemm, is_twin: bool, warp: Expr, ctx: Context) -> tuple[Body, Body]:
+    """What readies a GEMM's registers, and its instructions. A twin in its branch's other side has the same a."""
     assert gemm.plan is not None
     (m, n, k), (warps, across), sums = extents(gemm), gemm.plan.grid, ctx.flat(gemm.c.buffer)
     down, dtype, in_registers = warps // 4, gemm.a.buffer.dtype, gemm.a.buffer.scope == "fragment"
@@ -336,9 +345,11 @@ def _expand(gemm: ir.Gemm, warp: Expr, ctx: Context) -> tuple[Body, Body]:
         else:
             yield ir.Call("wgmma", operands, template=template)
 
-    packing: Body = (
-        (ir.Allocate(words), *build.repeat(ctx, "word", words.size, pack), _keep(words)) if in_registers else ()
-    )
+    packing: Body = ()
+    if in_registers:
+        # If each twin pinned a copy, ptxas would serialise every wgmma of the kernel.
+        packing = ir.Allocate(words), *build.repeat(ctx, "word", words.size, pack)
+        packing = (_keep(ctx.flat(gemm.a.buffer)), *packing) if is_twin else (*packing, _keep(words))
     if gemm.metadata:
         packing += (ir.Allocate(metadata), *build.repeat(ctx, "word", metadata.size, load_metadata), _keep(metadata))
     tiles = rows * (columns // width)
