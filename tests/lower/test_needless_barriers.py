@@ -219,3 +219,18 @@ def test_warps_that_each_take_rows_at_their_own_pace(backend, flip):
     want = (x.ravel() + 2 * x.ravel()[t ^ flip])[t ^ 1].reshape(8, 32)
     assert_array_equal(call(kernel, x, 6, poison(8, 32, dtype="int32"))[:6], want[:6])
     assert (barriers(kernel) == 0) == (not fallback_ids(kernel)) == (flip == 31)
+
+
+def test_a_hashed_index_is_not_taken_for_a_threads_own(backend):
+    @T.prim_func
+    def main(seed: T.Tensor((1,), "int32"), y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            tile, t = T.alloc_shared(64, "int32"), T.get_thread_binding()
+            tile[t] = t
+            y[t] = tile[((seed[0] + t) * 1103515245 * 1103515245 * 1103515245) & 63]
+
+    kernel = pytile.compile(main)
+    assert_array_equal(
+        call(kernel, np.int32([5]), poison(64, dtype="int32")), [(5 + t) * 1103515245**3 & 63 for t in range(64)]
+    )
+    assert barriers(kernel) == 1

@@ -7,27 +7,25 @@
                                            y[k, :] = s[::-1]
 
 The walk carries the accesses that no barrier has covered. Where only lanes of one warp meet, the barrier is the
-warp's, and what it covers stays pending for the other warps. A branch that only some threads take is cut in two around
-a barrier. A loop that threads still leave at different times needs none inside: `lockstep` has rewritten those that do.
+warp's, and what it covers stays pending for the other warps. A loop that threads still leave at different times
+needs none of the block's inside: `lockstep` has rewritten those that do.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
-from dataclasses import replace
 
 from pytile import ir
-from pytile.core import dtypes
-from pytile.ir import Body, Expr, Stmt, Var
+from pytile.ir import Body, Expr, Stmt
 from pytile.irtools import visit
 from pytile.irtools.arith import conjuncts, negate
 from pytile.irtools.dataflow import Flow, Jumps
 from pytile.lower.analysis.uniformity import diverges, ends_on_data, parts_warps
-from pytile.lower.build import guarded
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 from pytile.lower.sync.hazards import Hazards
+from pytile.lower.sync.inserter import Inserter, Plan, merged_half
 from pytile.lower.sync.touches import Owner, Touch
 from pytile.lower.sync.trial import Scope
 from pytile.lower.sync.warp_scope import is_warp_loop, syncs_warp
@@ -45,7 +43,8 @@ def insert_barriers(body: Body, ctx: Context) -> Body:
     placer.forward(body, {})
     if placer.causes and ctx.threads > WARP:
         _explain(body, placer, ctx)
-    return _Inserter(placer).block(body) if placer.before or placer.split or placer.scopes else body
+    plan = Plan(placer.before, placer.split, placer.scopes, placer.parts)
+    return Inserter(plan, ctx).block(body) if plan.before or plan.split or plan.scopes else body
 
 
 def _explain(body: Body, placer: _Placer, ctx: Context) -> None:
@@ -239,13 +238,8 @@ class _Placer(Flow[Pending]):
         return self.needed(store, reads, (touch for touch in touches if touch.writes))
 
 
-def _merge(store: ir.Store) -> ir.Op | None:
-    """Of a store to half a byte: what puts the value there. It must stay in the store, which may become atomic."""
-    return store.value if isinstance(store.value, ir.Op) and store.value.name == "with_nibble" else None
-
-
 def _reads_other_half(store: ir.Store) -> bool:
-    if not (merge := _merge(store)):
+    if not (merge := merged_half(store)):
         return False
     byte, which, value = merge.args
     halves = (node.args for node in visit.nodes(value) if isinstance(node, ir.Op) and node.name == "nibble")
@@ -256,65 +250,3 @@ def _past(barrier: Scope | None, pending: Pending) -> Pending:
     if barrier is Scope.WARP:
         return dict.fromkeys(touch._replace(in_warp=True) for touch in pending)
     return {} if barrier else pending
-
-
-class _Inserter:
-    def __init__(self, placer: _Placer) -> None:
-        self.placer, self.inserted = placer, list[Stmt]()
-
-    def barrier(self, before: Stmt, scope: Scope) -> Stmt:
-        barrier = ir.Barrier(loc=before.loc) if scope is Scope.BLOCK else ir.Call("sync_warp", loc=before.loc)
-        self.inserted.append(barrier)
-        return barrier
-
-    def must_open(self, branch: Stmt, barriers: list[Stmt]) -> bool:
-        """Whether some threads that these barriers wait for may stay out of a branch."""
-        if not barriers or not self.placer.parts(branch):
-            return False
-        return visit.contains(barriers, ir.Barrier) or parts_warps(branch, self.placer.ctx)
-
-    def block(self, body: Body) -> Body:
-        result: list[Stmt] = []
-        for stmt in body:
-            result += [self.barrier(stmt, self.placer.before[stmt])] if stmt in self.placer.before else []
-            if (scope := self.placer.scopes.get(stmt, Scope.BLOCK)) is not Scope.BLOCK:
-                result += [self.barrier(stmt, scope)] if scope else []
-                continue
-            count = len(self.inserted)
-            new = stmt if isinstance(stmt, ir.BLOCK_WIDE) else visit.map_bodies(stmt, self.block)
-            if is_warp_loop(stmt) and self.placer.parts(stmt):  # which whole warps reach, under any branch
-                del self.inserted[count:]
-            if isinstance(new, ir.If) and self.must_open(stmt, self.inserted[count:]):
-                result += self.opened(new, ir.TRUE)
-            else:
-                result += self.split_store(new) if isinstance(new, ir.Store) and stmt in self.placer.split else [new]
-        return tuple(result)
-
-    def under(self, condition: Expr, body: Body) -> Iterable[Stmt]:
-        """The statements, with all threads reaching the inserted barriers and the rest under `condition`."""
-        for stmt in body:
-            jumps = visit.jumps_out([stmt])  # from a loop that holds a barrier, which all must leave together
-            if not jumps and set(self.inserted).isdisjoint(visit.walk([stmt])):
-                yield from guarded(stmt, condition)
-            elif not jumps and isinstance(stmt, ir.If):
-                yield from self.opened(stmt, condition)
-            else:
-                yield visit.map_bodies(stmt, lambda inner: self.under(condition, inner))
-
-    def opened(self, branch: ir.If, condition: Expr) -> Iterable[Stmt]:
-        taken = Var("taken", dtypes.bool_)
-        yield ir.Let(taken, ir.all_of(condition, branch.condition), loc=branch.loc)
-        yield from self.under(taken, branch.then)
-        yield from self.under(ir.all_of(condition, negate(taken)), branch.otherwise)
-
-    def split_store(self, store: ir.Store) -> Body:
-        """Have every thread read before any writes."""
-        merge = _merge(store)
-        operands = (*store.indices, *(merge.args[1:] if merge else [store.value]))
-        held = {expr: Var("value", expr.dtype) for expr in operands if not visit.is_pure(expr)}
-        lets = [ir.Let(var, expr, loc=store.loc) for expr, var in held.items()]
-        settled = visit.map_operands(store, lambda expr: held.get(expr, expr))
-        if merge:
-            halves = (held.get(expr, expr) for expr in merge.args[1:])
-            settled = replace(settled, value=ir.op(merge.name, ir.Load(store.buffer, settled.indices), *halves))
-        return (*lets, self.barrier(store, self.placer.split[store]), settled)

@@ -118,7 +118,8 @@ class Touches:
 
     def value(self, var: Var) -> Expr:
         if var not in self.values:
-            value, definer = var, self.definers.get(var)
+            value: Expr = var
+            definer = self.definers.get(var)
             if isinstance(definer, ir.Let) and visit.is_pure(definer.value) and varies(self.ctx, var):
                 value = self.spelled_out(definer.value) if not var.dtype.is_float else var
             elif isinstance(definer, ir.For) and is_index(var.dtype) and (step := ir.static(definer.step) or 0) > 0:

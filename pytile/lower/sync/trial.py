@@ -9,6 +9,7 @@ in both accesses cancel. Those with too many values to try leave an index known 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from enum import IntEnum
@@ -26,6 +27,7 @@ from pytile.lower.sync.touches import Touch, Touches
 from pytile.target import WARP
 
 _MOST_POINTS = 1 << 17
+_HUGE = 1 << 31
 _NOBODY, _SEVERAL = -1, -2
 
 
@@ -47,28 +49,12 @@ class _Side:
         self.shape: tuple[int, ...] = self.threads.shape
 
     def follow(self, loop: ir.Parallel) -> bool:
-        """Take the points of a loop, with the threads that `distribute` will give them to."""
-        run, extents = loop.layout, [self.ctx.facts.bounds(extent)[1] for extent in loop.extents]
-        if isinstance(run, Layout) and run.thread_count * run.slot_count <= _MOST_POINTS:
-            threads = np.arange(run.thread_count)
-            if self.touch.writes:  # only the first replica does
-                for digit, value in zip(run.threads, run.thread_digits(np.arange(run.thread_count)), strict=True):
-                    threads = np.where(value == 0, threads, -1) if digit.axis is None else threads
-            threads = threads[threads >= 0, None]
-            point = run.coordinates(threads, split(np.arange(run.slot_count), [digit.extent for digit in run.slots]))
-            threads, *point = np.broadcast_arrays(threads, *point)
-            made = np.logical_and.reduce([threads >= 0, *(c < n for c, n in zip(point, extents, strict=True))])
-            self.threads, point = threads[made], [coordinate[made] for coordinate in point]
-        elif isinstance(run, Sweep) and extents and 0 < math.prod(max(n, 0) for n in extents) <= _MOST_POINTS:
-            if any(ir.static(loop.extents[axis]) is None for axis in run.order[:-1]):
-                return False
-            point, number = [*np.indices(extents).reshape(len(extents), -1)], 0
-            for axis in reversed(run.order):
-                width = run.width if axis == run.axis else 1
-                number = number * -(-extents[axis] // width) + point[axis] // width
-            self.threads = np.asarray(number % run.threads)
-        else:
+        run, extents = loop.layout, tuple(self.ctx.facts.bounds(extent)[1] for extent in loop.extents)
+        if isinstance(run, Sweep) and any(ir.static(loop.extents[axis]) is None for axis in run.order[:-1]):
             return False
+        if not isinstance(run, (Layout, Sweep)) or not (found := _points(run, extents, self.touch.writes)):
+            return False
+        self.threads, *point = found
         self.values = dict(zip(loop.vars, point, strict=True))
         return True
 
@@ -89,7 +75,7 @@ class _Side:
         """An atom's values; failing that, all those in its range; failing that, None."""
         if atom not in self.values and not atom.loaded and self.admits(atom.variables):
             return index_values(atom, self.values).astype(np.int64)
-        return self.values[atom] if self.admits([atom]) else None
+        return self.values[atom].astype(np.int64) if self.admits([atom]) else None
 
     def flat(self, *arrays: Any) -> list[Any]:
         made: Any = True
@@ -98,6 +84,29 @@ class _Side:
                 made = made & index_values(guard, self.values)
         whole = [np.broadcast_to(each, self.shape).reshape(-1) for each in arrays]
         return whole if made is True else [each[np.broadcast_to(made, self.shape).reshape(-1)] for each in whole]
+
+
+@functools.lru_cache(16)
+def _points(run: Layout | Sweep, extents: tuple[int, ...], writes: bool) -> list[Any]:
+    """The threads that `distribute` will give a loop's points to, and the coordinates; or nothing, if too many."""
+    if isinstance(run, Sweep):
+        if not extents or not 0 < math.prod(max(n, 0) for n in extents) <= _MOST_POINTS:
+            return []
+        point, number = [*np.indices(extents, np.int32).reshape(len(extents), -1)], np.zeros((), np.int32)
+        for axis in reversed(run.order):
+            width = run.width if axis == run.axis else 1
+            number = number * -(-extents[axis] // width) + point[axis] // width
+        return [number % run.threads, *point]
+    if run.thread_count * run.slot_count > _MOST_POINTS:
+        return []
+    threads = np.arange(run.thread_count, dtype=np.int32)
+    if writes:  # only the first replica does
+        copies = (value for digit, value in zip(run.threads, run.thread_digits(threads)) if digit.axis is None)
+        threads = threads[sum(copies, threads * 0) == 0]
+    slots = split(np.arange(run.slot_count, dtype=np.int32), [digit.extent for digit in run.slots])
+    threads, *point = np.broadcast_arrays(threads[:, None], *run.coordinates(threads[:, None], slots))
+    made = np.logical_and.reduce([threads >= 0, *(c < n for c, n in zip(point, extents, strict=True))])
+    return [each[made] for each in (threads, *point)]
 
 
 def tried_scope(earlier: Touch, later: Touch, touches: Touches) -> Scope:
@@ -115,6 +124,8 @@ def tried_scope(earlier: Touch, later: Touch, touches: Touches) -> Scope:
         first, second = map(ctx.facts.linear, indices)
         common = Linear({a: c for a, c in first.terms.items() if a in second.terms and touches.is_steady(a, since)})
         forms = first.plus(common, -1), second.plus(common, -1)
+        if any(abs(n) >= _HUGE for form in forms for n in (form.constant, *form.terms.values())):
+            continue  # as in a hash. Such an index tells nothing apart
         axes.append([(side, *term) for side, form in enumerate(forms) for term in form.terms.items()])
         places.append([form.constant for form in forms])
     periods = [0] * len(axes)
