@@ -59,9 +59,9 @@ def test_every_reduction_along_any_axis(backend, allocate, shape, dim, threads):
     assert_array_equal(run(program, x, poison(*want.shape, dtype="int32")), want)
 
 
-@pytest.mark.parametrize("shape, dim, threads", [((1, 1021), 1, 1000), ((2, 1661), 1, 832), ((833, 2), 0, 416)])
+@pytest.mark.parametrize("shape, dim, threads", [((1, 8021), 1, 1000), ((2, 1661), 1, 832), ((833, 2), 0, 416)])
 def test_the_results_of_many_warps_are_combined_by_shuffle(backend, shape, dim, threads):
-    x = ints(*shape, low=-9999, high=-1)
+    x = ints(*shape, low=-999, high=-1)
     kernel = pytile.compile(reductions(["sum", "max"], shape, dim, threads))
     assert len(re.findall("pt::reduce_|pt::redux_", kernel.get_kernel_source())) == 4
     assert_array_equal(call(kernel, x, poison(2, shape[1 - dim])), [x.sum(dim), x.max(dim)])
