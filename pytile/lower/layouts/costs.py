@@ -23,6 +23,7 @@ WAVEFRONT = 4  # a shuffle, or a word of shared memory for each lane
 BARRIER = 32
 _SECTOR_BYTES = 32
 _UNKNOWN_STRIDE = 4096
+_DEALT = 8  # the results of more warps are dealt to the lanes, at about the cost of reading so many
 _SAFE_REGISTERS, _SPILLED_TRIPS = 192, 16  # beyond the first some may spill, though seldom in the innermost loop
 
 
@@ -67,7 +68,7 @@ def _of_reduction(run: Layout, kept: set[int]) -> float:
             lanes, warps = lanes * within, warps * (extent // within)
         place *= extent
     results = math.prod(digit.extent for digit in run.slots if digit.axis in kept)
-    across_warps = results * (warps + 1) * WAVEFRONT + 2 * BARRIER if warps > 1 else 0
+    across_warps = results * (min(warps, _DEALT) + 1) * WAVEFRONT + 2 * BARRIER if warps > 1 else 0
     return results * math.log2(lanes) * (WAVEFRONT + 1) + across_warps
 
 
