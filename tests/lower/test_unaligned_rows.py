@@ -134,3 +134,13 @@ def test_run_time_rows_at_any_address(backend, starts):
         x, y = (whole[start : start + 9 * n].reshape(9, n) for whole, start in zip(wholes, starts))
         kernel(x, y)
         assert_array_equal(wholes[1], np.pad(-x.ravel(), (starts[1], 16 - starts[1]), constant_values=77))
+
+
+def test_a_threads_own_vector_at_an_unknown_start_says_why_it_is_narrow():
+    @T.prim_func
+    def main(first: T.int32, y: T.Tensor((1024,), "float32")):
+        with T.Kernel(1, threads=32):
+            for k in T.vectorized(4):
+                y[first + T.get_thread_binding() * 4 + k] = 1
+
+    assert "4 neighbours in `y`" in remarks(pytile.compile(main, arch="sm_90a"), "access-narrow")

@@ -117,6 +117,22 @@ class Lanes:
         room = ir.index_op("max", ir.index_op("min", room, self.lanes if count is None else count), 0)
         return self.mask([*when, *(each for each in bounds if not self.moves(each))], ir.cast(room, dtypes.int32))
 
+    def report_narrow(self, buffer: Buffer, indices: Sequence[Expr], loc: Loc | None) -> None:
+        """Say why the lanes go one by one, if they are neighbours in a tensor."""
+        if (
+            buffer.scope != "global"
+            or self.lanes < 4
+            or not self.ctx.options.vectorize
+            or not self.moves(*indices[-1:])
+        ):
+            return
+        if width := vector_width(buffer, indices, self.lane, self.ctx):
+            why = "a condition or the tensor's edge may cut them anywhere; use one that keeps the first few, or none"
+            if width == 1:
+                why = "their start is not known to be aligned; write it as a multiple, such as `first // 8 * 8`"
+            text = f"a thread's {self.lanes} neighbours in `{buffer.name}` take an instruction each: {why}"
+            self.ctx.remark("access-narrow", loc, text)
+
     def in_pieces(self, element: visit.Element, width: int, mask: Mask, piece: _Piece) -> Body:
         """`piece` for the first lane and the address of each run of `width` lanes, and its own mask."""
         self.improved = True

@@ -69,6 +69,7 @@ class Operands:
             plan = self.lanes.plan_read(element, self.lanes.for_some_lane(when), self.count)
             plan = plan._replace(peeks=True) if plan and is_readable(element.buffer, self.ctx) else None
         if not plan:
+            self.lanes.report_narrow(element.buffer, element.indices, self.store.loc)
             return None
         return self.loaded.setdefault((element, when), self.read(element, plan, self.lanes))
 

@@ -132,6 +132,8 @@ class _Vectorizer(Lanes):
             name, width = "accumulate", min(width, atomic_width(store, self.ctx))
         may_branch = store.buffer.scope == "global" and visit.is_pure(*store.indices)
         if width < 2 or value is None or (when and not may_branch):
+            if name == "store" and width < 2:
+                self.report_narrow(*element, store.loc)
             yield self.each(build.when(passed, [fetched])[0], count)
             return
         if not when and isinstance(value, ir.Load) and value.buffer in operands.whole and value.indices == (self.lane,):
