@@ -2,15 +2,13 @@
 
 An int32 or int64 expression is held as a linear form over atoms. The form always equals the
 expression modulo 2^bits; rules that need more (division, comparison) apply only where the ranges
-show that nothing wraps. What ranges leave open may follow from how the atoms are related:
-`block < n // 64` gives `block * 64 + 63 < n`.
+show that nothing wraps. What ranges leave open goes to `relations`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from pytile import ir
@@ -18,82 +16,11 @@ from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.ir import Const, Expr, Op, Var
 from pytile.irtools import visit
+from pytile.irtools.linear import Linear, Range, Terms, by_constant, is_index
+from pytile.irtools.relations import Relations, without_extrema
 
-Range = tuple[int, int]  # both ends included
-Terms = frozenset[tuple[Expr, int]]  # a sum of coefficient x atom
-_PROOF_STEPS, _PROOF_DEPTH = 16, 6  # most comparisons that come this far are real guards, so a search gives up soon
 DIVISIONS = frozenset(("floordiv", "mod", "truncdiv", "truncmod"))
 _BOTH, _EITHER = ("and", "bitand"), ("or", "bitor")  # of conditions
-_RELATING = frozenset(("floordiv", "mod", "min", "max", "cast"))
-
-
-@dataclass(slots=True)
-class Linear:
-    """`constant` plus the sum of coefficient x atom. No coefficient is 0."""
-
-    terms: Mapping[Expr, int]
-    constant: int = 0
-
-    def plus(self, other: Linear, factor: int = 1) -> Linear:
-        terms = dict(self.terms)
-        for atom, coefficient in other.terms.items():
-            if total := terms.get(atom, 0) + coefficient * factor:
-                terms[atom] = total
-            else:
-                terms.pop(atom, None)
-        return Linear(terms, self.constant + other.constant * factor)
-
-    def times(self, factor: int) -> Linear:
-        terms = {atom: coefficient * factor for atom, coefficient in self.terms.items()} if factor else {}
-        return Linear(terms, self.constant * factor)
-
-    def without(self, atom: Expr) -> Linear:
-        return Linear({a: c for a, c in self.terms.items() if a != atom}, self.constant)
-
-    def divided(self, divisor: int) -> tuple[Linear, Linear]:
-        """(q, r) with self = q x divisor + r, where q takes the terms that are multiples."""
-        quotient, rest = {}, {}
-        for atom, coefficient in self.terms.items():
-            if coefficient % divisor:
-                rest[atom] = coefficient
-            else:
-                quotient[atom] = coefficient // divisor
-        return Linear(quotient, self.constant // divisor), Linear(rest, self.constant % divisor)
-
-    @property
-    def content(self) -> int:
-        """The largest number that is known to divide it; 0 for zero."""
-        return math.gcd(self.constant, *self.terms.values())
-
-    @property
-    def atom(self) -> Expr | None:
-        """The atom that it equals, if it is just that."""
-        if self.constant or len(self.terms) != 1:
-            return None
-        ((atom, coefficient),) = self.terms.items()
-        return atom if coefficient == 1 else None
-
-    def build(self, dtype: DType) -> Expr:
-        """The form as an expression: positive terms first, larger steps first."""
-        terms = [*self.terms.items()]
-        if len(terms) > 1:
-            terms.sort(key=lambda term: (term[1] < 0, -abs(term[1])))
-        leads = not terms or (self.constant > 0 and terms[0][1] < 0)
-        result: Expr = ir.const(self.constant if leads else 0, dtype)
-        for atom, coefficient in terms:
-            term = ir.cast(atom, dtype)
-            if coefficient not in (1, -1):
-                term = ir.index_op("mul", term, ir.const(abs(coefficient), dtype))
-            is_first = result is ir.ZERO and coefficient > 0
-            result = term if is_first else ir.index_op("add" if coefficient > 0 else "sub", result, term)
-        if leads or not self.constant:
-            return result
-        rest = ir.const(abs(self.constant), dtype)
-        return result + rest if self.constant > 0 else result - rest
-
-
-def is_index(dtype: DType) -> bool:
-    return dtype is dtypes.int32 or dtype is dtypes.int64
 
 
 def fits(bounds: Range, dtype: DType) -> bool:
@@ -130,22 +57,6 @@ def conjuncts(condition: Expr) -> list[Expr]:
     return [] if condition == ir.TRUE else [condition]
 
 
-def _by_constant(atom: Expr | None, name: str) -> tuple[Expr, int] | None:
-    """(x, d) if the atom is `name`(x, d) for a positive constant d."""
-    if type(atom) is Op and atom.name == name and (divisor := ir.static(atom.args[1]) or 0) > 0:
-        return atom.args[0], divisor
-    return None
-
-
-def _eliminated(form: Linear, atom: Expr, bound: Linear) -> Linear:
-    """A form without the atom. If it is negative, and `bound` is at most 0, then `form` is negative too."""
-    if (its := bound.terms.get(atom, 0)) * form.terms[atom] <= 0:
-        return Linear({})
-    unit = math.gcd(*form.terms.values())  # a multiple of 4 that is below 3 is below 0
-    whole = Linear({each: factor // unit for each, factor in form.terms.items()}, form.constant // unit)
-    return whole.times(abs(its)).plus(bound, -abs(whole.terms[atom]))
-
-
 class Facts:
     """What is known about integer values at some point of a program.
 
@@ -158,10 +69,9 @@ class Facts:
         self._fixed: set[Var] = outer._fixed if outer else set()
         self._limits: dict[Terms, int] = {**(outer._limits if outer else {}), **(limits or {})}  # of sums, from above
         self._limited_atoms = {atom for terms in self._limits for atom, _ in terms}
-        self._related = visit.variables(*(atom for terms in self._limits if len(terms) > 1 for atom, _ in terms))
         self._units: Mapping[Expr, int] = outer._units if outer else {}  # what divides a variable
         self._narrowed = visit.variables(*(atom for terms in limits or () for atom, _ in terms))
-        self._is_searching = False
+        self._relations: Relations | None = None
         self._forms: dict[Expr, Linear] = {}
         self._atom_bounds: dict[Expr, Range] = {}
         self._simplified: dict[Expr, Expr] = {}
@@ -224,20 +134,12 @@ class Facts:
             if (gap := self.gap(part)) is not None and gap.terms and visit.is_pure(part):
                 assert isinstance(part, Op)
                 forms = {"lt": [gap], "le": [gap], "eq": [gap, gap.times(-1)]}.get(part.name, [])
-                for form in (*forms, *(weaker for each in forms for weaker in self._without_extrema(each))):
+                for form in (*forms, *(weaker for each in forms for weaker in without_extrema(each, self))):
                     unit = math.gcd(*form.terms.values())
                     key = frozenset((atom, coefficient // unit) for atom, coefficient in form.terms.items())
                     most = (-form.constant - (part.name == "lt")) // unit
                     limits[key] = min(most, limits.get(key, most), self._limits.get(key, most))
         return Facts(self, limits) if limits else self
-
-    def _without_extrema(self, form: Linear) -> Iterator[Linear]:
-        """Forms that are no greater: `i - min(a, b)` gives `i - a` and `i - b`."""
-        for atom, factor in form.terms.items():
-            if type(atom) is Op and atom.name == ("min" if factor < 0 else "max"):
-                yield from (
-                    less for arg in atom.args if (less := form.without(atom).plus(self.exact(arg), factor)).terms
-                )
 
     def with_multiples(self, condition: Expr) -> Facts:
         """As `assuming`, and with what the condition says of divisibility: if 4 divides n, then n is `n // 4 * 4`.
@@ -257,7 +159,7 @@ class Facts:
             join = math.lcm if condition.name in _BOTH else math.gcd
             return {var: join(a.get(var, 1), b.get(var, 1)) for var in a | b}
         if type(condition) is Op and condition.name == "eq" and (gap := self.gap(condition)):
-            remainder = _by_constant(next(iter(gap.terms)), "mod") if len(gap.terms) == 1 else None
+            remainder = by_constant(next(iter(gap.terms)), "mod") if len(gap.terms) == 1 else None
             if remainder and not gap.constant and type(remainder[0]) is Var:
                 return {remainder[0]: remainder[1]}
             for var, factor in gap.terms.items():  # as in n == 4 * m
@@ -362,6 +264,13 @@ class Facts:
                 return minor.plus(Linear({major.times(unit).build(dtype) // unit: unit}))
         return Linear({form.build(dtype): 1})
 
+    def _is_below(self, form: Linear, limit: int) -> bool:
+        low, high = self.span(form)
+        if high < limit or low >= limit or (len(form.terms) == 1 and not self._limits):
+            return high < limit
+        self._relations = self._relations or Relations(self._limits, self)
+        return self._relations.is_negative(Linear(form.terms, form.constant - limit))
+
     def gap(self, comparison: Expr) -> Linear | None:
         """Left minus right, for a comparison of indices."""
         if (
@@ -371,74 +280,6 @@ class Facts:
         ):
             return self.exact(comparison.args[0]).plus(self.exact(comparison.args[1]), -1)
         return None
-
-    # ------------------------------------------------------------------ relations
-
-    def _is_negative(self, form: Linear) -> bool:
-        """Whether a form is certainly below 0. This is Fourier-Motzkin elimination, along a few paths only."""
-        steps = iter(range(_PROOF_STEPS))
-
-        def search(form: Linear, depth: int) -> bool:
-            low, high = self.span(form)
-            if high < 0 or low >= 0 or not depth:
-                return high < 0
-            ways = [
-                [_eliminated(form, atom, bound) for bound in cases]
-                for atom, factor in form.terms.items()
-                for cases in self._bounding(atom, factor, form)
-            ]
-            ways.sort(key=lambda cases: sum(len(case.terms) for case in cases))
-            return any(all(search(case, depth - 1) for case in cases) for cases, _ in zip(ways, steps))
-
-        return search(form, _PROOF_DEPTH)
-
-    def _bounding(self, atom: Expr, factor: int, form: Linear) -> Iterator[list[Linear]]:
-        """Ways to bound a term from above. Each has forms that hold the atom, of which one or more is at most 0."""
-        if atom in self._limited_atoms:
-            for terms, most in self._limits.items():
-                if len(terms) > 1 and (limit := dict(terms)).get(atom, 0) * factor > 0:
-                    yield [Linear(limit, -most)]
-        if type(atom) is not Op or atom.name not in _RELATING or atom.loaded:
-            return
-        opposed = (other for other, its in form.terms.items() if its * factor < 0)
-        if self._related.isdisjoint(atom.variables) and all(o.variables.isdisjoint(atom.variables) for o in opposed):
-            return  # nothing could cancel
-        own, sign = Linear({atom: 1}), 1 if factor > 0 else -1
-        if atom.name in ("min", "max"):
-            sides = [own.plus(self.exact(arg), -1).times(sign) for arg in atom.args]
-            yield from ([side] for side in sides) if (atom.name == "min") == (factor > 0) else [sides]
-        elif atom.name == "mod" and factor > 0 and atom.args[1].variables and self.bounds(atom.args[1])[0] > 0:
-            yield [own.plus(self.exact(atom.args[1]), -1).plus(Linear({}, 1))]
-        elif found := self._excess(atom):
-            excess, low, high = found
-            if excess.terms.get(atom, 0) > 0:
-                yield [excess.plus(Linear({}, -(high if factor > 0 else low))).times(sign)]
-
-    def _excess(self, atom: Op) -> tuple[Linear, int, int] | None:
-        """For the parts of a rounded quotient: by how much its multiple exceeds the dividend, and that range."""
-        if quotient := _by_constant(atom, "floordiv"):
-            dividend, divisor = quotient
-            return Linear({atom: divisor}).plus(self.exact(dividend), -1), 1 - divisor, 0
-        test = atom.args[0]  # T.ceildiv is x // d + (x % d != 0)
-        if atom.name == "cast" and type(test) is Op and test.name == "ne" and ir.static(test.args[1]) == 0:
-            if is_index(test.args[0].dtype) and (remainder := _by_constant(test.args[0], "mod")):
-                dividend, divisor = remainder
-                rounded = Linear({atom: 1}).plus(self.exact(dividend // divisor))
-                return rounded.times(divisor).plus(self.exact(dividend), -1), 0, divisor - 1
-        return None
-
-    def is_ordered(self, gap: Linear, strictly: bool) -> bool | None:
-        """Whether a form is below 0, or unless `strictly` equal to it; None if that is open."""
-        below = gap if strictly else Linear(gap.terms, gap.constant - 1)
-        low, high = self.span(below)
-        if high < 0 or low >= 0:
-            return high < 0
-        if self._is_searching or not (self._related or (len(gap.terms) > 1 and Op in map(type, gap.terms))):
-            return None
-        self._is_searching = True  # a relation can lead back to the expression that asks
-        holds = self._is_negative(below) or (False if self._is_negative(Linear({}, -1).plus(below, -1)) else None)
-        self._is_searching = False
-        return holds
 
     # ------------------------------------------------------------------ simplification
 
@@ -467,8 +308,9 @@ class Facts:
             return negate(expr.args[0])
         if expr.dtype is dtypes.bool_ and (gap := self.gap(expr)) is not None:
             if expr.name in ("lt", "le"):
-                holds = self.is_ordered(gap, expr.name == "lt")
-                return expr if holds is None else ir.TRUE if holds else ir.FALSE
+                if self._is_below(gap, limit := int(expr.name == "le")):
+                    return ir.TRUE
+                return ir.FALSE if self._is_below(gap.times(-1), 1 - limit) else expr
             low, high = self.span(gap)
             signs = range(max(min(low, 1), -1), min(max(high, -1), 1) + 1)
             outcomes = {ir.op(expr.name, ir.const(sign), ir.ZERO) for sign in signs}
@@ -527,7 +369,7 @@ class Facts:
             for chosen, other, sign in ((a, b, 1), (b, a, -1)):
                 excess = gap.times(sign if name == "min" else -sign)
                 # A clamp to a constant is all that shows a value's range, so relations do not remove it.
-                if self.is_ordered(excess, False) if other.terms else self.span(excess)[1] <= 0:
+                if self._is_below(excess, 1) if other.terms else self.span(excess)[1] <= 0:
                     return chosen
         elif n is not None and n >= 0:
             if name == "shl" and n < dtype.bits:
@@ -560,10 +402,10 @@ class Facts:
                 part = self._divide(name, major, divisor // unit, dtype)
                 return whole.plus(part) if name == "floordiv" else minor.plus(part, unit)
         # Nested divisions are kept in the form x // a % b.
-        if name == "floordiv" and (inner := _by_constant(rest.atom, "floordiv")):
+        if name == "floordiv" and (inner := by_constant(rest.atom, "floordiv")):
             if inner[1] * divisor <= inner[0].dtype.max and self._units.get(inner[0]) != inner[1]:
                 return whole.plus(self._redivide("floordiv", inner[0], inner[1] * divisor))
-        elif (inner := _by_constant(rest.atom, "mod")) and inner[1] % divisor == 0:
+        elif (inner := by_constant(rest.atom, "mod")) and inner[1] % divisor == 0:
             if name == "mod":
                 return self._redivide("mod", inner[0], divisor)
             above = self._redivide("floordiv", inner[0], divisor)
@@ -576,13 +418,13 @@ class Facts:
     def _rejoin(self, form: Linear) -> Linear:
         """Put digits back together: x // d * d + x % d is x, and x // d % e * d + x % d is x % (d * e)."""
         for atom, coefficient in form.terms.items():
-            if type(atom) is not Op or (low := _by_constant(atom, "mod")) is None:
+            if type(atom) is not Op or (low := by_constant(atom, "mod")) is None:
                 continue
             value, place = low
             for other, factor in form.terms.items():
                 if factor != coefficient * place or type(other) is not Op or other.dtype is not value.dtype:
                     continue
-                above, digit = self._redivide("floordiv", value, place).atom, _by_constant(other, "mod")
+                above, digit = self._redivide("floordiv", value, place).atom, by_constant(other, "mod")
                 if other == above:
                     joined = self.exact(value)
                 elif digit and digit[0] == above and place * digit[1] <= value.dtype.max:

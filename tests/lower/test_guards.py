@@ -203,3 +203,25 @@ def test_a_mask_is_compared_in_32_bits_and_only_where_it_may_hide(backend, skips
         assert_array_equal(call(kernel, a.astype("float16"), np.int32([row, length]), poison(3, 64, 64)), want)
     assert ("mask-skipped" in remark_ids(kernel)) == skips
     assert len(re.findall(r"setp\.\w+\.[su]64", kernel.get_ptx())) <= 3
+
+
+def test_an_assumption_may_stand_in_any_loop_or_role(backend):
+    @T.prim_func
+    def main(y: Row):
+        with T.Kernel(1, threads=64):
+            count = T.alloc_var("int32")
+            for i in T.Parallel(32):
+                for lane in T.vectorized(4):
+                    T.assume(N >= 128)
+                    T.assume(y[i * 4 + lane] > 0)
+                    y[i * 4 + lane] += 1
+            while count < 2:
+                T.assume(count >= 0)
+                count += 1
+            if T.get_thread_binding() < 32:
+                T.assume(N == 7)
+
+    kernel = pytile.compile(main)
+    assert_array_equal(call(kernel, np.zeros(130, "float32")), [1] * 128 + [0] * 2)
+    with pytest.raises(pytile.ArgumentError, match="n = 127"):
+        kernel(np.zeros(127, "float32"))
