@@ -82,7 +82,7 @@ def add_rows(dtype, start=0, order=None):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("start", [0, 1, 2])
+@pytest.mark.parametrize("start", [0, 1, 2, 4])
 def test_wide_adds_stop_at_a_guard_and_at_the_edge(backend, dtype, start):
     kernel, x = pytile.compile(add_rows(dtype, start)), ints(3, 256, dtype=dtype)
     for limit in (0, 129, 131, 256):
@@ -98,7 +98,7 @@ def test_adds_to_an_unaligned_tensor(backend):
 
 
 def wide_adds(kernel):
-    return set(re.findall(r"red\.global\.add\.(?:noftz\.)?(v\d\.f32|b?f16x2)", kernel.get_ptx()))
+    return set(re.findall(r"red\.global\.add\.(?:noftz\.)?(v\d\.f32|(?:v\d\.)?b?f16x2)", kernel.get_ptx()))
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,9 @@ def wide_adds(kernel):
     [
         ("sm_90a", "float32", {}, {"v4.f32"}),
         ("sm_120", "float32", {"start": 2}, {"v2.f32"}),
-        ("sm_90a", "bfloat16", {}, {"bf16x2"}),
+        ("sm_90a", "bfloat16", {}, {"v4.bf16x2"}),
+        ("sm_90a", "float16", {"start": 4}, {"v2.f16x2"}),
+        ("sm_90a", "bfloat16", {"start": 2}, {"bf16x2"}),
         ("sm_80", "float16", {}, {"f16x2"}),
         ("sm_89", "float32", {}, set()),
         ("sm_80", "bfloat16", {}, set()),

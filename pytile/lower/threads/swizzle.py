@@ -76,7 +76,8 @@ def _toll(requests: Counter[Request], buffer: Buffer) -> int:
     """What a swizzle's arithmetic costs, in cycles. Where rows fit the banks evenly, most of it leaves the loops."""
     row = buffer.extents[-1] * buffer.dtype.bytes if buffer.extents else 1
     is_even = len(buffer.extents) < 2 or row % BANK_ROW_BYTES == 0 or BANK_ROW_BYTES % row == 0
-    return 0 if is_even else sum(times * min(request.width, 2) for request, times in requests.items())
+    computed = [(request, times) for request, times in requests.items() if not request.whole]  # a copy's is hidden
+    return 0 if is_even else sum(times * min(request.width, 2) for request, times in computed)
 
 
 def _candidates(buffer: Buffer) -> Iterator[Swizzle]:
