@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import importlib
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -69,6 +70,4 @@ class KernelLaunchFrame:
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("get_"):
             raise AttributeError(name)
-        import tilelang.language
-
-        return getattr(tilelang.language, name)
+        return getattr(importlib.import_module("tilelang.language"), name)

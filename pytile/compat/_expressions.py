@@ -64,7 +64,8 @@ def nextafter(x1: object, x2: object) -> Any:
     x, goal, unsigned = T.cast(x1, dtype), T.cast(x2, dtype), T.dtype(f"uint{dtype.bits}")
     bits, sign = T.reinterpret(x, unsigned), 1 << dtype.bits - 1
     least = T.reinterpret(goal, unsigned) & sign | 1
-    moved = T.reinterpret(T.Select(x == 0, least, T.Select((goal > x) == (x > 0), bits + 1, bits - 1)), dtype)
+    stepped = T.Select(x == 0, least, T.Select((goal > x) == (x > 0), bits + 1, bits - 1))
+    moved = T.reinterpret(T.cast(stepped, unsigned), dtype)  # C's promotion may have widened it
     return T.Select(T.isnan(x), x, T.Select((x == goal) | T.isnan(goal), goal, moved))
 
 

@@ -130,7 +130,7 @@ NAMES: dict[str, Any] = {
     "PrimFunc": PrimFunc,
     "Var": Var,
     "SizeVar": Var,
-    "var": lambda dtype, name="": Var(name, dtype) if name else T.dtype(dtype)(),
+    "var": lambda dtype, name="": Var.make(name, dtype) if name else T.dtype(dtype)(),  # type: ignore[call-arg]
     **dict.fromkeys(("Any", "AnyDType"), Any),
     "IntImm": IntImm,
     "FloatImm": FloatImm,

@@ -41,7 +41,8 @@ class WSOpRef(NamedTuple):
     id: str
 
 
-class WSSync(NamedTuple):
+@dataclass(frozen=True)
+class WSSync:
     pipeline: str
     stage: int = 0
 

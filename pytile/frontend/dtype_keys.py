@@ -45,7 +45,7 @@ def watching_hashes() -> Iterator[None]:
     finally:
         _TRACES.pop()
         if not _TRACES:
-            DType.__hash__ = str.__hash__  # type: ignore[method-assign]
+            DType.__hash__ = str.__hash__  # type: ignore[method-assign, assignment]
 
 
 def _hash(dtype: DType) -> int:

@@ -272,4 +272,4 @@ class Fragment(Layout):
 def thread_map_of(layout: object, what: str) -> ThreadMap | None:
     if layout is not None and not isinstance(layout, Fragment):
         raise CompileError(f"{what} must be a T.Fragment, not {describe(layout)}")
-    return layout and layout.thread_map
+    return layout.thread_map if isinstance(layout, Fragment) else None

@@ -20,7 +20,7 @@ def sized_tile(shape: Sequence[object], dtype: object) -> View | None:
     dynamic = [isinstance(n, Value) and n.dtype.is_integer and not isinstance(n.expr, ir.Const) for n in shape]
     if not any(dynamic):
         return None
-    needs = []
+    needs: list[ir.Expr] = []
     for extent, is_dynamic in zip(shape, dynamic, strict=True):
         if not (is_dynamic and isinstance(extent, Value)):
             needs.append(ir.const(static_int(extent, "an extent of T.alloc_shared", least=1)))

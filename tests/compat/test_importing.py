@@ -27,8 +27,10 @@ def test_every_listed_name_resolves(tilelang, torch):
 
 
 def test_every_name_of_its_own_is_documented(tilelang):
-    page = (ROOT / "docs/tilelang.md").read_text()
-    own = set(dir(tilelang.language)) - set(pytile.language.__all__)
+    section = (ROOT / "docs/tensor-cores.md").read_text("utf-8").partition("## In TileLang programs")[2]
+    page = (ROOT / "docs/tilelang.md").read_text("utf-8") + section
+    names = {re.sub(r"x(2|4|8|16|32|64)$", "", name) for name in dir(tilelang.language)}  # a vector, as its element
+    own = names.intersection(dir(tilelang.language)) - set(pytile.language.__all__)
     assert [name for name in sorted(own) if f"`{name}`" not in page and f"T.{name}" not in page] == []
 
 

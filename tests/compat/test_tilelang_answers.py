@@ -90,7 +90,7 @@ def test_no_configuration_of_a_search_drops_the_barriers(interpret, tilelang, T)
         (lambda T, p: T.make_tensor(p, (4,), elem_offset=2), "elem_offset"),
         (lambda T, p: T.func_attr({"tilelang_out_idx": [0]}), "attribute 'tilelang_out_idx'"),
         (lambda T, p: T.annotate_compile_flags("-rdc=true"), "-rdc=true"),
-        (lambda T, p: T.attr(0, "thread_extent", 4), "T.attr takes"),
+        (lambda T, p: T.attr(0, "thread_extent", 4), "T.attr has no meaning"),
         (lambda T, p: T.cast(1.5, "float16", round="rs"), "round"),
         (lambda T, p: T.fill(p, 0, annotations={"dst_block": 1}), "'dst_block' would change the result"),
     ],
