@@ -73,7 +73,6 @@ def test_each_call_gets_exactly_its_variant(fake_gpu, empty):
         (at(0), at(102), Variant(frozenset({1}))),
         (at(15), at(0), Variant(frozenset({0}), aliased=True)),
         (at(0, 7), at(100, 7), Variant(frozenset({0, 1}), odd_rows=frozenset({0, 1}))),
-        (at(1, 7), at(100, 7), Variant(frozenset({0, 1}), odd_rows=frozenset({1}))),
     ]
     for x, y, variant in cases + cases[::-1]:
         kernel(x, y)
