@@ -78,4 +78,4 @@ def _is_empty_call(grid: Sequence[Expr]) -> Expr:
 
 
 def _any_of(*conditions: Expr) -> Expr:
-    return reduce(lambda rest, condition: ir.op("or", rest, condition), conditions, ir.FALSE)
+    return reduce(lambda rest, condition: ir.op("or", rest, condition), conditions)

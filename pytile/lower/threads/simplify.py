@@ -26,9 +26,9 @@ def simplify_body(body: Body, ctx: Context) -> Body:
 def _inside(stmt: Stmt, facts: Facts) -> Facts:
     if not isinstance(stmt, ir.For) or not (step := ir.static(stmt.step)):
         return facts
-    order = slice(None, None, 1 if step > 0 else -1)
-    sides = [("le", (stmt.start, stmt.var), stmt.start), ("lt", (stmt.var, stmt.stop), stmt.stop)]
-    return facts.assuming(ir.all_of(*(ir.op(name, *pair[order]) for name, pair, bound in sides if bound.variables)))
+    var, start, stop = stmt.var, stmt.start, stmt.stop
+    sides = [("le", start, var), ("lt", var, stop)] if step > 0 else [("le", var, start), ("lt", stop, var)]
+    return facts.assuming(ir.all_of(*(ir.op(name, a, b) for name, a, b in sides if a.variables and b.variables)))
 
 
 def _simplify(body: Body, facts: Facts, values: dict[Var, Expr], names: dict[Expr, Var]) -> Iterator[Stmt]:
