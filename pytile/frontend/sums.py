@@ -48,8 +48,10 @@ def _points_meet(store: ir.Store, loop: ir.Parallel) -> bool:
     shape = [ir.static(extent) or 0 for extent in loop.extents]
     if store not in loop.body or not 1 < math.prod(shape) <= _MAX_POINTS:
         return False
-    known = {var: axis.astype(var.dtype.numpy) for var, axis in zip(loop.vars, np.indices(shape), strict=True)}
-    names = {stmt.var: stmt.value for stmt in loop.body if isinstance(stmt, ir.Let)}
+    known: dict[Expr, Any] = {
+        var: axis.astype(var.dtype.numpy) for var, axis in zip(loop.vars, np.indices(shape), strict=True)
+    }
+    names: dict[Expr, Expr] = {stmt.var: stmt.value for stmt in loop.body if isinstance(stmt, ir.Let)}
 
     def values(expr: Expr) -> Any:
         if isinstance(expr, ir.Op):

@@ -61,7 +61,7 @@ def _is_collective(body: Sequence[Stmt]) -> bool:
 
 def _with_thread_tests_first(body: Body, block: ThreadBlock) -> Body:
     """`if tx < 32 and k > 0:` becomes `if tx < 32: if k > 0:`."""
-    parts = {
+    parts: dict[Stmt, list[ir.If]] = {
         stmt: [ir.If(part, ()) for part in conjuncts(stmt.condition)]
         for stmt in visit.walk(body)
         if isinstance(stmt, ir.If) and not stmt.otherwise and len(conjuncts(stmt.condition)) > 1 and has_tiles([stmt])
@@ -134,7 +134,7 @@ class _Branches:
             found = [places[stmt] for stmt in stmts]
             return range(min(found), max(found) + 1) if found else range(0)
 
-        bound = [stmt for stmt in places if isinstance(stmt, ir.WarpRole)]
+        bound: list[Stmt] = [stmt for stmt in places if isinstance(stmt, ir.WarpRole)]
         bound += [s for s in branches if visit.contains([s], ONLY_IN_ROLES) or self.joining & {*visit.walk([s])}]
         if bound or self.wait_for_each_other(branches, span):
             bound += [stmt for stmt in branches if visit.contains([stmt], WAITS)]

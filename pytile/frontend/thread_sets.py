@@ -101,7 +101,7 @@ class ThreadBlock:
                 return None if any(each is None for each in operands) else evaluate(expr.name, operands, expr.dtype)
             return known.get(expr.buffer if isinstance(expr, ir.Load) else expr)
 
-        found = {}
+        found: dict[Stmt, Threads] = {}
         for stmt in visit.walk(body):
             if isinstance(stmt, ir.Let):
                 known[stmt.var] = value(stmt.value)

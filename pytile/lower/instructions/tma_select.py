@@ -135,7 +135,7 @@ def _choose(body: Body, ctx: Context) -> dict[Stmt, tuple[Region, Region]]:
                 refuse(store, f"not every write to `{tensor.name}` is by TMA")
 
     decline(lambda src, dst: tma.legal_layouts(src, dst, ctx))
-    if any(loop.unawaited for loop in chosen) and _others_wait_for_stores(body, ctx):
+    if any(loop.unawaited and loop in chosen for loop in loops) and _others_wait_for_stores(body, ctx):
         decline(lambda _, dst: dst.buffer.scope == "global" and "the first thread may skip a T.tma_store_wait")
     if chosen:
         decline_mixed_writes()
@@ -152,7 +152,7 @@ def _writes_beside_stores(
     if not stores or not ctx.options.mixed_tma_stores:
         rest = visit.written(visit.rewrite(body, lambda stmt: () if stmt in chosen else None)) if stores else set()
         return {loop: rest for loop in chosen if loop in stores}
-    found = {}
+    found: dict[Stmt, set[Buffer]] = {}
     for stmts in (body, *(inner for stmt in visit.walk(body) for inner in visit.bodies(stmt))):
         if not stores.isdisjoint(stmts):
             beside = visit.written(s for s in stmts if s not in chosen and isinstance(s, (*ir.BLOCK_WIDE, ir.Store)))
