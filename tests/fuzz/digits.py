@@ -116,6 +116,9 @@ class _Trade:
         flat = f"({flat or 0})"
         if counters and d.chance(15):
             flat = f"(({flat} + {d.pick(*counters)} * {d.pick(1, self.slots, 32)}) % {self.size})"
+        return self.element(buffer, flat, counters)
+
+    def element(self, buffer, flat, counters):
         columns, stage = buffer.shape[-1], self.stage(counters)
         is_flat = len(buffer.shape) == len(stage) + 1
         return buffer.at([*stage, *([flat] if is_flat else [f"{flat} // {columns}", f"{flat} % {columns}"])])
@@ -154,6 +157,16 @@ class _Trade:
             if d.chance(15):
                 nests.enter_context(d.nested(f"if {self.condition(counters)}"))
             kind = d.pick("T.vectorized", "T.unroll", "range")
+            if self.slots > 1 and d.chance(12):  # each thread's run overlaps the next one's
+                target, source = self.pair()
+                step = d.pick(1, 2, self.slots // 2)
+                nests.enter_context(d.nested(f"for {slot} in {kind}({self.slots})", "per-thread code"))
+                to, at = (
+                    self.element(b, f"({d.thread.text} * {n} + {slot})", counters)
+                    for b, n in [(target, step), (source, self.slots)]
+                )
+                d.emit(f"{to} = {at}")
+                return
             nests.enter_context(d.nested(f"for {slot} in {kind}({self.slots})", "per-thread code"))
             for _ in range(d.pick(1, 1, 2)):
                 self.assign({"thread": d.thread.text, "slot": slot}, counters, f"{d.thread.text} * 8 + {slot}")

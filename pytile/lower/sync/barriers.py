@@ -181,7 +181,8 @@ class _Placer(Flow[Pending]):
             return self.joined(end, jumps.leaving, jumps.repeating) or {}
 
         after = trip({}, records=True) if self.records else {}
-        trip(self.aged(after, loop), records=False)
+        if not (isinstance(loop, ir.For) and loop.kind == "async"):  # which is one copy
+            trip(self.aged(after, loop), records=False)
         needed = dict(self.before)
         survivors = trip(pending, records=False)
         if self.before != needed:

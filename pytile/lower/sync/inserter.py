@@ -62,6 +62,8 @@ class Inserter:
                 continue
             count = len(self.inserted)
             new = stmt if isinstance(stmt, ir.BLOCK_WIDE) else visit.map_bodies(stmt, self.block)
+            if isinstance(new, ir.For) and new.kind in ("vector", "async") and len(self.inserted) > count:
+                new = replace(new, kind="unrolled")  # its lanes have an order
             if is_warp_loop(stmt) and self.plan.parts(stmt):  # which whole warps reach, under any branch
                 del self.inserted[count:]
             if isinstance(new, ir.If) and self.must_open(stmt, self.inserted[count:]):
