@@ -120,14 +120,6 @@ class Layout:
             place *= extent
         return result
 
-    def holds(self, thread: Any, coordinates: Sequence[Any]) -> Any:
-        """Whether a thread holds an element. For ints and arrays."""
-        result = True
-        for digit, value in zip(self.threads, self.thread_digits(thread), strict=True):
-            if digit.axis is not None:
-                result = result & (coordinates[digit.axis] // digit.stride % digit.extent == value)
-        return result
-
     def holders(self, coordinates: Sequence[Any]) -> Any:
         """The threads that hold an element, along a new last axis. For arrays."""
         result, replicas, place = np.zeros((), int), np.zeros(1, int), 1

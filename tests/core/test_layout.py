@@ -7,7 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytile.core.layout import Swizzle, Usage, coalesced, split
+from pytile.core.layout import Span, Swizzle, Usage, coalesced, split
+
+SPANS = [Span(), Span(1, 1), Span(1, 4), Span(2), Span(4, 16)]
 
 
 @settings(max_examples=300, deadline=None, derandomize=True, database=None)
@@ -16,7 +18,14 @@ from pytile.core.layout import Swizzle, Usage, coalesced, split
 )
 def test_each_element_is_held_once_per_replica_and_can_be_found(shape, warps, width, data):
     order = data.draw(st.permutations(range(len(shape))))
-    layout = coalesced(shape, 32 * warps, order, width, data.draw(st.booleans()))
+    spans = data.draw(st.just(()) | st.tuples(*[st.sampled_from(SPANS)] * len(shape)))
+    usage = Usage(spans=spans, in_warp=data.draw(st.sampled_from([None, *order])))
+    layout = coalesced(shape, 32 * warps, order, width, data.draw(st.booleans()), usage)
+    for extent, axis, stride in layout.threads if spans else ():
+        assert axis is None or spans[axis].low <= stride < extent * stride <= (spans[axis].high or 1 << 30)
+    if len(shape) < 3 and data.draw(st.booleans()):  # another axis, which the replicas divide
+        shape = [*shape, data.draw(st.integers(1, 40))]
+        layout = layout.project(shape, {axis: axis for axis in order}).extended([len(order)], width)
     assert layout.thread_count == 32 * warps
     thread, slot = np.indices((layout.thread_count, layout.slot_count))
     element = [c + 0 * slot for c in layout.coordinates(thread, split(slot, [d.extent for d in layout.slots]))]
@@ -24,7 +33,7 @@ def test_each_element_is_held_once_per_replica_and_can_be_found(shape, warps, wi
     counts = np.zeros(shape, int)
     np.add.at(counts, tuple(c[valid] for c in element), 1)
     assert (counts == layout.replicas).all()
-    assert np.all(layout.slot(element) == slot) and np.all(layout.holds(thread, element))
+    assert np.all(layout.slot(element) == slot) and np.all(layout.nearest(thread, element) == thread)
 
 
 def test_short_rows_stay_within_a_warp():

@@ -103,7 +103,7 @@ def test_every_cell_is_true(no_nvrtc, shape, dtype):
         *rows, columns = re.match(r"\[(.*)\]", tooltip)[1].split(", ")
         first, _, stop = columns.partition(":")
         for column in range(int(first), int(stop or int(first) + 1)):
-            assert layout.holds(thread, [*map(int, rows), column])
+            assert layout.nearest(thread, [*map(int, rows), column]) == thread
     places = [int(tooltip.split()[-1]) for tooltip in page.pictures[1]]
     assert len(set(places)) == len(places) and [at // 4 % 32 for at in places] == list(page.pictures[1].values())
 
