@@ -1,5 +1,6 @@
 """Iterations of T.Parallel that meet at an element are refused or found; those that only seem to, work."""
 
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -63,9 +64,18 @@ def from_a_neighbour(x, out, i):
     out[i] = out[(i + 1) % N] + x[i]
 
 
-@pytest.mark.parametrize("scope", ["global", "shared", "local.fragment"])
+def test_a_plain_sum_into_a_fragment_counts_every_point(backend):
+    x, y = np.arange(N, dtype="int32"), np.ones(N, "int32")
+    pytile.compile(looped(by_quotient, "local.fragment"))(x, y)
+    assert_array_equal(y, np.bincount(x // 4, x, N))
+
+
+COLLIDING = [by_quotient, by_remainder, under_a_condition, in_an_inner_loop, with_other_values, from_a_neighbour]
+
+
 @pytest.mark.parametrize(
-    "body", [by_quotient, by_remainder, under_a_condition, in_an_inner_loop, with_other_values, from_a_neighbour]
+    ("body", "scope"),
+    [*itertools.product(COLLIDING, ["global", "shared"]), *((body, "local.fragment") for body in COLLIDING[1:])],
 )
 def test_a_certain_collision_does_not_compile(body, scope):
     with pytest.raises(pytile.CompileError, match="iteration with i = .* serial loop") as error:

@@ -50,15 +50,19 @@ class _Shares(Flow[frozenset[object]]):
         return holding - {stmt.buffer} if isinstance(stmt, ir.Store) and stmt.buffer.shape == () else holding
 
 
-def check_partials(body: Body, ctx: Context) -> None:
+def carried(body: Body) -> dict[Buffer, ir.Parallel]:
+    """The threads' own variables that a parallel loop carries from point to point."""
     loops = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Parallel) and not stmt.layout]
-    updated = {
+    return {
         buffer: loop
         for loop in loops
         for buffer in visit.written(loop.body)
         if buffer.scope == "local" and not buffer.scratch and buffer in dependence.inputs(loop)
     }
-    if not updated or ctx.user_threads == 1:
+
+
+def check_partials(body: Body, ctx: Context) -> None:
+    if not (updated := carried(body)) or ctx.user_threads == 1:
         return
     placed = list(_placed(body, ()))
     flows = [(source, target) for each in placed for target in _targets(each.stmt) for source in _sources(each.stmt)]

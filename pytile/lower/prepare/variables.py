@@ -18,6 +18,7 @@ from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
+from pytile.lower.prepare.partials import carried
 
 
 @lowering_pass(provides="variables")
@@ -28,6 +29,7 @@ def name_variables(body: Body, ctx: Context) -> Body:
         return body
     # An address may outlive its statement, and an index that is not 0 is the emulator's to find.
     cells -= {a.buffer for a in visit.accesses(body) if a.buffer in cells and not _is_first(a.indices)}
+    cells -= carried(body).keys()  # whose updates `check_partials` must see as they were written
     used: set[Expr] = set()
 
     def block(stmts: Body, outer: dict[Buffer, Expr]) -> Iterator[Stmt]:
