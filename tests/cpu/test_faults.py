@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import support
 from emulation import needs_compiler
+from inspection import AS_ASKED
 
 import pytile
 import pytile.language as T
@@ -252,7 +253,7 @@ def run(name, **options):
 @pytest.mark.parametrize("name", [name for name in CORRECT if name not in ("pipelined GEMM", "column maximum")])
 def test_switching_barriers_off_is_caught(name):
     with pytest.raises(pytile.KernelFault, match="data race") as caught:
-        run(name, pass_configs=NO_BARRIERS)
+        run(name, pass_configs=NO_BARRIERS | AS_ASKED)
     assert caught.value.loc.file == __file__
 
 

@@ -237,12 +237,13 @@ def test_a_hashed_index_is_not_taken_for_a_threads_own(backend):
 
 
 @pytest.mark.parametrize("threads, needed", [(32, (0, 1)), (64, (1, 0))])
-def test_vectors_that_overlap_their_neighbours_are_stored_lane_by_lane(backend, threads, needed):
+@pytest.mark.parametrize("lanes", [T.vectorized, T.unroll, T.serial])
+def test_vectors_that_overlap_their_neighbours_are_stored_lane_by_lane(backend, lanes, threads, needed):
     @T.prim_func
     def main(x: T.Tensor((threads, 4), "int32"), y: T.Tensor((2 * threads + 2,), "int32")):
         with T.Kernel(1, threads=threads):
             t = T.get_thread_binding()
-            for lane in T.vectorized(4):
+            for lane in lanes(4):
                 y[2 * t + lane] = x[t, lane]
 
     kernel, x = pytile.compile(main), ints(threads, 4, dtype="int32", high=999)
