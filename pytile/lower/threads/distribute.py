@@ -62,7 +62,8 @@ def _explain_idle_threads(loop: ir.Parallel, layout: Layout | Sweep, ctx: Contex
     busy = -(-math.prod(max(ctx.facts.bounds(extent)[1], 1) for extent in loop.extents) // each)
     if 4 * busy <= ctx.threads and (work := each * arithmetic(loop.body)) >= _MUCH_WORK:
         cure = "give T.Parallel more points, as with T.reduce_sum or T.cumsum in place of a serial loop"
-        cure = "its fragments' layouts decide that, so pin none, or index them plainly" if each > MAX_LANES else cure
+        if each > 1 and isinstance(layout, Layout):
+            cure = "it follows fragments that a pin or another loop has laid out; on shared tiles all would take part"
         text = f"{busy} of {ctx.threads} threads do this loop's work, about {work:,} operations each; {cure}"
         ctx.remark("threads-idle", loop.loc, text)
 
