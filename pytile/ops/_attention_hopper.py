@@ -242,4 +242,4 @@ def attention_kernel(dtype: DType, size: int, group: int, causal: bool, plan: Ho
                 attend(out, buffers, turns, block, blocks)
 
     # Fast math only flushes weights that are 2^126 times smaller than the largest.
-    return compile_lazily(attention, fast_math=True)
+    return compile_lazily(attention, fast_math=True, matrix_loads=False)  # ldmatrix for the queries would spill

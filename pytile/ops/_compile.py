@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from pytile.api.compiled import JITKernel
 from pytile.core.options import Options
 from pytile.frontend import PrimFunc
 
 
-def compile_lazily(function: PrimFunc, fast_math: bool = False) -> JITKernel:
+def compile_lazily(function: PrimFunc, **options: Any) -> JITKernel:
     """`pytile.compile` would lower it at once for the current GPU, which may be another."""
-    return JITKernel(function.program, function.returns, None, Options(fast_math=fast_math), lazy=True)
+    return JITKernel(function.program, function.returns, None, Options(**options), lazy=True)
