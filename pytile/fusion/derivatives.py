@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 import pytile.language as T
 from pytile import ir
 from pytile.core import dtypes
+from pytile.core.operators import OPERATORS
+from pytile.core.rounding import MODES
 from pytile.errors import CompileError
 from pytile.fusion.graph import (
     Argument,
@@ -95,6 +97,14 @@ SLOPES: dict[str, Rule] = {
     "1 / (1 + exp)": lambda d, y, a: (d * (y * (y - 1)),),
     **dict.fromkeys(_EXTREMA, _shared_at_ties),
     **dict.fromkeys(("floor", "ceil", "trunc", "rint", "floordiv"), _flat),
+    "fast_rcp": lambda d, y, a: (-d * y * y,),
+}
+# An operator that only rounds in another way has the same slope.
+SLOPES |= {
+    variant: rule
+    for name, rule in SLOPES.items()
+    for variant in (f"fast_{name}", *(f"{name}_{mode}" for mode in MODES))
+    if variant in OPERATORS
 }
 
 # Where each operand counts at all. Elsewhere nothing passes, not even the NaN of a side that was not chosen.
