@@ -13,6 +13,7 @@ from pytile.language._allocate import alloc_var
 from pytile.language._arguments import flag
 from pytile.language._loops import _count
 from pytile.language._scalars import ceildiv, clamp
+from pytile.support.tracebacks import entry_point
 
 
 class BaseTileScheduler:
@@ -27,6 +28,7 @@ class BaseTileScheduler:
     _linear_idx: Any
     _current_iter: Any
 
+    @entry_point
     def __init__(self, stateful: bool = True, name: str | None = None) -> None:
         self._stateful, self._total_tiles = flag(stateful, "stateful"), 0
         for part in ("m_idx", "n_idx", "linear_idx", "current_iter") if self._stateful else ():
@@ -86,6 +88,7 @@ class PersistentTileScheduler(BaseTileScheduler):
     With `cluster_size`, that many rows count as one, and a block adds its rank to `m_idx * cluster_size`.
     """
 
+    @entry_point
     def __init__(
         self,
         num_m_tiles: object,
