@@ -83,6 +83,7 @@ class Results:
     """What passes decide beside the IR. Each field has one owner, which names it in `provides`."""
 
     pitches: dict[Expr, Expr] = field(default_factory=dict)  # run-time strides, written to show what divides them
+    barrier_ids: int = field(default_factory=int)  # the program's named barriers are numbered from 1 to this
     accumulators: dict[Buffer, ir.GemmPlan] = field(default_factory=dict)
     pinned_layouts: dict[Buffer, Layout] = field(default_factory=dict)  # of the fragments that tensor cores use
     block: ThreadGroup | None = field(default_factory=type(None))  # if it has grown by a producer

@@ -167,3 +167,22 @@ def test_two_loops_with_a_pace_for_each_pair_of_warps_share_a_barrier(backend):
 
     x = ints(128, dtype="int32")
     assert np.array_equal(run(main, x), x + 11 * (np.arange(128) // 64 + 1))
+
+
+@pytest.mark.parametrize("last", [1, 15])
+def test_run_time_ids_beside_a_pipeline_that_may_get_a_producer(hopper, last):
+    @T.prim_func
+    def main(a: T.Tensor((64, 128), "float16"), y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, acc = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(acc)
+            for k in T.Pipelined(2, num_stages=2):
+                T.copy(a[0, k * 64], tile)
+                T.gemm(tile, tile, acc, transpose_B=True)
+            T.copy(acc, y)
+            for turn in range(last):
+                T.sync_threads(1 + turn, 128)
+            T.sync_threads(1 + T.get_thread_binding() // 64, 64)
+
+    a = ints(64, 128, dtype="float16")
+    np.testing.assert_array_equal(run(main, a, poison(64, 64)), a.astype("float32") @ a.T)

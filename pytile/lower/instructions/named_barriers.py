@@ -23,7 +23,7 @@ from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 from pytile.target import WARP
 
-_LAST_ID = 15
+LAST_ID = 15
 
 
 class _Site(NamedTuple):
@@ -45,14 +45,16 @@ def number_barriers(body: Body, ctx: Context) -> Body:
         if not shifts or low + shift > taken:  # it shares no id with those before it
             shift = taken + 1 - low
         shifts[barrier], taken = shift, max(taken, high + shift)
-        if taken > _LAST_ID:
-            if ctx.roles or any(high < 0 or low > _LAST_ID for low, high in ranges.values()):
+        if taken > LAST_ID:
+            if ctx.roles or any(high < 0 or low > LAST_ID for low, high in ranges.values()):
                 raise CompileError(
-                    f"a block has {_LAST_ID} named barriers, and this kernel may use more; "
+                    f"a block has {LAST_ID} named barriers, and this kernel may use more; "
                     "give a run-time id a known range, as `1 + stage % 2` has",
                     barrier.loc,
                 )
+            ctx.provide(barrier_ids=LAST_ID)
             return body  # the ids are then the hardware's own
+    ctx.provide(barrier_ids=taken)
 
     def renumber(stmt: Stmt) -> Body | None:
         return (replace(stmt, id=stmt.id + shifts[stmt]),) if isinstance(stmt, ir.NamedBarrier) else None

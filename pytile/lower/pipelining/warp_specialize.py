@@ -33,6 +33,7 @@ from pytile.lower.context import Context, ThreadGroup
 from pytile.lower.instructions import tma, wgmma
 from pytile.lower.instructions.cp_async import is_load_like
 from pytile.lower.instructions.mbarriers import make_mbarriers
+from pytile.lower.instructions.named_barriers import LAST_ID
 from pytile.lower.instructions.registers import most_blocks_beside_a_producer
 from pytile.lower.passes import lowering_pass
 from pytile.lower.pipelining.depth import deepened, may_be_given_stages
@@ -81,7 +82,7 @@ class _Pipeline(NamedTuple):
 
 
 @lowering_pass(
-    requires="accumulators tables remote_arrivals dependent_launch",
+    requires="accumulators barrier_ids tables remote_arrivals dependent_launch",
     analyses="uniformity tile_claims",
     provides="block stage_buffers",
     on=ir.Gemm,
@@ -182,6 +183,8 @@ def _plan(loop: ir.For, path: Body, kernel: Body, hidden: set[object], ctx: Cont
     stages = min(max(loop.stages, 1), ctx.stage_limit)
     if ctx.threads + WARPGROUP > MAX_THREADS or not stages:
         return _Refusal("the block has no room for it")
+    if ctx.barrier_ids == LAST_ID:
+        return _Refusal("the program takes all the named barriers, and its threads would need one")
     if visit.contains(kernel, (ir.MBarrierInit, ir.WgmmaWait, ir.ClusterBarrier, ir.RemoteCopy)):
         return _Refusal("the kernel orders its own asynchronous work")
     if any(isinstance(stmt, ir.Extern) and stmt.waits for stmt in visit.walk(kernel)):

@@ -23,14 +23,15 @@ from pytile.irtools import visit
 from pytile.lower import build
 from pytile.lower.analysis.uniformity import is_first_thread
 from pytile.lower.context import Context
+from pytile.lower.instructions.named_barriers import LAST_ID
 from pytile.lower.instructions.registers import by_warpgroups
 from pytile.lower.passes import lowering_pass
 from pytile.target import WARP
 
-_BARRIERS = 16  # of a block; 0 is that of all its threads
 
-
-@lowering_pass(requires="tma_calls min_blocks_per_sm mbarrier_calls", provides="role_branches", on=ir.WarpRole)
+@lowering_pass(
+    requires="barrier_ids tma_calls min_blocks_per_sm mbarrier_calls", provides="role_branches", on=ir.WarpRole
+)
 def open_roles(body: Body, ctx: Context) -> Body:
     roles = ctx.roles
     warp, find_warp = build.warp_index(ctx)
@@ -82,12 +83,11 @@ def _barrier_numbers(roles: Sequence[ir.WarpRole], ctx: Context) -> dict[int, in
     """A hardware barrier for each set of several warps that meets."""
     barriers = [(role, s) for role in roles for s in visit.walk(role.body) if isinstance(s, ir.Barrier)]
     sets = {warps: stmt for role, stmt in barriers if (warps := stmt.joins or _warps(role)).bit_count() > 1}
-    taken = [ctx.facts.bounds(stmt.id)[1] for stmt in visit.walk(ctx.whole) if isinstance(stmt, ir.NamedBarrier)]
-    free = range(1 + max([0, *taken]), _BARRIERS)
+    free = range(ctx.barrier_ids + 1, LAST_ID + 1)
     if len(sets) > len(free):
         raise CompileError(
             f"{len(sets)} different sets of warps meet in this kernel, and only {len(free)} of the block's "
-            f"{_BARRIERS} barriers are free for them; use fewer warp roles or named barriers",
+            f"{LAST_ID + 1} barriers are free for them; use fewer warp roles or named barriers",
             [*sets.values()][-1].loc,
         )
     return dict(zip(sets, free, strict=False))
