@@ -64,7 +64,8 @@ class _Side:
         if any(name.dtype.is_float for name in new):
             return False
         bounds = [self.ctx.facts.bounds(name) for name in new]
-        if math.prod(self.shape) * math.prod(high - low + 1 for low, high in bounds) > _MOST_POINTS:
+        counts = [*self.shape, *(high - low + 1 for low, high in bounds)]  # 0 or less, in a loop that never runs
+        if min(counts) < 1 or math.prod(counts) > _MOST_POINTS:
             return False
         for name, (low, high) in zip(new, bounds, strict=True):
             self.values[name] = np.arange(low, high + 1).reshape(-1, *[1] * len(self.shape))
