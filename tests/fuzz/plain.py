@@ -82,6 +82,7 @@ class Box:
     """An operand of a tile operation: an integer or a slice for each axis."""
 
     def __init__(self, buffer, keys):
+        keys = [slice(key.start or 0, key.stop, key.step) if isinstance(key, slice) else key for key in keys]
         self.buffer, self.keys, self.dtype = buffer, keys, buffer.dtype
         self.axes = [
             np.arange(key.start, -1 if key.stop is None else key.stop, key.step) if isinstance(key, slice) else [key]

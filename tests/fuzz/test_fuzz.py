@@ -78,12 +78,12 @@ def test_evenly_drawn_programs_agree_and_reach_the_fast_paths(rival):
 
 def test_many_programs_take_hoppers_paths():
     reached = Counter()
-    for program in seeded(60):
+    for program in seeded(180):
         with case.loaded(program.source) as names, case.environment("interpret", names["ARCH"]):
             if names["ARCH"] == "sm_90a":
                 with contextlib.suppress(pytile.CompileError):  # past a limit, which the test above tells from a fault
                     reached.update(case.paths_taken(pytile.compile(names["main"], pass_configs=names["OPTIONS"])))
-    assert min(reached[path] for path in case.HOPPER_PATHS) >= 4, reached
+    assert min(reached[path] for path in case.HOPPER_PATHS) >= 12, reached
 
 
 def test_invalid_programs_and_arguments_get_located_errors():

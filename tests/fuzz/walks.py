@@ -103,4 +103,4 @@ def _one_element(d, fragment, k):
         fragment.unread = True
     else:
         out = d.allocate("global", (trips, d.threads), fragment.dtype, fragment.limit)
-        d.emit(f"{out.at([k.text, d.thread.text])} = {element}")
+        d.emit(f"{out.at([k.text, d.thread.text])} = {element}", "per-thread code")

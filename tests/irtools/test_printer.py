@@ -53,7 +53,7 @@ def test_every_dump_is_valid_python(case, monkeypatch, capsys, tmp_path):
 
 def test_a_stage_stands_for_its_last_pass(monkeypatch, capsys):
     text = dumps(monkeypatch, capsys, "sync, flatten", device("y[t] = 1"))
-    assert re.findall("after (.*)", text) == ["insert_fences", "flatten"]
+    assert re.findall("after (.*)", text) == ["narrow_lane_masks", "flatten"]
 
 
 def test_an_unknown_name_is_refused(monkeypatch, capsys):

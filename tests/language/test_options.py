@@ -104,7 +104,8 @@ def test_an_annotation_that_is_no_hint():
         greatest.compile(poison(4), {"nan_propagate": True})
 
 
-def test_a_layout_of_a_tile_that_a_device_function_sees():
+@pytest.mark.parametrize("backend", ["emulate", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_device_function_sees_a_tile_in_its_layout(backend):
     @pytile.kernel
     def second(x, y, layout):
         with T.Kernel(1, threads=1, prelude="__device__ float second(const float* p) { return p[1]; }"):
@@ -113,9 +114,7 @@ def test_a_layout_of_a_tile_that_a_device_function_sees():
             T.copy(x, tile)
             y[0] = T.call_extern("float32", "second", T.access_ptr(tile, "r"))
 
-    args = np.zeros((2, 4), "float32"), poison(1)
-    for row_major in lambda i, j: (i, j), lambda i, j: i * 4 + j:
-        second.compile(*args, row_major)
-    for other in lambda i, j: (j, i), lambda i, j: i * 5 + j:
-        with pytest.raises(pytile.CompileError, match="`second` gets a pointer into `tile`"):
-            second.compile(*args, other)
+    x, y = np.arange(8, dtype="float32").reshape(2, 4), poison(1)
+    for layout, neighbour in (lambda i, j: (i, j), 1), (lambda i, j: i * 5 + j, 1), (lambda i, j: (j, i), 4):
+        second(x, y, layout)
+        assert y[0] == neighbour

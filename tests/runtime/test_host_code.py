@@ -10,7 +10,7 @@ import pytile.language as T
 from pytile import ir
 from pytile.core import dtypes
 from pytile.core.conversions import python_value, scalar
-from pytile.core.operators import OPERATORS, evaluate
+from pytile.core.operators import OPERATORS, PTX, evaluate
 from pytile.irtools import visit
 from pytile.runtime.hostcode import HostPrinter
 
@@ -31,15 +31,17 @@ def test_integers_wrap_and_divide_as_in_kernels(backend):
         assert_array_equal(kernel(a, b), expected)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint64"])
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "uint64"])
 @pytest.mark.parametrize("constant", [False, True])
 def test_every_integer_operator_agrees_with_the_table(dtype, constant):
     dtype = dtypes.lookup(dtype)
     edges = sorted({dtype.wrap(value) for value in (0, 1, -1, 3, dtype.bits - 1, dtype.bits, dtype.min, dtype.max)})
     a, b = ir.Var("a", dtype), ir.Var("b", dtype)
+    on_words = dtype is dtypes.uint32  # which alone hold the bits of floats, for the hardware's instructions
+    rows = {name: op for name, op in OPERATORS.items() if op.accepts(dtype) and (on_words or PTX not in op.c_int)}
     for right in edges:
         operands = a, ir.const(right, dtype) if constant else b
-        ops = [ir.op(name, *operands[: op.arity]) for name, op in OPERATORS.items() if op.accepts(dtype)]
+        ops = [ir.op(name, *(*operands, a)[: op.arity]) for name, op in rows.items()]
         ops += [ir.cast(a, other) for other in dtypes.ALL if other is not dtype]
         ops += [ir.cast(ir.less(a, operands[1]), dtype)]
         printer = HostPrinter(ir.Program("f", (a, b), (), ()))

@@ -87,7 +87,9 @@ def test_empty_and_broadcast_tensors_are_unaligned_on_the_fast_path_too(fake_gpu
     @T.prim_func
     def made(x: T.Tensor((rows, 8), "float32"), y: T.Tensor((rows, 8), "float32")):
         with T.Kernel(1, threads=32):
-            T.copy(x[0, :], y[0, :])
+            tile = T.alloc_shared((8, 8), "float32")
+            T.copy(x[0, 0], tile, prefer_instruction="tma")  # so the variants' binaries differ, as the mock needs
+            T.copy(tile, y[0, 0])
 
     fake_gpu.pretend_torch_has_cuda(torch)
     x, y = torch.zeros((4, 8), device="cuda:0"), torch.zeros(8, device="cuda:0")
