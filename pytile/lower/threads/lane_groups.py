@@ -17,6 +17,7 @@ from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.ir import Expr, Var
 from pytile.irtools import visit
+from pytile.irtools.arith import is_index
 from pytile.lower.context import Context
 
 _FP8 = dtypes.float8_e4m3fn, dtypes.float8_e5m2
@@ -64,12 +65,24 @@ def as_group(expr: Expr, lane: Var, lanes: int, ctx: Context) -> Group | None:
     return None
 
 
-def may_run_ahead(expr: Expr, store: ir.Store | ir.Atomic, lane: Var) -> bool:
+def may_run_ahead(expr: Expr, store: ir.Store | ir.Atomic, lane: Var, lanes: int, ctx: Context) -> bool:
     """Whether all the lanes can compute an operand of a store first: none needs what another has stored."""
     if store.buffer not in expr.loaded:
         return True
     stored = [load for load in visit.elements(expr) if load.buffer is store.buffer]
-    return all(load.indices == store.indices for load in stored) and lane in visit.variables(*store.indices)
+    if any(load.indices != store.indices for load in stored) or lane not in visit.variables(*store.indices):
+        return False
+    return store.buffer.in_memory or _differ_by_lane(store.indices, lane, lanes, ctx)
+
+
+def _differ_by_lane(indices: tuple[Expr, ...], lane: Var, lanes: int, ctx: Context) -> bool:
+    """Whether no two lanes have the same element. In registers they may, as in `total[v // 2]`."""
+    places: list[list[int]] = [[] for _ in range(lanes)]
+    for index in (index for index in indices if is_index(index.dtype)):
+        forms = [ctx.facts.linear(visit.substitute(index, {lane: ir.const(v, lane.dtype)})) for v in range(lanes)]
+        if all(form.terms == forms[0].terms for form in forms):
+            places = [[*place, form.constant] for place, form in zip(places, forms, strict=True)]
+    return len(set(map(tuple, places))) == lanes
 
 
 def as_extremum(store: ir.Store, lane: Var, lanes: int, ctx: Context) -> tuple[str, Expr] | None:

@@ -61,6 +61,8 @@ class Operands:
 
     def load(self, element: ir.Load, when: Conditions) -> Buffer | None:
         """The registers of a wide load, if the lanes can have one."""
+        if self.store.buffer in visit.loaded(*element.indices):  # one lane may store the next one's address
+            return None
         for known in range(len(when) + 1):
             if values := self.loaded.get((element, when[:known])):
                 return values
@@ -108,7 +110,7 @@ class Operands:
         """A lane's result of the operation on all of them, if there is such a one; or else the expression."""
         lanes, loc = self.lanes, self.store.loc
         group = lane_groups.as_group(expr, self.lane, lanes.lanes, self.ctx)
-        if not group or not lane_groups.may_run_ahead(expr, self.store, self.lane):
+        if not group or not lane_groups.may_run_ahead(expr, self.store, self.lane, lanes.lanes, self.ctx):
             return expr
         is_loaded = isinstance(first := group.operands[0], ir.Load) and first.buffer in self.whole
         if (when or self.count is not None) if group.divides else (when and not is_loaded):
