@@ -86,6 +86,30 @@ def test_a_pipeline_loads_from_later_addresses(memory, compile):
     assert np.array_equal(memory.read(y), np.einsum("kij,kjl->il", x[:5], x[5:], dtype="float32"))
 
 
+@pytest.mark.parametrize("stages", [0, 2])
+@pytest.mark.parametrize("way", ["break", "continue", "if"])
+def test_no_pipeline_loads_from_the_address_of_a_skipped_trip(memory, way, stages):
+    @T.prim_func
+    def main(table: T.Tensor((6,), T.ptr), y: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1):
+            a, c = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(c)
+            for k in T.Pipelined(6, num_stages=stages):
+                if way == "break" and table[k] == 0:
+                    break
+                if way == "continue" and table[k] == 0:
+                    continue
+                if way != "if" or table[k] != 0:
+                    T.copy(T.make_tensor(table[k], (64, 64), "float16"), a)
+                    T.gemm(a, a, c)
+            T.copy(c, y)
+
+    x, y = ints(64, 64), memory(poison(64, 64))
+    held = memory(x.astype("float16"))
+    pytile.compile(main)(memory(np.int64([memory.address(held)] * 2 + [0] * 4)), y)
+    assert np.array_equal(memory.read(y), 2 * x @ x)
+
+
 def test_such_a_pipeline_uses_cp_async_and_says_why():
     kernel = pytile.compile(sum_of_products, arch="sm_90a")
     assert "cp.async.cg.shared.global" in kernel.get_ptx() and "pipeline" in str(kernel.remarks)

@@ -169,6 +169,8 @@ def _as_producer(candidate: Candidate, loop: ir.For, survey: _Survey, kernel: Bo
     for read in (node.buffer for node in visit.nodes(*needs) if isinstance(node, ir.Load)):
         if ctx.may_change(read, survey.changed):
             return f"it depends on `{read.name}`, which the loop may change"
+        if read.is_indirect and visit.jumps_out(loop.body):  # no guard keeps a load from a bad address harmless
+            return f"`{read.name}` may not exist in a trip that a jump skips; put the copy in an `if` instead"
         if read.scope != "global" and (read.shape or read in survey.allocated):
             return f"its guard or indices depend on `{read.name}`; read them from a tensor"
     if late := visit.variables(*needs).difference(candidate.loop.vars) & survey.defined:
