@@ -247,3 +247,20 @@ def test_what_a_loop_only_accumulates_is_combined_after_it(backend, name, is_rea
     running = 1 + wide.sum(2).cumsum(0) if name == "sum" else np.maximum.accumulate(abs(wide).max(2))
     assert_array_equal(call(kernel, x, poison(6, 2)), [*(running if is_read else poison(5, 2)), running[-1]])
     assert ("\n  pt::sync();" in kernel.get_kernel_source()) != is_read and barriers(kernel) == 1
+
+
+def test_loops_that_accumulate_in_different_ways_keep_their_order(backend):
+    @T.prim_func
+    def main(x: T.Tensor((4, 64), "float32"), y: T.Tensor((4,), "float32")):
+        with T.Kernel(1, threads=64):
+            tile, total = T.alloc_fragment((4, 64), "float32"), T.alloc_fragment(4, "float32")
+            T.copy(x, tile)
+            T.clear(total)
+            for _ in T.serial(3):
+                for accumulate in T.reduce_min, T.reduce_sum:
+                    for _ in T.serial(2):
+                        accumulate(tile, total, clear=False)
+            T.copy(total, y)
+
+    x = ints(4, 64, low=1, high=99)
+    assert_array_equal(run(main, x, poison(4)), x.min(1) + 2 * x.sum(1))

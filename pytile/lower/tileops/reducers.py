@@ -133,9 +133,10 @@ def _can_wait(part: _Part, stmt: Stmt) -> bool:
 
 
 def _only_updates(stmt: Stmt, reducer: Buffer) -> bool:
-    """Whether a statement does nothing with a reducer but update it, and control then always reaches its end."""
+    """Whether a statement does nothing with a reducer but update it in one way, and always reaches its end."""
     return not (
         visit.jumps_out([stmt])
+        or len({update.kind for update in _updates([stmt]) if update.buffer is reducer}) > 1
         or any(access.buffer is reducer and not access.atomic for access in visit.accesses([stmt]))
         or any(isinstance(inner, ir.Allocate) and inner.buffer is reducer for inner in visit.walk([stmt]))
     )
