@@ -249,3 +249,15 @@ def test_vectors_that_overlap_their_neighbours_are_stored_lane_by_lane(backend, 
     kernel, x = pytile.compile(main), ints(threads, 4, dtype="int32", high=999)
     assert_array_equal(call(kernel, x, poison(2 * threads + 2, dtype="int32")), [*x[0, :2], *x[:, 2:].ravel()])
     assert counts(kernel) == needed
+
+
+def test_rows_that_change_their_length_go_to_other_threads(backend):
+    @T.prim_func
+    def main(trips: T.int32, y: T.Tensor((8, 40), "int32")):
+        with T.Kernel(1, threads=128):
+            for k in T.serial(trips):
+                for i, j in T.Parallel(8, k * 7 + 3):
+                    y[i, j] += 1
+
+    row = sum(np.arange(40) < k * 7 + 3 for k in range(5))
+    assert_array_equal(call(pytile.compile(main), 5, np.zeros((8, 40), np.int32)), [row] * 8)

@@ -204,6 +204,7 @@ class _Placer(Flow[Pending]):
     def aged(self, pending: Pending, loop: ir.For | ir.Loop) -> Pending:
         """As a later trip finds them. If every trip has a barrier, that is the next one, which tells stages apart."""
         touches = self.hazards.touches
+        pending = dict.fromkeys(touches.after_trip(touch, loop) for touch in pending)
         scopes = (self.barrier_at(stmt) for stmt in loop.body)
         if not pending or Scope.BLOCK not in scopes or not isinstance(loop, ir.For) or visit.jumps_out(loop.body):
             return dict.fromkeys(touch._replace(stale=loop) for touch in pending)

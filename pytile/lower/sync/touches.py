@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from pytile import ir
 from pytile.core import dtypes
-from pytile.core.layout import Layout
+from pytile.core.layout import Layout, Sweep
 from pytile.core.primitives import Trait
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
@@ -55,6 +55,14 @@ class Touch(NamedTuple):
     def vague(self) -> Touch:
         owner = self.owner if self.owner and not self.owner.vars else None
         return self._replace(indices=None, owner=owner, by=None, guards=(), any_lane=False, stale=None)
+
+
+def _dealing(touch: Touch) -> frozenset[Var]:
+    """The variables that decide which thread gets a point of a parallel loop."""
+    match touch.owner:
+        case Owner((Sweep(order), tuple(extents))):
+            return frozenset(visit.variables(*(extents[axis] for axis in order[:-1])))
+    return frozenset()
 
 
 class Touches:
@@ -156,7 +164,13 @@ class Touches:
         return found
 
     def at_any_time(self, touch: Touch) -> Touch:
+        touch = touch if _dealing(touch) <= self.ctx.outer else touch._replace(owner=None)
         return self._renamed(touch, visit.variables(*touch.indices or ()) - self.ctx.outer, {})
+
+    def after_trip(self, touch: Touch, loop: Stmt) -> Touch:
+        """A parallel loop whose rows change their length deals its points to other threads in the next trip."""
+        names = _dealing(touch)
+        return touch if not names or names.isdisjoint(self.defined_in(loop)) else touch._replace(owner=None)
 
     def in_last_trip(self, touch: Touch, loop: Stmt, counter: Var) -> Touch:
         """An access as it was made one trip ago."""
