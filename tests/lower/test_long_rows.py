@@ -71,3 +71,43 @@ def test_a_row_that_cannot_be_shared_says_why(obstacle):
                 y[j + 1] = tile[j + (obstacle == "shift")] / total[0]
 
     assert "cluster-declined" in fallback_ids(pytile.compile(main, arch="sm_90a"))
+
+
+def test_a_loop_that_runs_on_past_the_row(hopper):
+    @T.prim_func
+    def main(x: T.Tensor((LONG,), "int32"), end: T.int32, y: T.Tensor((LONG + 99,), "int32")):
+        with T.Kernel(1, threads=32):
+            tile, peak = T.alloc_fragment(LONG, "int32"), T.alloc_fragment(1, "int32")
+            T.copy(x, tile)
+            T.reduce_max(tile, peak)
+            for j in T.Parallel(end):
+                y[j] = tile[j] - peak[0] if j < LONG else 5
+
+    x = ints(LONG, dtype="int32")
+    got = call(pytile.compile(main), x, LONG + 99, poison(LONG + 99, dtype="int32"))
+    assert_array_equal(got, np.r_[x - x.max(), [5] * 99])
+
+
+@pytest.mark.parametrize("trips, marks", [(1, True), (3, False)])
+def test_a_tma_store_lands_before_another_block_writes_over_it(hopper, trips, marks):
+    @T.prim_func
+    def main(x: T.Tensor((8, LONG), "float32"), y: T.Tensor((8, LONG + 128), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, staged = T.alloc_fragment((8, LONG), "float32"), T.alloc_shared((8, LONG), "float32")
+            peak = T.alloc_fragment(8, "float32")
+            T.copy(x, tile)
+            T.reduce_max(tile, peak)
+            for i, j in T.Parallel(8, LONG):
+                staged[i, j] = tile[i, j] - peak[i]
+            for k in (0,) if marks else T.serial(trips):
+                T.copy(staged, y[:, k * 64 : k * 64 + LONG])
+            if marks:
+                y[7, LONG - 1] = 7
+
+    kernel, x, want = pytile.compile(main), ints(8, LONG), poison(8, LONG + 128)
+    for k in range(trips):
+        want[:, k * 64 : k * 64 + LONG] = x - x.max(1, keepdims=True)
+    if marks:
+        want[7, LONG - 1] = 7
+    assert_array_equal(call(kernel, x, poison(8, LONG + 128)), want)
+    assert "row-cluster" in remark_ids(kernel) and "tma_store" in kernel.get_kernel_source()

@@ -160,8 +160,10 @@ class _Splitter:
 
     def loop(self, loop: ir.Parallel, var: Var) -> Stmt:
         axis, own = loop.vars.index(var), Var(var.name, var.dtype)
-        if (ir.static(loop.extents[axis]) or 0) > self.length:
-            raise _Declined("this loop is longer than the row", loop)
+        extent = ir.static(loop.extents[axis])
+        is_bounded = any(access.buffer in self.axes for _, access in visit.certain_accesses(loop.body))
+        if not (is_bounded if extent is None else extent <= self.length):
+            raise _Declined("this loop may be longer than the row", loop)
 
         def in_stretch(buffer: Buffer, indices: tuple[Expr, ...]) -> visit.Element:
             long = self.axes.get(buffer)

@@ -6,8 +6,8 @@ s[:] = f                    if tid == 0: tma_store_wait
                             barrier
                             s[:] = f
 
-Where the threads write to the tensor too, or another role may, they wait until the store has reached it. Their own
-writes are followed by a proxy fence.
+Where the threads write to the tensor too, or another role or block of the cluster may, they wait until the store has
+reached it. Their own writes are followed by a proxy fence.
 
 A program that has waits of its own looks after the tiles and tensors of its `unawaited` stores. Only the first thread's
 wait counts, so a barrier still comes between that and the tile's next write.
@@ -138,10 +138,17 @@ class _Flights(Flow[InFlight]):
         hands_over |= isinstance(stmt, ir.WarpRole)  # whose body is out of sight, and may reuse the bytes
         return hands_over or any(b.scope == "shared" and share_bytes(b, tile, self.ctx) for b in written)
 
+    def may_be_overwritten(self, store: ir.TmaStore) -> bool:
+        """By another statement, or by this one in a later trip. Stores by hand are the program's affair."""
+        others = (s for s in visit.walk(self.ctx.whole) if s is not store and not isinstance(s, (ir.If, ir.WarpRole)))
+        return not (self.by_hand and store.unawaited) and store.dst.buffer in visit.written(others)
+
     def needs_tensor(self, stmt: Stmt, flight: Flight) -> bool:
         store, earlier = flight.store, flight.earlier
         if not isinstance(stmt, ir.TmaStore):
             hands_over = store.dst.buffer in self.ctx.foreign and visit.contains([stmt], _HANDOVERS)
+            if self.ctx.kernel.cluster > 1 and visit.contains([stmt], ir.ClusterBarrier):
+                hands_over |= self.may_be_overwritten(store)
             return hands_over or store.dst.buffer in visit.written([stmt])
         if stmt.dst.buffer is not store.dst.buffer:
             return False
