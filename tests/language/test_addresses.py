@@ -110,6 +110,23 @@ def test_no_pipeline_loads_from_the_address_of_a_skipped_trip(memory, way, stage
     assert np.array_equal(memory.read(y), 2 * x @ x)
 
 
+@pytest.mark.parametrize("stages", [0, 3])
+def test_a_guard_keeps_a_gather_from_indices_at_no_address(memory, stages):
+    @T.prim_func
+    def main(table: T.Tensor((4,), T.ptr), x: T.Tensor((8, 64), "float32"), y: T.Tensor((4, 8, 64), "float32")):
+        with T.Kernel(1):
+            tile = T.alloc_shared((8, 64), "float32")
+            for k in T.Pipelined(4, num_stages=stages):
+                rows = T.make_tensor(table[k], (8,), "int32")
+                for i, j in T.Parallel(8, 64):
+                    tile[i, j] = x[rows[i], j] if table[k] != 0 else 0
+                T.copy(tile, y[k, :, :])
+
+    x, y, held = ints(8, 64), memory(poison(4, 8, 64)), memory(np.int32([7, 6, 5, 4, 3, 2, 1, 0]))
+    pytile.compile(main)(memory(np.int64([memory.address(held), 0] * 2)), memory(x), y)
+    assert np.array_equal(memory.read(y), [x[::-1], 0 * x] * 2)
+
+
 def test_such_a_pipeline_uses_cp_async_and_says_why():
     kernel = pytile.compile(sum_of_products, arch="sm_90a")
     assert "cp.async.cg.shared.global" in kernel.get_ptx() and "pipeline" in str(kernel.remarks)

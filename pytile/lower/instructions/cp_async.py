@@ -78,7 +78,8 @@ def as_tile_load(loop: ir.Parallel, ctx: Context) -> TileLoad | str:
     may_gather = loop.unawaited and all(tile.scope == "shared" and tile is not store.buffer for tile in tiles)
     if is_personal(loop, ctx) or (tiles and not may_gather):
         return "its guard or indices depend on a tile or on per-thread state"
-    if tiles:  # cp.async takes an address whatever its guard, which may be all that keeps an index inside its tile
+    # cp.async takes an address whatever its guard, which may be all that keeps an index's own load from a bad place.
+    if tiles or any(buffer.is_indirect for buffer in visit.loaded(*source.indices)):
         source = replace(source, indices=tuple(_read_under(guard, index) for index in source.indices))
         store = replace(store, value=ir.op("select", guard, source, ir.const(0, source.dtype)))
     loop = replace(loop, body=(store,), asynchronous=True)
