@@ -42,3 +42,18 @@ def test_trips_divide_one_element_in_turn(backend, loop):
 
     x = np.random.default_rng(0).integers(2, 9, (32, 8)).astype("float32")
     assert_array_equal(run(main, x, poison(32, 4, dtype="float32")), 1000 / x[:, ::2] / x[:, 1::2])
+
+
+@LOOPS
+def test_a_running_maximum_chooses_where_the_next_trip_goes(backend, loop):
+    @T.prim_func
+    def main(x: T.Tensor((32, 8), "float16"), y: T.Tensor((32,), "float32")):
+        with T.Kernel(1, threads=32):
+            t, top = T.get_thread_binding(), T.alloc_local((2,), "float32")
+            T.clear(top)
+            for k in loop(8):
+                top[T.int32(top[0] > 4)] = T.max(top[T.int32(top[0] > 4)], T.float32(x[t, k]))
+            y[t] = top[0]
+
+    x = np.tile(np.arange(8, dtype="float16"), (32, 1))
+    assert_array_equal(run(main, x, poison(32, dtype="float32")), np.full(32, 5))

@@ -91,7 +91,7 @@ def as_extremum(store: ir.Store, lane: Var, lanes: int, ctx: Context) -> tuple[s
     if not isinstance(value, ir.Op) or value.name not in _EXTREMA or lanes < _LEAST_FOLDED or not ctx.options.vectorize:
         return None
     total, other = ir.Load(store.buffer, store.indices), value.args[1]
-    if value.args[0] != total or store.buffer.in_memory or store.buffer in other.loaded:
+    if value.args[0] != total or store.buffer.in_memory or store.buffer in visit.loaded(other, *store.indices):
         return None
     if lane in ctx.facts.simplify(total).variables or (operand := _in_16_bits(other)) is None:
         return None
