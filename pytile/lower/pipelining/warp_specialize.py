@@ -153,11 +153,12 @@ def _pipelined_loops(body: Body, path: Body, ctx: Context) -> Iterator[tuple[ir.
 
 
 def _hidden(body: Body, loops: Body, ctx: Context) -> set[object]:
-    """What a producer cannot work out: all that follows from tiles, written tensors, or the work of its loops."""
+    """What a producer cannot work out: all that follows from tiles, written tensors, calls, or its loops' work."""
     written = visit.written(body)
     buffers = {access.buffer for access in visit.accesses(body) if access.buffer.scope != "local"}
     roots = {buffer for buffer in buffers if buffer.scope != "global" or ctx.may_change(buffer, written)}
-    return ctx.analysis(uniformity).graph.dependents(*roots, *visit.written(loops))
+    results = visit.definitions(stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Call))
+    return ctx.analysis(uniformity).graph.dependents(*roots, *results, *visit.written(loops))
 
 
 def _skeleton(body: Body, producers: dict[ir.For, Body], needed: set[object], jumps: bool = False) -> Iterator[Stmt]:
