@@ -431,3 +431,22 @@ def test_one_stage_does_without_a_producer_that_would_not_fit(hopper):
     want = x[:64, :8] + x[:64] @ x[:8].T + x[256:320] @ x[256:264].T
     assert "no room" in said(main, "producer-declined")
     assert_array_equal(run(main, x.astype("float16"), poison(64, 8), arch="sm_90a"), want)
+
+
+@pytest.mark.parametrize("stages", [0, 1, 2])
+def test_a_loop_whose_bound_is_shuffled_gets_no_producer(backend, stages):
+    @T.prim_func
+    def main(n: T.Tensor((1,), "int32"), a: T.Tensor((4, 64, 64), "float16"), c: T.Tensor((64, 64), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, total = T.alloc_shared((64, 64), "float16"), T.alloc_fragment((64, 64), "float32")
+            T.clear(total)
+            for k in T.Pipelined(T.min(T.shfl_sync(n[0], 0), 4), num_stages=stages):
+                T.copy(a[k, :, :], tile)
+                T.gemm(tile, tile, total)
+            T.copy(total, c)
+
+    a = ints(4, 64, 64)
+    assert_array_equal(
+        call(pytile.compile(main), np.int32([3]), a.astype("float16"), poison(64, 64)), sum(a[:3] @ a[:3])
+    )
+    assert not remarks(pytile.compile(main, arch="sm_90a"), "producer")
