@@ -45,7 +45,7 @@ class Buffer:
     """An array that reads as `safe`, and drops writes, beyond its edges."""
 
     def __init__(self, array, dtype):
-        self.array = self.memory = array
+        self.array = array
         self.dtype, self.safe = dtypes.lookup(dtype), 0
 
     def _holds(self, key):
@@ -78,16 +78,18 @@ class _Slicer:
         return Box(self.buffer, key if isinstance(key, tuple) else (key,))
 
 
+def _closed(key, extent):
+    first, last = (extent - 1, -1) if (key.step or 1) < 0 else (0, extent)
+    return slice(first if key.start is None else key.start, last if key.stop is None else key.stop, key.step)
+
+
 class Box:
     """An operand of a tile operation: an integer or a slice for each axis."""
 
     def __init__(self, buffer, keys):
-        keys = [slice(key.start or 0, key.stop, key.step) if isinstance(key, slice) else key for key in keys]
+        keys = [_closed(key, n) if isinstance(key, slice) else key for key, n in zip(keys, buffer.shape, strict=True)]
         self.buffer, self.keys, self.dtype = buffer, keys, buffer.dtype
-        self.axes = [
-            np.arange(key.start, -1 if key.stop is None else key.stop, key.step) if isinstance(key, slice) else [key]
-            for key in keys
-        ]
+        self.axes = [np.arange(key.start, key.stop, key.step) if isinstance(key, slice) else [key] for key in keys]
         self.shape = tuple(len(axis) for axis, key in zip(self.axes, keys) if isinstance(key, slice))
 
     @staticmethod
@@ -335,5 +337,6 @@ def run(source, **arguments):
             sizes = [*zip(shape, array.shape), *zip(strides, (step // array.itemsize for step in array.strides))]
             names.update((size, number) for size, number in sizes if isinstance(size, str))
             arguments[name] = Buffer(array, dtype)
+            arguments[name].memory = array
     with np.errstate(all="ignore"):
         names["main"](**arguments)
