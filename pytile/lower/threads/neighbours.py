@@ -193,7 +193,10 @@ def _with_windows(loop: ir.For, ctx: Context) -> Body:
         return ()
     if visit.contains(loop.body, (ir.Break, ir.Continue)):
         return ()
-    scope = Scope.of(loop.body, loop.var, lanes)
+    scope, is_plain = Scope.of(loop.body, loop.var, lanes), all(map(_is_plain, loop.body))
+    if not is_plain:  # it may wait for other threads, which write
+        buffers = {access.buffer for access in visit.accesses(loop.body) if access.buffer.in_memory}
+        scope.written.update(buffer.storage for buffer in buffers if not is_readable(buffer, ctx))
 
     def for_all_lanes(test: Expr) -> Expr:
         mask = prefix_mask([test], loop.var, lanes, None, ctx.facts) if visit.is_pure(test) else None
@@ -207,7 +210,6 @@ def _with_windows(loop: ir.For, ctx: Context) -> Body:
                 key for key in lines if key[:2] == (found[0], step) and abs(key[2] - found[1].offset) < lanes * step
             )
             lines.setdefault(next(near, (found[0], step, found[1].offset)), []).append(found[1])
-    is_plain = all(map(_is_plain, loop.body))
     windows: list[Window] = []
     for (line, _, _), members in lines.items():
         if is_vector and not any(_may_gain(member.use, loop, ctx) for member in members):

@@ -205,7 +205,8 @@ def _lies_apart(use: Use, buffer: Buffer, start: Sequence[Expr], length: int, sc
     is_dense = buffer.scope == "shared" or buffer.strides == ir.dense_strides(buffer.shape)
     if not (same_row or is_dense) or not all(fits(span, dtypes.int32) for span in spans):
         return False
-    margin = 0 if scope.lane or (same_row and low == high) else VECTOR_BYTES
+    same_line = low == high and [*map(ctx.facts.simplify, use.indices[:-1])] == [*start[:-1]]  # its windows never meet
+    margin = 0 if scope.lane or same_line else VECTOR_BYTES
     return high < -margin or low >= length + margin or any(above < 0 or below > 0 for below, above in rows)
 
 
