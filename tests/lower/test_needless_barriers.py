@@ -261,3 +261,28 @@ def test_rows_that_change_their_length_go_to_other_threads(backend):
 
     row = sum(np.arange(40) < k * 7 + 3 for k in range(5))
     assert_array_equal(call(pytile.compile(main), 5, np.zeros((8, 40), np.int32)), [row] * 8)
+
+
+@pytest.mark.parametrize("way", ["branch", "loop"])
+def test_a_wait_that_only_some_threads_come_to_is_no_barrier(hopper, backend, way):
+    if backend == "interpret":
+        pytest.skip("the interpreter runs one side of a branch to its end before the other")
+
+    @T.prim_func
+    def main(x: T.Tensor((64,), "int32"), y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            tile, t, written = T.alloc_shared(64, "int32"), T.get_thread_binding(), T.alloc_barrier(64)
+            tile[t] = x[t]
+            if way == "loop":
+                for k in range(x[t] // 32):
+                    T.barrier_arrive(written)
+                    T.barrier_wait(written, k % 2)
+            elif x[t] >= 32:
+                T.barrier_arrive(written)
+                T.barrier_wait(written, 0)
+            if x[t] < 32:
+                T.barrier_arrive(written)
+            y[t] = tile[63 - t]
+
+    x = np.arange(64, dtype="int32")
+    assert_array_equal(call(pytile.compile(main), x, poison(64, dtype="int32")), x[::-1])

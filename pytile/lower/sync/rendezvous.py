@@ -17,17 +17,18 @@ from collections.abc import Iterator
 from pytile import ir
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
+from pytile.lower.analysis.uniformity import diverges
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 
 
-@lowering_pass(requires="store_waits", provides="rendezvous", on=ir.MBarrierWait)
+@lowering_pass(requires="store_waits", analyses="uniformity", provides="rendezvous", on=ir.MBarrierWait)
 def find_rendezvous(body: Body, ctx: Context) -> Body:
     inits = [stmt for stmt in body if isinstance(stmt, ir.MBarrierInit) and len(stmt.counts) == 1]
     if not inits or ctx.kernel.cluster > 1:
         return body
     outside = tuple(stmt for stmt in body if not isinstance(stmt, ir.WarpRole))
-    groups = [_Group(role.count, role.body, ctx) for role in ctx.roles]
+    groups = [_Group(role.count, role.body, ctx.in_role(role)) for role in ctx.roles]
     groups.append(_Group(0 if ctx.roles else ctx.threads, outside, ctx))
     for init in inits:
         arriving = [group for group in groups if init.buffer in group.arrivals]
@@ -42,7 +43,7 @@ class _Group:
     """Some threads and their code. `arrivals` has all that may arrive at each mbarrier, in order."""
 
     def __init__(self, threads: int, body: Body, ctx: Context) -> None:
-        self.threads, self.facts, self.bodies = threads, ctx.facts, list(_run_once(body))
+        self.threads, self.ctx, self.facts, self.bodies = threads, ctx, ctx.facts, list(_run_once(body))
         self.counts_phases = functools.cache(self._counts_phases)
         self.arrivals: dict[Buffer, list[Stmt]] = {}
         for stmt in visit.walk(body):
@@ -59,6 +60,9 @@ class _Group:
         if len(last) > 1 or not all(stmt in once for stmt in last) or not all(map(_is_plain, arrivals)):
             return None
         loop = next((stmt for stmt in once if isinstance(stmt, ir.For) and first in stmt.body), None)
+        around = (stmt for stmt in once if first in visit.walk([stmt]))
+        if any(diverges(stmt, self.ctx) for stmt in around):  # the threads that go another way do not wait
+            return None
         body = loop.body if loop else next((body for body in self.bodies if first in body), (first,))
         for wait in body[body.index(first) :]:
             if isinstance(wait, ir.MBarrierWait) and wait.mbarriers is mbarrier:
