@@ -111,3 +111,32 @@ def test_a_tma_store_lands_before_another_block_writes_over_it(hopper, trips, ma
         want[7, LONG - 1] = 7
     assert_array_equal(call(kernel, x, poison(8, LONG + 128)), want)
     assert "row-cluster" in remark_ids(kernel) and "tma_store" in kernel.get_kernel_source()
+
+
+@pytest.mark.parametrize("work", ["float sum", "tie", "updated tensor", "maximum", "reversal"])
+def test_blocks_repeat_only_what_gives_each_the_same(hopper, work):
+    @T.prim_func
+    def main(x: T.Tensor((LONG,), "float32"), w: T.Tensor((64,), "float32"), y: T.Tensor((LONG,), "float32")):
+        with T.Kernel(1, threads=32):
+            tile, peak = T.alloc_fragment(LONG, "float32"), T.alloc_fragment(1, "float32")
+            found = T.alloc_shared(64, "float32")
+            T.clear(found)
+            for i in T.Parallel(64):
+                if work == "float sum":
+                    T.atomic_add(found[0], w[i])
+                elif work == "maximum":
+                    T.atomic_max(found[0], w[i])
+                elif work != "tie":
+                    found[63 - i] = w[i]
+                elif w[i] > 0:
+                    found[0] = w[i]
+            if work == "updated tensor":
+                T.atomic_max(w[0], 1.0)
+            T.copy(x, tile)
+            T.reduce_max(tile, peak)
+            for j in T.Parallel(LONG):
+                y[j] = tile[j] - peak[0] + found[0]
+
+    kernel, x, w = pytile.compile(main), ints(LONG), np.float32([0] * 63 + [5])
+    assert_array_equal(call(kernel, x, w, poison(LONG)), x - x.max() + 5)
+    assert ("row-cluster" in remark_ids(kernel)) == (work in ("maximum", "reversal"))

@@ -17,10 +17,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
 
+import numpy as np
+
 from pytile import ir
 from pytile.core import dtypes
 from pytile.ir import Access, Body, Buffer, Expr, Region, Remark, Stmt, Var
-from pytile.irtools import visit
+from pytile.irtools import points, visit
 from pytile.target import MAX_REGISTERS, Target
 
 _SM_REGISTERS = 1 << 16
@@ -76,9 +78,13 @@ class _Splitter:
         kernel, tiles = self.kernel, {}
         if len(kernel.grid) > 2 or kernel.cooperative or kernel.has_returns:
             raise _Declined("the grid has three axes, or its blocks wait for each other or return early", kernel)
+        updated = {stmt.buffer.storage for stmt in self.stmts if isinstance(stmt, ir.Atomic)}
         for stmt in self.stmts:
             if not isinstance(stmt, _PLAIN + _TILES) or (isinstance(stmt, ir.Atomic) and (stmt.result or stmt.orders)):
                 raise _Declined("every block would repeat this", stmt)
+            read = (access.buffer for access in visit.own_accesses(stmt) if access.reads and not access.atomic)
+            if any(buffer.scope == "global" and buffer.storage in updated for buffer in read):
+                raise _Declined("other rows may update this tensor between one block's read and another's", stmt)
             keeps_parts = isinstance(stmt, ir.Parallel) and any(each.scope == "local" for each in _outer_writes(stmt))
             names_thread = not visit.variables(*visit.operands(stmt)).isdisjoint(kernel.thread_ids)
             if keeps_parts or names_thread or getattr(stmt, "layout", None):
@@ -133,6 +139,8 @@ class _Splitter:
         """Work that every block has the same operands for."""
         written = _outer_writes(stmt)
         if not any(buffer.scope == "global" for buffer in written):
+            if any(_depends_on_order(inner, stmt) for inner in visit.walk([stmt]) if _outer_writes(inner) & written):
+                raise _Declined("the result depends on the order of the threads, so the blocks could disagree", stmt)
             return stmt
         if any(buffer.scope != "global" for buffer in written):
             raise _Declined("this writes both a tensor and a tile; give each a loop of its own", stmt)
@@ -237,6 +245,23 @@ class _Splitter:
         total = reduce(lambda a, b: ir.op(stmt.op, a, b), (ir.cast(value, dtype) for value in values))
         store = ir.Store(dst.buffer, dst.at(point), ir.cast(total, dst.buffer.dtype), loc=loc)
         yield self.repeated(_over(point, own, store))
+
+
+def _depends_on_order(write: Stmt, unit: Stmt) -> bool:
+    """Whether it is a sum of floats, which rounds, or a store at which two points of a parallel loop may meet."""
+    if isinstance(write, ir.Atomic) and write.kind != "store":
+        return write.kind == "add" and write.buffer.dtype.is_float
+    if not isinstance(write, (ir.Store, ir.Atomic)) or not isinstance(unit, ir.Parallel):
+        return False
+    extents = {var: ir.static(extent) for var, extent in zip(unit.vars, unit.extents) if extent != ir.ONE}
+    if extents.keys() <= set(write.indices):
+        return False
+    values = points.every_value({var: range(extent) for var, extent in extents.items() if extent})
+    known = [points.index_values(at, values) for at in write.indices if values and points.follows_from(values, at)]
+    if not known or not all(extents.values()):
+        return True
+    places = np.reshape(np.broadcast_arrays(*known), (len(known), -1))
+    return np.unique(places, axis=1).shape[1] < math.prod(filter(None, extents.values()))
 
 
 def _over(point: tuple[Var, ...], tile: Buffer, stmt: Stmt) -> Stmt:
