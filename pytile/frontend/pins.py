@@ -139,7 +139,8 @@ class _Loops:
             )
             return (over_replicas(loop) if stmt in split else loop,)
 
-        return open_fragments(visit.rewrite(self.body, pin), {fragment: self.held[fragment] for fragment in opened})
+        pins = {fragment: self.held[fragment] for fragment in opened}
+        return open_fragments(visit.rewrite(self.body, pin), pins, self.block)
 
     def is_everywhere(self, pin: ThreadMap, stmt: Stmt) -> bool:
         return pin.replicas == self.threads.get(stmt, self.block)

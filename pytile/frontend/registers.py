@@ -9,6 +9,7 @@ A statement that needs other threads' elements gets a fragment with the same lay
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -29,6 +30,8 @@ def over_replicas(loop: ir.Parallel) -> ir.Parallel:
     pin, replica = loop.layout, Var("replica")
     assert isinstance(pin, ThreadMap)
 
+    stored = {(s.buffer, s.indices) for s in visit.walk(loop.body) if isinstance(s, ir.Store) and s.buffer.in_memory}
+
     def once(stmt: Stmt) -> Body | None:
         if isinstance(stmt, ir.Atomic) and stmt.result:
             raise CompileError(
@@ -37,6 +40,13 @@ def over_replicas(loop: ir.Parallel) -> ir.Parallel:
                 stmt.loc,
             )
         is_seen = isinstance(stmt, (ir.Atomic, ir.Print)) or (isinstance(stmt, ir.Store) and stmt.buffer.in_memory)
+        for access in () if is_seen else visit.own_accesses(stmt):
+            if (access.buffer, access.indices) in stored:
+                raise CompileError(
+                    "several threads run each point of this loop, and one writes the element of "
+                    f"`{access.buffer.name}` that the others read here; write it in a loop of its own",
+                    stmt.loc,
+                )
         return (ir.If(ir.equal(replica, 0), (stmt,), loc=stmt.loc),) if is_seen else None
 
     return replace(
@@ -66,7 +76,9 @@ class _Opened(NamedTuple):
         return over_replicas(loop) if inwards and self.pin.replicas > 1 else loop
 
 
-def open_fragments(body: Body, pins: Mapping[Buffer, ThreadMap]) -> Body:
+def open_fragments(body: Body, pins: Mapping[Buffer, ThreadMap], threads: int) -> Body:
+    roles = (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.WarpRole))
+    groups = {stmt: role.count for role in roles for stmt in visit.walk(role.body)}
     opened = {}
     for fragment, pin in pins.items():
         size = int(pin.slots.max()) + 1 if digit_formula(pin.slots) else fragment.size
@@ -91,7 +103,8 @@ def open_fragments(body: Body, pins: Mapping[Buffer, ThreadMap]) -> Body:
                 "use T.gemm, or copy it to another fragment",
                 stmt.loc,
             )
-        whole = {f: replace(f, layout=pins[f]) for f in used if not _keeps_to_its_own(stmt, f, pins[f], serial)}
+        group = groups.get(stmt, threads)
+        whole = {f: replace(f, layout=pins[f]) for f in used if not _keeps_to_its_own(stmt, f, pins[f], serial, group)}
         loop = visit.redirect(visit.rename([stmt], whole), in_registers) if used else (stmt,)
         return (
             *(ir.Allocate(spare, loc=stmt.loc) for spare in whole.values()),
@@ -103,7 +116,7 @@ def open_fragments(body: Body, pins: Mapping[Buffer, ThreadMap]) -> Body:
     return visit.rewrite(body, rewrite) if opened else body
 
 
-def _keeps_to_its_own(loop: Stmt, fragment: Buffer, pin: ThreadMap, serial: points.Ranges) -> bool:
+def _keeps_to_its_own(loop: Stmt, fragment: Buffer, pin: ThreadMap, serial: points.Ranges, threads: int) -> bool:
     """Whether each point of a loop runs on a thread that holds its elements, and a write on all that do."""
     if not isinstance(loop, ir.Parallel):
         return False
@@ -111,12 +124,13 @@ def _keeps_to_its_own(loop: Stmt, fragment: Buffer, pin: ThreadMap, serial: poin
     if any(use.access.indices is None for use in uses):  # a pointer is to the thread's own registers
         return True
     if not isinstance(run := loop.layout, ThreadMap):
-        return pin.replicas == pin.thread_count and not any(use.access.writes for use in uses)
+        running = min(threads, math.prod(ir.static(extent) or threads for extent in loop.extents))
+        return pin.replicas == pin.thread_count >= running and not any(use.access.writes for use in uses)
     for (_, indices, _, writes, atomic), *_ in uses:
         others = {name: serial[name] for name in visit.variables(*indices or ()) if name in serial}
         values = points.every_value({**others, **dict(zip(loop.vars, map(range, run.shape), strict=True))})
         if atomic or values is None or not points.follows_from(values, *indices or ()):
-            return pin.replicas == pin.thread_count and not atomic
+            return pin.replicas == pin.thread_count >= run.thread_count and not atomic
         at = tuple(points.index_values(index, values) % n for index, n in zip(indices or (), pin.shape, strict=True))
         tried = np.broadcast_arrays(run.threads[..., 0], np.ravel_multi_index(at, pin.shape))
         pairs = np.unique(tried[1] * MAX_THREADS + tried[0])
