@@ -44,13 +44,17 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--compiler", choices=_COMPILING)
 
 
-def pytest_configure(config: pytest.Config) -> None:
-    compiler = config.getoption("compiler")
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A suite's conftest.py may import its library, and so the compiler."""
+    compiler = early_config.known_args_namespace.compiler
     module, name, methods = _COMPILING[compiler]
     owner = getattr(importlib.import_module(module), name)
     for method in methods:
         setattr(owner, method, _timed(getattr(owner, method)))
     (_watch_pytile if compiler == "pytile" else _watch_tilelang)()
+
+
+def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Log(config))
 
 
@@ -119,7 +123,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None]:
         yield
         for call in _first_calls.values() if torch.cuda.is_available() else ():
             if times := _time_alone(call):  # the compilers number the kernels of one function differently
-                name = min(re.sub(r"_kernel|_\d+$", "", each) for each in times)
+                name = min(re.sub(r"_kernel(_\d+)?", "", each).rstrip("_0123456789") for each in times)
                 earlier = sum(each.partition("#")[0] == name for each in _kernels)
                 _kernels[f"{name}#{earlier}"] = round(sum(times.values()), 2)
     finally:
