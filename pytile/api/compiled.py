@@ -77,10 +77,10 @@ class JITKernel:
         self._entries: list[Callable[..., Any]] = []
         self._entry_keys: set[object] = set()
         dynamo.tell_torch()
-        if target is not None:
-            self._usual().binary()
-        elif not lazy:
-            self._usual()
+        if not lazy:
+            code = self._usual()
+            if target is not None:
+                code.binary()
 
     @dynamo.opaque
     def __call__(self, /, *args: object, **kwargs: object) -> Any:

@@ -135,6 +135,7 @@ class JITFunction(pickling.NeverCopied):
         self._compilations = dependencies.Tally(front.name, _ADVICE)
         self._latest: _Match | None = None
         self._is_revised = False
+        self._is_lazy = False  # whether new kernels are only traced, for the tuner to lower elsewhere or not at all
         self.__call__ = self._dispatcher()
         functools.update_wrapper(self, self._function, updated=())
 
@@ -250,7 +251,7 @@ class JITFunction(pickling.NeverCopied):
                 match.reads.renew(reads)
                 return match
 
-        kernel = JITKernel(program, returns, self._target, self._options, device=device)
+        kernel = JITKernel(program, returns, self._target, self._options, device=device, lazy=self._is_lazy)
         shortcut = functools.partial(self._print_shortcut, kernel, positions, examples, static, reads)
         self._latest = match = _Match(kernel, positions, self._dispatcher(shortcut), reads, shortcut)
         outdated = [old for old, change in fitting if change and is_call]
