@@ -115,9 +115,9 @@ def _program(form: Form, plan: MatmulConfig) -> Any:
     a_scales, b_scales = map(_scales, "ab", form.scalings)
     rows, columns, depth, threads, stages, is_sliced, streams = plan
     eviction = "evict_first" if streams else None
-    by_column = (
-        form.scalings[1] is not None and form.scalings[1].outer % columns != 0
-    )  # or a tile has one of b's scales
+    width = BLOCK if form.scales_steps and columns % BLOCK == 0 else columns  # of the sums that one GEMM gives
+    right_scaling = form.scalings[1]
+    by_column = right_scaling and right_scaling.outer % (width if right_scaling.along_k else columns) != 0
     wide = dtypes.accumulator(form.sums, T.float32) if form.scales_steps else form.sums
 
     @T.prim_func
@@ -147,8 +147,8 @@ def _program(form: Form, plan: MatmulConfig) -> Any:
         with T.Kernel(*grid, threads=threads) as (bx, by, bz):
             a_tile = T.alloc_shared(form.order(0, rows, depth), form.operands[0])
             b_tile = T.alloc_shared(form.order(1, depth, columns), form.operands[1])
-            sums = T.alloc_fragment((rows, columns), wide)
-            step_sums = T.alloc_fragment((rows, columns), form.sums) if form.scales_steps else sums
+            parts = {start: T.alloc_fragment((rows, width), wide) for start in range(0, columns, width)}
+            step_sums = T.alloc_fragment((rows, width), form.sums) if form.scales_steps else None
             top, first, skipped = by * rows, bx * columns, bz * steps if is_sliced else 0
             T.use_swizzle(8)
             if is_sliced:
@@ -156,31 +156,35 @@ def _program(form: Form, plan: MatmulConfig) -> Any:
             else:
                 column_scales = _on_chip(columns, lambda j: scale(1, first + j) if by_column else None)
                 biases = _on_chip(columns, lambda j: added(first + j))
-            T.clear(sums)
+            for sums in parts.values():
+                T.clear(sums)
             for own in T.Pipelined(steps, num_stages=stages):
                 step, of_a, of_b = skipped + own, T.min(bz, a_batch - 1), T.min(bz, b_batch - 1)
                 T.copy(a[(of_a, *form.order(0, top, step * depth))], a_tile)
                 T.copy(b[(of_b, *form.order(1, step * depth, first))], b_tile, eviction_policy=eviction)
                 if form.scales_steps:
-                    row_scales = T.alloc_fragment((rows,), T.float32)
+                    row_scales = {start: T.alloc_fragment((rows,), T.float32) for start in parts}
                     for i in T.Parallel(rows):
-                        row_scales[i] = _product(
-                            1.0, scale(0, top + i, step), None if by_column else scale(1, first, step)
-                        )
-                T.gemm(a_tile, b_tile, step_sums, *form.turned, clear_accum=form.scales_steps)
-                if form.scales_steps:
-                    for i, j in T.Parallel(rows, columns):
-                        sums[i, j] += step_sums[i, j] * _product(
-                            row_scales[i], scale(1, first + j, step) if by_column else None
-                        )
-            if is_sliced:
-                T.copy(sums, partial[bz, top, first])
-            else:
-                c_tile = T.alloc_shared((rows, columns), form.result)
-                for i, j in T.Parallel(rows, columns):
-                    of_column = column_scales(j) if by_column else scale(1, first)
-                    c_tile[i, j] = finished(sums[i, j], scale(0, top + i), of_column, biases(j))
-                T.copy(c_tile, c[bz, top, first])
+                        of_row = scale(0, top + i, step)
+                        for start, scales in row_scales.items():
+                            scales[i] = _product(1.0, of_row, None if by_column else scale(1, first + start, step))
+                    for start, sums in parts.items():
+                        part = b_tile[form.order(1, slice(None), slice(start, start + width))]
+                        T.gemm(a_tile, part, step_sums, *form.turned, clear_accum=True)
+                        for i, j in T.Parallel(rows, width):
+                            of_column = scale(1, first + start + j, step) if by_column else None
+                            sums[i, j] += step_sums[i, j] * _product(row_scales[start][i], of_column)
+                else:
+                    T.gemm(a_tile, b_tile, parts[0], *form.turned)
+            c_tile = None if is_sliced else T.alloc_shared((rows, width), form.result)
+            for start, sums in parts.items():
+                if is_sliced:
+                    T.copy(sums, partial[bz, top, first + start])
+                else:
+                    for i, j in T.Parallel(rows, width):
+                        of_column = column_scales(start + j) if by_column else scale(1, first)
+                        c_tile[i, j] = finished(sums[i, j], scale(0, top + i), of_column, biases(start + j))
+                    T.copy(c_tile, c[bz, top, first + start])
         if is_sliced:
             add_up(partial, c, lambda value, i, j: finished(value, scale(0, i), scale(1, j), added(j)))
 
