@@ -14,7 +14,7 @@ import pytile.language as T
 from pytile.core.dtypes import DType
 
 
-def _words(*dtypes: DType) -> int:
+def link_words(*dtypes: DType) -> int:
     return sum(max(1, dtype.bytes // 4) for dtype in dtypes)
 
 
@@ -26,13 +26,13 @@ def _unsigned(dtype: DType) -> DType:
 def empty_links(shape: tuple[Any, ...], *dtypes: DType) -> tuple[Any, Any]:
     """An array of links, each for a value of each dtype, and a counter of tickets. This is a launch of its own."""
     *outer, columns = shape
-    size = math.prod(shape) * _words(*dtypes)
+    size = math.prod(shape) * link_words(*dtypes)
     words, counter = T.alloc_global((size,), T.uint64), T.alloc_global((1,), T.int32)
     with T.Kernel(T.ceildiv(size, 1024), threads=256) as block:
         T.clear(words[block * 1024 : (block + 1) * 1024])
         if block == 0:
             counter[0] = 0
-    return T.Tensor((*outer, columns * _words(*dtypes)), T.uint64, words.data), counter
+    return T.Tensor((*outer, columns * link_words(*dtypes)), T.uint64, words.data), counter
 
 
 @T.macro
@@ -48,21 +48,21 @@ def publish(links: Any, row: Any, column: Any, *values: Any, state: Any = 1) -> 
     halves = []
     for value in values:
         bits = T.uint64(T.reinterpret(value, _unsigned(value.dtype)) if value.dtype.is_float else value)
-        halves += [bits >> 32 * word & 0xFFFFFFFF for word in range(_words(value.dtype))]
+        halves += [bits >> 32 * word & 0xFFFFFFFF for word in range(link_words(value.dtype))]
     for word, half in enumerate(halves):
         T.atomic_store(links[row, column * len(halves) + word], half | T.uint64(state) << 32, "relaxed")
 
 
 def peek(links: Any, row: Any, column: Any, dtypes: Sequence[DType]) -> tuple[Any, list[Any]]:
     """A link's state and its values, without waiting. One that is half written has state 0."""
-    count = _words(*dtypes)
+    count = link_words(*dtypes)
     words = [T.atomic_load(links[row, column * count + word], "relaxed") for word in range(count)]
     state, values = T.int32(words[0] >> 32), []
     for word in words[1:]:
         state = T.if_then_else(T.int32(word >> 32) == state, state, 0)
     for number, dtype in enumerate(dtypes):
-        at = _words(*dtypes[:number])
-        bits = words[at] & 0xFFFFFFFF | words[at + 1] << 32 if _words(dtype) > 1 else words[at] & 0xFFFFFFFF
+        at = link_words(*dtypes[:number])
+        bits = words[at] & 0xFFFFFFFF | words[at + 1] << 32 if link_words(dtype) > 1 else words[at] & 0xFFFFFFFF
         values.append(T.reinterpret(_unsigned(dtype)(bits), dtype) if dtype.is_float else dtype(bits))
     return state, values
 
