@@ -33,26 +33,44 @@ PT_DEVICE float rsqrt_rn(float a) { return __frsqrt_rn(a); }
 PT_NARROW(to_float16_rz, "cvt.rz.f16.f32")
 PT_NARROW(to_float16_ru, "cvt.rp.f16.f32")
 PT_NARROW(to_float16_rd, "cvt.rm.f16.f32")
+#if __CUDA_ARCH__ >= 800
 PT_NARROW(to_bfloat16_rz, "cvt.rz.bf16.f32")
+#else
+PT_DEVICE unsigned to_bfloat16_rz(unsigned a) { return truncate_to_bfloat16(bit_cast<float>(a)); }
+#endif
 #undef PT_NARROW
 
 // Two 16-bit floats in each word.
-#define PT_PAIRED(name, type) \
+#define PT_FMA(name, type) \
   PT_DEVICE unsigned fma_##name(unsigned a, unsigned b, unsigned c) { \
     asm("fma.rn." type " %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c)); \
     return a; \
-  } \
-  PT_DEVICE unsigned max_##name(unsigned a, unsigned b) { \
-    asm("max." type " %0, %0, %1;" : "+r"(a) : "r"(b)); \
-    return a; \
-  } \
-  PT_DEVICE unsigned min_##name(unsigned a, unsigned b) { \
-    asm("min." type " %0, %0, %1;" : "+r"(a) : "r"(b)); \
+  }
+PT_FMA(float16x2, "f16x2")
+#if __CUDA_ARCH__ >= 800
+PT_FMA(bfloat16x2, "bf16x2")
+#define PT_EXTREME(name, lanes, T, type) \
+  PT_DEVICE unsigned name##_##lanes(unsigned a, unsigned b) { \
+    asm(#name "." type " %0, %0, %1;" : "+r"(a) : "r"(b)); \
     return a; \
   }
-PT_PAIRED(float16x2, "f16x2")
-PT_PAIRED(bfloat16x2, "bf16x2")
-#undef PT_PAIRED
+#else
+PT_DEVICE unsigned fma_bfloat16x2(unsigned a, unsigned b, unsigned c) {
+  const auto lane = [=](int shift) {
+    const float x = widened<bfloat16>(a >> shift), y = widened<bfloat16>(b >> shift), z = widened<bfloat16>(c >> shift);
+    return bfloat16_between(fma_rd(x, y, z), fma_ru(x, y, z));
+  };
+  return join_halves(lane(0), lane(16));
+}
+#define PT_EXTREME(name, lanes, T, type) \
+  PT_DEVICE unsigned name##_##lanes(unsigned a, unsigned b) { \
+    return join_halves(narrow_##name<T>(a, b), narrow_##name<T>(a >> 16, b >> 16)); \
+  }
+#endif
+PT_EXTREME(max, float16x2, half, "f16x2") PT_EXTREME(max, bfloat16x2, bfloat16, "bf16x2")
+PT_EXTREME(min, float16x2, half, "f16x2") PT_EXTREME(min, bfloat16x2, bfloat16, "bf16x2")
+#undef PT_EXTREME
+#undef PT_FMA
 
 // From C's own product NVRTC makes a mul.lo.s64, which costs an addition more.
 PT_DEVICE u64 mul_wide(unsigned a, unsigned b) {

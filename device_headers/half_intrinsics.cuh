@@ -12,6 +12,7 @@ PT_OF_T unsigned word(Pair<T> a) { return bit_cast<unsigned>(a); }
 
 // ------------------------------------------------------------------ arithmetic
 
+#if __CUDA_ARCH__ >= 800
 // One instruction for both formats. %0 is the result.
 #define PT_PTX(head, tail, ...) \
   if constexpr (same<T, half>) asm(head ".f16" tail : __VA_ARGS__); else asm(head ".bf16" tail : __VA_ARGS__)
@@ -46,6 +47,45 @@ PT_EXTREME(__hmax_nan, __hmax2_nan, "max.NaN")
 PT_EXTREME(__hmin_nan, __hmin2_nan, "min.NaN")
 #undef PT_EXTREME
 #undef PT_PTX
+#else
+PT_OF_T Narrow<T> __hfma(Narrow<T> a, Narrow<T> b, Narrow<T> c) {
+  if constexpr (same<T, half>) {
+    asm("fma.rn.f16 %0, %0, %1, %2;" : "+h"(a.bits) : "h"(b.bits), "h"(c.bits));
+  } else {
+    const float x = a, y = b, z = c;
+    float down, up;
+    asm("fma.rm.f32 %0, %1, %2, %3;" : "=f"(down) : "f"(x), "f"(y), "f"(z));
+    asm("fma.rp.f32 %0, %1, %2, %3;" : "=f"(up) : "f"(x), "f"(y), "f"(z));
+    a.bits = bfloat16_between(down, up);
+  }
+  return a;
+}
+PT_OF_T Pair<T> __hfma2(Pair<T> a, Pair<T> b, Pair<T> c) {
+  if constexpr (same<T, half>) {
+    unsigned d;
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(word(a)), "r"(word(b)), "r"(word(c)));
+    return bit_cast<Pair<T>>(d);
+  } else {
+    return {__hfma(a.x, b.x, c.x), __hfma(a.y, b.y, c.y)};
+  }
+}
+
+#define PT_EXTREME(one, two, name) \
+  PT_OF_T Narrow<T> one(Narrow<T> a, Narrow<T> b) { return name##16(a.own(), b.own()); } \
+  PT_OF_T Pair<T> two(Pair<T> a, Pair<T> b) { return {one(a.x, b.x), one(a.y, b.y)}; }
+PT_EXTREME(__hmax, __hmax2, max)
+PT_EXTREME(__hmin, __hmin2, min)
+PT_EXTREME(__hmax_nan, __hmax2_nan, max_nan)
+PT_EXTREME(__hmin_nan, __hmin2_nan, min_nan)
+#undef PT_EXTREME
+
+PT_OF_T Narrow<T> __hfma_relu(Narrow<T> a, Narrow<T> b, Narrow<T> c) {
+  return __hmax_nan(__hfma(a, b, c), Narrow<T>::bitcast(0));
+}
+PT_OF_T Pair<T> __hfma2_relu(Pair<T> a, Pair<T> b, Pair<T> c) {
+  return __hmax2_nan(__hfma2(a, b, c), bit_cast<Pair<T>>(0u));
+}
+#endif
 
 PT_OF_T Pair<T> both(u16 bits) { return bit_cast<Pair<T>>(bits * 0x10001u); }
 PT_OF_T Narrow<T> saturated(Narrow<T> a) { return __hmin(__hmax(a, Narrow<T>::bitcast(0)), Narrow<T>(1.0f)); }
@@ -161,7 +201,11 @@ PT_ATOMIC_ADD(Pair<T>, unsigned, "x2", "+r")
 template <class T, int Direction> PT_DEVICE Narrow<T> directed(float x) {
   Narrow<T> result;
   if constexpr (same<T, bfloat16>) {  // which has an instruction for the other two only from sm_90 on
+#if __CUDA_ARCH__ >= 800
     asm("cvt.rz.bf16.f32 %0, %1;" : "=h"(result.bits) : "f"(x));
+#else
+    result.bits = truncate_to_bfloat16(x);
+#endif
     const unsigned bits = bit_cast<unsigned>(x);
     if constexpr (Direction != 0) result.bits += x == x && bits & 0xffff && bits >> 31 == (Direction < 0);
   } else if constexpr (Direction == 0) {
@@ -175,10 +219,14 @@ template <class T, int Direction> PT_DEVICE Narrow<T> directed(float x) {
 }
 
 PT_OF_T Pair<T> nearest(float low, float high) {
+#if __CUDA_ARCH__ >= 800
   unsigned d;
   if constexpr (same<T, half>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
   else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(d) : "f"(high), "f"(low));
   return bit_cast<Pair<T>>(d);
+#else
+  return {low, high};
+#endif
 }
 
 // Of an integer that `cast` has saturated to at least 32 bits.

@@ -40,7 +40,7 @@ template <int N, class Sum> PT_DEVICE void hide_clearing(Sum* sums) {
 
 // Where there is no fp8 mma.sync, ptxas 13.0 widens the operands itself, and gets constant ones wrong.
 template <Format format, int N, class Word> PT_DEVICE void hide_constants(Word* words) {
-#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+#if PT_HARDWARE >= 900 && PT_HARDWARE < 1200
   if constexpr (format == Format::e4m3 || format == Format::e5m2) {
 #pragma unroll
     for (int i = 0; i < N; ++i) words[i] ^= unknown_zero();

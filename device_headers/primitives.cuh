@@ -66,7 +66,6 @@ template <class To, class From> PT_DEVICE To bit_cast(From value) {
 }
 
 PT_DEVICE u16 float_to_half(float x) { u16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
-PT_DEVICE u16 float_to_bfloat16(float x) { u16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
 PT_DEVICE float half_to_float(u16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
 
 // The halves of a word. ptxas folds these into the instructions around them, as it does not fold shifts and masks.
@@ -99,13 +98,16 @@ template <class T> PT_DEVICE unsigned fp8x2_to_halves(u16 pair) {
   return r;
 }
 
-// a * b + c on the bits of halves or bfloat16s, rounded once.
+// a * b + c on the bits of halves, or from sm_80 on of bfloat16s, rounded once.
 template <class T> PT_DEVICE u16 narrow_fma(u16 a, u16 b, u16 c) {
   u16 r;
   if constexpr (same<T, half>) asm("fma.rn.f16 %0, %1, %2, %3;" : "=h"(r) : "h"(a), "h"(b), "h"(c));
   else asm("fma.rn.bf16 %0, %1, %2, %3;" : "=h"(r) : "h"(a), "h"(b), "h"(c));
   return r;
 }
+
+#if __CUDA_ARCH__ >= 800  // software.cuh has these for sm_75
+PT_DEVICE u16 float_to_bfloat16(float x) { u16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
 
 // More operators on those bits. The extrema skip NaN, as those of floats do, unless their names say otherwise.
 #define PT_NARROW(name, instruction, operands) \
@@ -122,17 +124,6 @@ PT_NARROW(max_nan, "max.NaN", "%0, %1, %2;")
 PT_NARROW(min_nan, "min.NaN", "%0, %1, %2;")
 #undef PT_NARROW
 
-// Truncates and saturates; NaN gives 0.
-PT_DEVICE int float_to_int(float x) { return __float2int_rz(x); }
-
-// 1 / x, correctly rounded for 2^-100 < |x| < 2^100. These are the instructions of ptxas's own reciprocal,
-// without its branch to a subroutine for the rest of the range, which is slow to compile.
-PT_DEVICE float moderate_reciprocal(float x) {
-  float r;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x));
-  return fmaf(r, fmaf(-x, r, 1.0f), r);
-}
-
 // The maximum and minimum, or NaN if either operand is.
 PT_DEVICE float max_or_nan(float a, float b) {
   float r;
@@ -143,6 +134,18 @@ PT_DEVICE float min_or_nan(float a, float b) {
   float r;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(r) : "f"(a), "f"(b));
   return r;
+}
+#endif
+
+// Truncates and saturates; NaN gives 0.
+PT_DEVICE int float_to_int(float x) { return __float2int_rz(x); }
+
+// 1 / x, correctly rounded for 2^-100 < |x| < 2^100. These are the instructions of ptxas's own reciprocal,
+// without its branch to a subroutine for the rest of the range, which is slow to compile.
+PT_DEVICE float moderate_reciprocal(float x) {
+  float r;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x));
+  return fmaf(r, fmaf(-x, r, 1.0f), r);
 }
 
 PT_DEVICE int count_ones(u64 x) { return __popcll(x); }
@@ -321,7 +324,7 @@ template <Order order, class T> PT_DEVICE T atomic_add(ptr<T> p, T value) {
 }
 
 // Add N registers to global elements aligned to their total size: relaxed, and indivisible element by element.
-// A pair of halves needs sm_80, and everything else sm_90.
+// All but a pair of halves needs sm_90.
 template <int N, class T> PT_DEVICE void accumulate(ptr<T> to, ptr<T> from) {
   if constexpr (sizeof(T) == 2) {
     auto pair = [=](int i) { return bit_cast<unsigned>(detail::Pack<T, 2>{{from[2 * i], from[2 * i + 1]}}); };
@@ -423,7 +426,7 @@ template <class T> PT_DEVICE void widen(unsigned word, unsigned& low, unsigned& 
 }
 }  // namespace detail
 
-// c[0..3] += a[0..3] x b[0..1]: a 16 x 8 tile over 32 bytes of K. Operands of type float are tf32;
+// c[0..3] += a[0..3] x b[0..1]: a 16 x 8 tile over 32 bytes of K, from sm_80 on. Operands of type float are tf32;
 // 8-bit integers accumulate in int, and everything else in float.
 template <class A, class B, class C> PT_DEVICE void mma(ptr<C> c, ptr<unsigned> a, ptr<unsigned> b) {
 #define PT_MMA(TypeA, TypeB, shape, types, constraint) \
@@ -439,7 +442,7 @@ template <class A, class B, class C> PT_DEVICE void mma(ptr<C> c, ptr<unsigned> 
   PT_MMA(i8, u8, "m16n8k32", "s32.s8.u8.s32", "+r");
   PT_MMA(u8, i8, "m16n8k32", "s32.u8.s8.s32", "+r");
   PT_MMA(u8, u8, "m16n8k32", "s32.u8.u8.s32", "+r");
-#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
+#if PT_HARDWARE >= 900 && PT_HARDWARE < 1200
   // These GPUs have no fp8 mma.sync. ptxas 13.0 would widen the operands itself, and gets constant ones wrong.
   if constexpr (sizeof(A) == 1 && !is_integer<A>) {
 #pragma unroll

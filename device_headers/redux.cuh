@@ -1,4 +1,5 @@
-// redux.sync: the reduction of a 32-bit integer over a whole warp. host/redux.cuh is this file's CPU twin.
+// redux.sync: the reduction of a 32-bit integer over a whole warp, from sm_80 on.
+// host/redux.cuh is this file's CPU twin.
 #pragma once
 #include <primitives.cuh>
 

@@ -1,6 +1,9 @@
 // The language's scalar semantics where C's differ: narrow floats, casts, and total integer operators.
 #pragma once
 #include <primitives.cuh>
+#if __CUDA_ARCH__ < 800
+#include <software.cuh>
+#endif
 
 namespace pt {
 
@@ -171,11 +174,16 @@ template <class T> PT_DEVICE T neg(T a) { return sub<T>(0, a); }
 
 // The 16-bit floats have an instruction that rounds as going through float does. ptxas joins neighbours into pairs.
 template <class T> constexpr u16 one_bits = same<T, half> ? 0x3c00 : 0x3f80;
-template <class T> PT_DEVICE T add16(T a, T b) { return bit_cast<T>(narrow_fma<T>(b.bits, one_bits<T>, a.bits)); }
-template <class T> PT_DEVICE T sub16(T a, T b) {
-  return bit_cast<T>(narrow_fma<T>(b.bits, one_bits<T> | 0x8000, a.bits));
-}
-template <class T> PT_DEVICE T mul16(T a, T b) { return bit_cast<T>(narrow_fma<T>(a.bits, b.bits, 0x8000)); }
+template <class T> constexpr bool has_fma = same<T, half> || __CUDA_ARCH__ >= 800;
+#define PT_BY_FMA(name, symbol, ...) \
+  template <class T> PT_DEVICE T name(T a, T b) { \
+    if constexpr (has_fma<T>) return bit_cast<T>(narrow_fma<T>(__VA_ARGS__)); \
+    else return T(a symbol b); \
+  }
+PT_BY_FMA(add16, +, b.bits, one_bits<T>, a.bits)
+PT_BY_FMA(sub16, -, b.bits, one_bits<T> | 0x8000, a.bits)
+PT_BY_FMA(mul16, *, a.bits, b.bits, 0x8000)
+#undef PT_BY_FMA
 template <class T> PT_DEVICE T neg16(T a) { return mul16(a, bit_cast<T>((u16)(one_bits<T> | 0x8000))); }
 template <class T> PT_DEVICE T abs16(T a) { return bit_cast<T>(narrow_abs<T>(a.bits)); }
 #define PT_NARROW(name) \

@@ -12,7 +12,12 @@ PT_DEVICE u64 take(u64* counter, u64 count) { return atomicAdd(counter, count); 
 PT_DEVICE void publish_to_host() { __threadfence_system(); }
 
 // End this thread alone. Barriers and shuffles do not wait for it, and the context lives on.
-PT_DEVICE void stop_thread() { asm volatile("cp.async.wait_all; exit;" ::: "memory"); }
+PT_DEVICE void stop_thread() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+  asm volatile("exit;" ::: "memory");
+}
 
 // End the launch, and with it the context.
 PT_DEVICE void stop_launch() { __trap(); }

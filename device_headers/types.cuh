@@ -1,6 +1,11 @@
 // The names of the scalar types, and their traits. NVRTC has no standard library.
 #pragma once
 
+// The GPU that runs the code, which is a later one if the driver compiles the PTX for it.
+#ifndef PT_HARDWARE
+#define PT_HARDWARE __CUDA_ARCH__
+#endif
+
 namespace pt {
 
 using i8 = signed char;

@@ -45,7 +45,8 @@ def _driver() -> str:
 def _gpus() -> str:
     def describe(ordinal: int) -> str:
         gpu = driver.get().device(ordinal)
-        return f"{ordinal}: {gpu.name}, {gpu.target.arch}, {gpu.sm_count} SMs"
+        guise = f", treated as an {gpu.target.arch}" * (gpu.target.arch != gpu.hardware.arch)
+        return f"{ordinal}: {gpu.name}, {gpu.hardware.arch}, {gpu.sm_count} SMs{guise}"
 
     try:
         count = driver.get().query("cuDeviceGetCount", c_int).value

@@ -17,7 +17,7 @@ MAX_TENSOR_MAPS = 24  # which leave a quarter of the parameter space to the rest
 MAX_HOISTED = 32  # values that the host computes for a kernel, beside those that the program names
 MAX_REGISTERS = 255  # of a thread
 REGISTER_FILE = 65536  # of an SM
-RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block's shared memory
+RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block's shared memory, from sm_80 on
 HOPPER_SMS, FEWEST_HOPPER_SMS = 132, 78  # of an H100 or an H200, and of an H20
 VECTOR_BYTES = 16  # the widest access by one thread
 BANK_ROW_BYTES = 128  # 32 banks of 4 bytes
@@ -37,19 +37,58 @@ class Target:
     shared_bytes: int  # the most that one block can have
 
     @property
+    def reserved_shared_bytes(self) -> int:
+        return RESERVED_SHARED_BYTES if self.capability >= 80 else 0
+
+    @property
     def sm_shared_bytes(self) -> int:
         """What the blocks on one SM divide among them."""
-        return self.shared_bytes + RESERVED_SHARED_BYTES
+        return self.shared_bytes + self.reserved_shared_bytes
+
+    def blocks_with(self, shared_bytes: int) -> int:
+        """How many blocks of that much shared memory an SM holds."""
+        return min(self.sm_shared_bytes // max(shared_bytes + self.reserved_shared_bytes, 1), self.sm_blocks)
+
+    def shared_bytes_among(self, blocks: int) -> int:
+        """The most that each of so many blocks on an SM can have."""
+        return self.sm_shared_bytes // blocks - self.reserved_shared_bytes
 
     @property
     def sm_threads(self) -> int:
         """The most threads that one SM holds."""
-        return 2048 if self.capability in (80, 90, 100, 103) else 1536
+        return 2048 if self.capability in (80, 90, 100, 103) else 1024 if self.capability == 75 else 1536
 
     @property
     def sm_blocks(self) -> int:
         """And the most blocks."""
         return 32 if self.capability in (80, 90, 100, 103) else 16 if self.capability < 89 else 24
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether later GPUs can run its PTX."""
+        return not self.arch.endswith("a")
+
+    def runs_cubins_of(self, other: Target) -> bool:
+        have, want = self.capability, other.capability
+        return have == want or (other.is_portable and have // 10 == want // 10 and have > want)
+
+    @property
+    def has_cp_async(self) -> bool:
+        return self.capability >= 80
+
+    @property
+    def has_redux(self) -> bool:
+        return self.capability >= 80
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """Instructions for it. Without those, it is worked on as float32."""
+        return self.capability >= 80
+
+    @property
+    def has_ampere_mma(self) -> bool:
+        """Tensor cores for bfloat16, tf32, float64 and sparse operands, and instructions over 32 bytes of K."""
+        return self.capability >= 80
 
     @property
     def has_tma(self) -> bool:
@@ -82,6 +121,7 @@ class Target:
 
 
 _SHARED_KIB = {
+    75: 64,
     **dict.fromkeys((80, 87), 163),
     **dict.fromkeys((86, 88, 89, 120, 121), 99),
     **dict.fromkeys((90, 100, 103, 107, 110), 227),

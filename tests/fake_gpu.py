@@ -52,6 +52,7 @@ class FakeGpu:
         self.capability, self.second, self.version = capability, second, version
         self.execute, self.init_status, self.sync_status = True, 0, 0
         self.launches, self.modules, self.functions, self.memory = [], [], [], {}
+        self.images = []  # the cubin or the PTX of each module
         self.tensor_maps = []  # the arguments of each encoding
         self.thread = _Thread()
         self.log = []  # ("launch", stream), ("wait", stream, the stream waited for) and ("synchronize", stream)
@@ -60,9 +61,10 @@ class FakeGpu:
         binary = Specialisation.binary
 
         def remember(code):
-            self._code[binary(code).cubin] = code
+            self._code[binary(code).cubin] = self._code[binary(code).ptx.encode()] = code
             return binary(code)
 
+        monkeypatch.delenv("PYTILE_GPU_ARCH", raising=False)  # which is meant for the real one
         monkeypatch.setattr(Specialisation, "binary", remember)
         monkeypatch.setattr(driver, "_open_library", lambda: self)
         monkeypatch.setattr(driver, "_start", functools.cache(driver._start.__wrapped__))
@@ -148,6 +150,7 @@ class FakeGpu:
         if self.capturing and self.thread.capture_mode != RELAXED:
             return CAPTURE_UNSUPPORTED
         self.modules.append((self._code[cubin], self.current))
+        self.images.append(cubin)
         return _give(module, len(self.modules))
 
     def cuModuleGetFunction(self, handle, module, name):

@@ -96,7 +96,8 @@ def why_no_gpu():
         driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
         return "no NVIDIA driver is installed"
-    major = ctypes.c_int()
+    major, minor = ctypes.c_int(), ctypes.c_int()
     if status := driver.cuInit(0) or driver.cuDeviceGetAttribute(ctypes.byref(major), 75, 0):
         return f"the NVIDIA driver finds no GPU (status {status})"
-    return "the GPU is older than sm_80" if major.value < 8 else None
+    driver.cuDeviceGetAttribute(ctypes.byref(minor), 76, 0)
+    return "the GPU is older than sm_75" if (major.value, minor.value) < (7, 5) else None

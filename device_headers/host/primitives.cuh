@@ -93,7 +93,6 @@ template <class To, class From> PT_DEVICE To bit_cast(From value) {
   return result;
 }
 
-using host::float_to_bfloat16;
 using host::float_to_half;
 using host::half_to_float;
 
@@ -131,8 +130,9 @@ template <class T> PT_DEVICE float narrow_to_float(u16 x) {
 
 // Rounding twice does no harm for a lone product or a lone sum, which is all that this is used for.
 template <class T> PT_DEVICE u16 narrow_fma(u16 a, u16 b, u16 c) {
+  static_assert(same<T, half> || __CUDA_ARCH__ >= 800, "arithmetic on bfloat16 needs sm_80");
   const auto wide = narrow_to_float<T>;
-  return (same<T, half> ? float_to_half : float_to_bfloat16)(wide(a) * wide(b) + wide(c));
+  return (same<T, half> ? float_to_half : host::float_to_bfloat16)(wide(a) * wide(b) + wide(c));
 }
 
 PT_DEVICE int float_to_int(float x) {
@@ -140,6 +140,9 @@ PT_DEVICE int float_to_int(float x) {
 }
 
 PT_DEVICE float moderate_reciprocal(float x) { return 1.0f / x; }
+
+#if __CUDA_ARCH__ >= 800
+using host::float_to_bfloat16;
 
 PT_DEVICE float max_or_nan(float a, float b) { return a > b || a != a || (a == b && __builtin_signbit(b)) ? a : b; }
 PT_DEVICE float min_or_nan(float a, float b) { return a < b || a != a || (a == b && __builtin_signbit(a)) ? a : b; }
@@ -154,6 +157,7 @@ template <class T> PT_DEVICE u16 narrow_abs(u16 a) { return a & 0x7fff; }
 PT_NARROW(max, max_or_nan, true) PT_NARROW(max_nan, max_or_nan, false)
 PT_NARROW(min, min_or_nan, true) PT_NARROW(min_nan, min_or_nan, false)
 #undef PT_NARROW
+#endif
 
 PT_DEVICE int count_ones(u64 x) { return x ? (int)(x & 1) + count_ones(x >> 1) : 0; }  // the built-in needs libgcc
 PT_DEVICE int count_leading_zeros(u64 x) { return x ? __builtin_clzll(x) : 64; }
@@ -204,6 +208,7 @@ template <class T> PT_DEVICE void prefetch(ptr<T> line) {
 
 template <int N, int Eviction = 0, class T, class Source, class Valid = bool>
 PT_DEVICE void cp_async(ptr<T> to, ptr<Source> from, Valid valid = true) {
+  static_assert(!same<T, T> || __CUDA_ARCH__ >= 800, "cp.async needs sm_80");
   static_assert(N * sizeof(T) == 4 || N * sizeof(T) == 8 || N * sizeof(T) == 16);
   const i64 valid_bytes = (same<Valid, bool> ? N : 1) * valid * (i64)sizeof(T);
   host::cp_async(to.area, to.at, from.area, from.at, N * sizeof(T), valid_bytes);
@@ -331,7 +336,7 @@ constexpr bool multiplies =
 }  // namespace host
 
 template <class A, class B, class C> PT_DEVICE void mma(ptr<C> c, ptr<unsigned> a, ptr<unsigned> b) {
-  static_assert(host::multiplies<A, B, C>);
+  static_assert(host::multiplies<A, B, C> && __CUDA_ARCH__ >= 800);
   static_assert(!host::are_fp8<A, B> || __CUDA_ARCH__ >= 890, "8-bit float operands need sm_89");
   host::mma(host::format<A>, host::format<B>, c.area, c.at, a.area, a.at, b.area, b.at);
 }

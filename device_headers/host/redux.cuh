@@ -6,7 +6,7 @@ namespace pt {
 
 #define PT_REDUX(name, combined) \
   template <class T> PT_DEVICE T name(T a) { \
-    static_assert(is_integer<T> && sizeof(T) == 4); \
+    static_assert(is_integer<T> && sizeof(T) == 4 && __CUDA_ARCH__ >= 800); \
     for (int bit = 1; bit < 32; bit *= 2) { \
       const T b = shuffle_xor<T>(0xffffffffu, a, bit, 32); \
       a = (T)(combined); \

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from dataclasses import replace
 
 from pytile import codegen, ir, lower
@@ -15,6 +16,7 @@ from pytile.runtime.hostcode import Launcher
 from pytile.target import Target
 
 _FEW_BYTES = 64  # of spills. Fewer are most often an outer loop's counters, and cost less than overlap gains
+_FP8_MMA = re.compile(r"\bmma\.\S*\.e[45]m")
 
 
 class Specialisation:
@@ -70,10 +72,19 @@ class Specialisation:
                 self._emulated = emulator.load(source, self.functions, self.target, self.options.standard)
         return self._emulated
 
+    def _image(self, hardware: Target) -> bytes:
+        """The cubin; or for a later GPU the PTX, which must then avoid the faults of ptxas for that GPU."""
+        binary = self.binary()
+        if hardware.runs_cubins_of(self.target):
+            return binary.cubin
+        if _FP8_MMA.search(binary.ptx):
+            binary = self._compiled(f"#define PT_HARDWARE {10 * hardware.capability}\n{self.source}")
+        return binary.ptx.encode()
+
     def launcher(self, device: Device) -> Launcher:
-        cubin = self.binary().cubin if self.functions else b""  # which settles the functions
+        image = self._image(device.hardware) if self.functions else b""  # which settles the functions
         device.require(self.target, self.functions)
-        handles = device.load(cubin, self.functions) if self.functions else ()
+        handles = device.load(image, self.functions) if self.functions else ()
         launch = print_buffer.watching(device, self.program, handles)
         return Launcher(handles, launch, device.recover, device.encode_tensor_map, device.sm_count)
 

@@ -151,4 +151,7 @@ class Mma(NamedTuple):
     def least_capability(self) -> int:
         if self.a.is_float and self.a.bits == 8:
             return 89
+        is_turing = self.a.bits <= 16 and PTX_TYPES[self.a] != "bf16" and self.k * self.a.bits == 128
+        if is_turing and not self.sparse and self.m == (16 if self.a.is_float else 8):
+            return 75
         return 90 if self.a.bits == 64 and self.m == 16 else 80

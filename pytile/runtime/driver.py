@@ -18,7 +18,7 @@ from typing import Any
 
 from pytile import ir, target
 from pytile.errors import BackendError, Error, KernelFault, Unexported
-from pytile.runtime import nvrtc, tensormaps
+from pytile.runtime import environment, nvrtc, tensormaps
 from pytile.target import TENSOR_MAP_BYTES, Target
 
 _OLDEST_DRIVER = {12: 525, 13: 580}  # for the cubins of each major version of NVRTC
@@ -26,7 +26,7 @@ _DEFAULT_SHARED_BYTES = 48 * 1024  # a function must opt in to more
 _DEFAULT_CLUSTER = 8  # and so here
 
 # From cuda.h.
-_INVALID_VALUE, _NOT_INITIALIZED = 1, 3
+_INVALID_VALUE, _NOT_INITIALIZED, _PTX_TOO_NEW = 1, 3, 222
 _WRONG_CONTEXT = (201, 400)  # invalid context, invalid handle
 _FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719)
 _CAPTURE_ERRORS = range(900, 909)
@@ -76,6 +76,7 @@ class Driver:
                 "To find the line, run with PYTILE_BACKEND=emulate"
             )
         hint = "; a CUDA graph can capture only calls on torch's or CuPy's GPU arrays" * (status in _CAPTURE_ERRORS)
+        hint += "; PYTILE_GPU_ARCH needs a driver that is as new as NVRTC" * (status == _PTX_TOO_NEW)
         raise BackendError(f"{action} failed with {error}{hint}")
 
     def device(self, ordinal: int | None = None) -> Device:
@@ -118,8 +119,9 @@ class Device:
         self._handle = driver.query("cuDeviceGet", c_int, ordinal)
         self.sm_count, major, minor = map(self.attribute, (_SM_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR))
         if f"sm_{major}{minor}" not in target.TARGETS:
-            raise BackendError(f"GPU {ordinal} is an sm_{major}{minor}, and pytile supports sm_80 to sm_121")
-        self.target = target.of_device(major, minor)
+            raise BackendError(f"GPU {ordinal} is an sm_{major}{minor}, and pytile supports sm_75 to sm_121")
+        self.hardware = target.of_device(major, minor)
+        self.target = environment.target_on(self.hardware)
         # Modules are never unloaded: a launch in flight or a captured graph may outlive its Python object.
         self._functions: dict[tuple[bytes, tuple[int, ...]], tuple[c_void_p, ...]] = {}
         self._lock = threading.Lock()
@@ -156,8 +158,7 @@ class Device:
 
     def require(self, compiled: Target, functions: Sequence[ir.Function]) -> None:
         """Refuse code for an architecture that this device cannot run."""
-        have, want = self.target.capability, compiled.capability
-        runs = have == want or (not compiled.arch.endswith("a") and have // 10 == want // 10 and have > want)
+        runs = self.target.runs_cubins_of(compiled) and (self.hardware.runs_cubins_of(compiled) or compiled.is_portable)
         if not runs or any(function.shared_bytes > self.target.shared_bytes for function in functions):
             raise BackendError(
                 f"this kernel was compiled for {compiled.arch}, which GPU {self.ordinal} ({self.target.arch}) "
@@ -165,7 +166,7 @@ class Device:
             )
 
     def load(self, cubin: bytes, functions: Sequence[ir.Function]) -> tuple[c_void_p, ...]:
-        """The handles of a cubin's functions, ready to launch."""
+        """The handles of a cubin's functions, ready to launch. The driver compiles PTX that is given in its place."""
         with self._lock:
             key = cubin, tuple(function.shared_bytes for function in functions)  # which a cubin does not tell
             if key not in self._functions:
@@ -204,7 +205,8 @@ class Device:
         with self.current():
             self.driver.call("cuTensorMapEncodeTiled", result, *tensor, *tile, _PROMOTE_128_BYTES, _FILL_WITH_ZEROS)
         encoded = ctypes.string_at(result, TENSOR_MAP_BYTES)
-        return tensormaps.confined(encoded, itemsize, dims, strides) if self.target.has_tensor_map_erratum else encoded
+        is_at_risk = self.hardware.has_tensor_map_erratum
+        return tensormaps.confined(encoded, itemsize, dims, strides) if is_at_risk else encoded
 
     def recover(self, status: int, config: c_void_p, function: c_void_p, params: c_void_p) -> None:
         """Deal with a failed `launch`. Launches do not ask which context is current: the wrong one fails them."""

@@ -1,17 +1,18 @@
-"""The environment variables that choose where kernels run. They are read at every call."""
+"""The environment variables that choose where kernels run, and as what code."""
 
 from __future__ import annotations
 
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from pytile import target
-from pytile.errors import BackendError
+from pytile.errors import BackendError, Unexported
 from pytile.target import Target
 
-_BACKEND, _ARCH = "PYTILE_BACKEND", "PYTILE_ARCH"
+_BACKEND, _ARCH, _GPU_ARCH = "PYTILE_BACKEND", "PYTILE_ARCH", "PYTILE_GPU_ARCH"
 
 
 def forced_backend() -> str:
@@ -36,3 +37,20 @@ def target_without_gpu() -> Target:
     if arch not in target.TARGETS:
         raise BackendError(f"{_ARCH} is {arch!r}; set it to one of {', '.join(target.TARGETS)}")
     return target.TARGETS[arch]
+
+
+class SettingError(BackendError, metaclass=Unexported):
+    """There is a GPU, but not one that can do what the user has asked of it."""
+
+
+def target_on(hardware: Target) -> Target:
+    """What a GPU is treated as: its own architecture, or an older one whose PTX it is to run."""
+    arch = os.environ.get(_GPU_ARCH) or hardware.arch
+    older = (each for each in target.TARGETS.values() if each.capability <= hardware.capability)
+    possible = {each.arch: each for each in older if each.is_portable or hardware.runs_cubins_of(each)}
+    if arch not in possible:
+        raise SettingError(
+            f"{_GPU_ARCH} is {arch!r}, whose code an {hardware.arch} GPU cannot run; "
+            f"set it to one of {', '.join(possible)}, or leave it unset"
+        )
+    return replace(possible[arch], shared_bytes=min(possible[arch].shared_bytes, hardware.shared_bytes))

@@ -150,7 +150,7 @@ def test_an_unknown_setting_is_named(interpret, monkeypatch, name):
 @pytest.mark.parametrize(
     "options, message",
     [
-        ({"arch": "sm_75"}, "sm_80"),
+        ({"arch": "sm_70"}, "sm_75"),
         ({"target": "hip"}, "cuda"),
         ({"target": "cuda -arch=sm_80", "arch": "sm_89"}, "different"),
         ({"out_idx": 3}, "has 3 parameters"),

@@ -81,7 +81,7 @@ def test_a_strangers_project_keeps_its_marker_and_loads_nothing(tmp_path):
         ((12, 0), pytest.mark.gpu(arch="sm_90"), ""),
         ((8, 9), pytest.mark.gpu(90), "needs an sm_90 GPU or a later one, and this is an sm_89"),
         ((10, 0), pytest.mark.gpu("sm_90a"), "needs an sm_90 GPU, and this is an sm_100"),
-        ((7, 5), pytest.mark.gpu, "GPU 0 is an sm_75, and pytile supports sm_80 to sm_121"),
+        ((7, 0), pytest.mark.gpu, "GPU 0 is an sm_70, and pytile supports sm_75 to sm_121"),
     ],
 )
 def test_the_least_architecture(fake_gpu, capability, marker, reason):

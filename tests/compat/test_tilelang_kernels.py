@@ -172,8 +172,8 @@ def test_a_threads_own_copy_fills_with_zeros_where_it_is_masked(backend, tilelan
 
 
 def test_a_function_for_another_target_fails_only_when_it_is_used(tilelang):
-    kernel = tilelang.jit(target={"kind": "cuda", "arch": "sm_75"})(print)
-    with pytest.raises(pytile.CompileError, match="unknown architecture 'sm_75'"):
+    kernel = tilelang.jit(target={"kind": "cuda", "arch": "sm_70"})(print)
+    with pytest.raises(pytile.CompileError, match="unknown architecture 'sm_70'"):
         kernel.compile()
 
 

@@ -33,7 +33,7 @@ def shared_bytes(code):
 
 
 def test_each_architecture_of_nvrtc_up_to_sm_121_is_known():
-    listed = {each for each in nvrtc._bindings().nvrtcGetSupportedArchs()[1] if 80 <= each <= 121} - {101}  # now 110
+    listed = {each for each in nvrtc._bindings().nvrtcGetSupportedArchs()[1] if 75 <= each <= 121} - {101}  # now 110
     assert listed | {88, 107} <= {each.capability for each in target.TARGETS.values()}
 
 

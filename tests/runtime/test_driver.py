@@ -160,7 +160,7 @@ def test_the_gpu_decides_the_architecture(fake_gpu, monkeypatch):
         ({"missing": True}, "no NVIDIA driver was found; a GPU needs driver 580"),
         ({"init_status": 100}, "CUDA_ERROR_100"),
         ({"version": 11080}, "too old .* Install driver 5[0-9]+ or later"),
-        ({"capability": (7, 5)}, "sm_75"),
+        ({"capability": (7, 0)}, "sm_70"),
     ],
 )
 def test_without_a_usable_gpu_the_interpreter_says_so_once(fake_gpu, monkeypatch, caplog, defect, message):

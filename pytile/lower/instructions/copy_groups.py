@@ -122,6 +122,7 @@ def _started(stmt: Stmt, missed: set[Stmt], ctx: Context) -> Body | None:
         return None
     obstacle = "only some of the threads that make it would wait for it" if stmt in missed else None
     obstacle = obstacle if ctx.options.async_copy else "cp.async is switched off"
+    obstacle = obstacle if ctx.target.has_cp_async else f"{ctx.target.arch} has no cp.async"
     if isinstance(stmt, ir.For):  # a vector's lanes have 32 bits in every variant
         var, body = stmt.var, stmt.body
 

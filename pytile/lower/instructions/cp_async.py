@@ -158,7 +158,7 @@ def select_cp_async(body: Body, ctx: Context) -> Body:
             elif stmt is not None:
                 yield visit.map_bodies(stmt, block)
 
-    return tuple(block(body))
+    return tuple(block(body)) if ctx.target.has_cp_async else body
 
 
 def _can_overlap(stmt: Stmt, busy: Sequence[ir.Buffer]) -> bool:

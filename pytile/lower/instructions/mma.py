@@ -8,6 +8,7 @@ An instruction multiplies 16 rows by 8 columns over 32 bytes of K. Lane 4g + t h
 column) g, and the t-th word of each 16 bytes of K. The warps take the instruction tiles of each
 axis in turn. Tiles beyond the edge reread the last row, and land in the accumulator's padding.
 mma.sp takes twice as much of b in a step, and a word of metadata. For float64, a "word" is one element.
+Where the GPU has only smaller instructions, as sm_75 has, two or four of them make up one, on the same registers.
 """
 
 from __future__ import annotations
@@ -217,20 +218,24 @@ def _multiply(gemm: ir.Gemm, c: ir.Address, a: ir.Address, b: ir.Address, metada
     """One step of a 16 x 8 tile."""
     if gemm.metadata:
         return (ir.Call("mma_sync", (c, a, b, metadata), template=tuple(sparse.instruction(gemm))),)
-    if gemm.packed:
-        return (ir.Call("mma_sync", (c, a, b), template=tuple(Mma(gemm.packed[0], gemm.packed[1], c.dtype, 16, 64))),)
-    if c.dtype is not dtypes.float64:
-        return (ir.Call("mma", (c, a, b), template=(gemm.a.buffer.dtype, gemm.b.buffer.dtype)),)
-    whole = Mma(c.dtype, c.dtype, c.dtype, 16, 8)
-    if ctx.target.capability >= whole.least_capability:
-        return (ir.Call("mma_sync", (c, a, b), template=tuple(whole)),)
+    whole, piece = _forms(gemm, ctx)
+    if piece == whole and not gemm.packed and c.dtype is not dtypes.float64:
+        return (ir.Call("mma", (c, a, b), template=(whole.a, whole.b)),)
 
-    def quarter(k: int, half: int) -> Stmt:
+    def part(k: int, half: int) -> Stmt:
         offsets = zip((c, a, b), (2 * half, 2 * k + half, k), strict=True)
         operands = tuple(ir.Address(at.buffer, (at.indices[0] + offset,), at.mode) for at, offset in offsets)
-        return ir.Call("mma_sync", operands, template=tuple(whole._replace(m=8, k=4)))
+        return ir.Call("mma_sync", operands, template=tuple(piece))
 
-    return tuple(quarter(k, half) for k in range(2) for half in range(2))
+    return tuple(part(k, half) for k in range(whole.k // piece.k) for half in range(whole.m // piece.m))
+
+
+def _forms(gemm: ir.Gemm, ctx: Context) -> tuple[Mma, Mma]:
+    """A step of a dense GEMM, and the largest piece of it for which the target has an instruction."""
+    a, b = gemm.packed or (gemm.a.buffer.dtype, gemm.b.buffer.dtype)
+    whole = Mma(a, b, gemm.c.buffer.dtype, _TILE[0], 8 * per_register(a.bits))
+    pieces = whole, whole._replace(k=whole.k // 2), whole._replace(m=8, k=whole.k // 2)
+    return whole, next(each for each in pieces if each.least_capability <= ctx.target.capability)
 
 
 def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
@@ -239,7 +244,7 @@ def _expand(gemm: ir.Gemm, grid: Grid, ctx: Context) -> Iterable[Stmt]:
     rows, columns = _tiles_per_warp(c.extents, grid)
     a = _Operand(ctx, gemm.a, 0, warp % grid[0], grid[0], _chunks(gemm, 0))
     b = _Operand(ctx, gemm.b, 1, warp // grid[0], grid[1], _chunks(gemm, 1))
-    name = f"mma.{'sp' if gemm.metadata else 'sync'} m16n8k{(8 if gemm.packed else 4) * b.chunks * b.word}"
+    name = f"mma.sp {sparse.instruction(gemm).shape}" if gemm.metadata else f"mma.sync {_forms(gemm, ctx)[1].shape}"
     ctx.remark("mma", loc, f"{name} on {grid[0]} x {grid[1]} warps, {rows} x {columns} tiles each")
     for operand in (a, b):
         if operand.transposed is None and operand.region.buffer.scope == "shared" and operand.dtype.bits <= 32:

@@ -92,7 +92,8 @@ class _Reduction:
         self.by_warps, self.dealt = (Layout.of(self.scratch.extents, each, self.held.slots) for each in (digits, dealt))
         is_word = part.dtype in (dtypes.int32, dtypes.uint32) and op != "mul"
         is_float_extremum = part.dtype is dtypes.float32 and op.startswith(("max", "min"))
-        self.has_redux = ctx.options.reduce_scatter and lane_bits == WARP - 1 and (is_word or is_float_extremum)
+        may_redux = ctx.target.has_redux and ctx.options.reduce_scatter
+        self.has_redux = may_redux and lane_bits == WARP - 1 and (is_word or is_float_extremum)
         self.halvings = self.best_halvings() if ctx.options.reduce_scatter else 0
 
     def best_halvings(self) -> int:

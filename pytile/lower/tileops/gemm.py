@@ -62,6 +62,9 @@ def _obstacle(gemm: ir.Gemm, dtype: DType, ctx: Context) -> tuple[str, bool] | N
         return "tensor cores are switched off", False
     if a is b is dtypes.float32 and not gemm.tf32:
         return "float32 is kept exact; T.tfloat32 tiles use tensor cores", False
+    if not ctx.target.has_ampere_mma and (gemm.metadata or (a is b and a.bits > 8 and a is not dtypes.float16)):
+        kind = "sparse" if gemm.metadata else "tf32" if gemm.tf32 else a
+        return f"{ctx.target.arch} has no {kind} tensor cores", True
     if a is b is dtypes.float64:
         return ("no tensor core multiplies sparse float64", True) if gemm.metadata else None
     if {a, b} <= _FP8 and not ctx.target.has_fp8_mma:
