@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from dataclasses import replace
+from typing import Any
 
 from pytile import codegen, ir, lower
 from pytile.core.options import Options, Variant
@@ -28,6 +29,14 @@ class Specialisation:
         self._take(lower.lower(program, target, variant, options))
         self._binary: nvrtc.Binary | None = None
         self._emulated: emulator.Module | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The tuner lowers in other processes. Generated functions are made again where they arrive."""
+        return {**vars(self), "plan": None, "run": None, "_emulated": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._take(lower.Lowered(self.program, self.remarks, self.placements))
 
     def _take(self, lowered: lower.Lowered) -> None:
         self.program, self.remarks, self.placements = lowered.program, lowered.remarks, lowered.placements
