@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pytile import ir
 from pytile.errors import ArgumentError
@@ -16,6 +16,7 @@ class Proof(NamedTuple):
     arguments: tuple[ir.Var, ...]
     holds: Callable[..., bool]
     refusal: Callable[..., ArgumentError]
+    grounds: Any = None  # a `ranges.Grounds`, from which an export makes a check of its own
 
 
 @dataclass(frozen=True, eq=False)

@@ -136,7 +136,7 @@ class HostPrinter:
             arguments, constant = ", ".join(map(self.name, proof.arguments)), self.source.constant
             error = f"{constant(proof.refusal)}({arguments})" if wide else constant(NeedsWide)
             self.source.line(f"if not {self._holds(proof)}: raise {error}")
-        self._body(_needed_to_plan(self.program.body))
+        self._body(needed_to_plan(self.program.body))
         self._shapes, self._overflow_needs_wide = None, False
         return shapes
 
@@ -256,22 +256,9 @@ class HostPrinter:
 
     def _check_grid(self, stmt: ir.Launch) -> None:
         x, y, z = self.values(stmt.grid)
-        constant = self.source.constant
-
-        def refuse(condition: str, message: str, count: str = x) -> None:
-            error = constant(lambda blocks: ArgumentError(message.format(blocks), stmt.loc))
+        for condition, refusal, count in bad_grids(stmt, (x, y, z)):
+            error = self.source.constant(refusal)
             self.source.line(f"if {condition} and {x} > 0 and {y} > 0 and {z} > 0: raise {error}({count})")
-
-        if stmt.grid[0].dtype.max > MAX_GRID_X:
-            refuse(f"{x} > {MAX_GRID_X}", f"these arguments need at least {{}} blocks, and a grid holds {MAX_GRID_X}")
-        for axis, count, size in zip("xyz", (x, y, z), stmt.function.cluster_dims, strict=True):
-            along = f"these arguments give the grid {{}} blocks along {axis}"
-            if size > 1:
-                uneven = f"which is not a multiple of cluster_dims={size}; round the grid up"
-                refuse(f"{count} % {size}", f"{along}, {uneven}", count)
-            if axis != "x" and stmt.function.cluster_yz != (1, 1):
-                limit = f"where clusters along y or z allow {MAX_GRID_YZ}; put the long extent first"
-                refuse(f"{count} > {MAX_GRID_YZ}", f"{along}, {limit}", count)
 
     def _launch(self, stmt: ir.Launch, handle: str, launch: str, recover: str, encode: str) -> None:
         source, function = self.source, stmt.function
@@ -279,7 +266,7 @@ class HostPrinter:
         may_be_empty = [f"{text} > 0" for text, extent in zip(grid, stmt.grid) if (ir.static(extent) or 0) < 1]
         with self._nested(f"if {' and '.join(may_be_empty) or True}"):
             fields = [*grid, str(function.threads), "1", "1", str(function.shared_bytes), "stream"]
-            if attributes := _attributes(function):
+            if attributes := launch_attributes(function):
                 fields += [str(ctypes.addressof(_packed(attributes))), str(len(attributes))]
             for parameter, value in stmt.arguments:
                 if isinstance(parameter, ir.TensorMap):
@@ -297,7 +284,26 @@ class HostPrinter:
                 source.line(f"{recover}(status, config, {handle}, params)")
 
 
-def _attributes(function: ir.Function) -> tuple[int, ...]:
+def bad_grids(stmt: ir.Launch, grid: Sequence[str]) -> Iterator[tuple[str, Callable[[object], ArgumentError], str]]:
+    """Each condition, in Python and C alike, that rules out a grid with blocks, its error, and the count to name."""
+
+    def refusal(message: str) -> Callable[[object], ArgumentError]:
+        return lambda blocks: ArgumentError(message.format(blocks), stmt.loc)
+
+    if stmt.grid[0].dtype.max > MAX_GRID_X:
+        too_many = f"these arguments need at least {{}} blocks, and a grid holds {MAX_GRID_X}"
+        yield f"{grid[0]} > {MAX_GRID_X}", refusal(too_many), grid[0]
+    for axis, count, size in zip("xyz", grid, stmt.function.cluster_dims, strict=True):
+        along = f"these arguments give the grid {{}} blocks along {axis}"
+        if size > 1:
+            uneven = f"which is not a multiple of cluster_dims={size}; round the grid up"
+            yield f"{count} % {size}", refusal(f"{along}, {uneven}"), count
+        if axis != "x" and stmt.function.cluster_yz != (1, 1):
+            limit = f"where clusters along y or z allow {MAX_GRID_YZ}; put the long extent first"
+            yield f"{count} > {MAX_GRID_YZ}", refusal(f"{along}, {limit}"), count
+
+
+def launch_attributes(function: ir.Function) -> tuple[int, ...]:
     """The ids of the launch attributes that are on. A cooperative launch needs the whole GPU, and overlaps none."""
     if function.cooperative:
         return (_COOPERATIVE,)
@@ -353,6 +359,11 @@ def _spelling(op: ir.Op) -> str:
     return OPERATORS[op.name].python if operand.is_integer or op.name not in ("add", "mul", "abs") else ""
 
 
+def is_watched(op: ir.Op) -> bool:
+    """Whether the plan looks for an overflow of this operation."""
+    return op.name != "select" and bool(_spelling(op)) and _may_overflow(op)
+
+
 def _may_overflow(op: ir.Op) -> bool:
     operand, result = op.args[0].dtype, op.dtype
     if op.name in ("cast", "reinterpret"):
@@ -362,7 +373,7 @@ def _may_overflow(op: ir.Op) -> bool:
     return op.name in ("add", "sub", "mul", "neg", "abs", "invert", "shl")
 
 
-def _needed_to_plan(body: Body) -> Body:
+def needed_to_plan(body: Body) -> Body:
     """The host code on which shapes and grids depend."""
     needed: set[Var | Buffer] = set()
 

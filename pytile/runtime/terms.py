@@ -8,8 +8,24 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 
+class Symbol:
+    """What a stand-in does besides Python's operators. An export has its own, which print C."""
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"{self} is not known until the call; yield it as a condition")
+
+    def negated(self) -> Any:
+        raise NotImplementedError
+
+    def is_multiple_of(self, step: int) -> Any:
+        raise NotImplementedError
+
+    def is_between(self, low: Any, high: Any) -> Any:
+        raise NotImplementedError
+
+
 @dataclass(eq=False)
-class Term:
+class Term(Symbol):
     """An integer from `low` to `high` that is a multiple of `step`, or a condition, on which `|` means `or`.
 
     Once a condition is required, `learn` tells its operands, so that what it implies is not printed too.
@@ -23,9 +39,6 @@ class Term:
 
     def __str__(self) -> str:
         return self.text
-
-    def __bool__(self) -> NoReturn:
-        raise TypeError(f"{self} is not known until the call; yield it as a condition")
 
     def __sub__(self, other: Any) -> Term:
         return Term(f"({self} - {other})")
@@ -55,6 +68,15 @@ class Term:
     def __lt__(self, bound: int) -> Any:
         return self <= bound - 1
 
+    def negated(self) -> Term:
+        return Term(f"(not {self})")
+
+    def is_multiple_of(self, step: int) -> Any:
+        return self.step % step == 0 or self.implies(f"not {self} % {step}", step=step)
+
+    def is_between(self, low: Any, high: Any) -> Term:
+        return Term(f"{low} < {self} < {high}")
+
     def implies(self, condition: str, **facts: int) -> Term:
         return Term(condition, learn=lambda: vars(self).update(facts))
 
@@ -64,14 +86,12 @@ class Term:
 
 
 def negated(condition: Any) -> Any:
-    return Term(f"(not {condition})") if isinstance(condition, Term) else not condition
+    return condition.negated() if isinstance(condition, Symbol) else not condition
 
 
 def divides(step: int, value: Any) -> Any:
-    if isinstance(value, Term):
-        return value.step % step == 0 or value.implies(f"not {value} % {step}", step=step)
-    return value % step == 0
+    return value.is_multiple_of(step) if isinstance(value, Symbol) else value % step == 0
 
 
 def between(low: Any, value: Any, high: Any) -> Any:
-    return Term(f"{low} < {value} < {high}") if isinstance(value, Term) else low < value < high
+    return value.is_between(low, high) if isinstance(value, Symbol) else low < value < high

@@ -6,11 +6,12 @@ Unlike `arith`, this follows exact values, which no type bounds. The launcher ru
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from pytile import ir
 from pytile.core import dtypes
+from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError, Loc
 from pytile.ir import Expr, Op, Var
 from pytile.irtools.arith import Range, fits, is_index, product_range
@@ -62,9 +63,13 @@ class Ranges:
 
     def _of_leaf(self, expr: Expr, use: Use) -> Range:
         if (name := name_of(expr)) and (values := self._readings.values.get(name)):
-            return hull(*[self._of(self._readings.reading(value, use)) for value in values])
+            return self._apply(hull, *[self._of(self._readings.reading(value, use)) for value in values])
         counter = name and self._readings.counters.get(name)
-        return counted(*map(self._of, counter)) if counter else self._of_data(expr)
+        return self._apply(counted, *map(self._of, counter)) if counter else self._of_data(expr)
+
+    def _apply(self, rule: Callable[..., Range], *operands: object) -> Range:
+        """No method but this looks into a range that may depend on the scalars, so an export can record the rules."""
+        return rule(*operands)
 
     def proves(self, condition: Expr, truth: bool = True) -> bool:
         if type(condition) is Op and condition.name == "not":
@@ -78,10 +83,7 @@ class Ranges:
         if type(condition) is not Op or condition.name not in _ORDERS or not is_index(condition.args[0].dtype):
             return 0, 1
         a, b = (self._of(self._readings.compared(arg)) for arg in condition.args)
-        if not fits(hull(a, b), dtypes.int64):
-            return 0, 1
-        signs = {sign for sign, can in ((-1, a[0] < b[1]), (0, a[0] <= b[1] and b[0] <= a[1]), (1, a[1] > b[0])) if can}
-        return int(signs <= _ORDERS[condition.name]), int(not signs.isdisjoint(_ORDERS[condition.name]))
+        return self._apply(compared, a, b, condition.name)
 
     def _of_data(self, expr: Expr) -> Range:
         return max(expr.dtype.min, self._data[0]), min(expr.dtype.max, self._data[1])
@@ -92,24 +94,32 @@ class Ranges:
         source = op.args[-1]
         if source.dtype.is_float or not (is_arithmetic(op) or op.name in ("cast", "typed")):
             return self._of_data(op)
+        if source.dtype is dtypes.bool_:
+            return self._truth(source)
         if not is_index(source.dtype):
-            bounds = self._truth(source) if source.dtype is dtypes.bool_ else self._of_data(source)
-            return bounds if fits(bounds, op.dtype) else self._of_data(op)
+            return bounds if fits(bounds := self._of_data(source), op.dtype) else self._of_data(op)
         readings = self._readings.operands(op, use)[op.name == "select" :]
         a, b = self._of(readings[0]), self._of(readings[-1])
-        if op.name in _BY_WHOLE_VALUE and not fits(hull(a, b), dtypes.int64):
-            if (
-                op.name not in ("floordiv", "truncdiv", "shr")
-                or self._readings.origin(op) & TYPED
-                or _UNKNOWN in (a, b)
-            ):
-                a = b = _UNKNOWN  # an operand that 64 bits cannot hold may have wrapped
-        bounds = OPERATIONS[op.name](a, b) if is_arithmetic(op) else a
-        if not within(bounds, _UNKNOWN) or (_UNKNOWN in (a, b) and op.name not in ("mod", "truncmod", "bitand")):
-            bounds = _UNKNOWN
-        if self._readings.is_exact(op, use) or fits(bounds, op.dtype):
-            return bounds
-        return op.dtype.min, op.dtype.max
+        is_exact, is_typed = self._readings.is_exact(op, use), self._readings.origin(op) & TYPED != 0
+        return self._apply(operated, a, b, op.name if is_arithmetic(op) else "cast", op.dtype, is_exact, is_typed)
+
+
+def operated(a: Range, b: Range, name: str, dtype: DType, is_exact: bool, is_typed: bool) -> Range:
+    """The range of an operation's result. One that has a single operand is given it twice."""
+    if name in _BY_WHOLE_VALUE and not fits(hull(a, b), dtypes.int64):
+        if name not in ("floordiv", "truncdiv", "shr") or is_typed or _UNKNOWN in (a, b):
+            a = b = _UNKNOWN  # an operand that 64 bits cannot hold may have wrapped
+    bounds = OPERATIONS[name](a, b)
+    if not within(bounds, _UNKNOWN) or (_UNKNOWN in (a, b) and name not in ("mod", "truncmod", "bitand")):
+        bounds = _UNKNOWN
+    return bounds if is_exact or fits(bounds, dtype) else (dtype.min, dtype.max)
+
+
+def compared(a: Range, b: Range, name: str) -> Range:
+    if not fits(hull(a, b), dtypes.int64):
+        return 0, 1
+    signs = {sign for sign, can in ((-1, a[0] < b[1]), (0, a[0] <= b[1] and b[0] <= a[1]), (1, a[1] > b[0])) if can}
+    return int(signs <= _ORDERS[name]), int(not signs.isdisjoint(_ORDERS[name]))
 
 
 def hull(*ranges: Range) -> Range:
@@ -205,6 +215,14 @@ class Assumption(NamedTuple):
     data: Range = _UNKNOWN
 
 
+class Grounds(NamedTuple):
+    """What a proof is made from. `scalars` are its arguments, as they were traced."""
+
+    assumptions: Mapping[Assumption, Loc | None]
+    readings: Readings
+    scalars: Sequence[Var]
+
+
 def proof_of(assumptions: Mapping[Assumption, Loc | None], readings: Readings, scalars: Mapping[Var, Var]) -> Proof:
     """The check of a call. `scalars` gives, for each size and parameter as it was traced, what it is in the variant."""
     named: set[Name] = set()
@@ -233,11 +251,15 @@ def proof_of(assumptions: Mapping[Assumption, Loc | None], readings: Readings, s
         return not broken(*map(_neighbours, values)) or not broken(*zip(values, values))
 
     def refusal(*values: int) -> ArgumentError:
-        sizes = ", ".join(f"{var.name} = {value}" for var, value in zip(needed, values, strict=True))
         assumption = broken(*zip(values, values))
-        return ArgumentError(f"with {sizes}, {PAST_64_BITS}", assumptions[assumption] if assumption else None)
+        return past_64_bits(needed, values, assumptions[assumption] if assumption else None)
 
-    return Proof(tuple(scalars[var] for var in needed), holds, refusal)
+    return Proof(tuple(scalars[var] for var in needed), holds, refusal, Grounds(assumptions, readings, needed))
+
+
+def past_64_bits(scalars: Sequence[Var], values: Sequence[object], loc: Loc | None) -> ArgumentError:
+    sizes = ", ".join(f"{var.name} = {value}" for var, value in zip(scalars, values, strict=True))
+    return ArgumentError(f"with {sizes}, {PAST_64_BITS}", loc)
 
 
 def _neighbours(value: int) -> Range:
