@@ -57,7 +57,7 @@ def choose(ordinal: int | None = None) -> Backend:
     try:
         return Backend("cuda", driver.get().device(ordinal))
     except BackendError as error:
-        if forced or ordinal is not None or isinstance(error, driver.ForkError):
+        if forced or ordinal is not None or isinstance(error, (driver.ForkError, environment.SettingError)):
             raise
         return Backend("interpret", excuse=error.message)
 
