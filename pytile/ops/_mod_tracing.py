@@ -170,6 +170,8 @@ class Symbol(WholeArray):
         return self
 
     def lift(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        if function.__name__ == "clamp":  # the language's skips NaN, and torch's and NumPy's do not
+            return function(*args, **options)
         is_named = isinstance(args[0], str)  # the language's math goes through one function, which takes the name
         return self.trace.apply(*args) if is_named else self.trace.apply(function.__name__, *args, **options)
 
