@@ -745,6 +745,7 @@ class Program:
     sources: tuple[Source, ...] = ()
     options: Options = Options()  # what the function says of its own compilation; the caller's go over them
     pointers: frozenset[str] = frozenset()  # the parameters that take either an array or its address
+    inferred: frozenset[str] = frozenset()  # the sizes that the trace took as Python ints, and that still mean those
 
     @property
     def tensors(self) -> tuple[Buffer, ...]:

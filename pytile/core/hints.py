@@ -23,3 +23,4 @@ class Hints(NamedTuple):
     unrestricted: tuple[Buffer, ...] = ()  # the tensors that get no `__restrict__`
     unchecked: tuple[Loc | None, ...] = ()  # the assumptions that no call can check, on which nothing relies
     schedules: tuple[tuple[Loc, tuple[tuple[Loc, Slot], ...]], ...] = ()  # of loops, each by its statements' places
+    typical: tuple[tuple[str, int], ...] = ()  # inferred sizes by name, at the values to choose for; 0 is endless

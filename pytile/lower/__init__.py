@@ -35,6 +35,7 @@ from pytile.lower.prepare import (
     vector_loops,
     warp_roles,
 )
+from pytile.lower.sizing import Sized, Survey
 from pytile.lower.sync import (
     barriers,
     fences,
@@ -64,7 +65,7 @@ from pytile.lower.tileops import gemm, held_operands, narrow_tiles, packing, pee
 from pytile.lower.widening.widen import widen
 from pytile.target import Target
 
-__all__ = ["Lowered", "lower", "widen"]
+__all__ = ["Lowered", "Sized", "lower", "survey", "widen"]
 
 STAGES = (
     Stage("prepare", TILE_IR, (
@@ -120,3 +121,10 @@ STEPS = schedule(*STAGES)
 def lower(program: ir.Program, target: Target, variant: Variant, options: Options) -> Lowered:
     """`program` has been through `widen`, for this variant."""
     return Lowering(STEPS, program, target, variant, options).result()
+
+
+def survey(program: ir.Program, target: Target, options: Options, checks: bool) -> tuple[Sized, ...]:
+    """The launches that `lower` would make. With `checks`, it raises the errors of the first stage."""
+    surveyor = Survey(STEPS[: len(STAGES[0].passes)] if checks else (), program, target, options)
+    surveyor.result()
+    return tuple(surveyor.launches)

@@ -43,18 +43,18 @@ class Lowered(NamedTuple):
     placements: tuple[tuple[Placement, ...], ...]  # for each launch
 
 
-class _Budget(NamedTuple):
+class Budget(NamedTuple):
     """The most stages of a pipeline, where 0 rules out a producer too, and the most bytes of a staging tile, or 0."""
 
     stages: int
     staging: int
 
-    def reduced(self, error: OutOfSharedMemory) -> _Budget | None:
+    def reduced(self, error: OutOfSharedMemory) -> Budget | None:
         present = min(error.staging, self.staging or error.staging)
         room = present - error.excess
         if room >= _SMALL_STAGING or (not self.stages and present > _LEAST_STAGING):
             return self._replace(staging=floor_power_of_two(max(room if room > 0 else present // 4, _LEAST_STAGING)))
-        return _Budget(min(self.stages - 1, _MAX_RETRIED_STAGES), 0) if self.stages else None
+        return Budget(min(self.stages - 1, _MAX_RETRIED_STAGES), 0) if self.stages else None
 
 
 class Lowering:
@@ -94,6 +94,16 @@ class Lowering:
             conditions += tuple(each for each in established(stmt) if each not in conditions)
 
     def launched(self, stmt: ir.Kernel, facts: Facts) -> Body:
+        snapshots, kernel = self.with_threads(stmt, facts)
+        kernel = self.spread(kernel)
+        body, ctx = self.made_to_fit(kernel, facts)
+        launch = make_launch(body, _function_name(kernel.name, len(self.placements)), self.program, ctx)
+        self.remarks += dict.fromkeys(ctx.remarks)
+        self.placements.append(tuple(ctx.placements))
+        return (*snapshots, *ctx.host_values, launch)
+
+    def with_threads(self, stmt: ir.Kernel, facts: Facts) -> tuple[Body, ir.Kernel]:
+        """The host's snapshots for a kernel, and the kernel with its values fused and its threads chosen."""
         for loc in stmt.hints.unchecked:
             text = "nothing relies on this, so accesses keep their guards: a call can check only sizes and scalars"
             self.remarks.append(ir.Remark("assumption-unused", loc, text))
@@ -115,12 +125,7 @@ class Lowering:
         if reason and not _counts_threads(kernel):
             self.remarks.append(ir.Remark("more-threads", kernel.loc, f"runs on two warpgroups: {reason}"))
             kernel = replace(kernel, threads=(2 * WARPGROUP, 1, 1))
-        kernel = self.spread(kernel)
-        body, ctx = self.made_to_fit(kernel, facts)
-        launch = make_launch(body, _function_name(kernel.name, len(self.placements)), self.program, ctx)
-        self.remarks += dict.fromkeys(ctx.remarks)
-        self.placements.append(tuple(ctx.placements))
-        return (*snapshots, *ctx.host_values, launch)
+        return tuple(snapshots), kernel
 
     def spread(self, kernel: ir.Kernel) -> ir.Kernel:
         """Rows that crowd the registers are shared by a cluster; failing that, values are worked out at each use."""
@@ -138,7 +143,7 @@ class Lowering:
 
     def made_to_fit(self, kernel: ir.Kernel, facts: Facts) -> tuple[Body, Context]:
         """Give up the compiler's own uses of shared memory, the cheapest first, until the kernel fits."""
-        budget, options = _Budget(_most_stages(kernel.body), 0), self.options
+        budget, options = Budget(_most_stages(kernel.body), 0), self.options
         while True:
             try:
                 return run_passes(self.steps, *self.configure(kernel, facts, budget, options))
@@ -153,7 +158,7 @@ class Lowering:
                     raise
 
     def configure(
-        self, kernel: ir.Kernel, facts: Facts, budget: _Budget, options: Options
+        self, kernel: ir.Kernel, facts: Facts, budget: Budget, options: Options
     ) -> tuple[KernelConfig, ThreadGroup]:
         threads = asked = math.prod(kernel.threads)
         if any(map(_needs_whole_warps, visit.walk(kernel.body))):

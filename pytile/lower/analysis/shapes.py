@@ -14,9 +14,20 @@ from pytile.target import HOPPER_SMS
 MAX_BOUND = 1 << 20  # a run-time extent whose known bound is larger counts as unbounded
 
 
+def has_known_grid(kernel: ir.Kernel) -> bool:
+    return {var.name for var in visit.variables(*kernel.grid)}.issubset(dict(kernel.hints.typical))
+
+
+def most_blocks(kernel: ir.Kernel, facts: Facts) -> int:
+    """The size of the grid, for a choice that changes only speed: a version for inferred sizes may get a larger one."""
+    typical = dict(kernel.hints.typical)
+    values = {var: ir.const(typical[var.name], var.dtype) for var in visit.variables(*kernel.grid) if typical.get(var.name)}
+    return math.prod(max(facts.bounds(visit.substitute(extent, values))[1], 0) for extent in kernel.grid)
+
+
 def blocks_on_an_sm(kernel: ir.Kernel, facts: Facts, sms: int = HOPPER_SMS) -> int:
     """The most that the grid can give to one."""
-    return -(-math.prod(max(facts.bounds(extent)[1], 1) for extent in kernel.grid) // sms)
+    return -(-max(most_blocks(kernel, facts), 1) // sms)
 
 
 def extent_bounds(ctx: Context, *regions: Region) -> list[int | None]:

@@ -31,6 +31,7 @@ from pytile.irtools.grids import SM_COUNT, in_panels
 from pytile.lower import build
 from pytile.lower.analysis.blocks import are_independent
 from pytile.lower.analysis.uniformity import uniformity
+from pytile.lower.analysis.shapes import most_blocks
 from pytile.lower.context import Context
 from pytile.lower.instructions import tma, wgmma
 from pytile.lower.passes import lowering_pass
@@ -73,7 +74,7 @@ def make_persistent(body: Body, ctx: Context) -> Body:
         return body
     if visit.contains(body, ir.TmaStore):  # the tile of a loop's sums by TMA has the memory that an epilogue would need
         return body
-    if (most := math.prod(max(ctx.facts.bounds(extent)[1], 0) for extent in kernel.grid)) <= HOPPER_SMS:
+    if (most := most_blocks(kernel, ctx.facts)) <= HOPPER_SMS:
         return body
     if not (is_even := _is_even(body, ctx)) and most < HOPPER_SMS * (HOPPER_SMS // _SMS_FOR_A_WAVE):
         return body

@@ -25,7 +25,7 @@ from pytile import ir
 from pytile.ir import Body, Buffer, Expr, Stmt
 from pytile.irtools import visit
 from pytile.lower import build
-from pytile.lower.analysis.shapes import blocks_on_an_sm
+from pytile.lower.analysis.shapes import blocks_on_an_sm, has_known_grid
 from pytile.lower.context import Context
 from pytile.lower.instructions import wgmma
 from pytile.lower.instructions.cp_async import commit
@@ -146,7 +146,7 @@ def _waits_for_memory(loop: ir.For, tiles: Collection[Buffer]) -> bool:
 
 def _has_enough_in_flight(loop: ir.For, tiles: Collection[Buffer], ctx: Context) -> bool:
     """Whether one stage of each of an SM's blocks keeps memory busy, so that a GEMM loop can spare a barrier."""
-    if not (ctx.target.has_wgmma and all(map(ir.static, ctx.kernel.grid)) and visit.contains(loop.body, ir.Gemm)):
+    if not (ctx.target.has_wgmma and has_known_grid(ctx.kernel) and visit.contains(loop.body, ir.Gemm)):
         return False
     room = ctx.target.sm_shared_bytes // (sum(bytes_as_asked(ctx.whole).values()) + RESERVED_SHARED_BYTES)
     blocks = min(room, blocks_on_an_sm(ctx.kernel, ctx.facts), REGISTER_FILE // (_LIKELY_REGISTERS * ctx.threads))

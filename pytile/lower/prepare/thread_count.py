@@ -19,7 +19,7 @@ from pytile.ir import Stmt
 from pytile.irtools import visit
 from pytile.irtools.arith import Facts
 from pytile.lower.analysis.coalesce import floor_power_of_two
-from pytile.lower.analysis.shapes import blocks_on_an_sm
+from pytile.lower.analysis.shapes import blocks_on_an_sm, most_blocks
 from pytile.target import REGISTER_FILE, WARP, WARPGROUP, Target
 
 _LARGE = 256  # threads. Smaller blocks keep a thread for each point
@@ -36,7 +36,7 @@ def clamp_threads(kernel: ir.Kernel, facts: Facts, target: Target, options: Opti
     stmts = list(visit.walk(kernel.body))
     points = max((math.prod(facts.bounds(extent)[1] for extent in _extents(stmt)) for stmt in stmts), default=1)
     threads = max(WARP, points + -points % WARP) if options.small_tiles else asked  # more could only repeat the work
-    is_many = asked > _LARGE and math.prod(facts.bounds(extent)[1] for extent in kernel.grid) >= _MANY_BLOCKS
+    is_many = asked > _LARGE and most_blocks(kernel, facts) >= _MANY_BLOCKS
     if is_many and not visit.contains(kernel.body, ir.For):
         tiles = [stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "shared"]
         shared = sum(tile.size * tile.dtype.bytes for tile in tiles)

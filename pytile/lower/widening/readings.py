@@ -90,7 +90,8 @@ class Readings:
         self.values: dict[Name, list[Expr]] = {}
         self.counters: dict[Name, Counter] = {}
         self._origins: dict[Expr | Name, int] = {var: PARAMETER for var in program.params if isinstance(var, Var)}
-        self._origins.update(dict.fromkeys(program.sizes, INDEX))
+        self._inferred = {size for size in program.sizes if size.name in program.inferred}
+        self._origins.update({size: 0 if size in self._inferred else INDEX for size in program.sizes})
         self._origins.update((cells or {}).items())
         self._operands: dict[tuple[Op, Use], list[Reading]] = {}
         self.places: dict[Name, Loc | None] = {}  # of the `Let` statements
@@ -135,6 +136,8 @@ class Readings:
         if not is_arithmetic(op):
             return 0 if operands[0].dtype is dtypes.bool_ else DATA
         left, right = self.origin(operands[0]), self.origin(operands[-1])
+        if self._inferred and not left | right and op.variables <= self._inferred:
+            return 0  # Python worked it out, and the program saw only the result
         origin = left if name in _BY_LEFT and left & ~PRODUCT else left | right
         if name in ("mul", "shl"):
             return origin | PRODUCT
