@@ -9,7 +9,7 @@ import torch
 from pytile.core import dtypes
 from pytile.errors import ArgumentError
 from pytile.fusion import fuse
-from pytile.ops import _grouped_matmul, _matmul
+from pytile.ops import _epilogue_operators, _grouped_matmul, _matmul
 from pytile.ops._arrays import require_flag
 from pytile.ops._matmul_plain import BLOCK, Epilogue, first_like
 from pytile.ops._registration import OPS, as_tensor, define, define_gradient, wide
@@ -19,11 +19,15 @@ from pytile.runtime import dynamo
 def matmul(a: Any, b: Any, tf32: bool, bias: Any, scale_a: Any, scale_b: Any, out_dtype: Any, epilogue: Any) -> Any:
     others = _optional(bias, "bias"), _optional(scale_a, "scale_a"), _optional(scale_b, "scale_b")
     operands, out_dtype = (as_tensor(a, "a"), as_tensor(b, "b")), _torch_dtype(out_dtype)
+    tf32, text = require_flag(tf32, "tf32"), _epilogue_operators.text_of(epilogue)
+    needs_gradient = any(each is not None and each.requires_grad for each in (*operands, *others))
+    if text and not (needs_gradient and torch.is_grad_enabled()):
+        return OPS.matmul_with_epilogue.default(*operands, tf32, *others, out_dtype, text)
     # An epilogue may bring a sum back into the range of float16.
     widens = epilogue is not None and (out_dtype or operands[0].dtype) == torch.float16
-    c = OPS.matmul.default(
-        *operands, require_flag(tf32, "tf32"), *others, torch.float32 if widens else out_dtype, widens
-    )
+    c = OPS.matmul.default(*operands, tf32, *others, torch.float32 if widens else out_dtype, widens)
+    if text:
+        return OPS.epilogue.default(c, text, widens)
     return c if epilogue is None else _apply_epilogue(c, epilogue, widens)
 
 
