@@ -13,6 +13,7 @@ from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.runtime import autograd, foreign, tracers
 from pytile.runtime.library import Array, Library, dtype_of, element_strides, host_bytes, tidy_array
+from pytile.runtime.traced import TRACED
 from pytile.target import VECTOR_BYTES
 
 
@@ -118,8 +119,8 @@ class Torch(Library):
         return private or (lambda device: torch.cuda.current_stream(device).cuda_stream)
 
 
-NUMPY, TORCH, CUPY = NumPy(), Torch(), foreign.CuPy()
-_LIBRARIES = (NUMPY, TORCH, CUPY, foreign.Numba(), foreign.Jax(), foreign.Protocols())
+NUMPY, TORCH, CUPY, JAX = NumPy(), Torch(), foreign.CuPy(), foreign.Jax()
+_LIBRARIES = (NUMPY, TORCH, CUPY, foreign.Numba(), TRACED, JAX, foreign.Protocols())
 
 
 def without_arguments() -> tuple[Library, int | None]:

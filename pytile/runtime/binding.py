@@ -22,6 +22,7 @@ from pytile.irtools.bits import in_elements
 from pytile.runtime import arrays, autograd
 from pytile.runtime.arrays import Array, Library
 from pytile.runtime.library import reach
+from pytile.runtime.traced import TRACED
 from pytile.target import WIDE_ELEMENTS
 
 
@@ -197,6 +198,8 @@ def to_scalar(value: Any, param: Var) -> Any:
         return convert(value, dtype)
     if dtype.is_float and isinstance(value, float):
         return scalar(value, dtype)
+    if arrays.JAX.owns(value) and not value.shape and not TRACED.owns(value):  # a function of tracers takes these too
+        return to_scalar(np.asarray(value)[()], param)
     wanted = "a number" if dtype.is_float else "an integer" if dtype.is_integer else "a bool"
     raise ArgumentError(f"`{param.name}` has type {dtype} and takes {wanted}, not {type(value).__name__}")
 

@@ -17,6 +17,7 @@ from pytile.errors import ArgumentError
 from pytile.runtime import dlpack, driver
 from pytile.runtime.dlpack import LEGACY_STREAM
 from pytile.runtime.library import Array, Library, dense_strides, dtype_of, element_strides, host_bytes, tidy_array
+from pytile.runtime.traced import TRACED
 
 _INTERFACE = "__cuda_array_interface__"
 
@@ -83,21 +84,20 @@ class Jax(Library):
         return isinstance(value, getattr(sys.modules.get("jax"), "Array", ()))
 
     def describe(self, value: Any, name: str) -> Array:
-        if isinstance(value, sys.modules["jax"].core.Tracer):
-            raise ArgumentError(f"`{name}` is being traced by JAX; call the kernel outside jax.jit, grad and vmap")
         if value.is_deleted():
             raise ArgumentError(f"`{name}` has been deleted, or donated to a JAX function")
         array = dlpack.describe(value, self, name)
         return array._replace(library=Jax(*value.devices()), writable=False)
 
     def holds(self, dtype: DType) -> bool:
-        return sys.modules["jax"].dtypes.canonicalize_dtype(dtype.numpy) == dtype.numpy
+        return TRACED.holds(dtype)
 
     def allocate(self, shape: tuple[int, ...], dtype: DType, device: int | None, zeroed: bool = False) -> Array:
-        if not self.holds(dtype):
-            raise ArgumentError(f"a result has dtype {dtype}, which JAX holds only with jax_enable_x64 set")
-        value = sys.modules["jax"].numpy.zeros(shape, dtype.numpy, device=self._place)
-        return _as_result(self.describe(value if shape else value.copy(), "result"), device)  # scalars are shared
+        TRACED.require(dtype)
+        jax = sys.modules["jax"]
+        with jax.ensure_compile_time_eval():  # a call on constants alone runs at once, even inside jax.jit
+            value = jax.numpy.zeros(shape, dtype.numpy, device=self._place)
+            return _as_result(self.describe(value if shape else value.copy(), "result"), device)  # scalars are shared
 
 
 class Protocols(Library):

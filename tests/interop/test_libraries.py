@@ -140,8 +140,6 @@ def test_jax_is_read_in_place_and_its_results_are_fresh(jax):
 
 def test_what_jax_cannot_give_or_hold(jax):
     x = jax.numpy.ones((2, 3))
-    with pytest.raises(pytile.ArgumentError, match="`x` is being traced"):
-        jax.jit(lambda a: doubled(a))(x)
     with pytest.raises(pytile.ArgumentError, match="jax_enable_x64"):
         pytile.fuse(lambda a: a.astype("float64"))(x)
     x.delete()
