@@ -93,6 +93,7 @@ class Results:
     output_tiles: set[Buffer] = field(default_factory=set)  # which the compiler has added, on the way to tensors
     block: ThreadGroup | None = field(default_factory=type(None))  # if it has grown by a producer
     stage_buffers: set[Buffer] = field(default_factory=set)  # the multi-stage tiles which that producer fills
+    prefetches: set[Buffer] = field(default_factory=set)  # fragments that hold the tiles of a loop's next trip
     paced_tiles: set[Buffer] = field(default_factory=set)  # which TMA stores a box at a time
     async_tiles: dict[Buffer, tuple[Panels, ...]] = field(default_factory=dict)  # of TMA and wgmma; best layout first
     inferred_layouts: dict[Buffer, Layout] = field(default_factory=dict)
