@@ -214,8 +214,28 @@ def test_autocast_and_torch_compile(interpret, torch):
         got = function(*inputs)
         assert got.dtype == torch.bfloat16 and torch.equal(got.float(), want)
         assert all(map(torch.equal, torch.autograd.grad(got.sum(), inputs), wanted))
-    rectified = torch.compile(lambda x: ops.matmul(x, w.T, epilogue=lambda y: T.max(y, 0)), backend="aot_eager")
-    assert torch.equal(rectified(x), (x @ w.T).relu())
+
+
+def test_an_epilogue_stays_in_a_compiled_graph(interpret, torch):
+    def layer(x, w, high):
+        return ops.matmul(x, w.T, epilogue=lambda y: T.clamp(y, -1.5, high) * y)
+
+    x, w = (torch.tensor(ints(rows, 8), dtype=torch.float16, requires_grad=True) for rows in (5, 8))
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for high in 2.5, 4.5:
+        want, got = (y := x @ w.T).clamp(-1.5, high) * y, compiled(x, w, high)
+        torch.testing.assert_close(got, want)
+        torch.testing.assert_close(*(torch.autograd.grad(each.sum(), (x, w)) for each in (got, want)))
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(x, w, high), want)
+
+
+def test_an_epilogue_that_no_graph_can_hold_runs_outside_it(interpret, torch):
+    def layer(x):
+        return ops.matmul(x, x, epilogue=lambda y: T.popcount(T.cast(T.abs(y), "int32")))
+
+    x = torch.tensor(ints(4, 4))
+    assert torch.equal(torch.compile(layer, backend="aot_eager")(x), (x @ x).apply_(lambda y: int(y).bit_count()))
 
 
 @pytest.mark.parametrize("is_grouped", [False, True])
