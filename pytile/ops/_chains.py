@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pytile.language as T
 from pytile.core.dtypes import DType
 from pytile.ops._links import draw_ticket, empty_links, link_words, peek, publish
-from pytile.ops._scan_operations import Operation, State, select
+from pytile.ops._scan_operations import Operation, State, choose
 from pytile.target import LINE_BYTES, RESERVED_SHARED_BYTES, VECTOR_BYTES, WARP, Target
 
 THREADS = 256
@@ -95,10 +95,6 @@ class Variables:
     def set(self, values: State) -> None:
         for cell, value in zip(self._cells, values, strict=True):
             cell[0] = value
-
-
-def choose(condition: Any, first: State, second: State) -> State:
-    return [select(condition, a, b) for a, b in zip(first, second, strict=True)]
 
 
 class Chains:

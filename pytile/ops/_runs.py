@@ -1,7 +1,8 @@
 """How a block scans a tile: each thread walks a run of a line twice, and between the walks their totals are scanned.
 
 The first walk gives the run's total. The second knows what came before it, and writes the results over the tiles.
-Most runs meet no edge of a sequence and no infinity, so only the others are walked with care.
+Most runs meet no edge of a sequence, so only the others are walked with care. Nearly all can take the operation's
+shortcut, if it has one.
 """
 
 from __future__ import annotations
@@ -10,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import pytile.language as T
-from pytile.ops._chains import Chains, Scan, Variables, choose, look_back
-from pytile.ops._scan_operations import State, Step
+from pytile.ops._chains import Chains, Scan, Variables, look_back
+from pytile.ops._scan_operations import State, Step, choose
 
 _STOP, _CUT = 1, 2  # the flags of a total: no earlier run of the tile joins it; no earlier tile does either
 
@@ -20,13 +21,18 @@ class Walk:
     """A thread's state along its run. Without a `carry` it finds only the total.
 
     It `is_first` if nothing comes before its run. Only one that `is_careful` needs to be told of the other places
-    where sequences start and end.
+    where sequences start and end. One that `is_rare` does without the shortcut, and is not worth unrolling.
     """
 
-    def __init__(self, scan: Scan, is_careful: bool, carry: State | None = None, is_first: Any = True) -> None:
+    def __init__(
+        self, scan: Scan, is_careful: bool, carry: State | None = None, is_first: Any = True, is_rare: bool = False
+    ) -> None:
         self.is_careful, self.is_first, self.has_results = is_careful, is_first, carry is not None
-        self._operation = scan.operation if is_careful else scan.operation.plain or scan.operation
-        self._carried, self._total = scan.operation.carried(scan.dtypes), Variables(scan.state, carry)
+        self.is_rare, self.loop = is_rare, T.serial if is_rare else T.unroll
+        shortcut = None if is_rare else scan.operation.shortcut
+        self._operation, self._carried = shortcut or scan.operation, scan.operation.carried(scan.dtypes)
+        start = shortcut.start(self._carried[0]) if shortcut else None
+        self._total = Variables(self._operation.state(scan.dtypes), carry or start)
 
     @property
     def total(self) -> State:
@@ -36,13 +42,23 @@ class Walk:
         """Take in an element of each operand, and give the results at their place."""
         operation, before = self._operation, self.total
         elements = [dtype(each) for dtype, each in zip(self._carried, elements, strict=True)]
-        own = operation.lift(*elements)
-        self._total.set(choose(is_first, own, operation.combine(before, own)))
+        self._total.set(operation.advance(before, elements, is_first))
         return operation.finish(Step(elements, before, self.total, is_first, is_last)) if self.has_results else ()
 
-    @staticmethod
-    def of_a_whole_line(scan: Scan) -> Walk:
-        return Walk(scan, True, Variables(scan.state).get())
+
+@T.macro
+def walk_whole_line(scan: Scan, go: Callable[[Walk], None]) -> None:
+    """A thread that has all of a line needs a first walk only to try the shortcut."""
+    shortcut, nothing = scan.operation.shortcut, Variables(scan.state).get()
+    if shortcut is None:
+        go(Walk(scan, True, nothing))
+    else:
+        trial = Walk(scan, True)
+        go(trial)
+        if shortcut.widened(trial.total)[1]:
+            go(Walk(scan, True, shortcut.narrowed(nothing)[0]))
+        else:
+            go(Walk(scan, True, nothing, is_rare=True))
 
 
 class Runs:
@@ -56,25 +72,32 @@ class Runs:
         self._flags = [T.alloc_shared(shape, T.int8)] if has_flags else []
         self._totals = [T.alloc_shared(shape, dtype) for dtype in self._scan.state]
         self._carries = [T.alloc_shared(chains.columns, dtype) for dtype in self._scan.state if chains.are_linked]
-        self._is_careful = T.alloc_shared(shape, T.bool) if has_edges or self._scan.operation.plain else None
+        self._is_careful = T.alloc_shared(shape, T.bool) if has_edges else None
+        self._is_rare = T.alloc_shared(shape, T.bool) if self._scan.operation.shortcut else None
 
     @T.macro
     def sum_up(self, line: Any, number: Any, go: Callable[[Walk], None], is_cut: Any, needs_care: Any) -> None:
         """`go` takes a walk along the run, which `is_cut` if a sequence starts in it, and `needs_care` at any edge."""
-        place, total = self._place(line, number), Variables(self._scan.state)
-        is_careful = T.alloc_var(T.bool, init=needs_care)
-        if self._is_careful is None or not is_careful:
-            quick = Walk(self._scan, False)
+        place, scan, shortcut = self._place(line, number), self._scan, self._scan.operation.shortcut
+        total = Variables((shortcut or scan.operation).state(scan.dtypes))
+        if self._is_careful is not None:
+            self._is_careful[place] = needs_care
+        if self._is_careful is not None and needs_care:
+            careful = Walk(scan, True)
+            go(careful)
+            total.set(careful.total)
+        else:
+            quick = Walk(scan, False)
             go(quick)
             total.set(quick.total)
-            if self._scan.operation.plain:
-                is_careful = not all(T.isfinite(each) for each in quick.total)
-        if self._is_careful is not None:
-            self._is_careful[place] = is_careful
-            if is_careful:
-                careful = Walk(self._scan, True)
-                go(careful)
-                total.set(careful.total)
+        if shortcut:
+            widened, holds = shortcut.widened(total.get())
+            total = Variables(scan.state, widened)
+            self._is_rare[place] = not holds
+            if not holds:
+                rare = Walk(scan, True, is_rare=True)
+                go(rare)
+                total.set(rare.total)
         for tile, value in zip(self._totals, total.get()):
             tile[place] = value
         for flags in self._flags:
@@ -109,10 +132,14 @@ class Runs:
             joined = choose(is_cut or position == 0, carry, self._scan.operation.combine(far, carry))
             carry = choose(number == 0, far, joined)
         is_first = is_first or (number == 0 and position == 0)
-        if self._is_careful is not None and self._is_careful[self._place(line, number)]:
-            go(Walk(self._scan, True, carry, is_first))
+        place, shortcut = self._place(line, number), self._scan.operation.shortcut
+        start, holds = shortcut.narrowed(carry) if shortcut else (carry, True)
+        if shortcut and (self._is_rare[place] or not (holds or is_first)):
+            go(Walk(self._scan, True, carry, is_first, is_rare=True))
+        elif self._is_careful is not None and self._is_careful[place]:
+            go(Walk(self._scan, True, start, is_first))
         else:
-            go(Walk(self._scan, False, carry, is_first))
+            go(Walk(self._scan, False, start, is_first))
 
     def _place(self, line: Any, number: Any) -> Any:
         return (number, line) if len(self._shape) > 1 else line * self._count + number

@@ -15,6 +15,7 @@ from pytile.errors import ArgumentError
 from pytile.ops import _scan_operations as operations
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_flag, require_float
 from pytile.ops._chains import Scan, largest_tile
+from pytile.ops._recurrences import RECURRENCE, RECURRENCE_GRADIENT
 from pytile.ops._scan_columns import plan_columns
 from pytile.ops._scan_rows import plan_rows
 from pytile.ops._user_operations import operation_of
@@ -68,7 +69,7 @@ def run_logcumsumexp(value: Any, along: Along) -> Any:
 def run_linear_recurrence(gates: Any, terms: Any, along: Along, operation: operations.Operation | None = None) -> Any:
     a, b = _of_one_shape({"a": gates, "b": terms})
     dtype = recurrence_dtype(a.dtype, b.dtype)
-    usual = operations.FLOAT_RECURRENCE if dtype.is_float else operations.INTEGER_RECURRENCE
+    usual = RECURRENCE if dtype.is_float else operations.INTEGER_RECURRENCE
     return _scan(operation or usual, [b, a], [dtype, a.dtype], along)[0]
 
 
@@ -76,7 +77,7 @@ def linear_recurrence_backward(dh: Any, a: Any, h: Any, along: Along) -> list[An
     """The gradients of `b` and of `a`. `along` is that of the recurrence."""
     operands = _of_one_shape({"dh": dh, "a": a, "h": h})
     stored = [each.dtype for each in operands]
-    return _scan(operations.RECURRENCE_GRADIENT, operands, stored, along._replace(reverse=not along.reverse))
+    return _scan(RECURRENCE_GRADIENT, operands, stored, along._replace(reverse=not along.reverse))
 
 
 def run_associative_scan(inputs: Sequence[Any], combine: Any, along: Along) -> list[Any]:

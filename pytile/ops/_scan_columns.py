@@ -15,7 +15,7 @@ from pytile.core.dtypes import DType
 from pytile.ops._arrays import Lines, index_dtype, rounded_up
 from pytile.ops._chains import SHORT_TILE_BYTES, THREADS, Chains, Scan, prefetch
 from pytile.ops._compile import compile_lazily
-from pytile.ops._runs import Runs, Walk
+from pytile.ops._runs import Runs, Walk, walk_whole_line
 from pytile.ops._starts import Starts, mark_starts
 from pytile.ops._window import Window
 from pytile.target import BANK_ROW_BYTES, SECTOR_BYTES, WARP
@@ -133,9 +133,10 @@ def _stretches_kernel(scan: Scan, capacity: int, threads: int, chained: _Stretch
                         for tile, value in zip(held, walk.step(loaded[k], is_head, is_tail)):
                             tile[window.low + at] = value
 
-                for batch in T.serial(count // _BATCH):
+                batches = 0 if walk.is_rare else count // _BATCH
+                for batch in T.serial(batches):
                     advance(batch * _BATCH, _BATCH)
-                for step in T.serial(count // _BATCH * _BATCH, count):
+                for step in T.serial(batches * _BATCH, count):
                     advance(step, 1)
 
             def run_of(thread: Any) -> tuple[Any, Any, Any, Any]:
@@ -165,7 +166,7 @@ def _stretches_kernel(scan: Scan, capacity: int, threads: int, chained: _Stretch
                     first_slice, first_column = divmod(thread, width)
                     for o in T.serial(first_slice, slices if first_slice < threads // width else 0, threads // width):
                         for c in T.serial(first_column, inner, threads):
-                            go(o, c, 0, Walk.of_a_whole_line(scan))
+                            walk_whole_line(scan, partial(go, o, c, 0))
             for tile, y in zip(held, results):
                 window.store(tile, y)
 
@@ -206,7 +207,6 @@ def _strips_kernel(
     size, vector = T.dynamic("size"), scan.vector
     halo, unit = (SECTOR_BYTES // scan.widest.bytes,) * 2 if is_skewed else (0, vector)
     steps, owned, kinds = runs * run, columns - halo, scan.tensors(size)
-    batch = min(run, _SKEWED_BATCH) if is_skewed else 1
 
     @T.prim_func
     def scan_strips(outer: index, length: index, width: index, **tensors: kinds) -> None:
@@ -253,7 +253,7 @@ def _strips_kernel(
                 return position * index(steps) + r * run - (is_skewed and wraps != scan.reverse)
 
             def go(r: Any, c: Any, walk: Walk) -> None:
-                before = passed(r, c)
+                before, batch = passed(r, c), min(run, _SKEWED_BATCH) if is_skewed and not walk.is_rare else 1
                 packed = scan.offsets and walk.is_careful and Starts(marks, before, run + 1)
                 loaded = [T.alloc_local(batch, dtype) for dtype in scan.operation.carried(scan.dtypes)]
 
@@ -261,7 +261,7 @@ def _strips_kernel(
                     first, step = scan.nth(r, runs) * run, scan.nth(turn, run)
                     return first + step, (corner + (first + step % vector + shift) * inner) % vector + c
 
-                for start in T.unroll(0, run, batch):
+                for start in walk.loop(0, run, batch):
                     for k in T.unroll(batch):
                         for own, tile, shift in zip(loaded, held, scan.shifts):
                             own[k] = tile[place(T.min(start + k, run - 1), shift)]
@@ -292,7 +292,7 @@ def _strips_kernel(
                     in_tile.finish(position, c, r, partial(go, r, c))
             else:
                 for c in T.Parallel(columns, coalesced_width=1):
-                    go(0, c, Walk.of_a_whole_line(scan))
+                    walk_whole_line(scan, partial(go, 0, c))
 
             def stored(i: Any, chunk: Any) -> tuple[Any, Any, Any]:
                 """Where a vector of a row goes, where it lies in the tile, and whether this strip has it."""

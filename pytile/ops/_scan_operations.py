@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 import pytile.language as T
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
+from pytile.ops._floats import scaled, select, split
 
 State = Sequence[Any]
 
 
-def select(condition: Any, first: Any, second: Any) -> Any:
-    """Both sides are computed first, so that the choice is one instruction and no branch."""
-    return T.bind(T.Select(T.bind(condition), T.bind(first), T.bind(second)))
+def choose(condition: Any, first: State, second: State) -> State:
+    return [select(condition, a, b) for a, b in zip(first, second, strict=True)]
 
 
 class Step(NamedTuple):
@@ -40,7 +37,7 @@ class Operation:
     results: tuple[str, ...] = ("y",)  # these have the dtypes, and take the tiles, of the first operands
     width = 1  # of a state
     looks_ahead = False  # the last operand is read one place further on, and only by `finish`
-    plain: Operation | None = None  # a cheaper one, which is the same along any run whose total it finds finite
+    shortcut: Shortcut | None = None
 
     def carried(self, stored: Sequence[DType]) -> tuple[DType, ...]:
         """The dtypes that elements are converted to."""
@@ -55,8 +52,29 @@ class Operation:
     def combine(self, earlier: State, later: State) -> State:
         raise NotImplementedError
 
+    def advance(self, before: State, elements: State, is_first: Any) -> State:
+        """The state after one more place. If that `is_first` in its sequence, nothing comes before it."""
+        own = self.lift(*elements)
+        return choose(is_first, own, self.combine(before, own))
+
     def finish(self, step: Step) -> State:
         return step.total
+
+
+class Shortcut(Operation):
+    """A cheaper way for a thread to advance along its run, with a state of its own. It combines nothing."""
+
+    def start(self, dtype: DType) -> State:
+        """The state before a run's first walk."""
+        raise NotImplementedError
+
+    def widened(self, total: State) -> tuple[State, Any]:
+        """The operation's own total of a run, and whether the shortcut holds along that."""
+        raise NotImplementedError
+
+    def narrowed(self, carry: State) -> tuple[State, Any]:
+        """The state before the second walk, and whether the shortcut holds from there."""
+        raise NotImplementedError
 
 
 class Sum(Operation):
@@ -83,15 +101,7 @@ class FloatProduct(Operation):
     width = 2
 
     def lift(self, *elements: Any) -> State:
-        (x,) = elements
-        integer, digits, bias = _format(x.dtype)
-        is_subnormal = T.abs(x) < 2.0 ** (1 - bias)
-        bits = T.reinterpret(select(is_subnormal, x * 2.0**digits, x), integer)
-        exponent = (bits >> digits & 2 * bias + 1) - bias
-        mantissa = T.reinterpret(integer(bits - (exponent << digits)), x.dtype)
-        scale = x.dtype(exponent) - select(is_subnormal, digits, 0)
-        is_regular = (x != 0) & T.isfinite(x)
-        return select(is_regular, mantissa, x), select(is_regular, scale, 0)
+        return split(*elements)
 
     def combine(self, earlier: State, later: State) -> State:
         mantissa, scale = earlier[0] * later[0], earlier[1] + later[1]
@@ -99,18 +109,7 @@ class FloatProduct(Operation):
         return select(carries, mantissa * 0.5, mantissa), select(carries, scale + 1, scale)
 
     def finish(self, step: Step) -> State:
-        mantissa, scale = step.total
-        integer, digits, bias = _format(mantissa.dtype)
-        exponent = integer(T.clamp(scale, 2 - 2 * bias, 2 * bias))
-        for half in (exponent >> 1, exponent - (exponent >> 1)):
-            mantissa = mantissa * T.reinterpret(integer(half + bias << digits), mantissa.dtype)
-        return (mantissa,)
-
-
-def _format(dtype: DType) -> tuple[DType, int, int]:
-    """A float's integer type of the same width, the bits of its fraction, and the bias of its exponent."""
-    info = np.finfo(dtype.numpy)
-    return T.dtype(f"int{dtype.bits}"), info.nmant, info.maxexp - 1
+        return (scaled(*step.total),)
 
 
 class LogSumExp(Operation):
@@ -131,62 +130,18 @@ class LogSumExp(Operation):
         return (step.total[0] + T.log1p(step.total[1]),)
 
 
-class Recurrence(Operation):
-    """The state (b, a) is the map from h to a * h + b.
+class IntegerRecurrence(Operation):
+    """The state (b, a) is the map from h to a * h + b."""
 
-    Except in the `plain` one, 0 times an infinite gate is 0: a product of gates can overflow where the state is 0.
-    """
-
-    operands: tuple[str, ...] = ("b", "a")
-    results: tuple[str, ...] = ("h",)
-    width = 2
-
-    def __init__(self, plain: Operation | None = None) -> None:
-        self.plain = plain
+    operands, results, width = ("b", "a"), ("h",), 2
 
     def combine(self, earlier: State, later: State) -> State:
         (b1, a1), (b2, a2) = earlier, later
-        if not self.plain:
-            return T.fma(a2, b1, b2) if b1.dtype.is_float else a2 * b1 + b2, a1 * a2
-        return select((b1 == 0) & (T.abs(a2) == math.inf), b2, T.fma(a2, b1, b2)), _times(a1, a2)
+        return a2 * b1 + b2, a1 * a2
 
     def finish(self, step: Step) -> State:
         return step.total[:1]
 
 
-class ProductGradient(Recurrence):
-    """A zero gate also ends an infinite state: the products past a zero add nothing, however large they are."""
-
-    def combine(self, earlier: State, later: State) -> State:
-        (b1, a1), (b2, a2) = earlier, later
-        return _times(a2, b1) + b2, _times(a1, a2)
-
-
-class RecurrenceGradient(Recurrence):
-    """Against the recurrence's direction: db[t] = dh[t] + a[t + 1] * db[t + 1], and da[t] = db[t] * h[t - 1].
-
-    It scans a[t] * db[t], so that the gates need no shift.
-    """
-
-    operands, results, looks_ahead = ("dh", "a", "h"), ("db", "da"), True
-
-    def lift(self, *elements: Any) -> State:
-        dh, a, _ = elements
-        return _times(a, dh) if self.plain else a * dh, a
-
-    def finish(self, step: Step) -> State:
-        dh, _, h = step.elements
-        db = select(step.is_first, dh, dh + step.before[0])
-        return db, select(step.is_last, 0, db * h)
-
-
-def _times(x: Any, y: Any) -> Any:
-    """A product in which 0 beats infinity."""
-    product = T.bind(x * y)
-    return select((product != product) & (x == x) & (y == y), 0, product)
-
-
 SUM, MAXIMUM, LOG_SUM_EXP = Sum(), Maximum(), LogSumExp()
-INTEGER_PRODUCT, FLOAT_PRODUCT, PRODUCT_GRADIENT = IntegerProduct(), FloatProduct(), ProductGradient()
-INTEGER_RECURRENCE, FLOAT_RECURRENCE = Recurrence(), Recurrence(plain=Recurrence())
-RECURRENCE_GRADIENT = RecurrenceGradient(plain=RecurrenceGradient())
+INTEGER_PRODUCT, FLOAT_PRODUCT, INTEGER_RECURRENCE = IntegerProduct(), FloatProduct(), IntegerRecurrence()

@@ -15,9 +15,9 @@ import torch
 
 from pytile.ops import _gradients, _scan
 from pytile.ops._arrays import axis_of, require_flag
+from pytile.ops._recurrences import PRODUCT_GRADIENT
 from pytile.ops._registration import OPS, as_tensor, define, define_gradient, like_first, stand_in, wide
 from pytile.ops._scan import Along
-from pytile.ops._scan_operations import PRODUCT_GRADIENT
 from pytile.ops._user_operations import require_function
 from pytile.runtime import arrays, tracers
 from pytile.runtime.library import dtype_of

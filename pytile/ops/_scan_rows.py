@@ -82,7 +82,7 @@ def _kernel(scan: Scan, threads: int, vectors: int, is_chained: bool, restarts: 
             def go(walk: Walk) -> None:
                 values = [T.alloc_local(vector, dtype) for dtype in scan.dtypes]
                 to_head = T.alloc_var(T.int32, init=T.min(ahead, run + 1))
-                for turn in T.unroll(vectors):
+                for turn in walk.loop(vectors):
                     at, starts = first + scan.nth(turn, vectors) * vector, 0
                     if restarts and walk.is_careful:
                         starts = T.int32(packed.bits(turn * vector)) if packed else heads << to_head

@@ -37,10 +37,8 @@ class Starts:
     def __init__(self, marks: Any, first: Any, count: int) -> None:
         words = T.ceildiv(count, _WORD)
         loaded = [T.uint64(marks[first // _WORD + 1 + word]) for word in range(words + 1)]
-        self._words = T.alloc_local(words + 1, T.uint32)
-        for word in range(words):
-            self._words[word] = (loaded[word + 1] << _WORD | loaded[word]) >> T.uint64(first % _WORD)
-        self._words[words] = 0
+        pairs = zip(loaded, loaded[1:])
+        self._words = [T.bind(T.uint32((high << _WORD | low) >> T.uint64(first % _WORD))) for low, high in pairs]
 
     def any(self, first: int, stop: int) -> Any:
         """Whether a sequence starts at a step in that range."""
@@ -49,10 +47,16 @@ class Starts:
         return functools.reduce(operator.or_, parts) != 0
 
     def __getitem__(self, step: Any) -> Any:
-        """One of them, at a `step` that unrolling makes constant."""
-        return self._words[step // _WORD] & T.uint32(1) << T.uint32(step % _WORD) != 0
+        """One of them. It is cheapest at a `step` that unrolling makes constant."""
+        return self._word(step // _WORD) & T.uint32(1) << T.uint32(step % _WORD) != 0
 
     def bits(self, step: Any) -> Any:
         """A word of them, from such a `step`."""
-        low, high = T.uint64(self._words[step // _WORD]), T.uint64(self._words[step // _WORD + 1])
+        low, high = T.uint64(self._word(step // _WORD)), T.uint64(self._word(step // _WORD + 1))
         return T.uint32((high << _WORD | low) >> T.uint64(step % _WORD))
+
+    def _word(self, number: Any) -> Any:
+        word = T.uint32(0)
+        for at, each in enumerate(self._words):
+            word = T.Select(number == at, each, word)
+        return word

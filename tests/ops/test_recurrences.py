@@ -128,6 +128,45 @@ def test_gates_whose_product_overflows_leave_a_state_of_zero(compiled_backend):
     assert_array_equal(ops.linear_recurrence(a, b, 0), [0] * 498 + [1, 1e9])
 
 
+def out_of_range(length):
+    """Gates and terms, and their states. These are powers of two, so the loop in float64 is exact where it matters."""
+    a, b, half, inf = np.ones((12, length)), np.zeros((12, length)), length // 2, np.inf
+    a[0], b[0, 3] = -0.25, inf  # the gates' product underflows
+    a[1, 1:11], a[1, 11:21], b[1, 0] = 2.0**-22, 2.0**22, 2.0**110
+    a[2, half - 5 : half + 5], b[2, 0] = 2.0**22, 2.0**-110  # it overflows
+    a[3, half:], b[3, 0], b[3, half] = 2.0**20, 2, -1  # and so do the later terms, with the other sign
+    a[4, half:], b[4, 0], b[4, half] = 2.0**20, inf, -1
+    a[5, half + 1], a[5, -9:], b[5, 0], b[5, half] = inf, -(2.0**-100), 2, -1
+    a[6, half], b[6, 1] = 0, inf  # the loop's own NaN
+    b[7, 1], b[7, half] = inf, -inf
+    a[8, 2:8], a[8, -30:], b[8, 0] = 2.0**100, 2.0**-20, 1  # a state that comes back
+    a[9, half], a[9, half + 1], b[9, 0] = 2.0**-140, 2.0**127, 2.0**30  # a subnormal gate
+    a[10, half], b[10, 0] = np.nan, 1
+    a[11, 0], a[11, half], b[11, 0], b[11, -2] = np.nan, 0, 1, 1
+    with np.errstate(all="ignore"):
+        h = b.copy()
+        for t in range(1, length):
+            h[:, t] += a[:, t] * h[:, t - 1]
+        return [each.astype("float32") for each in (a, b, h)]
+
+
+@pytest.mark.parametrize("length, is_packed", [(2100, True), (700, False), (40, False)])
+def test_a_state_is_out_of_range_only_where_its_exact_value_is(compiled_backend, long_look_backs, length, is_packed):
+    a, b, h = out_of_range(length)
+    if is_packed:
+        got = ops.linear_recurrence(a.ravel(), b.ravel(), 0, offsets=np.arange(13) * length).reshape(h.shape)
+    else:
+        a, b, h = (np.tile(each, (1 if length > 40 else 30, 1)) for each in (a, b, h))
+        got = ops.linear_recurrence(a.T, b.T, 0).T
+    assert_array_equal(got, h)
+
+
+def test_so_is_its_gradient(compiled_backend, long_look_backs):
+    a, dh, db = (each[:, ::-1] for each in out_of_range(300))
+    got, _ = _scan.linear_recurrence_backward(dh, np.roll(a, 1, 1), np.ones_like(a), _scan.Along(1, False))
+    assert_array_equal(got, db)
+
+
 def test_a_recurrence_promotes_its_operands(interpret):
     a, b = ints(2, 30, dtype="int8") > -2, ints(2, 30, dtype="int32")
     want = [list(itertools.accumulate(zip(*row), lambda h, new: (0, new[0] * h[1] + new[1]))) for row in zip(a, b)]
@@ -220,7 +259,7 @@ def test_a_stretch_holds_its_rows_whatever_the_operands(monkeypatch):
     monkeypatch.setattr(_scan_columns, "_stretches_kernel", lambda scan, capacity, *rest: capacity - scan.vector)
     monkeypatch.setattr(_scan_columns, "_plan_strips", lambda *given: None)
     for count, dtype in itertools.product((1, 2, 3, 9), (T.int8, T.float32, T.float64)):
-        scan = _chains.Scan(_scan.operations.FLOAT_RECURRENCE, (dtype,) * count, (dtype,) * count, False, False)
+        scan = _chains.Scan(_scan.RECURRENCE, (dtype,) * count, (dtype,) * count, False, False)
         for length, inner in itertools.product((1, 2, 3, 500), range(2, 3000)):
             if plan := _scan_columns.plan_columns(scan, _scan.Lines(2, length, inner), 8 << 10):
                 room, _, _, _, slices, runs, run = plan
