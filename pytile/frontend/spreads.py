@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from pytile import ir
 from pytile.frontend.blocks import nest
@@ -29,12 +30,19 @@ class Spread(ir.Parallel):
 def settle_spreads(body: Body, thread_ids: Sequence[Var], threads: int) -> Body:
     if not visit.contains(body, Spread):
         return body
-    varying = dependence.Dependences(body, thread_ids, threads).dependents()
 
-    def settle(stmt: Stmt) -> Body | None:
+    @cache
+    def varying(role: ir.WarpRole | None) -> set[object]:
+        """In a role, only its own threads need agree."""
+        graph = dependence.Dependences(body, thread_ids, threads, role)
+        return dependence.reached((Level.WARP, Level.THREAD), graph.edges) if role else graph.dependents()
+
+    def settle(stmt: Stmt, role: ir.WarpRole | None = None) -> Body | None:
+        if isinstance(stmt, ir.WarpRole):
+            return (visit.map_bodies(stmt, visit.rewrite, partial(settle, role=stmt)),)
         if not isinstance(stmt, Spread):
             return None
-        if varying.isdisjoint(dependence.inputs(stmt)):
+        if varying(role).isdisjoint(dependence.inputs(stmt)):
             return (ir.Parallel(stmt.vars, stmt.extents, stmt.body, loc=stmt.loc),)
         return nest(stmt.vars, stmt.extents, stmt.body, stmt.loc)
 

@@ -66,6 +66,20 @@ def test_who_updates_a_region(backend, update, expected):
     assert_array_equal(run(main, X, np.zeros((2, 4), "int32")), expected)
 
 
+def test_a_role_updates_a_region_once_at_a_place_that_it_has_read(backend):
+    @T.prim_func
+    def main(x: T.Tensor((8, 4), "int32"), y: T.Tensor((2, 4), "int32")):
+        with T.Kernel(1, threads=256):
+            for group in (0, 1):
+                with T.ws(group):
+                    row = T.alloc_var("int32", x[0, group] - 1)
+                    T.atomic_add(y[row, :], x[group, :])
+                    if group:
+                        T.atomic_add(y[row, :], T.get_thread_binding() % 2)
+
+    assert_array_equal(run(main, X, np.zeros((2, 4), "int32")), X[:2] + [[0], [64]])
+
+
 def polling(order):
     @T.prim_func
     def main(flag: T.Tensor((1,), "int32"), data: T.Tensor((4,), "int32"), y: T.Tensor((4,), "int32")):
