@@ -91,7 +91,7 @@ def backward_kernel(form: Form, plan: AttentionConfig, deterministic: bool, lear
             def weigh(walk: Any, step: Any, h: Any) -> None:
                 """Turn scores into weights, and the weights' gradients into the scores'."""
                 if not form.scales_first:
-                    mask.hide(walk, step, b, h, tile, [weight], -math.inf)
+                    mask.hide(walk, step, b, h, top, [weight], -math.inf)
                     for i, j in T.Parallel(rows, columns):
                         weight[i, j] = T.exp2(weight[i, j] * inner - shift[j if by_keys else i])
                         dweight[i, j] = weight[i, j] * (dweight[i, j] - delta[j if by_keys else i])
@@ -107,7 +107,7 @@ def backward_kernel(form: Form, plan: AttentionConfig, deterministic: bool, lear
                         for at, indices, term in terms:
                             T.atomic_add(tensors[f"dcaptured{at}"][indices], term)
                     weight[i, j], dweight[i, j] = found, gradient
-                mask.hide(walk, step, b, h, tile, [weight, dweight], 0)
+                mask.hide(walk, step, b, h, top, [weight, dweight], 0)
 
             if slices == 1:
                 load(own, own_tiles, own_head, top)

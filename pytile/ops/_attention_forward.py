@@ -60,7 +60,7 @@ def forward_kernel(form: Form, plan: AttentionConfig, gives_lse: bool) -> Any:
                     for i, j in T.Parallel(rows, columns):
                         arguments = score[i, j] * scale, b, h, top + i, start + j
                         score[i, j] = _mods.Call(form.score_mod, arguments, mask.captured, wide).result
-                mask.hide(walk, step, b, h, tile, [score], -math.inf)
+                mask.hide(walk, step, b, h, top, [score], -math.inf)
                 T.copy(peak, decay)
                 T.reduce_max(score, peak, dim=1, clear=False)
                 for i in T.Parallel(rows):

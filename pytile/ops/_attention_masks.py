@@ -101,12 +101,12 @@ class Mask:
         return Walk(begin, end, lambda step: step, is_partial)
 
     @T.macro
-    def hide(self, walk: Walk, step: Any, b: Any, h: Any, tile: Any, fragments: list[Any], value: float) -> None:
-        """Put `value` wherever a row does not see a column."""
+    def hide(self, walk: Walk, step: Any, b: Any, h: Any, top: Any, fragments: list[Any], value: float) -> None:
+        """Put `value` wherever a row does not see a column. The fragments begin at row `top`."""
         if walk.is_partial(step):
             start = walk.tile(step) * self.columns
-            for i, j in T.Parallel(self.rows, self.columns):
-                seen = self.sees(b, h, tile * self.rows + i, start, j)
+            for i, j in T.Parallel(*fragments[0].shape):
+                seen = self.sees(b, h, top + i, start, j)
                 for fragment in fragments:
                     fragment[i, j] = T.if_then_else(seen, fragment[i, j], value)
 

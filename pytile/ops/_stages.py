@@ -17,9 +17,12 @@ class StageBuffer:
     In a cluster, the last tile of a stage is the same for all the blocks, and each fetches a part of it.
     """
 
-    def __init__(self, stages: int, shapes: Sequence[Sequence[int]], dtype: DType, readers: int, cluster: int = 1):
+    def __init__(
+        self, stages: int, shapes: Sequence[Sequence[int]], dtype: DType | list[DType], readers: int, cluster: int = 1
+    ) -> None:
         self._stages, self._cluster = stages, cluster
-        self._tiles = [T.alloc_shared((stages, *shape), dtype) for shape in shapes]
+        kinds = zip(shapes, dtype if isinstance(dtype, list) else [dtype] * len(shapes), strict=True)
+        self._tiles = [T.alloc_shared((stages, *shape), each) for shape, each in kinds]
         self._full, self._empty = T.alloc_barrier([1] * stages), T.alloc_barrier([readers * cluster] * stages)
         self._uses = T.alloc_local((1,), dtypes.int32)  # a thread's count through two rounds: a stage, and a parity
         self._uses[0] = 0
@@ -31,7 +34,7 @@ class StageBuffer:
         for origin, tiles in zip(origins, self._tiles, strict=True):
             is_last, full = tiles is self._tiles[-1], self._full[stage]
             is_common, eviction = self._cluster > 1 and is_last, "evict_first" if streams and is_last else None
-            T.tma_copy(origin, tiles[stage, :, :], barrier=full, multicast=is_common, eviction_policy=eviction)
+            T.tma_copy(origin, tiles[stage], barrier=full, multicast=is_common, eviction_policy=eviction)
         T.barrier_arrive(self._full[stage])
         self.advance()
 
@@ -39,8 +42,8 @@ class StageBuffer:
         stage, round_ = self._place()
         T.barrier_wait(self._full[stage], round_)
 
-    def tile(self, number: int = 0, part: Sequence[slice] = (slice(None), slice(None))) -> Any:
-        """A tile of the present stage, or a part of one."""
+    def tile(self, number: int = 0, part: Sequence[Any] = (slice(None), slice(None))) -> Any:
+        """A tile of the present stage, or a part or an element of one."""
         return self._tiles[number][(self._place()[0], *part)]
 
     @property
