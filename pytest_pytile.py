@@ -56,7 +56,7 @@ def _why_not(capability: int, is_exact: bool) -> str:
     from pytile.runtime import driver
 
     try:
-        have = driver.get().device().target.capability
+        have = driver.with_nvrtc().device().target.capability
     except BackendError as error:
         return error.message
     if have < capability or (is_exact and have != capability):

@@ -38,7 +38,7 @@ def _packages() -> str:
 
 
 def _driver() -> str:
-    version = driver.get().query("cuDriverGetVersion", c_int).value
+    version = driver.with_nvrtc().version
     return f"supports CUDA {version // 1000}.{version % 1000 // 10}"
 
 
@@ -49,7 +49,7 @@ def _gpus() -> str:
         return f"{ordinal}: {gpu.name}, {gpu.hardware.arch}, {gpu.sm_count} SMs{guise}"
 
     try:
-        count = driver.get().query("cuDeviceGetCount", c_int).value
+        count = driver.with_nvrtc().query("cuDeviceGetCount", c_int).value
     except pytile.BackendError:  # which the line above has given
         return "none that pytile can use"
     return "\n".join(_attempt(describe, ordinal)[0] for ordinal in range(count))

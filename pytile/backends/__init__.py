@@ -55,7 +55,7 @@ def choose(ordinal: int | None = None) -> Backend:
     if forced in ("interpret", "emulate"):
         return Backend(forced)
     try:
-        return Backend("cuda", driver.get().device(ordinal))
+        return Backend("cuda", driver.with_nvrtc().device(ordinal))
     except BackendError as error:
         if forced or ordinal is not None or isinstance(error, (driver.ForkError, environment.SettingError)):
             raise

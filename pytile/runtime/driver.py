@@ -51,6 +51,26 @@ class Driver:
         self.process = os.getpid()
         self._devices: dict[int, Device] = {}
         self.call("cuInit", 0)
+        self.version: int = self.query("cuDriverGetVersion", c_int).value  # 1000 x major + 10 x minor, of CUDA
+
+    def require(self, major: int, what: str, other_way: str = "") -> None:
+        """Refuse `what`, which has or makes cubins of that version of CUDA, if the driver is too old for them."""
+        if (supported := self.version // 1000) < major:
+            driver = f"driver {_OLDEST_DRIVER[major]} or later" if major in _OLDEST_DRIVER else "a newer driver"
+            raise BackendError(
+                f"the NVIDIA driver supports CUDA {supported}, which is too old for {what}. Install {driver}{other_way}"
+            )
+
+    @functools.cached_property
+    def lack_of_nvrtc(self) -> str:
+        """Why nothing can be compiled for this driver; "" if it can."""
+        other_way = ', or NVRTC 12 with `pip install ".[cu12]"` in pytile\'s source folder'
+        try:
+            major = nvrtc.version()[0]
+            self.require(major, f"NVRTC {major}", other_way * (self.version // 1000 == 12))
+        except BackendError as error:
+            return f"the GPU cannot be used: {error}"
+        return ""
 
     def call(self, name: str, *args: object) -> None:
         """Call a function of the driver. A Python int passes as a C int: wrap anything wider."""
@@ -271,6 +291,13 @@ def get() -> Driver:
     return driver
 
 
+def with_nvrtc() -> Driver:
+    """The driver, if kernels can also be compiled for it. Only an export does without that."""
+    if lack := (driver := get()).lack_of_nvrtc:
+        raise BackendError(lack)
+    return driver
+
+
 def _open_library() -> Any:
     return ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
 
@@ -283,20 +310,8 @@ def _start() -> Driver | str:
     except OSError:
         return f"no NVIDIA driver was found; a GPU needs driver {_OLDEST_DRIVER[13]} or later"
     try:
-        driver = Driver(library)
-        _check_version(driver.query("cuDriverGetVersion", c_int).value // 1000)
+        return Driver(library)
     except ForkError:
         raise
     except BackendError as error:
         return f"the GPU cannot be used: {error}"
-    return driver
-
-
-def _check_version(supported: int) -> None:
-    needed = nvrtc.version()[0]
-    if supported < needed:
-        other_way = ', or NVRTC 12 with `pip install ".[cu12]"` in pytile\'s source folder' if supported == 12 else ""
-        raise BackendError(
-            f"the NVIDIA driver supports CUDA {supported}, which is too old for NVRTC {needed}. "
-            f"Install driver {_OLDEST_DRIVER[needed]} or later{other_way}"
-        )
