@@ -20,6 +20,7 @@ from pytile.irtools.addresses import outside
 from pytile.runtime import arrays, driver, environment, hostcode, staging, streams
 from pytile.runtime.binding import Call, Signature
 from pytile.runtime.driver import Device
+from pytile.runtime.traced import ANY_DEVICE
 from pytile.support.tracebacks import entry_point
 from pytile.target import Target
 
@@ -50,8 +51,8 @@ class Backend(NamedTuple):
 
 
 def choose(ordinal: int | None = None) -> Backend:
-    """The back end for arrays on that GPU, or on the host."""
-    forced = environment.forced_backend()
+    """The back end for arrays on that GPU; or for those on the host, and those that JAX is tracing."""
+    forced, ordinal = environment.forced_backend(), None if ordinal == ANY_DEVICE else ordinal
     if forced in ("interpret", "emulate"):
         return Backend(forced)
     try:
