@@ -78,7 +78,7 @@ class Stmt:
     @property
     def traits(self) -> frozenset[Trait]:
         """Those of the primitive that it calls."""
-        return PRIMITIVES[self.name].traits if isinstance(self, Call) else frozenset()
+        return frozenset()
 
     @property
     def orders(self) -> bool:
@@ -153,6 +153,10 @@ class Call(Stmt):
     args: tuple[Expr, ...] = ()
     result: Var | None = None
     template: tuple[int | DType, ...] = ()
+
+    @property
+    def traits(self) -> frozenset[Trait]:
+        return PRIMITIVES[self.name].traits
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -14,6 +14,8 @@ from typing import NamedTuple
 class Trait(Enum):
     """Each value lists the primitives that have the trait."""
 
+    __hash__ = object.__hash__  # an Enum's own is written in Python, and passes ask often
+
     LANE_MASK = """
         shuffle shuffle_xor shuffle_up shuffle_down ballot match_any sync_warp active_lanes
     """  # is the first operand

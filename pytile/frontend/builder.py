@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
 import threading
 from collections.abc import Callable, Iterator
@@ -20,6 +19,7 @@ from pytile.frontend.guesses import Guesses
 from pytile.frontend.launches import Launch
 from pytile.frontend.watch import Watcher
 from pytile.irtools import visit
+from pytile.support.collector import collections_paused
 
 # Why the statements that follow are not traced: a jump that Python takes now, or one in the IR ("gone").
 Skip = Literal["break", "continue", "return", "gone"]
@@ -268,10 +268,10 @@ def only_in_kernels(what: str) -> str:
 @contextmanager
 def building(builder: Builder) -> Iterator[None]:
     """Make `builder` current, and turn whatever goes wrong into an error at the user's line."""
-    outer, active.builder, collects = active.builder, builder, gc.isenabled()
-    gc.disable()  # nearly all that a trace makes lasts until its end
+    outer, active.builder = active.builder, builder
     try:
-        yield
+        with collections_paused():
+            yield
     except Error as error:
         error.loc = error.loc or builder.loc
         raise
@@ -279,7 +279,5 @@ def building(builder: Builder) -> Iterator[None]:
         raise CompileError(f"{type(error).__name__}: {error}", builder.loc) from error
     finally:
         active.builder = outer
-        if collects:
-            gc.enable()
         for block in builder.block.outwards():
             block.closed = True

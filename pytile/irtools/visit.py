@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from itertools import chain, repeat
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -60,11 +60,16 @@ def _find_fields(node: Any) -> _Fields:
     return _Fields(every, tuple(operands), tuple(bodies))
 
 
-_fields: Callable[[type], _Fields] = cache(_find_fields)
+class _FieldTable(dict[type, _Fields]):
+    def __missing__(self, node: type) -> _Fields:
+        return self.setdefault(node, _find_fields(node))
+
+
+_FIELDS = _FieldTable()
 
 
 def bodies(stmt: Stmt) -> list[Body]:
-    names = _fields(type(stmt)).bodies
+    names = _FIELDS[type(stmt)].bodies
     return [getattr(stmt, name) for name in names] if names else []
 
 
@@ -73,7 +78,7 @@ def walk(body: Iterable[Stmt]) -> list[Stmt]:
     found = []
     for stmt in body:
         found.append(stmt)
-        if _fields(type(stmt)).bodies:
+        if _FIELDS[type(stmt)].bodies:
             found += _inside(stmt)
     return found
 
@@ -86,7 +91,7 @@ def _inside(stmt: Stmt) -> Body:
 def operands(stmt: Stmt) -> list[Expr]:
     """The expressions that a statement evaluates itself."""
     found: list[Expr] = []
-    for name in _fields(type(stmt)).operands:
+    for name in _FIELDS[type(stmt)].operands:
         value = getattr(stmt, name)
         for item in value if type(value) is tuple else (value,):
             if isinstance(item, Expr):
@@ -111,12 +116,22 @@ def defined(stmt: Stmt) -> tuple[Var, ...]:
 
 def definitions(body: Iterable[Stmt]) -> set[Var]:
     """The variables that the statements bind, at any depth."""
-    return {var for stmt in walk(body) for var in defined(stmt)}
+    return set().union(*map(_all_definitions, body))
+
+
+@lru_cache(4096)
+def _all_definitions(stmt: Stmt) -> frozenset[Var]:
+    return frozenset(defined(stmt)).union(*map(definitions, bodies(stmt)))
 
 
 def expressions(body: Iterable[Stmt]) -> list[Expr]:
     """The operands of the statements, at any depth."""
-    return [expr for stmt in walk(body) for expr in operands(stmt)]
+    return list(chain.from_iterable(map(_all_expressions, body)))
+
+
+@lru_cache(4096)
+def _all_expressions(stmt: Stmt) -> tuple[Expr, ...]:
+    return *operands(stmt), *chain.from_iterable(map(expressions, bodies(stmt)))
 
 
 def children(expr: Expr) -> tuple[Expr, ...]:
@@ -181,7 +196,7 @@ def own_accesses(stmt: Stmt) -> tuple[Access, ...]:
 @lru_cache(4096)
 def _all_accesses(stmt: Stmt) -> tuple[Access, ...]:
     found = own_accesses(stmt)
-    for name in _fields(type(stmt)).bodies:
+    for name in _FIELDS[type(stmt)].bodies:
         found += tuple(accesses(getattr(stmt, name)))
     return found
 
@@ -271,7 +286,7 @@ def substitute(expr: Expr, values: Mapping[Any, Expr]) -> Expr:
 def _changed(stmt: S, changes: dict[str, Any]) -> S:
     """As `dataclasses.replace`, in half the time."""
     new = object.__new__(type(stmt))
-    for name in _fields(type(stmt)).every:
+    for name in _FIELDS[type(stmt)].every:
         object.__setattr__(new, name, changes[name] if name in changes else getattr(stmt, name))
     return new
 
@@ -291,7 +306,7 @@ def _mapped(value: Any, rule: Callable[[Expr], Expr], on_region: Callable[[Regio
 def map_operands(stmt: S, rule: Callable[[Expr], Expr], on_region: Callable[[Region], Region] | None = None) -> S:
     """The statement with `rule` applied to each of its operands, and then `on_region` to each of its regions."""
     changes: dict[str, Any] = {}
-    for name in _fields(type(stmt)).operands:
+    for name in _FIELDS[type(stmt)].operands:
         old = getattr(stmt, name)
         new = rule(old) if isinstance(old, Expr) else old and _mapped(old, rule, on_region)
         if new is not old and new != old:
@@ -302,7 +317,7 @@ def map_operands(stmt: S, rule: Callable[[Expr], Expr], on_region: Callable[[Reg
 def map_bodies(stmt: S, rule: Callable[..., Iterable[Stmt]], *more: object) -> S:
     """The statement with each body that it holds replaced by `rule(body, *more)`."""
     changes: dict[str, Any] = {}
-    for name in _fields(type(stmt)).bodies:
+    for name in _FIELDS[type(stmt)].bodies:
         old = getattr(stmt, name)
         if (new := tuple(rule(old, *more))) != old:
             changes[name] = new
@@ -316,7 +331,7 @@ def rewrite(body: Iterable[Stmt], rule: Callable[[Stmt], Iterable[Stmt] | None])
         if (replacement := rule(stmt)) is not None:
             result += replacement
         else:
-            result.append(map_bodies(stmt, rewrite, rule) if _fields(type(stmt)).bodies else stmt)
+            result.append(map_bodies(stmt, rewrite, rule) if _FIELDS[type(stmt)].bodies else stmt)
     return tuple(result)
 
 
