@@ -228,13 +228,41 @@ template <class T> PT_DEVICE T truncdiv(T a, T b) {
 }
 template <class T> PT_DEVICE T truncmod(T a, T b) { return sub(b == 0 ? (T)0 : a, mul(truncdiv(a, b), b)); }
 
+namespace detail {
+// a // b from one division of magnitudes, which is the cheapest kind: a negative quotient is ~((|a| - 1) / |b|).
+template <class T, class Divide> PT_DEVICE T floored(T a, T b, Divide divide) {
+  using U = Unsigned<T>;
+  const bool is_below = a != 0 && is_negative(a) != is_negative(b);
+  const U n = is_negative(a) ? neg(a) : a, d = is_negative(b) ? neg(b) : b;
+  const U quotient = divide((U)(n - is_below), d ? d : (U)1);
+  return b == 0 ? (T)0 : (T)(is_below ? ~quotient : quotient);
+}
+template <class T> PT_DEVICE T floored(T a, T b) {
+  return floored(a, b, [](Unsigned<T> n, Unsigned<T> d) { return (Unsigned<T>)(n / d); });
+}
+template <class T> PT_DEVICE T left_over(T a, T b, T quotient) { return b == 0 ? (T)0 : sub(a, mul(quotient, b)); }
+}  // namespace detail
+
+// Python's // and %, given the words of 2^63 / |b|, rounded up. The product is exact for magnitudes up to 2^31.
+// `Positive` says that a >= 0 and b > 0.
+template <class T, bool Positive = false> PT_DEVICE T floordiv_by(T a, T b, unsigned high, unsigned low) {
+  const auto divide = [=](Unsigned<T> n, Unsigned<T> d) -> Unsigned<T> {
+    if (sizeof(T) == 8 && (n | d) >> 31) return n / d;
+    return ((u64)high * (unsigned)n + mulhi(low, (unsigned)n)) >> 31;
+  };
+  return Positive ? (T)divide(a, b) : detail::floored(a, b, divide);
+}
+template <class T, bool Positive = false> PT_DEVICE T mod_by(T a, T b, unsigned high, unsigned low) {
+  const T quotient = floordiv_by<T, Positive>(a, b, high, low);
+  return Positive ? sub(a, mul(quotient, b)) : detail::left_over(a, b, quotient);
+}
+
 // Python's % and //, likewise.
 template <class T> PT_DEVICE T mod(T a, T b) {
-  T rest;
   if constexpr (is_integer<T>) {
-    rest = truncmod(a, b);
-    return rest != 0 && is_negative((T)(rest ^ b)) ? (T)(rest + b) : rest;
+    return detail::left_over(a, b, detail::floored(a, b));
   } else {
+    T rest;
     if constexpr (same<T, float>) rest = fmodf(a, b);
     else rest = fmod(a, b);
     if (rest == 0) return b < 0 ? -(T)0 : (T)0;
@@ -244,7 +272,7 @@ template <class T> PT_DEVICE T mod(T a, T b) {
 
 template <class T> PT_DEVICE T floordiv(T a, T b) {
   if constexpr (is_integer<T>) {
-    return (T)(truncdiv(a, b) - (truncmod(a, b) != 0 && is_negative(a) != is_negative(b)));
+    return detail::floored(a, b);
   } else {
     if (b == 0) return a / b;
     T rest = (T)fmod((double)a, (double)b), quotient = (a - rest) / b;

@@ -68,6 +68,11 @@ def _extremum(name: str, function: Callable[..., Any]) -> Operator:
     return Operator(2, function, _helper(name, 2), plain, plain, python=name[:3] + "({0}, {1})")
 
 
+def _by_inverse(name: str, function: Callable[..., Any]) -> Operator:
+    general = _helper(name, 4)
+    return Operator(4, lambda a, b, *_: function(a, b), c_int=general, c_exact=general.replace("{T}", "{T}, true"))
+
+
 def _libm(name: str, function: Callable[..., Any], arity: int = 1) -> Operator:
     return Operator(arity, function, name + ("{f}({0})" if arity == 1 else "{f}({0}, {1})"))
 
@@ -143,6 +148,9 @@ OPERATORS: dict[str, Operator] = {
         2, np.floor_divide, _helper("floordiv", 2), _helper("floordiv", 2), "", "{0} / {1}", "{0} // {1} if {1} else 0"
     ),
     "mod": Operator(2, np.mod, _helper("mod", 2), _helper("mod", 2), "", "{0} % {1}", "{0} % {1} if {1} else 0"),
+    # The same on int32 and int64, given the high and the low word of the divisor's inverse.
+    "floordiv_by": _by_inverse("floordiv_by", np.floor_divide),
+    "mod_by": _by_inverse("mod_by", np.mod),
     "truncdiv": Operator(2, _truncated, c_int=_helper("truncdiv", 2), c_exact="{0} / {1}", python=_TRUNCATED),
     "truncmod": Operator(2, _left_over, c_int=_helper("truncmod", 2), c_exact="{0} % {1}", python=_LEFT_OVER),
     "pow": Operator(2, _power, "pow{f}({0}, {1})", _helper("power", 2)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pytile import ir
 from pytile.core.options import Options, Variant
 from pytile.lower.driver import Lowered, Lowering
-from pytile.lower.host import grid, hoist, integers, launch, print_buffer
+from pytile.lower.host import grid, hoist, integers, inverses, launch, print_buffer
 from pytile.lower.instructions import (
     clusters,
     copy_groups,
@@ -54,6 +54,7 @@ from pytile.lower.threads import (
     flatten,
     matrix_accesses,
     neighbours,
+    picks,
     placements,
     role_branches,
     simplify,
@@ -63,6 +64,7 @@ from pytile.lower.threads import (
 )
 from pytile.lower.tileops import gemm, held_operands, narrow_tiles, packing, peel, reducers, runs, scans, swap, tiles
 from pytile.lower.widening.widen import widen
+from pytile.support.collector import collections_paused
 from pytile.target import Target
 
 __all__ = ["Lowered", "Sized", "lower", "survey", "widen"]
@@ -108,11 +110,11 @@ STAGES = (
         swizzle.choose_swizzles, placements.record_placements,
         tma.expand_tma, registers.share_registers, clusters.expand_remote_copies, mbarriers.expand_mbarriers,
         role_branches.open_roles, named_barriers.expand_named_barriers, vectorize.vectorize_loops, flatten.flatten,
-        simplify.simplify_body,
+        simplify.simplify_body, picks.pick_registers,
     )),
     Stage("host", THREAD_IR, (
         print_buffer.locate_assertions, grid.map_grid, launch.pass_host_values,
-        hoist.hoist_divisions, hoist.hoist_loads, integers.choose_operators,
+        hoist.hoist_divisions, hoist.hoist_loads, integers.choose_operators, inverses.multiply_by_inverses,
     )),
 )  # fmt: skip
 STEPS = schedule(*STAGES)
@@ -120,7 +122,8 @@ STEPS = schedule(*STAGES)
 
 def lower(program: ir.Program, target: Target, variant: Variant, options: Options) -> Lowered:
     """`program` has been through `widen`, for this variant."""
-    return Lowering(STEPS, program, target, variant, options).result()
+    with collections_paused():
+        return Lowering(STEPS, program, target, variant, options).result()
 
 
 def survey(program: ir.Program, target: Target, options: Options, checks: bool) -> tuple[Sized, ...]:

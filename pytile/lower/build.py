@@ -56,6 +56,15 @@ def when(condition: Expr, body: Iterable[Stmt]) -> Body:
     return tuple(body) if condition == ir.TRUE else (ir.If(condition, tuple(body)),)
 
 
+def selected(values: Sequence[Expr], number: Expr) -> Expr:
+    """A tree of selects, with one test for each bit of the number."""
+    if len(values) == 1:
+        return values[0]
+    half = 1 << (len(values) - 1).bit_length() - 1
+    is_low = ir.equal(number // half % 2, 0)
+    return ir.op("select", is_low, selected(values[:half], number), selected(values[half:], number))
+
+
 def warp_index(ctx: Context) -> tuple[Var, Stmt]:
     """The warp's number, by way of a shuffle, after which ptxas keeps what follows from it in uniform registers."""
     warp = ctx.facts.counter("warp", ctx.threads // WARP)

@@ -108,6 +108,7 @@ class Results:
     grid: list[Expr] = field(default_factory=list)  # as launched
     block_ids: list[Var] = field(default_factory=list)  # blockIdx
     scalars: dict[Expr, Var] = field(default_factory=dict)  # the parameter for each value that the host computes
+    inverses: dict[Expr, Var] = field(default_factory=dict)  # likewise, for the words of its divisors' inverses
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -149,7 +150,7 @@ class Context(Results, ThreadGroup, KernelConfig):  # type: ignore[misc]
 
     @property
     def roles(self) -> list[ir.WarpRole]:
-        return [stmt for stmt in self.whole if isinstance(stmt, ir.WarpRole)]
+        return [stmt for stmt in self.whole if type(stmt) is ir.WarpRole]
 
     @property
     def foreign(self) -> frozenset[Buffer]:

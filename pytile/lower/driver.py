@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from pytile import ir
 from pytile.core import dtypes
 from pytile.core.options import Options, Variant
-from pytile.core.thread_map import ThreadMap
 from pytile.ir import Body, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import Facts, is_index, negate
@@ -24,12 +23,11 @@ from pytile.lower.host.facts import established, facts_in
 from pytile.lower.host.launch import make_launch, snapshot_host_scalars
 from pytile.lower.passes import TILE_IR, Step
 from pytile.lower.prepare.long_rows import MOST_BLOCKS, register_room, split_long_rows
-from pytile.lower.prepare.second_warpgroup import why_two_warpgroups
-from pytile.lower.prepare.thread_count import clamp_threads, raise_threads
+from pytile.lower.prepare.thread_count import choose_threads
 from pytile.lower.sync.shared_alloc import OutOfSharedMemory
 from pytile.lower.values import fit_values, fuse_values
 from pytile.lower.widening.widen import size_ranges
-from pytile.target import WARP, WARPGROUP, Target
+from pytile.target import WARP, Target
 
 _MAX_RETRIED_STAGES = 16  # each retry lowers the kernel again, with one stage less
 _LEAST_STAGING, _SMALL_STAGING = 128, 4096  # bytes. A pipeline stage is given up before the second is undercut
@@ -110,21 +108,8 @@ class Lowering:
         snapshots, kernel = snapshot_host_scalars(stmt)
         self.host_names += visit.definitions(snapshots)
         kernel = fuse_values(kernel, self.target, register_room(kernel), self.variant.aliased)
-        smaller = clamp_threads(kernel, self.facts, self.target, self.options)
-        if smaller is not kernel and not _counts_threads(kernel):
-            text = f"runs on {smaller.threads[0]} of the {math.prod(kernel.threads)} threads: its tiles need no more"
-            self.remarks.append(ir.Remark("fewer-threads", kernel.loc, text))
-            kernel = smaller
-        elif self.options.extra_threads and (larger := raise_threads(kernel, facts)) is not kernel:
-            if not _counts_threads(kernel):
-                text = f"runs on {larger.threads[0]} threads: its tiles are large, and its grid leaves the GPU room"
-                self.remarks.append(ir.Remark("more-threads", kernel.loc, text))
-                kernel = larger
-        may_grow = self.target.has_wgmma and self.options.wgmma and self.options.tensor_cores
-        reason = why_two_warpgroups(kernel, facts) if may_grow and self.options.extra_threads else None
-        if reason and not _counts_threads(kernel):
-            self.remarks.append(ir.Remark("more-threads", kernel.loc, f"runs on two warpgroups: {reason}"))
-            kernel = replace(kernel, threads=(2 * WARPGROUP, 1, 1))
+        kernel, remarks = choose_threads(kernel, facts, self.target, self.options)
+        self.remarks += remarks
         return tuple(snapshots), kernel
 
     def spread(self, kernel: ir.Kernel) -> ir.Kernel:
@@ -204,7 +189,8 @@ def run_passes(steps: Sequence[Step], config: KernelConfig, block: ThreadGroup) 
             dump.dump(config, contract.name, body, {name: results[name] for name in step.owns})
         if verifying:
             ids = () if "indices" in step.sees else kernel.thread_ids
-            scope = (*config.outer, block.thread, *ids, *results["block_ids"], *results["scalars"].values())
+            passed = results["scalars"] | results["inverses"]
+            scope = (*config.outer, block.thread, *ids, *results["block_ids"], *passed.values())
             verify(body, scope, contract.name, step.legal)
     return body, Context(config, block, body, results, "")
 
@@ -247,14 +233,6 @@ def _facts_of_sizes(program: ir.Program, variant: Variant) -> Facts:
     for size, bounds in size_ranges(program, variant.wide).items():
         facts.declare(size, *bounds)
     return facts
-
-
-def _counts_threads(kernel: ir.Kernel) -> bool:
-    """Whether a kernel has a layout or an occupancy that is meant for the threads that it names."""
-    pinned = (
-        s.buffer.layout if isinstance(s, ir.Allocate) else getattr(s, "layout", None) for s in visit.walk(kernel.body)
-    )
-    return bool(kernel.hints.min_blocks_per_sm) or any(isinstance(layout, ThreadMap) for layout in pinned)
 
 
 def _needs_whole_warps(stmt: Stmt) -> bool:

@@ -193,6 +193,8 @@ def _local_array(d):
     with d.nested(f"for {lane.text} in {d.pick('T.vectorized', 'T.serial', 'T.unroll')}({n})") as scope:
         scope.indices += [lane] * 3
         d.emit(f"{local.at([lane.text])} = {value_for(d, local, 1)}")
+    if d.chance(50):
+        d.emit(f"{element(d, local)} = {value_for(d, local, 1)}")
     name = d.name("v")
     d.emit(f"{name} = {element(d, local)}")
     d.scope.values.append(Value(name, dtype, local.limit, d.scope.personal))

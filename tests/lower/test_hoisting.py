@@ -21,7 +21,49 @@ def test_a_division_is_made_once_before_its_loop(backend, strips):
     want = x[np.arange(4) // strips if strips else [0] * 4] + np.arange(2048) // (strips + 1)
     assert_array_equal(call(kernel, x, strips, poison(4, 2048, dtype="int32")), want)
     before, loop = kernel.get_kernel_source().split("for (", 1)
-    assert "floordiv<int>(block, n)" in before and "(block, n)" not in loop
+    assert "floordiv_by<int>(block, n," in before and "(block, n" not in loop
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_a_division_by_a_scalar_multiplies_by_its_inverse(backend, dtype):
+    limits = np.iinfo(dtype)
+    centres = limits.min, -(2**31), -641, 0, 7, 2**16, 2**30, 2**31, 2**32, limits.max
+    values = sorted({centre + step for centre in centres for step in (-2, -1, 0, 1)})
+    values = [value for value in values if limits.min <= value <= limits.max]
+
+    @T.prim_func
+    def main(x: T.Tensor((len(values),), dtype), n: getattr(T, dtype), y: T.Tensor((4, len(values)), dtype)):
+        with T.Kernel(1, threads=64):
+            positive = T.max(n, 1)
+            for i in T.Parallel(len(values)):
+                y[0, i], y[1, i] = x[i] // n, x[i] % n
+                y[2, i], y[3, i] = T.max(x[i], 0) // positive, T.truncmod(T.max(x[i], 0), positive)
+
+    kernel, x = pytile.compile(main, out_idx=2), np.array(values, dtype)
+    for n in values:
+        with np.errstate(all="ignore"):
+            want = *np.divmod(x, x.dtype.type(n)), *np.divmod(np.maximum(x, 0), x.dtype.type(max(n, 1)))
+        assert_array_equal(kernel(x, n), want, str(n))
+    assert kernel.get_kernel_source().count("_by<") == 4
+
+
+@pytest.mark.parametrize("size", [2, 6])
+def test_a_small_local_array_stays_in_registers_under_run_time_indices(backend, size):
+    @T.prim_func
+    def main(x: T.Tensor((32, size), "int32"), y: T.Tensor((32, size + 1), "int32")):
+        with T.Kernel(1, threads=32):
+            t, own = T.get_thread_binding(), T.alloc_local(size, "int32")
+            for k in T.unroll(size):
+                own[k] = x[t, k]
+            own[t % size] += 100
+            y[t, size] = own[t // 3 % size]
+            for k in range(size):
+                y[t, k] = own[k]
+
+    kernel, x, t = pytile.compile(main, out_idx=1), ints(32, size, dtype="int32"), np.arange(32)
+    want = x + 100 * (t[:, None] % size == np.arange(size))
+    assert_array_equal(kernel(x), np.c_[want, want[t, t // 3 % size]])
+    assert ".local" not in kernel.get_ptx()
 
 
 def test_loads_under_nested_guards_keep_their_values(backend):

@@ -13,13 +13,15 @@ from dataclasses import replace
 
 from pytile import ir
 from pytile.errors import CompileError
-from pytile.ir import Body, Buffer, Expr, Var
+from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.lower.analysis.tensors import unchanging
 from pytile.lower.context import Context
 from pytile.lower.host.print_buffer import make_print_buffer
 from pytile.lower.passes import lowering_pass
 from pytile.target import MAX_HOISTED, MAX_PARAMETER_BYTES, TENSOR_MAP_BYTES
+
+_LARGEST = 24  # nodes of a value that takes the place of its name
 
 
 def snapshot_host_scalars(kernel: ir.Kernel) -> tuple[Body, ir.Kernel]:
@@ -54,7 +56,21 @@ def pass_host_values(body: Body, ctx: Context) -> Body:
             return scalars[expr]
         return visit.map_children(expr, hoist)
 
-    return visit.map_exprs(body, hoist)
+    return visit.map_exprs(_without_host_bindings(body, on_device, {}), hoist)
+
+
+def _without_host_bindings(body: Body, on_device: set[Var], values: dict[Var, Expr]) -> Iterator[Stmt]:
+    """A name for a host value would hide that what follows from it is one too. `values` are those of the names."""
+    values = dict(values)
+    for stmt in body:
+        if values:
+            stmt = visit.map_operands(stmt, lambda expr: visit.substitute(expr, values))
+            for var in visit.defined(stmt):  # which a copy of the statement may have bound
+                values.pop(var, None)
+        if type(stmt) is ir.Let and _is_invariant(stmt.value, on_device) and len(visit.nodes(stmt.value)) <= _LARGEST:
+            values[stmt.var] = stmt.value
+        else:
+            yield visit.map_bodies(stmt, _without_host_bindings, on_device, values)
 
 
 def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.Launch:
@@ -64,7 +80,7 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
     restrict = frozenset(tensors[tensor] for tensor in unchanging(body, ctx) & tensors.keys())
     arguments = [ir.Argument(flat, tensor) for tensor, flat in tensors.items()]
     arguments += [ir.Argument(each, each.tensor) for each in dict.fromkeys(maps)]
-    arguments += [ir.Argument(var, value) for value, var in ctx.scalars.items()]
+    arguments += [ir.Argument(var, value) for value, var in (ctx.scalars | ctx.inverses).items()]
     rank: dict[object, int] = {param: n for n, param in enumerate(dict.fromkeys((*program.params, *program.tensors)))}
     arguments.sort(key=lambda argument: rank.get(argument.value, len(rank)))
     arguments.sort(key=lambda argument: not isinstance(argument[0], ir.TensorMap))  # or each would need padding
@@ -89,7 +105,7 @@ def make_launch(body: Body, name: str, program: ir.Program, ctx: Context) -> ir.
 
 
 def _is_invariant(expr: Expr, on_device: set[Var]) -> bool:
-    if not isinstance(expr, ir.Op) or expr.loaded or not on_device.isdisjoint(expr.variables):
+    if not isinstance(expr, (ir.Op, Var)) or expr.loaded or not on_device.isdisjoint(expr.variables):
         return False
     return expr.dtype.is_integer and not any(node.dtype.is_float for node in visit.nodes(expr))
 

@@ -19,7 +19,7 @@ from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 
 
-@lowering_pass(requires="simplified", provides="assertion_places", on=ir.Assert)
+@lowering_pass(requires="picks", provides="assertion_places", on=ir.Assert)
 def locate_assertions(body: Body, ctx: Context) -> Body:
     """Make each assertion name its thread and its block, as the user's code knows them."""
 

@@ -60,7 +60,7 @@ class Routing:
             choices = [
                 ir.Load(expr.buffer, self.element(held, digits)) for digits in _choices(held, route, route.steady)
             ]
-            return _selected(choices, _choice(held, route, visit.children(new)))
+            return build.selected(choices, _choice(held, route, visit.children(new)))
         if expr not in self.moved:
             self.moved[expr] = self.shuffled(expr, route)
         return self.moved[expr]
@@ -120,7 +120,7 @@ class Routing:
                 operands = ir.const(-1, dtypes.uint32), ir.Load(ctx.flat(source), (number,)), lane, ir.const(WARP)
                 values.append(Var("moved", source.dtype))
                 yield ir.Call("shuffle", operands, values[-1], loc=loc)
-            yield ir.Store(ctx.flat(moved), (slot,), _selected(values, _choice(held, route, element)), loc=loc)
+            yield ir.Store(ctx.flat(moved), (slot,), build.selected(values, _choice(held, route, element)), loc=loc)
 
         fetches = build.repeat(ctx, "slot", laid.slot_count, fetch, "unrolled")
         self.before += ir.Allocate(moved, loc=loc), ir.ThreadCode(fetches, loc=loc)
@@ -144,12 +144,3 @@ def _choice(held: Layout, route: Route, indices: Sequence[Expr]) -> Expr:
     """The number of the one in which it does."""
     digits = held.slot_digits(indices)
     return ir.as_index(joined([digits[p] for p in route.chosen], [held.slots[p].extent for p in route.chosen]))
-
-
-def _selected(values: Sequence[Expr], number: Expr) -> Expr:
-    """A tree of selects, with one test for each bit of the number."""
-    if len(values) == 1:
-        return values[0]
-    half = 1 << (len(values) - 1).bit_length() - 1
-    is_low = ir.equal(number // half % 2, 0)
-    return ir.op("select", is_low, _selected(values[:half], number), _selected(values[half:], number))

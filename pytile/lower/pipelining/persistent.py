@@ -17,7 +17,6 @@ a cluster, and each fetches half of that operand for both.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -30,8 +29,8 @@ from pytile.irtools.dependence import deciders
 from pytile.irtools.grids import SM_COUNT, in_panels
 from pytile.lower import build
 from pytile.lower.analysis.blocks import are_independent
-from pytile.lower.analysis.uniformity import uniformity
 from pytile.lower.analysis.shapes import most_blocks
+from pytile.lower.analysis.uniformity import uniformity
 from pytile.lower.context import Context
 from pytile.lower.instructions import tma, wgmma
 from pytile.lower.passes import lowering_pass

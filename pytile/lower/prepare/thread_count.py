@@ -15,11 +15,13 @@ from dataclasses import replace
 
 from pytile import ir
 from pytile.core.options import Options
+from pytile.core.thread_map import ThreadMap
 from pytile.ir import Stmt
 from pytile.irtools import visit
 from pytile.irtools.arith import Facts
 from pytile.lower.analysis.coalesce import floor_power_of_two
 from pytile.lower.analysis.shapes import blocks_on_an_sm, most_blocks
+from pytile.lower.prepare.second_warpgroup import why_two_warpgroups
 from pytile.target import REGISTER_FILE, WARP, WARPGROUP, Target
 
 _LARGE = 256  # threads. Smaller blocks keep a thread for each point
@@ -29,7 +31,37 @@ _RESIDENT_THREADS = 2048
 _SHARING_AN_SM = 1024  # threads, which leaves each 64 registers; half as many if they hold fragments
 
 
-def clamp_threads(kernel: ir.Kernel, facts: Facts, target: Target, options: Options) -> ir.Kernel:
+def choose_threads(
+    kernel: ir.Kernel, facts: Facts, target: Target, options: Options
+) -> tuple[ir.Kernel, list[ir.Remark]]:
+    """The kernel with the threads that it is to run on, and the reasons if those are others."""
+    remarks: list[ir.Remark] = []
+    if _counts_threads(kernel):
+        return kernel, remarks
+    if (smaller := _clamped(kernel, facts, target, options)) is not kernel:
+        text = f"runs on {smaller.threads[0]} of the {math.prod(kernel.threads)} threads: its tiles need no more"
+        remarks.append(ir.Remark("fewer-threads", kernel.loc, text))
+        kernel = smaller
+    elif options.extra_threads and (larger := _raised(kernel, facts)) is not kernel:
+        text = f"runs on {larger.threads[0]} threads: its tiles are large, and its grid leaves the GPU room"
+        remarks.append(ir.Remark("more-threads", kernel.loc, text))
+        kernel = larger
+    may_grow = target.has_wgmma and options.wgmma and options.tensor_cores and options.extra_threads
+    if may_grow and (reason := why_two_warpgroups(kernel, facts)):
+        remarks.append(ir.Remark("more-threads", kernel.loc, f"runs on two warpgroups: {reason}"))
+        kernel = replace(kernel, threads=(2 * WARPGROUP, 1, 1))
+    return kernel, remarks
+
+
+def _counts_threads(kernel: ir.Kernel) -> bool:
+    """Whether a kernel has a layout or an occupancy that is meant for the threads that it names."""
+    pinned = (
+        s.buffer.layout if isinstance(s, ir.Allocate) else getattr(s, "layout", None) for s in visit.walk(kernel.body)
+    )
+    return bool(kernel.hints.min_blocks_per_sm) or any(isinstance(layout, ThreadMap) for layout in pinned)
+
+
+def _clamped(kernel: ir.Kernel, facts: Facts, target: Target, options: Options) -> ir.Kernel:
     asked = math.prod(kernel.threads)
     if asked <= WARP or not options.vectorize or not _is_blind(kernel):
         return kernel
@@ -48,7 +80,7 @@ def clamp_threads(kernel: ir.Kernel, facts: Facts, target: Target, options: Opti
     return replace(kernel, threads=(threads, 1, 1)) if threads < asked else kernel
 
 
-def raise_threads(kernel: ir.Kernel, facts: Facts) -> ir.Kernel:
+def _raised(kernel: ir.Kernel, facts: Facts) -> ir.Kernel:
     asked, blocks = math.prod(kernel.threads), blocks_on_an_sm(kernel, facts)
     if 2 * asked * blocks > _SHARING_AN_SM or asked % WARP or kernel.cooperative or not _is_blind(kernel):
         return kernel
