@@ -38,6 +38,7 @@ GROUPS = (
     "dropout",
     "sweep",
     "values",
+    "shapes",
 )
 
 

@@ -76,11 +76,11 @@ class JITKernel:
         self._by_shapes: dict[tile_sizes.Shapes, JITKernel | None] = {}
         self._entries: list[Callable[..., Any]] = []
         self._entry_keys: set[object] = set()
+        self._shared: JITKernel | None = None  # reads some sizes at launch, and runs the calls that this one accepts
+        self._notes: tuple[ir.Remark, ...] = ()  # on those sizes
         dynamo.tell_torch()
         if not lazy:
-            code = self._usual()
-            if target is not None:
-                code.binary()
+            self._lower()
 
     @dynamo.opaque
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
@@ -111,7 +111,7 @@ class JITKernel:
         """In a notebook: the signature, each launch's cost, the remarks, the layouts and the CUDA."""
         from pytile.display import sections
 
-        return sections.page(self._usual(), self._program, self.config, self.latency)
+        return sections.page(self._usual(), (self._shared or self)._program, self.config, self.latency, self._notes)
 
     def get_kernel_source(self) -> str:
         """The generated CUDA, with a `#line` wherever the Python line changes."""
@@ -125,14 +125,14 @@ class JITKernel:
     @entry_point
     def explain(self) -> str:
         """Print and return each launch's size and cost, and the compiler's choices line by line."""
-        text = explain.explain(self._usual(), self._program)
+        text = explain.explain(self._usual(), (self._shared or self)._program, self._notes)
         print(text)
         return text
 
     @property
     def remarks(self) -> tuple[ir.Remark, ...]:
         """The choices that `explain` prints, each with a `loc`, a `text`, and whether it is a `fallback`."""
-        return self._usual().remarks
+        return *self._notes, *self._usual().remarks
 
     @entry_point
     def resources(self) -> dict[str, Resources]:
@@ -142,6 +142,14 @@ class JITKernel:
     def get_profiler(self, tensor_supply_type: TensorSupplyType = TensorSupplyType.Auto) -> Profiler:
         """An object that times this kernel, and checks it against a reference, on random inputs."""
         return Profiler(self, tensor_supply_type)
+
+    def _lower(self) -> None:
+        code = self._usual()
+        if self._target is not None:
+            code.binary()
+
+    def _survey(self, target: Target, checks: bool = True) -> tuple[lower.Sized, ...]:
+        return lower.survey(self._signature(self._always_wide).program, target, self._options, checks)
 
     def _accepts(self, args: Sequence[object]) -> bool:
         """Whether the tensors have the declared types, shapes and strides. A bad scalar is an error even here."""
@@ -197,11 +205,12 @@ class JITKernel:
 
     def _prepare_as(self, signature: Signature, args: Sequence[object]) -> _Prepared:
         call = _bind(signature, args)
+        if self._shared:
+            return self._shared._prepare(args)
         if self._sized_tiles:
             return self._with_room(call.scalars)._prepare(args)
         checks.enforce(signature, checks.of_memory(signature, call))
-        backend = backends.able_to_run(signature.program, backends.choose(call.device))
-        target = self._target or backend.target
+        backend, target = self._place(signature, call)
         code = self._specialise(target, Variant(wide=signature.wide))
         shapes = code.plan(call.scalars)
         checks.enforce(signature, checks.of_allocations(signature, shapes))
@@ -209,6 +218,10 @@ class JITKernel:
         if backend.runs_cuda:
             code = self._specialise(target, checks.variant(signature, call, emulated=backend.device is None))
         return signature, call, backend, code
+
+    def _place(self, signature: Signature, call: Call) -> tuple[backends.Backend, Target]:
+        backend = backends.able_to_run(signature.program, backends.choose(call.device))
+        return backend, self._target or backend.target
 
     def _run(self, signature: Signature, call: Call, backend: backends.Backend, code: Specialisation) -> Any:
         backends.run(signature, call, backend, code)
@@ -245,6 +258,8 @@ class JITKernel:
                 self._entries.append(fastpath.entry(signature, call, *parts, always_wide=self._always_wide))
 
     def _usual(self) -> Specialisation:
+        if self._shared:
+            return self._shared._usual()
         if self._sized_tiles:
             return self._with_room({})._usual()
         lowered = functools.partial(self._specialise, variant=Variant(wide=self._always_wide))

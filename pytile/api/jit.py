@@ -14,6 +14,7 @@ from pytile import backends, ir
 from pytile import target as targets
 from pytile.api import dependencies, pickling
 from pytile.api.compiled import JITKernel
+from pytile.api.launch_sizes import Geometry, History
 from pytile.api.pass_configs import options_from
 from pytile.core.options import Options
 from pytile.errors import ArgumentError, CompileError, Error
@@ -26,10 +27,10 @@ from pytile.support.tracebacks import entry_point
 from pytile.target import Target
 
 _ADVICE = (
-    "Each new shape or static argument compiles it again: "
-    "declare sizes with T.dynamic, and annotate scalars with a dtype such as T.int32"
+    "Each new static argument compiles it again, and so does each new size that it needs constant, which explain() "
+    "shows: declare sizes with T.dynamic, and annotate scalars with a dtype such as T.int32"
 )
-_REMEMBERED_CALLS = 4096  # distinct shapes per function; T.dynamic kernels may meet any number
+_REMEMBERED_CALLS = 4096  # distinct shapes per function; one that reads sizes at launch may meet any number
 _ARRAY = object()  # stands for any array among the static arguments
 
 OutIdx = int | Sequence[int] | None
@@ -132,6 +133,7 @@ class JITFunction(pickling.NeverCopied):
         self._lock = threading.RLock()
         self._by_statics: dict[Hashable, list[_Match]] = {}
         self._by_call: dict[Hashable, _Match] = {}
+        self._histories: dict[Hashable, History] = {}
         self._compilations = dependencies.Tally(front.name, _ADVICE)
         self._latest: _Match | None = None
         self._is_revised = False
@@ -214,6 +216,8 @@ class JITFunction(pickling.NeverCopied):
                 match = self._find_or_compile(arguments, sizes)
             if len(self._by_call) >= _REMEMBERED_CALLS:
                 self._by_call.clear()
+                slots = self._by_statics.items()
+                self._by_statics = {slot: some for slot, some in slots if not all(m.kernel._shared for m in some)}
             self._by_call[key] = match
             return match
 
@@ -224,7 +228,9 @@ class JITFunction(pickling.NeverCopied):
     def _find_or_compile(self, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
         static = {name: self._static_key(name, arguments.get(name, _ARRAY)) for _, name in self._keyed}
         device = None if self._front.is_factory else arrays.device_among(arguments)
-        slot = tuple(static.values()), self._target or backends.choose(device).target
+        target = self._target or backends.choose(device).target
+        geometry = Geometry.of({name: _spec(arguments[name], name) for name in self._untyped(arguments, static)})
+        slot = tuple(static.values()), target, geometry
         stand_ins = {**dict.fromkeys(self._front.scalar_parameters, 0), **arguments}
         is_call = not sizes and len(stand_ins) == len(self._names)
         any_fits = self._front.is_factory or not is_call
@@ -251,14 +257,28 @@ class JITFunction(pickling.NeverCopied):
                 match.reads.renew(reads)
                 return match
 
-        kernel = JITKernel(program, returns, self._target, self._options, device=device, lazy=self._is_lazy)
+        kernel, is_compiled = JITKernel(program, returns, self._target, self._options, device=device, lazy=True), True
+        if geometry.numbers and kernel._options.launch_sizes and not self._is_lazy:
+            history = self._histories.setdefault((*slot[:2], geometry.kinds), History(geometry, target))
+            is_compiled = history.serve(
+                kernel, geometry, reads, lambda specs: self._trace(arguments, sizes, static, specs)[0]
+            )
+        elif not self._is_lazy:
+            kernel._lower()
         shortcut = functools.partial(self._print_shortcut, kernel, positions, examples, static, reads)
         self._latest = match = _Match(kernel, positions, self._dispatcher(shortcut), reads, shortcut)
         outdated = [old for old, change in fitting if change and is_call]
         matches[:] = [*(old for old in matches if old not in outdated), match]
-        self._compilations.add(next((change for _, change in fitting if change), ""))
+        if is_compiled:
+            self._compilations.add(next((change for _, change in fitting if change), ""))
         self._is_revised |= any(change for _, change in fitting)
         return match
+
+    def _untyped(self, arguments: dict[str, object], static: dict[str, Any]) -> list[str]:
+        """The parameters that take the shapes of their arrays."""
+        front = self._front
+        names = (name for name, key in static.items() if key is _ARRAY and name in arguments)
+        return [name for name in names if name not in front.typed_parameters and name not in front.pointer_parameters]
 
     def _call_factory(self, arguments: dict[str, Any]) -> _Traced:
         bound = self._front.signature.bind_partial()
@@ -269,14 +289,20 @@ class JITFunction(pickling.NeverCopied):
             raise CompileError(f"{self._front.name} must return a @T.prim_func, not {type(program).__name__}")
         return *_finished(program, self._out_idx), ()
 
-    def _trace(self, arguments: dict[str, object], sizes: dict[str, int], static: dict[str, Any]) -> _Traced:
+    def _trace(
+        self,
+        arguments: dict[str, object],
+        sizes: dict[str, int],
+        static: dict[str, Any],
+        specs: Mapping[str, TensorSpec] | None = None,
+    ) -> _Traced:
+        """`specs` stand in for some of the arrays."""
         traced = dict(arguments)
         for name, value in arguments.items():
             if name in self._front.pointer_parameters and isinstance(value, numbers.Integral):
                 traced[name] = None  # an address says nothing of the type
             elif static.get(name) is _ARRAY:
-                array = arrays.describe(value, name)
-                traced[name] = TensorSpec(array.shape, array.dtype, array.strides)
+                traced[name] = specs[name] if specs and name in specs else _spec(value, name)
         program, returns = self._front.trace(traced, sizes)
         return program, returns, tuple(self._names.index(param.name) for param in program.params)
 
@@ -313,6 +339,11 @@ class JITFunction(pickling.NeverCopied):
 
 def _decorated(function: object, out_idx: OutIdx, target: Target | None, options: Options) -> JITFunction:
     return JITFunction(KernelFunction(function), out_idx, target, options)
+
+
+def _spec(value: object, name: str) -> TensorSpec:
+    array = arrays.describe(value, name)
+    return TensorSpec(array.shape, array.dtype, array.strides)
 
 
 def _call_key(value: object, name: str) -> Hashable:

@@ -95,7 +95,7 @@ class DType(str):
 
     def wrap(self, value: int) -> int:
         """`value` reduced to this integer type's range."""
-        return (value - self.min) % (1 << self.bits) + self.min
+        return +value if self.min <= value <= self.max else (value - self.min) % (1 << self.bits) + self.min
 
 
 def _define(name: str, kind: Kind, storage: Any, c_name: str, bits: int = 0) -> DType:

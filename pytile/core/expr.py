@@ -310,8 +310,8 @@ def all_of(*conditions: Expr) -> Expr:
 
 
 def static(value: Expr) -> int | None:
-    """The value of an integer constant; None for anything else."""
-    return int(value.value) if type(value) is Const and not value.dtype.is_float else None
+    """The value of an integer constant; None for anything else. Unlike `int`, `+` leaves a tracked size its formula."""
+    return +value.value if type(value) is Const and not value.dtype.is_float else None  # type: ignore[return-value]
 
 
 # ---------------------------------------------------------------------------------- memory

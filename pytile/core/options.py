@@ -51,6 +51,7 @@ class Options:
     longest_first: bool = True
     tma_reduce: bool = True
     small_tiles: bool = True
+    launch_sizes: bool = True
 
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
 

@@ -23,8 +23,8 @@ class Explanation(str):
         """Show nothing."""
 
 
-def explain(code: Specialisation, program: ir.Program) -> Explanation:
-    """`program` is what `code` was lowered from. It has the grids as the user wrote them."""
+def explain(code: Specialisation, program: ir.Program, notes: Iterable[ir.Remark] = ()) -> Explanation:
+    """`program` is what `code` was lowered from. It has the grids as the user wrote them. `notes` are more remarks."""
     lines = [f"{code.program.name} for {code.target.arch}{', with 64-bit indices' if code.variant.wide else ''}"]
     used, missing = resources(code)
     for kernel, launch in launches(code, program):
@@ -37,7 +37,7 @@ def explain(code: Specialisation, program: ir.Program) -> Explanation:
             f"  shared memory  {function.shared_bytes} bytes",
             *(_costs(used[function.name]) if used else [f"  registers      unknown: {missing}"]),
         ]
-    for remarks in by_line(code.remarks):
+    for remarks in by_line((*notes, *code.remarks)):
         loc = remarks[0].loc
         lines += ["", f"{place(loc)}: {loc.text.strip()}" if loc else "in general:"]
         lines += dict.fromkeys(f"  {'fallback: ' if remark.fallback else ''}{remark.text}" for remark in remarks)

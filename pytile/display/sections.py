@@ -21,10 +21,16 @@ _LONGEST_TEXT = 400
 _TIED_COMMA = ",\N{NO-BREAK SPACE}"
 
 
-def page(code: Specialisation, program: ir.Program, config: Mapping[str, object] | None, latency: float | None) -> str:
-    """`program` is what `code` was lowered from. `config` and `latency` are the autotuner's."""
+def page(
+    code: Specialisation,
+    program: ir.Program,
+    config: Mapping[str, object] | None,
+    latency: float | None,
+    notes: tuple[ir.Remark, ...] = (),
+) -> str:
+    """`program` is what `code` was lowered from. `config` and `latency` are the autotuner's; `notes` are remarks."""
     parts = [_head(code, program), "" if config is None else _tuning(config, latency)]
-    parts += [*_launches(code, program), _remarks(code), _layouts(code), _source(code, program)]
+    parts += [*_launches(code, program), _remarks((*notes, *code.remarks)), _layouts(code), _source(code, program)]
     # The last two classes keep MathJax away from dollar signs.
     return f'<div class="pytile tex2jax_ignore mathjax_ignore"><style>{STYLE}</style>{"".join(parts)}</div>'
 
@@ -109,9 +115,9 @@ def _costs(used: Resources) -> Iterable[tuple[str, str, bool]]:
         yield "stack", _bytes(used.stack_bytes), False
 
 
-def _remarks(code: Specialisation) -> str:
-    fallbacks = sum(remark.fallback for remark in dict.fromkeys(code.remarks))
-    kept = sorted(dict.fromkeys(code.remarks), key=lambda remark: not remark.fallback)
+def _remarks(given: tuple[ir.Remark, ...]) -> str:
+    fallbacks = sum(remark.fallback for remark in dict.fromkeys(given))
+    kept = sorted(dict.fromkeys(given), key=lambda remark: not remark.fallback)
     rows = []
     for remarks in explain.by_line(kept[:MAX_REMARKS]):
         loc = remarks[0].loc

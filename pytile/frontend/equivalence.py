@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from pytile import ir
@@ -10,8 +11,13 @@ from pytile.errors import Loc
 from pytile.support import objects
 
 
-def same_program(first: ir.Program, second: ir.Program) -> bool:
-    """Whether they are equal, once each variable and buffer of one is paired with one of the other."""
+def same_program(
+    first: ir.Program, second: ir.Program, stands_for: Callable[[ir.Expr, ir.Const], bool] | None = None
+) -> bool:
+    """Whether they are equal, once each variable and buffer of one is paired with one of the other.
+
+    `stands_for` says whether an expression of the first may be taken for a constant of the second.
+    """
     forwards: dict[int, object] = {}
     backwards: dict[int, object] = {}
     compared: set[tuple[int, int]] = set()  # an expression is a graph, and may be far larger as a tree
@@ -20,6 +26,14 @@ def same_program(first: ir.Program, second: ir.Program) -> bool:
         a, b = pending.pop()
         kind = type(a)
         if kind is not type(b):
+            if (
+                stands_for
+                and type(b) is ir.Const
+                and isinstance(a, ir.Expr)
+                and a.dtype is b.dtype
+                and stands_for(a, b)
+            ):
+                continue
             return False
         if kind is ir.Var or kind is ir.Buffer:
             if forwards.setdefault(id(a), b) is not b or backwards.setdefault(id(b), a) is not a:
@@ -41,4 +55,4 @@ def same_program(first: ir.Program, second: ir.Program) -> bool:
 def _fields(kind: type) -> tuple[str, ...]:
     """Those to compare; none where `==` says it all."""
     is_node = dataclasses.is_dataclass(kind) and kind not in (ir.Const, Loc)
-    return tuple(field.name for field in dataclasses.fields(kind)) if is_node else ()
+    return tuple(field.name for field in dataclasses.fields(kind) if field.init) if is_node else ()

@@ -11,6 +11,7 @@ from typing import Any
 from pytile import ir
 from pytile.core.dtypes import DType
 from pytile.errors import FailedCheck
+from pytile.frontend import tracked
 from pytile.frontend.arithmetic import apply, truth
 from pytile.frontend.bindings import Unusable, assign, assign_nonlocal, bind, read, reference, target, update
 from pytile.frontend.branches import Branch, both, call_lazily, choose, compare, either, negate
@@ -62,13 +63,13 @@ def _any_symbolic(things: Iterable[object]) -> bool:
 
 def _range(*bounds: Any) -> Any:
     is_known = all(not isinstance(bound, Scalar) or isinstance(bound.value().expr, ir.Const) for bound in bounds)
-    return range(*bounds) if is_known or len(bounds) > 3 else Range.of(*bounds)
+    return tracked.range_of(*bounds) if is_known or len(bounds) > 3 else Range.of(*bounds)
 
 
 def _extremum(name: str, *things: Any, **options: Any) -> Any:
     items = list(things[0] if len(things) == 1 else things)
     if "key" in options or not _any_symbolic(items):
-        return getattr(builtins, name)(items, **options)
+        return tracked.extremum(name, items, **options)
     return reduce(partial(extremum, name), items)
 
 
@@ -99,6 +100,7 @@ BUILTINS: dict[str, Callable[..., Any]] = {
     "bool": _conversion(bool, truth),
     "int": _conversion(int, to_int),
     "float": _conversion(float, to_float),
+    "print": lambda *things, **options: None if tracked.is_running() else print(*things, **options),  # it has run once
     "len": lambda sized: sized.__len__() if isinstance(sized, View) else len(sized),
 }
 

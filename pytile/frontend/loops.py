@@ -11,6 +11,7 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.thread_map import ThreadMap
 from pytile.errors import CompileError
+from pytile.frontend import tracked
 from pytile.frontend.bindings import Carried, Unusable
 from pytile.frontend.blocks import Block, ForKind, nest
 from pytile.frontend.branches import condition_expr, negate
@@ -365,7 +366,7 @@ class While(Loop):
 
 def for_loop(over: Any, names: Sequence[str]) -> Loop:
     if isinstance(over, range):
-        over = Range.of(over.start, over.stop, over.step)
+        over = Range.of(*tracked.bounds_of(over))
     if isinstance(over, Range):
         return Serial(over, names)
     if isinstance(over, Grid):

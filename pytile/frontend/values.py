@@ -17,6 +17,7 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.errors import CompileError, FailedCheck
+from pytile.frontend import tracked
 from pytile.frontend.blocks import Block
 from pytile.frontend.builder import Mark, active, current
 from pytile.frontend.elementwise import elementwise
@@ -330,7 +331,7 @@ def operand(thing: object, what: str = "an operand") -> Operand:
     if isinstance(thing, (bool, np.bool_)):
         return bool(thing)
     if isinstance(thing, (int, np.integer)):
-        return int(thing)
+        return thing if tracked.is_tracked(thing) else int(thing)  # type: ignore[return-value]
     if isinstance(thing, (float, np.floating)):
         return float(thing)
     raise CompileError(f"{what} must be a scalar, not {describe(thing)}")
@@ -387,6 +388,7 @@ def static_int(thing: object, what: str, least: int | None = None) -> int:
     number = ir.static(thing.expr) if isinstance(thing, Value) else thing
     if isinstance(number, bool) or not isinstance(number, (int, np.integer)):
         raise CompileError(f"{what} must be a constant integer, not {describe(thing)}")
+    tracked.needed(f"takes it as {what}", number)
     if least is not None and number < least:
         raise FailedCheck(f"{what} must be at least {least}, not {number}")
     return int(number)
@@ -400,6 +402,8 @@ def cast(thing: object, dtype: DType, what: str = "the value to convert") -> Val
     """A conversion, such as a store makes."""
     scalar = operand(thing, what)
     if not isinstance(scalar, Value):
+        if type(scalar) is tracked.Size and not is_index(dtype):
+            tracked.needed(f"converts it to {dtype}", scalar)
         return Value(ir.const(scalar, dtype))
     if (weak := scalar.weak) is not None:
         scalar = weakly(scalar, None)

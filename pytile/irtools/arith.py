@@ -320,7 +320,7 @@ class Facts:
     def linear(self, expr: Expr) -> Linear:
         """The form of an int32 or int64 expression."""
         if type(expr) is Const:
-            return Linear({}, int(expr.value))
+            return Linear({}, +expr.value)  # type: ignore[arg-type]
         if (form := self._forms.get(expr)) is None:
             if (facts := self._deciding(expr)) is not self:
                 form = facts.linear(expr)

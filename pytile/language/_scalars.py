@@ -16,7 +16,7 @@ from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.core.operators import OPERATORS
 from pytile.errors import CompileError
-from pytile.frontend import values, vectors
+from pytile.frontend import tracked, values, vectors
 from pytile.frontend.arithmetic import apply
 from pytile.frontend.branches import if_then_else
 from pytile.frontend.builder import current
@@ -174,6 +174,8 @@ def ceildiv(a: Any, b: Any) -> Any:
     a, b = operand(a), operand(b)
     if _has_float(a, b):
         raise CompileError("T.ceildiv takes integers; for floats use T.ceil(a / b)")
+    if (tracked.is_tracked(a) or tracked.is_tracked(b)) and isinstance(a, int) and isinstance(b, int) and b > 0:
+        return (a + (b - 1)) // b  # a comparison would end the formula
     return a // b + (a % b != 0)  # unlike (a + b - 1) // b, this holds for any signs and cannot overflow
 
 
@@ -193,7 +195,7 @@ def _extremum(name: str, things: tuple[object, ...], nan_propagate: object) -> A
     numbers = _plain(*things)
     operator = keeping_nan(name, nan_propagate)
     if numbers is not None and not any(number != number for number in numbers):
-        return getattr(builtins, name)(numbers)
+        return tracked.extremum(name, numbers)
     return reduce(lambda a, b: _evaluate(operator, a, b), things)
 
 

@@ -19,7 +19,9 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.core.options import Variant
 from pytile.ir import Buffer, Var
+from pytile.irtools import visit
 from pytile.irtools.grids import SM_COUNT
+from pytile.irtools.proofs import Proof
 from pytile.runtime import autograd, binding, checks, environment, tracers
 from pytile.runtime.arrays import CUPY, TORCH
 from pytile.runtime.binding import Call, NeedsWide, Signature
@@ -57,7 +59,7 @@ def entry(
 ) -> Callable[..., Any]:
     """The entry for calls like `call`. It takes the program's parameters by position."""
     assert call.device is not None
-    printer = HostPrinter(lowered)
+    printer = _Printer(lowered, {size: call.scalars[size] for size in lowered.sizes if size.name in lowered.inferred})
     source = printer.source
     objects = {param: source.fresh("a") for param in (*lowered.params, *lowered.tensors)}
     source.line(f"{printer.name(SM_COUNT)} = {launcher.sm_count}")
@@ -92,11 +94,38 @@ def _allocator(signature: Signature, call: Call, stmt: ir.Allocate) -> Callable[
     return lambda shape: allocate(shape, *options).value
 
 
+class _Printer(HostPrinter):
+    """For calls whose inferred sizes have the `known` values, as the trace that vouches for them had."""
+
+    def __init__(self, program: ir.Program, known: dict[Var, int]) -> None:
+        super().__init__(program)
+        self.known = known
+        self._names.update({size: str(value) for size, value in known.items()})
+        self._constants: dict[Var, ir.Expr] = {size: ir.const(value, size.dtype) for size, value in known.items()}
+
+    def folded(self, expr: ir.Expr) -> ir.Expr:
+        return visit.substitute(expr, self._constants) if self._constants else expr
+
+    def values(self, exprs: Sequence[ir.Expr]) -> list[str]:
+        return super().values([self.folded(expr) for expr in exprs])
+
+    def _statement(self, stmt: ir.Stmt) -> None:
+        if self.known and isinstance(stmt, ir.Let) and isinstance(value := self.folded(stmt.value), ir.Const):
+            self._constants[stmt.var] = value
+        else:
+            super()._statement(stmt)
+
+    def _holds(self, proof: Proof) -> str:
+        if self.known and self.known.keys() >= set(proof.arguments):
+            return str(proof.holds(*map(self.known.get, proof.arguments)))
+        return super()._holds(proof)
+
+
 class _FutureCall(Call):
     """A call like `example`, described by `Term`s. Making one prints what reads the arguments and pins their kinds."""
 
-    def __init__(self, printer: HostPrinter, signature: Signature, example: Call, objects: dict[Any, str]) -> None:
-        super().__init__({}, {}, example.library, example.device, example.origins)
+    def __init__(self, printer: _Printer, signature: Signature, example: Call, objects: dict[Any, str]) -> None:
+        super().__init__(dict(printer.known), {}, example.library, example.device, example.origins)
         self.printer, self.source, self.signature, self.objects = printer, printer.source, signature, objects
         self.miss, self.required = f"return {self.source.constant(MISS)}", {"True"}
         self.terms: dict[str, Term] = {}
@@ -176,7 +205,7 @@ class _FutureCall(Call):
 
     def _read_fixed(self, tensors: dict[Buffer, Any]) -> dict[Buffer, Any]:
         """Read the dense torch tensors of constant shape: all at once, and one by one only if that fails."""
-        fixed = {b: tensor for b, tensor in tensors.items() if b in self.signature.dense and _has_fixed_shape(b)}
+        fixed = {b: tensor for b, tensor in tensors.items() if b in self.signature.dense and self._is_fixed(b)}
         if self.library is not TORCH or not fixed:
             return {}
         matcher = self.source.constant(Matcher(list(fixed.values())))
@@ -201,15 +230,20 @@ class _FutureCall(Call):
             else:
                 self.require(f"{name}.dtype is {constant(example.dtype)}", f"{name}.get_device() == {self.device}")
                 self.require(not dense or f"{name}.is_contiguous()")
-            if _has_fixed_shape(buffer):
+            if is_fixed := self._is_fixed(buffer):
                 self.require(f"{name}.shape == {constant(example.shape)}")
-            shape = buffer.extents if _has_fixed_shape(buffer) else self._unpack(buffer.shape, f"{name}.shape")
-            if self.library is TORCH and (not dense or all(extent <= 1 for extent in buffer.extents)):
+            shape = tuple(example.shape) if is_fixed else self._unpack(buffer.shape, f"{name}.shape")
+            if self.library is TORCH and (
+                not dense or all(extent <= 1 for extent in (shape if is_fixed else buffer.extents))
+            ):
                 # `z.conj().imag` is negated lazily, and is contiguous only if z has one element.
                 self.expect(False, [*(extent == 1 for extent in shape if dense), Term(f"{name}.is_neg()")])
             geometry[buffer] = shape, None if dense else self._unpack(buffer.strides, f"{name}.stride()")
         self._not_recording(tensors)
         return geometry
+
+    def _is_fixed(self, buffer: Buffer) -> bool:
+        return all(isinstance(self.printer.folded(extent), ir.Const) for extent in buffer.shape)
 
     def _not_recording(self, buffers: Iterable[Buffer]) -> None:
         flags = " or ".join(f"{self.objects[buffer]}.requires_grad" for buffer in buffers if buffer.dtype.is_float)
@@ -249,7 +283,3 @@ class _FutureCall(Call):
         if text not in self.terms:
             self.terms[text] = Term(text if text.isidentifier() else self.source.assign(text), low, high)
         return self.terms[text]
-
-
-def _has_fixed_shape(buffer: Buffer) -> bool:
-    return len(buffer.extents) == len(buffer.shape)

@@ -58,7 +58,7 @@ def test_one_compilation_for_each_shape_dtype_stride_and_static_value(scale, tra
     for x, factor in calls * 2:
         assert_array_equal(scale(x, factor), x * factor)
         assert_array_equal(scale(factor=factor, x=x), x * factor)
-    assert len(traces) == len(calls)
+    assert len(traces) == len(calls) + 1  # one more finds what it does with the extent that has varied
 
 
 @dataclasses.dataclass(frozen=True)

@@ -19,20 +19,23 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-from . import case, invalid, valid
+from . import case, invalid, shapes, valid
 
 _PAST_A_LIMIT = "refused as past a limit"
 _PATIENCE = 120  # seconds that one program may take
 
 
 def generate(options, number):
-    return (invalid if options.invalid else valid).program(random.Random(f"{options.seed}/{number}").randint)
+    kind = invalid if options.invalid else shapes if options.shapes else valid
+    return kind.program(random.Random(f"{options.seed}/{number}").randint)
 
 
 def attempt(program, options):
     """Check one program. Returns what it reached."""
     if options.invalid:
         return {invalid.check(program.source)}
+    if options.shapes:
+        return shapes.check(program.source, "interpret" if options.backend == "python" else options.backend)
     reached = set()
     if options.backend == "python" or options.python:
         if case.runs_as_python(program):
@@ -114,6 +117,7 @@ def main(argv=None):
     add("--backend", choices=rivals, default="emulate", help="what the interpreter must equal; nvrtc only compiles")
     add("--python", action="store_true", help="compare with plain Python as well")
     add("--invalid", action="store_true", help="generate invalid programs and arguments instead")
+    add("--shapes", action="store_true", help="compare sizes that are read at launch with constant ones instead")
     add("--programs", type=int, default=1000, help="how many to generate")
     add("--seed", type=int, default=0)
     add("--first", type=int, default=0, help="the number of the first program")
@@ -144,6 +148,7 @@ def main(argv=None):
         print(f"{len(numbers):5} x {kind} (programs {', '.join(map(str, numbers[:5]))})")
     what = "compile" if options.backend == "nvrtc" else f"agree on interpret and {options.backend}"
     what = "are refused well, or still compile" if options.invalid else what
+    what = "give the same with sizes that are read at launch" if options.shapes else what
     failed = sum(map(len, failures.values()))
     print(f"{len(passed)} distinct programs {what}; {failed} failed; {time.monotonic() - started:.0f} seconds")
     return bool(failures)

@@ -133,7 +133,7 @@ def test_what_a_trace_only_writes_is_not_watched(count):
     cell = run_cell(CELL.format(f"{SPACE}n, d, log = 0, {{'n': 0}}, []\ndef f():\n  {count}\n  return 1", "f()"))
     for size in (1, 2, 1, 2):
         cell["kernel"](np.zeros(size))
-    assert len(cell["traces"]) == 2
+    assert len(cell["traces"]) == 3  # one for each size, and one that follows the size once it has varied
 
 
 def test_a_trace_that_changes_what_it_reads_means_what_python_would():

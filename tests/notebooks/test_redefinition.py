@@ -180,7 +180,7 @@ def test_a_log_that_traces_write_outdates_nothing():
 
     for n in (1, 2, 1, 2):
         kernel(np.zeros(n, "int32"))
-    assert len(traces) == 2
+    assert traces == [(1,), (2,), (2,)]  # the third follows the size, once it has varied
 
 
 def test_the_warning_names_what_keeps_changing(notebook, monkeypatch):

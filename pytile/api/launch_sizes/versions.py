@@ -1,0 +1,136 @@
+"""The kernels that one template is compiled to.
+
+With constant sizes, lowering suits the code to the grid and to alignment. A version makes the same choices for a class
+of sizes. Those that could change a result's last bits always get a version of their own: the threads of a launch, and
+the alignment of what is summed. Those for speed alone get one while the template has under `MOST_VERSIONS`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from pytile import ir, lower
+from pytile.api.compiled import JITKernel
+from pytile.api.launch_sizes.template import Sizes, value_of
+from pytile.api.launch_sizes.uses import Uses
+from pytile.ir import Expr, Var
+from pytile.irtools import visit
+from pytile.target import MAX_GRID_YZ, Target
+
+MOST_VERSIONS = 3
+_MANY = 3  # blocks on an SM, from which on a grid counts as endless
+_LEAST_UNIT = 16  # a smaller divisor of a size is too often chance
+
+
+class _Exact(NamedTuple):
+    """What a call shares with every call on its version."""
+
+    threads: tuple[int, ...]
+    divisors: tuple[int, ...]  # of the holes that decide alignment
+    is_held: bool  # by the y and z of CUDA's grid
+
+
+class _Version(NamedTuple):
+    exact: _Exact
+    crowding: tuple[int, ...]  # the blocks on an SM that each launch was compiled for
+    units: Mapping[Var, int]  # which must divide the sizes
+    kernel: JITKernel
+
+
+class Versions:
+    """`make` gives a kernel that is not lowered yet."""
+
+    def __init__(self, uses: Uses, target: Target, make: Callable[[ir.Program], JITKernel]) -> None:
+        self._template, self._target, self._make = uses.template, target, make
+        self._skews, self._tiles, self._sums_floats = uses.skews(), uses.tiles(), uses.sums_floats
+        self._sizes = tuple(uses.sizes)
+        kernels = [stmt for stmt in uses.stmts if isinstance(stmt, ir.Kernel) and len(stmt.grid) > 1]
+        extents = (extent for kernel in kernels for extent in kernel.grid)
+        self._extents = [each for each in extents if each.variables and uses.sizes.keys() >= each.variables]
+        self._threads: set[tuple[int, ...]] | None = None
+        self.made: list[_Version] = []
+
+    def serving(self, sizes: Sizes, launches: tuple[lower.Sized, ...], common: Sizes) -> JITKernel | None:
+        """The version for a call whose constant program has these `launches`. `common` divides every size so far."""
+        exact, crowding = self._exact(sizes, launches), tuple(min(each.blocks_on_an_sm, _MANY) for each in launches)
+        units = {size: math.gcd(tile, common[size]) for size, tile in self._tiles.items()}
+        units = {size: unit for size, unit in units.items() if unit >= _LEAST_UNIT}
+        valid = [
+            version
+            for version in self.made
+            if version.exact == exact and not any(sizes[size] % unit for size, unit in version.units.items())
+        ]
+
+        def merit(version: _Version) -> tuple[int, int]:
+            distance = sum(abs(a - b) for a, b in zip(version.crowding, crowding))
+            return -distance, math.prod(version.units.values())
+
+        best = max(valid, key=merit, default=None)
+        if best and best.crowding == crowding and merit(best)[1] >= math.prod(units.values()):
+            return best.kernel
+        if units and self._has_room(None):
+            return self._compile(exact, crowding, units, sizes)
+        if best and (best.crowding == crowding or not self._has_room(exact)):
+            return best.kernel
+        return self._compile(exact, crowding, {}, sizes)
+
+    def _exact(self, sizes: Sizes, launches: tuple[lower.Sized, ...]) -> _Exact:
+        divisors = [math.gcd(value_of(hole, sizes) or 0, unit) for hole, unit in self._skews.items()]
+        if not self._sums_floats:
+            divisors = [unit if unit == most else 1 for unit, most in zip(divisors, self._skews.values())]
+        is_held = all((value_of(extent, sizes) or 0) <= MAX_GRID_YZ for extent in self._extents)
+        return _Exact(tuple(each.threads for each in launches), tuple(divisors), is_held)
+
+    def _has_room(self, general: _Exact | None) -> bool:
+        """Whether one more version leaves enough for every class that has none yet for sizes that nothing divides.
+
+        `general` is the class for which the new one is such a version.
+        """
+        if self._threads is None:
+            trials = (0, *(1 << power for power in range(20 // len(self._sizes))))
+            self._threads = {self._threads_for(dict.fromkeys(self._sizes, size)) for size in trials}
+        served = {version.exact for version in self.made if not version.units} | ({general} if general else set())
+        owed = len(self._threads) * (2 if self._skews else 1) - len(served)
+        return len(self.made) + 1 + max(owed, 0) <= MOST_VERSIONS
+
+    def _threads_for(self, typical: Sizes) -> tuple[int, ...]:
+        kernel = self._make(_chosen_for(self._template, typical))
+        return tuple(each.threads for each in kernel._survey(self._target, checks=False))
+
+    def _compile(self, exact: _Exact, crowding: tuple[int, ...], units: Sizes, sizes: Sizes) -> JITKernel | None:
+        """None if no version would launch the threads that the constant program does."""
+        candidates = [dict.fromkeys(sizes, 0), sizes] if min(crowding, default=0) == _MANY else [sizes]
+        typical = next((each for each in candidates if self._threads_for(each) == exact.threads), None)
+        if typical is None:
+            return None
+        divisors: dict[Expr, int] = dict(zip(self._skews, exact.divisors))
+        for size, unit in units.items():
+            divisors[size] = math.lcm(unit, divisors.get(size, 1))
+        facts = [ir.less(0, size) for size in self._sizes]
+        facts += [ir.less(extent, MAX_GRID_YZ + 1) for extent in self._extents if exact.is_held]
+        facts += [ir.equal(hole % unit, 0) for hole, unit in divisors.items() if type(hole) is Var and unit > 1]
+        rounded = {hole: hole // unit * unit for hole, unit in divisors.items() if type(hole) is not Var and unit > 1}
+        program = _chosen_for(self._template, typical)
+        body = visit.map_exprs(program.body, lambda expr: _replaced(expr, rounded)) if rounded else program.body
+        assumptions = [ir.Assert(fact, "", assumed=True, loc=program.loc) for fact in dict.fromkeys(facts)]
+        kernel = self._make(replace(program, body=(*assumptions, *body)))
+        kernel._lower()
+        self.made.append(_Version(exact, crowding, units, kernel))
+        return kernel
+
+
+def _replaced(expr: Expr, by: Mapping[Expr, Expr]) -> Expr:
+    return by[expr] if expr in by else visit.map_children(expr, lambda child: _replaced(child, by))
+
+
+def _chosen_for(program: ir.Program, typical: Sizes) -> ir.Program:
+    """With the hint that has lowering make its choices for these sizes, of which 0 is endless."""
+    named = tuple((size.name, value) for size, value in typical.items())
+
+    def hinted(stmt: ir.Stmt) -> ir.Body | None:
+        return (replace(stmt, hints=stmt.hints._replace(typical=named)),) if isinstance(stmt, ir.Kernel) else None
+
+    return replace(program, body=visit.rewrite(program.body, hinted))
