@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from pytile import backends, codegen, ir, lower
-from pytile.api import by_address, tile_sizes
+from pytile.api import by_address, tile_sizes, traced_scalars
 from pytile.backends.specialisation import Specialisation
 from pytile.core.options import Options, Variant
 from pytile.display import explain
@@ -22,6 +22,7 @@ from pytile.runtime.binding import Call, NeedsWide, Signature
 from pytile.runtime.driver import Device
 from pytile.runtime.fastpath import MISS
 from pytile.runtime.nvrtc import Resources
+from pytile.runtime.traced import TRACED
 from pytile.support import tracebacks
 from pytile.support.tracebacks import entry_point
 from pytile.target import Target
@@ -71,7 +72,7 @@ class JITKernel:
         self._lock = threading.RLock()
         self._signatures: dict[bool, Signature] = {}
         self._specialisations: dict[tuple[Target, Variant], Specialisation] = {}
-        self._by_address: dict[by_address.Alignments, JITKernel] = {}
+        self._adapted: dict[object, JITKernel] = {}
         self._sized_tiles = tile_sizes.sized_tiles(program)
         self._by_shapes: dict[tile_sizes.Shapes, JITKernel | None] = {}
         self._entries: list[Callable[..., Any]] = []
@@ -93,6 +94,8 @@ class JITKernel:
                     return result
             if (other := self._taking(args)) is not self:
                 return other(*args)
+            if TRACED.among(args):
+                return self._stage(args)
             if autograd.in_forward_mode():
                 autograd.refuse_tangents(self._program.name, {each.name: arg for each, arg in self._used(args).items()})
             return self._run_recorded(args) if autograd.is_recording(args) else self._run(*self._prepare(args))
@@ -165,14 +168,19 @@ class JITKernel:
         return True
 
     def _taking(self, args: Sequence[object]) -> JITKernel:
-        """This kernel, or the one for a call that gives an address in place of an array."""
-        if not self._program.pointers or not (given := by_address.given_addresses(self._program, args)):
-            return self
+        """This kernel, or the one for a call that gives an address for an array, or a tracer for a scalar."""
+        if self._program.pointers and (addresses := by_address.given_addresses(self._program, args)):
+            return self._adapt(by_address.taking_addresses, addresses)
+        if TRACED.among(args) and (tracers := traced_scalars.given_tracers(self._program, args)):
+            return self._adapt(traced_scalars.loading, tracers)
+        return self
+
+    def _adapt(self, change: Callable[[ir.Program, Any], ir.Program], given: Hashable) -> JITKernel:
         with self._lock:
-            if given not in self._by_address:
-                program = by_address.taking_addresses(self._program, given)
-                self._by_address[given] = JITKernel(program, self._returns, self._target, self._options, lazy=True)
-            return self._by_address[given]
+            if given not in self._adapted:
+                program = change(self._program, given)
+                self._adapted[given] = JITKernel(program, self._returns, self._target, self._options, lazy=True)
+            return self._adapted[given]
 
     def _with_room(self, scalars: Mapping[ir.Var, object]) -> JITKernel:
         """The kernel whose shared tiles hold what these sizes ask for."""
@@ -229,6 +237,13 @@ class JITKernel:
             self._add_entry(signature, call, code, backend.device)
         results = [call.arrays.get(buffer) for buffer in signature.program.results]
         return self._pack_results([None if array is None else array.value for array in results])
+
+    def _stage(self, args: Sequence[object]) -> Any:
+        """Serve a call on JAX's tracers or refs, by adding it to JAX's program."""
+        from pytile import xla
+
+        signature, call, _, code = self._prepare(xla.arguments(self._signature(self._always_wide), args))
+        return self._pack_results(xla.stage(signature, call, code, has_own_target=bool(self._target)))
 
     def _run_recorded(self, args: Sequence[object]) -> Any:
         """Serve a call on tensors that require grad, and leave autograd a node that refuses a backward pass."""
