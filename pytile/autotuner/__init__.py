@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from pytile.api.jit import JITFunction
 from pytile.autotuner._search import Settings, Trial
-from pytile.autotuner._tuned import INPUTS, Configs, TunedFunction
+from pytile.autotuner._tuned import INPUTS, Configs, TunedFunction, Vary, marks_of
 from pytile.errors import CompileError
 from pytile.profiler import TensorSupplyType, _bench
 from pytile.support.tracebacks import entry_point
@@ -21,8 +21,10 @@ __all__ = ["Trial", "autotune", "get_autotune_inputs", "set_autotune_inputs"]
 
 @entry_point
 def autotune(
-    configs: Configs,
+    configs: Configs | None = None,
     *,
+    vary: Iterable[str] | Mapping[str, Iterable[Any] | None] | None = None,
+    budget: float = 10,
     warmup: int = 25,
     rep: int = 100,
     timeout: float | None = 100,
@@ -48,6 +50,9 @@ def autotune(
     Args:
         configs: Dicts of static arguments, or a function of the call's arguments that returns them.
             The key "pass_configs" tunes the compiler's switches.
+        vary: In place of `configs`, the names of static arguments whose values the tuner searches for, starting from
+            their defaults. A dict gives the values that each may take, or None to leave them to the tuner.
+        budget: Seconds that such a search may take.
         warmup: Runs of each configuration before it is timed.
         rep: Timed runs of each configuration, whose median counts.
         timeout: Seconds that one configuration's runs may take. A slow one gets fewer. 0 or None is no limit.
@@ -65,8 +70,14 @@ def autotune(
         backend: The clock, as in `pytile.profiler.do_bench`.
         progress: Show a bar.
     """
-    if isinstance(configs, JITFunction):
-        raise CompileError("autotune needs configurations: write @pytile.autotune(configs=[...])")
+    if isinstance(configs, JITFunction) or (configs is None) == (vary is None):
+        raise CompileError(
+            "autotune needs configurations or arguments to vary, and not both: "
+            "write @pytile.autotune(configs=[...]) or @pytile.autotune(vary=[...])"
+        )
+    marked = None if vary is None else _marked(vary)
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 < float(budget) < math.inf:
+        raise ValueError(f"budget must be a positive number of seconds, not {budget!r}")
     _bench.check_backend(backend)
     timeout = math.inf if timeout is None or timeout == 0 else timeout
     limits = dict(warmup=(warmup, 0), rep=(rep, 1), timeout=(timeout, 0), early_stop_factor=(early_stop_factor, 1))
@@ -96,9 +107,26 @@ def autotune(
     def decorate(function: JITFunction) -> TunedFunction:
         if not isinstance(function, JITFunction):
             raise CompileError(f"autotune goes above @pytile.kernel on a function, and cannot take {function!r}")
-        return TunedFunction(function, configs, settings, supply_prog or supply_type, unkeyed)
+        choices: Any = marks_of(function, marked, float(budget)) if marked else configs
+        return TunedFunction(function, choices, settings, supply_prog or supply_type, unkeyed)
 
     return decorate
+
+
+def _marked(vary: Any) -> Vary:
+    names = [vary] if isinstance(vary, str) else list(vary) if isinstance(vary, Iterable) else []
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"vary must name one or more arguments, in a list or as the keys of a dict, not {vary!r}")
+    marked: Vary = dict.fromkeys(names)
+    for name, values in vary.items() if isinstance(vary, Mapping) else ():
+        if values is not None:
+            is_list = isinstance(values, Iterable) and not isinstance(values, (str, Mapping))
+            marked[name] = tuple(values) if is_list else ()
+            if not marked[name]:
+                raise TypeError(f"vary must give `{name}` a list of one or more values, or None, not {values!r}")
+            if isinstance(values, (set, frozenset)):  # whose order may differ in the next process
+                marked[name] = tuple(sorted(values, key=repr))
+    return marked
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Tuning results on disk: one JSON file for each problem. docs/tuning.md describes the format.
 
 Every later release must find and read these files. So a change to what `problem` gives, or to the meaning
-of a field, is a new format in a folder of its own; and this one's reader stays.
+of a field, is a new format in a folder of its own; and the old one's reader stays. Format 1 is for a list of
+configurations, and format 2 for a space.
 """
 
 from __future__ import annotations
@@ -25,12 +26,12 @@ from pytile import backends
 from pytile.api import dependencies
 from pytile.api.jit import JITFunction
 from pytile.autotuner._search import Findings, Settings, Trial
+from pytile.autotuner._space import Config, Marks, has_ladder, position, samples
 from pytile.core.options import Options
 from pytile.errors import ArgumentError
 from pytile.runtime import arrays
 from pytile.support import cache
 
-FORMAT = 1
 _DEFAULT = "0.01"  # how the format spells a tolerance that is left to its default
 _DEEPEST = 8  # containers inside containers, which may be a cycle
 
@@ -50,7 +51,7 @@ def problem(
     arguments: Mapping[str, object],
     inputs: Sequence[object],
     supply: object,
-    configs: Sequence[Mapping[str, object]],
+    configs: Sequence[Config] | Marks,
     backend: backends.Backend,
     settings: Settings,
 ) -> Problem:
@@ -58,17 +59,25 @@ def problem(
     checks = () if settings.skip_check or not settings.reference else (settings.reference, settings.check)
     statics = tuple(value for value in arguments.values() if not arrays.library_of(value))
     options = dataclasses.asdict(function._options).items() - dataclasses.asdict(Options()).items()
-    gpu = backend.device
+    gpu, choices = backend.device, tuple(tuple(config.values()) for config in samples(configs))
+    if isinstance(configs, Marks):
+        choices += tuple(configs.listed.values())
+        vary = [
+            [name, _text(first), [*map(_text, configs.listed.get(name, ()))]] for name, first in configs.start.items()
+        ]
+        searched: Problem = {"vary": vary, "budget": configs.budget}
+    else:
+        searched = {"configs": [{name: _text(value) for name, value in config.items()} for config in configs]}
     return {
         "kernel": function._front.name,
-        "source": _digest(function._function, (statics, tuple(tuple(c.values()) for c in configs), checks, supply)),
+        "source": _digest(function._function, (statics, choices, checks, supply)),
         "arguments": {name: _text(value) for name, value in arguments.items()},
         "inputs": [_text(value) for value in inputs if arrays.library_of(value)],
         "gpu": f"{gpu.name}, {gpu.sm_count} multiprocessors" if gpu else backend.name,
         "arch": (function._target or backend.target).arch,
         "options": dict(sorted(option for option in options if option[0] != "stated")),
         "tolerances": [_DEFAULT if x is None else repr(float(x)) for x in settings.tolerances if checks],
-        "configs": [{name: _text(value) for name, value in config.items()} for config in configs],
+        **searched,
     }
 
 
@@ -81,34 +90,39 @@ def check_of(settings: Settings) -> str | None:
     return ", ".join([against, *given])
 
 
-def load(problem: Problem, configs: Sequence[dict[str, Any]]) -> tuple[Findings | None, object]:
+def load(problem: Problem, configs: Sequence[Config] | Marks) -> tuple[Findings | None, object]:
     """What an earlier search found, and the check that its winner passed; None if there is no sound record of one."""
     path = _path(problem)
     if path is None or os.environ.get("PYTILE_RETUNE", "0") not in ("", "0"):
         return None, None
     try:
         record = json.loads(path.read_bytes())
+        if isinstance(configs, Marks):
+            configs = [_config(configs, row["values"]) for row in record["trials"]]
         rows = zip(configs, record["trials"], strict=True)
         trials = tuple(Trial(config, _time(row["latency"]), str(row["reason"])) for config, row in rows)
         best = record["best"]
         is_sound = type(best) is int and best >= 0 and trials[best].latency is not None
-        if record["format"] == FORMAT and record["problem"] == problem and is_sound:
+        if record["format"] == _format(problem) and record["problem"] == problem and is_sound:
             return Findings(best, trials, _time(record["ref_latency"])), record.get("checked")
     except (OSError, ValueError, LookupError, TypeError, OverflowError, RecursionError):
         pass
     return None, None
 
 
-def save(problem: Problem, findings: Findings, checked: str | None) -> None:
+def save(problem: Problem, configs: Sequence[Config] | Marks, findings: Findings, checked: str | None) -> None:
     if (path := _path(problem)) is None:
         return
+    rows: list[dict[str, object]] = [{"latency": trial.latency, "reason": trial.reason} for trial in findings.trials]
+    if isinstance(configs, Marks):
+        rows = [{"values": _values(configs, trial.config), **row} for trial, row in zip(findings.trials, rows)]
     record = {
-        "format": FORMAT,
+        "format": _format(problem),
         "problem": problem,
         "best": findings.best,
         "checked": checked,
         "ref_latency": findings.ref_latency,
-        "trials": [{"latency": trial.latency, "reason": trial.reason} for trial in findings.trials],
+        "trials": rows,
     }
     try:
         cache.write(path, json.dumps(record, indent=1).encode() + b"\n")
@@ -116,10 +130,28 @@ def save(problem: Problem, findings: Findings, checked: str | None) -> None:
         logging.getLogger("pytile").warning("pytile: the tuning of %s cannot be kept: %s", problem["kernel"], error)
 
 
+def _format(problem: Problem) -> int:
+    return 1 if "configs" in problem else 2
+
+
+def _values(marks: Marks, config: Config) -> list[object]:
+    """A value that the user listed may be any object, so its position stands for it."""
+    return [position(marks.listed[name], value) if name in marks.listed else value for name, value in config.items()]
+
+
+def _config(marks: Marks, values: Sequence[Any]) -> Config:
+    config = {}
+    for (name, first), value in zip(marks.start.items(), values, strict=True):
+        if not has_ladder(value) or type(value) is not (int if name in marks.listed else type(first)):
+            raise ValueError(value)
+        config[name] = marks.listed[name][value] if name in marks.listed else value
+    return config
+
+
 def _path(problem: Problem) -> Path | None:
     key = hashlib.sha256(json.dumps(problem, sort_keys=True).encode()).hexdigest()
     name, folder = re.sub(r"\W", "_", problem["kernel"], flags=re.ASCII)[:64], directory()
-    return folder and folder / f"v{FORMAT}" / f"{name}-{key[:32]}.json"
+    return folder and folder / f"v{_format(problem)}" / f"{name}-{key[:32]}.json"
 
 
 def _time(value: Any) -> float | None:

@@ -16,19 +16,24 @@ from pytile.api.dependencies import Dependencies
 from pytile.api.jit import JITFunction, _call_key
 from pytile.api.pass_configs import options_from
 from pytile.autotuner import _store
+from pytile.autotuner._exploration import Exploration
 from pytile.autotuner._search import Findings, Search, Settings
+from pytile.autotuner._space import Config, Marks, has_ladder, samples
 from pytile.errors import ArgumentError, CompileError
 from pytile.profiler import TensorSupplyType, _inputs
 from pytile.runtime import arrays, dynamo, environment
 from pytile.runtime.fastpath import MISS
 from pytile.support.tracebacks import entry_point
 
-Config = dict[str, Any]
 Configs = Iterable[Mapping[str, Any]] | Callable[..., Iterable[Mapping[str, Any]]]
+Vary = dict[str, tuple[Any, ...] | None]
 
 INPUTS: ContextVar[list[Any] | None] = ContextVar("autotune inputs", default=None)
 _PASS_CONFIGS = "pass_configs"  # the one key of a configuration that is not a parameter
 _TUNING = threading.RLock()  # two searches at once would time each other
+
+
+_Functions = dict[Hashable, JITFunction]  # one for each configuration
 
 
 class _Choice(NamedTuple):
@@ -47,21 +52,21 @@ class TunedFunction(pickling.NeverCopied):
     def __init__(
         self,
         function: JITFunction,
-        configs: Configs,
+        configs: Configs | Marks,
         settings: Settings,
         supply: TensorSupplyType | Callable[..., Any],
         unkeyed: Iterable[str],
     ) -> None:
         self._inner, self._front, self._names = function, function._front, function._names
         self._settings, self._supply = settings, supply
-        self._configs = configs if callable(configs) else self._checked(configs)
+        self._configs = configs if callable(configs) or isinstance(configs, Marks) else self._checked(configs)
         self._hidden = frozenset(unkeyed) - self._front.scalar_parameters  # from the key of a search
         if unknown := self._hidden.difference(self._names):
             raise self._refuse(f"do_not_specialize names `{min(unknown)}`, which is not a parameter")
         # A winner is checked for each value of the hidden parameters, so they are part of a choice's key.
         self._unkeyed = self._front.scalar_parameters | (self._hidden if settings.skip_check else frozenset())
         self._choices: dict[Hashable, _Choice] = {}
-        self._shared: dict[str, tuple[Findings, dict[int, JITFunction]]] = {}  # by the problem without those
+        self._shared: dict[str, tuple[Findings, _Functions]] = {}  # by the problem without those
         self._shown = function
         # For a call like the last: its number of arguments, and its choice's shortcut.
         self._last: tuple[int, Callable[..., Any]] = -1, _miss
@@ -130,7 +135,8 @@ class TunedFunction(pickling.NeverCopied):
             raise ArgumentError(f"{name}: {error}") from None
         defaults = {p.name: p.default for p in signature.parameters.values() if p.default is not p.empty}
         arguments = {**defaults, **given, **sizes}
-        configs = self._configs_for(args, kwargs, arguments)
+        choices = self._configs_for(args, kwargs, arguments)
+        configs = samples(choices)
         tunable = {key for config in configs for key in config}
         if tunable & given.keys():
             return _Choice(self._inner, {k: v for k, v in _arguments(configs[0]).items() if k not in arguments})
@@ -139,38 +145,46 @@ class TunedFunction(pickling.NeverCopied):
             if missing not in {*arguments, *tunable, *optional}:
                 raise ArgumentError(f"{name} is missing `{missing}`")
 
-        functions: dict[int, JITFunction] = {}
+        functions: _Functions = {}
 
-        def compile(at: int) -> JITKernel:
-            if at not in functions:
-                functions[at] = self._variant(configs[at])
-            return functions[at].compile(*args, **kwargs, **_arguments(configs[at]))
+        def function_of(config: Config) -> JITFunction:
+            if (key := _key(config)) not in functions:
+                functions[key] = self._variant(config)
+            return functions[key]
+
+        def compile(config: Config) -> JITKernel:
+            return function_of(config).compile(*args, **kwargs, **_arguments(config))
+
+        def search() -> Search:
+            if isinstance(choices, Marks):
+                return Exploration(name, choices, compile, supply, backend, settings)
+            return Search(name, choices, compile, supply, backend, settings)
 
         def problem(hidden: frozenset[str]) -> _store.Problem:
             left_out = {*hidden, *self._front.scalar_parameters, *tunable.intersection(*configs)}
             keyed = {key: value for key, value in arguments.items() if key not in left_out}
             return _store.problem(
-                self._inner, keyed, [] if hidden else inputs, self._supply, configs, backend, settings
+                self._inner, keyed, [] if hidden else inputs, self._supply, choices, backend, settings
             )
 
         inputs, settings = INPUTS.get() or [], self._settings
         backend = backends.choose(arrays.device_among(_named(inputs) or given))
         ordinal = backend.device.ordinal if backend.device else None
         supply = functools.partial(self._inputs_of, {**defaults, **given}, {}, ordinal)
-        search = functools.partial(Search, name, configs, compile, supply, backend, settings)
         findings = None
         if self._hidden:
             shared = problem(self._hidden)
-            findings, functions = self._shared.get(repr(shared)) or (_store.load(shared, configs)[0], functions)
-            is_new = findings is None or not _works(compile, findings.best)
+            findings, functions = self._shared.get(repr(shared)) or (_store.load(shared, choices)[0], functions)
+            is_new = findings is None or not _works(compile, findings.winner)
             if findings is None or is_new:
-                _store.save(shared, findings := search().run(), _store.check_of(settings))
+                _store.save(shared, choices, findings := search().run(), _store.check_of(settings))
             self._shared[repr(shared)] = findings, functions
             if not (is_new or settings.skip_check or _serves(search(), findings)):
                 findings = None
-        findings = findings or _stored_or_new(problem(frozenset()), configs, search)
-        kernel, function = compile(findings.best), functions[findings.best]
-        match, chosen = function._latest, _arguments(configs[findings.best])
+        findings = findings or _stored_or_new(problem(frozenset()), choices, search)
+        kernel, function = compile(findings.winner), function_of(findings.winner)
+        function._is_lazy = False
+        match, chosen = function._latest, _arguments(findings.winner)
         assert match
         shortcut = functools.partial(function._dispatcher(match.print_shortcut, _miss), **chosen)
         takes_other_shapes = bool(kernel._program.sizes) or match.kernel is not kernel
@@ -178,7 +192,7 @@ class TunedFunction(pickling.NeverCopied):
 
     def _configs_for(
         self, args: Sequence[Any], kwargs: Mapping[str, Any], arguments: Mapping[str, Any]
-    ) -> list[Config]:
+    ) -> list[Config] | Marks:
         """A function gets the arguments that it names; or, if it names others, the call's own."""
         if not callable(self._configs):
             return self._configs
@@ -191,23 +205,21 @@ class TunedFunction(pickling.NeverCopied):
         configs = list(configs) if isinstance(configs, Iterable) else []
         if not configs or not all(isinstance(config, Mapping) for config in configs):
             raise self._refuse("configs must be a list of one or more dicts, or a function that returns one")
-        static = set(self._names) - self._front.scalar_parameters - self._front.tensor_parameters
         for config in configs:
             options_from(config.get(_PASS_CONFIGS))
-            for key in _arguments(config):
-                if key not in static:
-                    known = ", ".join(name for name in self._names if name in static) or "none"
-                    raise self._refuse(f"a configuration sets `{key}`, which is not a static parameter; it has {known}")
+            _require_static(self._inner, _arguments(config), "a configuration sets")
         return [dict(config) for config in configs]
 
     def _refuse(self, problem: str) -> CompileError:
-        return CompileError(f"cannot tune {self._front.name}: {problem}", self._front.loc)
+        return _refusal(self._inner, problem)
 
     def _variant(self, config: Config) -> JITFunction:
         """A function of its own, so that the kernels that lose are dropped, and count towards no warning."""
         inner = self._inner
         options = options_from(config.get(_PASS_CONFIGS)).over(inner._options)
-        return JITFunction(self._front, inner._out_idx, inner._target, options)
+        function = JITFunction(self._front, inner._out_idx, inner._target, options)
+        function._is_lazy = True
+        return function
 
     def _inputs_of(
         self, given: Mapping[str, Any], made: dict[Hashable, list[Any]], ordinal: int | None, kernel: JITKernel
@@ -234,6 +246,36 @@ class TunedFunction(pickling.NeverCopied):
         return made[tuple(params)]
 
 
+def marks_of(function: JITFunction, vary: Vary, budget: float) -> Marks:
+    parameters = function._front.signature.parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    _require_static(function, _arguments(vary), "vary names")
+    for name, values in vary.items():
+        if values is None and not has_ladder(defaults.get(name)):
+            cure = f"list them, as in vary={{{name!r}: [...]}}, or give it a default that is a size or a bool"
+            raise _refusal(function, f"there is no telling what values `{name}` may take; {cure}")
+    for switches in vary.get(_PASS_CONFIGS) or ():
+        options_from(switches)
+    return Marks.of(vary, defaults, budget)
+
+
+def _require_static(function: JITFunction, names: Iterable[str], who: str) -> None:
+    front = function._front
+    static = [name for name in function._names if name not in front.scalar_parameters | front.tensor_parameters]
+    for name in names:
+        if name not in static:
+            known = ", ".join(static) or "none"
+            raise _refusal(function, f"{who} `{name}`, which is not a static parameter; it has {known}")
+
+
+def _refusal(function: JITFunction, problem: str) -> CompileError:
+    return CompileError(f"cannot tune {function._front.name}: {problem}", function._front.loc)
+
+
+def _key(config: Config) -> Hashable:
+    return tuple((name, _call_key(value, name)) for name, value in config.items())
+
+
 def _miss(*values: object) -> object:
     return MISS
 
@@ -246,20 +288,20 @@ def _named(inputs: Sequence[Any]) -> dict[str, Any]:
     return {f"input {at}": value for at, value in enumerate(inputs)}
 
 
-def _stored_or_new(problem: _store.Problem, configs: Sequence[Config], search: Callable[[], Search]) -> Findings:
+def _stored_or_new(problem: _store.Problem, configs: list[Config] | Marks, search: Callable[[], Search]) -> Findings:
     first = search()
     check, (findings, passed) = _store.check_of(first.settings), _store.load(problem, configs)
-    if findings is None or not _works(first.compile, findings.best):
-        _store.save(problem, findings := first.run(), check)
+    if findings is None or not _works(first.compile, findings.winner):
+        _store.save(problem, configs, findings := first.run(), check)
     elif check not in (None, passed):  # it won under a check that may have been weaker
-        _store.save(problem, findings := findings if first.upholds(findings) else search().run(), check)
+        _store.save(problem, configs, findings := findings if first.upholds(findings) else search().run(), check)
     return findings
 
 
 def _serves(search: Search, findings: Findings) -> bool:
     """Whether a winner passes the check on a problem other than its own. A factory may have no inputs to try."""
     inputs = INPUTS.get()
-    token = INPUTS.set(inputs if inputs and _fits(search.compile(findings.best), inputs) else None)
+    token = INPUTS.set(inputs if inputs and _fits(search.compile(findings.winner), inputs) else None)
     try:
         return search.upholds(findings)
     except _inputs.CannotSupply as error:
@@ -269,10 +311,10 @@ def _serves(search: Search, findings: Findings) -> bool:
         INPUTS.reset(token)
 
 
-def _works(compile: Callable[[int], JITKernel], at: int) -> bool:
+def _works(compile: Callable[[Config], JITKernel], config: Config) -> bool:
     """A stored choice may come from another release, or from shapes that do_not_specialize hides."""
     try:
-        compile(at)
+        compile(config)._usual()
     except Exception:  # the search will meet it again, and say so
         return False
     return True

@@ -11,6 +11,7 @@ from typing import Any
 from pytile import ir
 from pytile.api.compiled import JITKernel
 from pytile.api.jit import JITFunction, compile
+from pytile.autotuner._space import samples
 from pytile.autotuner._tuned import TunedFunction
 from pytile.core.dtypes import DType
 from pytile.errors import CompileError
@@ -93,9 +94,10 @@ class _Tuned(_Decorated):
         parameters = self.signature.parameters
         given = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
         try:
-            configs = function._configs_for(example or (), {}, {**given, **dict(zip(parameters, example or ()))})
+            choices = function._configs_for(example or (), {}, {**given, **dict(zip(parameters, example or ()))})
         except TypeError as error:
             raise CompileError(f"the configs of {self.name} depend on its arguments; give them as `example`") from error
+        configs = samples(choices)
         tunable = {name for config in configs for name in config}
         first = given | configs[0]
         self._first = {name: first[name] for name in tunable.intersection(parameters, first)}
