@@ -50,6 +50,13 @@ template <Format format, int N, class Word> PT_DEVICE void hide_constants(Word* 
 
 }  // namespace detail
 
+// N elements between registers, in words that the optimiser does not take apart.
+template <int N, class T> PT_DEVICE void copy_words(ptr<T> to, ptr<T> from) {
+  unsigned words[N * sizeof(T) / 4];
+  detail::to_words<N * sizeof(T) / 4>(words, from);
+  detail::from_words<N * sizeof(T) / 4>(to, words);
+}
+
 // `Count` (1, 2 or 4) matrices of 8 rows by 16 bytes, four bytes of each for every lane.
 // Lane 8q + r points at row r of matrix q.
 template <int Count, bool Transposed, class R, class T> PT_DEVICE void load_matrices(ptr<R> to, ptr<T> row) {

@@ -30,11 +30,25 @@ WIDE_ELEMENTS = 2**31 - 2**24
 
 @dataclass(frozen=True)
 class Target:
-    """One GPU architecture. `capability` is 10 x major + minor."""
+    """One GPU architecture. `capability` is 10 x major + minor.
+
+    `sm_count` and `l2_bytes` only steer heuristics. They are the GPU's own, or else those of a common one of its kind.
+    """
 
     arch: str
     capability: int
     shared_bytes: int  # the most that one block can have
+    sm_count: int
+    l2_bytes: int
+
+    @property
+    def fewest_sms(self) -> int:
+        """For a choice that must not hurt a smaller GPU with wgmma, on which the code might yet run."""
+        return min(self.sm_count, FEWEST_HOPPER_SMS)
+
+    def scaled_to_l2(self, nbytes: int) -> int:
+        """As large a part of this GPU's L2 as so many bytes are of an H100's, and no more than those."""
+        return min(nbytes * self.l2_bytes // DEFAULT.l2_bytes, nbytes)
 
     @property
     def reserved_shared_bytes(self) -> int:
@@ -120,15 +134,21 @@ class Target:
         return self.capability >= 89
 
 
-_SHARED_KIB = {
-    75: 64,
-    **dict.fromkeys((80, 87), 163),
-    **dict.fromkeys((86, 88, 89, 120, 121), 99),
-    **dict.fromkeys((90, 100, 103, 107, 110), 227),
+_SIZES = {  # KiB of shared memory for a block, SMs, and MiB of L2
+    75: (64, 40, 4),  # T4
+    80: (163, 108, 40),  # A100
+    **dict.fromkeys((86, 88), (99, 72, 6)),  # A10
+    87: (163, 16, 4),  # Orin
+    89: (99, 58, 48),  # L4
+    90: (227, HOPPER_SMS, 50),  # H100
+    **dict.fromkeys((100, 103, 107), (227, 148, 126)),  # B200
+    110: (227, 20, 32),  # Thor
+    120: (99, 170, 96),  # RTX 5090
+    121: (99, 48, 24),  # GB10
 }
 TARGETS = {
-    f"sm_{capability}{suffix}": Target(f"sm_{capability}{suffix}", capability, kib * 1024)
-    for capability, kib in sorted(_SHARED_KIB.items())
+    f"sm_{capability}{suffix}": Target(f"sm_{capability}{suffix}", capability, kib << 10, sms, mib << 20)
+    for capability, (kib, sms, mib) in sorted(_SIZES.items())
     for suffix in (("", "a") if capability >= 90 else ("",))
 }
 DEFAULT = TARGETS["sm_90a"]  # where neither the user nor a GPU names one

@@ -18,7 +18,7 @@ from pytile.runtime import driver
 
 INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, INVALID_CLUSTER_SIZE = 1, 201, 400, 912
 CAPTURE_UNSUPPORTED, RELAXED = 900, 2
-SM_COUNT = 6
+SM_COUNT, L2_BYTES = 6, 50 << 20
 _CONTEXT_BASE = 0x7F00_0000_1000  # handles need all 64 bits
 
 
@@ -122,7 +122,8 @@ class FakeGpu:
 
     def cuDeviceGetAttribute(self, value, attribute, device):
         answers = (2 * SM_COUNT, *self.second) if self.second and device.value else None
-        return _give(value, dict(zip((16, 75, 76), answers or (SM_COUNT, *self.capability)))[attribute])
+        known = dict(zip((16, 75, 76), answers or (SM_COUNT, *self.capability))) | {38: L2_BYTES}
+        return _give(value, known[attribute])
 
     def cuDevicePrimaryCtxRetain(self, context, device):
         return _give(context, _CONTEXT_BASE + device.value)

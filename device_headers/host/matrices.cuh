@@ -4,6 +4,10 @@
 
 namespace pt {
 
+template <int N, class T> PT_DEVICE void copy_words(ptr<T> to, ptr<T> from) {
+  for (int i = 0; i < N; ++i) to[i] = from[i];
+}
+
 template <int Count, bool Transposed, class R, class T>
 PT_DEVICE void load_matrices(ptr<R> to, ptr<T> row, PT_CALLER) {
   static_assert(Count == 1 || Count == 2 || Count == 4);

@@ -66,7 +66,7 @@ _BY_HEADER = {
         reduce_lanes reduce_scatter all_gather redux_add redux_max redux_min redux_max_nan redux_min_nan redux_bitand
         redux_bitor redux_bitxor
     """,
-    "matrices.cuh": "load_matrices store_matrices mma_sync sparse_wgmma",
+    "matrices.cuh": "load_matrices store_matrices mma_sync sparse_wgmma copy_words",
     "send.cuh": "send_to_block",
     "sort.cuh": "sort_run merge_runs merge_lanes finish_merge offer_keys take_keys",
     "hopper.cuh": """

@@ -59,7 +59,6 @@ class _Request(ctypes.Structure):
         ("tiles", POINTER(_TileName)),
         ("seed", c_uint64),
         ("cluster_dims", c_int * 3),
-        ("is_cooperative", ctypes.c_bool),
     )
 
 
@@ -174,7 +173,7 @@ class Run:
         request = _Request(
             self._module.entries[function.name], params, tuple(grid), function.threads, function.cluster,
             function.min_blocks_per_sm, function.shared_bytes, len(allocations), len(tiles), allocations, tiles,
-            _seed(), function.cluster_dims, function.cooperative,
+            _seed(), function.cluster_dims,
         )  # fmt: skip
         report = _Report()
         with _machine_lock:

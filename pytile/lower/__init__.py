@@ -22,7 +22,16 @@ from pytile.lower.instructions import (
 from pytile.lower.layouts import collapse, infer, pinned, reduce, repair, scan, sort
 from pytile.lower.overlap import exponentials, fission, masks, rotate
 from pytile.lower.passes import LAID_OUT_IR, LOOP_IR, PIPELINED_IR, THREAD_IR, TILE_IR, Stage, schedule
-from pytile.lower.pipelining import epilogues, gathers, persistent, pipeline, tables, tma_reduce, warp_specialize
+from pytile.lower.pipelining import (
+    epilogues,
+    gathers,
+    persistent,
+    pipeline,
+    prefetch,
+    tables,
+    tma_reduce,
+    warp_specialize,
+)
 from pytile.lower.prepare import (
     agree,
     check,
@@ -61,6 +70,7 @@ from pytile.lower.threads import (
     swizzle,
     unpack,
     vectorize,
+    whole_words,
 )
 from pytile.lower.tileops import gemm, held_operands, narrow_tiles, packing, peel, reducers, runs, scans, swap, tiles
 from pytile.lower.widening.widen import widen
@@ -86,7 +96,7 @@ STAGES = (
     Stage("pipelining", PIPELINED_IR, (
         gathers.join_copies, tables.read_through_tables, tma_reduce.select_tma_reductions,
         persistent.make_persistent, epilogues.stage_stores,
-        warp_specialize.specialize_warps, pipeline.pipeline_loops,
+        warp_specialize.specialize_warps, prefetch.prefetch_tiles, pipeline.pipeline_loops,
         tma_select.select_tma, cp_async.select_cp_async, tma.settle_async_tiles,
     )),
     Stage("layouts", LAID_OUT_IR | {ir.Gemm}, (
@@ -110,7 +120,7 @@ STAGES = (
         swizzle.choose_swizzles, placements.record_placements,
         tma.expand_tma, registers.share_registers, clusters.expand_remote_copies, mbarriers.expand_mbarriers,
         role_branches.open_roles, named_barriers.expand_named_barriers, vectorize.vectorize_loops, flatten.flatten,
-        simplify.simplify_body, picks.pick_registers,
+        whole_words.keep_words_whole, simplify.simplify_body, picks.pick_registers,
     )),
     Stage("host", THREAD_IR, (
         print_buffer.locate_assertions, grid.map_grid, launch.pass_host_values,

@@ -30,7 +30,7 @@ class Survey(Lowering):
     def launched(self, stmt: ir.Kernel, facts: Facts) -> ir.Body:
         _, kernel = self.with_threads(stmt, facts)
         kernel = self.spread(kernel)
-        self.launches.append(Sized(math.prod(kernel.threads), blocks_on_an_sm(kernel, facts)))
+        self.launches.append(Sized(math.prod(kernel.threads), blocks_on_an_sm(kernel, facts, self.target.sm_count)))
         if self.steps:
             run_passes(self.steps, *self.configure(kernel, facts, Budget(1, 0), self.options))
         return ()

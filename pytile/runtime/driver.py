@@ -14,6 +14,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from dataclasses import replace
 from typing import Any
 
 from pytile import ir, target
@@ -30,7 +31,7 @@ _INVALID_VALUE, _NOT_INITIALIZED, _PTX_TOO_NEW = 1, 3, 222
 _WRONG_CONTEXT = (201, 400)  # invalid context, invalid handle
 _FAULTS = (700, 702, 710, 714, 715, 716, 717, 718, 719)
 _CAPTURE_ERRORS = range(900, 909)
-_SM_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_SM_COUNT, _L2_BYTES, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 38, 75, 76
 _MAX_DYNAMIC_SHARED_BYTES, _ALLOWS_LARGE_CLUSTERS = 8, 14
 _POINTER_DEVICE, _EVENT_WITHOUT_TIMING, _RELAXED_CAPTURE = 9, 2, 2
 _MAP_TYPES = {1: 0, 2: 1, 4: 7, 8: 4}  # a copy keeps the bits of any type. 7 is float32, which TMA can add
@@ -141,7 +142,8 @@ class Device:
         if f"sm_{major}{minor}" not in target.TARGETS:
             raise BackendError(f"GPU {ordinal} is an sm_{major}{minor}, and pytile supports sm_75 to sm_121")
         self.hardware = target.of_device(major, minor)
-        self.target = environment.target_on(self.hardware)
+        treated_as = environment.target_on(self.hardware)
+        self.target = replace(treated_as, sm_count=self.sm_count, l2_bytes=self.attribute(_L2_BYTES))
         # Modules are never unloaded: a launch in flight or a captured graph may outlive its Python object.
         self._functions: dict[tuple[bytes, tuple[int, ...]], tuple[c_void_p, ...]] = {}
         self._lock = threading.Lock()

@@ -9,7 +9,6 @@ from pytile.ir import Region, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import Facts
 from pytile.lower.context import Context
-from pytile.target import HOPPER_SMS
 
 MAX_BOUND = 1 << 20  # a run-time extent whose known bound is larger counts as unbounded
 
@@ -21,11 +20,13 @@ def has_known_grid(kernel: ir.Kernel) -> bool:
 def most_blocks(kernel: ir.Kernel, facts: Facts) -> int:
     """The size of the grid, for a choice that changes only speed: a version for inferred sizes may get a larger one."""
     typical = dict(kernel.hints.typical)
-    values = {var: ir.const(typical[var.name], var.dtype) for var in visit.variables(*kernel.grid) if typical.get(var.name)}
+    values = {
+        var: ir.const(typical[var.name], var.dtype) for var in visit.variables(*kernel.grid) if typical.get(var.name)
+    }
     return math.prod(max(facts.bounds(visit.substitute(extent, values))[1], 0) for extent in kernel.grid)
 
 
-def blocks_on_an_sm(kernel: ir.Kernel, facts: Facts, sms: int = HOPPER_SMS) -> int:
+def blocks_on_an_sm(kernel: ir.Kernel, facts: Facts, sms: int) -> int:
     """The most that the grid can give to one."""
     return -(-max(most_blocks(kernel, facts), 1) // sms)
 

@@ -66,12 +66,12 @@ def is_load_like(stmt: Stmt) -> bool:
 
 def as_tile_load(loop: ir.Parallel, ctx: Context) -> TileLoad | str:
     """The loop as an asynchronous copy, or the reason why it cannot be one."""
-    store = build.as_one_store(loop.body)
+    store, means = build.as_one_store(loop.body), "cp.async" if ctx.target.has_cp_async else "a prefetch"
     if store is None:
         return "it does not write exactly one element on every path; write zero where the guard fails"
     found = copied_element(store.value)
     if found is None or found[0].buffer.scope != "global":
-        return "cp.async can only copy an element unchanged or write zero"
+        return f"{means} can only copy an element unchanged or write zero"
     source, guard = found
     read = visit.loaded(*source.indices, *store.indices, guard)
     tiles = {buffer for buffer in read if buffer.scope in ("shared", "fragment")}
@@ -87,7 +87,7 @@ def as_tile_load(loop: ir.Parallel, ctx: Context) -> TileLoad | str:
     sides = Access(source.buffer, source.indices, True, False), Access(store.buffer, store.indices, False, True)
     width = min(wish.width, *(widest(side, loop.vars[wish.axis], ctx) for side in sides)) if loop.vars else 0
     if width * store.buffer.dtype.bytes < MIN_ASYNC_BYTES:
-        return f"cp.async needs runs of {MIN_ASYNC_BYTES} bytes that are contiguous and aligned on both sides"
+        return f"{means} needs runs of {MIN_ASYNC_BYTES} bytes that are contiguous and aligned on both sides"
     return TileLoad(loop, store, source)
 
 

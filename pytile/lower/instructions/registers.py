@@ -14,15 +14,7 @@ from pytile.lower.analysis.shapes import blocks_on_an_sm
 from pytile.lower.context import Context
 from pytile.lower.instructions.wgmma import least_registers
 from pytile.lower.passes import lowering_pass
-from pytile.target import (
-    FEWEST_HOPPER_SMS,
-    HOPPER_SMS,
-    MAX_REGISTERS,
-    REGISTER_FILE,
-    RESERVED_SHARED_BYTES,
-    WARP,
-    WARPGROUP,
-)
+from pytile.target import MAX_REGISTERS, REGISTER_FILE, WARP, WARPGROUP
 
 _PRODUCER, _MOST = 24, 240  # registers of a thread that only starts copies, and of one that has the rest
 _GATHERER = 40, 72  # the least and the most of a thread that works out the addresses of cp.async
@@ -125,7 +117,7 @@ def _of_a_small_grid(body: Body, ctx: Context) -> int:
     is_cooperative = ctx.kernel.cooperative  # and so must fit the smallest GPU of its kind at once
     if is_cooperative and not ctx.target.has_wgmma:
         return 0
-    blocks = blocks_on_an_sm(ctx.kernel, ctx.facts, FEWEST_HOPPER_SMS if is_cooperative else HOPPER_SMS)
+    blocks = blocks_on_an_sm(ctx.kernel, ctx.facts, ctx.target.fewest_sms if is_cooperative else ctx.target.sm_count)
     arrays = (s.buffer for s in visit.walk(body) if isinstance(s, ir.Allocate) and s.buffer.scope == "local")
     held = max(sum(array.size * array.dtype.bytes for array in arrays) // 4, _fragment_registers(ctx))
     ample = min(max(held + 2 * _BESIDE_FRAGMENTS, _LARGE), MAX_REGISTERS)
@@ -141,7 +133,7 @@ def _granted(asked: int, body: Body, ctx: Context) -> int:
     if blocks < asked:
         text = f"plans for {blocks} blocks on an SM, not {asked}: more would lack threads, or registers for wgmma"
         ctx.remark("occupancy-declined", ctx.kernel.loc, text, True)
-    elif (ctx.shared_bytes + RESERVED_SHARED_BYTES) * blocks > ctx.target.sm_shared_bytes:
+    elif ctx.target.blocks_with(ctx.shared_bytes) < blocks:
         text = f"registers let an SM hold {blocks} blocks, but their {ctx.shared_bytes:,} bytes of shared memory do not"
         ctx.remark("occupancy-declined", ctx.kernel.loc, text, True)
     return blocks

@@ -19,7 +19,7 @@ from pytile.lower.analysis.shapes import blocks_on_an_sm
 from pytile.lower.context import Context
 from pytile.lower.instructions import wgmma
 from pytile.lower.pipelining.producers import candidates
-from pytile.target import BANK_ROW_BYTES, FEWEST_HOPPER_SMS, HOPPER_SMS, RESERVED_SHARED_BYTES
+from pytile.target import BANK_ROW_BYTES, RESERVED_SHARED_BYTES
 
 _LATENCY = 1536  # cycles from the release of a stage until it is full again, on a busy GPU
 _BYTES, _PRODUCTS, _POINTS = 64, 4096, 48  # for each cycle of an SM: from L2, of tensor cores, of parallel loops
@@ -33,7 +33,7 @@ def may_be_given_stages(loop: ir.For, ctx: Context) -> bool:
     """For a loop of one stage or none: whether it loads tiles, in a grid too small for other blocks to cover that."""
     if loop.kind != "serial" or not ir.static(loop.step) or not _has_room(ctx):
         return False
-    if blocks_on_an_sm(ctx.kernel, ctx.facts) > 2:
+    if blocks_on_an_sm(ctx.kernel, ctx.facts, ctx.target.sm_count) > 2:
         return False
     if not loop.stages and (not visit.contains(loop.body, ir.Gemm) or _trips(loop, ctx) < _WORTHWHILE_TRIPS):
         return False
@@ -53,7 +53,8 @@ def deepened(loops: Sequence[ir.For], tiles: Collection[Buffer], stages: int, mo
     stage = sum(map(tile_bytes, tiles))
     resident = max(min(most_blocks, ctx.target.sm_shared_bytes // (stages * stage)), 1)
     likely, possible = (
-        min(resident, blocks_on_an_sm(ctx.kernel, ctx.facts, sms)) for sms in (HOPPER_SMS, FEWEST_HOPPER_SMS)
+        min(resident, blocks_on_an_sm(ctx.kernel, ctx.facts, sms))
+        for sms in (ctx.target.sm_count, ctx.target.fewest_sms)
     )
     wanted = max(math.ceil(_LATENCY / likely / max(stage / _BYTES, _cycles_of_work(loops[0]))), 2)
     if (wanted := min(wanted, max(_trips(loop, ctx) for loop in loops), _MOST_STAGES)) <= stages:

@@ -37,7 +37,7 @@ from pytile.lower.passes import lowering_pass
 from pytile.lower.pipelining import epilogues
 from pytile.lower.pipelining.plans import Box, WarpSpecPlan, is_alone, plan_loops
 from pytile.lower.pipelining.producers import overwrites
-from pytile.target import HOPPER_SMS, MAX_GRID_X, SECTOR_BYTES
+from pytile.target import MAX_GRID_X, SECTOR_BYTES
 
 _MOST_SMS = 1024
 _MOST_TILES = 1 << 28  # beyond this, each block takes one, so that no tile's number nears 2^31
@@ -73,9 +73,9 @@ def make_persistent(body: Body, ctx: Context) -> Body:
         return body
     if visit.contains(body, ir.TmaStore):  # the tile of a loop's sums by TMA has the memory that an epilogue would need
         return body
-    if (most := most_blocks(kernel, ctx.facts)) <= HOPPER_SMS:
+    if (most := most_blocks(kernel, ctx.facts)) <= (sms := ctx.target.sm_count):
         return body
-    if not (is_even := _is_even(body, ctx)) and most < HOPPER_SMS * (HOPPER_SMS // _SMS_FOR_A_WAVE):
+    if not (is_even := _is_even(body, ctx)) and most < sms * (sms // _SMS_FOR_A_WAVE):
         return body
     plans = [plan for plan in plan_loops(body, ctx).values() if isinstance(plan, WarpSpecPlan)]
     if not any(is_alone(plan.loop, ctx) for plan in plans):

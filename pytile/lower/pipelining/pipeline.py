@@ -39,6 +39,7 @@ from pytile.lower.pipelining.producers import (
     find_producers,
     only_producers,
     over_trips,
+    report_synchronous,
     stage_buffers_for,
     stretches_of,
 )
@@ -93,7 +94,7 @@ def drained(loop: ir.For, *afterwards: Stmt) -> Stmt:
     return ir.If(ir.less(0, loop.stop), (loop, ir.WgmmaWait(0, loc=loop.loc), *afterwards), loc=loop.loc)
 
 
-@lowering_pass(requires="block", analyses="uniformity", provides="pipelines", on=ir.For, per_role=True)
+@lowering_pass(requires="prefetches", analyses="uniformity", provides="pipelines", on=ir.For, per_role=True)
 def pipeline_loops(body: Body, ctx: Context) -> Body:
     outer = (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.For) and stmt.stages > 1)
     nested = {stmt for loop in outer for stmt in visit.walk(loop.body)}
@@ -121,13 +122,7 @@ def pipeline_loops(body: Body, ctx: Context) -> Body:
         if stages < 2 or not ctx.options.async_copy:
             return (replace(loop, body=visit.rewrite(loop.body, pipeline), stages=0),)
         verdicts = find_producers(loop, body, ctx)
-        if not verdicts:
-            text = "the loop copies nothing from global to shared memory, so each trip waits for its own loads"
-            ctx.remark("pipeline-empty", loop.loc, f"{text}; T.copy them into a shared tile first", True)
-        for copy, verdict in verdicts.items():
-            if isinstance(verdict, str):
-                text = f"the copy stays synchronous, and each trip waits for memory: {verdict}"
-                ctx.remark("copy-synchronous", copy.loc, text, True)
+        report_synchronous(loop, verdicts, ctx)
         return pipelined(loop, only_producers(verdicts), stages)
 
     result = visit.rewrite(body, pipeline)
@@ -149,7 +144,8 @@ def _has_enough_in_flight(loop: ir.For, tiles: Collection[Buffer], ctx: Context)
     if not (ctx.target.has_wgmma and has_known_grid(ctx.kernel) and visit.contains(loop.body, ir.Gemm)):
         return False
     room = ctx.target.sm_shared_bytes // (sum(bytes_as_asked(ctx.whole).values()) + RESERVED_SHARED_BYTES)
-    blocks = min(room, blocks_on_an_sm(ctx.kernel, ctx.facts), REGISTER_FILE // (_LIKELY_REGISTERS * ctx.threads))
+    by_grid = blocks_on_an_sm(ctx.kernel, ctx.facts, ctx.target.sm_count)
+    blocks = min(room, by_grid, REGISTER_FILE // (_LIKELY_REGISTERS * ctx.threads))
     return blocks > 2 and blocks * sum(map(tile_bytes, tiles)) >= _ENOUGH_BYTES
 
 

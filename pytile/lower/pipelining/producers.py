@@ -108,6 +108,16 @@ def _by_tile(found: list[Candidate]) -> Iterator[list[Candidate]]:
         yield from [group] if together else ([each] for each in group)
 
 
+def report_synchronous(loop: ir.For, verdicts: Mapping[Stmt, Producer | str], ctx: Context) -> None:
+    if not verdicts:
+        text = "the loop copies nothing from global to shared memory, so each trip waits for its own loads"
+        ctx.remark("pipeline-empty", loop.loc, f"{text}; T.copy them into a shared tile first", True)
+    for copy, verdict in verdicts.items():
+        if isinstance(verdict, str):
+            text = f"the copy stays synchronous, and each trip waits for memory: {verdict}"
+            ctx.remark("copy-synchronous", copy.loc, text, True)
+
+
 def only_producers(verdicts: Mapping[Stmt, Producer | str]) -> dict[Stmt, Producer]:
     return {copy: verdict for copy, verdict in verdicts.items() if isinstance(verdict, Producer)}
 

@@ -19,7 +19,6 @@ from pytile.lower.analysis.blocks import are_independent
 from pytile.lower.analysis.shapes import most_blocks
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
-from pytile.target import HOPPER_SMS
 
 _ROWS = 8
 _MOST_BLOCKS = 1 << 27  # in a plane of the grid, so that their numbers fit an int32
@@ -31,7 +30,7 @@ def start_longest_first(body: Body, ctx: Context) -> Body:
     if kernel.panel or kernel.cluster > 1 or kernel.cooperative or not are_independent(body):
         return body
     extents = [ir.index_op("max", extent, 1) for extent in kernel.grid]
-    if most_blocks(kernel, facts) <= HOPPER_SMS:
+    if most_blocks(kernel, facts) <= ctx.target.sm_count:
         return body
     values = {s.var: s.value for s in visit.walk(body) if isinstance(s, ir.Let) and s.var.dtype.is_integer}
     loops = (s for s in visit.walk(body) if isinstance(s, ir.For) and s.step == ir.const(1, s.step.dtype))

@@ -14,14 +14,14 @@ from pytile.irtools import visit
 from pytile.irtools.arith import Facts
 from pytile.lower.analysis.shapes import blocks_on_an_sm
 from pytile.lower.instructions import wgmma
-from pytile.target import WARPGROUP
+from pytile.target import WARPGROUP, Target
 
 _MOST_SUMS = 176  # registers of a thread, beyond which the operands, addresses and row statistics spill
 _FOR_THE_BLOCK = ir.Allocate, ir.Let, ir.Store, ir.If, ir.For, ir.Loop, ir.Break, ir.Continue, ir.Barrier
 _ON_TILES = ir.Parallel, ir.Copy, ir.Fill, ir.Reduce, ir.Scan, ir.BlockScan, ir.Gemm
 
 
-def why_two_warpgroups(kernel: ir.Kernel, facts: Facts) -> str | None:
+def why_two_warpgroups(kernel: ir.Kernel, facts: Facts, target: Target) -> str | None:
     if kernel.threads != (WARPGROUP, 1, 1) or kernel.cluster > 1 or kernel.cooperative:
         return None
     gemms = [stmt for stmt in visit.walk(kernel.body) if isinstance(stmt, ir.Gemm)]
@@ -29,7 +29,7 @@ def why_two_warpgroups(kernel: ir.Kernel, facts: Facts) -> str | None:
         return None
     if _sums(kernel, gemms) > _MOST_SUMS * WARPGROUP:
         return "its accumulators do not fit the registers of one"
-    return "its grid leaves an SM only one block" if blocks_on_an_sm(kernel, facts) == 1 else None
+    return "its grid leaves an SM only one block" if blocks_on_an_sm(kernel, facts, target.sm_count) == 1 else None
 
 
 def _splits_by_rows(gemm: ir.Gemm) -> bool:

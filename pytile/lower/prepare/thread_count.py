@@ -20,14 +20,13 @@ from pytile.ir import Stmt
 from pytile.irtools import visit
 from pytile.irtools.arith import Facts
 from pytile.lower.analysis.coalesce import floor_power_of_two
-from pytile.lower.analysis.shapes import blocks_on_an_sm, most_blocks
+from pytile.lower.analysis.shapes import blocks_on_an_sm
 from pytile.lower.prepare.second_warpgroup import why_two_warpgroups
 from pytile.target import REGISTER_FILE, WARP, WARPGROUP, Target
 
 _LARGE = 256  # threads. Smaller blocks keep a thread for each point
 _PER_THREAD = 16  # elements of the largest tile
-_MANY_BLOCKS = 1024  # with fewer, the GPU may have room for every thread
-_RESIDENT_THREADS = 2048
+_MANY_BLOCKS = 7  # for each SM. With fewer, the GPU may have room for every thread
 _SHARING_AN_SM = 1024  # threads, which leaves each 64 registers; half as many if they hold fragments
 
 
@@ -42,12 +41,12 @@ def choose_threads(
         text = f"runs on {smaller.threads[0]} of the {math.prod(kernel.threads)} threads: its tiles need no more"
         remarks.append(ir.Remark("fewer-threads", kernel.loc, text))
         kernel = smaller
-    elif options.extra_threads and (larger := _raised(kernel, facts)) is not kernel:
+    elif options.extra_threads and (larger := _raised(kernel, facts, target)) is not kernel:
         text = f"runs on {larger.threads[0]} threads: its tiles are large, and its grid leaves the GPU room"
         remarks.append(ir.Remark("more-threads", kernel.loc, text))
         kernel = larger
     may_grow = target.has_wgmma and options.wgmma and options.tensor_cores and options.extra_threads
-    if may_grow and (reason := why_two_warpgroups(kernel, facts)):
+    if may_grow and (reason := why_two_warpgroups(kernel, facts, target)):
         remarks.append(ir.Remark("more-threads", kernel.loc, f"runs on two warpgroups: {reason}"))
         kernel = replace(kernel, threads=(2 * WARPGROUP, 1, 1))
     return kernel, remarks
@@ -68,20 +67,20 @@ def _clamped(kernel: ir.Kernel, facts: Facts, target: Target, options: Options) 
     stmts = list(visit.walk(kernel.body))
     points = max((math.prod(facts.bounds(extent)[1] for extent in _extents(stmt)) for stmt in stmts), default=1)
     threads = max(WARP, points + -points % WARP) if options.small_tiles else asked  # more could only repeat the work
-    is_many = asked > _LARGE and most_blocks(kernel, facts) >= _MANY_BLOCKS
+    is_many = asked > _LARGE and blocks_on_an_sm(kernel, facts, target.sm_count) > _MANY_BLOCKS
     if is_many and not visit.contains(kernel.body, ir.For):
         tiles = [stmt.buffer for stmt in stmts if isinstance(stmt, ir.Allocate) and stmt.buffer.scope == "shared"]
         shared = sum(tile.size * tile.dtype.bytes for tile in tiles)
         # The smaller blocks must still fill an SM with threads.
-        needed = max(WARPGROUP, points // _PER_THREAD, shared * _RESIDENT_THREADS // target.shared_bytes)
+        needed = max(WARPGROUP, points // _PER_THREAD, shared * target.sm_threads // target.shared_bytes)
         threads = min(threads, 1 << (needed - 1).bit_length())
     elif 2 * threads > asked:
         return kernel
     return replace(kernel, threads=(threads, 1, 1)) if threads < asked else kernel
 
 
-def _raised(kernel: ir.Kernel, facts: Facts) -> ir.Kernel:
-    asked, blocks = math.prod(kernel.threads), blocks_on_an_sm(kernel, facts)
+def _raised(kernel: ir.Kernel, facts: Facts, target: Target) -> ir.Kernel:
+    asked, blocks = math.prod(kernel.threads), blocks_on_an_sm(kernel, facts, target.sm_count)
     if 2 * asked * blocks > _SHARING_AN_SM or asked % WARP or kernel.cooperative or not _is_blind(kernel):
         return kernel
     stmts = visit.walk(kernel.body)

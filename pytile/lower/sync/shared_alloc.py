@@ -15,7 +15,7 @@ from pytile.irtools import visit
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 from pytile.lower.sync.lifetimes import Lifetimes
-from pytile.target import BANK_ROW_BYTES, MAX_REGISTERS, RESERVED_SHARED_BYTES, VECTOR_BYTES
+from pytile.target import BANK_ROW_BYTES, MAX_REGISTERS, VECTOR_BYTES
 
 _MIN_REUSED_BYTES = 1024  # a smaller buffer does not repay the barriers
 _PATTERN_BYTES = 1024  # the hardware's swizzles repeat after this many
@@ -56,7 +56,7 @@ def allocate_shared(body: Body, ctx: Context) -> Body:
     tried = []
     for offsets in _packings(list(places), lives, body, ctx):
         tried.append(offsets)
-        if _end(offsets) <= ctx.target.sm_shared_bytes // blocks - RESERVED_SHARED_BYTES:
+        if _end(offsets) <= ctx.target.shared_bytes_among(blocks):
             break
     else:
         offsets = next((each for each in tried if _end(each) <= ctx.target.shared_bytes), min(tried, key=_end))

@@ -242,7 +242,8 @@ class Touches:
             elif writes and owner is not None and Trait.MATRIX_ACCESS in stmt.traits:
                 yield self._row(stmt, touch)
             elif indices is None:
-                yield touch._replace(by=None, guards=())
+                stage = self._stage(stmt, buffer) if Trait.MATRIX_ACCESS in stmt.traits and not writes else None
+                yield touch._replace(indices=stage, owner=None if stage else maker, by=None, guards=())
             elif layout and self.ctx.accumulators and (buffer.scope, buffer.dtype.bytes) == ("shared", 2):
                 yield touch._replace(any_lane=True)  # it may become ldmatrix or stmatrix
             else:
@@ -256,6 +257,14 @@ class Touches:
             for inner in filter(self.active.__contains__, body):
                 is_nested = isinstance(inner, ir.BLOCK_WIDE)
                 yield from self._within(inner, owner, None if is_nested else by, known, True)
+
+    def _stage(self, ldmatrix: Stmt, tile: Buffer) -> tuple[Expr, ...] | None:
+        """Any element of the stage that a lane points into, if the tile has stages that a loop takes in turn."""
+        row = next(each for each in visit.operands(ldmatrix) if isinstance(each, ir.Address) and each.buffer is tile)
+        if len(row.indices) < 3 or tile.extents[-1] * tile.dtype.bytes % VECTOR_BYTES:
+            return None
+        stage = self.spelled_out(row.indices[0])
+        return (stage, *map(self.column, tile.extents[1:])) if self.cycle(stage) else None
 
     def _row(self, stmatrix: Stmt, touch: Touch) -> Touch:
         """What a lane points at. Its warp writes it, so only other such rows have the same owner."""

@@ -25,7 +25,7 @@ from pytile.lower.analysis.shapes import MAX_BOUND, extent_bounds, may_overlap
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 from pytile.lower.tileops.tiles import temporary
-from pytile.target import REGISTER_FILE, RESERVED_SHARED_BYTES, VECTOR_BYTES, WARP
+from pytile.target import REGISTER_FILE, VECTOR_BYTES, WARP
 
 _LEAST_VECTORS, _MOST_VECTORS = 5, 11  # of a piece, for each thread
 _OTHER_REGISTERS = 20  # that a thread needs beside them
@@ -106,8 +106,8 @@ def _through_registers(scan: ir.Scan, ctx: Context) -> Body:
 def _vectors(ctx: Context) -> int:
     """As many as cost the SM no block. An odd number starts neighbouring threads in different banks."""
     tiles = (stmt.buffer for stmt in visit.walk(ctx.whole) if isinstance(stmt, ir.Allocate))
-    shared = RESERVED_SHARED_BYTES + sum(tile.size * tile.dtype.bytes for tile in tiles if tile.scope == "shared")
-    blocks = min(ctx.target.sm_blocks, ctx.target.sm_threads // ctx.threads, ctx.target.sm_shared_bytes // shared)
+    shared = sum(tile.size * tile.dtype.bytes for tile in tiles if tile.scope == "shared")
+    blocks = min(ctx.target.sm_threads // ctx.threads, ctx.target.blocks_with(shared))
     spare = REGISTER_FILE // (max(blocks, 1) * ctx.threads) // 8 * 8 - _OTHER_REGISTERS
     return min(max(_LEAST_VECTORS, (spare // 4 - 1) | 1), _MOST_VECTORS)
 
