@@ -18,6 +18,7 @@ MAX_HOISTED = 32  # values that the host computes for a kernel, beside those tha
 MAX_REGISTERS = 255  # of a thread
 REGISTER_FILE = 65536  # of an SM
 RESERVED_SHARED_BYTES = 1024  # what the driver adds to each block's shared memory, from sm_80 on
+USUAL_SHARED_BYTES = 99 << 10  # what a block can have on every GPU from sm_80 on
 HOPPER_SMS, FEWEST_HOPPER_SMS = 132, 78  # of an H100 or an H200, and of an H20
 VECTOR_BYTES = 16  # the widest access by one thread
 BANK_ROW_BYTES = 128  # 32 banks of 4 bytes

@@ -15,7 +15,7 @@ from pytile.errors import ArgumentError
 from pytile.ops._compile import compile_lazily
 from pytile.runtime import arrays
 from pytile.runtime.library import Array, dense_strides
-from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS
+from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS, Target
 
 REMEMBERED_SHAPES = 1024  # whose kernels a call finds without planning again
 
@@ -56,6 +56,10 @@ def _gather_kernel(dtype: DType, rank: int) -> Any:
 
 def empty_like(array: Array, shape: tuple[int, ...] | None = None, dtype: DType | None = None) -> Array:
     return array.library.allocate(array.shape if shape is None else shape, dtype or array.dtype, array.device)
+
+
+def target_of(array: Array) -> Target:
+    return backends.choose(array.device).target
 
 
 def hopper_sm_count(*operands: Array) -> int:

@@ -196,6 +196,8 @@ def _parts_that_fit(epilogue: _Epilogue, sizes: dict[Buffer, int], later: Body |
     else:
         needed = {access.buffer for access in visit.accesses((epilogue.output.loop, *later))}
         room = sum(size for tile, size in sizes.items() if tile not in needed)
+    if not ctx.target.has_cp_async:  # whose loops keep fewer stages than they ask for, so that two blocks fit
+        room = min(room, ctx.target.shared_bytes_among(2))
     return next((count for count in _part_counts(epilogue, ctx) if epilogue.size <= room * count), 0)
 
 
