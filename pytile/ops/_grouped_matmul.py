@@ -9,7 +9,7 @@ import pytile.language as T
 from pytile.core import dtypes
 from pytile.errors import ArgumentError
 from pytile.ops import _matmul_plans as plans
-from pytile.ops._arrays import dense, empty_like
+from pytile.ops._arrays import dense, empty_like, target_of
 from pytile.ops._compile import compile_lazily
 from pytile.ops._matmul import Operand, matrices, operand_dtypes, result_dtype, wgmma_sm_count
 from pytile.ops._matmul_plain import Form
@@ -38,7 +38,7 @@ def run_grouped_matmul(a: Any, b: Any, offsets: Any, tf32: bool, out_dtype: Any 
         )
         plan = plans.choose_plain(max(groups, 2), problem, held[0], sm_count)[0]
     else:
-        plan = plans.choose_portable(groups, rows, n, held[0])
+        plan = plans.choose_portable(groups, rows, n, held[0], target_of(c))
     kernel = (rows_kernel if by_rows else depth_kernel)(form, plan, starts.dtype)
     kernel(left.argument(2), right.argument(len(second.shape)), starts.argument(), c.argument())
     return c.value

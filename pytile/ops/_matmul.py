@@ -12,7 +12,7 @@ from pytile.errors import ArgumentError
 from pytile.ops import _matmul_hopper as hopper
 from pytile.ops import _matmul_plain as plain
 from pytile.ops import _matmul_plans as plans
-from pytile.ops._arrays import dense, empty_like, hopper_sm_count, require_flag, require_float
+from pytile.ops._arrays import dense, empty_like, hopper_sm_count, require_flag, require_float, target_of
 from pytile.ops._matmul_plain import BLOCK, Epilogue, Form, Scaling
 from pytile.runtime import arrays
 from pytile.runtime.library import Array, dense_strides
@@ -80,7 +80,7 @@ def run_matmul(
             return c.value
         plan, slices = plans.choose_plain(batch, problem, held[0], sm_count)
     else:
-        plan, slices = plans.choose_portable(batch, m, n, held[0]), 1
+        plan, slices = plans.choose_portable(batch, m, n, held[0], target_of(c)), 1
     others = scales[0][0], scales[1][0], added and added.argument(), slices
     plain.matmul_kernel(form, plan)(left.argument(), right.argument(), result.argument(), *others)
     return c.value

@@ -14,7 +14,7 @@ import pytile.language as T
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.ops._arrays import REMEMBERED_SHAPES
-from pytile.target import WARPGROUP
+from pytile.target import WARPGROUP, Target
 
 DEPTH_BYTES = 128  # of a step along K: one row of the widest swizzle
 MAX_SLICES = 64
@@ -29,7 +29,7 @@ _TILES = [
 
 _PLAIN_TILES = (128, 256), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64)
 FEW_ROWS = 64  # or fewer make one row of narrow tiles, which only stream b
-_ENOUGH_BLOCKS = 128  # about one for each SM of a large GPU
+_SHORT_FLOATS = dtypes.bfloat16, dtypes.tfloat32
 _LEAST_STEPS = 8  # of a slice
 
 _LOAD = 36  # what a row or a column of the operands adds to a step
@@ -127,10 +127,15 @@ class MatmulConfig(NamedTuple):
     streams: bool = False  # one block reads each tile of b, so L2 need not keep it
 
 
-def choose_portable(batch: int, m: int, n: int, dtype: DType) -> MatmulConfig:
-    on_tensor_cores = dtype.bytes < 4 or dtype is dtypes.tfloat32
-    depth, count = DEPTH_BYTES // dtype.bytes if on_tensor_cores else 16, batch * T.ceildiv(m, 128) * T.ceildiv(n, 128)
-    if dtype is not dtypes.float64 and min(m, n) > 64 and count >= _ENOUGH_BLOCKS:
+def choose_portable(batch: int, m: int, n: int, dtype: DType, target: Target) -> MatmulConfig:
+    """Without cp.async a step is half as deep, since the next one waits in registers."""
+    if dtype.bytes == 1:
+        on_tensor_cores = dtype.is_integer or target.has_fp8_mma
+    else:
+        on_tensor_cores = dtype is dtypes.float16 or (target.has_ampere_mma and dtype in _SHORT_FLOATS)
+    depth = DEPTH_BYTES // dtype.bytes // (2 - target.has_cp_async) if on_tensor_cores else 16
+    count = batch * T.ceildiv(m, 128) * T.ceildiv(n, 128)
+    if dtype is not dtypes.float64 and min(m, n) > 64 and count >= target.sm_count * 15 // 16:
         return MatmulConfig(128, 128, depth, 128 if on_tensor_cores else 256)
     return MatmulConfig(16 if m <= 16 else 64, 64, depth, 128)
 
