@@ -68,6 +68,8 @@ inline void release_delayed() {
 
 constexpr u64 suspicious_polls = 1 << 16, busy_patience = 4;
 inline u64 stale_polls;  // since the cluster last read anything new
+inline u64 polls_in_turn;
+constexpr u64 polls_for_a_thread = 8;  // after which a block of a cooperative launch lets the others run
 
 inline void note_progress() { launch->idle_polls = 0, ++launch->changes; }
 
@@ -90,10 +92,16 @@ inline void poll(const Area* area, const char* at, Kind kind) {
   if (launch->idle_polls > limit || stale_polls > busy_patience * limit) {
     self = last.thread;
     self->site = last.site;
+    if (launch->request.is_cooperative)
+      fault(0, "deadlock: %s spins on %s, which no block changes", me(), describe(last.area, last.at));
     fault(0,
           "deadlock: %s spins on %s, which no thread of its block changes. Earlier blocks have finished, and a later "
           "one cannot be waited for: a GPU may not start it until this one ends",
           me(), describe(last.area, last.at));
+  }
+  if (launch->request.is_cooperative && (polls_in_turn += weight) > polls_for_a_thread * launch->request.threads) {
+    ++launch->changes;  // whether it is stuck is settled above
+    return wait(Status::in_grid);
   }
   if (!launch->mbarriers.empty()) {  // the thread that it waits for may be among the delayed
     launch->delayed.push_back(self);
@@ -153,6 +161,7 @@ inline void start_block(Block& block, Position position) {
 }
 
 inline void begin_turn() {
+  polls_in_turn = 0;
   launch->cluster_start = launch->last_barrier = ++launch->now;
   launch->cluster_starts.emplace_hint(launch->cluster_starts.end(), launch->now, launch->number);
 }

@@ -46,6 +46,7 @@ struct Request {
   const TileName* tiles;
   u64 seed;
   int cluster_dims[3];
+  bool is_cooperative;
 };
 
 struct Site {

@@ -59,6 +59,7 @@ class _Request(ctypes.Structure):
         ("tiles", POINTER(_TileName)),
         ("seed", c_uint64),
         ("cluster_dims", c_int * 3),
+        ("is_cooperative", ctypes.c_bool),
     )
 
 
@@ -173,7 +174,7 @@ class Run:
         request = _Request(
             self._module.entries[function.name], params, tuple(grid), function.threads, function.cluster,
             function.min_blocks_per_sm, function.shared_bytes, len(allocations), len(tiles), allocations, tiles,
-            _seed(), function.cluster_dims,
+            _seed(), function.cluster_dims, function.cooperative,
         )  # fmt: skip
         report = _Report()
         with _machine_lock:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import pytile.language as T
@@ -12,18 +12,43 @@ from pytile.core.dtypes import DType
 from pytile.ops._arrays import Lines, dense, empty_like, require_float
 from pytile.ops._compile import compile_lazily
 from pytile.ops._exponentials import exp_for, shift
+from pytile.ops._held_lines import Fold, run_held
 from pytile.ops._lines import Operation, kernel_for, over_lines
-from pytile.ops._walk import Element, LinesPlan, Walk
+from pytile.ops._walk import Element, LinesPlan, Walk, is_better_held
 
 
 def run_softmax(x: Any, dim: int) -> Any:
     array = dense(x, "x")
     require_float(array, "x")
     lines, y = Lines.along(array, dim), empty_like(array)
-    if array.size:
+    if array.size and not (is_better_held(lines, array.dtype) and run_held(_SOFTMAX, lines, [array], y)):
         run, shape = kernel_for(softmax_kernel, lines, array.dtype)
         run(array.argument(shape), y.argument(shape), lines.length)
     return y.value
+
+
+def _absorb(dtype: DType, summary: Sequence[Any], values: Sequence[Any]) -> tuple[Any, Any]:
+    peak, total = summary
+    top = T.bind(reduce(T.max, values, peak))
+    base = T.bind(shift(top))
+    return top, sum((exp_for(dtype, value - base) for value in values), total * exp_for(dtype, peak - base))
+
+
+def _merge(peak1: Any, total1: Any, peak2: Any, total2: Any) -> tuple[Any, Any]:
+    top = T.max(peak1, peak2)
+    return top, total1 * T.exp(peak1 - shift(top)) + total2 * T.exp(peak2 - shift(top))
+
+
+_SOFTMAX = Fold(
+    "softmax",
+    operands=1,
+    padding=-math.inf,
+    empty=(-math.inf, 0),
+    absorb=_absorb,
+    merge=_merge,
+    prepare=lambda summary: (shift(summary[0]), 1 / summary[1]),
+    result=lambda dtype, ready, x: exp_for(dtype, x - ready[0]) * ready[1],
+)
 
 
 @T.macro

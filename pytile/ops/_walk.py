@@ -88,6 +88,12 @@ def choose_plan(lines: Lines, dtype: DType, tiles: int) -> LinesPlan:
     return plan._replace(kind=Lines(0, 0, lines.inner), route="run", length_dtype=index_dtype(math.prod(lines)))
 
 
+def is_better_held(lines: Lines, dtype: DType, tiles: int = 1) -> bool:
+    """Whether `_held_lines` beats the plan for these lines, in which the second read would not come from L2."""
+    plan = choose_plan(lines, dtype, tiles)
+    return not plan.whole and dtype.bits > 8 and (lines.inner > _NARROW or (lines.inner == 1 and plan.crowds_cache))
+
+
 def _plan_strips(lines: Lines, words: int, is_odd: bool) -> LinesPlan:
     """Unaligned strips share sectors with their neighbours, so they are as wide as they can be."""
     columns, column = _STRIP, rounded_up(lines.length) * words
