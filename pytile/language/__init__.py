@@ -165,6 +165,7 @@ from pytile.language._reductions import (
 from pytile.language._rounding import (
     fast_cos,
     fast_exp,
+    fast_exp2,
     fast_exp10,
     fast_log,
     fast_log2,
@@ -367,7 +368,8 @@ __all__ = [
     "tfloat32", "uint8", "uint16", "uint32", "uint64", "bool", "half", "float", "double", "float8_e4m3", "short", "int",
     "uint", "long",
     # rounding modes and approximations
-    "fast_cos", "fast_exp", "fast_exp10", "fast_log", "fast_log2", "fast_log10", "fast_rcp", "fast_sin", "fast_tan",
+    "fast_cos", "fast_exp", "fast_exp2", "fast_exp10", "fast_log", "fast_log2", "fast_log10", "fast_rcp", "fast_sin",
+    "fast_tan",
     "ieee_add", "ieee_fdiv", "ieee_fmaf", "ieee_frcp", "ieee_frsqrt", "ieee_fsqrt", "ieee_mul", "ieee_sub",
     # vectors
     "Broadcast", "Ramp", "Shuffle", "abs2", "add2", "extract_lane", "fma2", "max2", "min2", "mul2", "sub2",

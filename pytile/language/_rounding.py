@@ -180,6 +180,11 @@ def fast_exp(x: object) -> Any:
     return _in_float32("fast_exp", x, "exp")
 
 
+def fast_exp2(x: object) -> Any:
+    """`exp2` in one instruction, within two units in the last place. A result that would be subnormal is zero."""
+    return _in_float32("flushed_exp2", x, "exp2")
+
+
 def fast_exp10(x: object) -> Any:
     """`exp10`, by the hardware's approximation, as under fast math."""
     return _in_float32("fast_exp10", x, "exp10")

@@ -17,11 +17,13 @@ from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
 from pytile.ops._arrays import Lines, dense, empty_like, require_float, require_number, rounded_up
 from pytile.ops._compile import compile_lazily
-from pytile.ops._exponentials import exp_for, shift
+from pytile.ops._exponentials import exp_for, shift, summand
 from pytile.runtime.library import Array
 from pytile.target import VECTOR_BYTES
 
 _THREADS, _TILE, _WIDEST = 128, 4096, 128  # elements, and columns
+_WITHIN = 2, 4  # the axes of a tile along which one summary runs
+_LONG_ROW, _LONG_ROW_THREADS = 1 << 15, 256
 
 
 class Options(NamedTuple):
@@ -51,6 +53,7 @@ class Plan(NamedTuple):
     result: DType
     reduction: str
     smooths: bool
+    threads: int  # of the forward pass
 
     @property
     def has_labels(self) -> bool:
@@ -109,7 +112,8 @@ class _Call:
         length = min(rounded_up(max(classes, 1)), _TILE // columns)
         tile = Lines(1 if outer == 1 else 1 << (_TILE // (length * columns)).bit_length() - 1, length, columns)
         kinds = self.x.dtype, self.target.dtype, self.weight and self.weight.dtype, result
-        return Plan(self.lines.kind(1), tile, *kinds, self.options.reduction, self.options.smoothing > 0)
+        threads = _LONG_ROW_THREADS if inner == 1 and classes >= _LONG_ROW else _THREADS
+        return Plan(self.lines.kind(1), tile, *kinds, self.options.reduction, self.options.smoothing > 0, threads)
 
     def per_class(self, array: Array, is_flat: bool = False) -> Any:
         outer, classes, inner = self.lines
@@ -150,6 +154,11 @@ def cross_entropy_backward(
     return dx.value
 
 
+def _pull_up(spread: Any, peak: Any, top: Any) -> Any:
+    """What some shares gain as their peak rises."""
+    return T.where((spread == 0) | (top == peak), 0, spread * (top - peak))
+
+
 @cache
 def forward_kernel(plan: Plan) -> Any:
     (outer, inner, classes), (rows, length, columns) = plan.shape, plan.tile
@@ -170,37 +179,48 @@ def forward_kernel(plan: Plan) -> Any:
         strips, vector = T.ceildiv(inner, columns), VECTOR_BYTES // plan.logits.bytes
         blocks = T.ceildiv(outer, rows) * strips
         parts = T.alloc_global((blocks, 2), wide)
-        with T.Kernel(blocks, threads=_THREADS) as block:
+        is_long = rows == columns == 1 and length == _TILE
+        ways, most = (plan.threads, length * plan.threads // _THREADS) if is_long else (1, length)
+        with T.Kernel(blocks, threads=plan.threads) as block:
             first, left = block // strips * rows, block % strips * columns
 
             def taking(state: Any, at: Any, size: int, stop: Any = None) -> Any:
-                """The lines' summaries with `size` more classes, or with those of them that are before `stop`."""
+                """The lines' summaries with `size` more classes, or with those of them that are before `stop`.
+
+                A long row is summarised in as many `ways` as there are threads, so that they need not meet.
+                """
                 tile = slice(first, first + rows), slice(left, left + columns), slice(at, at + size)
-                peak, total, spread, pull = state
-                exists, values = stop is None or at + T.arange(size) < stop, x[tile].astype(wide)
+                along, (peak, total, spread, pull) = (-1, ways, vector) if is_long else (1, 1, size), state
+                exists = stop is None or (at + T.arange(size) < stop).reshape(along)
+                values = x[tile].astype(wide).reshape(rows, columns, *along)
                 masked = values if stop is None else T.where(exists, values, -math.inf)
-                top = T.max(peak, masked.max(2), nan_propagate=True)
-                total *= exp_for(plan.logits, peak - shift(top))
-                total += exp_for(plan.logits, masked - shift(top)[..., None]).sum(2)
+                top = T.max(peak, masked.max(_WITHIN, keepdim=True), nan_propagate=True)
+                total = total * summand(peak - shift(top)) + summand(masked - shift(top)).sum(_WITHIN, keepdim=True)
                 if is_spread:  # the sums of the shares that every class has, and of those times the way up to the peak
-                    shares = T.full(values.shape, smoothing / classes, wide)
+                    shares = T.full((rows, columns, size), smoothing / classes, wide)
                     shares = shares if plan.has_labels else shares + (1 - smoothing) * target[tile]
-                    shares = shares * weight[tile[2]] if plan.weight else shares
-                    pull += T.where((spread == 0) | (top == peak), 0, spread * (top - peak))
-                    pull += T.where(exists, shares * (shift(top)[..., None] - values), 0).sum(2)
-                    spread += T.where(exists, shares, 0).sum(2)
+                    shares = (shares * weight[tile[2]] if plan.weight else shares).reshape(values.shape)
+                    pull += _pull_up(spread, peak, top)
+                    pull += T.where(exists, shares * (shift(top) - values), 0).sum(_WITHIN, keepdim=True)
+                    spread += T.where(exists, shares, 0).sum(_WITHIN, keepdim=True)
                 return top, total, spread, pull
 
-            state, head = (T.full((rows, columns), -math.inf, wide), *[T.zeros((rows, columns), wide)] * 3), 0
-            if rows == columns == 1:  # a long row is read from its first aligned element on
+            kept = rows, columns, 1, ways, 1
+            state, head = (T.full(kept, -math.inf, wide), *[T.zeros(kept, wide)] * 3), 0
+            if is_long:  # it is read from its first aligned element on
                 head = -first * classes % vector
-                state = taking(state, 0, vector, T.min(head, classes))
-            whole = T.max(classes - head, 0) // length
+                if head > 0:
+                    state = taking(state, 0, ways * vector, T.min(head, classes))
+            whole = T.max(classes - head, 0) // most
             for chunk in range(whole):
-                state = taking(state, head + chunk * length, length)
-            if head + whole * length < classes:
-                state = taking(state, head + whole * length, length, classes)
-            peak, total, spread, pull = state
+                state = taking(state, head + chunk * most, most)
+            if head + whole * most < classes:
+                state = taking(state, head + whole * most, most, classes)
+            peaks, totals, spreads, pulls = (each.reshape(rows, columns, ways) for each in state)
+            peak = peaks.max(2)
+            total = (totals * summand(peaks - shift(peak)[..., None])).sum(2)
+            if is_spread:
+                spread, pull = spreads.sum(2), (pulls + _pull_up(spreads, peaks, peak[..., None])).sum(2)
 
             sum_of_losses = count = wide(0)
             for i, j in T.Parallel(rows, columns):

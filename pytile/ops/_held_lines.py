@@ -24,14 +24,14 @@ from pytile.ops._slabs import THREADS, WARPS, Columns, Row, Shape
 from pytile.runtime.library import Array
 from pytile.target import LINE_BYTES, RESERVED_SHARED_BYTES, VECTOR_BYTES, WARP, Target
 
-_RESIDENT_BLOCKS, _STRIP_BYTES, _PREFETCHED, _FAST = 3, 256, 0.0, False
+_RESIDENT_BLOCKS, _STRIP_BYTES, _PREFETCHED = 3, 256, 0.0
 _BESIDE_BYTES = 1 << 10  # a block's shared memory, but for its slabs and its threads' summaries
 
 
 class Fold(NamedTuple):
     """An operation on lines, in scalars. Each of the `batches` has some elements of one operand.
 
-    `absorb(dtype, summary, *batches)` adds those to a summary, which begins as `empty`; `padding` adds nothing.
+    `absorb(summary, *batches)` adds those to a summary, which begins as `empty`; `padding` adds nothing.
     `merge(*one, *other)` joins two summaries. `prepare(summary)` gives what `result(dtype, that, *elements)` needs.
     """
 
@@ -130,7 +130,7 @@ def _kernel(fold: Fold, shape: Shape, fan: int, index: DType) -> Any:
 
                     def absorb(batches: Any, summaries: Any = summaries) -> tuple[()]:
                         for summary, batch in zip(summaries, batches):
-                            summary.set(fold.absorb(dtype, summary.get(), *batch))
+                            summary.set(fold.absorb(summary.get(), *batch))
                         return ()
 
                     slab.walk(thread, tiles, absorb)
@@ -175,7 +175,7 @@ def _kernel(fold: Fold, shape: Shape, fan: int, index: DType) -> Any:
                     slab.walk(thread, tiles, transform)
                 slab.store(tiles[0], y)
 
-    return compile_lazily(held_lines, fast_math=_FAST)
+    return compile_lazily(held_lines)
 
 
 @T.macro

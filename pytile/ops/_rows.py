@@ -11,7 +11,7 @@ import pytile.language as T
 from pytile.core.dtypes import DType
 from pytile.ops._arrays import Lines, dense, empty_like, require_float
 from pytile.ops._compile import compile_lazily
-from pytile.ops._exponentials import exp_for, shift
+from pytile.ops._exponentials import exp_for, shift, summand, times_exp
 from pytile.ops._held_lines import Fold, run_held
 from pytile.ops._lines import Operation, kernel_for, over_lines
 from pytile.ops._walk import Element, LinesPlan, Walk, is_better_held
@@ -27,16 +27,16 @@ def run_softmax(x: Any, dim: int) -> Any:
     return y.value
 
 
-def _absorb(dtype: DType, summary: Sequence[Any], values: Sequence[Any]) -> tuple[Any, Any]:
+def _absorb(summary: Sequence[Any], values: Sequence[Any]) -> tuple[Any, Any]:
     peak, total = summary
     top = T.bind(reduce(T.max, values, peak))
     base = T.bind(shift(top))
-    return top, sum((exp_for(dtype, value - base) for value in values), total * exp_for(dtype, peak - base))
+    return top, sum((summand(value - base) for value in values), total * summand(peak - base))
 
 
 def _merge(peak1: Any, total1: Any, peak2: Any, total2: Any) -> tuple[Any, Any]:
     top = T.max(peak1, peak2)
-    return top, total1 * T.exp(peak1 - shift(top)) + total2 * T.exp(peak2 - shift(top))
+    return top, total1 * summand(peak1 - shift(top)) + total2 * summand(peak2 - shift(top))
 
 
 _SOFTMAX = Fold(
@@ -47,7 +47,7 @@ _SOFTMAX = Fold(
     absorb=_absorb,
     merge=_merge,
     prepare=lambda summary: (shift(summary[0]), 1 / summary[1]),
-    result=lambda dtype, ready, x: exp_for(dtype, x - ready[0]) * ready[1],
+    result=lambda dtype, ready, x: times_exp(dtype, ready[1], x - ready[0]),
 )
 
 
