@@ -237,7 +237,7 @@ def _varying(graph: Graph, arguments: Collection[int], outputs: Collection[int])
         if node.dtype.is_float and is_reinterpreted and node.serial in bits:
             raise CompileError(
                 "this fusion makes a float of another's bits with T.reinterpret, so its derivative is unknown; "
-                "register it with pytile.torch.custom_op and a `backward`, or detach() the argument"
+                "give it one with pytile.torch.custom_op or jax.custom_vjp, or detach() the argument"
             )
         if node.dtype.is_float and sources & varying:
             varying.add(node.serial)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,8 @@ from pytile.frontend.bindings import bind
 from pytile.frontend.builder import Builder, building
 from pytile.frontend.parameters import Parameters
 from pytile.frontend.trace import Returns
-from pytile.fusion import planning
+from pytile.fusion import derivatives, planning
+from pytile.fusion.derivatives import Derived
 from pytile.fusion.domain import Parameter, domains
 from pytile.fusion.graph import Argument, Graph
 from pytile.fusion.params import TransposeParams
@@ -28,13 +29,13 @@ from pytile.target import VECTOR_BYTES, Target
 
 
 class Executable:
-    """A graph, with its kernels, and with what has been `derived` from it. Its methods take the graph's arguments."""
+    """A graph, with its kernels, and those derived from it. Its methods take the graph's arguments."""
 
     def __init__(
         self, name: str, loc: Loc, graph: Graph, returns: Returns, tma: bool | None, params: TransposeParams | None
     ) -> None:
         self.name, self.loc, self.graph, self.returns = name, loc, graph, returns
-        self.derived: dict[Hashable, Any] = {}
+        self._derived: dict[Hashable, Any] = {}
         self._tma, self._params = tma, params
         self._lock = threading.RLock()
         self._kernels: dict[Hashable, JITKernel] = {}
@@ -46,7 +47,30 @@ class Executable:
     def computes_as(self, other: Executable) -> bool:
         return self.returns == other.returns and self.graph.structure() == other.graph.structure()
 
-    def relative(self, suffix: str, graph: Graph) -> Executable:
+    def __repr__(self) -> str:
+        return self.name
+
+    def packed(self, results: Sequence[Any]) -> Any:
+        """One array for each output, in the form in which the function returns them."""
+        return results[0] if self.returns == "one" else list(results) if self.returns == "list" else tuple(results)
+
+    def derivative(self, derive: Callable[..., Derived], *how: Hashable) -> tuple[Executable, Derived]:
+        """`derive` is `derivatives.forward` or `derivatives.reverse`, and `how` has its other arguments."""
+        if (derive, how) not in self._derived:
+            with self.located():
+                derived = derive(self.graph, *how)
+            self._derived[derive, how] = self._relative(derive.__name__, derived.graph), derived
+        return self._derived[derive, how]
+
+    def batched(self, positions: tuple[int, ...], size: int) -> tuple[Executable, tuple[int | None, ...]]:
+        """As `derivatives.batched` has it; and for each output 0, if it has the batch's axis, or else None."""
+        if (positions, size) not in self._derived:
+            graph = derivatives.batched(self.graph, positions, size)
+            axes = tuple(None if new is old else 0 for new, old in zip(graph.outputs, self.graph.outputs))
+            self._derived[positions, size] = self._relative("batched", graph), axes
+        return self._derived[positions, size]
+
+    def _relative(self, suffix: str, graph: Graph) -> Executable:
         """The executable of a graph that was made from this one. A schedule that was chosen by hand is not its."""
         return Executable(f"{self.name}_{suffix}", self.loc, graph, "tuple", self._tma, None)
 
@@ -96,6 +120,11 @@ class Executable:
                 SCHEDULES[plan.schedule](plan, Tensors(plan.domain, inputs, outputs, self.loc))
             results = tuple(output.buffer for output in outputs)
             return ir.Program(self.name, *declared.signature(), builder.root.freeze(), results, self.loc)
+
+
+def where(flags: Iterable[object]) -> tuple[int, ...]:
+    """The positions of those that are true."""
+    return tuple(at for at, flag in enumerate(flags) if flag)
 
 
 def layout_of(value: Any) -> Hashable:

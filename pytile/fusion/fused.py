@@ -21,6 +21,7 @@ from pytile.fusion.params import TransposeParams, check
 from pytile.runtime import arrays, autograd, dynamo, statics
 from pytile.runtime.fastpath import MISS
 from pytile.runtime.library import dtype_of
+from pytile.runtime.traced import TRACED
 from pytile.support import tracebacks
 from pytile.support.tracebacks import entry_point
 
@@ -115,6 +116,10 @@ class Fusion(pickling.NeverCopied):
             from pytile.fusion import gradients
 
             return gradients.call(executable, arguments)
+        if TRACED.among(arguments):
+            from pytile.fusion import jax_rules
+
+            return jax_rules.call(executable, arguments)
         kernel = executable.kernel(arguments, key)
         if not kwargs and all(map(arrays.library_of, args)):  # the kernel's entries then check all that the key holds
             self._latest = len(args), kernel._entries, reads

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from pytile.errors import CompileError
 from pytile.fusion import derivatives
 from pytile.fusion.derivatives import Derived
-from pytile.fusion.executable import Executable
+from pytile.fusion.executable import Executable, where
 from pytile.runtime import autograd, binding
 
 Values = Sequence[Any]  # one for each of a graph's arguments or outputs; None where there is no derivative
@@ -22,13 +22,13 @@ def call(executable: Executable, values: Values) -> Any:
     results, graph = Fusion.apply(executable, *values), executable.graph
     if not isinstance(results[0], torch.Tensor) and any(output.dtype.is_float for output in graph.outputs):
         autograd.refuse_other_library(executable.name, {each.label: x for each, x in zip(graph.arguments, values)})
-    return results[0] if executable.returns == "one" else list(results) if executable.returns == "list" else results
+    return executable.packed(results)
 
 
 def pull_back(executable: Executable, values: Values, wanted: Sequence[bool], gradients: Values) -> list[Any]:
     """The gradients of the wanted arguments, given those of the outputs. Only the values that it reads are needed."""
     totals: list[Any] = [None] * len(values)
-    derivative = _derivative(executable, derivatives.reverse, _where(wanted), _where(map(_is_given, gradients)))
+    derivative = executable.derivative(derivatives.reverse, where(wanted), where(map(_is_given, gradients)))
     for at, term in _evaluate(*derivative, values, gradients):
         term = term.sum_to_size(executable.graph.arguments[at].shape)
         totals[at] = term if totals[at] is None else totals[at] + term
@@ -46,9 +46,9 @@ class Fusion(torch.autograd.Function):
         """Keep only what the gradient reads: a transpose needs nothing, and its argument may be overwritten."""
         executable, *values = inputs
         reads: Sequence[int] = ()
-        if wanted := _where(ctx.needs_input_grad[1:]):
+        if wanted := where(ctx.needs_input_grad[1:]):
             with suppress(CompileError):  # it is for a backward pass to raise, if there is ever one
-                reads = _derivative(executable, derivatives.reverse, wanted, tuple(range(len(output))))[1].reads
+                reads = executable.derivative(derivatives.reverse, wanted, tuple(range(len(output))))[1].reads
         tensors = [value if isinstance(value, torch.Tensor) else None for value in values]
         ctx.executable = executable
         ctx.others = {at: copy.copy(value) for at, value in enumerate(values) if tensors[at] is None}
@@ -62,7 +62,7 @@ class Fusion(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
-        derivative = _derivative(ctx.executable, derivatives.forward, _where(map(_is_given, tangents)))
+        derivative = ctx.executable.derivative(derivatives.forward, where(map(_is_given, tangents)))
         found = dict(_evaluate(*derivative, saved(ctx), tangents))
         zeros = next(each for each in tangents if each is not None).new_zeros
         for at, output in enumerate(ctx.executable.graph.outputs):
@@ -73,27 +73,14 @@ class Fusion(torch.autograd.Function):
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], executable: Executable, *values: Any) -> tuple[Any, Any]:
         axes, size = in_dims[1:], info.batch_size
-        positions = _where(axis is not None for axis in axes)
-        if (key := ("batched", positions, size)) not in executable.derived:
-            graph = derivatives.batched(executable.graph, positions, size)
-            executable.derived[key] = executable.relative("batched", graph)
-        batched = executable.derived[key]
+        batched, out_dims = executable.batched(where(axis is not None for axis in axes), size)
         arguments = [
             value if axis is None else value.movedim(axis, 0).view(argument.shape)
             for value, axis, argument in zip(values, axes, batched.graph.arguments)
         ]
         results, plain = _run(batched, arguments), executable.graph.outputs
-        out_dims = tuple(None if new is old else 0 for new, old in zip(batched.graph.outputs, plain))
         views = (y if axis is None else y.view(size, *old.shape) for y, axis, old in zip(results, out_dims, plain))
         return tuple(views), out_dims
-
-
-def _derivative(executable: Executable, derive: Callable[..., Derived], *how: Hashable) -> tuple[Executable, Derived]:
-    if (derive, how) not in executable.derived:
-        with executable.located():
-            derived = derive(executable.graph, *how)
-        executable.derived[derive, how] = executable.relative(derive.__name__, derived.graph), derived
-    return executable.derived[derive, how]
 
 
 def _evaluate(executable: Executable, derived: Derived, values: Values, seeds: Values) -> list[tuple[int, Any]]:
@@ -114,7 +101,3 @@ def saved(ctx: Any) -> list[Any]:
 
 def _is_given(derivative: Any) -> bool:
     return derivative is not None and not derivative._is_zerotensor()
-
-
-def _where(flags: Any) -> tuple[int, ...]:
-    return tuple(at for at, flag in enumerate(flags) if flag)

@@ -1,12 +1,13 @@
 """Ready-made kernels over whole arrays, written in the language.
 
-They take NumPy arrays and torch tensors, and return new arrays of the same library and device.
+They take any library's arrays, and return new arrays of the same library and device.
 An input that is not contiguous is copied first.
 """
 
 from pytile.ops._dispatch import (
     associative_scan,
     attention,
+    compress_sparse,
     cross_entropy,
     cummax,
     cumprod,
@@ -21,7 +22,6 @@ from pytile.ops._dispatch import (
     softmax,
     topk,
 )
-from pytile.ops._sparse import compress_sparse
 
 __all__ = [
     "associative_scan",

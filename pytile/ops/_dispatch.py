@@ -1,4 +1,4 @@
-"""The public functions: each runs its kernel, or the torch operator around it. torch.compile traces all of this."""
+"""The public functions: each runs its kernel, or its operator in torch or JAX. torch.compile traces all of this."""
 
 from __future__ import annotations
 
@@ -7,19 +7,26 @@ from typing import Any
 
 from pytile.ops import (
     _attention,
+    _attention_operators,
     _cross_entropy,
+    _decoding_operators,
     _grouped_matmul,
+    _line_operators,
     _matmul,
+    _matmul_operators,
     _mod_tracing,
     _norms,
     _paged_attention,
     _rows,
     _scan,
+    _scan_operators,
+    _sparse,
     _topk,
 )
 from pytile.ops._arrays import require_flag
 from pytile.ops._scan import Along
 from pytile.runtime import autograd, tracers
+from pytile.runtime.traced import TRACED
 
 
 def cumsum(
@@ -32,8 +39,8 @@ def cumsum(
     Long lines of floats are summed in an order that depends on timing, unless `deterministic`.
     """
     along = Along(dim, reverse, deterministic, offsets)
-    if _torch_must_see(x):
-        return _torch_operators().scans.cumsum(x, along, dtype)
+    if (F := _framework(x, offsets)) is not None:
+        return _scan_operators.cumsum(F, x, along, dtype)
     return _scan.run_cumsum(x, along, dtype)
 
 
@@ -42,24 +49,24 @@ def cumprod(
 ) -> Any:
     """The running product, with the options and the dtypes of `cumsum`."""
     along = Along(dim, reverse, deterministic, offsets)
-    if _torch_must_see(x):
-        return _torch_operators().scans.cumprod(x, along, dtype)
+    if (F := _framework(x, offsets)) is not None:
+        return _scan_operators.cumprod(F, x, along, dtype)
     return _scan.run_cumprod(x, along, dtype)
 
 
 def cummax(x: Any, dim: int, reverse: bool = False, *, offsets: Any = None, deterministic: bool = False) -> Any:
     """The running maximum, with the options of `cumsum`. NaN spreads. Every run gives the same values."""
     along = Along(dim, reverse, deterministic, offsets)
-    if _torch_must_see(x):
-        return _torch_operators().scans.cummax(x, along)
+    if (F := _framework(x, offsets)) is not None:
+        return _scan_operators.cummax(F, x, along)
     return _scan.run_cummax(x, along)
 
 
 def logcumsumexp(x: Any, dim: int, reverse: bool = False, *, offsets: Any = None, deterministic: bool = False) -> Any:
     """log(cumsum(exp(x))), computed stably, with the options of `cumsum`."""
     along = Along(dim, reverse, deterministic, offsets)
-    if _torch_must_see(x):
-        return _torch_operators().scans.logcumsumexp(x, along)
+    if (F := _framework(x, offsets)) is not None:
+        return _scan_operators.logcumsumexp(F, x, along)
     return _scan.run_logcumsumexp(x, along)
 
 
@@ -68,8 +75,8 @@ def linear_recurrence(
 ) -> Any:
     """h[t] = a[t] * h[t - 1] + b[t] along `dim`, with the options of `cumsum`. A sequence starts with h[t] = b[t]."""
     along = Along(dim, reverse, deterministic, offsets)
-    if _torch_must_see(a, b):
-        return _torch_operators().scans.linear_recurrence(a, b, along)
+    if (F := _framework(a, b, offsets)) is not None:
+        return _scan_operators.linear_recurrence(F, a, b, along)
     return _scan.run_linear_recurrence(a, b, along)
 
 
@@ -89,8 +96,8 @@ def associative_scan(
     """
     along, is_tuple = Along(dim, reverse, deterministic, offsets), isinstance(inputs, (tuple, list))
     listed = list(inputs) if is_tuple else [inputs]
-    if _torch_must_see(*listed):
-        results = _torch_operators().scans.associative_scan(listed, combine, along)
+    if (F := _framework(*listed, offsets)) is not None:
+        results = _scan_operators.associative_scan(F, listed, combine, along)
     else:
         results = _scan.run_associative_scan(listed, combine, along)
     return tuple(results) if is_tuple else results[0]
@@ -98,8 +105,8 @@ def associative_scan(
 
 def softmax(x: Any, dim: int = -1) -> Any:
     """exp(x) / sum(exp(x)) along `dim`, computed stably, in float32 or wider."""
-    if _torch_must_see(x):
-        return _torch_operators().lines.softmax(x, dim)
+    if (F := _framework(x)) is not None:
+        return _line_operators.softmax(F, x, dim)
     return _rows.run_softmax(x, dim)
 
 
@@ -120,8 +127,10 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, 
 
 
 def _norm(x: Any, residual: Any, weight: Any, bias: Any, eps: float, centres: bool) -> Any:
-    run = _torch_operators().lines.norm if _torch_must_see(x, residual, weight, bias) else _norms.run_norm
-    y, summed, _ = run(x, residual, weight, bias, eps, centres)
+    if (F := _framework(x, residual, weight, bias)) is not None:
+        y, summed, _ = _line_operators.norm(F, x, residual, weight, bias, eps, centres)
+    else:
+        y, summed, _ = _norms.run_norm(x, residual, weight, bias, eps, centres)
     return y if residual is None else (y, summed)
 
 
@@ -143,8 +152,8 @@ def cross_entropy(
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
     options = _cross_entropy.Options.checked(ignore_index, reduction, label_smoothing)
     widens = _autocast_dtype(input) is not None
-    if _torch_must_see(input, target, weight):
-        return _torch_operators().lines.cross_entropy(input, target, weight, options, widens)
+    if (F := _framework(input, target, weight)) is not None:
+        return _line_operators.cross_entropy(F, input, target, weight, options, widens)
     return _cross_entropy.run_cross_entropy(input, target, weight, options, widens)[0]
 
 
@@ -167,10 +176,9 @@ def matmul(
     float32 is multiplied exactly, unless `tf32` lets tensor cores take only its first 10 mantissa bits.
     """
     a, b, bias = _autocast(a), _autocast(b), _autocast(bias)
-    if not _torch_must_see(a, b, bias, scale_a, scale_b):
-        return _matmul.run_matmul(a, b, tf32, bias, scale_a, scale_b, out_dtype, epilogue)
-    operators = _torch_operators().matmuls
-    return operators.matmul(a, b, tf32, bias, scale_a, scale_b, out_dtype, epilogue)
+    if (F := _framework(a, b, bias, scale_a, scale_b)) is not None:
+        return _matmul_operators.matmul(F, a, b, tf32, bias, scale_a, scale_b, out_dtype, epilogue)
+    return _matmul.run_matmul(a, b, tf32, bias, scale_a, scale_b, out_dtype, epilogue)
 
 
 def grouped_matmul(a: Any, b: Any, offsets: Any, *, out_dtype: Any = None, tf32: bool = False) -> Any:
@@ -180,8 +188,8 @@ def grouped_matmul(a: Any, b: Any, offsets: Any, *, out_dtype: Any = None, tf32:
     With `b` of shape (k, n), they divide k, and the result has a matrix for each group. The rest is as in `matmul`.
     """
     a, b = _autocast(a), _autocast(b)
-    if _torch_must_see(a, b, offsets):
-        return _torch_operators().matmuls.grouped_matmul(a, b, offsets, tf32, out_dtype)
+    if (F := _framework(a, b, offsets)) is not None:
+        return _matmul_operators.grouped_matmul(F, a, b, offsets, tf32, out_dtype)
     return _grouped_matmul.run_grouped_matmul(a, b, offsets, tf32, out_dtype)
 
 
@@ -216,8 +224,8 @@ def attention(
     texts = _traced(q, score_mod, "score_mod", 5, captured), _traced(q, mask_mod, "mask_mod", 4, captured)
     options = _attention.checked_options(causal, scale, window, align, layout, deterministic, *texts)
     gives_lse = require_flag(return_lse, "return_lse")
-    if _torch_must_see(q, k, v, *captured):
-        out, lse, _ = _torch_operators().attentions.attention(q, k, v, offsets, key_offsets, captured, options)
+    if (F := _framework(q, k, v, offsets, key_offsets, *captured)) is not None:
+        out, lse, _ = _attention_operators.attention(F, q, k, v, offsets, key_offsets, captured, options)
     else:
         out, lse, _ = _attention.run_attention(q, k, v, offsets, key_offsets, captured, options, gives_lse)
     return (out, lse) if gives_lse else out
@@ -226,7 +234,7 @@ def attention(
 def _traced(q: Any, function: Any, name: str, count: int, captured: list[Any]) -> str:
     if function is None:
         return ""
-    tracer = _torch_operators().attentions if hasattr(q, "__torch_function__") else _mod_tracing
+    tracer = _torch_framework() if hasattr(q, "__torch_function__") else _mod_tracing
     return tracer.trace(function, name, count, captured)
 
 
@@ -255,8 +263,8 @@ def paged_attention(
     The caches are (pages, page size, key heads, head size). Row s of `page_table` lists the pages of sequence s.
     `scale` multiplies the scores, and is 1 / sqrt(head size) by default.
     """
-    if _torch_must_see(q, k_cache, v_cache, page_table, lengths):
-        return _torch_operators().decoding.paged_attention(q, k_cache, v_cache, page_table, lengths, scale)
+    if (F := _framework(q, k_cache, v_cache, page_table, lengths)) is not None:
+        return _decoding_operators.paged_attention(F, q, k_cache, v_cache, page_table, lengths, scale)
     return _paged_attention.run_paged_attention(q, k_cache, v_cache, page_table, lengths, scale)
 
 
@@ -265,23 +273,42 @@ def topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = Tru
 
     They are always sorted, and of equal elements the first comes first.
     """
-    run = _torch_operators().decoding.topk if _torch_must_see(x) else _topk.run_topk
-    return _topk.TopK(*run(x, k, dim, largest))
+    if (F := _framework(x)) is not None:
+        return _topk.TopK(*_decoding_operators.topk(F, x, k, dim, largest))
+    return _topk.TopK(*_topk.run_topk(x, k, dim, largest))
 
 
-def _torch_must_see(*values: object) -> bool:
-    """Whether torch is recording what happens to these arguments, for autograd, a compiler or a tracer."""
+def compress_sparse(a: Any, metadata: Any = "int16") -> tuple[Any, Any]:
+    """The half of `a` that `T.gemm_sp` keeps, and its metadata, in integers of that dtype.
+
+    Along the last axis, each four elements may have two that are not 0; each two may have one, if they have 32 bits.
+    It is a `KernelFault` if there are more.
+    """
+    if TRACED.among([a]):
+        return _jax_framework().compress_sparse(a, metadata)
+    return _sparse.run_compress_sparse(a, metadata)
+
+
+def _framework(*values: object) -> Any:
+    """The framework that is recording what happens to these arguments, for gradients, a compiler or a tracer."""
     # A look into `sys.modules` would have torch.compile walk it, while its own imports change it.
     if not (tensors := [value for value in values if hasattr(value, "__torch_function__")]):
-        return False
+        return _jax_framework() if TRACED.among(values) else None
     import torch
 
     if torch.compiler.is_compiling():
-        return True
-    return autograd.is_recording(tensors) or autograd.in_forward_mode() or tracers.are_watching()
+        return _torch_framework()
+    is_seen = autograd.is_recording(tensors) or autograd.in_forward_mode() or tracers.are_watching()
+    return _torch_framework() if is_seen else None
 
 
-def _torch_operators() -> Any:
-    from pytile.ops import _operators  # which imports torch
+def _torch_framework() -> Any:
+    from pytile.ops import _torch  # which imports torch
 
-    return _operators
+    return _torch
+
+
+def _jax_framework() -> Any:
+    from pytile.ops import _jax  # which imports JAX
+
+    return _jax

@@ -17,11 +17,11 @@ from pytile.core.dtypes import DType
 from pytile.errors import Error
 from pytile.ops import _matmul
 from pytile.ops._arrays import dense, empty_like
-from pytile.ops._attention_operators import trace
 from pytile.ops._compile import compile_lazily
 from pytile.ops._matmul_plain import Epilogue
 from pytile.ops._mods import Call
-from pytile.ops._registration import OPS, define, define_gradient
+from pytile.ops._registration import Gradient, define
+from pytile.ops._torch_graphs import trace
 
 _TILE = 4096
 
@@ -82,12 +82,12 @@ define(
     "matmul_with_epilogue(Tensor a, Tensor b, bool tf32, Tensor? bias, Tensor? scale_a, Tensor? scale_b, "
     "ScalarType? out_dtype, str text)",
     lambda *arguments: _matmul.run_matmul(*arguments[:7], _function(arguments[7])),
-    lambda *arguments: OPS.matmul.default(*arguments[:7]),
+    lambda F, *arguments: F.apply("matmul", *arguments[:7]),
 )
 define(
     "epilogue(Tensor x, str text, bool narrows)",
     _apply,
-    lambda x, text, narrows: x.new_empty(x.shape, dtype=torch.float16 if narrows else x.dtype),
+    lambda F, x, text, narrows: x.new_empty(x.shape, dtype=torch.float16 if narrows else x.dtype),
+    Gradient(lambda F, _, dy, x, text, __: (F.apply("epilogue_backward", x, dy, text),), lambda F, y, x: (x,)),
 )
 define("epilogue_backward(Tensor x, Tensor dy, str text)", _apply_backward)
-define_gradient("epilogue", lambda _, dy, x, text, __: (OPS.epilogue_backward.default(x, dy, text),), lambda y, x: (x,))

@@ -1,65 +1,110 @@
-"""How a ready-made kernel becomes a torch operator in the namespace `pytile`, and gets its gradient."""
+"""The ready-made kernels as operators: each is described once, with its gradient, for torch and for JAX.
+
+Most functions of a description take the framework first, as `F`. That is `_torch` or `_jax`. Both have `apply`,
+which calls an operator by name; `xp`, for the functions and dtypes that torch and jax.numpy spell alike; and the same
+few functions for what they do not.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import ast
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-import torch
-
-from pytile.errors import ArgumentError
-from pytile.runtime import autograd
-
-OPS = torch.ops.pytile
+Framework = Any
 
 
-def as_tensor(value: Any, name: str) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value
-    try:
-        return torch.from_dlpack(value)
-    except Exception as error:
-        raise ArgumentError(f"`{name}` must be a torch tensor, as torch is recording this call") from error
+class Gradient(NamedTuple):
+    """`save` takes `F`, the result or results, and the tensor arguments. It gives arrays, or None for some.
+
+    `backward` takes `F`, which arguments need a gradient, the results' gradients, what `save` gave, and the other
+    arguments. It gives the gradients of the first arguments, in any dtype, and can itself be differentiated. `fused`
+    does the same with kernels that cannot, and serves until a second derivative is asked for.
+    """
+
+    backward: Callable[..., Sequence[Any]]
+    save: Callable[..., Sequence[Any]]
+    fused: Callable[..., Sequence[Any]] | None = None
+    results: Callable[..., int] = lambda *tensors: 1  # how many, from the first, can have a gradient
+    takes_none: bool = False  # for the gradient of a result that is unused, in place of zeros
 
 
-def like_first(x: Any, *rest: object) -> Any:
+class Batching(NamedTuple):
+    """How one call serves a whole `vmap`, if only these arguments have its axis, and `applies` to one element's.
+
+    The `stacked` ones get that axis in front, and `dim` moves along. The `merged` ones have it joined to their first.
+    """
+
+    stacked: tuple[str, ...] = ()
+    merged: tuple[str, ...] = ()
+    applies: Callable[..., bool] = lambda **arguments: True
+
+
+def like_first(F: Framework, x: Any, *rest: object) -> Any:
     return x.new_empty(x.shape)
 
 
-def stand_in(x: Any) -> Any:
-    """What to save of a tensor whose shape and dtype are all that a backward pass needs."""
-    return x.new_empty(()).expand(x.shape)
+@dataclass
+class Operator:
+    """`declaration` is a schema of torch's, and `fake` gives torch the results' shapes. JAX learns them from `run`.
 
-
-def define(declaration: str, run: Callable[..., Any], fake: Callable[..., Any] = like_first) -> None:
-    """A declaration that names no results has one tensor."""
-    name, rest = declaration.split("(", 1)
-    schema = f"({rest}" if "->" in rest else f"({rest} -> Tensor"
-    operator = torch.library.custom_op(f"pytile::{name}", run, mutates_args=(), schema=schema)
-    operator.register_fake(fake)
-    autograd.guard_operator(operator)
-
-
-def define_gradient(name: str, backward: Callable[..., Any], save: Callable[..., tuple[Any, ...]]) -> None:
-    """`save` takes the result and the tensor arguments.
-
-    `backward` takes which gradients are needed, the result's gradient, what `save` gave, and the options.
-    It gives the gradients of the first arguments.
+    `run` takes `F` first only if the operator `is_composite`. It may give None for a result. It reads the transpose of
+    a contiguous matrix in place if it `takes_transposes`.
     """
-    arguments = getattr(OPS, name).default._schema.arguments
-    tensors = [at for at, each in enumerate(arguments) if "Tensor" in str(each.type)]
 
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*save(output, *(inputs[at] for at in tensors)))
-        ctx.options = [value for at, value in enumerate(inputs) if at not in tensors]
+    declaration: str
+    run: Callable[..., Any]
+    fake: Callable[..., Any] = like_first
+    gradient: Gradient | None = None
+    batching: Sequence[Batching] = ()
+    is_composite: bool = False
+    takes_transposes: bool = False
 
-    def differentiate(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-        gradients = backward(ctx.needs_input_grad, gradient, *ctx.saved_tensors, *ctx.options)
-        return *gradients, *[None] * (len(arguments) - len(gradients))
+    def __post_init__(self) -> None:
+        self.name, rest = self.declaration.split("(", 1)
+        self.schema = f"({rest}" if "->" in rest else f"({rest} -> Tensor"
+        parameters = [each.replace("=", " ").split() for each in rest.partition(")")[0].split(", ")]
+        self.names = [name for _, name, *_ in parameters]
+        self.tensors = [at for at, (kind, *_) in enumerate(parameters) if kind.startswith("Tensor")]
+        self.defaults = [ast.literal_eval(each[2]) if each[2:] else None for each in parameters]
 
-    torch.library.register_autograd(f"pytile::{name}", differentiate, setup_context=remember)
+    def options(self, arguments: Sequence[Any]) -> list[Any]:
+        """The arguments that are no tensors."""
+        return [value for at, value in enumerate(arguments) if at not in self.tensors]
 
 
-def wide(*tensors: Any) -> Any:
+OPERATORS: dict[str, Operator] = {}
+
+
+def define(*description: Any, **more: Any) -> None:
+    """It takes the fields of an `Operator`. A declaration that names no results has one tensor."""
+    operator = Operator(*description, **more)
+    OPERATORS[operator.name] = operator
+
+
+# ---------------------------------------------------------------------------------- for the descriptions
+
+
+def optional(F: Framework, value: Any, name: str) -> Any:
+    return None if value is None else F.as_array(value, name)
+
+
+def wide(F: Framework, *arrays: Any) -> Any:
     """The dtype in which sums over these are carried."""
-    return torch.float64 if any(each.dtype == torch.float64 for each in tensors) else torch.float32
+    return F.xp.float64 if any(each.dtype == F.xp.float64 for each in arrays) else F.xp.float32
+
+
+def widened(F: Framework, x: Any) -> Any:
+    return F.cast(x, wide(F, x))
+
+
+def as_rows(x: Any) -> Any:
+    """A matrix, with a row for each line along the last axis."""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def along(axis: int, index: Any) -> tuple[Any, ...]:
+    """The key that applies an index to one axis."""
+    return (*[slice(None)] * axis, index) if axis >= 0 else (..., index, *[slice(None)] * (-1 - axis))

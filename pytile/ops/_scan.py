@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from pytile.ops._scan_rows import plan_rows
 from pytile.ops._user_operations import operation_of
 from pytile.runtime import arrays
 from pytile.runtime.library import Array, Library
+from pytile.runtime.traced import TRACED
 
 
 class Along(NamedTuple):
@@ -37,11 +39,13 @@ def run_cumsum(value: Any, along: Along, dtype: Any = None) -> Any:
     result = default_sum_dtype(x.dtype, x.library) if dtype is None else require_sum_dtype(dtype)
     if dtype is not None or x.library.holds(result):
         return _scan(operations.SUM, [x], [result], along)[0]
-    (sums,) = _scan(operations.SUM, [x], [dtypes.uint32 if result is dtypes.uint64 else dtypes.int32], along)
-    if _has_wrapped(sums, value.astype(sums.dtype)):
+    narrow = dtypes.uint32 if result is dtypes.uint64 else dtypes.int32
+    (sums,), is_traced = _scan(operations.SUM, [x], [narrow], along), x.library is TRACED
+    may_wrap = Lines.along(x, along.dim).length * max(x.dtype.max, -x.dtype.min) > narrow.max
+    if may_wrap and (is_traced or _has_wrapped(sums, value)):
         raise ArgumentError(
-            f"the sums of `x` overflow {sums.dtype}, and JAX holds {result} only with jax_enable_x64; "
-            f'set that, or pass dtype="{sums.dtype}" to let them wrap'
+            f"the sums of `x` {'may ' * is_traced}overflow {narrow}, and JAX holds {result} only with jax_enable_x64; "
+            f'set that, or pass dtype="{narrow}" to let them wrap'
         )
     return sums
 
@@ -111,7 +115,9 @@ def require_sum_dtype(spec: object) -> DType:
 
 def _has_wrapped(sums: Any, terms: Any) -> bool:
     """Whether some step moved its sum against the sign of its term."""
-    return bool(((sums < sums - terms) != (terms < 0)).any())
+    with sys.modules["jax"].ensure_compile_time_eval():
+        terms = terms.astype(sums.dtype)
+        return bool(((sums < sums - terms) != (terms < 0)).any())
 
 
 def _scan(operation: operations.Operation, operands: list[Array], stored: Sequence[DType], along: Along) -> list[Any]:

@@ -16,12 +16,7 @@ from pytile.ops._compile import compile_lazily
 _THREADS = 256
 
 
-def compress_sparse(a: Any, metadata: Any = "int16") -> tuple[Any, Any]:
-    """The half of `a` that `T.gemm_sp` keeps, and its metadata, in integers of that dtype.
-
-    Along the last axis, each four elements may have two that are not 0; each two may have one, if they have 32 bits.
-    It is a `KernelFault` if there are more.
-    """
+def run_compress_sparse(a: Any, metadata: Any) -> tuple[Any, Any]:
     array, kind = dense(a, "a"), dtypes.lookup(metadata)
     if kind is None or not kind.is_integer or kind.bits < 8:
         raise ArgumentError(f"`metadata` must be an integer dtype of 8 bits or more, not {metadata!r}")

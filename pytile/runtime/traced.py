@@ -25,6 +25,9 @@ class Memory:
     def __init__(self, shape: tuple[int, ...], dtype: Any, contents: Any = None, is_mutable: bool = True) -> None:
         self.shape, self.dtype, self.contents, self.is_mutable = shape, dtype, contents, is_mutable
 
+    def __getitem__(self, key: Any) -> Any:
+        return self.contents[key]
+
 
 class Traced(Library):
     def owns(self, value: object) -> bool:

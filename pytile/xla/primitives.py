@@ -62,6 +62,13 @@ def varying_alike(values: Sequence[Any]) -> list[Any]:
     return [x if axes == every else jax.lax.pcast(x, tuple(every - axes), to="varying") for x, axes in zip(values, own)]
 
 
+def sum_to(x: Any, shape: Sequence[int]) -> Any:
+    """The sums along the axes by which `shape` was broadcast."""
+    padded = (1,) * (x.ndim - len(shape)) + tuple(shape)
+    axes = tuple(axis for axis, extent in enumerate(padded) if extent != x.shape[axis])
+    return (x.sum(axes) if axes else x).reshape(shape)
+
+
 def as_array(value: Any, name: str) -> Any:
     """An argument that is only read, as a JAX array or a tracer. NumPy's become constants of the program."""
     if TRACED.owns(value):
