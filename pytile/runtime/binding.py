@@ -191,8 +191,7 @@ def to_scalar(value: Any, param: Var) -> Any:
         high = int(float(ml_dtypes.finfo(dtype.numpy).max)) if dtype.is_float else dtype.max
         low = -high if dtype.is_float else dtype.min
         if not low <= value <= high:
-            shown = value if value.bit_length() < 128 else "a huge integer"
-            raise ArgumentError(f"`{param.name}` is {shown}, which does not fit {dtype}")
+            raise does_not_fit(param, value if value.bit_length() < 128 else "a huge integer")
         return scalar(value, dtype) if dtype.is_float else value if dtype.is_integer else bool(value)
     if dtype.is_float and isinstance(value, np.generic) and dtypes.lookup(value.dtype):
         return convert(value, dtype)
@@ -202,6 +201,10 @@ def to_scalar(value: Any, param: Var) -> Any:
         return to_scalar(np.asarray(value)[()], param)
     wanted = "a number" if dtype.is_float else "an integer" if dtype.is_integer else "a bool"
     raise ArgumentError(f"`{param.name}` has type {dtype} and takes {wanted}, not {type(value).__name__}")
+
+
+def does_not_fit(param: Var, value: object) -> ArgumentError:
+    return ArgumentError(f"`{param.name}` is {value}, which does not fit {param.dtype}")
 
 
 def listed(returned: Any) -> list[Any]:
