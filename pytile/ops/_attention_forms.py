@@ -32,6 +32,10 @@ class Form(NamedTuple):
     def wide(self) -> DType:
         return dtypes.accumulator(self.dtype)
 
+    @property
+    def may_part_sequences(self) -> bool:
+        return bool(self.offsets or self.mask_mod)
+
     def widths(self, unit: int) -> tuple[int, int]:
         """Of the tiles of keys and of values."""
         key, value = (T.ceildiv(max(size, 1), unit) * unit for size in (self.key_size, self.value_size))
@@ -88,6 +92,10 @@ class AttentionConfig(NamedTuple):
     threads: int
     stages: int = 2
     by_rows: bool = True  # each warp has whole rows, so the weights stay in its registers
+
+    @property
+    def policy(self) -> T.GemmWarpPolicy:
+        return T.GemmWarpPolicy.FullRow if self.by_rows else T.GemmWarpPolicy.Square
 
 
 def _sizes(prefix: str, count: int) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ Tiles lie at multiples of their size, whatever the offsets are. So no offset dec
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import pytile.language as T
@@ -20,39 +20,99 @@ _HIDDEN, _PARTIAL, _WHOLE = range(3)  # how much of a tile is seen
 _LISTED = 128  # tiles at a time
 
 
+class Visit(NamedTuple):
+    """The scores of the rows from `top` and the columns from `start`, which may need a mask."""
+
+    b: Any
+    h: Any
+    top: Any
+    start: Any
+    is_partial: Any = True
+
+
 class Walk(NamedTuple):
-    """The steps of a block's loop. Each has a tile, which may need a mask."""
+    """The steps of a block's loop."""
 
     begin: Any
     end: Any
-    tile: Callable[[Any], Any]
-    is_partial: Callable[[Any], Any]
+    visit: Callable[[Any], Visit]
+
+
+class Bounds:
+    """Query i sees keys i + low to i + high at most. With offsets, a launch finds the spans of the `sides` given.
+
+    A side is True for the keys. Make this, and a mask, in host code.
+    """
+
+    def __init__(self, form: Form, tensors: Mapping[str, Any], low: Any, high: Any, sides: Sequence[bool]) -> None:
+        self.form, self.tensors, self.low, self.high = form, tensors, low, high
+        self.spans = self._find_spans(sides) if form.offsets else {}
+
+    def reach(self, by_keys: bool) -> tuple[Any, Any]:
+        """The first and the last column of a row, from its own place."""
+        return (-self.high, -self.low) if by_keys else (self.low, self.high)
+
+    @T.macro
+    def _find_spans(self, sides: Sequence[bool]) -> dict[bool, Any]:
+        spans = {side: T.alloc_global((2, KEYS if side else QUERIES), T.int32) for side in sides}
+        with T.Kernel(T.ceildiv(T.max(QUERIES, KEYS), 256), len(sides), threads=256) as (block, which):
+            for at, side in enumerate(sides):
+                if which == at:
+                    self._find_span(block * 256 + T.get_thread_binding(), side, spans[side])
+        return spans
+
+    @T.macro
+    def _find_span(self, row: Any, by_keys: bool, spans: Any) -> None:
+        """The first column that a row sees, and the end. A row of no sequence has an empty span."""
+        order, (low, high) = -1 if by_keys else 1, self.reach(by_keys)
+        own, other = (self.tensors["offsets"], self.tensors["key_offsets"])[::order]
+        (height, width), is_bounded, last = (QUERIES, KEYS)[::order], self.form.is_bounded[::order], own.shape[0] - 1
+        before, after = T.int32(-1), T.int32(last + 1)  # the offsets on either side of the row
+        while after - before > 1:
+            middle = (before + after) // 2
+            if own[middle] <= row:
+                before = middle
+            else:
+                after = middle
+        edges = T.max(before, 0), T.min(after, last)
+        top, bottom = (T.int64(T.clamp(own[at], 0, height)) for at in edges)
+        left, right = (T.int64(T.clamp(other[at], 0, width)) for at in edges)
+        diagonal = row + (right - bottom if self.form.aligns_ends else left - top)
+        spans[0, row] = T.clamp(diagonal + low, left, right) if is_bounded[0] else left
+        spans[1, row] = T.clamp(diagonal + high + 1, left, right) if is_bounded[1] else right
 
 
 class Mask:
-    """Query i sees keys i + low to i + high at most. Rows are queries, or keys if `by_keys`.
+    """The tiles of a plan. Rows are queries, or keys if `by_keys`."""
 
-    Make it in host code, since it may launch kernels.
-    """
+    lists_tiles = True
 
-    def __init__(
-        self, form: Form, plan: AttentionConfig, tensors: Mapping[str, Any], low: Any, high: Any, by_keys: bool = False
-    ) -> None:
-        order = -1 if by_keys else 1
-        self.form, self.by_keys, self.rows, self.columns = form, by_keys, plan.rows, plan.columns
+    def __init__(self, bounds: Bounds, plan: AttentionConfig, by_keys: bool = False) -> None:
+        form, order = bounds.form, -1 if by_keys else 1
+        self.form, self.plan, self.by_keys, self.rows, self.columns = form, plan, by_keys, plan.rows, plan.columns
         self.height, self.width = (QUERIES, KEYS)[::order]
-        self.low, self.high = (-high, -low) if by_keys else (low, high)
+        (self.low, self.high), self.spans = bounds.reach(by_keys), bounds.spans.get(by_keys)
         self.is_bounded = form.is_bounded[::order]
-        self.captured = [tensors[f"captured{at}"] for at in range(len(form.captured))]
-        if form.offsets:
-            self.spans = self._find_spans(*(tensors["offsets"], tensors["key_offsets"])[::order])
-        if form.mask_mod:
+        self.captured = [bounds.tensors[f"captured{at}"] for at in range(len(form.captured))]
+        if form.mask_mod and self.lists_tiles:
             self.varies = [_mods.reads(form.mask_mod, axis) for axis in (0, 1)]  # with the batch, and with the head
             self.counts, self.lists = self._list_tiles(self._classify_tiles())
 
-    def place(self, b: Any, h: Any, row: Any, column: Any) -> tuple[Any, ...]:
+    @T.macro
+    def launch(self, results: Sequence[tuple[Any, int]], slices: int, work: Callable[..., None]) -> None:
+        """Call `work(b, head, tile, slice)` for each tile of the `results`, which are tensors with a slice's width."""
+        tiles = T.ceildiv(self.height, self.rows)
+        with T.Kernel(tiles, results[0][0].shape[1], BATCH * slices, threads=self.plan.threads) as (block, head, which):
+            # Under a causal mask, the first keys and the last queries have the most to do.
+            work(which // slices, head, block if self.by_keys else tiles - 1 - block, which % slices)
+
+    def weigh(self, at: Visit, weights: Any, rows: Any, sums: Any) -> None:
+        """Add to each row's `sums` the `rows` of the columns that it sees, by their `weights`."""
+        T.gemm(weights, rows, sums, policy=self.plan.policy)
+
+    def place(self, at: Visit, i: Any, j: Any) -> tuple[Any, ...]:
         """The indices that the user's functions take."""
-        return (b, h, column, row) if self.by_keys else (b, h, row, column)
+        return at.b, at.h, *(at.top + i, at.start + j)[:: -1 if self.by_keys else 1]
 
     def first(self, row: Any) -> Any:
         if self.form.offsets:
@@ -64,29 +124,33 @@ class Mask:
             return self.spans[1, row]
         return T.min(row + self.high + 1, self.width) if self.is_bounded[1] else self.width
 
-    def sees(self, b: Any, h: Any, row: Any, start: Any, j: Any) -> Any:
-        """Whether a row sees column `start + j`. The rest is the row's own, so an element costs one comparison."""
-        seen = j < T.int32(T.if_then_else(row < self.height, self.end(row), 0) - start)
+    def sees(self, at: Visit, i: Any, j: Any) -> Any:
+        """All but `j` is the row's own, so an element costs one comparison for each end."""
+        row = at.top + i
+        seen = j < T.int32(T.if_then_else(row < self.height, self.end(row), 0) - at.start)
         if self.form.offsets or self.is_bounded[0]:
-            seen &= j >= T.int32(self.first(row) - start)
+            seen &= j >= T.int32(self.first(row) - at.start)
         if self.form.mask_mod:
-            place = self.place(b, h, row, start + j)
-            seen &= _mods.Call(self.form.mask_mod, place, self.captured, self.form.wide).result != 0
+            seen &= _mods.Call(self.form.mask_mod, self.place(at, i, j), self.captured, self.form.wide).result != 0
         return seen
 
     def walk(self, b: Any, h: Any, tile: Any, masks_overhang: bool = False) -> Walk:
         """`masks_overhang` says that the rows beyond the last must see nothing."""
-        if not self.form.mask_mod:
-            return self._within_spans(tile, masks_overhang)
+        if not (self.form.mask_mod and self.lists_tiles):
+            return self._within_spans(b, h, tile, masks_overhang)
         at = b if self.varies[0] else 0, h if self.varies[1] else 0, tile
         partial, count = (T.bind(self.counts[(*at, which)]) for which in (0, 1))
-        return Walk(0, count, lambda step: self._clamped(self.lists[(*at, step)]), lambda step: step < partial)
+
+        def visit(step: Any) -> Visit:
+            return Visit(b, h, tile * self.rows, self._clamped(self.lists[(*at, step)]) * self.columns, step < partial)
+
+        return Walk(0, count, visit)
 
     def _clamped(self, tile: Any) -> Any:
         """It changes nothing, but shows the compiler that the tile's indices fit in 32 bits."""
         return T.clamp(tile, 0, self.width // self.columns)
 
-    def _within_spans(self, tile: Any, masks_overhang: bool = False) -> Walk:
+    def _within_spans(self, b: Any, h: Any, tile: Any, masks_overhang: bool = False) -> Walk:
         top, bottom = tile * self.rows, T.min((tile + 1) * self.rows, self.height) - 1
         begin, end = T.max(self.first(top), 0) // self.columns, T.ceildiv(T.max(self.end(bottom), 0), self.columns)
         if self.form.offsets:
@@ -95,41 +159,20 @@ class Mask:
         if masks_overhang:
             right = T.if_then_else(top + self.rows > self.height, 0, right)
 
-        def is_partial(step: Any) -> Any:
-            return (step * self.columns < left) | ((step + 1) * self.columns > right)
+        def visit(step: Any) -> Visit:
+            start = step * self.columns
+            return Visit(b, h, top, start, bool(self.form.mask_mod) or (start < left) | (start + self.columns > right))
 
-        return Walk(begin, end, lambda step: step, is_partial)
+        return Walk(begin, end, visit)
 
     @T.macro
-    def hide(self, walk: Walk, step: Any, b: Any, h: Any, top: Any, fragments: list[Any], value: float) -> None:
-        """Put `value` wherever a row does not see a column. The fragments begin at row `top`."""
-        if walk.is_partial(step):
-            start = walk.tile(step) * self.columns
+    def hide(self, at: Visit, fragments: list[Any], value: float) -> None:
+        """Put `value` wherever a row does not see a column."""
+        if at.is_partial:
             for i, j in T.Parallel(*fragments[0].shape):
-                seen = self.sees(b, h, top + i, start, j)
+                seen = self.sees(at, i, j)
                 for fragment in fragments:
                     fragment[i, j] = T.if_then_else(seen, fragment[i, j], value)
-
-    @T.macro
-    def _find_spans(self, own: Any, other: Any) -> Any:
-        """The first column that each row sees, and the end. A row of no sequence has an empty span."""
-        spans, last = T.alloc_global((2, self.height), T.int32), own.shape[0] - 1
-        with T.Kernel(T.ceildiv(self.height, 256), threads=256) as block:
-            row = block * 256 + T.get_thread_binding()
-            before, after = T.int32(-1), T.int32(last + 1)  # the offsets on either side of the row
-            while after - before > 1:
-                middle = (before + after) // 2
-                if own[middle] <= row:
-                    before = middle
-                else:
-                    after = middle
-            edges = T.max(before, 0), T.min(after, last)
-            top, bottom = (T.int64(T.clamp(own[at], 0, self.height)) for at in edges)
-            left, right = (T.int64(T.clamp(other[at], 0, self.width)) for at in edges)
-            diagonal = row + (right - bottom if self.form.aligns_ends else left - top)
-            spans[0, row] = T.clamp(diagonal + self.low, left, right) if self.is_bounded[0] else left
-            spans[1, row] = T.clamp(diagonal + self.high + 1, left, right) if self.is_bounded[1] else right
-        return spans
 
     @T.macro
     def _classify_tiles(self) -> Any:
@@ -138,11 +181,11 @@ class Mask:
         kinds = T.alloc_global((batch, heads, down, across), T.int8)
         with T.Kernel(across, down, batch * heads, threads=128) as (step, tile, which):
             b, h = divmod(which, heads)
-            walk, count = self._within_spans(tile), T.int32(0)
+            walk, count = self._within_spans(b, h, tile), T.int32(0)
             if walk.begin <= step < walk.end:
                 seen = T.alloc_fragment((self.rows, self.columns), T.int32)
                 for i, j in T.Parallel(self.rows, self.columns):
-                    seen[i, j] = self.sees(b, h, tile * self.rows + i, step * self.columns, j)
+                    seen[i, j] = self.sees(walk.visit(step), i, j)
                 count = seen.sum()
             kinds[b, h, tile, step] = (
                 _HIDDEN if count == 0 else _PARTIAL if count < self.rows * self.columns else _WHOLE

@@ -125,6 +125,48 @@ def test_packed_sequences(tensor, dtype, offsets, key_offsets, options):
     check(inputs, offsets=tensor(offsets), **options)
 
 
+def check_isolation(inputs, edges, spoilt, **options):
+    """Each sequence gets what it would alone, whatever the others and the last tokens, which are in none, hold."""
+    tensors = [*(x.detach() for x in inputs), torch.ones_like(inputs[0][..., :1]) * inputs[2].detach().sin()[:, :1]]
+    for each in tensors:
+        each[:, :, edges[-1] :] = torch.nan
+    for at, token, value in spoilt:
+        tensors[at][:, :, token, 1] = value
+    *inputs, dout = (x.requires_grad_() for x in tensors)
+    out = ops.attention(*inputs, **options)
+    got = out, *torch.autograd.grad(out, inputs, dout)
+    assert all((each[:, :, edges[-1] :] == 0).all() for each in got)
+    for start, end in zip(edges, edges[1:]):
+        own = [x[:, :, start:end] for x in inputs]
+        want = reference(*own)[0]
+        for ours, exact in zip(got, (want, *torch.autograd.grad(want, own, dout[:, :, start:end].double()))):
+            bound = TOLERANCES[str(out.dtype)[6:]] * max(exact.nan_to_num(0, 0, 0).abs().max().item(), 1)
+            ours, exact = (x.double().nan_to_num(1e9, 1e9, 1e9) for x in (ours[:, :, start:end], exact))
+            torch.testing.assert_close(ours, exact, rtol=0, atol=bound)
+
+
+# In one sequence each: an element of q, k, v or the result's gradient.
+SPOILT = [(2, 3, torch.inf), (0, 31, torch.nan), (1, 70, torch.nan), (3, 140, torch.nan)]
+EDGES = [0, 9, 30, 34, 66, 72, 135, 141, 150]
+
+
+@emulated
+def test_a_nan_stays_in_its_packed_sequence(tensor):
+    inputs = operands(tensor, "float16", 1, 2, 1, 155, 155, 64, 64)
+    check_isolation(inputs, EDGES, SPOILT, offsets=tensor(EDGES))
+
+
+@interpreted
+def test_a_nan_stays_in_its_document(tensor):
+    documents = tensor(np.digitize(np.arange(155), EDGES))
+
+    def mask_mod(b, h, i, j):
+        return (documents[i] == documents[j]) & (i < EDGES[-1])
+
+    inputs = operands(tensor, "float32", 1, 1, 1, 155, 155, 8, 140)
+    check_isolation(inputs, EDGES, SPOILT, mask_mod=mask_mod, deterministic=True)
+
+
 @emulated
 def test_offsets_that_are_not_checked_do_no_harm(tensor, monkeypatch):
     """As on a GPU. The emulator faults at an access outside a tensor, or to scratch that nothing wrote."""
