@@ -51,6 +51,10 @@ def paged_decoding(q, k, v, table, lengths, gathers: bool = False, splits: int =
             T.copy(score, weight)
             for i, j in T.Parallel(ROWS, size):
                 sums[i, j] *= decay[i]
+            if (step + 1) * KEYS > length:  # a weight of 0 would not hide a stale NaN
+                for i, j in T.Parallel(KEYS, size):
+                    if step * KEYS + i >= length:
+                        v_tile[i, j] = 0
             T.gemm(weight, v_tile, sums)
 
         for i, j in T.Parallel(ROWS, size):

@@ -12,7 +12,7 @@ LOWEST = -1e30  # the peak of a part without keys; -infinity would make NaN of t
 
 @pytile.jit
 def split_kv_decoding(q, k, v, lengths, splits: int = 16, bm: int = 16, bn: int = 64, threads: int = 128):
-    """Sequence s attends to the first lengths[s] tokens of its cache, whose other entries must be finite.
+    """Sequence s attends to the first lengths[s] tokens of its cache. Its other entries may hold anything.
 
     Each head of the cache serves a group of up to `bm` heads of the query.
     """
@@ -61,6 +61,10 @@ def split_kv_decoding(q, k, v, lengths, splits: int = 16, bm: int = 16, bn: int 
             T.copy(score, weight)
             for i, j in T.Parallel(bm, size):
                 sums[i, j] *= decay[i]
+            if (step + 1) * bn > length:  # a weight of 0 would not hide a stale NaN
+                for i, j in T.Parallel(bn, size):
+                    if step * bn + i >= length:
+                        v_tile[i, j] = 0
             T.gemm(weight, v_tile, sums)
 
         T.copy(sums, part_sums[sequence, head, part, 0, 0])
@@ -83,6 +87,8 @@ def split_kv_decoding(q, k, v, lengths, splits: int = 16, bm: int = 16, bn: int 
 
 def inputs(lengths, heads, group, size, **tile):
     k, v = (normal(len(lengths), max(lengths), heads, size) for _ in range(2))
+    for sequence, length in enumerate(lengths):
+        k[sequence, length:] = v[sequence, length:] = torch.nan
     return normal(len(lengths), heads, group, size), k, v, torch.tensor(lengths, dtype=torch.int32), *tile.values()
 
 
