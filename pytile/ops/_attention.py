@@ -14,7 +14,7 @@ from pytile.errors import ArgumentError
 from pytile.ops import _attention_backward as backward
 from pytile.ops import _attention_forward as forward
 from pytile.ops import _attention_hopper as hopper
-from pytile.ops._arrays import dense, empty_like, hopper_sm_count, require_flag, require_number
+from pytile.ops._arrays import dense, empty_like, hopper_sm_count, require_flag, require_number, target_of
 from pytile.ops._attention_forms import LOG2E, Form
 from pytile.runtime import arrays
 from pytile.runtime.library import Array, dense_strides
@@ -82,7 +82,8 @@ def run_attention(
             kernel = hopper.attention_kernel(form.dtype, size, form.group, causal, plan, gives_lse)
             kernel(*flat[:4], blocks, scale * LOG2E, *flat[4:])
         else:
-            kernel = forward.forward_kernel(form, forward.choose_plan(form, length, sm_count > 0), gives_lse)
+            tiles = forward.choose_plan(form, length, sm_count > 0, target_of(queries))
+            kernel = forward.forward_kernel(form, tiles, gives_lse)
             kernel(*call.scalars, *(each.argument() for each in (*operands, *lse)), *call.tables())
     return out.value, lse[0].value if lse else None, lse[1].value if lse[1:] else None
 
@@ -104,7 +105,7 @@ def run_attention_backward(
     form, library, device = call.form(operands), found[0].library, found[0].device
     sums = [library.allocate(call.captured[at].shape, form.wide, device, zeroed=True) for at in learned]
     logs = [dense(dlse, "dlse"), *(dense(each, "lse") for each in (lse, rest)[: len(form.logs())])]
-    plan = backward.choose_plan(form, _hopper_sm_count(operands) > 0)
+    plan = backward.choose_plan(form, _hopper_sm_count(operands) > 0, target_of(found[0]))
     backward.backward_kernel(form, plan, options.deterministic, tuple(learned))(
         *call.scalars,
         *(each.argument() for each in (*operands, *logs)),

@@ -17,21 +17,24 @@ from pytile.ops._attention_forms import BATCH, HEADS, LOG2E, QUERIES, AttentionC
 from pytile.ops._attention_masks import Bounds, Mask, Visit
 from pytile.ops._attention_repair import Repair
 from pytile.ops._compile import compile_lazily
+from pytile.target import USUAL_SHARED_BYTES, Target
 
 _PREPARED = 32  # queries of a block, in the launches before and after
 _PADDING = 128  # of the numbers that are kept for each query, so that tiles of them are whole and aligned
 
 
-def choose_plan(form: Form, on_hopper: bool) -> AttentionConfig:
-    """Those that are not for Hopper fit the 99 KB of shared memory that the smallest GPUs have."""
+def choose_plan(form: Form, on_hopper: bool, target: Target) -> AttentionConfig:
+    """Those that are not for Hopper fit 99 KB of shared memory, or else 64."""
     widths = form.widths(64 if on_hopper else 16)
     if on_hopper and max(widths) > 128:
         return AttentionConfig(64, 64, widths, 256, by_rows=False)
     if on_hopper:
         return AttentionConfig(128, 128 if max(widths) <= 64 and not form.score_mod else 64, widths, 256)
+    is_tight = target.shared_bytes < USUAL_SHARED_BYTES
     if form.dtype.bytes > 2 or max(widths) > 128:
-        return AttentionConfig(32, 32, widths, 256, stages=0, by_rows=False)
-    return AttentionConfig(64, 64 if max(widths) <= 64 else 32, widths, 128)
+        columns = 16 if is_tight and max(widths) * form.dtype.bytes > 256 else 32
+        return AttentionConfig(32, columns, widths, 256, stages=0, by_rows=False)
+    return AttentionConfig(64, (64 if max(widths) <= 64 else 32) // (1 + is_tight), widths, 128)
 
 
 @T.macro

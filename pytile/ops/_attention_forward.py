@@ -12,16 +12,19 @@ from pytile.ops._attention_forms import LOG2E, AttentionConfig, Form, dot_produc
 from pytile.ops._attention_masks import Bounds, Mask
 from pytile.ops._attention_repair import Repair
 from pytile.ops._compile import compile_lazily
+from pytile.target import USUAL_SHARED_BYTES, Target
 
 
-def choose_plan(form: Form, length: int, on_hopper: bool) -> AttentionConfig:
-    """Those that are not for Hopper fit the 99 KB of shared memory that the smallest GPUs have."""
+def choose_plan(form: Form, length: int, on_hopper: bool, target: Target) -> AttentionConfig:
+    """Those that are not for Hopper fit 99 KB of shared memory, or else 64."""
     widths = form.widths(32 if on_hopper else 16)
     if on_hopper:
         rows = 64 if length <= 64 else 192 if max(widths) <= 64 and not (form.score_mod or form.mask_mod) else 128
         return AttentionConfig(rows, 128 if max(widths) <= 128 else 64, widths, 2 * rows)
     if form.dtype.bytes > 2:
         return AttentionConfig(32, 32, widths, 128)
+    if target.shared_bytes < USUAL_SHARED_BYTES and max(widths) > 64:
+        return AttentionConfig(64, 32 if max(widths) <= 128 else 16, widths, 128)
     if max(widths) > 128:
         return AttentionConfig(64, 32, widths, 128)
     return AttentionConfig(128 if length > 64 else 64, 64, widths, 128)

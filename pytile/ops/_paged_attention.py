@@ -105,9 +105,10 @@ def choose_plan(kind: Cache, batch: int, key_heads: int, backend: Any) -> tuple[
     """And into how many shares the tokens are cut, so that all the blocks run at once."""
     token_bytes = ceil_power_of_two((kind.key_size + kind.value_size) * kind.dtype.bytes)
     rows = min(-(-kind.group // 16) * 16, 64 if token_bytes <= 512 else 16)
-    tokens = min(max(_STAGE_BYTES // token_bytes, 16), 128)
+    stage_bytes = _STAGE_BYTES if backend.target.shared_bytes > 2 * _STAGE_BYTES else _STAGE_BYTES // 4
+    tokens = min(max(stage_bytes // token_bytes, 16), 128)
     shared_bytes = 2 * tokens * token_bytes + rows * (kind.key_size + tokens + 32) * kind.dtype.bytes + 2048
-    blocks_per_sm = min(backend.target.sm_shared_bytes // shared_bytes, 3 if rows == 16 else 2)
+    blocks_per_sm = min(max(backend.target.sm_shared_bytes // shared_bytes, 1), 3 if rows == 16 else 2)
     shares = max(blocks_per_sm * backend.sm_count // (key_heads * -(-kind.group // rows)), 1)
     return DecodingConfig(rows, tokens, min(ceil_power_of_two(shares // batch + 2), 128), blocks_per_sm), shares
 

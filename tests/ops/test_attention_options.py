@@ -12,6 +12,7 @@ import pytile.language as T
 from pytile import ops
 from pytile.ops import _attention_backward, _attention_forward, _mod_tracing
 from pytile.ops._attention_forms import Form
+from pytile.target import DEFAULT
 
 torch = pytest.importorskip("torch")
 
@@ -324,11 +325,13 @@ def test_the_kernels_overlap_and_do_not_spill_on_hopper(interpret, monkeypatch):
     capped = form._replace(score_mod=cap, scales_first=True)
     for kernel, remark in (
         (
-            _attention_forward.forward_kernel(capped, _attention_forward.choose_plan(capped, 4096, True), True),
+            _attention_forward.forward_kernel(
+                capped, _attention_forward.choose_plan(capped, 4096, True, DEFAULT), True
+            ),
             "ping-pong",
         ),
         (
-            _attention_backward.backward_kernel(form, _attention_backward.choose_plan(form, True), False, ()),
+            _attention_backward.backward_kernel(form, _attention_backward.choose_plan(form, True, DEFAULT), False, ()),
             "tma-reduce",
         ),
     ):
