@@ -29,7 +29,8 @@ class Repair(Mask):
     def __init__(self, bounds: Bounds, plan: AttentionConfig, together: int, by_keys: bool = False) -> None:
         is_large = max(plan.widths) * bounds.form.dtype.bytes > 256
         rows, threads = min(together, 32 if is_large else 64), 256 if is_large else 128
-        super().__init__(bounds, AttentionConfig(rows, 32, plan.widths, threads, stages=0, by_rows=False), by_keys)
+        small = AttentionConfig(rows, min(plan.columns, 32), plan.widths, threads, stages=0, by_rows=False)
+        super().__init__(bounds, small, by_keys)
 
     @T.macro
     def launch(self, results: Sequence[tuple[Any, int]], slices: int, work: Callable[..., None]) -> None:
