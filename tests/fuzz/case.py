@@ -27,7 +27,7 @@ FAST_PATHS = {
     "mma.sync": ("mma", ""),
     "multiply-add GEMM": ("multiply-add", ""),
     "cp.async": ("cp-async", ""),
-    "cp.async pipeline": ("pipeline", ""),
+    "cp.async pipeline": ("pipeline", "cp.async"),
     "declined pipeline": ("copy-synchronous", ""),
     "swizzled shared memory": ("shared-layout", "swizzle"),
     "fragment through shared memory": ("fragment-staged", ""),
@@ -41,8 +41,10 @@ FAST_PATHS = {
 }
 HOPPER_PATHS = {"wgmma": ("wgmma", ""), "TMA": ("tma", ""), "producer warp": ("producer", "")}
 RARE_PATHS = {id: (id, "") for id in ("gemm-swapped", "operand-held", "codes-unpacked", "loaded-ahead")}
+RARE_PATHS["register pipeline"] = "pipeline", "through registers"
 _LIMITS = re.compile(
     "needs a temporary tile|bytes of shared memory|its memory is also updated as|can pass 64 bits|need sm_90"
+    "|needs sm_80, and this is sm_75"
 )
 _CALL_OF_C = re.compile(r"T\.(call_extern|asm|make_tensor).*  # means ")  # the interpreter runs the comment instead
 

@@ -51,7 +51,8 @@ def program(between):
         d.features.add("several launches")
     options = {key: True for key in _SWITCHES if d.chance(50 if key.endswith("stages") else d.rarely(8))}
     return Case(
-        d.source("sm_90a" if d.hopper else d.pick("sm_80", "sm_90a"), options), frozenset(d.features | set(options))
+        d.source("sm_90a" if d.hopper else d.pick("sm_80", "sm_90a", "sm_75", "sm_90a"), options),
+        frozenset(d.features | set(options)),
     )
 
 

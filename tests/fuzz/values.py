@@ -89,7 +89,7 @@ class Program:
         self.extents = rng.sample(_EXTENTS, 3)
         self.names = {"np": np, "padded": _padded, "gathered": _gathered, "scanned": _scanned, "add_at": _add_at}
         self.tensors, self.buffers, self.values, self.lines, self.count = {}, [], [], [], 0
-        self.arch, self.threads = rng.choice(["sm_80", "sm_90a"]), rng.choice(_THREADS)
+        self.arch, self.threads = rng.choice(["sm_80", "sm_90a", "sm_75"]), rng.choice(_THREADS)
         self.k = self.names["k"] = rng.randint(0, 2)  # a scalar parameter
         self.origins = ["k"]  # run-time integers from 0 to 2
         for dtype in ("float32", "float32", "int32", rng.choice(["float32", "int32"])):
