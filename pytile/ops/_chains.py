@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile.core.dtypes import DType
-from pytile.ops._links import draw_ticket, empty_links, link_words, peek, publish
+from pytile.ops._links import draw_ticket, empty_links, peek, publish
 from pytile.ops._scan_operations import Operation, State, choose
 from pytile.target import LINE_BYTES, RESERVED_SHARED_BYTES, VECTOR_BYTES, WARP, Target
 
@@ -24,7 +24,6 @@ _BESIDE_TILE_BYTES = 4 << 10  # a block's other shared memory
 _TOTAL, _PREFIX = 1, 2  # the states of a link
 _AHEAD_BYTES = 2 << 20  # of prefetches; from about three times that, L2 drops lines before they are used
 _FEW_CHAINS = 128  # with more, a tile's predecessor has a head start, and prefetches only cost
-_REACH, _MOST_WORDS = 16, 8  # the links of a line that one step of a look-back wants, and a lane's loads for them
 
 
 def largest_tile(target: Target) -> int:
@@ -155,23 +154,15 @@ def look_back(
     combine, window = scan.operation.combine, min(WARP, 1 << (chains.threads // chains.columns).bit_length() - 1)
     lane, line = thread % window, T.min(thread // window, lines - 1)
     leads = lane == window - 1 and thread < lines * window  # spare sub-warps shadow the last one
-    depth = 1 if scan.in_order else max(min(_REACH // window, _MOST_WORDS // link_words(*scan.state)), 1)
 
     def read(start: Any, wanted: Any) -> tuple[Any, State]:
-        """Which lanes of the sub-warp found a prefix, and what this lane's links give, from their last prefix on.
-
-        The chain's first link is a prefix.
-        """
-        value, has_prefix = Variables(scan.state), T.alloc_var(T.bool, init=True)
-        waits = T.alloc_var(T.bool, init=wanted)
-        while waits:
-            rows = [T.max(position.dtype(start + lane * depth + k), 0) for k in list(range(depth))]
-            states, values = zip(*[peek(links, row, line, scan.state) for row in rows])
-            value.set(values[0])
-            for state, later in zip(states[1:], values[1:]):
-                value.set(choose(state == _PREFIX, later, combine(value.get(), later)))
-            waits, has_prefix = any(state == 0 for state in states), any(state == _PREFIX for state in states)
-        return T.ballot(has_prefix) >> (thread % WARP - lane) & (1 << window) - 1, value.get()
+        """Which lanes of the sub-warp found a prefix, and this lane's value. The chain's first link is a prefix."""
+        value, state = Variables(scan.state), T.alloc_var(T.int32, init=0 if wanted else _PREFIX)
+        while state == 0:
+            found, values = peek(links, T.max(position.dtype(start + lane), 0), line, scan.state)
+            state = found
+            value.set(values)
+        return T.ballot(state == _PREFIX) >> (thread % WARP - lane) & (1 << window) - 1, value.get()
 
     if thread < T.ceildiv(lines * window, WARP) * WARP:
         total, is_cut = total_of(line)
@@ -182,7 +173,7 @@ def look_back(
         searching = T.alloc_var(T.bool, init=position > 0)
         while T.ballot(searching) != 0:
             if searching:
-                start -= window * depth
+                start -= window
             prefixes, value = read(start, searching)
             if not scan.in_order:  # the last lane gathers the window from its latest prefix on
                 behind = T.int32(lane + T.clz(prefixes | 1)) - (WARP - 1)
@@ -190,7 +181,7 @@ def look_back(
                     earlier = [T.shfl_up(each, distance) for each in value]
                     value = choose(distance <= behind, combine(earlier, value), value)
                 if searching:
-                    carry.set(choose(start + window * depth == position, value, combine(value, carry.get())))
+                    carry.set(choose(start + window == position, value, combine(value, carry.get())))
             searching = prefixes == 0
         # Every prefix combines the totals before it from the left, so going on from any of them gives the same bits.
         while scan.in_order and T.ballot(start < position) != 0:
