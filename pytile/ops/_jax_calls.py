@@ -200,7 +200,7 @@ def _with_gradient(staged: _Staged, gradient: Gradient, is_needed: Sequence[bool
         return results, [_Turned(x.mT) if id(x) in turned else x for x in saved]
 
     def pull_back(rule: Callable[..., Sequence[Any]], seeds: Sequence[Any], saved: Sequence[Any]) -> list[Any]:
-        saved = [x.base.mT if type(x) is _Turned else x for x in saved]
+        saved = [x.base.mT if type(x) is _Turned else x for x in jax.tree.map(jnp.asarray, saved)]
         found = dict(enumerate(rule(own.F, needed, *seeds, *saved, *operator.options(own.options))))
         leaves = []
         for at, like in zip(operator.tensors, own.tree.unflatten(types)):

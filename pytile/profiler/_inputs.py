@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError, Unexported
 from pytile.irtools import visit
 from pytile.profiler._clocks import cuda_torch
+from pytile.runtime import arrays
 from pytile.runtime.library import span
+from pytile.runtime.traced import TRACED
 
 
 class TensorSupplyType(Enum):
@@ -85,6 +88,25 @@ def make(
                 raise CannotSupply(f"the shape of `{param.name}` depends on {size}, which is dynamic; {advice}")
     maker = _Torch(ordinal) if _prefers_torch(reader) else _NumPy()
     return [(sizes or {})[param.name] if param.shape is None else _tensor(maker, param, kind) for param in params]
+
+
+@contextmanager
+def untraced(values: Sequence[Any], are_scalars: Sequence[bool], kind: object) -> Iterator[Sequence[Any]]:
+    """Arguments to run on while JAX is tracing these: made-up arrays for its tracers, and 1 for a traced scalar."""
+    if not TRACED.among(values):
+        yield values
+        return
+    maker, supply = _NumPy(), kind if isinstance(kind, TensorSupplyType) else TensorSupplyType.Auto
+
+    def stand_in(value: Any, is_scalar: bool) -> Any:
+        if not TRACED.owns(value):
+            return np.asarray(value) if arrays.JAX.owns(value) and not is_scalar else value
+        array = TRACED.describe(value, "an argument")
+        param = Param("an argument", array.dtype, array.shape, array.strides)
+        return array.dtype.numpy.type(1) if is_scalar else _tensor(maker, param, supply)
+
+    with sys.modules["jax"].ensure_compile_time_eval():  # for a reference that is written in JAX
+        yield list(map(stand_in, values, are_scalars))
 
 
 def _prefers_torch(reader: object) -> bool:

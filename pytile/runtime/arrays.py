@@ -119,8 +119,8 @@ class Torch(Library):
         return private or (lambda device: torch.cuda.current_stream(device).cuda_stream)
 
 
-NUMPY, TORCH, CUPY, JAX = NumPy(), Torch(), foreign.CuPy(), foreign.Jax()
-_LIBRARIES = (NUMPY, TORCH, CUPY, foreign.Numba(), TRACED, JAX, foreign.Protocols())
+NUMPY, TORCH, CUPY, NUMBA, JAX = NumPy(), Torch(), foreign.CuPy(), foreign.Numba(), foreign.Jax()
+_LIBRARIES = (NUMPY, TORCH, CUPY, NUMBA, TRACED, JAX, foreign.Protocols())
 
 
 def without_arguments() -> tuple[Library, int | None]:

@@ -1,4 +1,4 @@
-"""Generate an *entry*: one function that checks, packs and launches calls on the GPU arrays of torch or CuPy.
+"""Generate an *entry*: one function that checks, packs and launches calls on the GPU arrays of torch, CuPy or Numba.
 
 An entry is made after a call has been checked thoroughly, for calls like it: the same types,
 device and variant. It explains nothing. At the first surprise it returns MISS, having done nothing,
@@ -23,29 +23,37 @@ from pytile.irtools import visit
 from pytile.irtools.grids import SM_COUNT
 from pytile.irtools.proofs import Proof
 from pytile.runtime import autograd, binding, checks, environment, tracers
-from pytile.runtime.arrays import CUPY, TORCH
+from pytile.runtime.arrays import CUPY, NUMBA, TORCH
 from pytile.runtime.binding import Call, NeedsWide, Signature
+from pytile.runtime.foreign import Numba
 from pytile.runtime.hostcode import HostPrinter, Launcher
-from pytile.runtime.library import dense_strides
+from pytile.runtime.library import Array, Library, dense_strides
 from pytile.runtime.matcher import Matcher
 from pytile.runtime.pysource import tuple_text
 from pytile.runtime.terms import Term, divides, negated
 from pytile.target import VECTOR_BYTES
 
 MISS = object()
-_ADDRESS = {TORCH: "data_ptr()", CUPY: "data.ptr"}
+_ADDRESS = {TORCH: "data_ptr()", CUPY: "data.ptr", NUMBA: "device_ctypes_pointer.value or 0"}
 
 
 def applies(signature: Signature, call: Call) -> bool:
     """Whether calls like this one can have an entry."""
     present = [buffer for buffer in signature.inputs if buffer in call.arrays]
     readable = {*signature.program.params, *(size for buffer in present for size in buffer.shape + buffer.strides)}
+    library = _kind(call.library)
     return (
         call.device is not None
-        and all(array.library is call.library for array in call.arrays.values())
-        and (call.library is TORCH or (call.library is CUPY and signature.dense.issuperset(present)))
+        and all(_kind(array.library) is library for array in call.arrays.values())
+        and (library is TORCH or (library in _ADDRESS and signature.dense.issuperset(present)))
+        and (library is not NUMBA or bool(present))
         and readable.issuperset(signature.program.sizes)
     )
+
+
+def _kind(library: Library) -> Library:
+    """Each of Numba's streams has a library of its own."""
+    return NUMBA if type(library) is Numba else library
 
 
 def entry(
@@ -64,19 +72,21 @@ def entry(
     objects = {param: source.fresh("a") for param in (*lowered.params, *lowered.tensors)}
     source.line(f"{printer.name(SM_COUNT)} = {launcher.sm_count}")
     with source.block("try"):
-        shapes = _FutureCall(printer, signature, call, objects).check(variant, always_wide)
+        future = _FutureCall(printer, signature, call, objects)
+        shapes = future.check(variant, always_wide)
     with source.block("except Exception"):
         source.line(f"return {source.constant(MISS)}")
     for stmt in signature.allocations:
         buffer = stmt.buffer
         allocate = source.constant(_allocator(signature, call, stmt))
-        source.line(f"{objects[buffer]} = {allocate}({tuple_text(shapes[buffer])})")
-        source.line(f"{printer.name(buffer)} = {objects[buffer]}.{_ADDRESS[call.library]}")
+        source.line(f"{objects[buffer]} = {allocate}({tuple_text(shapes[buffer])}, {future.own_stream})")
+        source.line(f"{printer.name(buffer)} = {objects[buffer]}.{_ADDRESS[future.library]}")
     if call.library is TORCH and signature.outputs:
         written = [objects[buffer] for buffer in signature.outputs]
         source.line(f"{source.constant(autograd.version_counter())}({tuple_text(written)})")
     stream = TORCH.stream_getter() if call.library is TORCH else call.library.stream
-    source.line(f"stream = {source.constant(stream)}({call.device})")
+    handle = f"int({future.own_stream})" if future.own_stream else f"{source.constant(stream)}({call.device})"
+    source.line(f"stream = {handle}")
     is_native = hasattr(launcher.launch, "argtypes")
     handles = [source.constant(c_void_p.from_param(each.value) if is_native else each) for each in launcher.handles]
     launch, recover, encode = map(source.constant, (launcher.launch, launcher.recover, launcher.encode))
@@ -86,12 +96,14 @@ def entry(
     return source.define("entry", *(objects[param] for param in lowered.params))
 
 
-def _allocator(signature: Signature, call: Call, stmt: ir.Allocate) -> Callable[[tuple[int, ...]], Any]:
+def _allocator(signature: Signature, call: Call, stmt: ir.Allocate) -> Callable[..., Any]:
+    """It takes a shape; and, for Numba, a stream."""
     options = stmt.buffer.dtype, call.device, stmt.zeroed
     if call.library is TORCH:
         return TORCH.allocator(*options)
-    allocate = CUPY.allocate if stmt.buffer in signature.program.results else CUPY.scratch
-    return lambda shape: allocate(shape, *options).value
+    kind = type(call.library)
+    allocate = kind.allocate if stmt.buffer in signature.program.results else kind.scratch
+    return lambda shape, *stream: allocate(Numba(*stream) if stream else CUPY, shape, *options).value
 
 
 class _Printer(HostPrinter):
@@ -125,10 +137,12 @@ class _FutureCall(Call):
     """A call like `example`, described by `Term`s. Making one prints what reads the arguments and pins their kinds."""
 
     def __init__(self, printer: _Printer, signature: Signature, example: Call, objects: dict[Any, str]) -> None:
-        super().__init__(dict(printer.known), {}, example.library, example.device, example.origins)
+        super().__init__(dict(printer.known), {}, _kind(example.library), example.device, example.origins)
         self.printer, self.source, self.signature, self.objects = printer, printer.source, signature, objects
         self.miss, self.required = f"return {self.source.constant(MISS)}", {"True"}
         self.terms: dict[str, Term] = {}
+        self.own_stream = ""  # the name of the stream that all the arrays have, if they are Numba's
+        self.addresses = {buffer: f"{objects[buffer]}.{_ADDRESS[self.library]}" for buffer in signature.inputs}
         probe, allowed = map(self.source.constant, environment.gpu_probe())
         self.require(f"{probe}() in {allowed}")
         if self.library is TORCH:
@@ -142,7 +156,8 @@ class _FutureCall(Call):
                 self.source.line(f"{printer.name(param)} = 0")
         tensors = {buffer: example.arrays[buffer].value for buffer in signature.inputs if buffer in example.arrays}
         geometry = self._read_fixed(tensors)
-        geometry |= self._read({buffer: tensor for buffer, tensor in tensors.items() if buffer not in geometry})
+        read = self._read_descriptions if self.library is NUMBA else self._read
+        geometry |= read({buffer: tensor for buffer, tensor in tensors.items() if buffer not in geometry})
         for buffer in tensors:
             self._describe(buffer, *geometry[buffer])
 
@@ -175,7 +190,7 @@ class _FutureCall(Call):
         enforce(checks.of_allocations(signature, list(shapes.values())))
         if variant.wide and not always_wide:
             self.expect(False, [*narrow, *(negated(Term(reason)) for reason in self.printer.reasons_to_be_wide())])
-        for buffer, shape in shapes.items():  # both libraries align what they allocate
+        for buffer, shape in shapes.items():  # the libraries align what they allocate
             address = Term(self.printer.name(buffer), step=VECTOR_BYTES)
             self.arrays[buffer] = cast(Any, SimpleNamespace(shape=shape, strides=dense_strides(shape), address=address))
         for position, conditions in checks.alignments(signature, self):
@@ -242,6 +257,30 @@ class _FutureCall(Call):
         self._not_recording(tensors)
         return geometry
 
+    def _read_descriptions(self, tensors: dict[Buffer, Any]) -> dict[Buffer, Any]:
+        """As `_read`, for Numba's arrays. It has no cheap views, so `pytile.ops` passes an `Array` for one."""
+        geometry, source, constant = {}, self.source, self.source.constant
+        for buffer, example in tensors.items():
+            name, array, like = self.objects[buffer], source.fresh(), NUMBA.learn(example)
+            with source.block(f"if type({name}) is {constant(type(example))}"):
+                source.line(f"{array} = {constant(NUMBA.known.get)}(id({name}))")
+                is_new = f"{array} is None or {array}.owner is not {name}.gpu_data"
+                source.line(f"if {is_new}: {array} = {constant(NUMBA.learn)}({name})")
+            with source.block(f"elif type({name}) is {constant(Array)} and type({name}.library) is {constant(Numba)}"):
+                source.line(f"{array}, {name} = {name}, {name}.value")
+            source.line(f"else: {self.miss}")
+            self.own_stream = self.own_stream or source.assign(f"{name}.stream")
+            self.require(f"{array}.dtype is {constant(like.dtype)}", f"{array}.device == {self.device}")
+            self.require(f"{name}.stream is {self.own_stream}")
+            if self._is_fixed(buffer):
+                shape = self.evaluate(buffer.shape)
+                self.require(f"{array}.shape == {shape}")
+            else:
+                shape = tuple(self._unpack(buffer.shape, f"{array}.shape"))
+            self.require(f"{array}.strides == {tuple_text(list(map(str, dense_strides(shape))))}")
+            geometry[buffer], self.addresses[buffer] = (shape, None), f"{array}.address"
+        return geometry
+
     def _is_fixed(self, buffer: Buffer) -> bool:
         return all(isinstance(self.printer.folded(extent), ir.Const) for extent in buffer.shape)
 
@@ -264,7 +303,7 @@ class _FutureCall(Call):
         address = Term(self.printer.name(buffer))
         # The checks repeat this. Here it leaves one term for each size, so that they bound it only once.
         self.require(*(got == self.scalars[size] for got, size in zip(shape, buffer.shape) if size in self.scalars))
-        self.source.line(f"{address} = {self.objects[buffer]}.{_ADDRESS[self.library]}")
+        self.source.line(f"{address} = {self.addresses[buffer]}")
         if strides is None:
             size = span = self._term(str(math.prod(shape)), 0)
             strides = self.evaluate(buffer.strides)

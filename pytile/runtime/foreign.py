@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -51,7 +51,12 @@ class CuPy(Library):
 
 
 class Numba(Library):
-    """A result has the stream of the array that it was allocated for."""
+    """A result has the stream of the array that it was allocated for.
+
+    Numba is slow to tell an array's address, and does not tell its device. So each living array is described once.
+    """
+
+    known: ClassVar[dict[int, Array]] = {}  # by the array's id. The `owner` of each is that array's `gpu_data`
 
     def __init__(self, own_stream: Any = 0) -> None:
         self._stream = own_stream
@@ -60,7 +65,19 @@ class Numba(Library):
         return getattr(type(value), "__cuda_ndarray__", False) is True and hasattr(type(value), _INTERFACE)
 
     def describe(self, value: Any, name: str) -> Array:
-        return _from_interface(value, getattr(value, _INTERFACE), Numba(value.stream), name)
+        return self.learn(value, name)._replace(value=value, library=Numba(value.stream))
+
+    def learn(self, value: Any, name: str = "") -> Array:
+        """The description, without the array or its stream."""
+        array = self.known.get(id(value))
+        if array is None or array.owner is not value.gpu_data:
+            found = _from_interface(value, getattr(value, _INTERFACE), self, name)
+            if array is None and found.size:  # an empty one is on whichever device is current
+                weakref.finalize(value, self.known.pop, id(value), None).atexit = False
+            array = found._replace(value=None, owner=value.gpu_data)
+            if array.size:
+                self.known[id(value)] = array
+        return array
 
     def allocate(self, shape: tuple[int, ...], dtype: DType, device: int | None, zeroed: bool = False) -> Array:
         cuda = sys.modules["numba.cuda"]

@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -110,4 +110,31 @@ def mock_cupy(gpu):
         empty=lambda shape, dtype: asarray(np.ones(shape, dtype)),
         on_stream=on_stream,
         cuda=SimpleNamespace(Device=Device, get_current_stream=lambda device: SimpleNamespace(ptr=current.stream)),
+    )
+
+
+def mock_numba(gpu):
+    """As much of `numba.cuda` as pytile uses. A stream is its handle."""
+
+    class DeviceNDArray:
+        __cuda_ndarray__ = True
+
+        def __init__(self, memory, stream):
+            self.gpu_data, self.stream, self.dtype = memory, stream, memory.dtype
+            self.device_ctypes_pointer = ctypes.c_void_p(memory.ctypes.data)
+
+        @property
+        def __cuda_array_interface__(self):
+            return self.gpu_data.__array_interface__
+
+        def __getitem__(self, index):
+            return DeviceNDArray(self.gpu_data[index], self.stream)
+
+    def to_device(array, stream=0, device=0):
+        return DeviceNDArray(upload(gpu, array, device), stream)
+
+    return SimpleNamespace(
+        to_device=to_device,
+        device_array=lambda shape, dtype, stream: to_device(np.ones(shape, dtype), stream),
+        gpus=[nullcontext()],
     )

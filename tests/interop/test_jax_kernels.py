@@ -135,6 +135,22 @@ def test_constants_beside_tracers(interpret):
     assert_array_equal(doubled, x[0] * 2)
 
 
+def test_a_tuned_kernel_searches_on_made_up_arrays(backend, monkeypatch, tmp_path):
+    monkeypatch.setenv("PYTILE_TUNING_DIR", str(tmp_path))
+
+    @pytile.autotune([{"block": 16}, {"block": 32}], ref_prog=lambda x, factor: jnp.multiply(x, factor), rep=1)
+    @pytile.kernel
+    def tuned(x, factor: T.float32, block=16):
+        y = T.empty(x.shape, x.dtype)
+        with T.Kernel(2, threads=32) as bx:  # which is too few for the smaller block
+            for i in T.Parallel(block):
+                y[bx * block + i] = x[bx * block + i] * factor
+        return y
+
+    x = ints(64)
+    assert_array_equal(jax.jit(lambda x, factor: tuned(x, factor=factor))(x, 3.0), x * 3)
+
+
 def test_a_users_own_gradient(backend):
     @jax.custom_vjp
     def times(x, factor):
@@ -178,11 +194,12 @@ def test_prints_and_faults(backend, capsys):
             T.print(x[0], msg="first")
             T.device_assert(x[1] > 0, "not positive")
 
-    jax.jit(lambda x: check(x) or x)(np.array([7, 1], "int32")).block_until_ready()
+    function = jax.jit(lambda x: check(x) or x + 1)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="(?s)KernelFault.*not positive.*T.device_assert"):
+        function(np.array([6, 0], "int32")).block_until_ready()
+    function(np.array([7, 1], "int32"))
     jax.effects_barrier()
     assert "7" in capsys.readouterr().out
-    with pytest.raises(jax.errors.JaxRuntimeError, match="(?s)KernelFault.*not positive.*T.device_assert"):
-        jax.jit(lambda x: check(x) or x + 1)(np.array([7, 0], "int32")).block_until_ready()
 
 
 _LATER = """

@@ -7,7 +7,7 @@ import weakref
 import kernels
 import numpy as np
 import pytest
-from arrays_like import Interface, Packed, download, mock_cupy, upload
+from arrays_like import Interface, Packed, download, mock_cupy, mock_numba, upload
 from numpy.testing import assert_array_equal
 from support import ints, poison
 
@@ -220,3 +220,36 @@ def test_cupy_repeats_are_quick_and_follow_its_stream_and_device(fake_gpu, monke
         with pytest.raises(pytile.ArgumentError, match="`x`"):
             kernel(bad)
     assert_array_equal(pytile.ops.cumsum(x[:, ::2], 0).get(), x.get()[:, ::2].cumsum(0))
+
+
+def test_numba_repeats_are_quick_and_follow_its_streams(fake_gpu, monkeypatch):
+    numba, thorough, call = mock_numba(fake_gpu), [], pytile.JITKernel._run
+    monkeypatch.setitem(sys.modules, "numba.cuda", numba)
+    monkeypatch.setattr(pytile.JITKernel, "_run", lambda *args: thorough.append(None) or call(*args))
+    kernel = pytile.compile(kernels.doubled_rows(), out_idx=1)
+    for stream, rows in [(0, 1), (A, 2), (B, 3)]:
+        x = numba.to_device(ints(rows, 8), stream)
+        for y in (kernel(x), kernel(arrays.describe(x, "x"))):  # the second is how pytile.ops passes it
+            assert_array_equal(download(y), x.gpu_data * 2)
+            assert y.stream == fake_gpu.launches[-1].stream == stream
+    assert len(thorough) == 1
+    x.gpu_data = upload(fake_gpu, ints(2, 8) + 9)
+    assert_array_equal(download(kernel(x)), x.gpu_data * 2)
+    for bad in (x[:, ::2], numba.to_device(ints(2, 8, dtype="int32")), x[0]):
+        with pytest.raises(pytile.ArgumentError, match="`x`"):
+            kernel(bad)
+    memory = weakref.ref(x.gpu_data)
+    del x, bad
+    gc.collect()
+    assert memory() is None
+
+
+def test_numba_arrays_on_other_streams_or_devices_are_no_repeats(fake_gpu, monkeypatch, add):
+    numba, kernel = mock_numba(fake_gpu), add()
+    a, b, c = (numba.to_device(ints(64), A) for _ in range(3))
+    for b.stream, waits in [(A, []), (A, []), (B, [("wait", A, B)])]:
+        fake_gpu.log.clear()
+        kernel(a, b, c)
+        assert fake_gpu.log[: len(waits) + 1] == [*waits, ("launch", A)]
+    with pytest.raises(pytile.ArgumentError, match="all tensors must be on one device"):
+        kernel(a, numba.to_device(ints(64), A, device=1), c)
