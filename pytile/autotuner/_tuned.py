@@ -120,7 +120,10 @@ class TunedFunction(pickling.NeverCopied):
                 if self._choices.get(key) is choice:  # or another thread has just chosen
                     if choice:  # the function has changed
                         self._shared.clear()
-                    self._choices[key] = self._decide(args, kwargs, is_call)
+                    are_scalars = [name in self._front.scalar_parameters for name, _ in given]
+                    with _inputs.untraced([*args, *kwargs.values()], are_scalars, self._supply) as values:
+                        named = dict(zip(kwargs, values[len(args) :]))
+                        self._choices[key] = self._decide(values[: len(args)], named, is_call)
                 choice = self._choices[key]
                 self._shown = choice.function
         return choice
