@@ -9,12 +9,13 @@ import importlib as _importlib
 import importlib.util as _util
 import typing as _typing
 
-from pytile.errors import ArgumentError, BackendError, CompileError, Error, InternalError, KernelFault
+from pytile.errors import ArgumentError, BackendError, CompileError, Error, ExportError, InternalError, KernelFault
 from pytile.version import VERSION as __version__
 
 if _typing.TYPE_CHECKING:
     from pytile import autotuner, language, ops, profiler, testing
     from pytile import torch as torch  # not in __all__, where it would hide torch itself
+    from pytile.aot import export, load_export
     from pytile.api.compiled import JITKernel
     from pytile.api.jit import compile, jit, kernel
     from pytile.api.pass_configs import PassConfigKey
@@ -28,6 +29,7 @@ __all__ = [
     "BackendError",
     "CompileError",
     "Error",
+    "ExportError",
     "InternalError",
     "JITKernel",
     "KernelFault",
@@ -39,10 +41,12 @@ __all__ = [
     "autotuner",
     "compile",
     "device_properties",
+    "export",
     "fuse",
     "jit",
     "kernel",
     "language",
+    "load_export",
     "ops",
     "profiler",
     "testing",
@@ -55,6 +59,7 @@ _HOMES = {
     "TensorSupplyType": "profiler",
     "autotune": "autotuner",
     "device_properties": "backends",
+    **dict.fromkeys(["export", "load_export"], "aot"),
     **dict.fromkeys(["TransposeParams", "fuse"], "fusion"),
     **dict.fromkeys(["compile", "jit", "kernel"], "api.jit"),
 }

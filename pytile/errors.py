@@ -97,6 +97,12 @@ class BackendError(Error):
     __module__ = "pytile"
 
 
+class ExportError(Error):
+    """An export cannot be written, or is damaged or of a newer format."""
+
+    __module__ = "pytile"
+
+
 class InternalError(Error):
     """A bug in pytile itself."""
 

@@ -47,7 +47,7 @@ _OWN_COMPILE: dict[type, Any] = {JITFunction: JITFunction.compile, TunedFunction
 _INSTEAD = {
     "adapter": "call the kernel itself",
     "artifact out_idx get_host_source host_source": "explain() shows the program and its launches",
-    "export_library from_database": "compiled code is cached on disk, and a kernel can be pickled for another process",
+    "export_library from_database": "use pytile.export(kernel, folder) and pytile.load_export(folder)",
     "resource_usage n_regs n_spills n_max_threads": "use resources() or explain()",
 }
 
