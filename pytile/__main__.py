@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.metadata
+import io
 import logging
 import os
 import platform
@@ -126,4 +127,6 @@ def main() -> int:
 
 if __name__ == "__main__":
     argparse.ArgumentParser(prog="python -m pytile", description=__doc__).parse_args()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows has a code page, which may lack a path's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(main())

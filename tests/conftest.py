@@ -17,6 +17,23 @@ def pytest_configure(config):
         config.option.dist = "worksteal"
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except BackendError as error:
+        if os.name == "nt" and error.message.startswith("the emulator runs on"):
+            pytest.skip(error.message)
+        raise
+
+
+@pytest.fixture
+def posix():
+    """For a test of file modes, forks, signals, the emulator's compiler, or names that only POSIX allows a file."""
+    if os.name != "posix":
+        pytest.skip("needs a POSIX system")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _environment(tmp_path_factory):
     """Keep the user's settings and cache out of the suite. Subprocesses inherit all of this."""

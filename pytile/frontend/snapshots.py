@@ -30,7 +30,7 @@ from pytile.frontend.imported import nested_code
 from pytile.frontend.source import is_rewritten
 from pytile.support import objects
 from pytile.support.objects import ABSENT, CONTAINERS
-from pytile.support.tracebacks import is_installed, is_pytile, is_standard
+from pytile.support.tracebacks import installed_package, is_installed, is_pytile, is_standard
 
 _NUMBERS = (int, float, complex, str, bytes)
 _RANDOM = {"random": "random", "numpy": "numpy.random", "numpy.random": "numpy.random"}
@@ -90,7 +90,7 @@ class _Snapshot:
         self.parts: list[Part] = []
         self.functions: list[FunctionType] = []
         self._root, self._reads_arrays = root, reads_arrays
-        self._package = _installed_package(home)
+        self._package = installed_package(home)
         self._pending, seen = [root], dict[int, object]()
         while self._pending:
             thing = self._pending.pop()
@@ -107,7 +107,7 @@ class _Snapshot:
         self._add(what, lambda: (objects.in_slot(slot, thing),), functools.partial(_to_slot, slot, thing))
 
     def _is_users(self, file: str) -> bool:
-        return not (is_pytile(file) or is_standard(file)) and _installed_package(file) in ("", self._package)
+        return not (is_pytile(file) or is_standard(file)) and installed_package(file) in ("", self._package)
 
     def _is_users_module(self, module: ModuleType | None) -> bool:
         if module is None:
@@ -203,10 +203,6 @@ class _Snapshot:
         if (own := objects.namespace(thing)) is not None:
             self._add(what, functools.partial(_uncached, type(thing), own), functools.partial(_refill, own))
             self._pending += own.values()
-
-
-def _installed_package(file: str) -> str:
-    return file.rpartition("-packages")[2][1:].partition("/")[0] if is_installed(file) else ""
 
 
 def _state_reader(thing: Any) -> Callable[[], object] | None:

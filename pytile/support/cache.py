@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import os
 import struct
-import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +22,8 @@ _LENGTHS = struct.Struct("<IQ")  # of a part's name and of its data
 _SHARDS = 16  # each keeps to its share of the size limit, so that a store lists few files
 _PARTIAL = ".partial"
 _ABANDONED_SECONDS = 3600
+_NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+_PAUSES = 0.002, 0.01, 0.05, 0.2  # seconds between tries to replace a file
 
 
 def key(*texts: str) -> str:
@@ -66,14 +67,25 @@ def write(path: Path, data: bytes) -> None:
     """Write all of a file or none of it, in folders that only this user can read."""
     for folder in reversed(path.parents[:3]):  # mkdir gives its mode to the last folder alone
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=path.parent)
+    # On Windows, tempfile.mkstemp tries two billion names in a folder whose access list forbids writing.
+    partial = path.with_name(os.urandom(8).hex() + _PARTIAL)
+    descriptor = os.open(partial, _NEW_FILE, 0o600)
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
-        os.replace(partial, path)
+        _replace(partial, path)
     except OSError:
         os.unlink(partial)
         raise
+
+
+def _replace(source: Path, target: Path) -> None:
+    """Windows refuses while either is open, as in a process that is reading it, or in a virus scanner."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(pause)
+    os.replace(source, target)
 
 
 def directory() -> Path | None:

@@ -22,7 +22,8 @@ __tracebackhide__ = True  # pytest then leaves out the wrappers below, whatever 
 
 F = TypeVar("F", bound=Callable[..., Any])
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+# Windows keeps the library's extension modules in a folder beside it.
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep, os.path.join(sys.base_exec_prefix, "DLLs", "")
 
 
 def is_pytile(file: str) -> bool:
@@ -33,8 +34,13 @@ def is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file
 
 
+def installed_package(file: str) -> str:
+    """The top folder or module of an installed file; "" for any other."""
+    return re.split(r"[/\\]", file.rpartition("-packages")[2][1:])[0] if is_installed(file) else ""
+
+
 def is_standard(file: str) -> bool:
-    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and not is_installed(file)
+    return file.startswith((*_STANDARD_LIBRARY, "<frozen ")) and not is_installed(file)
 
 
 def callers_level() -> int:

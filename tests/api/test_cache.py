@@ -48,7 +48,7 @@ def test_an_entry_under_another_key_is_a_miss(cold_cache):
     assert cache.load(other) is None
 
 
-def test_only_the_owner_has_access(cold_cache):
+def test_only_the_owner_has_access(cold_cache, posix):
     before = os.umask(0)
     try:
         cache.store(KEY, PARTS)

@@ -1,6 +1,7 @@
 """`python -m pytile`: what it says of a machine, and of each thing that may be missing."""
 
 import logging
+import os
 
 import pytest
 from support import run_python
@@ -27,7 +28,8 @@ def test_as_a_command_with_no_gpu_no_nvrtc_and_no_compiler(tmp_path):
         runpy.run_module("pytile", run_name="__main__")
     """
     output = run_python(tmp_path, script, CUDA_VISIBLE_DEVICES="", CXX="no-such-compiler")
-    for said in "pip install cuda-bindings", "none that pytile can use", "Install g++", "right result on the interpret":
+    cure = "use WSL" if os.name == "nt" else "Install g++"
+    for said in "pip install cuda-bindings", "none that pytile can use", cure, "right result on the interpret":
         assert said in output
 
 

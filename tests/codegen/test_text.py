@@ -51,7 +51,7 @@ def test_messages_reach_the_ptx_as_data():
 
 
 @pytest.mark.parametrize("name", ['a"b\\', "two\n#error lines", "%s ??) naïve 形"])
-def test_a_file_name_stays_text(backend, tmp_path, name):
+def test_a_file_name_stays_text(backend, posix, tmp_path, name):
     source = """
         @T.prim_func
         def main(y: T.Tensor((4,), "int32")):

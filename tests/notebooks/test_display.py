@@ -129,7 +129,7 @@ def test_a_role_numbers_its_threads_as_the_block_does(no_nvrtc):
     assert min(Page(pytile.compile(main)).pictures[0].values()) == 128
 
 
-def test_the_users_text_stays_text(no_nvrtc, tmp_path):
+def test_the_users_text_stays_text(no_nvrtc, posix, tmp_path):
     text = '<script>alert("$x$")</script> &amp; `<b>`'
     path = tmp_path / "<video onload='x'>.py"
     path.write_text(

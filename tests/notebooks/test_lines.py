@@ -1,5 +1,6 @@
 """The cubin says which Python line each instruction came from, and NVIDIA's tools show it."""
 
+import json
 import linecache
 import os
 import re
@@ -48,7 +49,8 @@ def test_every_instruction_belongs_to_a_line_of_the_kernel():
     lines = {source[number - 1].strip() for number in numbers}
     assert {"T.copy(x[row, :], tile)", "T.reduce_sum(tile, total)", "y[row] = total[0]"} <= lines
     assert all(re.match(r"with T.Kernel|(tile|total) = |T\.|y\[row\]", line) for line in lines), lines
-    assert f'"{headers.directory() / "primitives.cuh"}"' in ptx
+    header = headers.directory() / "primitives.cuh"  # PTX escapes a backslash, and whatever is not ASCII
+    assert (json.dumps(str(header)) if str(header).isascii() else header.name) in ptx
     assert b".debug_line" in kernel._usual().binary().cubin
     directives = re.findall(r"^#line (\d+)", kernel.get_kernel_source(), re.M)
     assert directives and all(a != b for a, b in zip(directives, directives[1:]))
