@@ -184,6 +184,7 @@ _IDLE_VALUED = "Xcompiler compiler-options Xcudafe diag-suppress ccbin compiler-
 _ARCHITECTURES = "arch gpu-architecture gencode generate-code"  # the GPU decides that
 _OF_NVRTC = "ftz prec-div prec-sqrt fmad"
 _VALUED = "Xptxas ptxas-options std define-macro undefine-macro include-path isystem include pre-include"
+_ESCAPE = "" if os.name == "nt" else "\\"  # on Windows a backslash parts folders
 _VALUED_FLAG = re.compile(
     rf"--?({'|'.join(f'{_VALUED} {_IDLE_VALUED} {_ARCHITECTURES} {_OF_NVRTC}'.split())})(?:=(.*))?|-([DUI])=?(.*)"
 )
@@ -236,8 +237,10 @@ def _apply_key(fields: dict[str, Any], key: PassConfigKey, value: object) -> Non
 
 def _split(option: str, given: object) -> Iterator[tuple[str, str]]:
     """Each flag of a string or a list of strings, with its value."""
+    lexer = shlex.shlex(" ".join(map(str, given if isinstance(given, (list, tuple)) else [given or ""])), posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", _ESCAPE
     try:
-        words = iter(shlex.split(" ".join(map(str, given if isinstance(given, (list, tuple)) else [given or ""]))))
+        words = iter(list(lexer))
     except ValueError as error:
         raise CompileError(f"{option} cannot be split as a shell would: {error}") from None
     for word in words:
