@@ -27,7 +27,10 @@ _PATIENCE = 120  # seconds that one program may take
 
 def generate(options, number):
     kind = invalid if options.invalid else shapes if options.shapes else valid
-    return kind.program(random.Random(f"{options.seed}/{number}").randint)
+    program = kind.program(random.Random(f"{options.seed}/{number}").randint)
+    if not options.arch:
+        return program
+    return program._replace(source=re.sub(r"(?m)^ARCH = .*", f"ARCH = {options.arch!r}", program.source))
 
 
 def attempt(program, options):
@@ -118,6 +121,7 @@ def main(argv=None):
     add("--python", action="store_true", help="compare with plain Python as well")
     add("--invalid", action="store_true", help="generate invalid programs and arguments instead")
     add("--shapes", action="store_true", help="compare sizes that are read at launch with constant ones instead")
+    add("--arch", help="the architecture of every program, in place of the one that it draws")
     add("--programs", type=int, default=1000, help="how many to generate")
     add("--seed", type=int, default=0)
     add("--first", type=int, default=0, help="the number of the first program")
