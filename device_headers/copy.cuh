@@ -16,8 +16,8 @@ template <int N, class T, class Source> PT_DEVICE void cp_async_last(ptr<T> to, 
 }
 
 // Store the first `valid` of N elements.
-template <int N, class T> PT_DEVICE void store_first(ptr<T> to, ptr<T> from, int valid) {
-  if (valid >= N) return store<N>(to, from);
+template <int N, bool Streams = false, class T> PT_DEVICE void store_first(ptr<T> to, ptr<T> from, int valid) {
+  if (valid >= N) return store<N, Streams>(to, from);
 #pragma unroll
   for (int i = 0; i < N - 1; ++i)
     if (i < valid) to[i] = from[i];

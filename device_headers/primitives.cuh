@@ -159,26 +159,49 @@ template <> struct Word<8> { using type = uint2; };
 template <> struct Word<16> { using type = uint4; };
 template <class T, int N> struct Pack { T at[N]; };
 PT_DEVICE unsigned shared_address(const void* p) { return (unsigned)__cvta_generic_to_shared(p); }
+
+// An access that `Streams` is to global memory, and the caches drop its lines first. Such a load is of a tensor that
+// nothing writes. Narrow accesses take no hint.
+template <bool Streams, class W> PT_DEVICE W read_word(const W* from) {
+  W word;
+  if constexpr (Streams && sizeof(W) == 16)
+    asm("ld.global.cs.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+        : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w) : "l"(from));
+  else if constexpr (Streams && sizeof(W) == 8)
+    asm("ld.global.cs.nc.v2.u32 {%0, %1}, [%2];" : "=r"(word.x), "=r"(word.y) : "l"(from));
+  else word = *from;
+  return word;
+}
+
+template <bool Streams, class W> PT_DEVICE void write_word(W* to, W word) {
+  if constexpr (Streams && sizeof(W) == 16)
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
+                 ::"l"(to), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
+  else if constexpr (Streams && sizeof(W) == 8)
+    asm volatile("st.global.cs.v2.u32 [%0], {%1, %2};" ::"l"(to), "r"(word.x), "r"(word.y) : "memory");
+  else *to = word;
+}
 }  // namespace detail
 
 // N elements between memory and registers in one access of at most 16 bytes, aligned to its size.
-template <int N, class T, class Source> PT_DEVICE void load(ptr<T> to, ptr<Source> from) {
-  auto pack = bit_cast<detail::Pack<T, N>>(*(const typename detail::Word<N * sizeof(T)>::type*)from);
+template <int N, bool Streams = false, class T, class Source> PT_DEVICE void load(ptr<T> to, ptr<Source> from) {
+  using Word = typename detail::Word<N * sizeof(T)>::type;
+  auto pack = bit_cast<detail::Pack<T, N>>(detail::read_word<Streams>((const Word*)from));
 #pragma unroll
   for (int i = 0; i < N; ++i) to[i] = pack.at[i];
 }
 
-template <int N, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) {
+template <int N, bool Streams = false, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) {
   using Word = typename detail::Word<N * sizeof(T)>::type;
   detail::Pack<T, N> pack;
 #pragma unroll
   for (int i = 0; i < N; ++i) pack.at[i] = from[i];
-  *(Word*)to = bit_cast<Word>(pack);
+  detail::write_word<Streams>((Word*)to, bit_cast<Word>(pack));
 }
 
 // One access, aligned to its size, as any type. Unless it is `Used`, the emulator lets it read what was never written.
-template <class To, bool Used, class Source> PT_DEVICE To read_as(ptr<Source> from) {
-  return bit_cast<To>(*(const typename detail::Word<sizeof(To)>::type*)from);
+template <class To, bool Used, bool Streams = false, class Source> PT_DEVICE To read_as(ptr<Source> from) {
+  return bit_cast<To>(detail::read_word<Streams>((const typename detail::Word<sizeof(To)>::type*)from));
 }
 template <int Bytes, class T> PT_DEVICE int misalignment(ptr<T> p) { return (unsigned)(u64)p % Bytes; }
 PT_DEVICE unsigned funnel_right(unsigned low, unsigned high, unsigned bits) { return __funnelshift_r(low, high, bits); }

@@ -22,13 +22,13 @@ PT_DEVICE Words read_some(ptr<Source> from, int skip, int valid, T fill) {
 }  // namespace detail
 
 // N aligned elements. `valid` is a bool for all or none, or any number: those after it are `fill`, and need not exist.
-template <int N, bool Peeks, class Word, class Source, class Valid, class T>
+template <int N, bool Peeks, bool Streams = false, class Word, class Source, class Valid, class T>
 PT_DEVICE void request(ptr<Word> words, ptr<Source> from, Valid valid, T fill) {
   constexpr int count = N * sizeof(T) / sizeof(Word);
   using Words = detail::Array<Word, count>;
   const int length = same<Valid, bool> ? N * valid : valid, part = same<Valid, bool> ? 0 : length < N ? length : N - 1;
   Words got;
-  if (length >= N) got = read_as<Words, !Peeks>(from);
+  if (length >= N) got = read_as<Words, !Peeks, Streams>(from);
   else got = detail::read_some<N, Peeks, Words>(from, 0, part, fill);
 #pragma unroll
   for (int i = 0; i < count; ++i) words[i] = got.at[i];

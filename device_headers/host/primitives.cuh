@@ -164,17 +164,17 @@ PT_DEVICE int count_leading_zeros(u64 x) { return x ? __builtin_clzll(x) : 64; }
 
 // ------------------------------------------------------------------ vector accesses
 
-template <int N, class T, class Source> PT_DEVICE void load(ptr<T> to, ptr<Source> from) {
+template <int N, bool Streams = false, class T, class Source> PT_DEVICE void load(ptr<T> to, ptr<Source> from) {
   static_assert(N * sizeof(T) <= 16 && (N & (N - 1)) == 0 && sizeof(T) == sizeof(Source));
   host::move(to.area, to.at, from.area, from.at, N * sizeof(T));
 }
 
-template <int N, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) { load<N>(to, from); }
+template <int N, bool Streams = false, class T> PT_DEVICE void store(ptr<T> to, ptr<T> from) { load<N>(to, from); }
 
 template <int Bytes, class T> PT_DEVICE int misalignment(ptr<T> p) { return (u64)p.at % Bytes; }
 
 // What is not `Used` is written by no other thread, so only its address can be at fault.
-template <class To, bool Used, class Source> PT_DEVICE To read_as(ptr<Source> from) {
+template <class To, bool Used, bool Streams = false, class Source> PT_DEVICE To read_as(ptr<Source> from) {
   const i64 at = from.at - from.area->begin;
   if (Used || at < 0 || at + (i64)sizeof(To) > from.area->bytes || misalignment<sizeof(To)>(from))
     host::read(from.area, from.at, sizeof(To));

@@ -43,6 +43,7 @@ def load(
     peeks: bool = False,
     fill: Expr | None = None,
     shift: Shift | None = None,
+    streams: tuple[bool, ...] = (),
 ) -> Body:
     """The active lanes of a vector, and `fill` or zero in the others. If it `peeks`, not all of those are used."""
     size = width * to.dtype.bytes
@@ -54,7 +55,7 @@ def load(
         valid = ir.op("select", mask.enabled, ir.const(width) if mask.first is None else mask.first, ir.ZERO)
     limits = (shift.skip, valid, shift.inside, shift.skew) if shift else (valid,)
     operands = ir.Address(words, (ir.ZERO,), "write"), source, *limits, fill or ir.const(0, to.dtype)
-    request = ir.Call(_REQUESTS[bool(shift)], operands, template=(width, peeks), loc=loc)
+    request = ir.Call(_REQUESTS[bool(shift)], operands, template=(width, peeks, *streams), loc=loc)
     return (
         ir.Allocate(words, zeroed=not is_pure, loc=loc),
         *build.when(ir.TRUE if is_pure else mask.enabled, [request]),  # the guard may be what keeps an index legal
