@@ -99,9 +99,9 @@ def needed(text: str, *numbers: Any) -> None:
 def _is_users_look() -> bool:
     """Whether the program called the method that asks. An `assert` is no look, since each new shape meets it."""
     code, builder = sys._getframe(2).f_code, active.builder
-    if builder is None or (is_pytile(code.co_filename) and code.co_name not in _ON_BEHALF):
+    if is_pytile(code.co_filename) and code.co_name not in _ON_BEHALF:
         return False
-    return not builder.loc.text[builder.loc.column :].startswith(("assert ", "assert("))
+    return builder is None or not builder.loc.text[builder.loc.column :].startswith(("assert ", "assert("))
 
 
 def _formula(number: Any) -> Formula:

@@ -180,7 +180,7 @@ class Graph(NamedTuple):
     arguments: Sequence[Argument]
     outputs: Sequence[FusedArray]
 
-    def structure(self) -> object:
+    def structure(self, with_shapes: bool = True) -> object:
         """A value that is equal for two graphs only if they compute the same."""
         nodes = in_order([*self.arguments, *self.outputs])
         places = {node.serial: at for at, node in enumerate(nodes)}
@@ -188,7 +188,8 @@ class Graph(NamedTuple):
         def numbered(arrays: Sequence[FusedArray]) -> list[int]:
             return [places[each.serial] for each in arrays]
 
-        details = [[vars(node).get(field) for field in ("shape", "dtype", "name", "order", "value")] for node in nodes]
+        fields = "shape" if with_shapes else "ndim", "dtype", "name", "order", "value"
+        details = [[vars(node).get(field) for field in fields] for node in nodes]
         return details, [numbered(node.operands) for node in nodes], numbered(self.arguments), numbered(self.outputs)
 
 

@@ -66,7 +66,7 @@ def _compute_flat(plan: FusionPlan, tensors: Tensors, chunk: Any, element: Any) 
     first, number = domain.outputs[0], chunk * width + element
     order = first.axes[::-1] or [0]
     row, *outer = (domain.extents[axis] for axis in order)
-    if row % width:
+    if outer and row % width:
         digits = split(number, [row, *outer])
     else:  # a chunk lies within a row, which this spelling shows the compiler
         digits = split(chunk, [row // width, *outer])

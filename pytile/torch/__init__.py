@@ -13,7 +13,7 @@ from pytile import ir
 from pytile.errors import CompileError
 from pytile.runtime import autograd, binding
 from pytile.support.tracebacks import entry_point
-from pytile.torch import _backward, _derived, _fake, _kernels, _schema
+from pytile.torch import _backward, _derived, _fake, _kernels, _schema, _symbolic
 
 __all__ = ["custom_op"]
 
@@ -46,8 +46,10 @@ def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence
         as_kernel = _kernels.adapt(backward)
         rule = _backward.Rule(schema, as_kernel or backward)
         backward = custom_op(f"{name}_backward", backward) if as_kernel else backward
-    operator = torch.library.custom_op(name, _runner(subject, schema), mutates_args=schema.written, schema=str(schema))
-    operator.register_fake(lambda *args: _fake.results(subject, schema, schema.bind(args)))
+    shapes = _symbolic.Shapes(subject)
+    run = _runner(subject, schema, shapes)
+    operator = torch.library.custom_op(name, run, mutates_args=schema.written, schema=str(schema))
+    operator.register_fake(lambda *args: _fake.results(subject, schema, shapes, schema.bind(args)))
     if rule:
         rule.register(operator, backward)
     elif isinstance(subject, _kernels.Fused):
@@ -56,7 +58,7 @@ def custom_op(name: str, kernel: Any, backward: Any = None, *, example: Sequence
     return operator
 
 
-def _runner(subject: _kernels.Kernel, schema: _schema.Schema) -> Callable[..., Any]:
+def _runner(subject: _kernels.Kernel, schema: _schema.Schema, shapes: _symbolic.Shapes) -> Callable[..., Any]:
     checked: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 
     def run(*args: Any) -> Any:
@@ -67,6 +69,7 @@ def _runner(subject: _kernels.Kernel, schema: _schema.Schema) -> Callable[..., A
         kernel, call = subject.prepare(arguments)
         if kernel not in checked:
             schema.check(kernel._program)
+            shapes.check(arguments, kernel._program)
             checked[kernel] = _aliases(kernel._program)
         results = binding.listed(call())
         for at in checked[kernel]:

@@ -1,4 +1,4 @@
-"""An operator's results without their data. T.dynamic sizes stay symbolic; every other size is guarded."""
+"""An operator's results without their data. T.dynamic sizes stay symbolic, and so do those that `Shapes` allows."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from pytile.irtools import visit
 from pytile.runtime.library import dense_strides, dtype_of
 from pytile.torch._kernels import Arguments, Kernel
 from pytile.torch._schema import Schema, spec_of
+from pytile.torch._symbolic import Shapes
 
 _SYMBOLIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "floordiv", "mod")},
@@ -24,12 +25,13 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
 }
 
 
-def results(kernel: Kernel, schema: Schema, arguments: Arguments) -> Any:
+def results(kernel: Kernel, schema: Schema, shapes: Shapes, arguments: Arguments) -> Any:
     specs = {name: spec_of(value, name) for name, value in arguments.items()}
     for name in schema.dense:
         specs[name] = specs[name] and specs[name]._replace(strides=dense_strides(specs[name].shape))
     program = kernel.trace(specs)
     schema.check(program)
+    program = shapes.program(arguments, specs, program)
     known = {param: arguments[param.name] for param in program.params if isinstance(param, ir.Var)}
     tensors = {each: arguments[each.name] for each in program.params if isinstance(each, ir.Buffer)}
     given = {buffer: tensor for buffer, tensor in tensors.items() if tensor is not None}
@@ -45,9 +47,9 @@ def results(kernel: Kernel, schema: Schema, arguments: Arguments) -> Any:
                 raise _mismatch(buffer, tensor)
             torch._check(agrees)
     like = next(iter(given.values()))
-    shapes = [[_evaluate(extent, known) for extent in result.shape] for result in program.results]
+    extents = [[_evaluate(extent, known) for extent in result.shape] for result in program.results]
     return schema.pack(
-        [like.new_empty(shape, dtype=each.dtype.as_torch()) for each, shape in zip(program.results, shapes)]
+        [like.new_empty(shape, dtype=each.dtype.as_torch()) for each, shape in zip(program.results, extents)]
     )
 
 

@@ -10,6 +10,6 @@ costs a compilation, and never an answer.
     versions    the few kernels that a template is compiled to, so that each makes the constant kernel's choices
 """
 
-from pytile.api.launch_sizes.history import Geometry, History
+from pytile.api.launch_sizes.history import Geometry, History, Specs, Suggestion, Template
 
-__all__ = ["Geometry", "History"]
+__all__ = ["Geometry", "History", "Specs", "Suggestion", "Template"]

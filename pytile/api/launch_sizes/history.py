@@ -18,13 +18,14 @@ from pytile.api.dependencies import Dependencies
 from pytile.api.launch_sizes.template import first_difference, gives, templated
 from pytile.api.launch_sizes.uses import Uses
 from pytile.api.launch_sizes.versions import Versions
-from pytile.errors import CompileError, Error
+from pytile.errors import CompileError, Error, Loc
 from pytile.frontend import TensorSpec
 from pytile.frontend.tracked import Need, Symbol, Tracker
 from pytile.runtime.library import dense_strides
 from pytile.target import Target
 
 _REMEMBERED = 64  # templates, and constant programs to try new ones on
+_MOST_TRIED = 6  # of those, on each
 _MOST_STRIKES = 3  # templates that fail. The first may be due to a special case, such as an extent of 1
 _UNSEEN = "computes something from it in Python, which pytile cannot follow"
 
@@ -58,7 +59,7 @@ class Geometry(NamedTuple):
         specs, rest = {}, iter(numbers)
         for name, dtype, rank, is_dense in self.kinds:
             shape = tuple(next(rest) for _ in range(rank))
-            strides = dense_strides(tuple(map(int, shape))) if is_dense else [next(rest) for _ in range(rank)]
+            strides = dense_strides(shape) if is_dense else [next(rest) for _ in range(rank)]
             specs[name] = TensorSpec(shape, dtype, tuple(strides))  # type: ignore[arg-type]
         return specs
 
@@ -112,7 +113,10 @@ class Suggestion:
 
 
 class History:
-    def __init__(self, first: Geometry, target: Target) -> None:
+    """If the program `is_own`, pytile writes it, in one of several ways by the sizes. So no need is for good."""
+
+    def __init__(self, first: Geometry, target: Target, is_own: bool = False) -> None:
+        self._is_own = is_own
         self._first, self._names, self._target = first.numbers, first.names(), target
         self._labels: list[Hashable] = list(first.numbers)  # equal where two numbers have always been equal
         self._common = list(first.numbers)  # the greatest divisor of each so far
@@ -153,7 +157,7 @@ class History:
         self._varied |= changed
 
     def _is_constant(self, at: int) -> bool:
-        return self._strikes[at] >= _MOST_STRIKES
+        return self._strikes[at] >= _MOST_STRIKES and not self._is_own
 
     def _need(self, positions: Iterable[int], need: Need, strikes: int = _MOST_STRIKES) -> None:
         for at in positions:
@@ -165,9 +169,21 @@ class History:
     ) -> tuple[Template, Versions] | None:
         """A new template that gives this program and an earlier one."""
         numbers, program = geometry.numbers, kernel._program
-        if not self._witness(numbers) and self._varied.issubset(self._tried):
+        if self._varied.issubset(self._tried) and not self._able_witnesses(numbers):
             return None
         self._tried |= self._varied
+        suggestion = self._suggestion(geometry, trace)
+        template = suggestion and self._confirmed(suggestion, numbers, program)
+        if template is None:
+            return None
+        sizes = tuple(template.positions)
+        general = replace(template.program, sizes=(*program.sizes, *sizes), inferred=frozenset(s.name for s in sizes))
+        make = partial(JITKernel, returns=kernel._returns, target=kernel._target, options=kernel._options, lazy=True)
+        uses = Uses(general, template.sizes(numbers), self._is_own)
+        self._templates.appendleft((template, Versions(uses, self._target, partial(make, device=kernel._device))))
+        return self._templates[0]
+
+    def _suggestion(self, geometry: Geometry, trace: Callable[[Specs], ir.Program]) -> Suggestion | None:
         groups: dict[Hashable, tuple[int, ...]] = {}
         for at in sorted(self._varied):
             groups[self._labels[at]] = (*groups.get(self._labels[at], ()), at)
@@ -177,36 +193,35 @@ class History:
             self._need(self._varied - self._free, Need(error.loc, _UNSEEN))
             return None
         widest = suggestion.template(self._varied)
-        for size, need in Uses(widest.program, widest.sizes(numbers)).needs().items():
+        for size, need in Uses(widest.program, widest.sizes(geometry.numbers), self._is_own).needs().items():
             suggestion.needs.update(dict.fromkeys(widest.positions[size], need))
         for at, need in suggestion.needs.items():
             self._need([at], need)
-        if not (found := self._witness(numbers)):
-            return None
-        witness, differing = found
-        template = suggestion.template(differing | {at for at in self._free if not self._is_constant(at)})
-        for its_numbers, its_program in (numbers, program), (witness.numbers, witness.program):
-            if not template.gives(its_numbers, its_program):
-                loc = first_difference(template.program, template.sizes(its_numbers), its_program)
-                self._need(differing - self._free or differing, Need(loc, _UNSEEN), strikes=1)
-                return None
-        self._free |= differing
-        for at in differing:
-            self._needs.pop(at, None)
-        sizes = tuple(template.positions)
-        general = replace(template.program, sizes=(*program.sizes, *sizes), inferred=frozenset(s.name for s in sizes))
-        make = partial(JITKernel, returns=kernel._returns, target=kernel._target, options=kernel._options, lazy=True)
-        uses = Uses(general, template.sizes(numbers))
-        self._templates.appendleft((template, Versions(uses, self._target, partial(make, device=kernel._device))))
-        return self._templates[0]
+        return suggestion
 
-    def _witness(self, numbers: tuple[int, ...]) -> tuple[_Witness, set[int]] | None:
-        """The latest constant program whose call differs from this one only in what may be read at launch."""
-        for witness in self._witnesses:
-            differing = {at for at, number in enumerate(numbers) if number != witness.numbers[at]}
-            if differing and not any(map(self._is_constant, differing)) and not witness.reads.broken():
-                return witness, differing
+    def _confirmed(self, suggestion: Suggestion, numbers: tuple[int, ...], program: ir.Program) -> Template | None:
+        """It has a size wherever a witness differs, and wherever one has before."""
+        failures: list[tuple[set[int], Loc | None]] = []
+        for witness, differing in self._able_witnesses(numbers)[:_MOST_TRIED]:
+            if not differing.isdisjoint(suggestion.needs):
+                continue
+            template = suggestion.template(differing | {at for at in self._free if not self._is_constant(at)})
+            calls = (numbers, program), (witness.numbers, witness.program)
+            if wrong := next((call for call in calls if not template.gives(*call)), None):
+                failures.append((differing, first_difference(template.program, template.sizes(wrong[0]), wrong[1])))
+                continue
+            self._free |= differing
+            self._needs = {at: need for at, need in self._needs.items() if at not in differing}
+            return template
+        for differing, loc in failures[:1]:
+            self._need(differing - self._free or differing, Need(loc, _UNSEEN), strikes=1)
         return None
+
+    def _able_witnesses(self, numbers: tuple[int, ...]) -> list[tuple[_Witness, set[int]]]:
+        """The constant programs, latest first, whose calls differ from this one only in what may be read at launch."""
+        pairs = ((each, {at for at, n in enumerate(numbers) if n != each.numbers[at]}) for each in self._witnesses)
+        able = ((each, differing) for each, differing in pairs if not any(map(self._is_constant, differing)))
+        return [(each, differing) for each, differing in able if differing and not each.reads.broken()]
 
     def _share(self, kernel: JITKernel, numbers: tuple[int, ...], template: Template, versions: Versions) -> bool:
         launches = kernel._survey(self._target)  # which raises the errors that depend on sizes

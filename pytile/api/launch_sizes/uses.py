@@ -16,10 +16,13 @@ _LARGEST_TILE = 1 << 16
 
 
 class Uses:
-    """`sizes` has those of the template, with the values that it was traced for."""
+    """`sizes` has those of the template, with the values that it was traced for.
 
-    def __init__(self, template: ir.Program, sizes: Sizes) -> None:
-        self.template, self.sizes = template, sizes
+    If it `is_own`, pytile has written it, and has spelt each index so that its vectors show whatever the sizes are.
+    """
+
+    def __init__(self, template: ir.Program, sizes: Sizes, is_own: bool) -> None:
+        self.template, self.sizes, self.is_own = template, sizes, is_own
         self.stmts = visit.walk(template.body)
         self.sums_floats = any(map(_sums_floats, self.stmts))  # so that a layout decides the last bits of a result
         self._parts: dict[Var, list[Expr]] = {}  # what moves each name
@@ -41,10 +44,8 @@ class Uses:
         named = visit.variables(*exprs)
         return named.union(*(self._sources.get(var, ()) for var in named))
 
-    def _holes(self, exprs: Iterable[Expr]) -> list[Expr]:
-        """Those in some expressions, and in their definitions."""
-        parts = [*exprs, *(part for var in self._follows(exprs) for part in self._parts.get(var, ()))]
-        return [hole for part in parts for hole in holes(part, self.sizes)]
+    def _with_definitions(self, exprs: list[Expr]) -> list[Expr]:
+        return [*exprs, *(part for var in self._follows(exprs) for part in self._parts.get(var, ()))]
 
     def needs(self) -> dict[Var, Need]:
         """The sizes without whose values lowering would make slower code, or code that rounds in another way."""
@@ -70,7 +71,9 @@ class Uses:
         for node in visit.nodes(*visit.operands(stmt)):
             if type(node) is ir.Op and node.name == "bitand":
                 yield "makes a mask of it", [arg for arg in node.args if self.sizes.keys() >= arg.variables]
-            elif type(node) is ir.Op and node.name in arith.DIVISIONS:
+        columns = [at[-1] for _, at in _places(stmt) if at and not self.is_own]
+        for node in visit.nodes(*self._with_definitions(columns)):  # a constant divisor may leave vectors whole
+            if type(node) is ir.Op and node.name in arith.DIVISIONS:
                 if not self._points.isdisjoint(self._follows(node.args[:1])):
                     yield "divides each element's index by it", node.args[1:]
 
@@ -85,8 +88,9 @@ class Uses:
         for buffer, at in (place for stmt in self.stmts for place in _places(stmt)):
             if buffer.in_memory and at:
                 lanes = max(VECTOR_BYTES // buffer.dtype.bytes, 1)
-                for hole in self._holes([at[-1], *buffer.strides[:-1]]):
-                    note(hole, lanes)
+                for part in self._with_definitions([*(() if self.is_own else at[-1:]), *buffer.strides[:-1]]):
+                    for hole in holes(part, self.sizes):
+                        note(hole, lanes)
         return found
 
     def tiles(self) -> dict[Var, int]:
