@@ -12,7 +12,8 @@ from types import FunctionType
 from typing import Any
 
 from pytile.api import dependencies
-from pytile.frontend.imported import text_of
+from pytile.frontend.imported import Text, keep, text_of
+from pytile.frontend.prompts import SHARED_NAMES
 
 
 class NeverCopied:
@@ -60,7 +61,9 @@ def _remade(
     lines: list[str],
 ) -> object:
     file = function.__code__.co_filename
-    if not linecache.getlines(file):
+    if file in SHARED_NAMES:
+        keep(function.__code__, Text(lines, is_sure=True))
+    elif not linecache.getlines(file):
         linecache.cache[file] = sum(map(len, lines)), None, lines, file
     for name, value in values.items():
         function.__globals__.setdefault(name, value)

@@ -10,6 +10,7 @@ import __future__
 import functools
 import importlib.machinery
 import importlib.util
+import io
 import linecache
 import os
 import struct
@@ -22,6 +23,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, Generic, NamedTuple, TypeVar
 
+from pytile.frontend import prompts
 from pytile.support.tracebacks import is_installed, is_pytile, is_standard
 
 T = TypeVar("T")
@@ -74,6 +76,8 @@ _TEXTS: PerCode[Text] = PerCode()
 def text_of(code: CodeType, namespace: dict[str, Any]) -> Text | None:
     """The text that gave `code`; None if it is lost."""
     if _TEXTS.get(code) is None:
+        prompts.follow_consoles(_keep_typed)
+    if _TEXTS.get(code) is None:
         for frame in _running_modules():
             if frame.f_code.co_filename == code.co_filename:
                 _keep(frame.f_code, frame.f_globals)
@@ -112,18 +116,30 @@ def keep(code: CodeType, text: Text) -> None:
         _TEXTS.put(inner, text)
 
 
+def lines_of(text: str) -> list[str]:
+    """As Python counts them: a form feed, for one, ends none."""
+    return io.StringIO(text, newline=None).readlines()
+
+
+def _keep_typed(code: CodeType, text: str) -> None:
+    keep(code, Text(lines_of(text), is_sure=True))
+
+
 def _find(code: CodeType, namespace: dict[str, Any]) -> Sequence[str] | None:
-    file = code.co_filename
+    file, flags = code.co_filename, code.co_flags & POSTPONED
+    if file in prompts.SHARED_NAMES:
+        texts = () if code.co_name == "<module>" else prompts.candidates(code)
+        found = next((text for text in texts if code in _compiled(text, file, flags)), None)
+        return None if found is None else lines_of(found)
     earlier = linecache.getlines(file, namespace)
     try:
         is_untouched = os.stat(file).st_ctime < _STARTED
     except (OSError, ValueError):  # a notebook's cell, or a member of an archive
-        return earlier
+        return earlier or prompts.registered(code)
     linecache.checkcache(file)
     present = linecache.getlines(file, namespace)
     if is_untouched or not _is_plainly_loaded(namespace):
         return present
-    flags = code.co_flags & POSTPONED
     return next((lines for lines in (present, earlier) if code in _compiled("".join(lines), file, flags)), None)
 
 
@@ -141,6 +157,7 @@ def _compiled(text: str, file: str, flags: int) -> list[CodeType]:
 
 
 def _keep_importers() -> None:
+    prompts.follow_consoles(_keep_typed)
     for frame in _running_modules():
         if not any(test(frame.f_code.co_filename) for test in (is_pytile, is_standard, is_installed)):
             _keep(frame.f_code, frame.f_globals)

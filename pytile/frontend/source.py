@@ -16,6 +16,7 @@ from typing import Any
 
 from pytile.errors import CompileError, Loc
 from pytile.frontend.imported import POSTPONED, PerCode, nested_code, text_of
+from pytile.frontend.prompts import SHARED_NAMES
 from pytile.frontend.reloading import follow_reloads
 from pytile.support.objects import ABSENT, in_cell
 
@@ -83,14 +84,10 @@ def capture(function: FunctionType) -> Source:
         return source
     text = text_of(code, function.__globals__)
     if text is None:
-        raise _edited(code)
+        raise _missing(code) if code.co_filename in SHARED_NAMES else _edited(code)
     tree = _parse_definition(text.lines, code.co_firstlineno)
     if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
-        raise CompileError(
-            f"cannot find the source of `{code.co_name}`: a kernel is a plain `def` in a file or a notebook cell, "
-            "not a lambda or text given to exec, and its file must not have changed since it was imported",
-            Loc(code.co_filename, code.co_firstlineno),
-        )
+        raise _missing(code)
     body = list(statements(tree.body))
     annotated = [stmt for stmt in body if isinstance(stmt, ast.AnnAssign)]
     if not text.is_sure and (annotated or code.co_flags & POSTPONED):
@@ -109,6 +106,14 @@ def inner_annotations(function: FunctionType) -> list[ast.expr]:
     except CompileError:
         return []
     return [each for stmt in body for node in ast.walk(stmt) if (each := getattr(node, "annotation", None))]
+
+
+def _missing(code: CodeType) -> CompileError:
+    return CompileError(
+        f"cannot find the source of `{code.co_name}`: a kernel is a plain `def`, not a lambda, and Python keeps no text "
+        "that it gets from exec or through a pipe; run a string with pytile.from_source(text), or use a file",
+        Loc(code.co_filename, code.co_firstlineno),
+    )
 
 
 def _edited(code: CodeType) -> CompileError:
