@@ -30,7 +30,7 @@ OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     "max": max,
 }
 _MOST_OPERATIONS = 64  # in a formula. A Python loop could make it of any length
-# pytile's functions that do what the user's syntax says
+# The functions of the front end that do what the user's syntax says.
 _ON_BEHALF = frozenset({"truth", "compare", "converted", "get", "__contains__"})
 
 
@@ -99,7 +99,8 @@ def needed(text: str, *numbers: Any) -> None:
 def _is_users_look() -> bool:
     """Whether the program called the method that asks. An `assert` is no look, since each new shape meets it."""
     code, builder = sys._getframe(2).f_code, active.builder
-    if is_pytile(code.co_filename) and code.co_name not in _ON_BEHALF:
+    is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")  # as a dataclass's methods are
+    if is_generated or (is_pytile(code.co_filename) and code.co_name not in _ON_BEHALF):
         return False
     return builder is None or not builder.loc.text[builder.loc.column :].startswith(("assert ", "assert("))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pytile.language as T
@@ -23,6 +24,7 @@ from pytile.fusion.domain import Parameter, domains
 from pytile.fusion.graph import Argument, Graph
 from pytile.fusion.params import TransposeParams
 from pytile.fusion.schedules import SCHEDULES
+from pytile.fusion.sharing import Family
 from pytile.fusion.tensors import Tensors
 from pytile.runtime import arrays, dynamo
 from pytile.target import VECTOR_BYTES, Target
@@ -32,8 +34,17 @@ class Executable:
     """A graph, with its kernels, and those derived from it. Its methods take the graph's arguments."""
 
     def __init__(
-        self, name: str, loc: Loc, graph: Graph, returns: Returns, tma: bool | None, params: TransposeParams | None
+        self,
+        name: str,
+        loc: Loc,
+        graph: Graph,
+        returns: Returns,
+        tma: bool | None,
+        params: TransposeParams | None,
+        family: Family,
     ) -> None:
+        self.cause: str | None = None  # what the function reads, if a change made it; None where no count is kept
+        self._family = family
         self.name, self.loc, self.graph, self.returns = name, loc, graph, returns
         self._derived: dict[Hashable, Any] = {}
         self._tma, self._params = tma, params
@@ -72,7 +83,7 @@ class Executable:
 
     def _relative(self, suffix: str, graph: Graph) -> Executable:
         """The executable of a graph that was made from this one. A schedule that was chosen by hand is not its."""
-        return Executable(f"{self.name}_{suffix}", self.loc, graph, "tuple", self._tma, None)
+        return Executable(f"{self.name}_{suffix}", self.loc, graph, "tuple", self._tma, None, self._family)
 
     def kernel(self, values: Sequence[Any], key: Hashable, target: Target | None = None) -> JITKernel:
         """`key` must hold the `layout_of` each value."""
@@ -80,15 +91,21 @@ class Executable:
             return kernel
         with self._lock, self.located():
             if (key, target) not in self._kernels:
-                program = self._program(self._parameters(values), self.plans(values, target))
-                self._kernels[key, target] = JITKernel(program, self.returns, target, Options(), device=_device(values))
+                parameters, device = self._parameters(values), _device(values)
+                schedule = partial(self._program, target=(actual := target or backends.choose(device).target))
+                program = schedule(self.graph, parameters)
+                kernel = JITKernel(program, self.returns, target, Options(), device=device, lazy=True)
+                if self._family.serve(kernel, self.graph, parameters, actual, schedule) and self.cause is not None:
+                    self._family.compilations.add(self.cause)
+                self._kernels[key, target] = kernel
             return self._kernels[key, target]
 
     def plans(self, values: Sequence[Any], target: Target | None) -> list[planning.FusionPlan]:
         with self.located():
-            laid = domains(self.graph, self._parameters(values))
-        target = target or backends.choose(_device(values)).target
-        return [planning.plan(domain, target, self._tma, self._params) for domain in laid]
+            return self._plans(self.graph, self._parameters(values), target or backends.choose(_device(values)).target)
+
+    def _plans(self, graph: Graph, parameters: list[Parameter], target: Target) -> list[planning.FusionPlan]:
+        return [planning.plan(domain, target, self._tma, self._params) for domain in domains(graph, parameters)]
 
     @contextmanager
     def located(self) -> Iterator[None]:
@@ -102,9 +119,9 @@ class Executable:
     def _parameters(self, values: Sequence[Any]) -> list[Parameter]:
         return [_parameter(argument, value) for argument, value in zip(self.graph.arguments, values, strict=True)]
 
-    def _program(self, parameters: list[Parameter], plans: list[planning.FusionPlan]) -> ir.Program:
+    def _program(self, graph: Graph, parameters: list[Parameter], target: Target) -> ir.Program:
         """Trace the schedules. No `def` could spell the parameters, so they are declared as the front end would."""
-        specs = {each.name: each.spec for each in parameters}
+        specs, plans = {each.name: each.spec for each in parameters}, self._plans(graph, parameters, target)
         declared = Parameters(list(specs), specs, {}, {})
         builder = Builder(self.name, self.loc, declared)
         with building(builder):
@@ -114,7 +131,7 @@ class Executable:
             ]
             outputs = [
                 bind(f"out[{at}]" if self.returns != "one" else "out", None, T.empty(output.shape, output.dtype))
-                for at, output in enumerate(self.graph.outputs)
+                for at, output in enumerate(graph.outputs)
             ]
             for plan in plans:
                 SCHEDULES[plan.schedule](plan, Tensors(plan.domain, inputs, outputs, self.loc))

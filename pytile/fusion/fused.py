@@ -18,16 +18,13 @@ from pytile.errors import ArgumentError, CompileError, Error
 from pytile.fusion import graph
 from pytile.fusion.executable import Executable, layout_of
 from pytile.fusion.params import TransposeParams, check
+from pytile.fusion.sharing import Family
 from pytile.runtime import arrays, autograd, dynamo, statics
 from pytile.runtime.fastpath import MISS
 from pytile.runtime.library import dtype_of
 from pytile.runtime.traced import TRACED
 from pytile.support import tracebacks
 from pytile.support.tracebacks import entry_point
-
-_ADVICE = (
-    "Each new shape or Python number compiles it again: pass numbers that vary as NumPy scalars, such as np.float32(x)"
-)
 
 
 @overload
@@ -82,7 +79,7 @@ class Fusion(pickling.NeverCopied):
         self._lock = threading.RLock()
         self._traces: dict[Hashable, Trace] = {}
         self._was_redefined = False
-        self._compilations = dependencies.Tally(self._name, _ADVICE)
+        self._family = Family(self._name)
         self._latest: tuple[int, Sequence[Callable[..., Any]], Dependencies] = 0, (), Dependencies(())
         dynamo.tell_torch()
         functools.update_wrapper(self, function, updated=())
@@ -154,7 +151,7 @@ class Fusion(pickling.NeverCopied):
                 else:
                     self._traces[key] = Trace(new, positions, reads)
                     self._was_redefined |= bool(old)
-                    self._compilations.add(change)
+                    new.cause = change
             return self._traces[key]
 
     def _may_have_changed(self, latest: Trace) -> bool:
@@ -172,7 +169,7 @@ class Fusion(pickling.NeverCopied):
             values[at] = _argument(names[at], values[at])
         traced, returns = graph.trace(self._function, values[: len(args)], dict(zip(kwargs, values[len(args) :])))
         loc = graph.definition(self._function)
-        return Executable(self._name, loc, traced, returns, self._tma, self._params), positions
+        return Executable(self._name, loc, traced, returns, self._tma, self._params, self._family), positions
 
     def _positional_names(self, args: Sequence[object], kwargs: Mapping[str, object]) -> list[str]:
         try:

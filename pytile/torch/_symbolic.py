@@ -62,7 +62,9 @@ class Shapes:
             numbers = [change(n) if at in template.positions[size] else n for at, n in enumerate(geometry.numbers)]
             with suppress(Error):  # the function may refuse such a size
                 tried.append((size, template.gives(tuple(numbers), trace(geometry.specs(numbers)))))
-        if not template.gives(geometry.numbers, _outline(constant)) or set(tried) != {(s, True) for s in template.positions}:
+        if not template.gives(geometry.numbers, _outline(constant)) or set(tried) != {
+            (s, True) for s in template.positions
+        }:
             return constant
         for first, *others in template.positions.values():
             all(given[first] == given[at] for at in others)  # which torch makes a guard of its graph

@@ -5,7 +5,6 @@ A size is read at launch once a template has given the programs of two calls tha
 
 from __future__ import annotations
 
-import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
@@ -119,7 +118,6 @@ class History:
         self._is_own = is_own
         self._first, self._names, self._target = first.numbers, first.names(), target
         self._labels: list[Hashable] = list(first.numbers)  # equal where two numbers have always been equal
-        self._common = list(first.numbers)  # the greatest divisor of each so far
         self._varied: set[int] = set()
         self._tried: set[int] = set()  # those of them that a trace has tracked
         self._free: set[int] = set()
@@ -153,7 +151,6 @@ class History:
     def _note(self, numbers: tuple[int, ...], changed: set[int]) -> None:
         labels: dict[Hashable, int] = {}
         self._labels = [labels.setdefault(pair, len(labels)) for pair in zip(self._labels, numbers)]
-        self._common = list(map(math.gcd, self._common, numbers))
         self._varied |= changed
 
     def _is_constant(self, at: int) -> bool:
@@ -226,7 +223,7 @@ class History:
     def _share(self, kernel: JITKernel, numbers: tuple[int, ...], template: Template, versions: Versions) -> bool:
         launches = kernel._survey(self._target)  # which raises the errors that depend on sizes
         try:
-            shared = versions.serving(template.sizes(numbers), launches, template.sizes(self._common))
+            shared = versions.serving(template.sizes(numbers), launches)
             need = Need(kernel._program.loc, "has a launch whose threads depend on it")
         except CompileError as error:
             shared, need = None, Need(error.loc, f"cannot be compiled otherwise ({error.message})")

@@ -2,7 +2,9 @@
 
 With constant sizes, lowering suits the code to the grid and to alignment. A version makes the same choices for a class
 of sizes. Those that could change a result's last bits always get a version of their own: the threads of a launch, and
-the alignment of what is summed. Those for speed alone get one while the template has under `MOST_VERSIONS`.
+the alignment of what is summed. Those for speed alone get one while the template has under `MOST_VERSIONS`: for a
+kernel with loops, the blocks that an SM gets, which decide its stages and registers; for one without, whether its tiles
+are whole, since their guards would hold up its few loads.
 """
 
 from __future__ import annotations
@@ -22,7 +24,6 @@ from pytile.target import MAX_GRID_YZ, Target
 
 MOST_VERSIONS = 3
 _MANY = 3  # blocks on an SM, from which on a grid counts as endless
-_LEAST_UNIT = 16  # a smaller divisor of a size is too often chance
 
 
 class _Exact(NamedTuple):
@@ -47,35 +48,29 @@ class Versions:
         self._template, self._target, self._make = uses.template, target, make
         self._skews, self._tiles, self._sums_floats = uses.skews(), uses.tiles(), uses.sums_floats
         self._sizes = tuple(uses.sizes)
+        self._has_loops = any(isinstance(stmt, ir.For) and stmt.kind == "serial" for stmt in uses.stmts)
         kernels = [stmt for stmt in uses.stmts if isinstance(stmt, ir.Kernel) and len(stmt.grid) > 1]
         extents = (extent for kernel in kernels for extent in kernel.grid)
         self._extents = [each for each in extents if each.variables and uses.sizes.keys() >= each.variables]
         self._threads: set[tuple[int, ...]] | None = None
         self.made: list[_Version] = []
 
-    def serving(self, sizes: Sizes, launches: tuple[lower.Sized, ...], common: Sizes) -> JITKernel | None:
-        """The version for a call whose constant program has these `launches`. `common` divides every size so far."""
-        exact, crowding = self._exact(sizes, launches), tuple(min(each.blocks_on_an_sm, _MANY) for each in launches)
-        units = {size: math.gcd(tile, common[size]) for size, tile in self._tiles.items()}
-        units = {size: unit for size, unit in units.items() if unit >= _LEAST_UNIT}
-        valid = [
-            version
-            for version in self.made
-            if version.exact == exact and not any(sizes[size] % unit for size, unit in version.units.items())
-        ]
+    def serving(self, sizes: Sizes, launches: tuple[lower.Sized, ...]) -> JITKernel | None:
+        """The version for a call whose constant program has these `launches`."""
+        exact = self._exact(sizes, launches)
+        crowding = tuple(min(each.blocks_on_an_sm, _MANY) if self._has_loops else _MANY for each in launches)
+        units = {size: tile for size, tile in self._tiles.items() if sizes[size] % tile == 0 and not self._has_loops}
+        valid = [each for each in self.made if each.exact == exact and each.units.items() <= units.items()]
 
-        def merit(version: _Version) -> tuple[int, int]:
-            distance = sum(abs(a - b) for a, b in zip(version.crowding, crowding))
-            return -distance, math.prod(version.units.values())
+        def flaws(version: _Version) -> int:
+            return sum(abs(a - b) for a, b in zip(version.crowding, crowding)) + len(units) - len(version.units)
 
-        best = max(valid, key=merit, default=None)
-        if best and best.crowding == crowding and merit(best)[1] >= math.prod(units.values()):
+        best = min(valid, key=flaws, default=None)
+        if best and not flaws(best):
             return best.kernel
-        if units and self._has_room(None):
+        if (best or units) and self._has_room(None if units else exact):
             return self._compile(exact, crowding, units, sizes)
-        if best and (best.crowding == crowding or not self._has_room(exact)):
-            return best.kernel
-        return self._compile(exact, crowding, {}, sizes)
+        return best.kernel if best else self._compile(exact, crowding, {}, sizes)
 
     def _exact(self, sizes: Sizes, launches: tuple[lower.Sized, ...]) -> _Exact:
         divisors = [math.gcd(value_of(hole, sizes) or 0, unit) for hole, unit in self._skews.items()]
