@@ -1,6 +1,7 @@
 """Kernels as torch operators: schemas, opcheck, torch.compile and autograd."""
 
 import itertools
+import math
 
 import kernels
 import pytest
@@ -297,3 +298,39 @@ def test_what_cannot_be_registered(interpret, torch, register):
             register(*args)
     with pytest.raises(pytile.CompileError, match="namespace::name"):
         pytile.torch.custom_op("cube", cube)
+
+
+@pytile.kernel
+def paired_rows(x, y):
+    out = T.empty((T.ceildiv(x.shape[0], 2), x.shape[1]), x.dtype)
+    with T.Kernel(out.shape[0]) as row:
+        out[row, :] = x[2 * row, :] + y[2 * row, :]
+    return out
+
+
+@pytest.mark.parametrize("is_fusion", [False, True])
+def test_an_unannotated_count_stays_symbolic(torch, draw, register, is_fusion):
+    kernel = pytile.fuse(lambda x, y: x + y) if is_fusion else paired_rows
+    operator, graphs = register(kernel, example=(draw(4, 8), draw(4, 8))), []
+    torch.compiler.reset()
+    function = torch.compile(
+        lambda x, y: operator(x, y) * 2, fullgraph=True, backend=lambda g, _: graphs.append(g) or g
+    )
+    for n in (4, 7, 12, 9, 30):
+        x, y = draw(n, 8), draw(n, 8)
+        assert torch.equal(function(x, y), (x + y)[:: 2 - is_fusion] * 2)
+    assert len(graphs) == 2
+
+
+def test_a_shape_that_python_hides_gets_a_graph_for_each_count(torch, draw, register, compiled):
+    @pytile.kernel
+    def padded(x):
+        y = T.empty((2 ** math.ceil(math.log2(x.shape[0])),), x.dtype)
+        with T.Kernel(y.shape[0], threads=1) as at:
+            y[at] = x[at]
+        return y
+
+    operator = register(padded, example=(draw(5),))
+    function = compiled(lambda x: operator(x).shape[0] + x, dynamic=True)
+    for n, length in (5, 8), (6, 8), (11, 16):
+        assert torch.equal(function(x := draw(n)), length + x)

@@ -96,9 +96,8 @@ class Suggestion:
         for symbol, group in self._groups.items():
             for at in group:
                 numbers[at] = tracker.size(symbol, self._values[symbol])
-        specs = geometry.specs(numbers)
         with tracker.running():
-            self._program = trace(specs)
+            self._program = trace(geometry.specs(numbers))
         self.needs = {at: need for symbol, need in tracker.needs.items() for at in self._groups[symbol]}
 
     def template(self, free: set[int]) -> Template:
@@ -198,6 +197,9 @@ class History:
 
     def _confirmed(self, suggestion: Suggestion, numbers: tuple[int, ...], program: ir.Program) -> Template | None:
         """It has a size wherever a witness differs, and wherever one has before."""
+        if self._is_own:  # so it hides no size in Python, and needs no witness
+            template = suggestion.template(self._varied)
+            return template if template.positions and template.gives(numbers, program) else None
         failures: list[tuple[set[int], Loc | None]] = []
         for witness, differing in self._able_witnesses(numbers)[:_MOST_TRIED]:
             if not differing.isdisjoint(suggestion.needs):
