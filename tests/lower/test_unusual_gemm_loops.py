@@ -88,3 +88,21 @@ def test_weights_keep_their_subnormals_under_a_maximum_that_is_no_score(hopper, 
 
     zeros, start = np.zeros((64, 64), "float16"), np.full(64, 130, "float32")
     assert_allclose(call(pytile.compile(main), zeros, start, zeros, start), 7 - 130, atol=1e-3)
+
+
+@pytest.mark.parametrize(("trips", "has_producer"), [(16, True), (4, False)])
+def test_a_long_loop_of_mma_sync_in_a_small_grid_gets_a_producer(backend, trips, has_producer):
+    @T.prim_func
+    def main(a: T.Tensor((32, 16 * trips), "float16"), c: T.Tensor((32, 32), "float32")):
+        with T.Kernel(1, threads=128):
+            tile, sums = T.alloc_shared((32, 16), "float16"), T.alloc_fragment((32, 32), "float32")
+            T.clear(sums)
+            for k in T.Pipelined(trips, num_stages=2):
+                T.copy(a[0, 16 * k], tile)
+                T.gemm(tile, tile, sums, transpose_B=True)
+            T.copy(sums, c)
+
+    a = ints(32, 16 * trips, dtype="float32")
+    assert_array_equal(pytile.compile(main, out_idx=1)(a.astype("float16")), a @ a.T)
+    source = pytile.compile(main, arch="sm_90a").get_kernel_source()
+    assert ("tma_load" in source) == has_producer

@@ -10,6 +10,8 @@ from pytile import ir
 from pytile.ir import Body, Buffer, Expr, Region, Stmt
 from pytile.irtools import visit
 from pytile.irtools.dependence import sources
+from pytile.lower import build
+from pytile.lower.analysis.shapes import blocks_on_an_sm
 from pytile.lower.analysis.uniformity import uniformity
 from pytile.lower.context import Context
 from pytile.lower.instructions import tma, wgmma
@@ -30,6 +32,7 @@ from pytile.target import MAX_THREADS, WARPGROUP
 
 Box = tuple[Region, Region]  # the source and the destination of one TMA load
 SHARES_ITS_SM = "a gather would take all its threads, and other blocks on the SM make better use of their registers"
+_LONG, _FEW_THREADS = 16, 256  # trips; and threads of an SM
 _MOST_PAGES = 16  # of one copy
 
 
@@ -66,8 +69,8 @@ class WarpSpecPlan(NamedTuple):
 
 
 def plan_loops(body: Body, ctx: Context) -> dict[ir.For, WarpSpecPlan | str]:
-    """For each pipelined loop with a wgmma: its plan, or the reason why it has none."""
-    loops = {loop: path for loop, path in _pipelined_loops(body, (), ctx) if _wants_producer(loop)}
+    """For each pipelined loop that would gain by a producer: its plan, or the reason why it has none."""
+    loops = {loop: path for loop, path in _pipelined_loops(body, (), ctx) if _wants_producer(loop, ctx)}
     unknown = hidden(body, tuple(loops), ctx) if loops else set()
     return {loop: _plan(loop, path, body, unknown, ctx) for loop, path in loops.items()}
 
@@ -78,8 +81,17 @@ def is_alone(loop: ir.For, ctx: Context) -> bool:
     return most_blocks_beside_a_producer(ctx) == 1 or 2 * size > ctx.target.shared_bytes
 
 
-def _wants_producer(loop: ir.For) -> bool:
-    return any(isinstance(stmt, ir.Gemm) and wgmma.runs(stmt.plan) for stmt in visit.walk(loop.body))
+def _wants_producer(loop: ir.For, ctx: Context) -> bool:
+    """With wgmma; or with other GEMMs in a long loop, if an SM has too few warps to hide the work of copying."""
+    gemms = [stmt for stmt in visit.walk(loop.body) if isinstance(stmt, ir.Gemm)]
+    if any(wgmma.runs(gemm.plan) for gemm in gemms):
+        return True
+    if not (gemms and loop.stages > 1 and ctx.target.has_wgmma and ctx.options.wgmma) or ctx.threads % WARPGROUP:
+        return False
+    fitting = ctx.target.sm_shared_bytes // max(sum(bytes_as_asked((loop,)).values()), 1)
+    blocks = min(fitting, blocks_on_an_sm(ctx.kernel, ctx.facts, ctx.target.sm_count))
+    is_long = ir.static(loop.step) and ctx.facts.bounds(build.trip_count(loop))[1] >= _LONG
+    return bool(is_long) and blocks * ctx.threads <= _FEW_THREADS
 
 
 def _pipelined_loops(body: Body, path: Body, ctx: Context) -> Iterator[tuple[ir.For, Body]]:
