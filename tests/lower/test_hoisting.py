@@ -91,3 +91,22 @@ def test_a_constant_for_a_failed_guard_differs_from_the_zero_past_the_edge(backe
     x = ints(2, 45)
     want = np.float32([*x[1], *[0] * 5, *[fill] * 14])
     assert_array_equal(call(pytile.compile(main), x.astype("float16"), 50, poison(64)), want)
+
+
+@pytest.mark.parametrize("checks", [True, False])
+def test_loads_go_before_the_assertions_and_divisions_between_them(backend, checks):
+    @T.prim_func
+    def main(x: T.Tensor((7, 5, 32), "float32"), y: T.Tensor((7, 5, 32), "float32")):
+        with T.Kernel(1, threads=32):
+            t = T.get_thread_binding()
+            for i in range(7):
+                for j in T.unroll(5):
+                    value = x[i, j, t]
+                    if checks:
+                        T.device_assert(value < 100)
+                    y[i, j, t] = value if checks else value / (t + 1)
+
+    kernel, x = pytile.compile(main, out_idx=1), ints(7, 5, 32, dtype="float32")
+    assert_array_equal(kernel(x), x if checks else x / np.arange(1, 33, dtype="float32"))
+    before = kernel.get_ptx().split("st.global")[0]
+    assert before.count("ld.global") == 5

@@ -5,8 +5,8 @@
         unpack<8>(x_v, words)              ->     for j in unrolled(2):
         ...                                           unpack<8>(x_v, &words[j, 0])
 
-A request that counts its lanes is a branch, as an exact division is, and ptxas moves no later load above it. So a
-thread's requests go first, and are all in flight together.
+A request that counts its lanes is a branch, as an exact division and an assertion are, and ptxas moves no later load
+above it. So a thread's requests go first, and are all in flight together. Beside such branches, plain loads go too.
 """
 
 from __future__ import annotations
@@ -14,10 +14,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from pytile import ir
 from pytile.core import dtypes
+from pytile.core.primitives import Trait
 from pytile.errors import Loc
 from pytile.ir import Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
@@ -30,7 +32,7 @@ from pytile.lower.context import Context
 
 _REQUESTS = "request", "request_shifted"
 _DIVISIONS = "divide_all", "divide_each"
-_MAX_BYTES = 64  # that a thread asks for ahead, unless they are all bound for its registers anyway
+_MAX_BYTES = 80  # that a thread asks for ahead, unless they are all bound for its registers anyway
 _MAX_KEPT_BYTES = 256
 
 
@@ -73,21 +75,24 @@ def batch(body: Body, ctx: Context) -> Body:
             return (replace(stmt, body=stmts),)
         return None
 
-    return visit.rewrite(body, within) if any(map(_branches, visit.walk(body))) else body
+    return visit.rewrite(body, within) if any(_branches(stmt, ctx) for stmt in visit.walk(body)) else body
 
 
-def _branches(stmt: Stmt) -> bool:
-    """Whether it is a request or a division that may have to go element by element."""
-    if not isinstance(stmt, ir.Call):
-        return False
-    return stmt.name in _DIVISIONS or (stmt.name in _REQUESTS and stmt.args[2].dtype is not dtypes.bool_)
+def _branches(stmt: Stmt, ctx: Context) -> bool:
+    """Whether it is an assertion, or a request or a division that may have to go element by element."""
+    if isinstance(stmt, ir.Call):
+        return stmt.name in _DIVISIONS or (stmt.name in _REQUESTS and stmt.args[2].dtype is not dtypes.bool_)
+    if isinstance(stmt, (ir.Let, ir.Store)) and stmt.value.dtype.is_float and not ctx.options.fast_math:
+        return any(type(node) is ir.Op and node.name == "div" for node in visit.nodes(stmt.value))
+    return isinstance(stmt, ir.Assert)
 
 
 class _Found(NamedTuple):
-    """A request, written in terms of the unrolled `loops` around it, and the condition under which it is made."""
+    """A request, or a scalar's load into a register; written in terms of the unrolled `loops` that it depends on."""
 
-    original: ir.Call
-    call: ir.Call
+    original: Stmt
+    load: Stmt
+    home: Buffer  # which it fills
     loops: tuple[ir.For, ...]
     condition: Expr
 
@@ -95,46 +100,76 @@ class _Found(NamedTuple):
     def extents(self) -> list[int]:
         return [ir.static(loop.stop) or 0 for loop in self.loops]
 
+    @property
+    def bytes(self) -> int:
+        if not isinstance(self.load, ir.Call):
+            return max(self.home.dtype.bytes, 4)
+        assert isinstance(width := self.load.template[0], int)
+        return width * self.load.args[1].dtype.bytes
+
 
 def go_first(body: Body, ctx: Context) -> Body:
     """The same object, where that gains nothing or takes too many registers."""
+    if not any(_branches(stmt, ctx) for stmt in visit.walk(body)):
+        return body
+    multiplies = any(visit.calls(body, trait) for trait in (Trait.MMA, Trait.WGMMA))  # and has no registers to spare
+    return (not multiplies and _first(*_loads_apart(body), ctx)) or _first(body, set(), ctx) or body
+
+
+def _loads_apart(body: Body) -> tuple[Body, set[Buffer]]:
+    """With each plain load of a tensor in a statement of its own; and the registers that those of scalars fill."""
+    scalars: set[Buffer] = set()
+
+    def apart(stmt: Stmt) -> Body | None:
+        if isinstance(stmt, ir.Call) and stmt.name == "load":
+            (to, source), (width,) = stmt.args, stmt.template
+            assert isinstance(to, ir.Address) and isinstance(source, ir.Address) and isinstance(width, int)
+            return load(to, source, width, Mask(), stmt.loc) if source.buffer.scope == "global" else None
+        if not isinstance(stmt, (ir.Let, ir.Store)) or not any(each.scope == "global" for each in stmt.value.loaded):
+            return None
+        alone = (ir.Let(Var("value", stmt.value.dtype), stmt.value),)
+        certain = (ir.Load(access.buffer, access.indices or ()) for _, access in visit.certain_accesses(alone))
+        homes = {
+            each: ir.on_chip("loaded", each.dtype, [1], "local")
+            for each in certain
+            if each.buffer.scope == "global" and visit.is_pure(*each.indices) and not each.dtype.is_packed
+        }
+        loads = ((ir.Allocate(home), ir.Store(home, (ir.ZERO,), each, loc=stmt.loc)) for each, home in homes.items())
+        scalars.update(homes.values())
+        held = {each: ir.Load(home, (ir.ZERO,)) for each, home in homes.items()}
+        value = visit.map_elements(stmt.value, lambda each: held.get(each, each))
+        return *chain.from_iterable(loads), replace(stmt, value=value)
+
+    return visit.rewrite(body, apart), scalars
+
+
+def _first(body: Body, scalars: set[Buffer], ctx: Context) -> Body | None:
     found = [*_movable(body, (), ir.TRUE, {}, visit.definitions(body), ctx)]
-    divisions = (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Call) and stmt.name in _DIVISIONS)
-    if sum(math.prod(each.extents) for each in found) < 2:
-        return body
-    if not any(_branches(each.call) for each in found) and not any(divisions):
-        return body
-    size = sum(math.prod(each.extents) * _bytes(each.call) for each in found)
+    found = [each for each in found if isinstance(each.load, ir.Call) or each.home in scalars]
     keeps = not any(access.writes and access.buffer.in_memory for access in visit.accesses(body))
-    if size > (_MAX_KEPT_BYTES if keeps else _MAX_BYTES):
-        return body
+    size = sum(math.prod(each.extents) * each.bytes for each in found)
+    if sum(math.prod(each.extents) for each in found) < 2 or size > (_MAX_KEPT_BYTES if keeps else _MAX_BYTES):
+        return None
     first: list[Stmt] = []
     homes: dict[Buffer, tuple[Buffer, tuple[Expr, ...]]] = {}
+
+    def at_home(buffer: Buffer, indices: tuple[Expr, ...]) -> visit.Element:
+        return (homes[buffer][0], (*homes[buffer][1], *indices)) if buffer in homes else (buffer, indices)
+
     for each in found:
-        pointer, *operands = each.call.args
-        assert isinstance(pointer, ir.Address)
-        words = ir.on_chip("words", pointer.dtype, [*each.extents, *pointer.buffer.extents], "local")
-        homes[pointer.buffer] = words, (trip := tuple(loop.var for loop in each.loops))
-        request = replace(each.call, args=(ir.Address(words, (*trip, *pointer.indices), "write"), *operands))
-        stmts = build.when(each.condition, [request])
+        words = ir.on_chip(each.home.name, each.home.dtype, [*each.extents, *each.home.extents], "local")
+        homes[each.home] = words, tuple(loop.var for loop in each.loops)
+        stmts = build.when(each.condition, visit.redirect([each.load], at_home))
         for loop in reversed(each.loops):
             own = ctx.facts.counter(loop.var.name, max(ir.static(loop.stop) or 0, 2))
             stmts = (replace(loop, var=own, body=visit.substitute_in(stmts, {loop.var: own})),)
-        first += ir.Allocate(words, loc=each.call.loc), *stmts
+        first += ir.Allocate(words, loc=each.load.loc), *stmts
     moved = {each.original for each in found}
 
     def without(stmt: Stmt) -> Body | None:
         return () if stmt in moved or (isinstance(stmt, ir.Allocate) and stmt.buffer in homes) else None
 
-    def at_home(buffer: Buffer, indices: tuple[Expr, ...]) -> visit.Element:
-        return (homes[buffer][0], (*homes[buffer][1], *indices)) if buffer in homes else (buffer, indices)
-
     return (*first, *visit.redirect(visit.rewrite(body, without), at_home))
-
-
-def _bytes(request: ir.Call) -> int:
-    assert isinstance(width := request.template[0], int)
-    return width * request.args[1].dtype.bytes
 
 
 def _movable(
@@ -163,10 +198,20 @@ def _movable(
         elif isinstance(stmt, ir.For) and (stmt.kind, stmt.start, stmt.step) == ("unrolled", ir.ZERO, ir.ONE):
             if (ir.static(stmt.stop) or 0) > 0 and not visit.jumps_out(stmt.body):
                 yield from _movable(stmt.body, (*loops, stmt), condition, values, inner, ctx)
-        elif isinstance(stmt, ir.Call) and stmt.name in _REQUESTS:
-            call = replace(stmt, args=tuple(visit.substitute(arg, values) for arg in stmt.args))
-            words, source = call.args[:2]
-            assert isinstance(words, ir.Address) and isinstance(source, ir.Address)
-            if words.buffer in allocated and all(map(is_known, call.args)):
-                if is_readable(ctx.origins.get(source.buffer, source.buffer), ctx):
-                    yield _Found(stmt, call, loops, condition)
+        elif (ends := _ends(stmt)) and ends[0] in allocated and is_readable(ctx.origins.get(ends[1], ends[1]), ctx):
+            (moved,) = visit.substitute_in([stmt], values)
+            needs = visit.children(moved.value) if isinstance(moved, ir.Store) else visit.operands(moved)
+            if all(map(is_known, needs)):
+                used = visit.variables(condition, *needs)
+                yield _Found(stmt, moved, ends[0], tuple(loop for loop in loops if loop.var in used), condition)
+
+
+def _ends(stmt: Stmt) -> tuple[Buffer, Buffer] | None:
+    """The registers and the tensor of a request, or of a store of a bare load."""
+    if isinstance(stmt, ir.Call) and stmt.name in _REQUESTS:
+        words, source = stmt.args[:2]
+        assert isinstance(words, ir.Address) and isinstance(source, ir.Address)
+        return words.buffer, source.buffer
+    if isinstance(stmt, ir.Store) and isinstance(stmt.value, ir.Load):
+        return stmt.buffer, stmt.value.buffer
+    return None
