@@ -19,6 +19,7 @@ if _typing.TYPE_CHECKING:
     from pytile.api.compiled import JITKernel
     from pytile.api.jit import compile, jit, kernel
     from pytile.api.pass_configs import PassConfigKey
+    from pytile.api.strings import from_source
     from pytile.autotuner import autotune
     from pytile.backends import device_properties
     from pytile.fusion import TransposeParams, fuse
@@ -42,6 +43,7 @@ __all__ = [
     "compile",
     "device_properties",
     "export",
+    "from_source",
     "fuse",
     "jit",
     "kernel",
@@ -59,6 +61,7 @@ _HOMES = {
     "TensorSupplyType": "profiler",
     "autotune": "autotuner",
     "device_properties": "backends",
+    "from_source": "api.strings",
     **dict.fromkeys(["export", "load_export"], "aot"),
     **dict.fromkeys(["TransposeParams", "fuse"], "fusion"),
     **dict.fromkeys(["compile", "jit", "kernel"], "api.jit"),
