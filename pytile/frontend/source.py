@@ -110,8 +110,8 @@ def inner_annotations(function: FunctionType) -> list[ast.expr]:
 
 def _missing(code: CodeType) -> CompileError:
     return CompileError(
-        f"cannot find the source of `{code.co_name}`: a kernel is a plain `def`, not a lambda, and Python keeps no text "
-        "that it gets from exec or through a pipe; run a string with pytile.from_source(text), or use a file",
+        f"cannot find the source of `{code.co_name}`: a kernel is a plain `def`, not a lambda, and Python keeps no "
+        "text that it gets from exec or through a pipe; run a string with pytile.from_source(text), or use a file",
         Loc(code.co_filename, code.co_firstlineno),
     )
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
+from typing import Any
 
 from pytile import ir
 from pytile.api import dependencies
@@ -12,7 +13,7 @@ from pytile.api.compiled import JITKernel
 from pytile.api.launch_sizes import Geometry, History, Specs
 from pytile.frontend import tracked
 from pytile.fusion.domain import Parameter
-from pytile.fusion.graph import FusedArray, Graph, in_order
+from pytile.fusion.graph import Argument, Graph, Permuted, in_order
 from pytile.target import Target
 
 _ADVICE = (
@@ -43,19 +44,25 @@ class Family:
         key = kernel._program.name, repr(graph.structure(with_shapes=False)), geometry.kinds, aligned, target
 
         def trace(specs: Specs) -> ir.Program:
-            sizes = {int(n): n for spec in specs.values() for n in spec.shape if tracked.is_tracked(n)}
-            return schedule(_with_extents(graph, sizes), [p._replace(spec=specs.get(p.name)) for p in parameters])
+            return schedule(_with_extents(graph, specs), [p._replace(spec=specs.get(p.name)) for p in parameters])
 
         with self._lock:
             history = self._histories.setdefault((key, kernel._target), History(geometry, target, is_own=True))
             return history.serve(kernel, geometry, dependencies.Dependencies(()), trace)
 
 
-def _with_extents(graph: Graph, sizes: Mapping[int, int]) -> Graph:
-    """Each extent that equals a tracked size is taken to be it. Where that is chance, the template will not hold."""
-    new: dict[int, FusedArray] = {}
+def _with_extents(graph: Graph, specs: Specs) -> Graph:
+    """The graph with the tracked extents of its arguments, and of all that follows from those."""
+    anywhere = {int(n): n for spec in specs.values() for n in spec.shape if tracked.is_tracked(n)}
+    new: dict[int, Any] = {}
     for node in in_order([*graph.arguments, *graph.outputs]):
         new[node.serial] = twin = copy.copy(node)
-        twin.shape = tuple(sizes.get(extent, extent) for extent in node.shape)
         twin.operands = [new[each.serial] for each in node.operands]
-    return Graph([new[each.serial] for each in graph.arguments], [new[each.serial] for each in graph.outputs])  # type: ignore[misc]
+        if isinstance(node, Argument):
+            twin.shape = specs[node.label].shape if node.label in specs else node.shape
+        elif isinstance(node, Permuted):
+            twin.shape = tuple(twin.operands[0].shape[axis] for axis in node.order)
+        else:  # an extent that no operand has was broadcast to, and is likely the size that it equals
+            given = {(axis, n): n for each in twin.operands for axis, n in enumerate(each.shape, -each.ndim)}
+            twin.shape = tuple(given.get(at, anywhere.get(at[1], at[1])) for at in enumerate(node.shape, -node.ndim))
+    return Graph([new[each.serial] for each in graph.arguments], [new[each.serial] for each in graph.outputs])
