@@ -5,7 +5,7 @@ from __future__ import annotations
 from pytile import ir
 from pytile.core.options import Options, Variant
 from pytile.lower.driver import Lowered, Lowering
-from pytile.lower.host import grid, hoist, integers, inverses, launch, print_buffer
+from pytile.lower.host import defined, grid, hoist, integers, inverses, launch, print_buffer
 from pytile.lower.instructions import (
     clusters,
     copy_groups,
@@ -124,7 +124,8 @@ STAGES = (
     )),
     Stage("host", THREAD_IR, (
         print_buffer.locate_assertions, grid.map_grid, launch.pass_host_values,
-        hoist.hoist_divisions, hoist.hoist_loads, integers.choose_operators, inverses.multiply_by_inverses,
+        hoist.hoist_divisions, hoist.hoist_loads, defined.define_registers,
+        integers.choose_operators, inverses.multiply_by_inverses,
     )),
 )  # fmt: skip
 STEPS = schedule(*STAGES)

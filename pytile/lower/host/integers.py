@@ -32,7 +32,7 @@ class _Nest(NamedTuple):
     limits: dict[Expr, Var]
 
 
-@lowering_pass(requires="hoisted_loads", provides="operators")
+@lowering_pass(requires="defined_registers", provides="operators")
 def choose_operators(body: Body, ctx: Context) -> Body:
     return tuple(_block(body, ctx.facts, _Nest(frozenset(), set(), {})))
 
