@@ -20,6 +20,7 @@ from pytile.irtools.addresses import outside
 from pytile.runtime import arrays, driver, environment, hostcode, staging, streams
 from pytile.runtime.binding import Call, Signature
 from pytile.runtime.driver import Device
+from pytile.runtime.replays import Recorder
 from pytile.runtime.traced import ANY_DEVICE
 from pytile.support.tracebacks import entry_point
 from pytile.target import Target
@@ -134,6 +135,8 @@ def run(signature: Signature, call: Call, backend: Backend, code: Specialisation
         addresses = {buffer: array.address for buffer, array in call.arrays.items()}
         with device.current(), streams.joined(call, device) as stream:
             code.run(call.scalars, addresses, stream, launcher)
+        if isinstance(call.library, Recorder):
+            call.library.note(call.arrays, functools.partial(code.run, call.scalars, launcher=launcher))
 
 
 def _refuse_copies(signature: Signature, call: Call, backend: Backend) -> None:

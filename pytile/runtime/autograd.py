@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from pytile.errors import ArgumentError
+from pytile.runtime import dynamo
 
 _CURE = (
     "Register it with pytile.torch.custom_op and a `backward`; or, if no gradient is meant to pass, "
@@ -75,14 +76,16 @@ def refuse_tangents(what: str, arguments: Mapping[str, Any]) -> None:
                     )
 
 
-def guard_operator(operator: Any) -> None:
+def guard_operator(operator: Any, body: Callable[..., Any] | None = None) -> None:
     """Make a `torch.library.custom_op` refuse where torch would take its derivative to be 0, or keep an old one.
 
     That is in forward mode; and, if it writes to its arguments, wherever one requires grad, as with `out=`.
+    Given the operator's `body`, a call that nothing records or transforms goes straight there.
     """
     torch, overload = sys.modules["torch"], operator._opoverload
     name, names = overload._schema.name, [argument.name for argument in overload._schema.arguments]
     usual, is_mutable = torch._library.autograd.make_autograd_impl(overload, operator), overload._schema.is_mutable
+    body = body if hasattr(torch._C.DispatchKeySet, "from_raw_repr") else None  # which older versions lack
 
     def guard(keyset: Any, *args: Any) -> Any:
         if in_forward_mode():
@@ -93,10 +96,26 @@ def guard_operator(operator: Any) -> None:
                 f"`{first}` requires grad, but {name} writes to its arguments and so has no gradient; "
                 "detach it, or call the operator under torch.no_grad()"
             )
+        if (
+            body
+            and _only_runs(keyset.raw_repr())
+            and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
+        ):
+            return body(*args)
         return usual(keyset, *args)
 
+    dynamo.opaque(guard)
     for key in ("AutogradCPU", "AutogradCUDA"):  # the operator's own library ends when its name is registered again
         operator._lib.impl(overload, guard, key, with_keyset=True)
+
+
+@functools.cache
+def _only_runs(bits: int) -> bool:
+    """Whether a set of dispatch keys has nothing between autograd and the device's own kernel."""
+    core = sys.modules["torch"]._C
+    keys = core.DispatchKeySet.from_raw_repr(bits) & core._after_autograd_keyset
+    keys = keys.remove(core.DispatchKey.ADInplaceOrView).remove(core.DispatchKey.BackendSelect)
+    return keys.highestPriorityTypeId() in (core.DispatchKey.CPU, core.DispatchKey.CUDA)
 
 
 # ---------------------------------------------------------------------------------- reverse mode
