@@ -49,6 +49,7 @@ class Options:
     ping_pong: bool = True
     short_exponentials: bool = True
     longest_first: bool = True
+    cached_rereads: bool = True
     tma_reduce: bool = True
     small_tiles: bool = True
     launch_sizes: bool = True
