@@ -48,6 +48,7 @@ class PassConfigKey(str, Enum):
     DISABLE_PING_PONG = "pytile.disable_ping_pong"
     DISABLE_SHORT_EXPONENTIALS = "pytile.disable_short_exponentials"
     DISABLE_LAUNCH_SIZES = "pytile.disable_launch_sizes"
+    DISABLE_CACHED_REREADS = "pytile.disable_cached_rereads"
     DISABLE_LONGEST_FIRST = "pytile.disable_longest_first"
     DISABLE_TMA_REDUCE = "pytile.disable_tma_reduce"
     DISABLE_SMALL_TILES = "pytile.disable_small_tiles"
@@ -161,6 +162,7 @@ _SWITCHES = {
     PassConfigKey.DISABLE_PING_PONG: ("ping_pong", False),
     PassConfigKey.DISABLE_SHORT_EXPONENTIALS: ("short_exponentials", False),
     PassConfigKey.DISABLE_LAUNCH_SIZES: ("launch_sizes", False),
+    PassConfigKey.DISABLE_CACHED_REREADS: ("cached_rereads", False),
     PassConfigKey.DISABLE_LONGEST_FIRST: ("longest_first", False),
     PassConfigKey.DISABLE_TMA_REDUCE: ("tma_reduce", False),
     PassConfigKey.DISABLE_SMALL_TILES: ("small_tiles", False),
