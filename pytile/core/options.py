@@ -52,6 +52,7 @@ class Options:
     cached_rereads: bool = True
     tma_reduce: bool = True
     small_tiles: bool = True
+    chained_launches: bool = True
     launch_sizes: bool = True
 
     stated: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
