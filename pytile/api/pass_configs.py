@@ -52,6 +52,7 @@ class PassConfigKey(str, Enum):
     DISABLE_LONGEST_FIRST = "pytile.disable_longest_first"
     DISABLE_TMA_REDUCE = "pytile.disable_tma_reduce"
     DISABLE_SMALL_TILES = "pytile.disable_small_tiles"
+    DISABLE_CHAINED_LAUNCHES = "pytile.disable_chained_launches"
 
     # TileLang's keys that are honoured.
     TL_ENABLE_FAST_MATH = "tl.enable_fast_math"
@@ -166,6 +167,7 @@ _SWITCHES = {
     PassConfigKey.DISABLE_LONGEST_FIRST: ("longest_first", False),
     PassConfigKey.DISABLE_TMA_REDUCE: ("tma_reduce", False),
     PassConfigKey.DISABLE_SMALL_TILES: ("small_tiles", False),
+    PassConfigKey.DISABLE_CHAINED_LAUNCHES: ("chained_launches", False),
 }
 
 
