@@ -72,7 +72,19 @@ from pytile.lower.threads import (
     vectorize,
     whole_words,
 )
-from pytile.lower.tileops import gemm, held_operands, narrow_tiles, packing, peel, reducers, runs, scans, swap, tiles
+from pytile.lower.tileops import (
+    gemm,
+    held_operands,
+    narrow_tiles,
+    packing,
+    peel,
+    reducers,
+    rereads,
+    runs,
+    scans,
+    swap,
+    tiles,
+)
 from pytile.lower.widening.widen import widen
 from pytile.support.collector import collections_paused
 from pytile.target import Target
@@ -91,7 +103,7 @@ STAGES = (
         held_operands.hold_operands, swap.swap_operands, gemm.select_gemms, tma_select.check_tma_loads,
         clusters.split_remote_copies, dependent_launch.settle_dependent_launch,
         scans.separate_scans, cp_async.split_loads, runs.join_rows, tiles.expand_tiles,
-        narrow_tiles.narrow_tiles, peel.peel_rows, copy_groups.track_copy_groups,
+        narrow_tiles.narrow_tiles, rereads.cache_rereads, peel.peel_rows, copy_groups.track_copy_groups,
     )),
     Stage("pipelining", PIPELINED_IR, (
         gathers.join_copies, tables.read_through_tables, tma_reduce.select_tma_reductions,

@@ -86,6 +86,7 @@ class Results:
     barrier_ids: int = field(default_factory=int)  # the program's named barriers are numbered from 1 to this
     accumulators: dict[Buffer, ir.GemmPlan] = field(default_factory=dict)
     pinned_layouts: dict[Buffer, Layout] = field(default_factory=dict)  # of the fragments that tensor cores use
+    common_tensors: set[Buffer] = field(default_factory=set)  # which many blocks read, so no hint may evict them
     persistent: ir.Kernel | None = field(default_factory=type(None))  # with its new grid; later passes' `kernel`
     host_values: list[ir.Let] = field(default_factory=list)  # from which that grid follows
     tile_number: Var | None = field(default_factory=type(None))  # its binding begins the work of what was a block

@@ -52,7 +52,7 @@ def distribute_loops(body: Body, ctx: Context) -> Body:
         thread_code = (
             _swept(stmt, stmt.layout, ctx) if isinstance(stmt.layout, Sweep) else _held(stmt, stmt.layout, ctx)
         )
-        if stmt.asynchronous and stmt.eviction:
+        if stmt.eviction:
             thread_code = visit.rewrite(thread_code, lambda inner: _evicting(inner, stmt.eviction))
         return (ir.ThreadCode(thread_code, loc=stmt.loc),)
 
@@ -60,7 +60,9 @@ def distribute_loops(body: Body, ctx: Context) -> Body:
 
 
 def _evicting(stmt: Stmt, eviction: ir.Eviction | None) -> Body | None:
-    return (replace(stmt, eviction=eviction),) if isinstance(stmt, ir.For) and stmt.kind == "async" else None
+    if isinstance(stmt, ir.For) and stmt.kind in ("vector", "async"):
+        return (replace(stmt, eviction=eviction),)
+    return None
 
 
 def _explain_idle_threads(loop: ir.Parallel, layout: Layout | Sweep, ctx: Context) -> None:

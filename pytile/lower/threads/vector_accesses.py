@@ -51,12 +51,18 @@ class Lanes:
         self.ctx, self.facts = ctx, ctx.facts
         self.lane, self.lanes = loop.var, ir.static(loop.stop) or 1
         self.improved = False
-        self._body = loop.body
+        self._body, self._evicts = loop.body, loop.eviction == "evict_first"
 
     @cached_property
     def divides(self) -> bool:
         nodes = () if self.ctx.options.fast_math else visit.nodes(*visit.expressions(self._body))
         return any(type(node) is ir.Op and node.name == "div" for node in nodes)
+
+    def streams(self, buffer: Buffer, is_read: bool) -> tuple[bool, ...]:
+        """The last template argument of an access whose lines the caches are to drop first; or else none."""
+        if not self._evicts or buffer.scope != "global" or buffer in self.ctx.common_tensors:
+            return ()
+        return (True,) if not is_read or is_readable(buffer, self.ctx) else ()
 
     def moves(self, *exprs: Expr) -> bool:
         return self.lane in visit.variables(*exprs)
@@ -153,11 +159,13 @@ class Lanes:
         return build.repeat(self.ctx, "piece", self.lanes // width, numbered)
 
     def write(self, name: str, element: visit.Element, registers: Buffer, width: int, mask: Mask) -> Body:
+        template = width, *(self.streams(element[0], False) if name == "store" else ())
+
         def piece(start: Expr, place: visit.Element, own: Mask) -> Body:
             pointers = ir.Address(*place, "write" if name == "store" else "update"), ir.Address(registers, (start,))
             if own.first is None:
-                return (ir.Call(name, pointers, template=(width,)),)
-            return (ir.Call(f"{name}_first", (*pointers, own.first), template=(width,)),)
+                return (ir.Call(name, pointers, template=template),)
+            return (ir.Call(f"{name}_first", (*pointers, own.first), template=template),)
 
         return build.when(
             mask.enabled, (*self.checks(element, mask.first), *self.in_pieces(element, width, mask, piece))
@@ -170,14 +178,15 @@ class Lanes:
         is_plain = not (peeks or shifted or fill) and mask.first is None
         is_plain = is_plain and (mask.enabled == ir.TRUE or element.dtype.bytes >= 4)
         is_plain = is_plain and not (self.divides and is_readable(element.buffer, self.ctx))  # a request can go first
+        streams = self.streams(element.buffer, True)
 
         def piece(start: Expr, place: visit.Element, own: Mask) -> Body:
             pointers = ir.Address(values, (start,), "write"), ir.Address(*place)
             if is_plain:
-                return (ir.Call("load", pointers, template=(width,)),)
+                return (ir.Call("load", pointers, template=(width, *streams)),)
             first = self.at(element.indices, start)
             shift = unaligned.shift(element.buffer, first, width, self.ctx) if shifted else None
-            return requests.load(*pointers, width, own, loc, peeks, fill, shift)
+            return requests.load(*pointers, width, own, loc, peeks, fill, shift, () if shifted else streams)
 
         checks, pieces = [*self.checks(at, mask.first)], self.in_pieces(at, width, mask, piece)
         stmts.append(ir.Allocate(values, zeroed=is_plain and mask.enabled != ir.TRUE, loc=loc))

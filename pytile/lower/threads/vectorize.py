@@ -32,7 +32,7 @@ from pytile.lower.threads.vector_operands import Operands
 _WORTH_A_BRANCH = 8  # instructions for each lane, which a vector past the tensor's edge then skips
 
 
-@lowering_pass(requires="role_branches packed_bytes", provides="vectors")
+@lowering_pass(requires="role_branches packed_bytes common_tensors", provides="vectors")
 def vectorize_loops(body: Body, ctx: Context) -> Body:
     def vectorize(loop: Stmt) -> Iterable[Stmt] | None:
         if not isinstance(loop, ir.For) or loop.kind not in ("vector", "async"):
