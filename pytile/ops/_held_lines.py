@@ -22,7 +22,7 @@ from pytile.ops._links import link_words, peek, publish
 from pytile.ops._scan_operations import State
 from pytile.ops._slabs import THREADS, WARPS, Columns, Row, Shape
 from pytile.runtime.library import Array
-from pytile.target import LINE_BYTES, RESERVED_SHARED_BYTES, VECTOR_BYTES, WARP, Target
+from pytile.target import LINE_BYTES, RESERVED_SHARED_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Target
 
 _RESIDENT_BLOCKS, _STRIP_BYTES, _PREFETCHED = 3, 256, 0.0
 _BESIDE_BYTES = 1 << 10  # a block's shared memory, but for its slabs and its threads' summaries
@@ -64,15 +64,16 @@ def _plan(fold: Fold, lines: Lines, dtype: DType, target: Target, sm_count: int)
         most = (room - THREADS * summary) // (dtype.bytes * fold.operands)
     else:
         width = max(min(_STRIP_BYTES // dtype.bytes, ceil_power_of_two(inner)), WARP)
-        unit, is_skewed, reach = WARPS, inner % vector != 0, length
+        unit, is_skewed, reach = WARPS, inner * dtype.bytes % SECTOR_BYTES != 0, length
         most = (room - WARPS * width * summary) // ((width + vector * is_skewed) * dtype.bytes * fold.operands)
-    most, groups = most // unit * unit, outer * T.ceildiv(inner, width)
+    shape = Shape(dtype, most := most // unit * unit, width, is_skewed)
+    groups = outer * shape.strips(inner)
     if reach > most * blocks or not most:
         return None
     chunks = max(T.ceildiv(reach, most), min(blocks // groups, reach // (8 * unit)))
     steps = T.ceildiv(reach, chunks * unit) * unit
     chunks, index = T.ceildiv(reach, steps), index_dtype(outer * length * inner + 2 * most * (inner + width))
-    kernel = _kernel(fold, Shape(dtype, most, width, is_skewed), ceil_power_of_two(chunks), index)
+    kernel = _kernel(fold, shape, ceil_power_of_two(chunks), index)
     return (
         kernel,
         min(blocks, groups * chunks),

@@ -13,6 +13,8 @@ from typing import Any
 import pytile.language as T
 from pytile.core.dtypes import DType
 
+_EARLY = False
+
 
 def link_words(*dtypes: DType) -> int:
     return sum(max(1, dtype.bytes // 4) for dtype in dtypes)
@@ -29,6 +31,8 @@ def empty_links(shape: tuple[Any, ...], *dtypes: DType) -> tuple[Any, Any]:
     size = math.prod(shape) * link_words(*dtypes)
     words, counter = T.alloc_global((size,), T.uint64), T.alloc_global((1,), T.int32)
     with T.Kernel(T.ceildiv(size, 1024), threads=256) as block:
+        if _EARLY:
+            T.pdl_trigger()
         T.clear(words[block * 1024 : (block + 1) * 1024])
         if block == 0:
             counter[0] = 0
@@ -39,6 +43,8 @@ def empty_links(shape: tuple[Any, ...], *dtypes: DType) -> tuple[Any, Any]:
 def draw_ticket(counter: Any, tickets: Any) -> Any:
     """The block's place in the order in which blocks have started."""
     ticket = T.alloc_shared(1, T.int32)
+    if _EARLY:
+        T.pdl_sync()
     if T.get_thread_binding() == 0:
         ticket[0] = T.atomic_add(counter[0], 1, return_prev=True)
     return T.max(T.min(ticket[0], tickets - 1), 0)  # which gives it the range and the width of an index

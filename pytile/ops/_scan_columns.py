@@ -25,6 +25,7 @@ _NARROW_BYTES, _NARROW_COLUMNS = 256, 160  # the longest rows that a tile takes 
 _STRIP_BYTES, _WIDE = 256, 1024  # aligned strips have half the width with fewer columns, or with several operands
 # Steps whose loads come before their stores, which ptxas cannot arrange where it does not know their distances.
 _BATCH, _SKEWED_BATCH = 8, 16
+_BLOCKS = 4
 
 
 def plan_columns(scan: Scan, lines: Lines, tile_bytes: int) -> tuple[Any, ...]:
@@ -223,6 +224,8 @@ def _strips_kernel(
             return T.bind(row * inner + chain % strips * owned - halo) + i * inner
 
         with T.Kernel(chains.blocks, threads=THREADS) as block:
+            if _BLOCKS and is_skewed and is_chained:  # or ptxas saves registers, by working out each row's place anew
+                T.annotate_min_blocks_per_sm(_BLOCKS)
             position, chain = chains.take(block)
             top, left = top_of(position), chain % strips * owned
             low, corner = chain // strips * length * inner, origin_of(position, chain)

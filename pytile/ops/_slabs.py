@@ -1,6 +1,6 @@
 """A block's share of some long lines, in shared memory: how it gets there and back, and which thread walks what.
 
-Every access to a tensor is an aligned vector, but for the elements at a slab's edges.
+Every access to a tensor is an aligned vector, but for the elements at the ends of the array's rows.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import pytile.language as T
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.ops._window import Window
-from pytile.target import LINE_BYTES, VECTOR_BYTES, WARP
+from pytile.target import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 
 THREADS = 256
 WARPS = THREADS // WARP
@@ -22,7 +22,7 @@ Visit = Callable[[Sequence[Sequence[Sequence[Any]]]], Sequence[Sequence[Any]]]
 
 
 class Shape(NamedTuple):
-    """A slab has up to `steps` of each of `lines` lines. It `is_skewed` if rows may start within a vector."""
+    """A slab has up to `steps` of each of `lines` lines. It `is_skewed` if rows may start within a sector."""
 
     dtype: DType
     steps: int
@@ -33,17 +33,30 @@ class Shape(NamedTuple):
     def vector(self) -> int:
         return VECTOR_BYTES // self.dtype.bytes
 
+    @property
+    def halo(self) -> int:
+        """The columns that a strip has in common with the next.
+
+        A sector that two blocks write costs a read of DRAM, so they part each row where one begins.
+        """
+        return SECTOR_BYTES // self.dtype.bytes * self.is_skewed
+
+    def strips(self, inner: Any) -> Any:
+        return T.max(T.ceildiv(inner - self.halo, self.lines - self.halo), 1)
+
 
 class Columns:
     """Some rows of a strip of columns. A warp takes every eighth row, so that all of its rows have one skew."""
 
     def __init__(self, shape: Shape, size: Any, length: Any, inner: Any, steps: Any, group: Any, chunk: Any) -> None:
-        slice_, strip = divmod(group, T.max(T.ceildiv(inner, shape.lines), 1))
+        slice_, strip = divmod(group, shape.strips(inner))
+        left = strip * (shape.lines - shape.halo)
+        self.is_first, self.is_last = T.bind(strip == 0), T.bind(left + shape.lines >= inner)
         self.shape, self.size, self.inner, self.own = shape, size, inner, shape.lines // WARP
         self.pitch, self.sharers = shape.lines + shape.vector * shape.is_skewed, WARPS
-        self.corner = T.bind((slice_ * length + chunk * steps) * inner + strip * shape.lines)
+        self.corner = T.bind((slice_ * length + chunk * steps) * inner + left)
         self.rows = T.bind(T.int32(T.clamp(length - chunk * steps, 0, T.min(steps, shape.steps))))
-        self.columns = T.bind(T.int32(T.clamp(inner - strip * shape.lines, 0, shape.lines)))
+        self.columns = T.bind(T.int32(T.clamp(inner - left, 0, shape.lines)))
 
     def place_of(self, thread: Any, line: int) -> tuple[Any, Any]:
         """The thread's number among those that share one of its lines, and that line's in the slab."""
@@ -108,18 +121,27 @@ class Columns:
         for step in T.serial(count // most * most, count):
             take(step, 1)
 
+    def _stored(self, row: Any) -> tuple[Any, Any]:
+        """The places in a row from which, and up to which, this slab's results are stored."""
+        skew, halo = self._skew(row), self.shape.halo
+        if not halo:
+            return 0, self.columns
+        cut = T.int32(-(self.corner + row * self.inner) % halo)
+        high = T.Select(self.is_last, self.columns, cut + self.shape.lines - halo)
+        return skew + T.Select(self.is_first, 0, cut), skew + high
+
     @T.macro
     def store(self, held: Any, tensor: Any) -> None:
         vector = self.shape.vector
         for i, k in T.Parallel(*held.shape):
-            at, left = self._start(i, k), k // vector * vector - self._skew(i)
-            if (i < self.rows) & (left >= 0) & (left + vector <= self.columns) & (at + vector <= self.size):
+            at, left, (low, high) = self._start(i, k), k // vector * vector, self._stored(i)
+            if (i < self.rows) & (left >= low) & (left + vector <= high) & (at + vector <= self.size):
                 tensor[at + k % vector] = held[i, k]
-        if self.shape.is_skewed:  # the vectors that it shares with its neighbours
-            for i, is_last, k in T.Parallel(self.shape.steps, 2, vector, coalesced_width=1):
-                low, high = self._skew(i), self._skew(i) + self.columns
-                place = (high // vector * vector if is_last else 0) + k
-                if (i < self.rows) & (low <= place) & (place < high) & (is_last or 0 < low < vector <= high):
+        if self.shape.is_skewed and (self.is_first or self.is_last):  # the vectors that two rows share
+            for i, is_end, k in T.Parallel(self.shape.steps, 2, vector, coalesced_width=1):
+                low, high = self._stored(i)
+                place = (high // vector * vector if is_end else 0) + k
+                if (i < self.rows) & (low <= place) & (place < high) & (is_end or 0 < low < vector <= high):
                     tensor[self._start(i, place) + k] = held[i, place]
 
 

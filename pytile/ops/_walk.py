@@ -255,4 +255,4 @@ class _Run(Walk):
         for o, i, c in T.Parallel(*self.tile, coalesced_width=self.width):
             if not self.plan.whole or i < self.length:
                 held[self._place(o, i, c)] = element(o, i, c)
-        self.window.store(held, tensor)
+        self.window.store(held, tensor, "evict_first" if self.plan.crowds_cache else None)

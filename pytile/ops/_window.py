@@ -44,10 +44,10 @@ class Window:
             T.copy(tensor[self.base + last : self.base + last + self.vector], held[last : last + self.vector])
 
     @T.macro
-    def store(self, held: Any, tensor: Any) -> None:
+    def store(self, held: Any, tensor: Any, eviction_policy: str | None = None) -> None:
         vector = self.vector
         first, stop = T.ceildiv(self.low, vector), self.high // vector
-        for k in T.Parallel(self.size):
+        for k in T.Parallel(self.size, eviction_policy=eviction_policy):
             if first <= k // vector < stop and self._exists(k):
                 tensor[self.base + k] = held[k]
         for is_tail, k in T.Parallel(2, vector, coalesced_width=1):  # the vectors that it shares with its neighbours
