@@ -20,6 +20,7 @@ from pytile.autotuner._space import Point, Space
 from pytile.testing._report import NDArray
 
 _ANCHORS = 6  # the fastest points, whose neighbours are on offer
+_STRIDE = 3  # the most steps along one axis alone, if its values have an order
 _MOST_MOVES = 400  # from one anchor
 _MOST_KNOWN = 160  # points that a fit takes. Its cost grows as the cube of this
 _TURNS = 3  # of which one goes to a new pair of values
@@ -113,8 +114,12 @@ class Guide:
             if anchor not in self._around:
                 moved = self._moves + anchor
                 near = moved[((moved >= 0) & (moved < self._lengths)).all(1)].tolist()
-                lines = ((*anchor[:a], at, *anchor[a + 1 :]) for a, n in enumerate(self._lengths) for at in range(n))
-                self._around[anchor] = [*map(tuple, near), *lines]
+                self._around[anchor] = [*map(tuple, near)] + [
+                    (*anchor[:axis], at, *anchor[axis + 1 :])
+                    for axis, length in enumerate(self._lengths)
+                    for at in range(length)
+                    if abs(at - anchor[axis]) <= _STRIDE or not self._scales[axis]
+                ]
         found = dict.fromkeys(point for anchor in anchors for point in self._around[anchor])
         return [point for point in found if point not in self._seen]
 

@@ -81,7 +81,8 @@ class Expected:
         if (shape := tuple(actual.shape)) != tuple(expected.shape):
             raise self.failure(f"actual has shape {shape}, but expected has {tuple(expected.shape)}")
 
-        size, suspects = int(np.prod(shape)), _suspects(actual, expected, tolerance, equal_nan)
+        floor = tolerance.atol + (tolerance.of_typical and tolerance.of_typical * self.typical.least)
+        size, suspects = int(np.prod(shape)), _suspects(actual, expected, tolerance, floor, equal_nan)
         if ignored is not None:
             suspects = suspects.where(~ignored.reshape(-1)[suspects.at])
         wrong = self._beyond(suspects, tolerance)
@@ -137,8 +138,8 @@ def dtype_name(value: Any, name: str) -> str:
     return str(value.dtype if arrays.TORCH.owns(value) else arrays.describe(value, name).dtype).removeprefix("torch.")
 
 
-def _suspects(actual: Any, expected: Any, tolerance: Tolerance, equal_nan: bool) -> _Suspects:
-    """The elements that their own size does not clear, of two NumPy arrays or two torch tensors. Most often, few."""
+def _suspects(actual: Any, expected: Any, tolerance: Tolerance, floor: float, equal_nan: bool) -> _Suspects:
+    """The elements that neither their own size nor `floor` clears, of two NumPy arrays or two torch tensors."""
     actual, expected, found = actual.reshape(-1), expected.reshape(-1), []
     for start in range(0, max(len(actual), 1), _CHUNK):
         got, want = actual[start : start + _CHUNK], expected[start : start + _CHUNK]
@@ -147,11 +148,13 @@ def _suspects(actual: Any, expected: Any, tolerance: Tolerance, equal_nan: bool)
             got, want = got[at], want[at]
         else:
             got, want = got.detach().double(), want.detach().double()
-            at = (~got.isclose(want, tolerance.rtol, tolerance.atol, equal_nan)).nonzero()[:, 0]
+            is_clear = got.isclose(want, tolerance.rtol, tolerance.atol, equal_nan) | ((got - want).abs_() < floor)
+            at = (~is_clear).nonzero()[:, 0]
             at, got, want = (each.cpu().numpy() for each in (at, got[at], want[at]))
         with np.errstate(all="ignore"):
             chunk = _Suspects(at + start, _distance(got, want), abs(want.astype(float)))
             is_close = np.isfinite(chunk.distance) & (chunk.distance <= tolerance.atol + tolerance.rtol * chunk.size)
+            is_close |= chunk.distance < floor
             if equal_nan:
                 is_close |= (got != got) & (want != want)
         found.append(chunk.where(~is_close))

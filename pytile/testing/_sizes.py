@@ -56,19 +56,35 @@ class TypicalSizes:
         self._mask = greatest if greatest > _ceiling(sample) else np.inf
         self.overall = float(self._quartiles(sample[None], 1, 0.0)[0]) if sample.size else 0.0
         self._matrix = flat.reshape(-1, values.shape[-1] if values.ndim and flat.size else 1)
+        self._whole: list[NDArray | None] = [None, None]  # the factors of all the rows, and of all the columns
+
+    @property
+    def least(self) -> float:
+        """No element's is smaller. It is 0 until so many have been asked for that every line has its factor."""
+        rows, columns = self._whole
+        return 0.0 if rows is None or columns is None else float(rows.min() * columns.min() * self.overall)
 
     def __getitem__(self, at: NDArray) -> NDArray:
         rows, columns = np.divmod(at, self._matrix.shape[1])
-        return self._factors(self._matrix, rows) * self._factors(self._matrix.T, columns) * self.overall
+        return self._along(0, rows) * self._along(1, columns) * self.overall
+
+    def _along(self, axis: int, wanted: NDArray) -> NDArray:
+        lines, whole = self._matrix.T if axis else self._matrix, self._whole[axis]
+        if whole is None and len(wanted) < len(lines):
+            distinct, inverse = np.unique(wanted, return_inverse=True)
+            return self._factors(lines, distinct)[inverse]
+        if whole is None:
+            whole = self._whole[axis] = self._factors(lines, np.arange(len(lines)))
+        return whole[wanted]
 
     def _factors(self, lines: NDArray, wanted: NDArray) -> NDArray:
         """How some lines compare with all of them, at the same places."""
         if lines.shape[1] < _FEWEST or not self.overall:
             return np.ones(len(wanted))
-        places, (distinct, inverse) = _some(lines.shape[1], _SAMPLES_OF_A_LINE), np.unique(wanted, return_inverse=True)
-        own, others = (_magnitudes(lines[np.ix_(each, places)]) for each in (distinct, _some(len(lines), _LINES)))
+        places = _some(lines.shape[1], _SAMPLES_OF_A_LINE)
+        own, others = (_magnitudes(lines[np.ix_(each, places)]) for each in (wanted, _some(len(lines), _LINES)))
         common = self._quartiles(others.reshape(1, -1), 1, self.overall)[0]
-        return self._quartiles(own, _FEWEST, common)[inverse] / common
+        return self._quartiles(own, _FEWEST, common) / common
 
     def _quartiles(self, lines: NDArray, fewest: int, otherwise: float) -> NDArray:
         ordered = np.sort(np.where(lines == self._mask, 0, lines))

@@ -299,3 +299,14 @@ def test_a_float32_sum_that_drops_a_small_tail_does_not_win(interpret):
     for reference in None, lambda x, y: x.sum(keepdims=True) * 2:
         with pytest.raises(pytile.CompileError, match="a larger atol"):
             passing(reference)
+
+
+def test_a_second_comparison_clears_small_errors_at_once_and_no_large_one():
+    sizes = np.geomspace(1, 0.01, 64)[:, None]
+    want = normal(64, 64) * sizes
+    got, expected = want + 0.004 * sizes, _compare.Expected(want)
+    tolerance = _compare.Tolerance(0.001, 0, of_typical=0.01)
+    assert expected.typical.least == 0 and not expected.difference(got, tolerance)
+    assert 0 < expected.typical.least == expected.typical[np.arange(want.size)].min()
+    got[63, np.argmin(abs(want[63]))] += 0.0005
+    assert "1 of 4096" in expected.difference(got, tolerance)
