@@ -58,7 +58,8 @@ def test_a_users_project(tmp_path):
     for outcome in "[interpret] PASSED", "[emulate] SKIPPED", "[cuda] SKIPPED", "marked SKIPPED", "misspelt ERROR":
         assert outcome in output
     assert "no NVIDIA driver was found" in output or "the GPU cannot be used" in output
-    assert "needs a C++17 compiler" in output and 'or an architecture: gpu("sm_90")' in output
+    assert "needs a C++17 compiler" in output or "on Windows use WSL" in output
+    assert 'or an architecture: gpu("sm_90")' in output
 
 
 def test_a_strangers_project_keeps_its_marker_and_loads_nothing(tmp_path):
