@@ -277,3 +277,30 @@ def test_the_backward_example_has_its_fast_paths_at_full_size(on_hopper, torch):
     kernel = attention.backward_example().attention_backward.compile(*[half] * 5, single)
     assert {"tma-reduce", "overlap", "longest-first", "mask-skipped"} <= set(remark_ids(kernel))
     assert "fewer-stages" not in remark_ids(kernel)
+
+
+@pytest.mark.parametrize("is_own", [True, False])
+def test_weights_are_flushed_only_under_their_own_rows_maximum(hopper, is_own):
+    @T.prim_func
+    def main(a: T.Tensor((64, 16), "float16"), b: T.Tensor((64, 16), "float16"), y: T.Tensor((64,), "float32")):
+        with T.Kernel(1, threads=128):
+            left, right = T.alloc_shared((64, 16), "float16"), T.alloc_shared((64, 16), "float16")
+            s, p = T.alloc_fragment((64, 64), "float32"), T.alloc_fragment((64, 64), "float16")
+            top, total = T.alloc_fragment((64,), "float32"), T.alloc_fragment((64,), "float32")
+            out = T.alloc_fragment((64, 16), "float32")
+            T.copy(a, left)
+            T.copy(b, right)
+            for _ in range(2):
+                T.gemm(left, right, s, transpose_B=True, clear_accum=True)
+                T.reduce_max(s, top, dim=1 if is_own else 0)
+                for i, j in T.Parallel(64, 64):
+                    s[i, j] = T.exp2(s[i, j] - top[i if is_own else j])
+                T.reduce_sum(s, total, dim=1)
+                T.copy(s, p)
+                T.gemm(p, right, out, clear_accum=True)
+            T.copy(total, y)
+
+    kernel, a, b = pytile.compile(main), np.zeros((64, 16), "float16"), np.ones((64, 16), "float16")
+    a[0, 0] = 130
+    assert_array_equal(call(kernel, a, b, poison(64)), [64] + [64 if is_own else 2.0**-124] * 63)
+    assert ("zeros of subnormals" in remarks(kernel, "short-exponential")) == is_own

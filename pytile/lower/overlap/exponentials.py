@@ -10,7 +10,7 @@ rounded often already. A power of two that a program makes from an integer stays
 The instruction alone will do where no result can show that subnormals became zero. That is so if they are only rounded
 to float16. It is so for a softmax's weights too, which are also summed: their exponents are taken from a row's maximum,
 so the sum has a term that is 2^126 times theirs. A maximum that starts from a value of the program's own gives no such
-term, nor does one that is taken before the scores are masked.
+term, nor does one that is taken before the scores are masked, nor another row's.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ from pytile.lower.context import Context
 from pytile.lower.overlap.tasks import cycles, starts_afresh, users_of
 from pytile.lower.passes import lowering_pass
 
+_Rows = tuple[int | None, ...]  # the axes of a tile that a reduction keeps
 _FACTORS = {"exp2": 1.0, "exp": math.log2(math.e)}
 _TO_WHOLE_NUMBERS = "floor", "ceil", "trunc", "rint"
 _LEAST_CYCLES = 128  # of a loop that is worth it
@@ -76,9 +77,9 @@ def _given_maxima(body: Body) -> set[Stmt]:
 def _shortened(body: Body, read_outside: set[Buffer], given: set[Stmt], ctx: Context) -> Iterator[Stmt]:
     """`summed` follow from a GEMM's sums, and `peaks` are maxima of such, each times some factor.
 
-    The `compared` have gone into a maximum as they now stand.
+    The `compared` have gone into a maximum as they now stand, one for each of their rows.
     """
-    narrowed, summed, compared, peaks = _narrowed(body), set[Buffer](), set[Buffer](), dict[Buffer, float]()
+    narrowed, summed, compared, peaks = _narrowed(body), set[Buffer](), dict[Buffer, _Rows](), dict[Buffer, float]()
     for at, stmt in enumerate(body):
         store = build.as_one_store(stmt.body) if isinstance(stmt, ir.Parallel) else None
         is_large = isinstance(stmt, ir.Parallel) and cycles([stmt], ctx) >= _LEAST_CYCLES
@@ -86,8 +87,8 @@ def _shortened(body: Body, read_outside: set[Buffer], given: set[Stmt], ctx: Con
             power = store.value.args[0] if _is_rounding(store.value) and isinstance(store.value, ir.Op) else store.value
             flushes = power is not store.value or (
                 store.buffer not in read_outside
-                and _is_relative(power, compared, peaks)
-                and _are_weights(body, at, store.buffer, ctx)
+                and (rows := _relative_rows(power, store, compared, peaks)) is not None
+                and _are_weights(body, at, store.buffer, rows, ctx)
             )
             value = visit.transform(store.value, partial(_short, summed=summed, flushed=power if flushes else None))
             if value != store.value:
@@ -96,8 +97,9 @@ def _shortened(body: Body, read_outside: set[Buffer], given: set[Stmt], ctx: Con
         written = visit.written([stmt])
         if isinstance(stmt, ir.Gemm) or any(_follows(value, summed) for value in visit.expressions([stmt])):
             summed |= {buffer for buffer in written if buffer.dtype.is_float}
-        compared = compared.union(_compared(stmt)) - written
-        factor = _peak_factor(store.value, summed, peaks) if store and given.isdisjoint(visit.walk([stmt])) else None
+        compared = {each: rows for each, rows in (compared | _compared(store)).items() if each not in written}
+        is_peak = store and given.isdisjoint(visit.walk([stmt])) and _keeps_rows(store, peaks)
+        factor = _peak_factor(store.value, summed, peaks) if store and is_peak else None
         peaks = {each: old for each, old in peaks.items() if each not in written}
         peaks |= dict.fromkeys(written, factor) if factor else {}
         yield stmt
@@ -112,11 +114,24 @@ def _follows(value: Expr, summed: set[Buffer]) -> bool:
     return any(_follows(arg, summed) for arg in value.args)
 
 
-def _compared(stmt: Stmt) -> Iterator[Buffer]:
-    maxima = (
-        node for node in visit.nodes(*visit.expressions([stmt])) if isinstance(node, ir.Op) and node.name in _MAXIMA
+def _rows(some: tuple[Expr, ...], every: tuple[Expr, ...]) -> _Rows:
+    """The places of some indices among those of a tile."""
+    return tuple(every.index(index) if index in every else None for index in some if index.variables)
+
+
+def _compared(store: ir.Store | None) -> dict[Buffer, _Rows]:
+    if not store:
+        return {}
+    maxima = (node for node in visit.nodes(store.value) if isinstance(node, ir.Op) and node.name in _MAXIMA)
+    loads = (arg for node in maxima for arg in node.args if isinstance(arg, ir.Load))
+    return {load.buffer: _rows(store.indices, load.indices) for load in loads}
+
+
+def _keeps_rows(store: ir.Store, peaks: Mapping[Buffer, float]) -> bool:
+    own = _rows(store.indices, store.indices)
+    return all(
+        _rows(each.indices, store.indices) == own for each in visit.elements(store.value) if each.buffer in peaks
     )
-    return (arg.buffer for node in maxima for arg in node.args if isinstance(arg, ir.Load))
 
 
 def _flushes(value: Expr) -> bool:
@@ -140,15 +155,20 @@ def _is_rounding(value: Expr) -> bool:
     return isinstance(value, ir.Op) and value.name == "cast" and value.dtype is dtypes.float16
 
 
-def _is_relative(power: Expr, compared: set[Buffer], peaks: Mapping[Buffer, float]) -> bool:
-    """Whether an exponent is `s - peak`, or both of those times the same positive constant."""
+def _relative_rows(
+    power: Expr, store: ir.Store, compared: Mapping[Buffer, _Rows], peaks: Mapping[Buffer, float]
+) -> _Rows | None:
+    """If an exponent is `s - peak`, or both times the same positive constant: the rows that have a peak each."""
     exponent = power.args[0] if isinstance(power, ir.Op) and power.name in _FACTORS else power
     exponent, outer = _without_factor(exponent)
     if not isinstance(exponent, ir.Op) or exponent.name != "sub":
-        return False
+        return None
     score, factor = _without_factor(exponent.args[0])
-    is_score = isinstance(score, ir.Load) and score.buffer in compared
-    return is_score and factor * outer > 0 and _peak_factor(exponent.args[1], set(), peaks) == factor
+    if not isinstance(score, ir.Load) or score.indices != store.indices or factor * outer <= 0:
+        return None
+    rows, subtracted = compared.get(score.buffer, (None,)), visit.elements(exponent.args[1])
+    is_own = all(_rows(each.indices, score.indices) == rows for each in subtracted if each.buffer in peaks)
+    return rows if is_own and None not in rows and _peak_factor(exponent.args[1], set(), peaks) == factor else None
 
 
 def _without_factor(value: Expr) -> tuple[Expr, float]:
@@ -159,15 +179,17 @@ def _without_factor(value: Expr) -> tuple[Expr, float]:
     return value, 1
 
 
-def _are_weights(body: Body, at: int, fragment: Buffer, ctx: Context) -> bool:
-    """Whether what a loop's statement leaves in a fragment is only rounded to float16, and summed."""
+def _are_weights(body: Body, at: int, fragment: Buffer, rows: _Rows, ctx: Context) -> bool:
+    """Whether what a loop's statement leaves in a fragment is only rounded to float16, and summed along its rows."""
 
     def is_blind(stmt: Stmt) -> bool:
         store = build.as_one_store(stmt.body) if isinstance(stmt, ir.Parallel) else None
         if not store or not isinstance(value := store.value, ir.Op) or not isinstance(value.args[-1], ir.Load):
             return False
         is_sum = value.name == "add" and value.args[0] == ir.Load(store.buffer, store.indices)
-        return _is_rounding(value) or (is_sum and len(store.indices) < len(fragment.shape))
+        return _is_rounding(value) or (
+            is_sum and len(rows) < len(fragment.shape) and _rows(store.indices, value.args[-1].indices) == rows
+        )
 
     is_own = fragment.scope == "fragment" and starts_afresh(body, fragment, ctx)
     return is_own and all(is_blind(body[user]) for user in users_of(fragment, body, ctx) if user > at)
