@@ -168,6 +168,19 @@ def test_a_release_covers_a_stored_tile(backend):
     assert verdicts(main) == [False] and "ordered atomics" in reasons(main)[0]
 
 
+def test_so_does_a_fence_in_the_programs_own_c():
+    @T.prim_func
+    def main(flag: T.Tensor((1,), "int32"), y: T.Tensor((16, 32), "float32")):
+        with T.Kernel(1, threads=64):
+            tile = T.alloc_shared((16, 32), "float32")
+            T.fill(tile, POISON + 1)
+            T.copy(tile, y, prefer_instruction="tma")
+            T.call_extern("handle", "__threadfence")
+            T.atomic_add(flag[0], 1)
+
+    assert verdicts(main) == [False] and "own C" in reasons(main)[0]
+
+
 @pytest.mark.parametrize(("copied", "others"), [(24, 0), (40, 0), (24, 200)])
 def test_tensor_maps_never_overflow_the_parameters(copied, others):
     @T.prim_func

@@ -30,6 +30,14 @@ def unchanging(body: Body, ctx: Context) -> set[Buffer]:
     return {tensor for tensor in tensors if not any(ctx.may_alias(tensor, other) for other in changing)}
 
 
+def may_signal(body: Body, tensor: Buffer) -> bool:
+    """Whether the user's own code may fence, and it or an atomic then write a flag outside a tensor."""
+    calls = [stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Extern) and not stmt.pure]
+    atomics = (stmt for stmt in visit.walk(body) if isinstance(stmt, ir.Atomic) and stmt.buffer is not tensor)
+    writes = any(access.writes and access.buffer.scope == "global" for access in visit.accesses([*calls, *atomics]))
+    return bool(calls) and (writes or any(_may_be_address(arg) for call in calls for arg in call.args))
+
+
 def _may_be_address(operand: Expr) -> bool:
     return operand.dtype.is_integer and operand.dtype.bits == 64 and not isinstance(operand, (ir.Address, ir.Const))
 

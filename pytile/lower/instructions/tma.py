@@ -21,6 +21,7 @@ from pytile.irtools import visit
 from pytile.irtools.clusters import rank_in_cluster
 from pytile.lower import build
 from pytile.lower.analysis.address import dense_offset, shown_aligned
+from pytile.lower.analysis.tensors import may_signal
 from pytile.lower.context import Context
 from pytile.lower.instructions.mbarriers import pointer
 from pytile.lower.passes import lowering_pass
@@ -260,6 +261,8 @@ def _tensor_obstacle(box: Region, is_store: bool, ctx: Context) -> str | None:
         return f"the kernel accesses `{name}` in other ways too"
     if any(stmt.orders for stmt in visit.walk(ctx.kernel.body)):
         return "the kernel's ordered atomics would not cover the store"
+    if may_signal(ctx.kernel.body, tensor):
+        return "the program's own C may tell other blocks that the store is done"
     if any(-_ANY_INDEX < facts.bounds(start)[0] < 0 for start, _ in _straddling(box, ctx)):
         return "a store cannot start at a negative index, and this one may"
     overhangs = facts.simplify(ir.less(tensor.shape[-1], box.origin[-1] + box.shape[-1])) != ir.FALSE
