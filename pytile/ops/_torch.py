@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from pytile.errors import ArgumentError
 from pytile.ops import _epilogue_operators, _matmul_operators, _scan, _torch_graphs
 from pytile.ops._registration import OPERATORS, Gradient, Operator
 from pytile.runtime import autograd
+from pytile.runtime.replays import replayed
 
 xp = torch
 INTEGERS = int, torch.SymInt
@@ -131,15 +133,18 @@ def log_softmax(x: Any, axis: int) -> Any:
 
 
 def _register(F: Any, operator: Operator) -> None:
+    is_pure = not operator.is_composite and "combine" not in operator.names  # whose function may read anything
+    body = replayed(operator.run) if is_pure else partial(operator.run, *[F] * operator.is_composite)
+
     def run(*arguments: Any) -> Any:
-        results = operator.run(F, *arguments) if operator.is_composite else operator.run(*arguments)
+        results = body(*arguments)
         if not isinstance(results, tuple):
             return results
         return tuple(arguments[0].new_empty(0) if each is None else each for each in results)
 
     registered = torch.library.custom_op(f"pytile::{operator.name}", run, mutates_args=(), schema=operator.schema)
     registered.register_fake(lambda *arguments: operator.fake(F, *arguments))
-    autograd.guard_operator(registered)
+    autograd.guard_operator(registered, run)
     if gradient := operator.gradient or _torch_graphs.REFUSALS.get(operator.name):
         _register_gradient(F, operator, gradient)
 
