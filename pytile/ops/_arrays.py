@@ -15,6 +15,7 @@ from pytile.errors import ArgumentError
 from pytile.ops._compile import compile_lazily
 from pytile.runtime import arrays
 from pytile.runtime.library import Array, dense_strides
+from pytile.runtime.replays import Recorder
 from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS, Target
 
 REMEMBERED_SHAPES = 1024  # whose kernels a call finds without planning again
@@ -28,6 +29,8 @@ def dense(value: object, name: str) -> Array:
     copy = empty_like(array)
     if array.library.has_views:
         array.library.copy(copy.value, array.value)
+    elif isinstance(array.library, Recorder):
+        array.library.copy(copy, array)
     elif array.device is None:
         copy.as_numpy()[...] = array.as_numpy()
     else:
