@@ -192,10 +192,10 @@ class _CCall(Call):
 
     def _read_sizes(self) -> None:
         """As `Signature.bind` does: from an extent, a stride that matters, any stride, or a multiple of the size."""
-        extents, strides, multiples = [], [], []
+        extents, strides, multiples = list[Any](), list[Any](), list[Any]()
         for tensor, array in self.arrays.items():
             for axis, extent in enumerate(array.shape):
-                extents.append((*in_elements(tensor, tensor.shape[axis], extent), tensor, True))
+                extents.append((*in_elements(tensor, tensor.shape[axis], extent), tensor, "1"))
                 matters = every([extent > 1, array.size > 0])
                 strides.append((*in_elements(tensor, tensor.strides[axis], array.strides[axis]), tensor, matters))
                 multiples += [extents[-1], strides[-1]]

@@ -108,7 +108,7 @@ class _Export:
         first = contents.widths[0]
         self._program, self._signature = first.program, Signature(first.program, first.wide)
         allocated = [stmt.buffer for stmt in self._signature.allocations]
-        self._outputs = [each for each in allocated if each in self._program.results]
+        self._outputs = [each for each in dict.fromkeys(self._program.results) if each in allocated]
         self._scratch = [each for each in allocated if each not in self._outputs]
         self._public = Names([*_TAKEN, f"{stem}_kernel", f"{stem}_sizes"])
         for each in dict.fromkeys((*self._program.params, *self._outputs, *self._program.sizes)):

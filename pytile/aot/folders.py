@@ -124,7 +124,7 @@ def _manifest(folder: Path) -> Document:
         lack = f"it has no {MANIFEST}" if os.path.isdir(folder) else "there is no such folder"
         raise ExportError(f"{folder} is not an export: {lack}")
     try:
-        document = json.loads(_bytes(folder, MANIFEST))  # which knows byte-order marks, and UTF-16
+        document = json.loads(_bytes(folder, MANIFEST), parse_float=_number)  # it knows byte-order marks and UTF-16
     except (ValueError, RecursionError) as error:
         raise damaged(folder, f"{MANIFEST} is not JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -138,6 +138,11 @@ def _manifest(folder: Path) -> Document:
             f"reads format {FORMAT_VERSION}. Upgrade pytile, or export the kernel with this one"
         )
     return document
+
+
+def _number(text: str) -> float:
+    """To JSON, 1.0 is 1."""
+    return int(value) if (value := float(text)).is_integer() else value
 
 
 def _listed(document: Document) -> list[str]:

@@ -65,7 +65,7 @@ def _number(value: Any) -> Any:
 
 
 def _place(loc: Loc | None) -> list[Any] | None:
-    return loc and [loc.file, loc.line, loc.text, loc.column, loc.end_column]
+    return [loc.file, loc.line, loc.text, loc.column, loc.end_column] if loc else None
 
 
 def _loc(place: Sequence[Any] | None) -> Loc | None:
@@ -217,8 +217,8 @@ class _Writer:
 class _Reader:
     def __init__(self, nodes: Sequence[Sequence[Any]]) -> None:
         self._nodes: list[Any] = []
-        for kind, *fields in nodes:
-            self._nodes.append(self._node(kind, fields))
+        for node in nodes:
+            self._nodes.append(self._node(node))
 
     def width(self, name: str, given: Document) -> Width:
         found = given["ranges"] and self._intervals(given["ranges"])
@@ -242,8 +242,8 @@ class _Reader:
     def all(self, positions: Iterable[int]) -> tuple[Any, ...]:
         return tuple(self._nodes[at] for at in positions)
 
-    def _node(self, kind: str, fields: list[Any]) -> Expr | Buffer:
-        match kind, *fields:
+    def _node(self, node: Sequence[Any]) -> Expr | Buffer:
+        match node:
             case ("sm_count",):
                 return SM_COUNT
             case "var", dtype, str(name):
@@ -260,7 +260,7 @@ class _Reader:
             case "tensor", dtype, str(name), shape, strides, base:
                 storage = None if base is None else self._nodes[base]
                 return Buffer(name, _dtype(dtype), self.all(shape), "global", self.all(strides), storage)
-        raise ValueError(f"there is no node like {[kind, *fields]}")
+        raise ValueError(f"there is no node like {node}")
 
     def _accesses(self, given: Document) -> list[ir.Address]:
         found = []

@@ -41,7 +41,7 @@ def rewrite(folder, change, sign=False):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_manifest_that_was_saved_again_loads(folder, encoding):
-    document = json.loads((path := folder / "manifest.json").read_bytes())
+    document = json.loads((path := folder / "manifest.json").read_bytes(), parse_int=float)
     path.write_bytes(json.dumps(document, indent="\t", sort_keys=True).replace("\n", "\r\n").encode(encoding))
     for source in folder.glob("main_kernel.*"):
         source.unlink()

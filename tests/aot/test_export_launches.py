@@ -314,3 +314,47 @@ def test_c_loads_no_damaged_cubin(gpu, tmp_path):
     (three.folder / "main_kernel.h").write_text(header)
     assert "is from another export" in c_side.run_compiler("-xc", "-E", three.folder / "main_kernel.c").stderr
     assert "two formats" in c_side.run_compiler("-xc", "-E", "-DPYTILE_EXPORT_FORMAT=2", other / "main_kernel.c").stderr
+
+
+def test_a_loaded_kernel_has_the_quick_path(gpu, torch, tmp_path):
+    gpu.pretend_torch_has_cuda(torch)
+    kernel = pytile.compile(kernels.doubled_rows())
+    loaded = pytile.load_export(pytile.export(kernel, tmp_path / "export", variants=["unaligned"]))
+    memory = torch.empty(100, device="cuda:0")
+    calls = [(memory[x : x + 16].view(2, 8), memory[y : y + 16].view(2, 8)) for x, y in ((0, 16), (1, 33), (0, 33))]
+    for args in calls:
+        loaded(*args)
+    thorough, loaded._prepare = gpu.take(), None
+    for args in calls:
+        loaded(*args)
+    assert gpu.take() == thorough
+    del loaded._prepare
+    with pytest.raises(pytile.ArgumentError, match="has no aliased variant"):
+        loaded(calls[0][0], calls[0][0])
+
+
+def test_a_variant_that_does_not_compile_is_left_out(gpu, tmp_path, monkeypatch, caplog):
+    def refusing(program, target, variant, options, lower=pytile.lower.lower):
+        if variant.aliased:
+            raise pytile.CompileError("no room")
+        return lower(program, target, variant, options)
+
+    monkeypatch.setattr(pytile.lower, "lower", refusing)
+    three, x = Three(gpu, tmp_path, pytile.compile(kernels.add(8)), variants="aliased"), Tensor(A, (8,))
+    three.refuse("no aliased variant; it did not compile: no room", x, x, x, of=("loaded", "c"))
+    assert "may refuse aliased calls: no room" in caplog.text
+
+
+def test_outputs_come_in_the_order_of_the_return(gpu, tmp_path):
+    @pytile.kernel
+    def two(x: T.Tensor((), "int8")):
+        y, z = T.empty((), "int8"), T.empty((), "int8")
+        with T.Kernel(1, threads=1):
+            y[()], z[()] = x[()], 1
+        return z, x, y
+
+    three = Three(gpu, tmp_path, two.compile(), variants=[])
+    x, y, z = (Tensor(address, (), "int8") for address in (A, gpu.START, gpu.START + 256))
+    wanted = three.agree(x, of=("kernel", "loaded"))
+    three.c.launch(x, z, y, stream=STREAM)
+    assert gpu.take() == wanted

@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 from support import ROOT, ints, run_python
 
 import pytile
+import pytile.language as T
 
 PROGRAM = Path(__file__).with_name("program.cpp")
 
@@ -105,3 +106,19 @@ def test_the_manuals_c_compiles_against_its_export(cxx, tmp_path):
     (tmp_path / "main.c").write_text(c)
     folder = runpy.run_path(str(script))["folder"]
     build(*WARNINGS, *LANGUAGES["c"], f"-I{folder}", "-fsyntax-only", tmp_path / "main.c")
+
+
+@pytest.mark.gpu
+def test_a_loaded_kernel_prints_and_asserts(tmp_path, capsys):
+    @pytile.kernel
+    def check(x: T.Tensor((2,), "float16")):
+        with T.Kernel(2, threads=1) as block:
+            T.print(x[block], msg="50%")
+            assert x[block] < 9, "too large"
+
+    arch = pytile.runtime.driver.get().device().hardware.arch
+    loaded = pytile.load_export(pytile.export(check.compile(), tmp_path / "check", arch=arch, variants=[]))
+    loaded(np.float16([0.5, -3]))
+    assert capsys.readouterr().out == "50% 0.5\n50% -3\n"
+    with pytest.raises(pytile.KernelFault, match=r"(?s)too large \(thread 0 of block 1\).*assert x\[block\] < 9"):
+        loaded(np.float16([0, 9]))
