@@ -19,6 +19,7 @@ from pytile.irtools.verify import verify
 from pytile.lower import dump
 from pytile.lower.analysis.coalesce import floor_power_of_two
 from pytile.lower.context import Context, KernelConfig, Placement, Results, ThreadGroup
+from pytile.lower.host.chain import chain_launches
 from pytile.lower.host.facts import established, facts_in
 from pytile.lower.host.launch import make_launch, snapshot_host_scalars
 from pytile.lower.passes import TILE_IR, Step
@@ -69,6 +70,8 @@ class Lowering:
 
     def result(self) -> Lowered:
         body = tuple(self.on_host(self.program.body, ()))
+        if self.options.chained_launches and self.target.has_tma:
+            body = tuple(chain_launches(body, self.remarks))
         return Lowered(replace(self.program, body=body), tuple(self.remarks), tuple(self.placements))
 
     def on_host(self, body: Body, conditions: tuple[Expr, ...]) -> Iterator[Stmt]:

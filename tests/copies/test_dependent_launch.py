@@ -115,3 +115,46 @@ def test_threads_that_help_with_a_copy_wait_too():
     lines = pytile.compile(main, arch="sm_90a").get_kernel_source().splitlines()
     first_load = next(at for at, line in enumerate(lines) if "pt::load" in line)
     assert "  pt::wait_for_prerequisites();" in lines[:first_load]  # under no condition
+
+
+def unmarked(in_parts=False):
+    """Three launches that say nothing of their order."""
+
+    @T.prim_func
+    def main(x: T.Tensor((256,), "float32"), y: T.Tensor((256,), "float32"), steps: T.int32):
+        first, second = T.alloc_global((256,), "float32"), T.alloc_global((256,), "float32")
+        with T.Kernel(2, threads=128) as block:
+            at = block * 128 + T.get_thread_binding()
+            value = T.alloc_var("float32", x[at])
+            for _ in range(steps):
+                value += 1
+            first[at] = value
+        with T.Kernel(1, threads=256):
+            for i in T.Parallel(256):
+                second[i] = first[255 - i]
+        with T.Kernel(1, threads=256):
+            for part in range(8) if in_parts else [0]:
+                for i in T.Parallel(32 if in_parts else 256):
+                    y[part * 32 + i] = second[part * 32 + i] * 2
+
+    return main
+
+
+def test_launches_that_the_compiler_chains_keep_their_order(backend):
+    x, y, steps = ints(256), poison(256), 100_000 if backend == "cuda" else 2
+    pytile.compile(unmarked())(x, y, steps)
+    assert_array_equal(y, (x[::-1] + steps) * 2)
+
+
+def test_a_chained_launch_waits_before_it_loads():
+    first, second, _ = pytile.compile(unmarked(), arch="sm_90a").get_ptx().split(".entry")[1:]
+    assert "griddepcontrol" not in first
+    assert second.index("griddepcontrol.wait") < second.index("ld.global")
+    assert "ld.global.nc" not in second
+
+
+def test_a_launch_that_loads_after_it_stores_is_not_chained():
+    last = pytile.compile(unmarked(in_parts=True), arch="sm_90a").get_ptx().split(".entry")[-1]
+    assert "griddepcontrol" not in last and "ld.global.nc" in last
+    for options in {"arch": "sm_80"}, {"arch": "sm_90a", "pass_configs": {"pytile.disable_chained_launches": True}}:
+        assert "dependent-launch" not in remark_ids(pytile.compile(unmarked(), **options))
