@@ -71,18 +71,21 @@ def run_matmul(
         problem = plans.Problem(
             m, n, k * held[0].bytes, c.dtype, right.turned, (_straddles(left), _straddles(right)), promotes
         )
-        is_bare = form == Form((held[0], held[0]), c.dtype, form.turned) and c.dtype.is_float == held[0].is_float
-        if is_bare and batch == 1 and m > plans.FEW_ROWS:
+        is_plain = promotes or is_scaled or c.dtype.is_float != held[0].is_float or batch > 1 or m <= plans.FEW_ROWS
+        if not is_plain:
             tiles, _, clusters, slices = plans.choose_schedule(problem, sm_count)
-            streams = m <= tiles.rows and tiles.cluster == 1
-            kernel = hopper.matmul_kernel(held[0], c.dtype, *form.turned, tiles, promotes, streams)
-            kernel(left.argument(2), right.argument(2), result.argument(2), clusters, slices)
-            return c.value
+            if not (tiles.is_sliced and (added or function)):
+                tiles = tiles._replace(streams=tiles.streams or m <= tiles.rows and tiles.cluster == 1)
+                kernel = plain.kernel_of(hopper.program, form, tiles)
+                kernel(
+                    *(each.argument(2) for each in (left, right, result)), added and added.argument(), clusters, slices
+                )
+                return c.value
         plan, slices = plans.choose_plain(batch, problem, held[0], sm_count)
     else:
         plan, slices = plans.choose_portable(batch, m, n, held[0], target_of(c)), 1
     others = scales[0][0], scales[1][0], added and added.argument(), slices
-    plain.matmul_kernel(form, plan)(left.argument(), right.argument(), result.argument(), *others)
+    plain.kernel_of(plain.program, form, plan)(left.argument(), right.argument(), result.argument(), *others)
     return c.value
 
 

@@ -9,14 +9,11 @@ another, and each fetches half of their common operand for both.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import pytile.language as T
 from pytile.core import dtypes
-from pytile.core.dtypes import DType
-from pytile.ops._compile import compile_lazily
-from pytile.ops._matmul_plain import add_up
+from pytile.ops._matmul_plain import ABSENT, Form, add_up, on_chip
 from pytile.ops._matmul_plans import DEPTH_BYTES, MAX_SLICES, HopperMatmulConfig
 from pytile.ops._stages import StageBuffer
 from pytile.target import TARGETS
@@ -27,29 +24,24 @@ _BAND = 16  # tiles, one above another, that are in work at one time
 _PART_STEPS = 2  # time for a part to leave shared memory
 
 
-@cache
-def matmul_kernel(
-    dtype: DType,
-    result: DType,
-    turn_a: bool,
-    turn_b: bool,
-    plan: HopperMatmulConfig,
-    promotes: bool = False,
-    streams: bool = False,
-) -> Any:
-    """If it `promotes` its sums, wgmma starts each step from zero, and the threads add up the steps.
-
-    If it `streams`, one block reads each tile of b, so L2 need not keep it.
-    """
+def program(form: Form, plan: HopperMatmulConfig) -> Any:
+    """For operands of one dtype with no scales, whose sums wgmma carries in full. A sliced one has nothing to finish."""
+    (dtype, _), result, (turn_a, turn_b) = form[:3]
     m, n, k = T.dynamic("m"), T.dynamic("n"), T.dynamic("k")
     order_a, order_b = slice(None, None, -1 if turn_a else 1), slice(None, None, -1 if turn_b else 1)
-    left, right, output = T.Tensor((m, k)[order_a], dtype), T.Tensor((k, n)[order_b], dtype), T.Tensor((m, n), result)
-    rows, columns, cluster, is_sliced = plan
+    first_operand, second_operand, output = (
+        T.Tensor((m, k)[order_a], dtype),
+        T.Tensor((k, n)[order_b], dtype),
+        T.Tensor((m, n), result),
+    )
+    rows, columns, cluster, is_sliced, streams = plan
     wide = dtypes.accumulator(dtype, result)
     stored = wide if is_sliced else result
-    (own_rows, own_columns), (width, waiting) = plan.half, plan.parts(stored, promotes)
+    (own_rows, own_columns), (width, waiting) = plan.half, plan.parts(stored)
     depth = DEPTH_BYTES // dtype.bytes
-    stages = (_SHARED_BYTES - 2 * own_rows * width * stored.bytes) // ((rows + columns) * DEPTH_BYTES)
+    others = 2 * (own_rows * width * stored.bytes + (own_columns * form.bias.bytes if form.bias else 0))
+    vector = T.Tensor((n,), form.bias) if form.bias else ABSENT
+    stages = (_SHARED_BYTES - others) // ((rows + columns) * DEPTH_BYTES)
     downs, acrosses, tall = T.ceildiv(m, rows * cluster), T.ceildiv(n, columns), _BAND // cluster
 
     @T.macro
@@ -80,19 +72,18 @@ def matmul_kernel(
         def load_tile(band: Any, place: Any) -> None:
             top, first = corner(*coordinates(band, place), block)
             for step in range(skipped, skipped + steps):
-                staged.fill(a[(top, step * depth)[order_a]], b[(step * depth, first)[order_b]], streams=streams)
+                staged.fill(a[(top, step * depth)[order_a]], b[(step * depth, first)[order_b]], streams=bool(streams))
 
         for_each_tile(block, clusters, load_tile)
 
     @T.macro
     def multiply(
-        c: Callable[[Any, Any], Any], staged: StageBuffer, block: Any, clusters: Any, steps: Any, half: int
+        c: Callable[[Any, Any], Any], bias: Any, staged: StageBuffer, block: Any, clusters: Any, steps: Any, half: int
     ) -> None:
         below, beside = half * (rows - own_rows), half * (columns - own_columns)
         of_a = [slice(below, below + own_rows), slice(None)][order_a]
         of_b = [slice(None), slice(beside, beside + own_columns)][order_b]
         sums = T.alloc_fragment((own_rows, own_columns), wide)
-        step_sums = T.alloc_fragment(sums.shape, wide) if promotes else sums
         c_tile = T.alloc_shared((own_rows, width), stored)
         held = {start: T.alloc_fragment((own_rows, width), stored) for start in waiting}
         last = T.alloc_local((2,), T.int32)  # the coordinates of the tile that was finished last
@@ -104,32 +95,27 @@ def matmul_kernel(
 
         @T.macro
         def multiply_tile(band: Any, place: Any) -> None:
-            if promotes:
-                T.clear(sums)
+            left = corner(*coordinates(band, place), block)[1] + beside if form.bias else None
+            biases = on_chip(own_columns, lambda j: bias[left + j] if form.bias else None)
             for step in range(steps):
                 staged.wait()
                 operands = staged.tile(0, of_a), staged.tile(1, of_b)
-                T.wgmma_gemm(*operands, step_sums, turn_a, turn_b, clear_accum=promotes or step == 0)
-                if promotes:  # meanwhile the other warpgroup has the tensor cores
-                    T.wait_wgmma(0)
-                    staged.advance()
+                T.wgmma_gemm(*operands, sums, turn_a, turn_b, clear_accum=step == 0)
+                T.wait_wgmma(1)
+                if step > 0:
                     staged.release()
-                    for i, j in T.Parallel(*sums.shape):
-                        sums[i, j] += step_sums[i, j]
-                else:
-                    T.wait_wgmma(1)
-                    if step > 0:
-                        staged.release()
-                    staged.advance()
+                staged.advance()
                 if held and step <= len(held) * _PART_STEPS and last[0] >= 0:
                     for number, start in list(enumerate(held, 1)):
                         if step == T.min(number * _PART_STEPS, steps - 1):
                             store(held[start], start, *corner(last[0], last[1], block))
             last[0], last[1] = coordinates(band, place)
             at = corner(last[0], last[1], block)
-            if not promotes:
-                T.wait_wgmma(0)
-                staged.release()
+            T.wait_wgmma(0)
+            staged.release()
+            if form.bias or form.epilogue:
+                for i, j in T.Parallel(own_rows, own_columns):
+                    sums[i, j] = form.finished(sums[i, j], biases(j))
             for start in list(range(0, own_columns, width)):
                 if start in held:
                     T.copy(sums[:, start : start + width], held[start])
@@ -143,7 +129,9 @@ def matmul_kernel(
                 store(held[start], start, *at)
 
     @T.prim_func
-    def matmul(a: left, b: right, c: output, clusters: T.int32, slices: T.int32) -> None:
+    def matmul(
+        a: first_operand, b: second_operand, c: output, bias: vector, clusters: T.int32, slices: T.int32
+    ) -> None:
         count = T.clamp(slices, 1, MAX_SLICES) if is_sliced else 1
         steps = T.ceildiv(k, depth * count)
         partial = T.alloc_global((count, m, n), wide) if is_sliced else None
@@ -152,8 +140,6 @@ def matmul_kernel(
             def destination(row: Any, column: Any) -> Any:
                 return partial[own, row, column] if is_sliced else c[row, column]
 
-            if is_sliced:
-                T.pdl_trigger()
             shapes = [rows, depth][order_a], [depth, columns][order_b]
             staged = StageBuffer(min(stages, _MAX_STAGES), shapes, dtype, readers=8, cluster=cluster)
             with T.ws(0):
@@ -163,8 +149,8 @@ def matmul_kernel(
             for half in (0, 1):
                 with T.ws(1 + half):
                     T.set_max_nreg(232, 1)
-                    multiply(destination, staged, block, clusters, steps, half)
+                    multiply(destination, bias, staged, block, clusters, steps, half)
         if is_sliced:
             add_up(partial, c)
 
-    return compile_lazily(matmul)
+    return matmul

@@ -19,9 +19,10 @@ from pytile.runtime import statics
 from pytile.support import objects
 
 BLOCK = 128  # elements along an axis that share one of several scales
+_PANEL = 8  # rows of tiles that are in work together
 _SUMMED = 8, 64  # the tile of a block that adds up the slices
 _SUMMED_AT_ONCE = 8  # slices whose loads are in flight together
-_ABSENT = T.Tensor((1,), T.float32)  # for a parameter that gets None, and so can give no size
+ABSENT = T.Tensor((1,), T.float32)  # for a parameter that gets None, and so can give no size
 Epilogue = Callable[[Any], Any]
 
 
@@ -54,16 +55,21 @@ class Form(NamedTuple):
         """An operand's two extents or indices, as it is stored."""
         return (second, first) if self.turned[side] else (first, second)
 
+    def finished(self, value: Any, added: Any) -> Any:
+        value = value if added is None else value + added
+        return value if self.epilogue is None else self.epilogue(value)
 
-def matmul_kernel(form: Form, plan: MatmulConfig) -> Any:
-    return (_without_epilogue if form.epilogue is None else _with_epilogue)(form, plan)
+
+def kernel_of(program: Callable[[Form, Any], Any], form: Form, plan: Any) -> Any:
+    return _without_epilogue(program, form, plan) if form.epilogue is None else _guarded(program)(form, plan)
 
 
 @cache
-def _without_epilogue(form: Form, plan: MatmulConfig) -> Any:
-    return compile_lazily(_program(form, plan))
+def _without_epilogue(program: Callable[[Form, Any], Any], form: Form, plan: Any) -> Any:
+    return compile_lazily(program(form, plan))
 
 
+_guarded = cache(kernel)  # which notices a change to what an epilogue reads
 _EPILOGUES: dict[object, Epilogue] = {}
 
 
@@ -86,7 +92,7 @@ def first_like(function: Epilogue) -> Epilogue:
 
 def _scales(name: str, scaling: Scaling | None) -> Any:
     shape, strides = ([T.dynamic(f"{name}_{each}{axis}") for axis in (0, 1)] for each in ("extent", "stride"))
-    return T.StridedTensor(shape, strides, T.float32) if scaling else _ABSENT
+    return T.StridedTensor(shape, strides, T.float32) if scaling else ABSENT
 
 
 def _product(*factors: Any) -> Any:
@@ -96,7 +102,7 @@ def _product(*factors: Any) -> Any:
 
 
 @T.macro
-def _on_chip(count: int, element: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def on_chip(count: int, element: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Start copying a vector to shared memory, so that an epilogue need not wait for it. One of Nones stays so."""
     if element(0) is None:
         return element
@@ -106,15 +112,15 @@ def _on_chip(count: int, element: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda j: tile[j]
 
 
-def _program(form: Form, plan: MatmulConfig) -> Any:
+def program(form: Form, plan: MatmulConfig) -> Any:
     """An operand's batch is the result's, or 1. Only a batch of 1 is sliced."""
     m, n, k, batch, a_batch, b_batch = map(T.dynamic, ("m", "n", "k", "batch", "a_batch", "b_batch"))
     left = T.Tensor((a_batch, *form.order(0, m, k)), form.operands[0])
     right = T.Tensor((b_batch, *form.order(1, k, n)), form.operands[1])
-    output, vector = T.Tensor((batch, m, n), form.result), T.Tensor((n,), form.bias) if form.bias else _ABSENT
+    output, vector = T.Tensor((batch, m, n), form.result), T.Tensor((n,), form.bias) if form.bias else ABSENT
     a_scales, b_scales = map(_scales, "ab", form.scalings)
     rows, columns, depth, threads, stages, is_sliced, streams = plan
-    eviction = "evict_first" if streams else None
+    evictions = ["evict_first" if streams > side else None for side in (1, 0)]
     width = BLOCK if form.scales_steps and columns % BLOCK == 0 else columns  # of the sums that one GEMM gives
     right_scaling = form.scalings[1]
     by_column = right_scaling and right_scaling.outer % (width if right_scaling.along_k else columns) != 0
@@ -133,9 +139,7 @@ def _program(form: Form, plan: MatmulConfig) -> Any:
             return scale_b[place[::-1]] if side else scale_a[place]
 
         def finished(value: Any, row_scale: Any, column_scale: Any, added: Any) -> Any:
-            value = _product(value, _product(row_scale, column_scale))
-            value = value if added is None else value + added
-            return value if form.epilogue is None else form.epilogue(value)
+            return form.finished(_product(value, _product(row_scale, column_scale)), added)
 
         def added(column: Any) -> Any:
             return bias[column] if form.bias else None
@@ -150,18 +154,16 @@ def _program(form: Form, plan: MatmulConfig) -> Any:
             parts = {start: T.alloc_fragment((rows, width), wide) for start in range(0, columns, width)}
             step_sums = T.alloc_fragment((rows, width), form.sums) if form.scales_steps else None
             top, first, skipped = by * rows, bx * columns, bz * steps if is_sliced else 0
-            T.use_swizzle(8)
-            if is_sliced:
-                T.pdl_trigger()
-            else:
-                column_scales = _on_chip(columns, lambda j: scale(1, first + j) if by_column else None)
-                biases = _on_chip(columns, lambda j: added(first + j))
+            T.use_swizzle(_PANEL)
+            if not is_sliced:
+                column_scales = on_chip(columns, lambda j: scale(1, first + j) if by_column else None)
+                biases = on_chip(columns, lambda j: added(first + j))
             for sums in parts.values():
                 T.clear(sums)
             for own in T.Pipelined(steps, num_stages=stages):
                 step, of_a, of_b = skipped + own, T.min(bz, a_batch - 1), T.min(bz, b_batch - 1)
-                T.copy(a[(of_a, *form.order(0, top, step * depth))], a_tile)
-                T.copy(b[(of_b, *form.order(1, step * depth, first))], b_tile, eviction_policy=eviction)
+                T.copy(a[(of_a, *form.order(0, top, step * depth))], a_tile, eviction_policy=evictions[0])
+                T.copy(b[(of_b, *form.order(1, step * depth, first))], b_tile, eviction_policy=evictions[1])
                 if form.scales_steps:
                     row_scales = {start: T.alloc_fragment((rows,), T.float32) for start in parts}
                     for i in T.Parallel(rows):
@@ -191,12 +193,9 @@ def _program(form: Form, plan: MatmulConfig) -> Any:
     return matmul
 
 
-_with_epilogue = kernel(_program)  # whose guards notice a change to what the epilogue reads
-
-
 @T.macro
 def add_up(partial: Any, c: Any, finished: Callable[..., Any] = lambda value, *_: value) -> None:
-    """The sum of the slices, in a fixed order. This is a launch of its own, which can wait beside the one before."""
+    """The sum of the slices, in a fixed order. This is a launch of its own, which starts as the one before ends."""
     slices, m, n = partial.shape
     with T.Kernel(T.ceildiv(n, _SUMMED[1]), T.ceildiv(m, _SUMMED[0]), threads=128) as (bx, by):
         sums, top, left = T.alloc_fragment(_SUMMED, partial.dtype), by * _SUMMED[0], bx * _SUMMED[1]

@@ -34,6 +34,7 @@ _LEAST_STEPS = 8  # of a slice
 
 _LOAD = 36  # what a row or a column of the operands adds to a step
 _READ = 30  # and a row again, on its way into the tensor cores
+_FETCH = 96  # bringing one from L2, beside the wgmmas
 _STRADDLING = 196  # fetching one that straddles sectors; this runs beside the wgmmas
 _BYTE = 0.033  # of the operands, from device memory
 _IDLE_PART = 20_000  # a part that leaves while the tensor cores stand idle
@@ -56,21 +57,18 @@ class HopperMatmulConfig(NamedTuple):
     columns: int
     cluster: int
     is_sliced: bool = False  # several blocks share each tile's K, and another launch adds up their results
+    streams: int = 0  # as for the plain kernel
 
     @property
     def half(self) -> tuple[int, int]:
         """The shape of a warpgroup's share of a tile."""
         return (self.rows // 2, self.columns) if self.rows > 64 else (self.rows, self.columns // 2)
 
-    def spare_registers(self, promotes: bool) -> int:
-        """What the sums leave of a warpgroup's registers for fragments. To promote them takes a second set."""
-        return _FRAGMENT_REGISTERS * WARPGROUP - math.prod(self.half) * (1 + promotes)
-
-    def parts(self, result: DType, promotes: bool) -> tuple[int, range]:
+    def parts(self, result: DType) -> tuple[int, range]:
         """The width of a half's parts, and the first columns of those that can wait in registers."""
         rows, columns = self.half
         width = math.gcd(columns, _PART)
-        room = 4 * self.spare_registers(promotes) // (rows * width * result.bytes)
+        room = 4 * (_FRAGMENT_REGISTERS * WARPGROUP - rows * columns) // (rows * width * result.bytes)
         return width, range(width, columns, width)[: room if width > 16 else 0]
 
 
@@ -92,8 +90,6 @@ def schedules(problem: Problem, sm_count: int) -> Iterator[Schedule]:
             continue  # a tile with K down its columns is slow unless it is whole panels
         for cluster in range(1, min(2, sm_count) + 1):
             plan = HopperMatmulConfig(rows, columns, cluster)
-            if plan.spare_registers(problem.promotes) < 0:
-                continue
             count, room = T.ceildiv(problem.m, rows * cluster) * T.ceildiv(problem.n, columns), sm_count // cluster
             waves = T.ceildiv(count, room)
             yield Schedule(plan, waves, T.ceildiv(count, waves), 1)
@@ -103,10 +99,10 @@ def schedules(problem: Problem, sm_count: int) -> Iterator[Schedule]:
 
 def _time(schedule: Schedule, problem: Problem) -> float:
     plan, waves, _, slices = schedule
-    rows, columns, cluster, is_sliced = plan
-    width, waiting = plan.parts(dtypes.float32 if is_sliced else problem.result, problem.promotes)
+    rows, columns, cluster, is_sliced, _ = plan
+    width, waiting = plan.parts(dtypes.float32 if is_sliced else problem.result)
     fetching = _STRADDLING * (rows * problem.straddles[0] + columns // cluster * problem.straddles[1])
-    step = max(rows * columns + _LOAD * (rows + columns) + _READ * rows, fetching)
+    step = max(rows * columns + _LOAD * (rows + columns) + _READ * rows, fetching, _FETCH * (rows + columns))
     idle_parts = waves * (plan.half[1] // width - len(waiting)) + len(waiting)
     time = waves * T.ceildiv(problem.k_bytes, DEPTH_BYTES * slices) * step + idle_parts * _IDLE_PART
     time += (cluster > 1) * _CLUSTER
@@ -124,7 +120,7 @@ class MatmulConfig(NamedTuple):
     threads: int
     stages: int = 3
     is_sliced: bool = False
-    streams: bool = False  # one block reads each tile of b, so L2 need not keep it
+    streams: int = 0  # how many operands, b first, L2 need not keep
 
 
 def choose_portable(batch: int, m: int, n: int, dtype: DType, target: Target) -> MatmulConfig:
@@ -151,13 +147,13 @@ def choose_plain(batch: int, problem: Problem, dtype: DType, sm_count: int) -> t
 
     def planned(rows: int, columns: int) -> Iterator[Schedule]:
         plan, count = HopperMatmulConfig(rows, columns, 1), batch * T.ceildiv(m, rows) * T.ceildiv(n, columns)
-        if plan.spare_registers(problem.promotes) >= 0:
+        if not problem.promotes or columns != 192:  # whose sums of a step could not be halved
             yield Schedule(plan, T.ceildiv(count, sm_count), count, 1)
             if (slices := _slices(batch, count, problem, sm_count)) > 1:
                 yield Schedule(plan._replace(is_sliced=True), 1, count, slices)
 
     schedules = (schedule for tile in _PLAIN_TILES for schedule in planned(*tile))
-    (rows, columns, _, is_sliced), _, _, slices = min(schedules, key=lambda schedule: _time(schedule, problem))
+    (rows, columns, _, is_sliced, _), _, _, slices = min(schedules, key=lambda schedule: _time(schedule, problem))
     return MatmulConfig(rows, columns, depth, 2 * rows, 4, is_sliced), slices
 
 

@@ -54,7 +54,7 @@ def test_an_epilogue_is_compiled_once_for_what_it_reads(interpret, monkeypatch):
     def clipped(low):
         return ops.matmul(a, a, epilogue=lambda x: T.clamp(x, low, LIMIT))
 
-    a, kernels = ints(4, 4), _matmul_plain._with_epilogue._by_statics
+    a, kernels = ints(4, 4), _matmul_plain._guarded(_matmul_plain.program)._by_statics
     before = len(kernels)
     for low, high in (-3, 0), (-3, 0), (-5, 0), (-5, 2):
         monkeypatch.setitem(globals(), "LIMIT", high)

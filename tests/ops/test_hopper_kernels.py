@@ -12,6 +12,7 @@ from benchmarks import tiles, workloads
 from pytile import ops
 from pytile.core import dtypes
 from pytile.ops import _attention_hopper, _matmul, _matmul_hopper, _matmul_plans
+from pytile.ops._matmul_plain import Form
 from pytile.testing import assert_close
 
 
@@ -32,7 +33,7 @@ def assert_clean(kernel, threads=384):
     ("dtype", "plan"),
     [
         ("float16", (128, 256, 2)),
-        ("float8_e4m3fn", (128, 176, 1)),
+        ("int8", (128, 176, 1)),
         ("bfloat16", (256, 176, 2)),
         ("float16", (64, 64, 1)),
     ],
@@ -40,8 +41,9 @@ def assert_clean(kernel, threads=384):
 )
 def test_matmul_by_hand(for_hopper, dtype, plan):
     dtype, plan = T.dtype(dtype), _matmul_plans.HopperMatmulConfig(*plan)
-    turn_b, promotes = plan[:3] != (128, 256, 2), dtype.bytes == 1
-    assert_clean(_matmul_hopper.matmul_kernel(dtype, _matmul.RESULTS[dtype], False, turn_b, plan, promotes))
+    is_widest = plan[:3] == (128, 256, 2)
+    form = Form((dtype, dtype), _matmul.RESULTS[dtype], (False, not is_widest), bias=dtype if is_widest else None)
+    assert_clean(pytile.compile(_matmul_hopper.program(form, plan)))
 
 
 @pytest.mark.parametrize(("size", "causal"), [(64, False), (64, True), (128, False), (128, True), (256, True)])
@@ -104,7 +106,9 @@ def test_matmul_with_several_tiles_for_each_block(hopper, monkeypatch, plan, siz
     )
     m, n, k = sizes
     a, b = ints(m, k, low=-1, high=2), ints(n, k, low=-1, high=2)
-    assert_array_equal(ops.matmul(a.astype("float16"), b.astype("float16").T), a @ b.T)
+    more = {"bias": ints(n), "epilogue": abs} if plan[1] == 128 else {}
+    got = ops.matmul(a.astype("float16"), b.astype("float16").T, **more)
+    assert_array_equal(got, abs(a @ b.T + more["bias"]) if more else a @ b.T)
 
 
 @pytest.mark.parametrize(("dtype", "slices"), [("float16", 5), ("int8", 2)])
@@ -119,11 +123,11 @@ def test_matmul_in_slices_of_k(hopper, monkeypatch, dtype, slices):
 @pytest.mark.parametrize(
     ("sizes", "straddles", "want"),
     [
-        ((4096, 4096, 4096), False, ((128, 256, 1, False), 4, 128, 1)),
-        ((4000, 4008, 4040), True, ((128, 256, 2, False), 4, 64, 1)),
-        ((512, 11008, 4096), False, ((256, 176, 1, False), 1, 126, 1)),
-        ((16, 8192, 8192), False, ((64, 64, 1, False), 1, 128, 1)),
-        ((64, 64, 65536), False, ((64, 64, 1, True), 1, 1, 64)),
+        ((4096, 4096, 4096), False, ((128, 256, 1, False, 0), 4, 128, 1)),
+        ((4000, 4008, 4040), True, ((128, 256, 2, False, 0), 4, 64, 1)),
+        ((512, 11008, 4096), False, ((256, 176, 1, False, 0), 1, 126, 1)),
+        ((16, 8192, 8192), False, ((64, 64, 1, False, 0), 1, 128, 1)),
+        ((64, 64, 65536), False, ((64, 64, 1, True, 0), 1, 1, 64)),
     ],
 )
 def test_the_waves_of_a_matmul_are_nearly_full(sizes, straddles, want):
