@@ -13,6 +13,7 @@ import ml_dtypes  # noqa: F401 (gives NumPy the names of bfloat16 and the 8-bit 
 import numpy as np
 
 import pytile
+from pytile import backends
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -56,6 +57,11 @@ def call(kernel, *args):
 def run(program, *args, **options):
     """Compile a `@T.prim_func` with `options`, then `call` it."""
     return call(pytile.compile(program, **options), *args)
+
+
+def target_at_hand():
+    """The architecture of the test's back end. A GPU may be an older one, or be treated as one."""
+    return backends.choose().target
 
 
 def scan_reference(x, op, axis=0, reverse=False):

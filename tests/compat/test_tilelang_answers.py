@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from support import POISON, call, ints, normal, poison, run
+from support import POISON, call, ints, normal, poison, run, target_at_hand
 
 import pytile
 
@@ -27,7 +27,8 @@ def test_a_float32_gemm_is_tf32_and_pytiles_own_stays_exact(backend, tilelang, T
 
     a, b, c = normal(64, 32), normal(16, 32), poison(64, 16)
     np.testing.assert_allclose(call(matmul, a, b, c, T.gemm), tf32(a) @ tf32(b).T, atol=3e-5)
-    assert (".tf32" in matmul.compile(a, b, c, T.gemm).get_ptx()) != ("pytile.disable_tensor_cores" in configs)
+    on_tensor_cores = target_at_hand().has_ampere_mma and "pytile.disable_tensor_cores" not in configs
+    assert (".tf32" in matmul.compile(a, b, c, T.gemm).get_ptx()) == on_tensor_cores
     if not configs:
         np.testing.assert_allclose(call(matmul, a, b, c, pytile.language.gemm), a.astype(float) @ b.T, atol=3e-5)
 

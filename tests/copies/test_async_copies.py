@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from inspection import fallback_ids, remark_ids, remarks
 from numpy.testing import assert_array_equal
-from support import ints, poison, run
+from support import ints, poison, run, target_at_hand
 
 import pytile
 import pytile.language as T
@@ -321,7 +321,7 @@ def test_a_wait_by_some_threads_covers_those_that_helped_with_their_copy(backend
 
     x = ints(16, 128, dtype="int32")
     assert_array_equal(run(main, x, poison(17, 128, dtype="int32"))[:16], x[::-1, ::-1])
-    assert ("copy-synchronous" in fallback_ids(pytile.compile(main))) != is_alone
+    assert ("copy-synchronous" in fallback_ids(pytile.compile(main))) != (is_alone and target_at_hand().has_cp_async)
 
 
 @pytest.mark.parametrize(("threads", "takers"), [(128, 32), (40, 40)])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from inspection import remarks
 from numpy.testing import assert_array_equal
-from support import THREAD_COUNTS, call, ints, normal, poison, run
+from support import THREAD_COUNTS, call, ints, normal, poison, run, target_at_hand
 
 import pytile
 import pytile.language as T
@@ -117,7 +117,7 @@ def test_narrow_rows_are_copied_as_one_run(backend, row):
     kernel, x = pytile.compile(main), ints(2, 104, 3)
     want = [x[1, i] if 0 <= i < 104 else np.zeros(3) for i in range(row, row + 64)]
     assert_array_equal(call(kernel, x, row // 8, poison(64, 3)), want)
-    assert "pt::cp_async<4>" in kernel.get_kernel_source()
+    assert ("pt::cp_async<4>" if target_at_hand().has_cp_async else "pt::store<4>(tile") in kernel.get_kernel_source()
 
 
 def test_a_run_of_narrow_rows_may_lie_past_32_bits():

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import ints, normal, poison, rng, run
+from support import ints, normal, poison, rng, run, target_at_hand
 from tracing import assert_refused, device
 
 import pytile
@@ -158,8 +158,9 @@ def test_built_in_functions(compiled):
         "__fadd_ru(1, a % 2 * 1e-30f)": 1 + a % 2 * 2.0**-23,
         "__float2int_rd(a % 9 * -0.5f)": np.floor(a % 9 * -0.5),
         "__popc(__match_any_sync(~0u, a % 3))": (a.reshape(2, 32, 1) % 3 == a.reshape(2, 1, 32) % 3).sum(2).ravel(),
-        "__reduce_max_sync(~0u, a)": a.reshape(2, 32).max(1).repeat(32),
     }
+    if target_at_hand().has_redux:
+        cases["__reduce_max_sync(~0u, a)"] = a.reshape(2, 32).max(1).repeat(32)
     check(cases, a, b)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from inspection import fallback_ids, remarks
-from support import call, ints, poison
+from support import call, ints, poison, target_at_hand
 
 import pytile
 import pytile.language as T
@@ -238,7 +238,7 @@ def test_a_copy_takes_a_layout(backend):
     np.testing.assert_array_equal(call(through, x, poison(4, 128)), x)
     kernel = through.compile(x, x.copy())
     assert "16 on axis 1 by 4, 4 on axis 0 by 1" in remarks(kernel, "loop-layout")
-    assert "cp_async<4>" in kernel.get_kernel_source()
+    assert ("cp_async<4>" if target_at_hand().has_cp_async else "store<4>(tile") in kernel.get_kernel_source()
 
 
 # ---------------------------------------------------------------------------------- shared tiles

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from inspection import barriers, fallbacks, remark_ids
-from support import call, ints, poison, run
+from support import call, ints, poison, run, target_at_hand
 from tracing import assert_refused, device
 
 import pytile
@@ -35,8 +35,8 @@ def test_a_gemv_combines_once_after_its_loop(backend, threads):
 
     a, x, kernel = ints(20, 200, dtype="float16"), ints(200, dtype="float16"), pytile.compile(gemv)
     assert np.array_equal(call(kernel, a, x, poison(20)), a.astype("float32") @ x)
-    source = kernel.get_kernel_source()
-    assert not fallbacks(kernel) and source.index("pt::reduce_") > source.rindex("cp_async_wait")
+    source, last = kernel.get_kernel_source(), "cp_async_wait" if target_at_hand().has_cp_async else "tile_next"
+    assert not fallbacks(kernel) and source.index("pt::reduce_") > source.rindex(last)
 
 
 @pytest.mark.parametrize(

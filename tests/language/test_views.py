@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from inspection import fallbacks, portable, remarks
-from support import call, ints, normal, poison, rng, run
+from support import call, ints, normal, poison, rng, run, target_at_hand
 from tracing import assert_refused, device
 
 import pytile
@@ -278,7 +278,8 @@ def test_a_convolution_is_pipelined(backend, channels, size, stride, dilation, p
 
     assert np.array_equal(convolve(image, weights), patches.astype("float32") @ weights)
     kernel = convolve.compile(image, weights)
-    assert "`a`" in remarks(kernel, "pipeline") and "pt::cp_async<8>(a" in kernel.get_kernel_source()
+    assert "`a`" in remarks(kernel, "pipeline")
+    assert ("pt::cp_async<8>(a" if target_at_hand().has_cp_async else "pt::store<8>(a") in kernel.get_kernel_source()
 
 
 def test_im2col_pads_the_matrix_with_zeros(backend):

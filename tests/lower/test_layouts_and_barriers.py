@@ -120,7 +120,7 @@ def test_per_thread_code_gets_its_barriers_too(backend):
 
 
 def test_tiles_that_share_bytes_and_global_memory_read_back(backend):
-    n = 20_000  # past the 48 KB that a launch has without asking
+    n = 16_000  # past the 48 KB that a launch has without asking
 
     @T.prim_func
     def main(x: T.Tensor((n,), "float32")):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from inspection import barriers, fallback_ids, remarks, warp_barriers
 from numpy.testing import assert_array_equal
-from support import call, ints, poison, rng
+from support import call, ints, poison, rng, target_at_hand
 
 import pytile
 import pytile.language as T
@@ -157,7 +157,7 @@ def test_threads_that_read_only_what_they_have_copied(backend, stages, flip, sco
     kernel, x = pytile.compile(main), ints(6, 1024, dtype="int32", high=999)
     assert_array_equal(call(kernel, x, poison(1024, dtype="int32")), x.sum(0)[np.arange(1024) ^ flip])
     assert tuple(map(bool, counts(kernel))) == (scope == "block", scope == "warp")
-    assert "cp_async" in kernel.get_kernel_source()
+    assert ("cp_async" in kernel.get_kernel_source()) == target_at_hand().has_cp_async
 
 
 def test_a_scatter_in_a_loop_says_what_its_barrier_is_for():

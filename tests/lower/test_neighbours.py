@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from inspection import access_widths
 from numpy.testing import assert_array_equal
-from support import call, ints, poison
+from support import call, ints, poison, target_at_hand
 
 import pytile
 import pytile.language as T
@@ -187,7 +187,8 @@ def test_a_guard_chooses_between_words_and_not_their_halves(backend):
 
     kernel, x = pytile.compile(main), ints(11, 64, dtype="bfloat16")
     assert_array_equal(call(kernel, x, poison(16, 64)), np.pad(x.astype(np.float32), ((0, 5), (0, 0))))
-    assert kernel.get_ptx().count("mov.u16") <= 2  # the zero that widens a bfloat16, in each turn
+    if target_at_hand().has_bfloat16:  # for sm_75, NVRTC moves the unpacking into the guard's branch
+        assert kernel.get_ptx().count("mov.u16") <= 2  # the zero that widens a bfloat16, in each turn
 
 
 @pytest.mark.parametrize("columns", [256, 200, 199])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import call, normal, poison, rng
+from support import call, normal, poison, rng, target_at_hand
 
 import pytile
 import pytile.language as T
@@ -95,7 +95,8 @@ def test_operators_on_16_bits_stay_there(backend, dtype, name):
     with np.errstate(invalid="ignore"):
         want = reference(*(np.where(np.isnan(a), np.nan, a) for a in (x.astype(np.float32), y.astype(np.float32))))
     assert_same_bits(call(kernel, x, y, poison(len(x), dtype=dtype)), want)
-    assert ".f32" not in kernel.get_ptx()
+    if target_at_hand().has_bfloat16 or (dtype, name) == ("float16", "neg"):
+        assert ".f32" not in kernel.get_ptx()
 
 
 @pytest.mark.parametrize("dtype", HALVES)

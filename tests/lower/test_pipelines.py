@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from inspection import fallback_ids, fallbacks, portable, remarks
 from numpy.testing import assert_array_equal
-from support import call, ints, poison
+from support import call, ints, poison, target_at_hand
 
 import pytile
 import pytile.language as T
@@ -457,7 +457,8 @@ def test_only_the_vector_that_ends_a_tensor_is_copied_by_elements(backend, dtype
 
     kernel, x = portable(main), ints(rows, 208, dtype=dtype)[:, :203]
     assert not fallbacks(kernel)
-    assert "pt::cp_async_last<4>" in kernel.get_kernel_source() and "pt::cp_async<4>" in kernel.get_kernel_source()
+    if target_at_hand().has_cp_async:
+        assert "pt::cp_async_last<4>" in kernel.get_kernel_source() and "pt::cp_async<4>" in kernel.get_kernel_source()
     kernel(x, y := poison(rows, 256, dtype=dtype))
     assert_array_equal(y, np.pad(x, ((0, 0), (0, 53))))
 
@@ -480,7 +481,8 @@ def test_a_loop_with_little_arithmetic_starts_a_copy_before_it_waits(backend, ro
 
     kernel, a, b = portable(main), ints(rows, 32, dtype="float16"), ints(5, 32, 32, dtype="float16")
     assert_array_equal(call(kernel, a, b, poison(rows, 32)), a.astype("float32") @ b.sum(0))
-    assert max(map(int, re.findall(r"cp.async.wait_group (\d)", kernel.get_ptx()))) == in_flight
+    if target_at_hand().has_cp_async:
+        assert max(map(int, re.findall(r"cp.async.wait_group (\d)", kernel.get_ptx()))) == in_flight
 
 
 @pytest.mark.parametrize("scope", ["shared", "fragment"])
@@ -526,4 +528,5 @@ def test_the_first_copies_start_before_earlier_loads_are_awaited(backend):
     for trips in (0, 1, 5):
         assert_array_equal(call(kernel, x, np.int32([trips]), poison(WIDTH)), absorbed([*x[:trips], x[9]]))
     source = kernel.get_kernel_source()
-    assert source.index("cp_async<4>(tile") < source.index("cp_async_wait")
+    if target_at_hand().has_cp_async:
+        assert source.index("cp_async<4>(tile") < source.index("cp_async_wait")

@@ -5,7 +5,7 @@ import pytest
 from emulation import aligned
 from inspection import AS_ASKED, access_widths, remarks
 from numpy.testing import assert_array_equal
-from support import call, ints, normal, poison, run
+from support import call, ints, normal, poison, run, target_at_hand
 
 import pytile
 import pytile.language as T
@@ -231,4 +231,5 @@ def test_a_tile_is_awaited_after_the_loads_that_do_not_need_it(backend):
 
     kernel, x = pytile.compile(main), ints(512)
     assert_array_equal(call(kernel, x, np.full(1, 3, "float32"), poison(512)), 3 * x[::-1])
-    assert kernel.get_kernel_source().index("scale[0]") < kernel.get_kernel_source().index("cp_async_wait")
+    if target_at_hand().has_cp_async:
+        assert kernel.get_kernel_source().index("scale[0]") < kernel.get_kernel_source().index("cp_async_wait")
