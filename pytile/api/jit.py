@@ -4,25 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 import numbers
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, overload
+from typing import Any, overload
 
 from pytile import backends, ir
 from pytile import target as targets
-from pytile.api import dependencies, pickling
+from pytile.api import dependencies, pickling, shortcuts
 from pytile.api.compiled import JITKernel
 from pytile.api.launch_sizes import Geometry, History
 from pytile.api.pass_configs import options_from
+from pytile.api.shortcuts import ARRAY, Match
 from pytile.core.options import Options
-from pytile.errors import ArgumentError, CompileError, Error
+from pytile.errors import ArgumentError, CompileError
 from pytile.frontend import KernelFunction, PrimFunc, TensorSpec
-from pytile.runtime import arrays, binding, dynamo, statics
-from pytile.runtime.fastpath import MISS
+from pytile.runtime import arrays, binding, statics
 from pytile.runtime.pysource import PySource
-from pytile.support import tracebacks
 from pytile.support.tracebacks import entry_point
 from pytile.target import Target
 
@@ -31,7 +29,7 @@ _ADVICE = (
     "shows: declare sizes with T.dynamic, and annotate scalars with a dtype such as T.int32"
 )
 _REMEMBERED_CALLS = 4096  # distinct shapes per function; one that reads sizes at launch may meet any number
-_ARRAY = object()  # stands for any array among the static arguments
+_RETURNS_TO_SWITCH = 4  # which costs every later call a little
 
 OutIdx = int | Sequence[int] | None
 PassConfigs = Mapping[str, object] | None
@@ -103,16 +101,6 @@ def kernel(
 jit = kernel
 
 
-class _Match(NamedTuple):
-    """A kernel, the positions of its arguments among the function's, and a quick way to serve like calls."""
-
-    kernel: JITKernel
-    positions: tuple[int, ...]
-    dispatch: Callable[..., Any]
-    reads: dependencies.Dependencies
-    print_shortcut: Callable[[PySource], None]
-
-
 class JITFunction(pickling.NeverCopied):
     """A decorated function, with the kernels that it has been compiled to."""
 
@@ -131,15 +119,20 @@ class JITFunction(pickling.NeverCopied):
         self._names = tuple(self._front.signature.parameters)
         self._keyed = [(at, name) for at, name in enumerate(self._names) if name not in self._front.scalar_parameters]
         self._lock = threading.RLock()
-        self._by_statics: dict[Hashable, list[_Match]] = {}
-        self._by_call: dict[Hashable, _Match] = {}
+        self._by_statics: dict[Hashable, list[Match]] = {}
+        self._by_call: dict[Hashable, Match] = {}
         self._histories: dict[Hashable, History] = {}
         self._compilations = dependencies.Tally(front.name, _ADVICE)
-        self._latest: _Match | None = None
+        self._latest: Match | None = None
+        self._switch: shortcuts.Switch | None = None
+        self._returns = 0  # to a kernel other than the last
         self._is_revised = False
         self._is_lazy = False  # whether new kernels are only traced, for the tuner to lower elsewhere or not at all
-        self.__call__ = self._dispatcher()
+        self._forget_shortcut()
         functools.update_wrapper(self, self._function, updated=())
+
+    def _forget_shortcut(self) -> None:
+        self.__call__ = self._dispatcher()
 
     def __reduce__(self) -> tuple[object, ...]:
         return pickling.reduce(self, _decorated, self._function, self._out_idx, self._target, self._options)
@@ -169,7 +162,7 @@ class JITFunction(pickling.NeverCopied):
         for name in self._names:
             if name not in {*bound.arguments, *self._front.scalar_parameters, *self._front.tensor_parameters}:
                 raise ArgumentError(f"{self._front.name}.compile is missing `{name}`")
-        key = tuple(_call_key(bound.arguments.get(name, _ARRAY), name) for _, name in self._keyed)
+        key = tuple(_call_key(bound.arguments.get(name, ARRAY), name) for _, name in self._keyed)
         return self._match((key, statics.freeze(sizes, "a size")), dict(bound.arguments), sizes).kernel
 
     def _stands(self, /, *args: object, **kwargs: object) -> bool:
@@ -184,38 +177,35 @@ class JITFunction(pickling.NeverCopied):
         self, shortcut: Callable[[PySource], None] = lambda source: None, otherwise: Callable[..., Any] | None = None
     ) -> Callable[..., Any]:
         """A function that leaves the binding of arguments to Python, and first tries what `shortcut` prints."""
-        parameters = self._front.signature.parameters.values()
-        bare = inspect.Signature([p.replace(annotation=p.empty, default=p.empty) for p in parameters])
-        source = PySource("_pytile_")
-        with source.block("try"):
-            shortcut(source)
-            source.line(f"return {source.constant(otherwise or self._resolve)}({', '.join(self._names)})")
-        with source.block(f"except {source.constant(Error)} as {(caught := source.fresh())}"):
-            source.line(f"{source.constant(tracebacks.trim)}({caught})")
-            source.line("raise")
-        dispatch = source.define("dispatch", str(bare)[1:-1])
-        optional = [p for p in parameters if p.default is not p.empty]
-        dispatch.__defaults__ = tuple(p.default for p in optional if p.kind is not p.KEYWORD_ONLY)
-        dispatch.__kwdefaults__ = {p.name: p.default for p in optional if p.kind is p.KEYWORD_ONLY}
-        dispatch.__qualname__ = self._front.name
-        return dynamo.opaque(dispatch)
+        return shortcuts.dispatcher(self._front, shortcut, otherwise or self._resolve)
 
     def _resolve(self, *values: object) -> Any:
         """Serve a call that is unlike the last one."""
         key = tuple([_call_key(values[at], name) for at, name in self._keyed])
-        match = self._by_call.get(key)
+        match = known = self._by_call.get(key)
         if match is None or not match.reads.untouched():
             match = self._match(key, dict(zip(self._names, values)), {})
-        self.__call__ = match.dispatch
-        return match.kernel if self._front.is_factory else match.kernel(*[values[at] for at in match.positions])
+        kernel = match.kernel
+        result = kernel if self._front.is_factory else kernel(*[values[at] for at in match.positions])
+        if match.dispatch is None or match.has_entry != bool(kernel._entries):
+            match.has_entry, match.dispatch = bool(kernel._entries), self._dispatcher(match.print_shortcut)
+        elif match is known and match.has_entry and match.dispatch is not self.__call__ and not self._switch:
+            self._returns += 1
+            if self._returns >= _RETURNS_TO_SWITCH:
+                given = [name for name in match.keys if name not in match.examples]
+                self._switch = shortcuts.Switch(self._front, given, self._resolve)
+        is_listed = self._switch and self._switch.learn(values, match.dispatch)
+        self.__call__ = self._switch.dispatch if self._switch and is_listed else match.dispatch
+        return result
 
-    def _match(self, key: Hashable, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
+    def _match(self, key: Hashable, arguments: dict[str, object], sizes: dict[str, int]) -> Match:
         with self._lock:
             match = self._by_call.get(key)
             if match is None or match.reads.changed():
                 match = self._find_or_compile(arguments, sizes)
             if len(self._by_call) >= _REMEMBERED_CALLS:
                 self._by_call.clear()
+                self._switch = None
                 slots = self._by_statics.items()
                 self._by_statics = {slot: some for slot, some in slots if not all(m.kernel._shared for m in some)}
             self._by_call[key] = match
@@ -223,10 +213,10 @@ class JITFunction(pickling.NeverCopied):
 
     def _static_key(self, name: str, value: object) -> Hashable:
         is_tensor = arrays.library_of(value) or (name in self._front.tensor_parameters and value is not None)
-        return _ARRAY if is_tensor and not self._front.is_factory else statics.freeze(value, name)
+        return ARRAY if is_tensor and not self._front.is_factory else statics.freeze(value, name)
 
-    def _find_or_compile(self, arguments: dict[str, object], sizes: dict[str, int]) -> _Match:
-        static = {name: self._static_key(name, arguments.get(name, _ARRAY)) for _, name in self._keyed}
+    def _find_or_compile(self, arguments: dict[str, object], sizes: dict[str, int]) -> Match:
+        static = {name: self._static_key(name, arguments.get(name, ARRAY)) for _, name in self._keyed}
         device = None if self._front.is_factory else arrays.device_among(arguments)
         target = self._target or backends.choose(device).target
         geometry = Geometry.of({name: _spec(arguments[name], name) for name in self._untyped(arguments, static)})
@@ -244,13 +234,14 @@ class JITFunction(pickling.NeverCopied):
             if is_call and not change:
                 return match
 
-        examples = {name: arguments.get(name) for name in static if static[name] is not _ARRAY}  # no array is kept
+        examples = {name: arguments.get(name) for name in static if static[name] is not ARRAY}  # no array is kept
         own = {name: value for name, value in examples.items() if statics.has_identity(value)}
         (program, returns, positions), reads = dependencies.record(
             lambda: self._call_factory(arguments) if self._front.is_factory else self._trace(arguments, sizes, static),
             self._function,
             tuple(key for name, key in static.items() if name not in own),
             {**self._front.surroundings, **own},
+            is_captured=not self._front.is_factory,
         )
         for match, _ in fitting:
             if match.kernel._returns == returns and dependencies.same_program(match.kernel._program, program):
@@ -258,15 +249,15 @@ class JITFunction(pickling.NeverCopied):
                 return match
 
         kernel, is_compiled = JITKernel(program, returns, self._target, self._options, device=device, lazy=True), True
-        if geometry.numbers and kernel._options.launch_sizes and not self._is_lazy:
-            history = self._histories.setdefault((*slot[:2], geometry.kinds), History(geometry, target))
+        if geometry.numbers and kernel._options.launch_sizes:
+            family = *slot[:2], geometry.kinds, kernel._options
+            history = self._histories.setdefault(family, History(geometry, target))
             is_compiled = history.serve(
-                kernel, geometry, reads, lambda specs: self._trace(arguments, sizes, static, specs)[0]
+                kernel, geometry, reads, lambda specs: self._trace(arguments, sizes, static, specs)[0], self._is_lazy
             )
         elif not self._is_lazy:
             kernel._lower()
-        shortcut = functools.partial(self._print_shortcut, kernel, positions, examples, static, reads)
-        self._latest = match = _Match(kernel, positions, self._dispatcher(shortcut), reads, shortcut)
+        self._latest = match = Match(self._front, kernel, positions, reads, examples, static)
         outdated = [old for old, change in fitting if change and is_call]
         matches[:] = [*(old for old in matches if old not in outdated), match]
         if is_compiled:
@@ -277,7 +268,7 @@ class JITFunction(pickling.NeverCopied):
     def _untyped(self, arguments: dict[str, object], static: dict[str, Any]) -> list[str]:
         """The parameters that take the shapes of their arrays."""
         front = self._front
-        names = (name for name, key in static.items() if key is _ARRAY and name in arguments)
+        names = (name for name, key in static.items() if key is ARRAY and name in arguments)
         return [name for name in names if name not in front.typed_parameters and name not in front.pointer_parameters]
 
     def _call_factory(self, arguments: dict[str, Any]) -> _Traced:
@@ -301,40 +292,10 @@ class JITFunction(pickling.NeverCopied):
         for name, value in arguments.items():
             if name in self._front.pointer_parameters and isinstance(value, numbers.Integral):
                 traced[name] = None  # an address says nothing of the type
-            elif static.get(name) is _ARRAY:
+            elif static.get(name) is ARRAY:
                 traced[name] = specs[name] if specs and name in specs else _spec(value, name)
         program, returns = self._front.trace(traced, sizes)
         return program, returns, tuple(self._names.index(param.name) for param in program.params)
-
-    def _print_shortcut(
-        self,
-        kernel: JITKernel,
-        positions: tuple[int, ...],
-        arguments: dict[str, object],
-        static: dict[str, Any],
-        reads: dependencies.Dependencies,
-        source: PySource,
-    ) -> None:
-        """Print code that serves a call with this kernel if it can, and else falls through."""
-        constant, conditions = source.constant, []
-        for name, key in static.items():
-            example = arguments.get(name)
-            same_type = f"{constant(type)}({name}) is {constant(type(example))}"
-            if key is _ARRAY:
-                conditions.append(f"{name} is not None")  # the kernel's entries check the rest
-            elif type(example) in statics.PLAIN or (type(example) is float and example):
-                conditions.append(f"{same_type} and {name} == {constant(example)}")
-            else:
-                frozen = f"{constant(statics.freeze)}({name}, {constant(name)})"
-                conditions.append(f"{same_type} and {{{frozen}}} == {constant({key})}")
-        with source.block(f"if {' and '.join([*conditions, f'{constant(reads)}.untouched()'])}"):
-            if self._front.is_factory:
-                source.line(f"return {constant(kernel)}")
-                return
-            entry, result = source.fresh(), source.fresh()
-            with source.block(f"for {entry} in {constant(kernel._entries)}"):
-                source.line(f"{result} = {entry}({', '.join(self._names[at] for at in positions)})")
-                source.line(f"if {result} is not {constant(MISS)}: return {result}")
 
 
 def _decorated(function: object, out_idx: OutIdx, target: Target | None, options: Options) -> JITFunction:

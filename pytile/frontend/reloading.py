@@ -19,3 +19,4 @@ def _are_decorated(old: object, new: object) -> bool:
 
 def _take_over(old: object, new: object) -> None:
     old.__dict__ = new.__dict__
+    getattr(old, "_forget_shortcut", lambda: None)()  # which leads to the old kernel, and lies outside the dict

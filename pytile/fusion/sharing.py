@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -28,7 +27,6 @@ class Family:
     def __init__(self, name: str) -> None:
         self.compilations = dependencies.Tally(name, _ADVICE)
         self._histories: dict[Hashable, History] = {}
-        self._lock = threading.RLock()
 
     def serve(
         self,
@@ -46,9 +44,8 @@ class Family:
         def trace(specs: Specs) -> ir.Program:
             return schedule(_with_extents(graph, specs), [p._replace(spec=specs.get(p.name)) for p in parameters])
 
-        with self._lock:
-            history = self._histories.setdefault((key, kernel._target), History(geometry, target, is_own=True))
-            return history.serve(kernel, geometry, dependencies.Dependencies(()), trace)
+        history = self._histories.setdefault((key, kernel._target), History(geometry, target, is_own=True))
+        return history.serve(kernel, geometry, dependencies.Dependencies(()), trace)
 
 
 def _with_extents(graph: Graph, specs: Specs) -> Graph:

@@ -93,7 +93,9 @@ def entry(
     printer.run(handles, launch, recover, encode, is_native)
     results = ", ".join(objects[buffer] for buffer in lowered.results)
     source.line(f"return {source.constant(pack_results)}([{results}])" if results else "return None")
-    return source.define("entry", *(objects[param] for param in lowered.params))
+    function = source.define("entry", *(objects[param] for param in lowered.params))
+    vars(function)["source"] = source  # for a caller that would save the call
+    return function
 
 
 def _allocator(signature: Signature, call: Call, stmt: ir.Allocate) -> Callable[..., Any]:

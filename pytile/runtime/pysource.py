@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+_DEEPEST_INLINED = 10
 
 
 class PySource:
@@ -20,6 +23,7 @@ class PySource:
         self._depth = 1
         self._namespace: dict[str, Any] = {}
         self._numbers = itertools.count()
+        self._parameters: Sequence[str] = ()
 
     def fresh(self, prefix: str = "v") -> str:
         return f"{self._mark}{prefix}{next(self._numbers)}"
@@ -49,9 +53,25 @@ class PySource:
             self.line("pass")
         self._depth -= 1
 
+    def fits_among(self, names: Collection[str]) -> bool:
+        """Whether it can be inlined where these are in use. Python limits how deep blocks nest."""
+        if any(line.startswith("    " * _DEEPEST_INLINED) for line in self._lines):
+            return False
+        return set(re.findall(r"\w+", " ".join([*self._parameters, *self._lines]))).isdisjoint(names)
+
+    def inline(self, callee: PySource, arguments: Sequence[str], refusal: object) -> None:
+        """Print the body of a function with another mark, as that of a loop: `return refusal` becomes `break`."""
+        names = "|".join(name for name, value in callee._namespace.items() if value is refusal)
+        self._namespace.update(callee._namespace)
+        for name, given in zip(callee._parameters, arguments, strict=True):
+            self.line(f"{name} = {given}")
+        for line in callee._lines:
+            self.line(re.sub(f"return ({names})$", "break", line.removeprefix("    ")))
+
     def define(self, name: str, *parameters: str) -> Callable[..., Any]:
         text = "\n".join([f"def {name}({', '.join(parameters)}):", *(self._lines or ["    pass"])])
         exec(compile(text, f"<pytile {name}>", "exec"), self._namespace)
+        self._parameters = parameters
         return self._namespace.pop(name)
 
 

@@ -12,7 +12,9 @@ from support import ints, normal
 import pytile
 import pytile.language as T
 from benchmarks import shape_kernels
+from pytile.api.jit import JITFunction
 from pytile.backends.specialisation import Specialisation
+from pytile.frontend import reloading
 
 CONSTANT = {"pytile.disable_launch_sizes": True}
 
@@ -217,3 +219,42 @@ def test_repeats_are_quick_and_right(request, torch, monkeypatch, gpu):
         a = torch.empty(n, device="cuda:0").copy_(torch.arange(n))
         assert add(a, a).tolist() == list(range(0, 2 * n, 2))
     assert len(thorough) == 3
+
+
+@pytest.mark.parametrize("gpu", ["fake_gpu", pytest.param("cuda_torch", marks=pytest.mark.gpu)])
+def test_shapes_in_turn_find_their_shortcuts(request, torch, monkeypatch, gpu):
+    """A parameter may have any name, such as one that the generated code uses."""
+    getattr(request.getfixturevalue(gpu), "pretend_torch_has_cuda", id)(torch)
+    resolved, resolve = [], JITFunction._resolve
+    monkeypatch.setattr(JITFunction, "_resolve", lambda *args: resolved.append(None) or resolve(*args))
+
+    @pytile.kernel
+    def scaled(stream, *, config=2):
+        with T.Kernel(len(stream), threads=1) as at:
+            stream[at] *= config
+
+    arrays = [torch.empty(n, device="cuda:0").fill_(1) for n in (3, 4, 5)]
+    for _ in range(5):
+        for array in arrays:
+            scaled(array)
+    assert len(resolved) == 9
+    scaled(arrays[0], config=3)
+    assert [array.tolist() for array in arrays] == [[96] * 3, [32] * 4, [32] * 5]
+
+
+@pytest.mark.parametrize("hidden", [(), ("a", "b")])
+def test_each_configuration_of_a_tuned_function_shares_its_code(interpret, lowered, hidden):
+    configs = [{"block": 32}, {"block": 64}]
+    tune = pytile.autotune(configs=configs, warmup=0, rep=1, progress=False, do_not_specialize=hidden)
+    add = tune(pytile.kernel(shape_kernels.add))
+    for n in range(33, 45, 2):
+        assert_array_equal(add(a := ints(n), a), 2 * a)
+    assert len(lowered) == 2 * len(configs)
+
+
+def test_a_reload_leaves_no_shortcut_to_the_old_kernel(fake_gpu, torch):
+    fake_gpu.pretend_torch_has_cuda(torch)
+    old, x = through(lambda n: 1), torch.zeros(8, device="cuda:0")
+    assert old(x)[0] == old(x)[0] == 1
+    reloading._take_over(old, through(lambda n: 2))
+    assert old(x)[0] == 2

@@ -19,7 +19,7 @@ from typing import TypeVar
 
 from pytile.api.dependencies import walk
 from pytile.api.dependencies.fingerprint import state
-from pytile.api.dependencies.guards import Dependencies, Unwatchable
+from pytile.api.dependencies.guards import Dependencies, Fact, Unwatchable
 from pytile.api.dependencies.paths import global_names
 from pytile.frontend.equivalence import same_program
 from pytile.support.tracebacks import callers_level
@@ -32,21 +32,32 @@ R = TypeVar("R")
 
 
 def record(
-    trace: Callable[[], R], function: object, static_key: object, variables: Mapping[str, object] = MappingProxyType({})
+    trace: Callable[[], R],
+    function: object,
+    static_key: object,
+    variables: Mapping[str, object] = MappingProxyType({}),
+    is_captured: bool = False,
 ) -> tuple[R, Dependencies]:
     """Run `trace`, which calls `function`.
 
     `variables` are values that it knows by name, of which only what it reads is watched. `static_key` holds its
-    other static arguments, as `statics.freeze` gives them.
+    other static arguments, as `statics.freeze` gives them. If it `is_captured`, the trace runs the code and the
+    defaults that it was defined with. Those are then not watched: an audit hook makes them slow to read.
     """
     try:
-        reads = Dependencies(walk.facts(function, static_key, variables))
+        facts = walk.facts(function, static_key, variables)
+        reads = Dependencies(fact for fact in facts if not (is_captured and _is_definition(fact, function)))
     except Unwatchable as reason:
         reads = Dependencies((), doubt=reason.name)
     result = trace()
     # A trace that changes what it reads, as by filling a cache, says nothing of the next one.
     change = reads.changed()
     return result, Dependencies((), doubt=change) if change else reads
+
+
+def _is_definition(fact: Fact, function: object) -> bool:
+    parts = "__code__", "__defaults__", "__kwdefaults__"
+    return fact.read is getattr and fact.operands[0] is function and fact.operands[1] in parts
 
 
 class Tally:

@@ -111,13 +111,17 @@ class Dependencies:
             )
         self._facts, self._doubt, self.untouched = later._facts, later._doubt, later.untouched
 
+    def test(self, source: PySource) -> str:
+        """What `untouched` now evaluates. It may raise, which counts as false."""
+        return "False" if self._doubt else " and ".join(fact.test(source) for fact in self._facts) or "True"
+
     def _arm(self) -> None:
         if self._doubt:
             self.untouched = lambda: False
             return
         source = PySource()
         with source.block("try"):
-            source.line(f"return {' and '.join(fact.test(source) for fact in self._facts) or True}")
+            source.line(f"return {self.test(source)}")
         with source.block("except Exception"):
             source.line("return False")
         self.untouched = source.define("untouched")

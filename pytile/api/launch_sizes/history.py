@@ -5,6 +5,7 @@ A size is read at launch once a template has given the programs of two calls tha
 
 from __future__ import annotations
 
+import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
@@ -114,7 +115,7 @@ class History:
     """If the program `is_own`, pytile writes it, in one of several ways by the sizes. So no need is for good."""
 
     def __init__(self, first: Geometry, target: Target, is_own: bool = False) -> None:
-        self._is_own = is_own
+        self._is_own, self._lock = is_own, threading.RLock()
         self._first, self._names, self._target = first.numbers, first.names(), target
         self._labels: list[Hashable] = list(first.numbers)  # equal where two numbers have always been equal
         self._varied: set[int] = set()
@@ -126,13 +127,31 @@ class History:
         self._templates: deque[tuple[Template, Versions]] = deque(maxlen=_REMEMBERED)
 
     def serve(
-        self, kernel: JITKernel, geometry: Geometry, reads: Dependencies, trace: Callable[[Specs], ir.Program]
+        self,
+        kernel: JITKernel,
+        geometry: Geometry,
+        reads: Dependencies,
+        trace: Callable[[Specs], ir.Program],
+        is_lazy: bool = False,
     ) -> bool:
-        """Lower a new kernel, or have it share a version. Say whether that took a compilation."""
+        """Have a new kernel share a version if it can, and lower that unless `is_lazy`. Say whether its code is new."""
+        with self._lock:
+            is_new = self._place(kernel, geometry, reads, trace, is_lazy)
+        if not is_lazy:
+            kernel._lower()
+        return is_new
+
+    def _place(
+        self,
+        kernel: JITKernel,
+        geometry: Geometry,
+        reads: Dependencies,
+        trace: Callable[[Specs], ir.Program],
+        is_lazy: bool,
+    ) -> bool:
         numbers = geometry.numbers
         changed = {at for at, number in enumerate(numbers) if number != self._first[at]}
         if any(numbers[at] < 1 for at in changed | self._varied) or kernel._sized_tiles or kernel._always_wide:
-            kernel._lower()
             return True
         self._note(numbers, changed)
         if self._needs and self._witnesses and self._witnesses[0].reads.broken():  # it may now look at other sizes
@@ -140,10 +159,9 @@ class History:
         found = next((each for each in self._templates if each[0].gives(numbers, kernel._program)), None)
         if found := found or self._learn(kernel, geometry, trace):
             count = len(found[1].made)
-            if self._share(kernel, numbers, *found):
+            if self._share(kernel, numbers, *found, is_lazy):
                 return len(found[1].made) > count
         kernel._notes = self._remarks(kernel._program, {})
-        kernel._lower()
         self._witnesses.appendleft(_Witness(numbers, kernel._program, reads))
         return True
 
@@ -222,10 +240,14 @@ class History:
         able = ((each, differing) for each, differing in pairs if not any(map(self._is_constant, differing)))
         return [(each, differing) for each, differing in able if differing and not each.reads.broken()]
 
-    def _share(self, kernel: JITKernel, numbers: tuple[int, ...], template: Template, versions: Versions) -> bool:
+    def _share(
+        self, kernel: JITKernel, numbers: tuple[int, ...], template: Template, versions: Versions, is_lazy: bool
+    ) -> bool:
         launches = kernel._survey(self._target)  # which raises the errors that depend on sizes
         try:
             shared = versions.serving(template.sizes(numbers), launches)
+            if shared and not is_lazy:
+                shared._lower()
             need = Need(kernel._program.loc, "has a launch whose threads depend on it")
         except CompileError as error:
             shared, need = None, Need(error.loc, f"cannot be compiled otherwise ({error.message})")

@@ -112,7 +112,6 @@ class Versions:
         body = visit.map_exprs(program.body, lambda expr: _replaced(expr, rounded)) if rounded else program.body
         assumptions = [ir.Assert(fact, "", assumed=True, loc=program.loc) for fact in dict.fromkeys(facts)]
         kernel = self._make(replace(program, body=(*assumptions, *body)))
-        kernel._lower()
         self.made.append(_Version(exact, crowding, units, kernel))
         return kernel
 
