@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import gc
+import importlib
+import os
 import statistics
 import time
 import timeit
@@ -80,6 +82,8 @@ def _add(a, b, c, block: int = 1024):
 _CALLERS = (
     "pytile, through the decorator",
     "pytile, a compiled kernel",
+    "pytile, through the decorator, on CuPy's arrays",
+    "pytile, through the decorator, on Numba's arrays",
     "Triton, through the decorator",
     "TileLang, a compiled kernel",
     "`torch.add(out=)`",
@@ -100,6 +104,21 @@ def _operands() -> list[torch.Tensor]:
     return [torch.randn(1024, device="cuda") for _ in range(3)]
 
 
+def _optional(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        return None
+
+
+def _on_views(module: str, view: str) -> Callable[[], object] | None:
+    """A call on another library's views of the operands, of a function that has met no other arrays."""
+    if not (library := _optional(module)):
+        return None
+    add, (a, b, c) = pytile.kernel(_add.__wrapped__), map(getattr(library, view), _operands())
+    return lambda: add(a, b, c)
+
+
 @functools.cache
 def _callers() -> dict[str, Callable[[], object]]:
     a, b, c = _operands()
@@ -108,6 +127,8 @@ def _callers() -> dict[str, Callable[[], object]]:
     calls = [
         lambda: _add(a, b, c),
         lambda: compiled(a, b, c),
+        _on_views("cupy", "asarray"),
+        _on_views("numba.cuda", "as_cuda_array"),
         triton and (lambda: triton.vector_add[(1,)](a, b, c, 1024, 1024)),
         theirs and (lambda: theirs(a, b, c)),
         lambda: torch.add(a, b, out=c),
@@ -128,6 +149,41 @@ def _call_costs() -> dict[str, str]:
     return {name: f"{statistics.median(times):.1f}" for name, times in rounds.items()}
 
 
+@pytile.fuse
+def _reversed_sum(a, b):
+    return (a + b).T
+
+
+def _inside_jit(count: int, is_ours: bool) -> str | None:
+    """A function of `count` dependent kernels. The barrier keeps XLA from making one of its own."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if not (jax := _optional("jax")) or jax.default_backend() != "gpu":
+        return None
+
+    @jax.jit
+    def chain(a: Any, b: Any) -> Any:
+        for _ in range(count):
+            a = _reversed_sum(a, b) if is_ours else jax.lax.optimization_barrier((a + b).T)
+        return a
+
+    ones, times = jax.numpy.ones((32, 32)), []
+    assert (chain(ones, ones) == 1 + count).all()
+    for _ in range(5):
+        start = time.perf_counter()
+        for _ in range(CALLS // 4):
+            result = chain(ones, ones)
+        result.block_until_ready()
+        times.append((time.perf_counter() - start) / (CALLS // 4) * 1e6)
+    return f"{statistics.median(times):.1f}"
+
+
+def call_tables() -> Iterator[Table]:
+    rows = {name: [lambda name=name: _call_costs().get(name)] for name in _CALLERS}
+    yield Table("One call, in microseconds", ["Call", "Time"], rows, cold=_callers)
+    rows = {str(count): [partial(_inside_jit, count, is_ours) for is_ours in (True, False)] for count in (1, 20)}
+    yield Table("One call of a `jax.jit` function, in microseconds", ["Kernels", "pytile's", "XLA's own"], rows)
+
+
 def report() -> Iterator[Table]:
     rows = {
         f"`{kernel[0]}`" + ", with cp.async and mma.sync" * _is_portable(kernel[3]): [partial(_compile_times, *kernel)]
@@ -135,5 +191,4 @@ def report() -> Iterator[Table]:
     }
     columns = ["Kernel", "pytile", "Its lowering alone", "TileLang", "Triton"]
     yield Table("Definition to first result, in seconds", columns, rows, cold=warm_up)
-    rows = {name: [lambda name=name: _call_costs().get(name)] for name in _CALLERS}
-    yield Table("One call, in microseconds", ["Call", "Time"], rows, cold=_callers)
+    yield from call_tables()

@@ -243,7 +243,7 @@ class JITKernel:
         from pytile import xla
 
         signature, call, _, code = self._prepare(xla.arguments(self._signature(self._always_wide), args))
-        return self._pack_results(xla.stage(signature, call, code, has_own_target=bool(self._target)))
+        return self._pack_results(xla.stage(signature, call, code, self))
 
     def _run_recorded(self, args: Sequence[object]) -> Any:
         """Serve a call on tensors that require grad, and leave autograd a node that refuses a backward pass."""

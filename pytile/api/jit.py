@@ -21,6 +21,7 @@ from pytile.errors import ArgumentError, CompileError
 from pytile.frontend import KernelFunction, PrimFunc, TensorSpec
 from pytile.runtime import arrays, binding, statics
 from pytile.runtime.pysource import PySource
+from pytile.runtime.traced import TRACED
 from pytile.support.tracebacks import entry_point
 from pytile.target import Target
 
@@ -211,7 +212,12 @@ class JITFunction(pickling.NeverCopied):
             self._by_call[key] = match
             return match
 
-    def _static_key(self, name: str, value: object) -> Hashable:
+    def _static_key(self, name: str, value: Any) -> Hashable:
+        if TRACED.owns(value) and not value.shape and _is_for_python(self._front.signature.parameters[name]):
+            raise ArgumentError(
+                f"`{name}` is a static argument, but JAX is tracing it; name it in jax.jit's static_argnames, "
+                "or annotate it with a dtype such as T.int32"
+            )
         is_tensor = arrays.library_of(value) or (name in self._front.tensor_parameters and value is not None)
         return ARRAY if is_tensor and not self._front.is_factory else statics.freeze(value, name)
 
@@ -305,6 +311,11 @@ def _decorated(function: object, out_idx: OutIdx, target: Target | None, options
 def _spec(value: object, name: str) -> TensorSpec:
     array = arrays.describe(value, name)
     return TensorSpec(array.shape, array.dtype, array.strides)
+
+
+def _is_for_python(parameter: inspect.Parameter) -> bool:
+    names = {getattr(parameter.annotation, "__name__", str(parameter.annotation)), type(parameter.default).__name__}
+    return not names.isdisjoint(("int", "float", "bool"))
 
 
 def _call_key(value: object, name: str) -> Hashable:

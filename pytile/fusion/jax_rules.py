@@ -23,7 +23,7 @@ def call(executable: Executable, values: Sequence[Any]) -> Any:
     for output in executable.graph.outputs:
         TRACED.require(output.dtype)
     arrays = [primitives.as_array(value, each.label) for value, each in zip(values, executable.graph.arguments)]
-    return executable.packed(_FUSION.bind(*primitives.varying_alike(arrays), executable=executable))
+    return executable.packed(_FUSION.bind(*primitives.placed_alike(arrays), executable=executable))
 
 
 def _results(executable: Executable) -> list[Slot]:

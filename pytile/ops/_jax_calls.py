@@ -36,7 +36,7 @@ def call(F: Framework, operator: Operator, arguments: Sequence[Any], in_parts: C
     arrays, tree = jax.tree.flatten([arguments[at] for at in operator.tensors])
     turned = tuple(operator.takes_transposes and at < 2 and is_transposed(x) for at, x in enumerate(arrays))
     options = [None if at in operator.tensors else value for at, value in enumerate(arguments)]
-    arrays = primitives.varying_alike(arrays)
+    arrays = primitives.placed_alike(arrays)
     own = _Call(F, operator, options, tree, turned, in_parts)
     staged = _Staged(own, own.run, arrays)
     return staged.results.unflatten(_OPERATOR.bind(*arrays, staged=staged))
@@ -90,7 +90,7 @@ def _turned_view(x: Any) -> Any:
 
 
 class _Staged:
-    """A call's kernels. It may be a `vmap` along `axes` of an `inner` one, whose kernels take the elements in turn."""
+    """A call's kernels. It may be a `vmap` along `axes` of an `inner` one, whose kernels each batch themselves."""
 
     def __init__(
         self,
@@ -132,8 +132,8 @@ def _batch(arrays: Sequence[Any], axes: Sequence[int | None], *, staged: _Staged
             results = jax.tree.leaves(call(own.F, own.operator, arguments, own.in_parts))
             shaped = [y.reshape(size, *each.shape) for y, each in zip(results, staged.jaxpr.out_avals, strict=True)]
             return shaped, [0] * len(shaped)
-    in_turn = _Staged(own, jax.vmap(staged.kernels, tuple(axes)), arrays, staged, tuple(axes))
-    return _OPERATOR.bind(*arrays, staged=in_turn), [0] * len(in_turn.jaxpr.out_avals)
+    mapped_call = _Staged(own, jax.vmap(staged.kernels, tuple(axes)), arrays, staged, tuple(axes))
+    return _OPERATOR.bind(*arrays, staged=mapped_call), [0] * len(mapped_call.jaxpr.out_avals)
 
 
 # ---------------------------------------------------------------------------------- gradients

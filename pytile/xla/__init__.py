@@ -5,7 +5,8 @@ A call on tracers is checked and lowered as any other, and then becomes one cust
     ffi           the C ABI, through ctypes
     sites         what runs when XLA makes the call
     custom_call   the primitive, with its rules
-    scalars       programs that load their traced scalars
+    batches       the program for a whole `vmap`
+    primitives    what every primitive of pytile's shares
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from pytile.runtime.library import Array
 from pytile.runtime.traced import ANY_DEVICE, TRACED, Memory, is_ref, start_of
 from pytile.xla import primitives
 from pytile.xla.custom_call import CALL
-from pytile.xla.sites import Site, Slot
+from pytile.xla.sites import Kernel, Site, Slot
 
 
 def arguments(signature: Signature, args: Sequence[object]) -> list[object]:
@@ -69,7 +70,7 @@ def contents(value: Any) -> Any:
     return jnp.zeros(value.shape, value.dtype) if value.contents is None else value.contents
 
 
-def stage(signature: Signature, call: Call, code: Specialisation, has_own_target: bool) -> list[Any]:
+def stage(signature: Signature, call: Call, code: Specialisation, kernel: Kernel) -> list[Any]:
     """Add a checked call to JAX's program, and give the kernel's results."""
     program, own = signature.program, {stmt.buffer for stmt in signature.allocations}
     used = {buffer: array.value for buffer, array in call.arrays.items() if buffer in signature.touched | own}
@@ -82,15 +83,16 @@ def stage(signature: Signature, call: Call, code: Specialisation, has_own_target
     operands = {key: value for key, value in distinct(signature.inputs).items() if not _is_fresh(value, key in results)}
     numbers = {key: at for at, key in enumerate([*operands, *results, *scratch])}
     views = {
-        buffer: array._replace(value=numbers[id(array.value)], address=array.address - start_of(array.value))
+        buffer: array._replace(
+            value=numbers[id(array.value)] if buffer in used else None,
+            address=array.address - start_of(array.value) if buffer in used and array.size else 0,
+        )
         for buffer, array in call.arrays.items()
-        if buffer in used
     }
-    views |= {buffer: view._replace(address=0) for buffer, view in views.items() if not view.size}
     slots = tuple(tuple(Slot(x.shape, x.dtype) for x in each.values()) for each in (operands, results, scratch))
     aliases = {at: list(results).index(key) for at, key in enumerate(operands) if key in results}
-    site = Site(signature, code, call.scalars, views, slots, aliases, has_own_target)
-    written = CALL.bind(*primitives.varying_alike([*map(contents, operands.values())]), site=site, batch=())
+    site = Site(kernel, signature, code, call.scalars, views, slots, aliases)
+    written = CALL.bind(*primitives.placed_alike([*map(contents, operands.values())]), site=site, batch=())
     for value, new in zip(results.values(), written, strict=True):
         if type(value) is Memory:
             value.contents = new

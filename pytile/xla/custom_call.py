@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
-from pytile import backends
-from pytile.errors import ArgumentError
-from pytile.xla import ffi, primitives, sites
+from pytile import backends, ir
+from pytile.errors import ArgumentError, CompileError
+from pytile.runtime import binding
+from pytile.runtime.traced import Memory, start_of
+from pytile.xla import batches, ffi, primitives, sites
 from pytile.xla.sites import Batch, Site, Slot
 
 
@@ -52,12 +55,42 @@ def _lower(context: Any, *operands: Any, site: Site, batch: Batch, is_gpu: bool)
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, site: Site, batch: Batch) -> tuple[Any, Any]:
-    """The batch stays one custom call, which launches the kernel on each element where it lies."""
+    """Failing one launch, the batch stays one custom call, which launches the kernel on each element where it lies."""
     size = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
     flags = tuple(axis is not None or at in site.aliases for at, axis in enumerate(axes))
     moved = [batching.bdim_at_front(x, axis, size) if has else x for x, axis, has in zip(operands, axes, flags)]
-    results = CALL.bind(*moved, site=site, batch=((size, flags), *batch))
+    results = None if batch or site.reports else _in_one_launch(site, moved, flags, size)
+    if results is None:
+        results = CALL.bind(*moved, site=site, batch=((size, flags), *batch))
     return results, [0] * len(results)
+
+
+def _in_one_launch(site: Site, operands: Sequence[Any], flags: Sequence[bool], size: int) -> list[Any] | None:
+    """Call the kernel's batched program on these operands. None, if it has none that compiles."""
+    signature, first = site.signature, len(site.operands)
+    memories = {at: Memory(x.shape, x.dtype, x) for at, x in enumerate(operands)}
+    memories |= {first + at: Memory((size, *slot.shape), slot.dtype) for at, slot in enumerate(site.results)}
+    memories |= {first + result: memories[operand] for operand, result in site.aliases.items()}
+    arguments, strides = [], {}
+    for at, param in enumerate(signature.program.params):
+        if isinstance(param, ir.Var) or (view := site.views.get(param)) is None:
+            arguments.append(site.scalars.get(param))  # type: ignore[arg-type]
+            continue
+        memory = Memory(view.shape, view.dtype.numpy) if view.value is None else memories[view.value]
+        if view.value is not None and (view.value >= first or flags[view.value]):
+            step = math.prod(memory.shape[1:]) * memory.dtype.itemsize // view.dtype.bytes
+            strides[at] = None if param in signature.dense and step == view.size else step
+            view = view._replace(shape=(size, *view.shape), strides=(step, *view.strides))
+        arguments.append(view._replace(value=memory, address=start_of(memory) + view.address))
+    if not size or not batches.can_join(signature, [signature.program.params[at] for at in strides]):  # type: ignore[misc]
+        return None
+    try:
+        returned = site.kernel._adapt(batches.joined, batches.Axis(size, tuple(strides.items())))(*arguments)
+    except (ArgumentError, CompileError):
+        return None
+    own = zip(signature.program.results, binding.listed(returned))
+    made = {site.views[buffer].value: array for buffer, array in own if buffer not in signature.inputs}
+    return [made.get(at, memories[at].contents) for at in range(first, first + len(site.results))]
 
 
 def _differentiate(operands: Sequence[Any], tangents: Sequence[Any], *, site: Site, batch: Batch) -> tuple[Any, Any]:

@@ -55,8 +55,12 @@ def types_of(results: Iterable[Any], operands: Sequence[Any]) -> list[Any]:
     return [like.update(shape=each.shape, dtype=each.dtype, weak_type=False, sharding=whole) for each in results]
 
 
-def varying_alike(values: Sequence[Any]) -> list[Any]:
-    """Inside `shard_map`, make each vary along all the axes that any does, so that JAX sums its gradient over those."""
+def placed_alike(values: Sequence[Any]) -> list[Any]:
+    """Give each device the whole of each. Inside `shard_map`, each varies along all the axes that any does.
+
+    JAX can then see how a gradient is summed or cut to suit its argument.
+    """
+    values = [jax.reshard(x, jax.P()) if any(jax.typeof(x).sharding.spec) else x for x in values]
     own = [jax.typeof(value).mat.varying for value in values]
     every = frozenset().union(*own)
     return [x if axes == every else jax.lax.pcast(x, tuple(every - axes), to="varying") for x, axes in zip(values, own)]

@@ -7,8 +7,8 @@ import hashlib
 import itertools
 import math
 import operator
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from pytile import backends, ir
 from pytile.backends.specialisation import Specialisation
@@ -40,24 +40,33 @@ class Slot(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+class Kernel(Protocol):
+    """What a site needs of its `JITKernel`, which lies above it."""
+
+    _target: Target | None
+
+    def _adapt(self, change: Callable[[ir.Program, Any], ir.Program], given: Hashable) -> Callable[..., Any]: ...
+
+
 class Site:
     """The slots are the operands, the results and the scratch, in that order.
 
     Each tensor is a view of a slot: its array has the slot's number as its `value`, and an offset as its `address`.
+    One that the kernel does not touch has no slot.
     `aliases` pairs each operand that is written with the result that has its memory.
     """
 
     def __init__(
         self,
+        kernel: Kernel,
         signature: Signature,
         code: Specialisation,
         scalars: dict[ir.Var, Any],
         views: dict[ir.Buffer, Array],
         slots: tuple[tuple[Slot, ...], ...],
         aliases: dict[int, int],
-        has_own_target: bool,
     ) -> None:
-        self.has_own_target = has_own_target  # the user has named it
+        self.kernel = kernel
         self.signature, self.code, self.scalars, self.views, self.aliases = signature, code, scalars, views, aliases
         self.operands, self.results, self.scratch = slots
         self.zeroed = [stmt.buffer for stmt in signature.allocations if stmt.zeroed and views[stmt.buffer].size]
@@ -91,7 +100,8 @@ class Runner:
         axes += [everywhere] * len(site.results) + [[False] * len(batch)] * len(site.scratch)
         slots = *site.operands, *site.results, *site.scratch
         self._steps = [_steps(slot.nbytes, self._sizes, has) for slot, has in zip(slots, axes, strict=True)]
-        self._places = [(buffer, view.value, view.address) for buffer, view in site.views.items() if view.size]
+        used = ((buffer, view) for buffer, view in site.views.items() if view.size and view.value is not None)
+        self._places = [(buffer, view.value, view.address) for buffer, view in used]
         self._launchers: dict[Hashable, tuple[Specialisation, Launcher]] = {}
 
     def run_on_host(self, starts: Sequence[int]) -> None:
@@ -149,7 +159,7 @@ class Runner:
             return code
         checks.enforce(signature, checks.of_memory(signature, call))
         variant = checks.variant(signature, call, emulated=backend.device is None)
-        target = backend.target if backend.device and not self._site.has_own_target else code.target
+        target = backend.target if backend.device and not self._site.kernel._target else code.target
         return code if (target, variant) == (code.target, code.variant) else _other(code, signature, target, variant)
 
 

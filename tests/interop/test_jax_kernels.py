@@ -56,6 +56,11 @@ def first(x, count: T.int32):
     return y
 
 
+@pytile.kernel
+def head(x, count: int):
+    return T.empty((count,), x.dtype)
+
+
 def test_a_kernel_is_one_custom_call_among_xlas_own_work(backend):
     x, function = ints(100), jax.jit(lambda x: scaled(scaled(x + 1), 3.0) - 1)
     assert_array_equal(function(x), (x + 1) * 6 - 1)
@@ -99,13 +104,46 @@ def test_several_launches_and_scratch(backend):
     assert total == x.sum() and (rest == x.sum() - x).all()
 
 
-def test_vmap_launches_on_each_element_in_place(backend):
-    x, factors = ints(2, 3, 7), ints(2)  # rows of 28 bytes need the unaligned variant
-    function = jax.jit(jax.vmap(jax.vmap(scaled, (0, None)), (0, 0)))
-    assert_array_equal(function(x, factors), x * factors[:, None, None])
-    assert "while" not in function.lower(x, factors).as_text()
-    whole = x[0].astype("int32")
+@pytest.fixture
+def launches(monkeypatch):
+    """The number of calls that XLA's handlers have made."""
+    from pytile.xla import sites
+
+    made, addresses = [], sites.Runner._addresses
+    monkeypatch.setattr(sites.Runner, "_addresses", lambda *args: [made.append(0) or x for x in addresses(*args)])
+    return made.__len__
+
+
+def test_vmap_is_another_axis_of_the_grid(backend, launches):
+    x, factors = ints(2, 3, 2, 7), ints(2)  # the third batch shares the grid's z
+    function = jax.vmap(jax.vmap(jax.vmap(scaled, (0, 0)), (0, None)), (0, None))
+    assert_array_equal(jax.jit(function)(x, factors), x * factors[:, None])
+    whole = ints(3, 7, dtype="int32")
     assert_array_equal(jax.vmap(total_and_rest, 1)(jnp.asarray(whole.T))[1], whole.sum(1, keepdims=True) - whole)
+    assert launches() == 2
+
+
+def test_vmap_of_a_kernel_that_needs_the_whole_gpu(backend, launches):
+    @pytile.kernel
+    def centre(x, y):
+        total = T.alloc_global((1,), "float32")
+        with T.Kernel(2, threads=32) as block:
+            for step in range(x.shape[0]):
+                if block == 0:
+                    total[0] = x[step]
+                T.sync_grid()
+                for i in T.Parallel(4):
+                    y[block * 4 + i] -= total[0]
+                T.sync_grid()
+
+    def function(x, y):
+        centre(x, y := jax.new_ref(y))
+        return y[...]
+
+    x, y = ints(2, 2), ints(3, 7)  # rows of 28 bytes need the unaligned variant
+    got = jax.jit(jax.vmap(jax.vmap(function, (None, 0)), (0, None)))(x, y)
+    assert_array_equal(got, y - x.sum(1)[:, None, None])
+    assert launches() == 6
 
 
 def test_many_calls_in_a_row(backend):
@@ -169,6 +207,7 @@ def test_a_users_own_gradient(backend):
         (lambda x: add_reversed(x, x), r"`y` is immutable .* jax.new_ref\(y\)"),
         (lambda x: first(x, x.argmax()), "tracing `count`, but the host needs .*static_argnames"),
         (lambda x: first(x, x[0]), "`count` has type int32, which may not hold the float32"),
+        (lambda x: head(x, x.argmax()), "`count` is a static argument, but JAX is tracing it"),
         (lambda x: scaled(x, x), "`factor` is a scalar"),
         (lambda x: scaled(x.astype("float16")), "`x` must have dtype float32"),
         (lambda x: add_reversed(np.ones(4), jax.new_ref(x)), "`x` has dtype float64.*jax_enable_x64"),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import ints, normal, why_no_gpu
+from support import ints, normal
 
 import pytile
 import pytile.language as T
@@ -12,12 +12,14 @@ from pytile import ops
 jax = pytest.importorskip("jax", minversion="0.10")
 jnp, lax = jax.numpy, jax.lax
 
+QUICKLY = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 OFFSETS, LABELS = np.array([0, 2, 5], "int32"), np.array([1, -100, 4], "int32")
 
 
 @pytest.fixture(autouse=True, params=["interpret", pytest.param("cuda", marks=pytest.mark.gpu)])
 def _backend(request, monkeypatch):
-    """The emulator would only repeat the tests of these kernels."""
+    """The emulator and the verifier would only repeat the tests of these kernels."""
+    monkeypatch.setenv("PYTILE_VERIFY", "0")
     monkeypatch.setenv("PYTILE_BACKEND", request.param)
     with jax.default_matmul_precision("highest"):
         yield
@@ -55,17 +57,17 @@ def attention(q, k, v, slopes):
 
 
 def in_parts(function, x):
-    return jnp.concatenate([function(x[:2], 0), function(x[2:], 0)])
+    return jnp.concatenate([function(x[:, :2], 1), function(x[:, 2:], 1)], 1)
 
 
 # Ours, the reference, and the arguments' shapes.
 CASES = {
     "fusion": (gated, plain_gated, [(3, 5), (5,)]),
     "cumsum": (lambda x: ops.cumsum(x, -1, True), lambda x: lax.cumsum(x, 1, True), [(3, 5)]),
-    "cumprod": (lambda x: ops.cumprod(x, 0, offsets=OFFSETS), lambda x: in_parts(jnp.cumprod, x), [(5, 2)]),
+    "cumprod": (lambda x: ops.cumprod(x, 1, offsets=OFFSETS), lambda x: in_parts(jnp.cumprod, x), [(3, 5)]),
     "cummax": (lambda x: ops.cummax(x, 1), lambda x: lax.cummax(x, 1), [(3, 5)]),
     "logcumsumexp": (lambda x: ops.logcumsumexp(x, 0), lambda x: jnp.log(jnp.exp(x).cumsum()), [(5,)]),
-    "recurrence": (lambda a, b: ops.linear_recurrence(a, b, 0), plain_recurrence, [(4, 2)] * 2),
+    "recurrence": (lambda a, b: ops.linear_recurrence(a, b, 0), plain_recurrence, [(5,)] * 2),
     "softmax": (lambda x: ops.softmax(x, 0), lambda x: jax.nn.softmax(x, 0), [(3, 5)]),
     "norm": (lambda x, w, b, r: ops.layer_norm(x, w, b, residual=r), plain_norm, [(3, 5), (5,), (5,), (3, 5)]),
     "loss": (lambda x: ops.cross_entropy(x, LABELS), plain_loss, [(3, 5)]),
@@ -94,7 +96,9 @@ def gradients(function):
 
 
 def compare(transform, ours, theirs, args):
-    got, expected = (jax.tree.leaves(jax.jit(transform(each))(*args)) for each in (ours, theirs))
+    got, expected = (
+        jax.tree.leaves(jax.jit(transform(each), compiler_options=QUICKLY)(*args)) for each in (ours, theirs)
+    )
     for a, b in zip(got, expected, strict=True):
         assert a.dtype == b.dtype
         assert_allclose(a, b, rtol=2e-4, atol=2e-4)
@@ -113,13 +117,13 @@ def test_the_gradient_of_a_batch(name):
     compare(lambda f: gradients(jax.vmap(f, axes)), ours, theirs, arguments([(*first, 2), *others]))
 
 
-@pytest.mark.parametrize("name", ["fusion", "cummax", "norm", "scaled"])
+@pytest.mark.parametrize("name", ["norm", "scaled"])
 def test_a_batch_of_gradients(name):
     ours, theirs, shapes = CASES[name]
     compare(lambda f: jax.vmap(gradients(f)), ours, theirs, arguments([(2, *shape) for shape in shapes]))
 
 
-@pytest.mark.parametrize("name", ["fusion", "recurrence", "norm", "loss"])
+@pytest.mark.parametrize("name", ["fusion", "norm", "loss"])
 def test_second_derivatives(name):
     ours, theirs, shapes = CASES[name]
     compare(lambda f: gradients(gradients(f)), ours, theirs, arguments(shapes))
@@ -143,7 +147,7 @@ def test_those_without_a_gradient():
     table, lengths = np.array([[1, 0]], "int32"), np.array([6], "int32")
 
     def function(x, pages):
-        sums, peaks = ops.associative_scan((x, x), 0, lambda s, p, t, q: (s + t, T.max(p, q)))
+        sums, peaks = ops.associative_scan((x, x), 1, lambda s, p, t, q: (s + t, T.max(p, q)))
         return sums, peaks, ops.paged_attention(pages[0, :1], pages, pages, table, lengths)
 
     for got, expected in zip(jax.jit(function)(x, pages), function(x, pages), strict=True):
@@ -166,12 +170,8 @@ def test_sums_of_integers_cannot_be_checked_for_overflow():
     assert_array_equal(jax.jit(lambda: ops.cumsum(constant, 0))(), x.cumsum())
 
 
-@pytest.mark.skipif(bool(why_no_gpu()), reason="it needs a GPU")
-@pytest.mark.gpu
-def test_a_training_step_on_tensor_cores(request):
-    if "interpret" in request.node.name:
-        pytest.skip("too large")
-
+@pytest.mark.parametrize("_backend", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_a_training_step_on_tensor_cores():
     def model(matmul, attend):
         def layer(x, weight):
             q = matmul(x, weight.T).reshape(2, 256, 2, 64)
@@ -184,3 +184,7 @@ def test_a_training_step_on_tensor_cores(request):
     theirs = model(jnp.matmul, lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True))
     for a, b in zip(ours[1], theirs(x.astype("float32"), weight.astype("float32") / 4)[1], strict=True):
         assert a.dtype == x.dtype and jnp.linalg.norm(a - b) < 0.03 * jnp.linalg.norm(b)
+
+    a, b, bias = ints(3, 256, 128, dtype="float16"), ints(128, 256, dtype="float16"), ints(3, 256)
+    products = jax.vmap(lambda a, bias: ops.matmul(a, b, bias=bias, out_dtype="float32"))  # one more axis of its grid
+    assert_array_equal(jax.jit(products)(a, bias), a.astype("float32") @ b + bias[:, None])

@@ -194,6 +194,10 @@ def test_a_numba_result_has_its_arguments_stream(numba):
     host = y.copy_to_host(stream=stream)
     stream.synchronize()
     assert y.stream is stream and (host == 2).all()
+    for again in (doubled(y), doubled(y.bind(0))):  # repeats, which are quick
+        numba.synchronize()
+        assert (again.copy_to_host() == 4).all()
+    assert doubled(y).stream is stream and doubled(y.bind(0)).stream == 0
 
 
 @gpu

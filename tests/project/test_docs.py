@@ -63,6 +63,8 @@ def test_a_pages_python_runs(page, request, tmp_path):
     script, claims = "\n".join(blocks(page, "python")), CLAIMS.get(page, "")
     if "import torch" in script:
         request.getfixturevalue("torch")
+    if "import jax" in script:
+        pytest.importorskip("jax", minversion="0.10")
     if "emulate" in claims:
         request.getfixturevalue("cxx")
     ending = f"PAGE = {text_of(page)!r}\nif __name__ == '__main__': exec({claims!r})"
