@@ -25,7 +25,7 @@ _PART_STEPS = 2  # time for a part to leave shared memory
 
 
 def program(form: Form, plan: HopperMatmulConfig) -> Any:
-    """For operands of one dtype with no scales, whose sums wgmma carries in full. A sliced one has nothing to finish."""
+    """For operands of one dtype with no scales, whose sums wgmma carries in full. A sliced one finishes nothing."""
     (dtype, _), result, (turn_a, turn_b) = form[:3]
     m, n, k = T.dynamic("m"), T.dynamic("n"), T.dynamic("k")
     order_a, order_b = slice(None, None, -1 if turn_a else 1), slice(None, None, -1 if turn_b else 1)

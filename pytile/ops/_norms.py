@@ -10,7 +10,16 @@ import pytile.language as T
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.ops._arrays import Lines, dense, empty_like, require_float, require_number
+from pytile.ops._arrays import (
+    Lines,
+    ceil_power_of_two,
+    dense,
+    empty_like,
+    require_float,
+    require_number,
+    rounded_up,
+    target_of,
+)
 from pytile.ops._compile import compile_lazily
 from pytile.ops._lines import Operation, add_up, kernel_for, over_lines
 from pytile.ops._walk import Element, LinesPlan, Walk
@@ -18,6 +27,12 @@ from pytile.runtime.library import Array
 
 _ROWS, _COLUMNS = 16, 128  # of a tile, when columns are summed
 _ENOUGH_BLOCKS = 1024
+_PIPELINED, _STAGES, _SHORTEST = (
+    4096,
+    3,
+    128,
+)  # elements of a tile, and of a row, where both gradients are found at once
+_WALKERS = 264  # blocks that share those tiles. It is not the GPU's, since it fixes the order of the sums
 _ABSENT = T.Tensor((1,), T.float32)  # it has no size for a call to look for
 
 
@@ -89,6 +104,26 @@ def affine_backward(like: Any, dy: Any, x: Any, moments: Any, count: int) -> Any
         kernel = affine_backward_kernel(gradient.dtype, array.dtype, sums.dtype, count)
         kernel(gradient.argument(shape), array.argument(shape), moments, sums.argument(), groups)
     return sums.value
+
+
+def both_backward(
+    like: Any, dy: Any, x: Any, dsum: Any, weight: Any, moments: Any, centres: bool, count: int
+) -> tuple[Any, Any]:
+    """What `norm_backward` and `affine_backward` give. They share one reading of rows that suit a pipeline."""
+    gradient, array, vector = dense(dy, "dy"), dense(x, "x"), dense(like, "weight")
+    rows, columns = shape = Lines.along(array, -1)[:2]
+    other, scale = (None if each is None else dense(each, "a gradient") for each in (dsum, weight))
+    width, sizes = rounded_up(columns), [each.dtype.bytes for each in (gradient, array, other) if each]
+    height, target = max(_PIPELINED // ceil_power_of_two(max(width, 1)), 1), target_of(array)
+    fits = target.has_cp_async and _STAGES * height * width * sum(sizes) < target.shared_bytes * 0.9
+    if not (fits and _SHORTEST <= columns <= 2 * _PIPELINED and max(sizes) <= 4 and columns % 8 == 0 and rows):
+        return norm_backward(dy, x, dsum, weight, moments, centres), affine_backward(like, dy, x, moments, count)
+    dx, sums = empty_like(array), empty_like(vector, (count, columns))
+    operands = Operands(centres, other and other.dtype, scale and scale.dtype)
+    kernel = both_backward_kernel(gradient.dtype, array.dtype, sums.dtype, operands, count, (height, width))
+    matrices = (each and each.argument(shape) for each in (gradient, array, other, dx))
+    kernel(*matrices, scale and scale.argument(), moments, sums.argument(), min(T.ceildiv(rows, height), _WALKERS))
+    return dx.value, sums.value
 
 
 def _matrix(plan: LinesPlan, dtype: DType | None, columns: int | None = None) -> Any:
@@ -234,11 +269,66 @@ def affine_backward_kernel(gradient_dtype: DType, dtype: DType, result_dtype: DT
                 totals = [total + term for total, term in zip(totals, (seeds * unit, seeds))]
             for which, total in enumerate(totals):
                 parts[which, group, across] = total.sum(0)
-
-        with T.Kernel(T.ceildiv(columns, 32), count, threads=256) as (strip, which):
-            across, total = slice(strip * 32, strip * 32 + 32), T.zeros((32, 32), wide)
-            for top in range(0, groups, 32):
-                total += parts[which, top : top + 32, across]
-            sums[which, across] = total.sum(0)
+        _add_groups(parts, sums)
 
     return compile_lazily(affine_backward)
+
+
+@T.macro
+def _add_groups(parts: Any, sums: Any) -> None:
+    count, groups, columns = parts.shape
+    with T.Kernel(T.ceildiv(columns, 32), count, threads=256) as (strip, which):
+        across, total = slice(strip * 32, strip * 32 + 32), T.zeros((96, 32), parts.dtype)
+        for top in range(0, groups, 96):
+            total += parts[which, top : top + 96, across]
+        sums[which, across] = total.sum(0)
+
+
+@cache
+def both_backward_kernel(
+    gradient_dtype: DType, dtype: DType, result_dtype: DType, operands: Operands, count: int, tile: tuple[int, int]
+) -> Any:
+    rows, columns, (height, width) = T.dynamic("rows"), T.dynamic("columns"), tile
+    gradients, tensor, others = (
+        T.Tensor((rows, columns), each) if each else _ABSENT for each in (gradient_dtype, dtype, operands.residual)
+    )
+    weights = T.Tensor((columns,), operands.weight) if operands.weight else _ABSENT
+    pairs, vectors = T.Tensor((rows, 2), T.float32), T.Tensor((count, columns), result_dtype)
+
+    @T.prim_func
+    def both_backward(
+        dy: gradients,
+        x: tensor,
+        dsum: others,
+        dx: tensor,
+        weight: weights,
+        moments: pairs,
+        sums: vectors,
+        groups: T.int32,
+    ) -> None:
+        parts = T.alloc_global((count, groups, columns), T.float32)
+        with T.Kernel(groups, threads=256 if width <= _PIPELINED else 512) as group:
+            sources = [dy, x, *[dsum] * bool(operands.residual)]
+            tiles, stats = (
+                [T.alloc_shared(tile, each.dtype) for each in sources],
+                T.alloc_shared((height, 2), T.float32),
+            )
+            totals = [T.zeros(tile, T.float32)] * count
+            gains = weight[0:width].astype(T.float32) if operands.weight else 1
+            for step in T.Pipelined(T.ceildiv(rows - group * height, groups * height), num_stages=_STAGES):
+                top = (step * groups + group) * height
+                for source, held in zip([*sources, moments], [*tiles, stats]):
+                    T.copy(source[top, 0], held)
+                seeds, values, *more = (each[:, :].astype(T.float32) for each in tiles)
+                unit = (values - stats[:, 0:1] if operands.centres else values) * stats[:, 1:2]
+                totals = [total + term for total, term in zip(totals, (seeds * unit, seeds))]
+                scaled, share = seeds * gains, 1 / T.float32(columns)
+                along = unit * (scaled * unit).sum(1)[:, None]
+                if operands.centres:
+                    along += scaled.sum(1)[:, None]
+                dx[top : top + height, 0:width] = sum(more, (scaled - along * share) * stats[:, 1:2])
+            for which, total in enumerate(totals):
+                parts[which, group, 0:width] = total.sum(0)
+        _add_groups(parts, sums)
+
+    return compile_lazily(both_backward)

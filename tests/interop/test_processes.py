@@ -56,7 +56,7 @@ def test_spawned_workers(tmp_path):
     script = """
         import multiprocessing, numpy as np, kernels, pytile, pytile.language as T
         from concurrent.futures import ProcessPoolExecutor
-        from pytile.ops._matmul_plain import Form, MatmulConfig, matmul_kernel
+        from pytile.ops._matmul_plain import Form, MatmulConfig, kernel_of, program
 
         @pytile.kernel
         def scaled(x, factor):
@@ -72,7 +72,7 @@ def test_spawned_workers(tmp_path):
             x = np.arange(6, dtype="float32").reshape(2, 3)
             compiled = pytile.compile(kernels.doubled_rows(), out_idx=1)
             compiled(x)
-            gemm = matmul_kernel(Form((T.float16,) * 2, T.float16, (False, False)), MatmulConfig(64, 64, 32, 128))
+            gemm = kernel_of(program, Form((T.float16,) * 2, T.float16, (False, False)), MatmulConfig(64, 64, 32, 128))
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 assert (pool.submit(scaled, x, 3).result() == x * 3).all()
                 assert (pool.submit(scaled.compile(x, 4), x).result() == x * 4).all()
