@@ -6,12 +6,15 @@
                                                               f[i] = g(loaded) if p(i) else 1
 
 NVRTC does not take a division out of a loop, since it might trap. And a load whose value is used under
-its own guard gets a branch, in which the thread waits for it before the next load can start.
+its own guard gets a branch, in which the thread waits for it before the next load can start. Nor does it
+see that the trips of an unrolled loop repeat a guarded load, as where a tile's elements read one for their row.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from pytile import ir
 from pytile.ir import Body, Expr, Stmt, Var
@@ -19,6 +22,9 @@ from pytile.irtools import visit
 from pytile.irtools.arith import DIVISIONS, conjuncts, negate
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
+
+_KEPT_BYTES = 128  # of the loads that a thread makes ahead of an unrolled loop
+_PLAIN = ir.For, ir.If, ir.Let, ir.Store, ir.Allocate
 
 
 @lowering_pass(requires="scalars", provides="hoisted_divisions")
@@ -67,7 +73,10 @@ def _is_division(node: Expr) -> bool:
 
 @lowering_pass(requires="hoisted_divisions", provides="hoisted_loads")
 def hoist_loads(body: Body, ctx: Context) -> Body:
-    """Give each guarded load from global memory a binding of its own, unless it is all that its guard covers."""
+    """Give each guarded load from global memory a binding of its own, unless it is all that its guard covers.
+
+    One that each trip of an unrolled loop would repeat is made before that loop.
+    """
 
     def statement(stmt: Stmt) -> Body | None:
         if not isinstance(stmt, (ir.Store, ir.Let)):
@@ -109,7 +118,72 @@ def hoist_loads(body: Body, ctx: Context) -> Body:
         freed = visit.map_operands(stmt, lambda expr: free(expr, ()))
         return (*lets, freed)
 
-    return visit.rewrite(body, statement)
+    def unrolled(stmt: Stmt) -> Body | None:
+        if not (_trips(stmt) and any(buffer.scope == "global" for buffer in visit.loaded(*visit.expressions([stmt])))):
+            return None
+        assert isinstance(stmt, ir.For)
+        *ahead, loop = _with_repeated_loads_ahead(stmt, ctx)
+        return *ahead, visit.map_bodies(loop, visit.rewrite, unrolled)
+
+    return visit.rewrite(visit.rewrite(body, statement), unrolled)
+
+
+def _trips(stmt: Stmt) -> int:
+    """Of an unrolled loop that counts from 0; else 0."""
+    is_counted = isinstance(stmt, ir.For) and (stmt.kind, ir.static(stmt.start), ir.static(stmt.step)) == (
+        "unrolled",
+        0,
+        1,
+    )
+    return max(ir.static(stmt.stop) or 0, 0) if isinstance(stmt, ir.For) and is_counted else 0
+
+
+def _with_repeated_loads_ahead(loop: ir.For, ctx: Context) -> Body:
+    """Only those that every trip is sure to make. One that follows the variables of inner loops fills an array."""
+    if _trips(loop) < 2 or not all(isinstance(stmt, _PLAIN) for stmt in visit.walk([loop])):
+        return (loop,)
+    inside, written = visit.definitions([loop]), visit.written([loop])
+    ahead: list[Stmt] = []
+    kept: dict[object, ir.Load] = {}
+
+    def taken(expr: Expr, nest: tuple[ir.For, ...]) -> Expr:
+        if not expr.loaded or not isinstance(expr, ir.Op) or expr.name in ("and", "or"):
+            return expr
+        if expr.name != "select":
+            return visit.map_children(expr, lambda child: taken(child, nest))
+        test, load, fill = expr.args
+        if not (
+            isinstance(load, ir.Load) and load.buffer.scope == "global" and visit.is_pure(test, fill, *load.indices)
+        ):
+            return visit.with_children(expr, (taken(test, nest), load, fill))
+        followed = [each for each in nest if each.var in expr.variables]
+        is_repeated = inside.intersection(expr.variables) == {each.var for each in followed}
+        key = expr, *followed
+        if key in kept or not is_repeated or ctx.may_change(load.buffer, written):
+            return kept.get(key, expr)
+        array = ir.on_chip(f"{load.buffer.name}_kept", expr.dtype, [math.prod(map(_trips, followed))], "local")
+        if sum(each.size * each.dtype.bytes for each in (array, *(at.buffer for at in kept.values()))) > _KEPT_BYTES:
+            return expr
+        slot: Expr = ir.ZERO
+        for each in followed:
+            slot = slot * _trips(each) + ir.cast(each.var, slot.dtype)
+        filling: Body = (ir.Store(array, (slot,), expr, loc=loop.loc),)
+        for each in reversed(followed):
+            var = replace(each.var)
+            ctx.facts.declare(var, 0, _trips(each) - 1)
+            filling = (replace(each, var=var, body=visit.substitute_in(filling, {each.var: var})),)
+        ahead.extend((ir.Allocate(array, loc=loop.loc), *filling))
+        return kept.setdefault(key, ir.Load(array, (slot,)))
+
+    def block(stmts: Body, nest: tuple[ir.For, ...]) -> Iterator[Stmt]:
+        for stmt in stmts:
+            if isinstance(stmt, ir.For):
+                yield visit.map_bodies(stmt, block, (*nest, stmt)) if _trips(stmt) else stmt
+            else:
+                yield visit.map_operands(stmt, lambda expr: taken(expr, nest))
+
+    changed = visit.map_bodies(loop, block, ())
+    return *ahead, changed
 
 
 def _filled_load(then: Expr, otherwise: Expr) -> tuple[Expr, ir.Load, Expr] | None:
