@@ -105,8 +105,9 @@ def run_attention_backward(
     form, library, device = call.form(operands), found[0].library, found[0].device
     sums = [library.allocate(call.captured[at].shape, form.wide, device, zeroed=True) for at in learned]
     logs = [dense(dlse, "dlse"), *(dense(each, "lse") for each in (lse, rest)[: len(form.logs())])]
-    plan = backward.choose_plan(form, _hopper_sm_count(operands) > 0, target_of(found[0]))
-    backward.backward_kernel(form, plan, options.deterministic, tuple(learned))(
+    (batch, key_heads, keys, _), sm_count = call.inputs[1].shape, _hopper_sm_count(operands)
+    plan = backward.choose_plan(form, options.deterministic, batch * key_heads, keys, sm_count, target_of(found[0]))
+    backward.backward_kernel(form, plan, tuple(learned))(
         *call.scalars,
         *(each.argument() for each in (*operands, *logs)),
         *call.tables(),

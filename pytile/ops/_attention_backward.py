@@ -9,11 +9,22 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytile.language as T
+from pytile.ops import _attention_backward_hopper as hopper
 from pytile.ops import _mods
-from pytile.ops._attention_forms import BATCH, HEADS, LOG2E, QUERIES, AttentionConfig, Form, dot_products
+from pytile.ops._attention_forms import (
+    BATCH,
+    HEADS,
+    KEY_HEADS,
+    KEYS,
+    LOG2E,
+    QUERIES,
+    AttentionConfig,
+    Form,
+    dot_products,
+)
 from pytile.ops._attention_masks import Bounds, Mask, Visit
 from pytile.ops._attention_repair import Repair
 from pytile.ops._compile import compile_lazily
@@ -23,13 +34,32 @@ _PREPARED = 32  # queries of a block, in the launches before and after
 _PADDING = 128  # of the numbers that are kept for each query, so that tiles of them are whole and aligned
 
 
-def choose_plan(form: Form, on_hopper: bool, target: Target) -> AttentionConfig:
-    """Those that are not for Hopper fit 99 KB of shared memory, or else 64."""
-    widths = form.widths(64 if on_hopper else 16)
-    if on_hopper and max(widths) > 128:
-        return AttentionConfig(64, 64, widths, 256, by_rows=False)
-    if on_hopper:
-        return AttentionConfig(128, 128 if max(widths) <= 64 and not form.score_mod else 64, widths, 256)
+class Plan(NamedTuple):
+    """With tiles `by_queries`, those find dq. With an `sm_count`, the launch that is scheduled by hand serves."""
+
+    by_keys: AttentionConfig
+    by_queries: AttentionConfig | None = None
+    sm_count: int = 0
+    parts_groups: bool = False
+
+
+def choose_plan(form: Form, deterministic: bool, key_heads: int, keys: int, sm_count: int, target: Target) -> Plan:
+    """`key_heads` counts those of the whole batch. `sm_count` is 0 unless TMA and wgmma can serve."""
+    widths = form.widths(64)
+    if not sm_count:
+        tiles = _portable_tiles(form, target)
+    elif max(widths) > hopper.MAX_SIZE:  # registers hold only 64 keys, and L2 is too slow to add to dq for so few
+        return Plan(AttentionConfig(64, 64, widths, 256, by_rows=False), AttentionConfig(128, 48, widths, 256))
+    elif deterministic or form.scales_first:
+        tiles = AttentionConfig(128, 128 if max(widths) <= 64 and not form.score_mod else 64, widths, 256)
+    else:
+        return Plan(hopper.choose_plan(form), None, sm_count, hopper.parts_groups(form, key_heads, keys, sm_count))
+    return Plan(tiles, tiles if deterministic else None)
+
+
+def _portable_tiles(form: Form, target: Target) -> AttentionConfig:
+    """They fit 99 KB of shared memory, or else 64."""
+    widths = form.widths(16)
     is_tight = target.shared_bytes < USUAL_SHARED_BYTES
     if form.dtype.bytes > 2 or max(widths) > 128:
         columns = 16 if is_tight and max(widths) * form.dtype.bytes > 256 else 32
@@ -37,13 +67,17 @@ def choose_plan(form: Form, on_hopper: bool, target: Target) -> AttentionConfig:
     return AttentionConfig(64, (64 if max(widths) <= 64 else 32) // (1 + is_tight), widths, 128)
 
 
+def _padded_queries() -> Any:
+    return T.ceildiv(QUERIES, _PADDING) * _PADDING
+
+
 @T.macro
-def _prepare(form: Form, tensors: Any, scale: Any, dq_sums: Any) -> list[Any]:
+def _prepare(form: Form, tensors: Any, scale: Any, dq_sums: Any, counter: Any) -> list[Any]:
     """For each query, what to take off its scores, and what softmax takes off the gradients of its weights.
 
-    With a `score_mod`, the rest of the first comes third.
+    With a `score_mod`, the rest of the first comes third. It also clears `dq_sums` and `counter`, if there are any.
     """
-    padded, outer, width = T.ceildiv(QUERIES, _PADDING) * _PADDING, form.factors(scale)[1], form.widths(16)[1]
+    padded, outer, width = _padded_queries(), form.factors(scale)[1], form.widths(16)[1]
     shifts, deltas, *rests = (T.alloc_global((BATCH, HEADS, padded), form.wide) for _ in range(1 + len(form.logs())))
     with T.Kernel(padded // _PREPARED, HEADS, BATCH) as (block, h, b):
         part = slice(block * _PREPARED, (block + 1) * _PREPARED)
@@ -56,6 +90,8 @@ def _prepare(form: Form, tensors: Any, scale: Any, dq_sums: Any) -> list[Any]:
             each[b, h, part] = tensors["lse_rest"][b, h, part] * LOG2E
         if dq_sums is not None:
             T.clear(dq_sums[b, h, part, :])
+        if counter is not None and block + h + b == 0:
+            T.clear(counter)
     return [shifts, deltas, *rests]
 
 
@@ -147,25 +183,47 @@ def _differentiate(
     mask.launch(list(zip(results, widths)), slices, work)
 
 
+@T.macro
+def _by_hand(mask: Mask, plan: Plan, tensors: Any, scale: Any, numbers: list[Any], dq_sums: Any, counter: Any) -> None:
+    form, names = mask.form, ("dk", "dv") if plan.parts_groups else ()
+    parts = {name: T.alloc_global((BATCH, HEADS, KEYS, tensors[name].shape[3]), form.dtype) for name in names}
+    hopper.differentiate(mask, tensors | parts, scale, numbers, dq_sums, counter, plan.sm_count, plan.parts_groups)
+    if parts:
+        with T.Kernel(T.ceildiv(KEYS, _PREPARED), KEY_HEADS, BATCH) as (block, head, b):
+            rows = slice(block * _PREPARED, (block + 1) * _PREPARED)
+            for name, part in parts.items():
+                total = T.zeros((_PREPARED, part.shape[3]), form.wide)
+                for member in range(form.group):
+                    total += part[b, head * form.group + member, rows, :]
+                tensors[name][b, head, rows, :] = total
+
+
 @cache
-def backward_kernel(form: Form, plan: AttentionConfig, deterministic: bool, learned: tuple[int, ...]) -> Any:
+def backward_kernel(form: Form, plan: Plan, learned: tuple[int, ...]) -> Any:
     """`learned` are the captured arrays that need gradients, which it adds to."""
     kinds = form.tensors("q", "k", "v", "out", "dout", "dq", "dk", "dv") | {"dlse": form.per_query()} | form.logs()
     kinds |= form.tables() | {f"dcaptured{at}": T.Tensor(form.captured_shape(at), form.wide) for at in learned}
 
     @T.prim_func
     def attention_backward(scale: form.wide, low: T.int32, high: T.int32, **tensors: kinds) -> None:
-        dq_sums = None if deterministic else T.alloc_global((BATCH, HEADS, QUERIES, form.key_size), form.wide)
-        bounds, numbers = Bounds(form, tensors, low, high, [True, False]), _prepare(form, tensors, scale, dq_sums)
-        _differentiate(Mask(bounds, plan, by_keys=True), tensors, scale, numbers, learned, dq_sums)
-        if dq_sums is None:
-            _differentiate(Mask(bounds, plan), tensors, scale, numbers)
+        shape = BATCH, HEADS, _padded_queries(), form.key_size
+        dq_sums = None if plan.by_queries else T.alloc_global(shape, form.wide)
+        counter = T.alloc_global((1,), T.int32) if plan.sm_count else None
+        bounds = Bounds(form, tensors, low, high, [True, False])
+        mask, numbers = Mask(bounds, plan.by_keys, by_keys=True), _prepare(form, tensors, scale, dq_sums, counter)
+        if plan.sm_count:
+            _by_hand(mask, plan, tensors, scale, numbers, dq_sums, counter)
+        else:
+            _differentiate(mask, tensors, scale, numbers, learned, dq_sums)
+        if plan.by_queries:
+            _differentiate(Mask(bounds, plan.by_queries), tensors, scale, numbers)
         else:
             with T.Kernel(T.ceildiv(QUERIES, _PREPARED), HEADS, BATCH) as (block, h, b):
                 for i, j in T.Parallel(_PREPARED, form.key_size):
-                    tensors["dq"][b, h, block * _PREPARED + i, j] = dq_sums[b, h, block * _PREPARED + i, j] * scale
+                    row = block * _PREPARED + (hopper.row_of_sums(i) if plan.sm_count else i)
+                    tensors["dq"][b, h, block * _PREPARED + i, j] = dq_sums[b, h, row, j] * scale
         for by_keys in (True, False) if form.may_part_sequences else ():
-            _differentiate(Repair(bounds, plan, min(plan[:2]), by_keys), tensors, scale, numbers)
+            _differentiate(Repair(bounds, plan.by_keys, min(plan.by_keys[:2]), by_keys), tensors, scale, numbers)
 
-    # A persistent block would keep tiles for dk and dv, and leave none for TMA to add dq from.
+    # A persistent block would leave no shared memory for the results, or for TMA to add dq from.
     return compile_lazily(attention_backward, fast_math=form.dtype.bytes == 2, persistent=False)

@@ -52,22 +52,22 @@ class StageBuffer:
         return self._uses[0]
 
     def advance(self) -> None:
-        self._uses[0] = (self._uses[0] + 1) % (2 * self._stages)
+        self._uses[0] = T.uint32(self._uses[0] + 1) % (2 * self._stages)
 
     def release(self, by_threads: bool = False) -> None:
         """Free the stage that the last `advance` left.
 
         One lane speaks for a warp whose wgmmas have read it. Threads that read for themselves each arrive.
         """
-        empty = self._empty[(self._uses[0] + self._stages - 1) % self._stages]
+        empty = self._empty[self._place(self._stages - 1)[0]]
         if by_threads:
             T.barrier_arrive(empty)
         else:
             warp_arrives(empty, self._cluster)
 
-    def _place(self) -> tuple[Any, Any]:
-        uses = self._uses[0]
-        return uses % self._stages, uses // self._stages
+    def _place(self, ahead: int = 0) -> tuple[Any, Any]:
+        uses = T.uint32(self._uses[0] + ahead)  # which divides in fewer instructions
+        return T.int32(uses % self._stages), T.int32(uses // self._stages)
 
 
 @T.macro

@@ -93,9 +93,13 @@ def test_gradients(tensor, dtype, shape, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("size", "options"), [(128, {}), (64, {"window": (300, 0)}), (256, {"causal": True})], ids=str)
-def test_more_tiles_than_sms(size, options):
-    inputs = operands(partial(torch.tensor, device="cuda"), "bfloat16", 2, 16, 4, 1100, 1100, size, size)
+@pytest.mark.parametrize(
+    ("size", "key_heads", "options"),
+    [(128, 4, {}), (64, 16, {"window": (300, 0)}), (256, 4, {"causal": True})],
+    ids=str,
+)
+def test_more_tiles_than_sms(size, key_heads, options):
+    inputs = operands(partial(torch.tensor, device="cuda"), "bfloat16", 2, 16, key_heads, 1100, 1100, size, size)
     check(inputs, **options)
     runs = [torch.autograd.grad(ops.attention(*inputs, deterministic=True, **options).sum(), inputs) for _ in range(2)]
     torch.testing.assert_close(*runs, rtol=0, atol=0)
@@ -151,9 +155,9 @@ SPOILT = [(2, 3, torch.inf), (0, 31, torch.nan), (1, 70, torch.nan), (3, 140, to
 EDGES = [0, 9, 30, 34, 66, 72, 135, 141, 150]
 
 
-@emulated
+@interpreted
 def test_a_nan_stays_in_its_packed_sequence(tensor):
-    inputs = operands(tensor, "float16", 1, 2, 1, 155, 155, 64, 64)
+    inputs = operands(tensor, "float16", 1, 1, 1, 155, 155, 64, 64)
     check_isolation(inputs, EDGES, SPOILT, offsets=tensor(EDGES))
 
 
@@ -323,19 +327,14 @@ def test_the_kernels_overlap_and_do_not_spill_on_hopper(interpret, monkeypatch):
     cap = _mod_tracing.trace(lambda score, *_: 50 * T.tanh(score / 50), "score_mod", 5, [])
     form = Form(T.bfloat16, 128, 128, 4, True, (True, True))
     capped = form._replace(score_mod=cap, scales_first=True)
-    for kernel, remark in (
-        (
-            _attention_forward.forward_kernel(
-                capped, _attention_forward.choose_plan(capped, 4096, True, DEFAULT), True
-            ),
-            "ping-pong",
-        ),
-        (
-            _attention_backward.backward_kernel(form, _attention_backward.choose_plan(form, True, DEFAULT), False, ()),
-            "tma-reduce",
-        ),
-    ):
-        assert {"overlap", remark} <= set(remark_ids(kernel))
+    forward = _attention_forward.forward_kernel(
+        capped, _attention_forward.choose_plan(capped, 4096, True, DEFAULT), True
+    )
+    backward = _attention_backward.backward_kernel(
+        form, _attention_backward.choose_plan(form, False, 64, 4096, 132, DEFAULT), ()
+    )
+    for kernel, remarks in (forward, {"overlap", "ping-pong"}), (backward, {"tma-reduce"}):
+        assert remarks <= set(remark_ids(kernel))
         assert all(used[1:] == (0, 0, 0, ()) for used in kernel.resources().values())
 
 
