@@ -1,6 +1,6 @@
 """Attention on sm_90a, warp-specialised by hand, after FlashAttention-3 (Shah et al.).
 
-A persistent block has one thread that loads, and two to four warpgroups with 64 queries each. A
+A persistent block has one thread that loads, three warps that store, and two to four warpgroups with 64 queries each. A
 warpgroup starts the GEMMs of the next scores and of the last weights together, and takes the softmax while
 the second runs. That goes on from one tile of queries into the next, so a block's very first GEMM
 is of zeros. The warpgroups take turns at starting, so one's softmax also hides behind the others'
@@ -19,7 +19,7 @@ from pytile.core.dtypes import DType
 from pytile.ops._arrays import REMEMBERED_SHAPES
 from pytile.ops._compile import compile_lazily
 from pytile.ops._stages import StageBuffer, warp_arrives
-from pytile.target import WARPGROUP
+from pytile.target import WARP, WARPGROUP
 
 MAX_SIZE = 256  # of a head
 # By the number of warpgroups: the registers of the loading threads and of the others, and the speed at small heads,
@@ -38,6 +38,14 @@ class HopperAttentionConfig(NamedTuple):
         return 64 * self.groups
 
 
+class _Results(NamedTuple):
+    """A shared tile on its way to the warps that store, so that the others need never meet."""
+
+    tile: Any
+    full: Any
+    empty: Any
+
+
 def plans(size: int) -> list[HopperAttentionConfig]:
     """Those that registers and shared memory have room for."""
     width = T.ceildiv(size, 32) * 32
@@ -47,7 +55,7 @@ def plans(size: int) -> list[HopperAttentionConfig]:
             HopperAttentionConfig(3, 128, width),
             HopperAttentionConfig(4, 64, width),
         ]
-    return [HopperAttentionConfig(2, 128 if width <= 128 else 96 if width <= 192 else 80, width)]
+    return [HopperAttentionConfig(2, 128 if width <= 128 else 96 if width <= 192 else 64, width)]
 
 
 @lru_cache(REMEMBERED_SHAPES)
@@ -78,7 +86,9 @@ def attention_kernel(
     like_q, like_k = T.Tensor((heads, length, size), dtype), T.Tensor((key_heads, key_length, size), dtype)
     rows, (groups, columns, width) = plan.rows, plan[:3]
     tiles, optional = T.ceildiv(length, rows), {"lse": T.Tensor((heads, length), T.float32)} if gives_lse else {}
-    is_wide = width > 128  # and leaves shared memory no room for results
+    is_wide = width > 128  # and leaves shared memory room for only half of the results
+    pieces = tuple(range(1 + is_wide))
+    piece = width // len(pieces)
     # In registers, which spares shared memory's bandwidth. Without a mask, ptxas then has none for the log-sum-exp.
     holds_queries = groups == 2 and not is_wide and (causal or not gives_lse)
 
@@ -119,12 +129,28 @@ def attention_kernel(
         values.fill(v[owed[0], 0, 0])
 
     @T.macro
-    def attend(out: Any, lse: Any, scale: Any, buffers: list[StageBuffer], turns: Any, block: Any, blocks: Any) -> None:
+    def store(out: Any, results: _Results, block: Any, blocks: Any) -> None:
+        turn = T.alloc_local((1,), T.int32)
+        turn[0] = 0
+
+        @T.macro
+        def store_tile(head: Any, tile: Any, _: Any) -> None:
+            for at in pieces:
+                T.barrier_wait(results.full, turn[0])
+                T.copy(results.tile, out[T.max(head, 0), tile * rows, at * piece])  # so TMA sees no negative start
+                warp_arrives(results.empty)
+                turn[0] ^= 1
+
+        for_each_tile(block, blocks, store_tile)
+
+    @T.macro
+    def attend(
+        results: _Results, lse: Any, scale: Any, buffers: list[StageBuffer], turns: Any, block: Any, blocks: Any
+    ) -> None:
         queries, keys, values = buffers
         score, weight = T.alloc_fragment((rows, columns), T.float32), T.alloc_fragment((rows, columns), dtype)
         sums = T.alloc_fragment((rows, width), T.float32)
         held = T.alloc_fragment((rows, width), dtype) if holds_queries else None
-        o_tile = None if is_wide else T.alloc_shared((rows, width), dtype)
         peak, shift, decay, norm = (T.alloc_fragment((rows,), T.float32) for _ in range(4))
         totals = T.alloc_fragment((rows, 8), T.float32)  # each thread's own, until a tile ends
         side = T.get_thread_binding() // WARPGROUP - 1
@@ -185,17 +211,14 @@ def attention_kernel(
                 norm[i] = 1 / norm[i]
 
         @T.macro
-        def store() -> None:
+        def hand_over(finished: Any) -> None:
+            """The last of the tiles that are `finished`, of whose number only the low bit counts."""
             if last[0] >= 0:
-                # TMA stores cannot start at a negative index, and these are the proof that this one does not.
-                head, first = T.max(last[0], 0), T.clamp(last[1], 0, tiles) * rows
-                for i, j in T.Parallel(rows, width):
-                    if is_wide:
-                        out[head, first + i, j] = sums[i, j] * norm[i]
-                    else:
-                        o_tile[i, j] = sums[i, j] * norm[i]
-                if not is_wide:
-                    T.copy(o_tile, out[head, first, 0])
+                for at in pieces:
+                    T.barrier_wait(results.empty, (finished + 1) * len(pieces) + at + 1)
+                    for i, j in T.Parallel(rows, piece):
+                        results.tile[i, j] = sums[i, at * piece + j] * norm[i]
+                    T.barrier_arrive(results.full)
 
         @T.macro
         def attend_tile(head: Any, tile: Any, steps: Any) -> None:
@@ -210,7 +233,7 @@ def attention_kernel(
             softmax(is_first=True)
             finish_values()
             T.copy(score, weight)
-            store()
+            hand_over(queries.uses + holds_queries)
             T.clear(sums)
             last[0], last[1] = head, tile
             for step in range(steps - 2, -1, -1):
@@ -230,7 +253,7 @@ def attention_kernel(
         start_values()
         T.wait_wgmma(0)
         find_norm()
-        store()
+        hand_over(queries.uses)
 
     @T.prim_func
     def attention(
@@ -241,13 +264,20 @@ def attention_kernel(
             buffers = [StageBuffer(1 if holds_queries or is_wide else 2, [(rows, width)], dtype, readers)]
             buffers += [StageBuffer(4 if groups == 4 else 2, [(columns, width)], dtype, 4 * groups) for _ in "kv"]
             turns = T.alloc_barrier([4] * groups)
-            with T.ws(0):
+            results = _Results(
+                T.alloc_shared((rows, piece), dtype), T.alloc_barrier(groups * WARPGROUP), T.alloc_barrier(3)
+            )
+            thread = T.get_thread_binding()
+            if thread < WARP:
                 T.set_max_nreg(_REGISTERS[groups][0], 0)
-                if T.get_thread_binding() == 0:
+                if thread == 0:
                     load(q, k, v, buffers, block, blocks)
+            elif thread < WARPGROUP:
+                T.set_max_nreg(_REGISTERS[groups][0], 0)
+                store(out, results, block, blocks)
             with T.ws(*range(1, 1 + groups)):
                 T.set_max_nreg(_REGISTERS[groups][1], 1)
-                attend(out, more.get("lse"), scale, buffers, turns, block, blocks)
+                attend(results, more.get("lse"), scale, buffers, turns, block, blocks)
 
     # Fast math only flushes weights that are 2^126 times smaller than the largest.
     return compile_lazily(attention, fast_math=True, matrix_loads=False)  # ldmatrix for the queries would spill
