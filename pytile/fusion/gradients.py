@@ -62,8 +62,8 @@ class Fusion(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
-        derivative = ctx.executable.derivative(derivatives.forward, where(map(_is_given, tangents)))
-        found = dict(_evaluate(*derivative, saved(ctx), tangents))
+        linear, derived = ctx.executable.derivative(derivatives.forward, where(map(_is_given, tangents)))
+        found = dict(_evaluate(linear, derived, saved(ctx), tangents))
         zeros = next(each for each in tangents if each is not None).new_zeros
         for at, output in enumerate(ctx.executable.graph.outputs):
             if at not in found:  # torch takes None only for an output that can have no tangent

@@ -202,7 +202,7 @@ def _with_gradient(staged: _Staged, gradient: Gradient, is_needed: Sequence[bool
     def pull_back(rule: Callable[..., Sequence[Any]], seeds: Sequence[Any], saved: Sequence[Any]) -> list[Any]:
         saved = [x.base.mT if type(x) is _Turned else x for x in jax.tree.map(jnp.asarray, saved)]
         found = dict(enumerate(rule(own.F, needed, *seeds, *saved, *operator.options(own.options))))
-        leaves = []
+        leaves: list[Any] = []
         for at, like in zip(operator.tensors, own.tree.unflatten(types)):
             given = found.get(at)
             leaves += (given or [None] * len(like)) if isinstance(like, list) else [] if like is None else [given]
