@@ -48,6 +48,9 @@ _DRIVER = {
     "cuStreamSynchronize": "h",
     "cuTensorMapEncodeTiled": "hiihwwnniiii",
     "cuLaunchKernelEx": "hhhi",
+    # The program names these, and calls them only on a GPU.
+    **dict.fromkeys(["cuStreamCreate", "cuStreamBeginCapture_v2", "cuStreamEndCapture"], "h"),
+    **dict.fromkeys(["cuGraphInstantiateWithFlags", "cuGraphLaunch"], "h"),
 }
 _PLAIN = {
     "i": lambda word: c_int(word).value,

@@ -1,5 +1,5 @@
 // Runs an exported scan and an exported matmul with the CUDA driver alone, and compares them with the host's results.
-// Usage: program SCAN_FOLDER MATMUL_FOLDER ROWS [all]. With "all", it tries unaligned shapes too.
+// Usage: program SCAN_FOLDER MATMUL_FOLDER ROWS [all]. With "all", it tries unaligned shapes and a graph too.
 #include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
@@ -69,12 +69,13 @@ static void test_scan(const scan_kernel *kernel, size_t m, size_t n) {
         require(got[at] == sum, "the scan is wrong at " + std::to_string(at));
     }
     const pytile_tensor on_host = {const_cast<int *>(values.data()), PYTILE_INT32, 2, shape, nullptr};
-    const pytile_status status = scan_launch(kernel, &on_host, 7, &y, workspace, sizes.workspace_bytes, nullptr, &error);
+    const pytile_status status =
+        scan_launch(kernel, &on_host, 7, &y, workspace, sizes.workspace_bytes, nullptr, &error);
     require(status == PYTILE_BAD_ARGUMENT, "a pointer to the host's memory was taken");
     std::printf("scan of %zu x %zu is right\n", m, n);
 }
 
-static void test_matmul(const matmul_kernel *kernel, size_t m, size_t n, size_t k) {
+static void test_matmul(const matmul_kernel *kernel, size_t m, size_t n, size_t k, bool in_graph = false) {
     const std::vector<int> left = small_numbers(m * k), right = small_numbers(k * n);
     const int64_t a_shape[] = {int64_t(m), int64_t(k)}, b_shape[] = {int64_t(k), int64_t(n)};
     const pytile_tensor a = {upload(as_halves(left)), PYTILE_FLOAT16, 2, a_shape, nullptr};
@@ -82,7 +83,19 @@ static void test_matmul(const matmul_kernel *kernel, size_t m, size_t n, size_t 
     matmul_sizes sizes;
     check(matmul_plan(kernel, &a, &b, 0.5, &sizes, &error));
     const pytile_tensor c = {allocate(m * n * sizeof(float)), PYTILE_FLOAT32, 2, sizes.c_shape, nullptr};
-    check(matmul_launch(kernel, &a, &b, 0.5, &c, nullptr, 0, nullptr, &error));
+    CUstream stream = nullptr;
+    if (in_graph) {
+        check(cuStreamCreate(&stream, CU_STREAM_DEFAULT));
+        check(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    }
+    check(matmul_launch(kernel, &a, &b, 0.5, &c, nullptr, 0, stream, &error));
+    if (in_graph) {
+        CUgraph graph;
+        CUgraphExec ready;
+        check(cuStreamEndCapture(stream, &graph));
+        check(cuGraphInstantiateWithFlags(&ready, graph, 0));
+        check(cuGraphLaunch(ready, nullptr));
+    }
 
     const std::vector<float> got = download<float>(c);
     for (size_t at = 0; at < m * n; at++) {
@@ -112,7 +125,7 @@ int main(int argc, char **argv) try {
     if (argc > 4) {
         test_scan(scan, 3, 100001);
         test_matmul(matmul, 130, 67, 333);
-        test_matmul(matmul, 1, 256, 1024);
+        test_matmul(matmul, 1, 256, 1024, true);
     }
     scan_unload(scan);
     matmul_unload(matmul);

@@ -31,7 +31,8 @@ PT_HELPER double pt_round(pt_format format, double x) {
 
 PT_HELPER uint64_t pt_to_bits(pt_format format, double x) {
     const int bits = pt_format_bits(format), low = format.mantissa_bits;
-    const uint64_t sign = (uint64_t)(signbit(x) != 0) << (bits - 1), top = (((uint64_t)1 << format.exponent_bits) - 1) << low;
+    const uint64_t sign = (uint64_t)(signbit(x) != 0) << (bits - 1), top = (((uint64_t)1 << format.exponent_bits) - 1)
+                                                                           << low;
     if (isnan(x)) return sign | top | (format.exponent_bits == 4 ? 7 : (uint64_t)1 << (low - 1));
     if (isinf(x)) return sign | top;
     const int place = pt_last_place(format, x);
@@ -41,15 +42,18 @@ PT_HELPER uint64_t pt_to_bits(pt_format format, double x) {
 PT_HELPER double pt_from_bits(pt_format format, int64_t bits) {
     const int low = format.mantissa_bits, top = (1 << format.exponent_bits) - 1, exponent = (int)(bits >> low & top);
     const int64_t one = (int64_t)1 << low, mantissa = bits & (one - 1);
-    double size = ldexp((double)(mantissa + (exponent ? one : 0)), pt_least_place(format) + (exponent ? exponent - 1 : 0));
-    if (exponent == top && (format.exponent_bits != 4 || mantissa == 7)) size = mantissa ? (double)NAN : (double)INFINITY;
+    double size =
+        ldexp((double)(mantissa + (exponent ? one : 0)), pt_least_place(format) + (exponent ? exponent - 1 : 0));
+    if (exponent == top && (format.exponent_bits != 4 || mantissa == 7))
+        size = mantissa ? (double)NAN : (double)INFINITY;
     return copysign(size, bits >> (pt_format_bits(format) - 1) & 1 ? -1.0 : 1.0);
 }
 
 PT_HELPER double pt_from_integer(pt_format format, int type, int64_t a) {
     const int is_negative = type < 0 && a < 0;
     uint64_t size = is_negative ? 0 - (uint64_t)a : (uint64_t)a;
-    if (size >> 53 && format.mantissa_bits < 52 && size & 0xFFF) size = (size & ~(uint64_t)0xFFF) | 0x800; /* one rounding */
+    if (size >> 53 && format.mantissa_bits < 52 && size & 0xFFF)
+        size = (size & ~(uint64_t)0xFFF) | 0x800; /* one rounding */
     return pt_round(format, is_negative ? -(double)size : (double)size);
 }
 

@@ -52,7 +52,9 @@ PT_HELPER int64_t pt_mul(int type, int64_t a, int64_t b, int *overflow) {
 }
 
 PT_HELPER int64_t pt_neg(int type, int64_t a, int *overflow) { return pt_sub(type, 0, a, overflow); }
-PT_HELPER int64_t pt_abs(int type, int64_t a, int *overflow) { return type < 0 && a < 0 ? pt_neg(type, a, overflow) : a; }
+PT_HELPER int64_t pt_abs(int type, int64_t a, int *overflow) {
+    return type < 0 && a < 0 ? pt_neg(type, a, overflow) : a;
+}
 
 PT_HELPER int64_t pt_invert(int type, int64_t a, int *overflow) {
     return pt_flag(pt_wrap(type, ~(uint64_t)a, NULL), type > 0, overflow);
@@ -68,7 +70,9 @@ PT_HELPER int64_t pt_truncmod(int type, int64_t a, int64_t b) {
     return type > 0 ? (int64_t)((uint64_t)a % (uint64_t)b) : b == -1 ? 0 : a % b;
 }
 
-PT_HELPER int pt_rounds_up(int type, int64_t a, int64_t b) { return type < 0 && (a ^ b) < 0 && pt_truncmod(type, a, b); }
+PT_HELPER int pt_rounds_up(int type, int64_t a, int64_t b) {
+    return type < 0 && (a ^ b) < 0 && pt_truncmod(type, a, b);
+}
 
 PT_HELPER int64_t pt_floordiv(int type, int64_t a, int64_t b, int *overflow) {
     return pt_truncdiv(type, a, b, overflow) - pt_rounds_up(type, a, b);
@@ -124,4 +128,6 @@ PT_HELPER int64_t pt_times(int64_t a, int64_t b) {
     return !overflow ? product : (a ^ b) < 0 ? INT64_MIN : INT64_MAX;
 }
 
-PT_HELPER int pt_goes_on(int64_t at, int64_t stop, int64_t step) { return step > 0 ? at < stop : step < 0 && at > stop; }
+PT_HELPER int pt_goes_on(int64_t at, int64_t stop, int64_t step) {
+    return step > 0 ? at < stop : step < 0 && at > stop;
+}

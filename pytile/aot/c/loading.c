@@ -77,11 +77,14 @@ PT_HELPER int pt_attribute(const pt_loaded *kernel, CUdevice_attribute which, in
 PT_HELPER int pt_choose_gpu(const pt_export *contents, pt_loaded *kernel, pytile_error *error) {
     int version = 0, high = 0, low = 0;
     if (cuCtxGetCurrent(&kernel->context) != CUDA_SUCCESS || !kernel->context)
-        return pt_fail(error, PYTILE_DRIVER_ERROR, "no CUDA context is current; call cudaSetDevice or cuCtxSetCurrent first");
+        return pt_fail(error, PYTILE_DRIVER_ERROR,
+                       "no CUDA context is current; call cudaSetDevice or cuCtxSetCurrent first");
     PT_TRY(pt_check(error, cuDriverGetVersion(&version), "cuDriverGetVersion"));
     if (version / 1000 < contents->cuda)
-        return pt_fail(error, PYTILE_WRONG_GPU, "the NVIDIA driver supports CUDA %d, which is too old for this export, "
-                       "from CUDA %d. Install a newer driver", version / 1000, contents->cuda);
+        return pt_fail(error, PYTILE_WRONG_GPU,
+                       "the NVIDIA driver supports CUDA %d, which is too old for this export, "
+                       "from CUDA %d. Install a newer driver",
+                       version / 1000, contents->cuda);
     PT_TRY(pt_check(error, cuCtxGetDevice(&kernel->device), "cuCtxGetDevice"));
     PT_TRY(pt_attribute(kernel, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, &kernel->sm_count, error));
     PT_TRY(pt_attribute(kernel, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, &high, error));
@@ -101,9 +104,11 @@ PT_HELPER int pt_prepare(const pt_export *contents, pt_loaded *kernel, const cha
         CUfunction *handle = &kernel->functions[at];
         CUresult result = CUDA_SUCCESS;
         if (!kernel->modules[function->cubin]) continue;
-        PT_TRY(pt_check(error, cuModuleGetFunction(handle, kernel->modules[function->cubin], function->name), "cuModuleGetFunction"));
+        PT_TRY(pt_check(error, cuModuleGetFunction(handle, kernel->modules[function->cubin], function->name),
+                        "cuModuleGetFunction"));
         if (function->shared_bytes > 48 * 1024)
-            result = cuFuncSetAttribute(*handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, (int)function->shared_bytes);
+            result = cuFuncSetAttribute(*handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                        (int)function->shared_bytes);
         if (result == CUDA_SUCCESS && function->has_large_clusters)
             result = cuFuncSetAttribute(*handle, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);
         PT_TRY(pt_check(error, result, "cuFuncSetAttribute"));

@@ -25,9 +25,9 @@
 /* Functions return a pytile_status, or this for a call that is too large for 32-bit indices. */
 #define PT_NEEDS_WIDE (-1)
 
-#define PT_TRY(call)                    \
-    do {                                \
-        const int pt_outcome = (call);  \
+#define PT_TRY(call)                       \
+    do {                                   \
+        const int pt_outcome = (call);     \
         if (pt_outcome) return pt_outcome; \
     } while (0)
 

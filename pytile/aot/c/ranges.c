@@ -7,9 +7,32 @@ typedef struct pt_range {
 } pt_range;
 
 typedef enum pt_rule {
-    PT_ARGUMENT, PT_RANGE, PT_HULL, PT_COUNTED, PT_LT, PT_LE, PT_EQ, PT_NE, PT_ADD, PT_SUB, PT_MUL, PT_NEG, PT_INVERT,
-    PT_MOD, PT_TRUNCMOD, PT_SHL, PT_BITAND, PT_BITOR, PT_BITXOR, PT_FLOORDIV, PT_TRUNCDIV, PT_SHR, PT_ABS, PT_MIN,
-    PT_MAX, PT_POW
+    PT_ARGUMENT,
+    PT_RANGE,
+    PT_HULL,
+    PT_COUNTED,
+    PT_LT,
+    PT_LE,
+    PT_EQ,
+    PT_NE,
+    PT_ADD,
+    PT_SUB,
+    PT_MUL,
+    PT_NEG,
+    PT_INVERT,
+    PT_MOD,
+    PT_TRUNCMOD,
+    PT_SHL,
+    PT_BITAND,
+    PT_BITOR,
+    PT_BITXOR,
+    PT_FLOORDIV,
+    PT_TRUNCDIV,
+    PT_SHR,
+    PT_ABS,
+    PT_MIN,
+    PT_MAX,
+    PT_POW
 } pt_rule;
 
 /* `a`, `b` and `c` number earlier steps. Unless `type` is 0, the result wraps to it. */
@@ -27,9 +50,13 @@ PT_HELPER pt_range pt_between(int64_t low, int64_t high) {
     return range;
 }
 
-PT_HELPER pt_range pt_hull(pt_range a, pt_range b) { return pt_between(pt_lesser(a.low, b.low), pt_greater(a.high, b.high)); }
+PT_HELPER pt_range pt_hull(pt_range a, pt_range b) {
+    return pt_between(pt_lesser(a.low, b.low), pt_greater(a.high, b.high));
+}
 PT_HELPER pt_range pt_span(int64_t a, int64_t b) { return pt_between(pt_lesser(a, b), pt_greater(a, b)); }
-PT_HELPER int pt_is_within(pt_range a, int64_t low, int64_t high) { return !a.is_vast && low <= a.low && a.high <= high; }
+PT_HELPER int pt_is_within(pt_range a, int64_t low, int64_t high) {
+    return !a.is_vast && low <= a.low && a.high <= high;
+}
 
 PT_HELPER int64_t pt_magnitude(pt_range a, int *vast) { return pt_greater(pt_neg(PT_INT(64), a.low, vast), a.high); }
 
@@ -68,10 +95,15 @@ PT_HELPER pt_range pt_operated(pt_rule rule, pt_range a, pt_range b, pt_range c,
     int64_t most;
     switch (rule) {
     case PT_COUNTED: /* from a to b, in steps of c */
-        range.low = c.low >= 0 ? a.low : c.high < 0 ? pt_add(type, b.low, 1, vast) : pt_lesser(a.low, pt_plus(b.low, 1));
+        range.low = c.low >= 0   ? a.low
+                    : c.high < 0 ? pt_add(type, b.low, 1, vast)
+                                 : pt_lesser(a.low, pt_plus(b.low, 1));
         most = c.high <= 0 ? a.high : c.low > 0 ? pt_plus(b.high, -1) : pt_greater(a.high, pt_plus(b.high, -1));
         return pt_between(range.low, pt_greater(range.low, most));
-    case PT_LT: case PT_LE: case PT_EQ: case PT_NE: *vast = 0; return pt_compared(rule, a, b);
+    case PT_LT:
+    case PT_LE:
+    case PT_EQ:
+    case PT_NE: *vast = 0; return pt_compared(rule, a, b);
     case PT_ADD: return pt_between(pt_add(type, a.low, b.low, vast), pt_add(type, a.high, b.high, vast));
     case PT_SUB: return pt_between(pt_sub(type, a.low, b.high, vast), pt_sub(type, a.high, b.low, vast));
     case PT_MUL: return pt_product(a, b, vast);
@@ -84,7 +116,8 @@ PT_HELPER pt_range pt_operated(pt_rule rule, pt_range a, pt_range b, pt_range c,
     case PT_TRUNCDIV: return a.low < 0 ? pt_hull(pt_quotient(a, b, vast), zero) : pt_quotient(a, b, vast);
     case PT_MOD:
         *vast = b.is_vast;
-        if (b.low == b.high && b.low > 0 && pt_floordiv(type, a.low, b.low, NULL) == pt_floordiv(type, a.high, b.low, NULL))
+        if (b.low == b.high && b.low > 0 &&
+            pt_floordiv(type, a.low, b.low, NULL) == pt_floordiv(type, a.high, b.low, NULL))
             return pt_between(pt_mod(type, a.low, b.low), pt_mod(type, a.high, b.low));
         most = pt_greater(b.high, 1) - 1;
         return pt_between(pt_lesser(b.low, -1) + 1, a.low >= 0 ? pt_lesser(most, a.high) : most);
@@ -107,7 +140,8 @@ PT_HELPER pt_range pt_operated(pt_rule rule, pt_range a, pt_range b, pt_range c,
         if (a.low < 0 && b.low < 0) return pt_mixed_bits(a, b);
         *vast = 0;
         return pt_between(0, pt_lesser(a.low < 0 ? INT64_MAX : a.high, b.low < 0 ? INT64_MAX : b.high));
-    case PT_BITOR: case PT_BITXOR: return pt_mixed_bits(a, b);
+    case PT_BITOR:
+    case PT_BITXOR: return pt_mixed_bits(a, b);
     default: return pt_hull(a, b);
     }
 }
