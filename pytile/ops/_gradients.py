@@ -15,7 +15,6 @@ from pytile.ops._walk import Element, LinesPlan, Walk, is_better_held
 
 _FAN = 32  # partial sums of a segment that one thread adds up
 _SOFTMAX_BACKWARD = Fold(
-    "softmax_backward",
     operands=2,
     padding=0,
     empty=(0,),

@@ -15,6 +15,7 @@ import pytile.language as T
 from pytile import backends
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
+from pytile.errors import BackendError
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, ceil_power_of_two, index_dtype
 from pytile.ops._chains import Variables
 from pytile.ops._compile import compile_lazily
@@ -35,7 +36,6 @@ class Fold(NamedTuple):
     `merge(*one, *other)` joins two summaries. `prepare(summary)` gives what `result(dtype, that, *elements)` needs.
     """
 
-    name: str
     operands: int
     padding: float
     empty: tuple[float, ...]
@@ -48,10 +48,16 @@ class Fold(NamedTuple):
 def run_held(fold: Fold, lines: Lines, operands: Sequence[Array], result: Array) -> bool:
     """Whether the lines fit, and so have been done."""
     backend = backends.choose(result.device)
-    if plan := _plan(fold, lines, result.dtype, backend.target, backend.sm_count):
-        kernel, *scalars = plan
+    if not (plan := _plan(fold, lines, result.dtype, backend.target, backend.sm_count)):
+        return False
+    kernel, *scalars = plan
+    try:
         kernel(*scalars, *[each.argument((result.size,)) for each in (*operands, result)])
-    return bool(plan)
+    except BackendError as error:
+        if "COOPERATIVE_LAUNCH_TOO_LARGE" not in error.message:  # as where the process has only some of the SMs
+            raise
+        return False
+    return True
 
 
 @lru_cache(REMEMBERED_SHAPES)

@@ -40,7 +40,6 @@ def _merge(peak1: Any, total1: Any, peak2: Any, total2: Any) -> tuple[Any, Any]:
 
 
 _SOFTMAX = Fold(
-    "softmax",
     operands=1,
     padding=-math.inf,
     empty=(-math.inf, 0),
