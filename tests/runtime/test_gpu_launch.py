@@ -1,7 +1,7 @@
 """Launching on a real GPU: streams, threads, graphs, very large tensors, forks, faults and memory."""
 
 import gc
-import resource
+import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -124,7 +124,7 @@ def test_parameters_and_tensors_that_require_grad_are_used_in_place(torch):
     assert (c == 2).all()
 
 
-def test_no_tensor_is_kept_and_memory_stays_flat_over_100000_launches(torch):
+def test_no_tensor_is_kept_and_memory_stays_flat_over_100000_launches(torch, posix):
     kernel, a = pytile.compile(kernels.add(64), out_idx=2), torch.ones(64, device="cuda")
 
     def memory_after(launches):
@@ -132,7 +132,7 @@ def test_no_tensor_is_kept_and_memory_stays_flat_over_100000_launches(torch):
             kernel(a, a)
         torch.cuda.synchronize()
         with open("/proc/self/statm") as status:
-            return int(status.read().split()[1]) * resource.getpagesize(), torch.cuda.memory_allocated()
+            return int(status.read().split()[1]) * os.sysconf("SC_PAGE_SIZE"), torch.cuda.memory_allocated()
 
     gc.collect()
     (host, device), (host_later, device_later) = memory_after(10_000), memory_after(100_000)
@@ -142,7 +142,7 @@ def test_no_tensor_is_kept_and_memory_stays_flat_over_100000_launches(torch):
     assert [reference() for reference in references] == [None, None]
 
 
-def test_host_arrays_need_no_torch_and_a_fork_is_explained(tmp_path):
+def test_host_arrays_need_no_torch_and_a_fork_is_explained(tmp_path, posix):
     script = """
         import os, sys, kernels, numpy, pytile
         kernel, a = pytile.compile(kernels.add(8), out_idx=2), numpy.ones(8, "float32")
