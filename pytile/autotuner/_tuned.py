@@ -221,7 +221,7 @@ class TunedFunction(pickling.NeverCopied):
         inner = self._inner
         options = options_from(config.get(_PASS_CONFIGS)).over(inner._options)
         function = JITFunction(self._front, inner._out_idx, inner._target, options)
-        function._is_lazy = True
+        function._is_lazy, function._histories = True, inner._histories  # so that later shapes share their code
         return function
 
     def _inputs_of(
