@@ -93,9 +93,10 @@ class Workers:
             self._threads.submit(self._hire)
 
     def order(self, kernel: JITKernel, target: Target, variant: Variant, known: Collection[str] = ()) -> Order | None:
-        """Have a lazy kernel compiled for calls of that variant. None if it is not one that can be sent."""
-        if kernel._sized_tiles:
+        """Have a lazy kernel compiled for calls of that variant. None if it has been, or cannot be sent."""
+        if kernel._sized_tiles or (kernel._shared and (target, variant) in kernel._shared._specialisations):
             return None
+        kernel = kernel._shared or kernel
         program = kernel._signature(variant.wide).program
         variants = tuple(dict.fromkeys((Variant(wide=variant.wide), variant)))  # the first gives the outputs' shapes
         try:
