@@ -1,11 +1,12 @@
 """What every test runs under: a private cache, a verified IR, and the choice of back end."""
 
 import os
+import re
 
 import pytest
 
 import pytest_pytile
-from pytile import BackendError, backends
+from pytile import BackendError, CompileError, backends
 from pytile.cpu import toolchain
 
 pytest_plugins = ["pytest_pytile"]  # for a checkout that is not installed
@@ -18,13 +19,24 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def pytest_runtest_call(item):
     try:
         return (yield)
     except BackendError as error:
         if os.name == "nt" and error.message.startswith("the emulator runs on"):
             pytest.skip(error.message)
         raise
+    except CompileError as error:
+        if _names_what_the_gpu_lacks(item, error):
+            pytest.skip(error.message)
+        raise
+
+
+def _names_what_the_gpu_lacks(item, error):
+    """Whether a GPU's test has a program of its own with an instruction of later GPUs. pytile's kernels never may."""
+    lacks = re.match(r".* needs? sm_\d+(?: or later)?, and this is (?:compiled for )?(sm_\d+)", error.message)
+    is_own = error.loc and error.loc.file == str(item.path) and item.path.parent.name not in ("ops", "fusion")
+    return lacks and is_own and item.get_closest_marker("gpu") and lacks[1] == backends.choose().target.arch
 
 
 @pytest.fixture
