@@ -59,9 +59,9 @@ def associative_reduce(inputs: Any, dim: int, combine: Function, reverse: bool =
     return _scan("T.associative_reduce", inputs, dim, combine, reverse, initial, "nothing", True)[1]
 
 
-def combined(function: Function, earlier: Sequence[Value], later: Sequence[Value]) -> tuple[Value, ...]:
-    """One call of a scan's function on scalars, by the same rules. The results have the dtypes of `earlier`."""
-    builder, combine = current(), _traced(function, [each.dtype for each in earlier])
+def combined(combine: ir.Combine, earlier: Sequence[Value], later: Sequence[Value]) -> tuple[Value, ...]:
+    """One call of a scan's traced function on scalars. The results have the dtypes of `earlier`."""
+    builder = current()
     operands = [cast(each, var.dtype).pure() for each, var in zip((*earlier, *later), combine.earlier * 2, strict=True)]
     bindings, results = combines.applied(combine, [*operands, *combine.free])
     for binding in bindings:
@@ -72,7 +72,7 @@ def combined(function: Function, earlier: Sequence[Value], later: Sequence[Value
 # ---------------------------------------------------------------------------------- the function
 
 
-def _traced(function: Function, kinds: Sequence[DType]) -> ir.Combine:
+def trace_combine(function: Function, kinds: Sequence[DType]) -> ir.Combine:
     builder, count = current(), len(kinds)
     loc, example = builder.loc, ", ".join(f"{'abcdefgh'[at % 8]}{side}" for side in (1, 2) for at in range(count))
     if not callable(function):
@@ -130,7 +130,7 @@ def _scan(
     kinds = [dtypes.accumulator(tile.dtype) if tile.dtype.is_float else tile.dtype for tile in given]
     if initial is not None and len(as_tuple(initial)) != len(given):
         raise CompileError(f"`initial` needs a scalar or a tile for each of the {len(given)} inputs, in a tuple")
-    combine = _traced(function, kinds)
+    combine = trace_combine(function, kinds)
     scanned, carried = _run(given, axis, combine, leaves, totals, flag(reverse, "reverse"), initial)
 
     def results(values: list[Tile]) -> Any:
@@ -236,7 +236,7 @@ def _position(tile: Tile, dim: object, keepdim: object, matches: Function) -> An
     pair = _best_of_strides(tile, max(axes, key=shape.__getitem__), kind, beats, number) if axes else None
     pair = pair or [tile, tiles.formula(shape, dtypes.int32, number, tile.is_local)]
     for axis in reversed(axes):
-        pair = _run(pair, axis, _traced(better, [kind, dtypes.int32])._replace(commutes=True))[1]
+        pair = _run(pair, axis, trace_combine(better, [kind, dtypes.int32])._replace(commutes=True))[1]
     if flag(keepdim, "keepdim") and tile.ndim:
         return pair[1][tuple(None if axis in axes else slice(None) for axis in range(tile.ndim))]
     return pair[1] if pair[1].ndim else pair[1].at(())

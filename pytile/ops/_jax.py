@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pytile.ops import _jax_calls, _matmul, _matmul_operators, _scan, _sparse
+from pytile.ops import _jax_calls, _matmul, _matmul_operators, _scan_operators, _sparse
 from pytile.ops._registration import OPERATORS, Batching, Operator
 from pytile.runtime.traced import Memory
 from pytile.xla import primitives
@@ -21,16 +21,12 @@ as_array = primitives.as_array
 cast = jnp.astype
 constant = jax.lax.stop_gradient
 is_transposed = _jax_calls.is_transposed
+key_of_combine = _scan_operators.key_as_it_is
 log_softmax = jax.nn.log_softmax
 repeat = jnp.repeat
 sum_to = primitives.sum_to
 
 _F = sys.modules[__name__]
-_SCAN = Operator(
-    "associative_scan(Tensor[] inputs, function combine, int dim, bool reverse, bool deterministic, Tensor? offsets)",
-    lambda inputs, combine, *along: _scan.run_associative_scan(inputs, combine, _scan.Along(*along)),
-    batching=[Batching(("inputs",))],
-)
 _COMPRESS = Operator(
     "compress_sparse(Tensor a, str metadata)", _sparse.run_compress_sparse, batching=[Batching(("a",))]
 )
@@ -38,10 +34,6 @@ _COMPRESS = Operator(
 
 def apply(name: str, *arguments: Any) -> Any:
     return _jax_calls.call(_F, OPERATORS[name], arguments)
-
-
-def associative_scan(*arguments: Any) -> Any:
-    return _jax_calls.call(_F, _SCAN, arguments)
 
 
 def compress_sparse(a: Any, metadata: Any) -> Any:

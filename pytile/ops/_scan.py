@@ -17,6 +17,7 @@ from pytile.ops import _scan_operations as operations
 from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, dense, empty_like, require_flag, require_float
 from pytile.ops._chains import Scan, largest_tile
 from pytile.ops._recurrences import RECURRENCE, RECURRENCE_GRADIENT
+from pytile.ops._scan_adjoints import adjoint_of
 from pytile.ops._scan_columns import plan_columns
 from pytile.ops._scan_rows import plan_rows
 from pytile.ops._user_operations import operation_of
@@ -90,6 +91,14 @@ def run_associative_scan(inputs: Sequence[Any], combine: Any, along: Along) -> l
     operands = _of_one_shape({f"inputs[{number}]": value for number, value in enumerate(inputs)})
     stored = tuple(each.dtype for each in operands)
     return _scan(operation_of(combine, stored), operands, stored, along)
+
+
+def associative_scan_backward(values: Sequence[Any], count: int, combine: Any, along: Along) -> list[Any]:
+    """The gradients of the floats among `count` inputs, from the operands of `adjoint_of`. `along` is the scan's."""
+    operands = _of_one_shape({f"operands[{number}]": value for number, value in enumerate(values)})
+    stored = tuple(each.dtype for each in operands)
+    adjoint = adjoint_of(operation_of(combine, stored[-1 - count : -1]))
+    return _scan(adjoint, operands, stored, along._replace(reverse=not along.reverse))
 
 
 def recurrence_dtype(a: DType, b: DType) -> DType:

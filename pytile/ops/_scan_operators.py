@@ -14,7 +14,7 @@ from pytile.ops._arrays import axis_of, require_flag
 from pytile.ops._recurrences import PRODUCT_GRADIENT
 from pytile.ops._registration import Batching, Framework, Gradient, define, like_first, optional, wide, widened
 from pytile.ops._scan import Along
-from pytile.ops._user_operations import require_function
+from pytile.ops._user_operations import Key, key_of, operation_of, require_function
 from pytile.runtime import arrays
 from pytile.runtime.library import dtype_of
 
@@ -45,7 +45,12 @@ def linear_recurrence(F: Framework, a: Any, b: Any, along: Along) -> Any:
 def associative_scan(F: Framework, inputs: Sequence[Any], combine: Any, along: Along) -> Any:
     require_function(combine)
     tensors = [F.as_array(value, f"inputs[{number}]") for number, value in enumerate(inputs)]
-    return F.associative_scan(tensors, combine, *_checked(F, tensors[0], along))
+    return F.apply("associative_scan", tensors, F.key_of_combine(combine, tensors), *_checked(F, tensors[0], along))
+
+
+def key_as_it_is(combine: Any, tensors: Sequence[Any]) -> int:
+    """A key for what the function computes now, whatever happens to it before the backward pass."""
+    return key_of(operation_of(combine, tuple(dtype_of(each.dtype, "inputs") for each in tensors)))
 
 
 def _accumulate(F: Framework, name: str, x: Any, along: Along, dtype: Any) -> Any:
@@ -153,6 +158,17 @@ def _fused_recurrence_backward(
     return da if needed[0] else None, db
 
 
+def _associative_scan_backward(F: Framework, _: object, seeds: Sequence[Any], *saved: Any) -> Any:
+    count, (*arrays, offsets, combine, dim, reverse, in_order) = len(seeds), saved
+    inputs, first = arrays[:count], arrays[0]
+    before = [F.xp.roll(y, -1 if reverse else 1, dim) if y.ndim else y for y in arrays[count:]]
+    starts = _starts(F, first if first.ndim else first.reshape(1), dim, reverse, offsets)
+    starts = F.xp.broadcast_to(starts, first.shape) if first.ndim else starts.reshape(())
+    operands = [*(seed for seed, x in zip(seeds, inputs) if F.is_float(x)), *inputs, *before, starts]
+    found = iter(F.apply("associative_scan_backward", operands, count, combine, dim, reverse, in_order, offsets))
+    return ([next(found) if F.is_float(x) else None for x in inputs],)
+
+
 def _cummax_backward(F: Framework, _: object, dy: Any, x: Any, offsets: Any, dim: int, reverse: bool, __: bool) -> Any:
     if not x.ndim:
         return (dy,)
@@ -244,4 +260,19 @@ define(
     lambda dh, a, h, *along: tuple(_scan.linear_recurrence_backward(dh, a, h, Along(*along))),
     lambda F, dh, a, *_: (like_first(F, dh), like_first(F, a)),
     batching=_on("dh", "a", "h"),
+)
+define(
+    f"associative_scan(Tensor[] inputs, int combine, {_ALONG}, Tensor? offsets) -> Tensor[]",
+    lambda inputs, combine, *along: _scan.run_associative_scan(inputs, Key(combine), Along(*along)),
+    lambda F, inputs, *_: [like_first(F, each) for each in inputs],
+    Gradient(_associative_scan_backward, lambda F, results, inputs, offsets: (*inputs, *results, offsets)),
+    _on("inputs"),
+)
+define(
+    f"associative_scan_backward(Tensor[] operands, int count, int combine, {_ALONG}, Tensor? offsets) -> Tensor[]",
+    lambda operands, count, combine, *along: _scan.associative_scan_backward(
+        operands, count, Key(combine), Along(*along)
+    ),
+    lambda F, operands, count, *_: [like_first(F, each) for each in operands[: -1 - 2 * count]],
+    batching=_on("operands"),
 )

@@ -17,7 +17,7 @@ from pytile.runtime.replays import replayed
 
 xp = torch
 INTEGERS = int, torch.SymInt
-associative_scan = _torch_graphs.associative_scan
+key_of_combine = _torch_graphs.key_of_combine
 trace = _torch_graphs.trace
 
 

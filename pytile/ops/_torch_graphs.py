@@ -2,62 +2,41 @@
 
 from __future__ import annotations
 
-import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import FunctionType, MethodType
 from typing import Any, NoReturn
 
 import torch
 
-from pytile.ops import _scan
 from pytile.ops._mod_tracing import Trace, trace_of
 from pytile.ops._registration import Framework, Gradient, define, like_first
+from pytile.ops._scan_operators import key_as_it_is
+from pytile.ops._user_operations import key_of
 from pytile.runtime import tracers
 
-_FUNCTIONS: dict[int, Callable[..., Any]] = {}  # by keys, since an operator can take no function
-_PROCESS = secrets.randbits(62)  # so that a graph that is loaded elsewhere finds no other function
 
-
-def associative_scan(tensors: Sequence[Any], combine: Any, *options: Any) -> Any:
-    scan = torch.ops.pytile.associative_scan.default
-    if torch.compiler.is_compiling() or tracers.are_watching():  # a graph needs the function for good
-        code = combine.__code__ if isinstance(combine, FunctionType) else None
-        # torch.compile guards only a function's code, unless it sees more of it used.
-        if not code:
-            id(combine.__self__ if isinstance(combine, MethodType) else combine)
-        elif code.co_freevars or code.co_argcount + code.co_kwonlyargcount > 2 * len(tensors):
-            id(combine), combine.__closure__  # which leaves a closure that is made in its graph to us
-            _remember(combine)
-            return scan(tensors, combine.pytile_key, *options)
-        return scan(tensors, _remember(combine), *options)
-    key = _remember(combine, holder := object())
-    try:
-        return scan(tensors, key, *options)
-    finally:
-        del _FUNCTIONS[key], holder
+def key_of_combine(combine: Any, tensors: Sequence[Any]) -> int:
+    """A graph keeps the function itself, and so follows the values that it reads."""
+    if not (torch.compiler.is_compiling() or tracers.are_watching()):
+        return key_as_it_is(combine, tensors)
+    code = combine.__code__ if isinstance(combine, FunctionType) else None
+    # torch.compile guards only a function's code, unless it sees more of it used.
+    if not code:
+        id(combine.__self__ if isinstance(combine, MethodType) else combine)
+    elif code.co_freevars or code.co_argcount + code.co_kwonlyargcount > 2 * len(tensors):
+        id(combine), combine.__closure__  # which leaves a closure that is made in its graph to us
+        _remember(combine)
+        return combine.pytile_key
+    return _remember(combine)
 
 
 @torch.compiler.assume_constant_result
-def _remember(function: Any, holder: object = None) -> int:
-    """Keep a function for its operator, under a key that is unique while it, or the `holder`, lives."""
-    _FUNCTIONS[key := id(holder or function) ^ _PROCESS] = function
-    if isinstance(function, FunctionType) and not holder:
+def _remember(function: Any) -> int:
+    key = key_of(function)
+    if isinstance(function, FunctionType):
         vars(function)["pytile_key"] = key
     return key
 
-
-def _run_associative_scan(inputs: list[Any], combine: int, *along: Any) -> list[Any]:
-    if combine not in _FUNCTIONS:
-        raise RuntimeError("this graph holds an associative_scan of another process's `combine`; trace it again here")
-    return _scan.run_associative_scan(inputs, _FUNCTIONS[combine], _scan.Along(*along))
-
-
-define(
-    "associative_scan(Tensor[] inputs, int combine, int dim, bool reverse, bool deterministic, Tensor? offsets)"
-    " -> Tensor[]",
-    _run_associative_scan,
-    lambda F, inputs, *_: [like_first(F, each) for each in inputs],
-)
 
 # ---------------------------------------------------------------------------------- functions of scalars
 
@@ -106,23 +85,12 @@ def _define_refusal(name: str, message: str) -> None:
     define(f"{name}(Tensor[] gradients, Tensor[] inputs) -> Tensor[]", refuse, fake)
 
 
-def _scan_backward(F: Framework, _: object, gradients: list[Any], *saved: Any) -> tuple[Any, ...]:
-    given = [each for each in gradients if each is not None]
-    return (F.apply("associative_scan_backward", given, saved[: len(gradients)]),)
-
-
-_define_refusal(
-    "associative_scan_backward",
-    "pytile.ops.associative_scan has no gradient, and this backward pass goes through it. Use linear_recurrence, "
-    "or call it in a torch.autograd.Function; if no gradient is meant to pass, detach() its inputs",
-)
 _define_refusal(
     "paged_attention_backward",
     "pytile.ops.paged_attention is for decoding and has no gradient, but this backward pass goes through it; "
     "if no gradient is meant to pass, call it under torch.no_grad()",
 )
 REFUSALS = {
-    "associative_scan": Gradient(_scan_backward, lambda F, results, inputs, offsets: [*map(F.stand_in, inputs)]),
     "paged_attention": Gradient(
         lambda F, _, dy, q, k, v, scale: F.apply("paged_attention_backward", [dy], [q, k, v]),
         lambda F, out, q, k, v, table, lengths: [*map(F.stand_in, (q, k, v))],

@@ -154,8 +154,9 @@ def test_those_without_a_gradient():
         assert_allclose(got, expected, atol=1e-6)
     sparse = np.tile(np.array([0, 1, 2, 0], "float16"), (2, 4))
     assert_array_equal(jax.jit(ops.compress_sparse)(sparse)[0], [[1, 2] * 4] * 2)
-    with pytest.raises(pytile.ArgumentError, match="associative_scan has no gradient.*stop_gradient"):
-        jax.grad(lambda x: function(x, pages)[0].sum())(x)
+    assert_array_equal(jax.grad(lambda x: function(x, pages)[0].sum())(x), [[2] * 8, [1] * 8])
+    with pytest.raises(pytile.ArgumentError, match="paged_attention has no gradient.*stop_gradient"):
+        jax.grad(lambda pages: function(x, pages)[2].sum())(pages)
     with pytest.raises(pytile.ArgumentError, match="`weight` of cross_entropy has no gradient"):
         jax.eval_shape(jax.grad(lambda w: ops.cross_entropy(x, LABELS[:2], w)), x[0])
 

@@ -26,11 +26,12 @@ def plans(backend, monkeypatch):
         pytest.skip("the emulator runs it")
     made, plan = [], _held_lines._plan
     monkeypatch.setattr(_walk, "_CROWDING_BYTES", 0)
+    monkeypatch.setattr(_walk, "_MOST_HELD", _walk._LARGEST_STRIP)
     monkeypatch.setattr(_held_lines, "_plan", lambda *given: made.append(plan(*given)) or made[-1])
     return made
 
 
-@pytest.mark.parametrize("shape, dtype", [((4, 300, 147), "float16"), ((5, 40_001, 1), "float32")])
+@pytest.mark.parametrize("shape, dtype", [((4, 300, 147), "float16"), ((13, 9001, 1), "float32")])
 def test_blocks_take_several_turns(plans, shape, dtype):
     x = normal(*shape, dtype=dtype)
     x[0, :-3, 0], x[1, 7, -1], x[-1, :, 0] = -np.inf, np.nan, x[-1, :, 0] - 1e4

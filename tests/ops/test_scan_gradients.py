@@ -6,6 +6,7 @@ import pytest
 from support import normal
 
 import pytile
+import pytile.language as T
 from pytile import ops
 
 OFFSETS = [0, 0, 3, 4, 4, 7]
@@ -77,7 +78,7 @@ def test_narrow_floats_get_the_gradient_of_unrounded_results(torch, device):
 
 def test_they_compile_into_one_graph(torch, device):
     def model(a, b, offsets, combine):
-        sums = ops.associative_scan(b.detach(), 0, combine, offsets=offsets)
+        sums = ops.associative_scan(b, 0, combine, offsets=offsets)
         h = ops.linear_recurrence(a, b, 0, offsets=offsets)
         return (ops.logcumsumexp(h, 0, offsets=offsets) * sums + ops.cumprod(a, 0, True, offsets=offsets)).sum()
 
@@ -93,11 +94,25 @@ def test_they_compile_into_one_graph(torch, device):
         torch.testing.assert_close(*[(each, torch.autograd.grad(each, inputs)) for each in results])
 
 
-def test_a_users_function_runs_forward_and_refuses_backward(torch, device):
-    x = torch.ones(5, device=device, requires_grad=True)
-    y = ops.associative_scan(x, 0, lambda a, b: a + b)
-    assert y.tolist() == [1, 2, 3, 4, 5]
-    with pytest.raises(RuntimeError, match="associative_scan has no gradient.*detach"):
-        (y + x).sum().backward()
+def test_a_users_function_has_the_gradient_of_its_loop(torch, device):
+    def combine(a1, b1, seen1, a2, b2, seen2):
+        return a1 * a2, T.where(seen2, b2, a2 * b1 + b2), seen1 | seen2
+
+    def step(state, element):
+        (a1, b1, _), (a2, b2, seen) = state, element
+        return torch.stack([a1 * a2, torch.where(seen > 0, b2, a2 * b1 + b2), seen])
+
+    a, b, seen = (torch.tensor(each, device=device) for each in normal(3, 7, 3, dtype="float64"))
+    inputs, seen = (a.requires_grad_(), b.requires_grad_()), seen > 0.5
+    got = ops.associative_scan((a, b, seen), 0, combine, True, offsets=torch.tensor(OFFSETS, device=device))
+    want = looped(torch, step, [torch.stack([a, b, seen.double()], 1)], True).unbind(1)
+    torch.testing.assert_close(*[torch.autograd.grad((y[0] + y[1].sin()).sum(), inputs) for y in (got, want)])
+
+
+def test_the_gradient_is_that_of_the_function_as_it_was(torch, device):
+    x, gain = torch.ones(3, device=device, requires_grad=True), 0
+    y = ops.associative_scan(x, 0, lambda a, b: a + b + gain * a * b)
+    gain = 1
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [3, 2, 1]
     with pytest.raises(pytile.ArgumentError, match="`offsets`"):
         ops.cumsum(x, 0, offsets=[0, 5])
