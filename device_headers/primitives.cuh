@@ -106,6 +106,10 @@ template <class T> PT_DEVICE u16 narrow_fma(u16 a, u16 b, u16 c) {
   return r;
 }
 
+// Unlike the C library's, these skip signalling NaN too, and put -0 below 0.
+PT_DEVICE float max_or_other(float a, float b) { return fmaxf(a, b); }
+PT_DEVICE float min_or_other(float a, float b) { return fminf(a, b); }
+
 #if __CUDA_ARCH__ >= 800  // software.cuh has these for sm_75
 PT_DEVICE u16 float_to_bfloat16(float x) { u16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
 

@@ -16,8 +16,9 @@ PT_DEVICE u16 bfloat16_between(float down, float up) {
   return float_to_bfloat16(bit_cast<unsigned>(down) & 1 ? down : up);
 }
 
-PT_DEVICE float max_or_nan(float a, float b) { return a != a || b != b ? bit_cast<float>(0x7fffffff) : fmaxf(a, b); }
-PT_DEVICE float min_or_nan(float a, float b) { return a != a || b != b ? bit_cast<float>(0x7fffffff) : fminf(a, b); }
+PT_DEVICE float unless_nan(float a, float b, float x) { return a != a || b != b ? bit_cast<float>(0x7fffffff) : x; }
+PT_DEVICE float max_or_nan(float a, float b) { return unless_nan(a, b, max_or_other(a, b)); }
+PT_DEVICE float min_or_nan(float a, float b) { return unless_nan(a, b, min_or_other(a, b)); }
 
 template <class T> PT_DEVICE float widened(u16 x) {
   return same<T, half> ? half_to_float(x) : bit_cast<float>(join_halves(0, x));
@@ -30,7 +31,8 @@ template <class T> PT_DEVICE u16 narrow_abs(u16 a) { return a & 0x7fff; }
     const float chosen = function(widened<T>(a), widened<T>(b)); \
     return same<T, half> ? float_to_half(chosen) : bit_cast<unsigned>(chosen) >> 16; \
   }
-PT_NARROW(max, fmaxf) PT_NARROW(min, fminf) PT_NARROW(max_nan, max_or_nan) PT_NARROW(min_nan, min_or_nan)
+PT_NARROW(max, max_or_other) PT_NARROW(min, min_or_other)
+PT_NARROW(max_nan, max_or_nan) PT_NARROW(min_nan, min_or_nan)
 #undef PT_NARROW
 
 }  // namespace pt

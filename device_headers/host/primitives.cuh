@@ -141,6 +141,9 @@ PT_DEVICE int float_to_int(float x) {
 
 PT_DEVICE float moderate_reciprocal(float x) { return 1.0f / x; }
 
+PT_DEVICE float max_or_other(float a, float b) { return a > b || b != b || (a == b && __builtin_signbit(b)) ? a : b; }
+PT_DEVICE float min_or_other(float a, float b) { return a < b || b != b || (a == b && __builtin_signbit(a)) ? a : b; }
+
 #if __CUDA_ARCH__ >= 800
 using host::float_to_bfloat16;
 

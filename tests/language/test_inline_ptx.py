@@ -44,6 +44,12 @@ def each_thread(cases, operands):
     return main(operands.view("uint32"))
 
 
+def at_hand(cases):
+    """Without those that need sm_80, on a GPU before it."""
+    is_later = re.compile(r"redux|bf16|tf32|\.NaN|\.relu|f16x2\.f32|(max|min)\.f16|satfinite").search
+    return {ptx: want for ptx, want in cases.items() if backends.choose().target.capability >= 80 or not is_later(ptx)}
+
+
 def signed(word, bits=32):
     return (word + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
 
@@ -122,7 +128,8 @@ OF_FLOATS = {
 
 def test_float_instructions(compiled):
     values = (rng().normal(size=(3, N)) * 10).astype("float32")
-    for got, (ptx, reference) in zip(each_thread(tuple(OF_FLOATS), values), OF_FLOATS.items()):
+    cases = at_hand(OF_FLOATS)
+    for got, (ptx, reference) in zip(each_thread(tuple(cases), values), cases.items()):
         assert got.tolist() == reference(*values.astype("float64")).view("uint32").ravel().tolist(), ptx
 
 
@@ -147,6 +154,7 @@ def test_warp_instructions(compiled):
         "mov.u32 %0, %laneid;": t % 32,
         "mov.u32 %0, %%lanemask_lt;": 2 ** (t % 32) - 1,
     }
+    cases = at_hand(cases)
     for got, (ptx, expected) in zip(each_thread(tuple(cases), x), cases.items()):
         assert got.tolist() == expected.tolist(), ptx
 

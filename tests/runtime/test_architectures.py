@@ -49,25 +49,34 @@ def test_a_recent_architecture_needs_an_nvrtc_that_has_it(interpret, monkeypatch
         pytile.compile(kernels.add(8), arch=arch)
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90a", "sm_120"])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_120"])
 @pytest.mark.parametrize(("shape", "dim"), [((64, 100_000), 1), ((4096, 1024), 0), ((1 << 18, 16), 0)])
 def test_four_blocks_of_a_scan_share_an_sm(code_of, arch, shape, dim):
     code = code_of(arch, ops.cumsum, np.empty(shape, "float32"), dim)
-    assert code.target.sm_shared_bytes // (shared_bytes(code) + target.RESERVED_SHARED_BYTES) >= 4
+    assert code.target.blocks_with(shared_bytes(code)) >= 4
 
 
-@pytest.mark.parametrize("arch", ["sm_86", "sm_120"])
-def test_the_largest_plans_fit_99_kb(code_of, arch):
+@pytest.mark.parametrize("arch", ["sm_75", "sm_86", "sm_120"])
+def test_the_largest_plans_fit_the_smallest_gpus(code_of, arch):
     head, matrix = np.empty((1, 1, 256, 256), "float16"), np.empty((2048, 2048), "float16")
     lines = np.empty((2, 511, 31), "float32")
+    pages, table = np.empty((4, 16, 1, 512), "float16"), np.zeros((1, 4), "int32")
     for function, *args in [
+        (ops.paged_attention, np.empty((1, 64, 512), "float16"), pages, pages, table, table[:, 0]),
         (ops.attention, head, head, head),
         (ops.attention, *[head.astype("float64")] * 3),
         (ops.matmul, matrix, matrix),
         (ops.softmax, lines, 1),
         (_gradients.softmax_backward, lines[:, :255], lines[:, :255], 1),
     ]:
-        assert shared_bytes(code_of(arch, function, *args)) <= 99 * 1024
+        assert shared_bytes(code_of(arch, function, *args)) <= target.named(arch).shared_bytes
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_the_gradients_of_the_widest_heads_fit_64_kb(code_of, torch, dtype):
+    head = torch.empty((1, 1, 64, 512 // np.dtype(dtype).itemsize), dtype=getattr(torch, dtype), requires_grad=True)
+    code = code_of("sm_75", lambda: ops.attention(head, head, head).sum().backward())
+    assert "backward" in code.program.name and shared_bytes(code) <= 64 * 1024
 
 
 @pytest.mark.parametrize("arch", ["sm_86", "sm_120"])
