@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import numbers
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
