@@ -88,6 +88,7 @@ def loading(program: ir.Program, loaded: Loaded) -> ir.Program:
 
     for tensor in program.tensors:
         refuse(tensor.shape + tensor.strides, program.loc)
+    refuse(program.sizes, program.loc)
     return replace(
         program, params=tuple(tensors.get(each, each) for each in program.params), body=on_host(program.body)
     )

@@ -81,7 +81,7 @@ def _apply_backward(x: Any, dy: Any, text: str) -> Any:
 define(
     "matmul_with_epilogue(Tensor a, Tensor b, bool tf32, Tensor? bias, Tensor? scale_a, Tensor? scale_b, "
     "ScalarType? out_dtype, str text)",
-    lambda *arguments: _matmul.run_matmul(*arguments[:7], _function(arguments[7])),
+    lambda *arguments: _matmul.run_matmul(*arguments[:7], _function(arguments[7])),  # type: ignore[call-arg]
     lambda F, *arguments: F.apply("matmul", *arguments[:7]),
 )
 define(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -42,7 +43,8 @@ def compress_sparse(a: Any, metadata: Any) -> Any:
 
 def matmul_with_epilogue(F: Any, arguments: Sequence[Any], epilogue: Any) -> Any:
     """One kernel, unless JAX differentiates it."""
-    whole = replace(OPERATORS["matmul"], run=lambda *given: _matmul.run_matmul(*given[:7], epilogue), gradient=None)
+    run = functools.partial(_matmul.run_matmul, epilogue=epilogue)
+    whole = replace(OPERATORS["matmul"], run=lambda *given: run(*given[:7]), gradient=None)
     return _jax_calls.call(F, whole, arguments, lambda *given: _matmul_operators.then_epilogue(F, given, epilogue))
 
 

@@ -35,7 +35,7 @@ def arguments(signature: Signature, args: Sequence[object]) -> list[object]:
         if not (type(value) is Array or arrays.library_of(value)):
             continue
         if isinstance(param, ir.Buffer):
-            array = found[at] = _described(value, param.name)
+            array = found[at] = _described(value, param.name, param in signature.program.results)
             if param in signature.written and not array.writable:
                 raise ArgumentError(
                     f"`{param.name}` is immutable while JAX is tracing, but the kernel writes to it; "
@@ -46,19 +46,19 @@ def arguments(signature: Signature, args: Sequence[object]) -> list[object]:
     return found
 
 
-def constant(value: Any) -> Memory:
+def _constant(value: Any) -> Memory:
     """Any JAX array, as one that takes part in a traced call."""
     return Memory(value.shape, value.dtype, value, is_mutable=False)
 
 
-def _described(value: Any, name: str) -> Array:
+def _described(value: Any, name: str, is_returned: bool) -> Array:
     if TRACED.among([value]):
         return arrays.describe(value, name)
-    if not arrays.NUMPY.owns(value) or not value.size:
-        return TRACED.describe(constant(primitives.as_array(value, name)), name)
+    if not arrays.NUMPY.owns(value) or is_returned or not value.size:
+        return TRACED.describe(_constant(primitives.as_array(value, name)), name)
     array = arrays.describe(value, name)  # whose strides the kernel may have been traced for
     start, count = array.footprint
-    span = constant(primitives.as_array(array._replace(shape=(count,), strides=(1,), address=start).as_numpy(), name))
+    span = _constant(primitives.as_array(array._replace(shape=(count,), strides=(1,), address=start).as_numpy(), name))
     address = start_of(span) + array.address - start
     return array._replace(value=span, library=TRACED, address=address, device=ANY_DEVICE, writable=False)
 
