@@ -83,6 +83,13 @@ def trip_count(loop: ir.For) -> Expr:
     return (distance + (abs(step) - 1)) // abs(step)
 
 
+def unrolled_trips(stmt: Stmt) -> int:
+    """Of an unrolled loop that counts up from 0 in ones; else 0."""
+    if not isinstance(stmt, ir.For) or (stmt.kind, ir.static(stmt.start), ir.static(stmt.step)) != ("unrolled", 0, 1):
+        return 0
+    return max(ir.static(stmt.stop) or 0, 0)
+
+
 def as_one_store(body: Body) -> ir.Store | None:
     """A body that writes one element on every path, as a single store of a conditional expression."""
     if not body:

@@ -20,6 +20,7 @@ from pytile import ir
 from pytile.ir import Body, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.arith import DIVISIONS, conjuncts, negate
+from pytile.lower.build import unrolled_trips
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 
@@ -119,7 +120,10 @@ def hoist_loads(body: Body, ctx: Context) -> Body:
         return (*lets, freed)
 
     def unrolled(stmt: Stmt) -> Body | None:
-        if not (_trips(stmt) and any(buffer.scope == "global" for buffer in visit.loaded(*visit.expressions([stmt])))):
+        if not (
+            unrolled_trips(stmt)
+            and any(buffer.scope == "global" for buffer in visit.loaded(*visit.expressions([stmt])))
+        ):
             return None
         assert isinstance(stmt, ir.For)
         *ahead, loop = _with_repeated_loads_ahead(stmt, ctx)
@@ -128,19 +132,9 @@ def hoist_loads(body: Body, ctx: Context) -> Body:
     return visit.rewrite(visit.rewrite(body, statement), unrolled)
 
 
-def _trips(stmt: Stmt) -> int:
-    """Of an unrolled loop that counts from 0; else 0."""
-    is_counted = isinstance(stmt, ir.For) and (stmt.kind, ir.static(stmt.start), ir.static(stmt.step)) == (
-        "unrolled",
-        0,
-        1,
-    )
-    return max(ir.static(stmt.stop) or 0, 0) if isinstance(stmt, ir.For) and is_counted else 0
-
-
 def _with_repeated_loads_ahead(loop: ir.For, ctx: Context) -> Body:
     """Only those that every trip is sure to make. One that follows the variables of inner loops fills an array."""
-    if _trips(loop) < 2 or not all(isinstance(stmt, _PLAIN) for stmt in visit.walk([loop])):
+    if unrolled_trips(loop) < 2 or not all(isinstance(stmt, _PLAIN) for stmt in visit.walk([loop])):
         return (loop,)
     inside, written = visit.definitions([loop]), visit.written([loop])
     ahead: list[Stmt] = []
@@ -161,16 +155,16 @@ def _with_repeated_loads_ahead(loop: ir.For, ctx: Context) -> Body:
         key = expr, *followed
         if key in kept or not is_repeated or ctx.may_change(load.buffer, written):
             return kept.get(key, expr)
-        array = ir.on_chip(f"{load.buffer.name}_kept", expr.dtype, [math.prod(map(_trips, followed))], "local")
+        array = ir.on_chip(f"{load.buffer.name}_kept", expr.dtype, [math.prod(map(unrolled_trips, followed))], "local")
         if sum(each.size * each.dtype.bytes for each in (array, *(at.buffer for at in kept.values()))) > _KEPT_BYTES:
             return expr
         slot: Expr = ir.ZERO
         for each in followed:
-            slot = slot * _trips(each) + ir.cast(each.var, slot.dtype)
+            slot = slot * unrolled_trips(each) + ir.cast(each.var, slot.dtype)
         filling: Body = (ir.Store(array, (slot,), expr, loc=loop.loc),)
         for each in reversed(followed):
             var = replace(each.var)
-            ctx.facts.declare(var, 0, _trips(each) - 1)
+            ctx.facts.declare(var, 0, unrolled_trips(each) - 1)
             filling = (replace(each, var=var, body=visit.substitute_in(filling, {each.var: var})),)
         ahead.extend((ir.Allocate(array, loc=loop.loc), *filling))
         return kept.setdefault(key, ir.Load(array, (slot,)))
@@ -178,7 +172,7 @@ def _with_repeated_loads_ahead(loop: ir.For, ctx: Context) -> Body:
     def block(stmts: Body, nest: tuple[ir.For, ...]) -> Iterator[Stmt]:
         for stmt in stmts:
             if isinstance(stmt, ir.For):
-                yield visit.map_bodies(stmt, block, (*nest, stmt)) if _trips(stmt) else stmt
+                yield visit.map_bodies(stmt, block, (*nest, stmt)) if unrolled_trips(stmt) else stmt
             else:
                 yield visit.map_operands(stmt, lambda expr: taken(expr, nest))
 
