@@ -47,9 +47,10 @@ class Target:
         """For a choice that must not hurt a smaller GPU with wgmma, on which the code might yet run."""
         return min(self.sm_count, FEWEST_HOPPER_SMS)
 
-    def scaled_to_l2(self, nbytes: int) -> int:
-        """As large a part of this GPU's L2 as so many bytes are of an H100's, and no more than those."""
-        return min(nbytes * self.l2_bytes // DEFAULT.l2_bytes, nbytes)
+    @property
+    def l2_share(self) -> float:
+        """Its L2 as a part of an H100's, and at most 1: what scales an amount that was measured to stay in that."""
+        return min(self.l2_bytes / DEFAULT.l2_bytes, 1)
 
     @property
     def reserved_shared_bytes(self) -> int:

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import pytile.language as T
 from pytile.core.dtypes import DType
 from pytile.errors import ArgumentError
-from pytile.ops._arrays import Lines, axis_of, ceil_power_of_two, dense, empty_like, require_flag, rounded_up
+from pytile.ops._arrays import Lines, axis_of, ceil_power_of_two, dense, empty_like, require_flag, rounded_up, target_of
 from pytile.ops._compile import compile_lazily
 from pytile.runtime.library import Array
 
 _MAX_SORTED = 4096  # elements that a block sorts at once
 _SHORT = 2048  # a line up to this long is not worth narrowing, unless there are many and their merges are dear
-_ENOUGH_BLOCKS = 256
+_BLOCKS_FOR_AN_SM = 2
 _DIGIT = 11  # bits of a key that one pass over a line decides
 _MAX_CHUNK = 1 << 30
 
@@ -92,27 +92,33 @@ def _capacity(kept: int) -> int:
     return max(512, 2 * kept)
 
 
+def _enough_blocks(array: Array) -> int:
+    """A power of two, so that common counts of lines share them out evenly."""
+    return 1 << (_BLOCKS_FOR_AN_SM * target_of(array).sm_count).bit_length() - 1
+
+
 def _by_selection(ranking: Ranking, array: Array, lines: Lines, k: int, result: Ranked) -> None:
     source, count, kept = Ranked(array.argument(lines)), lines.outer * lines.inner, max(64, ceil_power_of_two(k))
-    short = _SHORT // 2 if k > 16 and count >= _ENOUGH_BLOCKS else _SHORT
+    enough = _enough_blocks(array)
+    short = _SHORT // 2 if k > 16 and count >= enough else _SHORT
     while lines.length > max(short, _capacity(kept)):
-        chunks = min(-(-_ENOUGH_BLOCKS // count), lines.length // max(8192, 64 * k))
+        chunks = min(-(-enough // count), lines.length // max(8192, 64 * k))
         chunks = max(chunks, -(-lines.length // _MAX_CHUNK))
         span, is_long = lines.length // chunks // 64 * 64, lines.length >= 16384
-        threads = (512 if count * chunks >= _ENOUGH_BLOCKS else 1024) if is_long else 256
+        threads = (512 if count * chunks >= enough else 1024) if is_long else 256
         lines = lines._replace(length=chunks * k)
         target = result if chunks == 1 else _scratch(ranking, array, lines)
         select_kernel(ranking, source.indices is not None, kept, threads)(*source, *target, k, chunks, span)
         if chunks == 1:
             return
         source = target
-    _sort_chunks(ranking, source, result, lines, k)
+    _sort_chunks(ranking, source, result, lines, k, enough)
 
 
-def _sort_chunks(ranking: Ranking, source: Ranked, target: Ranked, lines: Lines, k: int) -> None:
+def _sort_chunks(ranking: Ranking, source: Ranked, target: Ranked, lines: Lines, k: int, enough: int) -> None:
     """Each thread gets many keys, which saves exchanges, unless that leaves too few blocks."""
     width, count = min(rounded_up(lines.length), _MAX_SORTED), lines.outer * lines.inner
-    size = 4096 if count * lines.length >= 4096 * _ENOUGH_BLOCKS else 512
+    size = 4096 if count * lines.length >= 4096 * enough else 512
     rows = max(1, size // ceil_power_of_two(width))
     threads = 128 if size > 512 else max(128, ceil_power_of_two(width) // 8)
     kernel = tile_kernel(ranking, source.indices is not None, rows, width, min(ceil_power_of_two(k), width), threads)
@@ -121,7 +127,7 @@ def _sort_chunks(ranking: Ranking, source: Ranked, target: Ranked, lines: Lines,
 
 def _by_merging(ranking: Ranking, array: Array, lines: Lines, k: int, result: Ranked) -> None:
     source, span = _scratch(ranking, array, lines), _MAX_SORTED
-    _sort_chunks(ranking, Ranked(array.argument(lines)), source, lines, min(k, span))
+    _sort_chunks(ranking, Ranked(array.argument(lines)), source, lines, min(k, span), _enough_blocks(array))
     spare = _scratch(ranking, array, lines) if 2 * span < lines.length else result
     while span < lines.length:
         target = result if 2 * span >= lines.length else spare
