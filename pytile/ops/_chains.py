@@ -14,7 +14,7 @@ import pytile.language as T
 from pytile.core.dtypes import DType
 from pytile.ops._links import draw_ticket, empty_links, peek, publish
 from pytile.ops._scan_operations import Operation, State, choose
-from pytile.target import LINE_BYTES, RESERVED_SHARED_BYTES, VECTOR_BYTES, WARP, Target
+from pytile.target import LINE_BYTES, VECTOR_BYTES, WARP, Target
 
 THREADS = 256
 SHORT_TILE_BYTES = 20 << 10  # what short lines are gathered to
@@ -28,7 +28,7 @@ _FEW_CHAINS = 128  # with more, a tile's predecessor has a head start, and prefe
 
 def largest_tile(target: Target) -> int:
     """In bytes, for all the operands: 52 KB where an SM has 228, and 20 KB where it has 100."""
-    return target.sm_shared_bytes // _RESIDENT_BLOCKS - RESERVED_SHARED_BYTES - _BESIDE_TILE_BYTES
+    return target.shared_bytes_among(_RESIDENT_BLOCKS) - _BESIDE_TILE_BYTES
 
 
 class Scan(NamedTuple):
@@ -43,6 +43,7 @@ class Scan(NamedTuple):
     reverse: bool
     in_order: bool
     offsets: DType | None = None
+    l2_share: float = 1  # the target's
 
     @property
     def state(self) -> tuple[DType, ...]:
@@ -117,6 +118,7 @@ class Chains:
 
 @T.macro
 def prefetch(
+    scan: Scan,
     operands: Sequence[Any],
     chains: Chains,
     position: Any,
@@ -129,7 +131,7 @@ def prefetch(
     A block waits for the slowest load before its own, and meanwhile DRAM would idle.
     """
     if chains.are_linked and chains.count <= _FEW_CHAINS:
-        ahead = _AHEAD_BYTES // (math.prod(shape) * sum(x.dtype.bytes for x in operands))
+        ahead = int(_AHEAD_BYTES * scan.l2_share) // (math.prod(shape) * sum(x.dtype.bytes for x in operands))
         later, other = position + ahead // chains.count, chain + ahead % chains.count
         wraps = other >= chains.count
         later, other = later + wraps, other - chains.count if wraps else other

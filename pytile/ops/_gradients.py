@@ -29,9 +29,9 @@ def softmax_backward(dy: Any, y: Any, dim: int) -> Any:
     """y * (dy - sum(dy * y)) along `dim`."""
     gradient, result = dense(dy, "dy"), dense(y, "y")
     lines, dx = Lines.along(result, dim), empty_like(gradient)
-    is_held = dx.size and gradient.dtype is result.dtype and is_better_held(lines, dx.dtype, tiles=2)
+    is_held = dx.size and gradient.dtype is result.dtype and is_better_held(lines, dx.dtype, dx.device, tiles=2)
     if dx.size and not (is_held and run_held(_SOFTMAX_BACKWARD, lines, [gradient, result], dx)):
-        run, shape = kernel_for(softmax_backward_kernel, lines, dx.dtype, tiles=2)
+        run, shape = kernel_for(softmax_backward_kernel, lines, dx.dtype, tiles=2, device=dx.device)
         run(gradient.argument(shape), result.argument(shape), dx.argument(shape), lines.length)
     return dx.value
 

@@ -23,7 +23,7 @@ from pytile.ops._links import link_words, peek, publish
 from pytile.ops._scan_operations import State
 from pytile.ops._slabs import THREADS, WARPS, Columns, Row, Shape
 from pytile.runtime.library import Array
-from pytile.target import LINE_BYTES, RESERVED_SHARED_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Target
+from pytile.target import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Target
 
 _RESIDENT_BLOCKS, _STRIP_BYTES, _PREFETCHED = 3, 256, 0.0
 _BESIDE_BYTES = 1 << 10  # a block's shared memory, but for its slabs and its threads' summaries
@@ -63,7 +63,7 @@ def run_held(fold: Fold, lines: Lines, operands: Sequence[Array], result: Array)
 @lru_cache(REMEMBERED_SHAPES)
 def _plan(fold: Fold, lines: Lines, dtype: DType, target: Target, sm_count: int) -> tuple[Any, ...] | None:
     (outer, length, inner), vector, blocks = lines, VECTOR_BYTES // dtype.bytes, _RESIDENT_BLOCKS * sm_count
-    room = target.sm_shared_bytes // _RESIDENT_BLOCKS - RESERVED_SHARED_BYTES - _BESIDE_BYTES
+    room = target.shared_bytes_among(_RESIDENT_BLOCKS) - _BESIDE_BYTES
     summary = len(fold.empty) * dtypes.accumulator(dtype).bytes
     if inner == 1:
         width, unit, is_skewed, reach = 1, THREADS * vector, False, length + LINE_BYTES // dtype.bytes

@@ -25,9 +25,11 @@ _FEWEST_MERGED = 8
 
 
 @lru_cache(REMEMBERED_SHAPES)
-def kernel_for(factory: Any, lines: Lines, dtype: DType, *more: object, tiles: int = 1) -> tuple[Any, tuple[int, ...]]:
+def kernel_for(
+    factory: Any, lines: Lines, dtype: DType, *more: object, tiles: int = 1, device: int | None = None
+) -> tuple[Any, tuple[int, ...]]:
     """The kernel that `factory` makes for these lines, if it holds that many `tiles`, and its arguments' shape."""
-    plan = choose_plan(lines, dtype, tiles)
+    plan = choose_plan(lines, dtype, tiles, device)
     return factory(dtype, *more, plan), plan.shape(lines)
 
 
@@ -69,7 +71,7 @@ def over_lines(plan: LinesPlan, operation: Operation, inputs: Sequence[Any], res
     links, counter = empty_links(
         (groups, tree.root + 1, operation.summaries * plan.tile.inner), dtypes.accumulator(dtype)
     )
-    size = math.prod(plan.tile) * dtype.bytes * len(inputs)
+    size = int(math.prod(plan.tile) * dtype.bytes * len(inputs) / plan.l2_share)  # it fills a smaller L2 sooner
     lag = T.min(T.clamp(_IN_CACHE // size, chunks + _LEAST_LAG // size, chunks + _MOST_LAG // size), tasks)
     with T.Kernel(tasks + lag, threads=plan.threads):
         ticket = draw_ticket(counter, tasks + lag)

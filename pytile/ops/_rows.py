@@ -21,8 +21,8 @@ def run_softmax(x: Any, dim: int) -> Any:
     array = dense(x, "x")
     require_float(array, "x")
     lines, y = Lines.along(array, dim), empty_like(array)
-    if array.size and not (is_better_held(lines, array.dtype) and run_held(_SOFTMAX, lines, [array], y)):
-        run, shape = kernel_for(softmax_kernel, lines, array.dtype)
+    if array.size and not (is_better_held(lines, array.dtype, y.device) and run_held(_SOFTMAX, lines, [array], y)):
+        run, shape = kernel_for(softmax_kernel, lines, array.dtype, device=y.device)
         run(array.argument(shape), y.argument(shape), lines.length)
     return y.value
 

@@ -135,10 +135,11 @@ def _scan(operation: operations.Operation, operands: list[Array], stored: Sequen
     lines, reverse = Lines.along(first, along.dim), require_flag(along.reverse, "reverse")
     in_order = require_flag(along.deterministic, "deterministic") and any(dtype.is_float for dtype in stored)
     offsets = None if along.offsets is None else _checked_offsets(along.offsets, lines.length)
-    scan = Scan(operation, sources, tuple(stored), reverse, in_order, offsets and offsets.dtype)
+    target = backends.choose(first.device).target
+    scan = Scan(operation, sources, tuple(stored), reverse, in_order, offsets and offsets.dtype, target.l2_share)
     results = [empty_like(first, dtype=dtype) for dtype in stored[: len(operation.results)]]
     if size := first.size:
-        kernel, *scalars = _plan(scan, lines, largest_tile(backends.choose(first.device).target))
+        kernel, *scalars = _plan(scan, lines, largest_tile(target))
         flat = [each.argument((size,)) for each in (*operands, *results)]
         kernel(*scalars, *flat, *([offsets.argument()] if offsets else []))
     return [each.value for each in results]

@@ -104,7 +104,7 @@ def _stretches_kernel(scan: Scan, capacity: int, threads: int, chained: _Stretch
             position, chain = chains.take(block)
             origin, rows = origin_of(position, chain), T.int32(T.min(length - position * index(steps), steps))
             elements = T.int32(T.min(outer - chain * slices, slices) * rows * inner)
-            prefetch(operands, chains, position, chain, (1, capacity), origin_of)
+            prefetch(scan, operands, chains, position, chain, (1, capacity), origin_of)
 
             def window_at(start: Any) -> Window:
                 low = T.int32(start % scan.vector if start >= 0 else start)
@@ -230,7 +230,7 @@ def _strips_kernel(
             top, left = top_of(position), chain % strips * owned
             low, corner = chain // strips * length * inner, origin_of(position, chain)
             high = low + length * inner
-            prefetch(operands, chains, position, chain, (steps, columns), origin_of)
+            prefetch(scan, operands, chains, position, chain, (steps, columns), origin_of)
             held = [T.alloc_shared((steps, columns + vector * is_skewed), dtype) for dtype in scan.dtypes]
 
             def exists(i: Any) -> Any:

@@ -68,7 +68,7 @@ def _kernel(scan: Scan, threads: int, vectors: int, is_chained: bool, restarts: 
         with T.Kernel(chains.blocks, threads=threads) as block:
             (position, chain), thread = chains.take(block), T.get_thread_binding()
             origin, start, first = origin_of(position, chain), origin_of(position, 0), scan.nth(thread, threads) * run
-            prefetch(operands, chains, position, chain, (1, capacity), origin_of)
+            prefetch(scan, operands, chains, position, chain, (1, capacity), origin_of)
             high = T.clamp(T.min(span * vector - start, size - origin), 0, capacity)
             window = Window(size, scan.widest, origin, 0, high, capacity)
             held = [window.fetch(x, dtype) for x, dtype in zip(operands, scan.dtypes)]

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import pytile.language as T
+from pytile import backends
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
 from pytile.ops._arrays import Lines, index_dtype, rounded_up
@@ -45,6 +46,7 @@ class LinesPlan(NamedTuple):
     unit: int = 1  # a known divisor of the lines' length
     length_dtype: DType = dtypes.int32
     crowds_cache: bool = False  # a line hardly stays in L2 between its two reads
+    l2_share: float = 1  # the target's, if that matters
 
     @property
     def is_run(self) -> bool:
@@ -69,18 +71,20 @@ class LinesPlan(NamedTuple):
         return rows // length, length, self.kind.inner
 
 
-def choose_plan(lines: Lines, dtype: DType, tiles: int) -> LinesPlan:
+def choose_plan(lines: Lines, dtype: DType, tiles: int, device: int | None = None) -> LinesPlan:
     """For an operation that holds that many `tiles` in registers."""
     length, vector = rounded_up(lines.length), VECTOR_BYTES // dtype.bytes
     words = dtypes.accumulator(dtype).bytes // 4 * tiles
     is_odd = (lines.length if lines.inner == 1 else lines.inner) % vector != 0
     if lines.inner > _NARROW:
-        return _plan_strips(lines, words, is_odd)
+        plan = _plan_strips(lines, words, is_odd)
+        return plan if plan.whole else plan._replace(l2_share=backends.choose(device).target.l2_share)
     if length * lines.inner * words > (_MOST_HELD if lines.inner == 1 else _LARGEST_RUN):
         elements, cut = _CHUNK_BYTES // max(dtype.bytes, 2) // tiles, _rows_between_cuts(lines.inner, dtype)
         tile = Lines(1, max(elements // lines.inner // cut, 1) * cut, lines.inner)
         plan = LinesPlan(lines, tile, _CHUNK_THREADS, False, unit=1 if is_odd or lines.inner > 1 else vector)
-        plan = plan._replace(crowds_cache=lines.length * lines.inner * dtype.bytes * tiles > _CROWDING_BYTES)
+        line, share = lines.length * lines.inner * dtype.bytes * tiles, backends.choose(device).target.l2_share
+        plan = plan._replace(crowds_cache=line > _CROWDING_BYTES * share, l2_share=share)
     elif is_odd and (lines.inner > 1 or length <= _SHORT):
         plan = _plan_whole(lines, lines.inner, words, _GATHERED_ODD)
     else:
@@ -88,9 +92,9 @@ def choose_plan(lines: Lines, dtype: DType, tiles: int) -> LinesPlan:
     return plan._replace(kind=Lines(0, 0, lines.inner), route="run", length_dtype=index_dtype(math.prod(lines)))
 
 
-def is_better_held(lines: Lines, dtype: DType, tiles: int = 1) -> bool:
+def is_better_held(lines: Lines, dtype: DType, device: int | None, tiles: int = 1) -> bool:
     """Whether `_held_lines` beats the plan for these lines, in which the second read would not come from L2."""
-    plan = choose_plan(lines, dtype, tiles)
+    plan = choose_plan(lines, dtype, tiles, device)
     return not plan.whole and dtype.bits > 8 and (lines.inner > _NARROW or (lines.inner == 1 and plan.crowds_cache))
 
 
