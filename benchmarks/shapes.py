@@ -21,7 +21,7 @@ CASES: list[tuple[str, Callable[..., Any], Callable[[int], list[tuple[int, ...]]
         shape_kernels.layer_norm,
         lambda n: [(n, 4096), (4096,), (4096,)],
         {},
-        (101, 32001, 32768),
+        (100, 101, 32001),
     ),
     ("`add`", shape_kernels.add, lambda n: [(n,), (n,)], {}, (100_001, 50_000_001, 1 << 26)),
     (

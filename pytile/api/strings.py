@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import linecache
+import sys
 import textwrap
 from collections.abc import Mapping
 from types import ModuleType
 
-import pytile
-from pytile import language
+import pytile.language as T
 from pytile.errors import CompileError, Loc
 from pytile.frontend import imported
 from pytile.support.tracebacks import entry_point
@@ -41,6 +41,6 @@ def from_source(text: str, names: Mapping[str, object] | None = None) -> ModuleT
         raise CompileError(f"this text is not Python source: {error}") from None
     imported.keep(code, imported.Text(lines, is_sure=True))
     module = ModuleType(f"source_{digest}")
-    vars(module).update({"pytile": pytile, "T": language, **(names or {})})
+    vars(module).update({"pytile": sys.modules["pytile"], "T": T, **(names or {})})
     exec(code, vars(module))
     return module

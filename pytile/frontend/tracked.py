@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 
 from pytile.errors import Loc
 from pytile.frontend.builder import active
-from pytile.support.tracebacks import is_pytile
 
 Formula = Any  # an int, a `Symbol`, or a tuple of an operator's name and two formulas
 OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -98,9 +97,8 @@ def needed(text: str, *numbers: Any) -> None:
 
 def _is_users_look() -> bool:
     """Whether the program called the method that asks. An `assert` is no look, since each new shape meets it."""
-    code, builder = sys._getframe(2).f_code, active.builder
-    is_generated = code.co_filename == "<string>" and code.co_name.startswith("__")  # as a dataclass's methods are
-    if is_generated or (is_pytile(code.co_filename) and code.co_name not in _ON_BEHALF):
+    caller, builder = sys._getframe(2), active.builder
+    if str(caller.f_globals.get("__name__")).startswith("pytile.") and caller.f_code.co_name not in _ON_BEHALF:
         return False
     return builder is None or not builder.loc.text[builder.loc.column :].startswith(("assert ", "assert("))
 

@@ -130,7 +130,10 @@ def Persistent(
 def _count(thing: object, what: str, least: int) -> Any:
     """An int, or a run-time value. One below 0 counts as 0."""
     value = as_index(thing, what)
-    return static_int(value, what, least) if isinstance(value.expr, ir.Const) else apply("max", value, 0)
+    if (known := ir.static(value.expr)) is None:
+        return apply("max", value, 0)
+    static_int(int(known), what, least)  # which would keep a tracked size constant
+    return known
 
 
 def _coordinates(tile: Value, extents: Sequence[Any], group: Any) -> Any:

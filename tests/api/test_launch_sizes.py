@@ -258,3 +258,19 @@ def test_a_reload_leaves_no_shortcut_to_the_old_kernel(fake_gpu, torch):
     assert old(x)[0] == old(x)[0] == 1
     reloading._take_over(old, through(lambda n: 2))
     assert old(x)[0] == 2
+
+
+def test_a_stride_that_would_change_the_order_of_a_sum_stays_constant(interpret):
+    @pytile.kernel
+    def running(x):
+        y = T.empty(x.shape, x.dtype)
+        with T.Kernel(x.shape[0]) as row:
+            y[row, :] = x[row, :].cumsum()
+        return y
+
+    scans = [
+        [remark.text for remark in each.compile(np.asfortranarray(ints(n, 8))).remarks if remark.id == "scan"]
+        for each in (running, pytile.kernel(running.__wrapped__, pass_configs=CONSTANT))
+        for n in (40, 96, 16)
+    ]
+    assert scans[:3] == scans[3:]

@@ -28,7 +28,7 @@ _LOOKS += "int(0.5 * {})", "(1 if type({}) is int else 2)", "(1 if isinstance({}
 def program(between, most=300):
     """`most` is the largest count."""
     d = Draft(between)
-    dtype, width = d.pick("float32", "float32", "float16"), d.pick(8, 24, 33, 256, 4096)
+    dtype, width = d.pick("float32", "float32", "float16"), d.pick(8, 24, 33, 256, 1000)
     shape = d.pick(f"(n, {width})", f"(n, {width})", "(3, n)", "(m, n)", "(n, n)")
     layout = d.pick("x", "x", "x", "np.asfortranarray(x)", "np.pad(x, ((0, 0), (0, 8)))[:, :-8]", "x[::-1]")
     with d.nested("def main(x, keys)"):

@@ -246,6 +246,10 @@ class History:
         launches = kernel._survey(self._target)  # which raises the errors that depend on sizes
         try:
             shared = versions.serving(template.sizes(numbers), launches)
+            if shared and not versions.sums_alike(shared, kernel, template.sizes(numbers)):
+                need = Need(kernel._program.loc, "sums floats, in an order that this value changes")
+                self._need((at for group in template.positions.values() for at in group), need, strikes=0)
+                return False
             if shared and not is_lazy:
                 shared._lower()
             need = Need(kernel._program.loc, "has a launch whose threads depend on it")

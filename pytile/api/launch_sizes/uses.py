@@ -93,6 +93,12 @@ class Uses:
                         note(hole, lanes)
         return found
 
+    def reaches_lanes(self) -> bool:
+        """Whether a size has a part in where an element lies within its row, and so may have one in a layout."""
+        places = [(buffer, at) for stmt in self.stmts for buffer, at in _places(stmt) if at]
+        parts = [part for buffer, at in places for part in (at[-1], buffer.shape[-1], *buffer.strides[-1:])]
+        return bool(self.skews()) or not self._follows(parts).isdisjoint(self.sizes)
+
     def tiles(self) -> dict[Var, int]:
         """For each size that the program cuts into tiles, the least number that leaves them all whole."""
         found: dict[Var, int] = {}

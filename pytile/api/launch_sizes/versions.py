@@ -18,9 +18,11 @@ from pytile import ir, lower
 from pytile.api.compiled import JITKernel
 from pytile.api.launch_sizes.template import Sizes, value_of
 from pytile.api.launch_sizes.uses import Uses
+from pytile.core.options import Variant
 from pytile.ir import Expr, Var
 from pytile.irtools import visit
-from pytile.target import MAX_GRID_YZ, Target
+from pytile.lower.sizing import layouts_of
+from pytile.target import MAX_GRID_YZ, VECTOR_BYTES, Target
 
 MOST_VERSIONS = 3
 _MANY = 3  # blocks on an SM, from which on a grid counts as endless
@@ -52,6 +54,8 @@ class Versions:
         kernels = [stmt for stmt in uses.stmts if isinstance(stmt, ir.Kernel) and len(stmt.grid) > 1]
         extents = (extent for kernel in kernels for extent in kernel.grid)
         self._extents = [each for each in extents if each.variables and uses.sizes.keys() >= each.variables]
+        self._compares_layouts = uses.sums_floats and uses.reaches_lanes()
+        self._layouts: dict[tuple[JITKernel, Variant], list[object]] = {}
         self._threads: set[tuple[int, ...]] | None = None
         self.made: list[_Version] = []
 
@@ -71,6 +75,22 @@ class Versions:
         if (best or units) and self._has_room(None if units else exact):
             return self._compile(exact, crowding, units, sizes)
         return best.kernel if best else self._compile(exact, crowding, {}, sizes)
+
+    def sums_alike(self, version: JITKernel, constant: JITKernel, sizes: Sizes) -> bool:
+        """Whether they add in one order. Constant strides and extents may give layouts that no class foresees."""
+        if not self._compares_layouts:
+            return True
+        tensors = enumerate(version._program.tensors)
+        pitches = [(at, each.dtype, pitch) for at, each in tensors for pitch in each.strides[:-1] if pitch.variables]
+        odd = frozenset(
+            at for at, dtype, pitch in pitches if (value_of(pitch, sizes) or 0) * dtype.bytes % VECTOR_BYTES
+        )
+        if (key := (version, Variant(unaligned=odd, odd_rows=odd))) not in self._layouts:
+            self._layouts[key] = self._layouts_of(*key)
+        return self._layouts[key] == self._layouts_of(constant, Variant())
+
+    def _layouts_of(self, kernel: JITKernel, variant: Variant) -> list[object]:
+        return layouts_of(lower.STEPS, kernel._signature(False).program, self._target, kernel._options, variant)
 
     def _exact(self, sizes: Sizes, launches: tuple[lower.Sized, ...]) -> _Exact:
         divisors = [math.gcd(value_of(hole, sizes) or 0, unit) for hole, unit in self._skews.items()]
