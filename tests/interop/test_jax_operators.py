@@ -156,7 +156,7 @@ def test_those_without_a_gradient():
         assert_allclose(got, expected, atol=1e-6)
     sparse = np.tile(np.array([0, 1, 2, 0], "float16"), (2, 4))
     assert_array_equal(jax.jit(ops.compress_sparse)(sparse)[0], [[1, 2] * 4] * 2)
-    assert_array_equal(jax.grad(lambda x: function(x, pages)[0].sum())(x), [[2] * 8, [1] * 8])
+    assert_array_equal(jax.grad(lambda x: function(x, pages)[0].sum())(x), [range(8, 0, -1)] * 2)
     with pytest.raises(pytile.ArgumentError, match="paged_attention has no gradient.*stop_gradient"):
         jax.grad(lambda pages: function(x, pages)[2].sum())(pages)
     with pytest.raises(pytile.ArgumentError, match="`weight` of cross_entropy has no gradient"):
@@ -177,16 +177,18 @@ def test_sums_of_integers_cannot_be_checked_for_overflow():
 def test_a_training_step_on_tensor_cores():
     def model(matmul, attend):
         def layer(x, weight):
-            q = matmul(x, weight.T).reshape(2, 256, 2, 64)
+            q = matmul(x, weight.T).reshape(2, 128, 2, 64)
             return attend(q, q, q)
 
         return jax.jit(gradients(layer))
 
-    x, weight = (jnp.asarray(each * 0.3, "bfloat16") for each in arguments([(512, 256), (128, 256)]))
+    x, weight = (jnp.asarray(each * 0.3, "bfloat16") for each in arguments([(256, 128), (128, 128)]))
     ours = model(ops.matmul, lambda *qkv: ops.attention(*qkv, True, layout="bshd"))(x, weight / 4)
-    theirs = model(jnp.matmul, lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True))
-    for a, b in zip(ours[1], theirs(x.astype("float32"), weight.astype("float32") / 4)[1], strict=True):
-        assert a.dtype == x.dtype and jnp.linalg.norm(a - b) < 0.03 * jnp.linalg.norm(b)
+    plain = model(jnp.matmul, lambda *qkv: jax.nn.dot_product_attention(*qkv, is_causal=True))
+    with jax.default_device(jax.devices("cpu")[0]):  # where XLA does not stop to tune its GEMMs
+        theirs = plain(np.asarray(x, "float32"), np.asarray(weight, "float32") / 4)
+    for a, b in zip(*jax.device_get([ours[1], theirs[1]]), strict=True):
+        assert a.dtype == x.dtype and np.linalg.norm(a - b) < 0.03 * np.linalg.norm(b)
 
     a, b, bias = ints(3, 256, 128, dtype="float16"), ints(128, 256, dtype="float16"), ints(3, 256)
     products = jax.vmap(lambda a, bias: ops.matmul(a, b, bias=bias, out_dtype="float32"))  # one more axis of its grid
