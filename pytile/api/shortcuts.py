@@ -102,7 +102,7 @@ class Switch:
     def __init__(self, front: KernelFunction, arrays: Sequence[str], otherwise: Dispatch) -> None:
         self.table: dict[Hashable, Dispatch] = {}
         self._positions = [list(front.signature.parameters).index(name) for name in arrays]
-        spelt = {inspect.Parameter.VAR_POSITIONAL: "*{0}", inspect.Parameter.VAR_KEYWORD: "**{0}"}
+        spelt: dict[object, str] = {inspect.Parameter.VAR_POSITIONAL: "*{0}", inspect.Parameter.VAR_KEYWORD: "**{0}"}
         spelt[inspect.Parameter.KEYWORD_ONLY] = "{0}={0}"
         passed = ", ".join(spelt.get(p.kind, "{0}").format(p.name) for p in front.signature.parameters.values())
 

@@ -82,7 +82,7 @@ def is_running() -> bool:
 
 
 def _here(text: str) -> Need:
-    return Need(active.builder and active.builder.loc, text)
+    return Need(active.builder.loc if active.builder else None, text)
 
 
 def is_tracked(thing: object) -> bool:
@@ -220,7 +220,7 @@ def range_of(*bounds: Any) -> range:
     return steps
 
 
-def bounds_of(steps: range) -> Sequence[int]:
+def bounds_of(steps: range) -> Sequence[Any]:
     tracker = _RUNNING.get()
     made = tracker.ranges.pop(id(steps), None) if tracker else None
     return made[1] if made else (steps.start, steps.stop, steps.step)

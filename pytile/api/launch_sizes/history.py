@@ -187,7 +187,7 @@ class History:
             return None
         self._tried |= self._varied
         suggestion = self._suggestion(geometry, trace)
-        template = suggestion and self._confirmed(suggestion, numbers, program)
+        template = self._confirmed(suggestion, numbers, program) if suggestion else None
         if template is None:
             return None
         sizes = tuple(template.positions)

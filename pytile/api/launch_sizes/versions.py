@@ -25,7 +25,7 @@ from pytile.lower.sizing import layouts_of
 from pytile.target import MAX_GRID_YZ, VECTOR_BYTES, Target
 
 MOST_VERSIONS = 3
-_MANY = 3  # blocks on an SM, from which on a grid counts as endless
+_MANY, _TYPICAL_OF_MANY = 3, 8  # blocks on an SM: from which on grids share a version, and the fewest that it suits
 
 
 class _Exact(NamedTuple):
@@ -61,8 +61,7 @@ class Versions:
 
     def serving(self, sizes: Sizes, launches: tuple[lower.Sized, ...]) -> JITKernel | None:
         """The version for a call whose constant program has these `launches`."""
-        exact = self._exact(sizes, launches)
-        crowding = tuple(min(each.blocks_on_an_sm, _MANY) if self._has_loops else _MANY for each in launches)
+        exact, crowding = self._exact(sizes, launches), self._crowding(launches)
         units = {size: tile for size, tile in self._tiles.items() if sizes[size] % tile == 0 and not self._has_loops}
         valid = [each for each in self.made if each.exact == exact and each.units.items() <= units.items()]
 
@@ -73,8 +72,8 @@ class Versions:
         if best and not flaws(best):
             return best.kernel
         if (best or units) and self._has_room(None if units else exact):
-            return self._compile(exact, crowding, units, sizes)
-        return best.kernel if best else self._compile(exact, crowding, {}, sizes)
+            return self._compile(exact, launches, units, sizes)
+        return best.kernel if best else self._compile(exact, launches, {}, sizes)
 
     def sums_alike(self, version: JITKernel, constant: JITKernel, sizes: Sizes) -> bool:
         """Whether they add in one order. Constant strides and extents may give layouts that no class foresees."""
@@ -115,10 +114,20 @@ class Versions:
         kernel = self._make(_chosen_for(self._template, typical))
         return tuple(each.threads for each in kernel._survey(self._target, checks=False))
 
-    def _compile(self, exact: _Exact, crowding: tuple[int, ...], units: Sizes, sizes: Sizes) -> JITKernel | None:
+    def _crowding(self, launches: tuple[lower.Sized, ...]) -> tuple[int, ...]:
+        return tuple(min(each.blocks_on_an_sm, _MANY) if self._has_loops else _MANY for each in launches)
+
+    def _scale(self, launches: tuple[lower.Sized, ...]) -> int:
+        """From a call's sizes to those that are typical of its class; 0 for endless ones."""
+        least = min((each.blocks_on_an_sm for each in launches), default=1)
+        return 0 if not self._has_loops else 1 if least < _MANY else -(-_TYPICAL_OF_MANY // least)
+
+    def _compile(
+        self, exact: _Exact, launches: tuple[lower.Sized, ...], units: Sizes, sizes: Sizes
+    ) -> JITKernel | None:
         """None if no version would launch the threads that the constant program does."""
-        candidates = [dict.fromkeys(sizes, 0), sizes] if min(crowding, default=0) == _MANY else [sizes]
-        typical = next((each for each in candidates if self._threads_for(each) == exact.threads), None)
+        scaled = {size: value * self._scale(launches) for size, value in sizes.items()}
+        typical = next((each for each in (scaled, sizes) if self._threads_for(each) == exact.threads), None)
         if typical is None:
             return None
         divisors: dict[Expr, int] = dict(zip(self._skews, exact.divisors))
@@ -132,7 +141,7 @@ class Versions:
         body = visit.map_exprs(program.body, lambda expr: _replaced(expr, rounded)) if rounded else program.body
         assumptions = [ir.Assert(fact, "", assumed=True, loc=program.loc) for fact in dict.fromkeys(facts)]
         kernel = self._make(replace(program, body=(*assumptions, *body)))
-        self.made.append(_Version(exact, crowding, units, kernel))
+        self.made.append(_Version(exact, self._crowding(launches), units, kernel))
         return kernel
 
 
