@@ -74,7 +74,7 @@ def run_norm(
         operands = Operands(
             centres, other and other.dtype, scale and scale.dtype, offset and offset.dtype, keeps_moments
         )
-        run, shape = kernel_for(norm_kernel, lines, array.dtype, operands)
+        run, shape = kernel_for(norm_kernel, lines, array.dtype, operands, device=y.device)
         rows = [each and each.argument(lines[:2]) for each in (other, summed)]
         vectors = [each and each.argument() for each in (scale, offset, moments)]
         run(array.argument(shape), y.argument(shape), *rows, *vectors, lines.length, eps)
@@ -88,7 +88,8 @@ def norm_backward(dy: Any, x: Any, dsum: Any, weight: Any, moments: Any, centres
     lines, dx = Lines.along(array, -1), empty_like(array)
     if dx.size:
         operands = Operands(centres, other and other.dtype, scale and scale.dtype)
-        run, shape = kernel_for(norm_backward_kernel, lines, dx.dtype, gradient.dtype, operands, tiles=2)
+        kinds = dx.dtype, gradient.dtype, operands
+        run, shape = kernel_for(norm_backward_kernel, lines, *kinds, tiles=2, device=dx.device)
         more = other and other.argument(lines[:2]), scale and scale.argument(), moments
         run(gradient.argument(shape), array.argument(shape), dx.argument(shape), *more, lines.length)
     return dx.value
