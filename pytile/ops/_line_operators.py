@@ -69,13 +69,15 @@ def _fused_norm_backward(F: Framework, needed: Sequence[bool], dy: Any, dsum: An
     x, weight, bias, moments, _, centres = rest
     if dy is None:
         return _wanted(needed, dsum)
-    dy, x, dx, dw, db = F.contiguous(dy), F.contiguous(x), None, None, None
+    dy, x = F.contiguous(dy), F.contiguous(x)
+    if not (vectors := [each for each, wanted in zip((weight, bias), needed[2:]) if wanted]):
+        return _wanted(needed, F.apply("norm_backward", dy, x, dsum, weight, moments, centres))
+    like = vectors[0] if vectors[0].dtype == vectors[-1].dtype else F.cast(vectors[0], wide(F, *vectors))
     if needed[0] or needed[1]:
-        dx = F.apply("norm_backward", dy, x, dsum, weight, moments, centres)
-    if vectors := [each for each, wanted in zip((weight, bias), needed[2:]) if wanted]:
-        like = vectors[0] if vectors[0].dtype == vectors[-1].dtype else F.cast(vectors[0], wide(F, *vectors))
-        dw, db = (*F.apply("affine_backward", like, dy, x, moments, 1 + needed[3]), None)[:2]
-    return _wanted(needed, dx, dw, db)
+        dx, sums = F.apply("norm_and_affine_backward", like, dy, x, dsum, weight, moments, centres, 1 + needed[3])
+    else:
+        dx, sums = None, F.apply("affine_backward", like, dy, x, moments, 1 + needed[3])
+    return _wanted(needed, dx, *sums)
 
 
 def _norm_backward(F: Framework, needed: Sequence[bool], dy: Any, dsum: Any, _: None, *rest: Any) -> list[Any]:
@@ -117,6 +119,12 @@ define(
     "affine_backward(Tensor like, Tensor dy, Tensor x, Tensor moments, int count)",
     _norms.affine_backward,
     lambda F, like, dy, x, moments, count: like.new_empty((count, *like.shape)),
+)
+define(
+    "norm_and_affine_backward(Tensor like, Tensor dy, Tensor x, Tensor? dsum, Tensor? weight, Tensor moments, "
+    "bool centres, int count) -> (Tensor, Tensor)",
+    _norms.both_backward,
+    lambda F, like, dy, x, *rest: (x.new_empty(x.shape), like.new_empty((rest[-1], *like.shape))),
 )
 
 # ---------------------------------------------------------------------------------- cross-entropy

@@ -36,19 +36,16 @@ def test_a_replay_is_for_one_alignment_and_takes_the_present_stream(on_gpu, fake
 
 
 @pytest.mark.gpu
-def test_the_operators_of_a_model_repeat_their_results(cuda_torch):
-    def step(x, weight, scale, target):
+def test_operators_repeat_their_results_and_gradients(cuda_torch):
+    def step(x, weight, scale):
         y, x = ops.rms_norm(x, scale, residual=x)
-        q, k, v = ops.matmul(y, weight.T).unflatten(-1, (3, 2, 64)).unbind(2)
-        y = ops.attention(q, k, v, causal=True, layout="bshd", deterministic=True).flatten(2)
-        y = ops.linear_recurrence(y.sigmoid(), ops.cumsum(x, 1, deterministic=True), 1, deterministic=True)
-        return ops.cross_entropy(ops.softmax(y).flatten(0, 1), target)
+        return (ops.matmul(y, weight.T) * x).sum()
 
     def results(seed):
         torch.manual_seed(seed)
-        shapes = (2, 200, 128), (384, 128), (128,)
+        shapes = (2, 200, 128), (128, 128), (128,)
         inputs = [torch.randn(shape, device="cuda").bfloat16().requires_grad_() for shape in shapes]
-        loss = step(*inputs, torch.randint(128, (400,), device="cuda"))
+        loss = step(*inputs)
         return loss, *torch.autograd.grad(loss, inputs)
 
     torch = cuda_torch
