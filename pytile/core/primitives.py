@@ -30,6 +30,7 @@ class Trait(Enum):
     TMA_LOAD = "tma_load tma_load_multicast"
     ASYNC_PROXY = "matrix_descriptor tma_load tma_load_multicast tma_store tma_add"  # is how it reaches shared memory
     SEND = "send_to_block"  # its first operand is a place in another block, and an mbarrier there orders the write
+    HINT = "prefetch"  # changes only speed
     PROXY_FENCE = "fence_proxy_async"
     COPY_COMMIT = "cp_async_commit"
     COPY_WAIT = "cp_async_wait"  # the template argument is the number of groups left in flight

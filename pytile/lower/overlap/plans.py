@@ -45,7 +45,7 @@ def choose(loop: ir.For, tasks: list[Task], held: set[Buffer], ctx: Context) -> 
         ctx.remark("schedule-declined", loop.loc, f"the compiler makes its own schedule: {given}", True)
     if not graph.holds and any(TENSORS in task.uses for task in tasks):
         return None  # it waits for its own loads, which the model does not know
-    if (enough := _GAIN * written.cycles) < graph.least_cycles:
+    if (enough := (1 if _loads_between_parts(tasks) else _GAIN) * written.cycles) < graph.least_cycles:
         return None
 
     def gainful(room: int) -> list[Plan]:
@@ -58,6 +58,15 @@ def choose(loop: ir.For, tasks: list[Task], held: set[Buffer], ctx: Context) -> 
         text = f"no work runs beside the loop's GEMMs: a thread would need {excess} more registers"
         ctx.remark("overlap-declined", loop.loc, f"{text}. Smaller tiles would fit")
     return None
+
+
+def _loads_between_parts(tasks: list[Task]) -> bool:
+    """Whether several GEMMs take turns at one accumulator, and the threads load from tensors too.
+
+    A warpgroup must then start its next within another's short one, so any work that moves beside a GEMM counts.
+    """
+    sums = [task.stmt.c.buffer for task in tasks if isinstance(task.stmt, ir.Gemm)]
+    return len(sums) > len({*sums}) == 1 and any(TENSORS in task.uses - task.writes for task in tasks)
 
 
 def _graph(loop: ir.For, tasks: list[Task], held: set[Buffer], ctx: Context) -> tuple[Graph, int]:
