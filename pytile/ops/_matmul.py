@@ -72,15 +72,10 @@ def run_matmul(
             m, n, k * held[0].bytes, c.dtype, right.turned, (_straddles(left), _straddles(right)), promotes
         )
         is_plain = promotes or is_scaled or c.dtype.is_float != held[0].is_float or batch > 1 or m <= plans.FEW_ROWS
-        if not is_plain:
-            tiles, _, clusters, slices = plans.choose_schedule(problem, sm_count)
-            if not (tiles.is_sliced and (added or function)):
-                tiles = tiles._replace(streams=tiles.streams or m <= tiles.rows and tiles.cluster == 1)
-                kernel = plain.kernel_of(hopper.program, form, tiles)
-                kernel(
-                    *(each.argument(2) for each in (left, right, result)), added and added.argument(), clusters, slices
-                )
-                return c.value
+        if not is_plain and (schedule := plans.choose_schedule(problem, sm_count)):
+            arguments = *(each.argument(2) for each in (left, right, result)), added and added.argument()
+            plain.kernel_of(hopper.program, form, schedule.plan)(*arguments, schedule.clusters)
+            return c.value
         plan, slices = plans.choose_plain(batch, problem, held[0], sm_count)
     else:
         plan, slices = plans.choose_portable(batch, m, n, held[0], target_of(c)), 1

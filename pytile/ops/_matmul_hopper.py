@@ -13,8 +13,8 @@ from typing import Any
 
 import pytile.language as T
 from pytile.core import dtypes
-from pytile.ops._matmul_plain import ABSENT, Form, add_up, on_chip
-from pytile.ops._matmul_plans import DEPTH_BYTES, MAX_SLICES, HopperMatmulConfig
+from pytile.ops._matmul_plain import ABSENT, Form, on_chip
+from pytile.ops._matmul_plans import DEPTH_BYTES, HopperMatmulConfig
 from pytile.ops._stages import StageBuffer
 from pytile.target import TARGETS
 
@@ -25,21 +25,16 @@ _PART_STEPS = 2  # time for a part to leave shared memory
 
 
 def program(form: Form, plan: HopperMatmulConfig) -> Any:
-    """For operands of one dtype with no scales, whose sums wgmma carries in full. A sliced one finishes nothing."""
+    """For operands of one dtype with no scales, whose sums wgmma carries in full."""
     (dtype, _), result, (turn_a, turn_b) = form[:3]
     m, n, k = T.dynamic("m"), T.dynamic("n"), T.dynamic("k")
     order_a, order_b = slice(None, None, -1 if turn_a else 1), slice(None, None, -1 if turn_b else 1)
-    first_operand, second_operand, output = (
-        T.Tensor((m, k)[order_a], dtype),
-        T.Tensor((k, n)[order_b], dtype),
-        T.Tensor((m, n), result),
-    )
-    rows, columns, cluster, is_sliced, streams = plan
+    left, right, output = T.Tensor((m, k)[order_a], dtype), T.Tensor((k, n)[order_b], dtype), T.Tensor((m, n), result)
+    rows, columns, cluster, streams = plan
     wide = dtypes.accumulator(dtype, result)
-    stored = wide if is_sliced else result
-    (own_rows, own_columns), (width, waiting) = plan.half, plan.parts(stored)
+    own_rows, (width, waiting) = rows // 2, plan.parts(result)
     depth = DEPTH_BYTES // dtype.bytes
-    others = 2 * (own_rows * width * stored.bytes + (own_columns * form.bias.bytes if form.bias else 0))
+    others = 2 * (own_rows * width * result.bytes + (columns * form.bias.bytes if form.bias else 0))
     vector = T.Tensor((n,), form.bias) if form.bias else ABSENT
     stages = (_SHARED_BYTES - others) // ((rows + columns) * DEPTH_BYTES)
     downs, acrosses, tall = T.ceildiv(m, rows * cluster), T.ceildiv(n, columns), _BAND // cluster
@@ -67,39 +62,36 @@ def program(form: Form, plan: HopperMatmulConfig) -> Any:
         return (T.clamp(down, 0, downs) * cluster + block % cluster) * rows, T.clamp(across, 0, acrosses) * columns
 
     @T.macro
-    def load(a: Any, b: Any, staged: StageBuffer, block: Any, clusters: Any, skipped: Any, steps: Any) -> None:
+    def load(a: Any, b: Any, staged: StageBuffer, block: Any, clusters: Any, steps: Any) -> None:
         @T.macro
         def load_tile(band: Any, place: Any) -> None:
             top, first = corner(*coordinates(band, place), block)
-            for step in range(skipped, skipped + steps):
-                staged.fill(a[(top, step * depth)[order_a]], b[(step * depth, first)[order_b]], streams=bool(streams))
+            for step in range(steps):
+                staged.fill(a[(top, step * depth)[order_a]], b[(step * depth, first)[order_b]], streams=streams)
 
         for_each_tile(block, clusters, load_tile)
 
     @T.macro
-    def multiply(
-        c: Callable[[Any, Any], Any], bias: Any, staged: StageBuffer, block: Any, clusters: Any, steps: Any, half: int
-    ) -> None:
-        below, beside = half * (rows - own_rows), half * (columns - own_columns)
+    def multiply(c: Any, bias: Any, staged: StageBuffer, block: Any, clusters: Any, steps: Any, half: int) -> None:
+        below = half * own_rows
         of_a = [slice(below, below + own_rows), slice(None)][order_a]
-        of_b = [slice(None), slice(beside, beside + own_columns)][order_b]
-        sums = T.alloc_fragment((own_rows, own_columns), wide)
-        c_tile = T.alloc_shared((own_rows, width), stored)
-        held = {start: T.alloc_fragment((own_rows, width), stored) for start in waiting}
+        sums = T.alloc_fragment((own_rows, columns), wide)
+        c_tile = T.alloc_shared((own_rows, width), result)
+        held = {start: T.alloc_fragment((own_rows, width), result) for start in waiting}
         last = T.alloc_local((2,), T.int32)  # the coordinates of the tile that was finished last
         last[0], last[1] = -1, 0
 
         def store(values: Any, start: int, top: Any, first: Any) -> None:
             T.copy(values, c_tile)
-            T.tma_copy(c_tile, c(top + below, first + beside + start))
+            T.tma_copy(c_tile, c[top + below, first + start])
 
         @T.macro
         def multiply_tile(band: Any, place: Any) -> None:
-            left = corner(*coordinates(band, place), block)[1] + beside if form.bias else None
-            biases = on_chip(own_columns, lambda j: bias[left + j] if form.bias else None)
+            first = corner(*coordinates(band, place), block)[1] if form.bias else None
+            biases = on_chip(columns, lambda j: bias[first + j] if form.bias else None)
             for step in range(steps):
                 staged.wait()
-                operands = staged.tile(0, of_a), staged.tile(1, of_b)
+                operands = staged.tile(0, of_a), staged.tile(1)
                 T.wgmma_gemm(*operands, sums, turn_a, turn_b, clear_accum=step == 0)
                 T.wait_wgmma(1)
                 if step > 0:
@@ -114,9 +106,9 @@ def program(form: Form, plan: HopperMatmulConfig) -> Any:
             T.wait_wgmma(0)
             staged.release()
             if form.bias or form.epilogue:
-                for i, j in T.Parallel(own_rows, own_columns):
+                for i, j in T.Parallel(own_rows, columns):
                     sums[i, j] = form.finished(sums[i, j], biases(j))
-            for start in list(range(0, own_columns, width)):
+            for start in list(range(0, columns, width)):
                 if start in held:
                     T.copy(sums[:, start : start + width], held[start])
                 else:
@@ -129,28 +121,18 @@ def program(form: Form, plan: HopperMatmulConfig) -> Any:
                 store(held[start], start, *at)
 
     @T.prim_func
-    def matmul(
-        a: first_operand, b: second_operand, c: output, bias: vector, clusters: T.int32, slices: T.int32
-    ) -> None:
-        count = T.clamp(slices, 1, MAX_SLICES) if is_sliced else 1
-        steps = T.ceildiv(k, depth * count)
-        partial = T.alloc_global((count, m, n), wide) if is_sliced else None
-        with T.Kernel(clusters * cluster, count, threads=384, cluster_dims=cluster) as (block, own):
-
-            def destination(row: Any, column: Any) -> Any:
-                return partial[own, row, column] if is_sliced else c[row, column]
-
+    def matmul(a: left, b: right, c: output, bias: vector, clusters: T.int32) -> None:
+        steps = T.ceildiv(k, depth)
+        with T.Kernel(clusters * cluster, threads=384, cluster_dims=cluster) as block:
             shapes = [rows, depth][order_a], [depth, columns][order_b]
             staged = StageBuffer(min(stages, _MAX_STAGES), shapes, dtype, readers=8, cluster=cluster)
             with T.ws(0):
                 T.set_max_nreg(40, 0)
                 if T.get_thread_binding() == 0:
-                    load(a, b, staged, block, clusters, own * steps, steps)
+                    load(a, b, staged, block, clusters, steps)
             for half in (0, 1):
                 with T.ws(1 + half):
                     T.set_max_nreg(232, 1)
-                    multiply(destination, bias, staged, block, clusters, steps, half)
-        if is_sliced:
-            add_up(partial, c)
+                    multiply(c, bias, staged, block, clusters, steps, half)
 
     return matmul

@@ -19,7 +19,7 @@ from pytile.runtime import statics
 from pytile.support import objects
 
 BLOCK = 128  # elements along an axis that share one of several scales
-_PANEL = 8  # rows of tiles that are in work together
+_LINE = 32  # scales in a line of L2
 _SUMMED = 8, 64  # the tile of a block that adds up the slices
 _SUMMED_AT_ONCE = 8  # slices whose loads are in flight together
 ABSENT = T.Tensor((1,), T.float32)  # for a parameter that gets None, and so can give no size
@@ -154,10 +154,16 @@ def program(form: Form, plan: MatmulConfig) -> Any:
             parts = {start: T.alloc_fragment((rows, width), wide) for start in range(0, columns, width)}
             step_sums = T.alloc_fragment((rows, width), form.sums) if form.scales_steps else None
             top, first, skipped = by * rows, bx * columns, bz * steps if is_sliced else 0
-            T.use_swizzle(_PANEL)
+            T.use_swizzle(8)
             if not is_sliced:
                 column_scales = on_chip(columns, lambda j: scale(1, first + j) if by_column else None)
                 biases = on_chip(columns, lambda j: added(first + j))
+            if form.scales_steps:  # the loop loads its scales one trip ahead, which is too late for device memory
+                for side, extent, start in (0, rows, top), (1, columns, first):
+                    if form.scalings[side] and form.scalings[side].along_k:
+                        spacing = max(form.scalings[side].outer, _LINE)
+                        for own, line in T.Parallel(steps, T.ceildiv(extent, spacing)):
+                            T.prefetch(scale(side, start + line * spacing, skipped + own))
             for sums in parts.values():
                 T.clear(sums)
             for own in T.Pipelined(steps, num_stages=stages):
@@ -188,13 +194,13 @@ def program(form: Form, plan: MatmulConfig) -> Any:
                         c_tile[i, j] = finished(sums[i, j], scale(0, top + i), of_column, biases(start + j))
                     T.copy(c_tile, c[bz, top, first + start])
         if is_sliced:
-            add_up(partial, c, lambda value, i, j: finished(value, scale(0, i), scale(1, j), added(j)))
+            _add_up(partial, c, lambda value, i, j: finished(value, scale(0, i), scale(1, j), added(j)))
 
     return matmul
 
 
 @T.macro
-def add_up(partial: Any, c: Any, finished: Callable[..., Any] = lambda value, *_: value) -> None:
+def _add_up(partial: Any, c: Any, finished: Callable[..., Any]) -> None:
     """The sum of the slices, in a fixed order. This is a launch of its own, which starts as the one before ends."""
     slices, m, n = partial.shape
     with T.Kernel(T.ceildiv(n, _SUMMED[1]), T.ceildiv(m, _SUMMED[0]), threads=128) as (bx, by):
@@ -206,4 +212,4 @@ def add_up(partial: Any, c: Any, finished: Callable[..., Any] = lambda value, *_
                 more = (partial[first + later, top + i, left + j] for later in range(_SUMMED_AT_ONCE))
                 sums[i, j] = sum(more, sums[i, j])
         for i, j in T.Parallel(*_SUMMED):
-            c[(*[0] * (len(c.shape) - 2), top + i, left + j)] = finished(sums[i, j], top + i, left + j)
+            c[0, top + i, left + j] = finished(sums[i, j], top + i, left + j)

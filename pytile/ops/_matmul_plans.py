@@ -20,26 +20,23 @@ DEPTH_BYTES = 128  # of a step along K: one row of the widest swizzle
 MAX_SLICES = 64
 _PART = 64  # columns of results that leave together, at most
 _FRAGMENT_REGISTERS = 176  # for sums, and for results that wait
-_TILES = [
-    *((128, columns) for columns in range(256, 63, -16)),
-    *((256, columns) for columns in range(176, 143, -16)),
-    (64, 128),
-    (64, 64),
-]
-
+_TILES = [*((128, columns) for columns in range(256, 63, -16)), *((256, columns) for columns in range(176, 143, -16))]
 _PLAIN_TILES = (128, 256), (128, 192), (128, 128), (128, 64), (64, 128), (64, 64)
+_SMALL_TILE = 128 * 128  # with one such for each SM, the operands' way from memory is the limit
+_STAGE_BYTES = 192 << 10  # of all the stages
 FEW_ROWS = 64  # or fewer make one row of narrow tiles, which only stream b
 _SHORT_FLOATS = dtypes.bfloat16, dtypes.tfloat32
 _LEAST_STEPS = 8  # of a slice
+_SHORT_BYTES = 256  # of K
 
 _LOAD = 36  # what a row or a column of the operands adds to a step
 _READ = 30  # and a row again, on its way into the tensor cores
-_FETCH = 96  # bringing one from L2, beside the wgmmas
+_FETCH = 0.91  # and to all the SMs' steps, when L2 is the limit
 _STRADDLING = 196  # fetching one that straddles sectors; this runs beside the wgmmas
 _BYTE = 0.033  # of the operands, from device memory
 _IDLE_PART = 20_000  # a part that leaves while the tensor cores stand idle
 _CLUSTER = 70_000  # starting and ending a cluster
-_LAUNCH, _PARTIAL_SUM = 250_000, 0.2  # adding up slices, and each element of one
+_LAUNCH, _PARTIAL_SUM = 100_000, 0.3  # adding up slices, and each element of one
 
 
 class Problem(NamedTuple):
@@ -56,13 +53,12 @@ class HopperMatmulConfig(NamedTuple):
     rows: int
     columns: int
     cluster: int
-    is_sliced: bool = False  # several blocks share each tile's K, and another launch adds up their results
-    streams: int = 0  # as for the plain kernel
+    streams: bool = False  # few blocks read each tile of b, and at one time, so L2 need not keep it
 
     @property
     def half(self) -> tuple[int, int]:
         """The shape of a warpgroup's share of a tile."""
-        return (self.rows // 2, self.columns) if self.rows > 64 else (self.rows, self.columns // 2)
+        return max(self.rows // 2, 64), self.columns
 
     def parts(self, result: DType) -> tuple[int, range]:
         """The width of a half's parts, and the first columns of those that can wait in registers."""
@@ -80,35 +76,59 @@ class Schedule(NamedTuple):
 
 
 @lru_cache(REMEMBERED_SHAPES)
-def choose_schedule(problem: Problem, sm_count: int) -> Schedule:
-    return min(schedules(problem, sm_count), key=lambda schedule: _time(schedule, problem))
+def choose_schedule(problem: Problem, sm_count: int) -> Schedule | None:
+    """For the kernel that is scheduled by hand; or None, where the plain one is as fast."""
+    best = min(_schedules(problem, sm_count), key=lambda schedule: _time(schedule, problem))
+    plain, (rows, columns, cluster, _) = _plain_schedule(1, problem, sm_count), best.plan
+    is_small = best.waves == 1 and rows * columns <= _SMALL_TILE
+    if _time(plain, problem) < _time(best, problem) or (is_small and plain.plan == best.plan):
+        return None
+    return best._replace(plan=best.plan._replace(streams=cluster == 1 and (is_small or problem.m <= 2 * rows)))
 
 
-def schedules(problem: Problem, sm_count: int) -> Iterator[Schedule]:
+def _schedules(problem: Problem, sm_count: int) -> Iterator[Schedule]:
     for rows, columns in _TILES:
         if not problem.turn_b and columns % _PART:
             continue  # a tile with K down its columns is slow unless it is whole panels
         for cluster in range(1, min(2, sm_count) + 1):
-            plan = HopperMatmulConfig(rows, columns, cluster)
-            count, room = T.ceildiv(problem.m, rows * cluster) * T.ceildiv(problem.n, columns), sm_count // cluster
-            waves = T.ceildiv(count, room)
-            yield Schedule(plan, waves, T.ceildiv(count, waves), 1)
-            if room // count > 1:
-                yield Schedule(plan._replace(is_sliced=True), 1, count, min(room // count, MAX_SLICES))
+            count = T.ceildiv(problem.m, rows * cluster) * T.ceildiv(problem.n, columns)
+            yield _in_waves(HopperMatmulConfig(rows, columns, cluster), count, sm_count // cluster)
+
+
+def _in_waves(plan: HopperMatmulConfig, count: int, room: int) -> Schedule:
+    waves = T.ceildiv(count, room)
+    return Schedule(plan, waves, T.ceildiv(count, waves), 1)
+
+
+def _plain_schedule(batch: int, problem: Problem, sm_count: int) -> Schedule:
+    def planned(rows: int, columns: int) -> Iterator[Schedule]:
+        plan = HopperMatmulConfig(rows, columns, 1)
+        count = batch * T.ceildiv(problem.m, rows) * T.ceildiv(problem.n, columns)
+        yield _in_waves(plan, max(count, 1), sm_count)
+        if (slices := _slices(batch, count, problem, sm_count)) > 1:
+            yield Schedule(plan, 1, count, slices)
+
+    # A step's own sums are 128 columns wide. With a short K, storing the results is the limit, and those leave sooner.
+    widths = (
+        (64, 128) if problem.k_bytes <= _SHORT_BYTES else (64, 128, 256) if problem.promotes else (64, 128, 192, 256)
+    )
+    schedules = (schedule for tile in _PLAIN_TILES if tile[1] in widths for schedule in planned(*tile))
+    return min(schedules, key=lambda schedule: _time(schedule, problem))
 
 
 def _time(schedule: Schedule, problem: Problem) -> float:
-    plan, waves, _, slices = schedule
-    rows, columns, cluster, is_sliced, _ = plan
-    width, waiting = plan.parts(dtypes.float32 if is_sliced else problem.result)
-    fetching = _STRADDLING * (rows * problem.straddles[0] + columns // cluster * problem.straddles[1])
-    step = max(rows * columns + _LOAD * (rows + columns) + _READ * rows, fetching, _FETCH * (rows + columns))
+    plan, waves, clusters, slices = schedule
+    rows, columns, cluster, _ = plan
+    width, waiting = plan.parts(dtypes.float32 if slices > 1 else problem.result)
+    straddling = _STRADDLING * (rows * problem.straddles[0] + columns // cluster * problem.straddles[1])
+    fetching = _FETCH * clusters * slices * (rows + columns) * cluster
+    step = max(rows * columns + _LOAD * (rows + columns) + _READ * rows, straddling, fetching)
     idle_parts = waves * (plan.half[1] // width - len(waiting)) + len(waiting)
     time = waves * T.ceildiv(problem.k_bytes, DEPTH_BYTES * slices) * step + idle_parts * _IDLE_PART
     time += (cluster > 1) * _CLUSTER
     floor = _BYTE * problem.k_bytes * (problem.m + problem.n)
     time = max(time, floor) + min(time, floor) / 10  # the two never overlap perfectly
-    return time + is_sliced * (_LAUNCH + _PARTIAL_SUM * slices * problem.m * problem.n)
+    return time + (slices > 1) * (_LAUNCH + _PARTIAL_SUM * slices * problem.m * problem.n)
 
 
 class MatmulConfig(NamedTuple):
@@ -144,17 +164,12 @@ def choose_plain(batch: int, problem: Problem, dtype: DType, sm_count: int) -> t
         rows, count = max(8, 1 << (m - 1).bit_length()), batch * T.ceildiv(n, 64)
         slices = _slices(batch, count, problem, sm_count)
         return MatmulConfig(rows, 64, depth * (1 + (dtype.bytes > 1)), WARPGROUP, 4, slices > 1, batch == 1), slices
-
-    def planned(rows: int, columns: int) -> Iterator[Schedule]:
-        plan, count = HopperMatmulConfig(rows, columns, 1), batch * T.ceildiv(m, rows) * T.ceildiv(n, columns)
-        if not problem.promotes or columns != 192:  # whose sums of a step could not be halved
-            yield Schedule(plan, T.ceildiv(count, sm_count), count, 1)
-            if (slices := _slices(batch, count, problem, sm_count)) > 1:
-                yield Schedule(plan._replace(is_sliced=True), 1, count, slices)
-
-    schedules = (schedule for tile in _PLAIN_TILES for schedule in planned(*tile))
-    (rows, columns, _, is_sliced, _), _, _, slices = min(schedules, key=lambda schedule: _time(schedule, problem))
-    return MatmulConfig(rows, columns, depth, 2 * rows, 4, is_sliced), slices
+    (rows, columns, *_), waves, _, slices = _plain_schedule(batch, problem, sm_count)
+    is_small = batch == 1 and waves == 1 and rows * columns <= _SMALL_TILE
+    steps = 2 if is_small and rows + columns <= 128 and not problem.promotes else 1  # in a stage
+    is_deep = is_small or (batch == 1 and rows * columns == _SMALL_TILE)
+    stages = min(_STAGE_BYTES // (steps * DEPTH_BYTES * (rows + columns)), 8) if is_deep else 4
+    return MatmulConfig(rows, columns, steps * depth, 2 * rows, stages, slices > 1, 2 * is_small), slices
 
 
 def _slices(batch: int, tiles: int, problem: Problem, sm_count: int) -> int:

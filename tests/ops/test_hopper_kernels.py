@@ -35,7 +35,7 @@ def assert_clean(kernel, threads=384):
         ("float16", (128, 256, 2)),
         ("int8", (128, 176, 1)),
         ("bfloat16", (256, 176, 2)),
-        ("float16", (64, 64, 1)),
+        ("float16", (128, 80, 1)),
     ],
     ids=str,
 )
@@ -102,7 +102,9 @@ def test_matmul_of_odd_sizes(hopper, sizes, dtype, turned):
 def test_matmul_with_several_tiles_for_each_block(hopper, monkeypatch, plan, sizes):
     """Results wait for the next tile's steps, of which there may be too few; the second band is short and reversed."""
     monkeypatch.setattr(
-        _matmul_plans, "choose_schedule", lambda *_: (_matmul_plans.HopperMatmulConfig(*plan), None, 2, 1)
+        _matmul_plans,
+        "choose_schedule",
+        lambda *_: _matmul_plans.Schedule(_matmul_plans.HopperMatmulConfig(*plan), 0, 2, 1),
     )
     m, n, k = sizes
     a, b = ints(m, k, low=-1, high=2), ints(n, k, low=-1, high=2)
@@ -114,8 +116,9 @@ def test_matmul_with_several_tiles_for_each_block(hopper, monkeypatch, plan, siz
 @pytest.mark.parametrize(("dtype", "slices"), [("float16", 5), ("int8", 2)])
 def test_matmul_in_slices_of_k(hopper, monkeypatch, dtype, slices):
     """The last of five slices lies wholly beyond K."""
-    schedule = _matmul_plans.HopperMatmulConfig(64, 64, 1, is_sliced=True), 1, 4, slices
-    monkeypatch.setattr(_matmul_plans, "choose_schedule", lambda *_: schedule)
+    plan = _matmul_plans.MatmulConfig(64, 64, 128 // T.dtype(dtype).bytes, 128, 4, is_sliced=True, streams=2)
+    monkeypatch.setattr(_matmul_plans, "choose_schedule", lambda *_: None)
+    monkeypatch.setattr(_matmul_plans, "choose_plain", lambda *_: (plan, slices))
     a, b = ints(70, 464, low=-1, high=2), ints(72, 464, low=-1, high=2)
     assert_array_equal(ops.matmul(a.astype(dtype), b.astype(dtype).T), a @ b.T)
 
@@ -123,17 +126,18 @@ def test_matmul_in_slices_of_k(hopper, monkeypatch, dtype, slices):
 @pytest.mark.parametrize(
     ("sizes", "straddles", "want"),
     [
-        ((4096, 4096, 4096), False, ((128, 256, 1, False, 0), 4, 128, 1)),
-        ((4000, 4008, 4040), True, ((128, 256, 2, False, 0), 4, 64, 1)),
-        ((512, 11008, 4096), False, ((256, 176, 1, False, 0), 1, 126, 1)),
-        ((16, 8192, 8192), False, ((64, 64, 1, False, 0), 1, 128, 1)),
-        ((64, 64, 65536), False, ((64, 64, 1, True, 0), 1, 1, 64)),
+        ((4096, 4096, 4096), False, ((128, 256, 1, False), 4, 128, 1)),
+        ((4000, 4008, 4040), True, ((128, 256, 2, False), 4, 64, 1)),
+        ((512, 11008, 4096), False, ((256, 176, 1, True), 1, 126, 1)),
+        ((1024, 1024, 16384), False, ((128, 128, 64, 256, 6, True, 2), 2)),
+        ((256, 256, 32768), False, ((64, 64, 128, 128, 6, True, 2), 8)),
     ],
 )
 def test_the_waves_of_a_matmul_are_nearly_full(sizes, straddles, want):
     m, n, k = sizes
     problem = _matmul_plans.Problem(m, n, 2 * k, dtypes.float16, True, (straddles, straddles))
-    assert _matmul_plans.choose_schedule(problem, 132) == want
+    by_hand = _matmul_plans.choose_schedule(problem, 132)
+    assert (by_hand or _matmul_plans.choose_plain(1, problem, dtypes.float16, 132)) == want
 
 
 @pytest.mark.parametrize(
