@@ -16,6 +16,7 @@ from pytile.ops._arrays import dense, empty_like, hopper_sm_count, require_flag,
 from pytile.ops._matmul_plain import BLOCK, Epilogue, Form, Scaling
 from pytile.runtime import arrays
 from pytile.runtime.library import Array, dense_strides
+from pytile.runtime.replays import replayed
 from pytile.target import SECTOR_BYTES
 
 FP8 = dtypes.float8_e4m3fn, dtypes.float8_e5m2
@@ -39,6 +40,7 @@ class Operand(NamedTuple):
         return self.array.argument(None if shape == self.array.shape else shape)
 
 
+@replayed
 def run_matmul(
     a: Any,
     b: Any,

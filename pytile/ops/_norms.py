@@ -24,6 +24,7 @@ from pytile.ops._compile import compile_lazily
 from pytile.ops._lines import Operation, add_up, kernel_for, over_lines
 from pytile.ops._walk import Element, LinesPlan, Walk
 from pytile.runtime.library import Array
+from pytile.runtime.replays import replayed
 
 _ROWS, _COLUMNS = 16, 128  # of a tile, when columns are summed
 _ENOUGH_BLOCKS = 1024
@@ -57,6 +58,7 @@ def _optional(value: Any, name: str, shape: tuple[int, ...], like: str) -> Array
     return array
 
 
+@replayed
 def run_norm(
     x: Any, residual: Any, weight: Any, bias: Any, eps: float, centres: bool, keeps_moments: bool = False
 ) -> tuple[Any, Any, Any]:

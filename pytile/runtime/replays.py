@@ -32,19 +32,22 @@ _tables: list[dict[Hashable, Any]] = []
 
 
 def replayed(function: F) -> F:
-    """For a function that writes only to arrays that it allocates, and returns some of those."""
+    """For a function that writes only to arrays that it allocates, and returns some of those.
+
+    A call with keywords is not replayed.
+    """
     known: dict[Hashable, Any] = {}
     _tables.append(known)
 
     @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, **options: Any) -> Any:
         torch, tensors = sys.modules.get("torch"), list[Any]()
         try:
-            key = _key(arguments, tensors, torch) if torch else None
+            key = _key(arguments, tensors, torch) if torch and not options else None
         except (TypeError, RuntimeError):  # a callable, another library's array, a sparse tensor
             key = None
         if not (key and tensors and tensors[0].is_cuda) or _probe() not in _ALLOWS_GPU or _is_followed(tensors):
-            return function(*arguments)
+            return function(*arguments, **options)
         if type(found := known.get(key)) is _Replay:
             return found.run(tensors)
         if found is _MET_ONCE:
