@@ -8,6 +8,7 @@ from collections import Counter
 from unittest import mock
 
 import pytest
+from support import target_at_hand
 
 import pytile
 
@@ -73,7 +74,9 @@ def test_evenly_drawn_programs_agree_and_reach_the_fast_paths(rival):
     for program in seeded(60):
         if rival != "python" or case.runs_as_python(program):
             reached |= agree(program, rival)
-    assert rival == "python" or reached >= set(case.FAST_PATHS)
+    lacks_cp_async = rival == "cuda" and not target_at_hand().has_cp_async
+    wanted = {path for path in case.FAST_PATHS if not (lacks_cp_async and "cp.async" in path)}
+    assert rival == "python" or reached >= wanted
 
 
 def test_many_programs_take_hoppers_paths():
