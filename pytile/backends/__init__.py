@@ -136,7 +136,7 @@ def run(signature: Signature, call: Call, backend: Backend, code: Specialisation
         with device.current(), streams.joined(call, device) as stream:
             code.run(call.scalars, addresses, stream, launcher)
         if isinstance(call.library, Recorder):
-            call.library.note(call.arrays, functools.partial(code.run, call.scalars, launcher=launcher))
+            call.library.note(call.arrays, functools.partial(code.run, call.scalars), launcher)
 
 
 def _refuse_copies(signature: Signature, call: Call, backend: Backend) -> None:

@@ -159,9 +159,9 @@ def program(form: Form, plan: MatmulConfig) -> Any:
                 column_scales = on_chip(columns, lambda j: scale(1, first + j) if by_column else None)
                 biases = on_chip(columns, lambda j: added(first + j))
             if form.scales_steps:  # the loop loads its scales one trip ahead, which is too late for device memory
-                for side, extent, start in (0, rows, top), (1, columns, first):
-                    if form.scalings[side] and form.scalings[side].along_k:
-                        spacing = max(form.scalings[side].outer, _LINE)
+                for side, scaling, extent, start in zip((0, 1), form.scalings, (rows, columns), (top, first)):
+                    if scaling and scaling.along_k:
+                        spacing = max(scaling.outer, _LINE)
                         for own, line in T.Parallel(steps, T.ceildiv(extent, spacing)):
                             T.prefetch(scale(side, start + line * spacing, skipped + own))
             for sums in parts.values():

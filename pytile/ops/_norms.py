@@ -311,7 +311,7 @@ def both_backward_kernel(
     ) -> None:
         parts = T.alloc_global((count, groups, columns), T.float32)
         with T.Kernel(groups, threads=256 if width <= _PIPELINED else 512) as group:
-            sources = [dy, x, *[dsum] * bool(operands.residual)]
+            sources: list[Any] = [dy, x, *[dsum] * bool(operands.residual)]
             tiles, stats = (
                 [T.alloc_shared(tile, each.dtype) for each in sources],
                 T.alloc_shared((height, 2), T.float32),

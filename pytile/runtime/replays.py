@@ -19,6 +19,7 @@ from pytile.core.dtypes import DType
 from pytile.ir import Buffer
 from pytile.runtime import autograd, environment, tracers
 from pytile.runtime.arrays import TORCH, describe
+from pytile.runtime.hostcode import Launcher
 from pytile.runtime.library import Array, Library
 from pytile.target import SECTOR_BYTES
 
@@ -76,7 +77,7 @@ def _is_followed(tensors: Sequence[Any]) -> bool:
 
 def _key(values: Sequence[Any], tensors: list[Any], torch: Any) -> Hashable:
     """All that the function may go by. The tensors among the values are added to `tensors`."""
-    parts: list[Hashable] = []
+    parts: list[Any] = []
     for value in values:
         if (kind := type(value)) in _PLAIN or kind is torch.dtype:
             parts += kind, value
@@ -168,8 +169,10 @@ class Recorder(Library):
         self.steps.append(step)
         step(self.tensors, (), 0)
 
-    def note(self, arrays: Mapping[Buffer, Array], run: Callable[[dict[Buffer, int], int], None]) -> None:
-        """`run` has made a kernel's launches, given these arrays' addresses and a stream."""
+    def note(self, arrays: Mapping[Buffer, Array], run: Callable[..., None], launcher: Launcher) -> None:
+        """`run` has made a kernel's launches, given these arrays' addresses, a stream and the launcher."""
         places = [(buffer, cast(int, array.owner)) for buffer, array in arrays.items() if array.size]
         assert all(arrays[buffer].address == self.tensors[at].data_ptr() for buffer, at in places)
-        self.steps.append(lambda _, addresses, stream: run({buffer: addresses[at] for buffer, at in places}, stream))
+        self.steps.append(
+            lambda _, addresses, stream: run({buffer: addresses[at] for buffer, at in places}, stream, launcher)
+        )
