@@ -24,7 +24,7 @@ def autotune(
     configs: Configs | None = None,
     *,
     vary: Iterable[str] | Mapping[str, Iterable[Any] | None] | None = None,
-    budget: float = 10,
+    budget: float = 12,
     warmup: int = 25,
     rep: int = 100,
     timeout: float | None = 100,

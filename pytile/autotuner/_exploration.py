@@ -2,6 +2,9 @@
 
 The caller's thread traces the points that the guide proposes, prunes them, and checks and times those that come back
 from the workers. Each time steers the next proposals.
+
+Lowering takes a tenth of NVRTC's time, and tells which fast paths a configuration has lost. Most such fallbacks are
+cliffs, but any may be harmless for some kernel, so each gets a few chances to show that.
 """
 
 from __future__ import annotations
@@ -9,6 +12,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, wait
 from typing import Any
@@ -20,6 +24,7 @@ from pytile.autotuner._footprint import Footprint
 from pytile.autotuner._guide import Guide
 from pytile.autotuner._search import Candidate, Findings, Search, Settings
 from pytile.autotuner._space import Config, Marks, Point, Space
+from pytile.autotuner._workers import Wanted
 from pytile.backends.specialisation import Specialisation
 from pytile.errors import BackendError, CompileError, InternalError
 from pytile.profiler._clocks import Job
@@ -27,6 +32,7 @@ from pytile.profiler._clocks import Job
 _FINAL_SHARE = 0.1  # of the budget, for timing the finalists again
 _RUNS = 7  # of a configuration that may be among them
 _CONTENDING = 1.25  # of the best time
+_CHANCES = 2  # configurations that are timed in spite of one fallback
 _RIVALS = 8  # that a winner is checked against, where there is no reference
 _PATIENCE = 200  # configurations that are tried in vain, however long that takes, before a search fails
 
@@ -53,6 +59,11 @@ class Exploration(Search):
         self._by_digest: dict[str, Candidate] = {}
         self._twins: dict[Candidate, Candidate] = {}  # the earlier one that has the same code
         self._ran: dict[Candidate, Specialisation] = {}
+        self._fallbacks: dict[Candidate, frozenset[str]] = {}  # of those that ran
+        self._first_fallbacks: frozenset[str] | None = None
+        self._on_probation: set[Candidate] = set()
+        self._rebuilt: set[Candidate] = set()  # which came back lowered, and were then compiled here
+        self._chances: Counter[str] = Counter()
 
     def _try_all(self, bar: Any) -> None:
         """A CPU back end's times would steer nowhere, so there the first configuration that works is taken."""
@@ -68,20 +79,59 @@ class Exploration(Search):
             if (left <= 0 or not gpu) if has_best else (left <= 0 and len(self.candidates) >= _PATIENCE and not flying):
                 break
             may_add = len(flying) < room and (left > 0 or len(self.candidates) < _PATIENCE)
-            if may_add and (point := guide.propose()) is not None:
+            if (point := guide.propose() if may_add else None) is not None:
                 self.candidates.append(candidate := Candidate(space.config(point)))
                 self._start(candidate)
                 if candidate.error is None:
                     guide.begin(point)
                     flying[candidate] = point
+                    if point == space.start and self._sample:
+                        self._first_fallbacks = _workers.fallbacks(self._sample)
+                else:
+                    guide.refuse(point)
             elif not flying:
                 break
-            elif candidate := self._finished(list(flying), left if has_best else None):  # type: ignore[assignment]
-                self._try(candidate)
-                self._weed()
-                guide.tell(flying.pop(candidate), self._twins.get(candidate, candidate).latency)
+            done = self._finished(list(flying), 0 if point is not None else left if has_best else None)
+            if done and not self._gets_a_chance(done):
+                self._conclude(done, flying.pop(done), guide)
                 self._show(bar)
         self.candidates = [candidate for candidate in self.candidates if candidate not in flying]
+
+    def _conclude(self, candidate: Candidate, point: Point, guide: Guide) -> None:
+        if candidate.error is None:
+            self._try(candidate)
+            self._weed()
+        first = self._twins.get(candidate, candidate)
+        if first not in self._ran or (first in self._on_probation and not self._contends(first)):
+            guide.refuse(point)
+        else:
+            guide.tell(point, first.latency)
+
+    def _contends(self, candidate: Candidate, best: float | None = None) -> bool:
+        return candidate.latency is not None and candidate.latency <= (best or self._best_time()) * _CONTENDING
+
+    def _harmless(self) -> frozenset[str] | None:
+        """The fallbacks of the contenders, or at first those of the start. Any will do, if that has failed."""
+        if (best := self._best_time()) < math.inf:
+            return frozenset().union(*(ids for each, ids in self._fallbacks.items() if self._contends(each, best)))
+        return None if self.candidates[0].error else self._first_fallbacks
+
+    def _gets_a_chance(self, candidate: Candidate) -> bool:
+        """Whether it has gone to be compiled after all. It is pruned if one of its fallbacks has had its chances."""
+        if candidate in self._rebuilt or (code := self._prepare(candidate)) is None:
+            return False
+        harmless = self._harmless()
+        new = sorted(() if harmless is None else _workers.fallbacks(code) - harmless)
+        if spent := next((each for each in new if self._chances[each] >= _CHANCES), None):
+            candidate.error = Pruned(f"it has the fallback `{spent}`, which the fastest do without")
+        elif candidate.digest not in self._by_digest and self.backend.device and (new or code._binary is None):
+            self._chances.update(new)
+            if new:
+                self._on_probation.add(candidate)
+            self._rebuilt.add(candidate)
+            candidate.built = self._pool.submit(code.binary)
+            return True
+        return False
 
     def _traced(self, config: Config) -> ir.Program | None:
         try:
@@ -114,10 +164,10 @@ class Exploration(Search):
         if self.backend.device and (best := self._fastest()):
             if objection := _footprint.spilling(code.binary(), self._ran[best].binary()):
                 raise Pruned(objection)
-        self._ran[candidate] = code
+        self._ran[candidate], self._fallbacks[candidate] = code, _workers.fallbacks(code)
 
-    def _known(self) -> list[str]:
-        return list(self._by_digest)
+    def _wanted(self) -> Wanted:
+        return Wanted(frozenset(self._by_digest), self._harmless())
 
     def _time(self, job: Job, give_up_above: float) -> float:
         """Only the finalists need a close figure."""

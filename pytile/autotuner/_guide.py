@@ -1,8 +1,7 @@
-"""Choose which point of a space to try next, from the times of those tried so far.
+"""Choose which point of a space to try next, from what has become of those tried so far.
 
-The points on offer are the neighbours of the fastest. A Gaussian process predicts the logarithm of each one's time,
-and the next is the one that could well be the fastest: its mean, less some deviations, is the least. Points that are
-being compiled have no time yet, but count as known, so that those in flight together differ.
+The points on offer are the neighbours of the fastest. The next is the one that could well be the fastest of all, and
+is unlikely to be refused: the model's mean, less some deviations, plus the risk, is the least.
 
 Two changes that each do harm may help together, as with more rows and more threads, and a smooth model never expects
 that. So every few turns go to a neighbour of the best that has a pair of values which no point has had yet.
@@ -13,124 +12,136 @@ from __future__ import annotations
 import itertools
 import math
 import random
+from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 
+from pytile.autotuner._model import Model
+from pytile.autotuner._refusals import Refusals
 from pytile.autotuner._space import Point, Space
 from pytile.testing._report import NDArray
 
-_ANCHORS = 6  # the fastest points, whose neighbours are on offer
-_STRIDE = 3  # the most steps along one axis alone, if its values have an order
+_ANCHORS = 4  # the fastest points, whose neighbours along several axes at once are on offer
+_RUNNERS_UP = 30  # and whose neighbours along one axis are
+_STRIDE = 2  # the most steps along one axis, if its values have an order
 _MOST_MOVES = 400  # from one anchor
-_MOST_KNOWN = 160  # points that a fit takes. Its cost grows as the cube of this
+_MOST_KNOWN = 128  # points that a fit takes. Its cost grows as the cube of this
+_FRESH = 5  # results between fits
 _TURNS = 3  # of which one goes to a new pair of values
-_FRESH = 6  # results between fits
 _WORST = math.log(2.0)  # a point that is slower than the best by more, or that fails, counts as this
-_LENGTH = 2.5  # doublings of one argument, over which times stay alike
-_SPREAD, _NOISE = 0.5, 0.04  # of the logarithm of a time: between far points, and beside a smooth function
-_SHARED = 0.3  # the correlation of points that are far apart on one axis alone
-_OPTIMISM = 1.0  # deviations
+_OPTIMISM = 1.5  # deviations
+_CAUTION = 0.3  # a time counts as divided by the chance of getting it, to this power
+_REMOTENESS = 0.1  # and each step from the start, until something has been timed
+_DARING = 2  # the steps that a certain refusal takes off a new pair's distance: ridges lie among cliffs
 
 
 class Guide:
-    """Each point that `propose` gives is either dropped, or passed to `begin` and later to `tell`."""
+    """Each point that `propose` gives goes to `refuse` at once, or to `begin` and later to `tell` or `refuse`."""
 
     def __init__(self, space: Space) -> None:
-        self._start, self._scales = space.start, [axis.scale for axis in space.axes]
+        self._start, self._axes = space.start, space.axes
         self._lengths = [len(axis.values) for axis in space.axes]
+        self._model, self._refusals = Model(space.axes), Refusals(self._lengths)
         self._moves = _moves(len(space.axes))
         self._seen: dict[Point, None] = {}
-        self._times: dict[Point, float] = {}  # infinite for those that failed
-        self._pending: set[Point] = set()
-        self._around: dict[Point, list[Point]] = {}
-        self._offers: list[Point] = []
+        self._times: dict[Point, float] = {}  # their logarithms, which are infinite for those that failed
+        self._pending: dict[Point, None] = {}
+        self._pairs: Counter[object] = Counter()  # of (axis, position), among the timed and the pending
         self._unfitted = 0
-        self._pairs: set[object] = set()  # each is two (axis, position)
-        self._pairings: list[tuple[int, int, object]] = []  # offers that differ from the best in a pair: how far, which
+        self._offers: list[Point] = []
+        self._taken = np.zeros(0, bool)  # this and the rest are by the positions of the offers
+        self._risks: NDArray | None = None
+        self._pairings: list[tuple[int, int, object]] = []  # those that differ from the best in a pair, and how far
 
     def propose(self) -> Point | None:
         """None if nothing is left to try, unless a result leads somewhere new."""
         point = self._start
         if self._seen:
-            if self._unfitted >= _FRESH or not self._offers or np.isinf(self._mean).all():
+            if self._unfitted >= _FRESH or self._taken.all():
                 self._fit()
             if not self._offers:
                 return None
-            hopes = self._mean - _OPTIMISM * np.sqrt(self._variance.clip(0))
-            novel = [(steps, hopes[at], at) for steps, at, pair in self._pairings if pair not in self._pairs]
-            is_due = (len(self._times) + len(self._pending)) % _TURNS == 0
-            novel = [each for each in novel if is_due and each[1] < math.inf]
-            self._last = at = min(novel)[-1] if novel else int(np.argmin(hopes))
-            point, self._mean[at] = self._offers[at], math.inf
+            at = self._most_promising()
+            point, self._taken[at] = self._offers[at], True
         self._seen[point] = None
         return point
 
     def begin(self, point: Point) -> None:
-        """The point that was proposed last will be timed."""
-        self._pending.add(point)
-        self._pairs.update(itertools.combinations(enumerate(point), 2))
-        if self._offers:
-            at = self._last
-            covariance = self._covariance([point], self._offers)[0] - self._basis[:, at] @ self._basis
-            row = covariance / math.sqrt(max(covariance[at], 0) + _NOISE**2)
-            self._basis, self._variance = np.vstack([self._basis, row]), self._variance - row**2
+        """It is on its way to being timed."""
+        self._pending[point] = None
+        self._pairs.update(_pairs(point))
+        if point in self._offers:
+            self._model.expect(self._offers.index(point))
 
     def tell(self, point: Point, latency: float | None) -> None:
-        self._pending.discard(point)
+        del self._pending[point]
+        self._refusals.add(point, is_refused=False)
         self._times[point] = math.inf if latency is None else math.log(max(latency, 1e-9))
         self._unfitted += 1
+
+    def refuse(self, point: Point) -> None:
+        """It is past a limit or off a fast path, which says nothing of its neighbours' times."""
+        self._refusals.add(point, is_refused=True)
+        self._risks = None
+        if point in self._pending:
+            del self._pending[point]
+            self._pairs.subtract(_pairs(point))
+            self._unfitted += 1
+
+    def _most_promising(self) -> int:
+        if self._risks is None:
+            self._risks = self._refusals.risks(self._causes)
+        hopes = self._model.mean - _OPTIMISM * self._model.deviation + self._remoteness
+        hopes -= _CAUTION * np.log(1.01 - self._risks)
+        hopes[self._taken] = math.inf
+        if len(self._seen) % _TURNS == 0:
+            new = [(at, far) for at, far, pair in self._pairings if not (self._taken[at] or self._pairs[pair])]
+            if new:
+                return min((far - _DARING * self._risks[at], hopes[at], at) for at, far in new)[-1]
+        return int(np.argmin(hopes))
 
     def _fit(self) -> None:
         ranked = sorted(self._times, key=self._times.__getitem__)
         timed = [point for point in ranked if self._times[point] < math.inf]
-        distinct = list({self._times[point]: point for point in reversed(timed)}.values())[::-1]  # twins share a time
-        offers = self._neighbours([*distinct[:_ANCHORS], *timed[:_ANCHORS]]) or self._neighbours(timed)
-        self._offers, self._unfitted = offers or self._neighbours([self._start] if timed else list(self._seen)), 0
+        best = timed[0] if timed else self._start
+        self._offers = (
+            self._unseen(self._around(timed[:_ANCHORS] or [best]), self._beside(timed[:_RUNNERS_UP] or [best]))
+            or self._unseen(self._around(timed), self._beside(timed))
+            or self._unseen(self._beside(self._seen))
+        )
+        self._taken, self._risks, self._unfitted = np.zeros(len(self._offers), bool), None, 0
         if not self._offers:
             return
-        moved = np.array(self._offers) - (timed[0] if timed else self._start)
-        self._pairings = [
-            (
-                abs(moved[at]).sum(),
-                at,
-                tuple((axis, self._offers[at][axis]) for axis in moved[at].nonzero()[0].tolist()),
-            )
-            for at in np.flatnonzero((np.count_nonzero(moved, axis=1) == 2) & (abs(moved).sum(1) <= 3)).tolist()
-        ]
         known = list(dict.fromkeys([*ranked[: _MOST_KNOWN // 2], *reversed(self._times)]))[:_MOST_KNOWN]
-        best = self._times[timed[0]] if timed else 0.0
-        excess = np.array([min(self._times[point] - best, _WORST) for point in known])
-        given = [*known, *self._pending]
-        lower = np.linalg.cholesky(self._covariance(given, given) + _NOISE**2 * np.eye(len(given)))
-        whitener, count = np.linalg.inv(lower), len(known)
-        self._basis = whitener @ self._covariance(given, self._offers)
-        self._variance = _SPREAD**2 - (self._basis**2).sum(0)
-        self._mean = _WORST + whitener[:count, :count] @ (excess - _WORST) @ self._basis[:count]
-        if not timed:  # stay near the user's own choice
-            self._mean = -self._covariance([self._start], self._offers)[0] / _SPREAD
+        excess = [min(self._times[point] - self._times[best], _WORST) if timed else _WORST for point in known]
+        self._model.fit(known, np.array(excess), list(self._pending), self._offers)
+        self._causes, moved = self._refusals.causes(self._offers), np.array(self._offers) - best
+        steps, minor = abs(moved).sum(1), [axis.is_minor for axis in self._axes]
+        self._remoteness = steps * (0 if timed else _REMOTENESS)
+        self._pairings = [
+            (at, steps[at], tuple((axis, self._offers[at][axis]) for axis in moved[at].nonzero()[0].tolist()))
+            for at in np.flatnonzero((np.count_nonzero(moved, axis=1) == 2) & ~moved[:, minor].any(1)).tolist()
+        ]
 
-    def _neighbours(self, anchors: list[Point]) -> list[Point]:
+    def _unseen(self, *points: Iterable[Point]) -> list[Point]:
+        return [point for point in dict.fromkeys(itertools.chain(*points)) if point not in self._seen]
+
+    def _around(self, anchors: Iterable[Point]) -> Iterable[Point]:
         for anchor in anchors:
-            if anchor not in self._around:
-                moved = self._moves + anchor
-                near = moved[((moved >= 0) & (moved < self._lengths)).all(1)].tolist()
-                self._around[anchor] = [*map(tuple, near)] + [
-                    (*anchor[:axis], at, *anchor[axis + 1 :])
-                    for axis, length in enumerate(self._lengths)
-                    for at in range(length)
-                    if abs(at - anchor[axis]) <= _STRIDE or not self._scales[axis]
-                ]
-        found = dict.fromkeys(point for anchor in anchors for point in self._around[anchor])
-        return [point for point in found if point not in self._seen]
+            moved = self._moves + anchor
+            yield from map(tuple, moved[((moved >= 0) & (moved < self._lengths)).all(1)].tolist())
 
-    def _covariance(self, these: list[Point], those: list[Point]) -> NDArray:
-        """A product over the axes, each of Matérn's function of order 3/2."""
-        a, b = (np.array(points, int).reshape(-1, len(self._lengths)) for points in (these, those))
-        result = np.full((len(a), len(b)), _SPREAD**2)
-        for axis, (scale, length) in enumerate(zip(self._scales, self._lengths)):
-            apart = (abs(np.subtract.outer(scale, scale)) if scale else 1 - np.eye(length)) * math.sqrt(3) / _LENGTH
-            result *= (_SHARED + (1 - _SHARED) * (1 + apart) * np.exp(-apart))[a[:, axis]][:, b[:, axis]]
-        return result
+    def _beside(self, anchors: Iterable[Point]) -> Iterable[Point]:
+        strides = [_STRIDE if axis.scale else len(axis.values) for axis in self._axes]
+        for anchor in anchors:
+            for axis, (at, stride, length) in enumerate(zip(anchor, strides, self._lengths)):
+                near = range(max(at - stride, 0), min(at + stride + 1, length))
+                yield from ((*anchor[:axis], other, *anchor[axis + 1 :]) for other in near)
+
+
+def _pairs(point: Point) -> Iterable[object]:
+    return itertools.combinations(enumerate(point), 2)
 
 
 def _moves(axes: int) -> NDArray:

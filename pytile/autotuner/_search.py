@@ -11,7 +11,7 @@ import logging
 import math
 import os
 import statistics
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ from pytile import backends
 from pytile.api.compiled import JITKernel
 from pytile.autotuner._jury import Jury
 from pytile.autotuner._space import Config
-from pytile.autotuner._workers import Order, Workers
+from pytile.autotuner._workers import Order, Wanted, Workers
 from pytile.backends.specialisation import Specialisation
 from pytile.errors import BackendError, CompileError, Error, InternalError, KernelFault
 from pytile.profiler import _clocks, _runs
@@ -208,9 +208,9 @@ class Search:
     def _screen_code(self, candidate: Candidate, code: Specialisation) -> None:
         """Or not worth running."""
 
-    def _known(self) -> Collection[str]:
-        """The digests of the code that `_screen_code` would refuse."""
-        return ()
+    def _wanted(self) -> Wanted:
+        """The code that `_screen_code` might accept."""
+        return Wanted()
 
     def _rivals(self, findings: Findings) -> list[int]:
         return [at for at, trial in enumerate(findings.trials) if trial.latency is not None and self._jury]
@@ -224,7 +224,7 @@ class Search:
             if screened:
                 self._screen_program(candidate)
             if self._workers and (like := self._sample):
-                candidate.order = self._workers.order(kernel, like.target, like.variant, self._known())
+                candidate.order = self._workers.order(kernel, like.target, like.variant, self._wanted())
             if not candidate.order:
                 kernel._usual()
         except BackendError:
@@ -245,8 +245,9 @@ class Search:
     def _prepare(self, candidate: Candidate) -> Specialisation | None:
         """The code for its arguments; or None, and it has an error."""
         try:
-            if candidate.order:
-                candidate.digest = candidate.order.collect()
+            if order := candidate.order:
+                candidate.order = None
+                candidate.digest = order.collect()
             with autograd.suspended():
                 self._sample = candidate.kernel._prepare(candidate.args)[-1]
             return self._sample

@@ -45,6 +45,7 @@ class Marks(NamedTuple):
 class Axis(NamedTuple):
     name: str
     values: tuple[Any, ...]
+    is_minor: bool = False  # it matters little until the others are right, as with stages
 
     @property
     def scale(self) -> list[float] | None:
@@ -60,9 +61,11 @@ class Space(NamedTuple):
     def of(marks: Marks, trace: Callable[[Config], ir.Program | None], target: Target) -> Space:
         """`trace` gives None for a configuration that the function refuses."""
         axes = []
-        for name in marks.start:
-            values = marks.listed.get(name) or _ladder(name, marks.start, trace, target)
-            axes.append(Axis(name, tuple(sorted(set(values))) if _are_sizes(values) else tuple(values)))
+        for name, first in marks.start.items():
+            listed = marks.listed.get(name, ())
+            use = _use_of(name, marks.start, trace) if _are_sizes([first, *listed]) and len(listed) != 1 else _Use()
+            values = listed or _ladder(first, use, target)
+            axes.append(Axis(name, tuple(sorted(set(values)) if _are_sizes(values) else values), use.sets_stages))
         return Space(tuple(axes), tuple(position(axis.values, marks.start[axis.name]) or 0 for axis in axes))
 
     def config(self, point: Point) -> Config:
@@ -89,22 +92,32 @@ def _are_sizes(values: Sequence[Any]) -> bool:
     return all(type(value) is int and value >= 0 for value in values)
 
 
-def _ladder(name: str, start: Config, trace: Callable[[Config], ir.Program | None], target: Target) -> list[Any]:
-    if type(default := start[name]) is bool:
-        return [False, True]
-    tried = (
-        (value, trace({**start, name: value})) for value in dict.fromkeys((default, 2 * default or 2, default // 2))
-    )
-    traced = ((value, visit.walk(program.body)) for value, program in tried if program)
+class _Use(NamedTuple):
+    threads: int = 0  # of a block, for each unit of the argument; 0 if it does not set them
+    has_gemm: bool = False  # of that block
+    sets_stages: bool = False
+
+
+def _use_of(name: str, start: Config, trace: Callable[[Config], ir.Program | None]) -> _Use:
+    values = dict.fromkeys((start[name], 2 * start[name] or 2, start[name] // 2))
+    traced = ((value, visit.walk(program.body)) for value in values if (program := trace({**start, name: value})))
     (first, ours), (second, theirs) = next(traced, (0, [])), next(traced, (0, []))
     for a, b in zip(_of_kind(ours, ir.Kernel), _of_kind(theirs, ir.Kernel)):
         threads = math.prod(a.threads)
         if first and threads % first == 0 and threads * second == math.prod(b.threads) * first:
-            unit, counts = threads // first, list(_sizes(WARP, MAX_THREADS))
-            if target.has_wgmma and visit.contains(a.body, ir.Gemm):
-                counts = [WARPGROUP * (groups + 1) for groups in range(_MOST_WARPGROUPS)]
-            return [default, *(count // unit for count in counts if count % unit == 0)]
-    if any((a.stages, b.stages) == (first, second) for a, b in zip(_of_kind(ours, ir.For), _of_kind(theirs, ir.For))):
+            return _Use(threads // first, visit.contains(a.body, ir.Gemm))
+    loops = zip(_of_kind(ours, ir.For), _of_kind(theirs, ir.For))
+    return _Use(sets_stages=any((a.stages, b.stages) == (first, second) for a, b in loops))
+
+
+def _ladder(default: int, use: _Use, target: Target) -> Sequence[int]:
+    if type(default) is bool:
+        return False, True
+    if use.threads:
+        counts = [WARPGROUP * (groups + 1) for groups in range(_MOST_WARPGROUPS)]
+        counts = counts if use.has_gemm and target.has_wgmma else list(_sizes(WARP, MAX_THREADS))
+        return [default, *(count // use.threads for count in counts if count % use.threads == 0)]
+    if use.sets_stages:
         return [default, *_STAGES]
     least, most = max(default // _REACH, 1), max(default, 1) * _REACH
     sizes = [size for size in _sizes(least, most) if size & (size - 1) == 0 or size % WARP == 0 or default < WARP]

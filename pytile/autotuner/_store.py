@@ -67,7 +67,7 @@ def problem(
         ]
         searched: Problem = {"vary": vary, "budget": configs.budget}
     else:
-        searched = {"configs": [{name: _text(value) for name, value in config.items()} for config in configs]}
+        searched = {"configs": [{name: _text(value) for name, value in each.items()} for each in samples(configs)]}
     return {
         "kernel": function._front.name,
         "source": _digest(function._function, (statics, choices, checks, supply)),

@@ -15,7 +15,7 @@ import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
@@ -38,15 +38,22 @@ _GREETING = b"pytile worker\n"  # what comes before it was printed as the interp
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 
+class Wanted(NamedTuple):
+    """What is worth NVRTC's time, once it is lowered: code that is new, and has no `fallbacks` but these."""
+
+    known: frozenset[str] = frozenset()
+    fallbacks: frozenset[str] | None = None
+
+
 class _Job(NamedTuple):
-    """The last of the variants is the one that runs. It is not compiled if its `digest` is `known`."""
+    """The last of the variants is the one that runs."""
 
     program: ir.Program
     target: Target
     variants: tuple[Variant, ...]
     options: Options
     nvrtc: tuple[int, int]
-    known: frozenset[str]
+    wanted: Wanted
 
 
 class _Answer(NamedTuple):
@@ -81,6 +88,10 @@ def digest(code: Specialisation) -> str:
     return cache.key(code.source, show(code.program.body), repr(code.options))
 
 
+def fallbacks(code: Specialisation) -> frozenset[str]:
+    return frozenset(remark.id for remark in code.remarks if remark.fallback)
+
+
 class Workers:
     """`count` processes, which start at once and run until `close`."""
 
@@ -92,7 +103,7 @@ class Workers:
         for _ in range(count):
             self._threads.submit(self._hire)
 
-    def order(self, kernel: JITKernel, target: Target, variant: Variant, known: Collection[str] = ()) -> Order | None:
+    def order(self, kernel: JITKernel, target: Target, variant: Variant, wanted: Wanted = Wanted()) -> Order | None:
         """Have a lazy kernel compiled for calls of that variant. None if it has been, or cannot be sent."""
         if kernel._sized_tiles or (kernel._shared and (target, variant) in kernel._shared._specialisations):
             return None
@@ -100,7 +111,7 @@ class Workers:
         program = kernel._signature(variant.wide).program
         variants = tuple(dict.fromkeys((Variant(wide=variant.wide), variant)))  # the first gives the outputs' shapes
         try:
-            job = pickle.dumps(_Job(program, target, variants, kernel._options, nvrtc.version(), frozenset(known)))
+            job = pickle.dumps(_Job(program, target, variants, kernel._options, nvrtc.version(), wanted))
         except (pickle.PicklingError, AttributeError, TypeError, RecursionError):
             return None
         return Order(kernel, program, self._threads.submit(self._ask, job))
@@ -188,7 +199,8 @@ def _do(job: _Job) -> bytes:
         return b""
     try:
         codes = [Specialisation(job.program, job.target, variant, job.options) for variant in job.variants]
-        if (found := digest(codes[-1])) not in job.known:
+        found, (known, allowed) = digest(codes[-1]), job.wanted
+        if found not in known and (allowed is None or fallbacks(codes[-1]) <= allowed):
             codes[-1].binary()
         answer = _Answer(codes, found)
     except CompileError as error:

@@ -62,7 +62,8 @@ def alone(monkeypatch):
 def ladders(arch, **start):
     space = Space.of(Marks(start, {}, 1), lambda config: product(**config).program, target.named(arch))
     assert space.config(space.start) == start
-    return dict(space.axes)
+    assert [axis.name for axis in space.axes if axis.is_minor] == ["s"] * ("s" in start)
+    return {axis.name: axis.values for axis in space.axes}
 
 
 def test_values_suit_what_an_argument_does():
@@ -109,6 +110,33 @@ def test_the_guide_follows_a_ridge_that_no_single_step_stays_on():
         guide.tell(point := flying.pop(0), cost(*point))
         times.append(cost(*point) or math.inf)
     assert min(times) == 1
+
+
+def test_the_guide_learns_what_is_refused_and_finds_an_island_among_it():
+    rows, threads = (32, 64, 96, 128, 192, 256), (128, 256, 384, 512)
+    axes = Axis("a", rows), Axis("b", rows), Axis("c", (1, 2, 3, 4, 5, 6), True), Axis("d", threads)
+    guide, found, refused = Guide(Space(axes, (3, 3, 1, 1))), [], 0
+    while len(found) < 40:
+        a, b, c, d = point = guide.propose()
+        if 2 * rows[a] % threads[d]:
+            guide.refuse(point)
+            refused += 1
+        else:
+            guide.begin(point)
+            found.append((0.9 if threads[d] == 384 else 1) + 0.1 * abs(b - 3))
+            guide.tell(point, found[-1])
+    assert min(found) == 0.9 and refused < 60  # two points in three are
+
+
+@pytest.mark.parametrize("slowdown, timed", [(2, 3), (1.1, 5)])
+def test_a_fallback_gets_two_chances(timed_gpu, alone, slowdown, timed):
+    timed_gpu.execute, timed_gpu.cost = False, lambda launch: 1 if "wgmma" in launch.code.source.lower() else slowdown
+    tuned = pytile.autotune(
+        vary={"r": [16], "t": [128, 32, 64, 96, 192]}, budget=600, skip_check=True, rep=3, progress=False
+    )
+    kernel = tuned(pytile.kernel(product))(256, 64, 16)
+    assert kernel.config["t"] == 128 and sum(trial.latency is not None for trial in kernel.trials) == timed
+    assert all("`wgmma-declined`" in trial.reason for trial in kernel.trials if trial.latency is None)
 
 
 def test_a_search_finds_the_fastest_and_says_why_it_left_the_others(timed_gpu, alone, caplog):
