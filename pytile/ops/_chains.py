@@ -19,7 +19,7 @@ from pytile.target import LINE_BYTES, VECTOR_BYTES, WARP, Target
 THREADS = 256
 SHORT_TILE_BYTES = 20 << 10  # what short lines are gathered to
 
-_RESIDENT_BLOCKS = 4  # on an SM, so that some load while others scan or wait
+RESIDENT_BLOCKS = 4  # on an SM, so that some load while others scan or wait
 _BESIDE_TILE_BYTES = 4 << 10  # a block's other shared memory
 _TOTAL, _PREFIX = 1, 2  # the states of a link
 _AHEAD_BYTES = 2 << 20  # of prefetches; from about three times that, L2 drops lines before they are used
@@ -28,7 +28,7 @@ _FEW_CHAINS = 128  # with more, a tile's predecessor has a head start, and prefe
 
 def largest_tile(target: Target) -> int:
     """In bytes, for all the operands: 52 KB where an SM has 228, and 20 KB where it has 100."""
-    return target.shared_bytes_among(_RESIDENT_BLOCKS) - _BESIDE_TILE_BYTES
+    return target.shared_bytes_among(RESIDENT_BLOCKS) - _BESIDE_TILE_BYTES
 
 
 class Scan(NamedTuple):

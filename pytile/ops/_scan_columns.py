@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import pytile.language as T
 from pytile.core.dtypes import DType
 from pytile.ops._arrays import Lines, index_dtype, rounded_up
-from pytile.ops._chains import SHORT_TILE_BYTES, THREADS, Chains, Scan, prefetch
+from pytile.ops._chains import RESIDENT_BLOCKS, SHORT_TILE_BYTES, THREADS, Chains, Scan, prefetch
 from pytile.ops._compile import compile_lazily
 from pytile.ops._runs import Runs, Walk, walk_whole_line
 from pytile.ops._starts import Starts, mark_starts
@@ -25,7 +25,6 @@ _NARROW_BYTES, _NARROW_COLUMNS = 256, 160  # the longest rows that a tile takes 
 _STRIP_BYTES, _WIDE = 256, 1024  # aligned strips have half the width with fewer columns, or with several operands
 # Steps whose loads come before their stores, which ptxas cannot arrange where it does not know their distances.
 _BATCH, _SKEWED_BATCH = 8, 16
-_BLOCKS = 4
 
 
 def plan_columns(scan: Scan, lines: Lines, tile_bytes: int) -> tuple[Any, ...]:
@@ -224,8 +223,8 @@ def _strips_kernel(
             return T.bind(row * inner + chain % strips * owned - halo) + i * inner
 
         with T.Kernel(chains.blocks, threads=THREADS) as block:
-            if _BLOCKS and is_skewed and is_chained:  # or ptxas saves registers, by working out each row's place anew
-                T.annotate_min_blocks_per_sm(_BLOCKS)
+            if is_skewed and (is_chained or runs > 1):  # or ptxas saves registers, by working out each row's place anew
+                T.annotate_min_blocks_per_sm(RESIDENT_BLOCKS)
             position, chain = chains.take(block)
             top, left = top_of(position), chain % strips * owned
             low, corner = chain // strips * length * inner, origin_of(position, chain)
@@ -312,9 +311,11 @@ def _strips_kernel(
                         for v in T.vectorized(vector):
                             y[inside + v] = tile[i, at + v]
             if is_skewed and (top <= 0 or top + steps >= length):  # the vectors that other slices share
-                for i, chunk in T.Parallel(steps, owned // vector, coalesced_width=1):
+                for edge, chunk in T.Parallel(3, owned // vector, coalesced_width=1):
+                    row = length - 2 + edge if edge > 0 else 0  # the first, and the last two
+                    i = T.int32(T.clamp(row - top, 0, steps - 1))
                     to, at, is_own = stored(i, chunk)
-                    if is_own and not low <= to <= high - vector:
+                    if top + i == row and (edge == 0 or row > 0) and is_own and not low <= to <= high - vector:
                         for v in T.serial(T.max(low - to, 0), T.min(high - to, vector)):
                             for tile, y in zip(held, results):
                                 y[to + v] = tile[i, at + v]
