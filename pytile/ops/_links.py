@@ -13,8 +13,6 @@ from typing import Any
 import pytile.language as T
 from pytile.core.dtypes import DType
 
-_EARLY = False
-
 
 def link_words(*dtypes: DType) -> int:
     return sum(max(1, dtype.bytes // 4) for dtype in dtypes)
@@ -31,8 +29,6 @@ def empty_links(shape: tuple[Any, ...], *dtypes: DType) -> tuple[Any, Any]:
     size = math.prod(shape) * link_words(*dtypes)
     words, counter = T.alloc_global((size,), T.uint64), T.alloc_global((1,), T.int32)
     with T.Kernel(T.ceildiv(size, 1024), threads=256) as block:
-        if _EARLY:
-            T.pdl_trigger()
         T.clear(words[block * 1024 : (block + 1) * 1024])
         if block == 0:
             counter[0] = 0
@@ -43,8 +39,6 @@ def empty_links(shape: tuple[Any, ...], *dtypes: DType) -> tuple[Any, Any]:
 def draw_ticket(counter: Any, tickets: Any) -> Any:
     """The block's place in the order in which blocks have started."""
     ticket = T.alloc_shared(1, T.int32)
-    if _EARLY:
-        T.pdl_sync()
     if T.get_thread_binding() == 0:
         ticket[0] = T.atomic_add(counter[0], 1, return_prev=True)
     return T.max(T.min(ticket[0], tickets - 1), 0)  # which gives it the range and the width of an index
@@ -61,8 +55,14 @@ def publish(links: Any, row: Any, column: Any, *values: Any, state: Any = 1) -> 
 
 def peek(links: Any, row: Any, column: Any, dtypes: Sequence[DType]) -> tuple[Any, list[Any]]:
     """A link's state and its values, without waiting. One that is half written has state 0."""
-    count = link_words(*dtypes)
-    words = [T.atomic_load(links[row, column * count + word], "relaxed") for word in range(count)]
+    return decoded(load_words(links, row, column, link_words(*dtypes)), dtypes)
+
+
+def load_words(links: Any, row: Any, column: Any, count: int) -> list[Any]:
+    return [T.atomic_load(links[row, column * count + word], "relaxed") for word in range(count)]
+
+
+def decoded(words: Sequence[Any], dtypes: Sequence[DType]) -> tuple[Any, list[Any]]:
     state, values = T.int32(words[0] >> 32), []
     for word in words[1:]:
         state = T.if_then_else(T.int32(word >> 32) == state, state, 0)

@@ -147,6 +147,7 @@ class Walk:
         self.dtype, self.tile, self.kept = dtype, plan.tile, (plan.tile.outer, plan.tile.inner)
         self.origin = group // strips * plan.tile.outer, chunk * plan.tile.length, group % strips * plan.tile.inner
         self.weight: Element = lambda *at: 1
+        self.eviction = "evict_first" if plan.crowds_cache else None  # of what is read for the last time, or written
         self.width = _COLUMNS_HELD if plan.tile.inner > 1 and not plan.whole else None
 
     def fragment(self, element: Element | None = None) -> Any:
@@ -187,7 +188,8 @@ class _Strip(Walk):
     def fetch(self, tensor: Any, is_last: bool = False) -> Any:
         if self.plan.route == "direct":
             return tensor
-        T.copy(tensor[self.origin], held := T.alloc_shared(self.tile, tensor.dtype))
+        held = T.alloc_shared(self.tile, tensor.dtype)
+        T.copy(tensor[self.origin], held, eviction_policy=self.eviction if is_last else None)
         return held
 
     @T.macro
@@ -203,7 +205,7 @@ class _Strip(Walk):
     @T.macro
     def write(self, tensor: Any, element: Element, spent: Any) -> None:
         first, start, column = self.origin
-        for o, i, c in T.Parallel(*self.tile, coalesced_width=self.width):
+        for o, i, c in T.Parallel(*self.tile, coalesced_width=self.width, eviction_policy=self.eviction):
             tensor[first + o, start + i, column + c] = element(o, i, c)
 
 
@@ -236,7 +238,7 @@ class _Run(Walk):
         return lambda o, i, c: held[i]
 
     def fetch(self, tensor: Any, is_last: bool = False) -> Any:
-        return tensor, self.window.fetch(tensor, None, "evict_first" if is_last and self.plan.crowds_cache else None)
+        return tensor, self.window.fetch(tensor, None, self.eviction if is_last else None)
 
     @T.macro
     def read(self, fetched: Any, padding: float | None) -> Any:
@@ -259,4 +261,4 @@ class _Run(Walk):
         for o, i, c in T.Parallel(*self.tile, coalesced_width=self.width):
             if not self.plan.whole or i < self.length:
                 held[self._place(o, i, c)] = element(o, i, c)
-        self.window.store(held, tensor, "evict_first" if self.plan.crowds_cache else None)
+        self.window.store(held, tensor, self.eviction)
