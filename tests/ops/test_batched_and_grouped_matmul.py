@@ -82,6 +82,21 @@ def test_scales(backend, dtypes, of_a, of_b):
     assert_array_equal(got, (a * spread(scale_a, a.shape)) @ (b * spread(scale_b, b.shape)))
 
 
+def test_a_tile_with_two_blocks_of_scales(hopper, monkeypatch):
+    plan, a, b = _matmul_plain.MatmulConfig(128, 256, 128, 256, 4), ints(70, 272), ints(264, 272).T
+    monkeypatch.setattr("pytile.ops._matmul_plans.choose_plain", lambda *_: (plan, 1))
+    of_a, of_b = ints(70, 3), ints(3, 3)
+    got = ops.matmul(a.astype(FP8), b.astype(FP8), scale_a=of_a, scale_b=of_b)
+    assert_array_equal(got, (a * spread(of_a, a.shape)) @ (b * spread(of_b, b.shape)))
+
+
+def test_block_scales_are_prepared_beside_a_gemm_of_a_persistent_block():
+    scalings = _matmul_plain.Scaling(1, True), _matmul_plain.Scaling(128, True)
+    form = _matmul_plain.Form((T.dtype(FP8),) * 2, T.bfloat16, (False, True), scalings)
+    program = _matmul_plain.program(form, _matmul_plain.MatmulConfig(128, 256, 128, 256, 4))
+    assert {"overlap", "persistent"} <= {remark.id for remark in pytile.compile(program, arch="sm_90a").remarks}
+
+
 def test_results_of_other_dtypes(interpret):
     a, b = ints(2, 5, 8, dtype="int8"), ints(8, 3, dtype="int8")
     assert_array_equal(ops.matmul(a, b, bias=np.int32([2**30, 0, 1])), a.astype(int) @ b + [2**30, 0, 1])
