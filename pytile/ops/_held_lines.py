@@ -183,7 +183,7 @@ def _kernel(fold: Fold, shape: Shape, stages: int, fan: int, index: DType) -> An
                     merge(turn, of_peers(turn))
                 if turn >= delay:
                     transform(turn - delay, wholes)
-                peers = delay and of_peers(turn)
+                peers = of_peers(turn)  # which loads nothing unless there is a delay
                 if turn >= delay:
                     slab, tiles = slab_of(turn - delay)
                     slab.store(tiles[0], y)
@@ -254,24 +254,24 @@ class _Awaited:
     @T.macro
     def _try(self) -> None:
         for point in T.Parallel(*self._shape, coalesced_width=1):
-            *place, wanted = self._link(*_as_tuple(point))
+            row, column, wanted = self._link(*_as_tuple(point))
             for tile in self._words:
                 tile[point] = 0
             if wanted > 0:
-                for tile, word in zip(self._words, load_words(self._links, *place, len(self._words))):
+                for tile, word in zip(self._words, load_words(self._links, row, column, len(self._words))):
                     tile[point] = word
 
     @T.macro
     def put(self, tiles: Sequence[Any], prepare: Callable[[State], State] = list) -> None:
         for point in T.Parallel(*self._shape, coalesced_width=1):
-            *place, wanted = self._link(*_as_tuple(point))
+            row, column, wanted = self._link(*_as_tuple(point))
             summary, found = Variables(self._state, self._fold.empty), T.alloc_var(T.int32)
             if self._words and wanted > 0:
                 seen, values = decoded([tile[point] for tile in self._words], self._state)
                 found = seen
                 summary.set(values)
             while found < wanted:
-                seen, values = peek(self._links, *place, self._state)
+                seen, values = peek(self._links, row, column, self._state)
                 found = seen
                 summary.set(values)
             for tile, value in zip(tiles, prepare(summary.get())):

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import pytile.language as T
 from pytile import backends
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
-from pytile.ops._arrays import Lines, index_dtype, rounded_up
+from pytile.ops._arrays import REMEMBERED_SHAPES, Lines, index_dtype, rounded_up
 from pytile.ops._window import Window
 from pytile.target import SECTOR_BYTES, VECTOR_BYTES, WARP
 
@@ -92,6 +93,7 @@ def choose_plan(lines: Lines, dtype: DType, tiles: int, device: int | None = Non
     return plan._replace(kind=Lines(0, 0, lines.inner), route="run", length_dtype=index_dtype(math.prod(lines)))
 
 
+@lru_cache(REMEMBERED_SHAPES)
 def is_better_held(lines: Lines, dtype: DType, device: int | None, tiles: int = 1) -> bool:
     """Whether `_held_lines` beats the plan for these lines, in which the second read would not come from L2."""
     plan = choose_plan(lines, dtype, tiles, device)

@@ -8,6 +8,7 @@ from support import call, ints
 
 import pytile
 import pytile.language as T
+from benchmarks import value_kernels
 from pytile.lower.tileops import rereads
 
 TILE = 256
@@ -86,6 +87,11 @@ def test_a_reversed_loop_gives_the_same(backend, monkeypatch, length):
     x, weight, kernel = ints(3, length), ints(length), pytile.compile(twice(scaled, 3, length))
     assert_array_equal(call(kernel, x, weight, np.zeros_like(x)), (x - x.sum(1, keepdims=True)) * weight)
     assert "reread-reversed" in remark_ids(kernel)
+
+
+def test_a_walk_that_is_not_the_last_evicts_nothing():
+    kernel = pytile.compile(value_kernels.softmax(256, 1 << 20), arch="sm_90a")
+    assert ".cs" not in kernel.get_ptx() and "prefetch" in kernel.get_ptx()
 
 
 def test_what_all_blocks_read_is_not_evicted():

@@ -9,7 +9,7 @@ from support import normal
 import pytile.language as T
 from pytile import ops, target
 from pytile.errors import BackendError
-from pytile.ops import _gradients, _held_lines, _rows, _walk
+from pytile.ops import _gradients, _held_lines, _rows
 from pytile.ops._arrays import Lines
 
 
@@ -21,12 +21,12 @@ def softmax(x):
 
 @pytest.fixture
 def plans(backend, monkeypatch):
-    """Those that calls get. Any row that is read twice counts as too long for L2."""
+    """Those that calls get. All lines count as long."""
     if backend == "interpret":
         pytest.skip("the emulator runs it")
     made, plan = [], _held_lines._plan
-    monkeypatch.setattr(_walk, "_CROWDING_BYTES", 0)
-    monkeypatch.setattr(_walk, "_MOST_HELD", _walk._LARGEST_STRIP)
+    for module in (_rows, _gradients):
+        monkeypatch.setattr(module, "is_better_held", lambda *arguments, **more: True)
     monkeypatch.setattr(_held_lines, "_plan", lambda *given: made.append(plan(*given)) or made[-1])
     return made
 

@@ -64,7 +64,8 @@ def cache_rereads(body: Body, ctx: Context) -> Body:
             body = (*body[:at], *_prefetching(loop, first, ctx), *body[at + 1 :])
             continue
         again = [walk for walk in walks[loop] if walk.way in earlier]
-        if not again or any(walk.way in later for walk in again):
+        tiles = [stmt for stmt in visit.walk(body[body.index(loop) + 1 :]) if isinstance(stmt, ir.Parallel)]
+        if not again or {walk.tensor for walk in again} & {access.buffer for access in visit.accesses(tiles)}:
             continue
         at, names = body.index(loop), " and ".join(sorted({f"`{walk.tensor.name}`" for walk in again}))
         reads = [access for access in visit.accesses(loop.body) if access.buffer.scope == "global" and access.reads]
