@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import run_python
 
+import pytile
 from pytile.support import cache
 from pytile.testing import assert_close
 
@@ -151,3 +152,12 @@ def test_results_outlive_the_compiled_code(tune, cold_cache, monkeypatch):
         cache.store(cache.key(str(number)), {"part": bytes(100)})
     monkeypatch.setenv("PYTILE_CACHE_MAX_BYTES", "0")
     assert len(list(cold_cache.glob("tuning/v1/shift-*.json"))) == 1 and not tune()[1]
+
+
+def test_format_2_still_opens(interpret, results):
+    """The sample's winner is not the configuration that a search on the CPU would take."""
+    shutil.copytree(FORMAT_1.with_name("format2") / "v2", results / "v2")
+    stored = runpy.run_path(str(FORMAT_1 / "stored_kernel.py"))
+    vary = {"threads": None, "dtype": ["float64", "float32"]}
+    kernel = pytile.autotune(vary=vary, budget=5, ref_prog=stored["reference"])(stored["shift"]).compile(X)
+    assert (kernel.config, kernel.latency) == ({"threads": 64, "dtype": "float64"}, 0.25)
