@@ -47,6 +47,42 @@ def test_a_division_by_a_scalar_multiplies_by_its_inverse(backend, dtype):
     assert kernel.get_kernel_source().count("_by<") == 4
 
 
+def test_a_truncating_division_of_a_negative_number_by_a_scalar(backend):
+    @T.prim_func
+    def main(x: T.Tensor((64,), "int32"), n: T.int32, y: T.Tensor((2, 64), "int32")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(64):
+                y[0, i], y[1, i] = T.truncdiv(x[i], T.max(n, 1)), T.truncmod(x[i], T.max(n, 1))
+
+    x = np.arange(-32, 32, dtype="int32")
+    assert_array_equal(pytile.compile(main, out_idx=2)(x, 5), [np.trunc(x / 5), np.fmod(x, 5)])
+
+
+def test_the_host_makes_no_inverse_of_what_the_gpu_rounds():
+    @T.prim_func
+    def main(n: T.int32, y: T.Tensor((64,), "int32")):
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(64):
+                y[i] = i // T.int32(T.exp2(T.log2(T.float32(n))))
+
+    assert "_by<" not in pytile.compile(main, arch="sm_90a").get_kernel_source()
+
+
+def test_loads_with_a_cache_hint_go_before_an_assertion():
+    @T.prim_func
+    def main(x: T.Tensor((1024, 8192), "float32"), y: T.Tensor((1024, 8192), "float32")):
+        with T.Kernel(1024, threads=32) as row:
+            total = T.alloc_var("float32")
+            for k in range(16):
+                total += x[row, k * 512 : k * 512 + 512].sum()
+            for k in range(16):
+                for j in T.Parallel(512):
+                    T.device_assert(x[row, k * 512 + j] < 100)
+                    y[row, k * 512 + j] = x[row, k * 512 + j] * total
+
+    assert "ld.global.cs" in pytile.compile(main, arch="sm_90a").get_ptx()
+
+
 @pytest.mark.parametrize("size", [2, 6])
 def test_a_small_local_array_stays_in_registers_under_run_time_indices(backend, size):
     @T.prim_func

@@ -16,8 +16,7 @@ from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 
 _MOST_DIVISORS = 8  # each adds to the cost of a call
-_FLOORED = {"floordiv": "floordiv_by", "mod": "mod_by"}
-_EXACT = _FLOORED | {"truncdiv": "floordiv_by", "truncmod": "mod_by"}
+_BY_INVERSE = {"floordiv": "floordiv_by", "mod": "mod_by", "truncdiv": "floordiv_by", "truncmod": "mod_by"}
 
 
 @lowering_pass(requires="operators", provides="inverses")
@@ -28,13 +27,15 @@ def multiply_by_inverses(body: Body, ctx: Context) -> Body:
         return ctx.inverses.setdefault(value, Var(name, value.dtype))
 
     def by_inverse(node: Expr) -> Expr:
-        if type(node) is not Op or not (name := (_EXACT if node.exact else _FLOORED).get(node.name)):
+        if type(node) is not Op or not (name := _BY_INVERSE.get(node.name)):
             return node
-        divisor = node.args[1]
+        dividend, divisor = node.args
         if len(divisor.variables) != 1 or divisor.loaded or not divisor.variables <= on_host.keys():
             return node
         (var,), dtype = divisor.variables, node.dtype
-        if not is_index(dtype):
+        if not is_index(dtype) or any(each.dtype.is_float for each in visit.nodes(divisor)):  # a GPU rounds otherwise
+            return node
+        if node.name.startswith("trunc") and not (node.exact and ctx.facts.bounds(dividend)[0] >= 0):
             return node
         size = ir.op("abs", ir.cast(visit.substitute(divisor, on_host), int64))
         inverse = ir.op("add", ir.op("floordiv", ir.const(int64.max, int64), size), ir.const(1, int64))

@@ -264,7 +264,9 @@ class Touches:
         if len(row.indices) < 3 or tile.extents[-1] * tile.dtype.bytes % VECTOR_BYTES:
             return None
         stage = self.spelled_out(row.indices[0])
-        return (stage, *map(self.column, tile.extents[1:])) if self.cycle(stage) else None
+        return (
+            (stage, *map(self.column, tile.extents[1:])) if self.cycle(stage) and self.is_steady(stage, None) else None
+        )
 
     def _row(self, stmatrix: Stmt, touch: Touch) -> Touch:
         """What a lane points at. Its warp writes it, so only other such rows have the same owner."""

@@ -122,9 +122,12 @@ def _loads_apart(body: Body) -> tuple[Body, set[Buffer]]:
 
     def apart(stmt: Stmt) -> Body | None:
         if isinstance(stmt, ir.Call) and stmt.name == "load":
-            (to, source), (width,) = stmt.args, stmt.template
+            (to, source), (width, *hints) = stmt.args, stmt.template
             assert isinstance(to, ir.Address) and isinstance(source, ir.Address) and isinstance(width, int)
-            return load(to, source, width, Mask(), stmt.loc) if source.buffer.scope == "global" else None
+            streams = tuple(map(bool, hints))
+            return (
+                load(to, source, width, Mask(), stmt.loc, streams=streams) if source.buffer.scope == "global" else None
+            )
         if not isinstance(stmt, (ir.Let, ir.Store)) or not any(each.scope == "global" for each in stmt.value.loaded):
             return None
         alone = (ir.Let(Var("value", stmt.value.dtype), stmt.value),)
