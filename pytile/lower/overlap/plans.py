@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from pytile import ir
@@ -11,11 +12,13 @@ from pytile.ir import Buffer, Var
 from pytile.lower import build
 from pytile.lower.context import Context
 from pytile.lower.instructions.registers import room_for_fragments
-from pytile.lower.overlap.scheduler import Graph, Run, Schedule, mask_of, members
+from pytile.lower.overlap.scheduler import Graph, Run, Schedule, Wait, mask_of, members
 from pytile.lower.overlap.tasks import TENSORS, Kind, Task, registers, starts_afresh
+from pytile.target import WARPGROUP
 
 # A schedule is taken if the model has it in this much of the time of the loop as it is, or of a simpler schedule.
 _GAIN, _GAIN_BY_ANOTHER_CUT, _GAIN_BY_VERSIONS = 0.9, 0.95, 0.85
+_OUTLASTS = 1.5  # times
 _LEAST_TRIPS = 3  # of a loop that is rotated
 _SMALL = 4  # registers. Fragments of no more count among the addresses and counters, which then need
 _SMALL_ONES = 16  # this many fewer than `room_for_fragments` sets aside
@@ -52,7 +55,8 @@ def choose(loop: ir.For, tasks: list[Task], held: set[Buffer], ctx: Context) -> 
         return [plan for plan in _plans(graph, room, may_rotate) if plan.steady.cycles <= enough]
 
     if fitting := [plan for plan in gainful(spare) if plan.steady.registers <= spare]:
-        return _best(fitting)
+        best = _best(fitting)
+        return best._replace(steady=_with_earlier_wait(best, ctx.threads // WARPGROUP))
     ample = 2 * sum(size for size, _ in graph.users)
     if ample > spare and (excess := min((plan.steady.registers for plan in gainful(ample)), default=0) - spare) > 0:
         text = f"no work runs beside the loop's GEMMs: a thread would need {excess} more registers"
@@ -131,6 +135,33 @@ def _best(plans: Sequence[Plan]) -> Plan:
         gain = _GAIN_BY_VERSIONS if plan.versions > best.versions else _GAIN_BY_ANOTHER_CUT
         best = plan if plan.steady.cycles < gain * best.steady.cycles else best
     return best
+
+
+def _with_earlier_wait(plan: Plan, groups: int) -> Schedule:
+    """Move a trip's last wait ahead of work that far outlasts its GEMMs, if they are nearly done by then.
+
+    No instruction passes a wait. Without it, the work that needed it fills the gaps between the long work's slow ones.
+    """
+    order, tasks = plan.steady.order, plan.graph.tasks
+
+    def cycles(part: Sequence[int | Wait], kind: Kind) -> int:
+        return sum(tasks[at].cycles for at in part if isinstance(at, int) and tasks[at].kind is kind)
+
+    if len(waits := [(at, each) for at, each in enumerate(order) if isinstance(each, Wait)]) < 2:
+        return plan.steady
+    (first, _), (last, wait) = waits[-2:]
+    longest = max(range(first, last), key=lambda at: cycles([order[at]], Kind.WORK))
+    passed = [tasks[at] for at in order[longest:last] if isinstance(at, int)]
+    running, gated = cycles([*members(wait.finished)], Kind.GEMM), cycles(order[last:], Kind.WORK)
+    if cycles(order[first:], Kind.GEMM) or cycles([order[longest]], Kind.WORK) < _OUTLASTS * running:
+        return plan.steady
+    if running - cycles(order[first:longest], Kind.WORK) > gated * groups or any(
+        task.uses_stage or task.kind is not Kind.WORK for task in passed
+    ):
+        return plan.steady
+    freeing = takewhile(lambda at: isinstance(at, int) and tasks[at].kind is Kind.RELEASE, order[last + 1 :])
+    moved = [wait, *freeing]
+    return plan.steady._replace(order=[*order[:longest], *moved, *order[longest:last], *order[last + len(moved) :]])
 
 
 def _tail(graph: Graph, late: int) -> int | None:
