@@ -20,6 +20,7 @@ from pytile.ops._arrays import ceil_power_of_two, dense, empty_like, require_num
 from pytile.ops._compile import compile_lazily
 from pytile.runtime import arrays
 from pytile.runtime.library import Array
+from pytile.runtime.replays import replayed
 
 _DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 _MAX_HEAD_BYTES = 1024
@@ -27,6 +28,7 @@ _MAX_LENGTH = 1 << 30  # which keeps a token's number in 32 bits
 _COUNTED = 512  # sequences whose tiles are counted at a time
 _LEAST_SHARE = 2  # tiles
 _STAGE_BYTES = 32 << 10
+_MOST_BLOCKS = 2  # of an SM. A third makes more parts to merge, and reads no faster
 _MERGED = 2048  # elements of the parts that a block merges at a time
 _LOWEST = -3e38  # the peak of no scores; -infinity would make NaN of the difference of two
 
@@ -52,6 +54,7 @@ class DecodingConfig(NamedTuple):
     threads: int = 128
 
 
+@replayed
 def run_paged_attention(q: Any, k: Any, v: Any, table: Any, lengths: Any, scale: float | None) -> Any:
     queries, pages, counts = dense(q, "q"), dense(table, "page_table"), dense(lengths, "lengths")
     keys, values = _in_rows(k, "k_cache"), _in_rows(v, "v_cache")
@@ -108,7 +111,7 @@ def choose_plan(kind: Cache, batch: int, key_heads: int, backend: Any) -> tuple[
     stage_bytes = _STAGE_BYTES if backend.target.shared_bytes > 2 * _STAGE_BYTES else _STAGE_BYTES // 4
     tokens = min(max(stage_bytes // token_bytes, 16), 128)
     shared_bytes = 2 * tokens * token_bytes + rows * (kind.key_size + tokens + 32) * kind.dtype.bytes + 2048
-    blocks_per_sm = min(max(backend.target.sm_shared_bytes // shared_bytes, 1), 3 if rows == 16 else 2)
+    blocks_per_sm = min(max(backend.target.sm_shared_bytes // shared_bytes, 1), _MOST_BLOCKS)
     shares = max(blocks_per_sm * backend.sm_count // (key_heads * -(-kind.group // rows)), 1)
     return DecodingConfig(rows, tokens, min(ceil_power_of_two(shares // batch + 2), 128), blocks_per_sm), shares
 
