@@ -14,8 +14,9 @@ from pytile.errors import ArgumentError
 from pytile.ops import _attention_backward as backward
 from pytile.ops import _attention_forward as forward
 from pytile.ops import _attention_hopper as hopper
+from pytile.ops import _mods
 from pytile.ops._arrays import dense, empty_like, hopper_sm_count, require_flag, require_number, target_of
-from pytile.ops._attention_forms import LOG2E, Form
+from pytile.ops._attention_forms import Form
 from pytile.runtime import arrays
 from pytile.runtime.library import Array, dense_strides
 from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS
@@ -23,6 +24,7 @@ from pytile.target import VECTOR_BYTES, WIDE_ELEMENTS
 _DTYPES = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
 _AXES = {False: "batch, heads, sequence, head size", True: "batch, sequence, heads, head size"}
 _LEAST_SCALE = 1e-30  # that is sure to stay positive in a kernel
+_MOST_KEPT_BITS = 1 << 29
 
 
 class Options(NamedTuple):
@@ -75,16 +77,15 @@ def run_attention(
     operands = [*call.inputs, call.heads_first(out)]
     if batch * heads * length:
         form, sm_count = call.form(operands), _hopper_sm_count(operands)
-        causal, (scale, _, high) = form.is_bounded[1], call.scalars
-        if sm_count and form == Form(form.dtype, size, size, form.group, False, (False, causal)) and not high:
-            plan, blocks = hopper.choose_plan(batch * heads, length, size, causal, sm_count)
-            flat = [each.argument((batch * each.shape[1], *each.shape[2:])) for each in (*operands, *lse)]
-            kernel = hopper.attention_kernel(form.dtype, size, form.group, causal, plan, gives_lse)
-            kernel(*flat[:4], blocks, scale * LOG2E, *flat[4:])
+        arguments = [*(each.argument() for each in (*operands, *lse)), *call.tables()]
+        if sm_count and hopper.serves(form, call.scalars[2]):
+            causal, is_queued = form.is_bounded[1], form.may_part_sequences
+            plan, blocks = hopper.choose_plan(batch * heads, length, size, causal, sm_count, is_queued)
+            hopper.attention_kernel(form, plan, gives_lse)(*call.scalars, blocks, *arguments)
         else:
             tiles = forward.choose_plan(form, length, sm_count > 0, target_of(queries))
             kernel = forward.forward_kernel(form, tiles, gives_lse)
-            kernel(*call.scalars, *(each.argument() for each in (*operands, *lse)), *call.tables())
+            kernel(*call.scalars, *arguments)
     return out.value, lse[0].value if lse else None, lse[1].value if lse[1:] else None
 
 
@@ -162,6 +163,9 @@ class _Call:
 
     def form(self, operands: Sequence[Array]) -> Form:
         (queries, keys, values), options = self.inputs, self.options
+        masks = math.prod(
+            extent for axis, extent in enumerate(queries.shape[:2]) if _mods.reads(options.mask_mod, axis)
+        )
         return Form(
             queries.dtype,
             keys.shape[3],
@@ -175,6 +179,7 @@ class _Call:
             options.mask_mod,
             tuple((each.dtype, len(each.shape) or 1) for each in self.captured),
             bool(options.score_mod) or self.scalars[0] < _LEAST_SCALE,
+            bool(options.mask_mod) and masks * queries.shape[2] * keys.shape[2] <= _MOST_KEPT_BITS,
         )
 
     def tables(self) -> list[Any]:

@@ -201,13 +201,14 @@ def _by_hand(mask: Mask, plan: Plan, tensors: Any, scale: Any, numbers: list[Any
 @cache
 def backward_kernel(form: Form, plan: Plan, learned: tuple[int, ...]) -> Any:
     """`learned` are the captured arrays that need gradients, which it adds to."""
+    wide = form.wide
     kinds = form.tensors("q", "k", "v", "out", "dout", "dq", "dk", "dv") | {"dlse": form.per_query()} | form.logs()
-    kinds |= form.tables() | {f"dcaptured{at}": T.Tensor(form.captured_shape(at), form.wide) for at in learned}
+    kinds |= form.tables() | {f"dcaptured{at}": T.Tensor(form.captured_shape(at), wide) for at in learned}
 
     @T.prim_func
-    def attention_backward(scale: form.wide, low: T.int32, high: T.int32, **tensors: kinds) -> None:
-        shape = BATCH, HEADS, _padded_queries(), form.key_size
-        dq_sums = None if plan.by_queries else T.alloc_global(shape, form.wide)
+    def attention_backward(scale: wide, low: T.int32, high: T.int32, **tensors: kinds) -> None:
+        shape = BATCH, HEADS, _padded_queries(), plan.by_keys.widths[0] if plan.sm_count else form.key_size
+        dq_sums = None if plan.by_queries else T.alloc_global(shape, wide)
         counter = T.alloc_global((1,), T.int32) if plan.sm_count else None
         bounds = Bounds(form, tensors, low, high, [True, False])
         mask, numbers = Mask(bounds, plan.by_keys, by_keys=True), _prepare(form, tensors, scale, dq_sums, counter)
@@ -220,8 +221,10 @@ def backward_kernel(form: Form, plan: Plan, learned: tuple[int, ...]) -> Any:
         else:
             with T.Kernel(T.ceildiv(QUERIES, _PREPARED), HEADS, BATCH) as (block, h, b):
                 for i, j in T.Parallel(_PREPARED, form.key_size):
-                    row = block * _PREPARED + (hopper.row_of_sums(i) if plan.sm_count else i)
-                    tensors["dq"][b, h, block * _PREPARED + i, j] = dq_sums[b, h, row, j] * scale
+                    row, column = hopper.place_in_sums(i, j, shape[3]) if plan.sm_count else (i, j)
+                    tensors["dq"][b, h, block * _PREPARED + i, j] = (
+                        dq_sums[b, h, block * _PREPARED + row, column] * scale
+                    )
         for by_keys in (True, False) if form.may_part_sequences else ():
             _differentiate(Repair(bounds, plan.by_keys, min(plan.by_keys[:2]), by_keys), tensors, scale, numbers)
 

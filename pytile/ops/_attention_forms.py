@@ -27,6 +27,7 @@ class Form(NamedTuple):
     mask_mod: str = ""
     captured: tuple[tuple[DType, int], ...] = ()  # the dtype and the rank of each array that those two read
     scales_first: bool = False  # the scale cannot wait until the maximum has been taken
+    keeps_mask: bool = False  # as a bit for each score, so that `mask_mod` is called only once
 
     @property
     def wide(self) -> DType:

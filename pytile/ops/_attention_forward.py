@@ -81,19 +81,28 @@ def _attend(mask: Mask, tensors: Any, scale: Any, gives_lse: bool, b: Any, h: An
     T.copy(o_tile, out[b, h, top, own_slice * value_width])
 
 
+def repair(bounds: Bounds, plan: AttentionConfig, scale: Any) -> None:
+    """After a launch that has had this plan."""
+    if bounds.form.may_part_sequences:
+        _launch(Repair(bounds, plan, plan.rows), bounds.tensors, scale, False)
+
+
+def _launch(mask: Mask, tensors: Any, scale: Any, gives_lse: bool) -> None:
+    width = mask.plan.widths[1]
+    slices = max(T.ceildiv(mask.form.value_size, width), 1)
+    mask.launch([(tensors["out"], width)], slices, partial(_attend, mask, tensors, scale, gives_lse))
+
+
 @cache
 def forward_kernel(form: Form, plan: AttentionConfig, gives_lse: bool) -> Any:
-    slices = max(T.ceildiv(form.value_size, plan.widths[1]), 1)
+    wide = form.wide
     kinds = form.tensors("q", "k", "v", "out") | (form.logs() if gives_lse else {}) | form.tables()
 
     @T.prim_func
-    def attention(scale: form.wide, low: T.int32, high: T.int32, **tensors: kinds) -> None:
-        bounds, results = Bounds(form, tensors, low, high, [False]), [(tensors["out"], plan.widths[1])]
-        mask = Mask(bounds, plan)
-        mask.launch(results, slices, partial(_attend, mask, tensors, scale, gives_lse))
-        if form.may_part_sequences:
-            repair = Repair(bounds, plan, plan.rows)
-            repair.launch(results, slices, partial(_attend, repair, tensors, scale, False))
+    def attention(scale: wide, low: T.int32, high: T.int32, **tensors: kinds) -> None:
+        bounds = Bounds(form, tensors, low, high, [False])
+        _launch(Mask(bounds, plan), tensors, scale, gives_lse)
+        repair(bounds, plan, scale)
 
     # The errors of fast math are below those of rounding a weight to 16 bits.
     return compile_lazily(attention, fast_math=form.dtype.bytes == 2)

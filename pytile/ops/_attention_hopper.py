@@ -4,24 +4,31 @@ A persistent block has one thread that loads, three warps that store, and two to
 warpgroup starts the GEMMs of the next scores and of the last weights together, and takes the softmax while
 the second runs. That goes on from one tile of queries into the next, so a block's very first GEMM
 is of zeros. The warpgroups take turns at starting, so one's softmax also hides behind the others'
-GEMMs. Keys are walked from the last tile back, so that masks come first.
+GEMMs.
+
+With no mask or a causal one, the blocks have equal shares, and walk the keys from the last tile back, so that masks
+come first. Packed sequences and a `mask_mod` have tiles of any length, which the blocks take from a queue.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import pytile.language as T
-from pytile.core.dtypes import DType
 from pytile.ops._arrays import REMEMBERED_SHAPES
+from pytile.ops._attention_forms import BATCH, HEADS, KEYS, LOG2E, QUERIES, AttentionConfig, Form
+from pytile.ops._attention_forward import repair
+from pytile.ops._attention_masks import Bounds, Mask, Visit, Walk
+from pytile.ops._attention_queue import TileQueue
 from pytile.ops._compile import compile_lazily
 from pytile.ops._stages import StageBuffer, warp_arrives
 from pytile.target import WARP, WARPGROUP
 
 MAX_SIZE = 256  # of a head
+_STORERS = WARPGROUP - WARP
 # By the number of warpgroups: the registers of the loading threads and of the others, and the speed at small heads,
 # where a softmax takes longer than one other warpgroup's GEMMs.
 _REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
@@ -46,6 +53,12 @@ class _Results(NamedTuple):
     empty: Any
 
 
+def serves(form: Form, high: int) -> bool:
+    """A window, or a causal mask that is not on the diagonal, is left to the plain kernel."""
+    is_simple = not (form.is_bounded[0] or high)
+    return form.key_size == form.value_size and not form.scales_first and (form.may_part_sequences or is_simple)
+
+
 def plans(size: int) -> list[HopperAttentionConfig]:
     """Those that registers and shared memory have room for."""
     width = T.ceildiv(size, 32) * 32
@@ -59,16 +72,18 @@ def plans(size: int) -> list[HopperAttentionConfig]:
 
 
 @lru_cache(REMEMBERED_SHAPES)
-def choose_plan(heads: int, length: int, size: int, causal: bool, sm_count: int) -> tuple[HopperAttentionConfig, int]:
-    """The plan, and the number of its blocks."""
+def choose_plan(
+    heads: int, length: int, size: int, causal: bool, sm_count: int, is_queued: bool = False
+) -> tuple[HopperAttentionConfig, int]:
+    """The plan, and the number of its blocks. Only two warpgroups have registers for any mask."""
 
     def items(plan: HopperAttentionConfig) -> int:
-        return heads * _items_of_head(T.ceildiv(length, plan.rows), causal)
+        return heads * _items_of_head(T.ceildiv(length, plan.rows), causal and not is_queued)
 
     def time(plan: HopperAttentionConfig) -> float:
         return T.ceildiv(items(plan), sm_count) * plan.rows / _SPEEDS[plan.groups]
 
-    best = min(plans(size), key=time)
+    best = plans(size)[0] if is_queued else min(plans(size), key=time)
     return best, min(items(best), sm_count)
 
 
@@ -77,75 +92,122 @@ def _items_of_head(tiles: Any, causal: bool) -> Any:
     return T.ceildiv(tiles, 2) if causal else tiles
 
 
-@cache
-def attention_kernel(
-    dtype: DType, size: int, group: int, causal: bool, plan: HopperAttentionConfig, gives_lse: bool = False
-) -> Any:
-    """Its `scale` is positive, and includes log2(e)."""
-    heads, key_heads, length, key_length = (T.dynamic(name) for name in ("heads", "key_heads", "length", "key_length"))
-    like_q, like_k = T.Tensor((heads, length, size), dtype), T.Tensor((key_heads, key_length, size), dtype)
-    rows, (groups, columns, width) = plan.rows, plan[:3]
-    tiles, optional = T.ceildiv(length, rows), {"lse": T.Tensor((heads, length), T.float32)} if gives_lse else {}
-    is_wide = width > 128  # and leaves shared memory room for only half of the results
-    pieces = tuple(range(1 + is_wide))
-    piece = width // len(pieces)
-    # In registers, which spares shared memory's bandwidth. Without a mask, ptxas then has none for the log-sum-exp.
-    holds_queries = groups == 2 and not is_wide and (causal or not gives_lse)
+def _place(head: Any) -> list[Any]:
+    """The batch and the head, from a head's number among all. The clamps show TMA that neither is negative."""
+    parts = divmod(T.uint32(head), T.uint32(T.max(HEADS, 1)))
+    return [T.clamp(T.int32(each), 0, most) for each, most in zip(parts, (BATCH, HEADS))]
 
-    def keys_seen(queries: Any) -> Any:
-        return T.min(key_length, queries) if causal else key_length
+
+class _Shares:
+    """Equal shares of the tiles of queries, with no mask or a causal one."""
+
+    def __init__(self, plan: HopperAttentionConfig, causal: bool, block: Any, blocks: Any) -> None:
+        self.plan, self.causal, self.block, self.blocks = plan, causal, block, blocks
+
+    def _keys_seen(self, queries: Any) -> Any:
+        return T.min(KEYS, queries) if self.causal else KEYS
 
     @T.macro
-    def for_each_tile(block: Any, blocks: Any, work: Callable[[Any, Any, Any], None]) -> None:
-        """Call `work(head, tile of queries, number of key tiles)` for the block's share."""
-        per_head, halves = T.int32(T.max(_items_of_head(tiles, causal), 1)), 2 if causal else 1
-        place = T.alloc_var(T.int32, init=block * halves)  # all that lasts through the work, to spare registers
-        while place < heads * per_head * halves:
+    def for_each_tile(self, work: Callable[[Any, Any, Walk], None], loads: bool = False) -> None:
+        """Call `work(head, tile of queries, walk)`, where the heads of the whole batch are counted through."""
+        causal, (rows, columns) = self.causal, (self.plan.rows, self.plan.columns)
+        tiles, halves = T.ceildiv(QUERIES, rows), 2 if causal else 1
+        per_head = T.int32(T.max(_items_of_head(tiles, causal), 1))
+        place = T.alloc_var(T.int32, init=self.block * halves)  # all that lasts through the work, to spare registers
+        while place < BATCH * HEADS * per_head * halves:
             item, half = divmod(place, halves)
             head = T.int32(T.uint32(item) // T.uint32(per_head))
             early = item - head * per_head
             late = T.int32(tiles) - 1 - early
             tile = T.clamp(T.if_then_else(half == 0, late, early), 0, tiles)
-            place += T.if_then_else(causal and half == 0 and early < late, 1, blocks * halves - half)
-            work(head, tile, T.ceildiv(keys_seen((tile + 1) * rows), columns))
+            place += T.if_then_else(causal and half == 0 and early < late, 1, self.blocks * halves - half)
+            steps = T.ceildiv(self._keys_seen((tile + 1) * rows), columns)
+            work(head, tile, Walk(1 - steps, 1, partial(self._visit, tile * rows)))
+
+    def _visit(self, top: Any, step: Any) -> Visit:
+        return Visit(0, 0, top, -step * self.plan.columns)
 
     @T.macro
-    def load(q: Any, k: Any, v: Any, buffers: list[StageBuffer], block: Any, blocks: Any) -> None:
-        queries, keys, values = buffers
-        owed = T.alloc_local((1,), T.int32)  # the head whose first values are due; beyond the last, they are zeros
-        owed[0] = key_heads
+    def hide(self, at: Visit, score: Any, is_first: bool) -> None:
+        rows, columns = self.plan.rows, self.plan.columns
+        if is_first or (self.causal and rows != columns):
+            if at.start + columns > self._keys_seen(at.top + 1):
+                for i, j in T.Parallel(rows, columns):
+                    if j >= self._keys_seen(at.top + i + 1) - at.start:
+                        score[i, j] = -math.inf
+
+
+class _Queued:
+    """The same for any mask."""
+
+    def __init__(self, mask: Mask, counter: Any, block: Any, blocks: Any) -> None:
+        self.mask, self.block, self.tiles = mask, block, T.ceildiv(QUERIES, mask.rows)
+        self.queue = TileQueue(HEADS, self.tiles, True, counter, blocks, mask.plan.threads + _STORERS)
+
+    def for_each_tile(self, work: Callable[[Any, Any, Walk], None], loads: bool = False) -> None:
+        def last_first(b: Any, h: Any, number: Any) -> None:
+            tile = T.max(self.tiles - 1 - number, 0)
+            work(T.int32(b * HEADS + h), tile, self.mask.walk(b, h, tile))
+
+        self.queue.deal(self.block, last_first) if loads else self.queue.take(last_first)
+
+    def hide(self, at: Visit, score: Any, is_first: bool) -> None:
+        self.mask.hide(at, [score], -math.inf)
+
+
+@cache
+def attention_kernel(form: Form, plan: HopperAttentionConfig, gives_lse: bool = False) -> Any:
+    """For a form that it `serves`. Each tile of queries takes one step at least."""
+    dtype, group, causal, is_queued = form.dtype, form.group, form.is_bounded[1], form.may_part_sequences
+    rows, (groups, columns, width) = plan.rows, plan[:3]
+    kinds = form.tensors("q", "k", "v", "out") | (form.logs() if gives_lse else {}) | form.tables()
+    is_wide = width > 128  # and leaves shared memory room for only half of the results
+    registers = (40, 232) if is_queued else _REGISTERS[groups]
+    pieces = tuple(range(1 + is_wide))
+    piece = width // len(pieces)
+    # The values' GEMM is then done with the maximum, and the work that waits for it can run among the exponentials.
+    waits_early = width <= 64
+    # In registers, which spares shared memory's bandwidth. Without a mask, ptxas then has none for the log-sum-exp.
+    holds_queries = groups == 2 and not (is_wide or is_queued) and (causal or not gives_lse)
+
+    @T.macro
+    def load(tensors: Any, buffers: list[StageBuffer], tiles: _Shares | _Queued) -> None:
+        (queries, keys, values), (q, k, v) = buffers, (tensors[name] for name in "qkv")
+        owed = T.alloc_local((3,), T.int32)  # the place of the values that are due; beyond the batch, they are zeros
+        owed[0], owed[1], owed[2] = BATCH, 0, 0
 
         @T.macro
-        def load_tile(head: Any, tile: Any, steps: Any) -> None:
-            queries.fill(q[head, tile * rows, 0])
-            keys.fill(k[head // group, (steps - 1) * columns, 0])
-            values.fill(v[owed[0], 0, 0])
-            for step in range(steps - 1, 0, -1):
-                keys.fill(k[head // group, (step - 1) * columns, 0])
-                values.fill(v[head // group, step * columns, 0])
-            owed[0] = head // group
+        def load_tile(head: Any, tile: Any, walk: Walk) -> None:
+            b, h = _place(head)
+            queries.fill(q[b, h, tile * rows, 0])
+            for step in range(walk.begin, T.max(walk.end, walk.begin + 1)):
+                start = walk.visit(step).start
+                keys.fill(k[b, h // group, start, 0])
+                values.fill(v[owed[0], owed[1], owed[2], 0])
+                owed[0], owed[1], owed[2] = b, h // group, start
 
-        for_each_tile(block, blocks, load_tile)
-        values.fill(v[owed[0], 0, 0])
+        tiles.for_each_tile(load_tile, loads=True)
+        values.fill(v[owed[0], owed[1], owed[2], 0])
 
     @T.macro
-    def store(out: Any, results: _Results, block: Any, blocks: Any) -> None:
+    def store(out: Any, results: _Results, tiles: _Shares | _Queued) -> None:
         turn = T.alloc_local((1,), T.int32)
         turn[0] = 0
 
         @T.macro
-        def store_tile(head: Any, tile: Any, _: Any) -> None:
+        def store_tile(head: Any, tile: Any, _: Walk) -> None:
+            b, h = _place(head)
             for at in pieces:
                 T.barrier_wait(results.full, turn[0])
-                T.copy(results.tile, out[T.max(head, 0), tile * rows, at * piece])  # so TMA sees no negative start
+                T.copy(results.tile, out[b, h, tile * rows, at * piece])
                 warp_arrives(results.empty)
                 turn[0] ^= 1
 
-        for_each_tile(block, blocks, store_tile)
+        tiles.for_each_tile(store_tile)
 
     @T.macro
     def attend(
-        results: _Results, lse: Any, scale: Any, buffers: list[StageBuffer], turns: Any, block: Any, blocks: Any
+        results: _Results, lse: Any, scale: Any, buffers: list[StageBuffer], turns: Any, tiles: _Shares | _Queued
     ) -> None:
         queries, keys, values = buffers
         score, weight = T.alloc_fragment((rows, columns), T.float32), T.alloc_fragment((rows, columns), dtype)
@@ -181,13 +243,6 @@ def attention_kernel(
             values.release()
 
         @T.macro
-        def mask(first: Any, start: Any) -> None:
-            if start + columns > keys_seen(first + 1):
-                for i, j in T.Parallel(rows, columns):
-                    if j >= keys_seen(first + i + 1) - start:
-                        score[i, j] = -T.infinity(T.float32)
-
-        @T.macro
         def softmax(is_first: bool) -> None:
             if not is_first:
                 T.copy(peak, decay)
@@ -196,6 +251,8 @@ def attention_kernel(
                 shift[i] = T.if_then_else(peak[i] == -T.infinity(T.float32), 0, peak[i] * scale)
                 if not is_first:
                     decay[i] = T.exp2(decay[i] * scale - shift[i])
+            if waits_early and not is_first:
+                finish_values()
             for i, j in T.Parallel(rows, columns):
                 score[i, j] = T.exp2(score[i, j] * scale - shift[i])
             for i, j in T.Parallel(rows, 8):
@@ -208,7 +265,7 @@ def attention_kernel(
             for i in T.Parallel(rows):
                 if gives_lse:  # before the first tile the head is -1, so nothing is written
                     lse[last[0], last[1] * rows + i] = (shift[i] + T.log2(norm[i])) * math.log(2)
-                norm[i] = 1 / norm[i]
+                norm[i] = 0 if is_queued and norm[i] == 0 else 1 / norm[i]
 
         @T.macro
         def hand_over(finished: Any) -> None:
@@ -221,7 +278,7 @@ def attention_kernel(
                     T.barrier_arrive(results.full)
 
         @T.macro
-        def attend_tile(head: Any, tile: Any, steps: Any) -> None:
+        def attend_tile(head: Any, tile: Any, walk: Walk) -> None:
             queries.wait()
             if holds_queries:
                 T.copy(queries.tile(), held)
@@ -229,19 +286,19 @@ def attention_kernel(
                 queries.release(by_threads=True)
             find_scores()
             find_norm()
-            mask(tile * rows, (steps - 1) * columns)
+            tiles.hide(walk.visit(walk.begin), score, is_first=True)
             softmax(is_first=True)
             finish_values()
             T.copy(score, weight)
             hand_over(queries.uses + holds_queries)
             T.clear(sums)
             last[0], last[1] = head, tile
-            for step in range(steps - 2, -1, -1):
+            for step in range(walk.begin + 1, walk.end):
                 find_scores()
-                if causal and rows != columns:
-                    mask(tile * rows, step * columns)
+                tiles.hide(walk.visit(step), score, is_first=False)
                 softmax(is_first=False)
-                finish_values()
+                if not waits_early:
+                    finish_values()
                 for i, j in T.Parallel(rows, width):
                     sums[i, j] *= decay[i]
                 T.copy(score, weight)
@@ -249,35 +306,44 @@ def attention_kernel(
                 queries.advance()
                 queries.release()
 
-        for_each_tile(block, blocks, attend_tile)
+        tiles.for_each_tile(attend_tile)
         start_values()
         T.wait_wgmma(0)
         find_norm()
         hand_over(queries.uses)
 
     @T.prim_func
-    def attention(
-        q: like_q, k: like_k, v: like_k, out: like_q, blocks: T.int32, scale: T.float32, **more: optional
-    ) -> None:
+    def attention(scale: T.float32, low: T.int32, high: T.int32, blocks: T.int32, **tensors: kinds) -> None:
+        lse = T.reshape(tensors["lse"], (BATCH * HEADS, QUERIES)) if gives_lse else None
+        bounds, factor = Bounds(form, tensors, low, high, [False]), scale * LOG2E
+        mask = Mask(bounds, AttentionConfig(rows, columns, (width, width), groups * WARPGROUP))
+        counter = T.alloc_global((1,), T.int32) if is_queued else None
+        if is_queued:
+            with T.Kernel(1, threads=WARP):
+                T.clear(counter)
         with T.Kernel(blocks, threads=WARPGROUP * (1 + groups)) as block:
+            tiles = _Queued(mask, counter, block, blocks) if is_queued else _Shares(plan, causal, block, blocks)
             readers = groups * (WARPGROUP if holds_queries else 4)
             buffers = [StageBuffer(1 if holds_queries or is_wide else 2, [(rows, width)], dtype, readers)]
             buffers += [StageBuffer(4 if groups == 4 else 2, [(columns, width)], dtype, 4 * groups) for _ in "kv"]
             turns = T.alloc_barrier([4] * groups)
             results = _Results(
-                T.alloc_shared((rows, piece), dtype), T.alloc_barrier(groups * WARPGROUP), T.alloc_barrier(3)
+                T.alloc_shared((rows, piece), dtype),
+                T.alloc_barrier(groups * WARPGROUP),
+                T.alloc_barrier(_STORERS // WARP),
             )
             thread = T.get_thread_binding()
             if thread < WARP:
-                T.set_max_nreg(_REGISTERS[groups][0], 0)
+                T.set_max_nreg(registers[0], 0)
                 if thread == 0:
-                    load(q, k, v, buffers, block, blocks)
+                    load(tensors, buffers, tiles)
             elif thread < WARPGROUP:
-                T.set_max_nreg(_REGISTERS[groups][0], 0)
-                store(out, results, block, blocks)
+                T.set_max_nreg(registers[0], 0)
+                store(tensors["out"], results, tiles)
             with T.ws(*range(1, 1 + groups)):
-                T.set_max_nreg(_REGISTERS[groups][1], 1)
-                attend(results, more.get("lse"), scale, buffers, turns, block, blocks)
+                T.set_max_nreg(registers[1], 1)
+                attend(results, lse, factor, buffers, turns, tiles)
+        repair(bounds, mask.plan, scale)
 
     # Fast math only flushes weights that are 2^126 times smaller than the largest.
     return compile_lazily(attention, fast_math=True, matrix_loads=False)  # ldmatrix for the queries would spill

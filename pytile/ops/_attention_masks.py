@@ -3,12 +3,14 @@
 Causality, a window and packed sequences give each query a span of keys, and each key a span of queries. Neither end of
 a span ever falls from one row to the next, so a tile's first and last rows speak for all. A `mask_mod` has no such
 order: a launch beforehand tries it on every tile within the spans, and lists those of which anything is seen.
+Where that takes little memory, it also keeps a bit for each score of the tiles that are partly seen.
 
 Tiles lie at multiples of their size, whatever the offsets are. So no offset decides where a block writes.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from pytile.ops._attention_forms import BATCH, HEADS, KEYS, QUERIES, AttentionCo
 
 _HIDDEN, _PARTIAL, _WHOLE = range(3)  # how much of a tile is seen
 _LISTED = 128  # tiles at a time
+_WORD = 32  # bits
 
 
 class Visit(NamedTuple):
@@ -94,6 +97,7 @@ class Mask:
         (self.low, self.high), self.spans = bounds.reach(by_keys), bounds.spans.get(by_keys)
         self.is_bounded = form.is_bounded[::order]
         self.captured = [bounds.tensors[f"captured{at}"] for at in range(len(form.captured))]
+        self.bits = None
         if form.mask_mod and self.lists_tiles:
             self.varies = [_mods.reads(form.mask_mod, axis) for axis in (0, 1)]  # with the batch, and with the head
             self.counts, self.lists = self._list_tiles(self._classify_tiles())
@@ -138,13 +142,16 @@ class Mask:
         """`masks_overhang` says that the rows beyond the last must see nothing."""
         if not (self.form.mask_mod and self.lists_tiles):
             return self._within_spans(b, h, tile, masks_overhang)
-        at = b if self.varies[0] else 0, h if self.varies[1] else 0, tile
+        at = *self._own(b, h), tile
         partial, count = (T.bind(self.counts[(*at, which)]) for which in (0, 1))
 
         def visit(step: Any) -> Visit:
             return Visit(b, h, tile * self.rows, self._clamped(self.lists[(*at, step)]) * self.columns, step < partial)
 
         return Walk(0, count, visit)
+
+    def _own(self, b: Any, h: Any) -> tuple[Any, Any]:
+        return b if self.varies[0] else 0, h if self.varies[1] else 0
 
     def _clamped(self, tile: Any) -> Any:
         """It changes nothing, but shows the compiler that the tile's indices fit in 32 bits."""
@@ -168,33 +175,46 @@ class Mask:
     @T.macro
     def hide(self, at: Visit, fragments: list[Any], value: float) -> None:
         """Put `value` wherever a row does not see a column."""
+        lefts, span = ((0,), self.columns) if self.bits is None else (tuple(range(0, self.columns, _WORD)), _WORD)
         if at.is_partial:
-            for i, j in T.Parallel(*fragments[0].shape):
-                seen = self.sees(at, i, j)
-                for fragment in fragments:
-                    fragment[i, j] = T.if_then_else(seen, fragment[i, j], value)
+            for left in lefts:
+                for i, j in T.Parallel(fragments[0].shape[0], span):
+                    if self.bits is None:
+                        seen = self.sees(at, i, j)
+                    else:
+                        word = self.bits[(*self._own(at.b, at.h), at.start // self.columns, at.top + i, left // _WORD)]
+                        seen = word & T.uint32(1) << j != 0
+                    for fragment in fragments:
+                        fragment[i, left + j] = T.if_then_else(seen, fragment[i, left + j], value)
 
     @T.macro
     def _classify_tiles(self) -> Any:
         batch, heads = (extent if varies else 1 for extent, varies in zip((BATCH, HEADS), self.varies))
-        down, across = T.ceildiv(self.height, self.rows), T.ceildiv(self.width, self.columns)
+        (rows, columns), down = self.plan[:2], T.ceildiv(self.height, self.rows)
+        across, span = T.ceildiv(self.width, columns), math.gcd(columns, _WORD)
         kinds = T.alloc_global((batch, heads, down, across), T.int8)
+        if self.form.keeps_mask and self.plan.by_rows and span == _WORD:
+            self.bits = T.alloc_global((batch, heads, across, down * rows, columns // _WORD), T.uint32)
         with T.Kernel(across, down, batch * heads, threads=128) as (step, tile, which):
             b, h = divmod(which, heads)
             walk, count = self._within_spans(b, h, tile), T.int32(0)
-            if walk.begin <= step < walk.end:
-                seen = T.alloc_fragment((self.rows, self.columns), T.int32)
-                for i, j in T.Parallel(self.rows, self.columns):
-                    seen[i, j] = self.sees(walk.visit(step), i, j)
-                count = seen.sum()
-            kinds[b, h, tile, step] = (
-                _HIDDEN if count == 0 else _PARTIAL if count < self.rows * self.columns else _WHOLE
-            )
+            if (walk.begin <= step < walk.end) or step == 0:
+                seen = T.alloc_fragment((rows, columns // span, span), T.uint32)
+                for i, word, j in T.Parallel(*seen.shape):
+                    seen[i, word, j] = T.uint32(self.sees(walk.visit(step), i, word * span + j)) << j
+                words = seen.sum(2).astype(T.uint32)
+                count = T.int32(T.popcount(words).sum())
+                if self.bits is not None and (0 < count < rows * columns or step == 0):
+                    self.bits[b, h, step, tile * rows : (tile + 1) * rows, :] = words
+            kinds[b, h, tile, step] = _HIDDEN if count == 0 else _PARTIAL if count < rows * columns else _WHOLE
         return kinds
 
     @T.macro
     def _list_tiles(self, kinds: Any) -> tuple[Any, Any]:
-        """For each tile of rows, how many tiles are partial and how many are seen; and those, partial ones first."""
+        """For each tile of rows, how many tiles are partial and how many are seen; and those, partial ones first.
+
+        If none is seen, step 0 still has a tile, which is partial.
+        """
         batch, heads, down, across = kinds.shape
         counts, lists = T.alloc_global((batch, heads, down, 2), T.int32), T.alloc_global(kinds.shape, T.int32)
         with T.Kernel(down, heads, batch, threads=_LISTED) as (tile, h, b):
@@ -206,4 +226,6 @@ class Mask:
                     lists[b, h, tile, places] = T.arange(at, at + _LISTED)
                     count += is_listed.sum()
                 counts[b, h, tile, which] = count
+            if count == 0:
+                lists[b, h, tile, 0], counts[b, h, tile, 0] = 0, 1
         return counts, lists

@@ -333,7 +333,7 @@ def test_the_kernels_overlap_and_do_not_spill_on_hopper(interpret, monkeypatch):
     backward = _attention_backward.backward_kernel(
         form, _attention_backward.choose_plan(form, False, 64, 4096, 132, DEFAULT), ()
     )
-    for kernel, remarks in (forward, {"overlap", "ping-pong"}), (backward, {"tma-reduce"}):
+    for kernel, remarks in (forward, {"overlap", "ping-pong"}), (backward, {"tma", "wgmma"}):
         assert remarks <= set(remark_ids(kernel))
         assert all(used[1:] == (0, 0, 0, ()) for used in kernel.resources().values())
 

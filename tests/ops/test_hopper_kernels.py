@@ -11,7 +11,7 @@ import pytile.language as T
 from benchmarks import tiles, workloads
 from pytile import ops
 from pytile.core import dtypes
-from pytile.ops import _attention_hopper, _matmul, _matmul_hopper, _matmul_plans
+from pytile.ops import _attention_forms, _attention_hopper, _matmul, _matmul_hopper, _matmul_plans
 from pytile.ops._matmul_plain import Form
 from pytile.testing import assert_close
 
@@ -48,8 +48,9 @@ def test_matmul_by_hand(for_hopper, dtype, plan):
 
 @pytest.mark.parametrize(("size", "causal"), [(64, False), (64, True), (128, False), (128, True), (256, True)])
 def test_attention_by_hand(for_hopper, size, causal):
+    form = _attention_forms.Form(dtypes.float16, size, size, 1, is_bounded=(False, causal))
     plan, _ = _attention_hopper.choose_plan(128, 4096, size, causal, 132)
-    kernel = _attention_hopper.attention_kernel(dtypes.float16, size, 1, causal, plan)
+    kernel = _attention_hopper.attention_kernel(form, plan)
     assert_clean(kernel, 128 * (1 + plan.groups))
     assert "ex2.approx.ftz" in kernel.get_ptx()
 
