@@ -6,7 +6,7 @@
 The first gives no earlier signal: the second's blocks would crowd onto the few SMs that have room by then.
 
 Loads through the read-only cache could move above the wait, so the parameters lose `__restrict__`. A launch is left
-alone if one of its loads would then have to wait for a store.
+alone if one of its loads would then have to wait for a store, or has a hint that names that cache.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ from pytile.core.primitives import Trait
 from pytile.ir import Body, Buffer, Stmt
 from pytile.irtools import visit
 from pytile.irtools.dataflow import Flow
+
+_HINT_AT = {"load": 1, "request": 2}  # the place of `Streams` among the template's arguments
 
 
 def chain_launches(body: Body, remarks: list[ir.Remark]) -> Iterator[Stmt]:
@@ -37,11 +39,15 @@ def _may_start_early(function: ir.Function) -> bool:
     """The user's own C may load as it likes."""
     if function.cooperative or visit.contains(function.body, ir.Extern):
         return False
-    if visit.calls(function.body, Trait.DEPENDENT_LAUNCH):
+    if visit.calls(function.body, Trait.DEPENDENT_LAUNCH) or any(map(_streams_in, visit.walk(function.body))):
         return False
     flow = _AfterStores(function.restrict)
     flow.forward(function.body, False)
     return not flow.loads
+
+
+def _streams_in(stmt: Stmt) -> bool:
+    return isinstance(stmt, ir.Call) and stmt.name in _HINT_AT and any(stmt.template[_HINT_AT[stmt.name] :])
 
 
 class _AfterStores(Flow[bool]):
