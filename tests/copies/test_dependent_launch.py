@@ -101,7 +101,10 @@ def test_a_wait_does_not_undo_a_grid_barrier():
             y[block] = x[1 - block]
             T.pdl_sync()
 
-    assert "dependent-launch" not in remark_ids(pytile.compile(main, arch="sm_90a"))
+    unchained = pytile.compile(main, arch="sm_90a", pass_configs={"pytile.disable_chained_launches": True})
+    assert "dependent-launch" not in remark_ids(unchained)
+    second = pytile.compile(main, arch="sm_90a").get_ptx().split(".entry")[-1]
+    assert second.index("griddepcontrol.wait") < second.index("ld.global")
 
 
 def test_threads_that_help_with_a_copy_wait_too():
@@ -158,3 +161,18 @@ def test_a_launch_that_loads_after_it_stores_is_not_chained():
     assert "griddepcontrol" not in last and "ld.global.nc" in last
     for options in {"arch": "sm_80"}, {"arch": "sm_90a", "pass_configs": {"pytile.disable_chained_launches": True}}:
         assert "dependent-launch" not in remark_ids(pytile.compile(unmarked(), **options))
+
+
+@pytest.mark.parametrize("length", [512, 510])
+def test_a_launch_with_streaming_loads_does_not_take_them_past_a_wait(length):
+    @T.prim_func
+    def main(x: T.Tensor((512,), "float32"), y: T.Tensor((512,), "float32")):
+        with T.Kernel(1, threads=32):
+            T.fill(x, 1)
+        with T.Kernel(1, threads=32):
+            tile = T.alloc_fragment(length, "float32")
+            T.copy(x[:length], tile, eviction_policy="evict_first")
+            T.copy(tile, y[:length])
+
+    ptx = pytile.compile(main, arch="sm_90a").get_ptx()
+    assert "ld.global.cs.nc" in ptx and "griddepcontrol" not in ptx
