@@ -131,7 +131,8 @@ def _long_walks(loop: ir.For, ctx: Context) -> Iterator[_Walk]:
                 continue
             forms = [ctx.facts.linear(index) for index in indices]
             steps = [(axis, step) for axis, form in enumerate(forms) if (step := step_along(form, loop.var))]
-            if len(steps) == 1 and size * most_blocks(ctx.kernel, ctx.facts) >= _LEAST_GRID_BYTES:
+            least = _LEAST_GRID_BYTES * ctx.target.l2_share
+            if len(steps) == 1 and size * most_blocks(ctx.kernel, ctx.facts) >= least:
                 origin = (_parted(f, inner)[0].build(index.dtype) + f.constant for f, index in zip(forms, indices))
                 yield _Walk(tensor, tuple(origin), *steps[0])
 
