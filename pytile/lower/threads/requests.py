@@ -139,7 +139,7 @@ def _loads_apart(body: Body) -> tuple[Body, set[Buffer]]:
         }
         loads = ((ir.Allocate(home), ir.Store(home, (ir.ZERO,), each, loc=stmt.loc)) for each, home in homes.items())
         scalars.update(homes.values())
-        held = {each: ir.Load(home, (ir.ZERO,)) for each, home in homes.items()}
+        held: dict[Expr, Expr] = {each: ir.Load(home, (ir.ZERO,)) for each, home in homes.items()}
         value = visit.map_elements(stmt.value, lambda each: held.get(each, each))
         return *chain.from_iterable(loads), replace(stmt, value=value)
 
