@@ -35,6 +35,13 @@ assert numpy.allclose(logsumexp(a), numpy.log(numpy.exp(a).sum(1)))
 dropped = dropout(numpy.ones(9000, "float32"), 7, 0.75)
 assert set(dropped) == {0, 4} and abs(dropped.mean() - 1) < 0.1
 """,
+    "docs/start.md": """
+import pytest
+with pytest.raises(pytile.CompileError) as caught:
+    softmax(x, threads=2000)
+assert caught.value.message in PAGE
+assert any(remark.id == "reduce" and remark.text in PAGE for remark in softmax.compile(x).remarks)
+""",
     "docs/testing.md": "import sys; sys.exit(pytest.main([__file__, '-p', 'pytest_pytile', '-k', 'interpret']))",
     "docs/tilelang.md": "import tilelang.language; assert tilelang.language.empty is pytile.language.empty",
     "docs/tuning.md": "assert [trial.config['rows'] for trial in best.trials if trial.reason] == [512, 512]",
