@@ -189,7 +189,7 @@ def _by_hand(mask: Mask, plan: Plan, tensors: Any, scale: Any, numbers: list[Any
     parts = {name: T.alloc_global((BATCH, HEADS, KEYS, tensors[name].shape[3]), form.dtype) for name in names}
     hopper.differentiate(mask, tensors | parts, scale, numbers, dq_sums, counter, plan.sm_count, plan.parts_groups)
     if parts:
-        with T.Kernel(T.ceildiv(KEYS, _PREPARED), KEY_HEADS, BATCH) as (block, head, b):
+        with T.Kernel(T.ceildiv(KEYS, _PREPARED), KEY_HEADS, BATCH, threads=256) as (block, head, b):
             rows = slice(block * _PREPARED, (block + 1) * _PREPARED)
             for name, part in parts.items():
                 total = T.zeros((_PREPARED, part.shape[3]), form.wide)

@@ -131,9 +131,12 @@ class Mask:
     def sees(self, at: Visit, i: Any, j: Any) -> Any:
         """All but `j` is the row's own, so an element costs one comparison for each end."""
         row = at.top + i
-        seen = j < T.int32(T.if_then_else(row < self.height, self.end(row), 0) - at.start)
+        end = T.int32(T.if_then_else(row < self.height, self.end(row), 0) - at.start)
         if self.form.offsets or self.is_bounded[0]:
-            seen &= j >= T.int32(self.first(row) - at.start)
+            first = T.int32(self.first(row) - at.start)
+            seen = T.uint32(j - first) < T.uint32(T.max(end - first, 0))
+        else:
+            seen = j < end
         if self.form.mask_mod:
             seen &= _mods.Call(self.form.mask_mod, self.place(at, i, j), self.captured, self.form.wide).result != 0
         return seen

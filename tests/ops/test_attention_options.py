@@ -105,6 +105,20 @@ def test_more_tiles_than_sms(size, key_heads, options):
     torch.testing.assert_close(*runs, rtol=0, atol=0)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("by_function", [False, True])
+def test_more_uneven_tiles_than_sms(by_function):
+    """The first and the last tokens are in no sequence, and each block goes through a group of heads."""
+    inputs = operands(partial(torch.tensor, device="cuda"), "float16", 2, 28, 14, 1100, 1100, 96, 96)
+    edges = torch.tensor([140, 150, 700, 701, 960], device="cuda")
+    documents = torch.bucketize(torch.arange(1100, device="cuda"), edges, right=True) % len(edges)
+
+    def mask_mod(b, h, i, j):
+        return (documents[i] == documents[j]) & (documents[i] > 0) & (j <= i + h)
+
+    check(inputs, **{"mask_mod": mask_mod} if by_function else {"offsets": edges, "causal": True})
+
+
 @interpreted
 @pytest.mark.parametrize("layout", ["bhsd", "bshd"])
 def test_views_are_read_in_place(tensor, monkeypatch, layout):
@@ -331,7 +345,7 @@ def test_the_kernels_overlap_and_do_not_spill_on_hopper(interpret, monkeypatch):
         capped, _attention_forward.choose_plan(capped, 4096, True, DEFAULT), True
     )
     backward = _attention_backward.backward_kernel(
-        form, _attention_backward.choose_plan(form, False, 64, 4096, 132, DEFAULT), ()
+        form, _attention_backward.choose_plan(form, False, 1, 4096, 132, DEFAULT), ()
     )
     for kernel, remarks in (forward, {"overlap", "ping-pong"}), (backward, {"tma", "wgmma"}):
         assert remarks <= set(remark_ids(kernel))
