@@ -31,6 +31,9 @@ a = numpy.arange(3000, dtype="float32").reshape(10, 300) % 7
 assert (scale(a[0], 3) == a[0] * 3).all() and (gemv(a, a[1]) == a @ a[1]).all()
 negate(b := a.copy())
 assert (b == -a).all()
+activate(b[0])
+assert (b[0] == -a[0] / 8).all()
+assert (matmul(numpy.ones((3, 70), "float16"), numpy.ones((70, 5), "float16")) == 70).all()
 assert numpy.allclose(logsumexp(a), numpy.log(numpy.exp(a).sum(1)))
 dropped = dropout(numpy.ones(9000, "float32"), 7, 0.75)
 assert set(dropped) == {0, 4} and abs(dropped.mean() - 1) < 0.1
