@@ -15,10 +15,10 @@ from benchmarks import examples, gemms, measure, tiles, workloads
 from benchmarks.tables import Table, label
 
 
-def forward(size: int, causal: bool) -> list[object]:
+def forward(size: int, causal: bool, tile: dict[str, int]) -> list[object]:
     shape = (*gemms.HEADS[:3], size)
     problem = gemms.attention(shape, causal)
-    ours = problem.plain(workloads.attention(*shape, causal, **tiles.HOPPER_ATTENTIONS[size, causal]))
+    ours = problem.plain(workloads.attention(*shape, causal, **tile))
     return ["cuDNN", *problem.compare(ours, gemms.torch_attention(SDPBackend.CUDNN_ATTENTION, problem.inputs, causal))]
 
 
@@ -49,8 +49,11 @@ def backward(heads: int, length: int, size: int) -> list[object]:
 
 def report() -> Iterator[Table]:
     rows = {
-        gemms.name("attention", (*gemms.HEADS[:3], size), causal=causal): [partial(forward, size, causal)]
-        for size, causal in tiles.HOPPER_ATTENTIONS
+        gemms.name("attention", (*gemms.HEADS[:3], size), causal=causal): [partial(forward, size, causal, tile)]
+        for (size, causal), tile in tiles.HOPPER_ATTENTIONS.items()
     }
+    for causal in (False, True):
+        name = gemms.name("attention", (*gemms.HEADS[:3], 64), causal=causal)
+        rows[f"{name}, tiles of 128 queries"] = [partial(forward, 64, causal, tiles.HOPPER_ATTENTION)]
     rows[f"`attention_backward`, {label(gemms.HEADS[1:])}, causal"] = [partial(backward, *gemms.HEADS[1:])]
     yield Table("Plain attention on Hopper", gemms.COLUMNS, rows)

@@ -14,7 +14,10 @@ LOG2E = 1.4426950408889634
 @pytile.jit
 def varlen_attention(q, k, v, starts, longest: int, bm: int = 128, bn: int = 128, threads: int = 256):
     """Sequence s is tokens starts[s] to starts[s + 1], and none has more than `longest`. One compilation serves any
-    number of tokens and sequences."""
+    number of tokens and sequences.
+
+    A NaN can reach the end of the sequence before its own; `pytile.ops.attention` keeps them apart.
+    """
     tokens, edges = T.dynamic("tokens"), T.dynamic("edges")
     heads, size = T.const("heads, size")
     q: T.Tensor((tokens, heads, size), "float16")
