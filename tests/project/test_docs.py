@@ -56,6 +56,9 @@ pack_positive(x, y := 0 * x)
 assert all((packed[: (row > 0).sum()] == row[row > 0]).all() for row, packed in zip(x, y))
 add_rows(x, numpy.zeros(1, "int32"), total := 0 * x[0])
 assert (total == x.sum(0)).all()
+os.environ["PYTILE_BACKEND"] = "interpret"
+histogram(x[0], counts := numpy.zeros(3, "int32"))
+assert (counts == numpy.bincount(x[0])).all()
 """,
 }
 
