@@ -110,3 +110,18 @@ def test_an_instruction_of_sm_80_is_refused_at_its_line():
     with pytest.raises(pytile.CompileError, match="m16n8k16 on float16 needs sm_80, and this is sm_75") as caught:
         pytile.compile(main, arch="sm_75")
     assert "T.mma" in caught.value.loc.text
+
+
+def test_a_tile_of_one_stage_may_be_allocated_in_its_loop(turing):
+    @T.prim_func
+    def main(x: T.Tensor((3, 9216), "float32"), y: T.Tensor((3, 9216), "float32")):
+        with T.Kernel(1, threads=256):
+            for k in T.Pipelined(3, num_stages=2):
+                tile = T.alloc_shared(9216, "float32")
+                T.copy(x[k, :], tile)
+                for i in T.Parallel(9216):
+                    y[k, i] = tile[9215 - i]
+
+    kernel, x = pytile.compile(main), ints(3, 9216)
+    assert_array_equal(call(kernel, x, poison(3, 9216)), x[:, ::-1])
+    assert "one stage" in remarks(kernel, "pipeline")

@@ -130,13 +130,16 @@ def _pipelined(loop: ir.For, stretches: list[Stretch], ctx: Context) -> Iterator
     def now(stmts: Iterable[Stmt]) -> Body:
         return at_trip(stmts, loop, main.var, staged, main.var % 2)
 
+    # A store can come before the place where the loop allocates its tile.
+    allocations = [s for s in visit.walk(loop.body) if isinstance(s, ir.Allocate) and s.buffer in tiles.keys() - staged]
     body: list[Stmt] = []
-    for some, work in stretches:
+    for some, whole in stretches:
+        work = visit.rewrite(whole, lambda stmt: () if stmt in allocations else None)
         body += now(stmt for each in some for stmt in store(each))
         body += (*(issue(some, main.var + 1) if some else ()), *now(work))
     first = ir.const(0, main.var.dtype)
     yield from (ir.Allocate(buffer, loc=loc) for buffer in (*staged.values(), *held.values()))
-    yield from indices.allocations()
+    yield from (*allocations, *indices.allocations())
     yield from in_trip((*indices.loads(changing=False), *indices.loads(changing=True)), first)
     yield from issue(producers, first)
     yield replace(main, body=tuple(body))
