@@ -3,7 +3,7 @@
 import kernels
 import pytest
 from numpy.testing import assert_array_equal
-from support import ints
+from support import ints, run_python, target_at_hand
 
 import pytile
 import pytile.language as T
@@ -49,3 +49,37 @@ def test_code_that_the_gpu_cannot_run_is_refused(fake_gpu, monkeypatch, capabili
     monkeypatch.setenv("PYTILE_GPU_ARCH", arch)
     with pytest.raises(pytile.BackendError, match=f"PYTILE_GPU_ARCH is '{arch}'.* one of sm_75, sm_80"):
         pytile.compile(kernels.add(8))
+
+
+READY_MADE = """
+    import ml_dtypes, numpy as np, pytile
+    from numpy.testing import assert_allclose, assert_array_equal
+    from pytile import ops
+
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-2, 3, (100, 64)), rng.integers(-2, 3, (64, 80))
+    for dtype in "float16", "bfloat16", "int8", "float8_e4m3fn":
+        assert_array_equal(ops.matmul(a.astype(dtype), b.astype(dtype)).astype("float32"), a @ b)
+
+    q, k, v = rng.normal(size=(3, 1, 1, 96, 128)).astype("float16")
+    weights = np.exp(q[0, 0].astype(float) @ k[0, 0].T / 128**0.5) * np.tri(96)
+    want = weights @ v[0, 0] / weights.sum(1, keepdims=True)
+    assert_allclose(ops.attention(q, k, v, causal=True)[0, 0], want, atol=4e-3)
+    pages = [each.reshape(6, 16, 1, 128) for each in (k, v)]
+    last = ops.paged_attention(q[:, :, -1], *pages, np.arange(6, dtype="int32")[None], np.int32([96]))
+    assert_allclose(last[0, 0], want[-1], atol=4e-3)
+
+    x = rng.integers(-999, 999, 40_000).astype("int32")
+    assert_array_equal(ops.cumsum(x, 0), x.cumsum())
+    assert_array_equal(ops.topk(x, 9, 0).values, np.sort(x)[:-10:-1])
+    print(pytile.device_properties().arch)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capability", [75, 80, 86, 89])
+def test_the_ready_made_kernels_of_an_older_gpu(tmp_path, capability):
+    if target_at_hand().capability < capability:
+        pytest.skip(f"needs an sm_{capability} GPU or a later one")
+    arch = f"sm_{capability}"
+    assert run_python(tmp_path, READY_MADE, PYTILE_BACKEND="cuda", PYTILE_GPU_ARCH=arch).split() == [arch]
