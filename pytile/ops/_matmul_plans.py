@@ -35,8 +35,9 @@ _FETCH = 0.91  # and to all the SMs' steps, when L2 is the limit
 _STRADDLING = 196  # fetching one that straddles sectors; this runs beside the wgmmas
 _BYTE = 0.033  # of the operands, from device memory
 _IDLE_PART = 20_000  # a part that leaves while the tensor cores stand idle
+_NARROW_PARTS = 1.15  # how much more than modelled a lone small tile takes by hand, with its results in narrow parts
 _CLUSTER = 70_000  # starting and ending a cluster
-_LAUNCH, _PARTIAL_SUM = 100_000, 0.3  # adding up slices, and each element of one
+_LAUNCH, _PARTIAL_SUM = 100_000, 0.45  # adding up slices, and each element of one
 
 
 class Problem(NamedTuple):
@@ -81,7 +82,7 @@ def choose_schedule(problem: Problem, sm_count: int) -> Schedule | None:
     best = min(_schedules(problem, sm_count), key=lambda schedule: _time(schedule, problem))
     plain, (rows, columns, cluster, _) = _plain_schedule(1, problem, sm_count), best.plan
     is_small = best.waves == 1 and rows * columns <= _SMALL_TILE
-    if _time(plain, problem) < _time(best, problem) or (is_small and plain.plan == best.plan):
+    if _time(plain, problem) < _time(best, problem) * (_NARROW_PARTS if is_small else 1):
         return None
     return best._replace(plan=best.plan._replace(streams=cluster == 1 and (is_small or problem.m <= 2 * rows)))
 
@@ -169,7 +170,9 @@ def choose_plain(batch: int, problem: Problem, dtype: DType, sm_count: int) -> t
     steps = 2 if is_small and rows + columns <= 128 and not problem.promotes else 1  # in a stage
     is_deep = is_small or (batch == 1 and rows * columns == _SMALL_TILE)
     stages = min(_STAGE_BYTES // (steps * DEPTH_BYTES * (rows + columns)), 8) if is_deep else 4
-    return MatmulConfig(rows, columns, steps * depth, 2 * rows, stages, slices > 1, 2 * is_small), slices
+    return MatmulConfig(
+        rows, columns, steps * depth, 2 * rows, stages, slices > 1, 2 * (is_small or slices > 1)
+    ), slices
 
 
 def _slices(batch: int, tiles: int, problem: Problem, sm_count: int) -> int:
