@@ -60,7 +60,6 @@ from pytile.lower.sync import (
 from pytile.lower.threads import (
     distribute,
     early_loads,
-    extrema,
     flatten,
     matrix_accesses,
     neighbours,
@@ -133,7 +132,7 @@ STAGES = (
         swizzle.choose_swizzles, placements.record_placements,
         tma.expand_tma, registers.share_registers, clusters.expand_remote_copies, mbarriers.expand_mbarriers,
         role_branches.open_roles, named_barriers.expand_named_barriers, vectorize.vectorize_loops, flatten.flatten,
-        whole_words.keep_words_whole, extrema.branch_extrema, simplify.simplify_body, picks.pick_registers,
+        whole_words.keep_words_whole, simplify.simplify_body, picks.pick_registers,
     )),
     Stage("host", THREAD_IR, (
         print_buffer.locate_assertions, grid.map_grid, launch.pass_host_values,

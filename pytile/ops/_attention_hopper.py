@@ -165,8 +165,8 @@ def attention_kernel(form: Form, plan: HopperAttentionConfig, gives_lse: bool = 
     registers = (40, 232) if is_queued else _REGISTERS[groups]
     pieces = tuple(range(1 + is_wide))
     piece = width // len(pieces)
-    # The values' GEMM is then done with the maximum, and the work that waits for it can run among the exponentials.
-    waits_early = width <= 64
+    # The values' GEMM ends soon after the maximum, and the work that waits for it can run among the exponentials.
+    waits_early = not is_wide
     # In registers, which spares shared memory's bandwidth. Without a mask, ptxas then has none for the log-sum-exp.
     holds_queries = groups == 2 and not (is_wide or is_queued) and (causal or not gives_lse)
 

@@ -215,9 +215,9 @@ def test_attention(hopper):
     assert {"overlap", "ping-pong", "short-exponential"} <= set(remark_ids(kernel))
 
 
-@pytest.mark.parametrize(("size", "is_early"), [(64, True), (128, False)])
-def test_a_short_gemm_is_awaited_before_the_exponentials(on_hopper, size, is_early):
-    source = pytile.compile(workloads.attention(1, 1, 512, size, False)).get_kernel_source()
+@pytest.mark.parametrize(("size", "keys", "is_early"), [(64, 128, True), (128, 128, True), (256, 64, False)])
+def test_a_short_gemm_is_awaited_before_the_exponentials(on_hopper, size, keys, is_early):
+    source = pytile.compile(workloads.attention(1, 1, 512, size, False, bn=keys)).get_kernel_source()
     trip = source[source.index("wgmma_wait<1>") :]
     assert (trip.index("wgmma_wait<0>") < trip.index("flushed_exp2")) == is_early
 

@@ -18,7 +18,6 @@ from pytile.target import WARPGROUP
 
 # A schedule is taken if the model has it in this much of the time of the loop as it is, or of a simpler schedule.
 _GAIN, _GAIN_BY_ANOTHER_CUT, _GAIN_BY_VERSIONS = 0.9, 0.95, 0.85
-_OUTLASTS = 1.5  # times
 _LEAST_TRIPS = 3  # of a loop that is rotated
 _SMALL = 4  # registers. Fragments of no more count among the addresses and counters, which then need
 _SMALL_ONES = 16  # this many fewer than `room_for_fragments` sets aside
@@ -138,9 +137,10 @@ def _best(plans: Sequence[Plan]) -> Plan:
 
 
 def _with_earlier_wait(plan: Plan, groups: int) -> Schedule:
-    """Move a trip's last wait ahead of work that far outlasts its GEMMs, if they are nearly done by then.
+    """Move a trip's last wait ahead of work that outlasts its GEMMs, if they are nearly done by then.
 
     No instruction passes a wait. Without it, the work that needed it fills the gaps between the long work's slow ones.
+    The more warpgroups there are, the less of the GEMMs is one's own, and the better the others fill its stall.
     """
     order, tasks = plan.steady.order, plan.graph.tasks
 
@@ -153,11 +153,10 @@ def _with_earlier_wait(plan: Plan, groups: int) -> Schedule:
     longest = max(range(first, last), key=lambda at: cycles([order[at]], Kind.WORK))
     passed = [tasks[at] for at in order[longest:last] if isinstance(at, int)]
     running, gated = cycles([*members(wait.finished)], Kind.GEMM), cycles(order[last:], Kind.WORK)
-    if cycles(order[first:], Kind.GEMM) or cycles([order[longest]], Kind.WORK) < _OUTLASTS * running:
+    if cycles(order[first:], Kind.GEMM) or cycles([order[longest]], Kind.WORK) < running:
         return plan.steady
-    if running - cycles(order[first:longest], Kind.WORK) > gated * groups or any(
-        task.uses_stage or task.kind is not Kind.WORK for task in passed
-    ):
+    stall = running - cycles(order[first:longest], Kind.WORK)
+    if stall > gated * groups**2 or any(task.uses_stage or task.kind is not Kind.WORK for task in passed):
         return plan.steady
     freeing = takewhile(lambda at: isinstance(at, int) and tasks[at].kind is Kind.RELEASE, order[last + 1 :])
     moved = [wait, *freeing]

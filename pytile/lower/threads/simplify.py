@@ -18,7 +18,7 @@ from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
 
 
-@lowering_pass(requires="whole_words extrema barrier_calls lane_masks", provides="simplified")
+@lowering_pass(requires="whole_words barrier_calls lane_masks", provides="simplified")
 def simplify_body(body: Body, ctx: Context) -> Body:
     return _prune(tuple(_simplify(body, ctx.facts, {}, {})), set())
 
