@@ -13,7 +13,10 @@ from benchmarks.tables import Job, Peer, Table, label
 from pytile import ops
 
 TOKENS, STREAM, CHECKED = 4096, (16384, 4096), 256
-COLUMNS, LONG_ROWS = [(32768, 4096), (32768, 4099)], [((21, 3 << 20), torch.float32), ((21, 6 << 20), torch.bfloat16)]
+COLUMNS, LONG_ROWS = (
+    [(4096, 32768), (4096, 32771), (32768, 4096), (32768, 4099)],
+    [((21, 3 << 20), torch.float32), ((21, 6 << 20), torch.bfloat16)],
+)
 Function = Callable[..., torch.Tensor]
 
 

@@ -9,14 +9,14 @@ import pytile.language as T
 from pytile.core.dtypes import DType
 from pytile.ops._arrays import Lines, dense, empty_like
 from pytile.ops._compile import compile_lazily
-from pytile.ops._held_lines import Fold, run_held
+from pytile.ops._folds import Fold
 from pytile.ops._lines import Operation, kernel_for, over_lines
-from pytile.ops._walk import Element, LinesPlan, Walk, is_better_held
+from pytile.ops._long_columns import run_long_columns
+from pytile.ops._walk import Element, LinesPlan, Walk, are_long_columns
 
 _FAN = 32  # partial sums of a segment that one thread adds up
 _SOFTMAX_BACKWARD = Fold(
     operands=2,
-    padding=0,
     empty=(0,),
     absorb=lambda summary, dy, y: (sum((a * b for a, b in zip(dy, y)), *summary),),
     merge=lambda one, other: (one + other,),
@@ -29,8 +29,8 @@ def softmax_backward(dy: Any, y: Any, dim: int) -> Any:
     """y * (dy - sum(dy * y)) along `dim`."""
     gradient, result = dense(dy, "dy"), dense(y, "y")
     lines, dx = Lines.along(result, dim), empty_like(gradient)
-    is_held = dx.size and gradient.dtype is result.dtype and is_better_held(lines, dx.dtype, dx.device, tiles=2)
-    if dx.size and not (is_held and run_held(_SOFTMAX_BACKWARD, lines, [gradient, result], dx)):
+    is_long = dx.size and are_long_columns(lines, dx.dtype, tiles=2)
+    if dx.size and not (is_long and run_long_columns(_SOFTMAX_BACKWARD, lines, [gradient, result], dx)):
         run, shape = kernel_for(softmax_backward_kernel, lines, dx.dtype, tiles=2, device=dx.device)
         run(gradient.argument(shape), result.argument(shape), dx.argument(shape), lines.length)
     return dx.value

@@ -12,16 +12,17 @@ from pytile.core.dtypes import DType
 from pytile.ops._arrays import Lines, dense, empty_like, require_float
 from pytile.ops._compile import compile_lazily
 from pytile.ops._exponentials import exp_for, shift, summand, times_exp
-from pytile.ops._held_lines import Fold, run_held
+from pytile.ops._folds import Fold
 from pytile.ops._lines import Operation, kernel_for, over_lines
-from pytile.ops._walk import Element, LinesPlan, Walk, is_better_held
+from pytile.ops._long_columns import run_long_columns
+from pytile.ops._walk import Element, LinesPlan, Walk, are_long_columns
 
 
 def run_softmax(x: Any, dim: int) -> Any:
     array = dense(x, "x")
     require_float(array, "x")
     lines, y = Lines.along(array, dim), empty_like(array)
-    if array.size and not (is_better_held(lines, array.dtype, y.device) and run_held(_SOFTMAX, lines, [array], y)):
+    if array.size and not (are_long_columns(lines, array.dtype) and run_long_columns(_SOFTMAX, lines, [array], y)):
         run, shape = kernel_for(softmax_kernel, lines, array.dtype, device=y.device)
         run(array.argument(shape), y.argument(shape), lines.length)
     return y.value
@@ -41,7 +42,6 @@ def _merge(peak1: Any, total1: Any, peak2: Any, total2: Any) -> tuple[Any, Any]:
 
 _SOFTMAX = Fold(
     operands=1,
-    padding=-math.inf,
     empty=(-math.inf, 0),
     absorb=_absorb,
     merge=_merge,

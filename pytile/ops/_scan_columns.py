@@ -22,6 +22,7 @@ from pytile.target import BANK_ROW_BYTES, SECTOR_BYTES, WARP
 
 # What `python -m benchmarks sweep` decides. A wider tile has more links to read, and a narrower strip more edges.
 _NARROW_BYTES, _NARROW_COLUMNS = 256, 160  # the longest rows that a tile takes whole: of whole sectors, and others
+_NARROW_SHORT_COLUMNS = 320  # of 8 or 16 bits, which a strip's halo weighs more on, if a total is one number
 _STRIP_BYTES, _WIDE = 256, 1024  # aligned strips have half the width with fewer columns, or with several operands
 # Steps whose loads come before their stores, which ptxas cannot arrange where it does not know their distances.
 _BATCH, _SKEWED_BATCH = 8, 16
@@ -32,7 +33,8 @@ def plan_columns(scan: Scan, lines: Lines, tile_bytes: int) -> tuple[Any, ...]:
     totals = 3 * THREADS * sum(dtype.bytes for dtype in scan.state[1:])  # beyond what `largest_tile` leaves room for
     places = max(tile_bytes - totals, tile_bytes // 2) // (scan.bytes * scan.vector) * scan.vector
     row = lines.inner * scan.widest.bytes
-    is_narrow = lines.inner <= _NARROW_COLUMNS if row % SECTOR_BYTES else row <= _NARROW_BYTES
+    most = _NARROW_SHORT_COLUMNS if scan.widest.bytes <= 2 and len(scan.state) == 1 else _NARROW_COLUMNS
+    is_narrow = lines.inner <= most if row % SECTOR_BYTES else row <= _NARROW_BYTES
     fits = (1 if is_narrow else lines.length) * lines.inner <= places - scan.vector
     return (_plan_stretches if fits else _plan_strips)(scan, lines, places)
 

@@ -1,21 +1,23 @@
-"""A block's share of some long lines, in shared memory: how it gets there and back, and which thread walks what.
+"""A block's share of some long columns, in shared memory: how it gets there and back, and which thread walks what.
 
 Every access to a tensor is an aligned vector, but for the elements at the ends of the array's rows.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import pytile.language as T
 from pytile.core import dtypes
 from pytile.core.dtypes import DType
-from pytile.ops._window import Window
-from pytile.target import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
+from pytile.ops._arrays import Lines, ceil_power_of_two, index_dtype
+from pytile.target import SECTOR_BYTES, VECTOR_BYTES, WARP
 
 THREADS = 256
 WARPS = THREADS // WARP
+STRIP_BYTES = 256  # of a slab's row
 _BATCH_BYTES = 64  # that a thread takes at once
 # Gets a batch: for each line of the thread's, each operand's elements. It gives each line's results, or nothing.
 Visit = Callable[[Sequence[Sequence[Sequence[Any]]]], Sequence[Sequence[Any]]]
@@ -28,6 +30,24 @@ class Shape(NamedTuple):
     steps: int
     lines: int
     is_skewed: bool
+
+    @staticmethod
+    def of(lines: Lines, dtype: DType, row_bytes: int) -> Shape:
+        """It has no steps yet."""
+        columns = max(min(row_bytes // dtype.bytes, ceil_power_of_two(lines.inner)), WARP)
+        return Shape(dtype, 0, columns, lines.inner * dtype.bytes % SECTOR_BYTES != 0)
+
+    def within(self, room: int) -> Shape:
+        """With as many steps as fit in that many bytes."""
+        return self._replace(steps=room // (self.pitch * self.dtype.bytes * self.turn) * self.turn)
+
+    def index(self, lines: Lines) -> DType:
+        return index_dtype(math.prod(lines) + 2 * self.steps * (lines.inner + self.lines))
+
+    @property
+    def unit(self) -> int:
+        """A known divisor of the array's columns."""
+        return 1 if self.is_skewed else self.vector
 
     @property
     def vector(self) -> int:
@@ -43,11 +63,6 @@ class Shape(NamedTuple):
         return THREADS * self.vector // self.lines
 
     @property
-    def sharers(self) -> int:
-        """The threads that each walk a part of one line."""
-        return THREADS if self.lines == 1 else WARPS
-
-    @property
     def halo(self) -> int:
         """The columns that a strip has in common with the next.
 
@@ -60,88 +75,28 @@ class Shape(NamedTuple):
 
 
 class Slab:
-    """The `chunk`-th `steps` of a `group` of lines, in arrays of `size` elements. Its tiles are flat."""
+    """The `chunk`-th `steps` rows of a `group` of columns, in arrays of `size` elements. Its tiles are flat.
 
-    own = 1  # lines that a thread walks
-
-    def __init__(self, shape: Shape, size: Any) -> None:
-        self.shape, self.size = shape, size
-
-    def place_of(self, thread: Any, line: int) -> tuple[Any, Any]:
-        """The thread's number among those that share one of its lines, and that line's in the slab."""
-        raise NotImplementedError
-
-    def fetch(self, tensor: Any, held: Any) -> None:
-        """Start the copies of the whole vectors."""
-        raise NotImplementedError
-
-    def finish(self, tensor: Any, held: Any, padding: float) -> None:
-        """Once those have landed, add the last elements of an array that ends within a vector."""
-        raise NotImplementedError
-
-    def walk(self, thread: Any, tiles: Sequence[Any], visit: Visit) -> None:
-        """Take a thread through its elements. Any results replace those of the first tile."""
-        raise NotImplementedError
-
-    def store(self, held: Any, tensor: Any) -> None:
-        raise NotImplementedError
-
-    def _at(self, number: Any) -> Any:
-        """Where a tensor's vector starts. The clamp keeps the guards in 32 bits."""
-        return T.clamp(number, 0, self.size // self.shape.vector) * self.shape.vector
-
-    def _start_copy(self, held: Any, place: Any, tensor: Any, number: Any, is_wanted: Any = True) -> None:
-        """A vector that is not wanted, or that the array ends in, gives zeros."""
-        at, vector = self._at(number), self.shape.vector
-        exists = is_wanted & (at + vector <= self.size)
-        T.ptx_cp_async(T.access_ptr(held[place], "w"), T.access_ptr(tensor[at], "r"), vector, exists)
-
-
-@T.macro
-def _walk(
-    tiles: Sequence[Any], count: Any, place: Callable[..., Any], width: int, is_wide: bool, lines: int, visit: Visit
-) -> None:
-    """A thread's `count` steps, each of `width` elements: of that many `lines`, or of one."""
-    dtype, lanes = tiles[0].dtype, T.vectorized if is_wide else T.unroll
-    most = _BATCH_BYTES // (width * dtype.bytes * len(tiles))
-
-    def take(step: Any, batch: int) -> None:
-        values = [T.alloc_local(batch * width, dtype) for _ in tiles]
-        for k in T.unroll(batch):
-            for tile, loaded in zip(tiles, values):
-                for v in lanes(width):
-                    loaded[k * width + v] = tile[place(step + k, v)]
-        places = [list(range(line, batch * width, lines)) for line in list(range(lines))]
-        wide = dtypes.accumulator(dtype)
-        results = visit([[[T.bind(wide(each[at])) for at in line] for each in values] for line in places])
-        for line, found in zip(places, results):
-            for at, result in zip(line, found):
-                values[0][at] = result
-        for k in T.unroll(batch if results else 0):
-            for v in lanes(width):
-                tiles[0][place(step + k, v)] = values[0][k * width + v]
-
-    for batch in T.serial(count // most):
-        take(batch * most, most)
-    for step in T.serial(count // most * most, count):
-        take(step, 1)
-
-
-class Columns(Slab):
-    """Some rows of a strip of columns. A warp walks every eighth row, so that all of its rows have one skew."""
+    A warp walks every eighth row, so that all of its rows have one skew, and each of its threads `own` columns.
+    """
 
     def __init__(self, shape: Shape, size: Any, length: Any, inner: Any, steps: Any, group: Any, chunk: Any) -> None:
-        super().__init__(shape, size)
         outer, strip = divmod(group, shape.strips(inner))
-        left, self.inner, self.own = strip * (shape.lines - shape.halo), inner, shape.lines // WARP
+        left = strip * (shape.lines - shape.halo)
+        self.shape, self.size, self.inner, self.own = shape, size, inner, shape.lines // WARP
         self.is_first, self.is_last = T.bind(strip == 0), T.bind(left + shape.lines >= inner)
         self.corner = T.bind((outer * length + chunk * steps) * inner + left)
         self.rows = T.bind(T.int32(T.clamp(length - chunk * steps, 0, T.min(steps, shape.steps))))
         self.columns = T.bind(T.int32(T.clamp(inner - left, 0, shape.lines)))
 
     def place_of(self, thread: Any, line: int) -> tuple[Any, Any]:
+        """The thread's warp, and which of the slab's columns one of its own is."""
         warp, lane = divmod(thread, WARP)
         return warp, lane + line * WARP if self.shape.is_skewed else lane * self.own + line
+
+    def _at(self, number: Any) -> Any:
+        """Where a tensor's vector starts. The clamp keeps the guards in 32 bits."""
+        return T.clamp(number, 0, self.size // self.shape.vector) * self.shape.vector
 
     def _skew(self, row: Any) -> Any:
         return T.int32((self.corner + row * self.inner) % self.shape.vector) if self.shape.is_skewed else 0
@@ -172,29 +127,53 @@ class Columns(Slab):
                 last = self._first_vector(row) + shape.lines // vector
                 move(row * shape.pitch + shape.lines, last, is_wanted(row, shape.lines))
 
-    def fetch(self, tensor: Any, held: Any) -> None:
-        self._each_vector(
-            lambda row, left: left < self._skew(row) + self.columns,
-            lambda place, number, is_wanted: self._start_copy(held, place, tensor, number, is_wanted),
-        )
+    def fetch(self, tensors: Sequence[Any], tiles: Sequence[Any]) -> None:
+        """Start the copies. A vector of other columns, or one that the array ends in, gives zeros."""
+
+        def move(place: Any, number: Any, is_wanted: Any) -> None:
+            at, vector = self._at(number), self.shape.vector
+            for tensor, held in zip(tensors, tiles):
+                to, source = T.access_ptr(held[place], "w"), T.access_ptr(tensor[at], "r")
+                T.ptx_cp_async(to, source, vector, is_wanted & (at + vector <= self.size))
+
+        self._each_vector(lambda row, left: left < self._skew(row) + self.columns, move)
 
     @T.macro
-    def finish(self, tensor: Any, held: Any, padding: float) -> None:
+    def finish(self, tensors: Sequence[Any], tiles: Sequence[Any]) -> None:
+        """Once the copies have landed, add the last elements of an array that ends within a vector."""
         last, vector = T.max(self.rows - 1, 0), self.shape.vector
         if self.shape.is_skewed and self.corner + last * self.inner + self.columns > self.size // vector * vector:
             for k in T.Parallel(self.shape.pitch):
-                held[last * self.shape.pitch + k] = tensor[
-                    self._at(self._first_vector(last) + k // vector) + k % vector
-                ]
+                at = self._at(self._first_vector(last) + k // vector) + k % vector
+                for tensor, held in zip(tensors, tiles):
+                    held[last * self.shape.pitch + k] = tensor[at]
 
+    @T.macro
     def walk(self, thread: Any, tiles: Sequence[Any], visit: Visit) -> None:
-        shape, (warp, column) = self.shape, self.place_of(thread, 0)
-        first, apart = warp * shape.pitch + self._skew(warp) + column, WARP if shape.is_skewed else 1
+        """Take a thread through its elements. Any results replace those of the first tile."""
+        shape, own, (warp, column) = self.shape, self.own, self.place_of(thread, 0)
+        first, count = warp * shape.pitch + self._skew(warp) + column, (self.rows - warp + WARPS - 1) // WARPS
+        lanes, apart = (T.unroll, WARP) if shape.is_skewed else (T.vectorized, 1)
+        most, wide = _BATCH_BYTES // (own * shape.dtype.bytes * len(tiles)), dtypes.accumulator(shape.dtype)
 
-        def place(step: Any, v: Any) -> Any:
-            return first + step * WARPS * shape.pitch + v * apart
+        def take(step: Any, batch: int) -> None:
+            values, rows = [T.alloc_local((batch, own), shape.dtype) for _ in tiles], list(range(batch))
+            for k in T.unroll(batch):
+                for tile, loaded in zip(tiles, values):
+                    for v in lanes(own):
+                        loaded[k, v] = tile[first + (step + k) * WARPS * shape.pitch + v * apart]
+            results = visit([[[T.bind(wide(each[k, v])) for k in rows] for each in values] for v in list(range(own))])
+            for v, found in enumerate(results):
+                for k, result in enumerate(found):
+                    values[0][k, v] = result
+            for k in T.unroll(batch if results else 0):
+                for v in lanes(own):
+                    tiles[0][first + (step + k) * WARPS * shape.pitch + v * apart] = values[0][k, v]
 
-        _walk(tiles, (self.rows - warp + WARPS - 1) // WARPS, place, self.own, apart == 1, self.own, visit)
+        for batch in T.serial(count // most):
+            take(batch * most, most)
+        for step in T.serial(count // most * most, count):
+            take(step, 1)
 
     @T.macro
     def store(self, held: Any, tensor: Any) -> None:
@@ -217,41 +196,3 @@ class Columns(Slab):
                 place = (high // vector * vector if is_end else 0) + k
                 if (i < self.rows) & (low <= place) & (place < high) & (is_end or 0 < low < vector <= high):
                     tensor[self._at(self._first_vector(i) + place // vector) + k] = held[i * self.shape.pitch + place]
-
-
-class Row(Slab):
-    """A stretch of one contiguous line. The first of a line starts early, so that all are cut at cache lines."""
-
-    def __init__(self, shape: Shape, size: Any, length: Any, inner: Any, steps: Any, group: Any, chunk: Any) -> None:
-        super().__init__(shape, size)
-        start, line = group * length, LINE_BYTES // shape.dtype.bytes
-        origin = (start // line + chunk * (steps // line)) * line
-        low = T.int32(T.clamp(start - origin, 0, line))
-        high = T.int32(T.clamp(start + length - origin, 0, T.min(steps, shape.steps)))
-        self.window = Window(size, shape.dtype, origin, low, high, shape.steps)
-
-    def place_of(self, thread: Any, line: int) -> tuple[Any, Any]:
-        return thread, 0
-
-    @T.macro
-    def fetch(self, tensor: Any, held: Any) -> None:
-        vector = self.shape.vector
-        for k in T.Parallel(self.shape.steps // vector, coalesced_width=1):
-            if k * vector < self.window.high:
-                self._start_copy(held, k * vector, tensor, self.window.base // vector + k)
-
-    @T.macro
-    def finish(self, tensor: Any, held: Any, padding: float) -> None:
-        window, turn = self.window, self.shape.turn
-        window.finish(tensor, held)
-        if window.low > 0 or window.high % turn != 0:
-            T.fill(held[: window.low], padding)
-            T.fill(held[window.high : T.ceildiv(window.high, turn) * turn], padding)
-
-    def walk(self, thread: Any, tiles: Sequence[Any], visit: Visit) -> None:
-        turn, vector = self.shape.turn, self.shape.vector
-        count = T.ceildiv(self.window.high, turn)
-        _walk(tiles, count, lambda step, v: step * turn + thread * vector + v, vector, True, 1, visit)
-
-    def store(self, held: Any, tensor: Any) -> None:
-        self.window.store(held, tensor)

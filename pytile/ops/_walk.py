@@ -93,11 +93,15 @@ def choose_plan(lines: Lines, dtype: DType, tiles: int, device: int | None = Non
     return plan._replace(kind=Lines(0, 0, lines.inner), route="run", length_dtype=index_dtype(math.prod(lines)))
 
 
+def are_long_columns(lines: Lines, dtype: DType, tiles: int = 1) -> bool:
+    """Whether `_long_columns` beats the plan, which would read these twice in narrow strips."""
+    return lines.inner > _NARROW and dtype.bits > 8 and not _is_whole(lines, dtype, tiles)
+
+
 @lru_cache(REMEMBERED_SHAPES)
-def is_better_held(lines: Lines, dtype: DType, device: int | None, tiles: int = 1) -> bool:
-    """Whether `_held_lines` beats the plan for these lines, in which the second read would not come from L2."""
-    plan = choose_plan(lines, dtype, tiles, device)
-    return not plan.whole and dtype.bits > 8 and (lines.inner > _NARROW or (lines.inner == 1 and plan.crowds_cache))
+def _is_whole(lines: Lines, dtype: DType, tiles: int) -> bool:
+    words = dtypes.accumulator(dtype).bytes // 4 * tiles
+    return _plan_strips(lines, words, lines.inner * dtype.bytes % VECTOR_BYTES != 0).whole
 
 
 def _plan_strips(lines: Lines, words: int, is_odd: bool) -> LinesPlan:
@@ -191,7 +195,7 @@ class _Strip(Walk):
         if self.plan.route == "direct":
             return tensor
         held = T.alloc_shared(self.tile, tensor.dtype)
-        T.copy(tensor[self.origin], held, eviction_policy=self.eviction if is_last else None)
+        T.copy(tensor[self.origin], held)
         return held
 
     @T.macro
@@ -207,7 +211,7 @@ class _Strip(Walk):
     @T.macro
     def write(self, tensor: Any, element: Element, spent: Any) -> None:
         first, start, column = self.origin
-        for o, i, c in T.Parallel(*self.tile, coalesced_width=self.width, eviction_policy=self.eviction):
+        for o, i, c in T.Parallel(*self.tile, coalesced_width=self.width):
             tensor[first + o, start + i, column + c] = element(o, i, c)
 
 

@@ -91,7 +91,7 @@ def test_a_reversed_loop_gives_the_same(backend, monkeypatch, length):
 
 def test_a_walk_that_is_not_the_last_evicts_nothing():
     kernel = pytile.compile(value_kernels.softmax(256, 1 << 20), arch="sm_90a")
-    assert ".cs" not in kernel.get_ptx() and "prefetch" in kernel.get_ptx()
+    assert ".cs" not in kernel.get_ptx()
 
 
 def test_what_all_blocks_read_is_not_evicted():

@@ -49,7 +49,7 @@ def test_a_block_summarises_one_chunk_and_transforms_another(backend, monkeypatc
     monkeypatch.setattr(_lines, "_MOST_LAG", 0)
     monkeypatch.setattr(_lines, "_LEAST_LAG", 0)
     monkeypatch.setattr(_walk, "_CROWDING_BYTES", 0)
-    monkeypatch.setattr(_rows, "run_held", lambda *arguments: False)
+    monkeypatch.setattr(_rows, "run_long_columns", lambda *arguments: False)
     monkeypatch.setattr(_rows, "softmax_kernel", _rows.softmax_kernel.__wrapped__)
     x = normal(*shape)
     assert_allclose(pytile.ops.softmax(x, 1), softmax(x, 1), rtol=1e-5)

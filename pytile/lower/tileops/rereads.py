@@ -5,8 +5,7 @@
 
 Resident blocks read more between the two walks than L1 and L2 hold, and those drop the oldest lines: in the same
 order, every line has just gone. So the last walk goes backwards, if no trip needs another. What it reads and writes is
-marked to be dropped first, so that it takes no room from what is still to be read again. The first walk, which
-alone should wait for DRAM, prefetches what a later trip reads.
+marked to be dropped first, so that it takes no room from what is still to be read again.
 """
 
 from __future__ import annotations
@@ -20,31 +19,22 @@ from pytile import ir
 from pytile.ir import Access, Body, Buffer, Expr, Stmt, Var
 from pytile.irtools import visit
 from pytile.irtools.linear import Linear
-from pytile.lower import build
-from pytile.lower.analysis.address import in_bounds, step_along
+from pytile.lower.analysis.address import step_along
 from pytile.lower.analysis.shapes import most_blocks
 from pytile.lower.analysis.uniformity import differ
 from pytile.lower.context import Context
 from pytile.lower.passes import lowering_pass
-from pytile.target import LINE_BYTES
 
 _LEAST_BLOCK_BYTES, _LEAST_GRID_BYTES = 16 << 10, 16 << 20  # of a walk; less stays in the caches anyway
-_TRIPS_AHEAD = 2
 _PLAIN = ir.Let, ir.Allocate, ir.Store, ir.If, ir.For, ir.Parallel, ir.Barrier
 
 
 class _Walk(NamedTuple):
-    """A loop's reads of a tensor: each index without what the loop defines, and the `step` of one `axis`."""
+    """A loop's reads of a tensor: each index without what the loop defines, and whether they rise."""
 
     tensor: Buffer
     origin: tuple[Expr, ...]
-    axis: int
-    step: int
-
-    @property
-    def way(self) -> tuple[object, ...]:
-        """What two walks over the same elements, in the same direction, have in common."""
-        return self.tensor, self.origin, self.axis, self.step > 0
+    rises: bool
 
 
 @lowering_pass(
@@ -56,14 +46,7 @@ def cache_rereads(body: Body, ctx: Context) -> Body:
         return body
     walks = {loop: list(dict.fromkeys(_long_walks(loop, ctx))) for loop in loops}
     for number, loop in enumerate(loops):
-        earlier, later = (
-            {each.way for one in part for each in walks[one]} for part in (loops[:number], loops[number + 1 :])
-        )
-        if first := [walk for walk in walks[loop] if walk.way in later - earlier and loop.stages < 2]:
-            at = body.index(loop)
-            body = (*body[:at], *_prefetching(loop, first, ctx), *body[at + 1 :])
-            continue
-        again = [walk for walk in walks[loop] if walk.way in earlier]
+        again = [walk for walk in walks[loop] if any(walk in walks[each] for each in loops[:number])]
         tiles = [stmt for stmt in visit.walk(body[body.index(loop) + 1 :]) if isinstance(stmt, ir.Parallel)]
         if not again or {walk.tensor for walk in again} & {access.buffer for access in visit.accesses(tiles)}:
             continue
@@ -82,29 +65,6 @@ def cache_rereads(body: Body, ctx: Context) -> Body:
             marked = replace(marked, body=visit.substitute_in(marked.body, {loop.var: backwards}))
         body = (*body[:at], marked, *body[at + 1 :])
     return body
-
-
-def _prefetching(loop: ir.For, walks: list[_Walk], ctx: Context) -> Body:
-    """The loop, in which each trip brings a later one's lines into L2, for walks up a contiguous axis."""
-
-    def ahead(walk: _Walk, trip: Expr) -> Stmt:
-        tensor, line = walk.tensor, LINE_BYTES // walk.tensor.dtype.bytes
-
-        def prefetch(point: tuple[Expr, ...]) -> Body:
-            indices = (*walk.origin[:-1], walk.origin[-1] + trip * walk.step + point[0] * line)
-            exists = ir.all_of(ir.less(trip, loop.stop), *in_bounds(tensor, indices, ctx))
-            return build.when(exists, [ir.Call("prefetch", (ir.Address(tensor, indices),), loc=loop.loc)])
-
-        return build.parallel(ctx, [-(-walk.step // line)], prefetch, loop.loc)
-
-    def is_contiguous(walk: _Walk) -> bool:
-        is_last = walk.axis == len(walk.origin) - 1 and walk.tensor.strides[-1] == ir.ONE
-        return is_last and 0 < walk.step * walk.tensor.dtype.bytes <= LINE_BYTES * ctx.threads
-
-    walks = [walk for walk in walks if _TRIPS_AHEAD and is_contiguous(walk) and visit.is_pure(*walk.origin)]
-    before = [ahead(walk, loop.start + trip) for walk in walks for trip in range(1, _TRIPS_AHEAD)]
-    within = [ahead(walk, loop.var + _TRIPS_AHEAD) for walk in walks]
-    return *before, replace(loop, body=(*within, *loop.body))
 
 
 def _evicting(stmt: Stmt) -> Body | None:
@@ -130,11 +90,11 @@ def _long_walks(loop: ir.For, ctx: Context) -> Iterator[_Walk]:
             if tensor.scope != "global" or size < _LEAST_BLOCK_BYTES or not _is_own(indices, ctx):
                 continue
             forms = [ctx.facts.linear(index) for index in indices]
-            steps = [(axis, step) for axis, form in enumerate(forms) if (step := step_along(form, loop.var))]
+            steps = [step for form in forms if (step := step_along(form, loop.var))]
             least = _LEAST_GRID_BYTES * ctx.target.l2_share
             if len(steps) == 1 and size * most_blocks(ctx.kernel, ctx.facts) >= least:
                 origin = (_parted(f, inner)[0].build(index.dtype) + f.constant for f, index in zip(forms, indices))
-                yield _Walk(tensor, tuple(origin), *steps[0])
+                yield _Walk(tensor, tuple(origin), steps[0] > 0)
 
 
 def _parted(form: Linear, inner: set[Var]) -> tuple[Linear, Linear]:
