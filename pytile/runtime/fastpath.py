@@ -247,9 +247,9 @@ class _FutureCall(Call):
             else:
                 self.require(f"{name}.dtype is {constant(example.dtype)}", f"{name}.get_device() == {self.device}")
                 self.require(not dense or f"{name}.is_contiguous()")
-            if is_fixed := self._is_fixed(buffer):
+            if is_fixed := self._is_fixed(buffer):  # under torch.jit.trace, the example's own sizes are tensors
                 self.require(f"{name}.shape == {constant(example.shape)}")
-            shape = tuple(example.shape) if is_fixed else self._unpack(buffer.shape, f"{name}.shape")
+            shape = self.evaluate(buffer.shape) if is_fixed else self._unpack(buffer.shape, f"{name}.shape")
             if self.library is TORCH and (
                 not dense or all(extent <= 1 for extent in (shape if is_fixed else buffer.extents))
             ):
