@@ -86,7 +86,7 @@ def _wants_producer(loop: ir.For, ctx: Context) -> bool:
     gemms = [stmt for stmt in visit.walk(loop.body) if isinstance(stmt, ir.Gemm)]
     if any(wgmma.runs(gemm.plan) for gemm in gemms):
         return True
-    if not (gemms and loop.stages > 1 and ctx.target.has_wgmma and ctx.options.wgmma) or ctx.threads % WARPGROUP:
+    if not (gemms and loop.stages > 1 and ctx.target.has_wgmma) or ctx.threads % WARPGROUP:
         return False
     fitting = ctx.target.sm_shared_bytes // max(sum(bytes_as_asked((loop,)).values()), 1)
     blocks = min(fitting, blocks_on_an_sm(ctx.kernel, ctx.facts, ctx.target.sm_count))
