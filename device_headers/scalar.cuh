@@ -257,6 +257,22 @@ template <class T, bool Positive = false> PT_DEVICE T mod_by(T a, T b, unsigned 
   return Positive ? sub(a, mul(quotient, b)) : detail::left_over(a, b, quotient);
 }
 
+// The same without an inverse, and with no branch. Each estimate is too low by under 2^-20 of itself, and by the
+// fraction that it drops, so four leave less than twice the divisor.
+template <class T> PT_DEVICE T long_floordiv(T a, T b) {
+  return detail::floored(a, b, [](u64 n, u64 d) {
+    const float inverse = moderate_reciprocal((float)d) * (1 - 0x1p-21f);
+    u64 quotient = 0;
+#pragma unroll
+    for (int round = 0; round < 4; ++round) {
+      const u64 part = (u64)((float)n * inverse);
+      quotient += part, n -= part * d;
+    }
+    return quotient + (n >= d);
+  });
+}
+template <class T> PT_DEVICE T long_mod(T a, T b) { return detail::left_over(a, b, long_floordiv(a, b)); }
+
 // Python's % and //, likewise.
 template <class T> PT_DEVICE T mod(T a, T b) {
   if constexpr (is_integer<T>) {

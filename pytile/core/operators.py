@@ -151,6 +151,9 @@ OPERATORS: dict[str, Operator] = {
     # The same on int32 and int64, given the high and the low word of the divisor's inverse.
     "floordiv_by": _by_inverse("floordiv_by", np.floor_divide),
     "mod_by": _by_inverse("mod_by", np.mod),
+    # And on int64, with no branch.
+    "long_floordiv": Operator(2, np.floor_divide, c_int=_helper("long_floordiv", 2)),
+    "long_mod": Operator(2, np.mod, c_int=_helper("long_mod", 2)),
     "truncdiv": Operator(2, _truncated, c_int=_helper("truncdiv", 2), c_exact="{0} / {1}", python=_TRUNCATED),
     "truncmod": Operator(2, _left_over, c_int=_helper("truncmod", 2), c_exact="{0} % {1}", python=_LEFT_OVER),
     "pow": Operator(2, _power, "pow{f}({0}, {1})", _helper("power", 2)),

@@ -146,3 +146,20 @@ def test_loads_go_before_the_assertions_and_divisions_between_them(backend, chec
     assert_array_equal(kernel(x), x if checks else x / np.arange(1, 33, dtype="float32"))
     before = kernel.get_ptx().split("st.global")[0]
     assert before.count("ld.global") == 5
+
+
+def test_long_divisions_are_exact_at_every_magnitude(backend):
+    @pytile.kernel
+    def divided(a, b):
+        y = T.empty((2, a.shape[0]), "int64")
+        with T.Kernel(1, threads=64):
+            for i in T.Parallel(a.shape[0]):
+                y[0, i], y[1, i] = a[i] // b[i], a[i] % b[i]
+        return y
+
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-(2**63), 2**63, (2, 4096)) >> rng.integers(64, size=(2, 4096))
+    with np.errstate(all="ignore"):
+        a[::2] = a[::2] // b[::2] * b[::2] - rng.integers(2, size=2048)  # at a multiple, or just below one
+        assert_array_equal(divided(a, b), np.divmod(a, b))
+    assert "div.u64" not in divided.compile(a, b).get_ptx()

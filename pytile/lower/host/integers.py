@@ -158,5 +158,7 @@ def _choose(expr: Expr, facts: Facts, is_offset: bool = False) -> tuple[Expr, Ra
         is_exact = b[0] > 0 and (a[0] >= 0 or name.startswith("trunc"))
         if dtype is int64 and fits(a, int32) and fits(b, int32) and a[0] > int32.min:  # a fifth of the instructions
             return ir.cast(Op(name, tuple(ir.cast(arg, int32) for arg in args), int32, is_exact), dtype), bounds
+        if dtype is int64 and name in ("floordiv", "mod") and not is_exact and type(args[1]) is not ir.Const:
+            name = f"long_{name}"  # C's own is a subroutine, so no two would overlap
         return Op(name, args, dtype, is_exact), bounds
     return Op(name, args, dtype, exact=name == "shr" and 0 <= b[0] and b[1] < dtype.bits), bounds

@@ -17,6 +17,7 @@ from pytile.lower.passes import lowering_pass
 
 _MOST_DIVISORS = 8  # each adds to the cost of a call
 _BY_INVERSE = {"floordiv": "floordiv_by", "mod": "mod_by", "truncdiv": "floordiv_by", "truncmod": "mod_by"}
+_BY_INVERSE |= {"long_floordiv": "floordiv_by", "long_mod": "mod_by"}
 
 
 @lowering_pass(requires="operators", provides="inverses")
