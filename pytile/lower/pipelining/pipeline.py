@@ -181,7 +181,8 @@ def _pipelined(loop: ir.For, stretches: list[Stretch], stages: int, ctx: Context
         return *copies, *in_trip(indices.loads(changing=True) if some[-1] is producers[-1] else (), trip + 1)
 
     flying = kept_in_flight(loop, stages, [stmt for stretch in stretches for stmt in stretch.work], staged, ctx)
-    ahead, is_eager = stages - 1 - bool(flying), stages == 2 and _waits_for_memory(loop, staged)
+    is_brief = ctx.facts.bounds(build.trip_count(loop))[1] <= stages  # so that all its loads can be in flight at once
+    ahead, is_eager = stages - 1 - bool(flying), stages == 2 and (is_brief or _waits_for_memory(loop, staged))
     is_eager = is_eager and not _has_enough_in_flight(loop, staged, ctx)
     tiles = tuple(staged.values())
     body = [ir.Barrier(tiles=tiles, loc=loc), *issue(producers, main.var + ahead), commit()] if is_eager else []
