@@ -50,7 +50,7 @@ def plan_held(fold: Fold, lines: Lines, dtype: DType, target: Target, sm_count: 
     turns = T.ceildiv(length, min(blocks // teams, _LARGEST_TEAM) * shape.turn)
     steps = min(max(turns, _FEWEST_TURNS) * shape.turn, shape.steps)
     chunks = T.ceildiv(length, steps)
-    kernel = _kernel(fold, shape, ceil_power_of_two(chunks), shape.index(lines))
+    kernel = _kernel(fold, shape, ceil_power_of_two(chunks), shape.index_dtype(lines))
     return kernel, teams, groups, chunks, steps, length, inner // shape.unit
 
 

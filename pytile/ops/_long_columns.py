@@ -55,7 +55,7 @@ def _plan(fold: Fold, lines: Lines, dtype: DType, target: Target, sm_count: int)
     shape = shape._replace(steps=max(shape.steps, shape.turn))
     groups, slabs = outer * shape.strips(inner), T.ceildiv(length, shape.steps)
     pieces = min(T.ceildiv(groups * slabs, _WAVES * _RESIDENT_BLOCKS * sm_count), slabs)
-    return _kernel(fold, shape, shape.index(lines)), groups, pieces, length, inner // shape.unit
+    return _kernel(fold, shape, shape.index_dtype(lines)), groups, pieces, length, inner // shape.unit
 
 
 @cache

@@ -41,7 +41,7 @@ class Shape(NamedTuple):
         """With as many steps as fit in that many bytes."""
         return self._replace(steps=room // (self.pitch * self.dtype.bytes * self.turn) * self.turn)
 
-    def index(self, lines: Lines) -> DType:
+    def index_dtype(self, lines: Lines) -> DType:
         return index_dtype(math.prod(lines) + 2 * self.steps * (lines.inner + self.lines))
 
     @property

@@ -68,7 +68,7 @@ def small_tiles(monkeypatch):
         ("float32", "cummax", True, [(n * 3 % 70 + 2, n) for n in (2, 3, 4, 5, 255, 1023, 1024, 1025, 2500)]),
         ("int8", "cumsum", True, [(2, n, 5) for n in (1, 2, 3, 816, 817, 1700)] + [(99, 3, 33), (5, 3, 700)]),
         ("float32", "cummax", True, [(2, 61, n) for n in (159, 161, 162, 167, 168, 169)] + [(2, 2, 999)]),
-        ("float16", "cummax", False, [(2, 43, n) for n in (209, 223, 224, 225)] + [(2, 90, 65), (1, 3, 1001)]),
+        ("float16", "cummax", False, [(2, 43, n) for n in (319, 321, 335, 336, 337)] + [(2, 90, 65), (1, 3, 1001)]),
     ],
 )
 def test_no_line_leaks_into_the_next_wherever_tiles_end(backend, small_tiles, dtype, op, reverse, shapes):
