@@ -189,7 +189,7 @@ def test_a_tile_that_both_gemms_use_is_held_across_trips_only_with_three_stages(
     assert "rotated" in remarks(compiled(3), "overlap") and "rotated" not in remarks(compiled(2), "overlap")
 
 
-def test_softmax_runs_between_the_waits_for_two_gemms():
+def test_the_maximum_is_taken_between_the_waits_for_two_gemms():
     kernel = pytile.compile(workloads.attention(1, 1, 1024, 128, True), arch="sm_90a")
     assert "`acc` one trip late" in remarks(kernel, "overlap")
     trip = re.search(
@@ -198,7 +198,7 @@ def test_softmax_runs_between_the_waits_for_two_gemms():
         re.S,
     )
     assert trip[1].count("wgmma_commit") == 2 and "arrive_named" in trip[1]
-    assert "exp2" in trip[2]
+    assert "pt::max<float>(peak_part" in trip[2]
     assert not any(launch.warnings or launch.spill_store_bytes for launch in kernel.resources().values())
 
 
