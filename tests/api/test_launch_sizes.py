@@ -175,6 +175,18 @@ def test_a_size_wraps_with_data_as_a_python_int_does(backend):
     assert_array_equal(hashed(keys), (keys + np.int32(120)) // 5 + np.arange(40) * 4_000_000_000)
 
 
+def test_arithmetic_that_passes_64_bits_is_left_to_python(interpret):
+    @pytile.kernel
+    def seeded(x):
+        y = T.empty(x.shape, "int32")
+        with T.Kernel(len(x)) as i:
+            y[i] = x[i] + math.prod([len(x)] * 14) % 97
+        return y
+
+    for n in 12, 13, 33, 34, 11:
+        assert_array_equal(seeded(np.zeros(n, "int32")), np.full(n, n**14 % 97))
+
+
 def test_a_refusal_that_depends_on_the_size_comes_all_the_same(interpret):
     @pytile.kernel
     def count(x, total):

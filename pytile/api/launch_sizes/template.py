@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pytile import ir
+from pytile.core.dtypes import int64
 from pytile.core.options import Options
 from pytile.errors import Loc
 from pytile.frontend import tracked
@@ -59,13 +60,14 @@ def templated(program: ir.Program, values: Mapping[Symbol, int], free: Mapping[S
 
 
 def value_of(hole: ir.Expr, sizes: Sizes) -> int | None:
-    """As Python works it out; None if it is no hole."""
+    """As Python works it out; None if it is no hole, or if a step passes 64 bits, which only Python's ints can."""
     if type(hole) is not ir.Op:
         return sizes.get(hole) if type(hole) is ir.Var else ir.static(hole)
     operands = [value_of(arg, sizes) for arg in hole.args]
     if None in operands or (hole.name in ("floordiv", "mod") and not operands[1]):
         return None
-    return operands[0] if hole.name == "cast" else tracked.OPERATIONS.get(hole.name, lambda *_: None)(*operands)
+    value = operands[0] if hole.name == "cast" else tracked.OPERATIONS.get(hole.name, lambda *_: None)(*operands)
+    return value if value is not None and int64.min <= value <= int64.max else None
 
 
 def holes(expr: ir.Expr, sizes: Sizes) -> Iterator[ir.Expr]:
