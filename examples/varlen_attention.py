@@ -15,8 +15,6 @@ LOG2E = 1.4426950408889634
 def varlen_attention(q, k, v, starts, longest: int, bm: int = 128, bn: int = 128, threads: int = 256):
     """Sequence s is tokens starts[s] to starts[s + 1], and none has more than `longest`. One compilation serves any
     number of tokens and sequences.
-
-    A NaN can reach the end of the sequence before its own; `pytile.ops.attention` keeps them apart.
     """
     tokens, edges = T.dynamic("tokens"), T.dynamic("edges")
     heads, size = T.const("heads, size")
@@ -49,9 +47,9 @@ def varlen_attention(q, k, v, starts, longest: int, bm: int = 128, bn: int = 128
             # A tile may run on into the next sequence. Those keys come after every query here, so the mask hides them.
             for step in T.Pipelined(T.ceildiv(T.min(length, (bx + 1) * bm), bn), num_stages=2):
                 T.copy(k[start + step * bn : start + (step + 1) * bn, head, :], k_tile)
+                T.gemm(q_tile, k_tile, score, transpose_B=True, policy=by_rows, clear_accum=True)
                 for i, j in T.Parallel(bm, bn):
-                    score[i, j] = T.if_then_else(step * bn + j <= bx * bm + i, 0, -T.infinity("float32"))
-                T.gemm(q_tile, k_tile, score, transpose_B=True, policy=by_rows)
+                    score[i, j] = T.if_then_else(step * bn + j <= bx * bm + i, score[i, j], -T.infinity("float32"))
 
                 T.copy(peak, decay)
                 T.reduce_max(score, peak, dim=1, clear=False)
@@ -66,6 +64,10 @@ def varlen_attention(q, k, v, starts, longest: int, bm: int = 128, bn: int = 128
                     sums[i, j] *= decay[i]
 
                 T.copy(v[start + step * bn : start + (step + 1) * bn, head, :], v_tile)
+                if (step + 1) * bn > length:  # a weight of 0 would not hide the next sequence's NaN
+                    for i, j in T.Parallel(bn, size):
+                        if step * bn + i >= length:
+                            v_tile[i, j] = 0
                 T.gemm(weight, v_tile, sums, policy=by_rows)
 
             for i, j in T.Parallel(bm, size):

@@ -82,3 +82,11 @@ def test_a_workload_neither_falls_back_nor_spills_at_full_size(interpret, load, 
 def test_the_transformer_trains_and_decodes_as_torch_does(backend, load, capsys):
     load("transformer", run_name="__main__")
     assert capsys.readouterr().out.endswith("match torch.\n")
+
+
+def test_a_nan_stays_in_its_own_sequence(backend, load, torch):
+    example = load("varlen_attention")
+    q, k, v, starts, longest = example["inputs"]([5, 20], 1, 32)
+    want = example["varlen_attention"](q, k, v, starts, longest)[:5]
+    k[5:] = v[5:] = torch.nan
+    assert torch.equal(example["varlen_attention"](q, k, v, starts, longest)[:5], want)
