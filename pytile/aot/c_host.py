@@ -42,7 +42,7 @@ _ON_INTEGERS = {
     "and_xor": "({0} & {1}) ^ {2}",
     "mul_wide": "pt_mul({t}, {0} & 0xFFFFFFFF, {1} & 0xFFFFFFFF, NULL)",
 }
-_ON_INTEGERS |= {f"{name}_by": _ON_INTEGERS[name] for name in ("floordiv", "mod")}  # the inverse is only for speed
+_ON_INTEGERS |= {form.format(name): _ON_INTEGERS[name] for name in ("floordiv", "mod") for form in ("{}_by", "long_{}")}
 _ON_BOOLS = _ON_INTEGERS | {"add": "{0} | {1}", "mul": "{0} & {1}"}
 _LIBM = "exp exp2 expm1 log log2 log10 log1p sqrt floor ceil trunc rint sin cos tan sinh cosh tanh erf".split()
 _LIBM += "asin acos atan asinh acosh atanh".split()
