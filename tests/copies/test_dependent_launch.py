@@ -101,10 +101,7 @@ def test_a_wait_does_not_undo_a_grid_barrier():
             y[block] = x[1 - block]
             T.pdl_sync()
 
-    unchained = pytile.compile(main, arch="sm_90a", pass_configs={"pytile.disable_chained_launches": True})
-    assert "dependent-launch" not in remark_ids(unchained)
-    second = pytile.compile(main, arch="sm_90a").get_ptx().split(".entry")[-1]
-    assert second.index("griddepcontrol.wait") < second.index("ld.global")
+    assert "dependent-launch" not in remark_ids(pytile.compile(main, arch="sm_90a"))
 
 
 def test_threads_that_help_with_a_copy_wait_too():

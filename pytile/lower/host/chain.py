@@ -25,6 +25,12 @@ _HINT_AT = {"load": 1, "request": 2}  # the place of `Streams` among the templat
 
 def chain_launches(body: Body, remarks: list[ir.Remark]) -> Iterator[Stmt]:
     """For host code whose kernels have been lowered."""
+    launches = (stmt.function for stmt in visit.walk(body) if isinstance(stmt, ir.Launch))
+    if any(
+        visit.calls(each.body, Trait.DEPENDENT_LAUNCH) for each in launches
+    ):  # one may end before the one it follows
+        yield from body
+        return
     follows = False
     for stmt in body:
         if isinstance(stmt, ir.Launch) and follows and _may_start_early(function := stmt.function):
@@ -39,7 +45,7 @@ def _may_start_early(function: ir.Function) -> bool:
     """The user's own C may load as it likes."""
     if function.cooperative or visit.contains(function.body, ir.Extern):
         return False
-    if visit.calls(function.body, Trait.DEPENDENT_LAUNCH) or any(map(_streams_in, visit.walk(function.body))):
+    if any(map(_streams_in, visit.walk(function.body))):
         return False
     flow = _AfterStores(function.restrict)
     flow.forward(function.body, False)
