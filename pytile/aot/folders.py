@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import json
 import os
@@ -47,7 +48,7 @@ def read(folder: Path) -> tuple[Document, dict[str, bytes]]:
 
 
 def damaged(folder: object, how: str) -> ExportError:
-    return ExportError(f"the export in {folder} is damaged: {how}. Copy it again, or export the kernel again")
+    return ExportError(f"the export in {folder} is damaged: {how}. Copy it again, or export to a new folder")
 
 
 def replaceable(folder: Path) -> list[str]:
@@ -55,7 +56,8 @@ def replaceable(folder: Path) -> list[str]:
     try:
         if not os.path.lexists(folder) or all(name.startswith(_STAGE) for name in os.listdir(folder)):
             return []
-        return [*_listed(_manifest(folder)), MANIFEST]
+        document = _manifest(folder)
+        edited = [name for name in _listed(document) if _is_edited(folder / name, document["files"][name])]
     except OSError as error:
         raise _unwritable(folder, error) from None
     except ExportError as error:
@@ -63,6 +65,17 @@ def replaceable(folder: Path) -> list[str]:
         raise ExportError(
             f"{folder} is neither empty nor an export that can be replaced{reason}; choose another folder"
         ) from None
+    if edited:
+        raise ExportError(f"{folder / edited[0]} has been edited, and would be lost; move it, or choose another folder")
+    return [*_listed(document), MANIFEST]
+
+
+def _is_edited(path: Path, digest: object) -> bool:
+    """Of a C file. An editor's line ends and byte-order mark are no change."""
+    if path.suffix == ".cubin" or not path.is_file():
+        return False
+    text = path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    return hashlib.sha256(text).hexdigest() != digest
 
 
 def write(folder: Path, contents: Document, files: Mapping[str, bytes]) -> None:

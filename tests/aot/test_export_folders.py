@@ -95,6 +95,17 @@ def test_exporting_again_replaces_the_export_and_keeps_the_users_files(folder, t
     assert contents(folder) == before
 
 
+def test_edited_c_is_not_replaced(folder):
+    source = folder / "main_kernel.c"
+    source.write_bytes(b"\xef\xbb\xbf" + source.read_bytes().replace(b"\n", b"\r\n"))
+    export(folder, 9)
+    source.write_bytes(source.read_bytes() + b"// mine")
+    before = contents(folder)
+    with pytest.raises(pytile.ExportError, match="main_kernel.c has been edited"):
+        export(folder, name="other")
+    assert contents(folder) == before
+
+
 @pytest.mark.parametrize("name", ["notes.txt", "manifest.json"])
 def test_a_folder_that_is_not_an_export_is_left_alone(tmp_path, name):
     (tmp_path / name).write_text('{"files": {"a.c": ""}}')
