@@ -22,6 +22,7 @@ from pytile.lower.context import Context, KernelConfig, Placement, Results, Thre
 from pytile.lower.host.chain import chain_launches
 from pytile.lower.host.facts import established, facts_in
 from pytile.lower.host.launch import make_launch, snapshot_host_scalars
+from pytile.lower.overlap.plans import unscheduled
 from pytile.lower.passes import TILE_IR, Step
 from pytile.lower.prepare.long_rows import MOST_BLOCKS, register_room, split_long_rows
 from pytile.lower.prepare.thread_count import choose_threads
@@ -99,7 +100,7 @@ class Lowering:
         kernel = self.spread(kernel)
         body, ctx = self.made_to_fit(kernel, facts)
         launch = make_launch(body, _function_name(kernel.name, len(self.placements)), self.program, ctx)
-        self.remarks += dict.fromkeys(ctx.remarks)
+        self.remarks += (*dict.fromkeys(ctx.remarks), *unscheduled(kernel, ctx.remarks))
         self.placements.append(tuple(ctx.placements))
         return (*snapshots, *ctx.host_values, launch)
 

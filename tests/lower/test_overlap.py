@@ -118,6 +118,12 @@ def test_a_schedule_that_cannot_be_followed_is_declined(on_hopper, order, stage,
     assert reason in remarks(scaled_sums(order=order, stage=stage), "schedule-declined")
 
 
+def test_so_is_one_without_wgmma(monkeypatch, interpret):
+    monkeypatch.setenv("PYTILE_ARCH", "sm_80")
+    kernel = scaled_sums(order=[-1, 0, 3, 1, 4, 5, -1, 2], stage=[-1, 0, 0, 1, 0, 0, -1, 1])
+    assert "as they are written" in remarks(kernel, "schedule-declined")
+
+
 def test_a_schedule_has_a_stage_for_each_order():
     with pytest.raises(pytile.CompileError, match="one length"):
         scaled_sums(order=[0, 1], stage=[0])

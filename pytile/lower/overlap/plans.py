@@ -173,6 +173,21 @@ def _tail(graph: Graph, late: int) -> int | None:
     return late if all(names.isdisjoint(graph.tasks[at].uses) for at in members(late)) else None
 
 
+def unscheduled(kernel: ir.Kernel, remarks: Sequence[ir.Remark]) -> list[ir.Remark]:
+    """For the given schedules that lowering has said nothing of."""
+    heard = {each.loc for each in remarks if each.id in ("overlap", "schedule-declined")}
+    text = "the statements run as they are written: a given schedule is followed only beside wgmmas"
+    return [
+        ir.Remark("schedule-declined", loc, text)
+        for loc, places in kernel.hints.schedules
+        if loc not in heard and not _is_as_written([slot for _, slot in places if slot.stage >= 0])
+    ]
+
+
+def _is_as_written(slots: list[Slot]) -> bool:
+    return len({each.stage for each in slots}) < 2 and slots == sorted(slots)
+
+
 def _given(loop: ir.For, graph: Graph, spare: int, may_rotate: bool, ctx: Context) -> Plan | str | None:
     """The plan that the program asks for, or why it cannot have it. None if it moves nothing but its loads."""
     places = dict(ctx.kernel.hints.schedules).get(loop.loc) if loop.loc else None
@@ -185,9 +200,9 @@ def _given(loop: ir.For, graph: Graph, spare: int, may_rotate: bool, ctx: Contex
     for at in members(graph.kinds[Kind.GEMM] | graph.kinds[Kind.WORK]):
         loc = graph.tasks[at].stmt.loc
         slots[at] = slot = lines.get((loc.file, loc.line), slot) if loc else slot
-    stages, orders = sorted({each.stage for each in slots.values()}), [each.order for each in slots.values()]
-    if len(stages) < 2 and orders == sorted(orders):
+    if _is_as_written(list(slots.values())):
         return None
+    stages = sorted({each.stage for each in slots.values()})
     if stages[-1] - stages[0] > 1:
         return "the given one puts work more than one trip apart"
     if graph.kinds[Kind.OPAQUE]:
