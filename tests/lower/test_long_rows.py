@@ -140,3 +140,7 @@ def test_blocks_repeat_only_what_gives_each_the_same(hopper, work):
     kernel, x, w = pytile.compile(main, pass_configs=AS_ASKED), ints(LONG), np.float32([0] * 63 + [5])
     assert_array_equal(call(kernel, x, w, poison(LONG)), x - x.max() + 5)
     assert ("row-cluster" in remark_ids(kernel)) == (work in ("maximum", "reversal"))
+
+
+def test_the_spare_lanes_count_towards_a_blocks_registers():
+    assert "row-cluster" not in remark_ids(pytile.compile(workloads.softmax(3, 8191, threads=33), arch="sm_90a"))

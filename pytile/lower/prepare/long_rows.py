@@ -23,7 +23,7 @@ from pytile import ir
 from pytile.core import dtypes
 from pytile.ir import Access, Body, Buffer, Expr, Region, Remark, Stmt, Var
 from pytile.irtools import points, visit
-from pytile.target import MAX_REGISTERS, Target
+from pytile.target import MAX_REGISTERS, WARP, Target
 
 _SM_REGISTERS = 1 << 16
 _LEAST_ROW = 4096  # elements
@@ -40,7 +40,7 @@ class _Declined(Exception):
 
 def register_room(kernel: ir.Kernel) -> int:
     """The words of the largest fragment that leaves a block's registers room for the rest."""
-    threads = math.prod(kernel.threads)
+    threads = -(-math.prod(kernel.threads) // WARP) * WARP  # the spare lanes hold their share
     return min(MAX_REGISTERS, _SM_REGISTERS // threads) * threads * 3 // 4
 
 
