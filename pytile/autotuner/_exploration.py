@@ -91,7 +91,9 @@ class Exploration(Search):
                     guide.refuse(point)
             elif not flying:
                 break
-            done = self._finished(list(flying), 0 if point is not None else left if has_best else None)
+            deciding = [each for each in flying if each is self.candidates[0] or each in self._on_probation]
+            awaited = deciding[:1] or list(flying)  # since their times say which of the others to prune
+            done = self._finished(awaited, 0 if point is not None else left if has_best else None)
             if done and not self._gets_a_chance(done):
                 self._conclude(done, flying.pop(done), guide)
                 self._show(bar)
