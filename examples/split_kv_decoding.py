@@ -87,8 +87,6 @@ def split_kv_decoding(q, k, v, lengths, splits: int = 16, bm: int = 16, bn: int 
 
 def inputs(lengths, heads, group, size, **tile):
     k, v = (normal(len(lengths), max(lengths), heads, size) for _ in range(2))
-    for sequence, length in enumerate(lengths):
-        k[sequence, length:] = v[sequence, length:] = torch.nan
     return normal(len(lengths), heads, group, size), k, v, torch.tensor(lengths, dtype=torch.int32), *tile.values()
 
 

@@ -90,3 +90,11 @@ def test_a_nan_stays_in_its_own_sequence(backend, load, torch):
     want = example["varlen_attention"](q, k, v, starts, longest)[:5]
     k[5:] = v[5:] = torch.nan
     assert torch.equal(example["varlen_attention"](q, k, v, starts, longest)[:5], want)
+
+
+def test_a_nan_past_a_caches_length_is_not_seen(backend, load, torch):
+    example = load("split_kv_decoding")
+    q, k, v, lengths = example["inputs"]([70, 7], 1, 2, 64)
+    want = example["split_kv_decoding"](q, k, v, lengths, 2)
+    k[1, 7:] = v[1, 7:] = torch.nan
+    torch.testing.assert_close(example["split_kv_decoding"](q, k, v, lengths, 2), want, rtol=0, atol=0)
