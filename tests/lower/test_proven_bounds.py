@@ -168,14 +168,17 @@ def test_what_fits_32_bits_is_divided_in_32_bits(backend):
     assert not re.search(r"(div|rem)\.[su]64", kernel.get_ptx())
 
 
-@pytest.mark.parametrize("pair", [(T.floordiv, T.floormod), (T.truncdiv, T.truncmod)])
-def test_a_quotient_and_its_remainder_take_one_division(pair):
+@pytest.mark.parametrize(
+    ("dtype", "pair"),
+    [("int32", (T.floordiv, T.floormod)), ("uint64", (T.floordiv, T.floormod)), ("int64", (T.truncdiv, T.truncmod))],
+)
+def test_a_quotient_and_its_remainder_take_one_division(dtype, pair):
     @T.prim_func
-    def main(d: T.int64, y: T.Tensor((2,), "int64")):
+    def main(y: T.Tensor((2,), dtype)):
         with T.Kernel(1, threads=1):
-            y[0], y[1] = (function(y[0], d) for function in pair)
+            y[0], y[1] = (function(y[0], y[1]) for function in pair)
 
-    assert len(re.findall(r"(?:div|rem)\.s64", pytile.compile(main).get_ptx())) == 1
+    assert len(re.findall(rf"(?:div|rem)\.[su]{dtype[-2:]}", pytile.compile(main).get_ptx())) == 1
 
 
 def masked_sums(**switches):

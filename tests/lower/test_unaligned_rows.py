@@ -68,7 +68,7 @@ def test_a_tile_is_loaded_from_any_address(backend, dtype, result, size, gap):
     assert size in access_widths(kernel, "ld.global") and "access-narrow" not in remark_ids(kernel)
 
 
-@pytile.kernel
+@pytile.kernel(pass_configs={"pytile.disable_launch_sizes": True})
 def cross_entropy_gradient(logits, block: int = 4096):
     rows, n = logits.shape
     gradient = T.empty((rows, n), logits.dtype)

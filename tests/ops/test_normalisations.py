@@ -98,10 +98,11 @@ def test_rms_norm(backend, shape, dtype, weighted):
 
 
 @pytest.mark.parametrize("length", [97, 33_001])
-def test_a_second_call_without_a_weight_takes_the_fast_path(fake_gpu, torch, monkeypatch, length):
+def test_a_repeated_call_without_a_weight_takes_the_fast_path(fake_gpu, torch, monkeypatch, length):
     fake_gpu.pretend_torch_has_cuda(torch)
     x = torch.zeros((2, length), device="cuda:0").fill_(3)
-    pytile.ops.rms_norm(x)
+    for _ in range(2):  # the second is recorded
+        pytile.ops.rms_norm(x)
     monkeypatch.delattr(pytile.JITKernel, "_prepare")
     assert_allclose(pytile.ops.rms_norm(x).tolist(), 1, rtol=1e-6)
 
