@@ -25,10 +25,7 @@ _HINT_AT = {"load": 1, "request": 2}  # the place of `Streams` among the templat
 
 def chain_launches(body: Body, remarks: list[ir.Remark]) -> Iterator[Stmt]:
     """For host code whose kernels have been lowered."""
-    launches = (stmt.function for stmt in visit.walk(body) if isinstance(stmt, ir.Launch))
-    if any(
-        visit.calls(each.body, Trait.DEPENDENT_LAUNCH) for each in launches
-    ):  # one may end before the one it follows
+    if _orders_itself(body):
         yield from body
         return
     follows = False
@@ -39,6 +36,12 @@ def chain_launches(body: Body, remarks: list[ir.Remark]) -> Iterator[Stmt]:
             stmt = replace(stmt, function=replace(function, body=(wait, *function.body), restrict=frozenset()))
         follows |= isinstance(stmt, ir.Launch)
         yield stmt
+
+
+def _orders_itself(body: Body) -> bool:
+    """Whether the program has dependent launches of its own. One of those may end before the launch that it follows."""
+    functions = (stmt.function for stmt in visit.walk(body) if isinstance(stmt, ir.Launch))
+    return any(visit.calls(each.body, Trait.DEPENDENT_LAUNCH) for each in functions)
 
 
 def _may_start_early(function: ir.Function) -> bool:
